@@ -1,0 +1,71 @@
+//! How tokens are chosen, and when to stop.
+
+use anyhow::Result;
+use clap::Args;
+use mlxcel::GenerateOptions;
+
+use super::EngineArgs;
+
+#[derive(Args)]
+#[command(next_help_heading = "Generation")]
+pub struct GenerationArgs {
+    /// The most tokens to generate [default: until the end token or a full context]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Temperature; 0 takes the most likely token
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
+    temp: f32,
+    /// Keep the fewest tokens that hold this much of the probability
+    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
+    top_p: f32,
+    /// Keep this many tokens; 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    top_k: usize,
+    /// Keep tokens at least this fraction as likely as the best
+    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
+    min_p: f32,
+    /// Divide the logits of tokens in the prompt and the output by this
+    #[arg(long, value_name = "X", default_value_t = 1.0, allow_negative_numbers = true)]
+    repetition_penalty: f32,
+    /// Subtract this from the logits of tokens in the output
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    presence_penalty: f32,
+    /// Subtract this from a token's logit for each time that it is in the output
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    frequency_penalty: f32,
+    /// Make the draws repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// End the answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl GenerationArgs {
+    pub fn options(&self, engine: &EngineArgs) -> Result<GenerateOptions> {
+        let mut options = GenerateOptions::default();
+        options.max_tokens = self.max_tokens;
+        options.stop = self.stop.clone();
+        options.ignore_eos = self.ignore_eos;
+        options.prefill_step_size = engine.prefill_step_size();
+        let sampling = &mut options.sampling;
+        sampling.temperature = self.temp;
+        sampling.top_p = self.top_p;
+        sampling.top_k = self.top_k;
+        sampling.min_p = self.min_p;
+        sampling.repetition_penalty = self.repetition_penalty;
+        sampling.presence_penalty = self.presence_penalty;
+        sampling.frequency_penalty = self.frequency_penalty;
+        sampling.seed = self.seed;
+        sampling.validate()?;
+        if self.temp == 0.0 && (self.top_p < 1.0 || self.top_k > 0 || self.min_p > 0.0) {
+            crate::terminal::note(
+                "warning: --top-p, --top-k and --min-p change nothing unless --temp is above 0",
+            );
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,64 @@
+//! `mlxcel bench`.
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+use mlxcel::BenchOptions;
+
+use crate::args::EngineArgs;
+use crate::terminal::{self, print_line};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The length of the random prompt
+    #[arg(long, value_name = "N", default_value_t = BenchOptions::default().prompt_tokens)]
+    prompt_tokens: usize,
+    /// Tokens to generate after it
+    #[arg(long, value_name = "N", default_value_t = BenchOptions::default().generation_tokens)]
+    generation_tokens: usize,
+    /// Measured runs, after one to warm up
+    #[arg(long, value_name = "N", default_value_t = BenchOptions::default().trials)]
+    num_trials: usize,
+    /// Also measure a prefill that computes the logits of every row
+    #[arg(long, conflicts_with = "prefill_step_size")]
+    compare_full_logits: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut options = BenchOptions::default();
+    options.prompt_tokens = args.prompt_tokens;
+    options.generation_tokens = args.generation_tokens;
+    options.trials = args.num_trials;
+    options.prefill_step_size = args.engine.prefill_step_size();
+    options.compare_full_logits = args.compare_full_logits;
+    let report = args.engine.load()?.bench(&options)?;
+    if args.json {
+        return terminal::print_json(&report);
+    }
+    let (median, machine) = (report.median, report.machine);
+    print_line(format_args!(
+        "machine      {}, {} kernels, {}, {}",
+        machine.cpu, machine.kernels, report.dtype, machine.mlx
+    ))?;
+    print_line(format_args!("prefill      {:.1} tokens/s", median.prefill_tps))?;
+    print_line(format_args!("decode       {:.1} tokens/s", median.decode_tps))?;
+    print_line(format_args!(
+        "peak memory  {} in MLX, {} resident",
+        DecimalBytes(median.peak_memory_bytes),
+        DecimalBytes(report.peak_rss_bytes)
+    ))?;
+    if let Some(full) = median.full_logits {
+        let gain = 100.0 * (median.prefill_tps / full.prefill_tps - 1.0);
+        print_line(format_args!(
+            "full logits  {:.1} tokens/s, {} in MLX; last-row prefill is {gain:+.1}%",
+            full.prefill_tps,
+            DecimalBytes(full.peak_memory_bytes)
+        ))?;
+    }
+    Ok(())
+}

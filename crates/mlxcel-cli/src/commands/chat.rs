@@ -1,0 +1,122 @@
+//! `mlxcel chat`.
+
+use std::io::{self, IsTerminal};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Message, Model};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use crate::args::{EngineArgs, GenerationArgs, TemplateArgs};
+use crate::terminal;
+
+const HELP: &str =
+    "Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D leaves.";
+/// What a shell reports for a program that Ctrl-C ended.
+const INTERRUPTED: i32 = 130;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    engine: EngineArgs,
+    #[command(flatten)]
+    template: TemplateArgs,
+    #[command(flatten)]
+    generation: GenerationArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (options, opening) = (args.generation.options(&args.engine)?, args.template.chat()?);
+    let model = args.engine.load()?;
+    ensure!(
+        opening.template.is_some() || model.tokenizer().has_chat_template(),
+        "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
+    );
+    let (mut editor, interrupts) = (DefaultEditor::new()?, Interrupts::catch()?);
+    let (mut chat, interactive) = (opening.clone(), io::stdin().is_terminal());
+    if interactive {
+        terminal::note(HELP);
+    }
+    loop {
+        let line = match editor.readline(if interactive { "> " } else { "" }) {
+            Ok(line) => line,
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error).context("cannot read the next message"),
+        };
+        editor.add_history_entry(&line)?;
+        match line.trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(()),
+            "/help" => terminal::note(HELP),
+            "/reset" => chat = opening.clone(),
+            _ => match take_turn(&model, &chat, &line, &options, &interrupts) {
+                Ok(longer) => chat = longer,
+                // Someone at the keyboard can say something shorter, and should not lose the rest.
+                Err(error)
+                    if interactive && error.downcast_ref().is_some_and(is_about_the_message) =>
+                {
+                    terminal::note(format_args!(
+                        "error: {error}\nThat message was dropped; /reset starts afresh."
+                    ));
+                }
+                Err(error) => return Err(error),
+            },
+        }
+    }
+}
+
+fn is_about_the_message(error: &mlxcel::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::ContextExceeded | ErrorKind::Template | ErrorKind::InvalidInput
+    )
+}
+
+/// Streams the answer to `line`, and returns the conversation with both.
+fn take_turn(
+    model: &Model,
+    chat: &Chat,
+    line: &str,
+    options: &GenerateOptions,
+    interrupts: &Interrupts,
+) -> Result<Chat> {
+    let mut chat = chat.clone();
+    chat.messages.push(Message::user(line));
+    let answer = model.generate(chat.clone(), options)?;
+    interrupts.direct_to(Some(answer.canceller()));
+    let completion = terminal::stream(answer);
+    interrupts.direct_to(None);
+    let completion = completion?;
+    match completion.finish_reason {
+        FinishReason::Cancelled => terminal::note("[stopped]"),
+        FinishReason::Length => terminal::note("[cut off at the token limit]"),
+        _ => {}
+    }
+    chat.messages.push(Message::assistant(completion.text));
+    Ok(chat)
+}
+
+/// Sends Ctrl-C to the running answer. At the prompt, the line editor takes the key itself.
+struct Interrupts(Arc<Mutex<Option<Canceller>>>);
+
+impl Interrupts {
+    fn catch() -> Result<Self> {
+        let target = Arc::<Mutex<Option<Canceller>>>::default();
+        let interrupts = Self(target.clone());
+        ctrlc::set_handler(move || {
+            match &*target.lock().unwrap_or_else(PoisonError::into_inner) {
+                Some(answer) => answer.cancel(),
+                None if io::stdin().is_terminal() => {}
+                None => std::process::exit(INTERRUPTED),
+            }
+        })?;
+        Ok(interrupts)
+    }
+
+    fn direct_to(&self, answer: Option<Canceller>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = answer;
+    }
+}

@@ -1,0 +1,48 @@
+//! `mlxcel inspect`.
+
+use anyhow::Result;
+use indicatif::{DecimalBytes, HumanCount};
+
+use crate::args::MemoryArgs;
+use crate::terminal;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    memory: MemoryArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let model = args.memory.loader()?.inspect()?;
+    if args.json {
+        return terminal::print_json(&model);
+    }
+    let (per_token, full) = (
+        DecimalBytes(model.cache_bytes_per_token),
+        DecimalBytes(model.cache_bytes_at_full_context),
+    );
+    let rows = [
+        ("family", model.model_type),
+        ("parameters", HumanCount(model.parameters).to_string()),
+        ("quantisation", model.quantization.unwrap_or_else(|| "none".into())),
+        ("weights", DecimalBytes(model.weight_bytes).to_string()),
+        ("cache", format!("{per_token} a token in {}, {full} at full context", model.dtype)),
+        ("context", format!("{} tokens", HumanCount(model.context_length as u64))),
+        (
+            "fits",
+            format!(
+                "{}: this machine has {}",
+                if model.fits { "yes" } else { "no" },
+                DecimalBytes(model.memory_bytes)
+            ),
+        ),
+    ];
+    let refusal = model.load_error.map(|error| ("loads", format!("no: {error}")));
+    rows.into_iter()
+        .chain(refusal)
+        .try_for_each(|(name, value)| terminal::print_line(format_args!("{name:<14}{value}")))
+}

@@ -1,0 +1,34 @@
+//! `mlxcel tokenize`.
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::args::{ModelArgs, PromptArgs};
+use crate::terminal;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    prompt: PromptArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let input = args.prompt.read()?;
+    let tokenizer = args.model.loader()?.load_tokenizer()?;
+    let encoded = tokenizer.encode(&input.for_model(&tokenizer))?;
+    if args.json {
+        return terminal::print_json(
+            &json!({"prompt": encoded.text, "prompt_token_ids": encoded.token_ids}),
+        );
+    }
+    let ids: Vec<String> = encoded.token_ids.iter().map(u32::to_string).collect();
+    terminal::print_line(format_args!("{}\n{}", encoded.text, ids.join(",")))?;
+    terminal::note(format_args!("{} tokens", ids.len()));
+    Ok(())
+}

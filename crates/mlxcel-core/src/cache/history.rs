@@ -1,0 +1,98 @@
+//! Keys and values, or latents: one entry a token, written in place.
+//!
+//! A sliding window is the same buffer with its old end dropped whenever it fills. Entries stay in
+//! order, so a decode step needs no mask and no rotation of the buffer.
+
+use mlx_rs::{Array, ops};
+
+use crate::Result;
+use crate::ops::{join, narrow, overwrite};
+
+/// Tokens of room that a buffer gains at once.
+const GROWTH: i32 = 256;
+const TIME: i32 = 2;
+
+/// How far back a layer attends.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Reach {
+    All,
+    /// This many tokens, the query's own included.
+    Window(i32),
+}
+
+impl Reach {
+    /// The first position that a query at `position` sees.
+    pub fn first_visible(self, position: i32) -> i32 {
+        match self {
+            Self::All => 0,
+            Self::Window(window) => (position + 1 - window).max(0),
+        }
+    }
+
+    pub fn limit(self) -> Option<i32> {
+        match self {
+            Self::All => None,
+            Self::Window(tokens) => Some(tokens),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct History {
+    /// Each is `[B, H, capacity, D]`.
+    buffers: Vec<Array>,
+    /// The position of entry 0.
+    start: i32,
+    reach: Reach,
+}
+
+impl History {
+    pub fn new(reach: Reach) -> Self {
+        Self { buffers: Vec::new(), start: 0, reach }
+    }
+
+    pub fn buffers(&self) -> &[Array] {
+        &self.buffers
+    }
+
+    pub fn resumes_at(&self, position: i32) -> bool {
+        self.start <= self.reach.first_visible(position)
+    }
+
+    /// Writes `entries`, each `[B, H, L, D]`, from `position` on.
+    pub fn write(&mut self, entries: &[Array], position: i32) -> Result<()> {
+        let end = position + entries[0].dim(TIME);
+        if self.buffers.first().is_some_and(|buffer| end - self.start <= buffer.dim(TIME)) {
+            for (buffer, entry) in self.buffers.iter_mut().zip(entries) {
+                *buffer = overwrite(buffer, TIME, position - self.start, entry)?;
+            }
+            return Ok(());
+        }
+        let start = self.reach.first_visible(position);
+        let room = self.reach.limit().map_or(GROWTH, |limit| limit.min(GROWTH));
+        let regrown = entries.iter().enumerate().map(|(index, entry)| {
+            let kept = self
+                .buffers
+                .get(index)
+                .map(|old| narrow(old, TIME, start - self.start..position - self.start));
+            let spare =
+                ops::zeros_dtype(&[entry.dim(0), entry.dim(1), room, entry.dim(3)], entry.dtype())?;
+            join(
+                &kept.transpose()?.into_iter().chain([entry.clone(), spare]).collect::<Vec<_>>(),
+                TIME,
+            )
+        });
+        (self.buffers, self.start) = (regrown.collect::<Result<_>>()?, start);
+        Ok(())
+    }
+
+    /// The entries at `positions`, as views.
+    pub fn read(&self, positions: std::ops::Range<i32>) -> Result<Vec<Array>> {
+        self.buffers
+            .iter()
+            .map(|buffer| {
+                narrow(buffer, TIME, positions.start - self.start..positions.end - self.start)
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,16 @@
+//! The device that MLX computes on.
+
+use std::num::NonZeroUsize;
+
+pub use crate::ffi::{peak_resident_bytes, synchronize};
+
+/// Whether arrays are computed by Metal rather than by the processor.
+pub const IS_METAL: bool = cfg!(target_os = "macos");
+
+/// Sets how many threads the CPU kernels of this process use, where there are such kernels.
+pub fn set_threads(count: NonZeroUsize) {
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    mlxcel_cpu::set_threads(count);
+    #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+    let _ = count;
+}

@@ -1,0 +1,184 @@
+//! The C calls that mlx-rs lacks, or offers only in a form that panics.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::ptr;
+
+use mlx_rs::{Array, Dtype, Stream};
+use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
+
+use crate::weights::{Matrix, Packing};
+use crate::{Error, ErrorKind, Result};
+
+const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };
+
+/// The default stream. Until mlx-rs has made one fallible call, an MLX error ends the process.
+fn stream() -> Stream {
+    static HANDLER: std::sync::Once = std::sync::Once::new();
+    HANDLER.call_once(|| drop(Array::from_int(0).reshape(&[1])));
+    Stream::thread_local_or_default()
+}
+
+/// Runs an operation that writes one new array. mlx-rs keeps the message of a failure to itself,
+/// so the error names the operands instead.
+fn make(
+    name: &str,
+    operands: &[&Array],
+    call: impl FnOnce(*mut mlx_array, mlx_stream) -> c_int,
+) -> Result<Array> {
+    let (mut result, stream) = (ABSENT, stream());
+    if call(&mut result, stream.as_ptr()) != 0 {
+        let operands: Vec<_> =
+            operands.iter().map(|array| (array.dtype(), array.shape())).collect();
+        return Err(Error::new(
+            ErrorKind::Backend,
+            format!("MLX failed: {name} cannot take {operands:?}"),
+        ));
+    }
+    // SAFETY: on success the handle is a new array that nothing else owns.
+    Ok(unsafe { Array::from_ptr(result) })
+}
+
+fn some(value: i32) -> mlx_optional_int {
+    mlx_optional_int { value, has_value: true }
+}
+
+/// Start, stop and stride on every axis.
+pub(crate) type Bounds = [Vec<i32>; 3];
+
+pub(crate) fn slice(x: &Array, [start, stop, step]: &Bounds) -> Result<Array> {
+    // SAFETY: the handle is live, and each pointer comes with its own length.
+    make("slice", &[x], |result, stream| unsafe {
+        mlx_sys::mlx_slice(
+            result,
+            x.as_ptr(),
+            start.as_ptr(),
+            start.len(),
+            stop.as_ptr(),
+            stop.len(),
+            step.as_ptr(),
+            step.len(),
+            stream,
+        )
+    })
+}
+
+pub(crate) fn slice_update(
+    x: &Array,
+    update: &Array,
+    [start, stop, step]: &Bounds,
+) -> Result<Array> {
+    // SAFETY: the handles are live, and each pointer comes with its own length.
+    make("slice_update", &[x, update], |result, stream| unsafe {
+        mlx_sys::mlx_slice_update(
+            result,
+            x.as_ptr(),
+            update.as_ptr(),
+            start.as_ptr(),
+            start.len(),
+            stop.as_ptr(),
+            stop.len(),
+            step.as_ptr(),
+            step.len(),
+            stream,
+        )
+    })
+}
+
+/// `x · weightᵀ` in any quantisation mode.
+pub(crate) fn quantized_matmul(x: &Array, weight: &Matrix, packing: &Packing) -> Result<Array> {
+    let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
+    // SAFETY: the handles are live, biases may be absent, and the mode is a C string.
+    make("quantized_matmul", &[x, &weight.values], |result, stream| unsafe {
+        mlx_sys::mlx_quantized_matmul(
+            result,
+            x.as_ptr(),
+            weight.values.as_ptr(),
+            packing.scales.as_ptr(),
+            biases,
+            true,
+            some(format.group),
+            some(format.bits),
+            format.mode.name().as_ptr(),
+            stream,
+        )
+    })
+}
+
+/// `x · weight[choices]ᵀ` in any quantisation mode.
+pub(crate) fn gather_qmm(
+    x: &Array,
+    weight: &Matrix,
+    packing: &Packing,
+    choices: &Array,
+    sorted: bool,
+) -> Result<Array> {
+    let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
+    // SAFETY: the handles are live, biases and left indices may be absent, and the mode is a C string.
+    make("gather_qmm", &[x, &weight.values, choices], |result, stream| unsafe {
+        mlx_sys::mlx_gather_qmm(
+            result,
+            x.as_ptr(),
+            weight.values.as_ptr(),
+            packing.scales.as_ptr(),
+            biases,
+            ABSENT,
+            choices.as_ptr(),
+            true,
+            some(format.group),
+            some(format.bits),
+            format.mode.name().as_ptr(),
+            sorted,
+            stream,
+        )
+    })
+}
+
+pub(crate) fn dequantize(values: &Array, packing: &Packing, dtype: Dtype) -> Result<Array> {
+    let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
+    let dtype = mlx_optional_dtype { value: dtype.into(), has_value: true };
+    // SAFETY: the handles are live, biases and the global scale may be absent, and the mode is a C string.
+    make("dequantize", &[values], |result, stream| unsafe {
+        mlx_sys::mlx_dequantize(
+            result,
+            values.as_ptr(),
+            packing.scales.as_ptr(),
+            biases,
+            some(format.group),
+            some(format.bits),
+            format.mode.name().as_ptr(),
+            ABSENT,
+            dtype,
+            stream,
+        )
+    })
+}
+
+/// Whether `x` can be read without waiting for the device.
+pub(crate) fn is_ready(x: &Array) -> bool {
+    let mut ready = false;
+    // SAFETY: the handle is live and the pointer is to a local.
+    unsafe { mlx_sys::_mlx_array_is_available(&mut ready, x.as_ptr()) == 0 && ready }
+}
+
+/// Waits for everything that this thread has queued.
+pub fn synchronize() -> Result<()> {
+    let stream = stream();
+    // SAFETY: the handle is live.
+    match unsafe { mlx_sys::mlx_synchronize(stream.as_ptr()) } {
+        0 => Ok(()),
+        _ => Err(Error::new(ErrorKind::Backend, "MLX failed while finishing queued work")),
+    }
+}
+
+/// The most memory that this process has had resident.
+pub fn peak_resident_bytes() -> u64 {
+    // SAFETY: the struct is plain numbers, so zeros are valid, and the call only writes to it.
+    let peak = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage.ru_maxrss as u64
+    };
+    if cfg!(target_os = "macos") { peak } else { peak * 1024 }
+}

@@ -1,0 +1,166 @@
+//! The one place that decides who computes the heavy operations: MLX, or our CPU kernels.
+
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod cpu;
+mod scan;
+mod stock;
+#[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
+mod tests;
+
+use std::env;
+use std::ops::Range;
+use std::sync::Arc;
+
+use mlx_rs::{Array, Dtype};
+
+use crate::layers::Activation;
+use crate::weights::Matrix;
+use crate::{Error, Result};
+
+/// The type of activations and caches.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The checkpoint's type with MLX's operations, and the fastest type with the CPU kernels.
+    #[default]
+    Auto,
+    /// 32-bit floats: exact, and what references are compared in.
+    F32,
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+}
+
+/// Who computes the heavy operations.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum KernelChoice {
+    /// mlxcel's kernels on an x86-64 processor with AVX2, and MLX's operations elsewhere.
+    #[default]
+    Auto,
+    /// MLX's own operations only, as on Metal.
+    Mlx,
+}
+
+impl KernelChoice {
+    /// The choice that the environment variable `MLXCEL_KERNELS` names.
+    pub fn from_env() -> Result<Self> {
+        match env::var_os("MLXCEL_KERNELS").unwrap_or_default().to_string_lossy().as_ref() {
+            "" | "auto" => Ok(Self::Auto),
+            "mlx" => Ok(Self::Mlx),
+            other => {
+                Err(Error::input(format!("MLXCEL_KERNELS is `{other}`; set it to `mlx` or `auto`")))
+            }
+        }
+    }
+
+    pub(crate) fn kernels(self) -> &'static dyn Kernels {
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        if let (Self::Auto, Some(cpu)) = (self, cpu::detect()) {
+            return cpu;
+        }
+        &stock::Stock
+    }
+
+    /// The threads that these kernels use, or `None` if MLX decides that.
+    #[doc(hidden)]
+    pub fn threads(self) -> Option<usize> {
+        self.kernels().threads()
+    }
+}
+
+impl Precision {
+    pub(crate) fn dtype(self, kernels: &dyn Kernels, checkpoint: Dtype) -> Dtype {
+        match self {
+            Self::Auto => kernels.fastest_dtype(checkpoint),
+            Self::F32 => Dtype::Float32,
+            Self::Bf16 => Dtype::Bfloat16,
+            Self::F16 => Dtype::Float16,
+        }
+    }
+}
+
+/// The angles of a rotary embedding.
+#[derive(Clone)]
+pub(crate) struct Rotation {
+    /// Radians a position, for each pair of features.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub frequencies: Arc<[f32]>,
+    /// Their reciprocals, which MLX wants.
+    pub periods: Array,
+    /// Whether a pair is two neighbours, rather than one feature from each half.
+    pub interleaved: bool,
+}
+
+/// The operands of a selective state-space scan. `H` heads of width `P` share `G` groups.
+pub(crate) struct Scan {
+    /// `[B, L, H, P]`.
+    pub x: Array,
+    /// `[B, L, H]`.
+    pub dt: Array,
+    /// Decay rates: `[H, N]`, or `[H, 1]` where a head has one.
+    pub a: Array,
+    /// `[B, L, G, N]`.
+    pub b: Array,
+    /// `[B, L, G, N]`.
+    pub c: Array,
+}
+
+/// The heavy operations. Each returns the type of its first operand unless it says otherwise.
+pub(crate) trait Kernels {
+    fn threads(&self) -> Option<usize>;
+
+    fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype;
+
+    /// The type to keep a matrix in that is stored as `stored` and multiplies `activations`.
+    fn weight_dtype(&self, stored: Dtype, activations: Dtype) -> Dtype;
+
+    /// `x · weightᵀ`. A stack `[H, out, in]` multiplies the heads of `[B, H, L, in]`.
+    fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array>;
+
+    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
+    fn chosen_linear(
+        &self,
+        x: &Array,
+        weight: &Matrix,
+        choices: &Array,
+        sorted: bool,
+    ) -> Result<Array>;
+
+    fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array>;
+
+    fn layer_norm(
+        &self,
+        x: &Array,
+        weight: &Array,
+        bias: Option<&Array>,
+        epsilon: f32,
+    ) -> Result<Array>;
+
+    /// `activation(x)`, times `factor` if there is one.
+    fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;
+
+    /// Rotates `[B, H, L, D]`, whose row 0 is at `position`.
+    fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array>;
+
+    /// Queries `[B, H, L, D]`, keys and values `[B, Hk, S, _]`, to `[B, L, H · Dv]`.
+    /// Query `i` sees the keys in `visible[i]`.
+    fn attention(
+        &self,
+        qkv: [&Array; 3],
+        scale: f32,
+        soft_cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array>;
+
+    /// `[B, K − 1 + L, C]` and taps `[C, K, 1]` to `[B, L, C]`.
+    fn depthwise_conv(&self, x: &Array, taps: &Array) -> Result<Array>;
+
+    /// Runs `state = exp(dt · a) · state + dt · x · b` and `y = state · c` along `L`, from a state
+    /// `[B, H, P, N]`. Returns `y` and the last state, both in `f32`.
+    fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]>;
+
+    /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability.
+    fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array>;
+}

@@ -1,0 +1,184 @@
+//! Grouped-query attention.
+
+use mlx_rs::Array;
+
+use super::linear::Fused;
+use super::{Layer, Linear, Norm, Rope, RopeSpec, bytes_per_value};
+use crate::cache::Reach;
+use crate::kernels::Kernels;
+use crate::ops::{narrow, split_heads};
+use crate::{Config, Result, StateSize, Step, Weights};
+
+/// The shape and the options of one attention layer.
+#[derive(Clone)]
+pub struct AttentionSpec {
+    pub width: i32,
+    pub heads: i32,
+    pub kv_heads: i32,
+    pub head_dim: i32,
+    pub scale: f32,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub rope: Option<Rope>,
+    pub window: Option<i32>,
+    pub soft_cap: Option<f32>,
+}
+
+impl AttentionSpec {
+    /// Plain causal attention with the config's heads: no biases, positions or window.
+    pub fn read(config: &Config) -> Result<Self> {
+        let (width, heads) = (config.size("hidden_size")?, config.count("num_attention_heads")?);
+        let kv_heads = config.maybe("num_key_value_heads", Config::count)?.unwrap_or(heads);
+        if heads % kv_heads != 0 {
+            return Err(config.invalid(
+                "num_key_value_heads",
+                format!("is {kv_heads}, which does not divide {heads} attention heads"),
+            ));
+        }
+        if width < heads && config.raw("head_dim").is_none() {
+            return Err(config.invalid(
+                "num_attention_heads",
+                format!("is {heads}, more than the hidden size of {width}"),
+            ));
+        }
+        let head_dim = config.maybe("head_dim", Config::count)?.unwrap_or(width / heads);
+        let scale = (head_dim as f32).powf(-0.5);
+        Ok(Self {
+            width,
+            heads,
+            kv_heads,
+            head_dim,
+            scale,
+            qkv_bias: false,
+            output_bias: false,
+            rope: None,
+            window: None,
+            soft_cap: None,
+        })
+    }
+
+    /// Puts a bias on all four projections, or on none.
+    pub fn with_bias(self, bias: bool) -> Self {
+        Self { qkv_bias: bias, output_bias: bias, ..self }
+    }
+
+    pub fn with_rope(&self, rope: &RopeSpec, weights: &Weights) -> Result<Self> {
+        Ok(Self { rope: Some(Rope::new(rope, self.head_dim, weights)?), ..self.clone() })
+    }
+
+    pub fn with_window(&self, window: Option<i32>) -> Self {
+        Self { window, ..self.clone() }
+    }
+}
+
+/// Whether each layer slides: as `layer_types` says, or else as `by_default` does of its index.
+pub fn sliding_layers(config: &Config, by_default: impl Fn(i32) -> bool) -> Result<Vec<bool>> {
+    let layers = config.count("num_hidden_layers")?;
+    let Some(types) = config.optional::<Vec<String>>("layer_types")? else {
+        return Ok((0..layers).map(by_default).collect());
+    };
+    if types.len() != layers as usize {
+        return Err(config
+            .invalid("layer_types", format!("has {} entries for {layers} layers", types.len())));
+    }
+    let slides = |kind: &String| match kind.as_str() {
+        "sliding_attention" => Ok(true),
+        "full_attention" => Ok(false),
+        _ => Err(config.unsupported("layer_types")),
+    };
+    types.iter().map(slides).collect()
+}
+
+/// Attention that caches its keys and values.
+pub struct Attention {
+    spec: AttentionSpec,
+    qkv: Fused<3>,
+    output: Linear,
+    /// Norms over each query head and each key head.
+    head_norms: Option<[Norm; 2]>,
+    state: StateSize,
+    kernels: &'static dyn Kernels,
+}
+
+impl Attention {
+    pub fn load(spec: &AttentionSpec, weights: &Weights) -> Result<Self> {
+        let (queries, keys) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let projection = |name: &str, outputs: i32| {
+            Linear::unread(&weights.at(name), spec.width, outputs, spec.qkv_bias)
+        };
+        let qkv = if weights.has("qkv_proj.weight") {
+            Fused::divide(
+                projection("qkv_proj", queries + 2 * keys)?.read(weights)?,
+                [queries, keys, keys],
+            )?
+        } else {
+            Fused::join(
+                [
+                    projection("q_proj", queries)?,
+                    projection("k_proj", keys)?,
+                    projection("v_proj", keys)?,
+                ],
+                weights,
+            )?
+        };
+        let output = Linear::load(&weights.at("o_proj"), queries, spec.width, spec.output_bias)?;
+        let state = StateSize {
+            bytes_per_token: 2 * keys as u64 * bytes_per_value(weights.dtype()),
+            window: spec.window,
+            fixed_bytes: 0,
+            rope_switch: spec.rope.as_ref().and_then(Rope::switch),
+        };
+        Ok(Self {
+            spec: spec.clone(),
+            qkv,
+            output,
+            head_norms: None,
+            state,
+            kernels: weights.kernels(),
+        })
+    }
+
+    /// Normalises each query head and each key head before RoPE.
+    pub fn with_head_norms(self, queries: Norm, keys: Norm) -> Self {
+        Self { head_norms: Some([queries, keys]), ..self }
+    }
+
+    /// Queries, keys and values as `[B, H, L, D]`. Rows that are not yielded get no query.
+    fn project(&self, x: &Array, step: &Step) -> Result<[Array; 3]> {
+        let [queries, keys, values] = if step.is_narrowing() {
+            let [query, key, value] = &self.qkv.parts;
+            [query.forward(&step.output_rows(x)?)?, key.forward(x)?, value.forward(x)?]
+        } else {
+            self.qkv.apply(|linear| linear.forward(x))?
+        };
+        let (mut queries, mut keys) =
+            (split_heads(&queries, self.spec.heads)?, split_heads(&keys, self.spec.kv_heads)?);
+        if let Some([query_norm, key_norm]) = &self.head_norms {
+            (queries, keys) = (query_norm.forward(&queries)?, key_norm.forward(&keys)?);
+        }
+        Ok([queries, keys, split_heads(&values, self.spec.kv_heads)?])
+    }
+}
+
+impl Layer for Attention {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let AttentionSpec { scale, soft_cap, window, ref rope, .. } = self.spec;
+        let [queries, keys, values] = self.project(x, step)?;
+        let attended = step.each_segment(|segment| {
+            let mut queries = narrow(&queries, 2, segment.output_rows.clone())?;
+            let mut keys = narrow(&keys, 2, segment.input_rows.clone())?;
+            if let Some(rope) = rope {
+                [queries, keys] = rope.forward(&queries, &keys, segment)?;
+            }
+            let entries = [keys, narrow(&values, 2, segment.input_rows.clone())?];
+            let (seen, visible) =
+                segment.remember(&entries, window.map_or(Reach::All, Reach::Window))?;
+            self.kernels.attention([&queries, &seen[0], &seen[1]], scale, soft_cap, &visible)
+        })?;
+        self.output.forward(&attended)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        Some(self.state)
+    }
+}

@@ -1,0 +1,73 @@
+//! The two ends of a model: ids to vectors, and vectors to logits.
+
+use mlx_rs::{Array, Dtype};
+
+use super::Linear;
+use crate::ops::{cast, scale, soft_cap};
+use crate::weights::Matrix;
+use crate::{Config, Result, Weights};
+
+/// A table with a vector for each token.
+pub struct Embedding {
+    table: Matrix,
+    dtype: Dtype,
+    factor: f32,
+}
+
+impl Embedding {
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let table = weights.matrix(&[config.size("vocab_size")?, config.size("hidden_size")?])?;
+        weights.read(table.arrays())?;
+        Ok(Self { table, dtype: weights.dtype(), factor: 1.0 })
+    }
+
+    pub fn scaled_by(self, factor: f32) -> Self {
+        Self { factor, ..self }
+    }
+
+    /// Embeddings from elsewhere, which must not promote the model's activations.
+    pub(super) fn in_own_type(&self, embeddings: &Array) -> Result<Array> {
+        cast(embeddings, self.dtype)
+    }
+
+    /// `[B, L]` ids, which must be in range, to `[B, L, D]`.
+    pub fn forward(&self, ids: &Array) -> Result<Array> {
+        let rows = self.table.map(|array| Ok(array.take_axis(ids, 0)?))?;
+        scale(&rows.to_floats(self.dtype)?, self.factor)
+    }
+}
+
+/// The LM head. Tying, the logit scale and the soft cap all live here, so that no path can skip one.
+pub struct Head {
+    projection: Linear,
+    factor: f32,
+    cap: Option<f32>,
+}
+
+impl Head {
+    /// Loads the head from `weights`, or shares the table of `embedding` if the config ties them.
+    pub fn load(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Self> {
+        let projection = if config.flag("tie_word_embeddings")? {
+            Linear::new(embedding.table.clone(), weights)
+        } else {
+            Linear::load(weights, config.size("hidden_size")?, config.size("vocab_size")?, false)?
+        };
+        Ok(Self { projection, factor: 1.0, cap: None })
+    }
+
+    pub fn scaled_by(self, factor: f32) -> Self {
+        Self { factor, ..self }
+    }
+
+    pub fn capped_at(self, cap: Option<f32>) -> Self {
+        Self { cap, ..self }
+    }
+
+    pub fn forward(&self, hidden: &Array) -> Result<Array> {
+        let logits = scale(&self.projection.forward(hidden)?, self.factor)?;
+        match self.cap {
+            Some(cap) => soft_cap(&logits, cap),
+            None => Ok(logits),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A mixture of experts that computes only the chosen ones.
+
+use mlx_rs::{Array, ops};
+
+use super::{Layer, Linear, Mlp, MlpSpec, Router};
+use crate::ops::cast;
+use crate::weights::Matrix;
+use crate::{Result, Step, Weights};
+
+/// From this many choices on, sorting them pays: each expert is then read once for all its rows.
+const SORT_FROM: i32 = 64;
+
+/// Routed experts, and perhaps one that every token uses.
+pub struct Experts {
+    router: Router,
+    stack: Mlp,
+    shared: Option<Mlp>,
+    /// Projections into and out of a narrower space that the routed experts work in.
+    latent: Option<[Linear; 2]>,
+}
+
+impl Experts {
+    /// Loads the experts under `weights`, stored one by one or already stacked.
+    pub fn load(router: Router, expert: &MlpSpec, weights: &Weights) -> Result<Self> {
+        let stack = Mlp::assemble(expert, weights, |name, inputs, outputs| {
+            Ok(Linear::new(load_stack(weights, name, [router.experts, outputs, inputs])?, weights))
+        })?;
+        Ok(Self { router, stack, shared: None, latent: None })
+    }
+
+    pub fn with_shared(self, shared: Option<Mlp>) -> Self {
+        Self { shared, ..self }
+    }
+
+    pub fn with_latent(self, latent: Option<[Linear; 2]>) -> Self {
+        Self { latent, ..self }
+    }
+
+    /// `[T, D]` through the experts in `chosen`, `[T, K]`, to `[T, K, D]`.
+    fn run_chosen(&self, x: &Array, chosen: &Array) -> Result<Array> {
+        let (tokens, active) = (chosen.dim(0), chosen.dim(1));
+        let (x, chosen) = (x.expand_dims(1)?, chosen.reshape(&[-1])?);
+        let owners = Array::from_iter(
+            (0..tokens * active).map(|choice| choice / active),
+            &[tokens * active],
+        );
+        let run = |owners: &Array, chosen: &Array, sorted: bool| {
+            self.stack.apply(&x.take_axis(owners, 0)?, |linear, x| {
+                linear.forward_chosen(x, chosen, sorted)
+            })
+        };
+        let outputs = if tokens * active < SORT_FROM {
+            run(&owners, &chosen, false)?
+        } else {
+            let order = ops::argsort(&chosen)?;
+            run(&owners.take(&order)?, &chosen.take(&order)?, true)?
+                .take_axis(ops::argsort(&order)?, 0)?
+        };
+        Ok(outputs.reshape(&[tokens, active, -1])?)
+    }
+}
+
+impl Layer for Experts {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let tokens = x.reshape(&[-1, x.dim(-1)])?;
+        let (chosen, shares) = self.router.route(&tokens)?;
+        let through = |side: usize, x: Array| {
+            self.latent.as_ref().map_or(Ok(x.clone()), |latent| latent[side].forward(&x))
+        };
+        let outputs = self.run_chosen(&through(0, tokens)?, &chosen)?;
+        let mixed =
+            outputs.multiply(cast(&shares, x.dtype())?.expand_dims(2)?)?.sum_axis(1, false)?;
+        let routed = through(1, mixed)?.reshape(x.shape())?;
+        Ok(match &self.shared {
+            Some(shared) => routed.add(shared.forward(x, step)?)?,
+            None => routed,
+        })
+    }
+}
+
+/// One projection of every expert, under any of the names that checkpoints give it.
+fn load_stack(weights: &Weights, projection: &str, shape: [i32; 3]) -> Result<Matrix> {
+    let names: &[&str] = match projection {
+        "gate_proj" => &["gate_proj", "w1"],
+        "up_proj" => &["up_proj", "w3", "fc1"],
+        _ => &["down_proj", "w2", "fc2"],
+    };
+    let find = |module: &str| {
+        names.iter().copied().find(|name| weights.has(&format!("{module}.{name}.weight")))
+    };
+    if weights.is_blueprint() || find("switch_mlp").is_some() {
+        return weights
+            .at("switch_mlp")
+            .at(find("switch_mlp").unwrap_or(projection))
+            .matrix(&shape);
+    }
+    let (experts, name) = (weights.at("experts"), find("experts.0").unwrap_or(projection));
+    let matrices = (0..shape[0])
+        .map(|expert| experts.at(expert).at(name).matrix(&shape[1..]))
+        .collect::<Result<Vec<_>>>()?;
+    let stacked = Matrix::combine(&matrices, |arrays| Ok(ops::stack(arrays, 0)?))?;
+    stacked.ok_or_else(|| {
+        experts.invalid(&format!("*.{name}"), "is not stored in the same way for every expert")
+    })
+}

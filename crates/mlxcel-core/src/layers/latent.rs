@@ -1,0 +1,147 @@
+//! Multi-head latent attention (DeepSeek), which caches one small vector a token.
+//!
+//! Keys and values are never expanded. Each query is mapped into the latent space instead, attends
+//! to the latents themselves, and its result is mapped out again.
+
+use mlx_rs::Array;
+
+use super::{Layer, Linear, Norm, Rope, bytes_per_value};
+use crate::cache::Reach;
+use crate::kernels::Kernels;
+use crate::ops::{join, merge_heads, narrow, split, split_heads};
+use crate::weights::Matrix;
+use crate::{Config, Result, StateSize, Step, Weights};
+
+/// The inner norms have their own, whatever the config says.
+const EPSILON: f32 = 1e-6;
+
+/// Attention over cached latents.
+pub struct LatentAttention {
+    query_compression: Option<(Linear, Norm)>,
+    query: Linear,
+    compression: Linear,
+    latent_norm: Norm,
+    /// `[H, rank, content]` and `[H, value, rank]`.
+    into_latent: Linear,
+    out_of_latent: Linear,
+    output: Linear,
+    rope: Rope,
+    scale: f32,
+    shape: Shape,
+    state: StateSize,
+    kernels: &'static dyn Kernels,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    heads: i32,
+    rank: i32,
+    /// The features of a query head that carry no position, and those that do.
+    content: i32,
+    rotary: i32,
+    value: i32,
+}
+
+impl LatentAttention {
+    /// `gain` multiplies the usual attention scale.
+    pub fn load(config: &Config, weights: &Weights, rope: &Rope, gain: f32) -> Result<Self> {
+        let (width, bias) = (config.size("hidden_size")?, config.flag("attention_bias")?);
+        let shape @ Shape { heads, rank, content, rotary, value } = Shape {
+            heads: config.count("num_attention_heads")?,
+            rank: config.count("kv_lora_rank")?,
+            content: config.count("qk_nope_head_dim")?,
+            rotary: config.count("qk_rope_head_dim")?,
+            value: config.count("v_head_dim")?,
+        };
+        let linear = |name: &str, inputs, outputs, bias| {
+            Linear::load(&weights.at(name), inputs, outputs, bias)
+        };
+        let norm = |name: &str, width| Norm::rms(&weights.at(name), width, EPSILON);
+        let (query_compression, query) = match config.maybe("q_lora_rank", Config::size)? {
+            Some(rank) => (
+                Some((linear("q_a_proj", width, rank, bias)?, norm("q_a_layernorm", rank)?)),
+                linear("q_b_proj", rank, heads * (content + rotary), false)?,
+            ),
+            None => (None, linear("q_proj", width, heads * (content + rotary), false)?),
+        };
+        let [into_latent, out_of_latent] = load_head_maps(shape, weights)?;
+        Ok(Self {
+            query_compression,
+            query,
+            compression: linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
+            latent_norm: norm("kv_a_layernorm", rank)?,
+            into_latent: Linear::new(into_latent, weights).read(weights)?,
+            out_of_latent: Linear::new(out_of_latent, weights).read(weights)?,
+            output: linear("o_proj", heads * value, width, bias)?,
+            rope: rope.clone(),
+            scale: gain * ((content + rotary) as f32).powf(-0.5),
+            shape,
+            state: StateSize {
+                bytes_per_token: (rank + rotary) as u64 * bytes_per_value(weights.dtype()),
+                rope_switch: rope.switch(),
+                ..StateSize::default()
+            },
+            kernels: weights.kernels(),
+        })
+    }
+}
+
+/// The two halves of `kv_b_proj`, by head. Recent MLX conversions store them so already.
+fn load_head_maps(
+    Shape { heads, rank, content, value, .. }: Shape,
+    weights: &Weights,
+) -> Result<[Matrix; 2]> {
+    if weights.has("embed_q.weight") {
+        return Ok([
+            weights.at("embed_q").matrix(&[heads, rank, content])?,
+            weights.at("unembed_out").matrix(&[heads, value, rank])?,
+        ]);
+    }
+    let expansion = weights.at("kv_b_proj").matrix(&[heads * (content + value), rank])?;
+    let by_head = expansion.map(|array| Ok(array.reshape(&[heads, content + value, -1])?))?;
+    // Quantisation groups run along the other axis, so this half is unpacked rather than rounded again.
+    let keys = by_head.rows(0..content)?;
+    let keys = if keys.packing.is_some() { keys.to_floats(weights.dtype())? } else { keys.values };
+    let values = by_head.rows(content..content + value)?.map(|array| Ok(array.contiguous()?))?;
+    Ok([Matrix::dense(keys.swap_axes(1, 2)?.contiguous()?), values])
+}
+
+impl Layer for LatentAttention {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let Shape { heads, rank, content, rotary, .. } = self.shape;
+        let mut asking = step.output_rows(x)?;
+        if let Some((compression, norm)) = &self.query_compression {
+            asking = norm.forward(&compression.forward(&asking)?)?;
+        }
+        let [query_content, query_rotary] =
+            split(&split_heads(&self.query.forward(&asking)?, heads)?, -1, [content, rotary])?;
+        let query_latent = self.into_latent.forward(&query_content)?;
+        let [latent, key_rotary] =
+            split(&self.compression.forward(x)?.expand_dims(1)?, -1, [rank, rotary])?;
+        let latent = self.latent_norm.forward(&latent)?;
+
+        let attended = step.each_segment(|segment| {
+            let (inputs, outputs) = (segment.input_rows.clone(), segment.output_rows.clone());
+            let rotary = [
+                narrow(&query_rotary, 2, outputs.clone())?,
+                narrow(&key_rotary, 2, inputs.clone())?,
+            ];
+            let [query_rotary, key_rotary] = self.rope.forward(&rotary[0], &rotary[1], segment)?;
+            let queries = join(&[narrow(&query_latent, 2, outputs)?, query_rotary], -1)?;
+            let entry = join(&[narrow(&latent, 2, inputs)?, key_rotary], -1)?;
+            let (seen, visible) = segment.remember(&[entry], Reach::All)?;
+            self.kernels.attention(
+                [&queries, &seen[0], &narrow(&seen[0], -1, 0..rank)?],
+                self.scale,
+                None,
+                &visible,
+            )
+        })?;
+        self.output
+            .forward(&merge_heads(&self.out_of_latent.forward(&split_heads(&attended, heads)?)?)?)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        Some(self.state)
+    }
+}

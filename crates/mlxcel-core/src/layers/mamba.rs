@@ -1,0 +1,288 @@
+//! Mamba-1 and Mamba-2: a short convolution, then a selective state-space scan.
+
+use mlx_rs::{Array, Dtype, ops};
+
+use super::{Activation, Layer, Linear, Norm, bytes_per_value};
+use crate::cache::{Segment, State};
+use crate::kernels::{Kernels, Scan};
+use crate::ops::{cast, join, narrow, split};
+use crate::{Error, Result, StateSize, Step, Weights};
+
+/// What both versions share: the convolution, the scan, and the state of the two.
+struct Recurrence {
+    /// `[C, K, 1]`.
+    taps: Array,
+    conv_bias: Option<Array>,
+    activation: Activation,
+    /// `[H, N]` or `[H, 1]`, negative.
+    rates: Array,
+    /// `[H, 1]`: how much of the input bypasses the state.
+    skip: Array,
+    /// `[H, P, N]`.
+    state_shape: [i32; 3],
+    kernels: &'static dyn Kernels,
+}
+
+impl Recurrence {
+    fn load(
+        weights: &Weights,
+        [channels, size]: [i32; 2],
+        conv_bias: bool,
+        activation: Activation,
+        rates: &[i32],
+        state_shape: [i32; 3],
+    ) -> Result<Self> {
+        let (conv, heads) = (weights.at("conv1d"), state_shape[0]);
+        // PyTorch's and MLX's layouts differ only in where the axis of length 1 is.
+        let channels_last = conv.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
+        let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };
+        Ok(Self {
+            taps: conv.tensor("weight", &stored)?.reshape(&[channels, size, 1])?,
+            conv_bias: conv_bias.then(|| conv.tensor("bias", &[channels])).transpose()?,
+            activation,
+            rates: weights
+                .tensor_as("A_log", rates, Dtype::Float32)?
+                .exp()?
+                .negative()?
+                .reshape(&[heads, -1])?,
+            skip: weights.tensor_as("D", &[heads], Dtype::Float32)?.reshape(&[heads, 1])?,
+            state_shape,
+            kernels: weights.kernels(),
+        })
+    }
+
+    /// Convolves a segment's rows of `x`, has `prepare` derive the scan's `[x, dt, b, c]` from the
+    /// result, and scans. Returns the rows to yield, `[B, L, H · P]`.
+    fn forward(
+        &self,
+        x: &Array,
+        segment: &mut Segment,
+        prepare: impl FnOnce(&Array) -> Result<[Array; 4]>,
+    ) -> Result<Array> {
+        let x = narrow(x, 1, segment.input_rows.clone())?;
+        let (batch, length, remembered) = (x.dim(0), x.dim(1), self.taps.dim(1) - 1);
+        let [heads, width, size] = self.state_shape;
+        let [recent, state] = match (segment.position, std::mem::take(segment.state())) {
+            // The state stays in f32: it sums over the whole sequence, where half precision drifts.
+            (0, _) => [
+                ops::zeros_dtype(&[batch, remembered, x.dim(2)], x.dtype())?,
+                ops::zeros::<f32>(&[batch, heads, width, size])?,
+            ],
+            (_, State::Recurrent(arrays)) => arrays,
+            _ => return Err(Error::input("the cache was filled by another model")),
+        };
+        let padded = join(&[recent, x.clone()], 1)?;
+        let mut convolved = self.kernels.depthwise_conv(&padded, &self.taps)?;
+        if let Some(bias) = &self.conv_bias {
+            convolved = convolved.add(bias)?;
+        }
+        let [input, dt, b, c] =
+            prepare(&self.kernels.activate(self.activation, &convolved, None)?)?;
+        let by_group = |x: Array| x.reshape(&[batch, length, -1, size]);
+        let scan = Scan {
+            x: input.reshape(&[batch, length, heads, width])?,
+            dt,
+            a: self.rates.clone(),
+            b: by_group(b)?,
+            c: by_group(c)?,
+        };
+        let [y, state] = self.kernels.selective_scan(&scan, &state)?;
+        // Gathered, not sliced: a view would keep the whole chunk alive in the cache.
+        let recent =
+            padded.take_axis(Array::from_iter(length..length + remembered, &[remembered]), 1)?;
+        *segment.state() = State::Recurrent([recent, state]);
+
+        let y = cast(&y.add(scan.x.multiply(&self.skip)?)?, x.dtype())?
+            .reshape(&[batch, length, -1])?;
+        narrow(
+            &y,
+            1,
+            segment.queries.start - segment.position..segment.queries.end - segment.position,
+        )
+    }
+
+    fn state(&self) -> StateSize {
+        let recent = self.taps.dim(0) as u64
+            * (self.taps.dim(1) as u64 - 1)
+            * bytes_per_value(self.taps.dtype());
+        let scan: u64 = self.state_shape.iter().map(|&size| size as u64).product();
+        StateSize {
+            fixed_bytes: recent + scan * bytes_per_value(Dtype::Float32),
+            ..StateSize::default()
+        }
+    }
+}
+
+fn softplus(x: &Array) -> Result<Array> {
+    Ok(ops::logaddexp(cast(x, Dtype::Float32)?, Array::from_f32(0.0))?)
+}
+
+/// The shape of a Mamba-1 layer.
+#[derive(Clone, Copy)]
+pub struct Mamba1Spec {
+    pub width: i32,
+    pub inner: i32,
+    pub state_size: i32,
+    pub dt_rank: i32,
+    pub conv_size: i32,
+    pub conv_bias: bool,
+    pub bias: bool,
+    pub activation: Activation,
+    pub epsilon: f32,
+}
+
+/// Mamba-1, with a decay for each channel and state, and norms on dt, B and C as in Jamba.
+pub struct Mamba1 {
+    spec: Mamba1Spec,
+    input: Linear,
+    selection: Linear,
+    selection_norms: [Norm; 3],
+    dt: Linear,
+    recurrence: Recurrence,
+    output: Linear,
+}
+
+impl Mamba1 {
+    pub fn load(spec: &Mamba1Spec, weights: &Weights) -> Result<Self> {
+        let Mamba1Spec { width, inner, state_size, dt_rank, bias, .. } = *spec;
+        let linear = |name: &str, inputs, outputs, bias| {
+            Linear::load(&weights.at(name), inputs, outputs, bias)
+        };
+        let norm = |name: &str, width| Norm::rms(&weights.at(name), width, spec.epsilon);
+        Ok(Self {
+            spec: *spec,
+            input: linear("in_proj", width, 2 * inner, bias)?,
+            selection: linear("x_proj", inner, dt_rank + 2 * state_size, false)?,
+            selection_norms: [
+                norm("dt_layernorm", dt_rank)?,
+                norm("b_layernorm", state_size)?,
+                norm("c_layernorm", state_size)?,
+            ],
+            dt: linear("dt_proj", dt_rank, inner, true)?,
+            recurrence: Recurrence::load(
+                weights,
+                [inner, spec.conv_size],
+                spec.conv_bias,
+                spec.activation,
+                &[inner, state_size],
+                [inner, 1, state_size],
+            )?,
+            output: linear("out_proj", inner, width, bias)?,
+        })
+    }
+}
+
+impl Layer for Mamba1 {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let Mamba1Spec { inner, state_size, dt_rank, activation, .. } = self.spec;
+        let [dt_norm, b_norm, c_norm] = &self.selection_norms;
+        let [x, gate] = split(&self.input.forward(x)?, -1, [inner, inner])?;
+        let y = step.each_segment(|segment| {
+            self.recurrence.forward(&x, segment, |x| {
+                let [dt, b, c] =
+                    split(&self.selection.forward(x)?, -1, [dt_rank, state_size, state_size])?;
+                Ok([
+                    x.clone(),
+                    softplus(&self.dt.forward(&dt_norm.forward(&dt)?)?)?,
+                    b_norm.forward(&b)?,
+                    c_norm.forward(&c)?,
+                ])
+            })
+        })?;
+        self.output.forward(&self.recurrence.kernels.activate(
+            activation,
+            &step.output_rows(&gate)?,
+            Some(&y),
+        )?)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        Some(self.recurrence.state())
+    }
+}
+
+/// The shape of a Mamba-2 layer.
+#[derive(Clone, Copy)]
+pub struct Mamba2Spec {
+    pub width: i32,
+    pub heads: i32,
+    pub head_dim: i32,
+    pub groups: i32,
+    pub state_size: i32,
+    pub conv_size: i32,
+    pub conv_bias: bool,
+    pub bias: bool,
+    pub activation: Activation,
+    pub dt_limit: [f32; 2],
+    pub epsilon: f32,
+}
+
+/// Mamba-2, with one decay a head.
+pub struct Mamba2 {
+    spec: Mamba2Spec,
+    input: Linear,
+    dt_bias: Array,
+    recurrence: Recurrence,
+    norm_weight: Array,
+    output: Linear,
+}
+
+impl Mamba2 {
+    pub fn load(spec: &Mamba2Spec, weights: &Weights) -> Result<Self> {
+        let Mamba2Spec { width, heads, head_dim, state_size, bias, .. } = *spec;
+        let inner = heads * head_dim;
+        let channels = inner + 2 * spec.groups * state_size;
+        Ok(Self {
+            spec: *spec,
+            input: Linear::load(&weights.at("in_proj"), width, inner + channels + heads, bias)?,
+            dt_bias: weights.tensor_as("dt_bias", &[heads], Dtype::Float32)?,
+            recurrence: Recurrence::load(
+                weights,
+                [channels, spec.conv_size],
+                spec.conv_bias,
+                spec.activation,
+                &[heads],
+                [heads, head_dim, state_size],
+            )?,
+            norm_weight: weights.tensor("norm.weight", &[inner])?,
+            output: Linear::load(&weights.at("out_proj"), inner, width, bias)?,
+        })
+    }
+}
+
+impl Layer for Mamba2 {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let Mamba2Spec {
+            heads,
+            head_dim,
+            groups,
+            state_size,
+            dt_limit: [least, most],
+            epsilon,
+            ..
+        } = self.spec;
+        let (inner, shared, kernels) =
+            (heads * head_dim, groups * state_size, self.recurrence.kernels);
+        let [gate, xbc, dt] =
+            split(&self.input.forward(x)?, -1, [inner, inner + 2 * shared, heads])?;
+        let mut dt = softplus(&dt.add(&self.dt_bias)?)?;
+        if least > 0.0 || most.is_finite() {
+            dt = ops::minimum(ops::maximum(dt, Array::from_f32(least))?, Array::from_f32(most))?;
+        }
+        let y = step.each_segment(|segment| {
+            let dt = narrow(&dt, 1, segment.input_rows.clone())?;
+            self.recurrence.forward(&xbc, segment, |xbc| {
+                let [x, b, c] = split(xbc, -1, [inner, shared, shared])?;
+                Ok([x, dt, b, c])
+            })
+        })?;
+        // The gate comes first, and each group is normalised on its own.
+        let gated = kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
+        let normalised = kernels.rms_norm(&gated.reshape(&[-1, inner / groups])?, None, epsilon)?;
+        self.output.forward(&normalised.reshape(gated.shape())?.multiply(&self.norm_weight)?)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        Some(self.recurrence.state())
+    }
+}

@@ -1,0 +1,123 @@
+//! The feed-forward network, alone or as a stack of experts.
+
+use mlx_rs::Array;
+
+use super::linear::Fused;
+use super::{Layer, Linear};
+use crate::kernels::Kernels;
+use crate::{Config, Result, Step, Weights};
+
+/// An element-wise function.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    GeluTanh,
+    SquaredRelu,
+}
+
+impl Activation {
+    /// The function that `key` names, in transformers' spelling.
+    pub fn read(config: &Config, key: &str) -> Result<Self> {
+        match config.get::<String>(key)?.as_str() {
+            "silu" | "swish" => Ok(Self::Silu),
+            "gelu" => Ok(Self::Gelu),
+            "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Self::GeluTanh),
+            "relu2" => Ok(Self::SquaredRelu),
+            _ => Err(config.unsupported(key)),
+        }
+    }
+}
+
+/// The shape of a feed-forward network.
+#[derive(Clone, Copy)]
+pub struct MlpSpec {
+    pub width: i32,
+    pub hidden: i32,
+    pub activation: Activation,
+    /// `down(activation(gate(x)) · up(x))` rather than `down(activation(up(x)))`.
+    pub gated: bool,
+    pub bias: bool,
+}
+
+impl MlpSpec {
+    /// A gated network without biases, whose activation is named by `activation_key`.
+    pub fn read(config: &Config, activation_key: &str) -> Result<Self> {
+        Ok(Self {
+            width: config.size("hidden_size")?,
+            hidden: config.size("intermediate_size")?,
+            activation: Activation::read(config, activation_key)?,
+            gated: true,
+            bias: false,
+        })
+    }
+}
+
+enum Input {
+    Plain(Linear),
+    Gated(Box<Fused<2>>),
+}
+
+/// A feed-forward network.
+pub struct Mlp {
+    input: Input,
+    down: Linear,
+    activation: Activation,
+    kernels: &'static dyn Kernels,
+}
+
+impl Mlp {
+    pub fn load(spec: &MlpSpec, weights: &Weights) -> Result<Self> {
+        let MlpSpec { width, hidden, bias, .. } = *spec;
+        if !(spec.gated && weights.has("gate_up_proj.weight")) {
+            return Self::assemble(spec, weights, |name, inputs, outputs| {
+                Linear::unread(&weights.at(name), inputs, outputs, bias)
+            });
+        }
+        let gate_up = Linear::load(&weights.at("gate_up_proj"), width, 2 * hidden, bias)?;
+        let down = Linear::load(&weights.at("down_proj"), hidden, width, bias)?;
+        let input = Input::Gated(Box::new(Fused::divide(gate_up, [hidden; 2])?));
+        Ok(Self { input, down, activation: spec.activation, kernels: weights.kernels() })
+    }
+
+    /// Builds the network from `part`, which takes a projection's usual name, inputs and outputs.
+    pub(super) fn assemble(
+        spec: &MlpSpec,
+        weights: &Weights,
+        part: impl Fn(&str, i32, i32) -> Result<Linear>,
+    ) -> Result<Self> {
+        let widening = |name| part(name, spec.width, spec.hidden);
+        let input = if spec.gated {
+            Input::Gated(Box::new(Fused::join(
+                [widening("gate_proj")?, widening("up_proj")?],
+                weights,
+            )?))
+        } else {
+            Input::Plain(widening("up_proj")?.read(weights)?)
+        };
+        let down = part("down_proj", spec.hidden, spec.width)?.read(weights)?;
+        Ok(Self { input, down, activation: spec.activation, kernels: weights.kernels() })
+    }
+
+    /// Runs the network, given the way to apply a projection.
+    pub(super) fn apply(
+        &self,
+        x: &Array,
+        project: impl Fn(&Linear, &Array) -> Result<Array>,
+    ) -> Result<Array> {
+        let hidden = match &self.input {
+            Input::Plain(up) => self.kernels.activate(self.activation, &project(up, x)?, None)?,
+            Input::Gated(gate_up) => {
+                let [gate, up] = gate_up.apply(|linear| project(linear, x))?;
+                self.kernels.activate(self.activation, &gate, Some(&up))?
+            }
+        };
+        project(&self.down, &hidden)
+    }
+}
+
+impl Layer for Mlp {
+    fn forward(&self, x: &Array, _step: &mut Step) -> Result<Array> {
+        self.apply(x, Linear::forward)
+    }
+}

@@ -1,0 +1,34 @@
+//! The engine under mlxcel: the [`LanguageModel`] trait, its [`Cache`], and the [`generate`] loop.
+//!
+//! Everything here holds MLX arrays, which only the thread that made them can evaluate. Most
+//! programs want the `mlxcel` crate, which owns such a thread.
+
+mod cache;
+mod config;
+mod error;
+mod ffi;
+pub mod generate;
+mod kernels;
+mod model;
+mod sampling;
+mod text;
+mod weights;
+
+// Parts that the other crates of this workspace build on. They may change in any release.
+#[doc(hidden)]
+pub mod device;
+#[doc(hidden)]
+pub mod layers;
+#[doc(hidden)]
+pub mod ops;
+
+pub use cache::{Cache, SequenceId, Step};
+pub use config::Config;
+pub use error::{Error, ErrorKind, Result};
+pub use kernels::{KernelChoice, Precision};
+pub use model::{LanguageModel, Layout};
+pub use sampling::Sampling;
+pub use text::{decode_text, read_text};
+pub use weights::Weights;
+#[doc(hidden)]
+pub use {model::StateSize, weights::shard_names};

@@ -1,0 +1,105 @@
+//! Small array operations that return errors where mlx-rs's would panic or promote.
+
+use std::ops::Range;
+
+use mlx_rs::{Array, Dtype};
+
+use crate::{Result, ffi};
+
+/// `x` in `dtype`.
+pub fn cast(x: &Array, dtype: Dtype) -> Result<Array> {
+    Ok(if x.dtype() == dtype { x.clone() } else { x.as_dtype(dtype)? })
+}
+
+/// A scalar in the type of `like`. An `f32` one would promote half-precision arrays.
+pub fn scalar(value: f32, like: &Array) -> Result<Array> {
+    cast(&Array::from_f32(value), like.dtype())
+}
+
+/// `x · factor`, in the type of `x`.
+pub fn scale(x: &Array, factor: f32) -> Result<Array> {
+    Ok(if factor == 1.0 { x.clone() } else { x.multiply(scalar(factor, x)?)? })
+}
+
+/// `cap · tanh(x / cap)`.
+pub fn soft_cap(x: &Array, cap: f32) -> Result<Array> {
+    scale(&mlx_rs::ops::tanh(x.divide(scalar(cap, x)?)?)?, cap)
+}
+
+fn bounds(x: &Array, axis: i32, range: Range<i32>, step: i32) -> ffi::Bounds {
+    let axis = axis.rem_euclid(x.ndim() as i32) as usize;
+    let mut bounds = [vec![0; x.ndim()], x.shape().to_vec(), vec![1; x.ndim()]];
+    (bounds[0][axis], bounds[1][axis], bounds[2][axis]) = (range.start, range.end, step);
+    bounds
+}
+
+/// The part of `x` within `range` along `axis`, as a view.
+pub fn narrow(x: &Array, axis: i32, range: Range<i32>) -> Result<Array> {
+    if range == (0..x.dim(axis)) {
+        Ok(x.clone())
+    } else {
+        ffi::slice(x, &bounds(x, axis, range, 1))
+    }
+}
+
+/// Every second element of `range` along `axis`, as a view.
+pub fn every_other(x: &Array, axis: i32, range: Range<i32>) -> Result<Array> {
+    ffi::slice(x, &bounds(x, axis, range, 2))
+}
+
+/// `x` with `update` written along `axis` from `start`. In place if no clone of `x` is alive.
+pub fn overwrite(x: &Array, axis: i32, start: i32, update: &Array) -> Result<Array> {
+    ffi::slice_update(x, update, &bounds(x, axis, start..start + update.dim(axis), 1))
+}
+
+/// Cuts `x` along `axis` into views of the given sizes.
+pub fn split<const N: usize>(x: &Array, axis: i32, sizes: [i32; N]) -> Result<[Array; N]> {
+    let cuts: Vec<i32> = (1..N).map(|part| sizes[..part].iter().sum()).collect();
+    let parts = if N == 1 { vec![x.clone()] } else { x.split_at_indices(&cuts, axis)? };
+    Ok(parts.try_into().expect("N − 1 cuts make N parts"))
+}
+
+/// Concatenates along `axis`. A single part is not copied.
+pub fn join(parts: &[Array], axis: i32) -> Result<Array> {
+    match parts {
+        [only] => Ok(only.clone()),
+        _ => Ok(mlx_rs::ops::concatenate(parts, axis)?),
+    }
+}
+
+/// `[B, L, H · D]` as `[B, H, L, D]`.
+pub fn split_heads(x: &Array, heads: i32) -> Result<Array> {
+    Ok(x.reshape(&[x.dim(0), x.dim(1), heads, -1])?.swap_axes(1, 2)?)
+}
+
+/// `[B, H, L, D]` as `[B, L, H · D]`.
+pub fn merge_heads(x: &Array) -> Result<Array> {
+    Ok(x.swap_axes(1, 2)?.reshape(&[x.dim(0), x.dim(2), -1])?)
+}
+
+/// The numbers below `end`, as `u32`.
+pub fn count_to(end: i32) -> Array {
+    Array::from_iter(0..end as u32, &[end])
+}
+
+/// Token ids as `[1, L]`.
+pub fn token_row(tokens: &[u32]) -> Array {
+    Array::from_slice(tokens, &[1, tokens.len() as i32])
+}
+
+/// Log-probabilities over the last axis, in `f32`.
+pub fn log_softmax(logits: &Array) -> Result<Array> {
+    let logits = cast(logits, Dtype::Float32)?;
+    Ok(logits.subtract(logits.logsumexp_axis(-1, true)?)?)
+}
+
+/// The log-probabilities of `tokens`, `[.., K]`, under `logits`, `[.., V]`, in `f32`.
+pub fn logprobs_of(logits: &Array, tokens: &Array) -> Result<Array> {
+    let logits = cast(logits, Dtype::Float32)?;
+    Ok(logits.take_along_axis(tokens, -1)?.subtract(logits.logsumexp_axis(-1, true)?)?)
+}
+
+/// The indices of the `k` largest values along the last axis, in no order.
+pub fn top_indices(x: &Array, k: i32) -> Result<Array> {
+    narrow(&mlx_rs::ops::argpartition_axis(x.negative()?, k - 1, -1)?, -1, 0..k)
+}

@@ -1,0 +1,179 @@
+//! What a config says about how its matrices are quantised.
+
+use std::ffi::CStr;
+use std::fmt;
+
+use serde_json::Value;
+
+use crate::{Config, Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Mode {
+    Affine,
+    Mxfp4,
+    Mxfp8,
+    Nvfp4,
+}
+
+impl Mode {
+    const ALL: [Self; 4] = [Self::Affine, Self::Mxfp4, Self::Mxfp8, Self::Nvfp4];
+
+    pub fn name(self) -> &'static CStr {
+        match self {
+            Self::Affine => c"affine",
+            Self::Mxfp4 => c"mxfp4",
+            Self::Mxfp8 => c"mxfp8",
+            Self::Nvfp4 => c"nvfp4",
+        }
+    }
+
+    /// The bit widths and group sizes of this mode, the default first.
+    fn choices(self) -> (&'static [i32], &'static [i32]) {
+        match self {
+            Self::Affine => (&[4, 2, 3, 5, 6, 8], &[64, 32, 128]),
+            Self::Mxfp4 => (&[4], &[32]),
+            Self::Mxfp8 => (&[8], &[32]),
+            Self::Nvfp4 => (&[4], &[16]),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Format {
+    pub mode: Mode,
+    pub bits: i32,
+    pub group: i32,
+}
+
+impl Format {
+    fn read(config: &Config) -> Result<Self> {
+        let name = config.optional::<String>("mode")?.unwrap_or_else(|| "affine".into());
+        let mode = Mode::ALL.into_iter().find(|mode| mode.name().to_bytes() == name.as_bytes());
+        let mode = mode.ok_or_else(|| config.unsupported("mode"))?;
+        let one_of = |key: &str, choices: &[i32]| match config.optional(key)?.unwrap_or(choices[0])
+        {
+            value if choices.contains(&value) => Ok(value),
+            _ => Err(config.unsupported(key)),
+        };
+        let (bits, groups) = mode.choices();
+        Ok(Self { mode, bits: one_of("bits", bits)?, group: one_of("group_size", groups)? })
+    }
+
+    /// The widths of the packed values and of the scales, for rows of `inputs` weights.
+    pub fn widths(self, inputs: i32) -> Option<[i32; 2]> {
+        let bits = i64::from(inputs) * i64::from(self.bits);
+        (inputs % self.group == 0 && bits % 32 == 0)
+            .then_some([(bits / 32) as i32, inputs / self.group])
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{}-bit {}, group {}",
+            self.bits,
+            self.mode.name().to_string_lossy(),
+            self.group
+        )
+    }
+}
+
+pub(crate) enum Quantization {
+    None,
+    Mlx {
+        default: Format,
+        /// `None` leaves a module unquantised.
+        modules: Vec<(String, Option<Format>)>,
+    },
+    /// A scheme from outside MLX, which can be measured but not loaded.
+    Foreign {
+        method: String,
+        bits: i32,
+    },
+}
+
+impl Quantization {
+    pub fn read(config: &Config) -> Result<Self> {
+        let Some(key) = ["quantization", "quantization_config"]
+            .into_iter()
+            .find(|key| config.raw(key).is_some())
+        else {
+            return Ok(Self::None);
+        };
+        let section = config.section(key)?;
+        if let Some(method) =
+            section.optional("quant_method")?.filter(|_| key == "quantization_config")
+        {
+            let four_bits = section.flag("load_in_4bit")? || method == "mxfp4";
+            let bits =
+                section.maybe("bits", Config::count)?.unwrap_or(if four_bits { 4 } else { 8 });
+            return Ok(Self::Foreign { method, bits });
+        }
+        let default = Format::read(&section)?;
+        let mut modules = Vec::new();
+        for module in section.keys() {
+            let format = match section.raw(module) {
+                Some(Value::Object(_)) => Some(Format::read(&section.section(module)?)?),
+                Some(Value::Bool(quantised)) => quantised.then_some(default),
+                _ => continue,
+            };
+            modules.push((without_wrappers(module).to_owned(), format));
+        }
+        Ok(Self::Mlx { default, modules })
+    }
+
+    pub fn check_loadable(&self) -> Result<()> {
+        let Self::Foreign { method, .. } = self else {
+            return Ok(());
+        };
+        let message = format!(
+            "the weights are quantised with `{method}` (quantization_config.quant_method), which is not supported; \
+             use an MLX conversion of this model, such as one from mlx-community"
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// The format that the config gives `module`.
+    pub fn of(&self, module: &str) -> Option<Format> {
+        let Self::Mlx { default, modules } = self else {
+            return None;
+        };
+        let own = modules.iter().find(|(name, _)| name == without_wrappers(module));
+        own.map_or(Some(*default), |(_, format)| *format)
+    }
+
+    /// Every format that the config mentions, the default first.
+    pub fn formats(&self) -> Vec<Format> {
+        let Self::Mlx { default, modules } = self else {
+            return Vec::new();
+        };
+        let mut formats = vec![*default];
+        for format in modules.iter().filter_map(|(_, format)| *format) {
+            if !formats.contains(&format) {
+                formats.push(format);
+            }
+        }
+        formats
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        match self {
+            Self::None => None,
+            Self::Mlx { .. } => {
+                Some(self.formats().iter().map(Format::to_string).collect::<Vec<_>>().join("; "))
+            }
+            Self::Foreign { method, .. } => Some(method.clone()),
+        }
+    }
+}
+
+/// Converters disagree on these prefixes, even between one checkpoint's config and its tensors.
+fn without_wrappers(mut module: &str) -> &str {
+    while let Some(rest) =
+        ["model.", "language_model."].iter().find_map(|prefix| module.strip_prefix(prefix))
+    {
+        module = rest;
+    }
+    module
+}

@@ -1,0 +1,63 @@
+//! Activation functions, alone or as a gate.
+
+use mlx_rs::Array;
+
+use crate::buffer::Buffer;
+use crate::math::{normal_cdf, sigmoid};
+use crate::primitive::{are_floats, require};
+use crate::{Cpu, Result, pool};
+
+/// An element-wise function.
+#[derive(Clone, Copy, Debug)]
+pub enum Activation {
+    /// `x · σ(x)`.
+    Silu,
+    /// `x · Φ(x)`.
+    Gelu,
+    /// GELU by its tanh approximation.
+    GeluTanh,
+    /// `max(x, 0)²`.
+    SquaredRelu,
+}
+
+impl Cpu {
+    /// `activation(x)`, times `factor` if there is one.
+    pub fn activate(
+        self,
+        activation: Activation,
+        x: &Array,
+        factor: Option<&Array>,
+    ) -> Result<Array> {
+        let inputs: Vec<&Array> = [x].into_iter().chain(factor).collect();
+        let alike = factor.is_none_or(|factor| factor.shape() == x.shape());
+        require(c"Activate", alike && are_floats(&inputs), &inputs)?;
+        self.launch(c"Activate", kernel, activation, &inputs, x.shape())
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn kernel(activation: &Activation, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    const TWO_SQRT_2_OVER_PI: f32 = 1.595_769;
+    let (x, factor) = (inputs[0].rows(), inputs.get(1).map(Buffer::rows));
+    pool::for_each_row(outputs[0], inputs[0].width(), |row, out| {
+        let x = x.row(row);
+        match activation {
+            Activation::Silu => map(x, out, |x| x * sigmoid(x)),
+            Activation::Gelu => map(x, out, |x| x * normal_cdf(x)),
+            Activation::GeluTanh => {
+                map(x, out, |x| x * sigmoid(TWO_SQRT_2_OVER_PI * (x + 0.044_715 * x * x * x)))
+            }
+            Activation::SquaredRelu => map(x, out, |x| if x < 0.0 { 0.0 } else { x * x }),
+        }
+        if let Some(factor) = &factor {
+            out.iter_mut().zip(factor.row(row)).for_each(|(out, factor)| *out *= factor);
+        }
+    });
+}
+
+#[inline(always)]
+fn map(x: &[f32], out: &mut [f32], function: impl Fn(f32) -> f32) {
+    for (out, &x) in out.iter_mut().zip(x) {
+        *out = function(x);
+    }
+}

@@ -1,0 +1,208 @@
+//! Attention a block of keys at a time, so that the scores of a long context never exist at once.
+
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use mlx_rs::Array;
+
+use crate::buffer::Buffer;
+use crate::pool::{self, SharedOutput};
+use crate::primitive::{are_floats, require};
+use crate::tile::{self, COLUMNS, Scratch, Strided};
+use crate::{Cpu, Result, math};
+
+const QUERIES_PER_TASK: usize = 96;
+const KEYS_PER_BLOCK: usize = 128;
+
+struct Settings {
+    scale: f32,
+    soft_cap: Option<f32>,
+    visible: Vec<Range<usize>>,
+}
+
+impl Cpu {
+    /// Attends `[B, H, L, D]` queries to `[B, Hk, S, D]` keys and `[B, Hk, S, Dv]` values, and
+    /// returns `[B, L, H · Dv]`. Query `i` sees the keys in `visible[i]`.
+    pub fn attention(
+        self,
+        [queries, keys, values]: [&Array; 3],
+        scale: f32,
+        soft_cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array> {
+        let inputs = [queries, keys, values];
+        let fits = match (queries.shape(), keys.shape(), values.shape()) {
+            (
+                &[batch, heads, length, width],
+                &[_, key_heads @ (1..), key_count, _],
+                [leading @ .., _],
+            ) => {
+                keys.shape() == [batch, key_heads, key_count, width]
+                    && leading == [batch, key_heads, key_count]
+                    && heads % key_heads == 0
+                    && visible.len() == length as usize
+                    && visible.iter().all(|keys| {
+                        0 <= keys.start && keys.start < keys.end && keys.end <= key_count
+                    })
+            }
+            _ => false,
+        };
+        require(c"Attention", fits && are_floats(&inputs), &inputs)?;
+        let visible = visible.iter().map(|keys| keys.start as usize..keys.end as usize).collect();
+        let shape = [queries.dim(0), queries.dim(2), queries.dim(1) * values.dim(3)];
+        self.launch(c"Attention", kernel, Settings { scale, soft_cap, visible }, &inputs, &shape)
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    let [queries, keys, values] = [0, 1, 2].map(|input| inputs[input].rows());
+    let ([batch, heads, length, width], [_, key_heads, _, value_width]) =
+        (inputs[0].dims(), inputs[2].dims());
+    // The heads that share keys go through them together: a row is a position and one such head.
+    let sharing = heads / key_heads;
+    let rows_per_task = QUERIES_PER_TASK.min((batch * heads * length).div_ceil(pool::threads()));
+    let tasks_per_head = (length * sharing).div_ceil(rows_per_task);
+
+    thread_local!(static SCRATCH: RefCell<[Scratch; 3]> = RefCell::default());
+    let output = SharedOutput::new(outputs[0]);
+    pool::for_each(batch * key_heads * tasks_per_head, |task| {
+        let (sequence, key_head) =
+            (task / tasks_per_head / key_heads, task / tasks_per_head % key_heads);
+        // Late queries see the most keys. Starting with them evens out the threads' finish.
+        let first = (tasks_per_head - 1 - task % tasks_per_head) * rows_per_task;
+        let rows = (first..(first + rows_per_task).min(length * sharing))
+            .map(|row| (row / sharing, key_head * sharing + row % sharing));
+        SCRATCH.with_borrow_mut(|[scaled, sums, working]| {
+            let scaled = scaled.take(rows.len() * width);
+            for ((position, head), out) in rows.clone().zip(scaled.chunks_exact_mut(width)) {
+                let query = queries.from(&[sequence, head, position]);
+                out.iter_mut().zip(query).for_each(|(out, query)| *out = query * settings.scale);
+            }
+            let padded_width = value_width.next_multiple_of(COLUMNS);
+            let sums = sums.take(rows.len() * padded_width);
+            let head = Head {
+                keys: Strided::new(keys.from(&[sequence, key_head]), keys.stride(2)),
+                values: Strided::new(values.from(&[sequence, key_head]), values.stride(2)),
+                width,
+                value_width,
+                soft_cap: settings.soft_cap,
+            };
+            let mut softmaxes: Vec<_> = rows
+                .clone()
+                .map(|(position, _)| Softmax::over(&settings.visible[position]))
+                .collect();
+            head.attend(scaled, &mut softmaxes, sums, working);
+            for (((position, head), sums), softmax) in
+                rows.zip(sums.chunks_exact(padded_width)).zip(softmaxes)
+            {
+                let start = ((sequence * length + position) * heads + head) * value_width;
+                // SAFETY: each position and head belongs to one task.
+                let out = unsafe { output.part(start..start + value_width) };
+                out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / softmax.total);
+            }
+        });
+    });
+}
+
+struct Head<'a> {
+    keys: Strided<'a>,
+    values: Strided<'a>,
+    width: usize,
+    value_width: usize,
+    soft_cap: Option<f32>,
+}
+
+impl Head<'_> {
+    /// Leaves each query's weighted values in `sums`, still to be divided by its softmax's total.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn attend(
+        &self,
+        queries: &[f32],
+        softmaxes: &mut [Softmax],
+        sums: &mut [f32],
+        working: &mut Scratch,
+    ) {
+        let (rows, padded_width) = (softmaxes.len(), sums.len() / softmaxes.len());
+        let working =
+            working.take(rows * KEYS_PER_BLOCK + COLUMNS * self.width.max(KEYS_PER_BLOCK));
+        let (scores, panel) = working.split_at_mut(rows * KEYS_PER_BLOCK);
+        let start = softmaxes.iter().map(|softmax| softmax.visible.start).min().unwrap_or(0);
+        let end = softmaxes.iter().map(|softmax| softmax.visible.end).max().unwrap_or(0);
+        sums.fill(0.0);
+        for first in (start..end).step_by(KEYS_PER_BLOCK) {
+            let count = KEYS_PER_BLOCK.min(end - first);
+            scores.fill(0.0);
+            for key in (0..count).step_by(COLUMNS) {
+                tile::transpose_into(
+                    panel,
+                    self.keys.from(first + key, 0),
+                    COLUMNS.min(count - key),
+                    self.width,
+                );
+                let (a, b) = (Strided::new(queries, self.width), Strided::new(panel, COLUMNS));
+                tile::accumulate(a, b, &mut scores[key..], KEYS_PER_BLOCK, rows, self.width);
+            }
+            if let Some(cap) = self.soft_cap {
+                scores.iter_mut().for_each(|score| *score = cap * math::tanh(*score / cap));
+            }
+            let by_row =
+                scores.chunks_exact_mut(KEYS_PER_BLOCK).zip(sums.chunks_exact_mut(padded_width));
+            for (softmax, (scores, sums)) in softmaxes.iter_mut().zip(by_row) {
+                softmax.weigh(first, &mut scores[..count], sums);
+            }
+            for column in (0..self.value_width).step_by(COLUMNS) {
+                let mut values = self.values.from(first, column);
+                let left = self.value_width - column;
+                if left < COLUMNS {
+                    for (key, out) in panel.chunks_exact_mut(COLUMNS).take(count).enumerate() {
+                        out[..left].copy_from_slice(&values.from(key, 0).values[..left]);
+                    }
+                    values = Strided::new(panel, COLUMNS);
+                }
+                tile::accumulate(
+                    Strided::new(scores, KEYS_PER_BLOCK),
+                    values,
+                    &mut sums[column..],
+                    padded_width,
+                    rows,
+                    count,
+                );
+            }
+        }
+    }
+}
+
+/// One query's softmax over the blocks seen so far.
+struct Softmax {
+    visible: Range<usize>,
+    max: f32,
+    total: f32,
+}
+
+impl Softmax {
+    fn over(visible: &Range<usize>) -> Self {
+        Self { visible: visible.clone(), max: f32::MIN, total: 0.0 }
+    }
+
+    /// Turns the scores of the keys from `first` on into weights, and rescales `sums` to match.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn weigh(&mut self, first: usize, scores: &mut [f32], sums: &mut [f32]) {
+        let [start, end] = [self.visible.start, self.visible.end]
+            .map(|key| key.saturating_sub(first).min(scores.len()));
+        scores[..start].fill(0.0);
+        scores[end..].fill(0.0);
+        let scores = &mut scores[start..end];
+        let max = math::max(scores).max(self.max);
+        if max > self.max {
+            let shrink = math::exp(self.max - max);
+            sums.iter_mut().for_each(|sum| *sum *= shrink);
+            (self.max, self.total) = (max, self.total * shrink);
+        }
+        scores.iter_mut().for_each(|score| *score = math::exp(*score - max));
+        self.total += math::sum_of(scores, |weight| weight);
+    }
+}

@@ -1,0 +1,67 @@
+//! DeepSeek V3: latent attention, and many small experts beside shared ones.
+
+use mlxcel_core::layers::{
+    Decoder, Experts, LatentAttention, Layer, Mlp, MlpSpec, Rope, RopeSpec, Router,
+};
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+use crate::llama3::llama_like;
+
+/// DeepSeek V3 and R1. A stored multi-token prediction layer is not loaded.
+pub struct DeepSeekV3Model(pub(crate) Decoder);
+
+impl DeepSeekV3Model {
+    /// Builds the model that `config` describes from `weights`.
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let config = &config
+            .clone()
+            .with_alias("n_routed_experts", "num_local_experts")
+            .with_defaults(json!({
+                "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
+                "num_hidden_layers": 61, "num_attention_heads": 128, "hidden_act": "silu",
+                "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "rope_interleave": true,
+                "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+                "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 3,
+                "moe_intermediate_size": 2048, "n_shared_experts": 1, "n_routed_experts": 256,
+                "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+                "routed_scaling_factor": 2.5,
+            }));
+        config.only("scoring_func", "sigmoid")?;
+        config.only("topk_method", "noaux_tc")?;
+        config.only("moe_layer_freq", 1)?;
+        config.only("num_key_value_heads", config.count("num_attention_heads")?)?;
+
+        let mut rope_spec = RopeSpec::read(config)?;
+        rope_spec.interleaved = config.flag("rope_interleave")?;
+        let rope = Rope::new(&rope_spec, config.count("qk_rope_head_dim")?, weights)?;
+        let gain = match rope_spec.parameters.optional("mscale_all_dim")? {
+            Some(strength) if rope_spec.rule()? != "default" => rope_spec.mscale(strength)?.powi(2),
+            _ => 1.0,
+        };
+        let mlp = MlpSpec::read(config, "hidden_act")?;
+        let expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, ..mlp };
+        let shared_experts =
+            config.maybe("n_shared_experts", Config::index)?.filter(|&count| count > 0);
+        let shared = shared_experts.map(|count| MlpSpec {
+            hidden: expert.hidden.saturating_mul(count).min(1 << 29),
+            ..mlp
+        });
+        let dense_layers = config.index("first_k_dense_replace")? as usize;
+
+        let decoder = llama_like(config, weights, &rope_spec, |index, layer| {
+            let weights = layer.at("mlp");
+            let feed_forward: Box<dyn Layer> = if index < dense_layers {
+                Box::new(Mlp::load(&mlp, &weights)?)
+            } else {
+                let router = Router::grouped_sigmoid(config, &weights.at("gate"))?;
+                let shared = shared
+                    .map(|shared| Mlp::load(&shared, &weights.at("shared_experts")))
+                    .transpose()?;
+                Box::new(Experts::load(router, &expert, &weights)?.with_shared(shared))
+            };
+            Ok((LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?, feed_forward))
+        });
+        decoder.map(Self)
+    }
+}

@@ -1,0 +1,104 @@
+//! Llama, and the two families that differ from it only in biases and windows.
+
+use mlxcel_core::layers::{
+    Attention, AttentionSpec, Decoder, Layer, Mlp, MlpSpec, Norm, Residual, RopeSpec,
+    sliding_layers,
+};
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+/// Llama 2 and 3, Mistral, Qwen2 and Qwen2.5.
+pub struct Llama3Model(pub(crate) Decoder);
+
+impl Llama3Model {
+    /// Builds the model that `config` describes from `weights`.
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let model_type = config.model_type()?;
+        let config = &with_defaults(config, &model_type);
+        let rope = RopeSpec::read(config)?;
+        let mut attention = AttentionSpec::read(config)?.with_rope(&rope, weights)?;
+        let mut mlp = MlpSpec::read(config, "hidden_act")?;
+        let windows = match model_type.as_str() {
+            "qwen2" => {
+                attention.qkv_bias = true;
+                qwen_windows(config)?
+            }
+            "mistral" => {
+                let window = config.maybe("sliding_window", Config::length)?;
+                sliding_layers(config, |_| true)?
+                    .into_iter()
+                    .map(|slides| window.filter(|_| slides))
+                    .collect()
+            }
+            _ => {
+                attention = attention.with_bias(config.flag("attention_bias")?);
+                mlp.bias = config.flag("mlp_bias")?;
+                vec![None; config.count("num_hidden_layers")? as usize]
+            }
+        };
+        let decoder = llama_like(config, weights, &rope, |index, layer| {
+            Ok((
+                Attention::load(&attention.with_window(windows[index]), &layer.at("self_attn"))?,
+                Mlp::load(&mlp, &layer.at("mlp"))?,
+            ))
+        });
+        decoder.map(Self)
+    }
+}
+
+/// The decoder of Llama's shape, whose layers each hold the attention and the feed-forward network
+/// that `parts` loads from a layer's index and weights.
+pub(crate) fn llama_like<A: Layer + 'static, F: Layer + 'static>(
+    config: &Config,
+    weights: &Weights,
+    rope: &RopeSpec,
+    parts: impl Fn(usize, &Weights) -> Result<(A, F)>,
+) -> Result<Decoder> {
+    let (width, epsilon) = (config.size("hidden_size")?, config.positive("rms_norm_eps")?);
+    let norm = |weights: Weights| Norm::rms(&weights, width, epsilon);
+    let mut blocks = Vec::new();
+    for index in 0..config.count("num_hidden_layers")? as usize {
+        let layer = weights.at("model.layers").at(index);
+        let (attention, feed_forward) = parts(index, &layer)?;
+        blocks.push(Residual::new(norm(layer.at("input_layernorm"))?, attention));
+        blocks.push(Residual::new(norm(layer.at("post_attention_layernorm"))?, feed_forward));
+    }
+    Decoder::load(config, weights, blocks, norm(weights.at("model.norm"))?, rope.context_length()?)
+}
+
+/// Qwen configs always state a window, and use it only if switched on, in the later layers.
+pub(crate) fn qwen_windows(config: &Config) -> Result<Vec<Option<i32>>> {
+    let (window, first) = (qwen_window(config)?, config.index("max_window_layers")?);
+    Ok(sliding_layers(config, |index| index >= first)?
+        .into_iter()
+        .map(|slides| window.filter(|_| slides))
+        .collect())
+}
+
+pub(crate) fn qwen_window(config: &Config) -> Result<Option<i32>> {
+    if config.flag("use_sliding_window")? {
+        config.maybe("sliding_window", Config::length)
+    } else {
+        Ok(None)
+    }
+}
+
+/// Fills in what transformers assumes of `model_type`.
+pub(crate) fn with_defaults(config: &Config, model_type: &str) -> Config {
+    let own = match model_type {
+        "mistral" => json!({
+            "intermediate_size": 14336, "num_key_value_heads": 8,
+            "max_position_embeddings": 131072, "sliding_window": 4096,
+        }),
+        "qwen2" => json!({
+            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+            "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28,
+        }),
+        _ => json!({}),
+    };
+    config.with_defaults(own).with_defaults(json!({
+        "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
+        "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
+    }))
+}

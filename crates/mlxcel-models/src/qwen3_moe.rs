@@ -1,0 +1,53 @@
+//! Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers.
+
+use mlxcel_core::layers::{AttentionSpec, Decoder, Experts, Layer, Mlp, MlpSpec, RopeSpec, Router};
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+use crate::llama3::{llama_like, qwen_window};
+use crate::qwen3::normed_attention;
+
+/// The Qwen3 mixtures of experts.
+pub struct Qwen3MoeModel(pub(crate) Decoder);
+
+impl Qwen3MoeModel {
+    /// Builds the model that `config` describes from `weights`.
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let config =
+            &config.clone().with_alias("num_experts", "num_local_experts").with_defaults(json!({
+                "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
+                "num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 4,
+                "hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
+                "sliding_window": 4096, "decoder_sparse_step": 1, "moe_intermediate_size": 768,
+                "num_experts": 128, "num_experts_per_tok": 8,
+            }));
+        let rope = RopeSpec::read(config)?;
+        let attention = AttentionSpec::read(config)?
+            .with_bias(config.flag("attention_bias")?)
+            .with_window(qwen_window(config)?)
+            .with_rope(&rope, weights)?;
+        let mlp = MlpSpec::read(config, "hidden_act")?;
+        let expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, ..mlp };
+        let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
+        let (has_experts, period) =
+            (config.index("num_experts")? > 0, config.count("decoder_sparse_step")? as usize);
+
+        let decoder = llama_like(config, weights, &rope, |index, layer| {
+            let weights = layer.at("mlp");
+            let feed_forward: Box<dyn Layer> =
+                if has_experts && (index + 1) % period == 0 && !dense_layers.contains(&index) {
+                    let router = Router::softmax(
+                        config,
+                        &weights.at("gate"),
+                        "num_experts",
+                        config.flag("norm_topk_prob")?,
+                    )?;
+                    Box::new(Experts::load(router, &expert, &weights)?)
+                } else {
+                    Box::new(Mlp::load(&mlp, &weights)?)
+                };
+            Ok((normed_attention(config, &attention, layer)?, feed_forward))
+        });
+        decoder.map(Self)
+    }
+}

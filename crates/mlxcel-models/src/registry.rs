@@ -1,0 +1,70 @@
+//! From `model_type` to a family.
+
+use mlxcel_core::{Config, Error, ErrorKind, LanguageModel, Result, Weights};
+
+pub(crate) type Loader = fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>>;
+
+/// Exports each family, lists it under its model types, and makes it a `LanguageModel` that
+/// forwards to the `Decoder` in its one field.
+macro_rules! families {
+    ($($module:ident::$family:ident: $($model_type:literal),+;)+) => {
+        $(pub use $module::$family;)+
+
+        const FAMILIES: &[(&str, registry::Loader)] = &[
+            $($(($model_type, |config, weights| Ok(Box::new($family::load(config, weights)?))),)+)+
+        ];
+
+        $(impl mlxcel_core::LanguageModel for $family {
+            fn layout(&self) -> &mlxcel_core::Layout {
+                self.0.layout()
+            }
+
+            fn embed(&self, ids: &mlx_rs::Array) -> mlxcel_core::Result<mlx_rs::Array> {
+                self.0.embed(ids)
+            }
+
+            fn hidden_states(
+                &self,
+                embeddings: &mlx_rs::Array,
+                step: &mut mlxcel_core::Step,
+            ) -> mlxcel_core::Result<mlx_rs::Array> {
+                self.0.hidden_states(embeddings, step)
+            }
+
+            fn head(&self, hidden: &mlx_rs::Array) -> mlxcel_core::Result<mlx_rs::Array> {
+                self.0.head(hidden)
+            }
+        })+
+    };
+}
+pub(crate) use families;
+
+/// Every `model_type` that [`load`] knows.
+pub fn model_types() -> impl Iterator<Item = &'static str> {
+    crate::FAMILIES.iter().map(|(model_type, _)| *model_type)
+}
+
+/// Loads the family that `config` names.
+///
+/// ```no_run
+/// use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
+///
+/// let config = Config::read("model/config.json")?;
+/// let weights = Weights::open("model", &config, Precision::Auto, KernelChoice::from_env()?)?;
+/// let model = mlxcel_models::load(&config, &weights)?;
+/// let ids = mlx_rs::Array::from_slice(&[1_u32, 2, 3], &[1, 3]);
+/// let logits = model.forward_last_logits(&ids, &mut Cache::new(), 2)?;
+/// # Ok::<(), mlxcel_core::Error>(())
+/// ```
+pub fn load(config: &Config, weights: &Weights) -> Result<Box<dyn LanguageModel>> {
+    let wanted = config.model_type()?;
+    let Some((_, load)) = crate::FAMILIES.iter().find(|(model_type, _)| *model_type == wanted)
+    else {
+        let known = model_types().collect::<Vec<_>>().join(", ");
+        let message = format!(
+            "the architecture `{wanted}` (model_type in config.json) is not supported\nsupported: {known}"
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    };
+    load(config, weights)
+}

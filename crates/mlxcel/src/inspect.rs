@@ -1,0 +1,68 @@
+//! A model's size and needs, from its config alone.
+
+use mlxcel_core::{Config, Layout, Result, Weights};
+use serde::Serialize;
+
+use crate::engine::Settings;
+use crate::machine;
+
+/// The context that [`Inspection::fits`] leaves room for.
+const WORKING_CONTEXT: usize = 4096;
+
+/// What a model is, and how much memory it needs with the loader's settings.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The family.
+    pub model_type: String,
+    /// The number of weights, counting packed ones singly and a tied head once.
+    pub parameters: u64,
+    /// How the weights are quantised, if they are.
+    pub quantization: Option<String>,
+    /// The type of activations and caches.
+    pub dtype: String,
+    /// The memory that the weights take.
+    pub weight_bytes: u64,
+    /// What each token adds to the cache, while no sliding window is full.
+    pub cache_bytes_per_token: u64,
+    /// The cache of a sequence that fills the context, recurrent state included.
+    pub cache_bytes_at_full_context: u64,
+    /// The most tokens that a sequence can have.
+    pub context_length: usize,
+    /// This machine's memory, or its container's limit.
+    pub memory_bytes: u64,
+    /// Whether that holds the weights and a cache of 4096 tokens.
+    pub fits: bool,
+    /// Why the weights cannot be loaded as they are, if they cannot.
+    pub load_error: Option<String>,
+}
+
+/// Runs the code that loads a model on placeholders, which count what it asks for.
+pub(crate) fn measure(config: &Config, settings: &Settings) -> Result<(Layout, Weights)> {
+    let weights = Weights::blueprint(config, settings.precision, settings.kernels)?;
+    let layout = mlxcel_models::load(config, &weights)?.layout().clone();
+    Ok((layout, weights))
+}
+
+impl Inspection {
+    pub(crate) fn new(config: &Config, settings: &Settings) -> Result<Self> {
+        let (layout, weights) = measure(config, settings)?;
+        let context_length = settings.context_length.unwrap_or(layout.context_length());
+        let needed =
+            weights.bytes().saturating_add(layout.cache_bytes(context_length.min(WORKING_CONTEXT)));
+        let memory_bytes = machine::memory_bytes();
+        Ok(Self {
+            model_type: config.model_type()?,
+            parameters: weights.parameters(),
+            quantization: weights.describe_quantization(),
+            dtype: machine::dtype_name(weights.dtype()).into(),
+            weight_bytes: weights.bytes(),
+            cache_bytes_per_token: layout.cache_bytes(1) - layout.cache_bytes(0),
+            cache_bytes_at_full_context: layout.cache_bytes(context_length),
+            context_length,
+            memory_bytes,
+            fits: needed <= memory_bytes,
+            load_error: weights.check_loadable().err().map(|error| error.to_string()),
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! The computer that a figure was measured on.
+
+use mlx_rs::Dtype;
+use mlxcel_core::{KernelChoice, device};
+use serde::Serialize;
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+/// The hardware and the software under a benchmark.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Machine {
+    /// The processor's name.
+    pub cpu: String,
+    /// Its memory, or its container's limit.
+    pub memory_bytes: u64,
+    /// The operating system and its version.
+    pub os: String,
+    /// `metal` or `cpu`.
+    pub device: String,
+    /// `mlx` or `avx2`.
+    pub kernels: String,
+    /// The threads of the `avx2` kernels.
+    pub threads: Option<usize>,
+    /// Which published build of MLX is linked.
+    pub mlx: String,
+    /// This crate's version.
+    pub mlxcel: String,
+}
+
+impl Machine {
+    pub(crate) fn describe(kernels: KernelChoice) -> Self {
+        let system =
+            System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+        let threads = kernels.threads();
+        Self {
+            cpu: system
+                .ok()
+                .and_then(|system| Some(system.cpus().first()?.brand().trim().into()))
+                .unwrap_or_default(),
+            memory_bytes: memory_bytes(),
+            os: System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.into()),
+            device: if device::IS_METAL { "metal" } else { "cpu" }.into(),
+            kernels: if threads.is_some() { "avx2" } else { "mlx" }.into(),
+            threads,
+            mlx: option_env!("MLXCEL_MLX_BUILD").unwrap_or("built from source").into(),
+            mlxcel: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
+}
+
+pub(crate) fn memory_bytes() -> u64 {
+    let system = System::new_with_specifics(
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
+    );
+    system.map_or(0, |system| {
+        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+    })
+}
+
+pub(crate) fn dtype_name(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::Bfloat16 => "bf16",
+        Dtype::Float16 => "f16",
+        _ => "f32",
+    }
+}

@@ -1,0 +1,88 @@
+//! Stop strings in text that arrives in pieces.
+
+use mlxcel_core::{Error, Result};
+
+/// Passes text on once it cannot be part of a stop string.
+pub(crate) struct StopStrings {
+    strings: Vec<String>,
+    held: String,
+    found: bool,
+}
+
+impl StopStrings {
+    pub fn new(strings: &[String]) -> Result<Self> {
+        if strings.iter().any(String::is_empty) {
+            return Err(Error::input("a stop string is empty"));
+        }
+        Ok(Self { strings: strings.to_vec(), held: String::new(), found: false })
+    }
+
+    pub fn found(&self) -> bool {
+        self.found
+    }
+
+    /// The text that is now safe to show.
+    pub fn push(&mut self, piece: &str) -> String {
+        if self.found {
+            return String::new();
+        }
+        self.held += piece;
+        // The match that ends first wins, so the result does not depend on where the pieces break.
+        let matches = self
+            .strings
+            .iter()
+            .filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
+        if let Some((_, start)) = matches.min() {
+            self.found = true;
+            self.held.truncate(start);
+            return self.flush();
+        }
+        let could_start =
+            |&at: &usize| self.strings.iter().any(|stop| stop.starts_with(&self.held[at..]));
+        let safe =
+            self.held.char_indices().map(|(at, _)| at).find(could_start).unwrap_or(self.held.len());
+        self.held.drain(..safe).collect()
+    }
+
+    /// What was held back, for when no more text will come.
+    pub fn flush(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cut_is_the_same_wherever_the_pieces_break() {
+        let cases: [(&[&str], &str, &str); 5] = [
+            (&["ta gam"], "alpha beta gamma", "alpha be"),
+            (&["aab"], "aaaab", "aa"),
+            (&["abcd", "bc"], "abcd", "a"),
+            (&["é!"], "ééé!x", "éé"),
+            (&["gamma ray"], "beta gamma", "beta gamma"),
+        ];
+        for (stops, text, expected) in cases {
+            let characters: Vec<char> = text.chars().collect();
+            for size in 1..=characters.len() {
+                let mut matcher = StopStrings::new(
+                    &stops.iter().map(|stop| stop.to_string()).collect::<Vec<_>>(),
+                )
+                .unwrap();
+                let shown: String = characters
+                    .chunks(size)
+                    .map(|piece| matcher.push(&String::from_iter(piece)))
+                    .collect();
+                assert_eq!(matcher.found(), text != expected);
+                assert_eq!(shown + &matcher.flush(), expected, "pieces of {size}");
+            }
+        }
+    }
+
+    #[test]
+    fn only_a_possible_start_is_held_back() {
+        let mut matcher = StopStrings::new(&["ta gam".into()]).unwrap();
+        assert_eq!(["alpha beta", " gum"].map(|piece| matcher.push(piece)), ["alpha be", "ta gum"]);
+    }
+}

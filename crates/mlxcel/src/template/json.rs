@@ -1,0 +1,138 @@
+//! The `tojson` filter, which must write what Python's `json.dumps` writes.
+
+use std::io::{self, Write};
+
+use minijinja::value::Kwargs;
+use minijinja::{Error, Value};
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
+
+use super::python::invalid;
+
+/// Deeper indentation than this is a mistake, and would cost memory.
+const MAX_INDENT: usize = 64;
+
+pub(super) fn tojson(
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    if value.is_undefined() {
+        return Err(invalid("tojson was given an undefined value"));
+    }
+    let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
+        Some(spaces) => " ".repeat(spaces.min(MAX_INDENT)),
+        None => indent.to_string(),
+    });
+    let separators = match options.get::<Option<Vec<String>>>("separators")? {
+        Some(pair) => pair.try_into().map_err(|_| invalid("tojson needs two separators"))?,
+        None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+    };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
+    let mut value = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
+    if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
+        value.sort_all_objects();
+    }
+    options.assert_all_used()?;
+    let mut serializer = Serializer::with_formatter(
+        Vec::new(),
+        Python { indent, separators, ascii, depth: 0, is_empty: true },
+    );
+    value.serialize(&mut serializer).map_err(|error| invalid(error.to_string()))?;
+    Ok(String::from_utf8_lossy(&serializer.into_inner()).into())
+}
+
+struct Python {
+    indent: Option<String>,
+    /// Between items, and after a key.
+    separators: [String; 2],
+    ascii: bool,
+    depth: usize,
+    /// Whether the innermost open container has no item yet.
+    is_empty: bool,
+}
+
+impl Python {
+    fn new_line(&self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
+        self.indent.as_ref().map_or(Ok(()), |indent| write!(out, "\n{}", indent.repeat(self.depth)))
+    }
+
+    fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: char) -> io::Result<()> {
+        (self.depth, self.is_empty) = (self.depth + 1, true);
+        write!(out, "{bracket}")
+    }
+
+    fn close(&mut self, out: &mut (impl Write + ?Sized), bracket: char) -> io::Result<()> {
+        self.depth -= 1;
+        if !std::mem::replace(&mut self.is_empty, false) {
+            self.new_line(out)?;
+        }
+        write!(out, "{bracket}")
+    }
+
+    fn item(&mut self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
+        if !std::mem::replace(&mut self.is_empty, false) {
+            out.write_all(self.separators[0].as_bytes())?;
+        }
+        self.new_line(out)
+    }
+}
+
+impl Formatter for Python {
+    fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, '[')
+    }
+
+    fn end_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, ']')
+    }
+
+    fn begin_array_value<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        _first: bool,
+    ) -> io::Result<()> {
+        self.item(out)
+    }
+
+    fn begin_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, '{')
+    }
+
+    fn end_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, '}')
+    }
+
+    fn begin_object_key<W: Write + ?Sized>(&mut self, out: &mut W, _first: bool) -> io::Result<()> {
+        self.item(out)
+    }
+
+    fn begin_object_value<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(self.separators[1].as_bytes())
+    }
+
+    fn write_f64<W: Write + ?Sized>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
+        // Rust turns to an exponent where Python does, but gives it no sign and no second digit.
+        let text = format!("{value:?}");
+        match text
+            .split_once('e')
+            .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+        {
+            Some((digits, exponent)) => write!(out, "{digits}e{exponent:+03}"),
+            None => out.write_all(text.as_bytes()),
+        }
+    }
+
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        fragment: &str,
+    ) -> io::Result<()> {
+        if !self.ascii {
+            return out.write_all(fragment.as_bytes());
+        }
+        fragment.encode_utf16().try_for_each(|unit| {
+            if unit < 0x7F { out.write_all(&[unit as u8]) } else { write!(out, "\\u{unit:04x}") }
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! Chat templates, rendered as transformers renders them.
+
+mod json;
+mod python;
+
+use std::path::Path;
+
+use minijinja::value::Serde;
+use mlxcel_core::{Config, Error, ErrorKind, Result, read_text};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{Chat, Message};
+
+/// A model's chat templates. Most have one; some have another for tools.
+pub(crate) struct Templates(Vec<Named>);
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    template: String,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template or a list of named ones")]
+enum Stored {
+    One(String),
+    Many(Vec<Named>),
+}
+
+impl Templates {
+    /// `settings` is `tokenizer_config.json`, which a template file overrides.
+    pub fn read(folder: &Path, settings: &Config) -> Result<Self> {
+        let file = folder.join("chat_template.jinja");
+        let stored = if file.exists() {
+            Some(Stored::One(read_text(file)?))
+        } else {
+            let processor = Config::read_if_present(&folder.join("chat_template.json"))?;
+            processor.optional("chat_template")?.or(settings.optional("chat_template")?)
+        };
+        Ok(Self(match stored {
+            Some(Stored::One(template)) => vec![Named { name: "default".into(), template }],
+            Some(Stored::Many(templates)) => templates,
+            None => Vec::new(),
+        }))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn render(&self, chat: &Chat, special_tokens: &Map<String, Value>) -> Result<String> {
+        if chat.messages.is_empty() {
+            return Err(Error::input("the conversation has no messages"));
+        }
+        let named = |name: &str| {
+            self.0
+                .iter()
+                .find(|template| template.name == name)
+                .map(|named| named.template.as_str())
+        };
+        let own = chat.tools.as_ref().and_then(|_| named("tool_use")).or(named("default"));
+        let source = chat.template.as_deref().or(own).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Template,
+                "this model has no chat template; supply one, or prompt it with plain text",
+            )
+        })?;
+
+        let mut variables = special_tokens.clone();
+        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("documents".into(), Value::Null);
+        variables.insert("tools".into(), chat.tools.clone().into());
+        variables.insert(
+            "messages".into(),
+            chat.messages.iter().map(Message::as_text).collect::<Result<_>>()?,
+        );
+        variables.extend(chat.variables.clone());
+        render(source, variables)
+    }
+}
+
+fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
+    let rendered = python::environment().and_then(|environment| {
+        environment.render_str(&python::translate(source), Serde(variables))
+    });
+    rendered.map_err(|error| {
+        let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
+        let cause = match error.kind() {
+            minijinja::ErrorKind::OutOfFuel => "it does not end".into(),
+            kind => error.detail().map_or(kind.to_string(), String::from),
+        };
+        Error::new(ErrorKind::Template, format!("the chat template failed{line}: {cause}"))
+    })
+}

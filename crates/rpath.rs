@@ -1,0 +1,15 @@
+//! The build script of every crate that links MLX.
+//!
+//! Link arguments do not pass from a dependency to its dependents, so each crate tells its own
+//! binaries and tests where the library is.
+
+fn main() {
+    println!("cargo::rerun-if-env-changed=DEP_MLX_LIB");
+    // The published mlx-sys links statically and names no folder.
+    if let Ok(folder) = std::env::var("DEP_MLX_LIB") {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
+    }
+    if let Ok(build) = std::env::var("DEP_MLX_BUILD") {
+        println!("cargo::rustc-env=MLXCEL_MLX_BUILD={build}");
+    }
+}
