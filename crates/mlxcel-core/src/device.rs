@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-pub use crate::ffi::{peak_resident_bytes, synchronize};
+pub use crate::ffi::{peak_resident_bytes, pending_operations, synchronize};
 
 /// Whether arrays are computed by Metal rather than by the processor.
 pub const IS_METAL: bool = cfg!(target_os = "macos");

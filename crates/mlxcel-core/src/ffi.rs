@@ -182,3 +182,26 @@ pub fn peak_resident_bytes() -> u64 {
     };
     if cfg!(target_os = "macos") { peak } else { peak * 1024 }
 }
+
+/// The name of each operation that evaluating `outputs` would run.
+pub fn pending_operations(outputs: &[&Array]) -> Vec<String> {
+    let handles: Vec<mlx_array> = outputs.iter().map(|array| array.as_ptr()).collect();
+    let (mut text, mut length) = (ptr::null_mut(), 0);
+    // SAFETY: the handles are live; the stream owns `text` until it is closed, and everything
+    // made here is freed here.
+    let listing = unsafe {
+        let file = libc::open_memstream(&mut text, &mut length);
+        assert!(!file.is_null(), "out of memory");
+        let namer = mlx_sys::mlx_node_namer_new();
+        let arrays = mlx_sys::mlx_vector_array_new_data(handles.as_ptr(), handles.len());
+        mlx_sys::mlx_print_graph(file.cast(), namer, arrays);
+        mlx_sys::mlx_vector_array_free(arrays);
+        mlx_sys::mlx_node_namer_free(namer);
+        libc::fclose(file);
+        let listing = std::ffi::CStr::from_ptr(text).to_string_lossy().into_owned();
+        libc::free(text.cast());
+        listing
+    };
+    let operations = listing.lines().filter(|line| line.contains(" -> "));
+    operations.filter_map(|line| Some(line.split_whitespace().next()?.to_owned())).collect()
+}

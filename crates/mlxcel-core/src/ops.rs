@@ -87,18 +87,6 @@ pub fn token_row(tokens: &[u32]) -> Array {
     Array::from_slice(tokens, &[1, tokens.len() as i32])
 }
 
-/// Log-probabilities over the last axis, in `f32`.
-pub fn log_softmax(logits: &Array) -> Result<Array> {
-    let logits = cast(logits, Dtype::Float32)?;
-    Ok(logits.subtract(logits.logsumexp_axis(-1, true)?)?)
-}
-
-/// The log-probabilities of `tokens`, `[.., K]`, under `logits`, `[.., V]`, in `f32`.
-pub fn logprobs_of(logits: &Array, tokens: &Array) -> Result<Array> {
-    let logits = cast(logits, Dtype::Float32)?;
-    Ok(logits.take_along_axis(tokens, -1)?.subtract(logits.logsumexp_axis(-1, true)?)?)
-}
-
 /// The indices of the `k` largest values along the last axis, in no order.
 pub fn top_indices(x: &Array, k: i32) -> Result<Array> {
     narrow(&mlx_rs::ops::argpartition_axis(x.negative()?, k - 1, -1)?, -1, 0..k)

@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops, random};
 
 use crate::kernels::Kernels;
-use crate::ops::{cast, count_to, log_softmax};
+use crate::ops::{cast, count_to};
 use crate::{Error, KernelChoice, Result};
 
 /// How the next token is chosen. The default is the most likely one.
@@ -157,7 +157,8 @@ impl Sampler {
     /// Each filter is a floor under the log-probabilities, so together they are the highest floor.
     fn filter(&self, logits: &Array) -> Result<Array> {
         let Sampling { top_p, top_k, min_p, .. } = self.settings;
-        let (logprobs, mut floors) = (log_softmax(logits)?, Vec::new());
+        let (logprobs, mut floors) =
+            (logits.subtract(self.kernels.log_sum_exp(logits)?)?, Vec::new());
         if top_p < 1.0 {
             floors.push(self.kernels.nucleus_floor(&logprobs, top_p.max(f32::MIN_POSITIVE))?);
         }

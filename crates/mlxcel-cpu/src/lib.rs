@@ -15,12 +15,12 @@ mod linear;
 mod math;
 mod matrix;
 mod norm;
-mod nucleus;
 mod pool;
 mod primitive;
 mod rope;
 mod state_space;
 mod tile;
+mod vocabulary;
 
 pub use activation::Activation;
 pub use linear::{Affine, Weight};

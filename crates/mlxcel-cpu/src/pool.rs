@@ -139,7 +139,18 @@ pub(crate) fn for_each_row(
     width: usize,
     work: impl Fn(usize, &mut [f32]) + Sync,
 ) {
-    let (rows, rows_per_task) = (output.len() / width, VALUES_PER_TASK.div_ceil(width));
+    for_each_costly_row(output, width, width, work);
+}
+
+/// The same, for rows that each take as long as `cost` values of an element-wise kernel.
+#[inline]
+pub(crate) fn for_each_costly_row(
+    output: &mut [f32],
+    width: usize,
+    cost: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    let (rows, rows_per_task) = (output.len() / width, VALUES_PER_TASK.div_ceil(cost));
     let output = SharedOutput::new(output);
     for_each(rows.div_ceil(rows_per_task), |task| {
         for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {

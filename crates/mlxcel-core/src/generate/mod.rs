@@ -5,7 +5,7 @@ mod prefill;
 use mlx_rs::{Array, transforms};
 use prefill::Prefill;
 
-use crate::ops::{logprobs_of, narrow};
+use crate::ops::narrow;
 use crate::sampling::Sampler;
 use crate::{Cache, Error, ErrorKind, KernelChoice, LanguageModel, Result, Sampling, SequenceId};
 
@@ -46,7 +46,7 @@ pub struct Options {
     pub prefill_step_size: usize,
     /// Replaces the model's own context length.
     pub context_length: Option<usize>,
-    /// Who computes the sampler's heavy operations.
+    /// Who computes the reductions over the vocabulary.
     pub kernels: KernelChoice,
 }
 
@@ -143,7 +143,7 @@ impl<'a> Generation<'a> {
         prompt.iter().try_for_each(|&id| layout.check_token(id.into()))?;
         let sampler =
             Sampler::new(&options.sampling, prompt, layout.vocab_size(), options.kernels)?;
-        let prefill = Prefill::new(options.prefill_step_size, options.prompt_logprobs)?;
+        let prefill = Prefill::new(options, options.prompt_logprobs)?;
         let cached_tokens = prefill.reuse(cache, ID, prompt, layout);
         Ok(Self {
             model,
@@ -221,7 +221,7 @@ impl<'a> Generation<'a> {
 
     /// The sequence has outgrown LongRoPE's short table, so every cached key is wrong.
     fn read_all_again(&mut self) -> Result<()> {
-        let mut prefill = Prefill::new(self.options.prefill_step_size, false)?;
+        let mut prefill = Prefill::new(&self.options, false)?;
         self.cache.remove(ID);
         loop {
             if let Some(logits) = prefill.read_chunk(self.model, self.cache, ID, &self.tokens)? {
@@ -234,7 +234,11 @@ impl<'a> Generation<'a> {
     fn queue(&mut self, logits: &Array) -> Result<()> {
         let logits = logits.reshape(&[1, -1])?;
         let id = self.sampler.sample(&logits)?;
-        let logprob = self.options.logprobs.then(|| logprobs_of(&logits, &id)).transpose()?;
+        let logprob = self
+            .options
+            .logprobs
+            .then(|| self.options.kernels.kernels().logprobs_of(&logits, &id))
+            .transpose()?;
         transforms::async_eval([&id].into_iter().chain(&logprob).chain(self.cache.arrays(ID)))?;
         self.queued = Some(Queued { id, logprob });
         Ok(())

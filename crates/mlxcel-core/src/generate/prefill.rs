@@ -2,8 +2,10 @@
 
 use mlx_rs::Array;
 
+use super::Options;
+use crate::kernels::Kernels;
 use crate::model::wanted_hidden_states;
-use crate::ops::{logprobs_of, narrow, token_row};
+use crate::ops::{narrow, token_row};
 use crate::{Cache, Error, LanguageModel, Layout, Result, SequenceId};
 
 /// Rows that go through the head at once when a prompt is scored.
@@ -11,16 +13,18 @@ const SCORED_ROWS: usize = 64;
 
 pub(super) struct Prefill {
     step_size: usize,
+    kernels: &'static dyn Kernels,
     /// The log-probabilities of the prompt's tokens from the second on, if they are wanted.
     scores: Option<Vec<f32>>,
 }
 
 impl Prefill {
-    pub fn new(step_size: usize, scored: bool) -> Result<Self> {
+    pub fn new(options: &Options, scored: bool) -> Result<Self> {
+        let (step_size, kernels) = (options.prefill_step_size, options.kernels.kernels());
         if step_size == 0 {
             return Err(Error::input("the prefill step size is 0, but must be at least 1"));
         }
-        Ok(Self { step_size, scores: scored.then(Vec::new) })
+        Ok(Self { step_size, kernels, scores: scored.then(Vec::new) })
     }
 
     pub fn scores(&self) -> Option<&[f32]> {
@@ -83,7 +87,8 @@ impl Prefill {
                 let (first, count) = ((slice * SCORED_ROWS) as i32, targets.len() as i32);
                 let logits = model.head(&narrow(&hidden, 1, first..first + count)?)?;
                 scores.extend(
-                    logprobs_of(&logits, &Array::from_slice(targets, &[1, count, 1]))?
+                    self.kernels
+                        .logprobs_of(&logits, &Array::from_slice(targets, &[1, count, 1]))?
                         .to_vec_exact::<f32>()?,
                 );
             }

@@ -119,6 +119,10 @@ impl Kernels for OnCpu {
         Ok(self.0.selective_scan([x, dt, a, b, c, state])?)
     }
 
+    fn log_sum_exp(&self, x: &Array) -> Result<Array> {
+        Ok(self.0.log_sum_exp(x)?)
+    }
+
     fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array> {
         Ok(self.0.nucleus_floor(logprobs, mass)?)
     }

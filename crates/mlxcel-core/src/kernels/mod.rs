@@ -161,6 +161,14 @@ pub(crate) trait Kernels {
     /// `[B, H, P, N]`. Returns `y` and the last state, both in `f32`.
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]>;
 
+    /// `ln Σ exp(x)` over the last axis, which is kept with length 1. The result is `f32`.
+    fn log_sum_exp(&self, x: &Array) -> Result<Array>;
+
+    /// The `f32` log-probabilities of `tokens`, `[.., K]`, under `logits`, `[.., V]`.
+    fn logprobs_of(&self, logits: &Array, tokens: &Array) -> Result<Array> {
+        Ok(logits.take_along_axis(tokens, -1)?.subtract(self.log_sum_exp(logits)?)?)
+    }
+
     /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability.
     fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array>;
 }

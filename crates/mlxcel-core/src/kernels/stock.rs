@@ -124,6 +124,10 @@ impl Kernels for Stock {
         scan::run(scan, state)
     }
 
+    fn log_sum_exp(&self, x: &Array) -> Result<Array> {
+        Ok(cast(x, Dtype::Float32)?.logsumexp_axis(-1, true)?)
+    }
+
     fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array> {
         let ascending = ops::sort_axis(logprobs, -1)?;
         let held_by_better = ascending.exp()?.cumsum(-1, true, false)?;

@@ -132,6 +132,7 @@ fn norms_and_activations() {
         assert_agree(width, |kernels| kernels.rms_norm(&x, Some(&weight), 1e-5));
         assert_agree(width, |kernels| kernels.rms_norm(&transposed, None, 1e-5));
         assert_agree(width, |kernels| kernels.layer_norm(&x, &weight, Some(&bias), 1e-5));
+        assert_agree(width, |kernels| kernels.log_sum_exp(&x));
         for activation in
             [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::SquaredRelu]
         {

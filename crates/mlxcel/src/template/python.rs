@@ -34,6 +34,20 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
             .filter(|word| !word.is_empty())
             .count()
     });
+    // Jinja's conversions give zero, not an error, for what is no number.
+    environment.add_filter(
+        "int",
+        |state: &State, value: &Value, default: Option<Value>, base, options| {
+            filters::int(state, value, default, base, options).unwrap_or(0.into())
+        },
+    );
+    environment.add_filter(
+        "float",
+        |state: &State, value: &Value, default: Option<Value>, options| {
+            filters::float(state, value, default, options).unwrap_or(0.0.into())
+        },
+    );
+    environment.add_filter("round", round);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
         !value.is_none() && (value.is_undefined() || value.len().is_some())
@@ -57,6 +71,15 @@ pub(super) fn translate(source: &str) -> String {
 
 pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// Python rounds a half to the even neighbour.
+fn round(value: Value, digits: Option<i32>) -> Result<Value, Error> {
+    if value.is_integer() {
+        return Ok(value);
+    }
+    let scale = 10_f64.powi(digits.unwrap_or(0));
+    Ok(((f64::try_from(value)? * scale).round_ties_even() / scale).into())
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

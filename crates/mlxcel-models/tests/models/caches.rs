@@ -1,0 +1,103 @@
+//! What each kind of state costs.
+
+use mlx_rs::Array;
+use mlxcel_core::device::pending_operations;
+use mlxcel_core::generate::Generation;
+use mlxcel_core::ops::token_row;
+use mlxcel_core::{Cache, KernelChoice};
+
+use crate::support::*;
+
+#[test]
+fn a_sliding_window_stops_growing() {
+    let (model, mut cache) = (load(&fixture("mistral"), KernelChoice::Auto), Cache::new());
+    for token in prompt(600) {
+        model.forward_last_logits(&token_row(&[token]), &mut cache, 0).unwrap().eval().unwrap();
+        // The window is 8, and as much again is room to write in.
+        assert!(cache.arrays(DEFAULT).all(|buffer| buffer.dim(2) <= 16));
+    }
+    assert_eq!(cache.arrays(DEFAULT).count(), 4);
+}
+
+#[test]
+fn a_growing_cache_survives_its_reallocations() {
+    let tokens = prompt(600);
+    for kernels in BOTH_KERNELS {
+        let (model, mut cache) = (load(&fixture("llama"), kernels), Cache::new());
+        let full = full_logits(model.as_ref(), &tokens);
+        for (index, chunk) in tokens.chunks(50).enumerate() {
+            let logits = model.forward_last_logits(&token_row(chunk), &mut cache, 49).unwrap();
+            assert_close((kernels, index), &logits, &row(&full, index * 50 + 49));
+        }
+    }
+}
+
+#[test]
+fn latent_attention_caches_one_latent_a_token() {
+    let (model, mut cache) = (load(&fixture("deepseek_v3"), KernelChoice::Auto), Cache::new());
+    model.forward_last_logits(&token_row(&prompt(5)), &mut cache, 4).unwrap();
+    let shapes: Vec<_> =
+        cache.arrays(DEFAULT).map(|buffer| (buffer.dim(1), buffer.dim(3))).collect();
+    assert_eq!(shapes, [(1, 32 + 8); 2]);
+}
+
+#[test]
+fn a_mamba_prefill_builds_no_node_for_each_token() {
+    for name in ["jamba", "nemotron_h"] {
+        for kernels in BOTH_KERNELS {
+            let model = load(&fixture(name), kernels);
+            let nodes = |length: usize| {
+                pending_operations(&[&full_logits(model.as_ref(), &prompt(length))]).len()
+            };
+            let (short, long) = (nodes(128), nodes(256));
+            assert!(
+                short > 50 && long < short + 128,
+                "{name} {kernels:?}: {short} and {long} nodes"
+            );
+        }
+    }
+}
+
+#[test]
+fn rewinding_is_refused_where_the_past_is_gone() {
+    for (name, len, possible) in [
+        ("llama", 20, true),
+        ("llama", 31, false),
+        ("mistral", 28, true),
+        ("mistral", 5, false),
+        ("jamba", 29, false),
+        ("jamba", 0, true),
+    ] {
+        let (model, mut cache) = (load(&fixture(name), KernelChoice::Auto), Cache::new());
+        for chunk in prompt(30).chunks(10) {
+            model.forward_last_logits(&token_row(chunk), &mut cache, 9).unwrap();
+        }
+        assert_eq!(cache.rewind(DEFAULT, len), possible, "{name} to {len}");
+        assert_eq!(cache.len(DEFAULT), if possible { len } else { 30 });
+    }
+}
+
+#[test]
+fn the_next_turn_reads_only_what_is_new() {
+    for name in ["llama", "gemma2", "jamba"] {
+        let (model, mut cache) = (load(&fixture(name), KernelChoice::Auto), Cache::new());
+        let answer = token_ids(
+            &mut Generation::new(model.as_ref(), &mut cache, &prompt(20), &up_to(5)).unwrap(),
+        );
+        let next = [prompt(20), answer, prompt(3)].concat();
+        assert_eq!(
+            Generation::new(model.as_ref(), &mut cache, &next, &up_to(1)).unwrap().cached_tokens(),
+            24,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn crossing_the_longrope_limit_by_hand_is_refused() {
+    let (model, mut cache) = (load(&fixture("phi3"), KernelChoice::Auto), Cache::new());
+    model.forward_last_logits(&token_row(&prompt(32)), &mut cache, 0).unwrap();
+    let error =
+        model.forward_last_logits(&Array::from_slice(&[60], &[1, 1]), &mut cache, 0).unwrap_err();
+    assert!(error.to_string().contains("LongRoPE"), "{error}");
+}

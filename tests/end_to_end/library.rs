@@ -1,0 +1,71 @@
+//! The embedder's API.
+
+use std::num::NonZeroUsize;
+use std::thread;
+
+use mlxcel::{Chat, ErrorKind, FinishReason, GenerateOptions, Loader, Message, Model, Prompt};
+
+use crate::support::*;
+
+fn up_to(max_tokens: Option<usize>) -> GenerateOptions {
+    let mut options = GenerateOptions::default();
+    (options.max_tokens, options.ignore_eos) = (max_tokens, true);
+    options
+}
+
+fn hello() -> Chat {
+    Chat::new([Message::user("hello")])
+}
+
+#[test]
+fn clones_answer_from_many_threads() {
+    let model = Model::load(checkpoint("llama")).unwrap();
+    let answer = |model: &Model, id: u32| {
+        model
+            .generate(Prompt::Tokens(vec![id; 5]), &up_to(Some(9)))
+            .unwrap()
+            .finish()
+            .unwrap()
+            .token_ids
+    };
+    let alone: Vec<_> = (60..64).map(|id| answer(&model, id)).collect();
+    let threads: Vec<_> = (60..64)
+        .zip(std::iter::repeat(model))
+        .map(|(id, model)| thread::spawn(move || answer(&model, id)))
+        .collect();
+    assert_eq!(threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>(), alone);
+}
+
+#[test]
+fn an_endless_answer_ends_when_it_is_cancelled_or_dropped() {
+    let model =
+        Loader::new(checkpoint("mistral")).context_length(NonZeroUsize::MAX).load().unwrap();
+    let mut answer = model.generate(hello(), &up_to(None)).unwrap();
+    let first = answer.next().unwrap().unwrap();
+    answer.canceller().cancel();
+    let completion = answer.finish().unwrap();
+    assert!(
+        completion.finish_reason == FinishReason::Cancelled && completion.text.starts_with(&first)
+    );
+
+    model.generate(hello(), &up_to(None)).unwrap().next().unwrap().unwrap();
+    assert_eq!(
+        model.generate(hello(), &up_to(Some(2))).unwrap().finish().unwrap().token_ids.len(),
+        2
+    );
+}
+
+#[test]
+fn a_refused_request_leaves_the_model_and_its_cache_usable() {
+    let model = Model::load(checkpoint("llama")).unwrap();
+    let first = model.generate(hello(), &up_to(Some(3))).unwrap().finish().unwrap();
+    let refusal = model
+        .generate(Prompt::Tokens(vec![60; 2000]), &up_to(None))
+        .and_then(|answer| answer.finish());
+    assert_eq!(refusal.unwrap_err().kind(), ErrorKind::ContextExceeded);
+    let second = model.generate(hello(), &up_to(Some(3))).unwrap().finish().unwrap();
+    assert_eq!(
+        (second.cached_tokens + 1, second.token_ids),
+        (first.prompt_token_ids.len(), first.token_ids)
+    );
+}

@@ -1,0 +1,63 @@
+//! Every reference checkpoint gives the results that were recorded from transformers or mlx-lm.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const PLANNED: [&str; 8] =
+    ["fast_vlm", "gemma3", "idefics3", "llama4", "llava", "llava_next", "llada", "illada"];
+
+fn check_case(name: &str, case: &Value, kernels: &str) {
+    let (model, expect) = (copy_of(name), case["expect"].as_object().unwrap());
+    if let Some(config) = case["config"].as_str() {
+        fs::rename(model.path().join(config), model.path().join("config.json")).unwrap();
+    }
+    let count = expect.get("token_ids").map_or(1, |ids| ids.as_array().unwrap().len());
+    let logprobs = if expect.contains_key("logprobs") { "--logprobs" } else { "" };
+    let arguments = case["args"].as_array().unwrap().iter().map(|argument| {
+        argument.as_str().unwrap().replace("{model}", model.path().to_str().unwrap())
+    });
+    let got =
+        mlxcel(&format!("generate --dtype f32 --ignore-eos -n {count} {logprobs}"), model.path())
+            .args(arguments)
+            .env("MLXCEL_KERNELS", kernels)
+            .json();
+    for (key, want) in expect {
+        let (got, want) = (got[key].as_array().unwrap(), want.as_array().unwrap());
+        let close = |(got, want): (&Value, &Value)| {
+            got == want
+                || (want.is_f64()
+                    && (got.as_f64().unwrap() - want.as_f64().unwrap()).abs()
+                        <= case["tolerance"].as_f64().unwrap())
+        };
+        assert!(
+            got.len() == want.len() && got.iter().zip(want).all(close),
+            "{name} {}: {key} is {got:?}, not {want:?}",
+            case["args"]
+        );
+    }
+}
+
+fn check_all(kernels: &str) {
+    for entry in fs::read_dir(checkpoint("")).unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        if PLANNED.contains(&name.as_str()) {
+            continue;
+        }
+        for case in read_json(checkpoint(&name).join("cases.json")).as_array().unwrap() {
+            check_case(&name, case, kernels);
+        }
+    }
+}
+
+#[test]
+fn with_the_default_kernels() {
+    check_all("auto");
+}
+
+#[test]
+fn with_mlx_operations() {
+    check_all("mlx");
+}

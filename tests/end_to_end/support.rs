@@ -1,0 +1,105 @@
+//! Running the binary on fixtures.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir};
+
+pub fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+}
+
+pub fn checkpoint(name: &str) -> PathBuf {
+    fixtures().join("checkpoints").join(name)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+pub fn copy_of(name: &str) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for file in fs::read_dir(checkpoint(name)).unwrap().map(|entry| entry.unwrap()) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
+}
+
+pub fn set_field(folder: &TempDir, file: &str, key: &str, value: impl Into<Value>) {
+    let path = folder.path().join(file);
+    let mut json = read_json(&path);
+    json[key] = value.into();
+    fs::write(path, json.to_string()).unwrap();
+}
+
+pub fn file_with(content: impl AsRef<[u8]>) -> NamedTempFile {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(content.as_ref()).unwrap();
+    file
+}
+
+pub fn bare_mlxcel() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mlxcel"));
+    command.env_remove("MLXCEL_MODEL").env_remove("MLXCEL_KERNELS");
+    command
+}
+
+/// `words` is a command and flags that hold no spaces.
+pub fn mlxcel(words: &str, model: impl AsRef<OsStr>) -> Command {
+    let mut command = bare_mlxcel();
+    command.args(words.split_whitespace()).arg("--model").arg(model);
+    command
+}
+
+pub trait Run {
+    fn with_stdin(&mut self, input: &[u8]) -> Output;
+    fn stdout_text(&mut self) -> String;
+    fn json(&mut self) -> Value;
+    /// Expects the exit status, nothing on stdout, and a message that holds `expected`.
+    fn fails(&mut self, status: i32, expected: &str);
+}
+
+impl Run for Command {
+    fn with_stdin(&mut self, input: &[u8]) -> Output {
+        let mut child = self
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        child.stdin.take().unwrap().write_all(input).unwrap();
+        child.wait_with_output().unwrap()
+    }
+
+    #[track_caller]
+    fn stdout_text(&mut self) -> String {
+        let output = self.output().unwrap();
+        assert!(output.status.success(), "{self:?}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.arg("--json").stdout_text()).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&mut self, status: i32, expected: &str) {
+        let output = self.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{self:?}: {message}");
+        assert!(message.contains(expected), "`{expected}` is not in: {message}");
+        assert!(
+            output.stdout.is_empty() && (status == 2 || message.lines().count() <= 2),
+            "{message}"
+        );
+    }
+}
+
+pub fn floats(list: &Value) -> Vec<f64> {
+    list.as_array().unwrap().iter().filter_map(Value::as_f64).collect()
+}
