@@ -7,6 +7,10 @@ fn main() {
     println!("cargo::rerun-if-env-changed=DEP_MLX_LIB");
     // The published mlx-sys links statically and names no folder.
     if let Ok(folder) = std::env::var("DEP_MLX_LIB") {
+        // A packed archive brings its own copy, which comes first.
+        let is_mac = std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos");
+        let own = if is_mac { "@executable_path" } else { "$ORIGIN" };
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{own}/../lib/mlxcel/mlx/lib");
         println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
     }
     if let Ok(build) = std::env::var("DEP_MLX_BUILD") {

@@ -2,15 +2,17 @@
 
 mod args;
 mod commands;
+mod record;
 mod terminal;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use commands::{bench, chat, generate, inspect, tokenize};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+use commands::{bench, chat, convert, generate, inspect, models, perplexity, serve, tokenize};
 
-/// Language model inference on MLX.
+/// Language and vision-language model inference on MLX.
 #[derive(Parser)]
 #[command(name = "mlxcel", version)]
 struct Cli {
@@ -20,7 +22,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Stream one answer
+    /// Stream one answer, or answer a file of requests
     Generate(generate::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
@@ -30,6 +32,24 @@ enum Command {
     Inspect(inspect::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+    /// Serve OpenAI's API
+    Serve(serve::Args),
+    /// Quantise, dequantise or change the type of a model
+    Convert(convert::Args),
+    /// List, download and delete models
+    #[command(subcommand)]
+    Models(models::Command),
+    /// Print the completion script for a shell
+    Completions { shell: Shell },
+}
+
+fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // Straight to stdout, it would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "mlxcel", &mut script);
+    terminal::print_line(String::from_utf8_lossy(&script).trim_end())
 }
 
 fn main() -> ExitCode {
@@ -39,6 +59,11 @@ fn main() -> ExitCode {
         Command::Tokenize(args) => tokenize::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Perplexity(args) => perplexity::run(&args),
+        Command::Serve(args) => serve::run(&args),
+        Command::Convert(args) => convert::run(&args),
+        Command::Models(command) => models::run(&command),
+        Command::Completions { shell } => print_completions(shell),
     };
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
@@ -52,4 +77,9 @@ fn main() -> ExitCode {
     }
     terminal::note(format_args!("error: {error:#}"));
     ExitCode::FAILURE
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    Cli::command().debug_assert();
 }

@@ -8,6 +8,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use mlxcel::{Answer, Completion, Download};
 use serde::Serialize;
 
+/// What a shell reports for a program that Ctrl-C ended.
+pub const INTERRUPTED: i32 = 130;
+
 pub fn note(text: impl Display) {
     _ = writeln!(io::stderr(), "{text}");
 }
@@ -54,4 +57,12 @@ pub fn download_bar() -> impl Fn(Download) + Send + Sync {
             bar.finish_and_clear();
         }
     }
+}
+
+/// A bar for `total` requests. Nothing shows outside a terminal.
+pub fn count_bar(total: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests {eta}");
+    let bar = ProgressBar::new(total as u64).with_style(style.expect("the template is valid"));
+    bar.tick();
+    bar
 }

@@ -36,6 +36,20 @@ impl Config {
         Ok(Self { origin: format!("{}: ", path.display()), fields })
     }
 
+    /// A field, or `None` if it is absent or `null`.
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |value| {
+            serde_json::from_value(unwrap_floats(value))
+                .map_err(|error| self.invalid(key, format!("is wrong: {error}")))
+        };
+        self.raw(key).map(parse).transpose()
+    }
+
+    /// A field that must be there.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.invalid(key, "is missing"))
+    }
+
     /// The `model_type` field, which names the family.
     pub fn model_type(&self) -> Result<String> {
         self.get("model_type")
@@ -67,12 +81,25 @@ impl Config {
         config
     }
 
+    /// Sets fields, whatever they were.
+    pub fn with_fields(&self, fields: Value) -> Self {
+        let mut config = self.clone();
+        if let Value::Object(fields) = fields {
+            config.fields.extend(fields);
+        }
+        config
+    }
+
     /// Reads `key` from `alias` if the file spells it that way.
     pub fn with_alias(mut self, key: &str, alias: &str) -> Self {
         if let Some(value) = self.raw(alias).filter(|_| self.raw(key).is_none()).cloned() {
             self.fields.insert(key.into(), value);
         }
         self
+    }
+
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -82,18 +109,6 @@ impl Config {
     /// A field that is neither absent nor `null`.
     pub fn raw(&self, key: &str) -> Option<&Value> {
         self.fields.get(key).filter(|value| !value.is_null())
-    }
-
-    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parse = |value| {
-            serde_json::from_value(unwrap_floats(value))
-                .map_err(|error| self.invalid(key, format!("is wrong: {error}")))
-        };
-        self.raw(key).map(parse).transpose()
-    }
-
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.optional(key)?.ok_or_else(|| self.invalid(key, "is missing"))
     }
 
     /// Absent means off.

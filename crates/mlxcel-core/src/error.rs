@@ -33,6 +33,8 @@ pub enum ErrorKind {
     InvalidInput,
     /// A prompt leaves no room in the model's context.
     ContextExceeded,
+    /// A model or a request does not fit within the memory limit.
+    OutOfMemory,
     /// A chat template is broken, or refused the conversation.
     Template,
     /// MLX or the engine failed.
@@ -68,6 +70,11 @@ impl Error {
             }
             _ => Self::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display())),
         }
+    }
+
+    #[doc(hidden)]
+    pub fn writing(path: &Path, error: io::Error) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
     }
 
     fn mlx(message: &str) -> Self {

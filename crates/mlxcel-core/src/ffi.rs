@@ -8,7 +8,7 @@ use std::ptr;
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
-use crate::weights::{Matrix, Packing};
+use crate::weights::{Format, Matrix, Mode, Packing};
 use crate::{Error, ErrorKind, Result};
 
 const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };
@@ -86,8 +86,13 @@ pub(crate) fn slice_update(
     })
 }
 
-/// `x · weightᵀ` in any quantisation mode.
-pub(crate) fn quantized_matmul(x: &Array, weight: &Matrix, packing: &Packing) -> Result<Array> {
+/// `x · weightᵀ`, or `x · weight`, in any quantisation mode.
+pub(crate) fn quantized_matmul(
+    x: &Array,
+    weight: &Matrix,
+    packing: &Packing,
+    transposed: bool,
+) -> Result<Array> {
     let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
     // SAFETY: the handles are live, biases may be absent, and the mode is a C string.
     make("quantized_matmul", &[x, &weight.values], |result, stream| unsafe {
@@ -97,7 +102,7 @@ pub(crate) fn quantized_matmul(x: &Array, weight: &Matrix, packing: &Packing) ->
             weight.values.as_ptr(),
             packing.scales.as_ptr(),
             biases,
-            true,
+            transposed,
             some(format.group),
             some(format.bits),
             format.mode.name().as_ptr(),
@@ -133,6 +138,38 @@ pub(crate) fn gather_qmm(
             stream,
         )
     })
+}
+
+/// The codes of `weights`, their scales and, in the affine mode, their biases.
+pub(crate) fn quantize(weights: &Array, format: Format) -> Result<Vec<Array>> {
+    let count = if format.mode == Mode::Affine { 3 } else { 2 };
+    let (group, bits, mode) = (some(format.group), some(format.bits), format.mode.name());
+    let mut parts = mlx_sys::mlx_vector_array { ctx: ptr::null_mut() };
+    // SAFETY: the handle is live, the global scale may be absent, and the mode is a C string. The
+    // vector is read only if it was filled, and is freed once.
+    unsafe {
+        let status = mlx_sys::mlx_quantize(
+            &mut parts,
+            weights.as_ptr(),
+            group,
+            bits,
+            mode.as_ptr(),
+            ABSENT,
+            stream().as_ptr(),
+        );
+        let part = |index| {
+            make("quantize", &[weights], |result, _| {
+                if status == 0 {
+                    mlx_sys::mlx_vector_array_get(result, parts, index)
+                } else {
+                    status
+                }
+            })
+        };
+        let arrays = (0..count).map(part).collect();
+        mlx_sys::mlx_vector_array_free(parts);
+        arrays
+    }
 }
 
 pub(crate) fn dequantize(values: &Array, packing: &Packing, dtype: Dtype) -> Result<Array> {

@@ -28,7 +28,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use kernels::{KernelChoice, Precision};
 pub use model::{LanguageModel, Layout};
 pub use sampling::Sampling;
-pub use text::{decode_text, read_text};
 pub use weights::Weights;
 #[doc(hidden)]
-pub use {model::StateSize, weights::shard_names};
+pub use {
+    model::Diffusion, model::StateSize, text::decode_text, text::read_text, weights::Conversion,
+    weights::foreign_weights_hint, weights::shard_names,
+};

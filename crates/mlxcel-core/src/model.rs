@@ -12,6 +12,16 @@ pub struct Layout {
     context_length: usize,
     states: Vec<StateSize>,
     rope_switch: Option<usize>,
+    diffusion: Option<Diffusion>,
+}
+
+/// How a masked-diffusion model is decoded.
+#[derive(Clone, Copy, Debug)]
+pub struct Diffusion {
+    /// `None` if only the tokenizer knows it.
+    pub mask_token: Option<u32>,
+    /// Whether every mask is there from the start, rather than added a block at a time.
+    pub fixed_canvas: bool,
 }
 
 /// The memory that one layer keeps for a sequence.
@@ -28,7 +38,7 @@ pub struct StateSize {
 impl Layout {
     /// The layout of a model that reads ids below `vocab_size`, up to `context_length` of them.
     pub fn new(vocab_size: usize, context_length: usize) -> Self {
-        Self { vocab_size, context_length, states: Vec::new(), rope_switch: None }
+        Self { vocab_size, context_length, states: Vec::new(), rope_switch: None, diffusion: None }
     }
 
     /// The number of token ids.
@@ -48,6 +58,25 @@ impl Layout {
         self
     }
 
+    #[doc(hidden)]
+    pub fn diffusion(&self) -> Option<Diffusion> {
+        self.diffusion
+    }
+
+    pub(crate) fn with_diffusion(self, diffusion: Diffusion) -> Self {
+        Self { diffusion: Some(diffusion), ..self }
+    }
+
+    /// Whether some state can never take a token back.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.states.iter().any(|state| state.fixed_bytes > 0)
+    }
+
+    /// Whether some state may be unable to rewind far.
+    pub(crate) fn forgets(&self) -> bool {
+        self.is_recurrent() || self.states.iter().any(|state| state.window.is_some())
+    }
+
     /// The cache that `tokens` tokens need, not counting room allocated ahead.
     #[doc(hidden)]
     pub fn cache_bytes(&self, tokens: usize) -> u64 {
@@ -56,6 +85,15 @@ impl Layout {
             state.bytes_per_token.saturating_mul(kept as u64).saturating_add(state.fixed_bytes)
         };
         self.states.iter().map(layer).fold(0, u64::saturating_add)
+    }
+
+    /// The longest sequence whose cache fits in `bytes`.
+    pub(crate) fn tokens_within(&self, bytes: u64) -> usize {
+        let with_bit = |tokens: usize, bit: u32| match tokens | 1 << bit {
+            more if self.cache_bytes(more) <= bytes => more,
+            _ => tokens,
+        };
+        (0..usize::BITS).rev().fold(0, with_bit)
     }
 
     /// Sequences longer than this use another RoPE table for all of their tokens (LongRoPE).
@@ -178,6 +216,31 @@ pub trait LanguageModel {
         let mut step = cache.step(sequence, &embeddings, last_pos..last_pos.saturating_add(1))?;
         self.head(&wanted_hidden_states(self, &embeddings, &mut step)?)
     }
+}
+
+/// The logits after the last of `ids`, through the simplest entry point that takes these arguments.
+pub(crate) fn last_logits(
+    model: &dyn LanguageModel,
+    ids: &Array,
+    embeddings: Option<&Array>,
+    cache: &mut Cache,
+    id: SequenceId,
+) -> Result<Array> {
+    let last = ids.dim(1) as usize - 1;
+    let logits = match embeddings {
+        Some(_) => model
+            .forward_last_logits_with_embeddings_and_sequence_id(ids, embeddings, cache, id, last),
+        None if id == SequenceId::default() => model.forward_last_logits(ids, cache, last),
+        None => model.forward_last_logits_with_sequence_id(ids, cache, id, last),
+    }?;
+    let expected = [1, 1, model.layout().vocab_size as i32];
+    if logits.shape() != expected {
+        return Err(Error::model(format!(
+            "the model returned logits of shape {:?}, not {expected:?}",
+            logits.shape()
+        )));
+    }
+    Ok(logits)
 }
 
 pub(crate) fn embed_checked<M: LanguageModel + ?Sized>(model: &M, ids: &Array) -> Result<Array> {

@@ -69,12 +69,17 @@ pub fn join(parts: &[Array], axis: i32) -> Result<Array> {
 
 /// `[B, L, H · D]` as `[B, H, L, D]`.
 pub fn split_heads(x: &Array, heads: i32) -> Result<Array> {
-    Ok(x.reshape(&[x.dim(0), x.dim(1), heads, -1])?.swap_axes(1, 2)?)
+    Ok(match x.dim(1) {
+        // One row needs no transpose, which spares a decode step a node.
+        1 => x.reshape(&[x.dim(0), heads, 1, -1])?,
+        length => x.reshape(&[x.dim(0), length, heads, -1])?.swap_axes(1, 2)?,
+    })
 }
 
 /// `[B, H, L, D]` as `[B, L, H · D]`.
 pub fn merge_heads(x: &Array) -> Result<Array> {
-    Ok(x.swap_axes(1, 2)?.reshape(&[x.dim(0), x.dim(2), -1])?)
+    let by_row = if x.dim(2) == 1 { x.clone() } else { x.swap_axes(1, 2)? };
+    Ok(by_row.reshape(&[x.dim(0), x.dim(2), -1])?)
 }
 
 /// The numbers below `end`, as `u32`.

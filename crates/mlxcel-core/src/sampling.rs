@@ -28,6 +28,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Subtracted from a token's logit once for each time that it is in the output so far.
     pub frequency_penalty: f32,
+    /// Added to the logits of these token ids, before anything else.
+    pub logit_bias: Vec<(u32, f32)>,
     /// Makes the draws repeatable.
     pub seed: Option<u64>,
 }
@@ -42,6 +44,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
             seed: None,
         }
     }
@@ -63,7 +66,13 @@ impl Sampling {
             ("presence-penalty", self.presence_penalty, true, "finite"),
             ("frequency-penalty", self.frequency_penalty, true, "finite"),
         ];
-        match rules.into_iter().find(|(_, value, in_range, _)| !(*in_range && value.is_finite())) {
+        let biases =
+            self.logit_bias.iter().map(|&(_, bias)| ("a logit bias", bias, true, "finite"));
+        match rules
+            .into_iter()
+            .chain(biases)
+            .find(|(_, value, in_range, _)| !(*in_range && value.is_finite()))
+        {
             Some((name, value, _, range)) => Err(Error::input(format!(
                 "{name} is {value}, but must be a number that is {range}"
             ))),
@@ -79,14 +88,17 @@ impl Sampling {
 }
 
 /// One sequence's sampler. It has its own random stream, so other sequences cannot disturb it.
+#[derive(Clone)]
 pub(crate) struct Sampler {
     settings: Sampling,
     keys: fastrand::Rng,
+    bias: Option<Array>,
     seen: Option<Seen>,
     kernels: &'static dyn Kernels,
 }
 
 /// The tokens so far, as `[V]` arrays, so that counting one needs no wait for it.
+#[derive(Clone)]
 struct Seen {
     ids: Array,
     in_prompt: Array,
@@ -94,7 +106,7 @@ struct Seen {
 }
 
 impl Sampler {
-    /// `prompt` holds ids below `vocab_size`.
+    /// `prompt` and the logit bias hold ids below `vocab_size`.
     pub fn new(
         settings: &Sampling,
         prompt: &[u32],
@@ -111,15 +123,23 @@ impl Sampler {
                 output_counts: Array::from_f32(0.0),
             }
         });
+        let bias = (!settings.logit_bias.is_empty()).then(|| {
+            let mut bias = vec![0.0; vocab_size];
+            settings.logit_bias.iter().for_each(|&(id, amount)| bias[id as usize] += amount);
+            Array::from_slice(&bias, &[vocab_size as i32])
+        });
         let keys = settings.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
-        Ok(Self { settings: settings.clone(), keys, seen, kernels: kernels.kernels() })
+        Ok(Self { settings: settings.clone(), keys, bias, seen, kernels: kernels.kernels() })
     }
 
     /// `[1, V]` logits to a `[1, 1]` token.
     pub fn sample(&mut self, logits: &Array) -> Result<Array> {
-        let logits = self.penalise(logits)?;
+        let logits = match &self.bias {
+            Some(bias) => self.penalise(&logits.add(bias)?)?,
+            None => self.penalise(logits)?,
+        };
         let token = if self.settings.temperature < f32::MIN_POSITIVE {
-            ops::indexing::argmax_axis(&logits, -1, true)?
+            self.kernels.argmax(&logits)?
         } else {
             // With the best at zero, no temperature is small enough to overflow.
             let kept = self.filter(&cast(&logits, Dtype::Float32)?)?;

@@ -16,6 +16,10 @@ pub enum Activation {
     Gelu,
     /// GELU by its tanh approximation.
     GeluTanh,
+    /// `x · σ(1.702 x)`.
+    QuickGelu,
+    /// `max(x, 0)`.
+    Relu,
     /// `max(x, 0)²`.
     SquaredRelu,
 }
@@ -31,24 +35,29 @@ impl Cpu {
         let inputs: Vec<&Array> = [x].into_iter().chain(factor).collect();
         let alike = factor.is_none_or(|factor| factor.shape() == x.shape());
         require(c"Activate", alike && are_floats(&inputs), &inputs)?;
-        self.launch(c"Activate", kernel, activation, &inputs, x.shape())
+        self.launch(c"Activate", kernel, (self, activation), &inputs, x.shape())
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn kernel(activation: &Activation, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn kernel((cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     const TWO_SQRT_2_OVER_PI: f32 = 1.595_769;
     let (x, factor) = (inputs[0].rows(), inputs.get(1).map(Buffer::rows));
     pool::for_each_row(outputs[0], inputs[0].width(), |row, out| {
         let x = x.row(row);
-        match activation {
-            Activation::Silu => map(x, out, |x| x * sigmoid(x)),
-            Activation::Gelu => map(x, out, |x| x * normal_cdf(x)),
-            Activation::GeluTanh => {
-                map(x, out, |x| x * sigmoid(TWO_SQRT_2_OVER_PI * (x + 0.044_715 * x * x * x)))
-            }
-            Activation::SquaredRelu => map(x, out, |x| if x < 0.0 { 0.0 } else { x * x }),
-        }
+        cpu.vectorised(
+            #[inline(always)]
+            || match activation {
+                Activation::Silu => map(x, out, |x| x * sigmoid(x)),
+                Activation::Gelu => map(x, out, |x| x * normal_cdf(x)),
+                Activation::GeluTanh => {
+                    map(x, out, |x| x * sigmoid(TWO_SQRT_2_OVER_PI * (x + 0.044_715 * x * x * x)))
+                }
+                Activation::QuickGelu => map(x, out, |x| x * sigmoid(1.702 * x)),
+                Activation::Relu => map(x, out, |x| if x < 0.0 { 0.0 } else { x }),
+                Activation::SquaredRelu => map(x, out, |x| if x < 0.0 { 0.0 } else { x * x }),
+            },
+        );
         if let Some(factor) = &factor {
             out.iter_mut().zip(factor.row(row)).for_each(|(out, factor)| *out *= factor);
         }

@@ -7,11 +7,12 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Rows};
+use crate::matrix::{MAX_READ, Packed};
 use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
 use crate::tile::{self, COLUMNS, Scratch, Strided};
-use crate::{Cpu, Result, math};
+use crate::{Cpu, Result, Weight, math};
 
 const QUERIES_PER_TASK: usize = 96;
 const KEYS_PER_BLOCK: usize = 128;
@@ -20,47 +21,112 @@ struct Settings {
     scale: f32,
     soft_cap: Option<f32>,
     visible: Vec<Range<usize>>,
+    /// Bits and group size.
+    packing: Option<(usize, usize)>,
+    cpu: Cpu,
 }
 
 impl Cpu {
     /// Attends `[B, H, L, D]` queries to `[B, Hk, S, D]` keys and `[B, Hk, S, Dv]` values, and
-    /// returns `[B, L, H · Dv]`. Query `i` sees the keys in `visible[i]`.
+    /// returns `[B, L, H · Dv]`. Query `i` sees the keys in `visible[i]`. Keys and values may both
+    /// be quantised, in the same way.
     pub fn attention(
         self,
-        [queries, keys, values]: [&Array; 3],
+        queries: &Array,
+        seen: [Weight; 2],
         scale: f32,
         soft_cap: Option<f32>,
         visible: &[Range<i32>],
     ) -> Result<Array> {
-        let inputs = [queries, keys, values];
-        let fits = match (queries.shape(), keys.shape(), values.shape()) {
+        let mut inputs = vec![queries];
+        for Weight { values, affine } in &seen {
+            inputs.extend(
+                [*values]
+                    .into_iter()
+                    .chain(affine.iter().flat_map(|affine| [affine.scales, affine.biases])),
+            );
+        }
+        let [packing, value_packing] = seen
+            .map(|seen| seen.affine.map(|affine| (affine.bits as usize, affine.group as usize)));
+        let [keys, values] = seen;
+        let value_width = match (queries.shape(), keys.values.shape(), values.values.shape()) {
             (
                 &[batch, heads, length, width],
-                &[_, key_heads @ (1..), key_count, _],
-                [leading @ .., _],
+                &[same, key_heads @ (1..), key_count, _],
+                &[ref leading @ .., stored],
             ) => {
-                keys.shape() == [batch, key_heads, key_count, width]
+                let value_width = if packing.is_some() { width } else { stored };
+                let fits = same == batch
                     && leading == [batch, key_heads, key_count]
                     && heads % key_heads == 0
+                    && packing == value_packing
+                    && keys.takes(width)
+                    && values.takes(value_width)
                     && visible.len() == length as usize
                     && visible.iter().all(|keys| {
                         0 <= keys.start && keys.start < keys.end && keys.end <= key_count
-                    })
+                    });
+                fits.then_some(value_width)
             }
-            _ => false,
+            _ => None,
         };
-        require(c"Attention", fits && are_floats(&inputs), &inputs)?;
+        require(c"Attention", value_width.is_some() && are_floats(&[queries]), &inputs)?;
         let visible = visible.iter().map(|keys| keys.start as usize..keys.end as usize).collect();
-        let shape = [queries.dim(0), queries.dim(2), queries.dim(1) * values.dim(3)];
-        self.launch(c"Attention", kernel, Settings { scale, soft_cap, visible }, &inputs, &shape)
+        let shape = [queries.dim(0), queries.dim(2), queries.dim(1) * value_width.unwrap_or(0)];
+        self.launch(
+            c"Attention",
+            kernel,
+            Settings { scale, soft_cap, visible, packing, cpu: self },
+            &inputs,
+            &shape,
+        )
+    }
+}
+
+/// The keys, or the values, of every head.
+enum Entries<'a> {
+    Floats(Rows<'a>),
+    Packed(Packed<'a>, [usize; 4]),
+}
+
+impl Entries<'_> {
+    /// The entries of one head at `positions`, unpacked into `room` if they must be.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn block<'a>(
+        &'a self,
+        [sequence, head]: [usize; 2],
+        positions: Range<usize>,
+        room: &'a mut [f32],
+    ) -> Strided<'a> {
+        match self {
+            Self::Floats(rows) => {
+                Strided::new(rows.from(&[sequence, head, positions.start]), rows.stride(2))
+            }
+            Self::Packed(packed, [_, heads, length, width]) => {
+                let start = ((sequence * heads + head) * length + positions.start) * width;
+                for (index, out) in room[..positions.len() * width].chunks_mut(MAX_READ).enumerate()
+                {
+                    packed.read(start + index * MAX_READ, out);
+                }
+                Strided::new(room, *width)
+            }
+        }
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
-    let [queries, keys, values] = [0, 1, 2].map(|input| inputs[input].rows());
-    let ([batch, heads, length, width], [_, key_heads, _, value_width]) =
-        (inputs[0].dims(), inputs[2].dims());
+    let (queries, [batch, heads, length, width]) = (inputs[0].rows(), inputs[0].dims());
+    let ([_, key_heads, key_count, _], value_width) =
+        (inputs[1].dims(), outputs[0].len() / (batch * heads * length));
+    let [keys, values] = [0, 1].map(|side| match settings.packing {
+        None => Entries::Floats(inputs[1 + side].rows()),
+        Some((bits, group)) => Entries::Packed(
+            Packed::new(&inputs[1 + 3 * side..], bits, group),
+            [batch, key_heads, key_count, width],
+        ),
+    });
     // The heads that share keys go through them together: a row is a position and one such head.
     let sharing = heads / key_heads;
     let rows_per_task = QUERIES_PER_TASK.min((batch * heads * length).div_ceil(pool::threads()));
@@ -84,11 +150,12 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
             let padded_width = value_width.next_multiple_of(COLUMNS);
             let sums = sums.take(rows.len() * padded_width);
             let head = Head {
-                keys: Strided::new(keys.from(&[sequence, key_head]), keys.stride(2)),
-                values: Strided::new(values.from(&[sequence, key_head]), values.stride(2)),
+                keys: &keys,
+                values: &values,
+                index: [sequence, key_head],
                 width,
                 value_width,
-                soft_cap: settings.soft_cap,
+                settings,
             };
             let mut softmaxes: Vec<_> = rows
                 .clone()
@@ -108,11 +175,12 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
 }
 
 struct Head<'a> {
-    keys: Strided<'a>,
-    values: Strided<'a>,
+    keys: &'a Entries<'a>,
+    values: &'a Entries<'a>,
+    index: [usize; 2],
     width: usize,
     value_width: usize,
-    soft_cap: Option<f32>,
+    settings: &'a Settings,
 }
 
 impl Head<'_> {
@@ -126,35 +194,48 @@ impl Head<'_> {
         working: &mut Scratch,
     ) {
         let (rows, padded_width) = (softmaxes.len(), sums.len() / softmaxes.len());
+        let (&Settings { cpu, soft_cap, .. }, widest) =
+            (self.settings, self.width.max(self.value_width));
         let working =
-            working.take(rows * KEYS_PER_BLOCK + COLUMNS * self.width.max(KEYS_PER_BLOCK));
-        let (scores, panel) = working.split_at_mut(rows * KEYS_PER_BLOCK);
+            working.take((rows + widest) * KEYS_PER_BLOCK + COLUMNS * widest.max(KEYS_PER_BLOCK));
+        let (scores, working) = working.split_at_mut(rows * KEYS_PER_BLOCK);
+        let (unpacked, panel) = working.split_at_mut(widest * KEYS_PER_BLOCK);
         let start = softmaxes.iter().map(|softmax| softmax.visible.start).min().unwrap_or(0);
         let end = softmaxes.iter().map(|softmax| softmax.visible.end).max().unwrap_or(0);
         sums.fill(0.0);
         for first in (start..end).step_by(KEYS_PER_BLOCK) {
             let count = KEYS_PER_BLOCK.min(end - first);
             scores.fill(0.0);
+            let keys = self.keys.block(self.index, first..first + count, unpacked);
             for key in (0..count).step_by(COLUMNS) {
+                keys.prefetch(key + COLUMNS, 0, COLUMNS, self.width);
                 tile::transpose_into(
                     panel,
-                    self.keys.from(first + key, 0),
+                    keys.from(key, 0),
                     COLUMNS.min(count - key),
                     self.width,
                 );
                 let (a, b) = (Strided::new(queries, self.width), Strided::new(panel, COLUMNS));
-                tile::accumulate(a, b, &mut scores[key..], KEYS_PER_BLOCK, rows, self.width);
+                tile::accumulate(cpu, a, b, &mut scores[key..], KEYS_PER_BLOCK, rows, self.width);
             }
-            if let Some(cap) = self.soft_cap {
-                scores.iter_mut().for_each(|score| *score = cap * math::tanh(*score / cap));
-            }
-            let by_row =
-                scores.chunks_exact_mut(KEYS_PER_BLOCK).zip(sums.chunks_exact_mut(padded_width));
-            for (softmax, (scores, sums)) in softmaxes.iter_mut().zip(by_row) {
-                softmax.weigh(first, &mut scores[..count], sums);
-            }
+            let all_values = self.values.block(self.index, first..first + count, unpacked);
+            all_values.prefetch(0, 0, count, self.value_width);
+            cpu.vectorised(
+                #[inline(always)]
+                || {
+                    if let Some(cap) = soft_cap {
+                        scores.iter_mut().for_each(|score| *score = cap * math::tanh(*score / cap));
+                    }
+                    let by_row = scores
+                        .chunks_exact_mut(KEYS_PER_BLOCK)
+                        .zip(sums.chunks_exact_mut(padded_width));
+                    for (softmax, (scores, sums)) in softmaxes.iter_mut().zip(by_row) {
+                        softmax.weigh(first, &mut scores[..count], sums);
+                    }
+                },
+            );
             for column in (0..self.value_width).step_by(COLUMNS) {
-                let mut values = self.values.from(first, column);
+                let mut values = all_values.from(0, column);
                 let left = self.value_width - column;
                 if left < COLUMNS {
                     for (key, out) in panel.chunks_exact_mut(COLUMNS).take(count).enumerate() {
@@ -163,6 +244,7 @@ impl Head<'_> {
                     values = Strided::new(panel, COLUMNS);
                 }
                 tile::accumulate(
+                    cpu,
                     Strided::new(scores, KEYS_PER_BLOCK),
                     values,
                     &mut sums[column..],
@@ -188,8 +270,7 @@ impl Softmax {
     }
 
     /// Turns the scores of the keys from `first` on into weights, and rescales `sums` to match.
-    #[inline]
-    #[target_feature(enable = "avx2,fma,f16c")]
+    #[inline(always)]
     fn weigh(&mut self, first: usize, scores: &mut [f32], sums: &mut [f32]) {
         let [start, end] = [self.visible.start, self.visible.end]
             .map(|key| key.saturating_sub(first).min(scores.len()));
@@ -202,7 +283,9 @@ impl Softmax {
             sums.iter_mut().for_each(|sum| *sum *= shrink);
             (self.max, self.total) = (max, self.total * shrink);
         }
-        scores.iter_mut().for_each(|score| *score = math::exp(*score - max));
+        for score in scores.iter_mut() {
+            *score = math::exp(*score - max);
+        }
         self.total += math::sum_of(scores, |weight| weight);
     }
 }

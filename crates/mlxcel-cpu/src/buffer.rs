@@ -131,10 +131,14 @@ impl Buffer {
                 rest /= self.shape[axis];
             }
             // SAFETY: each offset is that of an index within the shape, by MLX's own strides.
-            values.extend(
-                (0..width as isize)
-                    .map(|column| unsafe { *self.data.cast::<T>().offset(start + column * step) }),
-            );
+            unsafe {
+                let first = self.data.cast::<T>().offset(start);
+                match step {
+                    1 => values.extend_from_slice(slice::from_raw_parts(first, width)),
+                    _ => values
+                        .extend((0..width as isize).map(|column| *first.offset(column * step))),
+                }
+            }
         }
         values
     }

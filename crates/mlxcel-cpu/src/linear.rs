@@ -8,6 +8,7 @@ use std::ops::Range;
 use mlx_rs::{Array, Dtype};
 
 use crate::buffer::Buffer;
+use crate::integer::{Rounded, RoundedRow};
 use crate::matrix::{Arranged, Floats, MAX_READ, Packed};
 use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
@@ -16,7 +17,9 @@ use crate::{Cpu, Result};
 
 /// Up to this many rows, reading the weights once a row beats packing them into panels.
 const FEW_ROWS: usize = 3;
-/// Outputs that one task computes.
+/// The same for integer products, whose panels are cheaper to make.
+const FEW_ROUNDED_ROWS: usize = 2;
+/// The most outputs that one task computes.
 const OUTPUTS_PER_TASK: usize = 4 * COLUMNS;
 
 /// A matrix `[outputs, inputs]`, or a stack of them.
@@ -39,14 +42,16 @@ pub struct Affine<'a> {
     pub bits: i32,
     /// 32, 64 or 128.
     pub group: i32,
+    /// Whether activations may be rounded to 8 bits, which 4-bit weights then multiply as integers.
+    pub may_round: bool,
 }
 
 impl Weight<'_> {
-    fn takes(&self, inputs: i32) -> bool {
+    pub(crate) fn takes(&self, inputs: i32) -> bool {
         let Some((&stored, leading)) = self.values.shape().split_last() else {
             return false;
         };
-        let Some(Affine { scales, biases, bits, group }) = self.affine else {
+        let Some(Affine { scales, biases, bits, group, .. }) = self.affine else {
             return stored == inputs && are_floats(&[self.values]);
         };
         matches!((bits, group), (2..=6 | 8, 32 | 64 | 128))
@@ -63,6 +68,8 @@ struct Settings {
     /// Bits and group size.
     packing: Option<(usize, usize)>,
     stacked: bool,
+    rounds: bool,
+    cpu: Cpu,
 }
 
 impl Cpu {
@@ -82,10 +89,11 @@ impl Cpu {
         require(c"Linear", fits && are_floats(&[x]), &inputs)?;
         let shape = [&x.shape()[..x.ndim() - 1], &[weight.values.dim(-2)]].concat();
         let packing = weight.affine.map(|affine| (affine.bits as usize, affine.group as usize));
+        let rounds = weight.affine.is_some_and(|affine| affine.may_round && affine.bits == 4);
         self.launch(
             c"Linear",
             kernel,
-            Settings { packing, stacked: choices.is_some() },
+            Settings { packing, stacked: choices.is_some(), rounds, cpu: self },
             &inputs,
             &shape,
         )
@@ -102,8 +110,37 @@ struct Run {
     rows: Range<usize>,
     /// Where the matrix starts, in rows of the whole stack.
     first_weight_row: usize,
-    /// The rows, if they are few and the weights packed.
-    arranged: Vec<Arranged>,
+    method: Method,
+}
+
+/// How a run is multiplied, with its rows in the form that this needs.
+enum Method {
+    Dots,
+    PackedDots(Vec<Arranged>),
+    Panels,
+    IntegerDots(Vec<RoundedRow>),
+    IntegerPanels(Rounded),
+}
+
+impl Method {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn new(settings: &Settings, matrix: &Matrix, x: &[f32], depth: usize) -> Self {
+        let rows = x.chunks_exact(depth);
+        match matrix {
+            Matrix::Packed(packed) if settings.rounds => {
+                if rows.len() <= FEW_ROUNDED_ROWS && RoundedRow::serves(depth) {
+                    Self::IntegerDots(rows.map(|x| RoundedRow::new(x, packed.group)).collect())
+                } else {
+                    Self::IntegerPanels(Rounded::new(settings.cpu, x, depth, packed.group))
+                }
+            }
+            Matrix::Packed(packed) if rows.len() <= FEW_ROWS && packed.has_dot(depth) => {
+                Self::PackedDots(rows.map(|x| Arranged::new(x, packed)).collect())
+            }
+            Matrix::Dense(_) if rows.len() <= FEW_ROWS => Self::Dots,
+            _ => Self::Panels,
+        }
+    }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -113,22 +150,12 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let width = stack[stack.len() - 2];
     let matrix = match settings.packing {
         None => Matrix::Dense(Floats::new(&inputs[1])),
-        Some((bits, group)) => Matrix::Packed(Packed {
-            words: inputs[1].dense(),
-            scales: Floats::new(&inputs[2]),
-            biases: Floats::new(&inputs[3]),
-            bits,
-            group,
-        }),
+        Some((bits, group)) => Matrix::Packed(Packed::new(&inputs[1..4], bits, group)),
     };
     let run = |rows: Range<usize>, choice: usize| {
-        let arranged = match &matrix {
-            Matrix::Packed(packed) if rows.len() <= FEW_ROWS && packed.has_dot(depth) => {
-                rows.clone().map(|row| Arranged::new(&x[row * depth..][..depth], packed)).collect()
-            }
-            _ => Vec::new(),
-        };
-        Run { rows, first_weight_row: choice * width, arranged }
+        let method =
+            Method::new(settings, &matrix, &x[rows.start * depth..rows.end * depth], depth);
+        Run { rows, first_weight_row: choice * width, method }
     };
     let mut runs: Vec<Run> = Vec::new();
     if settings.stacked {
@@ -141,39 +168,55 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     }
 
     thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
-    let (output, tasks_per_run) = (SharedOutput::new(outputs[0]), width.div_ceil(OUTPUTS_PER_TASK));
+    // Equal tasks, as many for each thread.
+    let tasks = width.div_ceil(OUTPUTS_PER_TASK).next_multiple_of(pool::threads());
+    let stride = width.div_ceil(tasks).next_multiple_of(COLUMNS);
+    let (output, tasks_per_run) = (SharedOutput::new(outputs[0]), width.div_ceil(stride));
     pool::for_each(runs.len() * tasks_per_run, |task| {
-        let (run, first) = (&runs[task / tasks_per_run], task % tasks_per_run * OUTPUTS_PER_TASK);
-        let count = OUTPUTS_PER_TASK.min(width - first);
+        let (run, first) = (&runs[task / tasks_per_run], task % tasks_per_run * stride);
+        let count = stride.min(width - first);
         let weight_rows = run.first_weight_row + first..run.first_weight_row + first + count;
         let x = &x[run.rows.start * depth..run.rows.end * depth];
         SCRATCH.with_borrow_mut(|[sums, working]| {
-            let sums = sums.take(run.rows.len() * OUTPUTS_PER_TASK);
-            match &matrix {
-                Matrix::Dense(weights) if run.rows.len() <= FEW_ROWS => {
-                    for (x, sums) in
-                        x.chunks_exact(depth).zip(sums.chunks_exact_mut(OUTPUTS_PER_TASK))
-                    {
+            let sums = sums.take(run.rows.len().next_multiple_of(2) * stride);
+            sums.fill(0.0);
+            let by_row = sums.chunks_exact_mut(stride);
+            match (&run.method, &matrix) {
+                (Method::Dots, Matrix::Dense(weights)) => {
+                    for (x, sums) in x.chunks_exact(depth).zip(by_row) {
                         weight_rows
                             .clone()
                             .zip(sums)
                             .for_each(|(row, sum)| *sum = weights.dot(row * depth, x));
                     }
                 }
-                Matrix::Packed(weights) if !run.arranged.is_empty() => {
+                (Method::PackedDots(x), Matrix::Packed(weights)) => {
                     let scales = working.take(depth / weights.group + 8);
-                    for (x, sums) in
-                        run.arranged.iter().zip(sums.chunks_exact_mut(OUTPUTS_PER_TASK))
-                    {
+                    for (x, sums) in x.iter().zip(by_row) {
                         weight_rows
                             .clone()
                             .zip(sums)
                             .for_each(|(row, sum)| *sum = weights.dot(row * depth, x, scales));
                     }
                 }
-                _ => multiply_by_panels(x, depth, &matrix, weight_rows, sums, working),
+                (Method::IntegerDots(x), Matrix::Packed(weights)) => {
+                    for (x, sums) in x.iter().zip(by_row) {
+                        x.multiply(weights, weight_rows.clone(), sums, working);
+                    }
+                }
+                (Method::IntegerPanels(x), Matrix::Packed(weights)) => {
+                    x.multiply(settings.cpu, weights, weight_rows, sums, stride)
+                }
+                _ => multiply_by_panels(
+                    settings.cpu,
+                    Strided::new(x, depth),
+                    &matrix,
+                    weight_rows,
+                    (sums, stride),
+                    working,
+                ),
             }
-            for (row, sums) in run.rows.clone().zip(sums.chunks_exact(OUTPUTS_PER_TASK)) {
+            for (row, sums) in run.rows.clone().zip(sums.chunks_exact(stride)) {
                 let start = row * width + first;
                 // SAFETY: these rows and columns belong to this task alone.
                 unsafe { output.part(start..start + count) }.copy_from_slice(&sums[..count]);
@@ -182,26 +225,31 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     });
 }
 
-/// Unpacks the weights one small panel at a time, so that no second copy of them exists.
+/// Unpacks the weights a few small panels at a time, so that no second copy of them exists.
 #[target_feature(enable = "avx2,fma,f16c")]
 fn multiply_by_panels(
-    x: &[f32],
-    depth: usize,
+    cpu: Cpu,
+    x: Strided,
     matrix: &Matrix,
     weight_rows: Range<usize>,
-    sums: &mut [f32],
+    (sums, stride): (&mut [f32], usize),
     working: &mut Scratch,
 ) {
-    let (unpacked, panel) = working.take(2 * COLUMNS * MAX_READ).split_at_mut(COLUMNS * MAX_READ);
-    sums.fill(0.0);
-    for first in weight_rows.clone().step_by(COLUMNS) {
-        let count = COLUMNS.min(weight_rows.end - first);
-        for column in (0..depth).step_by(MAX_READ) {
-            let length = MAX_READ.min(depth - column);
+    const PANEL: usize = COLUMNS * MAX_READ;
+    let (rows, depth) = (x.values.len() / x.stride, x.stride);
+    let (unpacked, panels) =
+        working.take((1 + weight_rows.len().div_ceil(COLUMNS)) * PANEL).split_at_mut(PANEL);
+    for column in (0..depth).step_by(MAX_READ) {
+        let length = MAX_READ.min(depth - column);
+        for (first, panel) in
+            weight_rows.clone().step_by(COLUMNS).zip(panels.chunks_exact_mut(PANEL))
+        {
+            let count = COLUMNS.min(weight_rows.end - first);
             for (row, out) in (first..first + count).zip(unpacked.chunks_exact_mut(MAX_READ)) {
                 match matrix {
                     Matrix::Dense(weights) => {
-                        weights.read(row * depth + column, &mut out[..length])
+                        weights.prefetch((row + 8) * depth + column, length);
+                        weights.read(row * depth + column, &mut out[..length]);
                     }
                     Matrix::Packed(weights) => {
                         weights.read(row * depth + column, &mut out[..length])
@@ -209,15 +257,14 @@ fn multiply_by_panels(
                 }
             }
             tile::transpose_into(panel, Strided::new(unpacked, MAX_READ), count, length);
-            let (a, b) = (Strided::new(&x[column..], depth), Strided::new(panel, COLUMNS));
-            tile::accumulate(
-                a,
-                b,
-                &mut sums[first - weight_rows.start..],
-                OUTPUTS_PER_TASK,
-                x.len() / depth,
-                length,
-            );
+        }
+        // A tile's rows of `x` stay in the nearest cache while every panel passes.
+        for first in (0..rows).step_by(tile::ROWS) {
+            let (a, count) = (x.from(first, column), tile::ROWS.min(rows - first));
+            for (index, panel) in panels.chunks_exact(PANEL).enumerate() {
+                let sums = &mut sums[first * stride + index * COLUMNS..];
+                tile::accumulate(cpu, a, Strided::new(panel, COLUMNS), sums, stride, count, length);
+            }
         }
     }
 }

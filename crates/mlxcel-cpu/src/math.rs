@@ -1,6 +1,6 @@
 //! Branch-free arithmetic that the compiler vectorises once it is inlined into a kernel.
 
-const LANES: usize = 8;
+const LANES: usize = 16;
 
 /// `eˣ` within two units in the last place; 0 below −87, and finite however large `x` is.
 #[inline(always)]
@@ -65,7 +65,13 @@ fn reduce(
             *lane = merge(*lane, term(value));
         }
     }
-    lanes.into_iter().chain(tail.iter().map(|&value| term(value))).fold(start, merge)
+    // Halving keeps the merge in vector registers.
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = merge(lanes[lane], lanes[lane + half]);
+        }
+    }
+    tail.iter().map(|&value| term(value)).fold(lanes[0], merge)
 }
 
 #[inline(always)]

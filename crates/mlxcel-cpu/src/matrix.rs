@@ -10,6 +10,7 @@ use half::{bf16, f16};
 
 use crate::buffer::Buffer;
 use crate::math;
+use crate::tile::Strided;
 
 /// Floating-point values in their stored width.
 pub(crate) enum Floats<'a> {
@@ -132,6 +133,16 @@ impl<'a> Floats<'a> {
         }
     }
 
+    /// Asks for `count` values from `start` on to be brought near.
+    #[inline(always)]
+    pub fn prefetch(&self, start: usize, count: usize) {
+        match self {
+            Self::F32(values) => Strided::new(values, 0).prefetch(0, start, 1, count),
+            Self::Bf16(values) => Strided::new(values, 0).prefetch(0, start, 1, count),
+            Self::F16(values) => Strided::new(values, 0).prefetch(0, start, 1, count),
+        }
+    }
+
     /// The dot product of `x` with the values from `start` on.
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c")]
@@ -158,7 +169,18 @@ pub(crate) struct Packed<'a> {
 /// The most values that [`Packed::read`] takes at once.
 pub(crate) const MAX_READ: usize = 256;
 
-impl Packed<'_> {
+impl<'a> Packed<'a> {
+    /// `buffers` are the words, the scales and the biases.
+    pub fn new(buffers: &'a [Buffer], bits: usize, group: usize) -> Self {
+        Self {
+            words: buffers[0].dense(),
+            scales: Floats::new(&buffers[1]),
+            biases: Floats::new(&buffers[2]),
+            bits,
+            group,
+        }
+    }
+
     /// Fills `out` with the weights from `start` on. Both ends lie on group boundaries.
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c")]

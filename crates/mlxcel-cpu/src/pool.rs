@@ -144,11 +144,11 @@ pub(crate) fn for_each_row(
 
 /// The same, for rows that each take as long as `cost` values of an element-wise kernel.
 #[inline]
-pub(crate) fn for_each_costly_row(
-    output: &mut [f32],
+pub(crate) fn for_each_costly_row<T: Send>(
+    output: &mut [T],
     width: usize,
     cost: usize,
-    work: impl Fn(usize, &mut [f32]) + Sync,
+    work: impl Fn(usize, &mut [T]) + Sync,
 ) {
     let (rows, rows_per_task) = (output.len() / width, VALUES_PER_TASK.div_ceil(cost));
     let output = SharedOutput::new(output);
@@ -161,24 +161,24 @@ pub(crate) fn for_each_costly_row(
 }
 
 /// An output that several tasks write separate parts of.
-pub(crate) struct SharedOutput<'a> {
-    start: *mut f32,
+pub(crate) struct SharedOutput<'a, T> {
+    start: *mut T,
     len: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: the only access is through `part`, whose callers keep their ranges apart.
-unsafe impl Sync for SharedOutput<'_> {}
+unsafe impl<T: Send> Sync for SharedOutput<'_, T> {}
 
-impl<'a> SharedOutput<'a> {
-    pub fn new(values: &'a mut [f32]) -> Self {
+impl<'a, T> SharedOutput<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
     /// # Safety
     /// No other live part overlaps `range`.
     #[inline]
-    pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [f32] {
+    pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: in bounds by the assertion, and exclusive by the contract.
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }

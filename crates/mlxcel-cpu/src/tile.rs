@@ -4,36 +4,52 @@
 
 use std::arch::x86_64::*;
 
-/// Columns of a tile: two vectors.
-pub(crate) const COLUMNS: usize = 16;
-/// Rows of a tile. Twelve sums, two operands and a broadcast fill the sixteen registers.
-const ROWS: usize = 6;
+use crate::Cpu;
+use crate::lanes::{Avx2, Avx512, Lanes};
+
+/// Columns of a panel: two AVX-512 vectors, or twice two of AVX2.
+pub(crate) const COLUMNS: usize = 32;
+/// Rows that share one pass over a panel.
+pub(crate) const ROWS: usize = 12;
 
 /// Rows that lie `stride` apart.
 #[derive(Clone, Copy)]
-pub(crate) struct Strided<'a> {
-    pub values: &'a [f32],
+pub(crate) struct Strided<'a, T = f32> {
+    pub values: &'a [T],
     pub stride: usize,
 }
 
-impl<'a> Strided<'a> {
-    pub fn new(values: &'a [f32], stride: usize) -> Self {
+impl<'a, T> Strided<'a, T> {
+    pub fn new(values: &'a [T], stride: usize) -> Self {
         Self { values, stride }
     }
 
     /// The same rows from `row` and `column` on.
-    pub fn from(self, row: usize, column: usize) -> Self {
+    pub fn from(&self, row: usize, column: usize) -> Self {
         Self::new(&self.values[row * self.stride + column..], self.stride)
     }
 
-    fn covers(self, rows: usize, columns: usize) -> bool {
+    fn covers(&self, rows: usize, columns: usize) -> bool {
         self.values.len() >= (rows - 1) * self.stride + columns
+    }
+
+    /// Asks for `[rows, columns]` to be brought near, whether or not they exist.
+    #[inline(always)]
+    pub fn prefetch(&self, first_row: usize, first_column: usize, rows: usize, columns: usize) {
+        for row in first_row..first_row + rows {
+            for column in (first_column..first_column + columns).step_by(64 / size_of::<T>()) {
+                let address = self.values.as_ptr().wrapping_add(row * self.stride + column);
+                // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+            }
+        }
     }
 }
 
 /// `c += a · b`, where `a` is `[rows, depth]`, `b` is `[depth, COLUMNS]` and `c` is `[rows, COLUMNS]`.
-#[target_feature(enable = "avx2,fma")]
+#[inline(never)]
 pub(crate) fn accumulate(
+    cpu: Cpu,
     a: Strided,
     b: Strided,
     c: &mut [f32],
@@ -41,61 +57,127 @@ pub(crate) fn accumulate(
     rows: usize,
     depth: usize,
 ) {
-    for first in (0..rows).step_by(ROWS) {
-        let (a, c) = (a.from(first, 0), &mut c[first * c_stride..]);
-        match rows - first {
-            1 => tile::<1>(a, b, c, c_stride, depth),
-            2 => tile::<2>(a, b, c, c_stride, depth),
-            3 => tile::<3>(a, b, c, c_stride, depth),
-            4 => tile::<4>(a, b, c, c_stride, depth),
-            5 => tile::<5>(a, b, c, c_stride, depth),
-            _ => tile::<ROWS>(a, b, c, c_stride, depth),
+    assert!(
+        a.covers(rows, depth)
+            && b.covers(depth, COLUMNS)
+            && c.len() >= (rows - 1) * c_stride + COLUMNS
+    );
+    let operands = Operands {
+        a: a.values.as_ptr(),
+        b: b.values.as_ptr(),
+        c: c.as_mut_ptr(),
+        strides: [a.stride, b.stride, c_stride],
+        depth,
+    };
+    // SAFETY: `cpu` vouches for the features, and the assertion for every row and column.
+    unsafe { if cpu.is_wide() { operands.wide(rows) } else { operands.narrow(rows) } }
+}
+
+struct Operands {
+    a: *const f32,
+    b: *const f32,
+    c: *mut f32,
+    strides: [usize; 3],
+    depth: usize,
+}
+
+/// # Safety
+/// Each method needs its features, and operands that cover the rows and columns that it is given.
+impl Operands {
+    #[target_feature(enable = "avx2,fma")]
+    unsafe fn narrow(&self, rows: usize) {
+        // Twelve sums, two operands and a broadcast fill the sixteen registers.
+        for first in (0..rows).step_by(6) {
+            for column in [0, COLUMNS / 2] {
+                // SAFETY: by the contract above.
+                unsafe { self.few::<Avx2>(first, column, rows - first) };
+            }
+        }
+    }
+
+    #[target_feature(enable = "avx512f")]
+    unsafe fn wide(&self, rows: usize) {
+        let whole = rows / ROWS * ROWS;
+        // SAFETY: by the contract above.
+        unsafe {
+            for first in (0..whole).step_by(ROWS) {
+                self.tile::<Avx512, ROWS>(first, 0);
+            }
+            for first in (whole..rows).step_by(6) {
+                self.few::<Avx512>(first, 0, rows - first);
+            }
+        }
+    }
+
+    /// At most six of the rows that are `left`.
+    #[inline(always)]
+    unsafe fn few<L: Lanes>(&self, first: usize, column: usize, left: usize) {
+        // SAFETY: by the contract above.
+        unsafe {
+            match left {
+                1 => self.tile::<L, 1>(first, column),
+                2 => self.tile::<L, 2>(first, column),
+                3 => self.tile::<L, 3>(first, column),
+                4 => self.tile::<L, 4>(first, column),
+                5 => self.tile::<L, 5>(first, column),
+                _ => self.tile::<L, 6>(first, column),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize>(&self, first: usize, column: usize) {
+        let [a_stride, b_stride, c_stride] = self.strides;
+        // SAFETY: by the contract above.
+        unsafe {
+            let (a, mut sums) = (self.a.add(first * a_stride), [[L::splat(0.0); 2]; R]);
+            for k in 0..self.depth {
+                let b = self.b.add(k * b_stride + column);
+                let (left, right) = (L::load(b), L::load(b.add(L::COUNT)));
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    let a = L::splat(*a.add(row * a_stride + k));
+                    *sum = [L::multiply_add(a, left, sum[0]), L::multiply_add(a, right, sum[1])];
+                }
+            }
+            for (row, sum) in sums.iter().enumerate() {
+                for (half, &sum) in sum.iter().enumerate() {
+                    let c = self.c.add((first + row) * c_stride + column + half * L::COUNT);
+                    L::store(c, L::add(L::load(c), sum));
+                }
+            }
         }
     }
 }
 
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn tile<const R: usize>(a: Strided, b: Strided, c: &mut [f32], c_stride: usize, depth: usize) {
-    assert!(
-        a.covers(R, depth) && b.covers(depth, COLUMNS) && c.len() >= (R - 1) * c_stride + COLUMNS
-    );
-    let mut sums = [[_mm256_setzero_ps(); 2]; R];
-    // SAFETY: the assertion covers every row and column that the loops touch.
-    unsafe {
-        for k in 0..depth {
-            let b = b.values.as_ptr().add(k * b.stride);
-            let (left, right) = (_mm256_loadu_ps(b), _mm256_loadu_ps(b.add(8)));
-            for (row, sum) in sums.iter_mut().enumerate() {
-                let a = _mm256_set1_ps(*a.values.get_unchecked(row * a.stride + k));
-                *sum = [_mm256_fmadd_ps(a, left, sum[0]), _mm256_fmadd_ps(a, right, sum[1])];
-            }
-        }
-        for (row, sum) in sums.iter().enumerate() {
-            for (half, &sum) in sum.iter().enumerate() {
-                let c = c.as_mut_ptr().add(row * c_stride + 8 * half);
-                _mm256_storeu_ps(c, _mm256_add_ps(_mm256_loadu_ps(c), sum));
-            }
-        }
-    }
-}
+/// A four-byte value for which any bits are valid.
+pub(crate) trait Word: Copy + Default {}
+impl Word for f32 {}
+impl Word for u32 {}
 
 /// Writes the transpose of `source`, `[rows, depth]`, into `panel`, `[depth, COLUMNS]`.
 /// Columns past `rows` become zero.
 #[target_feature(enable = "avx2,fma")]
-pub(crate) fn transpose_into(panel: &mut [f32], source: Strided, rows: usize, depth: usize) {
+pub(crate) fn transpose_into<T: Word>(
+    panel: &mut [T],
+    source: Strided<T>,
+    rows: usize,
+    depth: usize,
+) {
     assert!(rows <= COLUMNS && source.covers(rows, depth) && panel.len() >= depth * COLUMNS);
-    let in_blocks = if rows == COLUMNS { depth / 4 * 4 } else { 0 };
-    for k in (0..in_blocks).step_by(4) {
-        for half in [0, 8] {
-            // SAFETY: the block of 8 rows by 4 columns lies within what the assertion covers.
+    let (block_rows, block_depth) = (rows / 8 * 8, depth / 4 * 4);
+    for first in (0..block_rows).step_by(8) {
+        for k in (0..block_depth).step_by(4) {
+            // SAFETY: the block of 8 rows by 4 columns lies within what the assertion covers, and
+            // shuffles move any four bytes unchanged.
             unsafe {
-                let at = |row: usize| source.values.as_ptr().add((half + row) * source.stride + k);
+                let at = |row: usize| {
+                    source.values.as_ptr().add((first + row) * source.stride + k).cast()
+                };
                 let pair = |row: usize| _mm256_loadu2_m128(at(row + 4), at(row));
                 let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
                 let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
                 let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-                let out = panel.as_mut_ptr().add(k * COLUMNS + half);
+                let out: *mut f32 = panel.as_mut_ptr().add(k * COLUMNS + first).cast();
                 _mm256_storeu_ps(out, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
                 _mm256_storeu_ps(out.add(COLUMNS), _mm256_shuffle_ps::<0xEE>(ab_low, cd_low));
                 _mm256_storeu_ps(out.add(2 * COLUMNS), _mm256_shuffle_ps::<0x44>(ab_high, cd_high));
@@ -103,24 +185,25 @@ pub(crate) fn transpose_into(panel: &mut [f32], source: Strided, rows: usize, de
             }
         }
     }
-    for k in in_blocks..depth {
-        for row in 0..COLUMNS {
-            panel[k * COLUMNS + row] =
-                if row < rows { source.values[row * source.stride + k] } else { 0.0 };
+    let whole = if block_rows == COLUMNS { block_depth } else { 0 };
+    for (k, out) in panel.chunks_exact_mut(COLUMNS).enumerate().take(depth).skip(whole) {
+        out[rows..].fill(T::default());
+        for row in (if k < block_depth { block_rows } else { 0 })..rows {
+            out[row] = source.values[row * source.stride + k];
         }
     }
 }
 
 /// Working memory that starts on a cache line, so that no vector load straddles two.
 #[derive(Default)]
-pub(crate) struct Scratch(Vec<f32>);
+pub(crate) struct Scratch<T = f32>(Vec<T>);
 
-impl Scratch {
+impl<T: Word> Scratch<T> {
     /// `len` values, which hold whatever their last user left.
-    pub fn take(&mut self, len: usize) -> &mut [f32] {
+    pub fn take(&mut self, len: usize) -> &mut [T] {
         const LINE: usize = 64;
         if self.0.len() < len + LINE {
-            self.0.resize(len + LINE, 0.0);
+            self.0.resize(len + LINE, T::default());
         }
         let start = self.0.as_ptr().align_offset(LINE);
         &mut self.0[start..start + len]

@@ -14,6 +14,15 @@ impl Cpu {
         self.launch_many(c"LogSumExp", log_sum_exp, (), &[x], [&shape]).map(|[sums]| sums)
     }
 
+    /// The first index of the largest value along the last axis, which is kept with length 1.
+    pub fn argmax(self, x: &Array) -> Result<Array> {
+        // Kernels write floats, which count exactly this far.
+        require(c"ArgMax", x.ndim() > 0 && x.dim(-1) <= 1 << 24 && are_floats(&[x]), &[x])?;
+        let shape = [&x.shape()[..x.ndim() - 1], &[1]].concat();
+        let [indices] = self.launch_many(c"ArgMax", argmax, (), &[x], [&shape])?;
+        indices.as_dtype(mlx_rs::Dtype::Uint32)
+    }
+
     /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability: `[1, 1]`.
     pub fn nucleus_floor(self, logprobs: &Array, mass: f32) -> Result<Array> {
         require(
@@ -36,6 +45,22 @@ fn log_sum_exp(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
             total += f64::from(math::sum_of(block, |x| math::exp(x - max)));
         }
         out[0] = max + total.ln() as f32;
+    });
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn argmax(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    const BLOCK: usize = 512;
+    let x = inputs[0].rows();
+    pool::for_each_costly_row(outputs[0], 1, inputs[0].width(), |row, out| {
+        let (x, mut best, mut start) = (x.row(row), f32::NEG_INFINITY, 0);
+        for (index, block) in x.chunks(BLOCK).enumerate() {
+            let max = math::max(block);
+            if max > best {
+                (best, start) = (max, index * BLOCK);
+            }
+        }
+        out[0] = (start + x[start..].iter().position(|&x| x == best).unwrap_or(0)) as f32;
     });
 }
 

@@ -1,33 +1,15 @@
 //! An answer while it streams, and when it is whole.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::Receiver;
+use std::task::{Context, Poll, ready};
 
-use mlxcel_core::{Result, Sampling};
+use futures_util::{Stream, StreamExt};
+use mlxcel_core::Result;
 
-use crate::FinishReason;
 use crate::engine::{self, Engine};
-
-/// How to generate. The default is greedy, until an end token or a full context.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct GenerateOptions {
-    /// The most tokens to generate.
-    pub max_tokens: Option<usize>,
-    /// How tokens are chosen.
-    pub sampling: Sampling,
-    /// Strings that end the answer, and are left out of it.
-    pub stop: Vec<String>,
-    /// Goes on past the model's end tokens. No logit changes.
-    pub ignore_eos: bool,
-    /// Reports each generated token's log-probability.
-    pub logprobs: bool,
-    /// Reports each prompt token's log-probability, which sends every row through the head.
-    pub prompt_logprobs: bool,
-    /// The most prompt tokens in one forward pass, if not the device's default.
-    pub prefill_step_size: Option<usize>,
-}
+use crate::{EncodedPrompt, FinishReason, Token};
 
 /// A whole answer.
 #[derive(Clone, Debug)]
@@ -45,27 +27,53 @@ pub struct Completion {
     pub logprobs: Option<Vec<f32>>,
     /// The same for `prompt_token_ids`. Nothing predicts the first.
     pub prompt_logprobs: Option<Vec<Option<f32>>>,
-    /// How many prompt tokens the previous answer had left in the cache.
+    /// For each of `token_ids`, the likeliest ids there with their log-probabilities, the best first.
+    pub top_logprobs: Option<Vec<Vec<(u32, f32)>>>,
+    /// How many prompt tokens earlier requests had left in the cache.
     pub cached_tokens: usize,
     /// The other prompt tokens, a second.
     pub prefill_tps: f64,
     /// Generated tokens after the first, a second.
     pub decode_tps: f64,
-    /// The most memory that MLX held during the answer, weights included.
+    /// The most memory that MLX held during the answer, weights and other requests included.
     pub peak_memory_bytes: u64,
 }
 
-/// What the engine sends about an answer.
-pub(crate) enum Update {
+/// A step in the life of an answer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// The request is valid, and runs or waits its turn. This comes first.
+    Accepted,
+    /// The prompt's tokens from the second on, if their log-probabilities were asked for.
+    PromptScores(Vec<Token>),
+    /// A generated token. Its text follows once that is known to be part of the answer.
+    Token(Token),
+    /// The next piece of the text.
     Text(String),
-    Done(Result<Completion>),
+    /// The whole answer. This comes last.
+    Done(Completion),
 }
 
-/// An answer in the making: an iterator over the pieces of its text. Dropping it stops the work.
+/// An answer in the making: an iterator over the pieces of its text, which blocks for each.
+/// Dropping it stops the work.
 pub struct Answer {
-    updates: Receiver<Update>,
-    canceller: Canceller,
+    events: flume::Receiver<Result<Event>>,
+    prompt: Arc<EncodedPrompt>,
     outcome: Option<Result<Completion>>,
+    lease: Lease,
+}
+
+/// An answer in the making, for async code on any runtime. Dropping it stops the work.
+pub struct AnswerStream {
+    /// `None` after the last event.
+    events: Option<flume::r#async::RecvStream<'static, Result<Event>>>,
+    _lease: Lease,
+}
+
+/// Keeps the engine alive for an answer, and cancels the answer when dropped.
+struct Lease {
+    canceller: Canceller,
     _engine: Arc<Engine>,
 }
 
@@ -90,22 +98,38 @@ impl Canceller {
 
 impl Answer {
     pub(crate) fn new(
-        updates: Receiver<Update>,
+        events: flume::Receiver<Result<Event>>,
+        prompt: Arc<EncodedPrompt>,
         canceller: Canceller,
         engine: Arc<Engine>,
     ) -> Self {
-        Self { updates, canceller, outcome: None, _engine: engine }
+        Self { events, prompt, outcome: None, lease: Lease { canceller, _engine: engine } }
+    }
+
+    /// The prompt as the model sees it.
+    pub fn prompt(&self) -> &EncodedPrompt {
+        &self.prompt
     }
 
     /// A handle that stops this answer.
     pub fn canceller(&self) -> Canceller {
-        self.canceller.clone()
+        self.lease.canceller.clone()
     }
 
     /// Waits for the end, and returns everything, the text already streamed included.
     pub fn finish(mut self) -> Result<Completion> {
         self.by_ref().for_each(drop);
-        self.outcome.take().unwrap_or_else(|| Err(engine::stopped()))
+        self.outcome.unwrap_or_else(|| Err(engine::stopped()))
+    }
+
+    /// The events that are still to come, without blocking.
+    pub fn into_stream(self) -> AnswerStream {
+        let events = self.outcome.map_or(self.events, |outcome| {
+            let (sender, last) = flume::unbounded();
+            _ = sender.send(outcome.map(Event::Done));
+            last
+        });
+        AnswerStream { events: Some(events.into_stream()), _lease: self.lease }
     }
 }
 
@@ -113,17 +137,50 @@ impl Iterator for Answer {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.outcome.is_some() {
-            return None;
+        while self.outcome.is_none() {
+            match self.events.recv().unwrap_or_else(|_| Err(engine::stopped())) {
+                Ok(Event::Text(text)) => return Some(Ok(text)),
+                Ok(Event::Done(completion)) => self.outcome = Some(Ok(completion)),
+                Ok(_) => {}
+                Err(error) => {
+                    self.outcome = Some(Err(error.clone()));
+                    return Some(Err(error));
+                }
+            }
         }
-        match self.updates.recv().unwrap_or_else(|_| Update::Done(Err(engine::stopped()))) {
-            Update::Text(text) => Some(Ok(text)),
-            Update::Done(outcome) => self.outcome.insert(outcome).as_ref().err().cloned().map(Err),
-        }
+        None
     }
 }
 
-impl Drop for Answer {
+impl AnswerStream {
+    /// Waits for the end, and returns everything, the text already streamed included.
+    pub async fn finish(mut self) -> Result<Completion> {
+        while let Some(event) = self.next().await {
+            if let Event::Done(completion) = event? {
+                return Ok(completion);
+            }
+        }
+        Err(mlxcel_core::Error::input("the answer's last event was already taken"))
+    }
+}
+
+impl Stream for AnswerStream {
+    type Item = Result<Event>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        let Some(events) = &mut self.events else {
+            return Poll::Ready(None);
+        };
+        let event =
+            ready!(events.poll_next_unpin(context)).unwrap_or_else(|| Err(engine::stopped()));
+        if matches!(event, Ok(Event::Done(_)) | Err(_)) {
+            self.events = None;
+        }
+        Poll::Ready(Some(event))
+    }
+}
+
+impl Drop for Lease {
     fn drop(&mut self) {
         self.canceller.cancel();
     }

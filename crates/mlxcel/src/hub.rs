@@ -12,7 +12,9 @@ use mlxcel_core::{Error, ErrorKind, Result, shard_names};
 
 /// How long the first request may take before the network counts as absent.
 const PATIENCE: Duration = Duration::from_secs(10);
-const SETTINGS_FILES: [&str; 5] = [
+const SETTINGS_FILES: [&str; 7] = [
+    "processor_config.json",
+    "preprocessor_config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -165,6 +167,16 @@ impl Snapshot {
     }
 }
 
+pub(crate) fn is_hub_id(id: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && name
+                .chars()
+                .all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
+    };
+    id.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
 fn is_offline() -> bool {
     env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
@@ -190,7 +202,7 @@ fn failed(id: &str, error: &HFError) -> Error {
         HFError::EntryNotFound { .. } | HFError::RepoNotFound { .. } => (
             ErrorKind::NotFound,
             format!(
-                "{id} is neither a folder nor a Hub model with a config.json; check the spelling"
+                "{id} is neither a folder nor a Hub model with a config.json; check the spelling (GGUF repositories have none, and are not supported)"
             ),
         ),
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } => (

@@ -1,9 +1,9 @@
 //! A model's size and needs, from its config alone.
 
-use mlxcel_core::{Config, Layout, Result, Weights};
+use mlxcel_core::Result;
 use serde::Serialize;
 
-use crate::engine::Settings;
+use crate::engine::{Checkpoint, Settings};
 use crate::machine;
 
 /// The context that [`Inspection::fits`] leaves room for.
@@ -29,7 +29,7 @@ pub struct Inspection {
     pub cache_bytes_at_full_context: u64,
     /// The most tokens that a sequence can have.
     pub context_length: usize,
-    /// This machine's memory, or its container's limit.
+    /// The memory limit: by default this machine's memory, or its container's.
     pub memory_bytes: u64,
     /// Whether that holds the weights and a cache of 4096 tokens.
     pub fits: bool,
@@ -37,22 +37,18 @@ pub struct Inspection {
     pub load_error: Option<String>,
 }
 
-/// Runs the code that loads a model on placeholders, which count what it asks for.
-pub(crate) fn measure(config: &Config, settings: &Settings) -> Result<(Layout, Weights)> {
-    let weights = Weights::blueprint(config, settings.precision, settings.kernels)?;
-    let layout = mlxcel_models::load(config, &weights)?.layout().clone();
-    Ok((layout, weights))
-}
-
 impl Inspection {
-    pub(crate) fn new(config: &Config, settings: &Settings) -> Result<Self> {
-        let (layout, weights) = measure(config, settings)?;
+    pub(crate) fn new(
+        checkpoint: &Checkpoint,
+        settings: &Settings,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        let (layout, weights) = checkpoint.measure(settings)?;
         let context_length = settings.context_length.unwrap_or(layout.context_length());
         let needed =
             weights.bytes().saturating_add(layout.cache_bytes(context_length.min(WORKING_CONTEXT)));
-        let memory_bytes = machine::memory_bytes();
         Ok(Self {
-            model_type: config.model_type()?,
+            model_type: checkpoint.config.model_type()?,
             parameters: weights.parameters(),
             quantization: weights.describe_quantization(),
             dtype: machine::dtype_name(weights.dtype()).into(),

@@ -1,38 +1,67 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mlxcel_core::{Config, Error, ErrorKind, KernelChoice, Precision, Result, device};
+use mlxcel_core::generate::{Limits, check_draft};
+use mlxcel_core::{
+    Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Result, Weights,
+    device,
+};
 
-use crate::engine::{Engine, Settings};
-use crate::hub::{Download, Observer, Snapshot};
-use crate::{Inspection, Model, Tokenizer};
+use crate::engine::{Checkpoint, Engine, Family, Plan, Settings};
+use crate::hub::{Download, Observer, Snapshot, is_hub_id};
+use crate::{Inspection, Model, Tokenizer, machine};
+
+const DEFAULT_BATCH_SIZE: usize = 32;
+/// The prefix cache's default share of the memory for caches.
+const PREFIX_CACHE_DIVISOR: u64 = 4;
 
 /// Loads a model, or a part of one, with settings other than the defaults.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct Loader {
     source: PathBuf,
+    draft: Option<PathBuf>,
     precision: Precision,
     kernels: Option<KernelChoice>,
     threads: Option<NonZeroUsize>,
     context_length: Option<NonZeroUsize>,
+    kv_bits: Option<u8>,
+    max_image_tiles: Option<NonZeroUsize>,
+    batch_size: Option<NonZeroUsize>,
+    memory_limit: Option<u64>,
+    prefix_cache_bytes: Option<u64>,
+    families: HashMap<String, Family>,
     observer: Option<Observer>,
+}
+
+/// A checkpoint whose config is at hand and makes sense. The rest may still be on the Hub.
+pub(crate) struct Located {
+    pub checkpoint: Checkpoint,
+    pub layout: Layout,
+    pub weight_bytes: u64,
+    snapshot: Option<Snapshot>,
+}
+
+impl Located {
+    pub fn fetch(&mut self, with_tokenizer: bool) -> Result<()> {
+        let Some(snapshot) = &mut self.snapshot else {
+            return Ok(());
+        };
+        if with_tokenizer {
+            snapshot.fetch_tokenizer()?;
+        }
+        snapshot.fetch_weights()
+    }
 }
 
 impl Loader {
     /// `source` is a folder, or else a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`.
     pub fn new(source: impl AsRef<Path>) -> Self {
-        Self {
-            source: source.as_ref().into(),
-            precision: Precision::Auto,
-            kernels: None,
-            threads: None,
-            context_length: None,
-            observer: None,
-        }
+        Self { source: source.as_ref().into(), ..Self::default() }
     }
 
     /// Sets the type of activations and caches.
@@ -61,80 +90,201 @@ impl Loader {
         Self { observer: Some(Arc::new(observer)), ..self }
     }
 
-    /// Loads the model, downloading what the cache lacks.
+    /// Quantises cached keys and values to 8 or 4 bits, which saves memory and is inexact.
+    pub fn kv_bits(self, bits: u8) -> Self {
+        Self { kv_bits: Some(bits), ..self }
+    }
+
+    /// Loads a smaller model with the same vocabulary to guess ahead. Answers stay the same; those
+    /// that follow a JSON schema do without it.
+    pub fn draft_model(self, source: impl AsRef<Path>) -> Self {
+        Self { draft: Some(source.as_ref().into()), ..self }
+    }
+
+    /// Lets a model that cuts images into tiles use at most this many for each, the overview
+    /// included. Fewer tiles are faster, and show less detail.
+    pub fn max_image_tiles(self, tiles: NonZeroUsize) -> Self {
+        Self { max_image_tiles: Some(tiles), ..self }
+    }
+
+    /// Sets how many sequences run at once; 32 by default. The rest wait their turn.
+    pub fn batch_size(self, sequences: NonZeroUsize) -> Self {
+        Self { batch_size: Some(sequences), ..self }
+    }
+
+    /// Sets the memory for weights and caches. By default the weights must fit in the machine's
+    /// memory, and caches get three quarters of what they leave.
+    pub fn memory_limit(self, bytes: u64) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Sets how much of the memory for caches may hold finished requests for later prompts to start
+    /// from; a quarter by default.
+    pub fn prefix_cache_bytes(self, bytes: u64) -> Self {
+        Self { prefix_cache_bytes: Some(bytes), ..self }
+    }
+
+    /// Has `load` build the models of `model_type`, also inside a vision model, in place of any
+    /// built-in family.
+    ///
+    /// It runs twice: first on placeholder weights, to measure the model before any download. So it
+    /// should not depend on the values of tensors.
+    pub fn family(
+        mut self,
+        model_type: impl Into<String>,
+        load: impl Fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>> + Send + Sync + 'static,
+    ) -> Self {
+        self.families.insert(model_type.into(), Arc::new(load));
+        self
+    }
+
+    /// Loads the model, downloading what the cache lacks. This blocks.
     pub fn load(&self) -> Result<Model> {
         let settings = self.settings()?;
-        let (folder, mut snapshot) = self.locate()?;
-        let config = Config::read(folder.join("config.json"))?;
-        // A model that cannot load is refused before its weights are downloaded.
-        crate::inspect::measure(&config, &settings)?.1.check_loadable()?;
-        if let Some(threads) = self.threads {
-            if settings.kernels.threads().is_none() {
-                return Err(Error::input(
-                    "the thread count applies to mlxcel's CPU kernels only, and MLX's own operations are in use",
-                ));
-            }
-            device::set_threads(threads);
+        let mut target = self.survey(&self.source, &settings)?;
+        let mut draft =
+            self.draft.as_ref().map(|source| self.survey(source, &settings)).transpose()?;
+        if let Some(draft) = &draft {
+            check_draft(&target.layout, Some(&draft.layout))?;
         }
-        if let Some(snapshot) = &mut snapshot {
-            snapshot.fetch_tokenizer()?;
-            snapshot.fetch_weights()?;
-        }
+        let limits = self.limits(&target, draft.as_ref().map_or(0, |draft| draft.weight_bytes))?;
+        self.apply_threads(&settings)?;
+        [&mut target].into_iter().chain(&mut draft).try_for_each(|located| located.fetch(true))?;
+
         // Both take a while, so the tokenizer loads while the engine reads the weights.
-        let starting = Engine::start(folder.clone(), config, settings)?;
-        let tokenizer = Tokenizer::read(&folder);
+        let (folder, draft) =
+            (target.checkpoint.folder.clone(), draft.map(|draft| draft.checkpoint));
+        let context_length = settings.context_length.unwrap_or(target.layout.context_length());
+        let starting = Engine::start(Plan {
+            checkpoint: target.checkpoint,
+            draft: draft.clone(),
+            settings,
+            limits,
+            context_length,
+        })?;
+        let tokenizer = Tokenizer::read(&folder, self.max_image_tiles).and_then(|tokenizer| {
+            draft.map_or(Ok(()), |draft| {
+                tokenizer.check_draft(&Tokenizer::read(&draft.folder, None)?)
+            })?;
+            Ok(tokenizer)
+        });
         Ok(Model::new(starting.wait()?, tokenizer?))
     }
 
     /// Loads the tokenizer and the chat template. Needs no weights.
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
-        let (folder, mut snapshot) = self.locate()?;
+        let (folder, mut snapshot) = self.locate(&self.source)?;
         snapshot.as_mut().map(Snapshot::fetch_tokenizer).transpose()?;
-        Tokenizer::read(&folder)
+        Tokenizer::read(&folder, self.max_image_tiles)
     }
 
     /// Describes the model. Needs only its `config.json`.
     pub fn inspect(&self) -> Result<Inspection> {
-        let (folder, _) = self.locate()?;
-        Inspection::new(&Config::read(folder.join("config.json"))?, &self.settings()?)
+        let checkpoint = Checkpoint::read(self.locate(&self.source)?.0)?;
+        Inspection::new(
+            &checkpoint,
+            &self.settings()?,
+            self.memory_limit.unwrap_or_else(machine::memory_bytes),
+        )
     }
 
-    fn settings(&self) -> Result<Settings> {
-        let kernels = self.kernels.map_or_else(KernelChoice::from_env, Ok)?;
+    /// Downloads what loading would, and returns the folder that holds it.
+    pub fn download(&self) -> Result<PathBuf> {
+        let mut located = self.survey_own(&self.settings()?)?;
+        located.fetch(true)?;
+        Ok(located.checkpoint.folder)
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        if let Some(bits) = self.kv_bits.filter(|bits| ![4, 8].contains(bits)) {
+            return Err(Error::input(format!("kv-bits is {bits}, but must be 4 or 8")));
+        }
         Ok(Settings {
             precision: self.precision,
-            kernels,
+            kernels: self.kernels.map_or_else(KernelChoice::from_env, Ok)?,
             context_length: self.context_length.map(NonZeroUsize::get),
+            kv_bits: self.kv_bits.map(i32::from),
+            families: self.families.clone(),
         })
     }
 
-    fn locate(&self) -> Result<(PathBuf, Option<Snapshot>)> {
-        let source = self.source.display();
-        if self.source.is_dir() {
-            return Ok((self.source.clone(), None));
+    pub(crate) fn survey_own(&self, settings: &Settings) -> Result<Located> {
+        self.survey(&self.source, settings)
+    }
+
+    /// A model that cannot load is refused here, before its weights are downloaded.
+    fn survey(&self, source: &Path, settings: &Settings) -> Result<Located> {
+        let (folder, snapshot) = self.locate(source)?;
+        let checkpoint = Checkpoint::read(folder)?;
+        let (layout, weights) = checkpoint.measure(settings)?;
+        weights.check_loadable()?;
+        Ok(Located { checkpoint, layout, weight_bytes: weights.bytes(), snapshot })
+    }
+
+    pub(crate) fn limits(&self, target: &Located, draft_bytes: u64) -> Result<Limits> {
+        let weights = target.weight_bytes.saturating_add(draft_bytes);
+        let needed = weights.saturating_add(target.layout.cache_bytes(1));
+        let limit = self.memory_limit.unwrap_or_else(machine::memory_bytes);
+        if needed > limit {
+            let whose = if self.memory_limit.is_some() {
+                "the memory limit is"
+            } else {
+                "this machine has"
+            };
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!(
+                    "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or quantised model, or pass a higher --memory-limit to try anyway",
+                    target.checkpoint.folder.join("config.json").display(),
+                    machine::describe_bytes(needed),
+                    machine::describe_bytes(limit),
+                ),
+            ));
         }
-        if self.source.exists() {
+        // The rest is for activations and for other programs.
+        let cache_bytes =
+            if self.memory_limit.is_some() { limit - weights } else { (limit - weights) / 4 * 3 };
+        Ok(Limits {
+            batch_size: self.batch_size.map_or(DEFAULT_BATCH_SIZE, NonZeroUsize::get),
+            cache_bytes,
+            prefix_cache_bytes: self
+                .prefix_cache_bytes
+                .unwrap_or(cache_bytes / PREFIX_CACHE_DIVISOR),
+        })
+    }
+
+    pub(crate) fn apply_threads(&self, settings: &Settings) -> Result<()> {
+        if self.threads.is_some() && settings.kernels.threads().is_none() {
+            return Err(Error::input(
+                "the thread count applies to mlxcel's CPU kernels only, and MLX's own operations are in use",
+            ));
+        }
+        self.threads.into_iter().for_each(device::set_threads);
+        Ok(())
+    }
+
+    fn locate(&self, source: &Path) -> Result<(PathBuf, Option<Snapshot>)> {
+        let name = source.display();
+        if source.is_dir() {
+            return Ok((source.into(), None));
+        }
+        if source.exists() {
+            let hint = if source.extension().is_some_and(|end| end == "gguf") {
+                " (GGUF is not supported)"
+            } else {
+                ""
+            };
             return Err(Error::input(format!(
-                "{source} is a file; name the folder that holds config.json and the safetensors weights"
+                "{name} is a file{hint}; name the folder that holds config.json and the safetensors weights"
             )));
         }
-        let Some(id) = self.source.to_str().filter(|id| is_hub_id(id)) else {
+        let Some(id) = source.to_str().filter(|id| is_hub_id(id)) else {
             return Err(Error::new(
                 ErrorKind::NotFound,
-                format!("`{source}` is neither a folder nor a Hub id of the form owner/name"),
+                format!("`{name}` is neither a folder nor a Hub id of the form owner/name"),
             ));
         };
         let snapshot = Snapshot::open(id, self.observer.clone())?;
         Ok((snapshot.folder.clone(), Some(snapshot)))
     }
-}
-
-fn is_hub_id(id: &str) -> bool {
-    let is_name = |name: &str| {
-        name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && name
-                .chars()
-                .all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
-    };
-    id.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }

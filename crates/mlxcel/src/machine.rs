@@ -17,9 +17,9 @@ pub struct Machine {
     pub os: String,
     /// `metal` or `cpu`.
     pub device: String,
-    /// `mlx` or `avx2`.
+    /// `mlx`, `avx2` or `avx512`.
     pub kernels: String,
-    /// The threads of the `avx2` kernels.
+    /// The threads of the CPU kernels.
     pub threads: Option<usize>,
     /// Which published build of MLX is linked.
     pub mlx: String,
@@ -40,7 +40,7 @@ impl Machine {
             memory_bytes: memory_bytes(),
             os: System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.into()),
             device: if device::IS_METAL { "metal" } else { "cpu" }.into(),
-            kernels: if threads.is_some() { "avx2" } else { "mlx" }.into(),
+            kernels: kernels.name().into(),
             threads,
             mlx: option_env!("MLXCEL_MLX_BUILD").unwrap_or("built from source").into(),
             mlxcel: env!("CARGO_PKG_VERSION").into(),
@@ -52,7 +52,7 @@ pub(crate) fn memory_bytes() -> u64 {
     let system = System::new_with_specifics(
         RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
     );
-    system.map_or(0, |system| {
+    system.map_or(u64::MAX, |system| {
         system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
     })
 }
@@ -62,5 +62,13 @@ pub(crate) fn dtype_name(dtype: Dtype) -> &'static str {
         Dtype::Bfloat16 => "bf16",
         Dtype::Float16 => "f16",
         _ => "f32",
+    }
+}
+
+pub(crate) fn describe_bytes(bytes: u64) -> String {
+    match bytes {
+        1_000_000_000.. => format!("{:.1} GB", bytes as f64 / 1e9),
+        1_000_000.. => format!("{:.1} MB", bytes as f64 / 1e6),
+        _ => format!("{bytes} bytes"),
     }
 }

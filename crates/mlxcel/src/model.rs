@@ -1,19 +1,19 @@
 //! The handle to a loaded model.
 
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use mlxcel_core::Result;
+use mlxcel_core::{Error, Result};
 
-use crate::engine::{Engine, Request};
-use crate::{
-    Answer, BenchOptions, BenchReport, Canceller, GenerateOptions, Loader, Prompt, Tokenizer,
-};
+use crate::engine::{Engine, Order, Status};
+use crate::{Answer, Canceller, GenerateOptions, Loader, Prompt, Tokenizer};
 
-/// A loaded model. Clones share it and work from any thread; their requests take turns.
+const MAX_SAMPLES: usize = 128;
+
+/// A loaded model. Clones share it and work from any thread, and their requests run as one batch.
 ///
-/// The model keeps the cache of its latest answer, so the next turn of a conversation reads only
-/// what is new.
+/// The model keeps the states of recent requests, so the next turn of a conversation, or another
+/// prompt with the same start, reads only what is new.
 #[derive(Clone)]
 pub struct Model {
     engine: Arc<Engine>,
@@ -35,23 +35,59 @@ impl Model {
         &self.tokenizer
     }
 
-    /// Starts an answer to `prompt`.
-    pub fn generate(&self, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Answer> {
-        let ((updates, receiver), canceller) = (mpsc::channel(), Canceller::new());
-        let request = Request {
-            prompt: self.tokenizer.encode(&prompt.into())?.token_ids,
-            options: options.clone(),
-            tokenizer: self.tokenizer.clone(),
-            canceller: canceller.clone(),
-            updates,
-        };
-        self.engine.submit(move |worker| request.answer(worker))?;
-        Ok(Answer::new(receiver, canceller, self.engine.clone()))
+    /// The most tokens that a prompt and its answer can have together.
+    pub fn context_length(&self) -> usize {
+        self.engine.context_length
     }
 
-    /// Measures prefill and decode speed on random tokens.
-    pub fn bench(&self, options: &BenchOptions) -> Result<BenchReport> {
-        let options = options.clone();
-        self.engine.call(move |worker| crate::bench::run(worker, &options))
+    /// Starts an answer to `prompt`. This prepares the prompt, and does not wait for the model; what
+    /// only the model can refuse arrives as the answer's first item.
+    pub fn generate(&self, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Answer> {
+        Ok(self.sample(prompt, 1, options)?.remove(0))
+    }
+
+    /// Starts `count` answers, up to 128, that share one reading of `prompt`. Answer `j` draws with
+    /// the seed plus `j`.
+    pub fn sample(
+        &self,
+        prompt: impl Into<Prompt>,
+        count: usize,
+        options: &GenerateOptions,
+    ) -> Result<Vec<Answer>> {
+        if !(1..=MAX_SAMPLES).contains(&count) {
+            return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
+        }
+        let mut order = Order {
+            resolved: options.resolve(&self.tokenizer)?,
+            schema: options
+                .json_schema
+                .as_ref()
+                .map(|schema| self.tokenizer.compile(schema))
+                .transpose()?,
+            prompt: self.tokenizer.encode_within(&prompt.into(), self.context_length())?.into(),
+            options: options.clone(),
+            tokenizer: self.tokenizer.clone(),
+            listeners: Vec::new(),
+        };
+        let answers = (0..count).map(|_| {
+            let ((sender, events), canceller) = (flume::unbounded(), Canceller::new());
+            order.listeners.push((sender, canceller.clone()));
+            Answer::new(events, order.prompt.clone(), canceller, self.engine.clone())
+        });
+        let answers = answers.collect();
+        self.engine.submit(move |worker| worker.accept(order))?;
+        Ok(answers)
+    }
+
+    /// The most sequences that run at once.
+    #[doc(hidden)]
+    pub fn batch_size(&self) -> usize {
+        self.engine.batch_size
+    }
+
+    /// `None` if the engine has stopped.
+    #[doc(hidden)]
+    pub fn status(&self) -> Option<Status> {
+        self.engine.status()
     }
 }

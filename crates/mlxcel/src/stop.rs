@@ -1,7 +1,5 @@
 //! Stop strings in text that arrives in pieces.
 
-use mlxcel_core::{Error, Result};
-
 /// Passes text on once it cannot be part of a stop string.
 pub(crate) struct StopStrings {
     strings: Vec<String>,
@@ -10,11 +8,9 @@ pub(crate) struct StopStrings {
 }
 
 impl StopStrings {
-    pub fn new(strings: &[String]) -> Result<Self> {
-        if strings.iter().any(String::is_empty) {
-            return Err(Error::input("a stop string is empty"));
-        }
-        Ok(Self { strings: strings.to_vec(), held: String::new(), found: false })
+    /// None of `strings` is empty.
+    pub fn new(strings: &[String]) -> Self {
+        Self { strings: strings.to_vec(), held: String::new(), found: false }
     }
 
     pub fn found(&self) -> bool {
@@ -68,8 +64,7 @@ mod tests {
             for size in 1..=characters.len() {
                 let mut matcher = StopStrings::new(
                     &stops.iter().map(|stop| stop.to_string()).collect::<Vec<_>>(),
-                )
-                .unwrap();
+                );
                 let shown: String = characters
                     .chunks(size)
                     .map(|piece| matcher.push(&String::from_iter(piece)))
@@ -82,7 +77,7 @@ mod tests {
 
     #[test]
     fn only_a_possible_start_is_held_back() {
-        let mut matcher = StopStrings::new(&["ta gam".into()]).unwrap();
+        let mut matcher = StopStrings::new(&["ta gam".into()]);
         assert_eq!(["alpha beta", " gum"].map(|piece| matcher.push(piece)), ["alpha be", "ta gum"]);
     }
 }

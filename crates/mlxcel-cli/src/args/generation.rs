@@ -1,10 +1,13 @@
 //! How tokens are chosen, and when to stop.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 use clap::Args;
 use mlxcel::GenerateOptions;
+use mlxcel::tools::read_text;
 
-use super::EngineArgs;
+use super::DecodingArgs;
 
 #[derive(Args)]
 #[command(next_help_heading = "Generation")]
@@ -42,15 +45,23 @@ pub struct GenerationArgs {
     /// Go on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
+
+    /// Make the answer JSON that fits this schema
+    #[arg(long, value_name = "FILE", conflicts_with = "drafter")]
+    json_schema: Option<PathBuf>,
 }
 
 impl GenerationArgs {
-    pub fn options(&self, engine: &EngineArgs) -> Result<GenerateOptions> {
-        let mut options = GenerateOptions::default();
+    pub fn options(&self, decoding: &DecodingArgs) -> Result<GenerateOptions> {
+        let mut options = decoding.options();
         options.max_tokens = self.max_tokens;
         options.stop = self.stop.clone();
         options.ignore_eos = self.ignore_eos;
-        options.prefill_step_size = engine.prefill_step_size();
+        if let Some(path) = &self.json_schema {
+            let schema = serde_json::from_str(&read_text(path)?);
+            options.json_schema =
+                Some(schema.with_context(|| format!("{} is not JSON", path.display()))?);
+        }
         let sampling = &mut options.sampling;
         sampling.temperature = self.temp;
         sampling.top_p = self.top_p;

@@ -1,12 +1,12 @@
 //! Which model, and how to run it.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use mlxcel::{Loader, Model, Precision};
+use mlxcel::{Loader, Precision};
 
 use crate::terminal;
 
@@ -19,23 +19,61 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    pub fn loader(&self) -> Result<Loader> {
-        let source = self.model.as_ref().context(
+    pub fn source(&self) -> Result<&Path> {
+        self.model.as_deref().context(
             "no model was named: pass --model, or set MLXCEL_MODEL, to a folder or a Hub id\n\
              try HuggingFaceTB/SmolLM2-135M-Instruct (270 MB) or mlx-community/Llama-3.2-1B-Instruct-4bit",
-        )?;
-        Ok(Loader::new(source).on_download(terminal::download_bar()))
+        )
+    }
+
+    pub fn loader(&self) -> Result<Loader> {
+        Ok(loader_for(self.source()?))
+    }
+}
+
+pub fn loader_for(source: &Path) -> Loader {
+    Loader::new(source).on_download(terminal::download_bar())
+}
+
+/// A number of bytes, such as `800MB` or `1.5GiB`.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_uppercase();
+    let (unit, base) = match unit.strip_suffix("IB") {
+        Some(unit) => (unit, 1024.0_f64),
+        None => (unit.strip_suffix('B').unwrap_or(&unit), 1000.0),
+    };
+    match (
+        number.trim().parse::<f64>(),
+        ["", "K", "M", "G", "T"].iter().position(|known| *known == unit),
+    ) {
+        (Ok(number @ 0.0..), Some(power)) => Ok((number * base.powi(power as i32)) as u64),
+        _ => Err("expected a size such as 800MB or 16GB".into()),
     }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Dtype {
+pub enum Dtype {
     /// The checkpoint's on Metal, and the fastest on the CPU
     Auto,
     /// Exact
+    #[value(alias = "float32")]
     F32,
+    #[value(alias = "bfloat16")]
     Bf16,
+    #[value(alias = "float16")]
     F16,
+}
+
+impl From<Dtype> for Precision {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::Auto => Self::Auto,
+            Dtype::F32 => Self::F32,
+            Dtype::Bf16 => Self::Bf16,
+            Dtype::F16 => Self::F16,
+        }
+    }
 }
 
 /// The flags that decide how much memory a model takes.
@@ -50,16 +88,21 @@ pub struct MemoryArgs {
     /// The most tokens in a sequence [default: the model's]
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<NonZeroUsize>,
+
+    /// Quantise the cache's keys and values to 8 or 4 bits; inexact
+    #[arg(long, value_name = "BITS")]
+    kv_bits: Option<u8>,
+
+    /// The memory for weights and caches, such as 24GB [default: from the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<u64>,
 }
 
 impl MemoryArgs {
     pub fn loader(&self) -> Result<Loader> {
-        let loader = self.model.loader()?.precision(match self.dtype {
-            Dtype::Auto => Precision::Auto,
-            Dtype::F32 => Precision::F32,
-            Dtype::Bf16 => Precision::Bf16,
-            Dtype::F16 => Precision::F16,
-        });
+        let loader = self.model.loader()?.precision(self.dtype.into());
+        let loader = self.kv_bits.into_iter().fold(loader, Loader::kv_bits);
+        let loader = self.memory_limit.into_iter().fold(loader, Loader::memory_limit);
         Ok(self.context_length.into_iter().fold(loader, Loader::context_length))
     }
 }
@@ -78,12 +121,49 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
-    pub fn load(&self) -> Result<Model> {
+    pub fn source(&self) -> Result<&Path> {
+        self.memory.model.source()
+    }
+
+    pub fn loader(&self) -> Result<Loader> {
         let threads = self.threads.and_then(NonZeroUsize::new);
-        Ok(threads.into_iter().fold(self.memory.loader()?, Loader::threads).load()?)
+        Ok(threads.into_iter().fold(self.memory.loader()?, Loader::threads))
     }
 
     pub fn prefill_step_size(&self) -> Option<usize> {
         self.prefill_step_size.map(NonZeroUsize::get)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct ImageArgs {
+    /// The most tiles that an image is cut into, its overview included; fewer are faster
+    #[arg(long, value_name = "N")]
+    max_image_tiles: Option<NonZeroUsize>,
+}
+
+impl ImageArgs {
+    pub fn apply(&self, loader: Loader) -> Loader {
+        self.max_image_tiles.into_iter().fold(loader, Loader::max_image_tiles)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Batching")]
+pub struct BatchingArgs {
+    /// The most sequences that run at once [default: 32]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<NonZeroUsize>,
+
+    /// The memory for finished prompts that later ones can start from; 0 keeps none [default: a quarter of that for caches]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    prefix_cache_size: Option<u64>,
+}
+
+impl BatchingArgs {
+    pub fn apply(&self, loader: Loader) -> Loader {
+        let loader = self.batch_size.into_iter().fold(loader, Loader::batch_size);
+        self.prefix_cache_size.into_iter().fold(loader, Loader::prefix_cache_bytes)
     }
 }

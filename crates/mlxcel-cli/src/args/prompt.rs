@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
-use mlxcel::{Chat, Message, Prompt, Tokenizer, decode_text, read_text};
+use mlxcel::tools::{decode_text, read_text};
+use mlxcel::{Chat, Image, Message, Prompt, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -57,6 +58,10 @@ pub struct PromptArgs {
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', group = "input", conflicts_with_all = TEMPLATE_FLAGS,
           value_parser = |id: &str| id.trim().parse::<u32>())]
     prompt_ids: Option<Vec<u32>>,
+    /// A picture, which goes before the text; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt_ids")]
+    image: Vec<PathBuf>,
+
     /// Continue the text itself, with no chat template
     #[arg(long, conflicts_with = "messages", conflicts_with_all = TEMPLATE_FLAGS)]
     ignore_chat_template: bool,
@@ -64,55 +69,102 @@ pub struct PromptArgs {
     template: TemplateArgs,
 }
 
-/// A prompt that was read before the model loaded, so that a mistake in it shows at once.
-pub struct Input {
-    prompt: Prompt,
-    /// The text to continue if the model turns out to have no chat template.
-    plain: Option<String>,
+/// What a prompt is made from.
+pub enum Source {
+    Text(String),
+    Conversation(Conversation),
+    Tokens(Vec<u32>),
 }
 
-impl Input {
-    pub fn for_model(self, tokenizer: &Tokenizer) -> Prompt {
-        self.plain.filter(|_| !tokenizer.has_chat_template()).map_or(self.prompt, Prompt::Text)
-    }
+/// What the flags say about every prompt.
+pub struct PromptStyle {
+    opening: Chat,
+    ignores_template: bool,
+    insists_on_template: bool,
+    images: Vec<Image>,
 }
 
 impl PromptArgs {
-    pub fn read(&self) -> Result<Input> {
-        let exactly = |prompt| Ok(Input { prompt, plain: None });
-        if let Some(ids) = &self.prompt_ids {
-            return exactly(Prompt::Tokens(ids.clone()));
-        }
-        let mut chat = self.template.chat()?;
-        if let Some(path) = &self.messages {
-            let Conversation { messages, tools } = Conversation::read(path)?;
-            if !chat.messages.is_empty() && messages[0].role() == "system" {
-                bail!("{} has a system message already; drop --system-prompt", path.display());
-            }
-            chat.messages.extend(messages);
-            chat.tools = tools;
-            return exactly(chat.into());
-        }
-        let text = self.text()?;
-        ensure!(!text.is_empty(), "the prompt is empty");
-        if self.ignore_chat_template {
-            return exactly(Prompt::Text(text));
-        }
-        chat.messages.push(Message::user(&text));
-        Ok(Input { prompt: chat.into(), plain: (!self.template.is_used()).then_some(text) })
+    /// Reading comes before the model loads, so that a mistake shows at once.
+    pub fn source(&self) -> Result<Source> {
+        let text =
+            match (&self.prompt_ids, &self.messages, &self.prompt_file, self.prompt.as_deref()) {
+                (Some(ids), ..) => return Ok(Source::Tokens(ids.clone())),
+                (_, Some(path), ..) => return Conversation::read(path).map(Source::Conversation),
+                (_, _, Some(path), _) => read_text(path)?,
+                (.., Some("-")) => read_input(Path::new("-"))?,
+                (.., text) => text.unwrap_or_default().to_owned(),
+            };
+        ensure!(!text.is_empty() || !self.image.is_empty(), "the prompt is empty");
+        Ok(Source::Text(text))
     }
 
-    fn text(&self) -> Result<String> {
-        match (&self.prompt_file, self.prompt.as_deref()) {
-            (Some(path), _) => Ok(read_text(path)?),
-            (None, Some("-")) => {
-                let mut bytes = Vec::new();
-                io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
-                decode_text(&bytes).context("stdin is not UTF-8 or UTF-16 text")
-            }
-            (None, text) => Ok(text.unwrap_or_default().to_owned()),
-        }
+    pub fn style(&self) -> Result<PromptStyle> {
+        Ok(PromptStyle {
+            opening: self.template.chat()?,
+            ignores_template: self.ignore_chat_template,
+            insists_on_template: self.template.is_used(),
+            images: self.image.iter().map(Image::open).collect::<Result<_, _>>()?,
+        })
     }
+}
+
+impl PromptStyle {
+    /// The prompt from `source`, with the flags' images and then `more_images`.
+    pub fn prompt(
+        &self,
+        source: Source,
+        more_images: Vec<Image>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Prompt> {
+        let (mut chat, images) =
+            (self.opening.clone(), [self.images.clone(), more_images].concat());
+        let is_plain =
+            self.ignores_template || !(self.insists_on_template || tokenizer.has_chat_template());
+        match source {
+            Source::Tokens(ids) if images.is_empty() => return Ok(Prompt::Tokens(ids)),
+            Source::Tokens(_) => bail!("token ids cannot be combined with images"),
+            Source::Text(text) if text.is_empty() && images.is_empty() => {
+                bail!("the prompt is empty")
+            }
+            Source::Text(text) if is_plain => return Ok(Prompt::Illustrated(text, images)),
+            Source::Text(text) => chat.messages.push(Message::user(text)),
+            Source::Conversation(Conversation { messages, tools }) => {
+                ensure!(
+                    !self.ignores_template,
+                    "messages need the chat template; drop --ignore-chat-template"
+                );
+                let has_system = messages.first().is_some_and(|first| first.role() == "system");
+                ensure!(
+                    chat.messages.is_empty() || !has_system,
+                    "the conversation has a system message already; drop --system-prompt"
+                );
+                chat.messages.extend(messages);
+                chat.tools = tools;
+            }
+        }
+        for image in images {
+            let messages = &mut chat.messages;
+            let place = messages
+                .iter()
+                .position(Message::lacks_image)
+                .or(messages.iter().rposition(|message| message.role() == "user"));
+            let place =
+                place.context("the conversation has no user message to put the image in")?;
+            messages[place] = messages[place].clone().with_image(image);
+        }
+        Ok(chat.into())
+    }
+}
+
+/// A text file, or stdin for `-`.
+pub fn read_input(path: &Path) -> Result<String> {
+    if path != "-" {
+        return Ok(read_text(path)?);
+    }
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
+    decode_text(&bytes).context("stdin is not UTF-8 or UTF-16 text")
 }
 
 #[derive(Deserialize)]
@@ -120,9 +172,9 @@ impl PromptArgs {
     deny_unknown_fields,
     expecting = "a list of messages, or an object with `messages` and `tools`"
 )]
-struct Conversation {
-    messages: Vec<Message>,
-    tools: Option<Vec<Value>>,
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Option<Vec<Value>>,
 }
 
 impl Conversation {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use mlxcel::BenchOptions;
+use mlxcel::tools::BenchOptions;
 
 use crate::args::EngineArgs;
 use crate::terminal::{self, print_line};
@@ -16,6 +16,10 @@ pub struct Args {
     /// Tokens to generate after it
     #[arg(long, value_name = "N", default_value_t = BenchOptions::default().generation_tokens)]
     generation_tokens: usize,
+    /// Sequences that decode together; rates are their total
+    #[arg(long, value_name = "N", default_value_t = BenchOptions::default().batch_size)]
+    batch_size: usize,
+
     /// Measured runs, after one to warm up
     #[arg(long, value_name = "N", default_value_t = BenchOptions::default().trials)]
     num_trials: usize,
@@ -30,13 +34,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut options = BenchOptions::default();
-    options.prompt_tokens = args.prompt_tokens;
-    options.generation_tokens = args.generation_tokens;
-    options.trials = args.num_trials;
-    options.prefill_step_size = args.engine.prefill_step_size();
-    options.compare_full_logits = args.compare_full_logits;
-    let report = args.engine.load()?.bench(&options)?;
+    let report = args.engine.loader()?.bench(&BenchOptions {
+        prompt_tokens: args.prompt_tokens,
+        generation_tokens: args.generation_tokens,
+        batch_size: args.batch_size,
+        trials: args.num_trials,
+        prefill_step_size: args.engine.prefill_step_size(),
+        compare_full_logits: args.compare_full_logits,
+    })?;
     if args.json {
         return terminal::print_json(&report);
     }

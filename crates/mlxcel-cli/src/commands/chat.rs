@@ -1,35 +1,38 @@
 //! `mlxcel chat`.
 
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Message, Model};
+use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, Message, Model};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
-use crate::args::{EngineArgs, GenerationArgs, TemplateArgs};
+use crate::args::{DecodingArgs, GenerationArgs, TemplateArgs};
 use crate::terminal;
 
-const HELP: &str =
-    "Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D leaves.";
-/// What a shell reports for a program that Ctrl-C ended.
-const INTERRUPTED: i32 = 130;
+const HELP: &str = "/image FILE adds a picture to your next message. Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D leaves.";
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    #[command(flatten)]
-    engine: EngineArgs,
+    /// A picture for the first message; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     #[command(flatten)]
     template: TemplateArgs,
     #[command(flatten)]
     generation: GenerationArgs,
+
+    #[command(flatten)]
+    decoding: DecodingArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (options, opening) = (args.generation.options(&args.engine)?, args.template.chat()?);
-    let model = args.engine.load()?;
+    let (options, opening) = (args.generation.options(&args.decoding)?, args.template.chat()?);
+    let mut images = args.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
+    let model = args.decoding.loader()?.load()?;
     ensure!(
         opening.template.is_some() || model.tokenizer().has_chat_template(),
         "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
@@ -51,8 +54,21 @@ pub fn run(args: &Args) -> Result<()> {
             "" => {}
             "/exit" | "/quit" => return Ok(()),
             "/help" => terminal::note(HELP),
-            "/reset" => chat = opening.clone(),
-            _ => match take_turn(&model, &chat, &line, &options, &interrupts) {
+            "/reset" => (chat, images) = (opening.clone(), Vec::new()),
+            command if command.starts_with("/image ") => {
+                match Image::open(dropped_path(&command["/image ".len()..])) {
+                    Ok(image) => images.push(image),
+                    Err(error) if interactive => terminal::note(format_args!("error: {error}")),
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            _ => match take_turn(
+                &model,
+                &chat,
+                images.drain(..).fold(Message::user(&line), Message::with_image),
+                &options,
+                &interrupts,
+            ) {
                 Ok(longer) => chat = longer,
                 // Someone at the keyboard can say something shorter, and should not lose the rest.
                 Err(error)
@@ -68,23 +84,35 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
+/// A path as it is typed, or as a terminal quotes a file that is dropped on it.
+fn dropped_path(text: &str) -> PathBuf {
+    let path = text.trim().trim_matches(['\'', '"']).replace("\\ ", " ");
+    match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}
+
 fn is_about_the_message(error: &mlxcel::Error) -> bool {
     matches!(
         error.kind(),
-        ErrorKind::ContextExceeded | ErrorKind::Template | ErrorKind::InvalidInput
+        ErrorKind::ContextExceeded
+            | ErrorKind::OutOfMemory
+            | ErrorKind::Template
+            | ErrorKind::InvalidInput
     )
 }
 
-/// Streams the answer to `line`, and returns the conversation with both.
+/// Streams the answer to `message`, and returns the conversation with both.
 fn take_turn(
     model: &Model,
     chat: &Chat,
-    line: &str,
+    message: Message,
     options: &GenerateOptions,
     interrupts: &Interrupts,
 ) -> Result<Chat> {
     let mut chat = chat.clone();
-    chat.messages.push(Message::user(line));
+    chat.messages.push(message);
     let answer = model.generate(chat.clone(), options)?;
     interrupts.direct_to(Some(answer.canceller()));
     let completion = terminal::stream(answer);
@@ -110,7 +138,7 @@ impl Interrupts {
             match &*target.lock().unwrap_or_else(PoisonError::into_inner) {
                 Some(answer) => answer.cancel(),
                 None if io::stdin().is_terminal() => {}
-                None => std::process::exit(INTERRUPTED),
+                None => std::process::exit(terminal::INTERRUPTED),
             }
         })?;
         Ok(interrupts)

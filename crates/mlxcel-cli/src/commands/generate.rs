@@ -1,48 +1,93 @@
 //! `mlxcel generate`.
 
-use anyhow::Result;
-use indicatif::DecimalBytes;
-use mlxcel::{Completion, FinishReason};
-use serde::Serialize;
+use std::path::PathBuf;
 
-use crate::args::{EngineArgs, GenerationArgs, PromptArgs};
+use anyhow::Result;
+use clap::ArgGroup;
+use indicatif::DecimalBytes;
+use mlxcel::FinishReason;
+
+use super::batch;
+use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, PromptArgs, read_input};
+use crate::record::Record;
 use crate::terminal;
 
 #[derive(clap::Args)]
 #[group(skip)]
+#[command(
+    group = ArgGroup::new("records").args(["json", "batch"]).multiple(true),
+    mut_arg("batch_size", |flag| flag.conflicts_with_all(SINGLE_PROMPT_FLAGS)),
+    mut_arg("prefix_cache_size", |flag| flag.conflicts_with_all(SINGLE_PROMPT_FLAGS)),
+)]
 pub struct Args {
     /// Print one JSON object instead of streaming the text
     #[arg(long)]
     json: bool,
+
     /// Add each generated token's log-probability to the JSON
-    #[arg(long, requires = "json")]
+    #[arg(long, requires = "records")]
     logprobs: bool,
+
+    /// Add this many of the likeliest tokens at each generated position
+    #[arg(long, value_name = "K", default_value_t = 0, requires = "logprobs")]
+    top_logprobs: usize,
+
     /// Add each prompt token's log-probability to the JSON
-    #[arg(long, requires = "json")]
+    #[arg(long, requires = "records")]
     prompt_logprobs: bool,
-    #[command(flatten)]
-    engine: EngineArgs,
+
     #[command(flatten)]
     prompt: PromptArgs,
+
+    /// Answer each line of a JSON Lines file, or of stdin for `-`, in JSON Lines
+    #[arg(long, value_name = "FILE", group = "input")]
+    batch: Option<PathBuf>,
+
     #[command(flatten)]
     generation: GenerationArgs,
+
+    #[command(flatten)]
+    decoding: DecodingArgs,
+
+    #[command(flatten)]
+    batching: BatchingArgs,
 }
 
+const SINGLE_PROMPT_FLAGS: [&str; 4] = ["prompt", "prompt_file", "messages", "prompt_ids"];
+
 pub fn run(args: &Args) -> Result<()> {
-    let mut options = args.generation.options(&args.engine)?;
+    let mut options = args.generation.options(&args.decoding)?;
     options.logprobs = args.logprobs;
+    options.top_logprobs = args.top_logprobs;
     options.prompt_logprobs = args.prompt_logprobs;
-    let input = args.prompt.read()?;
-    let model = args.engine.load()?;
-    let answer = model.generate(input.for_model(model.tokenizer()), &options)?;
+    let style = args.prompt.style()?;
+    if let Some(path) = &args.batch {
+        let lines = read_input(path)?;
+        return batch::run(
+            &args.batching.apply(args.decoding.loader()?).load()?,
+            &lines,
+            &style,
+            &options,
+        );
+    }
+    let source = args.prompt.source()?;
+    let model = args.decoding.loader()?.prefix_cache_bytes(0).load()?;
+    let answer = model.generate(style.prompt(source, Vec::new(), model.tokenizer())?, &options)?;
     if args.json {
         return terminal::print_json(&Record::of(&answer.finish()?));
     }
+
     let completion = terminal::stream(answer)?;
-    if completion.finish_reason == FinishReason::Length
-        && options.max_tokens != Some(completion.token_ids.len())
-    {
-        terminal::note("warning: the answer stopped because the context is full");
+    let generated = completion.token_ids.len();
+    if completion.finish_reason == FinishReason::Length && options.max_tokens != Some(generated) {
+        terminal::note(
+            match completion.prompt_token_ids.len() + generated >= model.context_length() {
+                true => "warning: the answer stopped because the context is full",
+                false => {
+                    "warning: the answer stopped at the memory limit, or at a diffusion model's default of 256 tokens"
+                }
+            },
+        );
     }
     terminal::note(format_args!(
         "prompt: {} tokens, {:.1}/s; answer: {} tokens, {:.1}/s; peak memory: {}",
@@ -53,39 +98,4 @@ pub fn run(args: &Args) -> Result<()> {
         DecimalBytes(completion.peak_memory_bytes),
     ));
     Ok(())
-}
-
-#[derive(Serialize)]
-struct Record<'a> {
-    text: &'a str,
-    prompt_token_ids: &'a [u32],
-    token_ids: &'a [u32],
-    finish_reason: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    logprobs: Option<&'a [f32]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_logprobs: Option<&'a [Option<f32>]>,
-    prefill_tps: f64,
-    decode_tps: f64,
-    peak_memory_bytes: u64,
-}
-
-impl<'a> Record<'a> {
-    fn of(completion: &'a Completion) -> Self {
-        Self {
-            text: &completion.text,
-            prompt_token_ids: &completion.prompt_token_ids,
-            token_ids: &completion.token_ids,
-            finish_reason: if completion.finish_reason == FinishReason::Length {
-                "length"
-            } else {
-                "stop"
-            },
-            logprobs: completion.logprobs.as_deref(),
-            prompt_logprobs: completion.prompt_logprobs.as_deref(),
-            prefill_tps: completion.prefill_tps,
-            decode_tps: completion.decode_tps,
-            peak_memory_bytes: completion.peak_memory_bytes,
-        }
-    }
 }

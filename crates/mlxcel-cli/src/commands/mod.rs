@@ -1,7 +1,12 @@
 //! One module for each command.
 
+mod batch;
 pub mod bench;
 pub mod chat;
+pub mod convert;
 pub mod generate;
 pub mod inspect;
+pub mod models;
+pub mod perplexity;
+pub mod serve;
 pub mod tokenize;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 
-use crate::args::{ModelArgs, PromptArgs};
+use crate::args::{ImageArgs, ModelArgs, PromptArgs};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -16,12 +16,15 @@ pub struct Args {
     model: ModelArgs,
     #[command(flatten)]
     prompt: PromptArgs,
+
+    #[command(flatten)]
+    images: ImageArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let input = args.prompt.read()?;
-    let tokenizer = args.model.loader()?.load_tokenizer()?;
-    let encoded = tokenizer.encode(&input.for_model(&tokenizer))?;
+    let (source, style) = (args.prompt.source()?, args.prompt.style()?);
+    let tokenizer = args.images.apply(args.model.loader()?).load_tokenizer()?;
+    let encoded = tokenizer.encode(&style.prompt(source, Vec::new(), &tokenizer)?)?;
     if args.json {
         return terminal::print_json(
             &json!({"prompt": encoded.text, "prompt_token_ids": encoded.token_ids}),

@@ -12,27 +12,33 @@ use crate::ops::{join, narrow, overwrite};
 const GROWTH: i32 = 256;
 const TIME: i32 = 2;
 
-/// How far back a layer attends.
+/// Which tokens a layer attends to.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Reach {
+pub enum Reach {
+    /// All up to the query's own.
     All,
     /// This many tokens, the query's own included.
     Window(i32),
+    /// Those up to the query's own, within its chunk of this many.
+    Chunk(i32),
+    /// Later ones too.
+    BothWays,
 }
 
 impl Reach {
     /// The first position that a query at `position` sees.
-    pub fn first_visible(self, position: i32) -> i32 {
+    pub(crate) fn first_visible(self, position: i32) -> i32 {
         match self {
-            Self::All => 0,
+            Self::All | Self::BothWays => 0,
             Self::Window(window) => (position + 1 - window).max(0),
+            Self::Chunk(size) => position / size * size,
         }
     }
 
-    pub fn limit(self) -> Option<i32> {
+    pub(crate) fn limit(self) -> Option<i32> {
         match self {
-            Self::All => None,
-            Self::Window(tokens) => Some(tokens),
+            Self::All | Self::BothWays => None,
+            Self::Window(tokens) | Self::Chunk(tokens) => Some(tokens),
         }
     }
 }
@@ -59,8 +65,9 @@ impl History {
         self.start <= self.reach.first_visible(position)
     }
 
-    /// Writes `entries`, each `[B, H, L, D]`, from `position` on.
-    pub fn write(&mut self, entries: &[Array], position: i32) -> Result<()> {
+    /// Writes `entries`, each `[B, H, L, D]`, from `position` on. The history can still rewind
+    /// to `settled` afterwards.
+    pub fn write(&mut self, entries: &[Array], position: i32, settled: i32) -> Result<()> {
         let end = position + entries[0].dim(TIME);
         if self.buffers.first().is_some_and(|buffer| end - self.start <= buffer.dim(TIME)) {
             for (buffer, entry) in self.buffers.iter_mut().zip(entries) {
@@ -68,7 +75,7 @@ impl History {
             }
             return Ok(());
         }
-        let start = self.reach.first_visible(position);
+        let start = self.reach.first_visible(settled).max(self.start);
         let room = self.reach.limit().map_or(GROWTH, |limit| limit.min(GROWTH));
         let regrown = entries.iter().enumerate().map(|(index, entry)| {
             let kept = self

@@ -1,13 +1,16 @@
 //! What a model remembers of the sequences that it has read.
 
 mod history;
+mod prefix;
 mod step;
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-pub(crate) use history::{History, Reach};
+pub(crate) use history::History;
+pub use history::Reach;
 use mlx_rs::Array;
+pub(crate) use prefix::{Mark, Match};
 pub(crate) use step::Segment;
 pub use step::Step;
 
@@ -34,8 +37,12 @@ pub struct Cache {
 pub(crate) struct Sequence {
     /// Tokens read so far.
     pub len: usize,
-    /// As many of their ids as the generate loop has recorded, for the next prompt to reuse.
-    pub tokens: Vec<u32>,
+    /// What they were, as far as the generate loop has recorded it, for later prompts to reuse.
+    pub marks: Vec<Mark>,
+    /// Runs of tokens that see each other both ways. A forward pass never splits one.
+    pub both_ways: Vec<Range<usize>>,
+    /// How many tokens a window must always be able to take back.
+    pub tentative: usize,
     /// The length of the whole prompt, which one chunk of it cannot know.
     pub expected_len: usize,
     /// Whether the keys were rotated with LongRoPE's long table.
@@ -105,32 +112,65 @@ impl Cache {
     /// The arrays that hold a sequence.
     #[doc(hidden)]
     pub fn arrays(&self, id: SequenceId) -> impl Iterator<Item = &Array> {
-        self.sequences.get(&id).into_iter().flat_map(|sequence| &sequence.layers).flat_map(
-            |state| match state {
-                State::Empty => &[],
-                State::History(history) => history.buffers(),
-                State::Recurrent(arrays) => arrays,
-            },
-        )
+        self.sequences.get(&id).into_iter().flat_map(Sequence::arrays)
     }
 
     pub(crate) fn sequence(&mut self, id: SequenceId) -> &mut Sequence {
         self.sequences.entry(id).or_default()
     }
+
+    pub(crate) fn get(&self, id: SequenceId) -> Option<&Sequence> {
+        self.sequences.get(&id)
+    }
+
+    /// The two share their arrays until one of them writes.
+    pub(crate) fn copy(&mut self, from: SequenceId, to: SequenceId) {
+        *self.sequence(to) = self.sequence(from).clone();
+    }
+
+    /// Starts a forward pass over one token of each of `ids`, in that order.
+    pub(crate) fn packed_step(&mut self, ids: &[SequenceId]) -> Result<Step<'_>> {
+        let mut sequences: Vec<_> = (self.sequences.iter_mut())
+            .filter_map(|(id, sequence)| Some((ids.iter().position(|own| own == id)?, sequence)))
+            .collect();
+        sequences.sort_by_key(|(place, _)| *place);
+        let mut step = Step::default();
+        for (_, sequence) in sequences {
+            step.push(sequence, 1, 1, 0..1)?;
+        }
+        Ok(step)
+    }
 }
 
 impl Sequence {
-    pub fn rewind(&mut self, len: usize) -> bool {
+    pub fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.layers.iter().flat_map(|state| match state {
+            State::Empty => &[],
+            State::History(history) => history.buffers(),
+            State::Recurrent(arrays) => arrays,
+        })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.arrays().map(Array::nbytes).sum::<usize>() + size_of_val(&self.marks[..])) as u64
+    }
+
+    pub fn can_rewind(&self, len: usize) -> bool {
         let resumes = |state: &State| match state {
             State::Empty => true,
             State::History(history) => history.resumes_at(len as i32),
             State::Recurrent(_) => len == self.len,
         };
+        len == 0 || (len <= self.len && self.layers.iter().all(resumes))
+    }
+
+    pub fn rewind(&mut self, len: usize) -> bool {
         if len == 0 {
             *self = Self::default();
-        } else if len <= self.len && self.layers.iter().all(resumes) {
+        } else if self.can_rewind(len) {
             self.len = len;
-            self.tokens.truncate(len);
+            self.marks.truncate(len);
+            self.both_ways.retain(|run| run.end <= len);
         }
         self.len == len
     }

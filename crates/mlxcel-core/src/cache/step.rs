@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use super::{History, Reach, Sequence, State};
 use crate::ops::{join, narrow};
-use crate::{Error, Result};
+use crate::{Error, KernelChoice, Result};
 
 /// Far beyond any context, and low enough that positions cannot overflow.
 const MAX_POSITION: usize = 1 << 30;
@@ -35,6 +35,45 @@ struct Span<'a> {
 }
 
 impl<'a> Step<'a> {
+    /// The position of each packed row within its own sequence, as `[L]` integers.
+    pub fn positions(&self) -> Array {
+        let own = |span: &Span| span.position..span.position + span.rows.len() as i32;
+        let positions: Vec<i32> = self.spans.iter().flat_map(own).collect();
+        Array::from_slice(&positions, &[positions.len() as i32])
+    }
+
+    /// Causal attention for a family that has its own layers. It adds `keys` and `values`,
+    /// `[B, Hk, L, D]`, to what each sequence remembers for `layer`, and attends `queries`,
+    /// `[B, H, L, D]`, to all of that with MLX's operations. The result is `[B, L, H · D]`.
+    pub fn attend(
+        &mut self,
+        layer: usize,
+        [queries, keys, values]: [&Array; 3],
+        scale: f32,
+    ) -> Result<Array> {
+        let rows = self.spans.last().map_or(0, |span| span.rows.end);
+        if let Some(odd) =
+            [queries, keys, values].iter().find(|x| x.ndim() != 4 || x.dim(2) != rows)
+        {
+            return Err(Error::input(format!(
+                "attention takes [batch, heads, {rows}, width], not {:?}",
+                odd.shape()
+            )));
+        }
+        self.enter(layer, false);
+        self.each_segment(|segment| {
+            let rows = segment.input_rows.clone();
+            let own = |x: &Array| narrow(x, 2, rows.clone());
+            let (seen, visible) = segment.remember(&[own(keys)?, own(values)?], Reach::All)?;
+            KernelChoice::Mlx.kernels().attention(
+                [&own(queries)?, &seen[0], &seen[1]],
+                scale,
+                None,
+                &visible,
+            )
+        })
+    }
+
     pub(crate) fn push(
         &mut self,
         sequence: &'a mut Sequence,
@@ -167,20 +206,27 @@ impl Segment<'_> {
         entries: &[Array],
         reach: Reach,
     ) -> Result<(Vec<Array>, Vec<Range<i32>>)> {
-        let first = reach.first_visible(self.queries.start);
-        let visible = self
-            .queries
-            .clone()
-            .map(|query| reach.first_visible(query) - first..query + 1 - first)
+        let (position, inputs_end) = (self.position, self.position + self.input_rows.len() as i32);
+        let end_for = |query: i32| {
+            let run = self.sequence.both_ways.iter().find(|run| run.contains(&(query as usize)));
+            match reach {
+                Reach::BothWays => inputs_end,
+                _ => run.map_or(query + 1, |run| inputs_end.min(run.end as i32)),
+            }
+        };
+        let (first, end) = (reach.first_visible(self.queries.start), end_for(self.queries.end - 1));
+        let visible = (self.queries.clone())
+            .map(|query| reach.first_visible(query) - first..end_for(query) - first)
             .collect();
-        let (position, end, state) = (self.position, self.queries.end, self.state());
+        let settled = (position - self.sequence.tentative as i32).max(0);
+        let state = self.state();
         if position == 0 {
             *state = State::History(History::new(reach));
         }
         let State::History(history) = state else {
             return Err(Error::input("the cache was filled by another model"));
         };
-        history.write(entries, position)?;
+        history.write(entries, position, settled)?;
         Ok((history.read(first..end)?, visible))
     }
 }

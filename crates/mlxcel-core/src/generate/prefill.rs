@@ -1,98 +1,168 @@
 //! Reads a prompt a chunk at a time, computing logits only where someone will read them.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use mlx_rs::Array;
 
-use super::Options;
+use super::choice::Pending;
+use super::{Options, Token};
+use crate::cache::Mark;
 use crate::kernels::Kernels;
-use crate::model::wanted_hidden_states;
-use crate::ops::{narrow, token_row};
-use crate::{Cache, Error, LanguageModel, Layout, Result, SequenceId};
+use crate::model::{last_logits, wanted_hidden_states};
+use crate::ops::{cast, narrow, overwrite, token_row};
+use crate::{Cache, Error, LanguageModel, Result, SequenceId};
 
 /// Rows that go through the head at once when a prompt is scored.
 const SCORED_ROWS: usize = 64;
 
+/// An image, or one tile of it, whose features replace a run of placeholder tokens.
+#[derive(Clone)]
+#[doc(hidden)]
+pub struct PlacedImage {
+    /// A hash of the content.
+    pub key: u64,
+    pub positions: Range<usize>,
+    /// Whether those positions see each other both ways.
+    pub both_ways: bool,
+    /// `[1, positions, D]`. Called only if a position is not in the cache.
+    pub features: Rc<dyn Fn() -> Result<Array>>,
+}
+
 pub(super) struct Prefill {
+    /// Positions at which a chunk should end, so that the state there can be kept.
+    pub pauses: Vec<usize>,
     step_size: usize,
+    images: Vec<PlacedImage>,
+    /// The prompt's tokens from the second on, while they are being scored.
+    scores: Option<Vec<Token>>,
+    top_logprobs: usize,
     kernels: &'static dyn Kernels,
-    /// The log-probabilities of the prompt's tokens from the second on, if they are wanted.
-    scores: Option<Vec<f32>>,
 }
 
 impl Prefill {
-    pub fn new(options: &Options, scored: bool) -> Result<Self> {
-        let (step_size, kernels) = (options.prefill_step_size, options.kernels.kernels());
-        if step_size == 0 {
-            return Err(Error::input("the prefill step size is 0, but must be at least 1"));
+    pub fn new(options: &Options, images: Vec<PlacedImage>) -> Self {
+        Self {
+            pauses: Vec::new(),
+            step_size: options.step_size(),
+            images,
+            scores: options.prompt_logprobs.then(Vec::new),
+            top_logprobs: options.top_logprobs,
+            kernels: options.kernels.kernels(),
         }
-        Ok(Self { step_size, kernels, scores: scored.then(Vec::new) })
     }
 
-    pub fn scores(&self) -> Option<&[f32]> {
-        self.scores.as_deref()
+    pub fn step_size(&self) -> usize {
+        self.step_size
     }
 
-    /// Cuts a cached sequence back to what it shares with `prompt`, and returns that length.
-    pub fn reuse(
-        &self,
-        cache: &mut Cache,
-        id: SequenceId,
-        prompt: &[u32],
-        layout: &Layout,
-    ) -> usize {
-        let sequence = cache.sequence(id);
-        // The last token is always read, since its logits were not kept.
-        let shared = sequence
-            .tokens
-            .iter()
-            .zip(&prompt[..prompt.len() - 1])
-            .take_while(|(a, b)| a == b)
-            .count();
-        let same_table =
-            layout.rope_switch().is_none_or(|limit| sequence.long_rope == (prompt.len() > limit));
-        if self.scores.is_some() || !same_table || !sequence.rewind(shared) {
-            cache.remove(id);
+    pub fn is_scoring(&self) -> bool {
+        self.scores.is_some()
+    }
+
+    pub fn take_scores(&mut self) -> Option<Vec<Token>> {
+        self.scores.take()
+    }
+
+    pub fn marks(&self, prompt: &[u32]) -> Vec<Mark> {
+        let mut marks: Vec<Mark> = prompt.iter().map(|&id| id.into()).collect();
+        for image in &self.images {
+            // The top bit keeps an image apart from every token id.
+            marks[image.positions.clone()].fill(image.key | 1 << 63);
         }
-        cache.len(id)
+        marks
     }
 
-    /// Reads the next chunk of `prompt`. The last one returns the logits of the next token; for
-    /// the others no head runs, and the caller evaluates only the cache.
+    /// Reads the next chunk of `prompt`. The last one returns the logits of the next token, if they
+    /// are wanted; otherwise no head runs, and the caller evaluates only the cache.
     pub fn read_chunk(
         &mut self,
         model: &dyn LanguageModel,
         cache: &mut Cache,
         id: SequenceId,
         prompt: &[u32],
+        wants_logits: bool,
     ) -> Result<Option<Array>> {
-        let start = cache.len(id);
-        // Scoring reads every row but the last, which then makes a chunk of its own.
-        let stop =
-            if self.scores.is_some() { (prompt.len() - 1).max(start + 1) } else { prompt.len() };
-        let end = stop.min(start.saturating_add(self.step_size));
-        let (ids, length) = (token_row(&prompt[start..end]), end - start);
+        let chunk = self.next_chunk(cache.len(id), prompt.len());
+        let (ids, length) = (token_row(&prompt[chunk.clone()]), chunk.len());
+        let embeddings = self.embed_with_images(model, &ids, &chunk)?;
         cache.expect_len(id, prompt.len());
-        cache.sequence(id).tokens.extend(&prompt[start..end]);
-        if end == prompt.len() {
-            return model.forward_last_logits(&ids, cache, length - 1).map(Some);
+        cache.sequence(id).both_ways =
+            self.both_ways().filter(|run| run.start < chunk.end).collect();
+
+        let targets = &prompt[chunk.start + 1..prompt.len().min(chunk.end + 1)];
+        let scores = self.scores.as_mut().filter(|_| !targets.is_empty());
+        let wants_logits = wants_logits && chunk.end == prompt.len();
+        if wants_logits && scores.is_none() {
+            return last_logits(model, &ids, embeddings.as_ref(), cache, id).map(Some);
         }
-        let embeddings = model.embed(&ids)?;
-        let first_wanted = if self.scores.is_some() { 0 } else { length - 1 };
+        let embeddings = embeddings.map_or_else(|| model.embed(&ids), Ok)?;
+        let first_wanted = if scores.is_some() { 0 } else { length - 1 };
         let hidden = wanted_hidden_states(
             model,
             &embeddings,
             &mut cache.step(id, &embeddings, first_wanted..length)?,
         )?;
-        if let Some(scores) = &mut self.scores {
-            for (slice, targets) in prompt[start + 1..=end].chunks(SCORED_ROWS).enumerate() {
-                let (first, count) = ((slice * SCORED_ROWS) as i32, targets.len() as i32);
-                let logits = model.head(&narrow(&hidden, 1, first..first + count)?)?;
+        let head = |first: usize, count: usize| {
+            model.head(&narrow(&hidden, 1, first as i32..(first + count) as i32)?)
+        };
+        if let Some(scores) = scores {
+            // A sequence that lost its state is scored from the start again.
+            scores.truncate(chunk.start);
+            for (slice, targets) in targets.chunks(SCORED_ROWS).enumerate() {
+                let logits = head(slice * SCORED_ROWS, targets.len())?.squeeze_axes(&[0])?;
                 scores.extend(
-                    self.kernels
-                        .logprobs_of(&logits, &Array::from_slice(targets, &[1, count, 1]))?
-                        .to_vec_exact::<f32>()?,
+                    Pending::scored(token_row(targets), &logits, self.top_logprobs, self.kernels)?
+                        .read()?,
                 );
             }
         }
-        Ok(None)
+        wants_logits.then(|| head(length - 1, 1)).transpose()
+    }
+
+    fn both_ways(&self) -> impl Iterator<Item = Range<usize>> {
+        self.images.iter().filter(|image| image.both_ways).map(|image| image.positions.clone())
+    }
+
+    fn next_chunk(&self, start: usize, len: usize) -> Range<usize> {
+        // Scoring reads every row but the last, which then goes through an entry point on its own.
+        let pauses = self.pauses.iter().copied().chain(self.is_scoring().then_some(len - 1));
+        let end = pauses
+            .filter(|&pause| pause > start)
+            .fold(len.min(start.saturating_add(self.step_size)), usize::min);
+        let split = self.both_ways().find(|run| run.start < end && end < run.end);
+        start..split.map_or(end, |run| run.end)
+    }
+
+    /// `None` if the chunk holds no part of an image.
+    fn embed_with_images(
+        &self,
+        model: &dyn LanguageModel,
+        ids: &Array,
+        chunk: &Range<usize>,
+    ) -> Result<Option<Array>> {
+        let mut embeddings = None;
+        for PlacedImage { positions, features, .. } in &self.images {
+            let shared = positions.start.max(chunk.start)..positions.end.min(chunk.end);
+            if shared.is_empty() {
+                continue;
+            }
+            let (text, features) =
+                (embeddings.take().map_or_else(|| model.embed(ids), Ok)?, features()?);
+            let expected = [1, positions.len() as i32, text.dim(-1)];
+            if features.shape() != expected {
+                return Err(Error::model(format!(
+                    "the image encoder returned shape {:?}, but the prompt has room for {expected:?}",
+                    features.shape()
+                )));
+            }
+            let within = |position: usize| (position - positions.start) as i32;
+            let rows = cast(
+                &narrow(&features, 1, within(shared.start)..within(shared.end))?,
+                text.dtype(),
+            )?;
+            embeddings = Some(overwrite(&text, 1, (shared.start - chunk.start) as i32, &rows)?);
+        }
+        Ok(embeddings)
     }
 }

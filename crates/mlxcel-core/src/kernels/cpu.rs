@@ -13,28 +13,41 @@ use crate::layers::Activation;
 use crate::ops::count_to;
 use crate::weights::Matrix;
 
-pub(super) struct OnCpu(Cpu);
-
-pub(super) fn detect() -> Option<&'static OnCpu> {
-    static DETECTED: LazyLock<Option<OnCpu>> = LazyLock::new(|| Cpu::detect().map(OnCpu));
-    DETECTED.as_ref()
+pub(super) struct OnCpu {
+    pub cpu: Cpu,
+    /// Whether activations may be rounded to 8 bits for a product with 4-bit weights.
+    pub may_round: bool,
 }
 
-/// `None` for the floating-point quantisation modes, which are left to MLX.
-fn readable(matrix: &Matrix) -> Option<Weight<'_>> {
-    let affine = match &matrix.packing {
-        None => None,
-        Some(packing) => Some(Affine {
-            scales: &packing.scales,
-            biases: packing.biases.as_ref()?,
-            bits: packing.format.bits,
-            group: packing.format.group,
-        }),
-    };
-    Some(Weight { values: &matrix.values, affine })
+pub(super) fn detect(may_round: bool) -> Option<&'static OnCpu> {
+    static DETECTED: LazyLock<Option<[OnCpu; 2]>> = LazyLock::new(|| {
+        Cpu::detect().map(|cpu| [false, true].map(|may_round| OnCpu { cpu, may_round }))
+    });
+    Some(&DETECTED.as_ref()?[usize::from(may_round)])
+}
+
+impl OnCpu {
+    /// `None` for the floating-point quantisation modes, which are left to MLX.
+    fn readable<'a>(&self, matrix: &'a Matrix) -> Option<Weight<'a>> {
+        let affine = match &matrix.packing {
+            None => None,
+            Some(packing) => Some(Affine {
+                scales: &packing.scales,
+                biases: packing.biases.as_ref()?,
+                bits: packing.format.bits,
+                group: packing.format.group,
+                may_round: self.may_round,
+            }),
+        };
+        Some(Weight { values: &matrix.values, affine })
+    }
 }
 
 impl Kernels for OnCpu {
+    fn name(&self) -> &'static str {
+        self.cpu.name()
+    }
+
     fn threads(&self) -> Option<usize> {
         Some(mlxcel_cpu::threads())
     }
@@ -48,7 +61,7 @@ impl Kernels for OnCpu {
     }
 
     fn linear(&self, x: &Array, matrix: &Matrix) -> Result<Array> {
-        let Some(weight) = readable(matrix) else {
+        let Some(weight) = self.readable(matrix) else {
             return Stock.linear(x, matrix);
         };
         let heads = match *matrix.values.shape() {
@@ -57,7 +70,7 @@ impl Kernels for OnCpu {
             }
             _ => None,
         };
-        Ok(self.0.linear(x, weight, heads.as_ref())?)
+        Ok(self.cpu.linear(x, weight, heads.as_ref())?)
     }
 
     fn chosen_linear(
@@ -67,14 +80,14 @@ impl Kernels for OnCpu {
         choices: &Array,
         sorted: bool,
     ) -> Result<Array> {
-        match readable(matrix) {
-            Some(weight) => Ok(self.0.linear(x, weight, Some(choices))?),
+        match self.readable(matrix) {
+            Some(weight) => Ok(self.cpu.linear(x, weight, Some(choices))?),
             None => Stock.chosen_linear(x, matrix, choices, sorted),
         }
     }
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array> {
-        Ok(self.0.rms_norm(x, weight, epsilon)?)
+        Ok(self.cpu.rms_norm(x, weight, epsilon)?)
     }
 
     fn layer_norm(
@@ -84,7 +97,7 @@ impl Kernels for OnCpu {
         bias: Option<&Array>,
         epsilon: f32,
     ) -> Result<Array> {
-        Ok(self.0.layer_norm(x, weight, bias, epsilon)?)
+        Ok(self.cpu.layer_norm(x, weight, bias, epsilon)?)
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
@@ -92,38 +105,65 @@ impl Kernels for OnCpu {
             Activation::Silu => mlxcel_cpu::Activation::Silu,
             Activation::Gelu => mlxcel_cpu::Activation::Gelu,
             Activation::GeluTanh => mlxcel_cpu::Activation::GeluTanh,
+            Activation::QuickGelu => mlxcel_cpu::Activation::QuickGelu,
+            Activation::Relu => mlxcel_cpu::Activation::Relu,
             Activation::SquaredRelu => mlxcel_cpu::Activation::SquaredRelu,
         };
-        Ok(self.0.activate(activation, x, factor)?)
+        Ok(self.cpu.activate(activation, x, factor)?)
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array> {
-        Ok(self.0.rope(x, rotation.frequencies.clone(), rotation.interleaved, position)?)
+        Ok(self.cpu.rope(x, rotation.frequencies.clone(), rotation.interleaved, position)?)
     }
 
     fn attention(
         &self,
-        qkv: [&Array; 3],
+        [queries, keys, values]: [&Array; 3],
         scale: f32,
         soft_cap: Option<f32>,
         visible: &[Range<i32>],
     ) -> Result<Array> {
-        Ok(self.0.attention(qkv, scale, soft_cap, visible)?)
+        let seen = [keys, values].map(|values| Weight { values, affine: None });
+        Ok(self.cpu.attention(queries, seen, scale, soft_cap, visible)?)
+    }
+
+    fn packed_attention(
+        &self,
+        queries: &Array,
+        seen: &[Matrix; 2],
+        scale: f32,
+        soft_cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array> {
+        match seen.each_ref().map(|matrix| self.readable(matrix)) {
+            [Some(keys), Some(values)] => {
+                Ok(self.cpu.attention(queries, [keys, values], scale, soft_cap, visible)?)
+            }
+            _ => Stock.packed_attention(queries, seen, scale, soft_cap, visible),
+        }
+    }
+
+    fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {
+        Ok(self.cpu.conv2d(x, weight, stride)?)
+    }
+
+    fn argmax(&self, x: &Array) -> Result<Array> {
+        Ok(self.cpu.argmax(x)?)
     }
 
     fn depthwise_conv(&self, x: &Array, taps: &Array) -> Result<Array> {
-        Ok(self.0.depthwise_conv(x, taps)?)
+        Ok(self.cpu.depthwise_conv(x, taps)?)
     }
 
     fn selective_scan(&self, Scan { x, dt, a, b, c }: &Scan, state: &Array) -> Result<[Array; 2]> {
-        Ok(self.0.selective_scan([x, dt, a, b, c, state])?)
+        Ok(self.cpu.selective_scan([x, dt, a, b, c, state])?)
     }
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {
-        Ok(self.0.log_sum_exp(x)?)
+        Ok(self.cpu.log_sum_exp(x)?)
     }
 
     fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array> {
-        Ok(self.0.nucleus_floor(logprobs, mass)?)
+        Ok(self.cpu.nucleus_floor(logprobs, mass)?)
     }
 }

@@ -21,7 +21,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// The checkpoint's type with MLX's operations, and the fastest type with the CPU kernels.
+    /// The checkpoint's type with MLX's operations. With the CPU kernels it is `f32`, rounded to
+    /// 8 bits on its way into a product with 4-bit weights.
     #[default]
     Auto,
     /// 32-bit floats: exact, and what references are compared in.
@@ -56,11 +57,22 @@ impl KernelChoice {
     }
 
     pub(crate) fn kernels(self) -> &'static dyn Kernels {
+        self.kernels_for(Precision::F32)
+    }
+
+    pub(crate) fn kernels_for(self, precision: Precision) -> &'static dyn Kernels {
         #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-        if let (Self::Auto, Some(cpu)) = (self, cpu::detect()) {
+        if let (Self::Auto, Some(cpu)) = (self, cpu::detect(precision == Precision::Auto)) {
             return cpu;
         }
+        let _ = precision;
         &stock::Stock
+    }
+
+    /// `mlx`, `avx2` or `avx512`.
+    #[doc(hidden)]
+    pub fn name(self) -> &'static str {
+        self.kernels().name()
     }
 
     /// The threads that these kernels use, or `None` if MLX decides that.
@@ -109,6 +121,8 @@ pub(crate) struct Scan {
 
 /// The heavy operations. Each returns the type of its first operand unless it says otherwise.
 pub(crate) trait Kernels {
+    fn name(&self) -> &'static str;
+
     fn threads(&self) -> Option<usize>;
 
     fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype;
@@ -154,6 +168,19 @@ pub(crate) trait Kernels {
         visible: &[Range<i32>],
     ) -> Result<Array>;
 
+    /// The same, with keys and values that are quantised along their last axis.
+    fn packed_attention(
+        &self,
+        queries: &Array,
+        seen: &[Matrix; 2],
+        scale: f32,
+        soft_cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array>;
+
+    /// `[B, H, W, C]` and `[out, K, K, C or 1]` to `[B, H', W', out]`, padded by `K / 2`.
+    fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array>;
+
     /// `[B, K − 1 + L, C]` and taps `[C, K, 1]` to `[B, L, C]`.
     fn depthwise_conv(&self, x: &Array, taps: &Array) -> Result<Array>;
 
@@ -168,6 +195,9 @@ pub(crate) trait Kernels {
     fn logprobs_of(&self, logits: &Array, tokens: &Array) -> Result<Array> {
         Ok(logits.take_along_axis(tokens, -1)?.subtract(self.log_sum_exp(logits)?)?)
     }
+
+    /// The first index of the largest value along the last axis, which is kept with length 1.
+    fn argmax(&self, x: &Array) -> Result<Array>;
 
     /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability.
     fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array>;

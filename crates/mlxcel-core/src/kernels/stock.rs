@@ -15,6 +15,10 @@ use crate::{Result, device, ffi};
 pub(super) struct Stock;
 
 impl Kernels for Stock {
+    fn name(&self) -> &'static str {
+        "mlx"
+    }
+
     fn threads(&self) -> Option<usize> {
         None
     }
@@ -29,7 +33,7 @@ impl Kernels for Stock {
 
     fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array> {
         match &weight.packing {
-            Some(packing) => ffi::quantized_matmul(x, weight, packing),
+            Some(packing) => ffi::quantized_matmul(x, weight, packing, true),
             None => Ok(x.matmul(weight.values.swap_axes(-1, -2)?)?),
         }
     }
@@ -76,6 +80,8 @@ impl Kernels for Stock {
                 let polynomial = scale(&x.square()?, 0.044_715 * slope)?.add(scalar(slope, x)?)?;
                 ops::sigmoid(x.multiply(polynomial)?)?
             }
+            Activation::QuickGelu => ops::sigmoid(scale(x, 1.702)?)?,
+            Activation::Relu => cast(&x.gt(scalar(0.0, x)?)?, x.dtype())?,
             Activation::SquaredRelu => ops::maximum(x, scalar(0.0, x)?)?,
         };
         let activated = x.multiply(gate)?;
@@ -108,12 +114,42 @@ impl Kernels for Stock {
             None if sees_all => fused(None)?,
             None if is_causal => fused(Some(Mask::Causal))?,
             None => fused(Some(Mask::Array(&mask(visible, key_count)?)))?,
-            Some(cap) => {
-                let mask = (!sees_all).then(|| mask(visible, key_count)).transpose()?;
-                capped_attention([queries, keys, values], scale, cap, mask)?
+            Some(_) => {
+                let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
+                unfused_attention(queries, &seen, scale, cap, visible)?
             }
         };
         merge_heads(&attended)
+    }
+
+    fn packed_attention(
+        &self,
+        queries: &Array,
+        seen: &[Matrix; 2],
+        scale: f32,
+        cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array> {
+        /// With more queries, unpacking the cache takes less memory than all their scores would.
+        const FEW_QUERIES: usize = 16;
+        if visible.len() <= FEW_QUERIES {
+            return merge_heads(&unfused_attention(queries, seen, scale, cap, visible)?);
+        }
+        let (keys, values) =
+            (seen[0].to_floats(queries.dtype())?, seen[1].to_floats(queries.dtype())?);
+        self.attention([queries, &keys, &values], scale, cap, visible)
+    }
+
+    fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {
+        let padding = weight.dim(1) / 2;
+        Ok(ops::conv2d(
+            x,
+            weight,
+            (stride, stride),
+            (padding, padding),
+            (1, 1),
+            x.dim(3) / weight.dim(3),
+        )?)
     }
 
     fn depthwise_conv(&self, x: &Array, taps: &Array) -> Result<Array> {
@@ -126,6 +162,10 @@ impl Kernels for Stock {
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {
         Ok(cast(x, Dtype::Float32)?.logsumexp_axis(-1, true)?)
+    }
+
+    fn argmax(&self, x: &Array) -> Result<Array> {
+        Ok(ops::indexing::argmax_axis(x, -1, true)?)
     }
 
     fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array> {
@@ -145,20 +185,31 @@ fn mask(visible: &[Range<i32>], key_count: i32) -> Result<Array> {
     Ok(keys.ge(column(|keys| keys.start))?.logical_and(keys.lt(column(|keys| keys.end))?)?)
 }
 
-/// MLX's fused attention has no soft cap.
-fn capped_attention(
-    [queries, keys, values]: [&Array; 3],
+/// MLX's fused attention has no soft cap, and reads no quantised cache.
+fn unfused_attention(
+    queries: &Array,
+    [keys, values]: &[Matrix; 2],
     factor: f32,
-    cap: f32,
-    mask: Option<Array>,
+    cap: Option<f32>,
+    visible: &[Range<i32>],
 ) -> Result<Array> {
     let (batch, heads, length) = (queries.dim(0), queries.dim(1), queries.dim(2));
+    let (key_heads, key_count) = (keys.values.dim(1), keys.values.dim(2));
+    let for_each_group = |matrix: &Matrix| matrix.map(|array| Ok(array.expand_dims(2)?));
     let grouped =
-        scale(queries, factor)?.reshape(&[batch, keys.dim(1), -1, length, queries.dim(3)])?;
-    let mut scores = soft_cap(&grouped.matmul(keys.expand_dims(2)?.swap_axes(-1, -2)?)?, cap)?;
-    if let Some(mask) = mask {
-        scores = ops::select(mask, &scores, scalar(f32::NEG_INFINITY, &scores)?)?;
+        scale(queries, factor)?.reshape(&[batch, key_heads, -1, length, queries.dim(3)])?;
+    let mut scores = Stock.linear(&grouped, &for_each_group(keys)?)?;
+    if let Some(cap) = cap {
+        scores = soft_cap(&scores, cap)?;
     }
-    let attended = ops::softmax_axis(scores, -1, true)?.matmul(values.expand_dims(2)?)?;
+    if visible.iter().any(|keys| *keys != (0..key_count)) {
+        scores =
+            ops::select(mask(visible, key_count)?, &scores, scalar(f32::NEG_INFINITY, &scores)?)?;
+    }
+    let (shares, values) = (ops::softmax_axis(scores, -1, true)?, for_each_group(values)?);
+    let attended = match &values.packing {
+        Some(packing) => ffi::quantized_matmul(&shares, &values, packing, false)?,
+        None => shares.matmul(&values.values)?,
+    };
     Ok(attended.reshape(&[batch, heads, length, -1])?)
 }

@@ -1,12 +1,15 @@
 //! Grouped-query attention.
 
+use std::ops::Range;
+
 use mlx_rs::Array;
 
 use super::linear::Fused;
-use super::{Layer, Linear, Norm, Rope, RopeSpec, bytes_per_value};
+use super::packing::CachePacking;
+use super::{Layer, Linear, Norm, Rope, RopeSpec};
 use crate::cache::Reach;
 use crate::kernels::Kernels;
-use crate::ops::{narrow, split_heads};
+use crate::ops::{cast, narrow, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The shape and the options of one attention layer.
@@ -20,8 +23,10 @@ pub struct AttentionSpec {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub rope: Option<Rope>,
-    pub window: Option<i32>,
+    pub reach: Reach,
     pub soft_cap: Option<f32>,
+    /// Llama 4's sharpening of late queries, as `(period, strength)`.
+    pub temperature: Option<(f32, f32)>,
 }
 
 impl AttentionSpec {
@@ -52,8 +57,9 @@ impl AttentionSpec {
             qkv_bias: false,
             output_bias: false,
             rope: None,
-            window: None,
+            reach: Reach::All,
             soft_cap: None,
+            temperature: None,
         })
     }
 
@@ -67,7 +73,7 @@ impl AttentionSpec {
     }
 
     pub fn with_window(&self, window: Option<i32>) -> Self {
-        Self { window, ..self.clone() }
+        Self { reach: window.map_or(Reach::All, Reach::Window), ..self.clone() }
     }
 }
 
@@ -96,6 +102,7 @@ pub struct Attention {
     output: Linear,
     /// Norms over each query head and each key head.
     head_norms: Option<[Norm; 2]>,
+    packing: Option<CachePacking>,
     state: StateSize,
     kernels: &'static dyn Kernels,
 }
@@ -122,9 +129,10 @@ impl Attention {
             )?
         };
         let output = Linear::load(&weights.at("o_proj"), queries, spec.width, spec.output_bias)?;
+        let (packing, entry_bytes) = CachePacking::plan(spec.head_dim, weights);
         let state = StateSize {
-            bytes_per_token: 2 * keys as u64 * bytes_per_value(weights.dtype()),
-            window: spec.window,
+            bytes_per_token: 2 * spec.kv_heads as u64 * entry_bytes,
+            window: spec.reach.limit(),
             fixed_bytes: 0,
             rope_switch: spec.rope.as_ref().and_then(Rope::switch),
         };
@@ -133,6 +141,7 @@ impl Attention {
             qkv,
             output,
             head_norms: None,
+            packing,
             state,
             kernels: weights.kernels(),
         })
@@ -145,35 +154,73 @@ impl Attention {
 
     /// Queries, keys and values as `[B, H, L, D]`. Rows that are not yielded get no query.
     fn project(&self, x: &Array, step: &Step) -> Result<[Array; 3]> {
-        let [queries, keys, values] = if step.is_narrowing() {
-            let [query, key, value] = &self.qkv.parts;
-            [query.forward(&step.output_rows(x)?)?, key.forward(x)?, value.forward(x)?]
-        } else {
-            self.qkv.apply(|linear| linear.forward(x))?
+        let AttentionSpec { heads, kv_heads, .. } = self.spec;
+        let [mut queries, mut keys, values] = match self.qkv.whole() {
+            Some(whole) if !step.is_narrowing() => split(
+                &split_heads(&whole.forward(x)?, heads + 2 * kv_heads)?,
+                1,
+                [heads, kv_heads, kv_heads],
+            )?,
+            _ => {
+                let [query, key, value] = &self.qkv.parts;
+                [
+                    split_heads(&query.forward(&step.output_rows(x)?)?, heads)?,
+                    split_heads(&key.forward(x)?, kv_heads)?,
+                    split_heads(&value.forward(x)?, kv_heads)?,
+                ]
+            }
         };
-        let (mut queries, mut keys) =
-            (split_heads(&queries, self.spec.heads)?, split_heads(&keys, self.spec.kv_heads)?);
         if let Some([query_norm, key_norm]) = &self.head_norms {
             (queries, keys) = (query_norm.forward(&queries)?, key_norm.forward(&keys)?);
         }
-        Ok([queries, keys, split_heads(&values, self.spec.kv_heads)?])
+        Ok([queries, keys, values])
     }
+}
+
+/// Scales each query by `1 + strength · ln(1 + the whole periods up to its position)`.
+fn sharpen(
+    queries: &Array,
+    positions: Range<i32>,
+    (period, strength): (f32, f32),
+) -> Result<Array> {
+    let gain = |position: i32| ((position + 1) as f32 / period).floor().ln_1p() * strength + 1.0;
+    let gains = Array::from_iter(positions.map(gain), &[queries.dim(2), 1]);
+    Ok(queries.multiply(cast(&gains, queries.dtype())?)?)
 }
 
 impl Layer for Attention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let AttentionSpec { scale, soft_cap, window, ref rope, .. } = self.spec;
+        let AttentionSpec { scale, soft_cap, reach, ref rope, temperature, .. } = self.spec;
         let [queries, keys, values] = self.project(x, step)?;
         let attended = step.each_segment(|segment| {
             let mut queries = narrow(&queries, 2, segment.output_rows.clone())?;
             let mut keys = narrow(&keys, 2, segment.input_rows.clone())?;
+            let values = narrow(&values, 2, segment.input_rows.clone())?;
             if let Some(rope) = rope {
                 [queries, keys] = rope.forward(&queries, &keys, segment)?;
             }
-            let entries = [keys, narrow(&values, 2, segment.input_rows.clone())?];
-            let (seen, visible) =
-                segment.remember(&entries, window.map_or(Reach::All, Reach::Window))?;
-            self.kernels.attention([&queries, &seen[0], &seen[1]], scale, soft_cap, &visible)
+            if let Some(temperature) = temperature {
+                queries = sharpen(&queries, segment.queries.clone(), temperature)?;
+            }
+            let Some(packing) = self.packing else {
+                let (seen, visible) = segment.remember(&[keys, values], reach)?;
+                return self.kernels.attention(
+                    [&queries, &seen[0], &seen[1]],
+                    scale,
+                    soft_cap,
+                    &visible,
+                );
+            };
+            let (seen, visible) = segment
+                .remember(&[packing.pack(&keys)?, packing.pack(&values)?].concat(), reach)?;
+            let seen = [packing.matrix(&seen[..3]), packing.matrix(&seen[3..])];
+            packing.unpad(&self.kernels.packed_attention(
+                &packing.pad(&queries)?,
+                &seen,
+                scale,
+                soft_cap,
+                &visible,
+            )?)
         })?;
         self.output.forward(&attended)
     }

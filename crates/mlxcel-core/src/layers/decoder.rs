@@ -4,7 +4,7 @@ use mlx_rs::Array;
 
 use super::{Embedding, Head, Layer, Norm};
 use crate::ops::scale;
-use crate::{Config, Error, LanguageModel, Layout, Result, StateSize, Step, Weights};
+use crate::{Config, Diffusion, Error, LanguageModel, Layout, Result, StateSize, Step, Weights};
 
 /// `x + body(norm(x))`, perhaps with a second norm after the body.
 pub struct Residual {
@@ -91,6 +91,11 @@ impl Decoder {
             width: config.size("hidden_size")?,
             stream_scale: 1.0,
         })
+    }
+
+    /// Has the generate loop decode by masked diffusion.
+    pub fn with_diffusion(self, diffusion: Diffusion) -> Self {
+        Self { layout: self.layout.with_diffusion(diffusion), ..self }
     }
 
     /// Multiplies the embeddings by `factor` as they enter the blocks.

@@ -3,7 +3,7 @@
 use mlx_rs::{Array, ops};
 
 use super::{Layer, Linear, Mlp, MlpSpec, Router};
-use crate::ops::cast;
+use crate::ops::{cast, split};
 use crate::weights::Matrix;
 use crate::{Result, Step, Weights};
 
@@ -17,15 +17,28 @@ pub struct Experts {
     shared: Option<Mlp>,
     /// Projections into and out of a narrower space that the routed experts work in.
     latent: Option<[Linear; 2]>,
+    /// Whether a share scales an expert's input rather than its output.
+    shares_first: bool,
 }
 
 impl Experts {
     /// Loads the experts under `weights`, stored one by one or already stacked.
     pub fn load(router: Router, expert: &MlpSpec, weights: &Weights) -> Result<Self> {
+        let transposed = load_transposed(router.experts, expert, weights)?;
         let stack = Mlp::assemble(expert, weights, |name, inputs, outputs| {
-            Ok(Linear::new(load_stack(weights, name, [router.experts, outputs, inputs])?, weights))
+            let matrix = match (&transposed, name) {
+                (Some([gate, ..]), "gate_proj") => gate.clone(),
+                (Some([_, up, _]), "up_proj") => up.clone(),
+                (Some([.., down]), _) => down.clone(),
+                (None, _) => load_stack(weights, name, [router.experts, outputs, inputs])?,
+            };
+            Ok(Linear::new(matrix, weights))
         })?;
-        Ok(Self { router, stack, shared: None, latent: None })
+        Ok(Self { router, stack, shared: None, latent: None, shares_first: false })
+    }
+
+    pub fn with_shares_first(self) -> Self {
+        Self { shares_first: true, ..self }
     }
 
     pub fn with_shared(self, shared: Option<Mlp>) -> Self {
@@ -36,12 +49,13 @@ impl Experts {
         Self { latent, ..self }
     }
 
-    /// `[T, D]` through the experts in `chosen`, `[T, K]`, to `[T, K, D]`.
+    /// `[T, D]`, or `[T · K, D]` with a row for each choice, through the experts in `chosen`, `[T, K]`, to `[T, K, D]`.
     fn run_chosen(&self, x: &Array, chosen: &Array) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
         let (x, chosen) = (x.expand_dims(1)?, chosen.reshape(&[-1])?);
+        let choices_per_row = tokens * active / x.dim(0);
         let owners = Array::from_iter(
-            (0..tokens * active).map(|choice| choice / active),
+            (0..tokens * active).map(|choice| choice / choices_per_row),
             &[tokens * active],
         );
         let run = |owners: &Array, chosen: &Array, sorted: bool| {
@@ -67,15 +81,31 @@ impl Layer for Experts {
         let through = |side: usize, x: Array| {
             self.latent.as_ref().map_or(Ok(x.clone()), |latent| latent[side].forward(&x))
         };
-        let outputs = self.run_chosen(&through(0, tokens)?, &chosen)?;
-        let mixed =
-            outputs.multiply(cast(&shares, x.dtype())?.expand_dims(2)?)?.sum_axis(1, false)?;
-        let routed = through(1, mixed)?.reshape(x.shape())?;
+        let (inputs, shares) = (through(0, tokens)?, cast(&shares, x.dtype())?.expand_dims(2)?);
+        let outputs = if self.shares_first {
+            self.run_chosen(&inputs.expand_dims(1)?.multiply(shares)?.flatten(0, 1)?, &chosen)?
+        } else {
+            self.run_chosen(&inputs, &chosen)?.multiply(shares)?
+        };
+        let routed = through(1, outputs.sum_axis(1, false)?)?.reshape(x.shape())?;
         Ok(match &self.shared {
             Some(shared) => routed.add(shared.forward(x, step)?)?,
             None => routed,
         })
     }
+}
+
+/// Gate, up and down as Llama 4's originals store them: `[E, in, out]`, the first two joined.
+fn load_transposed(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Option<[Matrix; 3]>> {
+    let (MlpSpec { width, hidden, .. }, experts) = (*expert, weights.at("experts"));
+    if !experts.has("gate_up_proj") {
+        return Ok(None);
+    }
+    let load = |name, inputs, outputs| -> Result<Array> {
+        Ok(experts.unread_floats(name, &[count, inputs, outputs])?.swap_axes(1, 2)?)
+    };
+    let [gate, up] = split(&load("gate_up_proj", width, 2 * hidden)?, 1, [hidden; 2])?;
+    Ok(Some([gate, up, load("down_proj", hidden, width)?.contiguous()?].map(Matrix::dense)))
 }
 
 /// One projection of every expert, under any of the names that checkpoints give it.
@@ -93,6 +123,9 @@ fn load_stack(weights: &Weights, projection: &str, shape: [i32; 3]) -> Result<Ma
             .at("switch_mlp")
             .at(find("switch_mlp").unwrap_or(projection))
             .matrix(&shape);
+    }
+    if let Some(name) = find("experts") {
+        return weights.at("experts").at(name).matrix(&shape);
     }
     let (experts, name) = (weights.at("experts"), find("experts.0").unwrap_or(projection));
     let matrices = (0..shape[0])

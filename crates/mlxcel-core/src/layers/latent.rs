@@ -5,7 +5,8 @@
 
 use mlx_rs::Array;
 
-use super::{Layer, Linear, Norm, Rope, bytes_per_value};
+use super::packing::CachePacking;
+use super::{Layer, Linear, Norm, Rope};
 use crate::cache::Reach;
 use crate::kernels::Kernels;
 use crate::ops::{join, merge_heads, narrow, split, split_heads};
@@ -28,6 +29,7 @@ pub struct LatentAttention {
     rope: Rope,
     scale: f32,
     shape: Shape,
+    packing: Option<CachePacking>,
     state: StateSize,
     kernels: &'static dyn Kernels,
 }
@@ -64,6 +66,7 @@ impl LatentAttention {
             ),
             None => (None, linear("q_proj", width, heads * (content + rotary), false)?),
         };
+        let (packing, bytes_per_token) = CachePacking::plan(rank + rotary, weights);
         let [into_latent, out_of_latent] = load_head_maps(shape, weights)?;
         Ok(Self {
             query_compression,
@@ -76,8 +79,9 @@ impl LatentAttention {
             rope: rope.clone(),
             scale: gain * ((content + rotary) as f32).powf(-0.5),
             shape,
+            packing,
             state: StateSize {
-                bytes_per_token: (rank + rotary) as u64 * bytes_per_value(weights.dtype()),
+                bytes_per_token,
                 rope_switch: rope.switch(),
                 ..StateSize::default()
             },
@@ -129,7 +133,17 @@ impl Layer for LatentAttention {
             let [query_rotary, key_rotary] = self.rope.forward(&rotary[0], &rotary[1], segment)?;
             let queries = join(&[narrow(&query_latent, 2, outputs)?, query_rotary], -1)?;
             let entry = join(&[narrow(&latent, 2, inputs)?, key_rotary], -1)?;
-            let (seen, visible) = segment.remember(&[entry], Reach::All)?;
+            let (mut seen, visible) = match self.packing {
+                Some(packing) => segment.remember(&packing.pack(&entry)?, Reach::All)?,
+                None => segment.remember(&[entry], Reach::All)?,
+            };
+            if let Some(packing) = self.packing {
+                seen[0] = narrow(
+                    &packing.matrix(&seen).to_floats(x.dtype())?,
+                    -1,
+                    0..rank + self.shape.rotary,
+                )?;
+            }
             self.kernels.attention(
                 [&queries, &seen[0], &narrow(&seen[0], -1, 0..rank)?],
                 self.scale,

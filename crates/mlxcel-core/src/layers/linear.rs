@@ -22,6 +22,11 @@ impl Linear {
         Self::unread(weights, inputs, outputs, bias)?.read(weights)
     }
 
+    /// The projection by `matrix`, `[out, in]`.
+    pub fn from_floats(matrix: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
+        Self { bias, ..Self::new(Matrix::dense(matrix.contiguous()?), weights) }.read(weights)
+    }
+
     /// A projection whose matrix is still on the disk.
     pub(crate) fn unread(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
         let matrix = weights.matrix(&[outputs, inputs])?;
@@ -87,6 +92,11 @@ impl<const N: usize> Fused<N> {
             start += size;
         }
         Ok(Self { whole: Some(whole), parts })
+    }
+
+    /// All parts as one projection, if they are stored alike.
+    pub fn whole(&self) -> Option<&Linear> {
+        self.whole.as_ref()
     }
 
     /// The output of each part, given the way to apply a projection.

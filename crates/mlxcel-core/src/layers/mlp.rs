@@ -13,6 +13,8 @@ pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    QuickGelu,
+    Relu,
     SquaredRelu,
 }
 
@@ -23,6 +25,8 @@ impl Activation {
             "silu" | "swish" => Ok(Self::Silu),
             "gelu" => Ok(Self::Gelu),
             "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Self::GeluTanh),
+            "quick_gelu" => Ok(Self::QuickGelu),
+            "relu" => Ok(Self::Relu),
             "relu2" => Ok(Self::SquaredRelu),
             _ => Err(config.unsupported(key)),
         }
@@ -99,6 +103,11 @@ impl Mlp {
         Ok(Self { input, down, activation: spec.activation, kernels: weights.kernels() })
     }
 
+    /// Runs the network on rows that belong to no sequence.
+    pub fn run(&self, x: &Array) -> Result<Array> {
+        self.apply(x, Linear::forward)
+    }
+
     /// Runs the network, given the way to apply a projection.
     pub(super) fn apply(
         &self,
@@ -118,6 +127,6 @@ impl Mlp {
 
 impl Layer for Mlp {
     fn forward(&self, x: &Array, _step: &mut Step) -> Result<Array> {
-        self.apply(x, Linear::forward)
+        self.run(x)
     }
 }

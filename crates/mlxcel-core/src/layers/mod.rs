@@ -9,8 +9,10 @@ mod linear;
 mod mamba;
 mod mlp;
 mod norm;
+mod packing;
 mod rope;
 mod router;
+mod spatial;
 
 pub use attention::{Attention, AttentionSpec, sliding_layers};
 pub use decoder::{Decoder, Parallel, Residual};
@@ -24,6 +26,9 @@ use mlx_rs::Array;
 pub use norm::Norm;
 pub use rope::{Rope, RopeSpec};
 pub use router::Router;
+pub use spatial::{Conv2d, Conv2dSpec, Functions};
+
+pub use crate::cache::Reach;
 
 use crate::{Result, StateSize, Step};
 

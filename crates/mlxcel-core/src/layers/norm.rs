@@ -8,7 +8,7 @@ use crate::{Result, Weights};
 
 /// RMS or layer normalisation.
 pub struct Norm {
-    weight: Array,
+    weight: Option<Array>,
     bias: Option<Array>,
     centred: bool,
     epsilon: f32,
@@ -19,6 +19,11 @@ impl Norm {
     /// `x / rms(x) · w`.
     pub fn rms(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
         Ok(Self::new(weights.tensor("weight", &[width])?, epsilon, weights))
+    }
+
+    /// `x / rms(x)`.
+    pub fn weightless(weights: &Weights, epsilon: f32) -> Self {
+        Self { weight: None, bias: None, centred: false, epsilon, kernels: weights.kernels() }
     }
 
     /// `x / rms(x) · (1 + w) · gain`.
@@ -35,14 +40,21 @@ impl Norm {
     }
 
     fn new(weight: Array, epsilon: f32, weights: &Weights) -> Self {
-        Self { weight, bias: None, centred: false, epsilon, kernels: weights.kernels() }
+        Self {
+            weight: Some(weight),
+            bias: None,
+            centred: false,
+            epsilon,
+            kernels: weights.kernels(),
+        }
     }
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        if self.centred {
-            self.kernels.layer_norm(x, &self.weight, self.bias.as_ref(), self.epsilon)
-        } else {
-            self.kernels.rms_norm(x, Some(&self.weight), self.epsilon)
+        match &self.weight {
+            Some(weight) if self.centred => {
+                self.kernels.layer_norm(x, weight, self.bias.as_ref(), self.epsilon)
+            }
+            weight => self.kernels.rms_norm(x, weight.as_ref(), self.epsilon),
         }
     }
 }

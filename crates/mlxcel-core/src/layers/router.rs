@@ -18,6 +18,7 @@ pub struct Router {
 
 enum Scoring {
     Softmax,
+    Sigmoid,
     GroupedSigmoid { bias: Array, groups: i32, active_groups: i32, factor: f32 },
 }
 
@@ -37,6 +38,14 @@ impl Router {
             active: active_experts(config, experts)?,
             renormalise,
             scoring: Scoring::Softmax,
+        })
+    }
+
+    /// Llama 4's router: each chosen expert's share is the sigmoid of its own score.
+    pub fn sigmoid(config: &Config, weights: &Weights, experts_key: &str) -> Result<Self> {
+        Ok(Self {
+            scoring: Scoring::Sigmoid,
+            ..Self::softmax(config, weights, experts_key, false)?
         })
     }
 
@@ -87,6 +96,10 @@ impl Router {
                     ops::softmax_axis(cast(&self.gate.forward(x)?, Dtype::Float32)?, -1, true)?;
                 let chosen = top_indices(&scores, self.active)?;
                 (scores, chosen, 1.0)
+            }
+            Scoring::Sigmoid => {
+                let logits = cast(&self.gate.forward(x)?, Dtype::Float32)?;
+                (ops::sigmoid(&logits)?, top_indices(&logits, self.active)?, 1.0)
             }
             Scoring::GroupedSigmoid { bias, groups, active_groups, factor } => {
                 let scores = ops::sigmoid(self.gate.forward(&cast(x, Dtype::Float32)?)?)?;

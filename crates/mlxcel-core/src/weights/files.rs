@@ -10,8 +10,8 @@ use safetensors::tensor::Metadata;
 
 use crate::{Config, Error, ErrorKind, Result};
 
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -62,19 +62,25 @@ fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     if !shards.is_empty() {
         return Ok(shards);
     }
-    let hint = match names
-        .iter()
-        .find(|name| [".gguf", ".bin", ".pt", ".pth"].iter().any(|end| name.ends_with(end)))
-    {
-        Some(name) => format!(
-            "; {name} is a GGUF or PyTorch file, and only safetensors weights are supported"
-        ),
-        None => String::new(),
-    };
-    Err(Error::new(
-        ErrorKind::NotFound,
-        format!("{} is missing{hint}", folder.join(SINGLE_FILE).display()),
-    ))
+    let message = format!(
+        "{} is missing{}",
+        folder.join(SINGLE_FILE).display(),
+        foreign_weights_hint(folder)
+    );
+    Err(Error::new(ErrorKind::NotFound, message))
+}
+
+/// The end of a message about a missing file, if `folder` holds weights of another kind.
+pub fn foreign_weights_hint(folder: &Path) -> String {
+    let mut names = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let foreign =
+        names.find(|name| [".gguf", ".bin", ".pt", ".pth"].iter().any(|end| name.ends_with(end)));
+    foreign.map_or(String::new(), |name| {
+        format!("; {name} is a GGUF or PyTorch file, and only safetensors weights are supported")
+    })
 }
 
 /// MLX trusts a header, and would find a short file only in the middle of an evaluation.

@@ -1,8 +1,10 @@
 //! The loader that hands a checkpoint's tensors to layers, checking each shape.
 
+mod convert;
 mod files;
 mod matrix;
 mod quantization;
+mod writer;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -10,7 +12,8 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-pub use files::shard_names;
+pub use convert::Conversion;
+pub use files::{foreign_weights_hint, shard_names};
 pub(crate) use matrix::{Matrix, Packing};
 use mlx_rs::{Array, Dtype};
 use quantization::Quantization;
@@ -26,6 +29,22 @@ pub struct Weights {
     store: Rc<Store>,
     /// The module that this view is scoped to.
     path: String,
+    /// What this checkpoint calls the modules that layers ask for.
+    names: Rc<[(&'static str, String)]>,
+    view: View,
+}
+
+/// Settings that a view hands down to the views under it.
+#[derive(Clone, Copy, Default)]
+struct View {
+    cache_bits: Option<i32>,
+    channels_last: bool,
+    /// A blueprint then assumes that nothing is quantised.
+    usually_dense: bool,
+    /// Tensors are then checked, and left on the disk.
+    unread: bool,
+    /// Tensors are then counted, and not read.
+    skipped: bool,
 }
 
 struct Store {
@@ -68,6 +87,26 @@ impl Weights {
         Ok(Self::new(Some(files), quantization, stored_dtype, precision, kernels))
     }
 
+    /// The type of activations.
+    pub fn dtype(&self) -> Dtype {
+        self.store.dtype
+    }
+
+    /// A view of the tensors under `name`.
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { path: self.name_of(name), ..self.clone() }
+    }
+
+    /// Whether the files hold `name`.
+    pub fn has(&self, name: &str) -> bool {
+        self.shape_of(name).is_some()
+    }
+
+    /// Takes the unquantised tensor `name`, which must have `shape`, in the type of activations.
+    pub fn tensor(&self, name: &str, shape: &[i32]) -> Result<Array> {
+        self.tensor_as(name, shape, self.dtype())
+    }
+
     fn new(
         files: Option<Files>,
         quantization: Quantization,
@@ -75,7 +114,7 @@ impl Weights {
         precision: Precision,
         kernels: KernelChoice,
     ) -> Self {
-        let kernels = kernels.kernels();
+        let kernels = kernels.kernels_for(precision);
         let dtype = precision.dtype(kernels, stored_dtype);
         let store = Store {
             files,
@@ -86,7 +125,12 @@ impl Weights {
             parameters: Cell::new(0),
             bytes: Cell::new(0),
         };
-        Self { store: Rc::new(store), path: String::new() }
+        Self {
+            store: Rc::new(store),
+            path: String::new(),
+            names: Rc::default(),
+            view: View::default(),
+        }
     }
 }
 
@@ -124,24 +168,70 @@ impl Weights {
         self.store.quantization.check_loadable()
     }
 
-    /// The type of activations.
-    pub fn dtype(&self) -> Dtype {
-        self.store.dtype
+    /// The first of `modules` that holds the tensor `witness`; if none does, the first of all.
+    pub fn find<'a>(&self, modules: &[&'a str], witness: &str) -> &'a str {
+        modules.iter().find(|module| self.at(module).has(witness)).unwrap_or(&modules[0])
     }
 
-    /// A view of the tensors under `name`.
-    pub fn at(&self, name: impl Display) -> Self {
-        Self { store: self.store.clone(), path: self.name_of(name) }
+    /// A view in which a name that starts with the first of a pair starts with the second instead.
+    pub fn renamed(&self, names: &[(&'static str, &str)]) -> Self {
+        Self {
+            names: names.iter().map(|&(usual, own)| (usual, own.into())).collect(),
+            ..self.clone()
+        }
     }
 
-    /// Whether the files hold `name`. A blueprint has no files.
-    pub fn has(&self, name: &str) -> bool {
-        self.shape_of(name).is_some()
+    /// A view whose attention layers quantise their caches.
+    pub fn with_cache_bits(&self, cache_bits: Option<i32>) -> Self {
+        self.with(View { cache_bits, ..self.view })
     }
 
-    /// A small tensor, in the type of activations.
-    pub fn tensor(&self, name: &str, shape: &[i32]) -> Result<Array> {
-        self.tensor_as(name, shape, self.dtype())
+    /// A view whose convolutions are known to be in MLX's layout, for where shapes cannot tell.
+    pub fn with_channels_last(&self, channels_last: bool) -> Self {
+        self.with(View { channels_last, ..self.view })
+    }
+
+    /// A view of modules that converters leave unquantised, which a config does not say.
+    pub fn usually_dense(&self) -> Self {
+        self.with(View { usually_dense: true, ..self.view })
+    }
+
+    /// A view of modules that will never run. They count as parameters, and take no memory.
+    pub fn skipped(&self) -> Self {
+        self.with(View { skipped: true, ..self.view })
+    }
+
+    /// A view that checks each tensor's shape and reads none.
+    pub fn unread(&self) -> Self {
+        self.with(View { unread: true, ..self.view })
+    }
+
+    fn with(&self, view: View) -> Self {
+        Self { view, ..self.clone() }
+    }
+
+    fn files(&self) -> Option<&Files> {
+        self.store.files.as_ref().filter(|_| !self.view.skipped)
+    }
+
+    pub(crate) fn cache_bits(&self) -> Option<i32> {
+        self.view.cache_bits
+    }
+
+    pub(crate) fn has_channels_last(&self) -> bool {
+        self.view.channels_last
+    }
+
+    /// A large tensor that is never quantised, in the type that matrices are kept in.
+    pub(crate) fn unread_floats(&self, name: &str, shape: &[i32]) -> Result<Array> {
+        let floats = self.take_floats(name, shape)?;
+        self.count(shape, byte_size(&floats));
+        Ok(floats)
+    }
+
+    fn take_floats(&self, name: &str, shape: &[i32]) -> Result<Array> {
+        let stored = self.take(name, shape, &FLOATS, self.store.stored_dtype)?;
+        cast(&stored, self.kernels().weight_dtype(stored.dtype(), self.dtype()))
     }
 
     pub fn tensor_as(&self, name: &str, shape: &[i32], dtype: Dtype) -> Result<Array> {
@@ -151,26 +241,30 @@ impl Weights {
         Ok(tensor)
     }
 
+    /// This module's small matrix in the type of activations, unpacked if it is quantised.
+    pub fn table(&self, shape: &[i32]) -> Result<Array> {
+        let table = self.matrix(shape)?.to_floats(self.dtype())?;
+        self.read([&table])?;
+        Ok(table)
+    }
+
     pub(crate) fn is_blueprint(&self) -> bool {
-        self.store.files.is_none()
+        self.files().is_none()
     }
 
     pub(crate) fn kernels(&self) -> &'static dyn Kernels {
         self.store.kernels
     }
 
-    pub(crate) fn shape_of(&self, name: &str) -> Option<Vec<i32>> {
-        Some(self.store.files.as_ref()?.tensors.borrow().get(&self.name_of(name))?.shape().to_vec())
+    pub fn shape_of(&self, name: &str) -> Option<Vec<i32>> {
+        Some(self.files()?.tensors.borrow().get(&self.name_of(name))?.shape().to_vec())
     }
 
     /// This module's `weight`, quantised if it has `scales`. It is not read yet, so that matrices
     /// can be joined without holding the whole model twice.
     pub(crate) fn matrix(&self, shape: &[i32]) -> Result<Matrix> {
         let (leading, inputs) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
-        let floats = |name: &str, shape: &[i32]| {
-            let stored = self.take(name, shape, &FLOATS, self.store.stored_dtype)?;
-            cast(&stored, self.kernels().weight_dtype(stored.dtype(), self.dtype()))
-        };
+        let floats = |name: &str, shape: &[i32]| self.take_floats(name, shape);
         let matrix = match self.format(inputs)? {
             None => Matrix::dense(floats("weight", shape)?),
             Some((format, widths)) => {
@@ -199,7 +293,7 @@ impl Weights {
 
     /// Reads `arrays` from the disk now.
     pub(crate) fn read<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-        if !self.is_blueprint() {
+        if !self.is_blueprint() && !self.view.unread {
             mlx_rs::transforms::eval(arrays)?;
         }
         Ok(())
@@ -211,7 +305,14 @@ impl Weights {
     }
 
     fn name_of(&self, name: impl Display) -> String {
-        if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) }
+        let name = name.to_string();
+        let own = self.names.iter().find_map(|(usual, own)| {
+            let rest =
+                name.strip_prefix(usual).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
+            Some(format!("{own}{rest}"))
+        });
+        let name = own.unwrap_or(name);
+        if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
     }
 
     /// This module's format, with the widths of its values and scales. In files the tensors' shapes
@@ -219,8 +320,8 @@ impl Weights {
     fn format(&self, inputs: i32) -> Result<Option<(Format, [i32; 2])>> {
         let with_widths = |format: Format| Some((format, format.widths(inputs)?));
         let declared = self.store.quantization.of(&self.path);
-        let Some(files) = &self.store.files else {
-            return Ok(declared.and_then(with_widths));
+        let Some(files) = self.files() else {
+            return Ok(declared.filter(|_| !self.view.usually_dense).and_then(with_widths));
         };
         let tensors = files.tensors.borrow();
         let Some(scales) = tensors.get(&self.name_of("scales")) else {
@@ -249,7 +350,7 @@ impl Weights {
         allowed: &[Dtype],
         placeholder: Dtype,
     ) -> Result<Array> {
-        let Some(files) = &self.store.files else {
+        let Some(files) = self.files() else {
             return Ok(mlx_rs::ops::zeros_dtype(shape, placeholder)?);
         };
         match files.tensors.borrow_mut().remove(&self.name_of(name)) {
@@ -268,7 +369,9 @@ impl Weights {
 
     fn count(&self, shape: &[i32], bytes: u64) {
         self.store.parameters.update(|total| total.saturating_add(element_count(shape)));
-        self.store.bytes.update(|total| total.saturating_add(bytes));
+        if !self.view.skipped {
+            self.store.bytes.update(|total| total.saturating_add(bytes));
+        }
     }
 }
 

@@ -46,7 +46,7 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    fn read(config: &Config) -> Result<Self> {
+    pub fn read(config: &Config) -> Result<Self> {
         let name = config.optional::<String>("mode")?.unwrap_or_else(|| "affine".into());
         let mode = Mode::ALL.into_iter().find(|mode| mode.name().to_bytes() == name.as_bytes());
         let mode = mode.ok_or_else(|| config.unsupported("mode"))?;

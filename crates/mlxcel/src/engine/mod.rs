@@ -1,64 +1,41 @@
 //! The thread that owns a model. MLX arrays cannot be evaluated on any other.
 
-mod request;
+mod network;
+mod session;
+mod worker;
 
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use mlx_rs::Dtype;
-use mlxcel_core::{
-    Cache, Config, Error, ErrorKind, KernelChoice, LanguageModel, Precision, Result, Weights,
-    device, generate,
-};
-pub(crate) use request::Request;
+use mlxcel_core::{Error, ErrorKind, Result, device};
+pub(crate) use network::{Checkpoint, Family, Settings};
+pub(crate) use worker::{Order, Plan, Worker};
 
 /// MLX walks and frees graphs recursively.
 const STACK_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Settings {
-    pub precision: Precision,
-    pub kernels: KernelChoice,
-    pub context_length: Option<usize>,
-}
-
-/// What lives on the engine's thread.
-pub(crate) struct Worker {
-    pub model: Box<dyn LanguageModel>,
-    pub cache: Cache,
-    pub settings: Settings,
-    pub dtype: Dtype,
-}
-
-impl Worker {
-    fn load(folder: &Path, config: &Config, settings: Settings) -> Result<Self> {
-        let weights = Weights::open(folder, config, settings.precision, settings.kernels)?;
-        let model = mlxcel_models::load(config, &weights)?;
-        // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
-        mlx_rs::memory::clear_cache()?;
-        Ok(Self { model, cache: Cache::new(), settings, dtype: weights.dtype() })
-    }
-
-    /// The generate loop's defaults for this model.
-    pub fn options(&self, prefill_step_size: Option<usize>) -> generate::Options {
-        let mut options = generate::Options::default();
-        options.kernels = self.settings.kernels;
-        options.context_length = self.settings.context_length;
-        options.prefill_step_size = prefill_step_size.unwrap_or(options.prefill_step_size);
-        options
-    }
+/// What the engine was doing after its latest step.
+#[derive(Clone, Copy, Debug, Default)]
+#[doc(hidden)]
+pub struct Status {
+    pub running: usize,
+    pub waiting: usize,
+    pub prefix_cache_bytes: u64,
+    pub memory_bytes: u64,
 }
 
 type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
 pub(crate) struct Engine {
+    pub context_length: usize,
+    pub batch_size: usize,
+    status: Arc<Mutex<Status>>,
     /// Taken on drop, to close the queue and wait for the thread.
-    running: Option<(Sender<Job>, JoinHandle<()>)>,
+    running: Option<(flume::Sender<Job>, JoinHandle<()>)>,
 }
 
 /// An engine that is still reading its weights.
-pub(crate) struct Starting(Engine, Receiver<Result<()>>);
+pub(crate) struct Starting(Engine, flume::Receiver<Result<()>>);
 
 impl Starting {
     pub fn wait(self) -> Result<Engine> {
@@ -67,25 +44,22 @@ impl Starting {
 }
 
 impl Engine {
-    pub fn start(folder: PathBuf, config: Config, settings: Settings) -> Result<Starting> {
-        let ((jobs, queue), (report, loaded)) = (mpsc::channel::<Job>(), mpsc::channel());
-        let serve = move || {
-            let worker = Worker::load(&folder, &config, settings);
+    pub fn start(plan: Plan) -> Result<Starting> {
+        let ((jobs, queue), (report, loaded)) = (flume::unbounded::<Job>(), flume::unbounded());
+        let (context_length, batch_size) = (plan.context_length, plan.limits.batch_size);
+        let status = Arc::<Mutex<Status>>::default();
+        let published = status.clone();
+        let thread = spawn(move || {
+            let worker = Worker::load(plan);
             _ = report.send(worker.as_ref().map(drop).map_err(Error::clone));
-            if let Ok(mut worker) = worker {
-                queue.into_iter().for_each(|job| job(&mut worker));
+            if let Ok(worker) = worker {
+                serve(worker, &queue, &published);
             }
-            // A process that exits while MLX computes can crash on its way out.
-            _ = device::synchronize();
-        };
-        let thread = thread::Builder::new()
-            .name("mlxcel-engine".into())
-            .stack_size(STACK_BYTES)
-            .spawn(serve);
-        let thread = thread.map_err(|error| {
-            Error::new(ErrorKind::Backend, format!("cannot start the engine's thread: {error}"))
         })?;
-        Ok(Starting(Self { running: Some((jobs, thread)) }, loaded))
+        Ok(Starting(
+            Self { context_length, batch_size, status, running: Some((jobs, thread)) },
+            loaded,
+        ))
     }
 
     pub fn submit(&self, job: impl FnOnce(&mut Worker) + Send + 'static) -> Result<()> {
@@ -95,15 +69,37 @@ impl Engine {
             .ok_or_else(stopped)
     }
 
-    /// Runs `job` on the engine's thread, and waits for it.
-    pub fn call<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (sender, receiver) = mpsc::channel();
-        self.submit(move |worker| drop(sender.send(job(worker))))?;
-        receiver.recv().map_err(|_| stopped())?
+    pub fn status(&self) -> Option<Status> {
+        let (jobs, _) = self.running.as_ref()?;
+        (!jobs.is_disconnected())
+            .then(|| *self.status.lock().unwrap_or_else(PoisonError::into_inner))
     }
+}
+
+/// Takes new jobs between steps, until every handle is gone.
+fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Status>) {
+    while !queue.is_disconnected() {
+        *status.lock().unwrap_or_else(PoisonError::into_inner) = worker.status();
+        let awaited = worker.is_idle().then(|| queue.recv().ok()).flatten();
+        awaited.into_iter().chain(queue.drain()).for_each(|job| job(&mut worker));
+        worker.step();
+    }
+}
+
+/// Starts a thread that may use MLX.
+pub(crate) fn spawn<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    let thread =
+        thread::Builder::new().name("mlxcel-engine".into()).stack_size(STACK_BYTES).spawn(|| {
+            let result = work();
+            // A process that exits while MLX computes can crash on its way out.
+            _ = device::synchronize();
+            result
+        });
+    thread.map_err(|error| {
+        Error::new(ErrorKind::Backend, format!("cannot start the engine's thread: {error}"))
+    })
 }
 
 impl Drop for Engine {

@@ -10,7 +10,8 @@ use mlxcel_core::{Config, Error, ErrorKind, Result, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Chat, Message};
+use crate::Chat;
+use crate::message::Form;
 
 /// A model's chat templates. Most have one; some have another for tools.
 pub(crate) struct Templates(Vec<Named>);
@@ -49,7 +50,13 @@ impl Templates {
         self.0.is_empty()
     }
 
-    pub fn render(&self, chat: &Chat, special_tokens: &Map<String, Value>) -> Result<String> {
+    /// `image_marker` is `None` for a model that reads only text.
+    pub fn render(
+        &self,
+        chat: &Chat,
+        special_tokens: &Map<String, Value>,
+        image_marker: Option<&str>,
+    ) -> Result<String> {
         if chat.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
@@ -67,13 +74,20 @@ impl Templates {
             )
         })?;
 
+        // A template that expects parts drops a string without a word, and the reverse prints a list.
+        let knows_images = ["'image'", "\"image\""].iter().any(|name| source.contains(name));
+        let form = match image_marker {
+            None => Form::Text,
+            Some(_) if knows_images => Form::Parts { always: !source.contains(" string") },
+            Some(marker) => Form::Marked(marker),
+        };
         let mut variables = special_tokens.clone();
         variables.insert("add_generation_prompt".into(), true.into());
         variables.insert("documents".into(), Value::Null);
         variables.insert("tools".into(), chat.tools.clone().into());
         variables.insert(
             "messages".into(),
-            chat.messages.iter().map(Message::as_text).collect::<Result<_>>()?,
+            chat.messages.iter().map(|message| message.render(form)).collect::<Result<_>>()?,
         );
         variables.extend(chat.variables.clone());
         render(source, variables)

@@ -1,0 +1,96 @@
+//! The model that answers, and how it decodes: the flags that `generate`, `chat` and `serve` share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{ArgGroup, Args};
+use mlxcel::{GenerateOptions, Loader};
+
+use super::{EngineArgs, ImageArgs};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("drafter"))]
+pub struct DecodingArgs {
+    #[command(flatten)]
+    pub engine: EngineArgs,
+
+    #[command(flatten)]
+    images: ImageArgs,
+
+    /// A smaller model with the same vocabulary, which guesses ahead; the answer stays the same
+    #[arg(long, value_name = "MODEL", group = "drafter", help_heading = "Speculation")]
+    draft_model: Option<PathBuf>,
+
+    /// Guess ahead from text that came before; the answer stays the same
+    #[arg(long, group = "drafter", help_heading = "Speculation")]
+    prompt_lookup: bool,
+
+    /// The most tokens to guess at once [default: 3 from a model, 8 by lookup]
+    #[arg(long, value_name = "N", requires = "drafter", help_heading = "Speculation")]
+    num_draft_tokens: Option<usize>,
+
+    /// Added to the logit of </think> when the token budget is spent, and less of it before
+    #[arg(
+        long,
+        value_name = "X",
+        default_value_t = 0.0,
+        allow_negative_numbers = true,
+        help_heading = "Thinking"
+    )]
+    end_think_boost: f64,
+
+    /// The boost grows with this power of the share of the budget that is spent [default: 2]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = "Thinking")]
+    end_think_power: Option<f64>,
+
+    /// Positions that are filled together [default: 32]
+    #[arg(long, value_name = "N", help_heading = "Diffusion")]
+    block_length: Option<usize>,
+
+    /// Forward passes for a block [default: one for each position]
+    #[arg(long, value_name = "N", help_heading = "Diffusion")]
+    steps_per_block: Option<usize>,
+
+    /// The weight of classifier-free guidance, which doubles the work
+    #[arg(
+        long,
+        value_name = "W",
+        default_value_t = 0.0,
+        allow_negative_numbers = true,
+        help_heading = "Diffusion"
+    )]
+    guidance: f32,
+
+    /// Commit every position with this much confidence at once, such as 0.9; inexact
+    #[arg(long, value_name = "P", allow_negative_numbers = true, help_heading = "Diffusion")]
+    threshold: Option<f32>,
+
+    /// Reuse the keys and values before a block for all its steps; inexact
+    #[arg(long, help_heading = "Diffusion")]
+    diffusion_prefix_cache: bool,
+}
+
+impl DecodingArgs {
+    pub fn loader(&self) -> Result<Loader> {
+        Ok(self
+            .draft_model
+            .iter()
+            .fold(self.images.apply(self.engine.loader()?), Loader::draft_model))
+    }
+
+    pub fn options(&self) -> GenerateOptions {
+        let mut options = GenerateOptions::default();
+        options.prefill_step_size = self.engine.prefill_step_size();
+        options.prompt_lookup = self.prompt_lookup;
+        options.num_draft_tokens = self.num_draft_tokens;
+        options.end_think_boost = self.end_think_boost;
+        options.end_think_power = self.end_think_power;
+        let diffusion = &mut options.diffusion;
+        diffusion.block_length = self.block_length;
+        diffusion.steps_per_block = self.steps_per_block;
+        diffusion.guidance = self.guidance;
+        diffusion.threshold = self.threshold;
+        diffusion.prefix_cache = self.diffusion_prefix_cache;
+        options
+    }
+}

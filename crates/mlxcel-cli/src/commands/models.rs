@@ -1,0 +1,68 @@
+//! `mlxcel models`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use indicatif::DecimalBytes;
+use mlxcel::tools::{list_downloads, remove_download};
+
+use crate::args::loader_for;
+use crate::terminal;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the models in the download cache
+    List {
+        /// Print a JSON list
+        #[arg(long)]
+        json: bool,
+    },
+    /// Download a model, and print its folder
+    Pull {
+        /// A Hub id
+        id: PathBuf,
+    },
+    /// Delete a model from the download cache, which Python's tools share
+    Rm {
+        /// A Hub id
+        id: String,
+    },
+}
+
+pub fn run(command: &Command) -> Result<()> {
+    match command {
+        Command::List { json: true } => terminal::print_json(&list_downloads()?),
+        Command::List { json: false } => list(),
+        Command::Pull { id } => {
+            ensure!(
+                !id.exists(),
+                "{} is on this disk already; `pull` takes a Hub id",
+                id.display()
+            );
+            terminal::print_line(loader_for(id).download()?.display())
+        }
+        Command::Rm { id } => {
+            terminal::note(format_args!(
+                "removed {id}, which freed {}",
+                DecimalBytes(remove_download(id)?)
+            ));
+            Ok(())
+        }
+    }
+}
+
+fn list() -> Result<()> {
+    let models = list_downloads()?;
+    if models.is_empty() {
+        terminal::note("no model is downloaded; `mlxcel models pull` fetches one");
+    }
+    let width = models.iter().map(|model| model.id.len()).max().unwrap_or(0);
+    models.iter().try_for_each(|model| {
+        let (size, remark) = (
+            DecimalBytes(model.bytes).to_string(),
+            if model.has_weights { "" } else { "  no weights" },
+        );
+        terminal::print_line(format_args!("{:<width$}  {size:>10}{remark}", model.id))
+    })
+}

@@ -1,0 +1,44 @@
+//! An answer as the JSON that `generate` prints.
+
+use mlxcel::{Completion, FinishReason};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Record<'a> {
+    text: &'a str,
+    prompt_token_ids: &'a [u32],
+    token_ids: &'a [u32],
+    finish_reason: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<&'a [f32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<&'a [Option<f32>]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<&'a [Vec<(u32, f32)>]>,
+    cached_tokens: usize,
+    prefill_tps: f64,
+    decode_tps: f64,
+    peak_memory_bytes: u64,
+}
+
+impl<'a> Record<'a> {
+    pub fn of(completion: &'a Completion) -> Self {
+        Self {
+            text: &completion.text,
+            prompt_token_ids: &completion.prompt_token_ids,
+            token_ids: &completion.token_ids,
+            finish_reason: if completion.finish_reason == FinishReason::Length {
+                "length"
+            } else {
+                "stop"
+            },
+            logprobs: completion.logprobs.as_deref(),
+            prompt_logprobs: completion.prompt_logprobs.as_deref(),
+            top_logprobs: completion.top_logprobs.as_deref(),
+            cached_tokens: completion.cached_tokens,
+            prefill_tps: completion.prefill_tps,
+            decode_tps: completion.decode_tps,
+            peak_memory_bytes: completion.peak_memory_bytes,
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Masked diffusion: blocks of masks are filled left to right, the most confident positions first.
+
+use std::ops::Range;
+
+use mlx_rs::{Array, Dtype, ops, random, transforms};
+
+use super::task::{Request, Task};
+use super::{
+    DiffusionOptions, EndThinkBoost, Event, FinishReason, Token, apply_end_think_logit_boost,
+};
+use crate::kernels::Kernels;
+use crate::model::wanted_hidden_states;
+use crate::ops::{cast, overwrite, scale, split, token_row};
+use crate::{Cache, Diffusion, Error, LanguageModel, Result, Sampling};
+
+pub(super) const DEFAULT_BUDGET: usize = 256;
+const DEFAULT_BLOCK_LENGTH: usize = 32;
+
+pub(super) struct Denoiser {
+    options: DiffusionOptions,
+    fixed_canvas: bool,
+    mask: u32,
+    block_length: usize,
+    temperature: f32,
+    keys: fastrand::Rng,
+    boost: Option<EndThinkBoost>,
+    budget: usize,
+    /// The block that is being filled, and the steps that it has had.
+    block: Vec<u32>,
+    steps_taken: usize,
+    kernels: &'static dyn Kernels,
+}
+
+impl Denoiser {
+    pub fn new(kind: Diffusion, request: &Request, budget: usize) -> Result<Self> {
+        let (options, block_length) = (
+            &request.options,
+            request.options.diffusion.block_length.unwrap_or(DEFAULT_BLOCK_LENGTH),
+        );
+        refuse_unusable(request)?;
+        check_schedule(&options.diffusion, block_length)?;
+        let mask = kind.mask_token.or(options.mask_token).ok_or_else(|| {
+            Error::model(
+                "the config has no mask_token_id, and the tokenizer has no mask token <[MASK]>",
+            )
+        })?;
+        Ok(Self {
+            options: options.diffusion,
+            fixed_canvas: kind.fixed_canvas,
+            mask,
+            block_length,
+            temperature: options.sampling.temperature,
+            keys: options.sampling.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            boost: options.end_think.clone(),
+            budget,
+            block: Vec::new(),
+            steps_taken: 0,
+            kernels: options.kernels.kernels(),
+        })
+    }
+
+    /// One forward pass, and one wait for the device. A block that is now full goes to `task`.
+    pub fn step(
+        &mut self,
+        task: &mut Task,
+        model: &dyn LanguageModel,
+        cache: &mut Cache,
+    ) -> Result<()> {
+        let start = task.tokens.len();
+        if self.block.is_empty() {
+            (self.block, self.steps_taken) =
+                (vec![self.mask; self.block_length.min(task.max_len - start)], 0);
+        }
+        if self.block.is_empty() {
+            task.outcome = Some(Ok(FinishReason::Length));
+            return Ok(());
+        }
+        let mut canvas = [&task.tokens[..], &self.block].concat();
+        if self.fixed_canvas {
+            canvas.resize(task.max_len, self.mask);
+        }
+        let mut logits =
+            self.block_logits(task, model, cache, &canvas, start..start + self.block.len())?;
+        self.boost.take_if(|boost| boost.is_spent(&canvas[task.prompt_len..]));
+        if let Some(boost) = &self.boost {
+            let generated = task.prompt_len..task.prompt_len + self.budget;
+            logits = apply_end_think_logit_boost(
+                &logits,
+                &token_row(&canvas),
+                self.mask,
+                start,
+                generated,
+                boost,
+            )?;
+        }
+        let [proposals, confidence] = self.propose(&cast(&logits, Dtype::Float32)?)?;
+        transforms::eval([&proposals, &confidence].into_iter().chain(cache.arrays(task.id)))?;
+        if start == task.prompt_len && self.steps_taken == 0 {
+            task.events.push_back(Event::Prefilled(start));
+        }
+        self.commit(&proposals.to_vec_exact()?, &confidence.to_vec_exact()?);
+        if !self.block.contains(&self.mask) {
+            cache.remove(task.id);
+            task.accept(self.block.drain(..).map(Token::unscored).collect())?;
+        }
+        Ok(())
+    }
+
+    /// `[1, block, V]`: no other row goes through the head.
+    fn block_logits(
+        &self,
+        task: &Task,
+        model: &dyn LanguageModel,
+        cache: &mut Cache,
+        canvas: &[u32],
+        block: Range<usize>,
+    ) -> Result<Array> {
+        if !cache.rewind(task.id, block.start) {
+            cache.remove(task.id);
+        }
+        let cached = cache.len(task.id);
+        let mut ids = canvas[cached..].to_vec();
+        let guided = self.options.guidance > 0.0;
+        if guided {
+            let unprompted = |position: usize| {
+                if position < task.prompt_len { self.mask } else { canvas[position] }
+            };
+            ids.extend((cached..canvas.len()).map(unprompted));
+        }
+        let embeddings = model.embed(&Array::from_slice(
+            &ids,
+            &[1 + i32::from(guided), (canvas.len() - cached) as i32],
+        ))?;
+        let mut step =
+            cache.step(task.id, &embeddings, block.start - cached..block.end - cached)?;
+        let logits = model.head(&wanted_hidden_states(model, &embeddings, &mut step)?)?;
+        if !self.options.prefix_cache {
+            // Each layer's keys and values can then be freed as soon as it has run.
+            cache.remove(task.id);
+        }
+        if !guided {
+            return Ok(logits);
+        }
+        let [prompted, unprompted] = split(&cast(&logits, Dtype::Float32)?, 0, [1, 1])?;
+        Ok(unprompted.add(scale(&prompted.subtract(&unprompted)?, self.options.guidance + 1.0)?)?)
+    }
+
+    /// A token for each position, and its probability without temperature.
+    fn propose(&mut self, logits: &Array) -> Result<[Array; 2]> {
+        let impossible =
+            ops::broadcast_to(Array::from_f32(f32::NEG_INFINITY), &[1, logits.dim(1), 1])?;
+        let candidates = overwrite(logits, 2, self.mask as i32, &impossible)?;
+        let proposals = if self.temperature < f32::MIN_POSITIVE {
+            self.kernels.argmax(&candidates)?
+        } else {
+            let tempered = candidates
+                .subtract(candidates.max_axis(-1, true)?)?
+                .divide(Array::from_f32(self.temperature))?;
+            random::categorical(tempered, -1, None, &random::key(self.keys.u64(..))?)?
+                .expand_dims(2)?
+        };
+        let confidence = self.kernels.logprobs_of(logits, &proposals)?.exp()?;
+        Ok([proposals, confidence])
+    }
+
+    fn commit(&mut self, proposals: &[u32], confidence: &[f32]) {
+        let length = self.block.len();
+        let mut masked: Vec<usize> =
+            (0..length).filter(|&at| self.block[at] == self.mask).collect();
+        // The sort is stable, so the leftmost wins a tie.
+        masked.sort_by(|&a, &b| confidence[b].total_cmp(&confidence[a]));
+        let count = match self.options.threshold {
+            Some(threshold) => masked.iter().filter(|&&at| confidence[at] >= threshold).count(),
+            None => {
+                let steps = self.options.steps_per_block.unwrap_or(length).min(length);
+                length / steps + usize::from(self.steps_taken < length % steps)
+            }
+        };
+        for &at in masked.iter().take(count.max(1)) {
+            // Logits that are all NaN can propose the mask, and the block would never fill.
+            self.block[at] =
+                if proposals[at] == self.mask { u32::from(self.mask == 0) } else { proposals[at] };
+        }
+        self.steps_taken += 1;
+    }
+}
+
+fn refuse_unusable(request: &Request) -> Result<()> {
+    let (options, sampling, plain) =
+        (&request.options, &request.options.sampling, Sampling::default());
+    let unusable = [
+        ("top-p", sampling.top_p != plain.top_p),
+        ("top-k", sampling.top_k != plain.top_k),
+        ("min-p", sampling.min_p != plain.min_p),
+        ("repetition-penalty", sampling.repetition_penalty != plain.repetition_penalty),
+        ("presence-penalty", sampling.presence_penalty != plain.presence_penalty),
+        ("frequency-penalty", sampling.frequency_penalty != plain.frequency_penalty),
+        ("a logit bias", !sampling.logit_bias.is_empty()),
+        ("logprobs", options.logprobs),
+        ("prompt-logprobs", options.prompt_logprobs),
+        ("a prefill step size", options.prefill_step_size.is_some()),
+        ("a JSON schema", request.constraint.is_some()),
+        ("speculative decoding", request.speculation.is_some()),
+        ("an image", !request.images.is_empty()),
+    ];
+    match unusable.into_iter().find(|(_, is_set)| *is_set) {
+        Some((name, _)) => Err(Error::input(format!("a diffusion model cannot honour {name}"))),
+        None => Ok(()),
+    }
+}
+
+fn check_schedule(options: &DiffusionOptions, block_length: usize) -> Result<()> {
+    let DiffusionOptions { steps_per_block, guidance, threshold, .. } = *options;
+    Err(Error::input(match (steps_per_block, threshold) {
+        _ if block_length == 0 => "the block length is 0, but must be at least 1".into(),
+        _ if !(guidance >= 0.0 && guidance.is_finite()) => {
+            format!("guidance is {guidance}, but must be a number that is 0 or more")
+        }
+        (Some(steps), _) if !(1..=block_length).contains(&steps) => {
+            format!(
+                "the steps per block are {steps}, but must be from 1 to the block length of {block_length}"
+            )
+        }
+        (_, Some(threshold)) if !(0.0..=1.0).contains(&threshold) => {
+            format!("the threshold is {threshold}, but must be a number from 0 to 1")
+        }
+        (Some(_), Some(_)) => {
+            "a threshold decides the steps per block itself; set only one of the two".into()
+        }
+        _ => return Ok(()),
+    }))
+}

@@ -1,0 +1,81 @@
+//! What to generate, and what to report.
+
+use super::EndThinkBoost;
+use crate::{Error, KernelChoice, Layout, Result, Sampling};
+
+/// The most alternatives that a token can be reported with.
+const MAX_TOP_LOGPROBS: usize = 20;
+
+/// What to generate, and what to report.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The most tokens to generate. `None` goes on until a stop token or a full context; with a
+    /// diffusion model it is 256.
+    pub max_tokens: Option<usize>,
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// Tokens that end the output. The one that does is yielded too.
+    pub stop_tokens: Vec<u32>,
+    /// Whether to report each generated token's log-probability.
+    pub logprobs: bool,
+    /// Whether to score the prompt, which sends all of its rows through the head.
+    pub prompt_logprobs: bool,
+    /// How many of the likeliest tokens to report beside each log-probability.
+    pub top_logprobs: usize,
+    /// The most prompt tokens in one forward pass: by default 2048 on Metal and 512 on a CPU.
+    pub prefill_step_size: Option<usize>,
+    /// Replaces the model's own context length.
+    pub context_length: Option<usize>,
+    /// Who computes the reductions over the vocabulary.
+    pub kernels: KernelChoice,
+    /// Urges a reasoning model to stop thinking as its budget runs out.
+    pub end_think: Option<EndThinkBoost>,
+    /// Settings for a diffusion model. Any other refuses them.
+    pub diffusion: DiffusionOptions,
+    /// The mask token of a diffusion model whose config names none.
+    pub mask_token: Option<u32>,
+}
+
+/// How a masked-diffusion model fills its blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct DiffusionOptions {
+    /// Positions in a block; 32 by default.
+    pub block_length: Option<usize>,
+    /// Forward passes for a block; by default one for each position.
+    pub steps_per_block: Option<usize>,
+    /// The weight of classifier-free guidance, which doubles the work. 0 is off.
+    pub guidance: f32,
+    /// Inexact: each step commits its best position and every other with this much confidence.
+    pub threshold: Option<f32>,
+    /// Inexact: a block's later steps reuse the keys and values of what precedes it.
+    pub prefix_cache: bool,
+}
+
+impl Options {
+    pub(super) fn step_size(&self) -> usize {
+        // A GPU needs long chunks to be busy; a processor only spends memory on them.
+        self.prefill_step_size.unwrap_or(if crate::device::IS_METAL { 2048 } else { 512 })
+    }
+
+    pub(super) fn validate(&self, layout: &Layout) -> Result<()> {
+        self.sampling.validate()?;
+        let biased = self.sampling.logit_bias.iter().map(|(id, _)| id);
+        let boosted = self.end_think.iter().flat_map(|boost| boost.sequence());
+        (biased.chain(boosted).chain(&self.stop_tokens).chain(&self.mask_token))
+            .try_for_each(|&id| layout.check_token(id.into()))?;
+        let complaint: String = if self.step_size() == 0 {
+            "the prefill step size is 0, but must be at least 1".into()
+        } else if self.top_logprobs > MAX_TOP_LOGPROBS {
+            format!("top_logprobs is {}, but can be at most {MAX_TOP_LOGPROBS}", self.top_logprobs)
+        } else if self.top_logprobs > 0 && !self.logprobs && !self.prompt_logprobs {
+            "top_logprobs needs logprobs or prompt_logprobs".into()
+        } else if layout.diffusion().is_none() && self.diffusion != DiffusionOptions::default() {
+            "block length, steps per block, guidance, threshold and the diffusion prefix cache apply to diffusion models only".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::input(complaint))
+    }
+}

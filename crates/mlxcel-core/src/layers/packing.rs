@@ -1,0 +1,67 @@
+//! Keys and values that are quantised as they enter the cache.
+
+use mlx_rs::{Array, ops};
+
+use super::bytes_per_value;
+use crate::ops::{join, narrow};
+use crate::weights::{Format, Matrix, Mode, Packing};
+use crate::{Result, Weights};
+
+/// MLX's smallest group. Entries are padded with zeros to a multiple of it.
+const SMALL_GROUP: i32 = 32;
+
+/// How one layer's entries are stored.
+#[derive(Clone, Copy)]
+pub(super) struct CachePacking {
+    format: Format,
+    width: i32,
+    padded: i32,
+}
+
+impl CachePacking {
+    /// The packing that `weights` asks for entries of `width` values, and the bytes that each takes.
+    pub fn plan(width: i32, weights: &Weights) -> (Option<Self>, u64) {
+        let float_bytes = bytes_per_value(weights.dtype());
+        let Some(bits) = weights.cache_bits() else {
+            return (None, width as u64 * float_bytes);
+        };
+        let padded = (width as u32).next_multiple_of(SMALL_GROUP as u32) as i32;
+        // With 4 bits, the smaller group keeps far more of a key that has a few large features.
+        let group = if bits == 8 && padded % 64 == 0 { 64 } else { SMALL_GROUP };
+        let bytes = (padded * bits / 8) as u64 + 2 * (padded / group) as u64 * float_bytes;
+        (Some(Self { format: Format { mode: Mode::Affine, bits, group }, width, padded }), bytes)
+    }
+
+    pub fn pad(self, x: &Array) -> Result<Array> {
+        if self.padded == self.width {
+            return Ok(x.clone());
+        }
+        let zeros =
+            ops::zeros_dtype(&[x.dim(0), x.dim(1), x.dim(2), self.padded - self.width], x.dtype())?;
+        join(&[x.clone(), zeros], -1)
+    }
+
+    /// Drops the padding of each head of `[B, L, H · D]`.
+    pub fn unpad(self, x: &Array) -> Result<Array> {
+        if self.padded == self.width {
+            return Ok(x.clone());
+        }
+        let by_head = x.reshape(&[x.dim(0), x.dim(1), -1, self.padded])?;
+        Ok(narrow(&by_head, -1, 0..self.width)?.flatten(2, 3)?)
+    }
+
+    /// `[B, H, L, D]` as codes, scales and biases.
+    pub fn pack(self, x: &Array) -> Result<[Array; 3]> {
+        Ok(ops::quantize(self.pad(x)?, self.format.group, self.format.bits)?.into())
+    }
+
+    /// The entries that three arrays from [`Self::pack`] stand for.
+    pub fn matrix(self, packed: &[Array]) -> Matrix {
+        let packing = Packing {
+            scales: packed[1].clone(),
+            biases: Some(packed[2].clone()),
+            format: self.format,
+        };
+        Matrix { values: packed[0].clone(), packing: Some(packing) }
+    }
+}

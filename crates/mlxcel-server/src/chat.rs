@@ -1,0 +1,175 @@
+//! `POST /v1/chat/completions`.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use mlxcel::{
+    Answer, Canceller, Chat, Completion, Event, Message, Model, ReplyParser, ReplyPart, Token,
+};
+use serde_json::{Map, Value, json};
+
+use crate::choice::{Choice, finish_reason, finite};
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+use crate::tools::{Tools, for_templates};
+use crate::{Server, random_id, reply};
+
+pub(crate) async fn complete(
+    State(server): State<Arc<Server>>,
+    mut fields: Fields,
+) -> Result<Response> {
+    let message = |(index, message)| {
+        Message::try_from(for_templates(message)).map_err(|error| {
+            ApiError::invalid(&format!("messages[{index}]"), format!("is wrong: {error}"))
+        })
+    };
+    let messages: Vec<Map<String, Value>> = fields.require("messages")?;
+    let mut chat =
+        Chat::new(messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>>>()?);
+    if chat.messages.first().is_some_and(|first| first.role() != "system") {
+        chat.messages.splice(..0, server.settings.chat.messages.clone());
+    }
+    let Tools { offered, names, forced, allows_several } = Tools::take(&mut fields)?;
+    chat.tools = offered;
+    chat.template = server.settings.chat.template.clone();
+    chat.variables = server.settings.chat.variables.clone();
+    chat.variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
+
+    let mut options = server.settings.defaults.clone();
+    options.max_tokens = fields.take("max_completion_tokens")?.or(options.max_tokens);
+    options.logprobs = fields.flag("logprobs")?;
+    options.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
+    options.json_schema = forced;
+    fields.only("store", &[json!(false)])?;
+    fields.only("modalities", &[json!(["text"])])?;
+    fields.only("service_tier", &[json!("auto"), json!("default")])?;
+    let request = fields.finish(options)?;
+
+    let (model, has_logprobs, is_json) =
+        (server.model.clone(), request.options.logprobs, request.options.json_schema.is_some());
+    let choice = move |answer: &Answer| ChatChoice {
+        model: model.clone(),
+        // A schema leaves no room for reasoning, even where the prompt opens it.
+        parser: ReplyParser::new(if is_json { "" } else { &answer.prompt().text }, names.clone()),
+        after_first_call: (!allows_several).then(|| answer.canceller()),
+        content: String::new(),
+        reasoning: String::new(),
+        calls: Vec::new(),
+        logprobs: has_logprobs.then(Vec::new),
+        streamed_logprobs: 0,
+    };
+    reply::respond(server, vec![chat.into()], request, choice).await
+}
+
+struct ChatChoice {
+    model: Model,
+    parser: ReplyParser,
+    /// Ends the answer, if it may have only one call.
+    after_first_call: Option<Canceller>,
+    content: String,
+    reasoning: String,
+    calls: Vec<Value>,
+    logprobs: Option<Vec<Value>>,
+    streamed_logprobs: usize,
+}
+
+impl ChatChoice {
+    fn delta(&mut self, part: ReplyPart) -> Option<Value> {
+        if self.after_first_call.is_some() && !self.calls.is_empty() {
+            return None;
+        }
+        match part {
+            ReplyPart::Text(text) => {
+                self.content += &text;
+                Some(json!({"content": text}))
+            }
+            ReplyPart::Reasoning(text) => {
+                self.reasoning += &text;
+                Some(json!({"reasoning_content": text}))
+            }
+            ReplyPart::ToolCall { name, arguments, .. } => {
+                let mut call = json!({"id": random_id(9), "type": "function", "function": {"name": name, "arguments": arguments.to_string()}});
+                self.calls.push(call.clone());
+                self.after_first_call.iter().for_each(Canceller::cancel);
+                call["index"] = (self.calls.len() - 1).into();
+                Some(json!({"tool_calls": [call]}))
+            }
+            _ => None,
+        }
+    }
+
+    /// A chunk, with the log-probabilities of the tokens since the one before.
+    fn chunk(&mut self, delta: Value, finish_reason: Option<&str>) -> Value {
+        let fresh = self
+            .logprobs
+            .as_ref()
+            .map(|all| &all[self.streamed_logprobs..])
+            .filter(|fresh| !fresh.is_empty());
+        self.streamed_logprobs += fresh.map_or(0, <[_]>::len);
+        json!({"delta": delta, "logprobs": fresh.map(|fresh| json!({"content": fresh})), "finish_reason": finish_reason})
+    }
+
+    fn chunks(&mut self, parts: Vec<ReplyPart>) -> Vec<Value> {
+        parts
+            .into_iter()
+            .filter_map(|part| self.delta(part).map(|delta| self.chunk(delta, None)))
+            .collect()
+    }
+
+    fn finish_reason(&self, completion: &Completion) -> &'static str {
+        match finish_reason(completion) {
+            "stop" if !self.calls.is_empty() => "tool_calls",
+            reason => reason,
+        }
+    }
+}
+
+fn describe(model: &Model, token: &Token) -> Value {
+    let entry = |&(id, logprob): &(u32, f32)| {
+        let bytes = model.tokenizer().token_bytes(id);
+        json!({"token": String::from_utf8_lossy(bytes), "logprob": finite(logprob), "bytes": bytes})
+    };
+    let mut own = entry(&(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY)));
+    own["top_logprobs"] = token.top_logprobs.iter().map(entry).collect();
+    own
+}
+
+impl Choice for ChatChoice {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn take(&mut self, event: &Event) -> Vec<Value> {
+        match event {
+            Event::Accepted => vec![self.chunk(json!({"role": "assistant", "content": ""}), None)],
+            Event::Token(token) => {
+                self.logprobs.iter_mut().for_each(|all| all.push(describe(&self.model, token)));
+                Vec::new()
+            }
+            Event::Text(text) => {
+                let parts = self.parser.push(text);
+                self.chunks(parts)
+            }
+            Event::Done(completion) => {
+                let parts = self.parser.finish();
+                let mut chunks = self.chunks(parts);
+                chunks.push(self.chunk(json!({}), Some(self.finish_reason(completion))));
+                chunks
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn whole(self, completion: &Completion) -> Value {
+        let (finish_reason, has_content) =
+            (self.finish_reason(completion), !self.content.is_empty() || self.calls.is_empty());
+        let mut message = json!({"role": "assistant", "content": has_content.then_some(self.content), "refusal": null});
+        if !self.reasoning.is_empty() {
+            message["reasoning_content"] = self.reasoning.into();
+        }
+        if !self.calls.is_empty() {
+            message["tool_calls"] = self.calls.into();
+        }
+        json!({"message": message, "logprobs": self.logprobs.map(|all| json!({"content": all})), "finish_reason": finish_reason})
+    }
+}

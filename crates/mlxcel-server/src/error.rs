@@ -1,0 +1,68 @@
+//! Errors in the shape that OpenAI's clients expect.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use mlxcel::ErrorKind;
+use serde_json::{Value, json};
+
+pub(crate) type Result<T> = std::result::Result<T, ApiError>;
+
+pub(crate) struct ApiError {
+    status: StatusCode,
+    message: String,
+    param: Option<String>,
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string(), param: None, code: None }
+    }
+
+    /// A 400 about one parameter, whose name opens the message.
+    pub fn invalid(param: &str, complaint: impl Display) -> Self {
+        Self {
+            param: Some(param.into()),
+            ..Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}"))
+        }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+impl From<mlxcel::Error> for ApiError {
+    fn from(error: mlxcel::Error) -> Self {
+        match error.kind() {
+            ErrorKind::ContextExceeded => {
+                Self::new(StatusCode::BAD_REQUEST, error).with_code("context_length_exceeded")
+            }
+            ErrorKind::InvalidInput
+            | ErrorKind::Template
+            | ErrorKind::Unsupported
+            | ErrorKind::OutOfMemory => Self::new(StatusCode::BAD_REQUEST, error),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let retry =
+            (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
+        (self.status, retry, Json(self.body())).into_response()
+    }
+}

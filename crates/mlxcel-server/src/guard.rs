@@ -1,0 +1,55 @@
+//! Who may call: the API key, and web pages from other origins.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use crate::Server;
+use crate::error::{ApiError, Result};
+
+pub(crate) fn cors(allowed: &[String]) -> CorsLayer {
+    let allowed = allowed.to_vec();
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::predicate(move |origin, _| is_allowed(&allowed, origin)))
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers(AllowHeaders::mirror_request())
+}
+
+pub(crate) async fn check(
+    State(server): State<Arc<Server>>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    let (settings, headers) = (&server.settings, request.headers());
+    // CORS only hides the reply from a page. The request itself must not run either.
+    if headers
+        .get(header::ORIGIN)
+        .is_some_and(|origin| !is_allowed(&settings.allowed_origins, origin))
+    {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "requests from web pages are refused; name this origin with --allow-origin",
+        ));
+    }
+    if let Some(key) = settings.api_key.as_ref().filter(|_| request.uri().path() != "/health") {
+        let given = headers
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
+        if !given.is_some_and(|(scheme, given)| {
+            scheme.eq_ignore_ascii_case(b"Bearer ") && given.ct_eq(key.as_bytes()).into()
+        }) {
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong")
+                .with_code("invalid_api_key"));
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+fn is_allowed(allowed: &[String], origin: &HeaderValue) -> bool {
+    allowed.iter().any(|allowed| allowed == "*" || allowed.trim_end_matches('/') == origin)
+}

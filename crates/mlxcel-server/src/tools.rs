@@ -1,0 +1,84 @@
+//! The tools of a chat request, and the calls in its history.
+
+use serde_json::{Map, Value, json};
+
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+
+#[derive(Default)]
+pub(crate) struct Tools {
+    /// For the chat template.
+    pub offered: Option<Vec<Value>>,
+    pub names: Vec<String>,
+    /// The schema of a call, if the model must make one.
+    pub forced: Option<Value>,
+    pub allows_several: bool,
+}
+
+impl Tools {
+    pub fn take(fields: &mut Fields) -> Result<Self> {
+        let offered: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+        let name = |tool: &Value| {
+            tool["function"]["name"]
+                .as_str()
+                .filter(|_| tool["type"] == "function")
+                .map(String::from)
+        };
+        let names: Option<Vec<String>> = offered.iter().map(name).collect();
+        let names = names.ok_or_else(|| {
+            ApiError::invalid("tools", "must each be of type function, with a `function.name`")
+        })?;
+        let (choice, allows_several) = (
+            fields.take("tool_choice")?.unwrap_or(json!("auto")),
+            fields.take("parallel_tool_calls")?.unwrap_or(true),
+        );
+        let forced = match choice.as_str() {
+            Some("none") => return Ok(Self::default()),
+            Some("auto") if offered.is_empty() => return Ok(Self::default()),
+            Some("auto") => None,
+            Some("required") => Some(call_schema(offered.iter())?),
+            _ => Some(call_schema(offered.iter().filter(|tool| name(tool) == name(&choice)))?),
+        };
+        Ok(Self { offered: Some(offered), names, forced, allows_several })
+    }
+}
+
+/// One call of any of `tools`, as bare JSON.
+fn call_schema<'a>(tools: impl Iterator<Item = &'a Value>) -> Result<Value> {
+    let call = |(index, tool): (usize, &Value)| {
+        let mut arguments = tool["function"]["parameters"].as_object().cloned().unwrap_or_default();
+        arguments.entry("type").or_insert("object".into());
+        // With an id of its own, a schema's references stay relative to it.
+        arguments.entry("$id").or_insert(format!("urn:tool:{index}").into());
+        json!({
+            "type": "object", "properties": {"name": {"const": tool["function"]["name"]}, "arguments": arguments},
+            "required": ["name", "arguments"], "additionalProperties": false,
+        })
+    };
+    match tools.enumerate().map(call).collect::<Vec<_>>() {
+        calls if calls.is_empty() => Err(ApiError::invalid(
+            "tool_choice",
+            "must be none, auto, required with `tools`, or a function among them",
+        )),
+        calls => Ok(json!({"anyOf": calls})),
+    }
+}
+
+/// Rewrites a message from OpenAI's conventions to those of chat templates.
+pub(crate) fn for_templates(mut message: Map<String, Value>) -> Map<String, Value> {
+    // Clients send back every field that a reply can have, and templates test for their presence.
+    message.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
+    if message.get("role").is_some_and(|role| role == "developer") {
+        message["role"] = "system".into();
+    }
+    if message.get("role").is_some_and(|role| role == "assistant") {
+        message.entry("content").or_insert("".into());
+    }
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+            *arguments = parsed;
+        }
+    }
+    message
+}

@@ -1,0 +1,117 @@
+//! Gemma 3: SigLIP, pooled to a few tokens that see each other both ways.
+
+use mlx_rs::Array;
+use mlxcel_core::layers::{Linear, Norm};
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+use super::{Speller, check_square, text_width, token, with_defaults};
+use crate::model::Encoder;
+use crate::processor::Tiling;
+use crate::towers::{Shape, Vit};
+use crate::{Expansion, Image, Piece, Processor};
+
+pub(super) fn defaults(config: &Config) -> Result<Config> {
+    let config = config
+        .clone()
+        .with_alias("boi_token_id", "boi_token_index")
+        .with_alias("eoi_token_id", "eoi_token_index");
+    let own = json!({"mm_tokens_per_image": 256, "boi_token_id": 255999, "eoi_token_id": 256000, "image_token_id": 262144});
+    with_defaults(
+        &config,
+        own,
+        json!({"model_type": "gemma3_text", "hidden_size": 2304}),
+        json!({"model_type": "siglip_vision_model"}),
+    )
+}
+
+pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+    let side = Shape::read(&Vit::with_defaults(&config.section("vision_config")?)?)?.side;
+    check_square(settings, "size", side)?;
+    settings.only("do_pan_and_scan", false)?;
+    let settings =
+        settings.with_defaults(json!({"resample": 2, "image_mean": 0.5, "image_std": 0.5}));
+    let (start, end) =
+        (token(config, "boi_token_id", spell)?, token(config, "eoi_token_id", spell)?);
+    let tiling = Squashed {
+        side: side as u32,
+        tokens: config.count("mm_tokens_per_image")? as usize,
+        start: start.clone(),
+        end,
+    };
+    Processor::new(&settings, &start, &token(config, "image_token_id", spell)?, tiling)
+}
+
+struct Squashed {
+    side: u32,
+    tokens: usize,
+    start: String,
+    end: String,
+}
+
+impl Tiling for Squashed {
+    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+        expansion.text += &format!("\n\n{}", self.start);
+        expansion.add_tile(
+            expansion.resampler().resize(&image.pixels, (self.side, self.side))?,
+            self.tokens,
+        );
+        expansion.text += &format!("{}\n\n", self.end);
+        Ok(())
+    }
+}
+
+pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
+    let vision = Vit::with_defaults(&config.section("vision_config")?)?;
+    let (tower, tokens) =
+        (Vit::load(&vision, weights, None)?, config.count("mm_tokens_per_image")?);
+    let (width, pooled) = (tower.shape.width, tokens.isqrt());
+    if pooled * pooled != tokens || tower.shape.grid() % pooled != 0 {
+        return Err(config.invalid(
+            "mm_tokens_per_image",
+            format!("is {tokens}, which the tower's patches cannot be pooled to"),
+        ));
+    }
+    const MATRIX: &str = "mm_input_projection_weight";
+    let weights =
+        weights.at(weights.find(&["multi_modal_projector", "model.multi_modal_projector"], MATRIX));
+    Ok(Box::new(Gemma3 {
+        tower,
+        pooled,
+        norm: Norm::rms_plus_one(
+            &weights.at("mm_soft_emb_norm"),
+            width,
+            vision.positive("layer_norm_eps")?,
+            1.0,
+        )?,
+        projection: Linear::from_floats(
+            weights.tensor(MATRIX, &[width, text_width(config)?])?.swap_axes(0, 1)?,
+            None,
+            &weights,
+        )?,
+    }))
+}
+
+struct Gemma3 {
+    tower: Vit,
+    /// Tokens along a side.
+    pooled: i32,
+    norm: Norm,
+    projection: Linear,
+}
+
+impl Encoder for Gemma3 {
+    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+        let (pooled, size) = (self.pooled, self.tower.shape.grid() / self.pooled);
+        let means = self
+            .tower
+            .forward(pixels)?
+            .reshape(&[pooled, size, pooled, size, -1])?
+            .mean_axes(&[1, 3], false)?;
+        self.projection.forward(&self.norm.forward(&means.reshape(&[1, pooled * pooled, -1])?)?)
+    }
+
+    fn attends_both_ways(&self) -> bool {
+        true
+    }
+}

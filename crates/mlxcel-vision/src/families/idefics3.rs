@@ -1,0 +1,143 @@
+//! Idefics3 and SmolVLM: tagged tiles, then an overview, each shuffled down to a few tokens.
+
+use mlx_rs::Array;
+use mlxcel_core::layers::Linear;
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+use super::{Speller, check_square, text_width, token, with_defaults};
+use crate::model::Encoder;
+use crate::pixels::{Size, cut};
+use crate::processor::Tiling;
+use crate::towers::{Shape, Vit, squares};
+use crate::{Expansion, Image, Piece, Processor};
+
+const FENCE: &str = "<fake_token_around_image>";
+
+pub(super) fn defaults(config: &Config) -> Result<Config> {
+    let own = json!({"image_token_id": 128257, "scale_factor": 2});
+    with_defaults(
+        config,
+        own,
+        json!({"model_type": "llama", "hidden_size": 4096}),
+        json!({"model_type": "idefics3_vision"}),
+    )
+}
+
+/// The tower's config, and how many patches along a side make one token.
+fn tower_config(config: &Config) -> Result<(Config, i32)> {
+    let (vision, factor) =
+        (Vit::with_defaults(&config.section("vision_config")?)?, config.count("scale_factor")?);
+    if Shape::read(&vision)?.grid() % factor != 0 {
+        return Err(config.invalid(
+            "scale_factor",
+            format!("is {factor}, which does not divide the tower's patches"),
+        ));
+    }
+    Ok((vision, factor))
+}
+
+pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+    let ((vision, factor), marker) =
+        (tower_config(config)?, token(config, "image_token_id", spell)?);
+    let shape = Shape::read(&vision)?;
+    check_square(settings, "max_image_size", shape.side)?;
+    let settings = settings.with_defaults(json!({
+        "resample": 1, "image_mean": 0.5, "image_std": 0.5, "do_image_splitting": true, "size": {"longest_edge": 4 * shape.side},
+    }));
+    let tiling = Tagged {
+        side: shape.side as u32,
+        longest_edge: settings.section("size")?.count("longest_edge")? as u32,
+        splits: settings.flag("do_image_splitting")?,
+        tokens: (shape.grid() / factor).pow(2) as usize,
+    };
+    Processor::new(&settings, &marker, &marker, tiling)
+}
+
+struct Tagged {
+    side: u32,
+    longest_edge: u32,
+    splits: bool,
+    tokens: usize,
+}
+
+impl Tagged {
+    /// The image's size with its longer edge at `longest`, and that size rounded up to whole tiles.
+    fn sizes(&self, (width, height): Size, longest: u32) -> [Size; 2] {
+        let shorter = |longer: u32, (width, height): Size| {
+            let ratio = f64::from(width) / f64::from(height);
+            (if width >= height { f64::from(longer) / ratio } else { f64::from(longer) * ratio }
+                as u32)
+                .max(1)
+        };
+        let oriented = |longer: u32, shorter: u32| {
+            if width >= height { (longer, shorter) } else { (shorter, longer) }
+        };
+        let resized = oriented(longest, shorter(longest, (width, height)).next_multiple_of(2));
+        let tiled = longest.next_multiple_of(self.side);
+        [resized, oriented(tiled, shorter(tiled, resized).next_multiple_of(self.side))]
+    }
+}
+
+impl Tiling for Tagged {
+    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+        let sizes_at = |longest| self.sizes(image.pixels.dimensions(), longest);
+        let is_allowed = |[_, (width, height)]: &[Size; 2]| {
+            ((width * height / self.side.pow(2)) as usize) < image.max_tiles
+        };
+        let smaller =
+            (1..self.longest_edge.div_ceil(self.side)).rev().map(|tiles| tiles * self.side);
+        let allowed = [self.longest_edge].into_iter().chain(smaller).map(sizes_at).find(is_allowed);
+        let [resized, tiled] = allowed.unwrap_or(sizes_at(self.side));
+
+        let resampler = expansion.resampler();
+        let mut picture = resampler.resize(&image.pixels, resized)?;
+        if self.splits && tiled != (self.side, self.side) {
+            picture = resampler.resize(&picture, tiled)?;
+            for (row, tiles) in (1..).zip(cut(&picture, self.side)) {
+                for (column, tile) in (1..).zip(tiles) {
+                    expansion.text += &format!("{FENCE}<row_{row}_col_{column}>");
+                    expansion.add_tile(tile, self.tokens);
+                }
+                expansion.text += "\n";
+            }
+            expansion.text += "\n";
+        }
+        expansion.text += &format!("{FENCE}<global-img>");
+        expansion.add_tile(resampler.resize(&picture, (self.side, self.side))?, self.tokens);
+        expansion.text += FENCE;
+        Ok(())
+    }
+}
+
+pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
+    let (vision, factor) = tower_config(config)?;
+    let tower = Vit::load(&vision, weights, None)?;
+    let place = weights.find(
+        &["model.connector.modality_projection.proj", "connector.modality_projection.proj"],
+        "weight",
+    );
+    let projection = Linear::load(
+        &weights.at(place),
+        tower.shape.width.saturating_mul(factor * factor),
+        text_width(config)?,
+        false,
+    )?;
+    Ok(Box::new(Idefics3 { tower, factor, projection }))
+}
+
+struct Idefics3 {
+    tower: Vit,
+    factor: i32,
+    projection: Linear,
+}
+
+impl Encoder for Idefics3 {
+    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+        let grid = self.tower.shape.grid();
+        self.projection.forward(&squares(
+            &self.tower.forward(pixels)?.reshape(&[1, grid, grid, -1])?,
+            self.factor,
+        )?)
+    }
+}

@@ -1,0 +1,162 @@
+//! Image files as people have them, decoded to the picture that a viewer shows.
+
+use std::fmt::{self, Display};
+use std::io::Cursor;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use image::metadata::Orientation;
+use image::{
+    DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, Rgb, RgbImage,
+};
+use mlxcel_core::{Error, Result};
+
+const MAX_PIXELS: u64 = 100_000_000;
+const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
+
+/// A picture for a model to look at. Clones share their pixels.
+#[derive(Clone, PartialEq)]
+pub struct Image {
+    pub(crate) pixels: Arc<RgbImage>,
+    pub(crate) max_tiles: usize,
+}
+
+impl Image {
+    /// Reads a JPEG, PNG, WebP, GIF, BMP or TIFF file, whatever its name; on macOS HEIC too.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::decode(
+            &std::fs::read(path).map_err(|error| Error::reading(path, error))?,
+            &path.display(),
+        )
+    }
+
+    /// The same, from the content of such a file.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::decode(bytes, &"the image")
+    }
+
+    /// Lets a model that cuts images into tiles use at most this many, its overview included.
+    /// Fewer tiles are faster, and show less detail.
+    #[doc(hidden)]
+    pub fn with_max_tiles(self, tiles: NonZeroUsize) -> Self {
+        Self { max_tiles: self.max_tiles.min(tiles.get()), ..self }
+    }
+
+    fn decode(bytes: &[u8], name: &dyn Display) -> Result<Self> {
+        if is_heic(bytes) {
+            return Self::decode(&convert_heic(bytes, name)?, name);
+        }
+        let refuse = |complaint: String| Error::input(format!("{name} {complaint}"));
+        let failed = |error: ImageError| match error {
+            ImageError::Unsupported(_) => {
+                refuse(format!("cannot be decoded ({error}); save it as {FORMATS}"))
+            }
+            _ => refuse(format!("is damaged: {}", error.to_string().trim())),
+        };
+        let format =
+            image::guess_format(bytes).map_err(|_| refuse(format!("is not a {FORMATS} image")))?;
+        let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(8 * MAX_PIXELS);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder().map_err(failed)?;
+        let (width, height) = decoder.dimensions();
+        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
+            return Err(refuse(format!(
+                "has {width} × {height} pixels; the limit is 100 megapixels"
+            )));
+        }
+        if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {
+            return Err(refuse("is damaged: the JPEG data ends early".into()));
+        }
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let mut picture = DynamicImage::from_decoder(decoder).map_err(failed)?;
+        picture.apply_orientation(orientation);
+        Ok(Self { pixels: on_white(picture).into(), max_tiles: usize::MAX })
+    }
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "Image({} × {})", self.pixels.width(), self.pixels.height())
+    }
+}
+
+fn on_white(picture: DynamicImage) -> RgbImage {
+    if !picture.has_alpha() {
+        return picture.into_rgb8();
+    }
+    let picture = picture.into_rgba8();
+    RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
+        let [red, green, blue, alpha] = picture[(x, y)].0.map(u32::from);
+        Rgb([red, green, blue]
+            .map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
+    })
+}
+
+/// The decoder would fill the missing part of a JPEG with grey, and say nothing.
+fn jpeg_is_whole(bytes: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xDA;
+    const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];
+    // Segments are skipped by their lengths, since one may hold a whole thumbnail.
+    let mut rest = bytes.get(2..).unwrap_or_default();
+    loop {
+        rest = match *rest {
+            [0xFF, START_OF_SCAN, ..] => return rest.windows(2).any(|pair| pair == END_OF_IMAGE),
+            [0xFF, 0xC0..=0xFE, high, low, ..] => {
+                rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default()
+            }
+            [_, ..] => &rest[1..],
+            [] => return false,
+        };
+    }
+}
+
+fn is_heic(bytes: &[u8]) -> bool {
+    let brands = ["heic", "heix", "hevc", "hevx", "heim", "heis", "mif1", "msf1"];
+    let rest = bytes.get(4..).and_then(|rest| rest.strip_prefix(b"ftyp"));
+    rest.is_some_and(|rest| brands.iter().any(|brand| rest.starts_with(brand.as_bytes())))
+}
+
+/// A JPEG of the best quality, which keeps the orientation tag.
+fn convert_heic(bytes: &[u8], name: &dyn Display) -> Result<Vec<u8>> {
+    if !cfg!(target_os = "macos") {
+        return Err(Error::input(format!(
+            "{name} is a HEIC image, which is decoded on macOS only; convert it first: heif-convert photo.heic photo.jpg"
+        )));
+    }
+    let convert = || -> std::io::Result<Vec<u8>> {
+        let folder = tempfile::tempdir()?;
+        let (source, target) = (folder.path().join("image.heic"), folder.path().join("image.jpg"));
+        std::fs::write(&source, bytes)?;
+        let sips = |arguments: &[&str]| {
+            let mut command = Command::new("/usr/bin/sips");
+            command.args(arguments).arg(&source);
+            command
+        };
+        let sizes = sips(&["-g", "pixelWidth", "-g", "pixelHeight"]).output()?.stdout;
+        let sizes = String::from_utf8_lossy(&sizes);
+        if sizes
+            .split_whitespace()
+            .filter_map(|word| word.parse().ok())
+            .fold(1, u64::saturating_mul)
+            > MAX_PIXELS
+        {
+            return Err(std::io::Error::other("it has more than 100 megapixels"));
+        }
+        sips(&["-s", "format", "jpeg", "-s", "formatOptions", "100"])
+            .arg("--out")
+            .arg(&target)
+            .output()?;
+        std::fs::read(target).map_err(|_| std::io::Error::other("sips finds it damaged"))
+    };
+    convert().map_err(|error| {
+        Error::input(format!("{name} is a HEIC image that cannot be converted: {error}"))
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,163 @@
+//! The one wrapper around every vision family's text model.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use mlx_rs::{Array, Dtype};
+use mlxcel_core::generate::PlacedImage;
+use mlxcel_core::ops::cast;
+use mlxcel_core::{Cache, Config, LanguageModel, Layout, Result, SequenceId, Step, Weights};
+
+use crate::{Piece, families};
+
+/// The most memory for the features of recent images.
+const REMEMBERED_BYTES: usize = 128 << 20;
+
+/// A tower and its projector.
+pub(crate) trait Encoder {
+    /// The `pixels` of `piece` to `[1, tokens, D]`, in the text model's embedding space.
+    fn encode(&self, pixels: &Array, piece: &Piece) -> Result<Array>;
+
+    /// Whether a piece's tokens see each other both ways in the text model.
+    fn attends_both_ways(&self) -> bool {
+        false
+    }
+}
+
+/// A text model with an image encoder.
+///
+/// Every method goes to the same method of the text model, so that an override there is never
+/// skipped. Images reach it as embeddings.
+pub struct VisionLanguageModel {
+    text: Box<dyn LanguageModel>,
+    eyes: Rc<Eyes>,
+}
+
+struct Eyes {
+    encoder: Box<dyn Encoder>,
+    dtype: Dtype,
+    /// Features by content, the least recently used first. They spare the tower where the text
+    /// model's cache cannot, as when the words before an image change.
+    recent: RefCell<VecDeque<(u64, Array)>>,
+}
+
+impl VisionLanguageModel {
+    /// Builds the vision model that `config` describes. `load_text` gets the text model's own
+    /// config and weights, as `mlxcel_models::load` takes them.
+    pub fn load(
+        config: &Config,
+        weights: &Weights,
+        load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
+    ) -> Result<Self> {
+        let family = families::find(&config.model_type()?)
+            .ok_or_else(|| config.unsupported("model_type"))?;
+        let config = family.complete(config)?;
+        let stacks = [
+            "language_model.model",
+            "model.language_model",
+            "model.text_model",
+            "language_model",
+            "model",
+        ];
+        let stack = weights.find(&stacks, "embed_tokens.weight");
+        let head = weights.find(&["lm_head", "language_model.lm_head"], "weight");
+        let text = load_text(
+            &config.section("text_config")?,
+            &weights.renamed(&[("model", stack), ("lm_head", head)]),
+        )?;
+        let encoder = (family.encoder)(&config, &weights.usually_dense())?;
+        Ok(Self {
+            text,
+            eyes: Eyes { encoder, dtype: weights.dtype(), recent: RefCell::default() }.into(),
+        })
+    }
+
+    /// `piece` as the generate loop takes it, for the placeholders from `start` on.
+    #[doc(hidden)]
+    pub fn place(&self, piece: &Piece, start: usize) -> PlacedImage {
+        let (eyes, own) = (self.eyes.clone(), piece.clone());
+        PlacedImage {
+            key: piece.key,
+            positions: start..start + piece.tokens,
+            both_ways: eyes.encoder.attends_both_ways(),
+            features: Rc::new(move || eyes.features(&own)),
+        }
+    }
+}
+
+impl Eyes {
+    fn features(&self, piece: &Piece) -> Result<Array> {
+        let mut recent = self.recent.borrow_mut();
+        let known = recent
+            .iter()
+            .position(|(key, _)| *key == piece.key)
+            .and_then(|place| recent.remove(place));
+        let features = match known {
+            Some((_, features)) => features,
+            None => self.encoder.encode(&cast(&piece.pixels(), self.dtype)?, piece)?,
+        };
+        // One piece at a time bounds the tower's memory.
+        features.eval()?;
+        while recent.iter().map(|(_, features)| features.nbytes()).sum::<usize>() > REMEMBERED_BYTES
+        {
+            recent.pop_front();
+        }
+        recent.push_back((piece.key, features.clone()));
+        Ok(features)
+    }
+}
+
+impl LanguageModel for VisionLanguageModel {
+    fn layout(&self) -> &Layout {
+        self.text.layout()
+    }
+
+    fn embed(&self, ids: &Array) -> Result<Array> {
+        self.text.embed(ids)
+    }
+
+    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        self.text.hidden_states(embeddings, step)
+    }
+
+    fn head(&self, hidden: &Array) -> Result<Array> {
+        self.text.head(hidden)
+    }
+
+    fn forward(&self, ids: &Array, cache: &mut Cache) -> Result<Array> {
+        self.text.forward(ids, cache)
+    }
+
+    fn forward_last_logits(
+        &self,
+        ids: &Array,
+        cache: &mut Cache,
+        last_pos: usize,
+    ) -> Result<Array> {
+        self.text.forward_last_logits(ids, cache, last_pos)
+    }
+
+    fn forward_last_logits_with_sequence_id(
+        &self,
+        ids: &Array,
+        cache: &mut Cache,
+        sequence: SequenceId,
+        last_pos: usize,
+    ) -> Result<Array> {
+        self.text.forward_last_logits_with_sequence_id(ids, cache, sequence, last_pos)
+    }
+
+    fn forward_last_logits_with_embeddings_and_sequence_id(
+        &self,
+        ids: &Array,
+        embeddings: Option<&Array>,
+        cache: &mut Cache,
+        sequence: SequenceId,
+        last_pos: usize,
+    ) -> Result<Array> {
+        self.text.forward_last_logits_with_embeddings_and_sequence_id(
+            ids, embeddings, cache, sequence, last_pos,
+        )
+    }
+}

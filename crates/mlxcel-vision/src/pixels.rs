@@ -1,0 +1,101 @@
+//! Resizing and normalisation, as a processor's settings describe them.
+
+use fast_image_resize::images::{Image as Target, ImageRef};
+use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use half::bf16;
+use image::{Rgb, RgbImage, imageops};
+use mlxcel_core::{Config, Error, Result};
+
+/// Width and height.
+pub(crate) type Size = (u32, u32);
+
+/// What each 8-bit value of each channel becomes.
+pub(crate) type Levels = [[f32; 256]; 3];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Resampler(ResizeAlg);
+
+impl Resampler {
+    /// `resample` is one of Pillow's filter numbers.
+    pub fn read(settings: &Config) -> Result<Self> {
+        Ok(Self(match settings.index("resample")? {
+            0 => ResizeAlg::Nearest,
+            1 => ResizeAlg::Convolution(FilterType::Lanczos3),
+            2 => ResizeAlg::Convolution(FilterType::Bilinear),
+            3 => ResizeAlg::Convolution(FilterType::CatmullRom),
+            _ => return Err(settings.unsupported("resample")),
+        }))
+    }
+
+    pub fn resize(self, image: &RgbImage, size: Size) -> Result<RgbImage> {
+        self.resize_and_crop(image, size, size)
+    }
+
+    /// The middle `crop` of the image at `size`. Nothing outside it is computed, so a very thin
+    /// image costs no more than any other.
+    pub fn resize_and_crop(self, image: &RgbImage, size: Size, crop: Size) -> Result<RgbImage> {
+        let failed = |error: &dyn std::fmt::Display| {
+            Error::input(format!("cannot resize an image: {error}"))
+        };
+        let span = |source: u32, size: u32, crop: u32| {
+            let source = f64::from(source);
+            let [start, length] =
+                [(size - crop) / 2, crop].map(|value| f64::from(value) * source / f64::from(size));
+            (start, length.min(source - start))
+        };
+        let ((left, width), (top, height)) =
+            (span(image.width(), size.0, crop.0), span(image.height(), size.1, crop.1));
+        let mut result = RgbImage::new(crop.0, crop.1);
+        let source = ImageRef::new(image.width(), image.height(), image, PixelType::U8x3)
+            .map_err(|error| failed(&error))?;
+        let mut target = Target::from_slice_u8(crop.0, crop.1, &mut result, PixelType::U8x3)
+            .map_err(|error| failed(&error))?;
+        let options = ResizeOptions::new().resize_alg(self.0).crop(left, top, width, height);
+        Resizer::new().resize(&source, &mut target, &options).map_err(|error| failed(&error))?;
+        Ok(result)
+    }
+}
+
+/// `image` on a canvas of one colour, with its top left corner `at`.
+pub(crate) fn pad(image: &RgbImage, canvas: Size, at: Size, colour: [u8; 3]) -> RgbImage {
+    let mut padded = RgbImage::from_pixel(canvas.0, canvas.1, Rgb(colour));
+    imageops::replace(&mut padded, image, at.0.into(), at.1.into());
+    padded
+}
+
+/// The squares of `image`, row by row.
+pub(crate) fn cut(image: &RgbImage, side: u32) -> Vec<Vec<RgbImage>> {
+    let tile = |row: u32, column: u32| {
+        imageops::crop_imm(image, column * side, row * side, side, side).to_image()
+    };
+    (0..image.height() / side)
+        .map(|row| (0..image.width() / side).map(|column| tile(row, column)).collect())
+        .collect()
+}
+
+/// A setting with a value for each channel, or one for all.
+pub(crate) fn per_channel(settings: &Config, key: &str) -> Result<[f32; 3]> {
+    settings.get(key).map(|value| [value; 3]).or_else(|_| settings.get(key))
+}
+
+/// With `in_bf16`, every intermediate result is rounded to that type.
+pub(crate) fn levels(settings: &Config, in_bf16: bool) -> Result<Levels> {
+    let round = |value: f32| if in_bf16 { bf16::from_f32(value).to_f32() } else { value };
+    let factor =
+        if settings.flag("do_rescale")? { settings.positive("rescale_factor")? } else { 1.0 };
+    let (mean, deviation) = match settings.flag("do_normalize")? {
+        true => (per_channel(settings, "image_mean")?, per_channel(settings, "image_std")?),
+        false => ([0.0; 3], [1.0; 3]),
+    };
+    if deviation.contains(&0.0) {
+        return Err(settings.invalid("image_std", "holds a zero"));
+    }
+    Ok(std::array::from_fn(|channel| {
+        std::array::from_fn(|value| {
+            round(
+                round(round(value as f32 * factor) - round(mean[channel]))
+                    / round(deviation[channel]),
+            )
+        })
+    }))
+}

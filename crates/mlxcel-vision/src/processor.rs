@@ -1,0 +1,150 @@
+//! From an image to the tiles that a tower sees, and the text that stands for them in a prompt.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use image::RgbImage;
+use mlx_rs::Array;
+use mlxcel_core::{Config, Result};
+use serde_json::json;
+
+use crate::pixels::{Levels, Resampler, levels};
+use crate::{Image, families};
+
+/// How one family cuts up an image.
+pub(crate) trait Tiling: Send + Sync {
+    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()>;
+}
+
+/// A vision model's side of the tokenizer. It holds no MLX array, so any thread can use it.
+#[doc(hidden)]
+pub struct Processor {
+    /// What a chat template writes for an image.
+    pub marker: String,
+    /// The token whose embeddings an image's features replace.
+    pub placeholder: String,
+    pub(crate) tiling: Box<dyn Tiling>,
+    pub(crate) resampler: Resampler,
+    pub(crate) levels: Arc<Levels>,
+}
+
+/// What takes the place of one image's marker.
+#[doc(hidden)]
+pub struct Expansion<'a> {
+    pub text: String,
+    /// One for each run of placeholders in `text`.
+    pub pieces: Vec<Piece>,
+    processor: &'a Processor,
+}
+
+/// Tiles that are encoded together.
+#[derive(Clone)]
+pub struct Piece {
+    /// The placeholders that it fills.
+    pub tokens: usize,
+    pub(crate) key: u64,
+    pub(crate) mosaic: Option<Mosaic>,
+    tiles: Arc<[RgbImage]>,
+    levels: Arc<Levels>,
+}
+
+/// How the tiles after the first are put together again.
+#[derive(Clone, Hash)]
+pub(crate) struct Mosaic {
+    /// Tiles across.
+    pub columns: i32,
+    /// The rows and the columns of patches that are not padding.
+    pub kept: [Range<i32>; 2],
+}
+
+#[doc(hidden)]
+impl Processor {
+    /// The processor of the model in `folder`, or `None` if that reads only text. `token` spells an id.
+    pub fn read(
+        folder: &Path,
+        config: &Config,
+        token: &dyn Fn(u32) -> Option<String>,
+    ) -> Result<Option<Self>> {
+        let Some(family) =
+            config.optional::<String>("model_type")?.and_then(|name| families::find(&name))
+        else {
+            return Ok(None);
+        };
+        let outer = Config::read_if_present(&folder.join("processor_config.json"))?;
+        let settings = match outer.maybe("image_processor", Config::section)? {
+            Some(nested) => nested,
+            None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
+        };
+        settings.only("do_resize", true)?;
+        let settings = settings.with_defaults(
+            json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
+        );
+        (family.processor)(&family.complete(config)?, &settings, token).map(Some)
+    }
+
+    pub(crate) fn new(
+        settings: &Config,
+        marker: &str,
+        placeholder: &str,
+        tiling: impl Tiling + 'static,
+    ) -> Result<Self> {
+        Ok(Self {
+            marker: marker.into(),
+            placeholder: placeholder.into(),
+            tiling: Box::new(tiling),
+            resampler: Resampler::read(settings)?,
+            levels: levels(settings, false)?.into(),
+        })
+    }
+
+    pub fn expand(&self, image: &Image) -> Result<Expansion<'_>> {
+        let mut expansion = Expansion { text: String::new(), pieces: Vec::new(), processor: self };
+        self.tiling.expand(image, &mut expansion)?;
+        Ok(expansion)
+    }
+}
+
+impl Expansion<'_> {
+    pub(crate) fn resampler(&self) -> Resampler {
+        self.processor.resampler
+    }
+
+    pub(crate) fn add_tile(&mut self, tile: RgbImage, tokens: usize) {
+        self.add_piece(vec![tile], None, tokens);
+    }
+
+    pub(crate) fn add_piece(
+        &mut self,
+        tiles: Vec<RgbImage>,
+        mosaic: Option<Mosaic>,
+        tokens: usize,
+    ) {
+        // Keyed at random, so that nobody can make two images that a cache would confuse.
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let key =
+            HASHER.hash_one((tiles.iter().map(RgbImage::as_raw).collect::<Vec<_>>(), &mosaic));
+        self.text += &self.processor.placeholder.repeat(tokens);
+        self.pieces.push(Piece {
+            tokens,
+            key,
+            mosaic,
+            tiles: tiles.into(),
+            levels: self.processor.levels.clone(),
+        });
+    }
+}
+
+impl Piece {
+    /// `[tiles, side, side, 3]`, normalised.
+    pub(crate) fn pixels(&self) -> Array {
+        let level = |(value, levels): (&u8, &[f32; 256])| levels[usize::from(*value)];
+        let values = self
+            .tiles
+            .iter()
+            .flat_map(|tile| tile.iter().zip(self.levels.iter().cycle()).map(level));
+        let side = self.tiles[0].width() as i32;
+        Array::from_iter(values, &[self.tiles.len() as i32, side, side, 3])
+    }
+}

@@ -1,0 +1,127 @@
+//! The vision transformer of CLIP and of SigLIP.
+
+use mlx_rs::{Array, ops};
+use mlxcel_core::layers::{Activation, Conv2dSpec, Linear, Norm};
+use mlxcel_core::ops::join;
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+use super::{Block, Shape, squares};
+
+/// Where checkpoints keep the tower.
+const PLACES: [&str; 6] = [
+    "vision_tower.vision_model",
+    "vision_tower",
+    "model.vision_tower.vision_model",
+    "model.vision_tower",
+    "model.vision_model",
+    "vision_model",
+];
+
+pub(crate) struct Vit {
+    pub shape: Shape,
+    patches: Linear,
+    positions: Array,
+    /// CLIP's class token, and its norm before the first layer.
+    class: Option<(Array, Norm)>,
+    blocks: Vec<Block>,
+    /// The depths whose hidden states are joined into the output.
+    taps: Vec<usize>,
+    last_norm: Option<Norm>,
+}
+
+impl Vit {
+    /// Fills in what transformers assumes of the tower's `model_type`.
+    pub fn with_defaults(config: &Config) -> Result<Config> {
+        let own = match config.model_type()?.as_str() {
+            "clip_vision_model" => json!({"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}),
+            "siglip_vision_model" => json!({"patch_size": 16}),
+            "idefics3" | "idefics3_vision" | "smolvlm" | "smolvlm_vision" => {
+                json!({"hidden_size": 1152, "num_attention_heads": 16})
+            }
+            _ => return Err(config.unsupported("model_type")),
+        };
+        Ok(config.with_defaults(own).with_defaults(json!({
+            "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
+            "image_size": 224, "patch_size": 32, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
+        })))
+    }
+
+    pub fn has_class_token(config: &Config) -> Result<bool> {
+        Ok(config.model_type()? == "clip_vision_model")
+    }
+
+    /// A tower that gives the hidden states at the depths in `taps`, or else its normed output.
+    /// The layers that follow the deepest tap are not loaded.
+    pub fn load(config: &Config, weights: &Weights, taps: Option<Vec<usize>>) -> Result<Self> {
+        let weights = weights.at(weights.find(&PLACES, "embeddings.patch_embedding.weight"));
+        let shape @ Shape { width, patch, .. } = Shape::read(config)?;
+        let (is_clip, epsilon) =
+            (Self::has_class_token(config)?, config.positive("layer_norm_eps")?);
+        let norm = |weights: Weights| Norm::layer(&weights, width, epsilon, true);
+        let only_if = |is_read: bool| if is_read { weights.clone() } else { weights.skipped() };
+
+        let last_norm =
+            Some(norm(only_if(taps.is_none()).at("post_layernorm"))?).filter(|_| taps.is_none());
+        let taps = taps.unwrap_or(vec![shape.layers as usize]);
+        let (depth, activation) =
+            (taps.iter().copied().max().unwrap_or(0), Activation::read(config, "hidden_act")?);
+        let block = |index: usize| {
+            let weights = only_if(index < depth).at("encoder.layers").at(index);
+            Block::load(
+                config,
+                &weights,
+                ["layer_norm1", "layer_norm2", "out_proj"],
+                activation,
+                epsilon,
+            )
+        };
+        let mut blocks = (0..shape.layers as usize).map(block).collect::<Result<Vec<_>>>()?;
+        blocks.truncate(depth);
+
+        let embeddings = weights.at("embeddings");
+        let patches = Conv2dSpec {
+            inputs: 3,
+            outputs: width,
+            size: patch,
+            stride: patch,
+            depthwise: false,
+            bias: !is_clip,
+        };
+        let class = || {
+            Ok::<_, mlxcel_core::Error>((
+                embeddings.tensor("class_embedding", &[width])?,
+                norm(weights.at("pre_layrnorm"))?,
+            ))
+        };
+        Ok(Self {
+            shape,
+            patches: patches.load_as_linear(&embeddings.at("patch_embedding"))?,
+            positions: embeddings
+                .at("position_embedding")
+                .table(&[shape.grid().pow(2) + i32::from(is_clip), width])?,
+            class: is_clip.then(class).transpose()?,
+            blocks,
+            taps,
+            last_norm,
+        })
+    }
+
+    /// `[N, side, side, 3]` to `[N, patches, width · taps]`, with any class token first.
+    pub fn forward(&self, pixels: &Array) -> Result<Array> {
+        let patches = self.patches.forward(&squares(pixels, self.shape.patch)?)?;
+        let mut states = vec![match &self.class {
+            Some((token, norm)) => {
+                let tokens = ops::broadcast_to(token, &[pixels.dim(0), 1, self.shape.width])?;
+                norm.forward(&join(&[tokens, patches], 1)?.add(&self.positions)?)?
+            }
+            None => patches.add(&self.positions)?,
+        }];
+        for (depth, block) in self.blocks.iter().enumerate() {
+            states.push(block.forward(&states[depth], Ok)?);
+        }
+        let tapped =
+            join(&self.taps.iter().map(|&depth| states[depth].clone()).collect::<Vec<_>>(), -1)?;
+        self.last_norm.as_ref().map_or(Ok(tapped.clone()), |norm| norm.forward(&tapped))
+    }
+}

@@ -1,0 +1,71 @@
+//! Writes a converted copy of a model: all of it, or nothing.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use mlxcel_core::{Conversion, Error, Result};
+
+use crate::Loader;
+use crate::engine::{self, Checkpoint};
+
+/// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
+const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
+
+impl Loader {
+    /// Converts the model into the new folder `target`.
+    #[doc(hidden)]
+    pub fn convert(&self, conversion: &Conversion, target: &Path) -> Result<()> {
+        let refuse_existing = || match target.symlink_metadata() {
+            Ok(_) => {
+                Err(Error::input(format!("{} exists already; name a new folder", target.display())))
+            }
+            Err(_) => Ok(()),
+        };
+        refuse_existing()?;
+        let settings = self.settings()?;
+        let mut located = self.survey_own(&settings)?;
+        conversion.check(&located.checkpoint.config)?;
+        located.fetch(true)?;
+
+        let failed = |error| Error::writing(target, error);
+        let parent = std::path::absolute(target)
+            .map_err(failed)?
+            .parent()
+            .map(PathBuf::from)
+            .unwrap_or_default();
+        fs::create_dir_all(&parent).map_err(failed)?;
+        let staging = tempfile::Builder::new()
+            .prefix(".mlxcel-partial-")
+            .permissions(fs::Permissions::from_mode(0o777))
+            .tempdir_in(parent)
+            .map_err(failed)?;
+        copy_companions(&located.checkpoint.folder, staging.path())?;
+        let (source, conversion, folder) =
+            (located.checkpoint, conversion.clone(), staging.path().to_owned());
+        let write = move || {
+            source.verify(&settings)?;
+            conversion.write(&source.folder, &source.config, &folder)?;
+            Checkpoint::read(folder)?.verify(&settings)
+        };
+        engine::spawn(write)?.join().map_err(|_| engine::stopped())??;
+        refuse_existing()?;
+        fs::rename(staging.path(), target).map_err(failed)
+    }
+}
+
+fn copy_companions(source: &Path, target: &Path) -> Result<()> {
+    for entry in fs::read_dir(source).map_err(|error| Error::reading(source, error))? {
+        let name = entry.map_err(|error| Error::reading(source, error))?.file_name();
+        let (from, to, name) = (source.join(&name), target.join(&name), name.to_string_lossy());
+        if from.is_file()
+            && COPIED.iter().any(|end| name.ends_with(end))
+            && !name.ends_with(".index.json")
+        {
+            // Not `fs::copy`, which would keep a cache's read-only permissions.
+            let content = fs::read(&from).map_err(|error| Error::reading(&from, error))?;
+            fs::write(&to, content).map_err(|error| Error::writing(&to, error))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! From a checkpoint to a network: text or vision, built in or an embedder's.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use mlx_rs::{Dtype, memory};
+use mlxcel_core::{
+    Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Result, Weights,
+    device,
+};
+use mlxcel_vision::VisionLanguageModel;
+
+/// The most memory that MLX keeps for reuse once it is freed. Its own limit is the machine's.
+const SPARE_BUFFER_BYTES: usize = if device::IS_METAL { 2 << 30 } else { 96 << 20 };
+
+pub(crate) type Family =
+    Arc<dyn Fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>> + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub precision: Precision,
+    pub kernels: KernelChoice,
+    pub context_length: Option<usize>,
+    pub kv_bits: Option<i32>,
+    pub families: HashMap<String, Family>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Checkpoint {
+    pub folder: PathBuf,
+    pub config: Config,
+}
+
+pub(crate) struct Network {
+    pub model: Rc<dyn LanguageModel>,
+    /// The same model, if it can see.
+    pub vision: Option<Rc<VisionLanguageModel>>,
+    pub dtype: Dtype,
+}
+
+impl Checkpoint {
+    pub fn read(folder: PathBuf) -> Result<Self> {
+        let config =
+            Config::read(folder.join("config.json")).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => Error::new(
+                    error.kind(),
+                    format!("{error}{}", mlxcel_core::foreign_weights_hint(&folder)),
+                ),
+                _ => error,
+            })?;
+        Ok(Self { folder, config })
+    }
+
+    pub fn load(&self, settings: &Settings) -> Result<Network> {
+        memory::set_cache_limit(SPARE_BUFFER_BYTES)?;
+        let weights =
+            Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
+        let network = self.build(&weights, settings)?;
+        // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
+        memory::clear_cache()?;
+        Ok(network)
+    }
+
+    /// Checks that every tensor is there with its shape, and reads none.
+    pub fn verify(&self, settings: &Settings) -> Result<()> {
+        memory::set_cache_limit(SPARE_BUFFER_BYTES)?;
+        let weights =
+            Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
+        self.build(&weights.unread(), settings).map(drop)
+    }
+
+    /// Runs the code that loads the model on placeholders, which count what it asks for.
+    pub fn measure(&self, settings: &Settings) -> Result<(Layout, Weights)> {
+        let weights = Weights::blueprint(&self.config, settings.precision, settings.kernels)?;
+        let layout = self.build(&weights, settings)?.model.layout().clone();
+        if settings.kv_bits.is_some()
+            && (layout.diffusion().is_some() || layout.cache_bytes(1) == layout.cache_bytes(0))
+        {
+            return Err(Error::input(
+                "kv-bits is set, but this model keeps no cache that could be quantised",
+            ));
+        }
+        Ok((layout, weights))
+    }
+
+    fn build(&self, weights: &Weights, settings: &Settings) -> Result<Network> {
+        let (weights, model_type, dtype) =
+            (weights.with_cache_bits(settings.kv_bits), self.config.model_type()?, weights.dtype());
+        let load_text =
+            |config: &Config, weights: &Weights| match settings.families.get(&config.model_type()?)
+            {
+                Some(family) => family(config, weights),
+                None => mlxcel_models::load(config, weights),
+            };
+        if settings.families.contains_key(&model_type)
+            || mlxcel_models::model_types().any(|known| known == model_type)
+        {
+            return Ok(Network {
+                model: load_text(&self.config, &weights)?.into(),
+                vision: None,
+                dtype,
+            });
+        }
+        if mlxcel_vision::model_types().any(|known| known == model_type) {
+            let vision = Rc::new(VisionLanguageModel::load(&self.config, &weights, load_text)?);
+            return Ok(Network { model: vision.clone(), vision: Some(vision), dtype });
+        }
+        let known = mlxcel_models::model_types()
+            .chain(mlxcel_vision::model_types())
+            .collect::<Vec<_>>()
+            .join(", ");
+        let message = format!(
+            "the architecture `{model_type}` (model_type in config.json) is not supported\nsupported: {known}"
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}

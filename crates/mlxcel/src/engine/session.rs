@@ -1,0 +1,125 @@
+//! One answer, from the scheduler's tokens to streamed text.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mlx_rs::memory;
+use mlxcel_core::{Result, generate};
+
+use super::{Order, rate};
+use crate::detokenizer::Detokenizer;
+use crate::stop::StopStrings;
+use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token};
+
+type Decode = Box<dyn Fn(&[u32]) -> Result<String>>;
+
+pub(super) struct Session {
+    listener: flume::Sender<Result<Event>>,
+    canceller: Canceller,
+    prompt: Arc<EncodedPrompt>,
+    options: generate::Options,
+    detokenizer: Detokenizer<Decode>,
+    stops: StopStrings,
+    text: String,
+    tokens: Vec<Token>,
+    prompt_logprobs: Option<Vec<Option<f32>>>,
+    /// Prompt tokens that were cached, and those that are read by now.
+    cached: usize,
+    prefilled: usize,
+    started: Instant,
+    prefill_time: Duration,
+}
+
+impl Session {
+    pub fn new(order: &Order, sample: usize) -> Self {
+        let ((listener, canceller), tokenizer) =
+            (order.listeners[sample].clone(), order.tokenizer.clone());
+        let session = Self {
+            listener,
+            canceller,
+            prompt: order.prompt.clone(),
+            options: order.resolved.clone(),
+            detokenizer: Detokenizer::new(Box::new(move |ids| tokenizer.decode(ids))),
+            stops: StopStrings::new(&order.options.stop),
+            text: String::new(),
+            tokens: Vec::new(),
+            prompt_logprobs: None,
+            cached: 0,
+            prefilled: 0,
+            started: Instant::now(),
+            prefill_time: Duration::ZERO,
+        };
+        session.send(Event::Accepted);
+        session
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.canceller.is_cancelled()
+    }
+
+    /// Returns a reason if `event` ends the answer by completing a stop string.
+    pub fn take(&mut self, event: generate::Event) -> Result<Option<FinishReason>> {
+        match event {
+            generate::Event::Reused(count) => (self.cached, self.started) = (count, Instant::now()),
+            generate::Event::Prefilled(count) => {
+                (self.prefilled, self.prefill_time) = (count, self.started.elapsed())
+            }
+            generate::Event::Scored(scores) => {
+                self.prompt_logprobs = Some(
+                    [None].into_iter().chain(scores.iter().map(|token| token.logprob)).collect(),
+                );
+                self.send(Event::PromptScores(scores));
+            }
+            generate::Event::Token(token) => {
+                let id = token.id;
+                self.tokens.push(token.clone());
+                self.send(Event::Token(token));
+                if !self.options.stop_tokens.contains(&id) {
+                    let piece = self.stops.push(&self.detokenizer.push(id)?);
+                    self.show(piece);
+                }
+            }
+            _ => {}
+        }
+        Ok(self.stops.found().then_some(FinishReason::Stop))
+    }
+
+    pub fn close(mut self, outcome: Result<FinishReason>) {
+        let completion = outcome.and_then(|reason| self.complete(reason));
+        _ = self.listener.send(completion.map(Event::Done));
+    }
+
+    fn complete(&mut self, reason: FinishReason) -> Result<Completion> {
+        let decode_time = self.started.elapsed().saturating_sub(self.prefill_time);
+        let rest = self.stops.push(&self.detokenizer.unshown()?) + &self.stops.flush();
+        self.show(rest);
+        let (tokens, has_logprobs) = (&self.tokens, self.options.logprobs);
+        Ok(Completion {
+            text: std::mem::take(&mut self.text),
+            prompt_token_ids: self.prompt.token_ids.clone(),
+            token_ids: tokens.iter().map(|token| token.id).collect(),
+            finish_reason: if self.stops.found() { FinishReason::Stop } else { reason },
+            logprobs: has_logprobs
+                .then(|| tokens.iter().filter_map(|token| token.logprob).collect()),
+            prompt_logprobs: self.prompt_logprobs.take(),
+            top_logprobs: (has_logprobs && self.options.top_logprobs > 0)
+                .then(|| tokens.iter().map(|token| token.top_logprobs.clone()).collect()),
+            cached_tokens: self.cached,
+            prefill_tps: rate(self.prefilled.saturating_sub(self.cached), self.prefill_time),
+            decode_tps: rate(tokens.len().saturating_sub(1), decode_time),
+            peak_memory_bytes: memory::peak_memory()? as u64,
+        })
+    }
+
+    fn show(&mut self, piece: String) {
+        if !piece.is_empty() {
+            self.text += &piece;
+            self.send(Event::Text(piece));
+        }
+    }
+
+    /// Sending fails only if the answer was dropped, which also cancels it.
+    fn send(&self, event: Event) {
+        _ = self.listener.send(Ok(event));
+    }
+}

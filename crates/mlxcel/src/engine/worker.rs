@@ -1,0 +1,154 @@
+//! What lives on the engine's thread: the networks, the scheduler and the answers under way.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use mlx_rs::memory;
+use mlxcel_core::generate::{self, Constraint, Drafter, Limits, Request, Scheduler, Update};
+use mlxcel_core::{Error, LanguageModel, Result, SequenceId};
+
+use super::network::Network;
+use super::session::Session;
+use super::{Checkpoint, Settings, Status};
+use crate::schema::Schema;
+use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
+
+const GUESSES_BY_LOOKUP: usize = 8;
+const GUESSES_BY_MODEL: usize = 3;
+
+/// What an engine is started with.
+pub(crate) struct Plan {
+    pub checkpoint: Checkpoint,
+    pub draft: Option<Checkpoint>,
+    pub settings: Settings,
+    pub limits: Limits,
+    pub context_length: usize,
+}
+
+/// A prompt, prepared on its caller's thread, and a listener for each sample of it.
+pub(crate) struct Order {
+    pub prompt: Arc<EncodedPrompt>,
+    pub options: GenerateOptions,
+    pub resolved: generate::Options,
+    pub schema: Option<Schema>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub listeners: Vec<(flume::Sender<Result<Event>>, Canceller)>,
+}
+
+pub(crate) struct Worker {
+    network: Network,
+    draft: Option<Rc<dyn LanguageModel>>,
+    settings: Settings,
+    scheduler: Scheduler,
+    sessions: HashMap<SequenceId, Session>,
+}
+
+impl Worker {
+    pub fn load(Plan { checkpoint, draft, settings, limits, .. }: Plan) -> Result<Self> {
+        Ok(Self {
+            network: checkpoint.load(&settings)?,
+            draft: draft.map(|draft| draft.load(&settings)).transpose()?.map(|draft| draft.model),
+            settings,
+            scheduler: Scheduler::new(limits),
+            sessions: HashMap::new(),
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    pub fn status(&self) -> Status {
+        let load = self.scheduler.load();
+        Status {
+            running: load.running,
+            waiting: load.waiting,
+            prefix_cache_bytes: load.prefix_cache_bytes,
+            memory_bytes: memory::active_memory().unwrap_or(0) as u64,
+        }
+    }
+
+    pub fn accept(&mut self, order: Order) {
+        if self.is_idle() {
+            _ = memory::reset_peak_memory();
+        }
+        let requests = (0..order.listeners.len() as u64)
+            .map(|sample| self.request(&order, sample))
+            .collect::<Result<_>>();
+        match requests
+            .and_then(|requests| self.scheduler.submit(self.network.model.as_ref(), requests))
+        {
+            Ok(ids) => self.sessions.extend(
+                ids.into_iter().zip(0..).map(|(id, sample)| (id, Session::new(&order, sample))),
+            ),
+            Err(error) => order
+                .listeners
+                .iter()
+                .for_each(|(listener, _)| _ = listener.send(Err(error.clone()))),
+        }
+    }
+
+    pub fn step(&mut self) {
+        for (id, _) in self.sessions.iter().filter(|(_, session)| session.is_cancelled()) {
+            self.scheduler.cancel(*id);
+        }
+        let (sessions, mut stopped) = (&mut self.sessions, Vec::new());
+        self.scheduler.step(self.network.model.as_ref(), &mut |id, update| {
+            let ending = match update {
+                Update::Event(event) => {
+                    sessions.get_mut(&id).and_then(|session| session.take(event).transpose())
+                }
+                Update::Finished(outcome) => Some(outcome),
+            };
+            if let Some(outcome) = ending
+                && let Some(session) = sessions.remove(&id)
+            {
+                session.close(outcome);
+                stopped.push(id);
+            }
+        });
+        // The scheduler knows nothing of stop strings.
+        stopped.into_iter().for_each(|id| self.scheduler.cancel(id));
+    }
+
+    fn request(&self, order: &Order, sample: u64) -> Result<Request> {
+        let mut request = Request::new(&order.prompt.token_ids, &order.resolved);
+        let options = &mut request.options;
+        (options.kernels, options.context_length) =
+            (self.settings.kernels, self.settings.context_length);
+        options.sampling.seed = options.sampling.seed.map(|seed| seed.wrapping_add(sample));
+        for (start, piece) in &order.prompt.pieces {
+            let vision = self
+                .network
+                .vision
+                .as_ref()
+                .ok_or_else(|| Error::input("this model reads only text"))?;
+            request.images.push(vision.place(piece, *start));
+        }
+        let vocab_size = self.network.model.layout().vocab_size();
+        request.constraint = order
+            .schema
+            .as_ref()
+            .map(|schema| Box::new(schema.start(vocab_size)) as Box<dyn Constraint>);
+        request.speculation = self.speculation(&order.options)?;
+        Ok(request)
+    }
+
+    fn speculation(&self, options: &GenerateOptions) -> Result<Option<(Drafter, usize)>> {
+        let (drafter, guesses) = match &self.draft {
+            _ if options.prompt_lookup => (Drafter::Lookup, GUESSES_BY_LOOKUP),
+            Some(_) if options.json_schema.is_some() && options.num_draft_tokens.is_none() => {
+                return Ok(None);
+            }
+            Some(draft) => (Drafter::Model(draft.clone()), GUESSES_BY_MODEL),
+            None if options.num_draft_tokens.is_some() => {
+                return Err(Error::input(
+                    "the number of draft tokens needs a draft model or prompt lookup",
+                ));
+            }
+            None => return Ok(None),
+        };
+        Ok(Some((drafter, options.num_draft_tokens.unwrap_or(guesses))))
+    }
+}

@@ -1,0 +1,75 @@
+//! The settings of one answer.
+
+use mlxcel_core::generate::{self, EndThinkBoost};
+use mlxcel_core::{Error, Result, Sampling};
+use serde_json::Value;
+
+use crate::{DiffusionOptions, Tokenizer};
+
+/// How to generate. The default is greedy, until an end token or a full context.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The most tokens to generate. A diffusion model's default is 256.
+    pub max_tokens: Option<usize>,
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// Strings that end the answer, and are left out of it.
+    pub stop: Vec<String>,
+    /// Token ids that end it, as the model's own end tokens do.
+    pub stop_tokens: Vec<u32>,
+    /// Goes on past the model's end tokens. No logit changes.
+    pub ignore_eos: bool,
+    /// Reports each generated token's log-probability.
+    pub logprobs: bool,
+    /// Reports each prompt token's log-probability, which sends every row through the head.
+    pub prompt_logprobs: bool,
+    /// How many of the likeliest tokens to report beside each log-probability, up to 20.
+    pub top_logprobs: usize,
+    /// Makes the answer JSON that fits this schema, unless it runs out of tokens first.
+    pub json_schema: Option<Value>,
+    /// Guesses ahead from text that came before. The answer stays the same.
+    pub prompt_lookup: bool,
+    /// The most tokens to guess at once: by default 8 by lookup, and 3 from a draft model.
+    pub num_draft_tokens: Option<usize>,
+    /// Added to the logit of `</think>` when the whole budget is spent, and less of it before.
+    pub end_think_boost: f64,
+    /// The boost grows with this power of the share of the budget that is spent; 2 by default.
+    pub end_think_power: Option<f64>,
+    /// Settings for a diffusion model. Any other refuses them.
+    pub diffusion: DiffusionOptions,
+    /// The most prompt tokens in one forward pass, if not the device's default.
+    pub prefill_step_size: Option<usize>,
+}
+
+impl GenerateOptions {
+    /// What the generate loop takes, with texts turned into tokens.
+    pub(crate) fn resolve(&self, tokenizer: &Tokenizer) -> Result<generate::Options> {
+        if self.stop.iter().any(String::is_empty) {
+            return Err(Error::input("a stop string is empty"));
+        }
+        let mut options = generate::Options::default();
+        options.max_tokens = self.max_tokens;
+        options.sampling = self.sampling.clone();
+        options.logprobs = self.logprobs;
+        options.prompt_logprobs = self.prompt_logprobs;
+        options.top_logprobs = self.top_logprobs;
+        options.prefill_step_size = self.prefill_step_size;
+        options.diffusion = self.diffusion;
+        options.mask_token = tokenizer.mask_token();
+        options.stop_tokens = self.stop_tokens.clone();
+        // A schema allows an end token only where the JSON is complete, and nothing can follow that.
+        if !self.ignore_eos || self.json_schema.is_some() {
+            options.stop_tokens.extend(tokenizer.end_tokens());
+        }
+        if self.end_think_boost != 0.0 || self.end_think_power.is_some() {
+            let boost = EndThinkBoost::new(
+                tokenizer.plain_ids("</think>")?,
+                self.end_think_boost,
+                self.end_think_power.unwrap_or(2.0),
+            )?;
+            options.end_think = (self.end_think_boost > 0.0).then_some(boost);
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,82 @@
+//! Puts images into a prompt: each marker becomes the runs of placeholders that its tiles will fill.
+
+use mlxcel_core::{Error, Result};
+
+use super::{EncodedPrompt, Tokenizer, check_length};
+use crate::Image;
+
+/// Stands in where a tokenizer has no placeholder. Its embedding is never read.
+const ANY_TOKEN: u32 = 0;
+
+impl Tokenizer {
+    pub(super) fn encode_with_images(
+        &self,
+        text: String,
+        add_start: bool,
+        (count, images): (usize, impl Iterator<Item = Result<Image>>),
+        context: usize,
+    ) -> Result<EncodedPrompt> {
+        if count == 0 {
+            return self.encode_text(text, add_start, context);
+        }
+        let processor = self.processor.as_ref().ok_or_else(|| {
+            Error::input("the prompt has an image, but this model reads only text")
+        })?;
+        let (marker, placeholder) = (&processor.marker, &processor.placeholder);
+        let markers = text.matches(marker).count();
+        if markers != count {
+            return Err(Error::input(format!(
+                "the prompt has {count} images, but its text has {markers} of the marker {marker}"
+            )));
+        }
+        let mut between = text.split(marker);
+        let (mut expanded, mut pieces, mut needed) =
+            (between.next().unwrap_or_default().to_owned(), Vec::new(), 0);
+        for (image, after) in images.zip(between) {
+            let expansion = processor.expand(&image?.with_max_tiles(self.max_image_tiles))?;
+            needed += expansion.pieces.iter().map(|piece| piece.tokens).sum::<usize>();
+            check_length(needed, context)?;
+            expanded.extend([&expansion.text, after]);
+            pieces.extend(expansion.pieces);
+        }
+
+        let (token_ids, places) =
+            self.find_placeholders(&expanded, placeholder, add_start, context)?;
+        if places.len() != needed {
+            return Err(Error::input(format!(
+                "the images need {needed} of the token {placeholder}, but the prompt has {}",
+                places.len()
+            )));
+        }
+        let mut taken = 0;
+        let placed = pieces.into_iter().map(|piece| {
+            taken += piece.tokens;
+            (places[taken - piece.tokens], piece)
+        });
+        Ok(EncodedPrompt { text: expanded, token_ids, pieces: placed.collect() })
+    }
+
+    /// The tokens of `text`, and the positions of the placeholders among them.
+    fn find_placeholders(
+        &self,
+        text: &str,
+        placeholder: &str,
+        add_start: bool,
+        context: usize,
+    ) -> Result<(Vec<u32>, Vec<usize>)> {
+        if let Some(id) = self.inner.token_to_id(placeholder) {
+            let ids = self.encode_text(text.into(), add_start, context)?.token_ids;
+            let places = (0..ids.len()).filter(|&place| ids[place] == id).collect();
+            return Ok((ids, places));
+        }
+        let (mut ids, mut places) = (Vec::new(), Vec::new());
+        for (index, run) in text.split(placeholder).enumerate() {
+            if index > 0 {
+                places.push(ids.len());
+                ids.push(ANY_TOKEN);
+            }
+            ids.extend(self.encode_text(run.into(), add_start && index == 0, context)?.token_ids);
+        }
+        Ok((ids, places))
+    }
+}
