@@ -58,7 +58,10 @@ impl Hub {
     }
 
     fn mlxcel(&self, words: &str, name: &str) -> Command {
-        let mut command = mlxcel(words, format!("test/{name}"));
+        self.direct(mlxcel(words, format!("test/{name}")))
+    }
+
+    fn direct(&self, mut command: Command) -> Command {
         for variable in
             ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"]
         {
@@ -168,4 +171,30 @@ fn refusals_name_their_remedy() {
     hub.be(Mood::WantsToken);
     hub.mlxcel(GENERATE, "llama").fails(1, "HF_TOKEN");
     hub.mlxcel(GENERATE, "llama").env("HF_TOKEN", "secret").stdout_text();
+}
+
+#[test]
+fn models_are_pulled_listed_and_removed() {
+    let hub = Hub::start();
+    let models = |words: &str| {
+        let mut command = bare_mlxcel();
+        command.arg("models").args(words.split(' '));
+        hub.direct(command)
+    };
+    assert_eq!(models("list").json(), serde_json::json!([]));
+    let folder = models("pull test/llava").stdout_text();
+    assert!(std::path::Path::new(folder.trim()).join("processor_config.json").exists());
+    hub.mlxcel("inspect", "qwen2").stdout_text();
+    let listed = models("list").stdout_text();
+    assert!(
+        matches!(listed.lines().collect::<Vec<_>>()[..], [whole, partial] if whole.starts_with("test/llava") && !whole.contains("no weights") && partial.ends_with("no weights")),
+        "{listed}"
+    );
+
+    models("rm ../..").fails(1, "not in the download cache");
+    models("rm test/llava").stdout_text();
+    assert!(
+        !std::path::Path::new(folder.trim()).exists()
+            && models("list").json()[0]["id"] == "test/qwen2"
+    );
 }

@@ -3,7 +3,10 @@
 use std::num::NonZeroUsize;
 use std::thread;
 
-use mlxcel::{Chat, ErrorKind, FinishReason, GenerateOptions, Loader, Message, Model, Prompt};
+use futures_util::StreamExt;
+use mlxcel::{
+    Chat, ErrorKind, Event, FinishReason, GenerateOptions, Loader, Message, Model, Prompt,
+};
 
 use crate::support::*;
 
@@ -67,5 +70,31 @@ fn a_refused_request_leaves_the_model_and_its_cache_usable() {
     assert_eq!(
         (second.cached_tokens + 1, second.token_ids),
         (first.prompt_token_ids.len(), first.token_ids)
+    );
+}
+
+#[tokio::test]
+async fn answers_stream_in_async_code_and_end_when_the_stream_is_dropped() {
+    fn shareable(_: impl Clone + Send + Sync + 'static) {}
+    let model = Loader::new(checkpoint("mistral"))
+        .context_length(NonZeroUsize::MAX)
+        .batch_size(NonZeroUsize::MIN)
+        .load()
+        .unwrap();
+    shareable(model.clone());
+    let mut endless = model.generate(hello(), &up_to(None)).unwrap().into_stream();
+    while !matches!(endless.next().await.unwrap().unwrap(), Event::Text(_)) {}
+    // With a batch of one, this can start only when the other has stopped.
+    let waiting = tokio::spawn(
+        model.generate(hello(), &up_to(Some(6))).unwrap().into_stream().collect::<Vec<_>>(),
+    );
+    drop(endless);
+    let events: Vec<Event> = waiting.await.unwrap().into_iter().map(Result::unwrap).collect();
+    let text: String = events
+        .iter()
+        .filter_map(|event| if let Event::Text(text) = event { Some(&text[..]) } else { None })
+        .collect();
+    assert!(
+        matches!(&events[..], [Event::Accepted, .., Event::Done(done)] if done.text == text && done.token_ids.len() == 6)
     );
 }

@@ -1,12 +1,19 @@
 //! The `mlxcel` binary and the library under it, used as their users use them.
 
+mod bad_input;
+mod batch;
 mod chat;
+mod convert;
+mod decoding;
 mod generate;
+mod http;
 mod hub;
 mod library;
 mod measure;
 mod prompts;
 mod real_models;
 mod references;
+mod server;
 mod shared;
 mod support;
+mod vision;

@@ -69,3 +69,48 @@ fn bench_reports_the_median_of_its_runs() {
     mlxcel("bench --prompt-tokens 1000", checkpoint("llama")).fails(1, "context of 1024");
     mlxcel("bench --num-trials 0", checkpoint("llama")).fails(1, "one trial");
 }
+
+#[test]
+fn bench_runs_batches_and_needs_no_tokenizer() {
+    let copy = copy_of("llama");
+    fs::remove_file(copy.path().join("tokenizer.json")).unwrap();
+    let [one, eight] = [1, 8].map(|size| {
+        mlxcel(
+            &format!(
+                "bench --prompt-tokens 9 --generation-tokens 4 --num-trials 1 --batch-size {size}"
+            ),
+            copy.path(),
+        )
+        .json()
+    });
+    assert!(
+        eight["decode_tps"].as_f64() > Some(0.0)
+            && eight["peak_memory_bytes"].as_u64() > one["peak_memory_bytes"].as_u64()
+    );
+}
+
+#[test]
+fn perplexity_is_that_of_the_prompts_scores_in_each_window() {
+    let (text, model) = ("A few words to score.", checkpoint("llama"));
+    let scores = |text: &str| {
+        floats(
+            &mlxcel("generate -n 0 --ignore-chat-template --prompt-logprobs", &model)
+                .args(["-p", text])
+                .json()["prompt_logprobs"],
+        )
+    };
+    for (flags, scores) in [
+        ("", scores(text)),
+        ("--sequence-length 13", [scores(&text[..12]), scores(&text[12..])].concat()),
+    ] {
+        let report =
+            mlxcel(&format!("perplexity {flags}"), &model).arg(file_with(text).path()).json();
+        let expected = (-scores.iter().sum::<f64>() / scores.len() as f64).exp();
+        assert!(
+            report["tokens"] == scores.len()
+                && (report["perplexity"].as_f64().unwrap() / expected - 1.0).abs() < 1e-5,
+            "{report}"
+        );
+    }
+    mlxcel("perplexity", &model).arg(file_with("").path()).fails(1, "no token to score");
+}

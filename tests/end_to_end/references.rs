@@ -6,9 +6,6 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const PLANNED: [&str; 8] =
-    ["fast_vlm", "gemma3", "idefics3", "llama4", "llava", "llava_next", "llada", "illada"];
-
 fn check_case(name: &str, case: &Value, kernels: &str) {
     let (model, expect) = (copy_of(name), case["expect"].as_object().unwrap());
     if let Some(config) = case["config"].as_str() {
@@ -43,9 +40,6 @@ fn check_case(name: &str, case: &Value, kernels: &str) {
 fn check_all(kernels: &str) {
     for entry in fs::read_dir(checkpoint("")).unwrap() {
         let name = entry.unwrap().file_name().into_string().unwrap();
-        if PLANNED.contains(&name.as_str()) {
-            continue;
-        }
         for case in read_json(checkpoint(&name).join("cases.json")).as_array().unwrap() {
             check_case(&name, case, kernels);
         }

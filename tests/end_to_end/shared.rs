@@ -5,9 +5,6 @@ use std::path::PathBuf;
 
 use crate::support::*;
 
-const PLANNED: [&str; 4] =
-    ["gemma-3-4b-mlx-4bit", "llama-4-scout", "llava-1.5-7b", "llada-8b-resaved"];
-
 fn shared(folder: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("MLXCEL_SHARED").expect("MLXCEL_SHARED is not set")).join(folder)
 }
@@ -39,9 +36,6 @@ fn published_templates_render_exactly() {
 fn published_configs_have_the_parameters_that_transformers_counts() {
     let folder = shared("hub-configs");
     for (name, expected) in read_json(folder.join("parameters.json")).as_object().unwrap() {
-        if PLANNED.contains(&name.as_str()) {
-            continue;
-        }
         let counted = mlxcel("inspect", folder.join(name)).json()["parameters"].as_f64().unwrap();
         assert!(
             (counted / expected.as_f64().unwrap() - 1.0).abs() < 0.01,

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use mlxcel::family::mlx_rs::{self, Array};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
@@ -34,6 +35,35 @@ pub fn set_field(folder: &TempDir, file: &str, key: &str, value: impl Into<Value
     let mut json = read_json(&path);
     json[key] = value.into();
     fs::write(path, json.to_string()).unwrap();
+}
+
+/// Rewrites each tensor of a checkpoint, name and all.
+pub fn map_tensors(folder: &TempDir, change: impl Fn(String, Array) -> (String, Array)) {
+    let path = folder.path().join("model.safetensors");
+    let tensors: Vec<_> = Array::load_safetensors(&path)
+        .unwrap()
+        .into_iter()
+        .map(|(name, tensor)| change(name, tensor))
+        .collect();
+    mlx_rs::transforms::eval(tensors.iter().map(|(_, tensor)| tensor)).unwrap();
+    Array::save_safetensors(tensors, None, path).unwrap();
+}
+
+/// The Python of `MLXCEL_PYTHON`, running a script of this folder.
+pub fn python(script: &str) -> Command {
+    let mut command =
+        Command::new(std::env::var_os("MLXCEL_PYTHON").expect("MLXCEL_PYTHON is not set"));
+    command.arg(fixtures().join("../end_to_end").join(script));
+    command
+}
+
+pub fn assert_close(case: impl std::fmt::Debug, got: &Value, want: &Value, tolerance: f64) {
+    let (got, want) = (floats(got), floats(want));
+    let is_close = got.iter().zip(&want).all(|(got, want)| (got - want).abs() <= tolerance);
+    assert!(
+        !got.is_empty() && got.len() == want.len() && is_close,
+        "{case:?}: {got:?} is not {want:?}"
+    );
 }
 
 pub fn file_with(content: impl AsRef<[u8]>) -> NamedTempFile {

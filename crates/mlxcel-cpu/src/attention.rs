@@ -11,11 +11,11 @@ use crate::buffer::{Buffer, Rows};
 use crate::matrix::{MAX_READ, Packed};
 use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
-use crate::tile::{self, COLUMNS, Scratch, Strided};
+use crate::tile::{self, COLUMNS, DEPTH, ROWS, STRIDE, Scratch, Strided};
 use crate::{Cpu, Result, Weight, math};
 
-const QUERIES_PER_TASK: usize = 96;
-const KEYS_PER_BLOCK: usize = 128;
+const QUERIES_PER_TASK: usize = 16 * ROWS;
+const KEYS_PER_BLOCK: usize = DEPTH;
 
 struct Settings {
     scale: f32,
@@ -142,10 +142,17 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
         let rows = (first..(first + rows_per_task).min(length * sharing))
             .map(|row| (row / sharing, key_head * sharing + row % sharing));
         SCRATCH.with_borrow_mut(|[scaled, sums, working]| {
-            let scaled = scaled.take(rows.len() * width);
-            for ((position, head), out) in rows.clone().zip(scaled.chunks_exact_mut(width)) {
-                let query = queries.from(&[sequence, head, position]);
-                out.iter_mut().zip(query).for_each(|(out, query)| *out = query * settings.scale);
+            // As `[slices of a head, rows, STRIDE]`. Only latent attention has heads that need two.
+            let scaled = scaled.take(width.div_ceil(DEPTH) * rows.len() * STRIDE);
+            for (row, (position, head)) in rows.clone().enumerate() {
+                for (slice, query) in
+                    queries.from(&[sequence, head, position])[..width].chunks(DEPTH).enumerate()
+                {
+                    let out = &mut scaled[(slice * rows.len() + row) * STRIDE..];
+                    out.iter_mut()
+                        .zip(query)
+                        .for_each(|(out, query)| *out = query * settings.scale);
+                }
             }
             let padded_width = value_width.next_multiple_of(COLUMNS);
             let sums = sums.take(rows.len() * padded_width);
@@ -196,65 +203,96 @@ impl Head<'_> {
         let (rows, padded_width) = (softmaxes.len(), sums.len() / softmaxes.len());
         let (&Settings { cpu, soft_cap, .. }, widest) =
             (self.settings, self.width.max(self.value_width));
-        let working =
-            working.take((rows + widest) * KEYS_PER_BLOCK + COLUMNS * widest.max(KEYS_PER_BLOCK));
-        let (scores, working) = working.split_at_mut(rows * KEYS_PER_BLOCK);
-        let (unpacked, panel) = working.split_at_mut(widest * KEYS_PER_BLOCK);
-        let start = softmaxes.iter().map(|softmax| softmax.visible.start).min().unwrap_or(0);
-        let end = softmaxes.iter().map(|softmax| softmax.visible.end).max().unwrap_or(0);
+        let working = working.take(ROWS * STRIDE + (2 * widest + COLUMNS) * KEYS_PER_BLOCK);
+        let (scores, working) = working.split_at_mut(ROWS * STRIDE);
+        let (last_values, working) = working.split_at_mut(COLUMNS * KEYS_PER_BLOCK);
+        let (unpacked, panels) = working.split_at_mut(widest * KEYS_PER_BLOCK);
+        let (all, whole_columns) = (seen_by(softmaxes), self.value_width / COLUMNS * COLUMNS);
         sums.fill(0.0);
-        for first in (start..end).step_by(KEYS_PER_BLOCK) {
-            let count = KEYS_PER_BLOCK.min(end - first);
-            scores.fill(0.0);
-            let keys = self.keys.block(self.index, first..first + count, unpacked);
-            for key in (0..count).step_by(COLUMNS) {
+        for first in all.clone().step_by(KEYS_PER_BLOCK) {
+            let block = first..all.end.min(first + KEYS_PER_BLOCK);
+            let keys = self.keys.block(self.index, block.clone(), unpacked);
+            for key in (0..block.len()).step_by(COLUMNS) {
                 keys.prefetch(key + COLUMNS, 0, COLUMNS, self.width);
                 tile::transpose_into(
-                    panel,
+                    &mut panels[key * self.width..],
                     keys.from(key, 0),
-                    COLUMNS.min(count - key),
+                    COLUMNS.min(block.len() - key),
                     self.width,
                 );
-                let (a, b) = (Strided::new(queries, self.width), Strided::new(panel, COLUMNS));
-                tile::accumulate(cpu, a, b, &mut scores[key..], KEYS_PER_BLOCK, rows, self.width);
             }
-            let all_values = self.values.block(self.index, first..first + count, unpacked);
-            all_values.prefetch(0, 0, count, self.value_width);
-            cpu.vectorised(
-                #[inline(always)]
-                || {
-                    if let Some(cap) = soft_cap {
-                        scores.iter_mut().for_each(|score| *score = cap * math::tanh(*score / cap));
-                    }
-                    let by_row = scores
-                        .chunks_exact_mut(KEYS_PER_BLOCK)
-                        .zip(sums.chunks_exact_mut(padded_width));
-                    for (softmax, (scores, sums)) in softmaxes.iter_mut().zip(by_row) {
-                        softmax.weigh(first, &mut scores[..count], sums);
-                    }
-                },
-            );
-            for column in (0..self.value_width).step_by(COLUMNS) {
-                let mut values = all_values.from(0, column);
-                let left = self.value_width - column;
-                if left < COLUMNS {
-                    for (key, out) in panel.chunks_exact_mut(COLUMNS).take(count).enumerate() {
-                        out[..left].copy_from_slice(&values.from(key, 0).values[..left]);
-                    }
-                    values = Strided::new(panel, COLUMNS);
+            let values = self.values.block(self.index, block.clone(), unpacked);
+            values.prefetch(0, 0, block.len(), self.value_width);
+            let left = self.value_width - whole_columns;
+            for (key, out) in last_values.chunks_exact_mut(COLUMNS).enumerate().take(if left > 0 {
+                block.len()
+            } else {
+                0
+            }) {
+                out[..left].copy_from_slice(&values.from(key, whole_columns).values[..left]);
+            }
+
+            let tiles = softmaxes.chunks_mut(ROWS).zip(sums.chunks_mut(ROWS * padded_width));
+            for (row, (softmaxes, sums)) in (0..).step_by(ROWS).zip(tiles) {
+                let (seen, tile_rows) = (seen_by(softmaxes), softmaxes.len());
+                if seen.end <= block.start || block.end <= seen.start {
+                    continue;
                 }
-                tile::accumulate(
-                    cpu,
-                    Strided::new(scores, KEYS_PER_BLOCK),
-                    values,
-                    &mut sums[column..],
-                    padded_width,
-                    rows,
-                    count,
+                let count = seen.end.min(block.end) - first;
+                scores
+                    .chunks_exact_mut(STRIDE)
+                    .take(tile_rows)
+                    .for_each(|scores| scores[..KEYS_PER_BLOCK].fill(0.0));
+                for key in (0..count).step_by(COLUMNS) {
+                    for (slice, start) in (0..self.width).step_by(DEPTH).enumerate() {
+                        let keys =
+                            Strided::new(&panels[key * self.width + start * COLUMNS..], COLUMNS);
+                        let queries = &queries[(slice * rows + row) * STRIDE..];
+                        tile::accumulate(
+                            cpu,
+                            queries,
+                            keys,
+                            (&mut scores[key..], STRIDE),
+                            [tile_rows, DEPTH.min(self.width - start)],
+                            None,
+                        );
+                    }
+                }
+                cpu.vectorised(
+                    #[inline(always)]
+                    || {
+                        let by_row = scores
+                            .chunks_exact_mut(STRIDE)
+                            .zip(sums.chunks_exact_mut(padded_width));
+                        for (softmax, (scores, sums)) in softmaxes.iter_mut().zip(by_row) {
+                            softmax.weigh(first, &mut scores[..count], soft_cap, sums);
+                        }
+                    },
                 );
+                for column in (0..self.value_width).step_by(COLUMNS) {
+                    let values = if column < whole_columns {
+                        values.from(0, column)
+                    } else {
+                        Strided::new(last_values, COLUMNS)
+                    };
+                    tile::accumulate(
+                        cpu,
+                        scores,
+                        values,
+                        (&mut sums[column..], padded_width),
+                        [tile_rows, count],
+                        None,
+                    );
+                }
             }
         }
     }
+}
+
+/// The keys from the first to the last that any of these queries sees.
+fn seen_by(softmaxes: &[Softmax]) -> Range<usize> {
+    let ranges = softmaxes.iter().map(|softmax| softmax.visible.clone());
+    ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
 }
 
 /// One query's softmax over the blocks seen so far.
@@ -271,12 +309,17 @@ impl Softmax {
 
     /// Turns the scores of the keys from `first` on into weights, and rescales `sums` to match.
     #[inline(always)]
-    fn weigh(&mut self, first: usize, scores: &mut [f32], sums: &mut [f32]) {
+    fn weigh(&mut self, first: usize, scores: &mut [f32], soft_cap: Option<f32>, sums: &mut [f32]) {
         let [start, end] = [self.visible.start, self.visible.end]
             .map(|key| key.saturating_sub(first).min(scores.len()));
         scores[..start].fill(0.0);
         scores[end..].fill(0.0);
         let scores = &mut scores[start..end];
+        if let Some(cap) = soft_cap {
+            for score in scores.iter_mut() {
+                *score = cap * math::tanh(*score / cap);
+            }
+        }
         let max = math::max(scores).max(self.max);
         if max > self.max {
             let shrink = math::exp(self.max - max);

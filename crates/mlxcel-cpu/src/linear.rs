@@ -12,14 +12,14 @@ use crate::integer::{Rounded, RoundedRow};
 use crate::matrix::{Arranged, Floats, MAX_READ, Packed};
 use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
-use crate::tile::{self, COLUMNS, Scratch, Strided};
+use crate::tile::{self, COLUMNS, STRIDE, Scratch, Strided};
 use crate::{Cpu, Result};
 
 /// Up to this many rows, reading the weights once a row beats packing them into panels.
 const FEW_ROWS: usize = 3;
 /// The same for integer products, whose panels are cheaper to make.
 const FEW_ROUNDED_ROWS: usize = 2;
-/// The most outputs that one task computes.
+/// The outputs that one task usually computes.
 const OUTPUTS_PER_TASK: usize = 4 * COLUMNS;
 
 /// A matrix `[outputs, inputs]`, or a stack of them.
@@ -67,21 +67,31 @@ impl Weight<'_> {
 struct Settings {
     /// Bits and group size.
     packing: Option<(usize, usize)>,
+    biased: bool,
     stacked: bool,
     rounds: bool,
     cpu: Cpu,
 }
 
 impl Cpu {
-    /// `x · weightᵀ`. With `choices`, which has one index for each row of `x`, `weight` is a stack
+    /// `x · weightᵀ + bias`. With `choices`, which has one index for each row of `x`, `weight` is a stack
     /// and each row is multiplied by the matrix it names.
-    pub fn linear(self, x: &Array, weight: Weight, choices: Option<&Array>) -> Result<Array> {
+    pub fn linear(
+        self,
+        x: &Array,
+        weight: Weight,
+        bias: Option<&Array>,
+        choices: Option<&Array>,
+    ) -> Result<Array> {
         let mut inputs = vec![x, weight.values];
         inputs.extend(weight.affine.iter().flat_map(|affine| [affine.scales, affine.biases]));
-        inputs.extend(choices);
+        inputs.extend(bias.into_iter().chain(choices));
         let fits = x.shape().last().is_some_and(|&width| {
             weight.takes(width)
                 && weight.values.ndim() == 2 + usize::from(choices.is_some())
+                && bias.is_none_or(|bias| {
+                    bias.shape() == [weight.values.dim(-2)] && are_floats(&[bias])
+                })
                 && choices.is_none_or(|choices| {
                     choices.dtype() == Dtype::Uint32 && choices.size() * width as usize == x.size()
                 })
@@ -93,7 +103,13 @@ impl Cpu {
         self.launch(
             c"Linear",
             kernel,
-            Settings { packing, stacked: choices.is_some(), rounds, cpu: self },
+            Settings {
+                packing,
+                biased: bias.is_some(),
+                stacked: choices.is_some(),
+                rounds,
+                cpu: self,
+            },
             &inputs,
             &shape,
         )
@@ -168,8 +184,16 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     }
 
     thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
+    let bias = settings
+        .biased
+        .then(|| inputs[inputs.len() - 1 - usize::from(settings.stacked)].dense_f32());
+    // Floats are costlier to fetch than rounded rows, so more outputs share each fetch.
+    let has_many_floats =
+        runs.iter().any(|run| matches!(run.method, Method::Panels) && run.rows.len() > 64);
+    let tasks = width
+        .div_ceil(OUTPUTS_PER_TASK << usize::from(has_many_floats))
+        .next_multiple_of(pool::threads());
     // Equal tasks, as many for each thread.
-    let tasks = width.div_ceil(OUTPUTS_PER_TASK).next_multiple_of(pool::threads());
     let stride = width.div_ceil(tasks).next_multiple_of(COLUMNS);
     let (output, tasks_per_run) = (SharedOutput::new(outputs[0]), width.div_ceil(stride));
     pool::for_each(runs.len() * tasks_per_run, |task| {
@@ -180,6 +204,18 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
         SCRATCH.with_borrow_mut(|[sums, working]| {
             let sums = sums.take(run.rows.len().next_multiple_of(2) * stride);
             sums.fill(0.0);
+            let deliver = |rows: Range<usize>, sums: &[f32]| {
+                for (row, sums) in rows.zip(sums.chunks_exact(stride)) {
+                    let start = (run.rows.start + row) * width + first;
+                    // SAFETY: these rows and columns belong to this task alone.
+                    let out = unsafe { output.part(start..start + count) };
+                    match &bias {
+                        Some(bias) => (out.iter_mut().zip(sums).zip(&bias[first..]))
+                            .for_each(|((out, sum), bias)| *out = sum + bias),
+                        None => copy(out, sums),
+                    }
+                }
+            };
             let by_row = sums.chunks_exact_mut(stride);
             match (&run.method, &matrix) {
                 (Method::Dots, Matrix::Dense(weights)) => {
@@ -207,25 +243,25 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
                 (Method::IntegerPanels(x), Matrix::Packed(weights)) => {
                     x.multiply(settings.cpu, weights, weight_rows, sums, stride)
                 }
-                _ => multiply_by_panels(
-                    settings.cpu,
-                    Strided::new(x, depth),
-                    &matrix,
-                    weight_rows,
-                    (sums, stride),
-                    working,
-                ),
+                _ => {
+                    return multiply_by_panels(
+                        settings.cpu,
+                        Strided::new(x, depth),
+                        &matrix,
+                        weight_rows,
+                        (sums, stride),
+                        working,
+                        deliver,
+                    );
+                }
             }
-            for (row, sums) in run.rows.clone().zip(sums.chunks_exact(stride)) {
-                let start = row * width + first;
-                // SAFETY: these rows and columns belong to this task alone.
-                unsafe { output.part(start..start + count) }.copy_from_slice(&sums[..count]);
-            }
+            deliver(0..run.rows.len(), sums);
         });
     });
 }
 
-/// Unpacks the weights a few small panels at a time, so that no second copy of them exists.
+/// Unpacks the weights a few small panels at a time, so that no second copy of them exists. Rows go
+/// to `deliver` as they are finished, while they are still near.
 #[target_feature(enable = "avx2,fma,f16c")]
 fn multiply_by_panels(
     cpu: Cpu,
@@ -234,11 +270,14 @@ fn multiply_by_panels(
     weight_rows: Range<usize>,
     (sums, stride): (&mut [f32], usize),
     working: &mut Scratch,
+    deliver: impl Fn(Range<usize>, &[f32]),
 ) {
     const PANEL: usize = COLUMNS * MAX_READ;
     let (rows, depth) = (x.values.len() / x.stride, x.stride);
-    let (unpacked, panels) =
-        working.take((1 + weight_rows.len().div_ceil(COLUMNS)) * PANEL).split_at_mut(PANEL);
+    let (block, working) = working
+        .take(tile::ROWS * STRIDE + (1 + weight_rows.len().div_ceil(COLUMNS)) * PANEL)
+        .split_at_mut(tile::ROWS * STRIDE);
+    let (unpacked, panels) = working.split_at_mut(PANEL);
     for column in (0..depth).step_by(MAX_READ) {
         let length = MAX_READ.min(depth - column);
         for (first, panel) in
@@ -260,11 +299,32 @@ fn multiply_by_panels(
         }
         // A tile's rows of `x` stay in the nearest cache while every panel passes.
         for first in (0..rows).step_by(tile::ROWS) {
-            let (a, count) = (x.from(first, column), tile::ROWS.min(rows - first));
+            let count = tile::ROWS.min(rows - first);
+            for (row, out) in (first..first + count).zip(block.chunks_exact_mut(STRIDE)) {
+                copy(&mut out[..length], x.from(row, column).values);
+            }
             for (index, panel) in panels.chunks_exact(PANEL).enumerate() {
                 let sums = &mut sums[first * stride + index * COLUMNS..];
-                tile::accumulate(cpu, a, Strided::new(panel, COLUMNS), sums, stride, count, length);
+                let next = first + tile::ROWS + index * tile::ROWS_AHEAD;
+                let ahead = (next < rows).then(|| x.from(next, column));
+                tile::accumulate(
+                    cpu,
+                    block,
+                    Strided::new(panel, COLUMNS),
+                    (sums, stride),
+                    [count, length],
+                    ahead,
+                );
+            }
+            if column + length == depth {
+                deliver(first..first + count, &sums[first * stride..]);
             }
         }
     }
+}
+
+/// Adding zero keeps this from becoming the library's copy, which waits for its stores to finish.
+#[inline(always)]
+fn copy(out: &mut [f32], from: &[f32]) {
+    out.iter_mut().zip(from).for_each(|(out, from)| *out = from + 0.0);
 }

@@ -65,7 +65,8 @@ fn reduce(
             *lane = merge(*lane, term(value));
         }
     }
-    // Halving keeps the merge in vector registers.
+    // Seeing the merge, the compiler would split the loop above along the same lines.
+    let mut lanes = std::hint::black_box(lanes);
     for half in [8, 4, 2, 1] {
         for lane in 0..half {
             lanes[lane] = merge(lanes[lane], lanes[lane + half]);

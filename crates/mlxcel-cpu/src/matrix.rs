@@ -167,7 +167,7 @@ pub(crate) struct Packed<'a> {
 }
 
 /// The most values that [`Packed::read`] takes at once.
-pub(crate) const MAX_READ: usize = 256;
+pub(crate) const MAX_READ: usize = crate::tile::DEPTH;
 
 impl<'a> Packed<'a> {
     /// `buffers` are the words, the scales and the biases.

@@ -12,6 +12,13 @@ pub(crate) const COLUMNS: usize = 32;
 /// Rows that share one pass over a panel.
 pub(crate) const ROWS: usize = 12;
 
+pub(crate) const ROWS_AHEAD: usize = 4;
+/// The most columns of the left operand that one call takes.
+pub(crate) const DEPTH: usize = 256;
+/// How far apart the rows of the left operand lie. A constant spares the inner loop its address
+/// arithmetic, and an odd number of cache lines spreads the rows over the cache.
+pub(crate) const STRIDE: usize = DEPTH + 16;
+
 /// Rows that lie `stride` apart.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided<'a, T = f32> {
@@ -46,27 +53,30 @@ impl<'a, T> Strided<'a, T> {
     }
 }
 
-/// `c += a · b`, where `a` is `[rows, depth]`, `b` is `[depth, COLUMNS]` and `c` is `[rows, COLUMNS]`.
+/// `c += a · b`, where `a` is `[rows, depth]` at [`STRIDE`], `b` is `[depth, COLUMNS]` and `c` is
+/// `[rows, COLUMNS]`. Meanwhile it asks for the first [`ROWS_AHEAD`] rows of `ahead`, a line at a time.
 #[inline(never)]
 pub(crate) fn accumulate(
     cpu: Cpu,
-    a: Strided,
+    a: &[f32],
     b: Strided,
-    c: &mut [f32],
-    c_stride: usize,
-    rows: usize,
-    depth: usize,
+    (c, c_stride): (&mut [f32], usize),
+    [rows, depth]: [usize; 2],
+    ahead: Option<Strided>,
 ) {
     assert!(
-        a.covers(rows, depth)
+        Strided::new(a, STRIDE).covers(rows, depth)
             && b.covers(depth, COLUMNS)
             && c.len() >= (rows - 1) * c_stride + COLUMNS
     );
+    let ahead = ahead.unwrap_or(Strided::new(a, 0));
+    let ahead = std::array::from_fn(|row| ahead.values.as_ptr().wrapping_add(row * ahead.stride));
     let operands = Operands {
-        a: a.values.as_ptr(),
+        ahead,
+        a: a.as_ptr(),
         b: b.values.as_ptr(),
         c: c.as_mut_ptr(),
-        strides: [a.stride, b.stride, c_stride],
+        strides: [b.stride, c_stride],
         depth,
     };
     // SAFETY: `cpu` vouches for the features, and the assertion for every row and column.
@@ -77,7 +87,9 @@ struct Operands {
     a: *const f32,
     b: *const f32,
     c: *mut f32,
-    strides: [usize; 3],
+    strides: [usize; 2],
+    /// Only ever prefetched.
+    ahead: [*const f32; ROWS_AHEAD],
     depth: usize,
 }
 
@@ -127,15 +139,30 @@ impl Operands {
 
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize>(&self, first: usize, column: usize) {
-        let [a_stride, b_stride, c_stride] = self.strides;
+        let [b_stride, c_stride] = self.strides;
         // SAFETY: by the contract above.
         unsafe {
-            let (a, mut sums) = (self.a.add(first * a_stride), [[L::splat(0.0); 2]; R]);
+            let (a, mut sums) = (self.a.add(first * STRIDE), [[L::splat(0.0); 2]; R]);
+            for row in 0..R {
+                for line in (0..2 * L::COUNT).step_by(16) {
+                    _mm_prefetch::<_MM_HINT_T1>(
+                        self.c.add((first + row) * c_stride + column + line).cast(),
+                    );
+                }
+            }
             for k in 0..self.depth {
+                if k % 16 == 0 {
+                    for row in self.ahead {
+                        _mm_prefetch::<_MM_HINT_T1>(row.wrapping_add(k).cast());
+                    }
+                }
                 let b = self.b.add(k * b_stride + column);
+                for line in (0..2 * L::COUNT).step_by(16) {
+                    _mm_prefetch::<_MM_HINT_T0>(b.wrapping_add(8 * b_stride + line).cast());
+                }
                 let (left, right) = (L::load(b), L::load(b.add(L::COUNT)));
                 for (row, sum) in sums.iter_mut().enumerate() {
-                    let a = L::splat(*a.add(row * a_stride + k));
+                    let a = L::splat(*a.add(row * STRIDE + k));
                     *sum = [L::multiply_add(a, left, sum[0]), L::multiply_add(a, right, sum[1])];
                 }
             }
@@ -188,8 +215,9 @@ pub(crate) fn transpose_into<T: Word>(
     let whole = if block_rows == COLUMNS { block_depth } else { 0 };
     for (k, out) in panel.chunks_exact_mut(COLUMNS).enumerate().take(depth).skip(whole) {
         out[rows..].fill(T::default());
-        for row in (if k < block_depth { block_rows } else { 0 })..rows {
-            out[row] = source.values[row * source.stride + k];
+        let done = if k < block_depth { block_rows } else { 0 };
+        for (row, out) in (done..).zip(&mut out[done..rows]) {
+            *out = source.values[row * source.stride + k];
         }
     }
 }

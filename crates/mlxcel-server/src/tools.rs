@@ -48,8 +48,8 @@ fn call_schema<'a>(tools: impl Iterator<Item = &'a Value>) -> Result<Value> {
     let call = |(index, tool): (usize, &Value)| {
         let mut arguments = tool["function"]["parameters"].as_object().cloned().unwrap_or_default();
         arguments.entry("type").or_insert("object".into());
-        // With an id of its own, a schema's references stay relative to it.
-        arguments.entry("$id").or_insert(format!("urn:tool:{index}").into());
+        let mut arguments = Value::from(arguments);
+        rebase(&mut arguments, &format!("#/anyOf/{index}/properties/arguments"));
         json!({
             "type": "object", "properties": {"name": {"const": tool["function"]["name"]}, "arguments": arguments},
             "required": ["name", "arguments"], "additionalProperties": false,
@@ -61,6 +61,20 @@ fn call_schema<'a>(tools: impl Iterator<Item = &'a Value>) -> Result<Value> {
             "must be none, auto, required with `tools`, or a function among them",
         )),
         calls => Ok(json!({"anyOf": calls})),
+    }
+}
+
+/// Points a schema's references to itself at `root`, where it now lies within a larger one.
+fn rebase(schema: &mut Value, root: &str) {
+    if let Some(Value::String(reference)) = schema.get_mut("$ref")
+        && let Some(path) = reference.strip_prefix('#')
+    {
+        *reference = format!("{root}{path}");
+    }
+    match schema {
+        Value::Object(fields) => fields.values_mut().for_each(|value| rebase(value, root)),
+        Value::Array(items) => items.iter_mut().for_each(|value| rebase(value, root)),
+        _ => {}
     }
 }
 

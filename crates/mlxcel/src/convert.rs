@@ -1,7 +1,6 @@
 //! Writes a converted copy of a model: all of it, or nothing.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use mlxcel_core::{Conversion, Error, Result};
@@ -29,29 +28,29 @@ impl Loader {
         located.fetch(true)?;
 
         let failed = |error| Error::writing(target, error);
-        let parent = std::path::absolute(target)
-            .map_err(failed)?
-            .parent()
-            .map(PathBuf::from)
-            .unwrap_or_default();
-        fs::create_dir_all(&parent).map_err(failed)?;
-        let staging = tempfile::Builder::new()
-            .prefix(".mlxcel-partial-")
-            .permissions(fs::Permissions::from_mode(0o777))
-            .tempdir_in(parent)
-            .map_err(failed)?;
-        copy_companions(&located.checkpoint.folder, staging.path())?;
+        let staging = staging_folder(target);
+        fs::create_dir_all(&staging).map_err(failed)?;
         let (source, conversion, folder) =
-            (located.checkpoint, conversion.clone(), staging.path().to_owned());
+            (located.checkpoint, conversion.clone(), staging.clone());
         let write = move || {
             source.verify(&settings)?;
+            copy_companions(&source.folder, &folder)?;
             conversion.write(&source.folder, &source.config, &folder)?;
             Checkpoint::read(folder)?.verify(&settings)
         };
-        engine::spawn(write)?.join().map_err(|_| engine::stopped())??;
-        refuse_existing()?;
-        fs::rename(staging.path(), target).map_err(failed)
+        let publish = || {
+            engine::spawn(write)?.join().map_err(|_| engine::stopped())??;
+            refuse_existing()?;
+            fs::rename(&staging, target).map_err(failed)
+        };
+        publish().inspect_err(|_| _ = fs::remove_dir_all(&staging))
     }
+}
+
+/// Where this process writes `target` until it is whole: beside it, so that a rename publishes it.
+pub fn staging_folder(target: &Path) -> PathBuf {
+    let name = target.file_name().unwrap_or_default().display();
+    target.with_file_name(format!(".{name}.partial-{}", std::process::id()))
 }
 
 fn copy_companions(source: &Path, target: &Path) -> Result<()> {

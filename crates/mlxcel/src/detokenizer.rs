@@ -47,6 +47,8 @@ impl<D: Fn(&[u32]) -> Result<String>> Detokenizer<D> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
@@ -109,5 +111,21 @@ mod tests {
         let tokenizer = sentencepiece();
         let decode = |ids: &[u32]| tokenizer.decode(ids, false).unwrap();
         assert_eq!(stream(decode, &[4, 5, 6, 7, 4, 1]).concat(), "😀\u{fffd} a");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 1000,
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_bytes_stream_to_their_whole_decode(
+            ids in prop::collection::vec(prop::sample::select(vec![0x20, 0x61, 0xC3, 0xA9, 0xE2, 0x82, 0xF0, 0x9F, 0x98, 0x80, 0xFF]), 0..24),
+        ) {
+            prop_assert_eq!(stream(bytes, &ids).concat(), bytes(&ids));
+        }
     }
 }

@@ -61,6 +61,7 @@ pub mod tools {
     pub use mlxcel_core::{Conversion, decode_text, read_text};
 
     pub use crate::bench::BenchOptions;
+    pub use crate::convert::staging_folder;
     pub use crate::downloads::{list_downloads, remove_download};
     pub use crate::engine::Status;
 }

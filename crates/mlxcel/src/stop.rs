@@ -49,6 +49,8 @@ impl StopStrings {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     #[test]
     fn the_cut_is_the_same_wherever_the_pieces_break() {
@@ -79,5 +81,32 @@ mod tests {
     fn only_a_possible_start_is_held_back() {
         let mut matcher = StopStrings::new(&["ta gam".into()]);
         assert_eq!(["alpha beta", " gum"].map(|piece| matcher.push(piece)), ["alpha be", "ta gum"]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 1000,
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_text_ends_before_the_first_stop_to_be_completed(
+            stops in prop::collection::vec("[abé]{1,3}", 1..4),
+            pieces in prop::collection::vec("[abé]{0,4}", 0..6),
+        ) {
+            let text = pieces.concat();
+            let stop_ending_at = |end: usize| {
+                let so_far = text.get(..end)?;
+                stops.iter().filter_map(|stop| so_far.strip_suffix(stop.as_str())).min()
+            };
+            let mut matcher = StopStrings::new(&stops);
+            let shown: String = pieces.iter().map(|piece| matcher.push(piece)).collect();
+            prop_assert_eq!(
+                shown + &matcher.flush(),
+                (0..=text.len()).find_map(stop_ending_at).unwrap_or(&text)
+            );
+        }
     }
 }

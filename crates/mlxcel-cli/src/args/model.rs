@@ -115,7 +115,7 @@ pub struct EngineArgs {
     /// Threads of the CPU kernels [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     threads: Option<usize>,
-    /// The most prompt tokens in one forward pass [default: 2048 on Metal, 512 on the CPU]
+    /// The most prompt tokens in one forward pass [default: 2048 on Metal, 256 on the CPU]
     #[arg(long, value_name = "TOKENS")]
     prefill_step_size: Option<NonZeroUsize>,
 }

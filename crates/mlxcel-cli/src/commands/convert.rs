@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use mlxcel::tools::Conversion;
+use mlxcel::tools::{Conversion, staging_folder};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{Dtype, loader_for};
 use crate::terminal;
@@ -53,7 +54,23 @@ pub fn run(args: &Args) -> Result<()> {
         dequantize: args.dequantize,
         precision: args.dtype.map(Into::into).unwrap_or_default(),
     };
+    let _watcher = remove_on_signal(staging_folder(&args.mlx_path))?;
     loader_for(&args.model).convert(&conversion, &args.mlx_path)?;
     terminal::note(format_args!("wrote {}", args.mlx_path.display()));
     Ok(())
+}
+
+/// Until the result is dropped, Ctrl-C and SIGTERM delete `folder` and end the program.
+fn remove_on_signal(folder: PathBuf) -> Result<tokio::runtime::Runtime> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_io().build()?;
+    let _context = runtime.enter();
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    runtime.spawn(async move {
+        tokio::select!(_ = terminate.recv() => {}, _ = interrupt.recv() => {});
+        _ = std::fs::remove_dir_all(folder);
+        std::process::exit(terminal::INTERRUPTED);
+    });
+    Ok(runtime)
 }

@@ -23,7 +23,7 @@ pub struct Options {
     pub prompt_logprobs: bool,
     /// How many of the likeliest tokens to report beside each log-probability.
     pub top_logprobs: usize,
-    /// The most prompt tokens in one forward pass: by default 2048 on Metal and 512 on a CPU.
+    /// The most prompt tokens in one forward pass: by default 2048 on Metal and 256 on a CPU.
     pub prefill_step_size: Option<usize>,
     /// Replaces the model's own context length.
     pub context_length: Option<usize>,
@@ -56,7 +56,7 @@ pub struct DiffusionOptions {
 impl Options {
     pub(super) fn step_size(&self) -> usize {
         // A GPU needs long chunks to be busy; a processor only spends memory on them.
-        self.prefill_step_size.unwrap_or(if crate::device::IS_METAL { 2048 } else { 512 })
+        self.prefill_step_size.unwrap_or(if crate::device::IS_METAL { 2048 } else { 256 })
     }
 
     pub(super) fn validate(&self, layout: &Layout) -> Result<()> {

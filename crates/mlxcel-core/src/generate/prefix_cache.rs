@@ -4,26 +4,26 @@ use std::collections::VecDeque;
 
 use crate::{Cache, SequenceId};
 
-/// Which of a cache's sequences belong to no request, the least recently used first.
-#[derive(Default)]
-pub(super) struct PrefixCache(VecDeque<SequenceId>);
+/// Each is searched for every prompt, and holds at least one allocation's worth of tokens.
+const MAX_ENTRIES: usize = 64;
 
-/// Each is searched for every prompt.
-const MAX_ENTRIES: usize = 256;
+/// The sequences of a cache that belong to no request, with their bytes, the least recently used first.
+#[derive(Default)]
+pub(super) struct PrefixCache(VecDeque<(SequenceId, u64)>);
 
 impl PrefixCache {
     pub fn ids(&self) -> impl Iterator<Item = SequenceId> {
-        self.0.iter().copied()
+        self.0.iter().map(|(id, _)| *id)
     }
 
-    pub fn bytes(&self, cache: &Cache) -> u64 {
-        self.ids().filter_map(|id| Some(cache.get(id)?.bytes())).sum()
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().map(|(_, bytes)| bytes).sum()
     }
 
     pub fn touch(&mut self, id: SequenceId) {
-        if let Some(place) = self.0.iter().position(|&own| own == id) {
-            self.0.remove(place);
-            self.0.push_back(id);
+        let place = self.ids().position(|own| own == id);
+        if let Some(entry) = place.and_then(|place| self.0.remove(place)) {
+            self.0.push_back(entry);
         }
     }
 
@@ -40,23 +40,16 @@ impl PrefixCache {
             })
         };
         let redundant: Vec<SequenceId> = self.ids().filter(is_redundant).collect();
-        self.0.retain(|id| !redundant.contains(id));
+        self.0.retain(|(id, _)| !redundant.contains(id));
+        self.0.push_back((id, new.bytes()));
         redundant.into_iter().for_each(|id| cache.remove(id));
-        self.0.push_back(id);
     }
 
     pub fn shrink_to(&mut self, cache: &mut Cache, budget: u64) {
-        let size = |cache: &Cache, id| cache.get(id).map_or(0, |sequence| sequence.bytes());
-        // An entry that cannot stay must not push out those that can.
-        if let Some(id) = self.0.pop_back_if(|id| size(cache, *id) > budget) {
-            cache.remove(id);
-        }
-        let mut bytes = self.bytes(cache);
-        while (bytes > budget || self.0.len() > MAX_ENTRIES)
-            && let Some(id) = self.0.pop_front()
-        {
-            bytes -= size(cache, id);
-            cache.remove(id);
+        while self.bytes() > budget || self.0.len() > MAX_ENTRIES {
+            // An entry that cannot stay must not push out those that can.
+            let place = self.0.iter().position(|(_, bytes)| *bytes > budget).unwrap_or(0);
+            self.0.remove(place).into_iter().for_each(|(id, _)| cache.remove(id));
         }
     }
 }

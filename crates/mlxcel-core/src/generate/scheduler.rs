@@ -96,7 +96,7 @@ impl Scheduler {
         Load {
             running: self.running.iter().map(Group::size).sum(),
             waiting: self.waiting.iter().map(Group::size).sum(),
-            prefix_cache_bytes: self.prefixes.bytes(&self.cache),
+            prefix_cache_bytes: self.prefixes.bytes(),
         }
     }
 

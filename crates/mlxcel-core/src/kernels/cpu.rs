@@ -70,7 +70,14 @@ impl Kernels for OnCpu {
             }
             _ => None,
         };
-        Ok(self.cpu.linear(x, weight, heads.as_ref())?)
+        Ok(self.cpu.linear(x, weight, None, heads.as_ref())?)
+    }
+
+    fn biased_linear(&self, x: &Array, matrix: &Matrix, bias: &Array) -> Result<Array> {
+        match self.readable(matrix) {
+            Some(weight) => Ok(self.cpu.linear(x, weight, Some(bias), None)?),
+            None => Stock.biased_linear(x, matrix, bias),
+        }
     }
 
     fn chosen_linear(
@@ -81,7 +88,7 @@ impl Kernels for OnCpu {
         sorted: bool,
     ) -> Result<Array> {
         match self.readable(matrix) {
-            Some(weight) => Ok(self.cpu.linear(x, weight, Some(choices))?),
+            Some(weight) => Ok(self.cpu.linear(x, weight, None, Some(choices))?),
             None => Stock.chosen_linear(x, matrix, choices, sorted),
         }
     }

@@ -133,6 +133,9 @@ pub(crate) trait Kernels {
     /// `x · weightᵀ`. A stack `[H, out, in]` multiplies the heads of `[B, H, L, in]`.
     fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array>;
 
+    /// `x · weightᵀ + bias`, for one matrix.
+    fn biased_linear(&self, x: &Array, weight: &Matrix, bias: &Array) -> Result<Array>;
+
     /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
     fn chosen_linear(
         &self,

@@ -38,6 +38,13 @@ impl Kernels for Stock {
         }
     }
 
+    fn biased_linear(&self, x: &Array, weight: &Matrix, bias: &Array) -> Result<Array> {
+        Ok(match weight.packing {
+            Some(_) => self.linear(x, weight)?.add(bias)?,
+            None => ops::addmm(bias, x, weight.values.swap_axes(-1, -2)?, None, None)?,
+        })
+    }
+
     fn chosen_linear(
         &self,
         x: &Array,
@@ -141,9 +148,14 @@ impl Kernels for Stock {
     }
 
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {
-        let padding = weight.dim(1) / 2;
+        let (mut x, mut padding) = (x.clone(), weight.dim(1) / 2);
+        // MLX's CPU build writes out of bounds where the padding is wider than the picture.
+        if x.dim(1).min(x.dim(2)) <= padding {
+            let edges = (padding, padding);
+            (x, padding) = (ops::pad(&x, &[(0, 0), edges, edges, (0, 0)], None, None)?, 0);
+        }
         Ok(ops::conv2d(
-            x,
+            &x,
             weight,
             (stride, stride),
             (padding, padding),

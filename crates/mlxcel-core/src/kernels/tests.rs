@@ -1,9 +1,13 @@
 //! The CPU kernels against MLX's operations, at shapes that reach every tail and branch.
 
 use mlx_rs::{Array, Dtype, ops};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 
+use super::cpu::{self, OnCpu};
 use super::stock::Stock;
-use super::{Kernels, Rotation, Scan, cpu};
+use super::{Kernels, Rotation, Scan};
 use crate::Result;
 use crate::layers::Activation;
 use crate::ops::{cast, narrow};
@@ -31,8 +35,15 @@ fn assert_close(case: impl std::fmt::Debug, got: &Array, want: &Array) {
 
 #[track_caller]
 fn assert_agree(case: impl std::fmt::Debug, operation: impl Fn(&dyn Kernels) -> Result<Array>) {
-    let cpu = cpu::detect().expect("these tests need AVX2");
-    assert_close(case, &operation(cpu).unwrap(), &operation(&Stock).unwrap());
+    let want = operation(&Stock).unwrap();
+    for cpu in both_widths(false) {
+        assert_close((&case, cpu.name()), &operation(&cpu).unwrap(), &want);
+    }
+}
+
+fn both_widths(may_round: bool) -> [OnCpu; 2] {
+    let cpu = cpu::detect(may_round).expect("these tests need AVX2").cpu;
+    [cpu, cpu.narrow()].map(|cpu| OnCpu { cpu, may_round })
 }
 
 fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
@@ -50,11 +61,13 @@ fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
 /// Compares with a plain product by the weights that `matrix` stands for.
 fn assert_product(case: impl std::fmt::Debug, x: &Array, matrix: &Matrix) {
     let unpacked = matrix.to_floats(Dtype::Float32).unwrap().swap_axes(-1, -2).unwrap();
-    assert_close(
-        case,
-        &cpu::detect().unwrap().linear(x, matrix).unwrap(),
-        &x.matmul(unpacked).unwrap(),
-    );
+    for cpu in both_widths(false) {
+        assert_close(
+            (&case, cpu.name()),
+            &cpu.linear(x, matrix).unwrap(),
+            &x.matmul(&unpacked).unwrap(),
+        );
+    }
 }
 
 #[test]
@@ -103,6 +116,7 @@ fn attention() {
         (9, 3, 1, 300, 64, 64),
         (2, 2, 131, 140, 10, 23),
         (6, 1, 40, 290, 40, 32),
+        (3, 1, 5, 9, 300, 260),
     ] {
         let queries = random(&[2, length, heads, width], 1).swap_axes(1, 2).unwrap();
         let qkv = [
@@ -133,9 +147,14 @@ fn norms_and_activations() {
         assert_agree(width, |kernels| kernels.rms_norm(&transposed, None, 1e-5));
         assert_agree(width, |kernels| kernels.layer_norm(&x, &weight, Some(&bias), 1e-5));
         assert_agree(width, |kernels| kernels.log_sum_exp(&x));
-        for activation in
-            [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::SquaredRelu]
-        {
+        for activation in [
+            Activation::Silu,
+            Activation::Gelu,
+            Activation::GeluTanh,
+            Activation::QuickGelu,
+            Activation::Relu,
+            Activation::SquaredRelu,
+        ] {
             assert_agree(activation, |kernels| kernels.activate(activation, &x, None));
             assert_agree(activation, |kernels| kernels.activate(activation, &x, Some(&transposed)));
         }
@@ -184,7 +203,188 @@ fn state_space_recurrences() {
 
 #[test]
 fn mismatched_operands_are_an_error_before_any_kernel_runs() {
-    let cpu = cpu::detect().unwrap();
+    let cpu = cpu::detect(false).unwrap();
     assert!(cpu.linear(&random(&[1, 5], 1), &Matrix::dense(random(&[3, 4], 2))).is_err());
     assert!(cpu.rms_norm(&random(&[1, 5], 1), Some(&random(&[4], 2)), 1e-5).is_err());
+}
+
+#[test]
+fn integer_products_do_not_overflow_at_the_extremes() {
+    // Every code is 0, or every code is 15, and every activation rounds to ±127.
+    for (word, weight) in [(0_u32, -1.0), (u32::MAX, 6.5)] {
+        let constant = |value: f32| ops::broadcast_to(Array::from_f32(value), &[3, 2]).unwrap();
+        let format = Format { mode: Mode::Affine, bits: 4, group: 64 };
+        let packing = Packing { scales: constant(0.5), biases: Some(constant(-1.0)), format };
+        let matrix =
+            Matrix { values: Array::from_slice(&[word; 48], &[3, 16]), packing: Some(packing) };
+        for (cpu, rows, x) in
+            both_widths(true).iter().flat_map(|cpu| [(cpu, 1, 2.0), (cpu, 7, 2.0), (cpu, 7, -2.0)])
+        {
+            let filled = |value: f32, width: i32| {
+                Array::from_iter((0..rows * width).map(|_| value), &[rows, width])
+            };
+            assert_close(
+                (word, rows, x),
+                &cpu.linear(&filled(x, 128), &matrix).unwrap(),
+                &filled(128.0 * x * weight, 3),
+            );
+        }
+    }
+}
+
+#[test]
+fn argmax_takes_the_first_of_equals() {
+    let mut values = vec![f32::NEG_INFINITY; 3 * 1500];
+    for at in [700, 1400, 1500 + 1499] {
+        values[at] = -3.0;
+    }
+    let indices =
+        cpu::detect(false).unwrap().argmax(&Array::from_slice(&values, &[3, 1500])).unwrap();
+    assert_eq!(indices.to_vec_exact::<u32>().unwrap(), [700, 1499, 0]);
+}
+
+/// `random`, stored densely, with gaps, or transposed.
+fn laid_out(shape: &[i32], layout: usize, seed: u64) -> Array {
+    let mut swapped = shape.to_vec();
+    swapped.swap(shape.len() - 1, shape.len() - 2);
+    match layout {
+        0 => random(shape, seed),
+        1 => gapped(shape, seed),
+        _ => random(&swapped, seed).swap_axes(-1, -2).unwrap(),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        cases: 48,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn products_at_any_shape(
+        rows in prop_oneof![1..5, 5..90],
+        inputs in 1..600,
+        outputs in 1..300,
+        layout in 0..3_usize,
+    ) {
+        let (x, matrix) = (
+            laid_out(&[rows, inputs], layout, 1),
+            Matrix::dense(laid_out(&[outputs, inputs], 2 - layout, 2)),
+        );
+        assert_agree("biased", |kernels| {
+            kernels.biased_linear(&x, &matrix, &random(&[outputs], 3))
+        });
+    }
+
+    #[test]
+    fn integer_products_stay_within_their_rounding(
+        rows in prop_oneof![1..4, 4..30],
+        group in select(vec![32_i32, 64, 128]),
+        groups in 1..20_i32,
+        outputs in 1..200,
+        layout in 0..3_usize,
+    ) {
+        let matrix = quantised(&random(&[outputs, group * groups], 1), 4, group);
+        // Each group is on a scale of its own.
+        let sizes = Array::from_iter(
+            (0..group * groups).map(|at| 3_f32.powi(at / group % 4)),
+            &[group * groups],
+        );
+        let x = laid_out(&[rows, group * groups], layout, 2).multiply(sizes).unwrap();
+        let want = Stock.linear(&x, &matrix).unwrap();
+        // An activation is off by at most 1/254 of its block's largest, evenly spread, and a weight is below 1.
+        let deviation = (0..groups)
+            .map(|at| group as f32 * (3_f32.powi(at % 4) / 254.0).powi(2) / 9.0)
+            .sum::<f32>()
+            .sqrt();
+        for cpu in both_widths(true) {
+            let error = cpu
+                .linear(&x, &matrix)
+                .unwrap()
+                .subtract(&want)
+                .unwrap()
+                .abs()
+                .unwrap()
+                .max(None)
+                .unwrap();
+            let error: f32 = error.try_item_exact().unwrap();
+            prop_assert!(
+                error > 0.0 && error < 6.0 * deviation,
+                "{}: {error} against {deviation}",
+                cpu.name()
+            );
+        }
+    }
+
+    #[test]
+    fn attention_at_any_shape(
+        key_heads in 1..3,
+        sharing in 1..4,
+        length in prop_oneof![1..3, 3..40_i32],
+        before in 0..300_i32,
+        width in 1..70,
+        window in 1..400,
+        layout in 0..3_usize,
+    ) {
+        let keys = before + length;
+        let [k, v] = [2, 3].map(|seed| laid_out(&[1, key_heads, keys, width], layout, seed));
+        let queries = laid_out(&[1, key_heads * sharing, length, width], 2 - layout, 1);
+        let visible: Vec<_> = (before + 1..=keys)
+            .map(|end: i32| 0.max(end - window)..i32::min(keys, end + end % 3))
+            .collect();
+        assert_agree("plain", |kernels| kernels.attention([&queries, &k, &v], 0.5, None, &visible));
+    }
+
+    #[test]
+    fn attention_to_a_quantised_cache(
+        length in 1..24,
+        before in 0..300,
+        groups in 1..4,
+        bits in select(vec![4, 8]),
+        cap in select(vec![None, Some(3.0)]),
+    ) {
+        let (keys, queries) = (before + length, random(&[1, 4, length, 32 * groups], 1));
+        let stored = |seed| {
+            quantised(&random(&[1, 2, keys + 3, 32 * groups], seed), bits, 32)
+                .rows(1..keys + 1)
+                .unwrap()
+        };
+        let (seen, visible) =
+            ([2, 3].map(stored), Vec::from_iter((before + 1..=keys).map(|end| 0..end)));
+        let [k, v] = seen.each_ref().map(|matrix| matrix.to_floats(Dtype::Float32).unwrap());
+        let packed =
+            |kernels: &dyn Kernels| kernels.packed_attention(&queries, &seen, 0.3, cap, &visible);
+        assert_close(
+            "unpacked",
+            &packed(&Stock).unwrap(),
+            &Stock.attention([&queries, &k, &v], 0.3, cap, &visible).unwrap(),
+        );
+        assert_agree("packed", packed);
+    }
+
+    #[test]
+    fn convolutions_at_any_shape(
+        height in 1..9,
+        width in 1..9,
+        channels in 1..20,
+        copies in 0..3,
+        size in select(vec![1, 3, 7]),
+        stride in 1..3,
+        layout in 0..3_usize,
+    ) {
+        let weight = if copies == 0 {
+            [5, size, size, channels]
+        } else {
+            [channels * copies, size, size, 1]
+        };
+        assert_agree("conv", |kernels| {
+            kernels.conv2d(
+                &laid_out(&[2, height, width, channels], layout, 1),
+                &random(&weight, 2),
+                stride,
+            )
+        });
+    }
 }

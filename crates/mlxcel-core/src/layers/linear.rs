@@ -44,11 +44,10 @@ impl Linear {
     }
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        let product = self.kernels.linear(x, &self.matrix)?;
-        Ok(match &self.bias {
-            Some(bias) => product.add(bias)?,
-            None => product,
-        })
+        match &self.bias {
+            Some(bias) => self.kernels.biased_linear(x, &self.matrix, bias),
+            None => self.kernels.linear(x, &self.matrix),
+        }
     }
 
     /// For a stack: row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]`.

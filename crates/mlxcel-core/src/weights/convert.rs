@@ -15,7 +15,7 @@ use crate::{Config, Error, Precision, Result, ffi};
 /// sensitive, and latent attention takes its expansion apart when it loads.
 const KEPT_WHOLE: [&str; 7] =
     ["vision", "projector", "connector", "conv1d", "kv_b_proj", ".gate.", ".router."];
-/// Tensors that keep their type, since half precision would spoil them.
+/// Tensors that are never narrowed, since half precision would spoil them.
 const KEPT_WIDE: [&str; 2] = ["A_log", "e_score_correction_bias"];
 
 type Tensors = BTreeMap<String, Array>;
@@ -69,10 +69,11 @@ impl Conversion {
 
         let (mut converted, count) = (Vec::new(), tensors.len());
         for (name, mut tensor) in tensors {
-            if let Some((dtype, _)) = dtype.filter(|_| {
-                FLOATS.contains(&tensor.dtype())
-                    && !KEPT_WIDE.iter().any(|kept| name.ends_with(kept))
-            }) {
+            let is_sensitive = KEPT_WIDE.iter().any(|kept| name.ends_with(kept));
+            if let Some((dtype, _)) = dtype
+                && FLOATS.contains(&tensor.dtype())
+                && (dtype == Dtype::Float32 || !is_sensitive)
+            {
                 tensor = cast(&tensor, dtype)?;
             }
             match (

@@ -29,12 +29,10 @@ fn scale_of(x: &[f32]) -> f32 {
 #[target_feature(enable = "avx2,fma")]
 fn round(x: &[f32; 32], scale: f32) -> __m256i {
     let inverse = _mm256_set1_ps(if scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 });
-    // SAFETY: each load is of 8 of the 32 values.
     let eight = |start: usize| {
-        _mm256_cvtps_epi32(_mm256_mul_ps(
-            unsafe { _mm256_loadu_ps(x.as_ptr().add(start)) },
-            inverse,
-        ))
+        // SAFETY: the load is of 8 of the 32 values.
+        let values = unsafe { _mm256_loadu_ps(x.as_ptr().add(start)) };
+        _mm256_cvtps_epi32(_mm256_mul_ps(values, inverse))
     };
     let bytes = _mm256_packs_epi16(
         _mm256_packs_epi32(eight(0), eight(8)),

@@ -35,14 +35,13 @@ impl RoundedRow {
 
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn new(x: &[f32], group: usize) -> Self {
-        const MOST: f32 = i16::MAX as f32;
-        let unit = scale_of(x) / MOST;
+        let unit = scale_of(x) / f32::from(i16::MAX);
         let mut group_sums = vec![0.0; (x.len() / group).next_multiple_of(8)];
         let mut blocks = Vec::with_capacity(x.len() / BLOCK);
         for (index, halves) in x.as_chunks::<32>().0.as_chunks::<2>().0.iter().enumerate() {
             let (mut words, mut multiples) = ([[0; 8]; 2], [0; 2]);
             for (half, x) in halves.iter().enumerate() {
-                let multiple = (scale_of(x) / unit).ceil().max(1.0).min(MOST);
+                let multiple = f32::from(((scale_of(x) / unit).ceil() as i16).max(1));
                 (words[half], multiples[half]) =
                     (evens_first(round(x, multiple * unit)), multiple as i16);
                 let [first, second] = pair_sums(&words[half]);
@@ -81,8 +80,11 @@ impl RoundedRow {
         biases.fill(0.0);
         for (first, out) in rows.clone().step_by(ROWS).zip(out.chunks_mut(ROWS)) {
             let count = ROWS.min(rows.end - first);
-            weights.scales.read(first * groups, &mut scales[..count * groups]);
-            weights.biases.read(first * groups, &mut biases[..count * groups]);
+            for (source, out) in [(&weights.scales, &mut *scales), (&weights.biases, &mut *biases)]
+            {
+                source.prefetch(first * groups + READ_AHEAD / 2, count * groups);
+                source.read(first * groups, &mut out[..count * groups]);
+            }
             let words = &weights.words[first * row_words..][..count * row_words];
             let sums = match weights.group {
                 32 => self.dots::<32>(words, scales, biases),

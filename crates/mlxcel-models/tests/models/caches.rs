@@ -4,7 +4,7 @@ use mlx_rs::Array;
 use mlxcel_core::device::pending_operations;
 use mlxcel_core::generate::Generation;
 use mlxcel_core::ops::token_row;
-use mlxcel_core::{Cache, KernelChoice};
+use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
 
 use crate::support::*;
 
@@ -100,4 +100,40 @@ fn crossing_the_longrope_limit_by_hand_is_refused() {
     let error =
         model.forward_last_logits(&Array::from_slice(&[60], &[1, 1]), &mut cache, 0).unwrap_err();
     assert!(error.to_string().contains("LongRoPE"), "{error}");
+}
+
+#[test]
+fn a_quantised_cache_is_smaller_and_close() {
+    let tokens = prompt(40);
+    for (name, kernels) in ["llama", "gemma2", "deepseek_v3"]
+        .into_iter()
+        .flat_map(|name| BOTH_KERNELS.map(|kernels| (name, kernels)))
+    {
+        let run = |bits: Option<i32>| {
+            let config = Config::read(fixture(name).join("config.json")).unwrap();
+            let weights = Weights::open(fixture(name), &config, Precision::F32, kernels).unwrap();
+            let (model, mut cache) = (
+                mlxcel_models::load(&config, &weights.with_cache_bits(bits)).unwrap(),
+                Cache::new(),
+            );
+            let chunks = [&tokens[..30], &tokens[30..39], &tokens[39..]];
+            let [.., logits] = chunks
+                .map(|chunk| model.forward_last_logits(&token_row(chunk), &mut cache, 0).unwrap());
+            let per_token: usize =
+                cache.arrays(DEFAULT).map(|buffer| buffer.nbytes() / buffer.dim(2) as usize).sum();
+            assert_eq!(per_token as u64, model.layout().cache_bytes(1), "{name} {bits:?}");
+            (logits, per_token)
+        };
+        let [(exact, floats), (eight, bytes), (four, nibbles)] = [None, Some(8), Some(4)].map(run);
+        let (spread, fine, coarse) = (
+            exact.abs().unwrap().max(None).unwrap().item_exact::<f32>(),
+            difference(&eight, &exact),
+            difference(&four, &exact),
+        );
+        assert!(nibbles < bytes && bytes < floats, "{name}");
+        assert!(
+            0.0 < fine && fine < 0.03 * spread && fine < coarse && coarse < 0.5 * spread,
+            "{name} {kernels:?}: {fine} and {coarse} of {spread}"
+        );
+    }
 }

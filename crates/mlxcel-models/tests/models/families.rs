@@ -1,36 +1,11 @@
 //! One table of checkpoints, and what must hold for each with both kinds of kernels.
 
-use std::fs;
-
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_core::generate::Generation;
 use mlxcel_core::ops::{narrow, token_row};
-use mlxcel_core::{Cache, Config, KernelChoice, LanguageModel, Precision, Weights};
+use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
 
 use crate::support::*;
-
-/// The name of every fixture of a family in the registry.
-fn table() -> Vec<String> {
-    let mut names = Vec::new();
-    for model_type in mlxcel_models::model_types() {
-        let all = fs::read_dir(fixture(""))
-            .unwrap()
-            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-        let own: Vec<String> =
-            all.filter(|name| name.split('-').next() == Some(model_type)).collect();
-        assert!(!own.is_empty(), "{model_type} has no fixture");
-        names.extend(own);
-    }
-    names
-}
-
-fn for_every_model(check: impl Fn((&str, KernelChoice), &dyn LanguageModel)) {
-    for name in table() {
-        for kernels in BOTH_KERNELS {
-            check((&name, kernels), load(&fixture(&name), kernels).as_ref());
-        }
-    }
-}
 
 #[test]
 fn entry_points_equal_the_sliced_forward() {
@@ -97,7 +72,7 @@ fn the_head_receives_one_row_for_each_generated_token() {
     for_every_model(|case, model| {
         for step_size in [512, 5] {
             let (watched, mut options) = (Watched::new(model), up_to(3));
-            options.prefill_step_size = step_size;
+            options.prefill_step_size = Some(step_size);
             generate(&watched, &prompt(21), &options);
             assert_eq!(*watched.head_rows.borrow(), [1, 1, 1], "{case:?}");
         }
@@ -135,7 +110,7 @@ fn a_used_cache_gives_the_answer_of_a_cold_one() {
 #[test]
 fn half_precision_is_never_promoted() {
     let ids = token_row(&prompt(40));
-    for name in table() {
+    for name in table().into_iter().chain(DIFFUSION.map(String::from)) {
         for (precision, dtype) in
             [(Precision::Bf16, Dtype::Bfloat16), (Precision::F16, Dtype::Float16)]
         {
@@ -184,7 +159,7 @@ fn half_precision_is_never_promoted() {
 
 #[test]
 fn a_blueprint_measures_what_loading_takes() {
-    for name in table() {
+    for name in table().into_iter().chain(DIFFUSION.map(String::from)) {
         let config = Config::read(fixture(&name).join("config.json")).unwrap();
         let real =
             Weights::open(fixture(&name), &config, Precision::Auto, KernelChoice::Mlx).unwrap();

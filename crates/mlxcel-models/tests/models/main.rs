@@ -1,8 +1,13 @@
 //! Every family against the properties that the engine relies on.
 
+mod batching;
+mod boost;
 mod caches;
+mod configs;
+mod diffusion;
 mod families;
 mod generation;
 mod llama3_tests;
 mod loading;
+mod speculation;
 mod support;

@@ -179,3 +179,36 @@ impl EntryPoint {
         assert_close((&case, self, "the token after"), &next.unwrap(), &row(&full, 21));
     }
 }
+
+pub const DIFFUSION: [&str; 2] = ["illada", "llada"];
+
+/// The name of every fixture of a family in the registry that decodes token by token.
+pub fn table() -> Vec<String> {
+    let mut names = Vec::new();
+    for model_type in mlxcel_models::model_types().filter(|name| !DIFFUSION.contains(name)) {
+        let all = fs::read_dir(fixture(""))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let own: Vec<String> =
+            all.filter(|name| name.split('-').next() == Some(model_type)).collect();
+        assert!(!own.is_empty(), "{model_type} has no fixture");
+        names.extend(own);
+    }
+    names
+}
+
+pub fn for_every_model(check: impl Fn((&str, KernelChoice), &dyn LanguageModel)) {
+    for name in table() {
+        for kernels in BOTH_KERNELS {
+            check((&name, kernels), load(&fixture(&name), kernels).as_ref());
+        }
+    }
+}
+
+/// Draws at a temperature, with a penalty, so that every part of the sampler's state matters.
+pub fn seeded(max_tokens: usize, seed: u64) -> Options {
+    let mut options = up_to(max_tokens);
+    (options.sampling.temperature, options.sampling.frequency_penalty, options.sampling.seed) =
+        (0.8, 0.3, Some(seed));
+    options
+}

@@ -78,7 +78,12 @@ fn a_broken_call_stays_in_the_text() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        cases: 2000,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn parts_do_not_depend_on_the_pieces_and_only_tags_are_lost(
@@ -91,7 +96,9 @@ proptest! {
         let reply = fragments.concat();
         let whole = parse("", &["f"], &reply, 1000);
         prop_assert_eq!(&parse("", &["f"], &reply, size), &whole);
-        if !reply.trim_start().starts_with("<think>") && whole.iter().all(|part| matches!(part, Text(_))) {
+        if !reply.trim_start().starts_with("<think>")
+            && whole.iter().all(|part| matches!(part, Text(_)))
+        {
             prop_assert_eq!(whole, Vec::from_iter((!reply.is_empty()).then_some(Text(reply))));
         }
     }

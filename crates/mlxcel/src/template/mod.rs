@@ -3,6 +3,7 @@
 mod json;
 mod python;
 
+use std::io;
 use std::path::Path;
 
 use minijinja::value::Serde;
@@ -95,15 +96,40 @@ impl Templates {
 }
 
 fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
+    let (source, mut text) = (python::translate(source), Bounded(Vec::new()));
     let rendered = python::environment().and_then(|environment| {
-        environment.render_str(&python::translate(source), Serde(variables))
+        environment
+            .template_from_str(&source)?
+            .render_captured_to(Serde(variables), &mut text)
+            .map(drop)
     });
+    let rendered = rendered.map(|()| String::from_utf8_lossy(&text.0).into_owned());
     rendered.map_err(|error| {
         let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
         let cause = match error.kind() {
-            minijinja::ErrorKind::OutOfFuel => "it does not end".into(),
+            minijinja::ErrorKind::OutOfFuel | minijinja::ErrorKind::WriteFailure => {
+                "it does not end".into()
+            }
             kind => error.detail().map_or(kind.to_string(), String::from),
         };
         Error::new(ErrorKind::Template, format!("the chat template failed{line}: {cause}"))
     })
+}
+
+/// Output that fails before a runaway template fills the memory.
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        const MAX_BYTES: usize = 256 << 20;
+        if self.0.len() + bytes.len() > MAX_BYTES {
+            Err(io::ErrorKind::OutOfMemory.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

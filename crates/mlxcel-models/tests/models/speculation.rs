@@ -1,0 +1,71 @@
+//! Speculative decoding gives the tokens of plain decoding, in fewer passes.
+
+use std::rc::Rc;
+
+use mlxcel_core::generate::{Drafter, Generation, Options, Request};
+use mlxcel_core::{Cache, ErrorKind, KernelChoice, LanguageModel, Result};
+
+use crate::support::*;
+
+fn speculate(
+    model: &dyn LanguageModel,
+    drafter: &Drafter,
+    prompt: &[u32],
+    options: &Options,
+) -> Result<Vec<u32>> {
+    let request =
+        Request { speculation: Some((drafter.clone(), 4)), ..Request::new(prompt, options) };
+    Ok(token_ids(&mut Generation::of(model, &mut Cache::new(), request)?))
+}
+
+fn draft(name: &str) -> Drafter {
+    Drafter::Model(Rc::from(load(&fixture(name), KernelChoice::Auto)))
+}
+
+#[test]
+fn every_family_that_can_rewind_gives_the_same_tokens() {
+    let repeating = prompt(6).repeat(4);
+    for_every_model(|case, model| {
+        // Its own twin is always right, a stranger with a short window almost never, and a lookup at times.
+        for drafter in [draft(case.0), draft("mistral"), Drafter::Lookup] {
+            for options in [up_to(20), seeded(20, 5)] {
+                match speculate(model, &drafter, &repeating, &options) {
+                    Ok(tokens) => {
+                        assert_eq!(tokens, generate(model, &repeating, &options), "{case:?}")
+                    }
+                    Err(error) => {
+                        assert!(
+                            case.0.starts_with("jamba") || case.0.starts_with("nemotron_h"),
+                            "{case:?}: {error}"
+                        );
+                        assert!(
+                            error.kind() == ErrorKind::Unsupported
+                                && error.to_string().contains("rewind")
+                        );
+                    }
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_good_draft_has_all_its_guesses_checked_in_one_pass_even_when_sampling() {
+    let model = load(&fixture("gemma2"), KernelChoice::Auto);
+    for options in [up_to(14), seeded(14, 1)] {
+        let watched = Watched::new(model.as_ref());
+        speculate(&watched, &draft("gemma2"), &prompt(9), &options).unwrap();
+        assert_eq!(*watched.head_rows.borrow(), [1, 5, 5, 3]);
+    }
+}
+
+#[test]
+fn a_stop_token_among_the_guesses_ends_the_output_there() {
+    let (model, mut options) = (load(&fixture("llama"), KernelChoice::Auto), up_to(9));
+    let free = generate(model.as_ref(), &prompt(4), &options);
+    options.stop_tokens = vec![free[2]];
+    assert_eq!(
+        speculate(model.as_ref(), &draft("llama"), &prompt(4), &options).unwrap(),
+        free[..3]
+    );
+}

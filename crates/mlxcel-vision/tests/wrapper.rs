@@ -1,0 +1,225 @@
+//! `VisionLanguageModel` around its text model.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use mlx_rs::{Array, Dtype};
+use mlxcel_core::generate::{Event, Generation, Options, Request, logits_at_position};
+use mlxcel_core::ops::{join, narrow, token_row};
+use mlxcel_core::{
+    Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
+    Weights,
+};
+use mlxcel_vision::{Image, Processor, VisionLanguageModel};
+
+const FAMILIES: [&str; 6] = ["fast_vlm", "gemma3", "idefics3", "llama4", "llava", "llava_next"];
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints").join(name)
+}
+
+fn open(name: &str, precision: Precision, kernels: KernelChoice) -> (Config, Weights) {
+    let config = Config::read(fixture(name).join("config.json")).unwrap();
+    let weights = Weights::open(fixture(name), &config, precision, kernels).unwrap();
+    (config, weights)
+}
+
+/// Three tokens, the wide picture's placeholders, and two more.
+fn request(name: &str, config: &Config, model: &VisionLanguageModel) -> Request {
+    let processor =
+        Processor::read(&fixture(name), config, &|_| Some("<image>".into())).unwrap().unwrap();
+    let mut request = Request::new(&[60, 61, 62], &Options::default());
+    for piece in
+        processor.expand(&Image::open(fixture(name).join("wide.png")).unwrap()).unwrap().pieces
+    {
+        request.images.push(model.place(&piece, request.tokens.len()));
+        request.tokens.extend(vec![4; piece.tokens]);
+    }
+    request.tokens.extend([63, 64]);
+    request.options.max_tokens = Some(6);
+    request
+}
+
+/// An entry point's name, and the sequence, embeddings and position that it was given.
+type Call = (&'static str, Option<SequenceId>, Option<f32>, usize);
+
+/// Overrides every entry point, and has nothing behind them.
+struct Spy(Layout, Rc<RefCell<Vec<Call>>>);
+
+impl Spy {
+    fn note(&self, call: Call) -> Result<Array> {
+        self.1.borrow_mut().push(call);
+        Ok(Array::from_f32(self.1.borrow().len() as f32))
+    }
+}
+
+impl LanguageModel for Spy {
+    fn layout(&self) -> &Layout {
+        &self.0
+    }
+
+    fn embed(&self, _: &Array) -> Result<Array> {
+        unreachable!("an override was skipped")
+    }
+
+    fn hidden_states(&self, _: &Array, _: &mut Step) -> Result<Array> {
+        unreachable!("an override was skipped")
+    }
+
+    fn head(&self, _: &Array) -> Result<Array> {
+        unreachable!("an override was skipped")
+    }
+
+    fn forward(&self, _: &Array, _: &mut Cache) -> Result<Array> {
+        self.note(("full", None, None, 0))
+    }
+
+    fn forward_last_logits(&self, _: &Array, _: &mut Cache, position: usize) -> Result<Array> {
+        self.note(("plain", None, None, position))
+    }
+
+    fn forward_last_logits_with_sequence_id(
+        &self,
+        _: &Array,
+        _: &mut Cache,
+        id: SequenceId,
+        position: usize,
+    ) -> Result<Array> {
+        self.note(("with id", Some(id), None, position))
+    }
+
+    fn forward_last_logits_with_embeddings_and_sequence_id(
+        &self,
+        _: &Array,
+        embeddings: Option<&Array>,
+        _: &mut Cache,
+        id: SequenceId,
+        position: usize,
+    ) -> Result<Array> {
+        self.note((
+            "with embeddings",
+            Some(id),
+            embeddings.map(|given| given.sum(None).unwrap().item_exact()),
+            position,
+        ))
+    }
+}
+
+#[test]
+fn each_entry_point_reaches_the_text_models_override() {
+    let ((config, weights), calls) =
+        (open("llava", Precision::F32, KernelChoice::Auto), Rc::default());
+    let spy = Spy(Layout::new(320, 64), Rc::clone(&calls));
+    let model = VisionLanguageModel::load(&config, &weights, |_, _| Ok(Box::new(spy))).unwrap();
+    let (ids, embeddings, cache) = (
+        token_row(&[1, 2, 3]),
+        Array::from_slice(&[1.0_f32, 2.0, 4.0], &[1, 3, 1]),
+        &mut Cache::new(),
+    );
+    let [seven, nine] = [7, 9].map(SequenceId::new);
+    let results = [
+        model.forward(&ids, cache),
+        model.forward_last_logits(&ids, cache, 2),
+        model.forward_last_logits_with_sequence_id(&ids, cache, seven, 1),
+        model.forward_last_logits_with_embeddings_and_sequence_id(
+            &ids,
+            Some(&embeddings),
+            cache,
+            nine,
+            2,
+        ),
+    ];
+    assert_eq!(results.map(|result| result.unwrap().item_exact::<f32>()), [1.0, 2.0, 3.0, 4.0]);
+    assert_eq!(
+        *calls.borrow(),
+        [
+            ("full", None, None, 0),
+            ("plain", None, None, 2),
+            ("with id", Some(seven), None, 1),
+            ("with embeddings", Some(nine), Some(7.0), 2)
+        ]
+    );
+}
+
+/// Greedy tokens, each from the logits of every row of the whole sequence so far.
+fn greedy_with_full_logits(model: &VisionLanguageModel, request: &Request) -> Vec<u32> {
+    let mut tokens = request.tokens.clone();
+    let features: Vec<Array> =
+        request.images.iter().map(|image| (image.features)().unwrap()).collect();
+    for _ in 0..6 {
+        let text = model.embed(&token_row(&tokens)).unwrap();
+        let after = narrow(&text, 1, request.tokens.len() as i32 - 2..tokens.len() as i32).unwrap();
+        let embeddings =
+            join(&[&[narrow(&text, 1, 0..3).unwrap()], &features[..], &[after]].concat(), 1)
+                .unwrap();
+        let mut cache = Cache::new();
+        let mut step = cache.step(SequenceId::default(), &embeddings, 0..tokens.len()).unwrap();
+        let logits = model.head(&model.hidden_states(&embeddings, &mut step).unwrap()).unwrap();
+        assert_eq!(logits.dim(1) as usize, tokens.len());
+        tokens.push(
+            mlx_rs::ops::indexing::argmax(
+                logits_at_position(&logits, tokens.len() - 1).unwrap(),
+                None,
+            )
+            .unwrap()
+            .item_exact(),
+        );
+    }
+    tokens.split_off(request.tokens.len())
+}
+
+fn assert_last_row_equals_full_logits(name: &str, kernels: KernelChoice) {
+    let (config, weights) = open(name, Precision::F32, kernels);
+    let model = VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();
+    let (request, mut cache) = (request(name, &config, &model), Cache::new());
+    let expected = greedy_with_full_logits(&model, &request);
+    let id = |event: Result<Event>| {
+        if let Event::Token(token) = event.unwrap() { Some(token.id) } else { None }
+    };
+    assert_eq!(
+        Vec::from_iter(Generation::of(&model, &mut cache, request).unwrap().filter_map(id)),
+        expected
+    );
+}
+
+#[test]
+fn greedy_output_with_an_image_is_the_same_with_last_row_and_with_full_logits() {
+    for kernels in [KernelChoice::Auto, KernelChoice::Mlx] {
+        assert_last_row_equals_full_logits("llava_next", kernels);
+    }
+}
+
+#[test]
+fn features_keep_half_precision_and_are_computed_once() {
+    for (name, (precision, dtype)) in FAMILIES.into_iter().flat_map(|name| {
+        [(name, (Precision::Bf16, Dtype::Bfloat16)), (name, (Precision::F16, Dtype::Float16))]
+    }) {
+        let (config, weights) = open(name, precision, KernelChoice::Mlx);
+        let model = VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();
+        let [first, again] =
+            [(); 2].map(|()| (request(name, &config, &model).images[0].features)().unwrap());
+        assert_eq!(first.dtype(), dtype, "{name}");
+        assert!(first.is_finite().unwrap().all(None).unwrap().item_exact::<bool>(), "{name}");
+        let address = |features: &Array| {
+            let bytes = features.view_dtype(Dtype::Uint16).unwrap();
+            bytes.eval().unwrap();
+            bytes.as_slice::<u16>().as_ptr()
+        };
+        assert_eq!(address(&first), address(&again), "{name}");
+    }
+}
+
+#[test]
+fn a_tower_layer_that_nobody_reads_is_counted_and_not_loaded() {
+    let (config, weights) = open("llava", Precision::F32, KernelChoice::Auto);
+    VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();
+    let is_left =
+        |layer: usize| weights.has(&format!("vision_tower.encoder.layers.{layer}.mlp.fc1.weight"));
+    assert_eq!([0, 1, 2].map(is_left), [false, false, true]);
+    let stored = Array::load_safetensors(fixture("llava").join("model.safetensors")).unwrap();
+    assert_eq!(
+        weights.parameters(),
+        stored.values().map(|tensor| tensor.size() as u64).sum::<u64>()
+    );
+}

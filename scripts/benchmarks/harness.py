@@ -1,0 +1,91 @@
+"""What every measure needs: models, commands, and runs that take turns."""
+
+import json
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+WORK = ROOT / "target/benchmark"
+MLXCEL = ROOT / "target/release/mlxcel"
+IS_MAC = platform.system() == "Darwin"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = {
+    "smollm2-135m": "SmolLM2-135M shape",
+    "llama-3.2-1b": "Llama 3.2 1B shape",
+    "llama-3.1-8b": "Llama 3.1 8B shape",
+    "qwen2.5-7b": "Qwen2.5 7B shape",
+}
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Row:
+    """One line of the table. Sample i of `ours` and of `baseline` ran next to each other."""
+
+    title: str
+    against: str
+    unit: str
+    ours: list[float]
+    baseline: list[float]
+    at_least: float | None = None
+    at_most: float | None = None
+    random_weights: bool = False
+    ratio: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ratio = statistics.median(a / b for a, b in zip(self.ours, self.baseline, strict=True))
+
+
+def run(*command: object, env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, env=env)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def mlxcel(words: str, model: object, *more: object, env: dict[str, str] | None = None) -> Json:
+    return json.loads(run(MLXCEL, *words.split(), "--json", "--model", model, *more, env=env))
+
+
+def bench(model: object, prompt: int, generated: int, flags: str = "--num-trials 1") -> Json:
+    return mlxcel(f"bench --prompt-tokens {prompt} --generation-tokens {generated} {flags}", model)
+
+
+def alternate(
+    rounds: int, ours: Callable[[], Json], baseline: Callable[[], Json]
+) -> tuple[list[Json], list[Json]]:
+    """Run the two in the order ABBA, which cancels a steady drift in the machine's speed."""
+    results: tuple[list[Json], list[Json]] = ([], [])
+    for number in range(rounds):
+        for side in (0, 1) if number % 2 == 0 else (1, 0):
+            results[side].append((ours, baseline)[side]())
+    return results
+
+
+def column(results: Iterable[Json], key: str, scale: float = 1) -> list[float]:
+    return [result[key] * scale for result in results]
+
+
+def twin(shape: str) -> Path:
+    """A 4-bit checkpoint with random weights, beside a GGUF file of equal size."""
+    folder = WORK / shape
+    if not (folder / "ready").exists():
+        run(sys.executable, "scripts/make_twins.py", shape, folder)
+        (folder / "ready").touch()
+    return folder / "mlx-4bit"
+
+
+def smollm2(quantised: bool) -> Path:
+    if not quantised:
+        return Path(run(MLXCEL, "models", "pull", SMOLLM2).strip())
+    folder = WORK / "smollm2-4bit"
+    if not folder.exists():
+        run(MLXCEL, "convert", "--model", SMOLLM2, "--quantize", "--mlx-path", folder)
+    return folder

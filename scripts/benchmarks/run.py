@@ -1,0 +1,81 @@
+"""Measure this machine, and write its record, the table and the chart to benchmark_results/."""
+
+import argparse
+import dataclasses
+import datetime
+import json
+import os
+import re
+from importlib.metadata import version
+
+import engine
+import page
+import peers
+import serving
+from harness import IS_MAC, ROOT, Json, bench, run, twin
+
+MEASURES = [
+    engine.last_row,
+    peers.llama_cpp,
+    peers.mlx_lm,
+    peers.graph,
+    peers.vision,
+    engine.memory,
+    engine.perplexity,
+    engine.lookup,
+    engine.batch,
+    serving.prefix,
+    serving.soak,
+    engine.criterion,
+]
+
+
+def versions() -> Json:
+    found = {
+        "rustc": run("rustc", "--version").split()[1],
+        "mlx": version("mlx"),
+        "mlx-lm": version("mlx-lm"),
+    }
+    if not IS_MAC:
+        (found["llama.cpp"],) = re.findall(
+            r"llama-cpp-python==\S+", (ROOT / "scripts/build_llama_bench.sh").read_text()
+        )
+    if python := os.environ.get("TORCH_PYTHON"):
+        for package in ("torch", "transformers"):
+            found[package] = run(python, "-c", f"import {package}; print({package}.__version__)").strip()
+    return found
+
+
+def main() -> None:
+    names = [measure.__name__ for measure in MEASURES]
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument(
+        "--only",
+        nargs="*",
+        choices=names,
+        default=names,
+        help="measure these, and keep the rest of the record",
+    )
+    chosen = parser.parse_args().only
+
+    machine = bench(twin("smollm2-135m"), 1, 1)["machine"]
+    path = page.RESULTS / (
+        re.sub(r"\W+", "-", re.sub(r"\(\w+\)", "", machine["cpu"])).strip("-").lower() + ".json"
+    )
+    measures = json.loads(path.read_text())["measures"] if path.exists() else {}
+    record = {
+        "command": "scripts/benchmark",
+        "date": str(datetime.date.today()),
+        "machine": machine,
+        "versions": versions(),
+    }
+    for measure in (measure for measure in MEASURES if measure.__name__ in chosen):
+        rows = measures[measure.__name__] = [dataclasses.asdict(row) for row in measure()]
+        print(*map(page.line, rows), sep="\n", flush=True)
+        record["measures"] = {name: measures[name] for name in names if name in measures}
+        path.write_text(json.dumps(record, indent=1) + "\n")
+    page.write()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Lay out the release archive in WORK_DIR, from cargo's build.json and metadata.json there.
+
+lay_out_archive.py WORK_DIR TARGET
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+NOTICES = ("licen", "copying", "notice", "copyright", "unlicense")
+
+
+def copy_mlx(library: Path, archive: Path) -> None:
+    """Keep the wheel's layout, since its libraries find each other by relative paths."""
+    wheel, target = library.parent.parent, archive / "lib/mlxcel"
+    described = list(wheel.glob("mlx*.dist-info"))
+    if len(described) != 1:
+        sys.exit("only the MLX that the build downloads can be packed; unset MLX_PREFIX")
+    shutil.copytree(library, target / "mlx/lib", ignore=shutil.ignore_patterns("cmake"))
+    for bundled in wheel.glob("*.libs"):
+        shutil.copytree(bundled, target / bundled.name)
+    shutil.copytree(described[0] / "licenses", archive / "licenses/mlx")
+    # On Linux this names the BLAS and Fortran libraries that the wheel brings, and their versions.
+    for listing in described[0].glob("sboms/*"):
+        shutil.copy(listing, archive / "licenses/mlx")
+
+
+def copy_licences(packages: list[dict[str, Any]], folder: Path) -> None:
+    lines = []
+    for package in packages:
+        name = f"{package['name']}-{package['version']}"
+        lines.append(f"{name}: {package['license']}\n")
+        for file in Path(package["manifest_path"]).parent.iterdir():
+            if file.is_file() and file.name.lower().startswith(NOTICES):
+                (folder / name).mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / name / file.name)
+    (folder / "crates.txt").write_text("".join(sorted(lines)))
+
+
+def wrapper_licence(build_folder: Path) -> Path:
+    """The wrapper is compiled from one file, which includes each of its sources by path."""
+    source = (build_folder / "mlx-c.cpp").read_text().splitlines()[-1].split('"')[1]
+    return Path(source).parents[2] / "LICENSE"
+
+
+def main() -> None:
+    work, target = Path(sys.argv[1]), sys.argv[2]
+    messages = [json.loads(line) for line in (work / "build.json").read_text().splitlines()]
+    packages = json.loads((work / "metadata.json").read_text())["packages"]
+    built = {message.get("package_id") for message in messages}
+    version = next(package["version"] for package in packages if package["name"] == "mlxcel-cli")
+    archive = work / f"mlxcel-{version}-{target}"
+
+    (archive / "bin").mkdir(parents=True)
+    shutil.copy(
+        next(message["executable"] for message in messages if message.get("executable")), archive / "bin"
+    )
+    linker = next(message for message in messages if "dylib=mlx" in message.get("linked_libs", []))
+    folders = [Path(path.removeprefix("native=")) for path in linker["linked_paths"]]
+    copy_mlx(next(folder for folder in folders if any(folder.glob("libmlx.*"))), archive)
+    copy_licences([package for package in packages if package["id"] in built], archive / "licenses")
+    shutil.copyfile(wrapper_licence(Path(linker["out_dir"])), archive / "licenses/mlx-c.txt")
+    for file in ("LICENSE", "README.md"):
+        shutil.copyfile(ROOT / file, archive / file)
+    print(archive.name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+//! Diffusion, speculation, schemas and cache quantisation, from the command line.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn diffusion_stops_at_a_stop_string_and_has_a_budget_of_256() {
+    let generate = |flags: &str| {
+        mlxcel(
+            &format!("generate -p x --ignore-eos --steps-per-block 2 {flags}"),
+            checkpoint("illada"),
+        )
+    };
+    let whole = generate("").json();
+    assert_eq!(
+        (whole["token_ids"].as_array().unwrap().len(), &whole["finish_reason"]),
+        (256, &json!("length"))
+    );
+    let text = whole["text"].as_str().unwrap();
+    assert_eq!(generate("").stdout_text(), format!("{text}\n"));
+    let stop = text.chars().skip(5).find(char::is_ascii_alphabetic).unwrap();
+    let cut = generate(&format!("--stop {stop}")).json();
+    assert_eq!(
+        (&cut["text"], &cut["finish_reason"]),
+        (&json!(text.split(stop).next()), &json!("stop"))
+    );
+}
+
+#[test]
+fn what_diffusion_cannot_do_is_refused() {
+    for (flags, message) in [
+        ("--block-length 0", "block length is 0"),
+        ("--block-length 8 --steps-per-block 9", "from 1 to the block length of 8"),
+        ("--steps-per-block 0", "steps per block are 0"),
+        ("--end-think-boost -1", "boost is -1"),
+        ("--end-think-power NaN", "power is NaN"),
+        ("--guidance -1", "guidance is -1"),
+        ("--threshold 2", "threshold is 2"),
+        ("--temp 1 --top-p 0.5", "cannot honour top-p"),
+        ("--repetition-penalty 1.1", "cannot honour repetition-penalty"),
+        ("--json --logprobs", "cannot honour logprobs"),
+        ("--prompt-lookup", "cannot honour speculative decoding"),
+        ("--prefill-step-size 4", "cannot honour a prefill step size"),
+        ("--kv-bits 8", "keeps no cache"),
+    ] {
+        mlxcel(&format!("generate -p x {flags}"), checkpoint("llada")).fails(1, message);
+    }
+    mlxcel("generate -p x --block-length 8", checkpoint("llama")).fails(1, "diffusion models only");
+
+    let copy = copy_of("illada");
+    let tokenizer = fs::read_to_string(copy.path().join("tokenizer.json")).unwrap();
+    fs::write(copy.path().join("tokenizer.json"), tokenizer.replace("<[MASK]>", "<other>"))
+        .unwrap();
+    mlxcel("generate -p x", copy.path()).fails(1, "no mask token <[MASK]>");
+}
+
+#[test]
+fn the_boost_ends_the_thinking_of_both_kinds_of_model() {
+    for name in ["qwen3", "llada"] {
+        let text = |flags: &str| {
+            mlxcel(&format!("generate -p x -n 32 --ignore-eos {flags}"), checkpoint(name))
+                .stdout_text()
+        };
+        assert_eq!(
+            [text(""), text("--end-think-boost 1000")].map(|text| text.matches("</think>").count()),
+            [0, 1],
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
+    let generate = |name: &str, flags: &str| {
+        mlxcel(
+            &format!("generate --dtype f32 -p abababab -n 30 --temp 0.7 --seed 1 {flags}"),
+            checkpoint(name),
+        )
+    };
+    let expected = generate("llama", "").json()["token_ids"].take();
+    assert_eq!(
+        generate("llama", "--prompt-lookup --num-draft-tokens 2").json()["token_ids"],
+        expected
+    );
+    assert_eq!(
+        generate("llama", "").arg("--draft-model").arg(checkpoint("llama-mlx4")).json()["token_ids"],
+        expected
+    );
+
+    generate("jamba", "--prompt-lookup").fails(1, "cannot rewind");
+    generate("llama", "")
+        .arg("--draft-model")
+        .arg(checkpoint("jamba"))
+        .fails(1, "draft model has recurrent state");
+    generate("llama", "--prompt-lookup --num-draft-tokens 0").fails(1, "from 1 to 64");
+    generate("llama", "--num-draft-tokens 2").fails(2, "--draft-model");
+    let stranger = copy_of("llama");
+    let tokenizer = fs::read_to_string(stranger.path().join("tokenizer.json")).unwrap();
+    fs::write(stranger.path().join("tokenizer.json"), tokenizer.replace("<image>", "<other>"))
+        .unwrap();
+    generate("llama", "").arg("--draft-model").arg(stranger.path()).fails(1, "vocabulary differs");
+}
+
+#[test]
+fn even_a_random_model_follows_a_schema() {
+    let schema = json!({
+        "type": "object", "required": ["name", "age"], "additionalProperties": false,
+        "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer", "minimum": 1, "maximum": 99}},
+    });
+    let file = file_with(format!("\u{feff}{schema:#}").replace('\n', "\r\n"));
+    for seed in 0..5 {
+        let answer = mlxcel(&format!("generate -p x --temp 1 --seed {seed}"), checkpoint("llama"))
+            .arg("--json-schema")
+            .arg(file.path())
+            .json();
+        let person: Value = serde_json::from_str(answer["text"].as_str().unwrap()).unwrap();
+        assert!(
+            person["name"].as_str().unwrap().chars().count() <= 5
+                && (1..=99).contains(&person["age"].as_u64().unwrap())
+        );
+        assert_eq!(answer["finish_reason"], "stop");
+    }
+    for (schema, message) in [
+        ("{", "is not JSON"),
+        ("[]", "must be an object"),
+        (r#"{"type": "wibble"}"#, "wibble"),
+        (r#"{"$ref": "other.json"}"#, "cannot be used"),
+    ] {
+        mlxcel("generate -p x", checkpoint("llama"))
+            .arg("--json-schema")
+            .arg(file_with(schema).path())
+            .fails(1, message);
+    }
+}
+
+#[test]
+fn kv_bits_shrink_the_cache_and_move_the_scores_a_little() {
+    let score = |flags: &str| {
+        mlxcel(
+            &format!("generate --dtype f32 -n 0 -p hello --prompt-logprobs {flags}"),
+            checkpoint("qwen3"),
+        )
+        .json()["prompt_logprobs"]
+            .take()
+    };
+    assert_ne!(score("--kv-bits 8"), score(""));
+    assert_close("8 bits", &score("--kv-bits 8"), &score(""), 0.1);
+    let bytes = |flags: &str| {
+        mlxcel(&format!("inspect --dtype bf16 {flags}"), checkpoint("qwen3")).json()["cache_bytes_per_token"].as_f64().unwrap()
+    };
+    assert_eq!(bytes("--kv-bits 4") / bytes(""), (4.0 + 2.0 * 16.0 / 32.0) / 16.0);
+    mlxcel("generate -p x --kv-bits 5", checkpoint("qwen3")).fails(1, "4 or 8");
+}
