@@ -17,9 +17,9 @@ fn each_turn_answers_the_whole_conversation_until_a_reset() {
             .clone()
     };
     let first = answer(json!([{"role": "user", "content": "one"}]));
-    let second = answer(
-        json!([{"role": "user", "content": "one"}, {"role": "assistant", "content": first}, {"role": "user", "content": "two"}]),
-    );
+    let second =
+        answer(json!([{"role": "user", "content": "one"}, {"role": "assistant", "content": first},
+            {"role": "user", "content": "two"}]));
     let output = mlxcel("chat -n 6", checkpoint("llama"))
         .with_stdin(b"one\n\ntwo\n/reset\none\n/exit\nunread\n");
     let expected: String =

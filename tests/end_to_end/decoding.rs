@@ -108,7 +108,8 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
 fn even_a_random_model_follows_a_schema() {
     let schema = json!({
         "type": "object", "required": ["name", "age"], "additionalProperties": false,
-        "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer", "minimum": 1, "maximum": 99}},
+        "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer",
+        "minimum": 1, "maximum": 99}},
     });
     let file = file_with(format!("\u{feff}{schema:#}").replace('\n', "\r\n"));
     for seed in 0..5 {
@@ -149,7 +150,8 @@ fn kv_bits_shrink_the_cache_and_move_the_scores_a_little() {
     assert_ne!(score("--kv-bits 8"), score(""));
     assert_close("8 bits", &score("--kv-bits 8"), &score(""), 0.1);
     let bytes = |flags: &str| {
-        mlxcel(&format!("inspect --dtype bf16 {flags}"), checkpoint("qwen3")).json()["cache_bytes_per_token"].as_f64().unwrap()
+        let report = mlxcel(&format!("inspect --dtype bf16 {flags}"), checkpoint("qwen3")).json();
+        report["cache_bytes_per_token"].as_f64().unwrap()
     };
     assert_eq!(bytes("--kv-bits 4") / bytes(""), (4.0 + 2.0 * 16.0 / 32.0) / 16.0);
     mlxcel("generate -p x --kv-bits 5", checkpoint("qwen3")).fails(1, "4 or 8");

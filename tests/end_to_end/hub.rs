@@ -186,10 +186,9 @@ fn models_are_pulled_listed_and_removed() {
     assert!(std::path::Path::new(folder.trim()).join("processor_config.json").exists());
     hub.mlxcel("inspect", "qwen2").stdout_text();
     let listed = models("list").stdout_text();
-    assert!(
-        matches!(listed.lines().collect::<Vec<_>>()[..], [whole, partial] if whole.starts_with("test/llava") && !whole.contains("no weights") && partial.ends_with("no weights")),
-        "{listed}"
-    );
+    let rows: Vec<_> =
+        listed.lines().map(|row| (row.split(' ').next(), row.ends_with("no weights"))).collect();
+    assert_eq!(rows, [(Some("test/llava"), false), (Some("test/qwen2"), true)]);
 
     models("rm ../..").fails(1, "not in the download cache");
     models("rm test/llava").stdout_text();

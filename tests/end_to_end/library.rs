@@ -94,7 +94,6 @@ async fn answers_stream_in_async_code_and_end_when_the_stream_is_dropped() {
         .iter()
         .filter_map(|event| if let Event::Text(text) = event { Some(&text[..]) } else { None })
         .collect();
-    assert!(
-        matches!(&events[..], [Event::Accepted, .., Event::Done(done)] if done.text == text && done.token_ids.len() == 6)
-    );
+    let [Event::Accepted, .., Event::Done(done)] = &events[..] else { panic!("{events:?}") };
+    assert!(done.text == text && done.token_ids.len() == 6);
 }

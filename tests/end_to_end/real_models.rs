@@ -1,5 +1,12 @@
 //! Real checkpoints and real peers. These tests need downloads or Python, and run only on request.
 
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use mlxcel::family::mlx_rs::Array;
+use mlxcel::family::{Cache, LanguageModel, Layout, Llama3Model, SequenceId, Step};
+use mlxcel::{Chat, Image, Loader, Message, Precision, Result};
 use tempfile::TempDir;
 
 use crate::convert::{PROMPT, convert, scores};
@@ -58,27 +65,74 @@ fn rounding_activations_costs_smollm2_in_4_bits_under_1_percent_of_perplexity() 
 
 #[test]
 #[ignore = "downloads 520 MB"]
-fn smolvlm_gives_the_tokens_of_transformers_with_last_row_and_with_full_logits() {
-    let answers = read_json(fixtures().join("smolvlm.json"));
-    let ask = |flags: String| {
-        mlxcel(&format!("generate --dtype f32 -n 32 {flags}"), SMOLVLM)
-            .args(["-p", "What is this?", "--image"])
-            .arg(fixtures().join("cat.png"))
-            .json()
-    };
-    let limit = |answer: &serde_json::Value| format!("--max-image-tiles {}", answer["tiles"]);
-    // Scoring the prompt sends every row of it through the head.
-    for (flags, expected) in [
-        (String::new(), &answers[0]),
-        (limit(&answers[1]) + " --prompt-logprobs", &answers[1]),
-        (limit(&answers[2]), &answers[2]),
-    ] {
-        let got = ask(flags);
-        assert_eq!(
-            (&got["prompt_token_ids"], &got["token_ids"]),
-            (&expected["prompt_token_ids"], &expected["token_ids"])
-        );
+fn smolvlm_gives_the_tokens_of_transformers() {
+    for expected in read_json(fixtures().join("smolvlm.json")).as_array().unwrap() {
+        let mut command = mlxcel("generate --dtype f32 -n 32", SMOLVLM);
+        command.args(["-p", "What is this?", "--image"]).arg(fixtures().join("cat.png"));
+        // The most tiles are the default.
+        if expected["tiles"] != 13 {
+            command.arg(format!("--max-image-tiles={}", expected["tiles"]));
+        }
+        let got = command.json();
+        for key in ["prompt_token_ids", "token_ids"] {
+            assert_eq!(got[key], expected[key], "{key}");
+        }
     }
+}
+
+/// Llama with an entry point that computes every row's logits, and notes how many that were.
+struct FullLogits(Llama3Model, Arc<AtomicUsize>);
+
+impl LanguageModel for FullLogits {
+    fn layout(&self) -> &Layout {
+        self.0.layout()
+    }
+
+    fn embed(&self, ids: &Array) -> Result<Array> {
+        self.0.embed(ids)
+    }
+
+    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        self.0.hidden_states(embeddings, step)
+    }
+
+    fn head(&self, hidden: &Array) -> Result<Array> {
+        self.0.head(hidden)
+    }
+
+    fn forward_last_logits_with_embeddings_and_sequence_id(
+        &self,
+        ids: &Array,
+        embeddings: Option<&Array>,
+        cache: &mut Cache,
+        id: SequenceId,
+        last: usize,
+    ) -> Result<Array> {
+        let embeddings = embeddings.cloned().map_or_else(|| self.embed(ids), Ok)?;
+        let mut step = cache.step(id, &embeddings, 0..ids.dim(1) as usize)?;
+        let all = self.head(&self.hidden_states(&embeddings, &mut step)?)?;
+        self.1.fetch_max(all.dim(1) as usize, Relaxed);
+        Ok(all.take_axis(Array::from_slice(&[last as u32], &[1]), 1)?)
+    }
+}
+
+#[test]
+#[ignore = "downloads 520 MB"]
+fn smolvlm_gives_the_same_tokens_with_full_logits() {
+    let (expected, rows) =
+        (&read_json(fixtures().join("smolvlm.json"))[2], Arc::<AtomicUsize>::default());
+    let counter = rows.clone();
+    let loader = Loader::new(SMOLVLM).precision(Precision::F32).max_image_tiles(NonZeroUsize::MIN);
+    let loader = loader.family("llama", move |config, weights| {
+        Ok(Box::new(FullLogits(Llama3Model::load(config, weights)?, counter.clone())))
+    });
+    let chat =
+        Chat::new([Message::user("What is this?")
+            .with_image(Image::open(fixtures().join("cat.png")).unwrap())]);
+    let done =
+        loader.load().unwrap().generate(chat, &Default::default()).unwrap().finish().unwrap();
+    assert_eq!(serde_json::json!(done.token_ids), expected["token_ids"]);
+    assert_eq!(rows.load(Relaxed), done.prompt_token_ids.len());
 }
 
 #[test]

@@ -26,9 +26,15 @@ fn with(mut base: Value, more: Value) -> Value {
 
 fn chat(more: Value) -> Value {
     with(
-        json!({"model": "any", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 8, "temperature": 0}),
+        json!({"model": "any", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 8,
+            "temperature": 0}),
         more,
     )
+}
+
+fn picture(url: &str) -> Value {
+    let image = json!({"type": "image_url", "image_url": {"url": url}});
+    json!({"messages": [{"role": "user", "content": [image, {"type": "text", "text": "x"}]}]})
 }
 
 fn endless(stream: bool) -> Value {
@@ -62,7 +68,9 @@ fn a_chat_answers_as_the_command_line_does_streamed_or_not() {
     assert!(scores.iter().all(|score| score["top_logprobs"][0]["bytes"] == score["bytes"]
         && score["top_logprobs"][2].is_null()));
 
-    let chunks = server.send(CHAT, chat(json!({"logprobs": true, "stream": true, "stream_options": {"include_usage": true}}))).chunks();
+    let streamed =
+        json!({"logprobs": true, "stream": true, "stream_options": {"include_usage": true}});
+    let chunks = server.send(CHAT, chat(streamed)).chunks();
     assert_eq!(joined(&chunks, "/choices/0/delta/content"), expected["text"]);
     assert_eq!(
         (joined(&chunks, "/choices/0/delta/role"), joined(&chunks, "/choices/0/finish_reason")),
@@ -78,7 +86,9 @@ fn a_chat_answers_as_the_command_line_does_streamed_or_not() {
     );
     assert_eq!(
         chunks.last().unwrap()["usage"],
-        json!({"prompt_tokens": prompt_tokens, "completion_tokens": 8, "total_tokens": prompt_tokens + 8, "prompt_tokens_details": {"cached_tokens": prompt_tokens - 1}})
+        json!({"prompt_tokens": prompt_tokens, "completion_tokens": 8,
+            "total_tokens": prompt_tokens + 8,
+            "prompt_tokens_details": {"cached_tokens": prompt_tokens - 1}})
     );
     assert_eq!(server.metric("generated_tokens_total"), 16.0);
     assert_eq!(server.metric(r#"requests_total{route="/v1/chat/completions",status="200"}"#), 2.0);
@@ -95,7 +105,11 @@ fn echo_scores_each_prompt_token_and_one_more() {
         .json(),
     );
     for max_tokens in [1, 0] {
-        let reply = server.send(TEXT, json!({"prompt": [130, 131, 132], "echo": true, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0})).json();
+        let request = json!({
+            "prompt": [130, 131, 132], "echo": true, "logprobs": 1, "max_tokens": max_tokens,
+            "temperature": 0,
+        });
+        let reply = server.send(TEXT, request).json();
         let logprobs = &reply["choices"][0]["logprobs"];
         let scores = [floats(&expected["prompt_logprobs"]), floats(&expected["logprobs"])].concat();
         assert_close("scores", &logprobs["token_logprobs"], &json!(scores[..2 + max_tokens]), 1e-4);
@@ -138,7 +152,6 @@ fn prompts_and_samples_are_numbered_in_order_and_seeded_in_turn() {
 #[test]
 fn what_cannot_be_honoured_is_a_400() {
     let server = serve("llama", "--max-request-size 100KB");
-    let image = |url: &str| json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]});
     for (more, message) in [
         (json!({"frobnicate": 1}), "`frobnicate` is not a supported"),
         (json!({"store": true}), "`store`"),
@@ -158,7 +171,7 @@ fn what_cannot_be_honoured_is_a_400() {
             json!({"messages": [{"role": "user", "content": "x".repeat(2000)}], "stream": true}),
             "2018 tokens, which leaves no room in a context of 1024",
         ),
-        (image("data:image/png;base64,AAAA"), "reads only text"),
+        (picture("data:image/png;base64,AAAA"), "reads only text"),
     ] {
         server.send(CHAT, chat(more)).fails(400, message);
     }
@@ -177,9 +190,7 @@ fn what_cannot_be_honoured_is_a_400() {
 #[test]
 fn images_come_as_data_urls_and_no_name_is_opened() {
     let (server, path) = (serve("llava", ""), checkpoint("llava/wide.png"));
-    let ask = |url: String| {
-        server.send(CHAT, chat(json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "x"}]}]})))
-    };
+    let ask = |url: String| server.send(CHAT, chat(picture(&url)));
     let data = base64::engine::general_purpose::STANDARD.encode(std::fs::read(&path).unwrap());
     let expected = mlxcel("generate --dtype f32 -p x -n 8", checkpoint("llava"))
         .arg("--image")
@@ -277,11 +288,14 @@ fn sigterm_lets_a_running_request_finish() {
 
 #[test]
 fn a_forced_tool_call_fits_its_schema() {
-    let parameters = json!({"$defs": {"unit": {"enum": ["C", "F"]}}, "properties": {"unit": {"$ref": "#/$defs/unit"}}, "required": ["unit"], "additionalProperties": false});
-    let tools = json!([{"type": "function", "function": {"name": "other"}}, {"type": "function", "function": {"name": "weather", "parameters": parameters}}]);
-    let request = chat(
-        json!({"max_tokens": 99, "tools": tools, "tool_choice": {"type": "function", "function": {"name": "weather"}}}),
-    );
+    let parameters = json!({"$defs": {"unit": {"enum": ["C", "F"]}},
+        "properties": {"unit": {"$ref": "#/$defs/unit"}}, "required": ["unit"],
+        "additionalProperties": false});
+    let tool = |function: Value| json!({"type": "function", "function": function});
+    let tools =
+        [json!({"name": "other"}), json!({"name": "weather", "parameters": parameters})].map(tool);
+    let forced = tool(json!({"name": "weather"}));
+    let request = chat(json!({"max_tokens": 999, "tools": tools, "tool_choice": forced}));
     let choice = serve("llama", "--prompt-lookup").send(CHAT, request).json()["choices"][0].take();
     let call = &choice["message"]["tool_calls"][0]["function"];
     assert!(

@@ -9,8 +9,13 @@ use crate::{Cpu, Result, pool};
 impl Cpu {
     /// Convolves `[B, H, W, C]` with `[out, K, K, C or 1]`, padded with zeros by `K / 2`.
     pub fn conv2d(self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {
-        let fits = matches!((x.shape(), weight.shape()), (&[_, _, _, channels @ (1..)], &[outputs, size, same, inputs])
-            if size == same && size % 2 == 1 && (inputs == channels || (inputs == 1 && outputs % channels == 0)));
+        let fits = match (x.shape(), weight.shape()) {
+            (&[_, _, _, channels @ (1..)], &[outputs, size, same, inputs]) => {
+                let is_depthwise = inputs == 1 && outputs % channels == 0;
+                size == same && size % 2 == 1 && (inputs == channels || is_depthwise)
+            }
+            _ => false,
+        };
         require(c"Conv2d", fits && stride > 0 && are_floats(&[x, weight]), &[x, weight])?;
         let shape =
             [x.dim(0), (x.dim(1) - 1) / stride + 1, (x.dim(2) - 1) / stride + 1, weight.dim(0)];

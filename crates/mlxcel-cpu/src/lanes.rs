@@ -109,8 +109,12 @@ impl Lanes for Avx2 {
         fn multiply_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn splat_word(word: i32) -> __m256i { _mm256_set1_epi32(word) }
         fn load_words(from: *const u32) -> __m256i { _mm256_loadu_si256(from.cast()) }
-        fn dot_bytes(sums: __m256i, codes: __m256i, x: __m256i) -> __m256i { _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, x)) }
-        fn finish(sums: __m256i) -> __m256 { _mm256_cvtepi32_ps(_mm256_madd_epi16(sums, _mm256_set1_epi16(1))) }
+        fn dot_bytes(sums: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+            _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, x))
+        }
+        fn finish(sums: __m256i) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_madd_epi16(sums, _mm256_set1_epi16(1)))
+        }
     }
 
     #[inline(always)]
@@ -135,7 +139,9 @@ impl Lanes for Avx512 {
         fn multiply_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn splat_word(word: i32) -> __m512i { _mm512_set1_epi32(word) }
         fn load_words(from: *const u32) -> __m512i { _mm512_loadu_si512(from.cast()) }
-        fn dot_bytes(sums: __m512i, codes: __m512i, x: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, codes, x) }
+        fn dot_bytes(sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sums, codes, x)
+        }
         fn finish(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
     }
 

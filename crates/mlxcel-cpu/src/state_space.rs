@@ -15,7 +15,10 @@ const CHANNELS_PER_TASK: usize = 64;
 impl Cpu {
     /// Convolves each channel of `x`, `[B, K − 1 + L, C]`, with its row of `taps`, `[C, K, 1]`.
     pub fn depthwise_conv(self, x: &Array, taps: &Array) -> Result<Array> {
-        let fits = matches!((x.shape(), taps.shape()), (&[_, length, channels], &[rows, size, 1]) if rows == channels && size <= length);
+        let fits = match (x.shape(), taps.shape()) {
+            (&[_, length, channels], &[rows, size, 1]) => rows == channels && size <= length,
+            _ => false,
+        };
         require(c"DepthwiseConv", fits && are_floats(&[x, taps]), &[x, taps])?;
         let shape = [x.dim(0), x.dim(1) + 1 - taps.dim(1), x.dim(2)];
         self.launch(c"DepthwiseConv", convolve, (), &[x, taps], &shape)

@@ -33,13 +33,18 @@ impl LladaModel {
         }
         let width = config.size("d_model")?;
         let ratio = config.maybe("mlp_ratio", Config::positive)?.unwrap_or(4.0);
+        let hidden =
+            config.maybe("mlp_hidden_size", Config::size)?.unwrap_or((ratio * width as f32) as i32);
+        let rows = config
+            .maybe("embedding_size", Config::size)?
+            .map_or_else(|| config.size("vocab_size"), Ok)?;
         let config = &config.with_fields(json!({
             "hidden_size": width,
             "num_hidden_layers": config.count("n_layers")?,
             "num_attention_heads": config.count("n_heads")?,
             "num_key_value_heads": config.maybe("n_kv_heads", Config::count)?,
-            "intermediate_size": config.maybe("mlp_hidden_size", Config::size)?.unwrap_or((ratio * width as f32) as i32),
-            "vocab_size": config.maybe("embedding_size", Config::size)?.map_or_else(|| config.size("vocab_size"), Ok)?,
+            "intermediate_size": hidden,
+            "vocab_size": rows,
             "max_position_embeddings": config.length("max_sequence_length")?,
             "tie_word_embeddings": config.optional("weight_tying")?.unwrap_or(true),
             "hidden_act": "silu",

@@ -4,36 +4,35 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::{
-    Answer, Canceller, Chat, Completion, Event, Message, Model, ReplyParser, ReplyPart, Token,
-};
+use mlxcel::{Answer, Canceller, Completion, Event, Message, Model, ReplyParser, ReplyPart, Token};
 use serde_json::{Map, Value, json};
 
 use crate::choice::{Choice, finish_reason, finite};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::tools::{Tools, for_templates};
+use crate::tools::{Tools, for_templates, spell_out};
 use crate::{Server, random_id, reply};
 
 pub(crate) async fn complete(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Response> {
-    let message = |(index, message)| {
-        Message::try_from(for_templates(message)).map_err(|error| {
-            ApiError::invalid(&format!("messages[{index}]"), format!("is wrong: {error}"))
-        })
-    };
     let messages: Vec<Map<String, Value>> = fields.require("messages")?;
-    let mut chat =
-        Chat::new(messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>>>()?);
-    if chat.messages.first().is_some_and(|first| first.role() != "system") {
-        chat.messages.splice(..0, server.settings.chat.messages.clone());
-    }
+    let mut messages: Vec<_> = messages.into_iter().map(for_templates).collect();
     let Tools { offered, names, forced, allows_several } = Tools::take(&mut fields)?;
+    let mut chat = server.settings.chat.clone();
     chat.tools = offered;
-    chat.template = server.settings.chat.template.clone();
-    chat.variables = server.settings.chat.variables.clone();
+    if messages.first().is_none_or(|first| first.get("role").is_some_and(|role| role == "system")) {
+        chat.messages.clear();
+    }
+    if server.model.tokenizer().hides_tools(&chat) {
+        spell_out(&mut messages, &chat.tools.take().unwrap_or_default());
+    }
+    for (index, message) in messages.into_iter().enumerate() {
+        let wrong =
+            |error| ApiError::invalid(&format!("messages[{index}]"), format!("is wrong: {error}"));
+        chat.messages.push(Message::try_from(message).map_err(wrong)?);
+    }
     chat.variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
 
     let mut options = server.settings.defaults.clone();
@@ -89,7 +88,9 @@ impl ChatChoice {
                 Some(json!({"reasoning_content": text}))
             }
             ReplyPart::ToolCall { name, arguments, .. } => {
-                let mut call = json!({"id": random_id(9), "type": "function", "function": {"name": name, "arguments": arguments.to_string()}});
+                let function = json!({"name": name, "arguments": arguments.to_string()});
+                let mut call =
+                    json!({"id": random_id(9), "type": "function", "function": function});
                 self.calls.push(call.clone());
                 self.after_first_call.iter().for_each(Canceller::cancel);
                 call["index"] = (self.calls.len() - 1).into();
@@ -107,7 +108,8 @@ impl ChatChoice {
             .map(|all| &all[self.streamed_logprobs..])
             .filter(|fresh| !fresh.is_empty());
         self.streamed_logprobs += fresh.map_or(0, <[_]>::len);
-        json!({"delta": delta, "logprobs": fresh.map(|fresh| json!({"content": fresh})), "finish_reason": finish_reason})
+        json!({"delta": delta, "logprobs": fresh.map(|fresh| json!({"content": fresh})),
+            "finish_reason": finish_reason})
     }
 
     fn chunks(&mut self, parts: Vec<ReplyPart>) -> Vec<Value> {
@@ -163,13 +165,15 @@ impl Choice for ChatChoice {
     fn whole(self, completion: &Completion) -> Value {
         let (finish_reason, has_content) =
             (self.finish_reason(completion), !self.content.is_empty() || self.calls.is_empty());
-        let mut message = json!({"role": "assistant", "content": has_content.then_some(self.content), "refusal": null});
+        let mut message = json!({"role": "assistant",
+            "content": has_content.then_some(self.content), "refusal": null});
         if !self.reasoning.is_empty() {
             message["reasoning_content"] = self.reasoning.into();
         }
         if !self.calls.is_empty() {
             message["tool_calls"] = self.calls.into();
         }
-        json!({"message": message, "logprobs": self.logprobs.map(|all| json!({"content": all})), "finish_reason": finish_reason})
+        let logprobs = self.logprobs.map(|all| json!({"content": all}));
+        json!({"message": message, "logprobs": logprobs, "finish_reason": finish_reason})
     }
 }

@@ -117,10 +117,13 @@ impl TextChoice {
     /// Everything after the text and the scores counted in `from`.
     fn entry(&self, from: (usize, usize), finish_reason: Option<&str>) -> Value {
         let logprobs = self.scores.as_ref().map(|scores| {
-            let column = |cell: fn(&Score) -> Value| scores[from.1..].iter().map(cell).collect::<Value>();
+            let column =
+                |cell: fn(&Score) -> Value| scores[from.1..].iter().map(cell).collect::<Value>();
             json!({
-                "tokens": column(|score| json!(score.token)), "token_logprobs": column(|score| json!(score.logprob)),
-                "top_logprobs": column(|score| json!(score.top)), "text_offset": column(|score| json!(score.offset)),
+                "tokens": column(|score| json!(score.token)),
+                "token_logprobs": column(|score| json!(score.logprob)),
+                "top_logprobs": column(|score| json!(score.top)),
+                "text_offset": column(|score| json!(score.offset)),
             })
         });
         json!({"text": self.text[from.0..], "logprobs": logprobs, "finish_reason": finish_reason})

@@ -51,7 +51,8 @@ fn call_schema<'a>(tools: impl Iterator<Item = &'a Value>) -> Result<Value> {
         let mut arguments = Value::from(arguments);
         rebase(&mut arguments, &format!("#/anyOf/{index}/properties/arguments"));
         json!({
-            "type": "object", "properties": {"name": {"const": tool["function"]["name"]}, "arguments": arguments},
+            "type": "object",
+            "properties": {"name": {"const": tool["function"]["name"]}, "arguments": arguments},
             "required": ["name", "arguments"], "additionalProperties": false,
         })
     };
@@ -95,4 +96,61 @@ pub(crate) fn for_templates(mut message: Map<String, Value>) -> Map<String, Valu
         }
     }
     message
+}
+
+/// For a template that knows no tools: writes them, their calls and their results into the text of
+/// the messages, in the Qwen/Hermes format.
+pub(crate) fn spell_out(messages: &mut [Map<String, Value>], tools: &[Value]) {
+    let listing: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+    let mut instructions = Some(format!(
+        "You have these tools:\n{listing}To use one, reply with <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
+    ));
+    for message in messages {
+        let (mut before, mut after) = (instructions.take().unwrap_or_default(), String::new());
+        for call in message.get("tool_calls").and_then(Value::as_array).into_iter().flatten() {
+            after += &format!("<tool_call>{}</tool_call>", call["function"]);
+        }
+        if message.get("role").is_some_and(|role| role == "tool") {
+            message["role"] = "user".into();
+            before += "<tool_response>";
+            after += "</tool_response>";
+        }
+        let part = |text: String| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
+        match message.get_mut("content") {
+            Some(Value::String(text)) => *text = format!("{before}{text}{after}"),
+            Some(Value::Array(parts)) => {
+                parts.splice(..0, part(before));
+                parts.extend(part(after));
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_round_of_tool_use_becomes_plain_text() {
+        let call = json!({"id": "1", "function": {"name": "add", "arguments": "{\"a\": 1}"}});
+        let messages = [
+            json!({"role": "developer", "content": "Be brief."}),
+            json!({"role": "assistant", "content": null, "tool_calls": [call]}),
+            json!({"role": "tool", "content": "2"}),
+        ];
+        let mut messages =
+            messages.map(|message| for_templates(serde_json::from_value(message).unwrap()));
+        spell_out(&mut messages, &[json!({"function": {"name": "add"}})]);
+        let [system, assistant, result] = messages.map(|message| {
+            ["role", "content"].map(|key| message[key].as_str().unwrap().to_owned())
+        });
+        assert!(
+            system[0] == "system"
+                && system[1].contains(r#"{"name":"add"}"#)
+                && system[1].ends_with("Be brief.")
+        );
+        assert_eq!(assistant[1], r#"<tool_call>{"name":"add","arguments":{"a":1}}</tool_call>"#);
+        assert_eq!(result, ["user", "<tool_response>2</tool_response>"]);
+    }
 }

@@ -125,7 +125,8 @@ fn is_heic(bytes: &[u8]) -> bool {
 fn convert_heic(bytes: &[u8], name: &dyn Display) -> Result<Vec<u8>> {
     if !cfg!(target_os = "macos") {
         return Err(Error::input(format!(
-            "{name} is a HEIC image, which is decoded on macOS only; convert it first: heif-convert photo.heic photo.jpg"
+            "{name} is a HEIC image, which is decoded on macOS only; convert it first: heif-convert \
+             photo.heic photo.jpg"
         )));
     }
     let convert = || -> std::io::Result<Vec<u8>> {

@@ -199,7 +199,8 @@ fn check(
     let context = settings.context_length.unwrap_or(layout.context_length());
     if prompt_tokens.saturating_add(generation_tokens) > context {
         let message = format!(
-            "{prompt_tokens} prompt tokens and {generation_tokens} generated ones exceed the context of {context}"
+            "{prompt_tokens} prompt tokens and {generation_tokens} generated ones exceed the \
+             context of {context}"
         );
         return Err(Error::new(ErrorKind::ContextExceeded, message));
     }

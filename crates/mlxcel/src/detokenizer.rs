@@ -65,7 +65,8 @@ mod tests {
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": 1, "stop": 0},
         ]);
-        let file = json!({"model": {"type": "BPE", "vocab": vocab, "merges": []}, "decoder": {"type": "Sequence", "decoders": decoders}});
+        let file = json!({"model": {"type": "BPE", "vocab": vocab, "merges": []},
+            "decoder": {"type": "Sequence", "decoders": decoders}});
         file.to_string().parse().unwrap()
     }
 
@@ -123,7 +124,8 @@ mod tests {
 
         #[test]
         fn any_bytes_stream_to_their_whole_decode(
-            ids in prop::collection::vec(prop::sample::select(vec![0x20, 0x61, 0xC3, 0xA9, 0xE2, 0x82, 0xF0, 0x9F, 0x98, 0x80, 0xFF]), 0..24),
+            ids in prop::collection::vec(prop::sample::select(vec![0x20, 0x61, 0xC3, 0xA9, 0xE2,
+                0x82, 0xF0, 0x9F, 0x98, 0x80, 0xFF]), 0..24),
         ) {
             prop_assert_eq!(stream(bytes, &ids).concat(), bytes(&ids));
         }

@@ -202,13 +202,15 @@ fn failed(id: &str, error: &HFError) -> Error {
         HFError::EntryNotFound { .. } | HFError::RepoNotFound { .. } => (
             ErrorKind::NotFound,
             format!(
-                "{id} is neither a folder nor a Hub model with a config.json; check the spelling (GGUF repositories have none, and are not supported)"
+                "{id} is neither a folder nor a Hub model with a config.json; check the spelling \
+                 (GGUF repositories have none, and are not supported)"
             ),
         ),
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } => (
             ErrorKind::Download,
             format!(
-                "{id} is not a folder, and the Hub refused it: it is misspelt, private or gated\ncheck the name, or accept its licence and set HF_TOKEN"
+                "{id} is not a folder, and the Hub refused it: it is misspelt, private or \
+                 gated\ncheck the name, or accept its licence and set HF_TOKEN"
             ),
         ),
         HFError::Request { source, .. } => {

@@ -234,7 +234,8 @@ impl Loader {
             return Err(Error::new(
                 ErrorKind::OutOfMemory,
                 format!(
-                    "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or quantised model, or pass a higher --memory-limit to try anyway",
+                    "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or \
+                     quantised model, or pass a higher --memory-limit to try anyway",
                     target.checkpoint.folder.join("config.json").display(),
                     machine::describe_bytes(needed),
                     machine::describe_bytes(limit),
@@ -256,7 +257,8 @@ impl Loader {
     pub(crate) fn apply_threads(&self, settings: &Settings) -> Result<()> {
         if self.threads.is_some() && settings.kernels.threads().is_none() {
             return Err(Error::input(
-                "the thread count applies to mlxcel's CPU kernels only, and MLX's own operations are in use",
+                "the thread count applies to mlxcel's CPU kernels only, and MLX's own operations \
+                 are in use",
             ));
         }
         self.threads.into_iter().for_each(device::set_threads);

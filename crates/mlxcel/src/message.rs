@@ -175,9 +175,15 @@ fn decode_data_url(url: &str) -> Result<Image> {
         &base64::alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
     );
-    let (_, data) = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")).ok_or_else(|| {
-        Error::input("an image in a message must be a data URL, such as data:image/png;base64,…; addresses and file names are not read")
-    })?;
+    let (_, data) = url
+        .strip_prefix("data:")
+        .and_then(|rest| rest.split_once(";base64,"))
+        .ok_or_else(|| {
+            Error::input(
+                "an image in a message must be a data URL, such as data:image/png;base64,…; \
+            addresses and file names are not read",
+            )
+        })?;
     let data: Vec<u8> = data.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
     Image::from_bytes(
         &BASE64

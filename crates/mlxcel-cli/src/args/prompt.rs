@@ -20,8 +20,12 @@ pub struct TemplateArgs {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// More variables for the template, such as '{"enable_thinking": false}'
-    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    #[arg(long, value_name = "JSON", value_parser = parse_object)]
     chat_template_config: Option<Map<String, Value>>,
+}
+
+fn parse_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
 }
 
 impl TemplateArgs {
@@ -55,7 +59,8 @@ pub struct PromptArgs {
     #[arg(long, value_name = "FILE", group = "input")]
     messages: Option<PathBuf>,
     /// Token ids, taken as they are
-    #[arg(long, value_name = "1,2,3", value_delimiter = ',', group = "input", conflicts_with_all = TEMPLATE_FLAGS,
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', group = "input",
+        conflicts_with_all = TEMPLATE_FLAGS,
           value_parser = |id: &str| id.trim().parse::<u32>())]
     prompt_ids: Option<Vec<u32>>,
     /// A picture, which goes before the text; may be repeated
@@ -152,6 +157,9 @@ impl PromptStyle {
             let place =
                 place.context("the conversation has no user message to put the image in")?;
             messages[place] = messages[place].clone().with_image(image);
+        }
+        if tokenizer.hides_tools(&chat) {
+            crate::terminal::note("warning: this chat template does not show tools to the model");
         }
         Ok(chat.into())
     }

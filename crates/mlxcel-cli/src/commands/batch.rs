@@ -66,7 +66,8 @@ impl Line {
             }
             (None, None, Some(ids), None) => Source::Tokens(ids),
             _ => bail!(
-                "a request needs exactly one of `prompt`, `messages` and `prompt_ids`; `tools` go with `messages`"
+                "a request needs exactly one of `prompt`, `messages` and `prompt_ids`; `tools` go \
+                 with `messages`"
             ),
         };
         let images = self.images.iter().flatten().map(Image::open).collect::<Result<_, _>>()?;

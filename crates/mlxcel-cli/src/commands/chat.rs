@@ -12,7 +12,8 @@ use rustyline::error::ReadlineError;
 use crate::args::{DecodingArgs, GenerationArgs, TemplateArgs};
 use crate::terminal;
 
-const HELP: &str = "/image FILE adds a picture to your next message. Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D leaves.";
+const HELP: &str = "/image FILE adds a picture to your next message. Ctrl-C stops an answer, /reset \
+    forgets the conversation, and /exit or Ctrl-D leaves.";
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -9,6 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::args::{Dtype, loader_for};
 use crate::terminal;
 
+const MODES: [&str; 4] = ["affine", "mxfp4", "mxfp8", "nvfp4"];
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
@@ -33,7 +35,7 @@ pub struct Args {
     q_group_size: Option<i32>,
 
     /// The kind of quantisation [default: affine]
-    #[arg(long, value_name = "MODE", requires = "quantize", value_parser = ["affine", "mxfp4", "mxfp8", "nvfp4"])]
+    #[arg(long, value_name = "MODE", requires = "quantize", value_parser = MODES)]
     q_mode: Option<String>,
 
     /// Turn quantised weights back into floats

@@ -84,7 +84,8 @@ pub fn run(args: &Args) -> Result<()> {
             match completion.prompt_token_ids.len() + generated >= model.context_length() {
                 true => "warning: the answer stopped because the context is full",
                 false => {
-                    "warning: the answer stopped at the memory limit, or at a diffusion model's default of 256 tokens"
+                    "warning: the answer stopped at the memory limit, or at a diffusion model's \
+                     default of 256 tokens"
                 }
             },
         );

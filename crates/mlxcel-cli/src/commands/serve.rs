@@ -22,7 +22,8 @@ pub struct Args {
     port: u16,
 
     /// The key that every request but /health must bear
-    #[arg(long, value_name = "KEY", env = "MLXCEL_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", env = "MLXCEL_API_KEY", hide_env_values = true,
+        value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
 
     /// Let web pages from this origin call the API, or from any for '*'; may be repeated

@@ -192,7 +192,8 @@ impl Segment<'_> {
         let long = self.sequence.len.max(self.sequence.expected_len) > limit;
         if self.position > 0 && long != self.sequence.long_rope {
             return Err(Error::input(format!(
-                "the sequence crossed {limit} tokens, where LongRoPE changes its table; prefill it again after `Cache::expect_len`"
+                "the sequence crossed {limit} tokens, where LongRoPE changes its table; prefill it \
+                 again after `Cache::expect_len`"
             )));
         }
         self.sequence.long_rope = long;

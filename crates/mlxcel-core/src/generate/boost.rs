@@ -69,7 +69,8 @@ pub fn apply_end_think_logit_boost(
         }
         (logits, tokens) => {
             return Err(Error::input(format!(
-                "logits {logits:?} from position {block_start} do not lie within the generated part {generated:?} of tokens {tokens:?}"
+                "logits {logits:?} from position {block_start} do not lie within the generated part \
+                 {generated:?} of tokens {tokens:?}"
             )));
         }
     };

@@ -72,7 +72,9 @@ impl Options {
         } else if self.top_logprobs > 0 && !self.logprobs && !self.prompt_logprobs {
             "top_logprobs needs logprobs or prompt_logprobs".into()
         } else if layout.diffusion().is_none() && self.diffusion != DiffusionOptions::default() {
-            "block length, steps per block, guidance, threshold and the diffusion prefix cache apply to diffusion models only".into()
+            "block length, steps per block, guidance, threshold and the diffusion prefix cache \
+             apply to diffusion models only"
+                .into()
         } else {
             return Ok(());
         };

@@ -119,7 +119,8 @@ impl Scheduler {
                 return Err(Error::new(
                     ErrorKind::OutOfMemory,
                     format!(
-                        "the prompt's {} tokens need {needed} bytes of cache, but the memory limit leaves {budget}",
+                        "the prompt's {} tokens need {needed} bytes of cache, but the memory limit \
+                         leaves {budget}",
                         task.prompt_len
                     ),
                 ));

@@ -120,7 +120,8 @@ impl Conversion {
         );
         let unknown = |_| {
             Error::input(
-                "there is no such quantisation\naffine takes 2, 3, 4, 5, 6 or 8 bits in groups of 32, 64 or 128; mxfp4, mxfp8 and nvfp4 have their own",
+                "there is no such quantisation\naffine takes 2, 3, 4, 5, 6 or 8 bits in groups of \
+                 32, 64 or 128; mxfp4, mxfp8 and nvfp4 have their own",
             )
         };
         self.quantize.then(|| Format::read(&settings).map_err(unknown)).transpose()

@@ -128,7 +128,8 @@ impl Quantization {
             return Ok(());
         };
         let message = format!(
-            "the weights are quantised with `{method}` (quantization_config.quant_method), which is not supported; \
+            "the weights are quantised with `{method}` (quantization_config.quant_method), which is \
+             not supported; \
              use an MLX conversion of this model, such as one from mlx-community"
         );
         Err(Error::new(ErrorKind::Unsupported, message))

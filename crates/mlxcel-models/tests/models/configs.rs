@@ -31,7 +31,8 @@ proptest! {
     fn a_damaged_field_is_survived_or_refused(
         name in select([table(), DIFFUSION.map(String::from).to_vec()].concat()),
         field: Index,
-        value in select(json!([null, 0, 1, 3, -1, 0.5, 1e-40, 4096, 4194304, 1e19, true, "", "x", [], [0], [1, 2, 3], {}, {"factor": 0}]).as_array().unwrap().clone()),
+        value in select(json!([null, 0, 1, 3, -1, 0.5, 1e-40, 4096, 4194304, 1e19, true, "", "x",
+            [], [0], [1, 2, 3], {}, {"factor": 0}]).as_array().unwrap().clone()),
     ) {
         let original = Config::read(fixture(&name).join("config.json")).unwrap();
         let key = *field.get(&original.keys().collect::<Vec<_>>());

@@ -16,7 +16,8 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
         .clone()
         .with_alias("boi_token_id", "boi_token_index")
         .with_alias("eoi_token_id", "eoi_token_index");
-    let own = json!({"mm_tokens_per_image": 256, "boi_token_id": 255999, "eoi_token_id": 256000, "image_token_id": 262144});
+    let own = json!({"mm_tokens_per_image": 256, "boi_token_id": 255999, "eoi_token_id": 256000,
+        "image_token_id": 262144});
     with_defaults(
         &config,
         own,

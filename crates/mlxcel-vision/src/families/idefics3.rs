@@ -43,7 +43,8 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
     let shape = Shape::read(&vision)?;
     check_square(settings, "max_image_size", shape.side)?;
     let settings = settings.with_defaults(json!({
-        "resample": 1, "image_mean": 0.5, "image_std": 0.5, "do_image_splitting": true, "size": {"longest_edge": 4 * shape.side},
+        "resample": 1, "image_mean": 0.5, "image_std": 0.5, "do_image_splitting": true,
+        "size": {"longest_edge": 4 * shape.side},
     }));
     let tiling = Tagged {
         side: shape.side as u32,

@@ -35,7 +35,8 @@ pub(super) fn tower_config(config: &Config) -> Result<Config> {
 pub(super) fn clip_settings(settings: &Config) -> Config {
     settings.with_defaults(json!({
         "resample": 3, "do_center_crop": true,
-        "image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
     }))
 }
 

@@ -42,7 +42,8 @@ impl Vit {
             _ => return Err(config.unsupported("model_type")),
         };
         Ok(config.with_defaults(own).with_defaults(json!({
-            "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12,
+            "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12,
+            "num_attention_heads": 12,
             "image_size": 224, "patch_size": 32, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
         })))
     }

@@ -112,7 +112,8 @@ impl Checkpoint {
             .collect::<Vec<_>>()
             .join(", ");
         let message = format!(
-            "the architecture `{model_type}` (model_type in config.json) is not supported\nsupported: {known}"
+            "the architecture `{model_type}` (model_type in config.json) is not \
+             supported\nsupported: {known}"
         );
         Err(Error::new(ErrorKind::Unsupported, message))
     }

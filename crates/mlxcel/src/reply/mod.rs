@@ -87,7 +87,10 @@ impl ReplyParser {
                 None => break,
             }
         }
-        parts.retain(|part| !matches!(part, ReplyPart::Text(text) | ReplyPart::Reasoning(text) if text.is_empty()));
+        parts.retain(|part| match part {
+            ReplyPart::Text(text) | ReplyPart::Reasoning(text) => !text.is_empty(),
+            _ => true,
+        });
         parts
     }
 

@@ -88,8 +88,10 @@ proptest! {
     #[test]
     fn parts_do_not_depend_on_the_pieces_and_only_tags_are_lost(
         fragments in prop::collection::vec(prop::sample::select(vec![
-            "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<tool", "<",
-            "{\"name\": \"f\"}", "{\"name\": \"f\", \"arguments\": {\"x\": \"", "\"}}", "{}", "f", "é", " ", "\n", ";",
+            "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]",
+            "<|python_tag|>", "<tool", "<",
+            "{\"name\": \"f\"}", "{\"name\": \"f\", \"arguments\": {\"x\": \"", "\"}}", "{}", "f",
+            "é", " ", "\n", ";",
         ]), 0..9),
         size in 1..9_usize,
     ) {

@@ -51,6 +51,23 @@ impl Templates {
         self.0.is_empty()
     }
 
+    /// The template that renders `chat`.
+    pub fn source<'a>(&'a self, chat: &'a Chat) -> Result<&'a str> {
+        let named = |name: &str| {
+            self.0
+                .iter()
+                .find(|template| template.name == name)
+                .map(|named| named.template.as_str())
+        };
+        let own = chat.tools.as_ref().and_then(|_| named("tool_use")).or(named("default"));
+        chat.template.as_deref().or(own).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Template,
+                "this model has no chat template; supply one, or prompt it with plain text",
+            )
+        })
+    }
+
     /// `image_marker` is `None` for a model that reads only text.
     pub fn render(
         &self,
@@ -61,20 +78,7 @@ impl Templates {
         if chat.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
-        let named = |name: &str| {
-            self.0
-                .iter()
-                .find(|template| template.name == name)
-                .map(|named| named.template.as_str())
-        };
-        let own = chat.tools.as_ref().and_then(|_| named("tool_use")).or(named("default"));
-        let source = chat.template.as_deref().or(own).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Template,
-                "this model has no chat template; supply one, or prompt it with plain text",
-            )
-        })?;
-
+        let source = self.source(chat)?;
         // A template that expects parts drops a string without a word, and the reverse prints a list.
         let knows_images = ["'image'", "\"image\""].iter().any(|name| source.contains(name));
         let form = match image_marker {

@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 
 use crate::schema::{Compiler, Schema};
 use crate::template::Templates;
-use crate::{Message, Prompt};
+use crate::{Chat, Message, Prompt};
 
 /// Turns prompts into token ids, and ids into text.
 pub struct Tokenizer {
@@ -108,6 +108,13 @@ impl Tokenizer {
     /// Whether the model comes with a chat template. Base models often do not.
     pub fn has_chat_template(&self) -> bool {
         !self.templates.is_empty()
+    }
+
+    /// Whether `chat` has tools that its template would never show to the model.
+    #[doc(hidden)]
+    pub fn hides_tools(&self, chat: &Chat) -> bool {
+        chat.tools.is_some()
+            && self.templates.source(chat).is_ok_and(|source| !source.contains("tools"))
     }
 
     /// The text and the tokens that the model would see for `prompt`.
@@ -216,7 +223,9 @@ impl Tokenizer {
     /// Refuses a draft model that means something else by any id that both know.
     pub(crate) fn check_draft(&self, draft: &Self) -> Result<()> {
         let (own, other) = (self.inner.get_vocab_size(false), draft.inner.get_vocab_size(false));
-        let differs = |&id: &u32| matches!((self.inner.id_to_token(id), draft.inner.id_to_token(id)), (Some(a), Some(b)) if a != b);
+        let differs = |&id: &u32| {
+            self.inner.id_to_token(id).zip(draft.inner.id_to_token(id)).is_some_and(|(a, b)| a != b)
+        };
         let difference = match (0..self.inner.get_vocab_size(true) as u32).find(differs) {
             _ if own != other => format!("it has {other} tokens, and the model {own}"),
             Some(id) => format!("they disagree on token {id}"),
@@ -251,7 +260,8 @@ fn check_length(at_least: usize, context: usize) -> Result<()> {
         return Ok(());
     }
     let message = format!(
-        "the prompt has at least {at_least} tokens, which leaves no room in a context of {context}; shorten it"
+        "the prompt has at least {at_least} tokens, which leaves no room in a context of {context}; \
+         shorten it"
     );
     Err(Error::new(ErrorKind::ContextExceeded, message))
 }
