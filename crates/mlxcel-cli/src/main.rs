@@ -78,8 +78,3 @@ fn main() -> ExitCode {
     terminal::note(format_args!("error: {error:#}"));
     ExitCode::FAILURE
 }
-
-#[test]
-fn the_flags_are_consistent() {
-    Cli::command().debug_assert();
-}

@@ -103,7 +103,8 @@ pub(crate) fn for_templates(mut message: Map<String, Value>) -> Map<String, Valu
 pub(crate) fn spell_out(messages: &mut [Map<String, Value>], tools: &[Value]) {
     let listing: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
     let mut instructions = Some(format!(
-        "You have these tools:\n{listing}To use one, reply with <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
+        "You have these tools:\n{listing}To use one, reply with \
+         <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
     ));
     for message in messages {
         let (mut before, mut after) = (instructions.take().unwrap_or_default(), String::new());

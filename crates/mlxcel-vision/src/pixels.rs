@@ -1,7 +1,8 @@
 //! Resizing and normalisation, as a processor's settings describe them.
 
-use fast_image_resize::images::{Image as Target, ImageRef};
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use half::bf16;
 use image::{Rgb, RgbImage, imageops};
 use mlxcel_core::{Config, Error, Result};
@@ -46,12 +47,15 @@ impl Resampler {
         let ((left, width), (top, height)) =
             (span(image.width(), size.0, crop.0), span(image.height(), size.1, crop.1));
         let mut result = RgbImage::new(crop.0, crop.1);
-        let source = ImageRef::new(image.width(), image.height(), image, PixelType::U8x3)
+        // Naming the pixel type spares the build a dozen others.
+        let source = TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image)
             .map_err(|error| failed(&error))?;
-        let mut target = Target::from_slice_u8(crop.0, crop.1, &mut result, PixelType::U8x3)
+        let mut target = TypedImage::<U8x3>::from_buffer(crop.0, crop.1, &mut result)
             .map_err(|error| failed(&error))?;
         let options = ResizeOptions::new().resize_alg(self.0).crop(left, top, width, height);
-        Resizer::new().resize(&source, &mut target, &options).map_err(|error| failed(&error))?;
+        Resizer::new()
+            .resize_typed(&source, &mut target, &options)
+            .map_err(|error| failed(&error))?;
         Ok(result)
     }
 }

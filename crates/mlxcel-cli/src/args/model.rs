@@ -156,7 +156,8 @@ pub struct BatchingArgs {
     #[arg(long, value_name = "N")]
     batch_size: Option<NonZeroUsize>,
 
-    /// The memory for finished prompts that later ones can start from; 0 keeps none [default: a quarter of that for caches]
+    /// The memory for finished prompts that later ones can start from; 0 keeps none
+    /// [default: a quarter of that for caches]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     prefix_cache_size: Option<u64>,
 }

@@ -294,7 +294,8 @@ proptest! {
         );
         let x = laid_out(&[rows, group * groups], layout, 2).multiply(sizes).unwrap();
         let want = Stock.linear(&x, &matrix).unwrap();
-        // An activation is off by at most 1/254 of its block's largest, evenly spread, and a weight is below 1.
+        // An activation is off by at most 1/254 of its block's largest, evenly spread,
+        // and a weight is below 1.
         let deviation = (0..groups)
             .map(|at| group as f32 * (3_f32.powi(at % 4) / 254.0).powi(2) / 9.0)
             .sum::<f32>()

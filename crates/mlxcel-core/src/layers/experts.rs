@@ -49,7 +49,8 @@ impl Experts {
         Self { latent, ..self }
     }
 
-    /// `[T, D]`, or `[T · K, D]` with a row for each choice, through the experts in `chosen`, `[T, K]`, to `[T, K, D]`.
+    /// `[T, D]`, or `[T · K, D]` with a row for each choice, through the experts in `chosen`,
+    /// `[T, K]`, to `[T, K, D]`.
     fn run_chosen(&self, x: &Array, chosen: &Array) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
         let (x, chosen) = (x.expand_dims(1)?, chosen.reshape(&[-1])?);

@@ -339,7 +339,11 @@ impl Weights {
         found.map(Some).ok_or_else(|| {
             let declared = declared.map_or("no quantization".into(), |format| format.to_string());
             let (values, scales) = (values.shape(), scales.shape());
-            self.invalid("weight", format!("has shape {values:?} and scales {scales:?}, but the config gives it {inputs} inputs and {declared}"))
+            let stored = format!("shape {values:?} and scales {scales:?}");
+            self.invalid(
+                "weight",
+                format!("has {stored}, but the config gives it {inputs} inputs and {declared}"),
+            )
         })
     }
 
