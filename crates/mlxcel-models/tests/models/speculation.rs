@@ -27,11 +27,13 @@ fn every_family_that_can_rewind_gives_the_same_tokens() {
     let repeating = prompt(6).repeat(4);
     for_every_model(|case, model| {
         // Its own twin is always right, a stranger with a short window almost never, and a lookup at times.
-        for drafter in [draft(case.0), draft("mistral"), Drafter::Lookup] {
-            for options in [up_to(20), seeded(20, 5)] {
-                match speculate(model, &drafter, &repeating, &options) {
+        let drafters = [draft(case.0), draft("mistral"), Drafter::Lookup];
+        for options in [up_to(20), seeded(20, 5)] {
+            let expected = generate(model, &repeating, &options);
+            for drafter in &drafters {
+                match speculate(model, drafter, &repeating, &options) {
                     Ok(tokens) => {
-                        assert_eq!(tokens, generate(model, &repeating, &options), "{case:?}")
+                        assert_eq!(tokens, expected, "{case:?}")
                     }
                     Err(error) => {
                         assert!(
