@@ -66,8 +66,14 @@ impl History {
     }
 
     /// Writes `entries`, each `[B, H, L, D]`, from `position` on. The history can still rewind
-    /// to `settled` afterwards.
-    pub fn write(&mut self, entries: &[Array], position: i32, settled: i32) -> Result<()> {
+    /// to `settled` afterwards. The sequence is known to reach `expected` tokens.
+    pub fn write(
+        &mut self,
+        entries: &[Array],
+        position: i32,
+        settled: i32,
+        expected: i32,
+    ) -> Result<()> {
         let end = position + entries[0].dim(TIME);
         if self.buffers.first().is_some_and(|buffer| end - self.start <= buffer.dim(TIME)) {
             for (buffer, entry) in self.buffers.iter_mut().zip(entries) {
@@ -76,14 +82,18 @@ impl History {
             return Ok(());
         }
         let start = self.reach.first_visible(settled).max(self.start);
-        let room = self.reach.limit().map_or(GROWTH, |limit| limit.min(GROWTH));
+        // Growing copies the buffer, so a prompt that comes in chunks gets all its room at once.
+        let rest_of_prompt = (expected - end).max(0);
+        let room = self.reach.limit().map_or(rest_of_prompt + GROWTH, |limit| limit.min(GROWTH));
         let regrown = entries.iter().enumerate().map(|(index, entry)| {
             let kept = self
                 .buffers
                 .get(index)
                 .map(|old| narrow(old, TIME, start - self.start..position - self.start));
-            let spare =
-                ops::zeros_dtype(&[entry.dim(0), entry.dim(1), room, entry.dim(3)], entry.dtype())?;
+            let spare = ops::broadcast_to(
+                ops::zeros_dtype(&[1], entry.dtype())?,
+                &[entry.dim(0), entry.dim(1), room, entry.dim(3)],
+            )?;
             join(
                 &kept.transpose()?.into_iter().chain([entry.clone(), spare]).collect::<Vec<_>>(),
                 TIME,

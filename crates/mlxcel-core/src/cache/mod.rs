@@ -84,8 +84,8 @@ impl Cache {
         self.sequence(id).rewind(len)
     }
 
-    /// Announces the length of a prompt that will arrive in pieces. Phi-3's LongRoPE needs it to
-    /// rotate the first piece as it will the last.
+    /// Announces the length of a prompt that will arrive in pieces, so that its memory is allocated
+    /// once. Phi-3's LongRoPE needs it to rotate the first piece as it will the last.
     pub fn expect_len(&mut self, id: SequenceId, len: usize) {
         self.sequence(id).expected_len = len;
     }

@@ -220,6 +220,7 @@ impl Segment<'_> {
             .map(|query| reach.first_visible(query) - first..end_for(query) - first)
             .collect();
         let settled = (position - self.sequence.tentative as i32).max(0);
+        let expected = self.sequence.expected_len.min(MAX_POSITION) as i32;
         let state = self.state();
         if position == 0 {
             *state = State::History(History::new(reach));
@@ -227,7 +228,7 @@ impl Segment<'_> {
         let State::History(history) = state else {
             return Err(Error::input("the cache was filled by another model"));
         };
-        history.write(entries, position, settled)?;
+        history.write(entries, position, settled, expected)?;
         Ok((history.read(first..end)?, visible))
     }
 }

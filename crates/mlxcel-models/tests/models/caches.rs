@@ -33,6 +33,21 @@ fn a_growing_cache_survives_its_reallocations() {
 }
 
 #[test]
+fn an_announced_prompt_is_allocated_once() {
+    let tokens = prompt(600);
+    for kernels in BOTH_KERNELS {
+        let (model, mut cache) = (load(&fixture("llama"), kernels), Cache::new());
+        let full = full_logits(model.as_ref(), &tokens);
+        cache.expect_len(DEFAULT, tokens.len());
+        for (index, chunk) in tokens.chunks(50).enumerate() {
+            let logits = model.forward_last_logits(&token_row(chunk), &mut cache, 49).unwrap();
+            assert_close((kernels, index), &logits, &row(&full, index * 50 + 49));
+            assert_eq!(cache.arrays(DEFAULT).map(|buffer| buffer.dim(2)).max(), Some(600 + 256));
+        }
+    }
+}
+
+#[test]
 fn latent_attention_caches_one_latent_a_token() {
     let (model, mut cache) = (load(&fixture("deepseek_v3"), KernelChoice::Auto), Cache::new());
     model.forward_last_logits(&token_row(&prompt(5)), &mut cache, 4).unwrap();
