@@ -19,32 +19,33 @@ fn a_sliding_window_stops_growing() {
     assert_eq!(cache.arrays(DEFAULT).count(), 4);
 }
 
-#[test]
-fn a_growing_cache_survives_its_reallocations() {
+/// Holds each chunk of 600 tokens against one whole pass, and the cache after it against `check`.
+fn read_in_chunks(announce: bool, check: impl Fn(&Cache)) {
     let tokens = prompt(600);
     for kernels in BOTH_KERNELS {
         let (model, mut cache) = (load(&fixture("llama"), kernels), Cache::new());
         let full = full_logits(model.as_ref(), &tokens);
+        if announce {
+            cache.expect_len(DEFAULT, tokens.len());
+        }
         for (index, chunk) in tokens.chunks(50).enumerate() {
             let logits = model.forward_last_logits(&token_row(chunk), &mut cache, 49).unwrap();
             assert_close((kernels, index), &logits, &row(&full, index * 50 + 49));
+            check(&cache);
         }
     }
 }
 
 #[test]
+fn a_growing_cache_survives_its_reallocations() {
+    read_in_chunks(false, |_| {});
+}
+
+#[test]
 fn an_announced_prompt_is_allocated_once() {
-    let tokens = prompt(600);
-    for kernels in BOTH_KERNELS {
-        let (model, mut cache) = (load(&fixture("llama"), kernels), Cache::new());
-        let full = full_logits(model.as_ref(), &tokens);
-        cache.expect_len(DEFAULT, tokens.len());
-        for (index, chunk) in tokens.chunks(50).enumerate() {
-            let logits = model.forward_last_logits(&token_row(chunk), &mut cache, 49).unwrap();
-            assert_close((kernels, index), &logits, &row(&full, index * 50 + 49));
-            assert_eq!(cache.arrays(DEFAULT).map(|buffer| buffer.dim(2)).max(), Some(600 + 256));
-        }
-    }
+    read_in_chunks(true, |cache| {
+        assert_eq!(cache.arrays(DEFAULT).map(|buffer| buffer.dim(2)).max(), Some(600 + 256));
+    });
 }
 
 #[test]
