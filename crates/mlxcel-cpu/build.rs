@@ -15,6 +15,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .std("c++20")
         .opt_level(2)
         .warnings(false)
+        // The layout of MLX's classes depends on this, and Apple's build has it.
+        .define("NDEBUG", None)
         .include(env::var("DEP_MLX_INCLUDE")?)
         .include(env::var("DEP_MLX_WRAPPER")?)
         .file("src/primitive.cpp")

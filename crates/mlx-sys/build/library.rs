@@ -6,8 +6,8 @@ use std::{env, fs};
 
 use crate::{Result, run};
 
-/// The version that mlx-rs 0.33 is made for.
-const VERSION: &str = "0.32.2";
+/// mlx-rs 0.33 is made for 0.32.2; `prelude.h` bridges the difference.
+const VERSION: &str = "0.32.5";
 
 struct Wheel {
     package: &'static str,
@@ -18,36 +18,30 @@ struct Wheel {
 const LINUX_X86: Wheel = Wheel {
     package: "mlx-cpu",
     platform: "manylinux_2_35_x86_64",
-    sha256: "fc5d31b90fc4f457b2f9614ed45651a567d22a6a11a03d114a90a4e10bdd8878",
+    sha256: "4fb802611c867df9f2b5a6b4d7bf233c7732c550ec40e93838da256f111e41e3",
 };
 const LINUX_ARM: Wheel = Wheel {
     package: "mlx-cpu",
     platform: "manylinux_2_35_aarch64",
-    sha256: "d0f94625588b51a878786dd51cec5617894ce586cf3c94645ce1b64e24c27c0b",
+    sha256: "60477f5f7228010d39e01185cd45f7e8a461f44d5073ed6bb4fadc79f3da176a",
 };
 const MACOS_14: Wheel = Wheel {
     package: "mlx-metal",
     platform: "macosx_14_0_arm64",
-    sha256: "3825fff379dbc107dd3413e564a06caeaa24819910ec49c0439e454c06a1b9b8",
+    sha256: "c662c3543b9c5da2cbe121269cdf099d14447a48dac2d4d3e96965df3629c787",
 };
 /// The only build with kernels for the M5's accelerator.
 const MACOS_26: Wheel = Wheel {
     package: "mlx-metal",
     platform: "macosx_26_0_arm64",
-    sha256: "e6abeac9ac5265830c9c1541b6f96e9be37a85c2446763a46ad466c63a3837ab",
+    sha256: "b63657c86bcdce634536717b2415464da7b944ef09134cb96e90b3dc8ad043eb",
 };
 
 /// The folder that holds MLX's `include` and `lib`.
 pub fn locate() -> Result<PathBuf> {
     println!("cargo::rerun-if-env-changed=MLX_PREFIX");
     if let Some(prefix) = env::var_os("MLX_PREFIX").map(PathBuf::from) {
-        if !prefix.is_absolute() || !prefix.join("include/mlx/mlx.h").is_file() {
-            let prefix = prefix.display();
-            return Err(format!(
-                "MLX_PREFIX is {prefix}, but must be an absolute path that holds include/mlx/mlx.h"
-            )
-            .into());
-        }
+        check_prefix(&prefix)?;
         println!("cargo::metadata=build=MLX_PREFIX");
         return Ok(prefix);
     }
@@ -63,6 +57,29 @@ pub fn locate() -> Result<PathBuf> {
         unpack(&wheel, &home, &folder)?;
     }
     Ok(folder.join("mlx"))
+}
+
+/// The wrapper compiles against one version only, and a compiler's complaint would not say so.
+fn check_prefix(prefix: &Path) -> Result<()> {
+    let name = prefix.display();
+    let header = match fs::read_to_string(prefix.join("include/mlx/version.h")) {
+        Ok(header) if prefix.is_absolute() => header,
+        _ => {
+            return Err(format!(
+                "MLX_PREFIX is {name}, but must be an absolute path that holds include/mlx/version.h"
+            )
+            .into());
+        }
+    };
+    let number = |part| {
+        let definition = format!("#define MLX_VERSION_{part} ");
+        header.lines().find_map(|line| line.strip_prefix(&definition)).unwrap_or("?").trim()
+    };
+    let version = ["MAJOR", "MINOR", "PATCH"].map(number).join(".");
+    if version != VERSION {
+        return Err(format!("MLX_PREFIX holds MLX {version}, but must hold {VERSION}").into());
+    }
+    Ok(())
 }
 
 fn wheel_for_target() -> Result<Wheel> {

@@ -1,4 +1,6 @@
-// What mlx-c takes for granted and does not get outside Apple's toolchain.
+// What mlx-c takes for granted, and does not get from every toolchain or from our version of MLX.
+
+#include "mlx/mlx.h"
 
 #if __has_include(<format>)
 #include <format>
@@ -32,4 +34,46 @@ string format(string_view pattern, const Values&... values) {
 using mlx::core::bfloat16_t;
 using mlx::core::float16_t;
 #endif
+
+// The wrapper is written for MLX 0.32.2. These two have since gained an argument in the middle.
+namespace mlx::core {
+
+inline array gather_qmm(
+    const array& x,
+    const array& w,
+    const array& scales,
+    const std::optional<array>& biases,
+    std::optional<array> lhs_indices,
+    std::optional<array> rhs_indices,
+    bool transpose,
+    std::optional<int> group_size,
+    std::optional<int> bits,
+    const std::string& mode,
+    bool sorted_indices,
+    StreamOrDevice stream) {
+  const std::optional<array> no_global_scale;
+  return gather_qmm(
+      x, w, scales, biases, lhs_indices, rhs_indices, transpose, group_size, bits, mode,
+      no_global_scale, sorted_indices, stream);
+}
+
+namespace fast {
+
+inline array scaled_dot_product_attention(
+    const array& queries,
+    const array& keys,
+    const array& values,
+    float scale,
+    const std::string& mask_mode,
+    std::optional<array> mask,
+    const std::optional<array>& sinks,
+    bool force_fused,
+    StreamOrDevice stream) {
+  const int no_window = -1;
+  return scaled_dot_product_attention(
+      queries, keys, values, scale, no_window, mask_mode, mask, sinks, force_fused, stream);
+}
+
+} // namespace fast
+} // namespace mlx::core
 

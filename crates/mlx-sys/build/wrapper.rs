@@ -79,6 +79,8 @@ pub fn compile(source: &Path, mlx_include: &Path) -> Result<()> {
         .opt_level(1)
         .debug(false)
         .warnings(false)
+        // The layout of MLX's classes depends on this, and Apple's build has it.
+        .define("NDEBUG", None)
         .include(source)
         .include(mlx_include)
         .file(unit)
