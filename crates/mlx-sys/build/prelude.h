@@ -1,18 +1,18 @@
 // What mlx-c takes for granted, and does not get from every toolchain or from our version of MLX.
 
-#include "mlx/mlx.h"
-
-#if __has_include(<format>)
-#include <format>
-#else
 #include <sstream>
 #include <string>
 #include <string_view>
 
-// GCC 12 has no <format>. The wrapper uses only "{}".
+#include "mlx/mlx.h"
+
+// No test tells whether std::format exists: GCC 12 has no <format>, Xcode 15.0 has the header
+// without the function, and Xcode 16 has the function without its feature macro. So this one is
+// always there, and is the better match for a literal. The wrapper uses only "{}".
 namespace std {
-template <class... Values>
-string format(string_view pattern, const Values&... values) {
+template <size_t N, class... Values>
+string format(const char (&literal)[N], Values&&... values) {
+  string_view pattern = literal;
   ostringstream text;
   auto fill = [&](const auto& value) {
     auto hole = pattern.find("{}");
@@ -24,7 +24,6 @@ string format(string_view pattern, const Values&... values) {
   return text.str();
 }
 } // namespace std
-#endif
 
 // The wrapper declares half-precision accessors on ARM only, but mlx-rs links them everywhere.
 #ifndef __aarch64__
