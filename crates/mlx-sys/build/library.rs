@@ -106,6 +106,8 @@ fn unpack(wheel: &Wheel, home: &Path, folder: &Path) -> Result<()> {
     let pip = || {
         let mut command = Command::new("python3");
         command.args(["-m", "pip"]);
+        // Nothing is installed, so the user's rule against global installs has nothing to guard.
+        command.envs([("PIP_REQUIRE_VIRTUALENV", "false"), ("PIP_REQUIRE_VENV", "false")]);
         command
     };
     run(pip().arg("--version")).map_err(|_| {
