@@ -11,6 +11,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICES = ("licen", "copying", "notice", "copyright", "unlicense")
+# The macOS that each of Apple's builds needs, by its platform tag.
+OLDEST_MACOS = {"macosx_14_0_arm64": "14.0", "macosx_26_0_arm64": "26.2"}
 
 
 def copy_mlx(library: Path, archive: Path) -> None:
@@ -26,6 +28,12 @@ def copy_mlx(library: Path, archive: Path) -> None:
     # On Linux this names the BLAS and Fortran libraries that the wheel brings, and their versions.
     for listing in described[0].glob("sboms/*"):
         shutil.copy(listing, archive / "licenses/mlx")
+
+
+def system_suffix(library: Path) -> str:
+    """The build takes the newest MLX that its own Mac can load, which an older Mac may not."""
+    platform = library.parent.parent.name.rpartition("-")[2]
+    return f"-macos{OLDEST_MACOS[platform]}" if platform in OLDEST_MACOS else ""
 
 
 def copy_licences(packages: list[dict[str, Any]], folder: Path) -> None:
@@ -52,15 +60,16 @@ def main() -> None:
     packages = json.loads((work / "metadata.json").read_text())["packages"]
     built = {message.get("package_id") for message in messages}
     version = next(package["version"] for package in packages if package["name"] == "mlxcel-cli")
-    archive = work / f"mlxcel-{version}-{target}"
+    linker = next(message for message in messages if "dylib=mlx" in message.get("linked_libs", []))
+    folders = [Path(path.removeprefix("native=")) for path in linker["linked_paths"]]
+    library = next(folder for folder in folders if any(folder.glob("libmlx.*")))
+    archive = work / f"mlxcel-{version}-{target}{system_suffix(library)}"
 
     (archive / "bin").mkdir(parents=True)
     shutil.copy(
         next(message["executable"] for message in messages if message.get("executable")), archive / "bin"
     )
-    linker = next(message for message in messages if "dylib=mlx" in message.get("linked_libs", []))
-    folders = [Path(path.removeprefix("native=")) for path in linker["linked_paths"]]
-    copy_mlx(next(folder for folder in folders if any(folder.glob("libmlx.*"))), archive)
+    copy_mlx(library, archive)
     copy_licences([package for package in packages if package["id"] in built], archive / "licenses")
     shutil.copyfile(wrapper_licence(Path(linker["out_dir"])), archive / "licenses/mlx-c.txt")
     for file in ("LICENSE", "README.md"):

@@ -4,38 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use crate::wheel::{VERSION, Wheel};
 use crate::{Result, run};
-
-/// mlx-rs 0.33 is made for 0.32.2; `prelude.h` bridges the difference.
-const VERSION: &str = "0.32.5";
-
-struct Wheel {
-    package: &'static str,
-    platform: &'static str,
-    sha256: &'static str,
-}
-
-const LINUX_X86: Wheel = Wheel {
-    package: "mlx-cpu",
-    platform: "manylinux_2_35_x86_64",
-    sha256: "4fb802611c867df9f2b5a6b4d7bf233c7732c550ec40e93838da256f111e41e3",
-};
-const LINUX_ARM: Wheel = Wheel {
-    package: "mlx-cpu",
-    platform: "manylinux_2_35_aarch64",
-    sha256: "60477f5f7228010d39e01185cd45f7e8a461f44d5073ed6bb4fadc79f3da176a",
-};
-const MACOS_14: Wheel = Wheel {
-    package: "mlx-metal",
-    platform: "macosx_14_0_arm64",
-    sha256: "c662c3543b9c5da2cbe121269cdf099d14447a48dac2d4d3e96965df3629c787",
-};
-/// The only build with kernels for the M5's accelerator.
-const MACOS_26: Wheel = Wheel {
-    package: "mlx-metal",
-    platform: "macosx_26_0_arm64",
-    sha256: "b63657c86bcdce634536717b2415464da7b944ef09134cb96e90b3dc8ad043eb",
-};
 
 /// The folder that holds MLX's `include` and `lib`.
 pub fn locate() -> Result<PathBuf> {
@@ -85,21 +55,11 @@ fn check_prefix(prefix: &Path) -> Result<()> {
 fn wheel_for_target() -> Result<Wheel> {
     let os = env::var("CARGO_CFG_TARGET_OS")?;
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
-    match (os.as_str(), arch.as_str()) {
-        ("linux", "x86_64") => Ok(LINUX_X86),
-        ("linux", "aarch64") => Ok(LINUX_ARM),
-        ("macos", "aarch64") if host_macos_version() >= Some(26) => Ok(MACOS_26),
-        ("macos", "aarch64") => Ok(MACOS_14),
-        _ => {
-            Err(format!("MLX is published for Apple Silicon and Linux, not for {os} on {arch}")
-                .into())
-        }
-    }
-}
-
-fn host_macos_version() -> Option<u32> {
-    let version = run(Command::new("sw_vers").arg("-productVersion")).ok()?;
-    String::from_utf8(version).ok()?.split('.').next()?.trim().parse().ok()
+    let macos = run(Command::new("sw_vers").arg("-productVersion")).ok();
+    let macos = macos.and_then(|version| String::from_utf8(version).ok());
+    Wheel::choose(&os, &arch, macos.as_deref()).ok_or_else(|| {
+        format!("MLX is published for Apple Silicon and Linux, not for {os} on {arch}").into()
+    })
 }
 
 fn unpack(wheel: &Wheel, home: &Path, folder: &Path) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Fetches Apple's MLX build and compiles the C wrapper against it.
 
 mod library;
+mod wheel;
 mod wrapper;
 
 use std::process::Command;
