@@ -13,6 +13,11 @@ fn main() {
         println!("cargo::rustc-link-arg=-Wl,-rpath,{own}/../lib/mlxcel/mlx/lib");
         println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
     }
+    // The published mlx-sys also lacks the functions that ours adds.
+    println!("cargo::rustc-check-cfg=cfg(mlx_extensions)");
+    if std::env::var_os("DEP_MLX_EXTENSIONS").is_some() {
+        println!("cargo::rustc-cfg=mlx_extensions");
+    }
     if let Ok(build) = std::env::var("DEP_MLX_BUILD") {
         println!("cargo::rustc-env=MLXCEL_MLX_BUILD={build}");
     }

@@ -29,6 +29,7 @@ fn build() -> Result<()> {
     println!("cargo::rustc-link-lib=dylib=mlx");
     println!("cargo::metadata=lib={}", lib.display());
     println!("cargo::metadata=include={}", include.display());
+    println!("cargo::metadata=extensions=1");
     println!("cargo::metadata=wrapper={}", source.display());
     Ok(())
 }

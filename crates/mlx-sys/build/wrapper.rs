@@ -72,7 +72,10 @@ pub fn compile(source: &Path, mlx_include: &Path) -> Result<()> {
     let includes: String =
         files.iter().map(|file| format!("#include \"{}\"\n", file.display())).collect();
     let unit = PathBuf::from(env::var("OUT_DIR")?).join("mlx-c.cpp");
-    fs::write(&unit, include_str!("prelude.h").to_owned() + &includes)?;
+    fs::write(
+        &unit,
+        [include_str!("prelude.h"), include_str!("extensions.cpp"), &includes].concat(),
+    )?;
     cc::Build::new()
         .cpp(true)
         .std("c++20")

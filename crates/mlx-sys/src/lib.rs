@@ -1,6 +1,7 @@
 //! Raw bindings to mlx-c, linked against Apple's published MLX build.
 //!
-//! This crate stands in for the published `mlx-sys` and offers the same items.
+//! This crate stands in for the published `mlx-sys` and offers the same items. The few that it
+//! adds start with `mlxcel_`; the crates of this workspace use them under `cfg(mlx_extensions)`.
 
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
@@ -23,6 +24,16 @@ unsafe extern "C" {
     pub fn mlx_array_item_bfloat16(res: *mut bfloat16_t, arr: mlx_array) -> std::ffi::c_int;
     pub fn mlx_array_data_float16(arr: mlx_array) -> *const float16_t;
     pub fn mlx_array_data_bfloat16(arr: mlx_array) -> *const bfloat16_t;
+}
+
+unsafe extern "C" {
+    /// Sets, for the whole process, what MLX would otherwise read from the variable `name`.
+    pub fn mlxcel_config_update(name: *const std::ffi::c_char, value: std::ffi::c_int);
+    /// The value that MLX would use for the setting `name`.
+    pub fn mlxcel_config_get(
+        name: *const std::ffi::c_char,
+        default_value: std::ffi::c_int,
+    ) -> std::ffi::c_int;
 }
 
 /// mlx-rs seeds its implicit random state from this Apple clock.
