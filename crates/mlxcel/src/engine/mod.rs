@@ -1,5 +1,7 @@
 //! The thread that owns a model. MLX arrays cannot be evaluated on any other.
 
+mod canceller;
+pub(crate) mod machine;
 mod network;
 mod session;
 mod worker;
@@ -7,6 +9,7 @@ mod worker;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
+pub use canceller::Canceller;
 use mlxcel_core::{Error, ErrorKind, Result, device};
 pub(crate) use network::{Checkpoint, Family, Settings};
 pub(crate) use worker::{Order, Plan, Worker};

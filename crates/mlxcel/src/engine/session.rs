@@ -7,8 +7,7 @@ use mlx_rs::memory;
 use mlxcel_core::{Result, generate};
 
 use super::{Order, rate};
-use crate::detokenizer::Detokenizer;
-use crate::stop::StopStrings;
+use crate::output::{Detokenizer, StopStrings};
 use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token};
 
 type Decode = Box<dyn Fn(&[u32]) -> Result<String>>;

@@ -11,7 +11,7 @@ use mlxcel_core::{Error, LanguageModel, Result, SequenceId};
 use super::network::Network;
 use super::session::Session;
 use super::{Checkpoint, Settings, Status};
-use crate::schema::Schema;
+use crate::input::Schema;
 use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
 
 const GUESSES_BY_LOOKUP: usize = 8;

@@ -13,8 +13,8 @@ use mlxcel_vision::{Piece, Processor};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::schema::{Compiler, Schema};
-use crate::template::Templates;
+use crate::input::schema::{Compiler, Schema};
+use crate::input::template::Templates;
 use crate::{Chat, Message, Prompt};
 
 /// Turns prompts into token ids, and ids into text.

@@ -1,59 +1,14 @@
-//! An answer while it streams, and when it is whole.
+//! An answer while it streams, for blocking and for async code.
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use futures_util::{Stream, StreamExt};
 use mlxcel_core::Result;
 
 use crate::engine::{self, Engine};
-use crate::{EncodedPrompt, FinishReason, Token};
-
-/// A whole answer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The text, without the end token or the stop string.
-    pub text: String,
-    /// The tokens that the model read.
-    pub prompt_token_ids: Vec<u32>,
-    /// The tokens that it wrote, with the end token if one stopped it.
-    pub token_ids: Vec<u32>,
-    /// Why it stopped.
-    pub finish_reason: FinishReason,
-    /// For each of `token_ids`, the natural log of its probability under the raw logits.
-    pub logprobs: Option<Vec<f32>>,
-    /// The same for `prompt_token_ids`. Nothing predicts the first.
-    pub prompt_logprobs: Option<Vec<Option<f32>>>,
-    /// For each of `token_ids`, the likeliest ids there with their log-probabilities, the best first.
-    pub top_logprobs: Option<Vec<Vec<(u32, f32)>>>,
-    /// How many prompt tokens earlier requests had left in the cache.
-    pub cached_tokens: usize,
-    /// The other prompt tokens, a second.
-    pub prefill_tps: f64,
-    /// Generated tokens after the first, a second.
-    pub decode_tps: f64,
-    /// The most memory that MLX held during the answer, weights and other requests included.
-    pub peak_memory_bytes: u64,
-}
-
-/// A step in the life of an answer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Event {
-    /// The request is valid, and runs or waits its turn. This comes first.
-    Accepted,
-    /// The prompt's tokens from the second on, if their log-probabilities were asked for.
-    PromptScores(Vec<Token>),
-    /// A generated token. Its text follows once that is known to be part of the answer.
-    Token(Token),
-    /// The next piece of the text.
-    Text(String),
-    /// The whole answer. This comes last.
-    Done(Completion),
-}
+use crate::{Canceller, Completion, EncodedPrompt, Event};
 
 /// An answer in the making: an iterator over the pieces of its text, which blocks for each.
 /// Dropping it stops the work.
@@ -75,25 +30,6 @@ pub struct AnswerStream {
 struct Lease {
     canceller: Canceller,
     _engine: Arc<Engine>,
-}
-
-/// Stops an answer from anywhere, such as a signal handler.
-#[derive(Clone, Debug)]
-pub struct Canceller(Arc<AtomicBool>);
-
-impl Canceller {
-    pub(crate) fn new() -> Self {
-        Self(Arc::default())
-    }
-
-    /// Ends the answer after the current step, with [`FinishReason::Cancelled`].
-    pub fn cancel(&self) {
-        self.0.store(true, Relaxed);
-    }
-
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.0.load(Relaxed)
-    }
 }
 
 impl Answer {

@@ -11,8 +11,8 @@ use mlxcel_core::{Cache, Error, ErrorKind, LanguageModel, Layout, Result, Sequen
 use serde::Serialize;
 
 use crate::Loader;
+use crate::engine::machine::{self, Machine};
 use crate::engine::{self, Checkpoint, Settings, rate};
-use crate::machine::{self, Machine};
 
 /// What to measure.
 #[derive(Clone, Debug)]

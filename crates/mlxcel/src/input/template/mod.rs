@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Chat;
-use crate::message::Form;
+use crate::input::message::Form;
 
 /// A model's chat templates. Most have one; some have another for tools.
 pub(crate) struct Templates(Vec<Named>);

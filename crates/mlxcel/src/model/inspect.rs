@@ -3,8 +3,7 @@
 use mlxcel_core::Result;
 use serde::Serialize;
 
-use crate::engine::{Checkpoint, Settings};
-use crate::machine;
+use crate::engine::{Checkpoint, Settings, machine};
 
 /// The context that [`Inspection::fits`] leaves room for.
 const WORKING_CONTEXT: usize = 4096;

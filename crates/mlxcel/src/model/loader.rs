@@ -11,9 +11,9 @@ use mlxcel_core::{
     device,
 };
 
-use crate::engine::{Checkpoint, Engine, Family, Plan, Settings};
+use crate::engine::{Checkpoint, Engine, Family, Plan, Settings, machine};
 use crate::hub::{Download, Observer, Snapshot, is_hub_id};
-use crate::{Inspection, Model, Tokenizer, machine};
+use crate::{Inspection, Model, Tokenizer};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 /// The prefix cache's default share of the memory for caches.

@@ -1,0 +1,14 @@
+//! Text in: from a conversation and its options to token ids.
+
+mod message;
+mod options;
+mod prompt;
+mod schema;
+mod template;
+mod tokenizer;
+
+pub use message::Message;
+pub use options::GenerateOptions;
+pub use prompt::{Chat, Prompt};
+pub(crate) use schema::Schema;
+pub use tokenizer::{EncodedPrompt, Tokenizer};

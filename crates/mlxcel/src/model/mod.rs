@@ -1,0 +1,13 @@
+//! What a program holds: a loader, the model that it loads, and that model's answers.
+
+mod answer;
+mod batch;
+mod handle;
+mod inspect;
+mod loader;
+
+pub use answer::{Answer, AnswerStream};
+pub use batch::BatchRequest;
+pub use handle::Model;
+pub use inspect::Inspection;
+pub use loader::Loader;

@@ -1,0 +1,11 @@
+//! Text out: from token ids to streamed text, reasoning and tool calls.
+
+mod detokenizer;
+mod event;
+mod reply;
+mod stop;
+
+pub(crate) use detokenizer::Detokenizer;
+pub use event::{Completion, Event};
+pub use reply::{ReplyParser, ReplyPart};
+pub(crate) use stop::StopStrings;

@@ -1,0 +1,12 @@
+//! The command line's tools. They may change in any release.
+
+mod bench;
+mod convert;
+mod perplexity;
+
+pub use bench::BenchOptions;
+pub use convert::staging_folder;
+pub use mlxcel_core::{Conversion, decode_text, read_text};
+
+pub use crate::engine::Status;
+pub use crate::hub::{list_downloads, remove_download};
