@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mlx_rs::memory;
 use mlxcel_core::{Result, generate};
 
-use super::{Order, rate};
+use super::submission::Order;
 use crate::output::{Detokenizer, StopStrings};
 use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token};
 
@@ -121,4 +121,9 @@ impl Session {
     fn send(&self, event: Event) {
         _ = self.listener.send(Ok(event));
     }
+}
+
+/// `count` things in `time`, a second. Nothing in no time is a rate of zero.
+pub(crate) fn rate(count: usize, time: Duration) -> f64 {
+    if count == 0 { 0.0 } else { count as f64 / time.as_secs_f64() }
 }

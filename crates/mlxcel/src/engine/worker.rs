@@ -2,17 +2,15 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use mlx_rs::memory;
-use mlxcel_core::generate::{self, Constraint, Drafter, Limits, Request, Scheduler, Update};
+use mlxcel_core::generate::{Constraint, Drafter, Limits, Request, Scheduler, Update};
 use mlxcel_core::{Error, LanguageModel, Result, SequenceId};
 
-use super::network::Network;
+use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
-use super::{Checkpoint, Settings, Status};
-use crate::input::Schema;
-use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
+use super::submission::Order;
+use crate::GenerateOptions;
 
 const GUESSES_BY_LOOKUP: usize = 8;
 const GUESSES_BY_MODEL: usize = 3;
@@ -26,14 +24,14 @@ pub(crate) struct Plan {
     pub context_length: usize,
 }
 
-/// A prompt, prepared on its caller's thread, and a listener for each sample of it.
-pub(crate) struct Order {
-    pub prompt: Arc<EncodedPrompt>,
-    pub options: GenerateOptions,
-    pub resolved: generate::Options,
-    pub schema: Option<Schema>,
-    pub tokenizer: Arc<Tokenizer>,
-    pub listeners: Vec<(flume::Sender<Result<Event>>, Canceller)>,
+/// What the engine was doing after its latest step.
+#[derive(Clone, Copy, Debug, Default)]
+#[doc(hidden)]
+pub struct Status {
+    pub running: usize,
+    pub waiting: usize,
+    pub prefix_cache_bytes: u64,
+    pub memory_bytes: u64,
 }
 
 pub(crate) struct Worker {

@@ -1,12 +1,11 @@
 //! The handle to a loaded model.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use mlxcel_core::{Error, Result};
 
 use crate::engine::{Engine, Order, Status};
-use crate::{Answer, Canceller, GenerateOptions, Loader, Prompt, Tokenizer};
+use crate::{Answer, Canceller, GenerateOptions, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
 
@@ -21,11 +20,6 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads a folder or a Hub id with the default settings. [`Loader`] offers others.
-    pub fn load(source: impl AsRef<Path>) -> Result<Self> {
-        Loader::new(source).load()
-    }
-
     pub(crate) fn new(engine: Engine, tokenizer: Tokenizer) -> Self {
         Self { engine: Arc::new(engine), tokenizer: Arc::new(tokenizer) }
     }

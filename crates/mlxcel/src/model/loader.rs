@@ -58,6 +58,13 @@ impl Located {
     }
 }
 
+impl Model {
+    /// Loads a folder or a Hub id with the default settings. [`Loader`] offers others.
+    pub fn load(source: impl AsRef<Path>) -> Result<Self> {
+        Loader::new(source).load()
+    }
+}
+
 impl Loader {
     /// `source` is a folder, or else a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`.
     pub fn new(source: impl AsRef<Path>) -> Self {

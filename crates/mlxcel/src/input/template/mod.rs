@@ -101,7 +101,8 @@ impl Templates {
 
 fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
     let (source, mut text) = (python::translate(source), Bounded(Vec::new()));
-    let rendered = python::environment().and_then(|environment| {
+    let rendered = python::environment().and_then(|mut environment| {
+        environment.add_filter("tojson", json::tojson);
         environment
             .template_from_str(&source)?
             .render_captured_to(Serde(variables), &mut text)

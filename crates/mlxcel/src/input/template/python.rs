@@ -16,7 +16,6 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_unknown_method_callback(method);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
-    environment.add_filter("tojson", super::json::tojson);
     for name in ["length", "count"] {
         environment.add_filter(name, |value: &Value| {
             if value.is_undefined() { Ok(0) } else { filters::length(value) }

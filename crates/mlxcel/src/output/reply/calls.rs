@@ -2,8 +2,9 @@
 
 use serde_json::{Deserializer, Value, json};
 
-use super::{ReplyPart, TAGGED_CALL};
+use super::ReplyPart;
 
+pub(super) const TAGGED_CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
 pub(super) const LLAMA: &str = "<|python_tag|>";
 pub(super) const MISTRAL: &str = "[TOOL_CALLS]";
 

@@ -1,15 +1,52 @@
-//! Puts images into a prompt: each marker becomes the runs of placeholders that its tiles will fill.
+//! From a prompt of any kind to its tokens.
 
 use mlxcel_core::{Error, Result};
 
-use super::{EncodedPrompt, Tokenizer, check_length};
-use crate::Image;
+use super::text::{EncodedPrompt, Tokenizer, check_length};
+use crate::{Image, Message, Prompt};
 
 /// Stands in where a tokenizer has no placeholder. Its embedding is never read.
 const ANY_TOKEN: u32 = 0;
 
 impl Tokenizer {
-    pub(super) fn encode_with_images(
+    /// The text and the tokens that the model would see for `prompt`.
+    pub fn encode(&self, prompt: &Prompt) -> Result<EncodedPrompt> {
+        self.encode_within(prompt, usize::MAX)
+    }
+
+    /// Gives up early on a prompt that is sure to exceed `context`, before it costs much memory.
+    pub(crate) fn encode_within(&self, prompt: &Prompt, context: usize) -> Result<EncodedPrompt> {
+        match prompt {
+            Prompt::Tokens(ids) => self.spell_out(ids),
+            Prompt::Text(text) => self.encode_text(text.clone(), true, context),
+            Prompt::Illustrated(text, images) => {
+                let marker = self.processor.as_ref().map_or("", |processor| &processor.marker);
+                let opening =
+                    if text.contains(marker) { String::new() } else { marker.repeat(images.len()) };
+                self.encode_with_images(
+                    opening + text,
+                    true,
+                    (images.len(), images.iter().cloned().map(Ok)),
+                    context,
+                )
+            }
+            Prompt::Chat(chat) => {
+                let marker = self.processor.as_ref().map(|processor| processor.marker.as_str());
+                let text = self.templates.render(chat, &self.special_tokens, marker)?;
+                let count = chat.messages.iter().map(Message::image_count).sum();
+                // A template writes the start token itself, if the model wants one.
+                self.encode_with_images(
+                    text,
+                    false,
+                    (count, chat.messages.iter().flat_map(Message::images)),
+                    context,
+                )
+            }
+        }
+    }
+
+    /// Each image's marker becomes the runs of placeholders that its tiles will fill.
+    fn encode_with_images(
         &self,
         text: String,
         add_start: bool,

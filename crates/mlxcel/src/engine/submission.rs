@@ -1,0 +1,18 @@
+//! What a caller hands to the engine.
+
+use std::sync::Arc;
+
+use mlxcel_core::{Result, generate};
+
+use crate::input::Schema;
+use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
+
+/// A prompt, prepared on its caller's thread, and a listener for each sample of it.
+pub(crate) struct Order {
+    pub prompt: Arc<EncodedPrompt>,
+    pub options: GenerateOptions,
+    pub resolved: generate::Options,
+    pub schema: Option<Schema>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub listeners: Vec<(flume::Sender<Result<Event>>, Canceller)>,
+}
