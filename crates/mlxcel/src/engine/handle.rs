@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use mlxcel_core::{Error, Result};
 
 use super::threads::{spawn, stopped};
-use super::worker::{Plan, Status, Worker};
+use super::worker::{EngineConfig, Status, Worker};
 
 type Job = Box<dyn FnOnce(&mut Worker) + Send>;
 
@@ -28,13 +28,13 @@ impl Starting {
 }
 
 impl Engine {
-    pub fn start(plan: Plan) -> Result<Starting> {
+    pub fn start(config: EngineConfig) -> Result<Starting> {
         let ((jobs, queue), (report, loaded)) = (flume::unbounded::<Job>(), flume::unbounded());
-        let (context_length, batch_size) = (plan.context_length, plan.limits.batch_size);
+        let (context_length, batch_size) = (config.context_length, config.limits.batch_size);
         let status = Arc::<Mutex<Status>>::default();
         let published = status.clone();
         let thread = spawn(move || {
-            let worker = Worker::load(plan);
+            let worker = Worker::load(config);
             _ = report.send(worker.as_ref().map(drop).map_err(Error::clone));
             if let Ok(worker) = worker {
                 serve(worker, &queue, &published);

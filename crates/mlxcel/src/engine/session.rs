@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mlx_rs::memory;
 use mlxcel_core::{Result, generate};
 
-use super::submission::Order;
+use super::submission::Submission;
 use crate::output::{Detokenizer, StopStrings};
 use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token};
 
@@ -30,16 +30,16 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(order: &Order, sample: usize) -> Self {
+    pub fn new(submission: &Submission, sample: usize) -> Self {
         let ((listener, canceller), tokenizer) =
-            (order.listeners[sample].clone(), order.tokenizer.clone());
+            (submission.listeners[sample].clone(), submission.tokenizer.clone());
         let session = Self {
             listener,
             canceller,
-            prompt: order.prompt.clone(),
-            options: order.resolved.clone(),
+            prompt: submission.prompt.clone(),
+            options: submission.resolved.clone(),
             detokenizer: Detokenizer::new(Box::new(move |ids| tokenizer.decode(ids))),
-            stops: StopStrings::new(&order.options.stop),
+            stops: StopStrings::new(&submission.options.stop),
             text: String::new(),
             tokens: Vec::new(),
             prompt_logprobs: None,

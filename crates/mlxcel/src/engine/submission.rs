@@ -8,7 +8,7 @@ use crate::input::Schema;
 use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
 
 /// A prompt, prepared on its caller's thread, and a listener for each sample of it.
-pub(crate) struct Order {
+pub(crate) struct Submission {
     pub prompt: Arc<EncodedPrompt>,
     pub options: GenerateOptions,
     pub resolved: generate::Options,

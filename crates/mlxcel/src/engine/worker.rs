@@ -9,14 +9,14 @@ use mlxcel_core::{Error, LanguageModel, Result, SequenceId};
 
 use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
-use super::submission::Order;
+use super::submission::Submission;
 use crate::GenerateOptions;
 
 const GUESSES_BY_LOOKUP: usize = 8;
 const GUESSES_BY_MODEL: usize = 3;
 
 /// What an engine is started with.
-pub(crate) struct Plan {
+pub(crate) struct EngineConfig {
     pub checkpoint: Checkpoint,
     pub draft: Option<Checkpoint>,
     pub settings: Settings,
@@ -43,7 +43,9 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn load(Plan { checkpoint, draft, settings, limits, .. }: Plan) -> Result<Self> {
+    pub fn load(
+        EngineConfig { checkpoint, draft, settings, limits, .. }: EngineConfig,
+    ) -> Result<Self> {
         Ok(Self {
             network: checkpoint.load(&settings)?,
             draft: draft.map(|draft| draft.load(&settings)).transpose()?.map(|draft| draft.model),
@@ -67,20 +69,22 @@ impl Worker {
         }
     }
 
-    pub fn accept(&mut self, order: Order) {
+    pub fn accept(&mut self, submission: Submission) {
         if self.is_idle() {
             _ = memory::reset_peak_memory();
         }
-        let requests = (0..order.listeners.len() as u64)
-            .map(|sample| self.request(&order, sample))
+        let requests = (0..submission.listeners.len() as u64)
+            .map(|sample| self.request(&submission, sample))
             .collect::<Result<_>>();
         match requests
             .and_then(|requests| self.scheduler.submit(self.network.model.as_ref(), requests))
         {
             Ok(ids) => self.sessions.extend(
-                ids.into_iter().zip(0..).map(|(id, sample)| (id, Session::new(&order, sample))),
+                ids.into_iter()
+                    .zip(0..)
+                    .map(|(id, sample)| (id, Session::new(&submission, sample))),
             ),
-            Err(error) => order
+            Err(error) => submission
                 .listeners
                 .iter()
                 .for_each(|(listener, _)| _ = listener.send(Err(error.clone()))),
@@ -110,7 +114,7 @@ impl Worker {
         stopped.into_iter().for_each(|id| self.scheduler.cancel(id));
     }
 
-    fn request(&self, order: &Order, sample: u64) -> Result<Request> {
+    fn request(&self, order: &Submission, sample: u64) -> Result<Request> {
         let mut request = Request::new(&order.prompt.token_ids, &order.resolved);
         let options = &mut request.options;
         (options.kernels, options.context_length) =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mlxcel_core::{Error, Result};
 
-use crate::engine::{Engine, Order, Status};
+use crate::engine::{Engine, Status, Submission};
 use crate::{Answer, Canceller, GenerateOptions, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
@@ -51,7 +51,7 @@ impl Model {
         if !(1..=MAX_SAMPLES).contains(&count) {
             return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
         }
-        let mut order = Order {
+        let mut submission = Submission {
             resolved: options.resolve(&self.tokenizer)?,
             schema: options
                 .json_schema
@@ -65,11 +65,11 @@ impl Model {
         };
         let answers = (0..count).map(|_| {
             let ((sender, events), canceller) = (flume::unbounded(), Canceller::new());
-            order.listeners.push((sender, canceller.clone()));
-            Answer::new(events, order.prompt.clone(), canceller, self.engine.clone())
+            submission.listeners.push((sender, canceller.clone()));
+            Answer::new(events, submission.prompt.clone(), canceller, self.engine.clone())
         });
         let answers = answers.collect();
-        self.engine.submit(move |worker| worker.accept(order))?;
+        self.engine.submit(move |worker| worker.accept(submission))?;
         Ok(answers)
     }
 

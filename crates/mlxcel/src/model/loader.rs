@@ -11,7 +11,7 @@ use mlxcel_core::{
     device,
 };
 
-use crate::engine::{Checkpoint, Engine, Family, Plan, Settings, machine};
+use crate::engine::{Checkpoint, Engine, EngineConfig, Family, Settings, machine};
 use crate::hub::{Download, Observer, Snapshot, is_hub_id};
 use crate::{Inspection, Model, Tokenizer};
 
@@ -162,7 +162,7 @@ impl Loader {
         let (folder, draft) =
             (target.checkpoint.folder.clone(), draft.map(|draft| draft.checkpoint));
         let context_length = settings.context_length.unwrap_or(target.layout.context_length());
-        let starting = Engine::start(Plan {
+        let starting = Engine::start(EngineConfig {
             checkpoint: target.checkpoint,
             draft: draft.clone(),
             settings,
