@@ -1,6 +1,8 @@
 // An MLX primitive that runs a Rust closure, so that kernels are nodes of the lazy graph.
 
 #include <algorithm>
+#include <stdexcept>
+#include <string>
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/c/private/array.h"
@@ -42,7 +44,14 @@ class Kernel : public mx::Primitive {
       buffers.push_back(describe(input));
     }
     for (auto& output : outputs) {
-      output.set_data(mx::allocator::malloc(output.nbytes()));
+      auto data = mx::allocator::malloc(output.nbytes());
+      // Unlike Metal's, this allocator does not throw.
+      if (!data.buffer().ptr()) {
+        throw std::runtime_error(
+            "out of memory: " + std::string(name_) + " needs " + std::to_string(output.nbytes()) +
+            " bytes");
+      }
+      output.set_data(std::move(data));
       buffers.push_back(describe(output));
     }
     // MLX keeps the buffers alive until the stream has run this task.

@@ -137,3 +137,20 @@ unsafe extern "C" fn release<S>(closure: *mut c_void) {
     // SAFETY: by the contract above.
     drop(unsafe { Box::from_raw(closure.cast::<(Kernel<S>, S)>()) });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_output_that_cannot_be_allocated_is_an_error() {
+        let Some(cpu) = Cpu::detect() else { return };
+        let write_first = |shape: &[i32]| {
+            let kernel: Kernel<()> = |(), _, outputs| outputs[0][0] = 7.0;
+            cpu.launch(c"WriteFirst", kernel, (), &[&Array::from_slice(&[0_f32], &[1])], shape)
+        };
+        let error = write_first(&[1 << 30, 1 << 25]).unwrap().eval().unwrap_err();
+        assert!(error.what().contains("out of memory"), "{error}");
+        assert_eq!(write_first(&[1]).unwrap().as_slice::<f32>(), [7.0]);
+    }
+}
