@@ -1,11 +1,10 @@
 //! The handle to an engine's thread, and the loop that the thread runs.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
 
 use mlxcel_core::{Error, Result};
 
-use super::threads::{spawn, stopped};
+use super::threads::{Running, spawn, stopped};
 use super::worker::{EngineConfig, Status, Worker};
 
 type Job = Box<dyn FnOnce(&mut Worker) + Send>;
@@ -15,7 +14,7 @@ pub(crate) struct Engine {
     pub batch_size: usize,
     status: Arc<Mutex<Status>>,
     /// Taken on drop, to close the queue and wait for the thread.
-    running: Option<(flume::Sender<Job>, JoinHandle<()>)>,
+    running: Option<(flume::Sender<Job>, Running<()>)>,
 }
 
 /// An engine that is still reading its weights.

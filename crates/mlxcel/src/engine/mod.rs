@@ -11,9 +11,9 @@ mod worker;
 
 pub use canceller::Canceller;
 pub(crate) use handle::Engine;
-pub(crate) use network::{Checkpoint, Family, Settings};
+pub(crate) use network::{Checkpoint, Family, Measurement, Settings};
 pub(crate) use session::rate;
 pub(crate) use submission::Submission;
-pub(crate) use threads::{spawn, stopped};
+pub(crate) use threads::{run, spawn, stopped};
 pub(crate) use worker::EngineConfig;
 pub use worker::Status;

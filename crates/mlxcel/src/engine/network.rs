@@ -12,6 +12,8 @@ use mlxcel_core::{
 };
 use mlxcel_vision::VisionLanguageModel;
 
+use super::threads;
+
 /// The most memory that MLX keeps for reuse once it is freed. Its own limit is the machine's.
 const SPARE_BUFFER_BYTES: usize = if device::IS_METAL { 2 << 30 } else { 96 << 20 };
 
@@ -38,6 +40,16 @@ pub(crate) struct Network {
     /// The same model, if it can see.
     pub vision: Option<Rc<VisionLanguageModel>>,
     pub dtype: Dtype,
+}
+
+/// What a checkpoint's config implies, before any weight is read.
+pub(crate) struct Measurement {
+    pub layout: Layout,
+    pub parameters: u64,
+    pub weight_bytes: u64,
+    pub quantization: Option<String>,
+    pub dtype: Dtype,
+    pub loadable: Result<()>,
 }
 
 impl Checkpoint {
@@ -72,7 +84,14 @@ impl Checkpoint {
     }
 
     /// Runs the code that loads the model on placeholders, which count what it asks for.
-    pub fn measure(&self, settings: &Settings) -> Result<(Layout, Weights)> {
+    pub fn measure(&self, settings: &Settings) -> Result<Measurement> {
+        let checkpoint = self.clone();
+        let settings = settings.clone();
+        // Even placeholders would leave a stream behind on the caller's thread.
+        threads::run(move || checkpoint.measure_here(&settings))
+    }
+
+    fn measure_here(&self, settings: &Settings) -> Result<Measurement> {
         let weights = Weights::blueprint(&self.config, settings.precision, settings.kernels)?;
         let layout = self.build(&weights, settings)?.model.layout().clone();
         if settings.kv_bits.is_some()
@@ -82,7 +101,14 @@ impl Checkpoint {
                 "kv-bits is set, but this model keeps no cache that could be quantised",
             ));
         }
-        Ok((layout, weights))
+        Ok(Measurement {
+            layout,
+            parameters: weights.parameters(),
+            weight_bytes: weights.bytes(),
+            quantization: weights.describe_quantization(),
+            dtype: weights.dtype(),
+            loadable: weights.check_loadable(),
+        })
     }
 
     fn build(&self, weights: &Weights, settings: &Settings) -> Result<Network> {

@@ -42,22 +42,24 @@ impl Inspection {
         settings: &Settings,
         memory_bytes: u64,
     ) -> Result<Self> {
-        let (layout, weights) = checkpoint.measure(settings)?;
+        let measured = checkpoint.measure(settings)?;
+        let layout = &measured.layout;
         let context_length = settings.context_length.unwrap_or(layout.context_length());
-        let needed =
-            weights.bytes().saturating_add(layout.cache_bytes(context_length.min(WORKING_CONTEXT)));
+        let needed = measured
+            .weight_bytes
+            .saturating_add(layout.cache_bytes(context_length.min(WORKING_CONTEXT)));
         Ok(Self {
             model_type: checkpoint.config.model_type()?,
-            parameters: weights.parameters(),
-            quantization: weights.describe_quantization(),
-            dtype: machine::dtype_name(weights.dtype()).into(),
-            weight_bytes: weights.bytes(),
+            parameters: measured.parameters,
+            quantization: measured.quantization,
+            dtype: machine::dtype_name(measured.dtype).into(),
+            weight_bytes: measured.weight_bytes,
             cache_bytes_per_token: layout.cache_bytes(1) - layout.cache_bytes(0),
             cache_bytes_at_full_context: layout.cache_bytes(context_length),
             context_length,
             memory_bytes,
             fits: needed <= memory_bytes,
-            load_error: weights.check_loadable().err().map(|error| error.to_string()),
+            load_error: measured.loadable.err().map(|error| error.to_string()),
         })
     }
 }

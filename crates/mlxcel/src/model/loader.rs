@@ -11,7 +11,7 @@ use mlxcel_core::{
     device,
 };
 
-use crate::engine::{Checkpoint, Engine, EngineConfig, Family, Settings, machine};
+use crate::engine::{Checkpoint, Engine, EngineConfig, Family, Measurement, Settings, machine};
 use crate::hub::{Download, Observer, Snapshot, is_hub_id};
 use crate::{Inspection, Model, Tokenizer};
 
@@ -223,9 +223,9 @@ impl Loader {
     fn survey(&self, source: &Path, settings: &Settings) -> Result<Located> {
         let (folder, snapshot) = self.locate(source)?;
         let checkpoint = Checkpoint::read(folder)?;
-        let (layout, weights) = checkpoint.measure(settings)?;
-        weights.check_loadable()?;
-        Ok(Located { checkpoint, layout, weight_bytes: weights.bytes(), snapshot })
+        let Measurement { layout, weight_bytes, loadable, .. } = checkpoint.measure(settings)?;
+        loadable?;
+        Ok(Located { checkpoint, layout, weight_bytes, snapshot })
     }
 
     pub(crate) fn limits(&self, target: &Located, draft_bytes: u64) -> Result<Limits> {

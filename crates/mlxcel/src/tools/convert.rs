@@ -39,7 +39,7 @@ impl Loader {
             Checkpoint::read(folder)?.verify(&settings)
         };
         let publish = || {
-            engine::spawn(write)?.join().map_err(|_| engine::stopped())??;
+            engine::run(write)?;
             refuse_existing()?;
             fs::rename(&staging, target).map_err(failed)
         };
