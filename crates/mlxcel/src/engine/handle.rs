@@ -1,71 +1,66 @@
 //! The handle to an engine's thread, and the loop that the thread runs.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use mlxcel_core::{Error, Result};
+use mlxcel_core::Result;
 
-use super::threads::{Running, spawn, stopped};
+use super::submission::Submission;
+use super::threads::{Running, catch_panic, lock, spawn, stopped};
 use super::worker::{EngineConfig, Status, Worker};
 
-type Job = Box<dyn FnOnce(&mut Worker) + Send>;
+enum Job {
+    Submit(Box<Submission>),
+}
 
 pub(crate) struct Engine {
     pub context_length: usize,
     pub batch_size: usize,
-    status: Arc<Mutex<Status>>,
+    /// An error once the thread has panicked.
+    status: Arc<Mutex<Result<Status>>>,
     /// Taken on drop, to close the queue and wait for the thread.
     running: Option<(flume::Sender<Job>, Running<()>)>,
 }
 
 /// An engine that is still reading its weights.
-pub(crate) struct Starting(Engine, flume::Receiver<Result<()>>);
+pub(crate) struct Starting {
+    engine: Engine,
+    loaded: flume::Receiver<Result<()>>,
+}
 
 impl Starting {
     pub fn wait(self) -> Result<Engine> {
-        self.1.recv().map_err(|_| stopped())?.map(|()| self.0)
+        self.loaded.recv().map_err(|_| stopped())??;
+        Ok(self.engine)
     }
 }
 
 impl Engine {
     pub fn start(config: EngineConfig) -> Result<Starting> {
-        let ((jobs, queue), (report, loaded)) = (flume::unbounded::<Job>(), flume::unbounded());
-        let (context_length, batch_size) = (config.context_length, config.limits.batch_size);
-        let status = Arc::<Mutex<Status>>::default();
+        let context_length = config.context_length;
+        let batch_size = config.limits.batch_size;
+        let (jobs, queue) = flume::unbounded();
+        let (report, loaded) = flume::unbounded();
+        let status = Arc::new(Mutex::new(Ok(Status::default())));
         let published = status.clone();
-        let thread = spawn(move || {
-            let worker = Worker::load(config);
-            _ = report.send(worker.as_ref().map(drop).map_err(Error::clone));
-            if let Ok(worker) = worker {
+        let thread = spawn(move || match catch_panic(|| Worker::load(config)).flatten() {
+            Ok(worker) => {
+                _ = report.send(Ok(()));
                 serve(worker, &queue, &published);
             }
+            Err(error) => _ = report.send(Err(error)),
         })?;
-        Ok(Starting(
-            Self { context_length, batch_size, status, running: Some((jobs, thread)) },
-            loaded,
-        ))
+        let engine = Self { context_length, batch_size, status, running: Some((jobs, thread)) };
+        Ok(Starting { engine, loaded })
     }
 
-    pub fn submit(&self, job: impl FnOnce(&mut Worker) + Send + 'static) -> Result<()> {
-        self.running
-            .as_ref()
-            .and_then(|(jobs, _)| jobs.send(Box::new(job)).ok())
-            .ok_or_else(stopped)
+    pub fn submit(&self, submission: Submission) -> Result<()> {
+        self.status()?;
+        let (jobs, _) = self.running.as_ref().ok_or_else(stopped)?;
+        jobs.send(Job::Submit(submission.into())).map_err(|_| stopped())
     }
 
-    pub fn status(&self) -> Option<Status> {
-        let (jobs, _) = self.running.as_ref()?;
-        (!jobs.is_disconnected())
-            .then(|| *self.status.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-}
-
-/// Takes new jobs between steps, until every handle is gone.
-fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Status>) {
-    while !queue.is_disconnected() {
-        *status.lock().unwrap_or_else(PoisonError::into_inner) = worker.status();
-        let awaited = worker.is_idle().then(|| queue.recv().ok()).flatten();
-        awaited.into_iter().chain(queue.drain()).for_each(|job| job(&mut worker));
-        worker.step();
+    pub fn status(&self) -> Result<Status> {
+        lock(&self.status).clone()
     }
 }
 
@@ -74,6 +69,32 @@ impl Drop for Engine {
         if let Some((jobs, thread)) = self.running.take() {
             drop(jobs);
             _ = thread.join();
+        }
+    }
+}
+
+/// Answers every job until the engine is dropped: after a panic, with that as an error.
+fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result<Status>>) {
+    let Err(error) = catch_panic(|| take_steps(&mut worker, queue, status)) else {
+        return;
+    };
+    *lock(status) = Err(error.clone());
+    _ = catch_panic(|| worker.fail(&error));
+    // A channel keeps its messages while it has a sender, so their callers would wait for ever.
+    for Job::Submit(submission) in queue {
+        submission.refuse(&error);
+    }
+}
+
+/// Takes new jobs between steps.
+fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result<Status>>) {
+    while !queue.is_disconnected() {
+        let was_idle = worker.is_idle();
+        worker.step();
+        *lock(status) = Ok(worker.status());
+        let awaited = if was_idle { queue.recv().ok() } else { None };
+        for Job::Submit(submission) in awaited.into_iter().chain(queue.drain()) {
+            worker.accept(*submission);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mlxcel_core::{Result, generate};
+use mlxcel_core::{Error, Result, generate};
 
 use crate::input::Schema;
 use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
@@ -15,4 +15,12 @@ pub(crate) struct Submission {
     pub schema: Option<Schema>,
     pub tokenizer: Arc<Tokenizer>,
     pub listeners: Vec<(flume::Sender<Result<Event>>, Canceller)>,
+}
+
+impl Submission {
+    pub fn refuse(&self, error: &Error) {
+        for (listener, _) in &self.listeners {
+            _ = listener.send(Err(error.clone()));
+        }
+    }
 }

@@ -73,21 +73,24 @@ impl Worker {
         if self.is_idle() {
             _ = memory::reset_peak_memory();
         }
-        let requests = (0..submission.listeners.len() as u64)
+        let submitted = (0..submission.listeners.len() as u64)
             .map(|sample| self.request(&submission, sample))
-            .collect::<Result<_>>();
-        match requests
-            .and_then(|requests| self.scheduler.submit(self.network.model.as_ref(), requests))
-        {
-            Ok(ids) => self.sessions.extend(
-                ids.into_iter()
-                    .zip(0..)
-                    .map(|(id, sample)| (id, Session::new(&submission, sample))),
-            ),
-            Err(error) => submission
-                .listeners
-                .iter()
-                .for_each(|(listener, _)| _ = listener.send(Err(error.clone()))),
+            .collect::<Result<_>>()
+            .and_then(|requests| self.scheduler.submit(self.network.model.as_ref(), requests));
+        match submitted {
+            Ok(ids) => {
+                for (sample, id) in ids.into_iter().enumerate() {
+                    self.sessions.insert(id, Session::new(&submission, sample));
+                }
+            }
+            Err(error) => submission.refuse(&error),
+        }
+    }
+
+    /// Ends every answer with `error`, and frees the model.
+    pub fn fail(self, error: &Error) {
+        for session in self.sessions.into_values() {
+            session.close(Err(error.clone()));
         }
     }
 

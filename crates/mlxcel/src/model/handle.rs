@@ -69,7 +69,7 @@ impl Model {
             Answer::new(events, submission.prompt.clone(), canceller, self.engine.clone())
         });
         let answers = answers.collect();
-        self.engine.submit(move |worker| worker.accept(submission))?;
+        self.engine.submit(submission)?;
         Ok(answers)
     }
 
@@ -82,6 +82,6 @@ impl Model {
     /// `None` if the engine has stopped.
     #[doc(hidden)]
     pub fn status(&self) -> Option<Status> {
-        self.engine.status()
+        self.engine.status().ok()
     }
 }
