@@ -9,6 +9,7 @@ mod generate;
 mod http;
 mod hub;
 mod library;
+mod limits;
 mod measure;
 mod prompts;
 mod real_models;

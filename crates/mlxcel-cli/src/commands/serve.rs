@@ -53,6 +53,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    // Each client takes a file, and macOS starts with fewer than may run and wait. Should this
+    // fail, the clients beyond the limit wait to connect.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
     let mut settings = Settings {
         name: args.decoding.engine.source()?.display().to_string(),
         api_key: args.api_key.clone(),
