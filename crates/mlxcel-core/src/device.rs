@@ -1,6 +1,10 @@
 //! The device that MLX computes on.
 
+mod metal;
+
 use std::num::NonZeroUsize;
+
+pub use metal::{allows_tf32, forbid_tf32};
 
 pub use crate::ffi::{peak_resident_bytes, pending_operations, synchronize};
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use mlxcel::family::mlx_rs::Array;
 use mlxcel::family::{LanguageModel, Layout, Llama3Model, Step};
-use mlxcel::{Answer, ErrorKind, GenerateOptions, Loader, Model, Prompt, Result};
+use mlxcel::{Answer, ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
+use mlxcel_core::device;
 
 fn llama() -> Loader {
     Loader::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints/llama"))
@@ -99,4 +100,12 @@ fn requests_that_are_queued_when_the_engine_panics_get_an_error() {
 fn a_family_that_panics_while_it_loads_gives_an_error() {
     let error = llama().family("llama", |_, _| panic!("no such layer")).load().err().unwrap();
     assert!(error.to_string().contains("no such layer"), "{error}");
+}
+
+#[test]
+fn only_a_model_in_f32_switches_tf32_off() {
+    llama().load().unwrap();
+    assert!(device::allows_tf32());
+    llama().precision(Precision::F32).load().unwrap();
+    assert!(!device::allows_tf32());
 }

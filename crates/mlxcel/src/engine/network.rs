@@ -66,6 +66,9 @@ impl Checkpoint {
     }
 
     pub fn load(&self, settings: &Settings) -> Result<Network> {
+        if settings.precision == Precision::F32 {
+            device::forbid_tf32();
+        }
         memory::set_cache_limit(SPARE_BUFFER_BYTES)?;
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;

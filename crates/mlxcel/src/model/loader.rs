@@ -71,7 +71,8 @@ impl Loader {
         Self { source: source.as_ref().into(), ..Self::default() }
     }
 
-    /// Sets the type of activations and caches.
+    /// Sets the type of activations and caches. Loading with [`Precision::F32`] also switches TF32
+    /// off for the whole process, unless `MLX_ENABLE_TF32` is set.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }
