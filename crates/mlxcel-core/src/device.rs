@@ -4,7 +4,7 @@ mod metal;
 
 use std::num::NonZeroUsize;
 
-pub use metal::{allows_tf32, forbid_tf32};
+pub use metal::{allows_tf32, forbid_tf32, working_set_bytes};
 
 pub use crate::ffi::{peak_resident_bytes, pending_operations, synchronize};
 

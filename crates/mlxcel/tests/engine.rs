@@ -6,7 +6,7 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use mlxcel::family::mlx_rs::Array;
+use mlxcel::family::mlx_rs::{Array, memory};
 use mlxcel::family::{LanguageModel, Layout, Llama3Model, Step};
 use mlxcel::{Answer, ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
 use mlxcel_core::device;
@@ -108,4 +108,19 @@ fn only_a_model_in_f32_switches_tf32_off() {
     assert!(device::allows_tf32());
     llama().precision(Precision::F32).load().unwrap();
     assert!(!device::allows_tf32());
+}
+
+#[test]
+fn mlx_keeps_few_spare_buffers_while_any_model_has_a_memory_limit() {
+    // MLX tells its limit only in exchange for a new one.
+    let spare_bytes = || {
+        let limit = memory::set_cache_limit(0).unwrap();
+        memory::set_cache_limit(limit).unwrap();
+        limit
+    };
+    let limited = llama().memory_limit(50_000_000).no_wire().load().unwrap();
+    let _unlimited = llama().load().unwrap();
+    assert!(spare_bytes() < 50_000_000);
+    drop(limited);
+    assert!(spare_bytes() > 50_000_000);
 }

@@ -118,6 +118,9 @@ pub struct EngineArgs {
     /// The most prompt tokens in one forward pass [default: 2048 on Metal, 256 on the CPU]
     #[arg(long, value_name = "TOKENS")]
     prefill_step_size: Option<NonZeroUsize>,
+    /// Let macOS page the weights out, which leaves other programs more memory
+    #[arg(long)]
+    no_wire: bool,
 }
 
 impl EngineArgs {
@@ -126,8 +129,14 @@ impl EngineArgs {
     }
 
     pub fn loader(&self) -> Result<Loader> {
-        let threads = self.threads.and_then(NonZeroUsize::new);
-        Ok(threads.into_iter().fold(self.memory.loader()?, Loader::threads))
+        let mut loader = self.memory.loader()?;
+        if let Some(threads) = self.threads.and_then(NonZeroUsize::new) {
+            loader = loader.threads(threads);
+        }
+        if self.no_wire {
+            loader = loader.no_wire();
+        }
+        Ok(loader)
     }
 
     pub fn prefill_step_size(&self) -> Option<usize> {

@@ -26,3 +26,22 @@ pub fn allows_tf32() -> bool {
     #[cfg(not(mlx_extensions))]
     std::env::var_os(&*TF32.to_string_lossy()).is_none_or(|value| value != "0")
 }
+
+/// The memory that Metal can use without swapping: a part of the machine's. `None` on a CPU.
+pub fn working_set_bytes() -> Option<u64> {
+    // This also installs mlx-rs's error handler, without which a failure ends the process.
+    mlx_rs::Device::try_default().ok()?;
+    let key = c"max_recommended_working_set_size";
+    let mut bytes = 0;
+    // SAFETY: each handle is made here, read only once it is filled, and freed once.
+    unsafe {
+        let mut device = mlx_sys::mlx_device_new();
+        let mut info = mlx_sys::mlx_device_info_new();
+        let is_known = mlx_sys::mlx_get_default_device(&mut device) == 0
+            && mlx_sys::mlx_device_info_get(&mut info, device) == 0
+            && mlx_sys::mlx_device_info_get_size(&mut bytes, info, key.as_ptr()) == 0;
+        mlx_sys::mlx_device_info_free(info);
+        mlx_sys::mlx_device_free(device);
+        is_known.then_some(bytes as u64)
+    }
+}

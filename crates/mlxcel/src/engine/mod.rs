@@ -1,5 +1,6 @@
 //! The thread that owns a model. MLX arrays cannot be evaluated on any other.
 
+mod allocator;
 mod canceller;
 mod handle;
 pub(crate) mod machine;
@@ -9,6 +10,7 @@ mod submission;
 mod threads;
 mod worker;
 
+pub(crate) use allocator::Residency;
 pub use canceller::Canceller;
 pub(crate) use handle::Engine;
 pub(crate) use network::{Checkpoint, Family, Measurement, Settings};

@@ -12,10 +12,8 @@ use mlxcel_core::{
 };
 use mlxcel_vision::VisionLanguageModel;
 
+use super::allocator::Residency;
 use super::threads;
-
-/// The most memory that MLX keeps for reuse once it is freed. Its own limit is the machine's.
-const SPARE_BUFFER_BYTES: usize = if device::IS_METAL { 2 << 30 } else { 96 << 20 };
 
 pub(crate) type Family =
     Arc<dyn Fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>> + Send + Sync>;
@@ -26,6 +24,8 @@ pub(crate) struct Settings {
     pub kernels: KernelChoice,
     pub context_length: Option<usize>,
     pub kv_bits: Option<i32>,
+    pub has_memory_limit: bool,
+    pub wires_weights: bool,
     pub families: HashMap<String, Family>,
 }
 
@@ -40,6 +40,8 @@ pub(crate) struct Network {
     /// The same model, if it can see.
     pub vision: Option<Rc<VisionLanguageModel>>,
     pub dtype: Dtype,
+    /// `None` for placeholders. Last, so that it is dropped after the weights.
+    _residency: Option<Residency>,
 }
 
 /// What a checkpoint's config implies, before any weight is read.
@@ -69,18 +71,20 @@ impl Checkpoint {
         if settings.precision == Precision::F32 {
             device::forbid_tf32();
         }
-        memory::set_cache_limit(SPARE_BUFFER_BYTES)?;
+        let mut residency = Residency::new(settings.has_memory_limit)?;
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
         let network = self.build(&weights, settings)?;
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
         memory::clear_cache()?;
-        Ok(network)
+        if settings.wires_weights {
+            residency.wire(weights.bytes())?;
+        }
+        Ok(Network { _residency: Some(residency), ..network })
     }
 
     /// Checks that every tensor is there with its shape, and reads none.
     pub fn verify(&self, settings: &Settings) -> Result<()> {
-        memory::set_cache_limit(SPARE_BUFFER_BYTES)?;
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
         self.build(&weights.unread(), settings).map(drop)
@@ -115,8 +119,9 @@ impl Checkpoint {
     }
 
     fn build(&self, weights: &Weights, settings: &Settings) -> Result<Network> {
-        let (weights, model_type, dtype) =
-            (weights.with_cache_bits(settings.kv_bits), self.config.model_type()?, weights.dtype());
+        let weights = weights.with_cache_bits(settings.kv_bits);
+        let model_type = self.config.model_type()?;
+        let dtype = weights.dtype();
         let load_text =
             |config: &Config, weights: &Weights| match settings.families.get(&config.model_type()?)
             {
@@ -130,11 +135,17 @@ impl Checkpoint {
                 model: load_text(&self.config, &weights)?.into(),
                 vision: None,
                 dtype,
+                _residency: None,
             });
         }
         if mlxcel_vision::model_types().any(|known| known == model_type) {
             let vision = Rc::new(VisionLanguageModel::load(&self.config, &weights, load_text)?);
-            return Ok(Network { model: vision.clone(), vision: Some(vision), dtype });
+            return Ok(Network {
+                model: vision.clone(),
+                vision: Some(vision),
+                dtype,
+                _residency: None,
+            });
         }
         let known = mlxcel_models::model_types()
             .chain(mlxcel_vision::model_types())

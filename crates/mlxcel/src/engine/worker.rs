@@ -34,24 +34,28 @@ pub struct Status {
     pub memory_bytes: u64,
 }
 
+/// Fields are dropped in order: what uses the weights comes before what accounts for them.
 pub(crate) struct Worker {
-    network: Network,
-    draft: Option<Rc<dyn LanguageModel>>,
-    settings: Settings,
-    scheduler: Scheduler,
     sessions: HashMap<SequenceId, Session>,
+    scheduler: Scheduler,
+    settings: Settings,
+    draft: Option<Rc<dyn LanguageModel>>,
+    _draft_network: Option<Network>,
+    network: Network,
 }
 
 impl Worker {
-    pub fn load(
-        EngineConfig { checkpoint, draft, settings, limits, .. }: EngineConfig,
-    ) -> Result<Self> {
+    pub fn load(config: EngineConfig) -> Result<Self> {
+        let EngineConfig { checkpoint, draft, settings, limits, .. } = config;
+        let network = checkpoint.load(&settings)?;
+        let draft = draft.map(|draft| draft.load(&settings)).transpose()?;
         Ok(Self {
-            network: checkpoint.load(&settings)?,
-            draft: draft.map(|draft| draft.load(&settings)).transpose()?.map(|draft| draft.model),
-            settings,
-            scheduler: Scheduler::new(limits),
             sessions: HashMap::new(),
+            scheduler: Scheduler::new(limits),
+            settings,
+            draft: draft.as_ref().map(|draft| draft.model.clone()),
+            _draft_network: draft,
+            network,
         })
     }
 

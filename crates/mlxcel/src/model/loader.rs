@@ -34,6 +34,7 @@ pub struct Loader {
     batch_size: Option<NonZeroUsize>,
     memory_limit: Option<u64>,
     prefix_cache_bytes: Option<u64>,
+    no_wire: bool,
     families: HashMap<String, Family>,
     observer: Option<Observer>,
 }
@@ -132,6 +133,12 @@ impl Loader {
         Self { prefix_cache_bytes: Some(bytes), ..self }
     }
 
+    /// Lets macOS page the weights out. By default they are wired from macOS 15 on, which keeps a
+    /// model that fills the memory fast and leaves other programs less. On a CPU they never are.
+    pub fn no_wire(self) -> Self {
+        Self { no_wire: true, ..self }
+    }
+
     /// Has `load` build the models of `model_type`, also inside a vision model, in place of any
     /// built-in family.
     ///
@@ -212,6 +219,8 @@ impl Loader {
             kernels: self.kernels.map_or_else(KernelChoice::from_env, Ok)?,
             context_length: self.context_length.map(NonZeroUsize::get),
             kv_bits: self.kv_bits.map(i32::from),
+            has_memory_limit: self.memory_limit.is_some(),
+            wires_weights: !self.no_wire,
             families: self.families.clone(),
         })
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mlxcel_core::{Conversion, Error, Result};
 
 use crate::Loader;
-use crate::engine::{self, Checkpoint};
+use crate::engine::{self, Checkpoint, Residency};
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
@@ -33,6 +33,7 @@ impl Loader {
         let (source, conversion, folder) =
             (located.checkpoint, conversion.clone(), staging.clone());
         let write = move || {
+            let _residency = Residency::new(settings.has_memory_limit)?;
             source.verify(&settings)?;
             copy_companions(&source.folder, &folder)?;
             conversion.write(&source.folder, &source.config, &folder)?;

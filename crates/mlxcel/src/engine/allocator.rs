@@ -1,0 +1,132 @@
+//! The limits of MLX's allocator. They hold for the whole process, so they follow from all the
+//! networks that are loaded.
+
+use std::sync::Mutex;
+
+use mlx_rs::memory;
+use mlxcel_core::{Result, device};
+
+use super::threads::lock;
+
+/// Freed memory that MLX keeps for reuse. Its own limit on Metal is nearly the machine's.
+const SPARE_ON_METAL: u64 = 2 << 30;
+const SPARE_ON_CPU: u64 = 96 << 20;
+/// A memory limit does not count spare buffers, so there must be few.
+const SPARE_UNDER_A_LIMIT: u64 = 32 << 20;
+/// Metal rounds each tensor up to whole pages, and wires none that would pass the limit.
+const WIRING_SLACK: u64 = 64 << 20;
+
+static ALLOCATOR: Mutex<Allocator> = Mutex::new(Allocator {
+    demand: Demand { wired_bytes: 0, limited_networks: 0 },
+    applied: Limits { wired_bytes: 0, spare_bytes: 0 },
+});
+
+struct Allocator {
+    demand: Demand,
+    applied: Limits,
+}
+
+/// What the loaded networks ask for together.
+#[derive(Clone, Copy)]
+struct Demand {
+    wired_bytes: u64,
+    limited_networks: usize,
+}
+
+struct Limits {
+    wired_bytes: u64,
+    spare_bytes: u64,
+}
+
+impl Demand {
+    /// `working_set` is Metal's, and `None` on a CPU.
+    fn limits(self, working_set: Option<u64>) -> Limits {
+        // Weights only: users of other engines report kernel panics when a growing cache is wired.
+        let wired_bytes = match working_set {
+            Some(most) if self.wired_bytes > 0 => most.min(self.wired_bytes + WIRING_SLACK),
+            _ => 0,
+        };
+        let spare_bytes = match working_set {
+            _ if self.limited_networks > 0 => SPARE_UNDER_A_LIMIT,
+            Some(_) => SPARE_ON_METAL,
+            None => SPARE_ON_CPU,
+        };
+        Limits { wired_bytes, spare_bytes }
+    }
+}
+
+/// Changes the demand, and sets those of MLX's limits that change with it.
+fn update(change: impl FnOnce(&mut Demand)) -> Result<()> {
+    let allocator = &mut *lock(&ALLOCATOR);
+    change(&mut allocator.demand);
+    let limits = allocator.demand.limits(device::working_set_bytes());
+    if limits.spare_bytes != allocator.applied.spare_bytes {
+        memory::set_cache_limit(limits.spare_bytes as usize)?;
+    }
+    if limits.wired_bytes != allocator.applied.wired_bytes {
+        memory::set_wired_limit(limits.wired_bytes as usize)?;
+    }
+    allocator.applied = limits;
+    Ok(())
+}
+
+/// One network's part of the demand. Drop it after the network.
+pub(crate) struct Residency {
+    wired_bytes: u64,
+    is_limited: bool,
+}
+
+impl Residency {
+    pub fn new(is_limited: bool) -> Result<Self> {
+        let residency = Self { wired_bytes: 0, is_limited };
+        update(|demand| demand.limited_networks += usize::from(is_limited))?;
+        Ok(residency)
+    }
+
+    /// Keeps macOS from paging out `bytes` more. MLX fills the room with whatever buffers exist,
+    /// so call this when the weights are read and the spare buffers are freed.
+    pub fn wire(&mut self, bytes: u64) -> Result<()> {
+        self.wired_bytes += bytes;
+        update(|demand| demand.wired_bytes += bytes)
+    }
+}
+
+impl Drop for Residency {
+    fn drop(&mut self) {
+        // Until its buffers are freed, a lower limit could unwire those of another network.
+        _ = device::synchronize();
+        _ = memory::clear_cache();
+        _ = update(|demand| {
+            demand.wired_bytes -= self.wired_bytes;
+            demand.limited_networks -= usize::from(self.is_limited);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GB: u64 = 1_000_000_000;
+
+    #[test]
+    fn metal_wires_the_weights_within_its_working_set() {
+        let wired = |wired_bytes, working_set| {
+            Demand { wired_bytes, limited_networks: 0 }.limits(working_set).wired_bytes
+        };
+        assert!((4 * GB..4 * GB + GB / 10).contains(&wired(4 * GB, Some(11 * GB))));
+        // MLX refuses any more.
+        assert_eq!(wired(11 * GB - 1, Some(11 * GB)), 11 * GB);
+        assert_eq!(wired(13 * GB, Some(11 * GB)), 11 * GB);
+        assert_eq!(wired(0, Some(11 * GB)), 0);
+        assert_eq!(wired(4 * GB, None), 0);
+    }
+
+    #[test]
+    fn a_memory_limit_leaves_metal_few_spare_buffers() {
+        let spare = |limited_networks| {
+            Demand { wired_bytes: 0, limited_networks }.limits(Some(11 * GB)).spare_bytes
+        };
+        assert!(spare(0) > GB && spare(1) < GB / 20);
+    }
+}
