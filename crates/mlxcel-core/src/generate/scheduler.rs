@@ -30,6 +30,8 @@ pub struct Limits {
 pub struct Load {
     pub running: usize,
     pub waiting: usize,
+    /// All that its caches hold, the prefix cache included.
+    pub cache_bytes: u64,
     pub prefix_cache_bytes: u64,
 }
 
@@ -92,10 +94,20 @@ impl Scheduler {
         }
     }
 
+    /// Replaces [`Limits::cache_bytes`], for later submissions and from the next step on. A step
+    /// with nothing to run still shrinks the prefix cache. One sequence always runs, to the length
+    /// that the budget allowed when it was submitted.
+    pub fn set_cache_budget(&mut self, bytes: u64) {
+        self.limits.cache_bytes = bytes;
+    }
+
     pub fn load(&self) -> Load {
+        let running = self.running.iter().filter_map(|group| self.cache.get(group.leader.id));
         Load {
             running: self.running.iter().map(Group::size).sum(),
             waiting: self.waiting.iter().map(Group::size).sum(),
+            cache_bytes: running.map(|sequence| sequence.bytes()).sum::<u64>()
+                + self.prefixes.bytes(),
             prefix_cache_bytes: self.prefixes.bytes(),
         }
     }
