@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         (
             "fits",
             format!(
-                "{}: this machine has {}",
+                "{}: this machine has {} for models",
                 if model.fits { "yes" } else { "no" },
                 DecimalBytes(model.memory_bytes)
             ),

@@ -4,12 +4,15 @@ use std::sync::{Arc, Mutex};
 
 use mlxcel_core::Result;
 
+use super::budget::Ledger;
 use super::submission::Submission;
 use super::threads::{Running, catch_panic, lock, spawn, stopped};
 use super::worker::{EngineConfig, Status, Worker};
 
 enum Job {
     Submit(Box<Submission>),
+    /// Another model needs room.
+    Wake,
 }
 
 pub(crate) struct Engine {
@@ -35,20 +38,28 @@ impl Starting {
 }
 
 impl Engine {
-    pub fn start(config: EngineConfig) -> Result<Starting> {
+    pub fn start(config: EngineConfig, ledger: &Arc<Ledger>) -> Result<Starting> {
         let context_length = config.context_length;
         let batch_size = config.limits.batch_size;
         let (jobs, queue) = flume::unbounded();
+        // Weak, since the engine ends when its last sender does.
+        let waker = jobs.downgrade();
+        let account = ledger.open(config.claim, move || {
+            if let Some(jobs) = waker.upgrade() {
+                _ = jobs.send(Job::Wake);
+            }
+        });
         let (report, loaded) = flume::unbounded();
         let status = Arc::new(Mutex::new(Ok(Status::default())));
         let published = status.clone();
-        let thread = spawn(move || match catch_panic(|| Worker::load(config)).flatten() {
-            Ok(worker) => {
-                _ = report.send(Ok(()));
-                serve(worker, &queue, &published);
-            }
-            Err(error) => _ = report.send(Err(error)),
-        })?;
+        let thread =
+            spawn(move || match catch_panic(|| Worker::load(config, account)).flatten() {
+                Ok(worker) => {
+                    _ = report.send(Ok(()));
+                    serve(worker, &queue, &published);
+                }
+                Err(error) => _ = report.send(Err(error)),
+            })?;
         let engine = Self { context_length, batch_size, status, running: Some((jobs, thread)) };
         Ok(Starting { engine, loaded })
     }
@@ -81,20 +92,24 @@ fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result
     *lock(status) = Err(error.clone());
     _ = catch_panic(|| worker.fail(&error));
     // A channel keeps its messages while it has a sender, so their callers would wait for ever.
-    for Job::Submit(submission) in queue {
-        submission.refuse(&error);
+    for job in queue {
+        if let Job::Submit(submission) = job {
+            submission.refuse(&error);
+        }
     }
 }
 
-/// Takes new jobs between steps.
+/// Takes new jobs between steps. Before each sleep, a step with no work gives back borrowed memory.
 fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result<Status>>) {
     while !queue.is_disconnected() {
         let was_idle = worker.is_idle();
         worker.step();
         *lock(status) = Ok(worker.status());
         let awaited = if was_idle { queue.recv().ok() } else { None };
-        for Job::Submit(submission) in awaited.into_iter().chain(queue.drain()) {
-            worker.accept(*submission);
+        for job in awaited.into_iter().chain(queue.drain()) {
+            if let Job::Submit(submission) = job {
+                worker.accept(*submission);
+            }
         }
     }
 }

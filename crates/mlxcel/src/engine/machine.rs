@@ -1,4 +1,4 @@
-//! The computer that a figure was measured on.
+//! The computer: its memory, and its description beside a benchmark.
 
 use mlx_rs::Dtype;
 use mlxcel_core::{KernelChoice, device};
@@ -48,7 +48,22 @@ impl Machine {
     }
 }
 
-pub(crate) fn memory_bytes() -> u64 {
+#[derive(Clone, Copy)]
+pub(crate) struct Memory {
+    /// The machine's, or its container's limit.
+    pub total_bytes: u64,
+    /// What models should stay within: on Metal its working set, and otherwise all.
+    pub usable_bytes: u64,
+}
+
+impl Memory {
+    pub fn of_machine() -> Self {
+        let total_bytes = memory_bytes();
+        Self { total_bytes, usable_bytes: device::working_set_bytes().unwrap_or(total_bytes) }
+    }
+}
+
+fn memory_bytes() -> u64 {
     let system = System::new_with_specifics(
         RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
     );

@@ -1,6 +1,7 @@
 //! The thread that owns a model. MLX arrays cannot be evaluated on any other.
 
 mod allocator;
+mod budget;
 mod canceller;
 mod handle;
 pub(crate) mod machine;
@@ -11,6 +12,7 @@ mod threads;
 mod worker;
 
 pub(crate) use allocator::Residency;
+pub(crate) use budget::{CacheClaim, Claim, Ledger, cache_pool};
 pub use canceller::Canceller;
 pub(crate) use handle::Engine;
 pub(crate) use network::{Checkpoint, Family, Measurement, Settings};

@@ -7,6 +7,7 @@ use mlx_rs::memory;
 use mlxcel_core::generate::{Constraint, Drafter, Limits, Request, Scheduler, Update};
 use mlxcel_core::{Error, LanguageModel, Result, SequenceId};
 
+use super::budget::{Account, Claim};
 use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
 use super::submission::Submission;
@@ -21,6 +22,7 @@ pub(crate) struct EngineConfig {
     pub draft: Option<Checkpoint>,
     pub settings: Settings,
     pub limits: Limits,
+    pub claim: Claim,
     pub context_length: usize,
 }
 
@@ -42,10 +44,11 @@ pub(crate) struct Worker {
     draft: Option<Rc<dyn LanguageModel>>,
     _draft_network: Option<Network>,
     network: Network,
+    account: Account,
 }
 
 impl Worker {
-    pub fn load(config: EngineConfig) -> Result<Self> {
+    pub fn load(config: EngineConfig, account: Account) -> Result<Self> {
         let EngineConfig { checkpoint, draft, settings, limits, .. } = config;
         let network = checkpoint.load(&settings)?;
         let draft = draft.map(|draft| draft.load(&settings)).transpose()?;
@@ -56,6 +59,7 @@ impl Worker {
             draft: draft.as_ref().map(|draft| draft.model.clone()),
             _draft_network: draft,
             network,
+            account,
         })
     }
 
@@ -77,6 +81,7 @@ impl Worker {
         if self.is_idle() {
             _ = memory::reset_peak_memory();
         }
+        self.scheduler.set_cache_budget(self.account.request_budget());
         let submitted = (0..submission.listeners.len() as u64)
             .map(|sample| self.request(&submission, sample))
             .collect::<Result<_>>()
@@ -99,10 +104,22 @@ impl Worker {
     }
 
     pub fn step(&mut self) {
+        self.record_memory();
+        self.scheduler.set_cache_budget(self.account.step_budget());
+        self.advance_answers();
+        self.record_memory();
+    }
+
+    fn record_memory(&self) {
+        self.account.record(self.scheduler.load().cache_bytes, !self.is_idle());
+    }
+
+    fn advance_answers(&mut self) {
         for (id, _) in self.sessions.iter().filter(|(_, session)| session.is_cancelled()) {
             self.scheduler.cancel(*id);
         }
-        let (sessions, mut stopped) = (&mut self.sessions, Vec::new());
+        let sessions = &mut self.sessions;
+        let mut stopped = Vec::new();
         self.scheduler.step(self.network.model.as_ref(), &mut |id, update| {
             let ending = match update {
                 Update::Event(event) => {
@@ -118,7 +135,9 @@ impl Worker {
             }
         });
         // The scheduler knows nothing of stop strings.
-        stopped.into_iter().for_each(|id| self.scheduler.cancel(id));
+        for id in stopped {
+            self.scheduler.cancel(id);
+        }
     }
 
     fn request(&self, order: &Submission, sample: u64) -> Result<Request> {

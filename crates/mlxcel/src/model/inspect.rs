@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use crate::engine::{Checkpoint, Settings, machine};
 
-/// The context that [`Inspection::fits`] leaves room for.
-const WORKING_CONTEXT: usize = 4096;
+/// The context that [`Inspection::fits`] leaves room for, and that a loaded model can always hold.
+pub(super) const WORKING_CONTEXT: usize = 4096;
 
 /// What a model is, and how much memory it needs with the loader's settings.
 #[derive(Clone, Debug, Serialize)]
@@ -28,7 +28,7 @@ pub struct Inspection {
     pub cache_bytes_at_full_context: u64,
     /// The most tokens that a sequence can have.
     pub context_length: usize,
-    /// The memory limit: by default this machine's memory, or its container's.
+    /// The memory limit: by default Metal's working set, or else the machine's or container's memory.
     pub memory_bytes: u64,
     /// Whether that holds the weights and a cache of 4096 tokens.
     pub fits: bool,

@@ -11,13 +11,20 @@ use mlxcel_core::{
     device,
 };
 
-use crate::engine::{Checkpoint, Engine, EngineConfig, Family, Measurement, Settings, machine};
+use super::inspect::WORKING_CONTEXT;
+use crate::engine::machine::{self, Memory};
+use crate::engine::{
+    CacheClaim, Checkpoint, Claim, Engine, EngineConfig, Family, Ledger, Measurement, Settings,
+    cache_pool,
+};
 use crate::hub::{Download, Observer, Snapshot, is_hub_id};
 use crate::{Inspection, Model, Tokenizer};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 /// The prefix cache's default share of the memory for caches.
 const PREFIX_CACHE_DIVISOR: u64 = 4;
+/// Stands in for the cache of a working context, where a family does not say how large that is.
+const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
 
 /// Loads a model, or a part of one, with settings other than the defaults.
 #[derive(Clone, Default)]
@@ -121,8 +128,10 @@ impl Loader {
         Self { batch_size: Some(sequences), ..self }
     }
 
-    /// Sets the memory for weights and caches. By default the weights must fit in the machine's
-    /// memory, and caches get three quarters of what they leave.
+    /// Sets the memory for this model's weights and caches, whatever other models take.
+    ///
+    /// By default the weights must fit in the machine's memory, and the models of a process share
+    /// three quarters of what all their weights leave of it, or on Metal of its working set.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }
@@ -155,6 +164,10 @@ impl Loader {
 
     /// Loads the model, downloading what the cache lacks. This blocks.
     pub fn load(&self) -> Result<Model> {
+        self.load_within(&Ledger::of_process())
+    }
+
+    fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
         let settings = self.settings()?;
         let mut target = self.survey(&self.source, &settings)?;
         let mut draft =
@@ -162,28 +175,34 @@ impl Loader {
         if let Some(draft) = &draft {
             check_draft(&target.layout, Some(&draft.layout))?;
         }
-        let limits = self.limits(&target, draft.as_ref().map_or(0, |draft| draft.weight_bytes))?;
+        let draft_bytes = draft.as_ref().map_or(0, |draft| draft.weight_bytes);
+        let claim = self.claim(&target, draft_bytes, ledger.memory)?;
         self.apply_threads(&settings)?;
-        [&mut target].into_iter().chain(&mut draft).try_for_each(|located| located.fetch(true))?;
+        target.fetch(true)?;
+        if let Some(draft) = &mut draft {
+            draft.fetch(true)?;
+        }
 
-        // Both take a while, so the tokenizer loads while the engine reads the weights.
-        let (folder, draft) =
-            (target.checkpoint.folder.clone(), draft.map(|draft| draft.checkpoint));
-        let context_length = settings.context_length.unwrap_or(target.layout.context_length());
-        let starting = Engine::start(EngineConfig {
-            checkpoint: target.checkpoint,
-            draft: draft.clone(),
+        let config = EngineConfig {
+            checkpoint: target.checkpoint.clone(),
+            draft: draft.as_ref().map(|draft| draft.checkpoint.clone()),
+            context_length: settings.context_length.unwrap_or(target.layout.context_length()),
             settings,
-            limits,
-            context_length,
-        })?;
-        let tokenizer = Tokenizer::read(&folder, self.max_image_tiles).and_then(|tokenizer| {
-            draft.map_or(Ok(()), |draft| {
-                tokenizer.check_draft(&Tokenizer::read(&draft.folder, None)?)
-            })?;
-            Ok(tokenizer)
-        });
+            limits: self.limits_within(ledger.budget_alone(claim)),
+            claim,
+        };
+        // Both take a while, so the tokenizer loads while the engine reads the weights.
+        let starting = Engine::start(config, ledger)?;
+        let tokenizer = self.read_tokenizer(&target, draft.as_ref());
         Ok(Model::new(starting.wait()?, tokenizer?))
+    }
+
+    fn read_tokenizer(&self, target: &Located, draft: Option<&Located>) -> Result<Tokenizer> {
+        let tokenizer = Tokenizer::read(&target.checkpoint.folder, self.max_image_tiles)?;
+        if let Some(draft) = draft {
+            tokenizer.check_draft(&Tokenizer::read(&draft.checkpoint.folder, None)?)?;
+        }
+        Ok(tokenizer)
     }
 
     /// Loads the tokenizer and the chat template. Needs no weights.
@@ -196,11 +215,8 @@ impl Loader {
     /// Describes the model. Needs only its `config.json`.
     pub fn inspect(&self) -> Result<Inspection> {
         let checkpoint = Checkpoint::read(self.locate(&self.source)?.0)?;
-        Inspection::new(
-            &checkpoint,
-            &self.settings()?,
-            self.memory_limit.unwrap_or_else(machine::memory_bytes),
-        )
+        let memory_bytes = self.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
+        Inspection::new(&checkpoint, &self.settings()?, memory_bytes)
     }
 
     /// Downloads what loading would, and returns the folder that holds it.
@@ -238,10 +254,28 @@ impl Loader {
         Ok(Located { checkpoint, layout, weight_bytes, snapshot })
     }
 
+    /// The limits of a model that has the machine to itself.
     pub(crate) fn limits(&self, target: &Located, draft_bytes: u64) -> Result<Limits> {
+        let ledger = Ledger::of_process();
+        let claim = self.claim(target, draft_bytes, ledger.memory)?;
+        Ok(self.limits_within(ledger.budget_alone(claim)))
+    }
+
+    fn limits_within(&self, cache_bytes: u64) -> Limits {
+        Limits {
+            batch_size: self.batch_size.map_or(DEFAULT_BATCH_SIZE, NonZeroUsize::get),
+            cache_bytes,
+            prefix_cache_bytes: self
+                .prefix_cache_bytes
+                .unwrap_or(cache_bytes / PREFIX_CACHE_DIVISOR),
+        }
+    }
+
+    /// Refuses only what could never run. Beyond Metal's working set a model is merely slow.
+    fn claim(&self, target: &Located, draft_bytes: u64, memory: Memory) -> Result<Claim> {
         let weights = target.weight_bytes.saturating_add(draft_bytes);
         let needed = weights.saturating_add(target.layout.cache_bytes(1));
-        let limit = self.memory_limit.unwrap_or_else(machine::memory_bytes);
+        let limit = self.memory_limit.unwrap_or(memory.total_bytes);
         if needed > limit {
             let whose = if self.memory_limit.is_some() {
                 "the memory limit is"
@@ -259,16 +293,18 @@ impl Loader {
                 ),
             ));
         }
-        // The rest is for activations and for other programs.
-        let cache_bytes =
-            if self.memory_limit.is_some() { limit - weights } else { (limit - weights) / 4 * 3 };
-        Ok(Limits {
-            batch_size: self.batch_size.map_or(DEFAULT_BATCH_SIZE, NonZeroUsize::get),
-            cache_bytes,
-            prefix_cache_bytes: self
-                .prefix_cache_bytes
-                .unwrap_or(cache_bytes / PREFIX_CACHE_DIVISOR),
-        })
+        let caches = match self.memory_limit {
+            Some(limit) => CacheClaim::Fixed(limit - weights),
+            None => {
+                let tokens = self.context_length.map_or(target.layout.context_length(), Into::into);
+                let working = match target.layout.cache_bytes(tokens.min(WORKING_CONTEXT)) {
+                    0 => UNSTATED_CACHE_BYTES,
+                    bytes => bytes,
+                };
+                CacheClaim::Shared { at_least: working.min(cache_pool(limit, weights)) }
+            }
+        };
+        Ok(Claim { weight_bytes: weights, caches })
     }
 
     pub(crate) fn apply_threads(&self, settings: &Settings) -> Result<()> {
@@ -307,3 +343,6 @@ impl Loader {
         Ok((snapshot.folder.clone(), Some(snapshot)))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,222 @@
+//! One memory budget for all the models of a process.
+//!
+//! Their caches share a pool: three quarters of what all their weights leave. Each model can count
+//! on an equal share of it, and a busy one borrows what the others are not using.
+
+use std::sync::{Arc, LazyLock, Mutex};
+
+use super::machine::Memory;
+use super::threads::lock;
+
+/// The memory that a model asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    /// Its draft model's included.
+    pub weight_bytes: u64,
+    pub caches: CacheClaim,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum CacheClaim {
+    /// What its own memory limit leaves, whatever the machine has and other models take.
+    Fixed(u64),
+    /// A part of the pool. Where weights leave no pool, a model still answers with `at_least`.
+    Shared { at_least: u64 },
+}
+
+/// What each model of a process holds.
+pub(crate) struct Ledger {
+    pub memory: Memory,
+    entries: Mutex<Vec<Entry>>,
+}
+
+struct Entry {
+    id: u64,
+    claim: Claim,
+    held_bytes: u64,
+    is_busy: bool,
+    /// Has an idle engine look at its budget again.
+    wake: Box<dyn Fn() + Send>,
+}
+
+/// One model's entry, which is removed when this is dropped.
+pub(crate) struct Account {
+    ledger: Arc<Ledger>,
+    id: u64,
+}
+
+/// One model's place among the others, at one moment.
+struct Standing {
+    caches: CacheClaim,
+    is_busy: bool,
+    share: u64,
+    /// The pool, less what the others hold.
+    unheld: u64,
+    /// The same, less what the busy ones may yet take of their shares.
+    unreserved: u64,
+}
+
+impl Ledger {
+    pub fn new(memory: Memory) -> Arc<Self> {
+        Arc::new(Self { memory, entries: Mutex::default() })
+    }
+
+    pub fn of_process() -> Arc<Self> {
+        static LEDGER: LazyLock<Arc<Ledger>> = LazyLock::new(|| Ledger::new(Memory::of_machine()));
+        LEDGER.clone()
+    }
+
+    /// What the caches of a model would get if it were the only one.
+    pub fn budget_alone(&self, claim: Claim) -> u64 {
+        match claim.caches {
+            CacheClaim::Fixed(bytes) => bytes,
+            CacheClaim::Shared { at_least } => {
+                cache_pool(self.memory.usable_bytes, claim.weight_bytes).max(at_least)
+            }
+        }
+    }
+
+    /// Enters a model before its weights are read, so that the others make room meanwhile.
+    pub fn open(self: &Arc<Self>, claim: Claim, wake: impl Fn() + Send + 'static) -> Account {
+        let mut entries = lock(&self.entries);
+        for entry in entries.iter() {
+            (entry.wake)();
+        }
+        let id = entries.last().map_or(0, |last| last.id + 1);
+        entries.push(Entry { id, claim, held_bytes: 0, is_busy: false, wake: Box::new(wake) });
+        Account { ledger: self.clone(), id }
+    }
+}
+
+/// What caches get of `memory_bytes`. The rest is for activations and for other programs.
+pub(crate) fn cache_pool(memory_bytes: u64, weight_bytes: u64) -> u64 {
+    memory_bytes.saturating_sub(weight_bytes) / 4 * 3
+}
+
+impl Account {
+    /// Records what the model's caches hold, and whether it has work.
+    pub fn record(&self, held_bytes: u64, is_busy: bool) {
+        let mut entries = lock(&self.ledger.entries);
+        if let Some(entry) = entries.iter_mut().find(|entry| entry.id == self.id) {
+            entry.held_bytes = held_bytes;
+            entry.is_busy = is_busy;
+        }
+    }
+
+    /// What its caches may hold after the next step.
+    pub fn step_budget(&self) -> u64 {
+        let Standing { caches, is_busy, share, unreserved, .. } = self.standing();
+        match caches {
+            CacheClaim::Fixed(bytes) => bytes,
+            CacheClaim::Shared { at_least } if is_busy => unreserved.max(at_least),
+            // It will sleep, and so could not give back what it had borrowed.
+            CacheClaim::Shared { .. } => unreserved.min(share),
+        }
+    }
+
+    /// The largest cache that a new request may grow to. Borrowers give its share back in time.
+    pub fn request_budget(&self) -> u64 {
+        let Standing { caches, share, unheld, .. } = self.standing();
+        match caches {
+            CacheClaim::Fixed(bytes) => bytes,
+            CacheClaim::Shared { at_least } => unheld.max(share).max(at_least),
+        }
+    }
+
+    fn standing(&self) -> Standing {
+        let entries = lock(&self.ledger.entries);
+        let weight_bytes = total(entries.iter().map(|entry| entry.claim.weight_bytes));
+        let pool = cache_pool(self.ledger.memory.usable_bytes, weight_bytes);
+        let share = pool / entries.len() as u64;
+        let own = entries.iter().find(|entry| entry.id == self.id).expect("the account is open");
+        let others = || entries.iter().filter(|entry| entry.id != self.id);
+        Standing {
+            caches: own.claim.caches,
+            is_busy: own.is_busy,
+            share,
+            unheld: pool.saturating_sub(total(others().map(|other| other.held_bytes))),
+            unreserved: pool.saturating_sub(total(others().map(|other| other.reserved(share)))),
+        }
+    }
+}
+
+impl Entry {
+    /// What the other models must leave to this one.
+    fn reserved(&self, share: u64) -> u64 {
+        let promised = match self.claim.caches {
+            _ if !self.is_busy => 0,
+            CacheClaim::Fixed(bytes) => bytes.min(share),
+            CacheClaim::Shared { .. } => share,
+        };
+        promised.max(self.held_bytes)
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        lock(&self.ledger.entries).retain(|entry| entry.id != self.id);
+    }
+}
+
+fn total(bytes: impl Iterator<Item = u64>) -> u64 {
+    bytes.fold(0, u64::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SHARED: CacheClaim = CacheClaim::Shared { at_least: 10 };
+
+    fn ledger() -> Arc<Ledger> {
+        Ledger::new(Memory { total_bytes: 1500, usable_bytes: 1000 })
+    }
+
+    fn busy(ledger: &Arc<Ledger>, weight_bytes: u64, caches: CacheClaim) -> Account {
+        let account = ledger.open(Claim { weight_bytes, caches }, || ());
+        account.record(0, true);
+        account
+    }
+
+    #[test]
+    fn a_model_borrows_what_another_leaves_and_gives_it_back() {
+        let ledger = ledger();
+        let first = busy(&ledger, 100, SHARED);
+        assert_eq!(first.step_budget(), 675);
+        let second = busy(&ledger, 100, SHARED);
+        assert_eq!([first.step_budget(), second.step_budget()], [300, 300]);
+
+        second.record(50, false);
+        assert_eq!(first.step_budget(), 550);
+        first.record(550, true);
+        second.record(50, true);
+        assert_eq!([first.step_budget(), second.step_budget()], [300, 50]);
+        assert_eq!(second.request_budget(), 300);
+        first.record(300, true);
+        assert_eq!(second.step_budget(), 300);
+
+        drop(first);
+        assert_eq!(second.step_budget(), 675);
+    }
+
+    #[test]
+    fn a_model_with_its_own_limit_keeps_it_and_counts_against_the_rest() {
+        let ledger = ledger();
+        let shared = busy(&ledger, 100, SHARED);
+        let limited = busy(&ledger, 100, CacheClaim::Fixed(5000));
+        shared.record(300, true);
+        assert_eq!([limited.step_budget(), limited.request_budget()], [5000, 5000]);
+        limited.record(500, true);
+        assert_eq!(shared.step_budget(), 100);
+    }
+
+    #[test]
+    fn models_whose_weights_leave_no_room_still_answer_but_keep_nothing() {
+        let ledger = ledger();
+        let _first = busy(&ledger, 700, SHARED);
+        let second = busy(&ledger, 700, SHARED);
+        assert_eq!([second.step_budget(), second.request_budget()], [10, 10]);
+        second.record(10, false);
+        assert_eq!(second.step_budget(), 0);
+    }
+}
