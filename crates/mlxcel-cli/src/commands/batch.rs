@@ -1,11 +1,10 @@
 //! `mlxcel generate --batch`: JSON Lines in and out.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use mlxcel::{BatchRequest, GenerateOptions, Image, Message, Model};
+use mlxcel::{BatchRequest, Completion, GenerateOptions, Image, Message, Model};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -147,37 +146,17 @@ pub fn run(
     let lines: Vec<(usize, &str)> = lines.filter(|(_, line)| !line.is_empty()).collect();
     ensure!(!lines.is_empty(), "the batch has no requests");
 
-    // Lines are read ahead of their results. Each waits here, with its error if it is no request.
-    let read = RefCell::new(VecDeque::new());
-    let requests = lines.iter().filter_map(|&(line, text)| {
-        let id =
-            serde_json::from_str::<Value>(text).ok().and_then(|fields| fields.get("id").cloned());
-        let request = serde_json::from_str::<Line>(text)
-            .map_err(Into::into)
-            .and_then(|line| line.request(model, style, defaults));
-        read.borrow_mut().push_back((
-            Origin { line, id },
-            request.as_ref().err().map(|error| format!("{error:#}")),
-        ));
-        request.ok()
-    });
-    let (mut results, bar, mut failures) =
-        (model.generate_batch(requests).peekable(), terminal::count_bar(lines.len()), 0);
-    loop {
-        results.peek();
-        let Some((origin, refusal)) = read.borrow_mut().pop_front() else {
-            break;
-        };
-        let result =
-            refusal.map(Err).or_else(|| Some(results.next()?.map_err(|error| error.to_string())));
-        let (origin, result) = (&origin, result.expect("every request has a result"));
+    let requests = lines
+        .iter()
+        .map(|(_, text)| serde_json::from_str::<Line>(text)?.request(model, style, defaults));
+    let bar = terminal::count_bar(lines.len());
+    let mut failures = 0;
+    for (&(line, text), result) in lines.iter().zip(model.try_generate_batch(requests)) {
+        // A line that is no valid request may still have an id.
+        let fields = serde_json::from_str::<Value>(text).unwrap_or_default();
+        let origin = Origin { line, id: fields.get("id").cloned() };
         failures += usize::from(result.is_err());
-        bar.suspend(|| match result {
-            Ok(samples) => (samples.iter().enumerate()).try_for_each(|(sample, done)| {
-                terminal::print_json(&Output::Answer { origin, sample, record: Record::of(done) })
-            }),
-            Err(error) => terminal::print_json(&Output::Failure { origin, error }),
-        })?;
+        bar.suspend(|| print_result(&origin, result))?;
         bar.inc(1);
     }
     bar.finish_and_clear();
@@ -187,4 +166,19 @@ pub fn run(
         lines.len()
     );
     Ok(())
+}
+
+fn print_result(origin: &Origin, result: Result<Vec<Completion>>) -> Result<()> {
+    match result {
+        Ok(samples) => {
+            for (sample, completion) in samples.iter().enumerate() {
+                let record = Record::of(completion);
+                terminal::print_json(&Output::Answer { origin, sample, record })?;
+            }
+            Ok(())
+        }
+        Err(error) => {
+            terminal::print_json(&Output::Failure { origin, error: format!("{error:#}") })
+        }
+    }
 }

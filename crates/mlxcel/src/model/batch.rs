@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use mlxcel_core::Result;
+use mlxcel_core::{Error, Result};
 
 use crate::{Answer, Completion, GenerateOptions, Model, Prompt};
 
@@ -35,18 +35,27 @@ impl Model {
         &self,
         requests: impl IntoIterator<Item = BatchRequest>,
     ) -> impl Iterator<Item = Result<Vec<Completion>>> {
-        let (mut requests, mut started) = (requests.into_iter().fuse(), VecDeque::new());
+        self.try_generate_batch(requests.into_iter().map(Ok))
+    }
+
+    /// The same, where making a request can fail. Its error then takes the place of its samples.
+    #[doc(hidden)]
+    pub fn try_generate_batch<E: From<Error>>(
+        &self,
+        requests: impl IntoIterator<Item = Result<BatchRequest, E>>,
+    ) -> impl Iterator<Item = Result<Vec<Completion>, E>> {
+        let start = |request: Result<BatchRequest, E>| -> Result<Vec<Answer>, E> {
+            let BatchRequest { prompt, options, samples } = request?;
+            Ok(self.sample(prompt, samples, &options)?)
+        };
+        let finish =
+            |answers: Vec<Answer>| answers.into_iter().map(|answer| Ok(answer.finish()?)).collect();
+        let mut requests = requests.into_iter().fuse();
+        let mut started = VecDeque::new();
         std::iter::from_fn(move || {
             let room = self.batch_size().saturating_mul(LOOKAHEAD) - started.len();
-            let start = |request: BatchRequest| {
-                self.sample(request.prompt, request.samples, &request.options)
-            };
             started.extend(requests.by_ref().take(room).map(start));
-            Some(
-                started
-                    .pop_front()?
-                    .and_then(|answers| answers.into_iter().map(Answer::finish).collect()),
-            )
+            Some(started.pop_front()?.and_then(finish))
         })
     }
 }
