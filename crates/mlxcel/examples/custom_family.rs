@@ -6,10 +6,24 @@ use mlxcel::family::mlx_rs::{Array, fast, ops};
 use mlxcel::family::{Cache, Config, LanguageModel, Layout, SequenceId, Step, Weights};
 use mlxcel::{Chat, GenerateOptions, Loader, Message, Precision, Result};
 
+struct Attention {
+    q_proj: Array,
+    k_proj: Array,
+    v_proj: Array,
+    o_proj: Array,
+}
+
+struct Mlp {
+    gate_proj: Array,
+    up_proj: Array,
+    down_proj: Array,
+}
+
 struct Layer {
-    norms: [Array; 2],
-    attention: [Array; 4],
-    mlp: [Array; 3],
+    input_norm: Array,
+    attention: Attention,
+    post_attention_norm: Array,
+    mlp: Mlp,
 }
 
 struct MyLlama {
@@ -26,30 +40,29 @@ struct MyLlama {
 impl MyLlama {
     fn load(config: &Config, weights: &Weights) -> Result<Box<dyn LanguageModel>> {
         let size = |key: &str| config.get::<i32>(key);
-        let (width, hidden, vocabulary) =
-            (size("hidden_size")?, size("intermediate_size")?, size("vocab_size")?);
+        let width = size("hidden_size")?;
+        let hidden = size("intermediate_size")?;
+        let vocabulary = size("vocab_size")?;
         let head_width = width / size("num_attention_heads")?;
-        let (keys, theta) =
-            (head_width * size("num_key_value_heads")?, config.get::<f32>("rope_theta")?);
+        let keys = head_width * size("num_key_value_heads")?;
+        let theta = config.get::<f32>("rope_theta")?;
         let layer = |index: i32| {
             let weights = weights.at("model.layers").at(index);
             let tensor = |name: &str, shape: &[i32]| weights.at(name).tensor("weight", shape);
             Ok(Layer {
-                norms: [
-                    tensor("input_layernorm", &[width])?,
-                    tensor("post_attention_layernorm", &[width])?,
-                ],
-                attention: [
-                    tensor("self_attn.q_proj", &[width, width])?,
-                    tensor("self_attn.k_proj", &[keys, width])?,
-                    tensor("self_attn.v_proj", &[keys, width])?,
-                    tensor("self_attn.o_proj", &[width, width])?,
-                ],
-                mlp: [
-                    tensor("mlp.gate_proj", &[hidden, width])?,
-                    tensor("mlp.up_proj", &[hidden, width])?,
-                    tensor("mlp.down_proj", &[width, hidden])?,
-                ],
+                input_norm: tensor("input_layernorm", &[width])?,
+                attention: Attention {
+                    q_proj: tensor("self_attn.q_proj", &[width, width])?,
+                    k_proj: tensor("self_attn.k_proj", &[keys, width])?,
+                    v_proj: tensor("self_attn.v_proj", &[keys, width])?,
+                    o_proj: tensor("self_attn.o_proj", &[width, width])?,
+                },
+                post_attention_norm: tensor("post_attention_layernorm", &[width])?,
+                mlp: Mlp {
+                    gate_proj: tensor("mlp.gate_proj", &[hidden, width])?,
+                    up_proj: tensor("mlp.up_proj", &[hidden, width])?,
+                    down_proj: tensor("mlp.down_proj", &[width, hidden])?,
+                },
             })
         };
         let pairs = head_width / 2;
@@ -72,6 +85,14 @@ fn linear(x: &Array, weight: &Array) -> Result<Array> {
     Ok(x.matmul(weight.swap_axes(0, 1)?)?)
 }
 
+impl Mlp {
+    fn forward(&self, x: &Array) -> Result<Array> {
+        let gate = linear(x, &self.gate_proj)?;
+        let up = linear(x, &self.up_proj)?;
+        linear(&(ops::sigmoid(&gate)? * gate * up), &self.down_proj)
+    }
+}
+
 impl LanguageModel for MyLlama {
     fn layout(&self) -> &Layout {
         &self.layout
@@ -90,21 +111,22 @@ impl LanguageModel for MyLlama {
             let (a, b) = (&halves[0], &halves[1]);
             Ok(ops::concatenate(&[a * &cos - b * &sin, a * &sin + b * &cos], -1)?)
         };
+        let scale = (self.head_width as f32).powf(-0.5);
         let mut x = embeddings.clone();
-        for (index, Layer { norms, attention: [q, k, v, o], mlp: [gate, up, down] }) in
-            self.layers.iter().enumerate()
-        {
-            let normed = fast::rms_norm(&x, Some(&norms[0]), self.epsilon)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            let normed = fast::rms_norm(&x, Some(&layer.input_norm), self.epsilon)?;
             let heads = |weight| -> Result<Array> {
                 Ok(linear(&normed, weight)?
                     .reshape(&[x.dim(0), x.dim(1), -1, self.head_width])?
                     .swap_axes(1, 2)?)
             };
-            let qkv = [&rotate(heads(q)?)?, &rotate(heads(k)?)?, &heads(v)?];
-            x += linear(&step.attend(index, qkv, (self.head_width as f32).powf(-0.5))?, o)?;
-            let normed = fast::rms_norm(&x, Some(&norms[1]), self.epsilon)?;
-            let gated = linear(&normed, gate)?;
-            x += linear(&(ops::sigmoid(&gated)? * gated * linear(&normed, up)?), down)?;
+            let queries = rotate(heads(&layer.attention.q_proj)?)?;
+            let keys = rotate(heads(&layer.attention.k_proj)?)?;
+            let values = heads(&layer.attention.v_proj)?;
+            let attended = step.attend(index, [&queries, &keys, &values], scale)?;
+            x += linear(&attended, &layer.attention.o_proj)?;
+            let normed = fast::rms_norm(&x, Some(&layer.post_attention_norm), self.epsilon)?;
+            x += layer.mlp.forward(&normed)?;
         }
         Ok(fast::rms_norm(&x, Some(&self.norm), self.epsilon)?)
     }
