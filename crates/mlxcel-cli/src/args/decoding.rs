@@ -72,10 +72,11 @@ pub struct DecodingArgs {
 
 impl DecodingArgs {
     pub fn loader(&self) -> Result<Loader> {
-        Ok(self
-            .draft_model
-            .iter()
-            .fold(self.images.apply(self.engine.loader()?), Loader::draft_model))
+        let mut loader = self.images.apply(self.engine.loader()?);
+        if let Some(source) = &self.draft_model {
+            loader = loader.draft_model(source);
+        }
+        Ok(loader)
     }
 
     pub fn options(&self) -> GenerateOptions {

@@ -100,10 +100,17 @@ pub struct MemoryArgs {
 
 impl MemoryArgs {
     pub fn loader(&self) -> Result<Loader> {
-        let loader = self.model.loader()?.precision(self.dtype.into());
-        let loader = self.kv_bits.into_iter().fold(loader, Loader::kv_bits);
-        let loader = self.memory_limit.into_iter().fold(loader, Loader::memory_limit);
-        Ok(self.context_length.into_iter().fold(loader, Loader::context_length))
+        let mut loader = self.model.loader()?.precision(self.dtype.into());
+        if let Some(bits) = self.kv_bits {
+            loader = loader.kv_bits(bits);
+        }
+        if let Some(bytes) = self.memory_limit {
+            loader = loader.memory_limit(bytes);
+        }
+        if let Some(tokens) = self.context_length {
+            loader = loader.context_length(tokens);
+        }
+        Ok(loader)
     }
 }
 
@@ -154,7 +161,10 @@ pub struct ImageArgs {
 
 impl ImageArgs {
     pub fn apply(&self, loader: Loader) -> Loader {
-        self.max_image_tiles.into_iter().fold(loader, Loader::max_image_tiles)
+        match self.max_image_tiles {
+            Some(tiles) => loader.max_image_tiles(tiles),
+            None => loader,
+        }
     }
 }
 
@@ -172,8 +182,13 @@ pub struct BatchingArgs {
 }
 
 impl BatchingArgs {
-    pub fn apply(&self, loader: Loader) -> Loader {
-        let loader = self.batch_size.into_iter().fold(loader, Loader::batch_size);
-        self.prefix_cache_size.into_iter().fold(loader, Loader::prefix_cache_bytes)
+    pub fn apply(&self, mut loader: Loader) -> Loader {
+        if let Some(sequences) = self.batch_size {
+            loader = loader.batch_size(sequences);
+        }
+        if let Some(bytes) = self.prefix_cache_size {
+            loader = loader.prefix_cache_bytes(bytes);
+        }
+        loader
     }
 }

@@ -122,8 +122,8 @@ impl PromptStyle {
         more_images: Vec<Image>,
         tokenizer: &Tokenizer,
     ) -> Result<Prompt> {
-        let (mut chat, images) =
-            (self.opening.clone(), [self.images.clone(), more_images].concat());
+        let mut chat = self.opening.clone();
+        let images = [self.images.clone(), more_images].concat();
         let is_plain =
             self.ignores_template || !(self.insists_on_template || tokenizer.has_chat_template());
         match source {

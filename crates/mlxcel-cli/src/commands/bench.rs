@@ -45,7 +45,8 @@ pub fn run(args: &Args) -> Result<()> {
     if args.json {
         return terminal::print_json(&report);
     }
-    let (median, machine) = (report.median, report.machine);
+    let median = report.median;
+    let machine = report.machine;
     print_line(format_args!(
         "machine      {}, {} kernels, {}, {}",
         machine.cpu, machine.kernels, report.dtype, machine.mlx

@@ -31,15 +31,18 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (options, opening) = (args.generation.options(&args.decoding)?, args.template.chat()?);
+    let options = args.generation.options(&args.decoding)?;
+    let opening = args.template.chat()?;
     let mut images = args.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
     let model = args.decoding.loader()?.load()?;
     ensure!(
         opening.template.is_some() || model.tokenizer().has_chat_template(),
         "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
     );
-    let (mut editor, interrupts) = (DefaultEditor::new()?, Interrupts::catch()?);
-    let (mut chat, interactive) = (opening.clone(), io::stdin().is_terminal());
+    let mut editor = DefaultEditor::new()?;
+    let interrupts = Interrupts::catch()?;
+    let mut chat = opening.clone();
+    let interactive = io::stdin().is_terminal();
     if interactive {
         terminal::note(HELP);
     }

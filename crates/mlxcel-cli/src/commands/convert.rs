@@ -67,8 +67,8 @@ fn remove_on_signal(folder: PathBuf) -> Result<tokio::runtime::Runtime> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_io().build()?;
     let _context = runtime.enter();
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     runtime.spawn(async move {
         tokio::select!(_ = terminate.recv() => {}, _ = interrupt.recv() => {});
         _ = std::fs::remove_dir_all(folder);

@@ -21,10 +21,8 @@ pub fn run(args: &Args) -> Result<()> {
     if args.json {
         return terminal::print_json(&model);
     }
-    let (per_token, full) = (
-        DecimalBytes(model.cache_bytes_per_token),
-        DecimalBytes(model.cache_bytes_at_full_context),
-    );
+    let per_token = DecimalBytes(model.cache_bytes_per_token);
+    let full = DecimalBytes(model.cache_bytes_at_full_context);
     let rows = [
         ("family", model.model_type),
         ("parameters", HumanCount(model.parameters).to_string()),

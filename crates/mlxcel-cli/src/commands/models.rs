@@ -59,10 +59,8 @@ fn list() -> Result<()> {
     }
     let width = models.iter().map(|model| model.id.len()).max().unwrap_or(0);
     models.iter().try_for_each(|model| {
-        let (size, remark) = (
-            DecimalBytes(model.bytes).to_string(),
-            if model.has_weights { "" } else { "  no weights" },
-        );
+        let size = DecimalBytes(model.bytes).to_string();
+        let remark = if model.has_weights { "" } else { "  no weights" };
         terminal::print_line(format_args!("{:<width$}  {size:>10}{remark}", model.id))
     })
 }

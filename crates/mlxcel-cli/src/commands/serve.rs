@@ -74,12 +74,13 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
-    let (host, port) = (args.host.as_str(), args.port);
+    let host = args.host.as_str();
+    let port = args.port;
     let listener = TcpListener::bind((host, port))
         .await
         .with_context(|| format!("cannot listen on {host}, port {port}"))?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let address = listener.local_addr()?;
     if !address.ip().is_loopback() && args.api_key.is_none() {
         terminal::note(

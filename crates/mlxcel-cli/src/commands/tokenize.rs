@@ -22,7 +22,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (source, style) = (args.prompt.source()?, args.prompt.style()?);
+    let source = args.prompt.source()?;
+    let style = args.prompt.style()?;
     let tokenizer = args.images.apply(args.model.loader()?).load_tokenizer()?;
     let encoded = tokenizer.encode(&style.prompt(source, Vec::new(), &tokenizer)?)?;
     if args.json {

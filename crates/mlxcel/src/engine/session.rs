@@ -31,8 +31,8 @@ pub(super) struct Session {
 
 impl Session {
     pub fn new(submission: &Submission, sample: usize) -> Self {
-        let ((listener, canceller), tokenizer) =
-            (submission.listeners[sample].clone(), submission.tokenizer.clone());
+        let (listener, canceller) = submission.listeners[sample].clone();
+        let tokenizer = submission.tokenizer.clone();
         let session = Self {
             listener,
             canceller,
@@ -59,9 +59,13 @@ impl Session {
     /// Returns a reason if `event` ends the answer by completing a stop string.
     pub fn take(&mut self, event: generate::Event) -> Result<Option<FinishReason>> {
         match event {
-            generate::Event::Reused(count) => (self.cached, self.started) = (count, Instant::now()),
+            generate::Event::Reused(count) => {
+                self.cached = count;
+                self.started = Instant::now();
+            }
             generate::Event::Prefilled(count) => {
-                (self.prefilled, self.prefill_time) = (count, self.started.elapsed())
+                self.prefilled = count;
+                self.prefill_time = self.started.elapsed();
             }
             generate::Event::Scored(scores) => {
                 self.prompt_logprobs = Some(
@@ -92,7 +96,8 @@ impl Session {
         let decode_time = self.started.elapsed().saturating_sub(self.prefill_time);
         let rest = self.stops.push(&self.detokenizer.unshown()?) + &self.stops.flush();
         self.show(rest);
-        let (tokens, has_logprobs) = (&self.tokens, self.options.logprobs);
+        let tokens = &self.tokens;
+        let has_logprobs = self.options.logprobs;
         Ok(Completion {
             text: std::mem::take(&mut self.text),
             prompt_token_ids: self.prompt.token_ids.clone(),

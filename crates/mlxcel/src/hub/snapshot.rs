@@ -184,7 +184,8 @@ fn is_offline() -> bool {
 
 /// The client has no timeout of its own, and a dead network must not hold up a cached model.
 fn first_request(id: &str, repository: &HFRepositorySync<RepoTypeModel>) -> Result<PathBuf> {
-    let ((sender, receiver), repository) = (mpsc::channel(), repository.clone());
+    let (sender, receiver) = mpsc::channel();
+    let repository = repository.clone();
     thread::spawn(move || {
         drop(sender.send(repository.download_file().filename("config.json").send()))
     });

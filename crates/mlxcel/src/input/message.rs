@@ -147,10 +147,8 @@ impl Message {
                 )))
             }
         };
-        let (parts, mut fields) = (
-            self.parts().into_iter().map(part).collect::<Result<Vec<Value>>>()?,
-            self.fields.clone(),
-        );
+        let parts = self.parts().into_iter().map(part).collect::<Result<Vec<Value>>>()?;
+        let mut fields = self.fields.clone();
         let content = match form {
             Form::Parts { .. } => parts.into(),
             _ => parts.iter().filter_map(Value::as_str).collect::<String>().into(),

@@ -64,7 +64,8 @@ impl Model {
             listeners: Vec::new(),
         };
         let answers = (0..count).map(|_| {
-            let ((sender, events), canceller) = (flume::unbounded(), Canceller::new());
+            let (sender, events) = flume::unbounded();
+            let canceller = Canceller::new();
             submission.listeners.push((sender, canceller.clone()));
             Answer::new(events, submission.prompt.clone(), canceller, self.engine.clone())
         });

@@ -207,8 +207,10 @@ impl Loader {
 
     /// Loads the tokenizer and the chat template. Needs no weights.
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
-        let (folder, mut snapshot) = self.locate(&self.source)?;
-        snapshot.as_mut().map(Snapshot::fetch_tokenizer).transpose()?;
+        let (folder, snapshot) = self.locate(&self.source)?;
+        if let Some(mut snapshot) = snapshot {
+            snapshot.fetch_tokenizer()?;
+        }
         Tokenizer::read(&folder, self.max_image_tiles)
     }
 
@@ -314,7 +316,9 @@ impl Loader {
                  are in use",
             ));
         }
-        self.threads.into_iter().for_each(device::set_threads);
+        if let Some(threads) = self.threads {
+            device::set_threads(threads);
+        }
         Ok(())
     }
 

@@ -31,7 +31,8 @@ impl<D: Fn(&[u32]) -> Result<String>> Detokenizer<D> {
             return Ok(String::new());
         }
         self.window.drain(..self.context);
-        (self.context, self.shown) = (self.window.len(), (self.decode)(&self.window)?);
+        self.context = self.window.len();
+        self.shown = (self.decode)(&self.window)?;
         Ok(text)
     }
 

@@ -30,8 +30,9 @@ impl Loader {
         let failed = |error| Error::writing(target, error);
         let staging = staging_folder(target);
         fs::create_dir_all(&staging).map_err(failed)?;
-        let (source, conversion, folder) =
-            (located.checkpoint, conversion.clone(), staging.clone());
+        let source = located.checkpoint;
+        let conversion = conversion.clone();
+        let folder = staging.clone();
         let write = move || {
             let _residency = Residency::new(settings.has_memory_limit)?;
             source.verify(&settings)?;
@@ -57,7 +58,9 @@ pub fn staging_folder(target: &Path) -> PathBuf {
 fn copy_companions(source: &Path, target: &Path) -> Result<()> {
     for entry in fs::read_dir(source).map_err(|error| Error::reading(source, error))? {
         let name = entry.map_err(|error| Error::reading(source, error))?.file_name();
-        let (from, to, name) = (source.join(&name), target.join(&name), name.to_string_lossy());
+        let from = source.join(&name);
+        let to = target.join(&name);
+        let name = name.to_string_lossy();
         if from.is_file()
             && COPIED.iter().any(|end| name.ends_with(end))
             && !name.ends_with(".index.json")

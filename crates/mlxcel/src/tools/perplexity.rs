@@ -33,7 +33,8 @@ impl Model {
         let ids = |text: &str| {
             self.tokenizer().encode(&Prompt::Text(text.into())).map(|encoded| encoded.token_ids)
         };
-        let (tokens, start) = (ids(text)?, ids("")?.first().copied());
+        let tokens = ids(text)?;
+        let start = ids("")?.first().copied();
         if tokens.len() < 2 {
             return Err(Error::input("the text has no token to score"));
         }

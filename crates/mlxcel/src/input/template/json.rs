@@ -58,7 +58,8 @@ impl Python {
     }
 
     fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: char) -> io::Result<()> {
-        (self.depth, self.is_empty) = (self.depth + 1, true);
+        self.depth += 1;
+        self.is_empty = true;
         write!(out, "{bracket}")
     }
 

@@ -100,7 +100,8 @@ impl Templates {
 }
 
 fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
-    let (source, mut text) = (python::translate(source), Bounded(Vec::new()));
+    let source = python::translate(source);
+    let mut text = Bounded(Vec::new());
     let rendered = python::environment().and_then(|mut environment| {
         environment.add_filter("tojson", json::tojson);
         environment

@@ -59,7 +59,8 @@ impl Tokenizer {
         let processor = self.processor.as_ref().ok_or_else(|| {
             Error::input("the prompt has an image, but this model reads only text")
         })?;
-        let (marker, placeholder) = (&processor.marker, &processor.placeholder);
+        let marker = &processor.marker;
+        let placeholder = &processor.placeholder;
         let markers = text.matches(marker).count();
         if markers != count {
             return Err(Error::input(format!(
@@ -67,8 +68,9 @@ impl Tokenizer {
             )));
         }
         let mut between = text.split(marker);
-        let (mut expanded, mut pieces, mut needed) =
-            (between.next().unwrap_or_default().to_owned(), Vec::new(), 0);
+        let mut expanded = between.next().unwrap_or_default().to_owned();
+        let mut pieces = Vec::new();
+        let mut needed = 0;
         for (image, after) in images.zip(between) {
             let expansion = processor.expand(&image?.with_max_tiles(self.max_image_tiles))?;
             needed += expansion.pieces.iter().map(|piece| piece.tokens).sum::<usize>();
@@ -106,7 +108,8 @@ impl Tokenizer {
             let places = (0..ids.len()).filter(|&place| ids[place] == id).collect();
             return Ok((ids, places));
         }
-        let (mut ids, mut places) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut places = Vec::new();
         for (index, run) in text.split(placeholder).enumerate() {
             if index > 0 {
                 places.push(ids.len());

@@ -68,7 +68,8 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
 
         let read = |name: &str| Config::read_if_present(&folder.join(name));
-        let (settings, config) = (read("tokenizer_config.json")?, read("config.json")?);
+        let settings = read("tokenizer_config.json")?;
+        let config = read("config.json")?;
         let special_tokens = special_tokens([&read("special_tokens_map.json")?, &settings]);
         let mut end_tokens = Vec::from_iter(
             special_tokens.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?)),
@@ -189,7 +190,8 @@ impl Tokenizer {
 
     /// Refuses a draft model that means something else by any id that both know.
     pub(crate) fn check_draft(&self, draft: &Self) -> Result<()> {
-        let (own, other) = (self.inner.get_vocab_size(false), draft.inner.get_vocab_size(false));
+        let own = self.inner.get_vocab_size(false);
+        let other = draft.inner.get_vocab_size(false);
         let differs = |&id: &u32| {
             self.inner.id_to_token(id).zip(draft.inner.id_to_token(id)).is_some_and(|(a, b)| a != b)
         };
