@@ -73,7 +73,8 @@ fn requests_that_are_queued_when_the_engine_panics_get_an_error() {
     let is_armed = Arc::new(AtomicBool::new(false));
     let meeting = Arc::new(Barrier::new(2));
     let loader = llama().family("llama", {
-        let (is_armed, meeting) = (is_armed.clone(), meeting.clone());
+        let is_armed = is_armed.clone();
+        let meeting = meeting.clone();
         move |config, weights| {
             let inner = Llama3Model::load(config, weights)?;
             Ok(Box::new(Fragile { inner, is_armed: is_armed.clone(), meeting: meeting.clone() }))

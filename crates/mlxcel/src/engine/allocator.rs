@@ -72,7 +72,7 @@ fn update(change: impl FnOnce(&mut Demand)) -> Result<()> {
 
 /// One network's part of the demand. Drop it after the network.
 pub(crate) struct Residency {
-    wired_bytes: u64,
+    pub(super) wired_bytes: u64,
     is_limited: bool,
 }
 

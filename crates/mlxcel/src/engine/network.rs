@@ -158,3 +158,25 @@ impl Checkpoint {
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::Loader;
+
+    #[test]
+    fn a_network_asks_to_wire_its_weights_unless_told_not_to() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+        let folder = fixtures.join("checkpoints/llama");
+        let wired_bytes = |loader: Loader| {
+            let network =
+                Checkpoint::read(folder.clone()).unwrap().load(&loader.settings().unwrap());
+            network.unwrap()._residency.unwrap().wired_bytes
+        };
+        let loader = Loader::new(&folder).precision(Precision::Bf16);
+        assert_eq!(wired_bytes(loader.clone()), loader.inspect().unwrap().weight_bytes);
+        assert_eq!(wired_bytes(loader.no_wire()), 0);
+    }
+}
