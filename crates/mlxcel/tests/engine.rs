@@ -12,7 +12,9 @@ use mlxcel::{Answer, ErrorKind, GenerateOptions, Loader, Model, Precision, Promp
 use mlxcel_core::device;
 
 fn llama() -> Loader {
-    Loader::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints/llama"))
+    Loader::new(
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints/llama"),
+    )
 }
 
 fn ask(model: &Model) -> Result<Answer> {
