@@ -6,8 +6,10 @@ use std::path::Path;
 use mlx_rs::{Array, Dtype, ops};
 use serde_json::{Value, json};
 
+use super::files::{self, FLOATS};
 use super::quantization::Quantization;
-use super::{FLOATS, Format, Matrix, Mode, Packing, files, writer};
+use super::writer::{self, Named, Planned};
+use super::{Format, Matrix, Mode, Packing};
 use crate::ops::{cast, split};
 use crate::{Config, Error, Precision, Result, ffi};
 
@@ -17,8 +19,10 @@ const KEPT_WHOLE: [&str; 7] =
     ["vision", "projector", "connector", "conv1d", "kv_b_proj", ".gate.", ".router."];
 /// Tensors that are never narrowed, since half precision would spoil them.
 const KEPT_WIDE: [&str; 2] = ["A_log", "e_score_correction_bias"];
+/// The tensors of a quantised module.
+const PARTS: [&str; 3] = ["weight", "scales", "biases"];
 
-type Tensors = BTreeMap<String, Array>;
+type Tensors = BTreeMap<String, Planned>;
 
 /// What to do to a checkpoint.
 #[derive(Clone, Debug, Default)]
@@ -50,68 +54,63 @@ impl Conversion {
 
     /// Writes the weights and `config.json` of the model in `source` to `target`.
     pub fn write(&self, source: &Path, config: &Config, target: &Path) -> Result<()> {
-        let (format, mut fields) = (self.format()?, config.fields().clone());
-        let dtype = match self.precision {
-            Precision::Auto => None,
-            Precision::F32 => Some((Dtype::Float32, "float32")),
-            Precision::Bf16 => Some((Dtype::Bfloat16, "bfloat16")),
-            Precision::F16 => Some((Dtype::Float16, "float16")),
-        };
-        let mut tensors: Tensors = files::open(source)?.into_iter().collect();
+        let tensors = self.plan(source, config)?;
+        // mlx-vlm renames and transposes a tower's tensors unless a file claims to be in its layout.
+        let has_tower = tensors.iter().any(|(name, _)| name.contains("vision"));
+        writer::write(target, tensors, if has_tower { "pt" } else { "mlx" })?;
+        let path = target.join("config.json");
+        std::fs::write(&path, format!("{:#}\n", self.converted_config(config)?))
+            .map_err(|error| Error::writing(&path, error))
+    }
+
+    /// The converted tensors, with nothing read or computed yet.
+    pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<Named> {
+        let format = self.format()?;
+        let dtype = self.dtype().map(|(dtype, _)| dtype);
+        let stored = files::open(source)?.into_iter();
+        let mut tensors: Tensors =
+            stored.map(|(name, tensor)| (name, Planned::stored(tensor))).collect();
         if self.dequantize {
-            dequantize(&mut tensors, &Quantization::read(config)?, dtype.map(|(dtype, _)| dtype))?;
-            fields
-                .retain(|key, _| !["quantization", "quantization_config"].contains(&key.as_str()));
+            dequantize(&mut tensors, &Quantization::read(config)?, dtype)?;
         }
         if format.is_some() {
             stack_experts(&mut tensors)?;
         }
-
-        let (mut converted, count) = (Vec::new(), tensors.len());
-        for (name, mut tensor) in tensors {
-            let is_sensitive = KEPT_WIDE.iter().any(|kept| name.ends_with(kept));
-            if let Some((dtype, _)) = dtype
-                && FLOATS.contains(&tensor.dtype())
-                && (dtype == Dtype::Float32 || !is_sensitive)
-            {
-                tensor = cast(&tensor, dtype)?;
-            }
-            match (
-                name.strip_suffix(".weight"),
-                format.filter(|format| is_quantisable(&name, &tensor, *format)),
-            ) {
-                (Some(module), Some(format)) => {
-                    let names =
-                        ["weight", "scales", "biases"].map(|part| format!("{module}.{part}"));
-                    converted.extend(names.into_iter().zip(ffi::quantize(&tensor, format)?));
-                }
-                _ => converted.push((name, tensor)),
-            }
+        if let Some(dtype) = dtype {
+            retype(&mut tensors, dtype)?;
         }
-        if let Some(Format { mode, bits, group }) = format {
-            if converted.len() == count {
-                return Err(Error::input(format!(
-                    "no matrix of this model divides into groups of {group}; try a smaller group size"
-                )));
-            }
+        match format {
+            Some(format) => quantize(tensors, format),
+            None => Ok(tensors.into_iter().collect()),
+        }
+    }
+
+    fn converted_config(&self, config: &Config) -> Result<Value> {
+        const KEYS: [&str; 2] = ["quantization", "quantization_config"];
+        let mut fields = config.fields().clone();
+        if self.dequantize {
+            fields.retain(|key, _| !KEYS.contains(&key.as_str()));
+        }
+        if let Some(Format { mode, bits, group }) = self.format()? {
             let settings =
                 json!({"group_size": group, "bits": bits, "mode": mode.name().to_string_lossy()});
-            fields.extend(
-                ["quantization", "quantization_config"]
-                    .map(|key| (key.to_owned(), settings.clone())),
-            );
+            fields.extend(KEYS.map(|key| (key.to_owned(), settings.clone())));
         }
-        if let Some((_, name)) = dtype {
+        if let Some((_, name)) = self.dtype() {
             fields.shift_remove("dtype");
             fields.insert("torch_dtype".into(), name.into());
         }
+        Ok(fields.into())
+    }
 
-        // mlx-vlm renames and transposes a tower's tensors unless a file claims to be in its layout.
-        let has_tower = converted.iter().any(|(name, _)| name.contains("vision"));
-        writer::write(target, converted, if has_tower { "pt" } else { "mlx" })?;
-        let path = target.join("config.json");
-        std::fs::write(&path, format!("{:#}\n", Value::from(fields)))
-            .map_err(|error| Error::writing(&path, error))
+    /// The type to convert to, and its name in a config.
+    fn dtype(&self) -> Option<(Dtype, &'static str)> {
+        match self.precision {
+            Precision::Auto => None,
+            Precision::F32 => Some((Dtype::Float32, "float32")),
+            Precision::Bf16 => Some((Dtype::Bfloat16, "bfloat16")),
+            Precision::F16 => Some((Dtype::Float16, "float16")),
+        }
     }
 
     fn format(&self) -> Result<Option<Format>> {
@@ -126,6 +125,38 @@ impl Conversion {
         };
         self.quantize.then(|| Format::read(&settings).map_err(unknown)).transpose()
     }
+}
+
+fn retype(tensors: &mut Tensors, dtype: Dtype) -> Result<()> {
+    for (name, Planned { array, .. }) in tensors {
+        let is_sensitive = KEPT_WIDE.iter().any(|kept| name.ends_with(kept));
+        if FLOATS.contains(&array.dtype()) && (dtype == Dtype::Float32 || !is_sensitive) {
+            *array = cast(array, dtype)?;
+        }
+    }
+    Ok(())
+}
+
+fn quantize(tensors: Tensors, format: Format) -> Result<Named> {
+    let count = tensors.len();
+    let mut converted = Vec::new();
+    for (name, tensor) in tensors {
+        match name.strip_suffix(".weight") {
+            Some(module) if is_quantisable(&name, &tensor.array, format) => {
+                for (part, array) in PARTS.into_iter().zip(ffi::quantize(&tensor.array, format)?) {
+                    converted.push((format!("{module}.{part}"), tensor.with(array)));
+                }
+            }
+            _ => converted.push((name, tensor)),
+        }
+    }
+    if converted.len() == count {
+        return Err(Error::input(format!(
+            "no matrix of this model divides into groups of {}; try a smaller group size",
+            format.group
+        )));
+    }
+    Ok(converted)
 }
 
 fn is_quantisable(name: &str, tensor: &Array, format: Format) -> bool {
@@ -148,8 +179,9 @@ fn dequantize(
                 "tensor {module}.weight does not match its scales in any format that config.json names"
             ))
         };
-        let [values, scales, biases] =
-            ["weight", "scales", "biases"].map(|part| tensors.remove(&format!("{module}.{part}")));
+        let parts = PARTS.map(|part| tensors.remove(&format!("{module}.{part}")));
+        let sources = parts.iter().flatten().flat_map(|part| part.sources.clone()).collect();
+        let [values, scales, biases] = parts.map(|part| Some(part?.array));
         let (values, scales) = values
             .zip(scales)
             .filter(|(values, scales)| values.ndim() > 1 && scales.ndim() > 1)
@@ -168,7 +200,8 @@ fn dequantize(
         let dtype =
             dtype.unwrap_or(if biases.is_some() { scales.dtype() } else { Dtype::Bfloat16 });
         let matrix = Matrix { values, packing: Some(Packing { scales, biases, format }) };
-        tensors.insert(format!("{module}.weight"), matrix.to_floats(dtype)?);
+        let array = matrix.to_floats(dtype)?;
+        tensors.insert(format!("{module}.weight"), Planned { array, sources });
     }
     Ok(())
 }
@@ -181,20 +214,21 @@ fn stack_experts(tensors: &mut Tensors) -> Result<()> {
             let mut take = |part: &str| {
                 tensors
                     .remove(&format!("{module}.experts.{part}"))
-                    .filter(|stack| stack.ndim() == 3)
+                    .filter(|stack| stack.array.ndim() == 3)
             };
             let (joined, down) = take("gate_up_proj").zip(take("down_proj")).ok_or_else(|| {
                 Error::model(format!("tensor {name} has no gate_up_proj to match"))
             })?;
-            let [gate, up] = split(&joined, 2, [joined.dim(2) / 2; 2])?;
+            let halves = split(&joined.array, 2, [joined.array.dim(2) / 2; 2])?;
+            let [gate, up] = halves.map(|half| joined.with(half));
             for (part, stack) in [("gate", gate), ("up", up), ("down", down)] {
-                tensors
-                    .insert(format!("{module}.experts.{part}_proj.weight"), stack.swap_axes(1, 2)?);
+                let transposed = stack.with(stack.array.swap_axes(1, 2)?);
+                tensors.insert(format!("{module}.experts.{part}_proj.weight"), transposed);
             }
         } else if let Some((module, part)) =
             name.strip_suffix(".weight").and_then(|name| name.split_once(".experts.0."))
         {
-            let experts: Vec<Array> = (0..)
+            let experts: Vec<Planned> = (0..)
                 .map_while(|expert| {
                     tensors.remove(&format!("{module}.experts.{expert}.{part}.weight"))
                 })
@@ -207,7 +241,11 @@ fn stack_experts(tensors: &mut Tensors) -> Result<()> {
                 ("w3", _) => "up_proj",
                 (part, _) => part,
             };
-            tensors.insert(format!("{module}.switch_mlp.{part}.weight"), ops::stack(&experts, 0)?);
+            let arrays: Vec<&Array> = experts.iter().map(|expert| &expert.array).collect();
+            let array = ops::stack(&arrays, 0)?;
+            let sources = experts.into_iter().flat_map(|expert| expert.sources).collect();
+            tensors
+                .insert(format!("{module}.switch_mlp.{part}.weight"), Planned { array, sources });
         }
     }
     Ok(())

@@ -5,13 +5,14 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Component, Path};
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 use safetensors::tensor::Metadata;
 
 use crate::{Config, Error, ErrorKind, Result};
 
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(super) const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -26,6 +27,12 @@ pub(super) fn open(folder: &Path) -> Result<HashMap<String, Array>> {
         tensors.extend(loaded);
     }
     Ok(tensors)
+}
+
+/// Reads tensors from the disk, which must be done before anything is computed from them. Metal
+/// would wait for the disk inside a command buffer, and macOS ends one that takes too long.
+pub(super) fn read(tensors: Vec<Array>) -> Result<()> {
+    Ok(mlx_rs::transforms::eval(&tensors)?)
 }
 
 /// The files that a shard index names.

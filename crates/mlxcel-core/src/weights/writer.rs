@@ -8,24 +8,44 @@ use mlx_rs::{Array, Dtype};
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, json};
 
-use super::files::{INDEX_FILE, SINGLE_FILE};
+use super::files::{self, INDEX_FILE, SINGLE_FILE};
 use crate::{Error, Result};
 
 /// As in mlx-lm.
 const SHARD_BYTES: usize = 5 << 30;
 
-/// `format` says whose layout the tensors have: `mlx` or `pt`.
-pub(super) fn write(folder: &Path, tensors: Vec<(String, Array)>, format: &str) -> Result<()> {
-    let (mut shards, mut filled, mut total) = (vec![Vec::new()], 0, 0);
-    for (name, tensor) in tensors {
-        if filled > 0 && filled + tensor.nbytes() > SHARD_BYTES {
-            shards.push(Vec::new());
-            filled = 0;
-        }
-        (filled, total) = (filled + tensor.nbytes(), total + tensor.nbytes());
-        shards.last_mut().expect("there is always a shard").push((name, tensor));
+/// A tensor that has not been computed yet.
+pub(super) struct Planned {
+    pub array: Array,
+    /// The stored tensors that it is computed from.
+    pub sources: Vec<Array>,
+}
+
+impl Planned {
+    pub fn stored(array: Array) -> Self {
+        Self { sources: vec![array.clone()], array }
     }
-    let (count, mut weight_map) = (shards.len(), Map::new());
+
+    /// Another tensor from the same sources.
+    pub fn with(&self, array: Array) -> Self {
+        Self { array, sources: self.sources.clone() }
+    }
+
+    /// The tensor, which no longer waits for the disk.
+    pub fn read_sources(self) -> Result<Array> {
+        files::read(self.sources)?;
+        Ok(self.array)
+    }
+}
+
+pub(super) type Named = Vec<(String, Planned)>;
+
+/// `format` says whose layout the tensors have: `mlx` or `pt`.
+pub(super) fn write(folder: &Path, tensors: Named, format: &str) -> Result<()> {
+    let total: usize = tensors.iter().map(|(_, tensor)| tensor.array.nbytes()).sum();
+    let shards = into_shards(tensors);
+    let count = shards.len();
+    let mut weight_map = Map::new();
     for (number, shard) in (1..).zip(shards) {
         let file = if count == 1 {
             SINGLE_FILE.into()
@@ -35,34 +55,35 @@ pub(super) fn write(folder: &Path, tensors: Vec<(String, Array)>, format: &str) 
         weight_map.extend(shard.iter().map(|(name, _)| (name.clone(), file.clone().into())));
         write_shard(&folder.join(file), shard, format)?;
     }
-    let (path, index) = (
-        folder.join(INDEX_FILE),
-        json!({"metadata": {"total_size": total}, "weight_map": weight_map}),
-    );
+    let path = folder.join(INDEX_FILE);
+    let index = json!({"metadata": {"total_size": total}, "weight_map": weight_map});
     fs::write(&path, format!("{index:#}\n")).map_err(|error| Error::writing(&path, error))
 }
 
-fn write_shard(path: &Path, tensors: Vec<(String, Array)>, format: &str) -> Result<()> {
-    let failed = |error| Error::writing(path, error);
-    let (mut descriptions, mut end) = (Vec::new(), 0);
-    for (name, tensor) in &tensors {
-        let shape = tensor.shape().iter().map(|&size| size as usize).collect();
-        let data_offsets = (end, end + tensor.nbytes());
-        descriptions.push((
-            name.clone(),
-            TensorInfo { dtype: stored_type(name, tensor.dtype())?, shape, data_offsets },
-        ));
-        end = data_offsets.1;
+fn into_shards(tensors: Named) -> Vec<Named> {
+    let mut shards = Vec::new();
+    let mut shard = Vec::new();
+    let mut filled = 0;
+    for (name, tensor) in tensors {
+        let bytes = tensor.array.nbytes();
+        if filled > 0 && filled + bytes > SHARD_BYTES {
+            shards.push(std::mem::take(&mut shard));
+            filled = 0;
+        }
+        filled += bytes;
+        shard.push((name, tensor));
     }
-    let metadata = Metadata::new(Some([("format".into(), format.into())].into()), descriptions)
-        .map_err(Error::model)?;
-    let mut header = serde_json::to_vec(&metadata).map_err(Error::model)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
+    shards.push(shard);
+    shards
+}
 
+fn write_shard(path: &Path, tensors: Named, format: &str) -> Result<()> {
+    let failed = |error| Error::writing(path, error);
+    let header = header(&tensors, format)?;
     let mut file = File::create(path).map_err(failed)?;
-    file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())
-        .map_err(failed)?;
-    for (_, tensor) in tensors.into_iter().filter(|(_, tensor)| tensor.size() > 0) {
+    file.write_all(&header).map_err(failed)?;
+    for (_, tensor) in tensors.into_iter().filter(|(_, tensor)| tensor.array.size() > 0) {
+        let tensor = tensor.read_sources()?;
         // Rows, since an axis cannot count the bytes of a large tensor.
         let rows =
             tensor.reshape(&[-1, tensor.shape().last().copied().unwrap_or(1)])?.contiguous()?;
@@ -71,6 +92,24 @@ fn write_shard(path: &Path, tensors: Vec<(String, Array)>, format: &str) -> Resu
         file.write_all(bytes.try_as_slice::<u8>().map_err(Error::model)?).map_err(failed)?;
     }
     file.sync_all().map_err(failed)
+}
+
+/// What comes before the tensors' bytes: its own length, and their names, types and places.
+fn header(tensors: &Named, format: &str) -> Result<Vec<u8>> {
+    let mut descriptions = Vec::new();
+    let mut end = 0;
+    for (name, Planned { array, .. }) in tensors {
+        let dtype = stored_type(name, array.dtype())?;
+        let shape = array.shape().iter().map(|&size| size as usize).collect();
+        let data_offsets = (end, end + array.nbytes());
+        descriptions.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
+        end = data_offsets.1;
+    }
+    let metadata = Metadata::new(Some([("format".into(), format.into())].into()), descriptions)
+        .map_err(Error::model)?;
+    let mut json = serde_json::to_vec(&metadata).map_err(Error::model)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
 }
 
 fn stored_type(name: &str, dtype: Dtype) -> Result<safetensors::Dtype> {

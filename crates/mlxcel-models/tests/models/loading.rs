@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype, ops};
-use mlxcel_core::{ErrorKind, KernelChoice, Precision};
+use mlxcel_core::{Config, ErrorKind, KernelChoice, Precision, Weights};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -66,6 +66,26 @@ fn a_tied_checkpoint_may_store_a_head_anyway() {
         drop(tensors.insert("lm_head.weight".into(), ops::zeros::<f32>(&[320, 64]).unwrap()))
     });
     assert_close("tied", &logits_of(stored.path()), &logits_of(&fixture("qwen2")));
+}
+
+fn unused_tensors(folder: &Path) -> Vec<String> {
+    let config = Config::read(folder.join("config.json")).unwrap();
+    let weights = Weights::open(folder, &config, Precision::Auto, KernelChoice::Auto).unwrap();
+    mlxcel_models::load(&config, &weights).unwrap();
+    weights.unused_tensors()
+}
+
+#[test]
+fn only_tensors_that_no_layer_asks_for_are_reported_unused() {
+    for name in table().into_iter().chain(DIFFUSION.map(String::from)) {
+        assert_eq!(unused_tensors(&fixture(&name)), [""; 0], "{name}");
+    }
+    let stray = "model.layers.1.mlp.up_proj.global_scale";
+    let folder = edited("llama", |_| {});
+    edit_tensors(folder.path(), |tensors| {
+        tensors.insert(stray.into(), Array::from_f32(2.0));
+    });
+    assert_eq!(unused_tensors(folder.path()), [stray]);
 }
 
 #[test]

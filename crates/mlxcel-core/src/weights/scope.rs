@@ -1,0 +1,43 @@
+//! From the name that a layer asks for to the name in the checkpoint.
+
+use std::fmt::Display;
+use std::rc::Rc;
+
+#[derive(Clone, Default)]
+pub(super) struct Scope {
+    /// The module that names are relative to.
+    path: String,
+    /// Each module's usual name, and this checkpoint's.
+    renames: Rc<[(&'static str, String)]>,
+}
+
+impl Scope {
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { path: self.full_name(&name.to_string()), renames: self.renames.clone() }
+    }
+
+    pub fn renamed(&self, renames: &[(&'static str, &str)]) -> Self {
+        let renames = renames.iter().map(|&(usual, own)| (usual, own.into())).collect();
+        Self { path: self.path.clone(), renames }
+    }
+
+    pub fn full_name(&self, name: &str) -> String {
+        let name = self.own_name(name);
+        if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
+    }
+
+    fn own_name(&self, name: &str) -> String {
+        for (usual, own) in self.renames.iter() {
+            if let Some(rest) = name.strip_prefix(usual)
+                && (rest.is_empty() || rest.starts_with('.'))
+            {
+                return format!("{own}{rest}");
+            }
+        }
+        name.to_owned()
+    }
+}

@@ -1,0 +1,87 @@
+//! The tensors of a checkpoint that no layer has taken yet.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use mlx_rs::{Array, Dtype};
+
+use super::files::{self, FLOATS};
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(super) struct Store {
+    folder: PathBuf,
+    tensors: RefCell<HashMap<String, Array>>,
+    /// The names of tensors that are left here on purpose.
+    skipped: RefCell<HashSet<String>>,
+    /// Tensors that have been taken, and are still on the disk.
+    queued: RefCell<Vec<Array>>,
+}
+
+impl Store {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let tensors = RefCell::new(files::open(folder)?);
+        Ok(Self { folder: folder.to_owned(), tensors, ..Self::default() })
+    }
+
+    /// The type that most values are stored in. Checkpoints keep a few small tensors in `f32`.
+    pub fn main_dtype(&self) -> Dtype {
+        let tensors = self.tensors.borrow();
+        let values_in = |dtype: &Dtype| -> usize {
+            tensors.values().filter(|tensor| tensor.dtype() == *dtype).map(Array::size).sum()
+        };
+        FLOATS.into_iter().max_by_key(values_in).unwrap_or(Dtype::Float32)
+    }
+
+    pub fn peek(&self, name: &str) -> Option<Array> {
+        self.tensors.borrow().get(name).cloned()
+    }
+
+    /// Removes a tensor, which must have `shape` and one of the `allowed` types.
+    pub fn take(&self, name: &str, shape: &[i32], allowed: &[Dtype]) -> Result<Array> {
+        let complaint = match self.tensors.borrow_mut().remove(name) {
+            None => "is missing".into(),
+            Some(tensor) if !allowed.contains(&tensor.dtype()) => {
+                format!("has type {:?}, but must be one of {allowed:?}", tensor.dtype())
+            }
+            Some(tensor) if tensor.shape() != shape => {
+                format!("has shape {:?}, but the config implies {shape:?}", tensor.shape())
+            }
+            Some(tensor) => return Ok(tensor),
+        };
+        Err(self.invalid(name, complaint))
+    }
+
+    /// Leaves a tensor out of [`Self::unused`], with its scales and biases if it is quantised.
+    pub fn skip(&self, name: &str) {
+        let mut skipped = self.skipped.borrow_mut();
+        skipped.insert(name.to_owned());
+        if let Some(module) = name.strip_suffix(".weight") {
+            skipped.extend([format!("{module}.scales"), format!("{module}.biases")]);
+        }
+    }
+
+    /// The names that were neither taken nor skipped, in order.
+    pub fn unused(&self) -> Vec<String> {
+        let skipped = self.skipped.borrow();
+        let mut names: Vec<String> =
+            self.tensors.borrow().keys().filter(|name| !skipped.contains(*name)).cloned().collect();
+        names.sort();
+        names
+    }
+
+    pub fn queue(&self, tensor: Array) {
+        self.queued.borrow_mut().push(tensor);
+    }
+
+    /// Reads the queued tensors side by side, and lets go of them.
+    pub fn read_queued(&self) -> Result<()> {
+        files::read(self.queued.take())
+    }
+
+    pub fn invalid(&self, name: &str, complaint: impl Display) -> Error {
+        Error::model(format!("{}: tensor {name} {complaint}", self.folder.display()))
+    }
+}
