@@ -72,14 +72,23 @@ impl<const N: usize> Fused<N> {
     /// Joins projections that have not been read yet.
     pub fn join(parts: [Linear; N], weights: &Weights) -> Result<Self> {
         let matrices = parts.each_ref().map(|part| part.matrix.clone());
-        let Some(matrix) = Matrix::combine(&matrices, |arrays| join(arrays, -2))? else {
-            weights.read(matrices.iter().flat_map(Matrix::arrays))?;
-            return Ok(Self { whole: None, parts });
+        let joined = Matrix::combine(&matrices, |arrays| join(arrays, -2))?;
+        let Some(matrix) = joined.filter(is_safely_joined) else {
+            return Self::apart(parts, weights);
         };
         let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
         let bias = biases.map(|biases| join(&biases, 0)).transpose()?;
         let whole = Linear { bias, ..Linear::new(matrix, weights) }.read(weights)?;
         Self::divide(whole, matrices.map(|matrix| matrix.outputs()))
+    }
+
+    fn apart(mut parts: [Linear; N], weights: &Weights) -> Result<Self> {
+        for part in &mut parts {
+            // A part may be a transposed view, which every product would copy.
+            part.matrix = part.matrix.map(|array| Ok(array.contiguous()?))?;
+        }
+        weights.read(parts.iter().flat_map(|part| part.matrix.arrays()))?;
+        Ok(Self { whole: None, parts })
     }
 
     /// Divides one stored projection into parts of the given sizes.
@@ -93,7 +102,7 @@ impl<const N: usize> Fused<N> {
         Ok(Self { whole: Some(whole), parts })
     }
 
-    /// All parts as one projection, if they are stored alike.
+    /// All parts as one projection, if they could be joined.
     pub fn whole(&self) -> Option<&Linear> {
         self.whole.as_ref()
     }
@@ -109,5 +118,57 @@ impl<const N: usize> Fused<N> {
             -1,
             self.parts.each_ref().map(|part| part.matrix.outputs()),
         )
+    }
+}
+
+/// Metal copies each part of a join with 32-bit indices unless that part is itself too large for
+/// them. The parts of a stack interleave, so their indices reach the end of the whole.
+fn is_safely_joined(joined: &Matrix) -> bool {
+    joined.values.ndim() == 2 || joined.values.size() <= i32::MAX as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::ffi::pending_operations;
+    use crate::{Config, KernelChoice, Precision};
+
+    /// Placeholders, so no test allocates these stacks.
+    fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> Fused<2> {
+        let config = Config::from_value(config);
+        let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Mlx).unwrap();
+        let part = |name| Linear::new(weights.at(name).matrix(&shape).unwrap(), &weights);
+        Fused::join(["gate_proj", "up_proj"].map(part), &weights).unwrap()
+    }
+
+    #[test]
+    fn stacks_are_joined_only_while_32_bits_can_index_them() {
+        let in_bits = |bits: i32| json!({"quantization": {"bits": bits, "group_size": 64}});
+        // The experts of Llama 4 Maverick, whose codes are packed into 32-bit values.
+        let maverick = [128, 8192, 5120];
+        for (config, shape, is_joined) in [
+            (json!({}), [127, 8192, 1024], true),
+            (json!({}), [129, 8192, 1024], false),
+            (in_bits(4), maverick, true),
+            (in_bits(8), maverick, false),
+        ] {
+            let fused = gate_and_up(config, shape);
+            let operations = pending_operations(&[&fused.parts[0].matrix.values]);
+            assert_eq!(operations.contains(&"Concatenate".into()), is_joined, "{shape:?}");
+            assert_eq!(fused.whole().is_some(), is_joined, "{shape:?}");
+        }
+    }
+
+    #[test]
+    fn transposed_parts_that_stay_apart_are_laid_out_by_rows() {
+        let config = Config::from_value(json!({}));
+        let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
+        let stack = Array::from_iter((0..6).map(|value| value as f32), &[1, 2, 3]);
+        let part = Linear::new(Matrix::dense(stack.swap_axes(1, 2).unwrap()), &weights);
+        let [part] = Fused::apart([part], &weights).unwrap().parts;
+        part.matrix.values.eval().unwrap();
+        assert_eq!(part.matrix.values.strides()[1..], [2, 1]);
     }
 }
