@@ -53,7 +53,8 @@ impl Experts {
     /// `[T, K]`, to `[T, K, D]`.
     fn run_chosen(&self, x: &Array, chosen: &Array) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
-        let (x, chosen) = (x.expand_dims(1)?, chosen.reshape(&[-1])?);
+        let x = x.expand_dims(1)?;
+        let chosen = chosen.reshape(&[-1])?;
         let choices_per_row = tokens * active / x.dim(0);
         let owners = Array::from_iter(
             (0..tokens * active).map(|choice| choice / choices_per_row),
@@ -79,16 +80,21 @@ impl Layer for Experts {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let tokens = x.reshape(&[-1, x.dim(-1)])?;
         let (chosen, shares) = self.router.route(&tokens)?;
-        let through = |side: usize, x: Array| {
-            self.latent.as_ref().map_or(Ok(x.clone()), |latent| latent[side].forward(&x))
+        let shares = cast(&shares, x.dtype())?.expand_dims(2)?;
+        let inputs = match &self.latent {
+            Some([into_latent, _]) => into_latent.forward(&tokens)?,
+            None => tokens,
         };
-        let (inputs, shares) = (through(0, tokens)?, cast(&shares, x.dtype())?.expand_dims(2)?);
         let outputs = if self.shares_first {
             self.run_chosen(&inputs.expand_dims(1)?.multiply(shares)?.flatten(0, 1)?, &chosen)?
         } else {
             self.run_chosen(&inputs, &chosen)?.multiply(shares)?
         };
-        let routed = through(1, outputs.sum_axis(1, false)?)?.reshape(x.shape())?;
+        let mut routed = outputs.sum_axis(1, false)?;
+        if let Some([_, out_of_latent]) = &self.latent {
+            routed = out_of_latent.forward(&routed)?;
+        }
+        let routed = routed.reshape(x.shape())?;
         Ok(match &self.shared {
             Some(shared) => routed.add(shared.forward(x, step)?)?,
             None => routed,
@@ -98,7 +104,8 @@ impl Layer for Experts {
 
 /// Gate, up and down as Llama 4's originals store them: `[E, in, out]`, the first two joined.
 fn load_transposed(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Option<[Matrix; 3]>> {
-    let (MlpSpec { width, hidden, .. }, experts) = (*expert, weights.at("experts"));
+    let MlpSpec { width, hidden, .. } = *expert;
+    let experts = weights.at("experts");
     if !experts.has("gate_up_proj") {
         return Ok(None);
     }
@@ -128,7 +135,8 @@ fn load_stack(weights: &Weights, projection: &str, shape: [i32; 3]) -> Result<Ma
     if let Some(name) = find("experts") {
         return weights.at("experts").at(name).matrix(&shape);
     }
-    let (experts, name) = (weights.at("experts"), find("experts.0").unwrap_or(projection));
+    let experts = weights.at("experts");
+    let name = find("experts.0").unwrap_or(projection);
     let matrices = (0..shape[0])
         .map(|expert| experts.at(expert).at(name).matrix(&shape[1..]))
         .collect::<Result<Vec<_>>>()?;
