@@ -10,8 +10,10 @@ use serde_json::{Map, Value, json};
 use crate::choice::{Choice, finish_reason, finite};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::reply;
+use crate::stamps::random_id;
+use crate::state::Server;
 use crate::tools::{Tools, for_templates, spell_out};
-use crate::{Server, random_id, reply};
 
 pub(crate) async fn complete(
     State(server): State<Arc<Server>>,
@@ -45,8 +47,9 @@ pub(crate) async fn complete(
     fields.only("service_tier", &[json!("auto"), json!("default")])?;
     let request = fields.finish(options)?;
 
-    let (model, has_logprobs, is_json) =
-        (server.model.clone(), request.options.logprobs, request.options.json_schema.is_some());
+    let model = server.model.clone();
+    let has_logprobs = request.options.logprobs;
+    let is_json = request.options.json_schema.is_some();
     let choice = move |answer: &Answer| ChatChoice {
         model: model.clone(),
         // A schema leaves no room for reasoning, even where the prompt opens it.
@@ -92,7 +95,9 @@ impl ChatChoice {
                 let mut call =
                     json!({"id": random_id(9), "type": "function", "function": function});
                 self.calls.push(call.clone());
-                self.after_first_call.iter().for_each(Canceller::cancel);
+                if let Some(answer) = &self.after_first_call {
+                    answer.cancel();
+                }
                 call["index"] = (self.calls.len() - 1).into();
                 Some(json!({"tool_calls": [call]}))
             }
@@ -113,10 +118,13 @@ impl ChatChoice {
     }
 
     fn chunks(&mut self, parts: Vec<ReplyPart>) -> Vec<Value> {
-        parts
-            .into_iter()
-            .filter_map(|part| self.delta(part).map(|delta| self.chunk(delta, None)))
-            .collect()
+        let mut chunks = Vec::new();
+        for part in parts {
+            if let Some(delta) = self.delta(part) {
+                chunks.push(self.chunk(delta, None));
+            }
+        }
+        chunks
     }
 
     fn finish_reason(&self, completion: &Completion) -> &'static str {
@@ -145,7 +153,9 @@ impl Choice for ChatChoice {
         match event {
             Event::Accepted => vec![self.chunk(json!({"role": "assistant", "content": ""}), None)],
             Event::Token(token) => {
-                self.logprobs.iter_mut().for_each(|all| all.push(describe(&self.model, token)));
+                if let Some(all) = &mut self.logprobs {
+                    all.push(describe(&self.model, token));
+                }
                 Vec::new()
             }
             Event::Text(text) => {
@@ -163,8 +173,8 @@ impl Choice for ChatChoice {
     }
 
     fn whole(self, completion: &Completion) -> Value {
-        let (finish_reason, has_content) =
-            (self.finish_reason(completion), !self.content.is_empty() || self.calls.is_empty());
+        let finish_reason = self.finish_reason(completion);
+        let has_content = !self.content.is_empty() || self.calls.is_empty();
         let mut message = json!({"role": "assistant",
             "content": has_content.then_some(self.content), "refusal": null});
         if !self.reasoning.is_empty() {

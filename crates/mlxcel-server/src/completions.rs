@@ -11,7 +11,8 @@ use serde_json::{Map, Value, json};
 use crate::choice::{Choice, finish_reason, finite};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::{Server, reply};
+use crate::reply;
+use crate::state::Server;
 
 /// OpenAI's, for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -35,12 +36,14 @@ pub(crate) async fn complete(
         Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
         Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
     };
-    let (echo, top, best_of) =
-        (fields.flag("echo")?, fields.take("logprobs")?, fields.take::<usize>("best_of")?);
+    let echo = fields.flag("echo")?;
+    let top = fields.take("logprobs")?;
+    let best_of = fields.take::<usize>("best_of")?;
     let mut options = server.settings.defaults.clone();
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    (options.logprobs, options.prompt_logprobs, options.top_logprobs) =
-        (top.is_some(), echo && top.is_some(), top.unwrap_or(0));
+    options.logprobs = top.is_some();
+    options.prompt_logprobs = echo && top.is_some();
+    options.top_logprobs = top.unwrap_or(0);
     fields.only("suffix", &[json!("")])?;
     let request = fields.finish(options)?;
     if best_of.is_some_and(|best_of| best_of != 1 && best_of != request.samples) {
@@ -54,7 +57,7 @@ pub(crate) async fn complete(
         first_id: answer.prompt().token_ids.first().copied(),
         scores: top.map(|_| Vec::new()),
         offset: answer.prompt().text.chars().count(),
-        streamed: (0, 0),
+        streamed: Progress::default(),
     };
     reply::respond(server, prompts, request, choice).await
 }
@@ -66,8 +69,14 @@ struct TextChoice {
     scores: Option<Vec<Score>>,
     /// The characters before the next token, the prompt's included.
     offset: usize,
-    /// How much of `text` and of `scores` has been streamed.
-    streamed: (usize, usize),
+    streamed: Progress,
+}
+
+/// How much of a choice's text and of its scores has been sent.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    bytes: usize,
+    scores: usize,
 }
 
 struct Score {
@@ -110,15 +119,18 @@ impl TextChoice {
                 self.offset = 0;
             }
         }
-        rest.iter().for_each(|token| self.score(token.id, token.logprob, &token.top_logprobs));
+        for token in rest {
+            self.score(token.id, token.logprob, &token.top_logprobs);
+        }
         self.offset = prompt_end;
     }
 
     /// Everything after the text and the scores counted in `from`.
-    fn entry(&self, from: (usize, usize), finish_reason: Option<&str>) -> Value {
+    fn entry(&self, from: Progress, finish_reason: Option<&str>) -> Value {
         let logprobs = self.scores.as_ref().map(|scores| {
-            let column =
-                |cell: fn(&Score) -> Value| scores[from.1..].iter().map(cell).collect::<Value>();
+            let column = |cell: fn(&Score) -> Value| {
+                scores[from.scores..].iter().map(cell).collect::<Value>()
+            };
             json!({
                 "tokens": column(|score| json!(score.token)),
                 "token_logprobs": column(|score| json!(score.logprob)),
@@ -126,15 +138,14 @@ impl TextChoice {
                 "text_offset": column(|score| json!(score.offset)),
             })
         });
-        json!({"text": self.text[from.0..], "logprobs": logprobs, "finish_reason": finish_reason})
+        json!({"text": self.text[from.bytes..], "logprobs": logprobs, "finish_reason": finish_reason})
     }
 
     fn chunk(&mut self, finish_reason: Option<&str>) -> Value {
-        let from = std::mem::replace(
-            &mut self.streamed,
-            (self.text.len(), self.scores.as_ref().map_or(0, Vec::len)),
-        );
-        self.entry(from, finish_reason)
+        let chunk = self.entry(self.streamed, finish_reason);
+        let scores = self.scores.as_ref().map_or(0, Vec::len);
+        self.streamed = Progress { bytes: self.text.len(), scores };
+        chunk
     }
 }
 
@@ -157,6 +168,6 @@ impl Choice for TextChoice {
     }
 
     fn whole(self, completion: &Completion) -> Value {
-        self.entry((0, 0), Some(finish_reason(completion)))
+        self.entry(Progress::default(), Some(finish_reason(completion)))
     }
 }

@@ -12,8 +12,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::Server;
 use crate::error::{ApiError, Result};
+use crate::state::Server;
 
 /// Parameters that say who asks, and have no bearing on the answer.
 const LABELS: [&str; 5] = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"];
@@ -143,7 +143,8 @@ impl Fields {
         }
         // The server's choice to speculate changes no answer, and cannot apply under a schema.
         if options.json_schema.is_some() {
-            (options.prompt_lookup, options.num_draft_tokens) = (false, None);
+            options.prompt_lookup = false;
+            options.num_draft_tokens = None;
         }
 
         let sampling = &mut options.sampling;
@@ -160,7 +161,8 @@ impl Fields {
             sampling.logit_bias.push((id, in_range("logit_bias", bias, -100.0..=100.0)?));
         }
 
-        let (samples, stream) = (self.take("n")?.unwrap_or(1), self.flag("stream")?);
+        let samples = self.take("n")?.unwrap_or(1);
+        let stream = self.flag("stream")?;
         let stream_options: Option<StreamOptions> = self.take("stream_options")?;
         if stream_options.is_some() && !stream {
             return Err(ApiError::invalid("stream_options", "needs `stream`"));

@@ -9,8 +9,8 @@ use axum::response::Response;
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::Server;
 use crate::error::{ApiError, Result};
+use crate::state::Server;
 
 pub(crate) fn cors(allowed: &[String]) -> CorsLayer {
     let allowed = allowed.to_vec();
@@ -25,7 +25,8 @@ pub(crate) async fn check(
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    let (settings, headers) = (&server.settings, request.headers());
+    let settings = &server.settings;
+    let headers = request.headers();
     // CORS only hides the reply from a page. The request itself must not run either.
     if headers
         .get(header::ORIGIN)

@@ -1,19 +1,13 @@
 //! Counters for Prometheus.
 
-use std::sync::Arc;
-
-use axum::extract::{MatchedPath, Request, State};
-use axum::http::header;
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
+use mlxcel::tools::Status;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-
-use crate::Server;
 
 pub(crate) struct Metrics {
     requests: Family<[(&'static str, String); 2], Counter>,
@@ -33,54 +27,41 @@ impl Metrics {
             first_token: Histogram::new(exponential_buckets(0.01, 2.0, 15)),
         }
     }
-}
 
-pub(crate) async fn count(
-    State(server): State<Arc<Server>>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let route =
-        request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
-    let response = next.run(request).await;
-    server
-        .metrics
-        .requests
-        .get_or_create(&[("route", route), ("status", response.status().as_str().into())])
-        .inc();
-    response
-}
-
-pub(crate) async fn report(State(server): State<Arc<Server>>) -> Response {
-    let (metrics, status) = (&server.metrics, server.model.status().unwrap_or_default());
-    let mut registry = Registry::with_prefix("mlxcel");
-    registry.register("requests", "Requests by route and status", metrics.requests.clone());
-    registry.register(
-        "prompt_tokens",
-        "Prompt tokens of finished requests",
-        metrics.prompt_tokens.clone(),
-    );
-    registry.register(
-        "cached_tokens",
-        "Those of them that the prefix cache held",
-        metrics.cached_tokens.clone(),
-    );
-    registry.register("generated_tokens", "Generated tokens", metrics.generated_tokens.clone());
-    registry.register(
-        "time_to_first_token_seconds",
-        "From a request to its first token",
-        metrics.first_token.clone(),
-    );
-    for (name, help, value) in [
-        ("running_sequences", "Sequences in the batch", status.running as u64),
-        ("waiting_sequences", "Sequences in the queue", status.waiting as u64),
-        ("prefix_cache_bytes", "Memory of the prefix cache", status.prefix_cache_bytes),
-        ("memory_bytes", "Memory in use by MLX", status.memory_bytes),
-    ] {
-        registry.register(name, help, ConstGauge::new(value as i64));
+    pub fn count_request(&self, route: String, status: StatusCode) {
+        self.requests.get_or_create(&[("route", route), ("status", status.as_str().into())]).inc();
     }
-    let mut text = String::new();
-    encode(&mut text, &registry).expect("a string takes any text");
-    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
-        .into_response()
+
+    /// These counters and the engine's gauges, in OpenMetrics' text format.
+    pub fn report(&self, status: &Status) -> String {
+        let mut registry = Registry::with_prefix("mlxcel");
+        registry.register("requests", "Requests by route and status", self.requests.clone());
+        registry.register(
+            "prompt_tokens",
+            "Prompt tokens of finished requests",
+            self.prompt_tokens.clone(),
+        );
+        registry.register(
+            "cached_tokens",
+            "Those of them that the prefix cache held",
+            self.cached_tokens.clone(),
+        );
+        registry.register("generated_tokens", "Generated tokens", self.generated_tokens.clone());
+        registry.register(
+            "time_to_first_token_seconds",
+            "From a request to its first token",
+            self.first_token.clone(),
+        );
+        for (name, help, value) in [
+            ("running_sequences", "Sequences in the batch", status.running as u64),
+            ("waiting_sequences", "Sequences in the queue", status.waiting as u64),
+            ("prefix_cache_bytes", "Memory of the prefix cache", status.prefix_cache_bytes),
+            ("memory_bytes", "Memory in use by MLX", status.memory_bytes),
+        ] {
+            registry.register(name, help, ConstGauge::new(value as i64));
+        }
+        let mut text = String::new();
+        encode(&mut text, &registry).expect("a string takes any text");
+        text
+    }
 }

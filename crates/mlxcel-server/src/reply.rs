@@ -17,7 +17,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::choice::Choice;
 use crate::error::{ApiError, Result};
 use crate::fields::Common;
-use crate::{Server, now, random_id};
+use crate::stamps::{now, random_id};
+use crate::state::Server;
 
 /// A request's answers. A client that hangs up drops this, which stops them.
 struct Reply<C> {
@@ -39,24 +40,22 @@ pub(crate) async fn respond<C: Choice>(
     choice: impl Fn(&Answer) -> C,
 ) -> Result<Response> {
     let Common { options, samples, stream, include_usage } = request;
-    let (arrived, places) =
-        (Instant::now(), reserve(&server, prompts.len().saturating_mul(samples))?);
+    let arrived = Instant::now();
+    let places = reserve(&server, prompts.len().saturating_mul(samples))?;
     let model = server.model.clone();
     // Templates, tokenizers and images take too long for an async thread.
     let start = move || {
-        (
-            prompts
-                .into_iter()
-                .map(|prompt| model.sample(prompt, samples, &options))
-                .collect::<mlxcel::Result<Vec<_>>>(),
-            places,
-        )
+        let answers: mlxcel::Result<Vec<_>> =
+            prompts.into_iter().map(|prompt| model.sample(prompt, samples, &options)).collect();
+        // The places stay taken while this runs, even if the client has hung up.
+        (answers, places)
     };
     let (answers, places) = tokio::task::spawn_blocking(start)
         .await
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
 
-    let (mut choices, mut streams) = (Vec::new(), Vec::new());
+    let mut choices = Vec::new();
+    let mut streams = Vec::new();
     for (index, answer) in answers?.into_iter().flatten().enumerate() {
         choices.push((choice(&answer), None));
         let mut events = answer.into_stream();
@@ -108,15 +107,16 @@ impl<C: Choice> Reply<C> {
                 return Some(Err(error.into()));
             }
         };
-        let ((choice, outcome), metrics) = (&mut self.choices[index], &self.server.metrics);
+        let (choice, outcome) = &mut self.choices[index];
+        let metrics = &self.server.metrics;
         let entries =
             choice.take(&event).into_iter().map(|entry| with_index(entry, index)).collect();
         match event {
             Event::Token(_) => {
                 metrics.generated_tokens.inc();
-                self.arrived.take().into_iter().for_each(|arrived| {
-                    metrics.first_token.observe(arrived.elapsed().as_secs_f64())
-                });
+                if let Some(arrived) = self.arrived.take() {
+                    metrics.first_token.observe(arrived.elapsed().as_secs_f64());
+                }
             }
             Event::Done(completion) => {
                 if index % self.samples == 0 {
@@ -142,26 +142,23 @@ impl<C: Choice> Reply<C> {
         Ok(Json(self.wrap(entries, Some(usage))).into_response())
     }
 
+    /// The chunks that the next event gives, and the reply again unless they are its last.
+    async fn next_chunks(mut self, include_usage: bool) -> (Vec<Value>, Option<Self>) {
+        match self.advance().await {
+            Some(Ok(entries)) => {
+                let wrap = |entry| self.wrap(vec![entry], include_usage.then_some(Value::Null));
+                (entries.into_iter().map(wrap).collect(), Some(self))
+            }
+            Some(Err(error)) => (vec![error.body()], None),
+            None if include_usage => (vec![self.wrap(Vec::new(), Some(self.usage()))], None),
+            None => (Vec::new(), None),
+        }
+    }
+
     fn stream(self, include_usage: bool) -> Response {
         let chunks = stream::unfold(Some(self), move |reply| async move {
-            let mut reply = reply?;
-            let (chunks, goes_on): (Vec<Value>, bool) = match reply.advance().await {
-                Some(Ok(entries)) => (
-                    entries
-                        .into_iter()
-                        .map(|entry| reply.wrap(vec![entry], include_usage.then_some(Value::Null)))
-                        .collect(),
-                    true,
-                ),
-                Some(Err(error)) => (vec![error.body()], false),
-                None => (
-                    Vec::from_iter(
-                        include_usage.then(|| reply.wrap(Vec::new(), Some(reply.usage()))),
-                    ),
-                    false,
-                ),
-            };
-            Some((stream::iter(chunks), goes_on.then_some(reply)))
+            let (chunks, rest) = reply?.next_chunks(include_usage).await;
+            Some((stream::iter(chunks), rest))
         });
         let lines = chunks
             .flatten()
@@ -191,10 +188,8 @@ impl<C: Choice> Reply<C> {
                 .map(count)
                 .sum()
         };
-        let (prompt, generated) = (
-            total(self.samples, |done| done.prompt_token_ids.len()),
-            total(1, |done| done.token_ids.len()),
-        );
+        let prompt = total(self.samples, |done| done.prompt_token_ids.len());
+        let generated = total(1, |done| done.token_ids.len());
         json!({
             "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": total(self.samples, |done| done.cached_tokens)},

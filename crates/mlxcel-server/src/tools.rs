@@ -28,10 +28,8 @@ impl Tools {
         let names = names.ok_or_else(|| {
             ApiError::invalid("tools", "must each be of type function, with a `function.name`")
         })?;
-        let (choice, allows_several) = (
-            fields.take("tool_choice")?.unwrap_or(json!("auto")),
-            fields.take("parallel_tool_calls")?.unwrap_or(true),
-        );
+        let choice = fields.take("tool_choice")?.unwrap_or(json!("auto"));
+        let allows_several = fields.take("parallel_tool_calls")?.unwrap_or(true);
         let forced = match choice.as_str() {
             Some("none") => return Ok(Self::default()),
             Some("auto") if offered.is_empty() => return Ok(Self::default()),
@@ -107,7 +105,8 @@ pub(crate) fn spell_out(messages: &mut [Map<String, Value>], tools: &[Value]) {
          <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
     ));
     for message in messages {
-        let (mut before, mut after) = (instructions.take().unwrap_or_default(), String::new());
+        let mut before = instructions.take().unwrap_or_default();
+        let mut after = String::new();
         for call in message.get("tool_calls").and_then(Value::as_array).into_iter().flatten() {
             after += &format!("<tool_call>{}</tool_call>", call["function"]);
         }
