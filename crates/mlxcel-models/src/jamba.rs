@@ -24,9 +24,11 @@ impl JambaModel {
                 "mamba_conv_bias": true,
             }));
         config.only("sliding_window", ())?;
-        let (attention, mlp) = (AttentionSpec::read(config)?, MlpSpec::read(config, "hidden_act")?);
+        let attention = AttentionSpec::read(config)?;
+        let mlp = MlpSpec::read(config, "hidden_act")?;
         let mamba = mamba_spec(config, &mlp)?;
-        let (attends, routes) = (schedule(config, "attn")?, schedule(config, "expert")?);
+        let attends = schedule(config, "attn")?;
+        let routes = schedule(config, "expert")?;
         let has_experts = config.count("num_experts")? > 1;
         let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
 
@@ -39,7 +41,8 @@ impl JambaModel {
             } else {
                 Residual::new(before, Mamba1::load(&mamba, &layer.at("mamba"))?)
             });
-            let (before, weights) = (norm(layer.at("pre_ff_layernorm"))?, layer.at("feed_forward"));
+            let before = norm(layer.at("pre_ff_layernorm"))?;
+            let weights = layer.at("feed_forward");
             blocks.push(if has_experts && routes(index) {
                 let router = Router::softmax(config, &weights.at("router"), "num_experts", false)?;
                 Residual::new(before, Experts::load(router, &mlp, &weights)?)
@@ -61,8 +64,8 @@ impl JambaModel {
 /// Tells whether a layer is one of those that recur as `kind`.
 fn schedule(config: &Config, kind: &str) -> Result<impl Fn(i32) -> bool + use<>> {
     let offset_key = format!("{kind}_layer_offset");
-    let (period, offset) =
-        (config.count(&format!("{kind}_layer_period"))?, config.index(&offset_key)?);
+    let period = config.count(&format!("{kind}_layer_period"))?;
+    let offset = config.index(&offset_key)?;
     if offset >= period {
         return Err(config.invalid(
             &offset_key,

@@ -14,21 +14,4 @@ mod qwen3;
 mod qwen3_moe;
 mod registry;
 
-registry::families! {
-    cohere2::Cohere2Model: "cohere2";
-    deepseek_v3::DeepSeekV3Model: "deepseek_v3";
-    gemma::Gemma2Model: "gemma2";
-    gemma::Gemma3TextModel: "gemma3_text";
-    jamba::JambaModel: "jamba";
-    llada::ILladaModel: "illada";
-    llada::LladaModel: "llada";
-    llama3::Llama3Model: "llama", "mistral", "qwen2";
-    llama4::Llama4TextModel: "llama4_text";
-    mixtral::MixtralModel: "mixtral";
-    nemotron_h::NemotronHModel: "nemotron_h";
-    phi3::Phi3Model: "phi3";
-    qwen3::Qwen3Model: "qwen3";
-    qwen3_moe::Qwen3MoeModel: "qwen3_moe";
-}
-
-pub use registry::{load, model_types};
+pub use registry::*;

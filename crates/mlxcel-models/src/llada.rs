@@ -35,9 +35,10 @@ impl LladaModel {
         let ratio = config.maybe("mlp_ratio", Config::positive)?.unwrap_or(4.0);
         let hidden =
             config.maybe("mlp_hidden_size", Config::size)?.unwrap_or((ratio * width as f32) as i32);
-        let rows = config
-            .maybe("embedding_size", Config::size)?
-            .map_or_else(|| config.size("vocab_size"), Ok)?;
+        let rows = match config.maybe("embedding_size", Config::size)? {
+            Some(rows) => rows,
+            None => config.size("vocab_size")?,
+        };
         let config = &config.with_fields(json!({
             "hidden_size": width,
             "num_hidden_layers": config.count("n_layers")?,
@@ -122,5 +123,6 @@ fn refuse_experts(config: &Config) -> Result<()> {
     if names.iter().any(|name| name.to_lowercase().contains("moe")) {
         return Err(config.unsupported("architectures"));
     }
-    ["num_experts", "num_local_experts"].into_iter().try_for_each(|key| config.only(key, 0))
+    config.only("num_experts", 0)?;
+    config.only("num_local_experts", 0)
 }

@@ -54,7 +54,8 @@ pub(crate) fn llama_like<A: Layer + 'static, F: Layer + 'static>(
     rope: &RopeSpec,
     parts: impl Fn(usize, &Weights) -> Result<(A, F)>,
 ) -> Result<Decoder> {
-    let (width, epsilon) = (config.size("hidden_size")?, config.positive("rms_norm_eps")?);
+    let width = config.size("hidden_size")?;
+    let epsilon = config.positive("rms_norm_eps")?;
     let norm = |weights: Weights| Norm::rms(&weights, width, epsilon);
     let mut blocks = Vec::new();
     for index in 0..config.count("num_hidden_layers")? as usize {
@@ -68,7 +69,8 @@ pub(crate) fn llama_like<A: Layer + 'static, F: Layer + 'static>(
 
 /// Qwen configs always state a window, and use it only if switched on, in the later layers.
 pub(crate) fn qwen_windows(config: &Config) -> Result<Vec<Option<i32>>> {
-    let (window, first) = (qwen_window(config)?, config.index("max_window_layers")?);
+    let window = qwen_window(config)?;
+    let first = config.index("max_window_layers")?;
     Ok(sliding_layers(config, |index| index >= first)?
         .into_iter()
         .map(|slides| window.filter(|_| slides))

@@ -76,8 +76,8 @@ impl Llama4TextModel {
 
 /// Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE.
 fn rope_layers(config: &Config) -> Result<Vec<bool>> {
-    let (layers, period) =
-        (config.count("num_hidden_layers")?, config.count("no_rope_layer_interval")?);
+    let layers = config.count("num_hidden_layers")?;
+    let period = config.count("no_rope_layer_interval")?;
     match config.optional::<Vec<u8>>("no_rope_layers")?.unwrap_or_default() {
         flags if flags.is_empty() => Ok((1..=layers).map(|number| number % period != 0).collect()),
         flags if flags.len() >= layers as usize => {

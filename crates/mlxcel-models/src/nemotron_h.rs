@@ -23,7 +23,8 @@ impl NemotronHModel {
         let config = &with_defaults(config);
         config.only("attention_bias", false)?;
         config.only("sliding_window", ())?;
-        let (attention, mamba) = (AttentionSpec::read(config)?, mamba_spec(config)?);
+        let attention = AttentionSpec::read(config)?;
+        let mamba = mamba_spec(config)?;
         let mlp = MlpSpec {
             gated: false,
             bias: config.flag("mlp_bias")?,
@@ -37,7 +38,8 @@ impl NemotronHModel {
         let mut blocks = Vec::new();
         for (index, mixer) in mixers(config)?.into_iter().enumerate() {
             let layer = backbone.at("layers").at(index);
-            let (norm, weights) = (norm(layer.at("norm"))?, layer.at("mixer"));
+            let norm = norm(layer.at("norm"))?;
+            let weights = layer.at("mixer");
             blocks.push(match mixer {
                 Mixer::Mamba => Residual::new(norm, Mamba2::load(&mamba, &weights)?),
                 Mixer::Attention => Residual::new(norm, Attention::load(&attention, &weights)?),
@@ -81,7 +83,8 @@ fn mixers(config: &Config) -> Result<Vec<Mixer>> {
 }
 
 fn mamba_spec(config: &Config) -> Result<Mamba2Spec> {
-    let (heads, groups) = (config.count("mamba_num_heads")?, config.count("n_groups")?);
+    let heads = config.count("mamba_num_heads")?;
+    let groups = config.count("n_groups")?;
     if heads % groups != 0 {
         return Err(config.invalid(
             "n_groups",
@@ -130,17 +133,18 @@ fn with_defaults(config: &Config) -> Config {
         ("time_step_limit", "mamba_dt_limit"),
         ("n_routed_experts", "num_local_experts"),
     ];
-    aliases
-        .into_iter()
-        .fold(config.clone(), |config, (key, alias)| config.with_alias(key, alias))
-        .with_defaults(json!({
-            "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 21504,
-            "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
-            "max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5, "mlp_hidden_act": "relu2",
-            "mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128,
-            "conv_kernel": 4, "use_conv_bias": true, "mamba_hidden_act": "silu",
-            "n_routed_experts": 8, "num_experts_per_tok": 2, "routed_scaling_factor": 1.0,
-            "norm_topk_prob": true, "moe_intermediate_size": 7688,
-            "moe_shared_expert_intermediate_size": 7688,
-        }))
+    let mut config = config.clone();
+    for (key, alias) in aliases {
+        config = config.with_alias(key, alias);
+    }
+    config.with_defaults(json!({
+        "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 21504,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+        "max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5, "mlp_hidden_act": "relu2",
+        "mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128,
+        "conv_kernel": 4, "use_conv_bias": true, "mamba_hidden_act": "silu",
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "routed_scaling_factor": 1.0,
+        "norm_topk_prob": true, "moe_intermediate_size": 7688,
+        "moe_shared_expert_intermediate_size": 7688,
+    }))
 }

@@ -17,7 +17,8 @@ impl Qwen3Model {
         let attention = AttentionSpec::read(config)?
             .with_bias(config.flag("attention_bias")?)
             .with_rope(&rope, weights)?;
-        let (mlp, windows) = (MlpSpec::read(config, "hidden_act")?, qwen_windows(config)?);
+        let mlp = MlpSpec::read(config, "hidden_act")?;
+        let windows = qwen_windows(config)?;
         let decoder = llama_like(config, weights, &rope, |index, layer| {
             Ok((
                 normed_attention(config, &attention.with_window(windows[index]), layer)?,

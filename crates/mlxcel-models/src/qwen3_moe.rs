@@ -29,8 +29,8 @@ impl Qwen3MoeModel {
         let mlp = MlpSpec::read(config, "hidden_act")?;
         let expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, ..mlp };
         let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
-        let (has_experts, period) =
-            (config.index("num_experts")? > 0, config.count("decoder_sparse_step")? as usize);
+        let has_experts = config.index("num_experts")? > 0;
+        let period = config.count("decoder_sparse_step")? as usize;
 
         let decoder = llama_like(config, weights, &rope, |index, layer| {
             let weights = layer.at("mlp");

@@ -2,15 +2,15 @@
 
 use mlxcel_core::{Config, Error, ErrorKind, LanguageModel, Result, Weights};
 
-pub(crate) type Loader = fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>>;
+type Loader = fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>>;
 
 /// Exports each family, lists it under its model types, and makes it a `LanguageModel` that
 /// forwards to the `Decoder` in its one field.
 macro_rules! families {
     ($($module:ident::$family:ident: $($model_type:literal),+;)+) => {
-        $(pub use $module::$family;)+
+        $(pub use crate::$module::$family;)+
 
-        const FAMILIES: &[(&str, registry::Loader)] = &[
+        const FAMILIES: &[(&str, Loader)] = &[
             $($(($model_type, |config, weights| Ok(Box::new($family::load(config, weights)?))),)+)+
         ];
 
@@ -37,11 +37,27 @@ macro_rules! families {
         })+
     };
 }
-pub(crate) use families;
+
+families! {
+    cohere2::Cohere2Model: "cohere2";
+    deepseek_v3::DeepSeekV3Model: "deepseek_v3";
+    gemma::Gemma2Model: "gemma2";
+    gemma::Gemma3TextModel: "gemma3_text";
+    jamba::JambaModel: "jamba";
+    llada::ILladaModel: "illada";
+    llada::LladaModel: "llada";
+    llama3::Llama3Model: "llama", "mistral", "qwen2";
+    llama4::Llama4TextModel: "llama4_text";
+    mixtral::MixtralModel: "mixtral";
+    nemotron_h::NemotronHModel: "nemotron_h";
+    phi3::Phi3Model: "phi3";
+    qwen3::Qwen3Model: "qwen3";
+    qwen3_moe::Qwen3MoeModel: "qwen3_moe";
+}
 
 /// Every `model_type` that [`load`] knows.
 pub fn model_types() -> impl Iterator<Item = &'static str> {
-    crate::FAMILIES.iter().map(|(model_type, _)| *model_type)
+    FAMILIES.iter().map(|(model_type, _)| *model_type)
 }
 
 /// Loads the family that `config` names.
@@ -58,8 +74,7 @@ pub fn model_types() -> impl Iterator<Item = &'static str> {
 /// ```
 pub fn load(config: &Config, weights: &Weights) -> Result<Box<dyn LanguageModel>> {
     let wanted = config.model_type()?;
-    let Some((_, load)) = crate::FAMILIES.iter().find(|(model_type, _)| *model_type == wanted)
-    else {
+    let Some((_, load)) = FAMILIES.iter().find(|(model_type, _)| *model_type == wanted) else {
         let known = model_types().collect::<Vec<_>>().join(", ");
         let message = format!(
             "the architecture `{wanted}` (model_type in config.json) is not supported\nsupported: {known}"
