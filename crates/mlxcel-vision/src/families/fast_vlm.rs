@@ -5,7 +5,7 @@ use mlxcel_core::{Config, Result, Weights};
 use serde_json::{Map, Value, json};
 
 use super::llava::{self, CentreCrop};
-use super::{Speller, with_defaults};
+use super::settings::{Speller, with_defaults};
 use crate::model::Encoder;
 use crate::towers::{FastVit, Projector};
 use crate::{Piece, Processor};

@@ -5,7 +5,7 @@ use mlxcel_core::layers::{Linear, Norm};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Speller, check_square, text_width, token, with_defaults};
+use super::settings::{Speller, check_square, text_width, token, with_defaults};
 use crate::model::Encoder;
 use crate::processor::Tiling;
 use crate::towers::{Shape, Vit};
@@ -64,9 +64,10 @@ impl Tiling for Squashed {
 
 pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
     let vision = Vit::with_defaults(&config.section("vision_config")?)?;
-    let (tower, tokens) =
-        (Vit::load(&vision, weights, None)?, config.count("mm_tokens_per_image")?);
-    let (width, pooled) = (tower.shape.width, tokens.isqrt());
+    let tower = Vit::load(&vision, weights, None)?;
+    let tokens = config.count("mm_tokens_per_image")?;
+    let width = tower.shape.width;
+    let pooled = tokens.isqrt();
     if pooled * pooled != tokens || tower.shape.grid() % pooled != 0 {
         return Err(config.invalid(
             "mm_tokens_per_image",
@@ -103,7 +104,8 @@ struct Gemma3 {
 
 impl Encoder for Gemma3 {
     fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
-        let (pooled, size) = (self.pooled, self.tower.shape.grid() / self.pooled);
+        let pooled = self.pooled;
+        let size = self.tower.shape.grid() / self.pooled;
         let means = self
             .tower
             .forward(pixels)?

@@ -5,7 +5,7 @@ use mlxcel_core::layers::Linear;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Speller, check_square, text_width, token, with_defaults};
+use super::settings::{Speller, check_square, text_width, token, with_defaults};
 use crate::model::Encoder;
 use crate::pixels::{Size, cut};
 use crate::processor::Tiling;
@@ -26,8 +26,8 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
 
 /// The tower's config, and how many patches along a side make one token.
 fn tower_config(config: &Config) -> Result<(Config, i32)> {
-    let (vision, factor) =
-        (Vit::with_defaults(&config.section("vision_config")?)?, config.count("scale_factor")?);
+    let vision = Vit::with_defaults(&config.section("vision_config")?)?;
+    let factor = config.count("scale_factor")?;
     if Shape::read(&vision)?.grid() % factor != 0 {
         return Err(config.invalid(
             "scale_factor",
@@ -38,8 +38,8 @@ fn tower_config(config: &Config) -> Result<(Config, i32)> {
 }
 
 pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
-    let ((vision, factor), marker) =
-        (tower_config(config)?, token(config, "image_token_id", spell)?);
+    let (vision, factor) = tower_config(config)?;
+    let marker = token(config, "image_token_id", spell)?;
     let shape = Shape::read(&vision)?;
     check_square(settings, "max_image_size", shape.side)?;
     let settings = settings.with_defaults(json!({

@@ -6,7 +6,7 @@ use mlxcel_core::ops::{cast, join, narrow, split};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Speller, check_square, text_width, token, with_defaults};
+use super::settings::{Speller, check_square, text_width, token, with_defaults};
 use crate::model::Encoder;
 use crate::pixels::{Size, cut, levels, pad};
 use crate::processor::Tiling;
@@ -92,7 +92,8 @@ impl Canvas {
 
 impl Tiling for Canvas {
     fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
-        let (resampler, (width, height)) = (expansion.resampler(), image.pixels.dimensions());
+        let resampler = expansion.resampler();
+        let (width, height) = image.pixels.dimensions();
         let canvas = self.best((width, height), self.max_tiles.min(image.max_tiles - 1) as u32);
         // An image is enlarged no further than one tile.
         let target = (width.max(self.side).min(canvas.0), height.max(self.side).min(canvas.1));
@@ -126,9 +127,10 @@ impl Tiling for Canvas {
 }
 
 pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder>> {
-    let (vision, weights) = (&config.section("vision_config")?, root.at("vision_model"));
-    let (shape @ Shape { width, patch, .. }, factor) =
-        (Shape::read(vision)?, shuffle_factor(vision)?);
+    let vision = &config.section("vision_config")?;
+    let weights = root.at("vision_model");
+    let shape @ Shape { width, patch, .. } = Shape::read(vision)?;
+    let factor = shuffle_factor(vision)?;
     let norm = |name: &str| Norm::layer(&weights.at(name), width, EPSILON, true);
     let names = ["input_layernorm", "post_attention_layernorm", "o_proj"];
     let block = |index| {
@@ -149,7 +151,8 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
         )?,
         class_token: weights.tensor("class_embedding", &[width])?,
         positions: weights.tensor("positional_embedding_vlm", &[shape.grid().pow(2) + 1, width])?,
-        norms: [norm("layernorm_pre")?, norm("layernorm_post")?],
+        first_norm: norm("layernorm_pre")?,
+        last_norm: norm("layernorm_post")?,
         theta: rope_theta(vision, shape)?,
         blocks: (0..shape.layers).map(block).collect::<Result<_>>()?,
         factor,
@@ -186,7 +189,8 @@ struct Llama4 {
     patches: Linear,
     class_token: Array,
     positions: Array,
-    norms: [Norm; 2],
+    first_norm: Norm,
+    last_norm: Norm,
     theta: f32,
     blocks: Vec<Block>,
     factor: i32,
@@ -199,7 +203,8 @@ impl Llama4 {
     /// `[patches + 1, pairs, 1]`. Half of the pairs turn with the column and half with the row; the
     /// class token does not turn.
     fn angles(&self) -> Array {
-        let (grid, half) = (self.shape.grid(), self.shape.width / self.shape.heads / 4);
+        let grid = self.shape.grid();
+        let half = self.shape.width / self.shape.heads / 4;
         let angle = |patch: i32, pair: i32| {
             let place = if patch == grid * grid {
                 0
@@ -216,7 +221,8 @@ impl Llama4 {
 
 impl Encoder for Llama4 {
     fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
-        let (grid, angles) = (self.shape.grid(), self.angles());
+        let grid = self.shape.grid();
+        let angles = self.angles();
         let (cos, sin) =
             (cast(&angles.cos()?, pixels.dtype())?, cast(&angles.sin()?, pixels.dtype())?);
         let rotate = |x: Array| {
@@ -234,11 +240,12 @@ impl Encoder for Llama4 {
         let class_token = ops::broadcast_to(&self.class_token, &[1, 1, self.shape.width])?;
         let x = join(&[self.patches.forward(&channels_first)?, class_token], 1)?
             .add(&self.positions)?;
-        let x = self
-            .blocks
-            .iter()
-            .try_fold(self.norms[0].forward(&x)?, |x, block| block.forward(&x, rotate))?;
-        let patches = self.norms[1]
+        let mut x = self.first_norm.forward(&x)?;
+        for block in &self.blocks {
+            x = block.forward(&x, rotate)?;
+        }
+        let patches = self
+            .last_norm
             .forward(&narrow(&x, 1, 0..grid * grid)?)?
             .reshape(&[1, grid, grid, -1])?;
         let adapted = self.adapter.forward(&squares(&patches, self.factor)?)?;

@@ -6,7 +6,7 @@ use mlxcel_core::ops::narrow;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Speller, check_square, text_width, token, with_defaults};
+use super::settings::{Speller, check_square, text_width, token, with_defaults};
 use crate::model::Encoder;
 use crate::pixels::{pad, per_channel};
 use crate::processor::Tiling;
@@ -55,7 +55,8 @@ pub(super) fn tokens_per_tile(config: &Config) -> Result<i32> {
 }
 
 pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
-    let (settings, marker) = (clip_settings(settings), token(config, "image_token_id", spell)?);
+    let settings = clip_settings(settings);
+    let marker = token(config, "image_token_id", spell)?;
     let side = Shape::read(&tower_config(config)?)?.side;
     Processor::new(
         &settings,
@@ -102,7 +103,8 @@ impl Tiling for CentreCrop {
     fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
         /// Padding a longer edge than this would take a great deal of memory for nothing.
         const LONGEST_PADDED: u32 = 8192;
-        let (resampler, mut picture) = (expansion.resampler(), image.pixels.clone());
+        let resampler = expansion.resampler();
+        let mut picture = image.pixels.clone();
         let scaled = |edge: u32, to: u32, from: u32| {
             (u64::from(edge) * u64::from(to) / u64::from(from)).clamp(1, u32::MAX.into()) as u32
         };
@@ -114,7 +116,8 @@ impl Tiling for CentreCrop {
             let corner = ((side - size.0) / 2, (side - size.1) / 2);
             picture = pad(&resampler.resize(&picture, size)?, (side, side), corner, colour).into();
         }
-        let ((width, height), tile) = (picture.dimensions(), (self.side, self.side));
+        let (width, height) = picture.dimensions();
+        let tile = (self.side, self.side);
         let size = self.shortest_edge.map_or(tile, |edge| {
             (scaled(width, edge, width.min(height)), scaled(height, edge, width.min(height)))
         });
@@ -168,8 +171,8 @@ pub(super) fn projector(config: &Config, weights: &Weights, inputs: i32) -> Resu
         true => (numbered, ["0", "2"]),
         false => (weights.at(weights.find(&places, "linear_1.weight")), ["linear_1", "linear_2"]),
     };
-    let (width, activation) =
-        (text_width(config)?, Activation::read(config, "projector_hidden_act")?);
+    let width = text_width(config)?;
+    let activation = Activation::read(config, "projector_hidden_act")?;
     Projector::load(
         &weights,
         names,

@@ -8,7 +8,7 @@ use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
 use super::llava::{self, Llava};
-use super::{Speller, check_square, text_width, token};
+use super::settings::{Speller, check_square, text_width, token};
 use crate::model::Encoder;
 use crate::pixels::{Size, cut, pad};
 use crate::processor::{Mosaic, Tiling};
@@ -24,15 +24,15 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
 }
 
 pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
-    let (shape, marker) =
-        (Shape::read(&llava::tower_config(config)?)?, token(config, "image_token_id", spell)?);
-    ["size", "crop_size"]
-        .into_iter()
-        .try_for_each(|key| check_square(settings, key, shape.side))?;
+    let shape = Shape::read(&llava::tower_config(config)?)?;
+    let marker = token(config, "image_token_id", spell)?;
+    check_square(settings, "size", shape.side)?;
+    check_square(settings, "crop_size", shape.side)?;
     if llava::tokens_per_tile(config)? != shape.grid().pow(2) {
         return Err(config.unsupported("vision_feature_select_strategy"));
     }
-    let (side, pinpoints) = (shape.side as u32, config.get::<Vec<[u32; 2]>>(PINPOINTS)?);
+    let side = shape.side as u32;
+    let pinpoints = config.get::<Vec<[u32; 2]>>(PINPOINTS)?;
     if pinpoints.as_flattened().iter().any(|&edge| edge % side != 0 || !(1..=8192).contains(&edge))
     {
         return Err(config.invalid(PINPOINTS, format!("must hold multiples of {side}, up to 8192")));
@@ -69,7 +69,8 @@ impl AnyResolution {
 
 impl Tiling for AnyResolution {
     fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
-        let (resampler, per_tile) = (expansion.resampler(), self.grid.pow(2) as usize);
+        let resampler = expansion.resampler();
+        let per_tile = self.grid.pow(2) as usize;
         let mut tiles = vec![resampler.resize(&image.pixels, (self.side, self.side))?];
         let Some(canvas) = self.best_canvas(image) else {
             expansion.add_piece(tiles, None, per_tile + 1);
@@ -113,8 +114,9 @@ struct LlavaNext {
 
 impl Encoder for LlavaNext {
     fn encode(&self, pixels: &Array, piece: &Piece) -> Result<Array> {
-        let (features, grid, width) =
-            (self.tiles.encode(pixels, piece)?, self.tiles.tower.shape.grid(), self.newline.dim(0));
+        let features = self.tiles.encode(pixels, piece)?;
+        let grid = self.tiles.tower.shape.grid();
+        let width = self.newline.dim(0);
         let Some(Mosaic { columns, kept: [rows, across] }) = piece.mosaic.clone() else {
             return join(&[features, self.newline.reshape(&[1, 1, width])?], 1);
         };

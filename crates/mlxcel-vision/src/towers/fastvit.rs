@@ -83,7 +83,8 @@ impl FastVit {
                 });
             }
         }
-        let (last, width) = (builder.weights.at("final_conv"), 2 * widths[STAGES - 1]);
+        let last = builder.weights.at("final_conv");
+        let width = 2 * widths[STAGES - 1];
         layers.push(depthwise(&last.at("reparam_conv"), [width / 2, width], 3, 1, true)?);
         layers.push(builder.with_gelu(builder.excitation(&last, width)?));
         Ok(Self { layers, width })
@@ -91,7 +92,11 @@ impl FastVit {
 
     /// `[N, side, side, 3]` to `[N, patches, width]`.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
-        Ok(self.layers.iter().try_fold(pixels.clone(), |x, layer| layer(&x))?.flatten(1, 2)?)
+        let mut x = pixels.clone();
+        for layer in &self.layers {
+            x = layer(&x)?;
+        }
+        Ok(x.flatten(1, 2)?)
     }
 }
 
@@ -103,8 +108,8 @@ impl Builder {
         ));
         let places = ["model.vision_tower.vision_tower.model", "vision_tower.vision_model"];
         let apple = weights.at(weights.find(&places, "conv_exp.reparam_conv.weight"));
-        let (functions, is_timm) =
-            (Functions::of(weights), !apple.has("conv_exp.reparam_conv.weight"));
+        let functions = Functions::of(weights);
+        let is_timm = !apple.has("conv_exp.reparam_conv.weight");
         let stem = apple.find(&["patch_embed", "patch_embed.blocks"], "0.reparam_conv.weight");
         let names = [
             ("stem", stem),
@@ -193,12 +198,13 @@ impl Builder {
     }
 
     fn attention(&self, block: &Weights, width: i32) -> Result<Layer> {
-        let (norm, functions) =
-            (Norm::layer(&block.at("norm"), width, EPSILON, true)?, self.functions);
+        let norm = Norm::layer(&block.at("norm"), width, EPSILON, true)?;
+        let functions = self.functions;
         let qkv = Linear::load(&block.at("token_mixer.qkv"), width, 3 * width, false)?;
         let output = Linear::load(&block.at("token_mixer.proj"), width, width, true)?;
         let body = move |x: &Array| {
-            let (heads, rows) = (width / HEAD_WIDTH, norm.forward(&x.flatten(1, 2)?)?);
+            let heads = width / HEAD_WIDTH;
+            let rows = norm.forward(&x.flatten(1, 2)?)?;
             let qkv = split(&split_heads(&qkv.forward(&rows)?, 3 * heads)?, 1, [heads; 3])?;
             Ok(output.forward(&functions.full_attention(qkv.each_ref())?)?.reshape(x.shape())?)
         };
@@ -207,11 +213,10 @@ impl Builder {
 
     /// Squeeze and excitation: each channel is gated by the whole picture.
     fn excitation(&self, weights: &Weights, width: i32) -> Result<Layer> {
-        let (squeezed, functions) = (width / 16, self.functions);
-        let (down, up) = (
-            pointwise(&weights.at("se.fc1"), [width, squeezed])?,
-            pointwise(&weights.at("se.fc2"), [squeezed, width])?,
-        );
+        let squeezed = width / 16;
+        let functions = self.functions;
+        let down = pointwise(&weights.at("se.fc1"), [width, squeezed])?;
+        let up = pointwise(&weights.at("se.fc2"), [squeezed, width])?;
         Ok(Box::new(move |x| {
             let summary =
                 functions.activate(Activation::Relu, &down(&x.mean_axes(&[1, 2], true)?)?)?;
@@ -245,6 +250,7 @@ fn batch_norm(weights: &Weights, width: i32) -> Result<Layer> {
     let gain =
         vector("weight")?.divide(vector("running_var")?.add(Array::from_f32(EPSILON))?.sqrt()?)?;
     let shift = vector("bias")?.subtract(vector("running_mean")?.multiply(&gain)?)?;
-    let (gain, shift) = (cast(&gain, weights.dtype())?, cast(&shift, weights.dtype())?);
+    let gain = cast(&gain, weights.dtype())?;
+    let shift = cast(&shift, weights.dtype())?;
     Ok(Box::new(move |x| Ok(x.multiply(&gain)?.add(&shift)?)))
 }

@@ -57,16 +57,16 @@ impl Vit {
     pub fn load(config: &Config, weights: &Weights, taps: Option<Vec<usize>>) -> Result<Self> {
         let weights = weights.at(weights.find(&PLACES, "embeddings.patch_embedding.weight"));
         let shape @ Shape { width, patch, .. } = Shape::read(config)?;
-        let (is_clip, epsilon) =
-            (Self::has_class_token(config)?, config.positive("layer_norm_eps")?);
+        let is_clip = Self::has_class_token(config)?;
+        let epsilon = config.positive("layer_norm_eps")?;
         let norm = |weights: Weights| Norm::layer(&weights, width, epsilon, true);
         let only_if = |is_read: bool| if is_read { weights.clone() } else { weights.skipped() };
 
         let last_norm =
             Some(norm(only_if(taps.is_none()).at("post_layernorm"))?).filter(|_| taps.is_none());
         let taps = taps.unwrap_or(vec![shape.layers as usize]);
-        let (depth, activation) =
-            (taps.iter().copied().max().unwrap_or(0), Activation::read(config, "hidden_act")?);
+        let depth = taps.iter().copied().max().unwrap_or(0);
+        let activation = Activation::read(config, "hidden_act")?;
         let block = |index: usize| {
             let weights = only_if(index < depth).at("encoder.layers").at(index);
             Block::load(
@@ -89,11 +89,11 @@ impl Vit {
             depthwise: false,
             bias: !is_clip,
         };
-        let class = || {
-            Ok::<_, mlxcel_core::Error>((
-                embeddings.tensor("class_embedding", &[width])?,
-                norm(weights.at("pre_layrnorm"))?,
-            ))
+        let class = if is_clip {
+            let token = embeddings.tensor("class_embedding", &[width])?;
+            Some((token, norm(weights.at("pre_layrnorm"))?))
+        } else {
+            None
         };
         Ok(Self {
             shape,
@@ -101,7 +101,7 @@ impl Vit {
             positions: embeddings
                 .at("position_embedding")
                 .table(&[shape.grid().pow(2) + i32::from(is_clip), width])?,
-            class: is_clip.then(class).transpose()?,
+            class,
             blocks,
             taps,
             last_norm,
@@ -123,6 +123,9 @@ impl Vit {
         }
         let tapped =
             join(&self.taps.iter().map(|&depth| states[depth].clone()).collect::<Vec<_>>(), -1)?;
-        self.last_norm.as_ref().map_or(Ok(tapped.clone()), |norm| norm.forward(&tapped))
+        match &self.last_norm {
+            Some(norm) => norm.forward(&tapped),
+            None => Ok(tapped),
+        }
     }
 }
