@@ -1,7 +1,9 @@
 //! The embedder's API.
 
 use std::num::NonZeroUsize;
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use mlxcel::{
@@ -18,6 +20,14 @@ fn up_to(max_tokens: Option<usize>) -> GenerateOptions {
 
 fn hello() -> Chat {
     Chat::new([Message::user("hello")])
+}
+
+fn one_endless_answer_at_a_time() -> Model {
+    Loader::new(checkpoint("mistral"))
+        .context_length(NonZeroUsize::MAX)
+        .batch_size(NonZeroUsize::MIN)
+        .load()
+        .unwrap()
 }
 
 #[test]
@@ -41,8 +51,7 @@ fn clones_answer_from_many_threads() {
 
 #[test]
 fn an_endless_answer_ends_when_it_is_cancelled_or_dropped() {
-    let model =
-        Loader::new(checkpoint("mistral")).context_length(NonZeroUsize::MAX).load().unwrap();
+    let model = one_endless_answer_at_a_time();
     let mut answer = model.generate(hello(), &up_to(None)).unwrap();
     let first = answer.next().unwrap().unwrap();
     answer.canceller().cancel();
@@ -51,11 +60,15 @@ fn an_endless_answer_ends_when_it_is_cancelled_or_dropped() {
         completion.finish_reason == FinishReason::Cancelled && completion.text.starts_with(&first)
     );
 
-    model.generate(hello(), &up_to(None)).unwrap().next().unwrap().unwrap();
-    assert_eq!(
-        model.generate(hello(), &up_to(Some(2))).unwrap().finish().unwrap().token_ids.len(),
-        2
-    );
+    let mut endless = model.generate(hello(), &up_to(None)).unwrap();
+    endless.next().unwrap().unwrap();
+    let waiting = model.generate(hello(), &up_to(Some(2))).unwrap();
+    let (sender, finished) = mpsc::channel();
+    thread::spawn(move || sender.send(waiting.finish().unwrap().token_ids.len()));
+    // The other answer holds the only slot, for as long as it is kept.
+    assert!(finished.recv_timeout(Duration::from_millis(200)).is_err());
+    drop(endless);
+    assert_eq!(finished.recv_timeout(Duration::from_secs(60)), Ok(2));
 }
 
 #[test]
@@ -76,11 +89,7 @@ fn a_refused_request_leaves_the_model_and_its_cache_usable() {
 #[tokio::test]
 async fn answers_stream_in_async_code_and_end_when_the_stream_is_dropped() {
     fn shareable(_: impl Clone + Send + Sync + 'static) {}
-    let model = Loader::new(checkpoint("mistral"))
-        .context_length(NonZeroUsize::MAX)
-        .batch_size(NonZeroUsize::MIN)
-        .load()
-        .unwrap();
+    let model = one_endless_answer_at_a_time();
     shareable(model.clone());
     let mut endless = model.generate(hello(), &up_to(None)).unwrap().into_stream();
     while !matches!(endless.next().await.unwrap().unwrap(), Event::Text(_)) {}
