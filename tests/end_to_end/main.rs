@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod batch;
+mod bf16;
 mod chat;
 mod convert;
 mod decoding;

@@ -1,6 +1,7 @@
 //! Every family against the properties that the engine relies on.
 
 mod batching;
+mod bf16;
 mod boost;
 mod caches;
 mod configs;
