@@ -13,6 +13,7 @@ mod library;
 mod limits;
 mod measure;
 mod prompts;
+mod properties;
 mod real_models;
 mod references;
 mod server;

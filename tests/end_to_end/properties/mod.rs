@@ -1,0 +1,5 @@
+//! What must hold for any input, tried on seeded random ones.
+
+mod inputs;
+mod requests;
+mod templates;

@@ -1,0 +1,156 @@
+//! The bodies of requests to `mlxcel serve`.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select, subsequence};
+use proptest::test_runner::TestCaseResult;
+use serde_json::{Value, json};
+
+use super::inputs::{self, check, text};
+use crate::http::*;
+use crate::support::*;
+
+fn serve() -> Server {
+    let flags = "serve --dtype f32 --context-length 500 --batch-size 4 --max-queue 4";
+    Server::start(&mut mlxcel(flags, checkpoint("llama")))
+}
+
+fn sampling_fields() -> Vec<(String, Value)> {
+    let fields = json!({
+        "temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0.01, "presence_penalty": 0.5,
+        "frequency_penalty": 0.5, "repetition_penalty": 1.2, "logit_bias": {"120": 4},
+        "stop_token_ids": [121], "ignore_eos": true,
+    });
+    fields.as_object().unwrap().clone().into_iter().collect()
+}
+
+/// For each route, a valid body with nearly every parameter.
+fn full_bodies() -> Vec<(&'static str, Value)> {
+    let call = json!({"id": "1", "function": {"name": "f", "arguments": "{}"}});
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": {}}});
+    let chat = json!({
+        "messages": [
+            {"role": "developer", "content": "a"},
+            {"role": "user", "content": [{"type": "text", "text": "b"}]},
+            {"role": "assistant", "content": null, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "c"},
+        ],
+        "tools": [tool], "tool_choice": tool, "parallel_tool_calls": false,
+        "chat_template_kwargs": {"bos_token": ""}, "logprobs": true, "top_logprobs": 1,
+        "max_completion_tokens": 2,
+    });
+    let text = json!({
+        "prompt": [[60, 61], [62]], "echo": true, "logprobs": 1, "best_of": 1, "max_tokens": 2,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}},
+        "stream": true, "stream_options": {"include_usage": true},
+    });
+    let mut bodies = vec![(CHAT, chat), (TEXT, text)];
+    for (_, body) in &mut bodies {
+        body.as_object_mut().unwrap().extend(sampling_fields());
+        body["n"] = 2.into();
+        body["seed"] = 1.into();
+        body["stop"] = json!(["zz"]);
+    }
+    bodies
+}
+
+/// The JSON pointer of `value`, which is `own`, and of everything in it.
+fn pointers(value: &Value, own: String) -> Vec<String> {
+    let children: Vec<(String, &Value)> = match value {
+        Value::Object(fields) => fields.iter().map(|(key, child)| (key.clone(), child)).collect(),
+        Value::Array(items) => (0..).map(|index: u32| index.to_string()).zip(items).collect(),
+        _ => Vec::new(),
+    };
+    let mut all = vec![own.clone()];
+    for (key, child) in children {
+        all.extend(pointers(child, format!("{own}/{key}")));
+    }
+    all
+}
+
+fn is_answered_or_refused(reply: &Reply) -> TestCaseResult {
+    if reply.status == 400 {
+        let body: Value = serde_json::from_str(&reply.body)?;
+        prop_assert_eq!(&body["error"]["type"], "invalid_request_error");
+        prop_assert!(body["error"]["message"].as_str().is_some_and(|text| !text.is_empty()));
+        return Ok(());
+    }
+    prop_assert_eq!(reply.status, 200, "{}", reply.body);
+    let is_stream = reply.head.contains("text/event-stream");
+    for part in if is_stream { reply.chunks() } else { vec![reply.json()] } {
+        prop_assert!(part["choices"].is_array(), "{part}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_body_with_any_value_anywhere_is_answered_or_refused() {
+    let server = serve();
+    for (route, body) in full_bodies() {
+        let reply = server.send(route, &body);
+        assert_eq!(reply.status, 200, "{}", reply.body);
+
+        let edges = json!([null, 0, 1, -1, 320, 1e-40, 1e39, u32::MAX, u64::MAX, "", [], [[]], {}]);
+        let value =
+            prop_oneof![3 => select(edges.as_array().unwrap().clone()), 1 => inputs::json()];
+        check(400, (select(pointers(&body, String::new())), value), |(pointer, value)| {
+            let mut body = body.clone();
+            *body.pointer_mut(&pointer).unwrap() = value;
+            is_answered_or_refused(&server.send(route, body))
+        });
+    }
+    assert_eq!(server.send("GET /health", "").status, 200);
+}
+
+#[test]
+fn a_body_that_is_cut_short_is_refused() {
+    let server = serve();
+    check(50, (select(full_bodies()), any::<Index>()), |((route, body), end)| {
+        let body = body.to_string();
+        server.send(route, &body[..end.index(body.len())]).fails(400, "not a JSON object");
+        Ok(())
+    });
+}
+
+/// The strings at `pointer` in every choice numbered `index`, joined.
+fn joined(parts: &[Value], index: usize, pointer: &str) -> String {
+    let choices = parts.iter().flat_map(|part| part["choices"].as_array().unwrap());
+    let own = choices.filter(|choice| choice["index"] == index);
+    own.filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
+}
+
+#[test]
+fn a_stream_adds_up_to_the_whole_reply_which_keeps_its_limits() {
+    let server = serve();
+    let routes = [(CHAT, "/message/content", "/delta/content"), (TEXT, "/text", "/text")];
+    let settings = subsequence(sampling_fields(), 0..=sampling_fields().len());
+    let limits = (1..4_usize, 1..30_usize, vec("[a-z]", 0..8));
+    let requests = (select(routes.to_vec()), text(), any::<u32>(), settings, limits);
+    check(60, requests, |((route, whole_text, delta_text), prompt, seed, settings, limits)| {
+        let (samples, max_tokens, stops) = limits;
+        let mut body = json!({"seed": seed, "n": samples, "max_tokens": max_tokens, "stop": stops});
+        body.as_object_mut().unwrap().extend(settings);
+        if route == CHAT {
+            body["messages"] = json!([{"role": "user", "content": prompt}]);
+        } else {
+            body["prompt"] = format!("a{prompt}").into();
+        }
+        let whole = [server.send(route, &body).json()];
+        body["stream"] = true.into();
+        body["stream_options"] = json!({"include_usage": true});
+        let chunks = server.send(route, &body).chunks();
+
+        prop_assert_eq!(whole[0]["choices"].as_array().unwrap().len(), samples);
+        for index in 0..samples {
+            let text = joined(&whole, index, whole_text);
+            prop_assert_eq!(&joined(&chunks, index, delta_text), &text);
+            prop_assert!(!stops.iter().any(|stop| text.contains(stop)), "{text}");
+            let reason = joined(&whole, index, "/finish_reason");
+            prop_assert_eq!(joined(&chunks, index, "/finish_reason"), reason);
+        }
+        let generated = &whole[0]["usage"]["completion_tokens"];
+        prop_assert_eq!(&chunks.last().unwrap()["usage"]["completion_tokens"], generated);
+        prop_assert!(generated.as_u64().unwrap() as usize <= samples * max_tokens);
+        Ok(())
+    });
+}
