@@ -217,6 +217,7 @@ fn a_tower_layer_that_nobody_reads_is_counted_and_not_loaded() {
     let is_left =
         |layer: usize| weights.has(&format!("vision_tower.encoder.layers.{layer}.mlp.fc1.weight"));
     assert_eq!([0, 1, 2].map(is_left), [false, false, true]);
+    assert_eq!(weights.unused_tensors(), [""; 0]);
     let stored = Array::load_safetensors(fixture("llava").join("model.safetensors")).unwrap();
     assert_eq!(
         weights.parameters(),
