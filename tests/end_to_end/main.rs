@@ -16,6 +16,8 @@ mod prompts;
 mod properties;
 mod real_models;
 mod references;
+#[path = "../release/examples/mod.rs"]
+mod release_examples;
 mod server;
 mod shared;
 mod support;
