@@ -1,60 +1,15 @@
 //! The scheduler: a request's tokens depend on nothing else in the batch or in the cache.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 
 use mlx_rs::Array;
-use mlxcel_core::generate::{Event, FinishReason, Limits, Options, Request, Scheduler, Update};
+use mlxcel_core::generate::{FinishReason, Limits, Options, Request};
 use mlxcel_core::{
     Cache, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Result, SequenceId, Step,
 };
 
+use crate::run::{ROOMY, Run};
 use crate::support::*;
-
-const ROOMY: Limits = Limits { batch_size: 8, cache_bytes: u64::MAX, prefix_cache_bytes: 1 << 30 };
-
-#[derive(Default)]
-struct Output {
-    tokens: Vec<u32>,
-    reused: usize,
-    outcome: Option<Result<FinishReason>>,
-}
-
-struct Run<'a> {
-    model: &'a dyn LanguageModel,
-    scheduler: Scheduler,
-    outputs: HashMap<SequenceId, Output>,
-}
-
-impl<'a> Run<'a> {
-    fn new(model: &'a dyn LanguageModel, limits: Limits) -> Self {
-        Self { model, scheduler: Scheduler::new(limits), outputs: HashMap::new() }
-    }
-
-    fn submit(&mut self, prompt: &[u32], options: &Options) -> SequenceId {
-        self.scheduler.submit(self.model, vec![Request::new(prompt, options)]).unwrap()[0]
-    }
-
-    fn step(&mut self) {
-        self.scheduler.step(self.model, &mut |id, update| {
-            let output = self.outputs.entry(id).or_default();
-            assert!(output.outcome.is_none(), "news after the end");
-            match update {
-                Update::Event(Event::Token(token)) => output.tokens.push(token.id),
-                Update::Event(Event::Reused(count)) => output.reused = count,
-                Update::Event(_) => {}
-                Update::Finished(outcome) => output.outcome = Some(outcome),
-            }
-        });
-    }
-
-    fn finish(&mut self, id: SequenceId) -> &Output {
-        while !self.scheduler.is_idle() {
-            self.step();
-        }
-        &self.outputs[&id]
-    }
-}
 
 #[test]
 fn every_family_answers_as_it_does_alone() {

@@ -10,5 +10,7 @@ mod families;
 mod generation;
 mod llama3_tests;
 mod loading;
+mod run;
 mod speculation;
 mod support;
+mod traffic;

@@ -1,0 +1,52 @@
+//! A scheduler under test, and what it has reported.
+
+use std::collections::HashMap;
+
+use mlxcel_core::generate::{Event, FinishReason, Limits, Options, Request, Scheduler, Update};
+use mlxcel_core::{LanguageModel, Result, SequenceId};
+
+pub const ROOMY: Limits =
+    Limits { batch_size: 8, cache_bytes: u64::MAX, prefix_cache_bytes: 1 << 30 };
+
+#[derive(Default)]
+pub struct Output {
+    pub tokens: Vec<u32>,
+    pub reused: usize,
+    pub outcome: Option<Result<FinishReason>>,
+}
+
+pub struct Run<'a> {
+    model: &'a dyn LanguageModel,
+    pub scheduler: Scheduler,
+    pub outputs: HashMap<SequenceId, Output>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(model: &'a dyn LanguageModel, limits: Limits) -> Self {
+        Self { model, scheduler: Scheduler::new(limits), outputs: HashMap::new() }
+    }
+
+    pub fn submit(&mut self, prompt: &[u32], options: &Options) -> SequenceId {
+        self.scheduler.submit(self.model, vec![Request::new(prompt, options)]).unwrap()[0]
+    }
+
+    pub fn step(&mut self) {
+        self.scheduler.step(self.model, &mut |id, update| {
+            let output = self.outputs.entry(id).or_default();
+            assert!(output.outcome.is_none(), "news after the end");
+            match update {
+                Update::Event(Event::Token(token)) => output.tokens.push(token.id),
+                Update::Event(Event::Reused(count)) => output.reused = count,
+                Update::Event(_) => {}
+                Update::Finished(outcome) => output.outcome = Some(outcome),
+            }
+        });
+    }
+
+    pub fn finish(&mut self, id: SequenceId) -> &Output {
+        while !self.scheduler.is_idle() {
+            self.step();
+        }
+        &self.outputs[&id]
+    }
+}

@@ -1,0 +1,145 @@
+//! Seeded random runs of submissions, hang-ups and evictions, against each request alone.
+
+use std::rc::Rc;
+
+use fastrand::Rng;
+use mlxcel_core::generate::{
+    Drafter, EndThinkBoost, FinishReason, Limits, Options, Request, check_draft,
+};
+use mlxcel_core::{LanguageModel, SequenceId};
+
+use crate::run::{ROOMY, Run};
+use crate::support::*;
+
+struct Traffic {
+    requests: usize,
+    longest_output: usize,
+    limits: Limits,
+}
+
+struct Sent {
+    id: SequenceId,
+    prompt: Vec<u32>,
+    options: Options,
+}
+
+fn random_options(rng: &mut Rng, longest_output: usize) -> Options {
+    let mut options = up_to(rng.usize(longest_output / 3..=longest_output));
+    options.prefill_step_size = rng.choice([None, Some(5), Some(16)]).unwrap();
+    options.logprobs = rng.bool();
+    options.prompt_logprobs = rng.u8(..8) == 0;
+    options.stop_tokens = vec![rng.u32(54..310)];
+    if rng.u8(..6) == 0 {
+        options.end_think = Some(EndThinkBoost::new(vec![70, 71], 30.0, 2.0).unwrap());
+    }
+    let sampling = &mut options.sampling;
+    sampling.seed = Some(rng.u64(..1000));
+    sampling.temperature = rng.choice([0.0, 0.7, 1.3]).unwrap();
+    sampling.top_k = rng.choice([0, 0, 9]).unwrap();
+    sampling.top_p = rng.choice([1.0, 1.0, 0.8]).unwrap();
+    sampling.min_p = rng.choice([0.0, 0.0, 0.05]).unwrap();
+    sampling.repetition_penalty = rng.choice([1.0, 1.0, 1.3]).unwrap();
+    sampling.frequency_penalty = rng.choice([0.0, 0.0, 0.4]).unwrap();
+    if rng.bool() {
+        sampling.logit_bias = vec![(rng.u32(..320), 2.0)];
+    }
+    options
+}
+
+/// A new prompt, or one that starts as an earlier exchange did.
+fn random_prompt(rng: &mut Rng, sent: &[Sent], run: &Run) -> Vec<u32> {
+    let mut tokens = Vec::new();
+    if let Some(earlier) = rng.choice(sent).filter(|_| rng.u8(..4) > 0) {
+        tokens.extend(&earlier.prompt);
+        tokens.extend(run.outputs.get(&earlier.id).iter().flat_map(|output| &output.tokens));
+        let kept = if rng.bool() { tokens.len() } else { rng.usize(..=tokens.len()) };
+        tokens.truncate(kept.min(70));
+    }
+    let added = rng.usize(usize::from(tokens.is_empty())..20);
+    tokens.extend((0..added).map(|_| rng.u32(60..68)));
+    tokens
+}
+
+/// Returns how often a sequence was pushed back into the queue.
+fn drive(case: &str, model: &Rc<dyn LanguageModel>, traffic: &Traffic, seed: u64) -> usize {
+    let mut rng = Rng::with_seed(seed);
+    let mut run = Run::new(model.as_ref(), traffic.limits);
+    let mut sent: Vec<Sent> = Vec::new();
+    let mut cancelled = Vec::new();
+    let mut evictions = 0;
+    let can_speculate = check_draft(model.layout(), None).is_ok();
+    while sent.len() < traffic.requests || !run.scheduler.is_idle() {
+        while sent.len() < traffic.requests && rng.bool() {
+            let prompt = random_prompt(&mut rng, &sent, &run);
+            let options = random_options(&mut rng, traffic.longest_output);
+            let drafters = [None, None, Some(Drafter::Lookup), Some(Drafter::Model(model.clone()))];
+            let drafter = rng.choice(drafters).unwrap().filter(|_| can_speculate);
+            let speculation = drafter.map(|drafter| (drafter, rng.usize(1..6)));
+            let mut samples = vec![options; rng.choice([1, 1, 3]).unwrap()];
+            for (sample, options) in (0..).zip(&mut samples) {
+                options.sampling.seed = options.sampling.seed.map(|seed| seed + sample);
+            }
+            let request = |options| Request {
+                speculation: speculation.clone(),
+                ..Request::new(&prompt, options)
+            };
+            let requests = samples.iter().map(request).collect();
+            let ids = run.scheduler.submit(model.as_ref(), requests).unwrap();
+            for (id, options) in ids.into_iter().zip(samples) {
+                sent.push(Sent { id, prompt: prompt.clone(), options });
+            }
+        }
+        if rng.usize(..traffic.longest_output) < 2
+            && let Some(victim) = rng.choice(&sent)
+        {
+            run.scheduler.cancel(victim.id);
+            cancelled.push(victim.id);
+        }
+        let waiting = run.scheduler.load().waiting;
+        run.step();
+        evictions += usize::from(run.scheduler.load().waiting > waiting);
+    }
+
+    for Sent { id, prompt, options } in &sent {
+        let output = &run.outputs[id];
+        let mut alone = generate(model.as_ref(), prompt, options);
+        match output.outcome.clone().unwrap().unwrap() {
+            FinishReason::Cancelled => {
+                assert!(cancelled.contains(id), "{case} seed {seed} {id:?}");
+                alone.truncate(output.tokens.len());
+            }
+            reason => {
+                let stopped = alone.last() == options.stop_tokens.first();
+                assert_eq!(reason == FinishReason::Stop, stopped, "{case} seed {seed} {id:?}");
+            }
+        }
+        assert_eq!(output.tokens, alone, "{case} seed {seed} {id:?} {options:?}");
+    }
+    evictions
+}
+
+#[test]
+fn every_family_answers_as_it_does_alone_whatever_else_happens() {
+    let traffic = Traffic { requests: 12, longest_output: 12, limits: ROOMY };
+    for (seed, name) in (0..).zip(table()) {
+        for kernels in BOTH_KERNELS {
+            let model = Rc::from(load(&fixture(&name), kernels));
+            drive(&format!("{name} {kernels:?}"), &model, &traffic, seed);
+        }
+    }
+}
+
+#[test]
+fn long_answers_that_outgrow_a_small_budget_keep_their_tokens() {
+    for kernels in BOTH_KERNELS {
+        let mut evictions = 0;
+        for (seed, name) in (0..).zip(["llama", "gemma2", "jamba"]) {
+            let model: Rc<dyn LanguageModel> = Rc::from(load(&fixture(name), kernels));
+            let cache_bytes = 4 * model.layout().cache_bytes(290);
+            let limits = Limits { cache_bytes, ..ROOMY };
+            let traffic = Traffic { requests: 7, longest_output: 700, limits };
+            evictions += drive(&format!("{name} {kernels:?}"), &model, &traffic, seed);
+        }
+        assert!(evictions > 0, "{kernels:?}");
+    }
+}
