@@ -8,7 +8,7 @@ use std::ptr;
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
-use crate::weights::{Format, Matrix, Mode, Packing};
+use crate::format::{Format, Mode, Packing};
 use crate::{Error, ErrorKind, Result};
 
 const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };
@@ -89,17 +89,17 @@ pub(crate) fn slice_update(
 /// `x · weightᵀ`, or `x · weight`, in any quantisation mode.
 pub(crate) fn quantized_matmul(
     x: &Array,
-    weight: &Matrix,
+    codes: &Array,
     packing: &Packing,
     transposed: bool,
 ) -> Result<Array> {
     let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
     // SAFETY: the handles are live, biases may be absent, and the mode is a C string.
-    make("quantized_matmul", &[x, &weight.values], |result, stream| unsafe {
+    make("quantized_matmul", &[x, codes], |result, stream| unsafe {
         mlx_sys::mlx_quantized_matmul(
             result,
             x.as_ptr(),
-            weight.values.as_ptr(),
+            codes.as_ptr(),
             packing.scales.as_ptr(),
             biases,
             transposed,
@@ -114,18 +114,18 @@ pub(crate) fn quantized_matmul(
 /// `x · weight[choices]ᵀ` in any quantisation mode.
 pub(crate) fn gather_qmm(
     x: &Array,
-    weight: &Matrix,
+    codes: &Array,
     packing: &Packing,
     choices: &Array,
     sorted: bool,
 ) -> Result<Array> {
     let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
     // SAFETY: the handles are live, biases and left indices may be absent, and the mode is a C string.
-    make("gather_qmm", &[x, &weight.values, choices], |result, stream| unsafe {
+    make("gather_qmm", &[x, codes, choices], |result, stream| unsafe {
         mlx_sys::mlx_gather_qmm(
             result,
             x.as_ptr(),
-            weight.values.as_ptr(),
+            codes.as_ptr(),
             packing.scales.as_ptr(),
             biases,
             ABSENT,

@@ -7,8 +7,11 @@ mod cache;
 mod config;
 mod error;
 mod ffi;
+mod format;
 pub mod generate;
 mod kernels;
+mod layout;
+mod matrix;
 mod model;
 mod sampling;
 mod text;
@@ -26,11 +29,12 @@ pub use cache::{Cache, SequenceId, Step};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
 pub use kernels::{KernelChoice, Precision};
-pub use model::{LanguageModel, Layout};
+pub use layout::Layout;
+pub use model::LanguageModel;
 pub use sampling::Sampling;
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    model::Diffusion, model::StateSize, text::decode_text, text::read_text, weights::Conversion,
+    layout::Diffusion, layout::StateSize, text::decode_text, text::read_text, weights::Conversion,
     weights::foreign_weights_hint, weights::shard_names,
 };

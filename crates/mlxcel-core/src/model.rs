@@ -3,142 +3,7 @@
 use mlx_rs::{Array, Dtype};
 
 use crate::ops::cast;
-use crate::{Cache, Error, Result, SequenceId, Step, ffi};
-
-/// What the engine must know about a model to run it.
-#[derive(Clone, Debug)]
-pub struct Layout {
-    vocab_size: usize,
-    context_length: usize,
-    states: Vec<StateSize>,
-    rope_switch: Option<usize>,
-    diffusion: Option<Diffusion>,
-}
-
-/// How a masked-diffusion model is decoded.
-#[derive(Clone, Copy, Debug)]
-pub struct Diffusion {
-    /// `None` if only the tokenizer knows it.
-    pub mask_token: Option<u32>,
-    /// Whether every mask is there from the start, rather than added a block at a time.
-    pub fixed_canvas: bool,
-}
-
-/// The memory that one layer keeps for a sequence.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct StateSize {
-    pub(crate) bytes_per_token: u64,
-    /// The most tokens that it remembers.
-    pub(crate) window: Option<i32>,
-    pub(crate) fixed_bytes: u64,
-    /// See [`Layout::rope_switch`].
-    pub(crate) rope_switch: Option<usize>,
-}
-
-impl Layout {
-    /// The layout of a model that reads ids below `vocab_size`, up to `context_length` of them.
-    pub fn new(vocab_size: usize, context_length: usize) -> Self {
-        Self { vocab_size, context_length, states: Vec::new(), rope_switch: None, diffusion: None }
-    }
-
-    /// The number of token ids.
-    pub fn vocab_size(&self) -> usize {
-        self.vocab_size
-    }
-
-    /// The most tokens that a sequence can have.
-    pub fn context_length(&self) -> usize {
-        self.context_length
-    }
-
-    #[doc(hidden)]
-    pub fn with_states(mut self, states: Vec<StateSize>) -> Self {
-        self.rope_switch = states.iter().find_map(|state| state.rope_switch);
-        self.states = states;
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn diffusion(&self) -> Option<Diffusion> {
-        self.diffusion
-    }
-
-    pub(crate) fn with_diffusion(self, diffusion: Diffusion) -> Self {
-        Self { diffusion: Some(diffusion), ..self }
-    }
-
-    /// Whether some state can never take a token back.
-    pub(crate) fn is_recurrent(&self) -> bool {
-        self.states.iter().any(|state| state.fixed_bytes > 0)
-    }
-
-    /// Whether some state may be unable to rewind far.
-    pub(crate) fn forgets(&self) -> bool {
-        self.is_recurrent() || self.states.iter().any(|state| state.window.is_some())
-    }
-
-    /// The cache that `tokens` tokens need, not counting room allocated ahead.
-    #[doc(hidden)]
-    pub fn cache_bytes(&self, tokens: usize) -> u64 {
-        let layer = |state: &StateSize| {
-            let kept = state.window.map_or(tokens, |window| tokens.min(window as usize));
-            state.bytes_per_token.saturating_mul(kept as u64).saturating_add(state.fixed_bytes)
-        };
-        self.states.iter().map(layer).fold(0, u64::saturating_add)
-    }
-
-    /// The longest sequence whose cache fits in `bytes`.
-    pub(crate) fn tokens_within(&self, bytes: u64) -> usize {
-        let with_bit = |tokens: usize, bit: u32| match tokens | 1 << bit {
-            more if self.cache_bytes(more) <= bytes => more,
-            _ => tokens,
-        };
-        (0..usize::BITS).rev().fold(0, with_bit)
-    }
-
-    /// Sequences longer than this use another RoPE table for all of their tokens (LongRoPE).
-    pub(crate) fn rope_switch(&self) -> Option<usize> {
-        self.rope_switch
-    }
-
-    pub(crate) fn check_token(&self, id: i64) -> Result<()> {
-        if (0..self.vocab_size as i64).contains(&id) {
-            return Ok(());
-        }
-        Err(Error::input(format!(
-            "token id {id} is out of range: this model's ids are 0 to {}",
-            self.vocab_size.saturating_sub(1)
-        )))
-    }
-
-    /// `[B, L]` ids that are safe to look up. Ids that the device is still computing cannot be
-    /// checked without waiting for it, so those are clamped.
-    fn checked_ids(&self, ids: &Array) -> Result<Array> {
-        if ids.ndim() != 2 || ids.size() == 0 || ids.dtype().is_inexact() {
-            return Err(Error::input(format!(
-                "token ids must be integers of shape [batch, length], not {:?} {:?}",
-                ids.dtype(),
-                ids.shape()
-            )));
-        }
-        if ffi::is_ready(ids) {
-            if let Ok(values) = ids.try_as_slice::<u32>() {
-                return values
-                    .iter()
-                    .try_for_each(|&id| self.check_token(id.into()))
-                    .map(|()| ids.clone());
-            }
-            if let Ok(values) = ids.try_as_slice::<i32>() {
-                return values
-                    .iter()
-                    .try_for_each(|&id| self.check_token(id.into()))
-                    .map(|()| ids.clone());
-            }
-        }
-        let highest = Array::from_slice(&[self.vocab_size.saturating_sub(1) as u32], &[]);
-        Ok(mlx_rs::ops::minimum(cast(ids, Dtype::Uint32)?, highest)?)
-    }
-}
+use crate::{Cache, Error, Layout, Result, SequenceId, Step, ffi};
 
 /// A model that predicts the next token.
 ///
@@ -233,7 +98,7 @@ pub(crate) fn last_logits(
         None if id == SequenceId::default() => model.forward_last_logits(ids, cache, last),
         None => model.forward_last_logits_with_sequence_id(ids, cache, id, last),
     }?;
-    let expected = [1, 1, model.layout().vocab_size as i32];
+    let expected = [1, 1, model.layout().vocab_size() as i32];
     if logits.shape() != expected {
         return Err(Error::model(format!(
             "the model returned logits of shape {:?}, not {expected:?}",
@@ -244,7 +109,7 @@ pub(crate) fn last_logits(
 }
 
 pub(crate) fn embed_checked<M: LanguageModel + ?Sized>(model: &M, ids: &Array) -> Result<Array> {
-    model.embed(&model.layout().checked_ids(ids)?)
+    model.embed(&checked_ids(model.layout(), ids)?)
 }
 
 /// The hidden states of the rows that `step` wants, whether or not the model dropped the others.
@@ -261,4 +126,32 @@ pub(crate) fn wanted_hidden_states<M: LanguageModel + ?Sized>(
         )));
     }
     if hidden.dim(1) == embeddings.dim(1) { step.wanted_rows(&hidden) } else { Ok(hidden) }
+}
+
+/// `[B, L]` ids that are safe to look up. Ids that the device is still computing cannot be
+/// checked without waiting for it, so those are clamped.
+fn checked_ids(layout: &Layout, ids: &Array) -> Result<Array> {
+    if ids.ndim() != 2 || ids.size() == 0 || ids.dtype().is_inexact() {
+        return Err(Error::input(format!(
+            "token ids must be integers of shape [batch, length], not {:?} {:?}",
+            ids.dtype(),
+            ids.shape()
+        )));
+    }
+    if ffi::is_ready(ids) {
+        if let Ok(values) = ids.try_as_slice::<u32>() {
+            return values
+                .iter()
+                .try_for_each(|&id| layout.check_token(id.into()))
+                .map(|()| ids.clone());
+        }
+        if let Ok(values) = ids.try_as_slice::<i32>() {
+            return values
+                .iter()
+                .try_for_each(|&id| layout.check_token(id.into()))
+                .map(|()| ids.clone());
+        }
+    }
+    let highest = Array::from_slice(&[layout.vocab_size().saturating_sub(1) as u32], &[]);
+    Ok(mlx_rs::ops::minimum(cast(ids, Dtype::Uint32)?, highest)?)
 }

@@ -1,6 +1,8 @@
 //! LLaDA and iLLaDA: Llama without a causal mask, decoded by masked diffusion.
 
-use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, Mlp, MlpSpec, Reach, RopeSpec};
+use mlxcel_core::layers::{
+    Attention, AttentionPattern, AttentionSpec, Decoder, Mlp, MlpSpec, RopeSpec,
+};
 use mlxcel_core::{Config, Diffusion, Result, Weights};
 use serde_json::json;
 
@@ -101,7 +103,7 @@ impl ILladaModel {
 fn parts(config: &Config, weights: &Weights) -> Result<(RopeSpec, AttentionSpec, MlpSpec)> {
     let rope = RopeSpec::read(config)?;
     let attention = AttentionSpec {
-        reach: Reach::BothWays,
+        pattern: AttentionPattern::Bidirectional,
         ..AttentionSpec::read(config)?.with_rope(&rope, weights)?
     };
     Ok((rope, attention, MlpSpec::read(config, "hidden_act")?))

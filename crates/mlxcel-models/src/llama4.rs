@@ -1,7 +1,8 @@
 //! Llama 4's text model: chunked layers with RoPE between global ones without, and one expert a token.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Experts, Layer, Mlp, MlpSpec, Norm, Reach, RopeSpec, Router,
+    Attention, AttentionPattern, AttentionSpec, Decoder, Experts, Layer, Mlp, MlpSpec, Norm,
+    RopeSpec, Router,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -38,7 +39,7 @@ impl Llama4TextModel {
         let temperature = (config.positive("floor_scale")?, config.get("attn_scale")?);
         let positionless = AttentionSpec { temperature: is_tuned.then_some(temperature), ..plain };
         let uses_rope = rope_layers(config)?;
-        let reaches = reaches(config, &uses_rope)?;
+        let patterns = patterns(config, &uses_rope)?;
 
         let expert = MlpSpec::read(config, "hidden_act")?;
         let dense = MlpSpec { hidden: config.size("intermediate_size_mlp")?, ..expert };
@@ -48,7 +49,7 @@ impl Llama4TextModel {
 
         let decoder = llama_like(config, weights, &rope, |index, layer| {
             let spec = if uses_rope[index] { &rotary } else { &positionless };
-            let spec = AttentionSpec { reach: reaches[index], ..spec.clone() };
+            let spec = AttentionSpec { pattern: patterns[index], ..spec.clone() };
             let mut attention = Attention::load(&spec, &layer.at("self_attn"))?;
             if has_norms && uses_rope[index] {
                 let norm = || Norm::weightless(weights, epsilon);
@@ -88,16 +89,17 @@ fn rope_layers(config: &Config) -> Result<Vec<bool>> {
     }
 }
 
-fn reaches(config: &Config, uses_rope: &[bool]) -> Result<Vec<Reach>> {
-    let chunked =
-        config.maybe("attention_chunk_size", Config::length)?.map_or(Reach::All, Reach::Chunk);
+fn patterns(config: &Config, uses_rope: &[bool]) -> Result<Vec<AttentionPattern>> {
+    let chunked = config
+        .maybe("attention_chunk_size", Config::length)?
+        .map_or(AttentionPattern::Causal, AttentionPattern::Chunk);
     let types: Option<Vec<String>> = config.optional("layer_types")?;
-    let reach =
+    let pattern =
         |index: usize| match types.as_ref().map(|types| types.get(index).map(String::as_str)) {
-            None => Ok(if uses_rope[index] { chunked } else { Reach::All }),
+            None => Ok(if uses_rope[index] { chunked } else { AttentionPattern::Causal }),
             Some(Some("chunked_attention")) => Ok(chunked),
-            Some(Some("full_attention")) => Ok(Reach::All),
+            Some(Some("full_attention")) => Ok(AttentionPattern::Causal),
             Some(_) => Err(config.unsupported("layer_types")),
         };
-    (0..config.count("num_hidden_layers")? as usize).map(reach).collect()
+    (0..config.count("num_hidden_layers")? as usize).map(pattern).collect()
 }

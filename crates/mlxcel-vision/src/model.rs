@@ -31,10 +31,10 @@ pub(crate) trait Encoder {
 /// skipped. Images reach it as embeddings.
 pub struct VisionLanguageModel {
     text: Box<dyn LanguageModel>,
-    eyes: Rc<Eyes>,
+    vision: Rc<VisionEncoder>,
 }
 
-struct Eyes {
+struct VisionEncoder {
     encoder: Box<dyn Encoder>,
     dtype: Dtype,
     /// Features by content, the least recently used first. They spare the tower where the text
@@ -69,24 +69,25 @@ impl VisionLanguageModel {
         let encoder = (family.encoder)(&config, &weights.usually_dense())?;
         Ok(Self {
             text,
-            eyes: Eyes { encoder, dtype: weights.dtype(), recent: RefCell::default() }.into(),
+            vision: VisionEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }
+                .into(),
         })
     }
 
     /// `piece` as the generate loop takes it, for the placeholders from `start` on.
     #[doc(hidden)]
     pub fn place(&self, piece: &Piece, start: usize) -> PlacedImage {
-        let (eyes, own) = (self.eyes.clone(), piece.clone());
+        let (vision, own) = (self.vision.clone(), piece.clone());
         PlacedImage {
             key: piece.key,
             positions: start..start + piece.tokens,
-            both_ways: eyes.encoder.attends_both_ways(),
-            features: Rc::new(move || eyes.features(&own)),
+            both_ways: vision.encoder.attends_both_ways(),
+            features: Rc::new(move || vision.features(&own)),
         }
     }
 }
 
-impl Eyes {
+impl VisionEncoder {
     fn features(&self, piece: &Piece) -> Result<Array> {
         let mut recent = self.recent.borrow_mut();
         let known = recent

@@ -14,22 +14,22 @@ const TIME: i32 = 2;
 
 /// Which tokens a layer attends to.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Reach {
+pub enum AttentionPattern {
     /// All up to the query's own.
-    All,
+    Causal,
     /// This many tokens, the query's own included.
     Window(i32),
     /// Those up to the query's own, within its chunk of this many.
     Chunk(i32),
     /// Later ones too.
-    BothWays,
+    Bidirectional,
 }
 
-impl Reach {
+impl AttentionPattern {
     /// The first position that a query at `position` sees.
     pub(crate) fn first_visible(self, position: i32) -> i32 {
         match self {
-            Self::All | Self::BothWays => 0,
+            Self::Causal | Self::Bidirectional => 0,
             Self::Window(window) => (position + 1 - window).max(0),
             Self::Chunk(size) => position / size * size,
         }
@@ -37,7 +37,7 @@ impl Reach {
 
     pub(crate) fn limit(self) -> Option<i32> {
         match self {
-            Self::All | Self::BothWays => None,
+            Self::Causal | Self::Bidirectional => None,
             Self::Window(tokens) | Self::Chunk(tokens) => Some(tokens),
         }
     }
@@ -49,12 +49,12 @@ pub(crate) struct History {
     buffers: Vec<Array>,
     /// The position of entry 0.
     start: i32,
-    reach: Reach,
+    pattern: AttentionPattern,
 }
 
 impl History {
-    pub fn new(reach: Reach) -> Self {
-        Self { buffers: Vec::new(), start: 0, reach }
+    pub fn new(pattern: AttentionPattern) -> Self {
+        Self { buffers: Vec::new(), start: 0, pattern }
     }
 
     pub fn buffers(&self) -> &[Array] {
@@ -62,7 +62,7 @@ impl History {
     }
 
     pub fn resumes_at(&self, position: i32) -> bool {
-        self.start <= self.reach.first_visible(position)
+        self.start <= self.pattern.first_visible(position)
     }
 
     /// Writes `entries`, each `[B, H, L, D]`, from `position` on. The history can still rewind
@@ -81,10 +81,10 @@ impl History {
             }
             return Ok(());
         }
-        let start = self.reach.first_visible(settled).max(self.start);
+        let start = self.pattern.first_visible(settled).max(self.start);
         // Growing copies the buffer, so a prompt that comes in chunks gets all its room at once.
         let rest_of_prompt = (expected - end).max(0);
-        let room = self.reach.limit().map_or(rest_of_prompt + GROWTH, |limit| limit.min(GROWTH));
+        let room = self.pattern.limit().map_or(rest_of_prompt + GROWTH, |limit| limit.min(GROWTH));
         let regrown = entries.iter().enumerate().map(|(index, entry)| {
             let kept = self
                 .buffers

@@ -7,8 +7,8 @@ mod step;
 use std::collections::HashMap;
 use std::ops::Range;
 
+pub use history::AttentionPattern;
 pub(crate) use history::History;
-pub use history::Reach;
 use mlx_rs::Array;
 pub(crate) use prefix::{Mark, Match};
 pub(crate) use step::Segment;

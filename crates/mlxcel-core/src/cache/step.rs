@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::{History, Reach, Sequence, State};
+use super::{AttentionPattern, History, Sequence, State};
 use crate::ops::{join, narrow};
 use crate::{Error, KernelChoice, Result};
 
@@ -64,7 +64,8 @@ impl<'a> Step<'a> {
         self.each_segment(|segment| {
             let rows = segment.input_rows.clone();
             let own = |x: &Array| narrow(x, 2, rows.clone());
-            let (seen, visible) = segment.remember(&[own(keys)?, own(values)?], Reach::All)?;
+            let (seen, visible) =
+                segment.remember(&[own(keys)?, own(values)?], AttentionPattern::Causal)?;
             KernelChoice::Mlx.kernels().attention(
                 [&own(queries)?, &seen[0], &seen[1]],
                 scale,
@@ -205,25 +206,26 @@ impl Segment<'_> {
     pub fn remember(
         &mut self,
         entries: &[Array],
-        reach: Reach,
+        pattern: AttentionPattern,
     ) -> Result<(Vec<Array>, Vec<Range<i32>>)> {
         let (position, inputs_end) = (self.position, self.position + self.input_rows.len() as i32);
         let end_for = |query: i32| {
             let run = self.sequence.both_ways.iter().find(|run| run.contains(&(query as usize)));
-            match reach {
-                Reach::BothWays => inputs_end,
+            match pattern {
+                AttentionPattern::Bidirectional => inputs_end,
                 _ => run.map_or(query + 1, |run| inputs_end.min(run.end as i32)),
             }
         };
-        let (first, end) = (reach.first_visible(self.queries.start), end_for(self.queries.end - 1));
+        let (first, end) =
+            (pattern.first_visible(self.queries.start), end_for(self.queries.end - 1));
         let visible = (self.queries.clone())
-            .map(|query| reach.first_visible(query) - first..end_for(query) - first)
+            .map(|query| pattern.first_visible(query) - first..end_for(query) - first)
             .collect();
         let settled = (position - self.sequence.tentative as i32).max(0);
         let expected = self.sequence.expected_len.min(MAX_POSITION) as i32;
         let state = self.state();
         if position == 0 {
-            *state = State::History(History::new(reach));
+            *state = State::History(History::new(pattern));
         }
         let State::History(history) = state else {
             return Err(Error::input("the cache was filled by another model"));

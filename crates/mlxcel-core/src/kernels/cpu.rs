@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Affine, Cpu, Weight};
 
-use super::stock::Stock;
+use super::Activation;
+use super::MlxKernels;
 use super::{Kernels, Rotation, Scan};
 use crate::Result;
-use crate::layers::Activation;
+use crate::matrix::Matrix;
 use crate::ops::count_to;
-use crate::weights::Matrix;
 
 pub(super) struct OnCpu {
     pub cpu: Cpu,
@@ -62,7 +62,7 @@ impl Kernels for OnCpu {
 
     fn linear(&self, x: &Array, matrix: &Matrix) -> Result<Array> {
         let Some(weight) = self.readable(matrix) else {
-            return Stock.linear(x, matrix);
+            return MlxKernels.linear(x, matrix);
         };
         let heads = match *matrix.values.shape() {
             [heads, _, _] => {
@@ -76,7 +76,7 @@ impl Kernels for OnCpu {
     fn biased_linear(&self, x: &Array, matrix: &Matrix, bias: &Array) -> Result<Array> {
         match self.readable(matrix) {
             Some(weight) => Ok(self.cpu.linear(x, weight, Some(bias), None)?),
-            None => Stock.biased_linear(x, matrix, bias),
+            None => MlxKernels.biased_linear(x, matrix, bias),
         }
     }
 
@@ -89,7 +89,7 @@ impl Kernels for OnCpu {
     ) -> Result<Array> {
         match self.readable(matrix) {
             Some(weight) => Ok(self.cpu.linear(x, weight, None, Some(choices))?),
-            None => Stock.chosen_linear(x, matrix, choices, sorted),
+            None => MlxKernels.chosen_linear(x, matrix, choices, sorted),
         }
     }
 
@@ -146,7 +146,7 @@ impl Kernels for OnCpu {
             [Some(keys), Some(values)] => {
                 Ok(self.cpu.attention(queries, [keys, values], scale, soft_cap, visible)?)
             }
-            _ => Stock.packed_attention(queries, seen, scale, soft_cap, visible),
+            _ => MlxKernels.packed_attention(queries, seen, scale, soft_cap, visible),
         }
     }
 

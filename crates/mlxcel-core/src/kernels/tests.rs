@@ -5,13 +5,14 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
+use super::Activation;
+use super::MlxKernels;
 use super::cpu::{self, OnCpu};
-use super::stock::Stock;
 use super::{Kernels, Rotation, Scan};
 use crate::Result;
-use crate::layers::Activation;
+use crate::format::{Format, Mode, Packing};
+use crate::matrix::Matrix;
 use crate::ops::{cast, narrow};
-use crate::weights::{Format, Matrix, Mode, Packing};
 
 /// Values from −1 to 1 that depend only on the shape and the seed.
 fn random(shape: &[i32], seed: u64) -> Array {
@@ -35,7 +36,7 @@ fn assert_close(case: impl std::fmt::Debug, got: &Array, want: &Array) {
 
 #[track_caller]
 fn assert_agree(case: impl std::fmt::Debug, operation: impl Fn(&dyn Kernels) -> Result<Array>) {
-    let want = operation(&Stock).unwrap();
+    let want = operation(&MlxKernels).unwrap();
     for cpu in both_widths(false) {
         assert_close((&case, cpu.name()), &operation(&cpu).unwrap(), &want);
     }
@@ -293,7 +294,7 @@ proptest! {
             &[group * groups],
         );
         let x = laid_out(&[rows, group * groups], layout, 2).multiply(sizes).unwrap();
-        let want = Stock.linear(&x, &matrix).unwrap();
+        let want = MlxKernels.linear(&x, &matrix).unwrap();
         // An activation is off by at most 1/254 of its block's largest, evenly spread,
         // and a weight is below 1.
         let deviation = (0..groups)
@@ -359,8 +360,8 @@ proptest! {
             |kernels: &dyn Kernels| kernels.packed_attention(&queries, &seen, 0.3, cap, &visible);
         assert_close(
             "unpacked",
-            &packed(&Stock).unwrap(),
-            &Stock.attention([&queries, &k, &v], 0.3, cap, &visible).unwrap(),
+            &packed(&MlxKernels).unwrap(),
+            &MlxKernels.attention([&queries, &k, &v], 0.3, cap, &visible).unwrap(),
         );
         assert_agree("packed", packed);
     }

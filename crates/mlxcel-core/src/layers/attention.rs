@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use super::linear::Fused;
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope, RopeSpec};
-use crate::cache::Reach;
+use crate::cache::AttentionPattern;
 use crate::kernels::Kernels;
 use crate::ops::{cast, narrow, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
@@ -23,7 +23,7 @@ pub struct AttentionSpec {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub rope: Option<Rope>,
-    pub reach: Reach,
+    pub pattern: AttentionPattern,
     pub soft_cap: Option<f32>,
     /// Llama 4's sharpening of late queries, as `(period, strength)`.
     pub temperature: Option<(f32, f32)>,
@@ -57,7 +57,7 @@ impl AttentionSpec {
             qkv_bias: false,
             output_bias: false,
             rope: None,
-            reach: Reach::All,
+            pattern: AttentionPattern::Causal,
             soft_cap: None,
             temperature: None,
         })
@@ -73,7 +73,10 @@ impl AttentionSpec {
     }
 
     pub fn with_window(&self, window: Option<i32>) -> Self {
-        Self { reach: window.map_or(Reach::All, Reach::Window), ..self.clone() }
+        Self {
+            pattern: window.map_or(AttentionPattern::Causal, AttentionPattern::Window),
+            ..self.clone()
+        }
     }
 }
 
@@ -132,7 +135,7 @@ impl Attention {
         let (packing, entry_bytes) = CachePacking::plan(spec.head_dim, weights);
         let state = StateSize {
             bytes_per_token: 2 * spec.kv_heads as u64 * entry_bytes,
-            window: spec.reach.limit(),
+            window: spec.pattern.limit(),
             fixed_bytes: 0,
             rope_switch: spec.rope.as_ref().and_then(Rope::switch),
         };
@@ -190,7 +193,7 @@ fn sharpen(
 
 impl Layer for Attention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let AttentionSpec { scale, soft_cap, reach, ref rope, temperature, .. } = self.spec;
+        let AttentionSpec { scale, soft_cap, pattern, ref rope, temperature, .. } = self.spec;
         let [queries, keys, values] = self.project(x, step)?;
         let attended = step.each_segment(|segment| {
             let mut queries = narrow(&queries, 2, segment.output_rows.clone())?;
@@ -203,7 +206,7 @@ impl Layer for Attention {
                 queries = sharpen(&queries, segment.queries.clone(), temperature)?;
             }
             let Some(packing) = self.packing else {
-                let (seen, visible) = segment.remember(&[keys, values], reach)?;
+                let (seen, visible) = segment.remember(&[keys, values], pattern)?;
                 return self.kernels.attention(
                     [&queries, &seen[0], &seen[1]],
                     scale,
@@ -212,7 +215,7 @@ impl Layer for Attention {
                 );
             };
             let (seen, visible) = segment
-                .remember(&[packing.pack(&keys)?, packing.pack(&values)?].concat(), reach)?;
+                .remember(&[packing.pack(&keys)?, packing.pack(&values)?].concat(), pattern)?;
             let seen = [packing.matrix(&seen[..3]), packing.matrix(&seen[3..])];
             packing.unpad(&self.kernels.packed_attention(
                 &packing.pad(&queries)?,

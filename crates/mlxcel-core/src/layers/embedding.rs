@@ -3,8 +3,8 @@
 use mlx_rs::{Array, Dtype};
 
 use super::Linear;
+use crate::matrix::Matrix;
 use crate::ops::{cast, scale, soft_cap};
-use crate::weights::Matrix;
 use crate::{Config, Result, Weights};
 
 /// A table with a vector for each token.

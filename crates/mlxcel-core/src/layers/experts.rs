@@ -3,8 +3,8 @@
 use mlx_rs::{Array, ops};
 
 use super::{Layer, Linear, Mlp, MlpSpec, Router};
+use crate::matrix::Matrix;
 use crate::ops::{cast, split};
-use crate::weights::Matrix;
 use crate::{Result, Step, Weights};
 
 /// From this many choices on, sorting them pays: each expert is then read once for all its rows.

@@ -7,10 +7,10 @@ use mlx_rs::Array;
 
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope};
-use crate::cache::Reach;
+use crate::cache::AttentionPattern;
 use crate::kernels::Kernels;
+use crate::matrix::Matrix;
 use crate::ops::{join, merge_heads, narrow, split, split_heads};
-use crate::weights::Matrix;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The inner norms have their own, whatever the config says.
@@ -134,8 +134,10 @@ impl Layer for LatentAttention {
             let queries = join(&[narrow(&query_latent, 2, outputs)?, query_rotary], -1)?;
             let entry = join(&[narrow(&latent, 2, inputs)?, key_rotary], -1)?;
             let (mut seen, visible) = match self.packing {
-                Some(packing) => segment.remember(&packing.pack(&entry)?, Reach::All)?,
-                None => segment.remember(&[entry], Reach::All)?,
+                Some(packing) => {
+                    segment.remember(&packing.pack(&entry)?, AttentionPattern::Causal)?
+                }
+                None => segment.remember(&[entry], AttentionPattern::Causal)?,
             };
             if let Some(packing) = self.packing {
                 seen[0] = narrow(

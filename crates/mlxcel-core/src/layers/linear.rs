@@ -5,8 +5,8 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use crate::kernels::Kernels;
+use crate::matrix::Matrix;
 use crate::ops::{join, narrow};
-use crate::weights::Matrix;
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.

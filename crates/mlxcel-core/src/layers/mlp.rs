@@ -4,34 +4,8 @@ use mlx_rs::Array;
 
 use super::linear::Fused;
 use super::{Layer, Linear};
-use crate::kernels::Kernels;
+use crate::kernels::{Activation, Kernels};
 use crate::{Config, Result, Step, Weights};
-
-/// An element-wise function.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Activation {
-    Silu,
-    Gelu,
-    GeluTanh,
-    QuickGelu,
-    Relu,
-    SquaredRelu,
-}
-
-impl Activation {
-    /// The function that `key` names, in transformers' spelling.
-    pub fn read(config: &Config, key: &str) -> Result<Self> {
-        match config.get::<String>(key)?.as_str() {
-            "silu" | "swish" => Ok(Self::Silu),
-            "gelu" => Ok(Self::Gelu),
-            "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Self::GeluTanh),
-            "quick_gelu" => Ok(Self::QuickGelu),
-            "relu" => Ok(Self::Relu),
-            "relu2" => Ok(Self::SquaredRelu),
-            _ => Err(config.unsupported(key)),
-        }
-    }
-}
 
 /// The shape of a feed-forward network.
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::Linear;
+use crate::matrix::Matrix;
 use crate::ops::{cast, scale, top_indices};
-use crate::weights::Matrix;
 use crate::{Config, Result, Weights};
 
 /// Scores the experts for each token, and keeps the best.

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::files::{self, FLOATS};
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned};
-use super::{Format, Matrix, Mode, Packing};
+use crate::format::{Format, Mode, Packing};
+use crate::matrix::Matrix;
 use crate::ops::{cast, split};
 use crate::{Config, Error, Precision, Result, ffi};
 

@@ -11,8 +11,9 @@ use super::quantization::Quantization;
 use super::scope::Scope;
 use super::store::Store;
 use super::tally::{Tally, byte_size, element_count};
-use super::{Format, Matrix, Mode, Packing};
+use crate::format::{Format, Mode, Packing};
 use crate::kernels::Kernels;
+use crate::matrix::Matrix;
 use crate::ops::cast;
 use crate::{Config, Error, KernelChoice, Precision, Result};
 

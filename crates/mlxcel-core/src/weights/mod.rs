@@ -3,7 +3,6 @@
 mod convert;
 mod files;
 mod loader;
-mod matrix;
 mod quantization;
 mod scope;
 mod store;
@@ -15,5 +14,3 @@ mod writer;
 pub use convert::Conversion;
 pub use files::{foreign_weights_hint, shard_names};
 pub use loader::Weights;
-pub(crate) use matrix::{Matrix, Packing};
-pub(crate) use quantization::{Format, Mode};

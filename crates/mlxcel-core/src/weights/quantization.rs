@@ -1,83 +1,9 @@
 //! What a config says about how its matrices are quantised.
 
-use std::ffi::CStr;
-use std::fmt;
-
 use serde_json::Value;
 
+use crate::format::Format;
 use crate::{Config, Error, ErrorKind, Result};
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Mode {
-    Affine,
-    Mxfp4,
-    Mxfp8,
-    Nvfp4,
-}
-
-impl Mode {
-    const ALL: [Self; 4] = [Self::Affine, Self::Mxfp4, Self::Mxfp8, Self::Nvfp4];
-
-    pub fn name(self) -> &'static CStr {
-        match self {
-            Self::Affine => c"affine",
-            Self::Mxfp4 => c"mxfp4",
-            Self::Mxfp8 => c"mxfp8",
-            Self::Nvfp4 => c"nvfp4",
-        }
-    }
-
-    /// The bit widths and group sizes of this mode, the default first.
-    fn choices(self) -> (&'static [i32], &'static [i32]) {
-        match self {
-            Self::Affine => (&[4, 2, 3, 5, 6, 8], &[64, 32, 128]),
-            Self::Mxfp4 => (&[4], &[32]),
-            Self::Mxfp8 => (&[8], &[32]),
-            Self::Nvfp4 => (&[4], &[16]),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Format {
-    pub mode: Mode,
-    pub bits: i32,
-    pub group: i32,
-}
-
-impl Format {
-    pub fn read(config: &Config) -> Result<Self> {
-        let name = config.optional::<String>("mode")?.unwrap_or_else(|| "affine".into());
-        let mode = Mode::ALL.into_iter().find(|mode| mode.name().to_bytes() == name.as_bytes());
-        let mode = mode.ok_or_else(|| config.unsupported("mode"))?;
-        let one_of = |key: &str, choices: &[i32]| match config.optional(key)?.unwrap_or(choices[0])
-        {
-            value if choices.contains(&value) => Ok(value),
-            _ => Err(config.unsupported(key)),
-        };
-        let (bits, groups) = mode.choices();
-        Ok(Self { mode, bits: one_of("bits", bits)?, group: one_of("group_size", groups)? })
-    }
-
-    /// The widths of the packed values and of the scales, for rows of `inputs` weights.
-    pub fn widths(self, inputs: i32) -> Option<[i32; 2]> {
-        let bits = i64::from(inputs) * i64::from(self.bits);
-        (inputs % self.group == 0 && bits % 32 == 0)
-            .then_some([(bits / 32) as i32, inputs / self.group])
-    }
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            formatter,
-            "{}-bit {}, group {}",
-            self.bits,
-            self.mode.name().to_string_lossy(),
-            self.group
-        )
-    }
-}
 
 pub(crate) enum Quantization {
     None,

@@ -6,15 +6,15 @@ use std::ops::Range;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
 use mlx_rs::{Array, Dtype, ops};
 
+use super::Activation;
 use super::{Kernels, Rotation, Scan, scan};
-use crate::layers::Activation;
+use crate::matrix::Matrix;
 use crate::ops::{cast, count_to, merge_heads, scalar, scale, soft_cap};
-use crate::weights::Matrix;
 use crate::{Result, device, ffi};
 
-pub(super) struct Stock;
+pub(crate) struct MlxKernels;
 
-impl Kernels for Stock {
+impl Kernels for MlxKernels {
     fn name(&self) -> &'static str {
         "mlx"
     }
@@ -33,7 +33,7 @@ impl Kernels for Stock {
 
     fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array> {
         match &weight.packing {
-            Some(packing) => ffi::quantized_matmul(x, weight, packing, true),
+            Some(packing) => ffi::quantized_matmul(x, &weight.values, packing, true),
             None => Ok(x.matmul(weight.values.swap_axes(-1, -2)?)?),
         }
     }
@@ -53,7 +53,7 @@ impl Kernels for Stock {
         sorted: bool,
     ) -> Result<Array> {
         if let Some(packing) = &weight.packing {
-            return ffi::gather_qmm(x, weight, packing, choices, sorted);
+            return ffi::gather_qmm(x, &weight.values, packing, choices, sorted);
         }
         // MLX's CPU build has this operation in f32 only.
         let dtype = if device::IS_METAL { x.dtype() } else { Dtype::Float32 };
@@ -210,7 +210,7 @@ fn unfused_attention(
     let for_each_group = |matrix: &Matrix| matrix.map(|array| Ok(array.expand_dims(2)?));
     let grouped =
         scale(queries, factor)?.reshape(&[batch, key_heads, -1, length, queries.dim(3)])?;
-    let mut scores = Stock.linear(&grouped, &for_each_group(keys)?)?;
+    let mut scores = MlxKernels.linear(&grouped, &for_each_group(keys)?)?;
     if let Some(cap) = cap {
         scores = soft_cap(&scores, cap)?;
     }
@@ -220,7 +220,7 @@ fn unfused_attention(
     }
     let (shares, values) = (ops::softmax_axis(scores, -1, true)?, for_each_group(values)?);
     let attended = match &values.packing {
-        Some(packing) => ffi::quantized_matmul(&shares, &values, packing, false)?,
+        Some(packing) => ffi::quantized_matmul(&shares, &values.values, packing, false)?,
         None => shares.matmul(&values.values)?,
     };
     Ok(attended.reshape(&[batch, heads, length, -1])?)

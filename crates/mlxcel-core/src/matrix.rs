@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype};
 
-use super::Format;
+use crate::format::Packing;
 use crate::ops::{cast, narrow};
 use crate::{Result, ffi};
 
@@ -13,14 +13,6 @@ use crate::{Result, ffi};
 pub(crate) struct Matrix {
     pub values: Array,
     pub packing: Option<Packing>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Packing {
-    pub scales: Array,
-    /// Present in the affine mode only.
-    pub biases: Option<Array>,
-    pub format: Format,
 }
 
 impl Matrix {

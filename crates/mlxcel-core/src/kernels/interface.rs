@@ -1,0 +1,123 @@
+//! The heavy operations, whoever computes them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use mlx_rs::{Array, Dtype};
+
+use super::Activation;
+use crate::Result;
+use crate::matrix::Matrix;
+
+/// The angles of a rotary embedding.
+#[derive(Clone)]
+pub(crate) struct Rotation {
+    /// Radians a position, for each pair of features.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub frequencies: Arc<[f32]>,
+    /// Their reciprocals, which MLX wants.
+    pub periods: Array,
+    /// Whether a pair is two neighbours, rather than one feature from each half.
+    pub interleaved: bool,
+}
+
+/// The operands of a selective state-space scan. `H` heads of width `P` share `G` groups.
+pub(crate) struct Scan {
+    /// `[B, L, H, P]`.
+    pub x: Array,
+    /// `[B, L, H]`.
+    pub dt: Array,
+    /// Decay rates: `[H, N]`, or `[H, 1]` where a head has one.
+    pub a: Array,
+    /// `[B, L, G, N]`.
+    pub b: Array,
+    /// `[B, L, G, N]`.
+    pub c: Array,
+}
+
+/// The heavy operations. Each returns the type of its first operand unless it says otherwise.
+pub(crate) trait Kernels {
+    fn name(&self) -> &'static str;
+
+    fn threads(&self) -> Option<usize>;
+
+    fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype;
+
+    /// The type to keep a matrix in that is stored as `stored` and multiplies `activations`.
+    fn weight_dtype(&self, stored: Dtype, activations: Dtype) -> Dtype;
+
+    /// `x · weightᵀ`. A stack `[H, out, in]` multiplies the heads of `[B, H, L, in]`.
+    fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array>;
+
+    /// `x · weightᵀ + bias`, for one matrix.
+    fn biased_linear(&self, x: &Array, weight: &Matrix, bias: &Array) -> Result<Array>;
+
+    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
+    fn chosen_linear(
+        &self,
+        x: &Array,
+        weight: &Matrix,
+        choices: &Array,
+        sorted: bool,
+    ) -> Result<Array>;
+
+    fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array>;
+
+    fn layer_norm(
+        &self,
+        x: &Array,
+        weight: &Array,
+        bias: Option<&Array>,
+        epsilon: f32,
+    ) -> Result<Array>;
+
+    /// `activation(x)`, times `factor` if there is one.
+    fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;
+
+    /// Rotates `[B, H, L, D]`, whose row 0 is at `position`.
+    fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array>;
+
+    /// Queries `[B, H, L, D]`, keys and values `[B, Hk, S, _]`, to `[B, L, H · Dv]`.
+    /// Query `i` sees the keys in `visible[i]`.
+    fn attention(
+        &self,
+        qkv: [&Array; 3],
+        scale: f32,
+        soft_cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array>;
+
+    /// The same, with keys and values that are quantised along their last axis.
+    fn packed_attention(
+        &self,
+        queries: &Array,
+        seen: &[Matrix; 2],
+        scale: f32,
+        soft_cap: Option<f32>,
+        visible: &[Range<i32>],
+    ) -> Result<Array>;
+
+    /// `[B, H, W, C]` and `[out, K, K, C or 1]` to `[B, H', W', out]`, padded by `K / 2`.
+    fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array>;
+
+    /// `[B, K − 1 + L, C]` and taps `[C, K, 1]` to `[B, L, C]`.
+    fn depthwise_conv(&self, x: &Array, taps: &Array) -> Result<Array>;
+
+    /// Runs `state = exp(dt · a) · state + dt · x · b` and `y = state · c` along `L`, from a state
+    /// `[B, H, P, N]`. Returns `y` and the last state, both in `f32`.
+    fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]>;
+
+    /// `ln Σ exp(x)` over the last axis, which is kept with length 1. The result is `f32`.
+    fn log_sum_exp(&self, x: &Array) -> Result<Array>;
+
+    /// The `f32` log-probabilities of `tokens`, `[.., K]`, under `logits`, `[.., V]`.
+    fn logprobs_of(&self, logits: &Array, tokens: &Array) -> Result<Array> {
+        Ok(logits.take_along_axis(tokens, -1)?.subtract(self.log_sum_exp(logits)?)?)
+    }
+
+    /// The first index of the largest value along the last axis, which is kept with length 1.
+    fn argmax(&self, x: &Array) -> Result<Array>;
+
+    /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability.
+    fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array>;
+}

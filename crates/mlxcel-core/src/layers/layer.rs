@@ -1,0 +1,30 @@
+//! What every block of a decoder is.
+
+use mlx_rs::Array;
+
+use crate::{Result, StateSize, Step};
+
+/// The body of a residual block: `[B, L, D]` to `[B, L, D]`.
+pub trait Layer {
+    /// A layer with state yields the rows that `step` asks of it; any other yields every row.
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array>;
+
+    /// What the layer keeps of a sequence, or `None` if it treats each row on its own.
+    fn state(&self) -> Option<StateSize> {
+        None
+    }
+}
+
+impl Layer for Box<dyn Layer> {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.as_ref().forward(x, step)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        self.as_ref().state()
+    }
+}
+
+pub(super) fn bytes_per_value(dtype: mlx_rs::Dtype) -> u64 {
+    if dtype == mlx_rs::Dtype::Float32 { 4 } else { 2 }
+}
