@@ -61,7 +61,7 @@ fn main() -> Result<(), mlx_rs::error::Exception> {
             let (seen, visible) =
                 ([Weight { values: &seen, affine: None }; 2], vec![0..1024; queries as usize]);
             measure(format!("attention {queries}x1024"), [heads * queries, 1024, 2 * 64], &|| {
-                cpu.attention(&x, seen, 0.125, None, &visible)
+                cpu.attention(&x, seen, 0.125, None, None, &visible)
             });
         }
     }

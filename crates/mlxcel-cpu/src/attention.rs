@@ -20,6 +20,8 @@ const KEYS_PER_BLOCK: usize = DEPTH;
 struct Settings {
     scale: f32,
     soft_cap: Option<f32>,
+    /// Whether the last input holds them.
+    has_sinks: bool,
     visible: Vec<Range<usize>>,
     /// Bits and group size.
     packing: Option<(usize, usize)>,
@@ -29,13 +31,14 @@ struct Settings {
 impl Cpu {
     /// Attends `[B, H, L, D]` queries to `[B, Hk, S, D]` keys and `[B, Hk, S, Dv]` values, and
     /// returns `[B, L, H · Dv]`. Query `i` sees the keys in `visible[i]`. Keys and values may both
-    /// be quantised, in the same way.
+    /// be quantised, in the same way. `sinks`, `[H]`, are scores that have no value.
     pub fn attention(
         self,
         queries: &Array,
         seen: [Weight; 2],
         scale: f32,
         soft_cap: Option<f32>,
+        sinks: Option<&Array>,
         visible: &[Range<i32>],
     ) -> Result<Array> {
         let mut inputs = vec![queries];
@@ -46,6 +49,7 @@ impl Cpu {
                     .chain(affine.iter().flat_map(|affine| [affine.scales, affine.biases])),
             );
         }
+        inputs.extend(sinks);
         let [packing, value_packing] = seen
             .map(|seen| seen.affine.map(|affine| (affine.bits as usize, affine.group as usize)));
         let [keys, values] = seen;
@@ -59,6 +63,7 @@ impl Cpu {
                 let fits = same == batch
                     && leading == [batch, key_heads, key_count]
                     && heads % key_heads == 0
+                    && sinks.is_none_or(|sinks| sinks.shape() == [heads] && are_floats(&[sinks]))
                     && packing == value_packing
                     && keys.takes(width)
                     && values.takes(value_width)
@@ -76,7 +81,7 @@ impl Cpu {
         self.launch(
             c"Attention",
             kernel,
-            Settings { scale, soft_cap, visible, packing, cpu: self },
+            Settings { scale, soft_cap, has_sinks: sinks.is_some(), visible, packing, cpu: self },
             &inputs,
             &shape,
         )
@@ -127,6 +132,7 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
             [batch, key_heads, key_count, width],
         ),
     });
+    let sinks = settings.has_sinks.then(|| inputs[inputs.len() - 1].dense_f32());
     // The heads that share keys go through them together: a row is a position and one such head.
     let sharing = heads / key_heads;
     let rows_per_task = QUERIES_PER_TASK.min((batch * heads * length).div_ceil(pool::threads()));
@@ -166,7 +172,12 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
             };
             let mut softmaxes: Vec<_> = rows
                 .clone()
-                .map(|(position, _)| Softmax::over(&settings.visible[position]))
+                .map(|(position, head)| {
+                    Softmax::over(
+                        &settings.visible[position],
+                        sinks.as_ref().map(|sinks| sinks[head]),
+                    )
+                })
                 .collect();
             head.attend(scaled, &mut softmaxes, sums, working);
             for (((position, head), sums), softmax) in
@@ -303,8 +314,9 @@ struct Softmax {
 }
 
 impl Softmax {
-    fn over(visible: &Range<usize>) -> Self {
-        Self { visible: visible.clone(), max: f32::MIN, total: 0.0 }
+    fn over(visible: &Range<usize>, sink: Option<f32>) -> Self {
+        let (max, total) = sink.map_or((f32::MIN, 0.0), |score| (score, 1.0));
+        Self { visible: visible.clone(), max, total }
     }
 
     /// Turns the scores of the keys from `first` on into weights, and rescales `sums` to match.

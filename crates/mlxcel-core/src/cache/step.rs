@@ -5,8 +5,10 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use super::{AttentionPattern, History, Sequence, State};
+use crate::kernels::{AttentionOptions, Kernels, MlxKernels, Visible};
+use crate::matrix::Matrix;
 use crate::ops::{join, narrow};
-use crate::{Error, KernelChoice, Result};
+use crate::{Error, Result};
 
 /// Far beyond any context, and low enough that positions cannot overflow.
 const MAX_POSITION: usize = 1 << 30;
@@ -66,12 +68,9 @@ impl<'a> Step<'a> {
             let own = |x: &Array| narrow(x, 2, rows.clone());
             let (seen, visible) =
                 segment.remember(&[own(keys)?, own(values)?], AttentionPattern::Causal)?;
-            KernelChoice::Mlx.kernels().attention(
-                [&own(queries)?, &seen[0], &seen[1]],
-                scale,
-                None,
-                &visible,
-            )
+            let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
+            let options = AttentionOptions::scaled(scale);
+            MlxKernels.attention(&own(queries)?, &seen, &options, Visible::Ranges(&visible))
         })
     }
 

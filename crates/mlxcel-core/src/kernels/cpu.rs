@@ -1,14 +1,11 @@
 //! The heavy operations on `mlxcel-cpu`.
 
-use std::ops::Range;
 use std::sync::LazyLock;
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Affine, Cpu, Weight};
 
-use super::Activation;
-use super::MlxKernels;
-use super::{Kernels, Rotation, Scan};
+use super::{Activation, AttentionOptions, Kernels, MlxKernels, Rotation, Scan, Visible};
 use crate::Result;
 use crate::matrix::Matrix;
 use crate::ops::count_to;
@@ -125,28 +122,18 @@ impl Kernels for OnCpu {
 
     fn attention(
         &self,
-        [queries, keys, values]: [&Array; 3],
-        scale: f32,
-        soft_cap: Option<f32>,
-        visible: &[Range<i32>],
-    ) -> Result<Array> {
-        let seen = [keys, values].map(|values| Weight { values, affine: None });
-        Ok(self.cpu.attention(queries, seen, scale, soft_cap, visible)?)
-    }
-
-    fn packed_attention(
-        &self,
         queries: &Array,
         seen: &[Matrix; 2],
-        scale: f32,
-        soft_cap: Option<f32>,
-        visible: &[Range<i32>],
+        options: &AttentionOptions,
+        visible: Visible,
     ) -> Result<Array> {
-        match seen.each_ref().map(|matrix| self.readable(matrix)) {
-            [Some(keys), Some(values)] => {
-                Ok(self.cpu.attention(queries, [keys, values], scale, soft_cap, visible)?)
+        let AttentionOptions { scale, soft_cap, sinks } = options;
+        match (seen.each_ref().map(|matrix| self.readable(matrix)), visible) {
+            ([Some(keys), Some(values)], Visible::Ranges(visible)) => {
+                let seen = [keys, values];
+                Ok(self.cpu.attention(queries, seen, *scale, *soft_cap, sinks.as_ref(), visible)?)
             }
-            _ => MlxKernels.packed_attention(queries, seen, scale, soft_cap, visible),
+            _ => MlxKernels.attention(queries, seen, options, visible),
         }
     }
 

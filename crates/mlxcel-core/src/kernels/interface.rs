@@ -21,6 +21,30 @@ pub(crate) struct Rotation {
     pub interleaved: bool,
 }
 
+/// How scores become weights.
+#[derive(Clone)]
+pub(crate) struct AttentionOptions {
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// `[H]`: a score for each head that takes its share of the softmax and has no value.
+    pub sinks: Option<Array>,
+}
+
+impl AttentionOptions {
+    pub fn scaled(scale: f32) -> Self {
+        Self { scale, soft_cap: None, sinks: None }
+    }
+}
+
+/// The keys that each query sees.
+#[derive(Clone, Copy)]
+pub(crate) enum Visible<'a> {
+    /// A range for each query, the same in every batch row.
+    Ranges(&'a [Range<i32>]),
+    /// `[B, H, L, S]` booleans.
+    Mask(&'a Array),
+}
+
 /// The operands of a selective state-space scan. `H` heads of width `P` share `G` groups.
 pub(crate) struct Scan {
     /// `[B, L, H, P]`.
@@ -77,24 +101,14 @@ pub(crate) trait Kernels {
     /// Rotates `[B, H, L, D]`, whose row 0 is at `position`.
     fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array>;
 
-    /// Queries `[B, H, L, D]`, keys and values `[B, Hk, S, _]`, to `[B, L, H · Dv]`.
-    /// Query `i` sees the keys in `visible[i]`.
+    /// Queries `[B, H, L, D]`, keys and values `[B, Hk, S, _]`, to `[B, L, H · Dv]`. Keys and
+    /// values may both be quantised along their last axis.
     fn attention(
-        &self,
-        qkv: [&Array; 3],
-        scale: f32,
-        soft_cap: Option<f32>,
-        visible: &[Range<i32>],
-    ) -> Result<Array>;
-
-    /// The same, with keys and values that are quantised along their last axis.
-    fn packed_attention(
         &self,
         queries: &Array,
         seen: &[Matrix; 2],
-        scale: f32,
-        soft_cap: Option<f32>,
-        visible: &[Range<i32>],
+        options: &AttentionOptions,
+        visible: Visible,
     ) -> Result<Array>;
 
     /// `[B, H, W, C]` and `[out, K, K, C or 1]` to `[B, H', W', out]`, padded by `K / 2`.

@@ -1,15 +1,12 @@
 //! The heavy operations in MLX's own terms. This is what Metal runs.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-use std::ops::Range;
 
-use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::Activation;
-use super::{Kernels, Rotation, Scan, scan};
+use super::{Activation, AttentionOptions, Kernels, Rotation, Scan, Visible, attention, scan};
 use crate::matrix::Matrix;
-use crate::ops::{cast, count_to, merge_heads, scalar, scale, soft_cap};
+use crate::ops::{cast, merge_heads, scalar, scale};
 use crate::{Result, device, ffi};
 
 pub(crate) struct MlxKernels;
@@ -105,46 +102,12 @@ impl Kernels for MlxKernels {
 
     fn attention(
         &self,
-        [queries, keys, values]: [&Array; 3],
-        scale: f32,
-        cap: Option<f32>,
-        visible: &[Range<i32>],
-    ) -> Result<Array> {
-        let key_count = keys.dim(2);
-        let sees_all = visible.iter().all(|keys| *keys == (0..key_count));
-        let is_causal =
-            visible.iter().rev().zip(0..).all(|(keys, back)| *keys == (0..key_count - back));
-        let fused = |mask: Option<Mask>| {
-            fast::scaled_dot_product_attention(queries, keys, values, scale, mask, None)
-        };
-        let attended = match cap {
-            None if sees_all => fused(None)?,
-            None if is_causal => fused(Some(Mask::Causal))?,
-            None => fused(Some(Mask::Array(&mask(visible, key_count)?)))?,
-            Some(_) => {
-                let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
-                unfused_attention(queries, &seen, scale, cap, visible)?
-            }
-        };
-        merge_heads(&attended)
-    }
-
-    fn packed_attention(
-        &self,
         queries: &Array,
         seen: &[Matrix; 2],
-        scale: f32,
-        cap: Option<f32>,
-        visible: &[Range<i32>],
+        options: &AttentionOptions,
+        visible: Visible,
     ) -> Result<Array> {
-        /// With more queries, unpacking the cache takes less memory than all their scores would.
-        const FEW_QUERIES: usize = 16;
-        if visible.len() <= FEW_QUERIES {
-            return merge_heads(&unfused_attention(queries, seen, scale, cap, visible)?);
-        }
-        let (keys, values) =
-            (seen[0].to_floats(queries.dtype())?, seen[1].to_floats(queries.dtype())?);
-        self.attention([queries, &keys, &values], scale, cap, visible)
+        merge_heads(&attention::run(queries, seen, options, visible)?)
     }
 
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {
@@ -186,42 +149,4 @@ impl Kernels for MlxKernels {
         let needed = held_by_better.lt(Array::from_f32(mass))?;
         Ok(ops::select(needed, &ascending, Array::from_f32(f32::INFINITY))?.min_axis(-1, true)?)
     }
-}
-
-/// `[L, S]`, true where a query sees a key.
-fn mask(visible: &[Range<i32>], key_count: i32) -> Result<Array> {
-    let column = |bound: fn(&Range<i32>) -> i32| {
-        Array::from_iter(visible.iter().map(|keys| bound(keys) as u32), &[visible.len() as i32, 1])
-    };
-    let keys = count_to(key_count);
-    Ok(keys.ge(column(|keys| keys.start))?.logical_and(keys.lt(column(|keys| keys.end))?)?)
-}
-
-/// MLX's fused attention has no soft cap, and reads no quantised cache.
-fn unfused_attention(
-    queries: &Array,
-    [keys, values]: &[Matrix; 2],
-    factor: f32,
-    cap: Option<f32>,
-    visible: &[Range<i32>],
-) -> Result<Array> {
-    let (batch, heads, length) = (queries.dim(0), queries.dim(1), queries.dim(2));
-    let (key_heads, key_count) = (keys.values.dim(1), keys.values.dim(2));
-    let for_each_group = |matrix: &Matrix| matrix.map(|array| Ok(array.expand_dims(2)?));
-    let grouped =
-        scale(queries, factor)?.reshape(&[batch, key_heads, -1, length, queries.dim(3)])?;
-    let mut scores = MlxKernels.linear(&grouped, &for_each_group(keys)?)?;
-    if let Some(cap) = cap {
-        scores = soft_cap(&scores, cap)?;
-    }
-    if visible.iter().any(|keys| *keys != (0..key_count)) {
-        scores =
-            ops::select(mask(visible, key_count)?, &scores, scalar(f32::NEG_INFINITY, &scores)?)?;
-    }
-    let (shares, values) = (ops::softmax_axis(scores, -1, true)?, for_each_group(values)?);
-    let attended = match &values.packing {
-        Some(packing) => ffi::quantized_matmul(&shares, &values.values, packing, false)?,
-        None => shares.matmul(&values.values)?,
-    };
-    Ok(attended.reshape(&[batch, heads, length, -1])?)
 }

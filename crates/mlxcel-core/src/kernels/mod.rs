@@ -1,6 +1,7 @@
 //! The heavy operations, on MLX or on our CPU kernels.
 
 mod activation;
+mod attention;
 mod choice;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod cpu;
@@ -12,5 +13,5 @@ mod tests;
 
 pub use activation::Activation;
 pub use choice::{KernelChoice, Precision};
-pub(crate) use interface::{Kernels, Rotation, Scan};
+pub(crate) use interface::{AttentionOptions, Kernels, Rotation, Scan, Visible};
 pub(crate) use mlx::MlxKernels;

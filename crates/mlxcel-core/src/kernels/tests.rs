@@ -5,10 +5,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::Activation;
-use super::MlxKernels;
 use super::cpu::{self, OnCpu};
-use super::{Kernels, Rotation, Scan};
+use super::{Activation, AttentionOptions, Kernels, MlxKernels, Rotation, Scan, Visible};
 use crate::Result;
 use crate::format::{Format, Mode, Packing};
 use crate::matrix::Matrix;
@@ -110,6 +108,16 @@ fn stacked_products() {
     }
 }
 
+fn attend(
+    kernels: &dyn Kernels,
+    [queries, keys, values]: [&Array; 3],
+    options: &AttentionOptions,
+    visible: &[std::ops::Range<i32>],
+) -> Result<Array> {
+    let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
+    kernels.attention(queries, &seen, options, Visible::Ranges(visible))
+}
+
 #[test]
 fn attention() {
     for (heads, key_heads, length, keys, width, value_width) in [
@@ -128,9 +136,12 @@ fn attention() {
         for (window, cap) in [(keys, None), (5, None), (keys, Some(2.0)), (150, Some(2.0))] {
             let visible: Vec<_> =
                 (keys - length + 1..=keys).map(|end| (end - window).max(0)..end).collect();
-            assert_agree((heads, length, window, cap), |kernels| {
-                kernels.attention(qkv.each_ref(), 0.7, cap, &visible)
-            });
+            for sinks in [None, Some(random(&[heads], 4))] {
+                let options = AttentionOptions { scale: 0.7, soft_cap: cap, sinks };
+                assert_agree((heads, length, window, cap, options.sinks.is_some()), |kernels| {
+                    attend(kernels, qkv.each_ref(), &options, &visible)
+                });
+            }
         }
     }
 }
@@ -336,7 +347,9 @@ proptest! {
         let visible: Vec<_> = (before + 1..=keys)
             .map(|end: i32| 0.max(end - window)..i32::min(keys, end + end % 3))
             .collect();
-        assert_agree("plain", |kernels| kernels.attention([&queries, &k, &v], 0.5, None, &visible));
+        assert_agree("plain", |kernels| {
+            attend(kernels, [&queries, &k, &v], &AttentionOptions::scaled(0.5), &visible)
+        });
     }
 
     #[test]
@@ -356,12 +369,14 @@ proptest! {
         let (seen, visible) =
             ([2, 3].map(stored), Vec::from_iter((before + 1..=keys).map(|end| 0..end)));
         let [k, v] = seen.each_ref().map(|matrix| matrix.to_floats(Dtype::Float32).unwrap());
-        let packed =
-            |kernels: &dyn Kernels| kernels.packed_attention(&queries, &seen, 0.3, cap, &visible);
+        let options = AttentionOptions { soft_cap: cap, ..AttentionOptions::scaled(0.3) };
+        let packed = |kernels: &dyn Kernels| {
+            kernels.attention(&queries, &seen, &options, Visible::Ranges(&visible))
+        };
         assert_close(
             "unpacked",
             &packed(&MlxKernels).unwrap(),
-            &MlxKernels.attention([&queries, &k, &v], 0.3, cap, &visible).unwrap(),
+            &attend(&MlxKernels, [&queries, &k, &v], &options, &visible).unwrap(),
         );
         assert_agree("packed", packed);
     }

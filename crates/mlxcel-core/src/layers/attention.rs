@@ -8,7 +8,8 @@ use super::linear::Fused;
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope, RopeSpec};
 use crate::cache::AttentionPattern;
-use crate::kernels::Kernels;
+use crate::kernels::{AttentionOptions, Kernels, Visible};
+use crate::matrix::Matrix;
 use crate::ops::{cast, narrow, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
 
@@ -101,6 +102,7 @@ pub fn sliding_layers(config: &Config, by_default: impl Fn(i32) -> bool) -> Resu
 /// Attention that caches its keys and values.
 pub struct Attention {
     spec: AttentionSpec,
+    options: AttentionOptions,
     qkv: Fused<3>,
     output: Linear,
     /// Norms over each query head and each key head.
@@ -141,6 +143,7 @@ impl Attention {
         };
         Ok(Self {
             spec: spec.clone(),
+            options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },
             qkv,
             output,
             head_norms: None,
@@ -153,6 +156,12 @@ impl Attention {
     /// Normalises each query head and each key head before RoPE.
     pub fn with_head_norms(self, queries: Norm, keys: Norm) -> Self {
         Self { head_norms: Some([queries, keys]), ..self }
+    }
+
+    /// Gives each head a score, from `[H]`, that takes part in its softmax and has no value.
+    pub fn with_sinks(mut self, sinks: Array) -> Self {
+        self.options.sinks = Some(sinks);
+        self
     }
 
     /// Queries, keys and values as `[B, H, L, D]`. Rows that are not yielded get no query.
@@ -193,7 +202,7 @@ fn sharpen(
 
 impl Layer for Attention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let AttentionSpec { scale, soft_cap, pattern, ref rope, temperature, .. } = self.spec;
+        let AttentionSpec { pattern, ref rope, temperature, .. } = self.spec;
         let [queries, keys, values] = self.project(x, step)?;
         let attended = step.each_segment(|segment| {
             let mut queries = narrow(&queries, 2, segment.output_rows.clone())?;
@@ -207,22 +216,22 @@ impl Layer for Attention {
             }
             let Some(packing) = self.packing else {
                 let (seen, visible) = segment.remember(&[keys, values], pattern)?;
+                let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
                 return self.kernels.attention(
-                    [&queries, &seen[0], &seen[1]],
-                    scale,
-                    soft_cap,
-                    &visible,
+                    &queries,
+                    &seen,
+                    &self.options,
+                    Visible::Ranges(&visible),
                 );
             };
             let (seen, visible) = segment
                 .remember(&[packing.pack(&keys)?, packing.pack(&values)?].concat(), pattern)?;
             let seen = [packing.matrix(&seen[..3]), packing.matrix(&seen[3..])];
-            packing.unpad(&self.kernels.packed_attention(
+            packing.unpad(&self.kernels.attention(
                 &packing.pad(&queries)?,
                 &seen,
-                scale,
-                soft_cap,
-                &visible,
+                &self.options,
+                Visible::Ranges(&visible),
             )?)
         })?;
         self.output.forward(&attended)

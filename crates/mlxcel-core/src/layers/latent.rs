@@ -8,7 +8,7 @@ use mlx_rs::Array;
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope};
 use crate::cache::AttentionPattern;
-use crate::kernels::Kernels;
+use crate::kernels::{AttentionOptions, Kernels, Visible};
 use crate::matrix::Matrix;
 use crate::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
@@ -146,12 +146,9 @@ impl Layer for LatentAttention {
                     0..rank + self.shape.rotary,
                 )?;
             }
-            self.kernels.attention(
-                [&queries, &seen[0], &narrow(&seen[0], -1, 0..rank)?],
-                self.scale,
-                None,
-                &visible,
-            )
+            let seen = [seen[0].clone(), narrow(&seen[0], -1, 0..rank)?].map(Matrix::dense);
+            let options = AttentionOptions::scaled(self.scale);
+            self.kernels.attention(&queries, &seen, &options, Visible::Ranges(&visible))
         })?;
         self.output
             .forward(&merge_heads(&self.out_of_latent.forward(&split_heads(&attended, heads)?)?)?)

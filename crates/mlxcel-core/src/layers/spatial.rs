@@ -3,7 +3,8 @@
 use mlx_rs::Array;
 
 use super::{Activation, Linear};
-use crate::kernels::Kernels;
+use crate::kernels::{AttentionOptions, Kernels, Visible};
+use crate::matrix::Matrix;
 use crate::{Result, Weights};
 
 /// The heavy operations that have no weights, on a model's own kernels.
@@ -20,9 +21,12 @@ impl Functions {
     }
 
     /// Every query sees every key: three `[B, H, L, D]` to `[B, L, H · D]`.
-    pub fn full_attention(self, qkv: [&Array; 3]) -> Result<Array> {
-        let (length, width) = (qkv[0].dim(2), qkv[0].dim(3));
-        self.0.attention(qkv, (width as f32).powf(-0.5), None, &vec![0..length; length as usize])
+    pub fn full_attention(self, [queries, keys, values]: [&Array; 3]) -> Result<Array> {
+        let (length, width) = (queries.dim(2), queries.dim(3));
+        let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
+        let options = AttentionOptions::scaled((width as f32).powf(-0.5));
+        let all = vec![0..length; length as usize];
+        self.0.attention(queries, &seen, &options, Visible::Ranges(&all))
     }
 }
 
