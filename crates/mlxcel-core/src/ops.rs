@@ -13,7 +13,12 @@ pub fn cast(x: &Array, dtype: Dtype) -> Result<Array> {
 
 /// A scalar in the type of `like`. An `f32` one would promote half-precision arrays.
 pub fn scalar(value: f32, like: &Array) -> Result<Array> {
-    cast(&Array::from_f32(value), like.dtype())
+    // Made on the host, since a cast would cost the device a launch.
+    match like.dtype() {
+        Dtype::Bfloat16 => Ok(Array::from_slice(&[half::bf16::from_f32(value)], &[])),
+        Dtype::Float16 => Ok(Array::from_slice(&[half::f16::from_f32(value)], &[])),
+        dtype => cast(&Array::from_f32(value), dtype),
+    }
 }
 
 /// `x · factor`, in the type of `x`.

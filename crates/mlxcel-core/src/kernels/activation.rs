@@ -3,7 +3,7 @@
 use crate::{Config, Result};
 
 /// An element-wise function.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 #[doc(hidden)]
 pub enum Activation {
     Silu,

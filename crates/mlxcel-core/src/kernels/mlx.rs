@@ -1,12 +1,11 @@
 //! The heavy operations in MLX's own terms. This is what Metal runs.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
 use mlx_rs::{Array, Dtype, fast, ops};
 
+use super::elementwise::Elementwise;
 use super::{Activation, AttentionOptions, Kernels, Rotation, Scan, Visible, attention, scan};
 use crate::matrix::Matrix;
-use crate::ops::{cast, merge_heads, scalar, scale};
+use crate::ops::{cast, merge_heads};
 use crate::{Result, device, ffi};
 
 pub(crate) struct MlxKernels;
@@ -73,26 +72,8 @@ impl Kernels for MlxKernels {
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
-        let gate = match activation {
-            Activation::Silu => ops::sigmoid(x)?,
-            Activation::Gelu => {
-                scale(&ops::erf(scale(x, FRAC_1_SQRT_2)?)?.add(scalar(1.0, x)?)?, 0.5)?
-            }
-            Activation::GeluTanh => {
-                // (1 + tanh z) / 2 is the sigmoid of 2z.
-                let slope = 2.0 * FRAC_2_PI.sqrt();
-                let polynomial = scale(&x.square()?, 0.044_715 * slope)?.add(scalar(slope, x)?)?;
-                ops::sigmoid(x.multiply(polynomial)?)?
-            }
-            Activation::QuickGelu => ops::sigmoid(scale(x, 1.702)?)?,
-            Activation::Relu => cast(&x.gt(scalar(0.0, x)?)?, x.dtype())?,
-            Activation::SquaredRelu => ops::maximum(x, scalar(0.0, x)?)?,
-        };
-        let activated = x.multiply(gate)?;
-        Ok(match factor {
-            Some(factor) => activated.multiply(factor)?,
-            None => activated,
-        })
+        let inputs: Vec<Array> = [x].into_iter().chain(factor).cloned().collect();
+        Ok(Elementwise::Activate(activation).run(&inputs)?.remove(0))
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array> {

@@ -5,6 +5,7 @@ mod attention;
 mod choice;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod cpu;
+mod elementwise;
 mod interface;
 mod mlx;
 mod scan;

@@ -3,6 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::Scan;
+use super::elementwise::Elementwise;
 use crate::Result;
 use crate::ops::{cast, count_to, every_other, join, narrow};
 
@@ -26,12 +27,19 @@ pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
     let grouped = |x: &Array, last: [i32; 2]| -> Result<Array> {
         Ok(cast(x, Dtype::Float32)?.reshape(&[batch, length, groups, -1, last[0], last[1]])?)
     };
+    let x = grouped(&scan.x, [width, 1])?;
     let dt = grouped(&scan.dt, [1, 1])?;
-    let log_decay = dt.multiply(scan.a.reshape(&[groups, -1, 1, rates])?)?;
-    let drive = dt.multiply(grouped(&scan.x, [width, 1])?)?;
+    let a = scan.a.reshape(&[groups, -1, 1, rates])?;
     let (b, c) = (grouped(&scan.b, [1, size])?, grouped(&scan.c, [1, size])?);
-
     let mut carried = state.reshape(&[batch, 1, groups, -1, width, size])?;
+    if length == 1 {
+        let outputs = Elementwise::ScanStep.run(&[x, dt, a, b, c, carried])?;
+        let y = outputs[0].sum_axis(-1, false)?;
+        return Ok([y.reshape(scan.x.shape())?, outputs[1].reshape(state.shape())?]);
+    }
+
+    let log_decay = dt.multiply(a)?;
+    let drive = dt.multiply(x)?;
     let mut outputs = Vec::new();
     for start in (0..length).step_by(BLOCK as usize) {
         let part = |x: &Array| narrow(x, 1, start..length.min(start + BLOCK));
@@ -42,11 +50,8 @@ pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
             c: part(&c)?,
         };
         let y;
-        [y, carried] = if rates == 1 && length > 1 {
-            block.as_attention(&carried)?
-        } else {
-            block.by_pairs(&carried)?
-        };
+        [y, carried] =
+            if rates == 1 { block.as_attention(&carried)? } else { block.by_pairs(&carried)? };
         outputs.push(y);
     }
     Ok([join(&outputs, 1)?.reshape(scan.x.shape())?, carried.reshape(state.shape())?])
@@ -59,11 +64,7 @@ impl Block {
             linear_recurrence(&self.log_decay.exp()?, &self.drive.multiply(&self.b)?, initial)?;
         let length = states.dim(1);
         // Gathered, not sliced: a view would keep the whole block's states alive in the cache.
-        let last = if length == 1 {
-            states.clone()
-        } else {
-            states.take_axis(Array::from_slice(&[length - 1], &[1]), 1)?
-        };
+        let last = states.take_axis(Array::from_slice(&[length - 1], &[1]), 1)?;
         Ok([states.multiply(&self.c)?.sum_axis(-1, false)?, last])
     }
 

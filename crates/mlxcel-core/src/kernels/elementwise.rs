@@ -1,0 +1,121 @@
+//! Chains of element-wise operations, which MLX compiles into a launch or two on Metal.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use mlx_rs::error::Exception;
+use mlx_rs::transforms::compile::compile;
+use mlx_rs::{Array, ops};
+
+use super::Activation;
+use crate::ops::{cast, scalar, scale};
+use crate::{Result, device};
+
+type Compiled = dyn FnMut(&[Array]) -> Result<Vec<Array>, Exception>;
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(super) enum Elementwise {
+    /// `[x]` or `[x, factor]` to `[activation(x) · factor]`.
+    Activate(Activation),
+    /// One token of a scan: `[x, dt, a, b, c, state]` to `[state · c, state]`.
+    ScanStep,
+}
+
+impl Elementwise {
+    /// On a processor, MLX would need a C++ compiler at run time to compile.
+    pub fn run(self, inputs: &[Array]) -> Result<Vec<Array>> {
+        if device::IS_METAL { self.compiled(inputs) } else { self.plain(inputs) }
+    }
+
+    fn compiled(self, inputs: &[Array]) -> Result<Vec<Array>> {
+        // Leaked, since MLX's own cache may be gone by the time that a thread drops these.
+        thread_local! {
+            static KNOWN: RefCell<HashMap<Elementwise, &'static mut Compiled>> = RefCell::default();
+        }
+        KNOWN.with_borrow_mut(|known| {
+            let function = known.entry(self).or_insert_with(|| {
+                let traced = move |inputs: &[Array]| {
+                    self.plain(inputs).map_err(|error| Exception::custom(error.to_string()))
+                };
+                // A scan broadcasts its operands, so it is traced again for each batch size.
+                let is_shapeless = self != Self::ScanStep;
+                Box::leak(Box::new(compile::<_, &[Array], _, Exception>(traced, is_shapeless)))
+            });
+            Ok(function(inputs)?)
+        })
+    }
+
+    fn plain(self, inputs: &[Array]) -> Result<Vec<Array>> {
+        match (self, inputs) {
+            (Self::Activate(activation), [x]) => Ok(vec![activate(activation, x)?]),
+            (Self::Activate(activation), [x, factor]) => {
+                Ok(vec![activate(activation, x)?.multiply(factor)?])
+            }
+            (Self::ScanStep, [x, dt, a, b, c, state]) => {
+                let kept = dt.multiply(a)?.exp()?.multiply(state)?;
+                let state = kept.add(dt.multiply(x)?.multiply(b)?)?;
+                Ok(vec![state.multiply(c)?, state])
+            }
+            _ => unreachable!("{self:?} takes no {} operands", inputs.len()),
+        }
+    }
+}
+
+fn activate(activation: Activation, x: &Array) -> Result<Array> {
+    let gate = match activation {
+        Activation::Silu => ops::sigmoid(x)?,
+        Activation::Gelu => scale(&ops::erf(scale(x, FRAC_1_SQRT_2)?)?.add(scalar(1.0, x)?)?, 0.5)?,
+        Activation::GeluTanh => {
+            // (1 + tanh z) / 2 is the sigmoid of 2z.
+            let slope = 2.0 * FRAC_2_PI.sqrt();
+            let polynomial = scale(&x.multiply(x)?, 0.044_715 * slope)?.add(scalar(slope, x)?)?;
+            ops::sigmoid(x.multiply(polynomial)?)?
+        }
+        Activation::QuickGelu => ops::sigmoid(scale(x, 1.702)?)?,
+        Activation::Relu => cast(&x.gt(scalar(0.0, x)?)?, x.dtype())?,
+        Activation::SquaredRelu => ops::maximum(x, scalar(0.0, x)?)?,
+    };
+    Ok(x.multiply(gate)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ramp(shape: &[i32], offset: f32) -> Array {
+        let values = (0..shape.iter().product()).map(|at: i32| (at as f32 + offset).sin());
+        Array::from_iter(values, shape)
+    }
+
+    fn assert_compiles(chain: Elementwise, inputs: &[Array], expected_launches: usize) {
+        let compiled = chain.compiled(inputs).unwrap();
+        let launches = device::pending_operations(&compiled.iter().collect::<Vec<_>>());
+        assert_eq!(launches.len(), expected_launches, "{launches:?}");
+        for (got, want) in compiled.iter().zip(chain.plain(inputs).unwrap()) {
+            assert_eq!(got.shape(), want.shape());
+            let error = got.subtract(want).unwrap().abs().unwrap().max(None).unwrap();
+            assert!(error.item_exact::<f32>() < 1e-5, "{chain:?}");
+        }
+    }
+
+    #[test]
+    fn a_compiled_chain_takes_few_launches_for_the_same_values() {
+        for rows in [1, 3] {
+            for (activation, launches) in [(Activation::Silu, 1), (Activation::GeluTanh, 2)] {
+                let inputs = [0.0, 1.0].map(|offset| ramp(&[1, rows, 7], offset));
+                assert_compiles(Elementwise::Activate(activation), &inputs, launches);
+            }
+            let shapes: [&[i32]; 6] = [
+                &[rows, 2, 1],
+                &[rows, 1, 1],
+                &[1, 4],
+                &[rows, 1, 4],
+                &[rows, 1, 4],
+                &[rows, 2, 4],
+            ];
+            let inputs: Vec<_> = (0..6).map(|at| ramp(shapes[at], at as f32)).collect();
+            assert_compiles(Elementwise::ScanStep, &inputs, 1);
+        }
+    }
+}
