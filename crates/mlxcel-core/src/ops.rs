@@ -47,6 +47,16 @@ pub fn narrow(x: &Array, axis: i32, range: Range<i32>) -> Result<Array> {
     }
 }
 
+/// The parts of `x` at `indices` along `axis`: a view if they count up, and otherwise one gather.
+pub fn select_rows(x: &Array, axis: i32, indices: &[i32]) -> Result<Array> {
+    match *indices {
+        [first, ..] if indices.iter().copied().eq(first..first + indices.len() as i32) => {
+            narrow(x, axis, first..first + indices.len() as i32)
+        }
+        _ => Ok(x.take_axis(Array::from_slice(indices, &[indices.len() as i32]), axis)?),
+    }
+}
+
 /// Every second element of `range` along `axis`, as a view.
 pub fn every_other(x: &Array, axis: i32, range: Range<i32>) -> Result<Array> {
     ffi::slice(x, &bounds(x, axis, range, 2))

@@ -11,25 +11,27 @@ use crate::{Cpu, Result, pool};
 struct Settings {
     frequencies: Arc<[f32]>,
     interleaved: bool,
-    position: i32,
+    positions: Arc<[i32]>,
 }
 
 impl Cpu {
-    /// Rotates one pair of features of `x`, `[B, H, L, D]`, for each frequency. Row 0 is at
-    /// `position`. Pairs are neighbours if `interleaved`, and half the rotated width apart if not.
+    /// Rotates one pair of features of `x`, `[B, H, L, D]`, for each frequency. Each row has a
+    /// position. Pairs are neighbours if `interleaved`, and half the rotated width apart if not.
     pub fn rope(
         self,
         x: &Array,
         frequencies: Arc<[f32]>,
         interleaved: bool,
-        position: i32,
+        positions: Arc<[i32]>,
     ) -> Result<Array> {
-        let fits = x.ndim() == 4 && (1..=x.dim(3) as usize / 2).contains(&frequencies.len());
+        let fits = x.ndim() == 4
+            && x.dim(2) as usize == positions.len()
+            && (1..=x.dim(3) as usize / 2).contains(&frequencies.len());
         require(c"Rope", fits && are_floats(&[x]), &[x])?;
         self.launch(
             c"Rope",
             kernel,
-            Settings { frequencies, interleaved, position },
+            Settings { frequencies, interleaved, positions },
             &[x],
             x.shape(),
         )
@@ -42,7 +44,7 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let pairs = settings.frequencies.len();
     let mut turns = vec![0.0; length * 2 * pairs];
     pool::for_each_row(&mut turns, 2 * pairs, |row, turn| {
-        let position = (settings.position + row as i32) as f32;
+        let position = settings.positions[row] as f32;
         for (pair, frequency) in settings.frequencies.iter().enumerate() {
             (turn[pair], turn[pairs + pair]) = (position * frequency).sin_cos();
         }

@@ -3,113 +3,107 @@
 //! A sliding window is the same buffer with its old end dropped whenever it fills. Entries stay in
 //! order, so a decode step needs no mask and no rotation of the buffer.
 
+use std::ops::Range;
+
 use mlx_rs::{Array, ops};
 
+use super::AttentionPattern;
 use crate::Result;
 use crate::ops::{join, narrow, overwrite};
 
-/// Tokens of room that a buffer gains at once.
-const GROWTH: i32 = 256;
-const TIME: i32 = 2;
-
-/// Which tokens a layer attends to.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum AttentionPattern {
-    /// All up to the query's own.
-    Causal,
-    /// This many tokens, the query's own included.
-    Window(i32),
-    /// Those up to the query's own, within its chunk of this many.
-    Chunk(i32),
-    /// Later ones too.
-    Bidirectional,
-}
-
-impl AttentionPattern {
-    /// The first position that a query at `position` sees.
-    pub(crate) fn first_visible(self, position: i32) -> i32 {
-        match self {
-            Self::Causal | Self::Bidirectional => 0,
-            Self::Window(window) => (position + 1 - window).max(0),
-            Self::Chunk(size) => position / size * size,
-        }
-    }
-
-    pub(crate) fn limit(self) -> Option<i32> {
-        match self {
-            Self::Causal | Self::Bidirectional => None,
-            Self::Window(tokens) | Self::Chunk(tokens) => Some(tokens),
-        }
-    }
-}
+/// The most tokens of room that a window has to write in.
+pub(crate) const WINDOW_ROOM: i32 = 256;
+pub(super) const TIME: i32 = 2;
 
 #[derive(Clone)]
 pub(crate) struct History {
     /// Each is `[B, H, capacity, D]`.
-    buffers: Vec<Array>,
-    /// The position of entry 0.
-    start: i32,
-    pattern: AttentionPattern,
+    pub(super) buffers: Vec<Array>,
+    /// The position of the oldest entry.
+    pub(super) start: i32,
+    pub(super) pattern: AttentionPattern,
+    pub(super) bytes_per_token: u64,
 }
 
 impl History {
-    pub fn new(pattern: AttentionPattern) -> Self {
-        Self { buffers: Vec::new(), start: 0, pattern }
+    /// An empty history for such `entries`, each `[B, H, L, D]`.
+    pub(super) fn new(pattern: AttentionPattern, entries: &[Array]) -> Self {
+        let bytes = |entry: &Array| (entry.nbytes() / entry.dim(TIME) as usize) as u64;
+        let bytes_per_token = entries.iter().map(bytes).sum();
+        Self { buffers: Vec::new(), start: 0, pattern, bytes_per_token }
     }
 
-    pub fn buffers(&self) -> &[Array] {
-        &self.buffers
-    }
-
-    pub fn resumes_at(&self, position: i32) -> bool {
+    pub(super) fn resumes_at(&self, position: i32) -> bool {
         self.start <= self.pattern.first_visible(position)
     }
 
-    /// Writes `entries`, each `[B, H, L, D]`, from `position` on. The history can still rewind
-    /// to `settled` afterwards. The sequence is known to reach `expected` tokens.
-    pub fn write(
+    /// The entries that a sequence of `len` tokens needs, to go on or to take `undo` tokens back.
+    pub(super) fn needed(&self, len: i32, undo: i32) -> Range<i32> {
+        self.pattern.first_visible((len - undo).max(0)).max(self.start)..len
+    }
+
+    /// Writes `entries` from `position` on. If they do not fit, the history keeps enough to take
+    /// `undo` earlier tokens back, and makes room for a sequence of `capacity` tokens.
+    pub(super) fn write(
         &mut self,
         entries: &[Array],
         position: i32,
-        settled: i32,
-        expected: i32,
+        undo: i32,
+        capacity: i32,
     ) -> Result<()> {
         let end = position + entries[0].dim(TIME);
-        if self.buffers.first().is_some_and(|buffer| end - self.start <= buffer.dim(TIME)) {
-            for (buffer, entry) in self.buffers.iter_mut().zip(entries) {
-                *buffer = overwrite(buffer, TIME, position - self.start, entry)?;
-            }
-            return Ok(());
+        if end > self.end_of_room() {
+            return self.grow(entries, self.needed(position, undo), capacity);
         }
-        let start = self.pattern.first_visible(settled).max(self.start);
-        // Growing copies the buffer, so a prompt that comes in chunks gets all its room at once.
-        let rest_of_prompt = (expected - end).max(0);
-        let room = self.pattern.limit().map_or(rest_of_prompt + GROWTH, |limit| limit.min(GROWTH));
-        let regrown = entries.iter().enumerate().map(|(index, entry)| {
-            let kept = self
-                .buffers
-                .get(index)
-                .map(|old| narrow(old, TIME, start - self.start..position - self.start));
-            let spare = ops::broadcast_to(
-                ops::zeros_dtype(&[1], entry.dtype())?,
-                &[entry.dim(0), entry.dim(1), room, entry.dim(3)],
-            )?;
-            join(
-                &kept.transpose()?.into_iter().chain([entry.clone(), spare]).collect::<Vec<_>>(),
-                TIME,
-            )
-        });
-        (self.buffers, self.start) = (regrown.collect::<Result<_>>()?, start);
+        for (buffer, entry) in self.buffers.iter_mut().zip(entries) {
+            *buffer = overwrite(buffer, TIME, position - self.start, entry)?;
+        }
         Ok(())
     }
 
     /// The entries at `positions`, as views.
-    pub fn read(&self, positions: std::ops::Range<i32>) -> Result<Vec<Array>> {
-        self.buffers
-            .iter()
-            .map(|buffer| {
-                narrow(buffer, TIME, positions.start - self.start..positions.end - self.start)
-            })
-            .collect()
+    pub(super) fn read(&self, positions: Range<i32>) -> Result<Vec<Array>> {
+        let columns = positions.start - self.start..positions.end - self.start;
+        self.buffers.iter().map(|buffer| narrow(buffer, TIME, columns.clone())).collect()
     }
+
+    fn end_of_room(&self) -> i32 {
+        self.buffers.first().map_or(0, |buffer| self.start + buffer.dim(TIME))
+    }
+
+    fn grow(&mut self, entries: &[Array], kept: Range<i32>, capacity: i32) -> Result<()> {
+        let old = self.read(kept.clone())?;
+        let room = self.room(kept.end + entries[0].dim(TIME), capacity);
+        let mut buffers = Vec::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let mut parts = Vec::from_iter(old.get(index).cloned());
+            parts.push(entry.clone());
+            buffers.push(join_with_room(parts, room)?);
+        }
+        self.buffers = buffers;
+        self.start = kept.start;
+        Ok(())
+    }
+
+    fn room(&self, len: i32, capacity: i32) -> i32 {
+        let most = self.pattern.limit().map_or(i32::MAX, |window| window.min(WINDOW_ROOM));
+        (capacity - len).clamp(0, most)
+    }
+}
+
+/// `parts` and then `room` zeros along the time axis, in a buffer that holds nothing else.
+pub(super) fn join_with_room(mut parts: Vec<Array>, room: i32) -> Result<Array> {
+    if room > 0 {
+        let like = &parts[0];
+        parts.push(zeros(&[like.dim(0), like.dim(1), room, like.dim(3)], like)?);
+    }
+    match &parts[..] {
+        [only] => Ok(only.contiguous()?),
+        _ => join(&parts, TIME),
+    }
+}
+
+/// Zeros in the type of `like`, which take no memory until they are copied.
+pub(super) fn zeros(shape: &[i32], like: &Array) -> Result<Array> {
+    Ok(ops::broadcast_to(ops::zeros_dtype(&[1], like.dtype())?, shape)?)
 }

@@ -1,6 +1,6 @@
 //! How much of a cached sequence a new prompt can start from.
 
-use super::Sequence;
+use super::sequence::Sequence;
 
 /// What stood at one position: a token's id, or for an image a hash of its content.
 pub(crate) type Mark = u64;

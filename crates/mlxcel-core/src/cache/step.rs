@@ -4,232 +4,198 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::{AttentionPattern, History, Sequence, State};
-use crate::kernels::{AttentionOptions, Kernels, MlxKernels, Visible};
-use crate::matrix::Matrix;
-use crate::ops::{join, narrow};
+use super::sequence::{MAX_LEN, Sequence};
+use crate::kernels::Positions;
+use crate::ops::select_rows;
 use crate::{Error, Result};
-
-/// Far beyond any context, and low enough that positions cannot overflow.
-const MAX_POSITION: usize = 1 << 30;
 
 /// One forward pass, as a model's layers see it.
 ///
 /// The tokens of its sequences are packed along axis 1. Norms and projections run over all of them
-/// at once; layers with state visit each sequence's segment.
+/// at once; layers with state ask the step for what each sequence remembers.
 #[derive(Default)]
 pub struct Step<'a> {
-    spans: Vec<Span<'a>>,
-    /// The state that the running layer owns.
-    slot: usize,
-    /// Whether the running layer is the last that mixes rows, and so yields only the wanted ones.
-    narrowing: bool,
+    pub(super) spans: Vec<Span<'a>>,
+    /// The running layer, which names its state.
+    pub(super) layer: usize,
+    rows: Rows,
+    positions: Positions,
+    wanted_positions: Positions,
 }
 
-struct Span<'a> {
-    sequence: &'a mut Sequence,
-    /// The position of the first row.
-    position: i32,
-    /// Within the packed rows.
-    rows: Range<i32>,
-    /// Within `rows`.
-    wanted: Range<i32>,
+/// What one sequence brings to a step.
+pub(crate) struct Input {
+    pub length: usize,
+    /// The rows that will be read.
+    pub wanted: Range<usize>,
+}
+
+/// One sequence's share of a step.
+pub(super) struct Span<'a> {
+    pub sequence: &'a mut Sequence,
+    pub positions: Range<i32>,
+    /// Where it lies among the packed rows.
+    pub rows: Range<i32>,
+    /// The positions that will be read, and where they lie once the others are dropped.
+    wanted_positions: Range<i32>,
+    wanted_rows: Range<i32>,
+}
+
+/// The rows that the running layer deals in.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+enum Rows {
+    #[default]
+    All,
+    /// It is the last that writes state, so it takes every row and yields the wanted ones.
+    Narrowing,
+    Wanted,
+}
+
+/// The rows that a layer takes, or those that it yields.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Input,
+    Output,
+}
+
+impl Span<'_> {
+    /// The positions that a layer yields, and where they lie among its packed outputs.
+    pub fn outputs(&self, is_narrowed: bool) -> (Range<i32>, Range<i32>) {
+        if is_narrowed {
+            (self.wanted_positions.clone(), self.wanted_rows.clone())
+        } else {
+            (self.positions.clone(), self.rows.clone())
+        }
+    }
+
+    /// The wanted rows among the packed inputs.
+    fn wanted_inputs(&self) -> Range<i32> {
+        let shift = self.rows.start - self.positions.start;
+        self.wanted_positions.start + shift..self.wanted_positions.end + shift
+    }
+}
+
+impl Input {
+    fn check(&self, sequence: &Sequence, batch: i32) -> Result<()> {
+        let Self { length, wanted } = self;
+        let complaint = if wanted.is_empty() || wanted.end > *length {
+            let position = wanted.start.max(wanted.end.saturating_sub(1));
+            format!("position {position} is out of range for an input of {length} tokens")
+        } else if sequence.len > 0 && sequence.batch != batch {
+            format!("the cached sequence has {} rows, but the input has {batch}", sequence.batch)
+        } else if sequence.len + length > MAX_LEN {
+            format!("a sequence cannot exceed {MAX_LEN} tokens")
+        } else {
+            return Ok(());
+        };
+        Err(Error::input(complaint))
+    }
 }
 
 impl<'a> Step<'a> {
-    /// The position of each packed row within its own sequence, as `[L]` integers.
-    pub fn positions(&self) -> Array {
-        let own = |span: &Span| span.position..span.position + span.rows.len() as i32;
-        let positions: Vec<i32> = self.spans.iter().flat_map(own).collect();
-        Array::from_slice(&positions, &[positions.len() as i32])
-    }
-
-    /// Causal attention for a family that has its own layers. It adds `keys` and `values`,
-    /// `[B, Hk, L, D]`, to what each sequence remembers for `layer`, and attends `queries`,
-    /// `[B, H, L, D]`, to all of that with MLX's operations. The result is `[B, L, H · D]`.
-    pub fn attend(
-        &mut self,
-        layer: usize,
-        [queries, keys, values]: [&Array; 3],
-        scale: f32,
-    ) -> Result<Array> {
-        let rows = self.spans.last().map_or(0, |span| span.rows.end);
-        if let Some(odd) =
-            [queries, keys, values].iter().find(|x| x.ndim() != 4 || x.dim(2) != rows)
-        {
-            return Err(Error::input(format!(
-                "attention takes [batch, heads, {rows}, width], not {:?}",
-                odd.shape()
-            )));
+    /// Advances each sequence by its input.
+    pub(super) fn new(inputs: Vec<(&'a mut Sequence, Input)>, batch: i32) -> Result<Self> {
+        inputs.iter().try_for_each(|(sequence, input)| input.check(sequence, batch))?;
+        let mut spans: Vec<Span> = Vec::new();
+        for (sequence, Input { length, wanted }) in inputs {
+            let position = sequence.len as i32;
+            let row = spans.last().map_or(0, |span| span.rows.end);
+            let wanted_row = spans.last().map_or(0, |span| span.wanted_rows.end);
+            sequence.len += length;
+            sequence.batch = batch;
+            spans.push(Span {
+                sequence,
+                positions: position..position + length as i32,
+                rows: row..row + length as i32,
+                wanted_positions: position + wanted.start as i32..position + wanted.end as i32,
+                wanted_rows: wanted_row..wanted_row + wanted.len() as i32,
+            });
         }
-        self.enter(layer, false);
-        self.each_segment(|segment| {
-            let rows = segment.input_rows.clone();
-            let own = |x: &Array| narrow(x, 2, rows.clone());
-            let (seen, visible) =
-                segment.remember(&[own(keys)?, own(values)?], AttentionPattern::Causal)?;
-            let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
-            let options = AttentionOptions::scaled(scale);
-            MlxKernels.attention(&own(queries)?, &seen, &options, Visible::Ranges(&visible))
+        let positions = |is_narrowed| {
+            Positions::new(spans.iter().flat_map(|span| span.outputs(is_narrowed).0).collect())
+        };
+        Ok(Self {
+            positions: positions(false),
+            wanted_positions: positions(true),
+            spans,
+            ..Self::default()
         })
     }
 
-    pub(crate) fn push(
-        &mut self,
-        sequence: &'a mut Sequence,
-        batch: i32,
-        length: i32,
-        wanted: Range<usize>,
-    ) -> Result<()> {
-        if wanted.is_empty() || wanted.end > length as usize {
-            return Err(Error::input(format!(
-                "position {} is out of range for an input of {length} tokens",
-                wanted.start.max(wanted.end.saturating_sub(1))
-            )));
-        }
-        if sequence.len > 0 && sequence.batch != batch {
-            return Err(Error::input(format!(
-                "the cached sequence has {} rows, but the input has {batch}",
-                sequence.batch
-            )));
-        }
-        if sequence.len + length as usize > MAX_POSITION {
-            return Err(Error::input(format!("a sequence cannot exceed {MAX_POSITION} tokens")));
-        }
-        let (position, start) =
-            (sequence.len as i32, self.spans.last().map_or(0, |span| span.rows.end));
-        sequence.len += length as usize;
-        sequence.batch = batch;
-        self.spans.push(Span {
-            sequence,
-            position,
-            rows: start..start + length,
-            wanted: wanted.start as i32..wanted.end as i32,
-        });
-        Ok(())
+    /// The position of each packed row within its own sequence, as `[L]` integers.
+    pub fn positions(&self) -> Array {
+        Array::from_slice(&self.positions.values, &[self.positions.values.len() as i32])
+    }
+
+    pub(crate) fn positions_of(&self, side: Side) -> &Positions {
+        if self.is_narrowed(side) { &self.wanted_positions } else { &self.positions }
     }
 
     /// The rows of `x`, `[B, L, W]`, that will be read.
     pub(crate) fn wanted_rows(&self, x: &Array) -> Result<Array> {
-        let rows = |span: &Span| {
-            narrow(x, 1, span.rows.start + span.wanted.start..span.rows.start + span.wanted.end)
+        select_rows(x, 1, &Vec::from_iter(self.spans.iter().flat_map(Span::wanted_inputs)))
+    }
+
+    /// Announces a layer, and whether it is the last that writes state.
+    pub(crate) fn enter(&mut self, layer: usize, writes_last: bool) {
+        let drops_rows = self.wanted_positions.values.len() < self.positions.values.len();
+        self.rows = match self.rows {
+            Rows::Narrowing | Rows::Wanted if layer > self.layer => Rows::Wanted,
+            _ if writes_last && drops_rows => Rows::Narrowing,
+            _ => Rows::All,
         };
-        if self.wants_all() {
-            Ok(x.clone())
-        } else {
-            join(&self.spans.iter().map(rows).collect::<Result<Vec<_>>>()?, 1)
-        }
+        self.layer = layer;
     }
 
-    fn wants_all(&self) -> bool {
-        self.spans.iter().all(|span| span.wanted.len() == span.rows.len())
-    }
-
-    /// Announces the layer that owns state `slot`, and whether any later layer has state.
-    pub(crate) fn enter(&mut self, slot: usize, is_last: bool) {
-        (self.slot, self.narrowing) = (slot, is_last && !self.wants_all());
+    /// Makes the next layer take and yield every row.
+    pub(super) fn enter_whole(&mut self, layer: usize) {
+        self.rows = Rows::All;
+        self.layer = layer;
     }
 
     /// Whether the running layer yields fewer rows than it takes.
     pub(crate) fn is_narrowing(&self) -> bool {
-        self.narrowing
+        self.rows == Rows::Narrowing
+    }
+
+    pub(super) fn is_narrowed(&self, side: Side) -> bool {
+        match side {
+            Side::Input => self.rows == Rows::Wanted,
+            Side::Output => self.rows != Rows::All,
+        }
     }
 
     /// The rows of `x` that the running layer must yield.
     pub(crate) fn output_rows(&self, x: &Array) -> Result<Array> {
-        if self.narrowing { self.wanted_rows(x) } else { Ok(x.clone()) }
+        if self.is_narrowing() { self.wanted_rows(x) } else { Ok(x.clone()) }
     }
 
-    /// Runs `mix` on each sequence's segment, and packs the results along axis 1.
-    pub(crate) fn each_segment(
-        &mut self,
-        mut mix: impl FnMut(&mut Segment) -> Result<Array>,
-    ) -> Result<Array> {
-        let mut outputs = Vec::with_capacity(self.spans.len());
-        let mut yielded = 0;
+    /// The fewest rows that the running layer yields for any sequence.
+    pub(crate) fn fewest_outputs(&self) -> usize {
+        let is_narrowed = self.is_narrowed(Side::Output);
+        self.spans.iter().map(|span| span.outputs(is_narrowed).0.len()).min().unwrap_or(0)
+    }
+
+    /// For each row, whether its whole sequence is longer than `limit`, where LongRoPE changes
+    /// its table.
+    pub(crate) fn rows_longer_than(&mut self, limit: usize, side: Side) -> Result<Vec<bool>> {
+        let is_narrowed = self.is_narrowed(side);
+        let mut rows = Vec::new();
         for span in &mut self.spans {
-            let own = if self.narrowing { span.wanted.clone() } else { 0..span.rows.len() as i32 };
-            let output_rows = yielded..yielded + own.len() as i32;
-            yielded = output_rows.end;
-            outputs.push(mix(&mut Segment {
-                sequence: span.sequence,
-                slot: self.slot,
-                position: span.position,
-                queries: span.position + own.start..span.position + own.end,
-                input_rows: span.rows.clone(),
-                output_rows,
-            })?);
-        }
-        join(&outputs, 1)
-    }
-}
-
-/// One sequence's share of a step, for one layer.
-pub(crate) struct Segment<'a> {
-    sequence: &'a mut Sequence,
-    slot: usize,
-    /// The position of the first input row.
-    pub position: i32,
-    /// The positions of the rows to yield.
-    pub queries: Range<i32>,
-    /// Where this segment lies among the layer's packed inputs.
-    pub input_rows: Range<i32>,
-    /// Where it lies among the layer's packed outputs.
-    pub output_rows: Range<i32>,
-}
-
-impl Segment<'_> {
-    pub fn state(&mut self) -> &mut State {
-        let layers = &mut self.sequence.layers;
-        if layers.len() <= self.slot {
-            layers.resize_with(self.slot + 1, State::default);
-        }
-        &mut layers[self.slot]
-    }
-
-    /// Whether the whole sequence is longer than `limit`, where LongRoPE changes its table.
-    pub fn is_longer_than(&mut self, limit: usize) -> Result<bool> {
-        let long = self.sequence.len.max(self.sequence.expected_len) > limit;
-        if self.position > 0 && long != self.sequence.long_rope {
-            return Err(Error::input(format!(
-                "the sequence crossed {limit} tokens, where LongRoPE changes its table; prefill it \
-                 again after `Cache::expect_len`"
-            )));
-        }
-        self.sequence.long_rope = long;
-        Ok(long)
-    }
-
-    /// Adds `entries` to the layer's history. Returns the part of the history that the queries see,
-    /// and each query's range within that part.
-    pub fn remember(
-        &mut self,
-        entries: &[Array],
-        pattern: AttentionPattern,
-    ) -> Result<(Vec<Array>, Vec<Range<i32>>)> {
-        let (position, inputs_end) = (self.position, self.position + self.input_rows.len() as i32);
-        let end_for = |query: i32| {
-            let run = self.sequence.both_ways.iter().find(|run| run.contains(&(query as usize)));
-            match pattern {
-                AttentionPattern::Bidirectional => inputs_end,
-                _ => run.map_or(query + 1, |run| inputs_end.min(run.end as i32)),
+            let is_long = span.sequence.len.max(span.sequence.expected_len) > limit;
+            if span.positions.start > 0 && is_long != span.sequence.long_rope {
+                return Err(Error::input(format!(
+                    "the sequence crossed {limit} tokens, where LongRoPE changes its table; prefill it \
+                     again after `Cache::expect_len`"
+                )));
             }
-        };
-        let (first, end) =
-            (pattern.first_visible(self.queries.start), end_for(self.queries.end - 1));
-        let visible = (self.queries.clone())
-            .map(|query| pattern.first_visible(query) - first..end_for(query) - first)
-            .collect();
-        let settled = (position - self.sequence.tentative as i32).max(0);
-        let expected = self.sequence.expected_len.min(MAX_POSITION) as i32;
-        let state = self.state();
-        if position == 0 {
-            *state = State::History(History::new(pattern));
+            span.sequence.long_rope = is_long;
+            rows.extend(span.outputs(is_narrowed).0.map(|_| is_long));
         }
-        let State::History(history) = state else {
-            return Err(Error::input("the cache was filled by another model"));
-        };
-        history.write(entries, position, settled, expected)?;
-        Ok((history.read(first..end)?, visible))
+        Ok(rows)
     }
+}
+
+pub(super) fn foreign_state() -> Error {
+    Error::input("the cache was filled by another model")
 }

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Affine, Cpu, Weight};
 
-use super::{Activation, AttentionOptions, Kernels, MlxKernels, Rotation, Scan, Visible};
+use super::{
+    Activation, AttentionOptions, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
+};
 use crate::Result;
 use crate::matrix::Matrix;
 use crate::ops::count_to;
@@ -47,6 +49,10 @@ impl Kernels for OnCpu {
 
     fn threads(&self) -> Option<usize> {
         Some(mlxcel_cpu::threads())
+    }
+
+    fn is_mlx(&self) -> bool {
+        false
     }
 
     fn fastest_dtype(&self, _checkpoint: Dtype) -> Dtype {
@@ -116,8 +122,13 @@ impl Kernels for OnCpu {
         Ok(self.cpu.activate(activation, x, factor)?)
     }
 
-    fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array> {
-        Ok(self.cpu.rope(x, rotation.frequencies.clone(), rotation.interleaved, position)?)
+    fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {
+        Ok(self.cpu.rope(
+            x,
+            rotation.frequencies.clone(),
+            rotation.interleaved,
+            positions.values.clone(),
+        )?)
     }
 
     fn attention(

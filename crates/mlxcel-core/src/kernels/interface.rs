@@ -21,6 +21,22 @@ pub(crate) struct Rotation {
     pub interleaved: bool,
 }
 
+/// The position of each row of a step, within its own sequence.
+#[derive(Clone, Default)]
+pub(crate) struct Positions {
+    pub values: Arc<[i32]>,
+    /// The same as `[L]`, unless they simply count up from the first.
+    pub offsets: Option<Array>,
+}
+
+impl Positions {
+    pub fn new(values: Arc<[i32]>) -> Self {
+        let counts_up = values.windows(2).all(|pair| pair[1] == pair[0] + 1);
+        let offsets = (!counts_up).then(|| Array::from_slice(&values, &[values.len() as i32]));
+        Self { values, offsets }
+    }
+}
+
 /// How scores become weights.
 #[derive(Clone)]
 pub(crate) struct AttentionOptions {
@@ -65,6 +81,9 @@ pub(crate) trait Kernels {
 
     fn threads(&self) -> Option<usize>;
 
+    /// Whether each operation is a launch on a device, so that sequences should share them.
+    fn is_mlx(&self) -> bool;
+
     fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype;
 
     /// The type to keep a matrix in that is stored as `stored` and multiplies `activations`.
@@ -98,8 +117,8 @@ pub(crate) trait Kernels {
     /// `activation(x)`, times `factor` if there is one.
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;
 
-    /// Rotates `[B, H, L, D]`, whose row 0 is at `position`.
-    fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array>;
+    /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions count up.
+    fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array>;
 
     /// Queries `[B, H, L, D]`, keys and values `[B, Hk, S, _]`, to `[B, L, H · Dv]`. Keys and
     /// values may both be quantised along their last axis.

@@ -3,7 +3,9 @@
 use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::elementwise::Elementwise;
-use super::{Activation, AttentionOptions, Kernels, Rotation, Scan, Visible, attention, scan};
+use super::{
+    Activation, AttentionOptions, Kernels, Positions, Rotation, Scan, Visible, attention, scan,
+};
 use crate::matrix::Matrix;
 use crate::ops::{cast, merge_heads};
 use crate::{Result, device, ffi};
@@ -17,6 +19,10 @@ impl Kernels for MlxKernels {
 
     fn threads(&self) -> Option<usize> {
         None
+    }
+
+    fn is_mlx(&self) -> bool {
+        true
     }
 
     fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype {
@@ -76,9 +82,25 @@ impl Kernels for MlxKernels {
         Ok(Elementwise::Activate(activation).run(&inputs)?.remove(0))
     }
 
-    fn rope(&self, x: &Array, rotation: &Rotation, position: i32) -> Result<Array> {
-        let width = 2 * rotation.periods.dim(0);
-        Ok(fast::rope(x, width, rotation.interleaved, None, 1.0, position, &rotation.periods)?)
+    fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {
+        let Rotation { periods, interleaved, .. } = rotation;
+        let width = 2 * periods.dim(0);
+        let Some(offsets) = &positions.offsets else {
+            return Ok(fast::rope(
+                x,
+                width,
+                *interleaved,
+                None,
+                1.0,
+                positions.values[0],
+                periods,
+            )?);
+        };
+        // MLX takes an offset for each batch row, so each token becomes one.
+        let by_token = x.swap_axes(0, 2)?;
+        let rotated =
+            fast::rope_dynamic(by_token, width, *interleaved, None, 1.0, offsets, periods)?;
+        Ok(rotated.swap_axes(0, 2)?)
     }
 
     fn attention(

@@ -6,7 +6,9 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::cpu::{self, OnCpu};
-use super::{Activation, AttentionOptions, Kernels, MlxKernels, Rotation, Scan, Visible};
+use super::{
+    Activation, AttentionOptions, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
+};
 use crate::Result;
 use crate::format::{Format, Mode, Packing};
 use crate::matrix::Matrix;
@@ -182,9 +184,12 @@ fn rope() {
             periods: Array::from_slice(&[1.0_f32, 4.0, 8.0], &[3]),
             interleaved,
         };
-        assert_agree((interleaved, width), |kernels| {
-            kernels.rope(&gapped(&[2, 3, length, width], 1), &rotation, 17)
-        });
+        for (batch, stride) in [(2, 1), (1, -3)] {
+            let positions = Positions::new((0..length).map(|row| 17 + stride * row).collect());
+            assert_agree((interleaved, width, stride), |kernels| {
+                kernels.rope(&gapped(&[batch, 3, length, width], 1), &rotation, &positions)
+            });
+        }
     }
 }
 

@@ -1,16 +1,14 @@
 //! Grouped-query attention.
 
-use std::ops::Range;
-
 use mlx_rs::Array;
 
 use super::linear::Fused;
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope, RopeSpec};
-use crate::cache::AttentionPattern;
+use crate::cache::{AttentionPattern, Side};
 use crate::kernels::{AttentionOptions, Kernels, Visible};
 use crate::matrix::Matrix;
-use crate::ops::{cast, narrow, split, split_heads};
+use crate::ops::{cast, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The shape and the options of one attention layer.
@@ -164,15 +162,22 @@ impl Attention {
         self
     }
 
-    /// Queries, keys and values as `[B, H, L, D]`. Rows that are not yielded get no query.
-    fn project(&self, x: &Array, step: &Step) -> Result<[Array; 3]> {
+    /// Queries, keys and values as `[B, H, L, D]`, with their positions. Rows that are not yielded
+    /// get no query.
+    fn project(&self, x: &Array, step: &mut Step) -> Result<[Array; 3]> {
         let AttentionSpec { heads, kv_heads, .. } = self.spec;
         let [mut queries, mut keys, values] = match self.qkv.whole() {
-            Some(whole) if !step.is_narrowing() => split(
-                &split_heads(&whole.forward(x)?, heads + 2 * kv_heads)?,
-                1,
-                [heads, kv_heads, kv_heads],
-            )?,
+            Some(whole) if !step.is_narrowing() => {
+                let all = split_heads(&whole.forward(x)?, heads + 2 * kv_heads)?;
+                if let (Some(rope), None) = (&self.spec.rope, &self.head_norms) {
+                    // Queries and keys lie side by side, so one launch rotates both.
+                    let [both, values] = split(&all, 1, [heads + kv_heads, kv_heads])?;
+                    let both = rope.forward(&both, step, Side::Input)?;
+                    let [queries, keys] = split(&both, 1, [heads, kv_heads])?;
+                    return Ok([queries, keys, values]);
+                }
+                split(&all, 1, [heads, kv_heads, kv_heads])?
+            }
             _ => {
                 let [query, key, value] = &self.qkv.parts;
                 [
@@ -183,58 +188,48 @@ impl Attention {
             }
         };
         if let Some([query_norm, key_norm]) = &self.head_norms {
-            (queries, keys) = (query_norm.forward(&queries)?, key_norm.forward(&keys)?);
+            queries = query_norm.forward(&queries)?;
+            keys = key_norm.forward(&keys)?;
+        }
+        if let Some(rope) = &self.spec.rope {
+            queries = rope.forward(&queries, step, Side::Output)?;
+            keys = rope.forward(&keys, step, Side::Input)?;
         }
         Ok([queries, keys, values])
+    }
+
+    fn attend(&self, queries: &Array, seen: &[Array], visible: Visible) -> Result<Array> {
+        let Some(packing) = self.packing else {
+            let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
+            return self.kernels.attention(queries, &seen, &self.options, visible);
+        };
+        let seen = [packing.matrix(&seen[..3]), packing.matrix(&seen[3..])];
+        let queries = packing.pad(queries)?;
+        packing.unpad(&self.kernels.attention(&queries, &seen, &self.options, visible)?)
     }
 }
 
 /// Scales each query by `1 + strength · ln(1 + the whole periods up to its position)`.
-fn sharpen(
-    queries: &Array,
-    positions: Range<i32>,
-    (period, strength): (f32, f32),
-) -> Result<Array> {
-    let gain = |position: i32| ((position + 1) as f32 / period).floor().ln_1p() * strength + 1.0;
-    let gains = Array::from_iter(positions.map(gain), &[queries.dim(2), 1]);
+fn sharpen(queries: &Array, positions: &[i32], (period, strength): (f32, f32)) -> Result<Array> {
+    let gain = |position: &i32| ((position + 1) as f32 / period).floor().ln_1p() * strength + 1.0;
+    let gains = Array::from_iter(positions.iter().map(gain), &[queries.dim(2), 1]);
     Ok(queries.multiply(cast(&gains, queries.dtype())?)?)
 }
 
 impl Layer for Attention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let AttentionSpec { pattern, ref rope, temperature, .. } = self.spec;
-        let [queries, keys, values] = self.project(x, step)?;
-        let attended = step.each_segment(|segment| {
-            let mut queries = narrow(&queries, 2, segment.output_rows.clone())?;
-            let mut keys = narrow(&keys, 2, segment.input_rows.clone())?;
-            let values = narrow(&values, 2, segment.input_rows.clone())?;
-            if let Some(rope) = rope {
-                [queries, keys] = rope.forward(&queries, &keys, segment)?;
-            }
-            if let Some(temperature) = temperature {
-                queries = sharpen(&queries, segment.queries.clone(), temperature)?;
-            }
-            let Some(packing) = self.packing else {
-                let (seen, visible) = segment.remember(&[keys, values], pattern)?;
-                let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
-                return self.kernels.attention(
-                    &queries,
-                    &seen,
-                    &self.options,
-                    Visible::Ranges(&visible),
-                );
-            };
-            let (seen, visible) = segment
-                .remember(&[packing.pack(&keys)?, packing.pack(&values)?].concat(), pattern)?;
-            let seen = [packing.matrix(&seen[..3]), packing.matrix(&seen[3..])];
-            packing.unpad(&self.kernels.attention(
-                &packing.pad(&queries)?,
-                &seen,
-                &self.options,
-                Visible::Ranges(&visible),
-            )?)
-        })?;
-        self.output.forward(&attended)
+        let [mut queries, keys, values] = self.project(x, step)?;
+        if let Some(temperature) = self.spec.temperature {
+            queries = sharpen(&queries, &step.positions_of(Side::Output).values, temperature)?;
+        }
+        let entries = match self.packing {
+            Some(packing) => [packing.pack(&keys)?, packing.pack(&values)?].concat(),
+            None => vec![keys, values],
+        };
+        step.remember(&entries, self.spec.pattern)?;
+        let attend =
+            |queries: &Array, seen: &[Array], visible: Visible| self.attend(queries, seen, visible);
+        self.output.forward(&step.attend_to(None, &queries, &attend)?)
     }
 
     fn state(&self) -> Option<StateSize> {

@@ -121,11 +121,11 @@ impl LanguageModel for Decoder {
                 self.width
             )));
         }
-        // After the last block that mixes rows, an unread row can affect nothing, so that block drops it.
-        let last_mixer = self.blocks.iter().rposition(|block| block.body.state().is_some());
+        // After the last block that writes state, an unread row can affect nothing, so that block drops it.
+        let last_writer = self.blocks.iter().rposition(|block| block.body.state().is_some());
         let mut x = scale(&self.embedding.in_own_type(embeddings)?, self.stream_scale)?;
         for (index, block) in self.blocks.iter().enumerate() {
-            step.enter(index, Some(index) == last_mixer);
+            step.enter(index, Some(index) == last_writer);
             x = block.forward(&x, &step.output_rows(&x)?, step)?;
         }
         self.norm.forward(&x)

@@ -7,8 +7,8 @@ use mlx_rs::Array;
 
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope};
-use crate::cache::AttentionPattern;
-use crate::kernels::{AttentionOptions, Kernels, Visible};
+use crate::cache::{AttentionPattern, Side};
+use crate::kernels::{AttentionOptions, Kernels};
 use crate::matrix::Matrix;
 use crate::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
@@ -88,6 +88,15 @@ impl LatentAttention {
             kernels: weights.kernels(),
         })
     }
+
+    /// The cached latents with their rotated features, `[B, 1, S, _]`, in the type of `like`.
+    fn unpack(&self, seen: &[Array], like: &Array) -> Result<Array> {
+        let Some(packing) = self.packing else {
+            return Ok(seen[0].clone());
+        };
+        let padded = packing.matrix(seen).to_floats(like.dtype())?;
+        narrow(&padded, -1, 0..self.shape.rank + self.shape.rotary)
+    }
 }
 
 /// The two halves of `kv_b_proj`, by head. Recent MLX conversions store them so already.
@@ -124,31 +133,17 @@ impl Layer for LatentAttention {
             split(&self.compression.forward(x)?.expand_dims(1)?, -1, [rank, rotary])?;
         let latent = self.latent_norm.forward(&latent)?;
 
-        let attended = step.each_segment(|segment| {
-            let (inputs, outputs) = (segment.input_rows.clone(), segment.output_rows.clone());
-            let rotary = [
-                narrow(&query_rotary, 2, outputs.clone())?,
-                narrow(&key_rotary, 2, inputs.clone())?,
-            ];
-            let [query_rotary, key_rotary] = self.rope.forward(&rotary[0], &rotary[1], segment)?;
-            let queries = join(&[narrow(&query_latent, 2, outputs)?, query_rotary], -1)?;
-            let entry = join(&[narrow(&latent, 2, inputs)?, key_rotary], -1)?;
-            let (mut seen, visible) = match self.packing {
-                Some(packing) => {
-                    segment.remember(&packing.pack(&entry)?, AttentionPattern::Causal)?
-                }
-                None => segment.remember(&[entry], AttentionPattern::Causal)?,
-            };
-            if let Some(packing) = self.packing {
-                seen[0] = narrow(
-                    &packing.matrix(&seen).to_floats(x.dtype())?,
-                    -1,
-                    0..rank + self.shape.rotary,
-                )?;
-            }
-            let seen = [seen[0].clone(), narrow(&seen[0], -1, 0..rank)?].map(Matrix::dense);
-            let options = AttentionOptions::scaled(self.scale);
-            self.kernels.attention(&queries, &seen, &options, Visible::Ranges(&visible))
+        let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;
+        match self.packing {
+            Some(packing) => step.remember(&packing.pack(&entry)?, AttentionPattern::Causal)?,
+            None => step.remember(&[entry], AttentionPattern::Causal)?,
+        }
+        let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
+        let queries = join(&[query_latent, query_rotary], -1)?;
+        let attended = step.attend_to(None, &queries, &|queries, seen, visible| {
+            let entries = self.unpack(seen, queries)?;
+            let seen = [entries.clone(), narrow(&entries, -1, 0..rank)?].map(Matrix::dense);
+            self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
         })?;
         self.output
             .forward(&merge_heads(&self.out_of_latent.forward(&split_heads(&attended, heads)?)?)?)

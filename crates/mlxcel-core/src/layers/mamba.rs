@@ -2,17 +2,16 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
+use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
-use crate::cache::{Segment, State};
+use crate::cache::Recurrence;
 use crate::kernels::{Kernels, Scan};
-use crate::ops::{cast, join, narrow, split};
-use crate::{Error, Result, StateSize, Step, Weights};
+use crate::ops::{cast, split};
+use crate::{Result, StateSize, Step, Weights};
 
-/// What both versions share: the convolution, the scan, and the state of the two.
-struct Recurrence {
-    /// `[C, K, 1]`.
-    taps: Array,
-    conv_bias: Option<Array>,
+/// What both versions share: the convolution and the scan. Its state is that of the two.
+struct StateSpace {
+    conv: ShortConv,
     activation: Activation,
     /// `[H, N]` or `[H, 1]`, negative.
     rates: Array,
@@ -23,59 +22,43 @@ struct Recurrence {
     kernels: &'static dyn Kernels,
 }
 
-impl Recurrence {
+impl StateSpace {
     fn load(
         weights: &Weights,
-        [channels, size]: [i32; 2],
-        conv_bias: bool,
+        conv: ShortConv,
         activation: Activation,
         rates: &[i32],
         state_shape: [i32; 3],
     ) -> Result<Self> {
-        let (conv, heads) = (weights.at("conv1d"), state_shape[0]);
-        // PyTorch's and MLX's layouts differ only in where the axis of length 1 is.
-        let channels_last = conv.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
-        let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };
+        let heads = state_shape[0];
+        let rates = weights.tensor_as("A_log", rates, Dtype::Float32)?.exp()?.negative()?;
         Ok(Self {
-            taps: conv.tensor("weight", &stored)?.reshape(&[channels, size, 1])?,
-            conv_bias: conv_bias.then(|| conv.tensor("bias", &[channels])).transpose()?,
+            conv,
             activation,
-            rates: weights
-                .tensor_as("A_log", rates, Dtype::Float32)?
-                .exp()?
-                .negative()?
-                .reshape(&[heads, -1])?,
+            rates: rates.reshape(&[heads, -1])?,
             skip: weights.tensor_as("D", &[heads], Dtype::Float32)?.reshape(&[heads, 1])?,
             state_shape,
             kernels: weights.kernels(),
         })
     }
 
-    /// Convolves a segment's rows of `x`, has `prepare` derive the scan's `[x, dt, b, c]` from the
-    /// result, and scans. Returns the rows to yield, `[B, L, H · P]`.
-    fn forward(
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        let [heads, width, size] = self.state_shape;
+        // The scan's state stays in f32: it sums over the whole sequence, where half precision drifts.
+        Ok(vec![self.conv.initial(batch)?, ops::zeros::<f32>(&[batch, heads, width, size])?])
+    }
+
+    /// Convolves `x`, has `prepare` derive the scan's `[x, dt, b, c]` from the result, and scans.
+    /// Returns `[B, L, H · P]` and the next state.
+    fn advance(
         &self,
         x: &Array,
-        segment: &mut Segment,
+        state: &[Array],
         prepare: impl FnOnce(&Array) -> Result<[Array; 4]>,
-    ) -> Result<Array> {
-        let x = narrow(x, 1, segment.input_rows.clone())?;
-        let (batch, length, remembered) = (x.dim(0), x.dim(1), self.taps.dim(1) - 1);
+    ) -> Result<(Array, Vec<Array>)> {
+        let (batch, length) = (x.dim(0), x.dim(1));
         let [heads, width, size] = self.state_shape;
-        let [recent, state] = match (segment.position, std::mem::take(segment.state())) {
-            // The state stays in f32: it sums over the whole sequence, where half precision drifts.
-            (0, _) => [
-                ops::zeros_dtype(&[batch, remembered, x.dim(2)], x.dtype())?,
-                ops::zeros::<f32>(&[batch, heads, width, size])?,
-            ],
-            (_, State::Recurrent(arrays)) => arrays,
-            _ => return Err(Error::input("the cache was filled by another model")),
-        };
-        let padded = join(&[recent, x.clone()], 1)?;
-        let mut convolved = self.kernels.depthwise_conv(&padded, &self.taps)?;
-        if let Some(bias) = &self.conv_bias {
-            convolved = convolved.add(bias)?;
-        }
+        let [convolved, recent] = self.conv.forward(x, &state[0])?;
         let [input, dt, b, c] =
             prepare(&self.kernels.activate(self.activation, &convolved, None)?)?;
         let by_group = |x: Array| x.reshape(&[batch, length, -1, size]);
@@ -86,28 +69,15 @@ impl Recurrence {
             b: by_group(b)?,
             c: by_group(c)?,
         };
-        let [y, state] = self.kernels.selective_scan(&scan, &state)?;
-        // Gathered, not sliced: a view would keep the whole chunk alive in the cache.
-        let recent =
-            padded.take_axis(Array::from_iter(length..length + remembered, &[remembered]), 1)?;
-        *segment.state() = State::Recurrent([recent, state]);
-
-        let y = cast(&y.add(scan.x.multiply(&self.skip)?)?, x.dtype())?
-            .reshape(&[batch, length, -1])?;
-        narrow(
-            &y,
-            1,
-            segment.queries.start - segment.position..segment.queries.end - segment.position,
-        )
+        let [y, scanned] = self.kernels.selective_scan(&scan, &state[1])?;
+        let y = cast(&y.add(scan.x.multiply(&self.skip)?)?, x.dtype())?;
+        Ok((y.reshape(&[batch, length, -1])?, vec![recent, scanned]))
     }
 
     fn state(&self) -> StateSize {
-        let recent = self.taps.dim(0) as u64
-            * (self.taps.dim(1) as u64 - 1)
-            * bytes_per_value(self.taps.dtype());
         let scan: u64 = self.state_shape.iter().map(|&size| size as u64).product();
         StateSize {
-            fixed_bytes: recent + scan * bytes_per_value(Dtype::Float32),
+            fixed_bytes: self.conv.state_bytes() + scan * bytes_per_value(Dtype::Float32),
             ..StateSize::default()
         }
     }
@@ -138,7 +108,7 @@ pub struct Mamba1 {
     selection: Linear,
     selection_norms: [Norm; 3],
     dt: Linear,
-    recurrence: Recurrence,
+    state_space: StateSpace,
     output: Linear,
 }
 
@@ -159,10 +129,9 @@ impl Mamba1 {
                 norm("c_layernorm", state_size)?,
             ],
             dt: linear("dt_proj", dt_rank, inner, true)?,
-            recurrence: Recurrence::load(
+            state_space: StateSpace::load(
                 weights,
-                [inner, spec.conv_size],
-                spec.conv_bias,
+                ShortConv::load(&weights.at("conv1d"), inner, spec.conv_size, spec.conv_bias)?,
                 spec.activation,
                 &[inner, state_size],
                 [inner, 1, state_size],
@@ -172,24 +141,29 @@ impl Mamba1 {
     }
 }
 
+impl Recurrence for Mamba1 {
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        self.state_space.initial(batch)
+    }
+
+    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+        let Mamba1Spec { state_size, dt_rank, .. } = self.spec;
+        let [dt_norm, b_norm, c_norm] = &self.selection_norms;
+        self.state_space.advance(&inputs[0], state, |x| {
+            let [dt, b, c] =
+                split(&self.selection.forward(x)?, -1, [dt_rank, state_size, state_size])?;
+            let dt = softplus(&self.dt.forward(&dt_norm.forward(&dt)?)?)?;
+            Ok([x.clone(), dt, b_norm.forward(&b)?, c_norm.forward(&c)?])
+        })
+    }
+}
+
 impl Layer for Mamba1 {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let Mamba1Spec { inner, state_size, dt_rank, activation, .. } = self.spec;
-        let [dt_norm, b_norm, c_norm] = &self.selection_norms;
+        let Mamba1Spec { inner, activation, .. } = self.spec;
         let [x, gate] = split(&self.input.forward(x)?, -1, [inner, inner])?;
-        let y = step.each_segment(|segment| {
-            self.recurrence.forward(&x, segment, |x| {
-                let [dt, b, c] =
-                    split(&self.selection.forward(x)?, -1, [dt_rank, state_size, state_size])?;
-                Ok([
-                    x.clone(),
-                    softplus(&self.dt.forward(&dt_norm.forward(&dt)?)?)?,
-                    b_norm.forward(&b)?,
-                    c_norm.forward(&c)?,
-                ])
-            })
-        })?;
-        self.output.forward(&self.recurrence.kernels.activate(
+        let y = step.recur(self, &[x])?;
+        self.output.forward(&self.state_space.kernels.activate(
             activation,
             &step.output_rows(&gate)?,
             Some(&y),
@@ -197,7 +171,7 @@ impl Layer for Mamba1 {
     }
 
     fn state(&self) -> Option<StateSize> {
-        Some(self.recurrence.state())
+        Some(self.state_space.state())
     }
 }
 
@@ -222,7 +196,7 @@ pub struct Mamba2 {
     spec: Mamba2Spec,
     input: Linear,
     dt_bias: Array,
-    recurrence: Recurrence,
+    state_space: StateSpace,
     norm_weight: Array,
     output: Linear,
 }
@@ -236,16 +210,30 @@ impl Mamba2 {
             spec: *spec,
             input: Linear::load(&weights.at("in_proj"), width, inner + channels + heads, bias)?,
             dt_bias: weights.tensor_as("dt_bias", &[heads], Dtype::Float32)?,
-            recurrence: Recurrence::load(
+            state_space: StateSpace::load(
                 weights,
-                [channels, spec.conv_size],
-                spec.conv_bias,
+                ShortConv::load(&weights.at("conv1d"), channels, spec.conv_size, spec.conv_bias)?,
                 spec.activation,
                 &[heads],
                 [heads, head_dim, state_size],
             )?,
             norm_weight: weights.tensor("norm.weight", &[inner])?,
             output: Linear::load(&weights.at("out_proj"), inner, width, bias)?,
+        })
+    }
+}
+
+impl Recurrence for Mamba2 {
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        self.state_space.initial(batch)
+    }
+
+    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+        let inner = self.spec.heads * self.spec.head_dim;
+        let shared = self.spec.groups * self.spec.state_size;
+        self.state_space.advance(&inputs[0], state, |xbc| {
+            let [x, b, c] = split(xbc, -1, [inner, shared, shared])?;
+            Ok([x, inputs[1].clone(), b, c])
         })
     }
 }
@@ -262,20 +250,14 @@ impl Layer for Mamba2 {
             ..
         } = self.spec;
         let (inner, shared, kernels) =
-            (heads * head_dim, groups * state_size, self.recurrence.kernels);
+            (heads * head_dim, groups * state_size, self.state_space.kernels);
         let [gate, xbc, dt] =
             split(&self.input.forward(x)?, -1, [inner, inner + 2 * shared, heads])?;
         let mut dt = softplus(&dt.add(&self.dt_bias)?)?;
         if least > 0.0 || most.is_finite() {
             dt = ops::minimum(ops::maximum(dt, Array::from_f32(least))?, Array::from_f32(most))?;
         }
-        let y = step.each_segment(|segment| {
-            let dt = narrow(&dt, 1, segment.input_rows.clone())?;
-            self.recurrence.forward(&xbc, segment, |xbc| {
-                let [x, b, c] = split(xbc, -1, [inner, shared, shared])?;
-                Ok([x, dt, b, c])
-            })
-        })?;
+        let y = step.recur(self, &[xbc, dt])?;
         // The gate comes first, and each group is normalised on its own.
         let gated = kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
         let normalised = kernels.rms_norm(&gated.reshape(&[-1, inner / groups])?, None, epsilon)?;
@@ -283,6 +265,6 @@ impl Layer for Mamba2 {
     }
 
     fn state(&self) -> Option<StateSize> {
-        Some(self.recurrence.state())
+        Some(self.state_space.state())
     }
 }

@@ -13,6 +13,7 @@ mod norm;
 mod packing;
 mod rope;
 mod router;
+mod short_conv;
 mod spatial;
 
 pub use attention::{Attention, AttentionSpec, sliding_layers};

@@ -2,13 +2,13 @@
 
 use std::f32::consts::TAU;
 
-use mlx_rs::Array;
+use mlx_rs::{Array, ops};
 use serde_json::{Value, json};
 
-use crate::cache::Segment;
+use crate::cache::Side;
 use crate::kernels::{Kernels, Rotation};
 use crate::ops::cast;
-use crate::{Config, Result, Weights};
+use crate::{Config, Result, Step, Weights};
 
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
@@ -249,24 +249,24 @@ impl Rope {
         self.long.as_ref().map(|(limit, _)| *limit)
     }
 
-    /// Rotates a segment's queries and keys, both `[B, H, L, D]`.
-    pub(super) fn forward(
-        &self,
-        queries: &Array,
-        keys: &Array,
-        segment: &mut Segment,
-    ) -> Result<[Array; 2]> {
-        let rotation = match &self.long {
-            Some((limit, long)) if segment.is_longer_than(*limit)? => long,
-            _ => &self.rotation,
+    /// Rotates `[B, H, L, D]`, which holds the rows of one `side` of the running layer.
+    pub(super) fn forward(&self, x: &Array, step: &mut Step, side: Side) -> Result<Array> {
+        let is_long = match self.switch() {
+            Some(limit) => step.rows_longer_than(limit, side)?,
+            None => Vec::new(),
         };
-        let rotate = |x: &Array, position: i32| -> Result<Array> {
-            let rotated = self.kernels.rope(x, rotation, position)?;
-            Ok(match &self.gain {
-                Some(gain) => rotated.multiply(gain)?,
-                None => rotated,
-            })
+        let rotate = |rotation| self.kernels.rope(x, rotation, step.positions_of(side));
+        let rotated = match &self.long {
+            Some((_, long)) if !is_long.contains(&false) => rotate(long)?,
+            Some((_, long)) if is_long.contains(&true) => {
+                let is_long = Array::from_slice(&is_long, &[x.dim(2), 1]);
+                ops::select(is_long, rotate(long)?, rotate(&self.rotation)?)?
+            }
+            _ => rotate(&self.rotation)?,
         };
-        Ok([rotate(queries, segment.queries.start)?, rotate(keys, segment.position)?])
+        Ok(match &self.gain {
+            Some(gain) => rotated.multiply(gain)?,
+            None => rotated,
+        })
     }
 }

@@ -1,0 +1,112 @@
+//! What a model remembers of one sequence.
+
+use std::ops::Range;
+
+use mlx_rs::Array;
+
+use super::history::History;
+use super::recurrent::Recurrent;
+
+/// Far beyond any context, and low enough that positions cannot overflow.
+pub(super) const MAX_LEN: usize = 1 << 30;
+/// The room after a prompt, where nobody has planned a capacity.
+const ROOM: usize = 256;
+
+#[derive(Clone, Default)]
+pub(crate) struct Sequence {
+    /// Tokens read so far.
+    pub len: usize,
+    /// What they were, as far as the generate loop has recorded it, for later prompts to reuse.
+    pub marks: Vec<u64>,
+    /// Runs of tokens that see each other both ways. A forward pass never splits one.
+    pub both_ways: Vec<Range<usize>>,
+    /// How many tokens a window must always be able to take back.
+    pub tentative: usize,
+    /// The length of the whole prompt, which one chunk of it cannot know.
+    pub expected_len: usize,
+    /// The tokens to allocate for, if the scheduler has planned that.
+    pub capacity: usize,
+    /// Whether the keys were rotated with LongRoPE's long table.
+    pub long_rope: bool,
+    pub(super) batch: i32,
+    pub(super) layers: Vec<State>,
+}
+
+/// One layer's memory of one sequence.
+#[derive(Clone, Default)]
+pub(crate) enum State {
+    #[default]
+    Empty,
+    History(History),
+    Recurrent(Recurrent),
+}
+
+impl State {
+    pub(super) fn arrays(&self) -> &[Array] {
+        match self {
+            Self::Empty => &[],
+            Self::History(history) => &history.buffers,
+            Self::Recurrent(recurrent) => &recurrent.arrays,
+        }
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        match self {
+            Self::Recurrent(recurrent) => recurrent.bytes(),
+            _ => self.arrays().iter().map(Array::nbytes).sum::<usize>() as u64,
+        }
+    }
+
+    pub(super) fn resumes_at(&self, len: usize) -> bool {
+        match self {
+            Self::Empty => true,
+            Self::History(history) => history.resumes_at(len as i32),
+            Self::Recurrent(recurrent) => recurrent.len == len as i32,
+        }
+    }
+}
+
+impl Sequence {
+    pub fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.layers.iter().flat_map(State::arrays)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.layers.iter().map(State::bytes).sum()
+    }
+
+    pub fn can_rewind(&self, len: usize) -> bool {
+        len == 0 || (len <= self.len && self.layers.iter().all(|state| state.resumes_at(len)))
+    }
+
+    pub fn rewind(&mut self, len: usize) -> bool {
+        if len == 0 {
+            *self = Self::default();
+        } else if self.can_rewind(len) {
+            self.len = len;
+            self.marks.truncate(len);
+            self.both_ways.retain(|run| run.end <= len);
+        }
+        self.len == len
+    }
+
+    pub(super) fn state(&mut self, layer: usize) -> &mut State {
+        if self.layers.len() <= layer {
+            self.layers.resize_with(layer + 1, State::default);
+        }
+        &mut self.layers[layer]
+    }
+
+    /// The tokens to make room for, when a pass that starts at `position` finds too little.
+    pub(super) fn next_capacity(&self, position: usize) -> i32 {
+        let capacity = if self.capacity >= self.len {
+            self.capacity
+        } else if position == 0 || self.len <= self.expected_len {
+            // Growing copies the buffer, so a prompt that comes in chunks gets all its room at once.
+            self.expected_len.clamp(self.len, MAX_LEN) + ROOM
+        } else {
+            (self.len + ROOM).next_power_of_two()
+        };
+        capacity.min(i32::MAX as usize) as i32
+    }
+}

@@ -1,0 +1,55 @@
+//! The causal convolution over a few tokens that recurrent layers start with.
+
+use mlx_rs::{Array, ops};
+
+use super::bytes_per_value;
+use crate::kernels::Kernels;
+use crate::ops::{join, narrow};
+use crate::{Result, Weights};
+
+/// Its state is the last `K − 1` inputs, `[B, K − 1, C]`.
+pub(super) struct ShortConv {
+    /// `[C, K, 1]`.
+    taps: Array,
+    bias: Option<Array>,
+    kernels: &'static dyn Kernels,
+}
+
+impl ShortConv {
+    pub fn load(weights: &Weights, channels: i32, size: i32, bias: bool) -> Result<Self> {
+        // PyTorch's and MLX's layouts differ only in where the axis of length 1 is.
+        let channels_last =
+            weights.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
+        let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };
+        Ok(Self {
+            taps: weights.tensor("weight", &stored)?.reshape(&[channels, size, 1])?,
+            bias: bias.then(|| weights.tensor("bias", &[channels])).transpose()?,
+            kernels: weights.kernels(),
+        })
+    }
+
+    pub fn initial(&self, batch: i32) -> Result<Array> {
+        Ok(ops::zeros_dtype(&[batch, self.taps.dim(1) - 1, self.taps.dim(0)], self.taps.dtype())?)
+    }
+
+    /// Takes `[B, L, C]`. Returns the same shape, and the next state.
+    pub fn forward(&self, x: &Array, state: &Array) -> Result<[Array; 2]> {
+        let padded = join(&[state.clone(), x.clone()], 1)?;
+        let mut convolved = self.kernels.depthwise_conv(&padded, &self.taps)?;
+        if let Some(bias) = &self.bias {
+            convolved = convolved.add(bias)?;
+        }
+        let recent = x.dim(1)..padded.dim(1);
+        // After many tokens, a view would keep them all alive in the cache.
+        let state = match x.dim(1) {
+            1 => narrow(&padded, 1, recent)?,
+            _ => padded.take_axis(Array::from_iter(recent, &[state.dim(1)]), 1)?,
+        };
+        Ok([convolved, state])
+    }
+
+    pub fn state_bytes(&self) -> u64 {
+        let values = self.taps.dim(0) as u64 * (self.taps.dim(1) as u64 - 1);
+        values * bytes_per_value(self.taps.dtype())
+    }
+}
