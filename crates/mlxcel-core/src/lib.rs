@@ -35,6 +35,6 @@ pub use sampling::Sampling;
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    layout::Diffusion, layout::StateSize, text::decode_text, text::read_text, weights::Conversion,
-    weights::foreign_weights_hint, weights::shard_names,
+    cache::Digest, cache::ImageSpan, layout::Diffusion, layout::StateSize, text::decode_text,
+    text::read_text, weights::Conversion, weights::foreign_weights_hint, weights::shard_names,
 };

@@ -30,8 +30,10 @@ pub trait LanguageModel {
 
     /// The logits of every row, `[B, L, V]`. For tests and baselines: the engine never needs them.
     fn forward(&self, ids: &Array, cache: &mut Cache) -> Result<Array> {
-        let embeddings = embed_checked(self, ids)?;
-        let mut step = cache.step(SequenceId::default(), &embeddings, 0..ids.dim(1) as usize)?;
+        let ids = checked_ids(self.layout(), ids)?;
+        let embeddings = self.embed(&ids)?;
+        let all = 0..ids.dim(1) as usize;
+        let mut step = cache.step_with_ids(SequenceId::default(), &ids, &embeddings, all)?;
         self.head(&wanted_hidden_states(self, &embeddings, &mut step)?)
     }
 
@@ -67,18 +69,16 @@ pub trait LanguageModel {
         sequence: SequenceId,
         last_pos: usize,
     ) -> Result<Array> {
-        let embeddings = match embeddings {
-            Some(given) if given.ndim() == 3 && given.shape()[..2] == *ids.shape() => given.clone(),
-            Some(given) => {
-                return Err(Error::input(format!(
-                    "embeddings of shape {:?} do not match ids of shape {:?}",
-                    given.shape(),
-                    ids.shape()
-                )));
+        let (ids, embeddings) = match embeddings {
+            Some(given) => (clamped_ids(self.layout(), ids)?, given.clone()),
+            None => {
+                let ids = checked_ids(self.layout(), ids)?;
+                let embeddings = self.embed(&ids)?;
+                (ids, embeddings)
             }
-            None => embed_checked(self, ids)?,
         };
-        let mut step = cache.step(sequence, &embeddings, last_pos..last_pos.saturating_add(1))?;
+        let wanted = last_pos..last_pos.saturating_add(1);
+        let mut step = cache.step_with_ids(sequence, &ids, &embeddings, wanted)?;
         self.head(&wanted_hidden_states(self, &embeddings, &mut step)?)
     }
 }
@@ -106,10 +106,6 @@ pub(crate) fn last_logits(
         )));
     }
     Ok(logits)
-}
-
-pub(crate) fn embed_checked<M: LanguageModel + ?Sized>(model: &M, ids: &Array) -> Result<Array> {
-    model.embed(&checked_ids(model.layout(), ids)?)
 }
 
 /// The hidden states of the rows that `step` wants, whether or not the model dropped the others.
@@ -152,6 +148,10 @@ fn checked_ids(layout: &Layout, ids: &Array) -> Result<Array> {
                 .map(|()| ids.clone());
         }
     }
+    clamped_ids(layout, ids)
+}
+
+fn clamped_ids(layout: &Layout, ids: &Array) -> Result<Array> {
     let highest = Array::from_slice(&[layout.vocab_size().saturating_sub(1) as u32], &[]);
     Ok(mlx_rs::ops::minimum(cast(ids, Dtype::Uint32)?, highest)?)
 }

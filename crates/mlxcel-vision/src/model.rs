@@ -7,7 +7,9 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::generate::PlacedImage;
 use mlxcel_core::ops::cast;
-use mlxcel_core::{Cache, Config, LanguageModel, Layout, Result, SequenceId, Step, Weights};
+use mlxcel_core::{
+    Cache, Config, Digest, ImageSpan, LanguageModel, Layout, Result, SequenceId, Step, Weights,
+};
 
 use crate::{Piece, families};
 
@@ -39,7 +41,7 @@ struct VisionEncoder {
     dtype: Dtype,
     /// Features by content, the least recently used first. They spare the tower where the text
     /// model's cache cannot, as when the words before an image change.
-    recent: RefCell<VecDeque<(u64, Array)>>,
+    recent: RefCell<VecDeque<(Digest, Array)>>,
 }
 
 impl VisionLanguageModel {
@@ -77,13 +79,15 @@ impl VisionLanguageModel {
     /// `piece` as the generate loop takes it, for the placeholders from `start` on.
     #[doc(hidden)]
     pub fn place(&self, piece: &Piece, start: usize) -> PlacedImage {
-        let (vision, own) = (self.vision.clone(), piece.clone());
-        PlacedImage {
-            key: piece.key,
+        let span = ImageSpan {
+            digest: piece.digest,
             positions: start..start + piece.tokens,
-            both_ways: vision.encoder.attends_both_ways(),
-            features: Rc::new(move || vision.features(&own)),
-        }
+            both_ways: self.vision.encoder.attends_both_ways(),
+            grid: None,
+        };
+        let vision = self.vision.clone();
+        let piece = piece.clone();
+        PlacedImage { span, features: Rc::new(move || vision.features(&piece)) }
     }
 }
 
@@ -92,7 +96,7 @@ impl VisionEncoder {
         let mut recent = self.recent.borrow_mut();
         let known = recent
             .iter()
-            .position(|(key, _)| *key == piece.key)
+            .position(|(digest, _)| *digest == piece.digest)
             .and_then(|place| recent.remove(place));
         let features = match known {
             Some((_, features)) => features,
@@ -104,7 +108,7 @@ impl VisionEncoder {
         {
             recent.pop_front();
         }
-        recent.push_back((piece.key, features.clone()));
+        recent.push_back((piece.digest, features.clone()));
         Ok(features)
     }
 }

@@ -1,13 +1,12 @@
 //! From an image to the tiles that a tower sees, and the text that stands for them in a prompt.
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use image::RgbImage;
 use mlx_rs::Array;
-use mlxcel_core::{Config, Result};
+use mlxcel_core::{Config, Digest, Result};
 use serde_json::json;
 
 use crate::pixels::{Levels, Resampler, levels};
@@ -44,14 +43,14 @@ pub struct Expansion<'a> {
 pub struct Piece {
     /// The placeholders that it fills.
     pub tokens: usize,
-    pub(crate) key: u64,
+    pub(crate) digest: Digest,
     pub(crate) mosaic: Option<Mosaic>,
     tiles: Arc<[RgbImage]>,
     levels: Arc<Levels>,
 }
 
 /// How the tiles after the first are put together again.
-#[derive(Clone, Hash)]
+#[derive(Clone)]
 pub(crate) struct Mosaic {
     /// Tiles across.
     pub columns: i32,
@@ -121,19 +120,30 @@ impl Expansion<'_> {
         mosaic: Option<Mosaic>,
         tokens: usize,
     ) {
-        // Keyed at random, so that nobody can make two images that a cache would confuse.
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        let key =
-            HASHER.hash_one((tiles.iter().map(RgbImage::as_raw).collect::<Vec<_>>(), &mosaic));
         self.text += &self.processor.placeholder.repeat(tokens);
         self.pieces.push(Piece {
             tokens,
-            key,
+            digest: digest(&tiles, mosaic.as_ref()),
             mosaic,
             tiles: tiles.into(),
             levels: self.processor.levels.clone(),
         });
     }
+}
+
+/// Tiles are square, so their count and their bytes fix their shape.
+fn digest(tiles: &[RgbImage], mosaic: Option<&Mosaic>) -> Digest {
+    let layout = mosaic.map_or([0; 5], |Mosaic { columns, kept: [down, across] }| {
+        [*columns, down.start, down.end, across.start, across.end]
+    });
+    let mut hasher = blake3::Hasher::new();
+    for number in layout.into_iter().chain([tiles.len() as i32]) {
+        hasher.update(&number.to_le_bytes());
+    }
+    for tile in tiles {
+        hasher.update(tile.as_raw());
+    }
+    hasher.finalize().into()
 }
 
 impl Piece {

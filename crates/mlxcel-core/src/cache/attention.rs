@@ -112,7 +112,7 @@ impl Span<'_> {
     }
 
     fn seen_by(&self, query: i32, pattern: AttentionPattern) -> Range<i32> {
-        let run = self.sequence.both_ways.iter().find(|run| run.contains(&(query as usize)));
+        let run = self.sequence.content.both_ways().find(|run| run.contains(&(query as usize)));
         let end = match (pattern, run) {
             (AttentionPattern::Bidirectional, _) => self.positions.end,
             (_, Some(run)) => self.positions.end.min(run.end as i32),

@@ -1,9 +1,8 @@
 //! What a model remembers of one sequence.
 
-use std::ops::Range;
-
 use mlx_rs::Array;
 
+use super::content::Content;
 use super::history::History;
 use super::recurrent::Recurrent;
 
@@ -17,9 +16,9 @@ pub(crate) struct Sequence {
     /// Tokens read so far.
     pub len: usize,
     /// What they were, as far as the generate loop has recorded it, for later prompts to reuse.
-    pub marks: Vec<u64>,
-    /// Runs of tokens that see each other both ways. A forward pass never splits one.
-    pub both_ways: Vec<Range<usize>>,
+    pub content: Content,
+    /// `[K, L, D]`: further inputs for the rows of the next step, which takes them.
+    pub extra_inputs: Option<Array>,
     /// How many tokens a window must always be able to take back.
     pub tentative: usize,
     /// The length of the whole prompt, which one chunk of it cannot know.
@@ -84,8 +83,7 @@ impl Sequence {
             *self = Self::default();
         } else if self.can_rewind(len) {
             self.len = len;
-            self.marks.truncate(len);
-            self.both_ways.retain(|run| run.end <= len);
+            self.content.truncate(len);
         }
         self.len == len
     }

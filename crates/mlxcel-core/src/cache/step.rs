@@ -16,6 +16,7 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub struct Step<'a> {
     pub(super) spans: Vec<Span<'a>>,
+    pub(super) token_ids: Option<Array>,
     /// The running layer, which names its state.
     pub(super) layer: usize,
     rows: Rows,
@@ -36,6 +37,7 @@ pub(super) struct Span<'a> {
     pub positions: Range<i32>,
     /// Where it lies among the packed rows.
     pub rows: Range<i32>,
+    pub extra_inputs: Option<Array>,
     /// The positions that will be read, and where they lie once the others are dropped.
     wanted_positions: Range<i32>,
     wanted_rows: Range<i32>,
@@ -104,6 +106,7 @@ impl<'a> Step<'a> {
             sequence.len += length;
             sequence.batch = batch;
             spans.push(Span {
+                extra_inputs: sequence.extra_inputs.take(),
                 sequence,
                 positions: position..position + length as i32,
                 rows: row..row + length as i32,

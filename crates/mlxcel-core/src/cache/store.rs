@@ -73,6 +73,26 @@ impl Cache {
         Step::new(vec![(self.sequence(id), input)], batch)
     }
 
+    /// The same, with the `ids`, `[B, L]`, that some families read beside their embeddings.
+    pub fn step_with_ids(
+        &mut self,
+        id: SequenceId,
+        ids: &Array,
+        embeddings: &Array,
+        wanted: Range<usize>,
+    ) -> Result<Step<'_>> {
+        if embeddings.ndim() != 3 || embeddings.shape()[..2] != *ids.shape() {
+            return Err(Error::input(format!(
+                "embeddings of shape {:?} do not match ids of shape {:?}",
+                embeddings.shape(),
+                ids.shape()
+            )));
+        }
+        let mut step = self.step(id, embeddings, wanted)?;
+        step.token_ids = Some(ids.clone());
+        Ok(step)
+    }
+
     /// The arrays that hold a sequence.
     #[doc(hidden)]
     pub fn arrays(&self, id: SequenceId) -> impl Iterator<Item = &Array> {

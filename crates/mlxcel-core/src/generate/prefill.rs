@@ -7,7 +7,7 @@ use mlx_rs::Array;
 
 use super::choice::Pending;
 use super::{Options, Token};
-use crate::cache::Mark;
+use crate::cache::ImageSpan;
 use crate::kernels::Kernels;
 use crate::model::{last_logits, wanted_hidden_states};
 use crate::ops::{cast, narrow, overwrite, token_row};
@@ -20,12 +20,9 @@ const SCORED_ROWS: usize = 64;
 #[derive(Clone)]
 #[doc(hidden)]
 pub struct PlacedImage {
-    /// A hash of the content.
-    pub key: u64,
-    pub positions: Range<usize>,
-    /// Whether those positions see each other both ways.
-    pub both_ways: bool,
-    /// `[1, positions, D]`. Called only if a position is not in the cache.
+    pub span: ImageSpan,
+    /// `[1 + K, positions, D]`: the embeddings, then any features for the early layers. Called only
+    /// if a position is not in the cache.
     pub features: Rc<dyn Fn() -> Result<Array>>,
 }
 
@@ -64,13 +61,8 @@ impl Prefill {
         self.scores.take()
     }
 
-    pub fn marks(&self, prompt: &[u32]) -> Vec<Mark> {
-        let mut marks: Vec<Mark> = prompt.iter().map(|&id| id.into()).collect();
-        for image in &self.images {
-            // The top bit keeps an image apart from every token id.
-            marks[image.positions.clone()].fill(image.key | 1 << 63);
-        }
-        marks
+    pub fn spans(&self) -> Vec<ImageSpan> {
+        self.images.iter().map(|image| image.span.clone()).collect()
     }
 
     /// Reads the next chunk of `prompt`. The last one returns the logits of the next token, if they
@@ -87,8 +79,7 @@ impl Prefill {
         let (ids, length) = (token_row(&prompt[chunk.clone()]), chunk.len());
         let embeddings = self.embed_with_images(model, &ids, &chunk)?;
         cache.expect_len(id, prompt.len());
-        cache.sequence(id).both_ways =
-            self.both_ways().filter(|run| run.start < chunk.end).collect();
+        cache.sequence(id).content.images = self.spans();
 
         let targets = &prompt[chunk.start + 1..prompt.len().min(chunk.end + 1)];
         let scores = self.scores.as_mut().filter(|_| !targets.is_empty());
@@ -121,7 +112,10 @@ impl Prefill {
     }
 
     fn both_ways(&self) -> impl Iterator<Item = Range<usize>> {
-        self.images.iter().filter(|image| image.both_ways).map(|image| image.positions.clone())
+        self.images
+            .iter()
+            .filter(|image| image.span.both_ways)
+            .map(|image| image.span.positions.clone())
     }
 
     fn next_chunk(&self, start: usize, len: usize) -> Range<usize> {
@@ -142,7 +136,7 @@ impl Prefill {
         chunk: &Range<usize>,
     ) -> Result<Option<Array>> {
         let mut embeddings = None;
-        for PlacedImage { positions, features, .. } in &self.images {
+        for PlacedImage { span: ImageSpan { positions, .. }, features } in &self.images {
             let shared = positions.start.max(chunk.start)..positions.end.min(chunk.end);
             if shared.is_empty() {
                 continue;

@@ -29,14 +29,14 @@ impl PrefixCache {
 
     /// Keeps `id`, and drops the entries that it makes redundant.
     pub fn keep(&mut self, cache: &mut Cache, id: SequenceId) {
-        let Some(new) = cache.get(id).filter(|new| !new.marks.is_empty()) else {
+        let Some(new) = cache.get(id).filter(|new| !new.content.tokens.is_empty()) else {
             return cache.remove(id);
         };
         let is_redundant = |old: &SequenceId| {
             cache.get(*old).is_none_or(|old| {
                 old.long_rope == new.long_rope
-                    && new.marks.starts_with(&old.marks)
-                    && new.can_rewind(old.marks.len())
+                    && new.content.shared_len(&old.content, usize::MAX) == old.content.tokens.len()
+                    && new.can_rewind(old.content.tokens.len())
             })
         };
         let redundant: Vec<SequenceId> = self.ids().filter(is_redundant).collect();

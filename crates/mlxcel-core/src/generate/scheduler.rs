@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::prefix_cache::PrefixCache;
+use super::task::Match;
 use super::task::{Request, Task};
 use super::{Event, FinishReason, decode};
-use crate::cache::Match;
 use crate::{Cache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
 /// The tokens of output that a sequence must have memory for when it starts. One that outgrows

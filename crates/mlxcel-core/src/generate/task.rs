@@ -9,7 +9,7 @@ use super::diffusion::{self, Denoiser};
 use super::prefill::{PlacedImage, Prefill};
 use super::speculation::{Drafter, Speculation};
 use super::{Event, FinishReason, Options, Token};
-use crate::cache::{Mark, Match, Sequence};
+use crate::cache::{Content, Sequence};
 use crate::{Cache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
 /// Everything that one output is made from.
@@ -36,12 +36,16 @@ impl Request {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Match {
+    pub shared: usize,
+    pub usable: usize,
+}
+
 pub(super) struct Task {
     pub id: SequenceId,
     /// The prompt, then the output.
     pub tokens: Vec<u32>,
-    /// The same, as the cache knows them.
-    pub marks: Vec<Mark>,
     pub prompt_len: usize,
     pub max_len: usize,
     pub prefill: Prefill,
@@ -95,7 +99,6 @@ impl Task {
         let prefill = Prefill::new(options, request.images.clone());
         Ok(Self {
             id,
-            marks: prefill.marks(prompt),
             prompt_len: prompt.len(),
             max_len: prompt.len() + budget,
             prefill,
@@ -115,10 +118,14 @@ impl Task {
         if self.prefill.is_scoring() || layout.diffusion().is_some() {
             return Match::default();
         }
-        sequence.matches(
-            &self.marks,
-            layout.rope_switch().is_some_and(|limit| self.marks.len() > limit),
-        )
+        let len = self.tokens.len();
+        if sequence.long_rope != layout.rope_switch().is_some_and(|limit| len > limit) {
+            return Match::default();
+        }
+        let content =
+            Content { tokens: self.tokens.clone(), images: self.prefill.spans(), adapter: None };
+        let shared = sequence.content.shared_len(&content, len - 1);
+        Match { shared, usable: if sequence.can_rewind(shared) { shared } else { 0 } }
     }
 
     /// Whether the next step can share a forward pass with other sequences.
@@ -217,7 +224,6 @@ impl Task {
         for token in tokens {
             let id = token.id;
             self.tokens.push(id);
-            self.marks.push(id.into());
             self.events.push_back(Event::Token(token));
             self.chooser.observe(&self.tokens[self.prompt_len..]);
             let stops = self.stop_tokens.contains(&id)
@@ -237,8 +243,11 @@ impl Task {
     /// Tells the cache what the tokens that it holds were.
     pub fn record(&self, cache: &mut Cache) {
         let sequence = cache.sequence(self.id);
-        let known = sequence.len.min(self.marks.len());
-        sequence.marks.extend(&self.marks[sequence.marks.len().min(known)..known]);
+        let known = sequence.len.min(self.tokens.len());
+        sequence
+            .content
+            .tokens
+            .extend(&self.tokens[sequence.content.tokens.len().min(known)..known]);
     }
 
     /// Drops the state if the sequence has just outgrown LongRoPE's short table, with which every

@@ -1,0 +1,114 @@
+//! Everything that a sequence's state depends on, besides the model.
+
+use std::ops::Range;
+
+/// Names an image or an adapter by its content, the same in every process.
+pub type Digest = [u8; 32];
+
+/// An image, or one tile of it, that stands in for a run of placeholder tokens.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[doc(hidden)]
+pub struct ImageSpan {
+    pub digest: Digest,
+    pub positions: Range<usize>,
+    /// Whether those positions see each other both ways. A forward pass then never splits them.
+    pub both_ways: bool,
+    /// Its frames, rows and columns of tokens, if the model gives positions three axes.
+    pub grid: Option<[usize; 3]>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Content {
+    pub tokens: Vec<u32>,
+    /// In order.
+    pub images: Vec<ImageSpan>,
+    pub adapter: Option<Digest>,
+}
+
+impl Content {
+    /// How many tokens, of at most `limit`, leave the same state in both.
+    pub fn shared_len(&self, other: &Self, limit: usize) -> usize {
+        if self.adapter != other.adapter {
+            return 0;
+        }
+        let same_images = self.images.iter().zip(&other.images).take_while(|(a, b)| a == b).count();
+        let differing = [self, other].into_iter().filter_map(|side| side.images.get(same_images));
+        let limit = differing.map(|image| image.positions.start).fold(limit, usize::min);
+        self.whole_images_in(common_prefix(&self.tokens, &other.tokens).min(limit))
+    }
+
+    /// `len`, or less if that would split a run that sees both ways.
+    pub fn whole_images_in(&self, len: usize) -> usize {
+        self.both_ways().find(|run| run.contains(&len)).map_or(len, |run| run.start)
+    }
+
+    pub fn both_ways(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.images.iter().filter(|image| image.both_ways).map(|image| &image.positions)
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.images.retain(
+            |ImageSpan { positions, both_ways, .. }| {
+                if *both_ways { positions.end <= len } else { positions.start < len }
+            },
+        );
+    }
+
+    /// The time, row and column of token `index`. Text counts on from the largest before it, so an
+    /// image shifts all that follows.
+    pub fn position_by_axis(&self, index: usize) -> [usize; 3] {
+        let mut skipped = 0;
+        for ImageSpan { positions, grid, .. } in &self.images {
+            let Some([frames, rows, columns]) = grid.filter(|_| positions.start <= index) else {
+                continue;
+            };
+            if positions.contains(&index) {
+                let at = index - positions.start;
+                let within = [at / (rows * columns), at / columns % rows, at % columns];
+                return within.map(|offset| positions.start - skipped + offset);
+            }
+            skipped += positions.len() - frames.max(rows).max(columns);
+        }
+        [index - skipped; 3]
+    }
+}
+
+fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+    // Whole blocks compare as memory, many times faster.
+    const BLOCK: usize = 64;
+    let blocks = a.chunks_exact(BLOCK).zip(b.chunks_exact(BLOCK));
+    let start = BLOCK * blocks.take_while(|(a, b)| a == b).count();
+    start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_image(digest: u8, both_ways: bool) -> Content {
+        let image =
+            ImageSpan { digest: [digest; 32], positions: 2..8, both_ways, grid: Some([1, 2, 3]) };
+        Content { tokens: vec![7; 200], images: vec![image], adapter: None }
+    }
+
+    #[test]
+    fn state_is_shared_up_to_the_first_token_image_or_adapter_that_differs() {
+        let base = with_image(1, false);
+        let mut edited = base.clone();
+        edited.tokens[130] = 8;
+        let text = Content { images: Vec::new(), ..base.clone() };
+        let adapted = Content { adapter: Some([0; 32]), ..base.clone() };
+        let others = [&base, &edited, &with_image(2, false), &text, &adapted];
+        assert_eq!(others.map(|other| base.shared_len(other, 199)), [199, 130, 2, 2, 0]);
+        assert_eq!(base.shared_len(&base, 5), 5);
+        assert_eq!(with_image(1, true).shared_len(&with_image(1, true), 5), 2);
+    }
+
+    #[test]
+    fn text_after_an_image_counts_on_from_its_longest_side() {
+        let positions =
+            [1, 2, 4, 5, 7, 8, 9].map(|index| with_image(1, false).position_by_axis(index));
+        assert_eq!(positions, [[1; 3], [2, 2, 2], [2, 2, 4], [2, 3, 2], [2, 3, 4], [5; 3], [6; 3]]);
+    }
+}
