@@ -86,6 +86,31 @@ pub(crate) fn slice_update(
     })
 }
 
+/// `x` with `updates` written where `indices` point along `axes`. In place if no clone of `x` is alive.
+pub(crate) fn scatter(
+    x: &Array,
+    indices: &[Array; 2],
+    axes: [i32; 2],
+    updates: &Array,
+) -> Result<Array> {
+    let handles = indices.each_ref().map(Array::as_ptr);
+    // SAFETY: the handles are live, each pointer comes with its own length, and the vector is freed once.
+    make("scatter", &[x, updates], |result, stream| unsafe {
+        let indices = mlx_sys::mlx_vector_array_new_data(handles.as_ptr(), handles.len());
+        let status = mlx_sys::mlx_scatter(
+            result,
+            x.as_ptr(),
+            indices,
+            updates.as_ptr(),
+            axes.as_ptr(),
+            axes.len(),
+            stream,
+        );
+        mlx_sys::mlx_vector_array_free(indices);
+        status
+    })
+}
+
 /// `x · weightᵀ`, or `x · weight`, in any quantisation mode.
 pub(crate) fn quantized_matmul(
     x: &Array,

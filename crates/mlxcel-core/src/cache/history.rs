@@ -17,7 +17,7 @@ pub(super) const TIME: i32 = 2;
 
 #[derive(Clone)]
 pub(crate) struct History {
-    /// Each is `[B, H, capacity, D]`.
+    /// Each is `[B, H, capacity, D]`. There are none while a slab holds the entries.
     pub(super) buffers: Vec<Array>,
     /// The position of the oldest entry.
     pub(super) start: i32,
@@ -65,6 +65,19 @@ impl History {
     pub(super) fn read(&self, positions: Range<i32>) -> Result<Vec<Array>> {
         let columns = positions.start - self.start..positions.end - self.start;
         self.buffers.iter().map(|buffer| narrow(buffer, TIME, columns.clone())).collect()
+    }
+
+    /// A history with buffers of its own, for the `entries` at `positions` and for what more a
+    /// sequence of `capacity` tokens will write.
+    pub(super) fn with_copy_of(
+        &self,
+        entries: Vec<Array>,
+        positions: Range<i32>,
+        capacity: i32,
+    ) -> Result<Self> {
+        let room = self.room(positions.end, capacity);
+        let buffers = entries.into_iter().map(|entries| join_with_room(vec![entries], room));
+        Ok(Self { buffers: buffers.collect::<Result<_>>()?, start: positions.start, ..*self })
     }
 
     fn end_of_room(&self) -> i32 {

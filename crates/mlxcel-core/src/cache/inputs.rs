@@ -4,7 +4,8 @@ use mlx_rs::Array;
 
 use super::content::Digest;
 use super::history::zeros;
-use super::step::{Span, Step};
+use super::span::Span;
+use super::step::Step;
 use crate::ops::{join, narrow};
 use crate::{Error, Result};
 

@@ -1,6 +1,8 @@
 //! What a model remembers of the sequences that it has read.
 
+mod arrange;
 mod attention;
+mod checkpoint;
 mod content;
 mod history;
 mod inputs;
@@ -8,14 +10,20 @@ mod pattern;
 mod recurrence;
 mod recurrent;
 mod sequence;
+mod slab;
+mod slab_pass;
+mod span;
 mod step;
 mod store;
 
+pub(crate) use arrange::{Arrangement, Place};
 pub(crate) use content::Content;
 pub use content::{Digest, ImageSpan};
+pub(crate) use history::WINDOW_ROOM;
 pub use pattern::AttentionPattern;
 pub(crate) use recurrence::Recurrence;
 pub(crate) use sequence::Sequence;
-pub(crate) use step::Side;
+pub(crate) use slab::MAX_GUESSES;
 pub use step::Step;
+pub(crate) use step::{Input, Side};
 pub use store::{Cache, SequenceId};

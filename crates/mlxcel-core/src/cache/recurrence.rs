@@ -4,7 +4,8 @@ use mlx_rs::Array;
 
 use super::recurrent::Recurrent;
 use super::sequence::State;
-use super::step::{Span, Step, foreign_state};
+use super::span::{Span, foreign_state};
+use super::step::Step;
 use crate::Result;
 use crate::ops::{join, narrow};
 

@@ -46,6 +46,13 @@ impl Recurrent {
         (0..states[0].arrays.len()).map(gather).collect()
     }
 
+    /// The same state, in arrays that keep no other sequence's alive.
+    pub(super) fn alone(&self) -> Result<Self> {
+        let copies =
+            Self::gather(&[self])?.iter().map(Array::contiguous).collect::<Result<_, _>>()?;
+        Ok(Self::deal(copies, &[self.len]).remove(0))
+    }
+
     pub(super) fn bytes(&self) -> u64 {
         let own = |array: &Array| array.nbytes() / array.dim(0) as usize * self.rows.len();
         self.arrays.iter().map(own).sum::<usize>() as u64

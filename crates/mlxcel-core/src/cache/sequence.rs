@@ -5,6 +5,7 @@ use mlx_rs::Array;
 use super::content::Content;
 use super::history::History;
 use super::recurrent::Recurrent;
+use super::slab::Seat;
 
 /// Far beyond any context, and low enough that positions cannot overflow.
 pub(super) const MAX_LEN: usize = 1 << 30;
@@ -27,8 +28,18 @@ pub(crate) struct Sequence {
     pub capacity: usize,
     /// Whether the keys were rotated with LongRoPE's long table.
     pub long_rope: bool,
+    pub seat: Option<Seat>,
     pub(super) batch: i32,
     pub(super) layers: Vec<State>,
+    /// The earliest first.
+    pub(super) checkpoints: Vec<Checkpoint>,
+}
+
+/// What the layers that forget held after `len` tokens. The others are `Empty` here.
+#[derive(Clone)]
+pub(super) struct Checkpoint {
+    pub len: usize,
+    pub layers: Vec<State>,
 }
 
 /// One layer's memory of one sequence.
@@ -84,6 +95,7 @@ impl Sequence {
         } else if self.can_rewind(len) {
             self.len = len;
             self.content.truncate(len);
+            self.checkpoints.retain(|checkpoint| checkpoint.len <= len);
         }
         self.len == len
     }

@@ -1,10 +1,14 @@
 //! One forward pass: whose tokens it holds, and which rows anyone will read.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use mlx_rs::Array;
 
 use super::sequence::{MAX_LEN, Sequence};
+use super::slab::Slab;
+use super::slab_pass::SlabPass;
+use super::span::Span;
 use crate::kernels::Positions;
 use crate::ops::select_rows;
 use crate::{Error, Result};
@@ -16,6 +20,8 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub struct Step<'a> {
     pub(super) spans: Vec<Span<'a>>,
+    /// By length class.
+    pub(super) slabs: BTreeMap<usize, SlabPass<'a>>,
     pub(super) token_ids: Option<Array>,
     /// The running layer, which names its state.
     pub(super) layer: usize,
@@ -29,18 +35,6 @@ pub(crate) struct Input {
     pub length: usize,
     /// The rows that will be read.
     pub wanted: Range<usize>,
-}
-
-/// One sequence's share of a step.
-pub(super) struct Span<'a> {
-    pub sequence: &'a mut Sequence,
-    pub positions: Range<i32>,
-    /// Where it lies among the packed rows.
-    pub rows: Range<i32>,
-    pub extra_inputs: Option<Array>,
-    /// The positions that will be read, and where they lie once the others are dropped.
-    wanted_positions: Range<i32>,
-    wanted_rows: Range<i32>,
 }
 
 /// The rows that the running layer deals in.
@@ -58,23 +52,6 @@ enum Rows {
 pub(crate) enum Side {
     Input,
     Output,
-}
-
-impl Span<'_> {
-    /// The positions that a layer yields, and where they lie among its packed outputs.
-    pub fn outputs(&self, is_narrowed: bool) -> (Range<i32>, Range<i32>) {
-        if is_narrowed {
-            (self.wanted_positions.clone(), self.wanted_rows.clone())
-        } else {
-            (self.positions.clone(), self.rows.clone())
-        }
-    }
-
-    /// The wanted rows among the packed inputs.
-    fn wanted_inputs(&self) -> Range<i32> {
-        let shift = self.rows.start - self.positions.start;
-        self.wanted_positions.start + shift..self.wanted_positions.end + shift
-    }
 }
 
 impl Input {
@@ -95,8 +72,12 @@ impl Input {
 }
 
 impl<'a> Step<'a> {
-    /// Advances each sequence by its input.
-    pub(super) fn new(inputs: Vec<(&'a mut Sequence, Input)>, batch: i32) -> Result<Self> {
+    /// Advances each sequence by its input. Those in `slabs` come in the order of their seats.
+    pub(super) fn new(
+        inputs: Vec<(&'a mut Sequence, Input)>,
+        batch: i32,
+        slabs: &'a mut BTreeMap<usize, Slab>,
+    ) -> Result<Self> {
         inputs.iter().try_for_each(|(sequence, input)| input.check(sequence, batch))?;
         let mut spans: Vec<Span> = Vec::new();
         for (sequence, Input { length, wanted }) in inputs {
@@ -114,6 +95,7 @@ impl<'a> Step<'a> {
                 wanted_rows: wanted_row..wanted_row + wanted.len() as i32,
             });
         }
+        let slabs = slabs.iter_mut().map(|(&class, slab)| (class, SlabPass::new(slab))).collect();
         let positions = |is_narrowed| {
             Positions::new(spans.iter().flat_map(|span| span.outputs(is_narrowed).0).collect())
         };
@@ -121,6 +103,7 @@ impl<'a> Step<'a> {
             positions: positions(false),
             wanted_positions: positions(true),
             spans,
+            slabs,
             ..Self::default()
         })
     }
@@ -197,8 +180,4 @@ impl<'a> Step<'a> {
         }
         Ok(rows)
     }
-}
-
-pub(super) fn foreign_state() -> Error {
-    Error::input("the cache was filled by another model")
 }

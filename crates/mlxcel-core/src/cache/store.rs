@@ -1,11 +1,13 @@
 //! The sequences of one model, by id.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::sequence::Sequence;
+use super::history::History;
+use super::sequence::{Sequence, State};
+use super::slab::Slab;
 use super::step::{Input, Step};
 use crate::{Error, Result};
 
@@ -23,7 +25,9 @@ impl SequenceId {
 /// The state of any number of sequences of one model. A sequence starts when its id is first used.
 #[derive(Default)]
 pub struct Cache {
-    sequences: HashMap<SequenceId, Sequence>,
+    pub(super) sequences: HashMap<SequenceId, Sequence>,
+    /// By length class. Only a scheduler makes them.
+    pub(super) slabs: BTreeMap<usize, Slab>,
 }
 
 impl Cache {
@@ -39,7 +43,9 @@ impl Cache {
 
     /// Forgets a sequence and frees its memory.
     pub fn remove(&mut self, id: SequenceId) {
-        self.sequences.remove(&id);
+        if self.sequences.remove(&id).is_some_and(|sequence| sequence.seat.is_some()) {
+            self.drop_empty_slabs();
+        }
     }
 
     /// Forgets all but the first `len` tokens of a sequence. Returns `false` and changes nothing if
@@ -70,7 +76,7 @@ impl Cache {
             )));
         };
         let input = Input { length: length as usize, wanted };
-        Step::new(vec![(self.sequence(id), input)], batch)
+        Step::new(vec![(self.sequences.entry(id).or_default(), input)], batch, &mut self.slabs)
     }
 
     /// The same, with the `ids`, `[B, L]`, that some families read beside their embeddings.
@@ -107,18 +113,80 @@ impl Cache {
         self.sequences.get(&id)
     }
 
-    /// The two share their arrays until one of them writes.
+    /// The two share their arrays until one of them writes. `from` must not be in a slab.
     pub(crate) fn copy(&mut self, from: SequenceId, to: SequenceId) {
         *self.sequence(to) = self.sequence(from).clone();
     }
 
-    /// Starts a forward pass over one token of each of `ids`, in that order.
-    pub(crate) fn packed_step(&mut self, ids: &[SequenceId]) -> Result<Step<'_>> {
-        let mut sequences: Vec<_> = (self.sequences.iter_mut())
-            .filter_map(|(id, sequence)| Some((ids.iter().position(|own| own == id)?, sequence)))
-            .collect();
-        sequences.sort_by_key(|(place, _)| *place);
-        let one_token = |(_, sequence)| (sequence, Input { length: 1, wanted: 0..1 });
-        Step::new(sequences.into_iter().map(one_token).collect(), 1)
+    /// Starts `to` from the first `len` tokens of `from`, which must be restorable. It holds views
+    /// of just those, which the next arrangement copies.
+    pub(crate) fn fork(&mut self, from: SequenceId, to: SequenceId, len: usize) -> Result<()> {
+        let mut fork = self.sequence(from).clone();
+        fork.restore(len);
+        for layer in 0..fork.layers.len() {
+            if let State::History(history) = &fork.layers[layer] {
+                let buffers = self.entries(&fork, layer, history.start..len as i32)?;
+                fork.layers[layer] = State::History(History { buffers, ..*history });
+            }
+        }
+        fork.seat = None;
+        fork.tentative = 0;
+        fork.capacity = usize::MAX;
+        *self.sequence(to) = fork;
+        Ok(())
+    }
+
+    /// Starts a forward pass over several sequences, those in a slab in the order of their seats.
+    pub(crate) fn packed_step(
+        &mut self,
+        inputs: Vec<(SequenceId, Input)>,
+        ids: &Array,
+    ) -> Result<Step<'_>> {
+        for (id, _) in &inputs {
+            self.sequence(*id);
+        }
+        let mut sequences: HashMap<_, _> = self.sequences.iter_mut().collect();
+        let inputs =
+            inputs.into_iter().filter_map(|(id, input)| Some((sequences.remove(&id)?, input)));
+        let mut step = Step::new(inputs.collect(), 1, &mut self.slabs)?;
+        step.token_ids = Some(ids.clone());
+        Ok(step)
+    }
+
+    /// The length class and the number of slots of each slab.
+    pub(crate) fn slab_slots(&self) -> BTreeMap<usize, usize> {
+        self.slabs.iter().map(|(&class, slab)| (class, slab.slots)).collect()
+    }
+
+    pub(crate) fn slab_arrays(&self) -> impl Iterator<Item = &Array> {
+        self.slabs.values().flat_map(|slab| &slab.layers).flatten()
+    }
+
+    /// The memory of every sequence and slab, with their spare room.
+    pub(crate) fn bytes(&self) -> u64 {
+        let own = |sequence: &Sequence| sequence.bytes() + sequence.checkpoint_bytes(usize::MAX);
+        let slabs = self.slab_arrays().map(Array::nbytes).sum::<usize>() as u64;
+        slabs + self.sequences.values().map(own).sum::<u64>()
+    }
+
+    /// One layer's entries at `positions`, wherever they lie.
+    pub(super) fn entries(
+        &self,
+        sequence: &Sequence,
+        layer: usize,
+        positions: Range<i32>,
+    ) -> Result<Vec<Array>> {
+        match (&sequence.layers[layer], sequence.seat) {
+            (State::History(history), Some(seat)) if history.buffers.is_empty() => {
+                self.slabs[&seat.class].read(layer, seat.slot, positions)
+            }
+            (State::History(history), _) => history.read(positions),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    pub(super) fn drop_empty_slabs(&mut self) {
+        let seats = || self.sequences.values().filter_map(|sequence| sequence.seat);
+        self.slabs.retain(|&class, _| seats().any(|seat| seat.class == class));
     }
 }

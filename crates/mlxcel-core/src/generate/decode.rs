@@ -76,8 +76,14 @@ fn forward(
         [(id, token)] => Ok(vec![last_logits(model, token, None, cache, *id)?]),
         _ => {
             let (ids, tokens): (Vec<_>, Vec<_>) = inputs.iter().cloned().unzip();
-            let embeddings = model.embed(&join(&tokens, 1)?)?;
-            let hidden = wanted_hidden_states(model, &embeddings, &mut cache.packed_step(&ids)?)?;
+            let tokens = join(&tokens, 1)?;
+            let embeddings = model.embed(&tokens)?;
+            let inputs = ids
+                .iter()
+                .map(|&id| (id, crate::cache::Input { length: 1, wanted: 0..1 }))
+                .collect();
+            let hidden =
+                wanted_hidden_states(model, &embeddings, &mut cache.packed_step(inputs, &tokens)?)?;
             let logits = model.head(&hidden)?;
             (0..ids.len()).map(|row| logits_at_position(&logits, row)).collect()
         }

@@ -1,0 +1,236 @@
+//! Moves sequences into slabs, out of them, and into smaller buffers. Nothing else copies a slab.
+
+use std::collections::BTreeMap;
+
+use mlx_rs::{Array, transforms};
+
+use super::checkpoint::UNDO;
+use super::history::{TIME, zeros};
+use super::sequence::{Sequence, State};
+use super::slab::{self, Seat};
+use super::{Cache, SequenceId};
+use crate::ops::{join, narrow, overwrite};
+use crate::{Result, device};
+
+/// Layers are moved a few at a time, so that about this much exists twice.
+const BYTES_AT_ONCE: u64 = 32 << 20;
+
+/// Where a sequence keeps its histories.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Place {
+    /// In buffers of its own, for this many tokens.
+    Own {
+        capacity: usize,
+    },
+    Slab {
+        class: usize,
+    },
+    /// In buffers with no room, since it has ended.
+    Kept,
+}
+
+/// Where sequences should be. It names every one that is in a slab now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Arrangement {
+    pub places: BTreeMap<SequenceId, Place>,
+    /// The number of slots, by length class.
+    pub slots: BTreeMap<usize, usize>,
+}
+
+/// A slab that gains members, or changes its size.
+struct SlabChange {
+    class: usize,
+    slots: usize,
+    /// The slots of those who stay, if the slab is made anew. They then come first, in this order.
+    rebuilt_from: Option<Vec<i32>>,
+    joining: Vec<(SequenceId, i32)>,
+}
+
+impl Cache {
+    /// After an error, the sequences that `arrangement` names must be removed.
+    pub(crate) fn arrange(&mut self, arrangement: &Arrangement) -> Result<()> {
+        let mut moving = Vec::new();
+        for (&id, &place) in &arrangement.places {
+            let sequence = self.sequence(id);
+            if sequence.must_move_for(place) {
+                moving.push((id, place));
+            }
+            if let Place::Own { capacity } = place {
+                sequence.capacity = capacity;
+            }
+        }
+        let changes = arrangement
+            .slots
+            .iter()
+            .filter_map(|(&class, &slots)| self.change(arrangement, class, slots));
+        let changes: Vec<SlabChange> = changes.collect();
+        if moving.is_empty() && changes.is_empty() {
+            self.drop_empty_slabs();
+            return Ok(());
+        }
+
+        // A buffer that the device is still reading would be copied whole by a write.
+        device::synchronize()?;
+        let layers =
+            self.sequences.values().map(|sequence| sequence.layers.len()).max().unwrap_or(0);
+        let at_once = (BYTES_AT_ONCE * layers as u64 / self.bytes().max(1)).max(1) as usize;
+        for layers in Vec::from_iter(0..layers).chunks(at_once) {
+            self.move_out(layers, &moving)?;
+            self.move_in(layers, &changes, arrangement)?;
+        }
+        self.note_seats(&moving, changes);
+        Ok(())
+    }
+
+    fn change(&self, arrangement: &Arrangement, class: usize, slots: usize) -> Option<SlabChange> {
+        let mut staying = Vec::new();
+        let mut joining = Vec::new();
+        for (id, _) in
+            arrangement.places.iter().filter(|(_, place)| **place == Place::Slab { class })
+        {
+            match &self.sequences[id] {
+                Sequence { seat: Some(seat), .. } if seat.class == class => staying.push(seat.slot),
+                Sequence { len: 1.., .. } => joining.push(*id),
+                _ => {}
+            }
+        }
+        staying.sort_unstable();
+        if self.slabs.get(&class).is_some_and(|slab| slab.slots == slots) {
+            let free = (0..).filter(|slot| !staying.contains(slot));
+            let joining = Vec::from_iter(joining.into_iter().zip(free));
+            return (!joining.is_empty()).then_some(SlabChange {
+                class,
+                slots,
+                rebuilt_from: None,
+                joining,
+            });
+        }
+        let joining = Vec::from_iter(joining.into_iter().zip(staying.len() as i32..));
+        let has_members = !staying.is_empty() || !joining.is_empty();
+        has_members.then_some(SlabChange { class, slots, rebuilt_from: Some(staying), joining })
+    }
+
+    /// Gives each of `moving` buffers of its own. No view of a slab may outlive this.
+    fn move_out(&mut self, layers: &[usize], moving: &[(SequenceId, Place)]) -> Result<()> {
+        let mut copies = Vec::new();
+        for (&layer, &(id, place)) in
+            layers.iter().flat_map(|layer| moving.iter().map(move |one| (layer, one)))
+        {
+            let sequence = &self.sequences[&id];
+            let (undo, capacity) = match place {
+                Place::Own { capacity } => (1, capacity as i32),
+                Place::Slab { .. } => (1, 0),
+                Place::Kept => (UNDO, 0),
+            };
+            let copy = match sequence.layers.get(layer) {
+                Some(State::History(history)) => {
+                    let kept = history.needed(sequence.len as i32, undo);
+                    let entries = self.entries(sequence, layer, kept.clone())?;
+                    State::History(history.with_copy_of(entries, kept, capacity)?)
+                }
+                Some(State::Recurrent(recurrent)) => State::Recurrent(recurrent.alone()?),
+                _ => continue,
+            };
+            copies.extend_from_slice(copy.arrays());
+            self.sequence(id).layers[layer] = copy;
+        }
+        Ok(transforms::eval(&copies)?)
+    }
+
+    fn move_in(
+        &mut self,
+        layers: &[usize],
+        changes: &[SlabChange],
+        arrangement: &Arrangement,
+    ) -> Result<()> {
+        let mut written = Vec::new();
+        for &layer in layers {
+            for change in changes {
+                let rows =
+                    change.joining.iter().map(|&(id, _)| self.take_row(id, layer, change.class));
+                let rows = rows.collect::<Result<Vec<_>>>()?;
+                let slab = self.slabs.entry(change.class).or_default();
+                slab.layers.resize_with(slab.layers.len().max(layer + 1), Vec::new);
+                change.apply(&mut slab.layers[layer], &rows)?;
+                written.extend_from_slice(&slab.layers[layer]);
+            }
+            for (_, slab) in
+                self.slabs.iter_mut().filter(|(class, _)| !arrangement.slots.contains_key(class))
+            {
+                slab.layers.get_mut(layer).map(std::mem::take);
+            }
+        }
+        Ok(transforms::eval(&written)?)
+    }
+
+    /// Turns a sequence's own buffers into whole rows for a slab.
+    fn take_row(&mut self, id: SequenceId, layer: usize, class: usize) -> Result<Vec<Array>> {
+        let Sequence { len, layers, .. } = self.sequence(id);
+        let Some(State::History(history)) = layers.get_mut(layer) else {
+            return Ok(Vec::new());
+        };
+        let columns = slab::columns(class, history.pattern);
+        let start = history.start.max(*len as i32 - columns);
+        let entries = history.read(start..*len as i32)?;
+        history.buffers.clear();
+        history.start = start;
+        entries.iter().map(|entries| slab::row(entries, start, columns)).collect()
+    }
+
+    fn note_seats(&mut self, moving: &[(SequenceId, Place)], changes: Vec<SlabChange>) {
+        for (id, _) in moving {
+            self.sequence(*id).seat = None;
+        }
+        for SlabChange { class, slots, rebuilt_from, joining } in changes {
+            let seats = self.sequences.values_mut().filter_map(|sequence| sequence.seat.as_mut());
+            for seat in seats.filter(|seat| seat.class == class) {
+                if let Some(old_slots) = &rebuilt_from {
+                    seat.slot = old_slots.partition_point(|&old| old < seat.slot) as i32;
+                }
+            }
+            for (id, slot) in joining {
+                self.sequence(id).seat = Some(Seat { class, slot });
+            }
+            self.slabs.entry(class).or_default().slots = slots;
+        }
+        self.drop_empty_slabs();
+    }
+}
+
+impl Sequence {
+    /// Buffers that are too small are not moved here: the write that outgrows them does that.
+    fn must_move_for(&self, place: Place) -> bool {
+        match (place, self.seat) {
+            _ if self.len == 0 => false,
+            (Place::Slab { class }, seat) => seat.is_some_and(|seat| seat.class != class),
+            (Place::Own { capacity }, None) => capacity < self.capacity,
+            _ => true,
+        }
+    }
+}
+
+impl SlabChange {
+    /// `rows` has each joining sequence's row for each buffer.
+    fn apply(&self, buffers: &mut Vec<Array>, rows: &[Vec<Array>]) -> Result<()> {
+        let Some(staying) = &self.rebuilt_from else {
+            for (rows, (_, slot)) in rows.iter().zip(&self.joining) {
+                for (buffer, row) in buffers.iter_mut().zip(rows) {
+                    *buffer = overwrite(buffer, 0, *slot, row)?;
+                }
+            }
+            return Ok(());
+        };
+        let rebuild = |index: usize| {
+            let stayed = staying.iter().map(|&slot| narrow(&buffers[index], 0, slot..slot + 1));
+            let mut parts = stayed.collect::<Result<Vec<_>>>()?;
+            parts.extend(rows.iter().map(|rows| rows[index].clone()));
+            let like = &parts[0];
+            let free = (self.slots - parts.len()) as i32;
+            parts.push(zeros(&[free, like.dim(1), like.dim(TIME), like.dim(3)], like)?);
+            join(&parts, 0)
+        };
+        let count = rows.first().map_or(buffers.len(), Vec::len);
+        *buffers = (0..count).map(rebuild).collect::<Result<_>>()?;
+        Ok(())
+    }
+}

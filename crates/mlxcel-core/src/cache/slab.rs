@@ -1,0 +1,61 @@
+//! The histories of sequences of like length, side by side, so that one launch serves them all.
+
+use std::ops::Range;
+
+use mlx_rs::Array;
+
+use super::AttentionPattern;
+use super::history::{TIME, join_with_room};
+use crate::Result;
+use crate::ops::{join, narrow};
+
+/// The most guesses in one pass. A ring has this much room beyond its window.
+pub(crate) const MAX_GUESSES: usize = 64;
+
+/// Where a sequence's histories lie, if they are in a slab.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Seat {
+    /// The slab's length class: the most tokens that its sequences have.
+    pub class: usize,
+    pub slot: i32,
+}
+
+/// Position `p` is in column `p` modulo the number of columns, so a window is a ring.
+#[derive(Default)]
+pub(super) struct Slab {
+    pub slots: usize,
+    /// For each layer, buffers `[slots, H, columns, D]`.
+    pub layers: Vec<Vec<Array>>,
+}
+
+impl Slab {
+    /// One slot's entries at `positions`, as views unless they wrap around.
+    pub fn read(&self, layer: usize, slot: i32, positions: Range<i32>) -> Result<Vec<Array>> {
+        let read = |buffer: &Array| {
+            let row = narrow(buffer, 0, slot..slot + 1)?;
+            let columns = buffer.dim(TIME);
+            let first = positions.start % columns;
+            let end = first + positions.len() as i32;
+            let mut parts = vec![narrow(&row, TIME, first..end.min(columns))?];
+            if end > columns {
+                parts.push(narrow(&row, TIME, 0..end - columns)?);
+            }
+            join(&parts, TIME)
+        };
+        self.layers[layer].iter().map(read).collect()
+    }
+}
+
+pub(super) fn columns(class: usize, pattern: AttentionPattern) -> i32 {
+    pattern.limit().map_or(class, |window| class.min(window as usize + MAX_GUESSES)) as i32
+}
+
+/// A whole row that holds `entries`, the first of which is at position `start`. The rest is zeros,
+/// since unfused attention would leak a masked NaN that an earlier sequence left.
+pub(super) fn row(entries: &Array, start: i32, columns: i32) -> Result<Array> {
+    let padded = join_with_room(vec![entries.clone()], columns - entries.dim(TIME))?;
+    match columns - start % columns {
+        cut if cut == columns => Ok(padded),
+        cut => join(&[narrow(&padded, TIME, cut..columns)?, narrow(&padded, TIME, 0..cut)?], TIME),
+    }
+}

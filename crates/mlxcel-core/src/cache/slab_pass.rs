@@ -1,0 +1,167 @@
+//! A step's share of one slab: a scatter for each buffer and one attention, for any number of sequences.
+
+use std::ops::Range;
+
+use mlx_rs::{Array, ops};
+
+use super::AttentionPattern;
+use super::history::TIME;
+use super::slab::Slab;
+use super::span::{Attend, Span};
+use crate::kernels::Visible;
+use crate::ops::{narrow, select_rows};
+use crate::{Error, Result, ffi};
+
+/// It remembers the indices and masks that it has built, since most layers need the same.
+pub(super) struct SlabPass<'a> {
+    slab: &'a mut Slab,
+    /// The slot and the column of each row, by the number of columns.
+    targets: Vec<(i32, [Array; 2])>,
+    grids: Vec<(GridKind, Grid)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct GridKind {
+    pattern: AttentionPattern,
+    heads: i32,
+    is_narrowed: bool,
+}
+
+/// The queries, laid out as `[slots, depth]`. Holes and short rows repeat a query that nobody reads.
+struct Grid {
+    slots: Range<i32>,
+    depth: i32,
+    /// The packed row in each cell, and the cell of each packed row.
+    rows: Vec<i32>,
+    cells: Vec<i32>,
+    columns: Range<i32>,
+    /// `None` if every query sees all of `columns`.
+    mask: Option<Array>,
+}
+
+impl<'a> SlabPass<'a> {
+    pub fn new(slab: &'a mut Slab) -> Self {
+        Self { slab, targets: Vec::new(), grids: Vec::new() }
+    }
+
+    /// Writes the rows of `entries` that belong to `spans`.
+    pub fn remember(&mut self, layer: usize, spans: &mut [Span], entries: &[Array]) -> Result<()> {
+        // A seated sequence without this history is refused before the slab is indexed.
+        spans[0].history(layer)?;
+        let buffers = &mut self.slab.layers[layer];
+        let columns = buffers[0].dim(TIME);
+        for span in spans.iter_mut() {
+            let Range { start, end } = span.positions;
+            let history = span.history_mut(layer)?;
+            if end - columns > history.pattern.first_visible(start) {
+                return Err(Error::input(
+                    "the step is longer than the room that was planned for it",
+                ));
+            }
+            history.start = history.start.max(end - columns);
+        }
+        let rows = spans[0].rows.start..spans[spans.len() - 1].rows.end;
+        let target = remembered(&mut self.targets, columns, || {
+            let slots = spans.iter().flat_map(|span| span.rows.clone().map(|_| span.slot()));
+            let within =
+                spans.iter().flat_map(|span| span.positions.clone()).map(|at| at % columns);
+            let shape = [rows.len() as i32];
+            Ok([Array::from_iter(slots, &shape), Array::from_iter(within, &shape)])
+        })?;
+        for (buffer, entry) in buffers.iter_mut().zip(entries) {
+            let updates = narrow(entry, TIME, rows.clone())?.swap_axes(0, TIME)?.expand_dims(1)?;
+            *buffer = ffi::scatter(buffer, target, [0, TIME], &updates)?;
+        }
+        Ok(())
+    }
+
+    /// The outputs of `spans`, `[1, L, W]`, given the queries of the whole step.
+    pub fn attend(
+        &mut self,
+        layer: usize,
+        spans: &[Span],
+        is_narrowed: bool,
+        queries: &Array,
+        attend: Attend,
+    ) -> Result<Array> {
+        let (heads, width) = (queries.dim(1), queries.dim(3));
+        let kind = GridKind { pattern: spans[0].history(layer)?.pattern, heads, is_narrowed };
+        let buffers = &self.slab.layers[layer];
+        let grid =
+            remembered(&mut self.grids, kind, || Grid::new(spans, kind, buffers[0].dim(TIME)))?;
+
+        let view =
+            |buffer| narrow(&narrow(buffer, 0, grid.slots.clone())?, TIME, grid.columns.clone());
+        let seen = buffers.iter().map(view).collect::<Result<Vec<_>>>()?;
+        let queries = select_rows(queries, TIME, &grid.rows)?;
+        let queries = queries.reshape(&[heads, -1, grid.depth, width])?.swap_axes(0, 1)?;
+        let all = vec![0..grid.columns.len() as i32; grid.depth as usize];
+        let visible = grid.mask.as_ref().map_or(Visible::Ranges(&all), Visible::Mask);
+        let attended = attend(&queries, &seen, visible)?;
+        select_rows(&attended.reshape(&[1, -1, attended.dim(2)])?, 1, &grid.cells)
+    }
+}
+
+impl Grid {
+    /// `spans` are in the order of their slots.
+    fn new(spans: &[Span], kind: GridKind, ring: i32) -> Result<Self> {
+        let outputs = |span: &Span| span.outputs(kind.is_narrowed);
+        let slots = spans[0].slot()..spans[spans.len() - 1].slot() + 1;
+        let depth = spans.iter().map(|span| outputs(span).0.len()).max().unwrap_or(1);
+        let (first_positions, first_rows) = outputs(&spans[0]);
+        let mut positions = vec![first_positions.start; slots.len() * depth];
+        let mut rows = vec![first_rows.start; slots.len() * depth];
+        let mut cells = Vec::new();
+        for span in spans {
+            let (own_positions, own_rows) = outputs(span);
+            let first_cell = (span.slot() - slots.start) as usize * depth;
+            for (cell, (position, row)) in (first_cell..).zip(own_positions.zip(own_rows)) {
+                positions[cell] = position;
+                rows[cell] = row;
+                cells.push(cell as i32);
+            }
+        }
+
+        let firsts = positions.iter().map(|&position| kind.pattern.first_visible(position));
+        let counts: Vec<i32> =
+            positions.iter().zip(firsts.clone()).map(|(last, first)| last + 1 - first).collect();
+        let end = positions.iter().max().map_or(0, |last| last + 1);
+        let columns = if end > ring { 0..ring } else { firsts.min().unwrap_or(0)..end };
+        let mut grid = Self { slots, depth: depth as i32, rows, cells, columns, mask: None };
+        if counts.iter().any(|&count| count != grid.columns.len() as i32) {
+            grid.mask = Some(grid.mask_by_age(&positions, &counts, kind.heads, ring)?);
+        }
+        Ok(grid)
+    }
+
+    /// Each query sees the `counts` columns up to its own, around the ring.
+    fn mask_by_age(
+        &self,
+        positions: &[i32],
+        counts: &[i32],
+        heads: i32,
+        ring: i32,
+    ) -> Result<Array> {
+        let slots = self.slots.len() as i32;
+        let by_cell = [slots, 1, self.depth, 1];
+        let own_columns = Array::from_iter(positions.iter().map(|at| at % ring + ring), &by_cell);
+        let columns = Array::from_iter(self.columns.clone(), &[self.columns.len() as i32]);
+        let ages = own_columns.subtract(columns)?.remainder(Array::from_int(ring))?;
+        // Metal would copy a mask that is broadcast over the heads, in every layer.
+        let counts =
+            ops::broadcast_to(Array::from_slice(counts, &by_cell), &[slots, heads, self.depth, 1])?;
+        Ok(ages.lt(counts)?)
+    }
+}
+
+fn remembered<K: PartialEq, V>(
+    known: &mut Vec<(K, V)>,
+    key: K,
+    make: impl FnOnce() -> Result<V>,
+) -> Result<&V> {
+    let place = known.iter().position(|(own, _)| *own == key).unwrap_or(known.len());
+    if place == known.len() {
+        known.push((key, make()?));
+    }
+    Ok(&known[place].1)
+}

@@ -1,0 +1,121 @@
+//! One sequence's share of a step.
+
+use std::ops::Range;
+
+use mlx_rs::Array;
+
+use super::AttentionPattern;
+use super::history::{History, TIME};
+use super::sequence::{Sequence, State};
+use crate::kernels::Visible;
+use crate::ops::narrow;
+use crate::{Error, Result};
+
+/// Takes queries `[B, H, L, D]` and the entries that they may see. Returns `[B, L, W]`.
+pub(crate) type Attend<'a> = &'a dyn Fn(&Array, &[Array], Visible) -> Result<Array>;
+
+pub(super) struct Span<'a> {
+    pub sequence: &'a mut Sequence,
+    pub positions: Range<i32>,
+    /// Where it lies among the packed rows.
+    pub rows: Range<i32>,
+    pub extra_inputs: Option<Array>,
+    /// The positions that will be read, and where they lie once the others are dropped.
+    pub wanted_positions: Range<i32>,
+    pub wanted_rows: Range<i32>,
+}
+
+impl Span<'_> {
+    /// The positions that a layer yields, and where they lie among its packed outputs.
+    pub fn outputs(&self, is_narrowed: bool) -> (Range<i32>, Range<i32>) {
+        if is_narrowed {
+            (self.wanted_positions.clone(), self.wanted_rows.clone())
+        } else {
+            (self.positions.clone(), self.rows.clone())
+        }
+    }
+
+    /// The wanted rows among the packed inputs.
+    pub fn wanted_inputs(&self) -> Range<i32> {
+        let shift = self.rows.start - self.positions.start;
+        self.wanted_positions.start + shift..self.wanted_positions.end + shift
+    }
+
+    /// The length class of the slab that holds the sequence, if one does.
+    pub fn class(&self) -> Option<usize> {
+        self.sequence.seat.map(|seat| seat.class)
+    }
+
+    pub fn slot(&self) -> i32 {
+        self.sequence.seat.map_or(0, |seat| seat.slot)
+    }
+
+    /// Adds this span's rows of `entries` to the sequence's own buffers.
+    pub fn remember(
+        &mut self,
+        layer: usize,
+        entries: &[Array],
+        pattern: AttentionPattern,
+    ) -> Result<()> {
+        let own = |entry: &Array| narrow(entry, TIME, self.rows.clone());
+        let entries = entries.iter().map(own).collect::<Result<Vec<_>>>()?;
+        let position = self.positions.start;
+        let undo = self.sequence.tentative as i32;
+        let capacity = self.sequence.next_capacity(position as usize);
+        let state = self.sequence.state(layer);
+        if position == 0 {
+            *state = State::History(History::new(pattern, &entries));
+        }
+        match state {
+            State::History(history) => history.write(&entries, position, undo, capacity),
+            _ => Err(foreign_state()),
+        }
+    }
+
+    pub fn history(&self, layer: usize) -> Result<&History> {
+        match self.sequence.layers.get(layer) {
+            Some(State::History(history)) => Ok(history),
+            _ => Err(foreign_state()),
+        }
+    }
+
+    pub fn history_mut(&mut self, layer: usize) -> Result<&mut History> {
+        match self.sequence.layers.get_mut(layer) {
+            Some(State::History(history)) => Ok(history),
+            _ => Err(foreign_state()),
+        }
+    }
+
+    /// This span's outputs, given the queries of the whole step.
+    pub fn attend(
+        &self,
+        layer: usize,
+        is_narrowed: bool,
+        queries: &Array,
+        attend: Attend,
+    ) -> Result<Array> {
+        let history = self.history(layer)?;
+        let (positions, rows) = self.outputs(is_narrowed);
+        let mut visible: Vec<_> =
+            positions.map(|query| self.seen_by(query, history.pattern)).collect();
+        let seen = visible[0].start..visible[visible.len() - 1].end;
+        for keys in &mut visible {
+            *keys = keys.start - seen.start..keys.end - seen.start;
+        }
+        attend(&narrow(queries, TIME, rows)?, &history.read(seen)?, Visible::Ranges(&visible))
+    }
+
+    fn seen_by(&self, query: i32, pattern: AttentionPattern) -> Range<i32> {
+        let run = self.sequence.content.both_ways().find(|run| run.contains(&(query as usize)));
+        let end = match (pattern, run) {
+            (AttentionPattern::Bidirectional, _) => self.positions.end,
+            (_, Some(run)) => self.positions.end.min(run.end as i32),
+            (_, None) => query + 1,
+        };
+        pattern.first_visible(query)..end
+    }
+}
+
+pub(super) fn foreign_state() -> Error {
+    Error::input("the cache was filled by another model")
+}
