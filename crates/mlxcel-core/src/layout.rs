@@ -2,6 +2,11 @@
 
 use crate::{Error, Result};
 
+/// The most memory for one layer's attention scores, where those are stored.
+const MAX_SCORE_BYTES: u64 = 1 << 30;
+/// Below this a chunk would read the weights for too few tokens.
+const MIN_CHUNK: usize = 32;
+
 /// What the engine must know about a model to run it.
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -30,6 +35,29 @@ pub struct StateSize {
     pub(crate) fixed_bytes: u64,
     /// See [`Layout::rope_switch`].
     pub(crate) rope_switch: Option<usize>,
+    /// Set if the layer attends with MLX's operations.
+    pub(crate) mlx_attention: Option<MlxAttention>,
+}
+
+/// What limits a layer's attention on Metal.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct MlxAttention {
+    pub heads_per_key_head: usize,
+    /// The memory for each query and key of a prompt. It is 0 where the scores are never stored.
+    pub score_bytes: u64,
+}
+
+impl StateSize {
+    fn forgets(&self) -> bool {
+        self.fixed_bytes > 0 || self.window.is_some()
+    }
+
+    fn bytes(&self, tokens: usize, room: impl Fn(usize) -> usize) -> u64 {
+        let most =
+            self.window.map(|window| (window as usize).saturating_add(room(window as usize)));
+        let kept = tokens.min(most.unwrap_or(tokens));
+        self.bytes_per_token.saturating_mul(kept as u64).saturating_add(self.fixed_bytes)
+    }
 }
 
 impl Layout {
@@ -71,17 +99,54 @@ impl Layout {
 
     /// Whether some state may be unable to rewind far.
     pub(crate) fn forgets(&self) -> bool {
-        self.is_recurrent() || self.states.iter().any(|state| state.window.is_some())
+        self.states.iter().any(StateSize::forgets)
     }
 
     /// The cache that `tokens` tokens need, not counting room allocated ahead.
     #[doc(hidden)]
     pub fn cache_bytes(&self, tokens: usize) -> u64 {
-        let layer = |state: &StateSize| {
-            let kept = state.window.map_or(tokens, |window| tokens.min(window as usize));
-            state.bytes_per_token.saturating_mul(kept as u64).saturating_add(state.fixed_bytes)
+        self.allocated_bytes(tokens, |_| 0)
+    }
+
+    /// The cache for `capacity` tokens, where a window of `w` tokens has `room(w)` more.
+    pub(crate) fn allocated_bytes(&self, capacity: usize, room: impl Fn(usize) -> usize) -> u64 {
+        self.states.iter().map(|state| state.bytes(capacity, &room)).fold(0, u64::saturating_add)
+    }
+
+    /// The same for the layers that forget, which is what a checkpoint holds.
+    pub(crate) fn checkpoint_bytes(&self, len: usize, room: usize) -> u64 {
+        let forgetful = self.states.iter().filter(|state| state.forgets());
+        forgetful.map(|state| state.bytes(len, |_| room)).sum()
+    }
+
+    pub(crate) fn knows_its_states(&self) -> bool {
+        !self.states.is_empty()
+    }
+
+    /// Whether sequences should share their attention's launches.
+    pub(crate) fn uses_slabs(&self) -> bool {
+        self.states.iter().any(|state| state.mlx_attention.is_some())
+    }
+
+    /// The most guesses that Metal's kernel for a few queries can check with the token before them.
+    #[doc(hidden)]
+    pub fn fast_guesses(&self) -> usize {
+        let layers = self.states.iter().filter_map(|state| state.mlx_attention);
+        let queries = layers.map(|layer| (32 / layer.heads_per_key_head.max(1)).clamp(2, 8));
+        queries.min().map_or(usize::MAX, |queries| queries - 1)
+    }
+
+    /// `chunk`, or fewer tokens if their stored scores would be too large after `read` others.
+    pub(crate) fn affordable_chunk(&self, chunk: usize, read: usize) -> usize {
+        let per_query = |state: &StateSize| {
+            let before = state.window.map_or(read, |window| read.min(window as usize));
+            let keys = before.saturating_add(chunk) as u64;
+            state.mlx_attention.map_or(0, |layer| layer.score_bytes.saturating_mul(keys))
         };
-        self.states.iter().map(layer).fold(0, u64::saturating_add)
+        match MAX_SCORE_BYTES.checked_div(self.states.iter().map(per_query).fold(0, u64::max)) {
+            Some(most) => chunk.min(MIN_CHUNK.max(most as usize)),
+            None => chunk,
+        }
     }
 
     /// The longest sequence whose cache fits in `bytes`.

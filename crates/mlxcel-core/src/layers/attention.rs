@@ -4,12 +4,16 @@ use mlx_rs::Array;
 
 use super::linear::Fused;
 use super::packing::CachePacking;
-use super::{Layer, Linear, Norm, Rope, RopeSpec};
+use super::{Layer, Linear, Norm, Rope, RopeSpec, bytes_per_value};
 use crate::cache::{AttentionPattern, Side};
 use crate::kernels::{AttentionOptions, Kernels, Visible};
+use crate::layout::MlxAttention;
 use crate::matrix::Matrix;
 use crate::ops::{cast, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
+
+/// The widths for which Metal attends to a prompt without storing its scores.
+const FUSED_HEAD_DIMS: [i32; 5] = [64, 72, 80, 96, 128];
 
 /// The shape and the options of one attention layer.
 #[derive(Clone)]
@@ -69,6 +73,15 @@ impl AttentionSpec {
 
     pub fn with_rope(&self, rope: &RopeSpec, weights: &Weights) -> Result<Self> {
         Ok(Self { rope: Some(Rope::new(rope, self.head_dim, weights)?), ..self.clone() })
+    }
+
+    fn on_metal(&self, weights: &Weights) -> MlxAttention {
+        let is_fused = self.soft_cap.is_none() && FUSED_HEAD_DIMS.contains(&self.head_dim);
+        let stored_heads = if is_fused { 0 } else { self.heads as u64 };
+        MlxAttention {
+            heads_per_key_head: (self.heads / self.kv_heads) as usize,
+            score_bytes: stored_heads * bytes_per_value(weights.dtype()),
+        }
     }
 
     pub fn with_window(&self, window: Option<i32>) -> Self {
@@ -138,6 +151,7 @@ impl Attention {
             window: spec.pattern.limit(),
             fixed_bytes: 0,
             rope_switch: spec.rope.as_ref().and_then(Rope::switch),
+            mlx_attention: weights.kernels().is_mlx().then(|| spec.on_metal(weights)),
         };
         Ok(Self {
             spec: spec.clone(),

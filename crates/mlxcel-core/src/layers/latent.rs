@@ -1,14 +1,15 @@
 //! Multi-head latent attention (DeepSeek), which caches one small vector a token.
 //!
-//! Keys and values are never expanded. Each query is mapped into the latent space instead, attends
-//! to the latents themselves, and its result is mapped out again.
+//! A few queries are mapped into the latent space, attend to the latents themselves, and have their
+//! results mapped out again. For many queries, MLX does less work if the latents are expanded instead.
 
-use mlx_rs::Array;
+use mlx_rs::{Array, ops};
 
 use super::packing::CachePacking;
-use super::{Layer, Linear, Norm, Rope};
+use super::{Layer, Linear, Norm, Rope, bytes_per_value};
 use crate::cache::{AttentionPattern, Side};
 use crate::kernels::{AttentionOptions, Kernels};
+use crate::layout::MlxAttention;
 use crate::matrix::Matrix;
 use crate::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::{Config, Result, StateSize, Step, Weights};
@@ -25,6 +26,8 @@ pub struct LatentAttention {
     /// `[H, rank, content]` and `[H, value, rank]`.
     into_latent: Linear,
     out_of_latent: Linear,
+    /// The matrix of `into_latent`, which read the other way expands latents into keys.
+    key_map: Matrix,
     output: Linear,
     rope: Rope,
     scale: f32,
@@ -42,6 +45,14 @@ struct Shape {
     content: i32,
     rotary: i32,
     value: i32,
+}
+
+impl Shape {
+    /// Compares the multiplications for each key and head.
+    fn expanding_pays(self, queries: usize) -> bool {
+        let (rank, expanded) = (self.rank as usize, (self.content + self.value) as usize);
+        rank * expanded + queries * expanded < queries * 2 * rank
+    }
 }
 
 impl LatentAttention {
@@ -73,6 +84,7 @@ impl LatentAttention {
             query,
             compression: linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
             latent_norm: norm("kv_a_layernorm", rank)?,
+            key_map: into_latent.clone(),
             into_latent: Linear::new(into_latent, weights).read(weights)?,
             out_of_latent: Linear::new(out_of_latent, weights).read(weights)?,
             output: linear("o_proj", heads * value, width, bias)?,
@@ -83,9 +95,37 @@ impl LatentAttention {
             state: StateSize {
                 bytes_per_token,
                 rope_switch: rope.switch(),
+                // No fused kernel takes heads this wide, so their number sets no limit on guesses.
+                mlx_attention: weights.kernels().is_mlx().then_some(MlxAttention {
+                    heads_per_key_head: 1,
+                    score_bytes: heads as u64 * bytes_per_value(weights.dtype()),
+                }),
                 ..StateSize::default()
             },
             kernels: weights.kernels(),
+        })
+    }
+
+    fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
+        let attended = step.attend_to(None, queries, &|queries, seen, visible| {
+            let entries = self.unpack(seen, queries)?;
+            let latents = narrow(&entries, -1, 0..self.shape.rank)?;
+            let seen = [entries, latents].map(Matrix::dense);
+            self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
+        })?;
+        merge_heads(&self.out_of_latent.forward(&split_heads(&attended, self.shape.heads)?)?)
+    }
+
+    fn attend_expanded(&self, queries: &Array, step: &mut Step) -> Result<Array> {
+        let Shape { heads, rank, rotary, .. } = self.shape;
+        step.attend_to(None, queries, &|queries, seen, visible| {
+            let [latents, rotated] = split(&self.unpack(seen, queries)?, -1, [rank, rotary])?;
+            let contents = latents.matmul(self.key_map.to_floats(queries.dtype())?)?;
+            let rotated =
+                ops::broadcast_to(rotated, &[latents.dim(0), heads, latents.dim(2), rotary])?;
+            let keys = join(&[contents, rotated], -1)?;
+            let seen = [keys, self.out_of_latent.forward(&latents)?].map(Matrix::dense);
+            self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
         })
     }
 
@@ -128,7 +168,6 @@ impl Layer for LatentAttention {
         }
         let [query_content, query_rotary] =
             split(&split_heads(&self.query.forward(&asking)?, heads)?, -1, [content, rotary])?;
-        let query_latent = self.into_latent.forward(&query_content)?;
         let [latent, key_rotary] =
             split(&self.compression.forward(x)?.expand_dims(1)?, -1, [rank, rotary])?;
         let latent = self.latent_norm.forward(&latent)?;
@@ -139,14 +178,14 @@ impl Layer for LatentAttention {
             None => step.remember(&[entry], AttentionPattern::Causal)?,
         }
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
-        let queries = join(&[query_latent, query_rotary], -1)?;
-        let attended = step.attend_to(None, &queries, &|queries, seen, visible| {
-            let entries = self.unpack(seen, queries)?;
-            let seen = [entries.clone(), narrow(&entries, -1, 0..rank)?].map(Matrix::dense);
-            self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
-        })?;
-        self.output
-            .forward(&merge_heads(&self.out_of_latent.forward(&split_heads(&attended, heads)?)?)?)
+        let attended = if self.kernels.is_mlx() && self.shape.expanding_pays(step.fewest_outputs())
+        {
+            self.attend_expanded(&join(&[query_content, query_rotary], -1)?, step)?
+        } else {
+            let query_latent = self.into_latent.forward(&query_content)?;
+            self.attend_in_latent_space(&join(&[query_latent, query_rotary], -1)?, step)?
+        };
+        self.output.forward(&attended)
     }
 
     fn state(&self) -> Option<StateSize> {
