@@ -23,15 +23,29 @@ impl Cpu {
         indices.as_dtype(mlx_rs::Dtype::Uint32)
     }
 
-    /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability: `[1, 1]`.
-    pub fn nucleus_floor(self, logprobs: &Array, mass: f32) -> Result<Array> {
-        require(
-            c"Nucleus",
-            matches!(logprobs.shape(), [1, _]) && are_floats(&[logprobs]),
-            &[logprobs],
-        )?;
-        self.launch(c"Nucleus", nucleus_floor, mass, &[logprobs], &[1, 1])
+    /// The largest value along the last axis, which is kept with length 1, or NaN if there is one.
+    /// The result is `f32`.
+    pub fn max(self, x: &Array) -> Result<Array> {
+        require(c"Max", x.ndim() > 0 && are_floats(&[x]), &[x])?;
+        let shape = [&x.shape()[..x.ndim() - 1], &[1]].concat();
+        self.launch_many(c"Max", max, (), &[x], [&shape]).map(|[largest]| largest)
     }
+
+    /// For each row of `logprobs`, `[R, V]`, the least that its `(top_k, top_p)` keeps: `[R, 1]`.
+    pub fn filter_floor(self, logprobs: &Array, filters: Vec<(usize, f32)>) -> Result<Array> {
+        let fits = logprobs.ndim() == 2 && logprobs.dim(0) as usize == filters.len();
+        require(c"FilterFloor", fits && are_floats(&[logprobs]), &[logprobs])?;
+        self.launch(c"FilterFloor", filter_floor, filters, &[logprobs], &[logprobs.dim(0), 1])
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn max(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    let x = inputs[0].rows();
+    pool::for_each_costly_row(outputs[0], 1, inputs[0].width(), |row, out| {
+        let nans = math::sum_of(x.row(row), |x| f32::from(x.is_nan()));
+        out[0] = if nans > 0.0 { f32::NAN } else { math::max(x.row(row)) };
+    });
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -39,7 +53,8 @@ fn log_sum_exp(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let x = inputs[0].rows();
     pool::for_each_costly_row(outputs[0], 1, inputs[0].width(), |row, out| {
         let (x, mut total) = (x.row(row), 0.0);
-        let max = math::max(x);
+        // Finite even for a row that is ruled out whole, whose sum is then 0.
+        let max = math::max(x).max(f32::MIN);
         // One running f32 sum would round away the unlikely tokens, which together matter.
         for block in x.chunks(256) {
             total += f64::from(math::sum_of(block, |x| math::exp(x - max)));
@@ -64,17 +79,34 @@ fn argmax(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     });
 }
 
-fn nucleus_floor(mass: &f32, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
-    let logprobs = inputs[0].dense_f32();
-    // Tokens below this hold less than `1 − mass` between them, so the nucleus needs none.
-    let negligible = ((1.0 - mass) / logprobs.len() as f32).ln();
+#[expect(clippy::ptr_arg, reason = "a kernel takes its settings as they were launched")]
+fn filter_floor(filters: &Vec<(usize, f32)>, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    let logprobs = inputs[0].rows();
+    pool::for_each_costly_row(outputs[0], 1, inputs[0].width(), |row, out| {
+        let (top_k, top_p) = filters[row];
+        out[0] = floor(logprobs.row(row), top_k, top_p);
+    });
+}
+
+fn floor(logprobs: &[f32], top_k: usize, top_p: f32) -> f32 {
+    // Tokens below this hold less than `1 − top_p` between them, so the nucleus needs none.
+    let negligible = ((1.0 - top_p) / logprobs.len() as f32).ln().min(math::max(logprobs));
     let mut candidates: Vec<f32> =
         logprobs.iter().copied().filter(|&logprob| logprob >= negligible).collect();
-    candidates.sort_unstable_by(|a, b| b.total_cmp(a));
-    let mut held = 0.0;
-    let floor = candidates.into_iter().find(|logprob| {
-        held += f64::from(logprob.exp());
-        held >= f64::from(*mass)
-    });
-    outputs[0][0] = floor.unwrap_or(f32::NEG_INFINITY);
+    let descending = |a: &f32, b: &f32| b.total_cmp(a);
+    if (1..candidates.len()).contains(&top_k) {
+        candidates.select_nth_unstable_by(top_k, descending);
+        candidates.truncate(top_k);
+    }
+    if top_p < 1.0 {
+        candidates.sort_unstable_by(descending);
+        let mut held = 0.0;
+        for &logprob in &candidates {
+            held += f64::from(logprob.exp());
+            if held >= f64::from(top_p) {
+                return logprob;
+            }
+        }
+    }
+    candidates.into_iter().fold(f32::INFINITY, f32::min)
 }

@@ -34,6 +34,22 @@ impl EndThinkBoost {
         &self.sequence
     }
 
+    /// The token to favour after `generated`, and by how much, given a `budget` of tokens.
+    pub(super) fn next(&self, generated: &[u32], budget: usize) -> Option<(u32, f32)> {
+        if self.is_spent(generated) {
+            return None;
+        }
+        let matched = (0..self.sequence.len())
+            .rfind(|&count| generated.ends_with(&self.sequence[..count]))?;
+        Some((self.sequence[matched], self.amount(generated.len(), budget)))
+    }
+
+    /// In `f64` on the host, since Metal has none.
+    fn amount(&self, place: usize, budget: usize) -> f32 {
+        let spent = ((place + 1) as f64 / budget as f64).min(1.0);
+        (self.strength * spent.powf(self.power)) as f32
+    }
+
     /// Whether `generated` has ended its thinking, so that the boost can never apply again.
     pub(super) fn is_spent(&self, generated: &[u32]) -> bool {
         generated.windows(self.sequence.len()).any(|window| window == self.sequence)
@@ -108,11 +124,7 @@ pub fn apply_end_think_logit_boost(
         is_masked.any_axis(1, true)?.logical_and(ends.any_axis(1, true)?.logical_not()?)?;
     let candidate = ops::indexing::argmax_axis(&is_masked, 1, true)?;
 
-    // Metal has no float64, and the amount depends only on the position.
-    let amount = |row: i32| {
-        let spent = (f64::from(offset + row + 1) / generated.len() as f64).min(1.0);
-        (boost.strength * spent.powf(boost.power)) as f32
-    };
+    let amount = |row: i32| boost.amount((offset + row) as usize, generated.len());
     let amounts = Array::from_iter((0..rows).map(amount), &[rows]).take(&candidate)?;
     let amounts = cast(&ops::select(applies, amounts, Array::from_f32(0.0))?, logits.dtype())?;
     let token = ops::broadcast_to(next, &[batch, rows])?.take_along_axis(&candidate, 1)?;

@@ -1,15 +1,12 @@
 //! From a row of logits to a token and its scores, all left on the device until they are read.
 
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::Array;
 
-use super::{EndThinkBoost, Options, Token, apply_end_think_logit_boost};
+use super::{EndThinkBoost, Options, Token};
+use crate::Result;
 use crate::kernels::Kernels;
-use crate::ops::{cast, join, narrow, token_row, top_indices};
-use crate::sampling::Sampler;
-use crate::{Layout, Result};
-
-/// Stands for the position that is being chosen. No vocabulary reaches it.
-const UNCHOSEN: u32 = u32::MAX;
+use crate::ops::{join, top_indices};
+use crate::sampling::{Sampler, choose};
 
 /// Limits the output to a language, such as the JSON that fits a schema.
 pub trait Constraint {
@@ -70,61 +67,46 @@ impl Token {
 #[derive(Clone)]
 pub(super) struct Chooser {
     sampler: Sampler,
-    thinking: Option<Thinking>,
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    last: Option<Array>,
+    boost: Option<(EndThinkBoost, usize)>,
     /// How many alternatives to score, if tokens are scored at all.
     top: Option<usize>,
     kernels: &'static dyn Kernels,
 }
 
-#[derive(Clone)]
-struct Thinking {
-    boost: EndThinkBoost,
-    budget: usize,
-    /// `[1, T]`: the tokens chosen so far, read or not, then `UNCHOSEN`.
-    canvas: Array,
-}
-
 impl Chooser {
-    pub fn new(options: &Options, prompt: &[u32], budget: usize, layout: &Layout) -> Result<Self> {
-        let thinking =
-            |boost| Thinking { boost, budget: budget.max(1), canvas: token_row(&[UNCHOSEN]) };
-        Ok(Self {
-            sampler: Sampler::new(&options.sampling, prompt, layout.vocab_size(), options.kernels)?,
-            thinking: options.end_think.clone().map(thinking),
+    pub fn new(options: &Options, prompt: &[u32], budget: usize) -> Self {
+        Self {
+            sampler: Sampler::new(&options.sampling, prompt.len()),
+            tokens: prompt.to_vec(),
+            prompt_len: prompt.len(),
+            last: None,
+            boost: options.end_think.clone().map(|boost| (boost, budget)),
             top: options.logprobs.then_some(options.top_logprobs),
             kernels: options.kernels.kernels(),
-        })
+        }
     }
 
     /// Chooses from `[1, 1, V]` logits, among the tokens that are `allowed`.
     pub fn choose(&mut self, logits: &Array, allowed: Option<&[bool]>) -> Result<Pending> {
-        let mut steered = logits.clone();
-        if let Some(Thinking { boost, budget, canvas }) = &self.thinking {
-            let position = canvas.dim(1) as usize - 1;
-            steered =
-                apply_end_think_logit_boost(logits, canvas, UNCHOSEN, position, 0..*budget, boost)?;
+        if let Some(last) = self.last.take() {
+            self.tokens.extend(last.to_vec_exact::<u32>()?);
         }
-        if let Some(allowed) = allowed {
-            let allowed = Array::from_slice(allowed, &[allowed.len() as i32]);
-            steered = ops::select(
-                allowed,
-                cast(&steered, Dtype::Float32)?,
-                Array::from_f32(f32::NEG_INFINITY),
-            )?;
+        let mut choice = self.sampler.choice(&self.tokens, &[]);
+        choice.allowed = allowed.map(Vec::from);
+        if let Some((boost, budget)) = &self.boost
+            && let Some((token, amount)) = boost.next(&self.tokens[self.prompt_len..], *budget)
+        {
+            choice.add_bias(token, amount);
         }
-        let ids = self.sampler.sample(&steered.reshape(&[1, -1])?)?;
-        if let Some(Thinking { canvas, .. }) = &mut self.thinking {
-            let chosen = narrow(canvas, 1, 0..canvas.dim(1) - 1)?;
-            *canvas = join(&[chosen, ids.clone(), token_row(&[UNCHOSEN])], 1)?;
-        }
+        let logits = logits.reshape(&[1, -1])?;
+        let [ids, _] = choose(&logits, &[choice], self.kernels)?;
+        self.last = Some(ids.clone());
         match self.top {
-            Some(top) => Pending::scored(ids, &logits.reshape(&[1, -1])?, top, self.kernels),
+            Some(top) => Pending::scored(ids, &logits, top, self.kernels),
             None => Ok(Pending { ids, scores: None }),
         }
-    }
-
-    /// Notes the output that has been read, so that a boost which is spent stops costing anything.
-    pub fn observe(&mut self, generated: &[u32]) {
-        self.thinking.take_if(|Thinking { boost, .. }| generated.ends_with(boost.sequence()));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mlx_rs::{Array, Dtype, ops, random, transforms};
+use mlx_rs::{Array, Dtype, ops, transforms};
 
 use super::task::{Request, Task};
 use super::{
@@ -11,6 +11,7 @@ use super::{
 use crate::kernels::Kernels;
 use crate::model::wanted_hidden_states;
 use crate::ops::{cast, overwrite, scale, split, token_row};
+use crate::sampling::draw;
 use crate::{Cache, Diffusion, Error, LanguageModel, Result, Sampling};
 
 pub(super) const DEFAULT_BUDGET: usize = 256;
@@ -156,8 +157,8 @@ impl Denoiser {
             let tempered = candidates
                 .subtract(candidates.max_axis(-1, true)?)?
                 .divide(Array::from_f32(self.temperature))?;
-            random::categorical(tempered, -1, None, &random::key(self.keys.u64(..))?)?
-                .expand_dims(2)?
+            let keys: Vec<u64> = (0..logits.dim(1)).map(|_| self.keys.u64(..)).collect();
+            draw(&tempered.squeeze_axes(&[0])?, &keys, self.kernels)?.expand_dims(0)?
         };
         let confidence = self.kernels.logprobs_of(logits, &proposals)?.exp()?;
         Ok([proposals, confidence])

@@ -102,7 +102,7 @@ impl Task {
             prompt_len: prompt.len(),
             max_len: prompt.len() + budget,
             prefill,
-            chooser: Chooser::new(options, prompt, budget, layout)?,
+            chooser: Chooser::new(options, prompt, budget),
             queued: None,
             events: VecDeque::new(),
             outcome: None,
@@ -225,7 +225,6 @@ impl Task {
             let id = token.id;
             self.tokens.push(id);
             self.events.push_back(Event::Token(token));
-            self.chooser.observe(&self.tokens[self.prompt_len..]);
             let stops = self.stop_tokens.contains(&id)
                 || self
                     .constraint

@@ -6,7 +6,7 @@ use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Affine, Cpu, Weight};
 
 use super::{
-    Activation, AttentionOptions, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Filter, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
 };
 use crate::Result;
 use crate::matrix::Matrix;
@@ -168,7 +168,12 @@ impl Kernels for OnCpu {
         Ok(self.cpu.log_sum_exp(x)?)
     }
 
-    fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array> {
-        Ok(self.cpu.nucleus_floor(logprobs, mass)?)
+    fn max(&self, x: &Array) -> Result<Array> {
+        Ok(self.cpu.max(x)?)
+    }
+
+    fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array> {
+        let filters = filters.iter().map(|filter| (filter.top_k, filter.top_p)).collect();
+        Ok(self.cpu.filter_floor(logprobs, filters)?)
     }
 }

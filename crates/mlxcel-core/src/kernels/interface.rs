@@ -61,6 +61,14 @@ pub(crate) enum Visible<'a> {
     Mask(&'a Array),
 }
 
+/// Keeps the `top_k` likeliest tokens, unless that is 0, and of those no more than the fewest that
+/// hold `top_p` of all the probability.
+#[derive(Clone, Copy)]
+pub(crate) struct Filter {
+    pub top_k: usize,
+    pub top_p: f32,
+}
+
 /// The operands of a selective state-space scan. `H` heads of width `P` share `G` groups.
 pub(crate) struct Scan {
     /// `[B, L, H, P]`.
@@ -151,6 +159,10 @@ pub(crate) trait Kernels {
     /// The first index of the largest value along the last axis, which is kept with length 1.
     fn argmax(&self, x: &Array) -> Result<Array>;
 
-    /// The lowest of the fewest `logprobs`, `[1, V]`, that hold `mass` of the probability.
-    fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array>;
+    /// The largest value along the last axis, which is kept with length 1, or NaN if there is one.
+    /// The result is `f32`.
+    fn max(&self, x: &Array) -> Result<Array>;
+
+    /// For each row of `logprobs`, `[R, V]`, the least that its filter keeps: `[R, 1]`.
+    fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array>;
 }

@@ -4,10 +4,11 @@ use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::elementwise::Elementwise;
 use super::{
-    Activation, AttentionOptions, Kernels, Positions, Rotation, Scan, Visible, attention, scan,
+    Activation, AttentionOptions, Filter, Kernels, Positions, Rotation, Scan, Visible, attention,
+    scan,
 };
 use crate::matrix::Matrix;
-use crate::ops::{cast, merge_heads};
+use crate::ops::{cast, merge_heads, narrow};
 use crate::{Result, device, ffi};
 
 pub(crate) struct MlxKernels;
@@ -146,10 +147,27 @@ impl Kernels for MlxKernels {
         Ok(ops::indexing::argmax_axis(x, -1, true)?)
     }
 
-    fn nucleus_floor(&self, logprobs: &Array, mass: f32) -> Result<Array> {
+    fn max(&self, x: &Array) -> Result<Array> {
+        cast(&x.max_axis(-1, true)?, Dtype::Float32)
+    }
+
+    fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array> {
+        let (shape, size) = ([filters.len() as i32, 1], logprobs.dim(1));
         let ascending = ops::sort_axis(logprobs, -1)?;
-        let held_by_better = ascending.exp()?.cumsum(-1, true, false)?;
-        let needed = held_by_better.lt(Array::from_f32(mass))?;
-        Ok(ops::select(needed, &ascending, Array::from_f32(f32::INFINITY))?.min_axis(-1, true)?)
+        let dropped_by_k = |filter: &Filter| match filter.top_k {
+            0 => 0,
+            top_k => size - top_k.min(size as usize) as i32,
+        };
+        let mut dropped = Array::from_iter(filters.iter().map(dropped_by_k), &shape);
+        if filters.iter().any(|filter| filter.top_p < 1.0) {
+            // Summed from the least likely up, small probabilities are not rounded away.
+            let held = ascending.exp()?.cumsum(-1, false, true)?;
+            let spare =
+                |filter: &Filter| if filter.top_p < 1.0 { 1.0 - filter.top_p } else { -1.0 };
+            let spare = Array::from_iter(filters.iter().map(spare), &shape);
+            let dropped_by_p = narrow(&held, -1, 0..size - 1)?.le(spare)?.sum_axis(-1, true)?;
+            dropped = ops::maximum(dropped, dropped_by_p)?;
+        }
+        Ok(ascending.take_along_axis(dropped, -1)?)
     }
 }

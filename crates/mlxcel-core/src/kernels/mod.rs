@@ -14,5 +14,5 @@ mod tests;
 
 pub use activation::Activation;
 pub use choice::{KernelChoice, Precision};
-pub(crate) use interface::{AttentionOptions, Kernels, Positions, Rotation, Scan, Visible};
+pub(crate) use interface::{AttentionOptions, Filter, Kernels, Positions, Rotation, Scan, Visible};
 pub(crate) use mlx::MlxKernels;

@@ -1,0 +1,94 @@
+//! The device's side of sampling. Each row's settings are an entry in an array.
+
+use mlx_rs::{Array, Dtype, ops};
+
+use super::sampler::Edit;
+use super::{Choice, draw};
+use crate::Result;
+use crate::kernels::{Filter, Kernels};
+use crate::ops::cast;
+
+/// A token for each row of `logits`, `[R, V]`, and the row's largest logit in `f32`, both `[R, 1]`.
+/// Where that is not finite, the token means nothing.
+pub(crate) fn choose(
+    logits: &Array,
+    choices: &[Choice],
+    kernels: &dyn Kernels,
+) -> Result<[Array; 2]> {
+    let logits = constrain(&edit(logits, choices)?, choices)?;
+    let best = kernels.max(&logits)?;
+    let is_greedy = |choice: &Choice| choice.temperature.is_none();
+    if choices.iter().all(is_greedy) {
+        return Ok([kernels.argmax(&logits)?, best]);
+    }
+    // With the best at zero, no temperature is small enough to overflow.
+    let kept = filter(cast(&logits, Dtype::Float32)?.subtract(&best)?, choices, kernels)?;
+    let tempered = kept.divide(column(choices, |choice| choice.temperature.unwrap_or(1.0)))?;
+    let keys: Vec<u64> = choices.iter().map(|choice| choice.key).collect();
+    let mut tokens = draw(&tempered, &keys, kernels)?;
+    if choices.iter().any(is_greedy) {
+        let is_greedy = Array::from_iter(choices.iter().map(is_greedy), &[choices.len() as i32, 1]);
+        tokens = ops::select(is_greedy, kernels.argmax(&logits)?, tokens)?;
+    }
+    Ok([tokens, best])
+}
+
+/// Applies biases and penalties, to the few logits that have any.
+fn edit(logits: &Array, choices: &[Choice]) -> Result<Array> {
+    let mut places = Vec::new();
+    let mut edits = Vec::new();
+    for (row, choice) in choices.iter().enumerate() {
+        places.extend(choice.edits.keys().map(|token| row as u32 * logits.dim(1) as u32 + token));
+        edits.extend(choice.edits.values().copied());
+    }
+    if edits.is_empty() {
+        return Ok(logits.clone());
+    }
+    let shape = [edits.len() as i32];
+    let places = Array::from_slice(&places, &shape);
+    let each = |field: fn(&Edit) -> f32| Array::from_iter(edits.iter().map(field), &shape);
+
+    let flat = cast(logits, Dtype::Float32)?.reshape(&[-1])?;
+    let biased = flat.take_along_axis(&places, 0)?.add(each(|edit| edit.bias))?;
+    let penalty = each(|edit| edit.repetition_penalty);
+    let is_negative = biased.lt(Array::from_f32(0.0))?;
+    let penalised = ops::select(is_negative, biased.multiply(&penalty)?, biased.divide(&penalty)?)?;
+    // Extreme settings must not look like a broken model.
+    let edited = ops::clip(penalised.subtract(each(|edit| edit.deduction))?, (f32::MIN, f32::MAX))?;
+    Ok(flat.put_along_axis(places, edited, 0)?.reshape(logits.shape())?)
+}
+
+fn constrain(logits: &Array, choices: &[Choice]) -> Result<Array> {
+    if choices.iter().all(|choice| choice.allowed.is_none()) {
+        return Ok(logits.clone());
+    }
+    let mut allowed = vec![true; logits.size()];
+    for (row, choice) in allowed.chunks_mut(logits.dim(1) as usize).zip(choices) {
+        if let Some(own) = &choice.allowed {
+            row.copy_from_slice(own);
+        }
+    }
+    keep(&Array::from_slice(&allowed, logits.shape()), &cast(logits, Dtype::Float32)?)
+}
+
+/// Rules out the tokens that a filter drops. Each row of `logits` has its best at zero.
+fn filter(logits: Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Array> {
+    let mut kept = logits.clone();
+    let filters: Vec<Filter> = choices.iter().map(|choice| choice.filter).collect();
+    if filters.iter().any(|filter| filter.top_p < 1.0 || filter.top_k > 0) {
+        let logprobs = logits.subtract(kernels.log_sum_exp(&logits)?)?;
+        kept = keep(&logprobs.ge(kernels.filter_floor(&logprobs, &filters)?)?, &kept)?;
+    }
+    if choices.iter().any(|choice| choice.min_p > 0.0) {
+        kept = keep(&logits.ge(column(choices, |choice| choice.min_p.ln()))?, &kept)?;
+    }
+    Ok(kept)
+}
+
+fn keep(allowed: &Array, logits: &Array) -> Result<Array> {
+    Ok(ops::select(allowed, logits, Array::from_f32(f32::NEG_INFINITY))?)
+}
+
+fn column(choices: &[Choice], setting: impl Fn(&Choice) -> f32) -> Array {
+    Array::from_iter(choices.iter().map(setting), &[choices.len() as i32, 1])
+}
