@@ -163,6 +163,15 @@ impl Layout {
         self.rope_switch
     }
 
+    /// How many tokens can follow `len` before LongRoPE changes its table.
+    pub(crate) fn room_in_rope_table(&self, len: usize) -> usize {
+        self.rope_switch.and_then(|limit| limit.checked_sub(len)).unwrap_or(usize::MAX)
+    }
+
+    pub(crate) fn needs_long_rope(&self, len: usize) -> bool {
+        self.rope_switch.is_some_and(|limit| len > limit)
+    }
+
     pub(crate) fn check_token(&self, id: i64) -> Result<()> {
         if (0..self.vocab_size as i64).contains(&id) {
             return Ok(());

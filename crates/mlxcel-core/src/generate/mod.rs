@@ -5,6 +5,7 @@ mod choice;
 mod decode;
 mod diffusion;
 mod options;
+mod plan;
 mod prefill;
 mod prefix_cache;
 mod scheduler;
@@ -18,8 +19,9 @@ use task::Task;
 #[doc(hidden)]
 pub use {
     choice::Constraint,
+    plan::Limits,
     prefill::PlacedImage,
-    scheduler::{Limits, Load, Scheduler, Update},
+    scheduler::{Load, Scheduler, Update},
     speculation::{Drafter, check_draft},
     task::Request,
 };

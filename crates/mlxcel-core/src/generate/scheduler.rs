@@ -6,23 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::prefix_cache::PrefixCache;
 use super::task::Match;
 use super::task::{Request, Task};
-use super::{Event, FinishReason, decode};
+use super::{Event, FinishReason, Limits, decode};
 use crate::{Cache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
 /// The tokens of output that a sequence must have memory for when it starts. One that outgrows
 /// the budget later pushes the youngest sequences back into the queue.
 const HEADROOM: usize = 256;
-
-/// What the scheduler may use.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Sequences that run at once. The samples of one request may exceed it together.
-    pub batch_size: usize,
-    /// For the states of running and of finished sequences together.
-    pub cache_bytes: u64,
-    /// For those of finished ones.
-    pub prefix_cache_bytes: u64,
-}
 
 /// What the scheduler holds.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,0 +1,294 @@
+//! Who runs, and where each sequence's cache lies, within the budget.
+
+use std::collections::BTreeMap;
+
+use super::snapshot::{Snapshot, Stage, Status};
+use crate::cache::{Arrangement, MAX_GUESSES, Place, WINDOW_ROOM};
+use crate::{Layout, SequenceId};
+
+/// The tokens of output that a sequence must have memory for when it starts.
+const HEADROOM: usize = 256;
+/// The room that a sequence gains at a time where memory is short.
+const TIGHT_ROOM: usize = 64;
+/// The choices for the shortest length class. Fewer classes mean fewer launches.
+const SHORTEST_CLASSES: [usize; 5] = [1024, 512, 256, 128, 64];
+
+/// The running sequences' memory, as it will be after this step.
+#[derive(Clone)]
+pub(super) struct Memory<'a> {
+    snapshot: &'a Snapshot<'a>,
+    /// The oldest first.
+    pub running: Vec<Running<'a>>,
+    slots: BTreeMap<usize, usize>,
+}
+
+#[derive(Clone)]
+pub(super) struct Running<'a> {
+    pub status: &'a Status<'a>,
+    place: Place,
+    pub has_draft: bool,
+}
+
+impl<'a> Memory<'a> {
+    /// Everyone stays where they are, or gets the least that lets them take the step.
+    pub fn new(snapshot: &'a Snapshot<'a>) -> Self {
+        let mut memory = Self { snapshot, running: Vec::new(), slots: snapshot.slots.clone() };
+        for status in snapshot.sequences.iter().filter(|status| status.stage != Stage::Waiting) {
+            memory.add(status);
+        }
+        memory.drop_empty_slabs();
+        memory
+    }
+
+    /// Gives up spare room, then slabs, then the youngest sequences, until the rest fits. Returns
+    /// those. A sequence that is alone always runs.
+    pub fn relieve(&mut self) -> Vec<SequenceId> {
+        let mut evicted = Vec::new();
+        while !self.fits(0) {
+            if self.reclaim_room() || self.dissolve_slab() {
+                continue;
+            }
+            if self.running.len() < 2 {
+                self.running.iter_mut().for_each(|alone| alone.has_draft = false);
+                break;
+            }
+            evicted.extend(self.running.pop().map(|youngest| youngest.status.id));
+            self.drop_empty_slabs();
+        }
+        evicted
+    }
+
+    /// Moves decoding sequences of like length into slabs, as far as they fit.
+    pub fn seat(&mut self) {
+        let Snapshot { layout, limits, .. } = self.snapshot;
+        if !layout.uses_slabs() {
+            return;
+        }
+        let is_cheap = |class: &usize| {
+            self.slot_bytes(*class).saturating_mul(limits.batch_size as u64)
+                <= limits.cache_bytes / 2
+        };
+        let shortest = SHORTEST_CLASSES.into_iter().find(is_cheap).unwrap_or(TIGHT_ROOM);
+        let mut classes: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for (index, Running { status, place, .. }) in self.running.iter().enumerate() {
+            if matches!(place, Place::Own { .. })
+                && !status.runs_alone
+                && status.decode_rows(layout) > 0
+            {
+                let class = self.needed(status).next_power_of_two().max(shortest);
+                classes.entry(class).or_default().push(index);
+            }
+        }
+        for (class, candidates) in classes {
+            self.seat_in(class, candidates);
+        }
+    }
+
+    /// Lets sequences in, in order, while the batch and the budget have room. Returns those.
+    pub fn admit(&mut self) -> Vec<SequenceId> {
+        let Snapshot { layout, limits, sequences, .. } = self.snapshot;
+        let batch_size = if layout.diffusion().is_some() { 1 } else { limits.batch_size };
+        let mut admitted = Vec::new();
+        for status in sequences.iter().filter(|status| status.stage == Stage::Waiting) {
+            let size = self.running.iter().map(|one| one.status.samples).sum::<usize>();
+            if size > 0 && size + status.samples > batch_size {
+                break;
+            }
+            let mut trial = self.clone();
+            trial.add(status);
+            while !trial.fits(HEADROOM) && trial.reclaim_room() {}
+            if size == 0 {
+                trial.relieve();
+            } else if !trial.fits(HEADROOM) {
+                break;
+            }
+            *self = trial;
+            admitted.push(status.id);
+        }
+        admitted
+    }
+
+    /// Growing copies a sequence, so one that must grow anyway doubles if there is room.
+    pub fn widen(&mut self) {
+        for index in 0..self.running.len() {
+            let Running { status, place, .. } = self.running[index];
+            let has_outgrown = match status.place {
+                Some(Place::Own { capacity }) => capacity < self.needed(status),
+                _ => true,
+            };
+            if status.is_reading() || !has_outgrown || matches!(place, Place::Slab { .. }) {
+                continue;
+            }
+            let ample = self.needed(status) + HEADROOM;
+            for capacity in [ample.next_power_of_two(), ample] {
+                self.running[index].place = Place::Own { capacity: capacity.min(status.max_len) };
+                if self.fits(0) {
+                    break;
+                }
+                self.running[index].place = place;
+            }
+        }
+    }
+
+    pub fn spare_bytes(&self) -> u64 {
+        self.snapshot.limits.cache_bytes.saturating_sub(self.bytes(0))
+    }
+
+    pub fn arrangement(&self) -> Arrangement {
+        let places = self.running.iter().map(|one| (one.status.id, one.place)).collect();
+        Arrangement { places, slots: self.slots.clone() }
+    }
+
+    fn add(&mut self, status: &'a Status<'a>) {
+        let needed = self.needed(status);
+        let place = match status.place {
+            Some(Place::Slab { class }) if needed <= class && !status.runs_alone => {
+                Place::Slab { class }
+            }
+            Some(Place::Own { capacity }) if needed <= capacity => Place::Own { capacity },
+            _ if status.is_reading() => self.with_room(status, HEADROOM),
+            _ => self.with_room(status, TIGHT_ROOM),
+        };
+        let age = self.running.partition_point(|one| one.status.id < status.id);
+        self.running.insert(age, Running { status, place, has_draft: status.has_draft });
+    }
+
+    /// The tokens that the cache must hold before the sequence is planned for again.
+    fn needed(&self, status: &Status) -> usize {
+        match status.stage {
+            Stage::Decoding | Stage::Speculating { .. } => {
+                status.read + status.decode_rows(self.snapshot.layout)
+            }
+            _ => status.len,
+        }
+    }
+
+    fn with_room(&self, status: &Status, room: usize) -> Place {
+        Place::Own { capacity: status.max_len.min(self.needed(status) + room) }
+    }
+
+    fn seat_in(&mut self, class: usize, mut candidates: Vec<usize>) {
+        let seated = self.members(class).count();
+        let slots = self.slots.get(&class).copied().unwrap_or(0);
+        let slot_bytes = self.slot_bytes(class).max(1);
+        let mut spare = self.snapshot.limits.cache_bytes.saturating_sub(self.bytes(0));
+        for &index in &candidates {
+            spare = spare.saturating_add(self.own_bytes(&self.running[index], 0));
+        }
+        while let Some(&last) = candidates.last().filter(|_| seated + candidates.len() > 1) {
+            let members = seated + candidates.len();
+            let affordable = slots.saturating_add((spare / slot_bytes) as usize);
+            if members <= affordable {
+                if members > slots {
+                    self.slots.insert(class, members.next_power_of_two().min(affordable));
+                }
+                for index in candidates {
+                    self.running[index].place = Place::Slab { class };
+                }
+                return;
+            }
+            spare = spare.saturating_sub(self.own_bytes(&self.running[last], 0));
+            candidates.pop();
+        }
+    }
+
+    /// Takes back one slab's empty slots or one sequence's ample room, if there are any.
+    fn reclaim_room(&mut self) -> bool {
+        let counts =
+            self.slots.iter().map(|(&class, &slots)| (class, slots, self.members(class).count()));
+        if let Some((class, _, members)) =
+            counts.into_iter().find(|(_, slots, members)| slots > members)
+        {
+            self.slots.insert(class, members);
+            return true;
+        }
+        let is_ample = |one: &Running| matches!(one.place, Place::Own { capacity } if capacity > self.needed(one.status) + HEADROOM);
+        let Some(index) = self.running.iter().position(is_ample) else {
+            return false;
+        };
+        self.running[index].place = self.with_room(self.running[index].status, HEADROOM);
+        true
+    }
+
+    /// Gives the members of one slab buffers of their own, if that takes less memory.
+    fn dissolve_slab(&mut self) -> bool {
+        for &class in self.slots.keys() {
+            let mut trial = self.clone();
+            for one in trial.running.iter_mut().filter(|one| one.place == Place::Slab { class }) {
+                one.place = self.with_room(one.status, TIGHT_ROOM);
+            }
+            trial.drop_empty_slabs();
+            if trial.bytes(0) < self.bytes(0) {
+                *self = trial;
+                return true;
+            }
+        }
+        false
+    }
+
+    fn members(&self, class: usize) -> impl Iterator<Item = &Running<'a>> {
+        self.running.iter().filter(move |one| one.place == Place::Slab { class })
+    }
+
+    fn drop_empty_slabs(&mut self) {
+        let running = &self.running;
+        self.slots.retain(|&class, _| running.iter().any(|one| one.place == Place::Slab { class }));
+    }
+
+    fn fits(&self, headroom: usize) -> bool {
+        self.bytes(headroom) <= self.snapshot.limits.cache_bytes
+    }
+
+    /// The total, if every sequence outside a slab had room for `headroom` more tokens.
+    fn bytes(&self, headroom: usize) -> u64 {
+        let slabs = self
+            .slots
+            .iter()
+            .map(|(&class, &slots)| self.slot_bytes(class).saturating_mul(slots as u64));
+        let own = self.running.iter().map(|one| self.own_bytes(one, headroom));
+        slabs.chain(own).fold(0, u64::saturating_add)
+    }
+
+    fn slot_bytes(&self, class: usize) -> u64 {
+        let layouts = [self.snapshot.layout].into_iter().chain(self.snapshot.draft);
+        layouts
+            .map(|layout| layout.allocated_bytes(class, |_| MAX_GUESSES))
+            .fold(0, u64::saturating_add)
+    }
+
+    fn own_bytes(&self, &Running { status, place, has_draft }: &Running, headroom: usize) -> u64 {
+        let Place::Own { capacity } = place else {
+            return 0;
+        };
+        let capacity = capacity.max(status.max_len.min(status.len + headroom));
+        let chunk = if status.is_reading() { status.prompt.chunk } else { 0 };
+        let draft = self.snapshot.draft.filter(|_| has_draft);
+        let planned = sequence_bytes(self.snapshot.layout, draft, capacity, chunk);
+        // A window keeps its prompt's last chunk until its room is used up.
+        let held = if status.place == Some(place) && has_draft == status.has_draft {
+            status.bytes
+        } else {
+            0
+        };
+        planned.max(held).saturating_mul(status.samples as u64)
+    }
+}
+
+/// How many samples of a prompt fit in `budget` at once, and at least one.
+pub(crate) fn samples_within(
+    budget: u64,
+    layout: &Layout,
+    draft: Option<&Layout>,
+    status: &Status,
+) -> usize {
+    let capacity = status.max_len.min(status.len + HEADROOM);
+    let each = sequence_bytes(layout, draft, capacity, status.prompt.chunk);
+    (budget / each.max(1)).max(1) as usize
+}
+
+/// The memory of buffers for `capacity` tokens, which are written `chunk` at a time.
+fn sequence_bytes(layout: &Layout, draft: Option<&Layout>, capacity: usize, chunk: usize) -> u64 {
+    let room = |window: usize| chunk.saturating_add(window.min(WINDOW_ROOM as usize));
+    let layouts = [layout].into_iter().chain(draft);
+    layouts.map(|layout| layout.allocated_bytes(capacity, room)).fold(0, u64::saturating_add)
+}

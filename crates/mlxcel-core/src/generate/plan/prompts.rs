@@ -1,0 +1,130 @@
+//! Which prompt tokens a step reads, and in which passes.
+
+use std::ops::Range;
+
+use super::snapshot::{Snapshot, Stage, Start, Status};
+use crate::SequenceId;
+
+/// Says how a sequence would begin, given the older ones whose prompts are unread. `None` has it
+/// wait, since one of those is about to read a prefix that it can reuse.
+pub(crate) type FindStart<'a> = &'a dyn Fn(SequenceId, &[SequenceId]) -> Option<Start>;
+
+/// Part of one prompt.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Chunk {
+    pub id: SequenceId,
+    pub tokens: Range<usize>,
+    /// Whether to keep the state before the chunk, for later prompts to go back to.
+    pub checkpoint: bool,
+}
+
+/// A sequence that has prompt left, and its share of this step.
+pub(super) struct Reader<'a> {
+    pub status: &'a Status<'a>,
+    /// Set if this is its first chunk.
+    pub start: Option<Start>,
+    share: usize,
+}
+
+/// Deals one chunk's worth of tokens out. The oldest gets at least half, and shorter prompts may
+/// pass it with the rest: so none starves, and a short one never waits for a long one.
+pub(super) fn readers<'a>(
+    snapshot: &Snapshot,
+    running: &[&'a Status<'a>],
+    find_start: FindStart,
+) -> Vec<Reader<'a>> {
+    let mut older = Vec::new();
+    let mut readers = Vec::new();
+    for &status in running.iter().filter(|status| status.is_reading()) {
+        if status.stage == Stage::Prefilling {
+            readers.push(Reader { status, start: None, share: 0 });
+        } else if let Some(start) = find_start(status.id, &older) {
+            readers.push(Reader { status, start: Some(start), share: 0 });
+        }
+        older.push(status.id);
+    }
+    let Some(oldest) = readers.first() else {
+        return readers;
+    };
+    let mut left = oldest.status.prompt.chunk;
+    if running.iter().any(|status| !status.is_reading()) {
+        left = left.min(snapshot.busy_chunk);
+    }
+    let unread = oldest.unread();
+    let reserved = unread.min(left.div_ceil(2));
+
+    let mut shorter: Vec<_> =
+        readers.iter_mut().filter(|reader| reader.unread() < unread).collect();
+    shorter.sort_by_key(|reader| reader.unread());
+    for reader in shorter {
+        left -= reader.take(snapshot, left - reserved);
+    }
+    for reader in &mut readers {
+        left -= reader.take(snapshot, left);
+    }
+    readers.retain(|reader| reader.share > 0);
+    readers
+}
+
+/// Chunks share a pass where they can. A sequence's second chunk comes after everyone's first.
+pub(super) fn passes(snapshot: &Snapshot, readers: &[Reader]) -> Vec<Vec<Chunk>> {
+    let mut chunks: Vec<_> = readers.iter().map(|reader| reader.chunks().into_iter()).collect();
+    let mut passes: Vec<Vec<Chunk>> = Vec::new();
+    while chunks.iter().any(|own| own.len() > 0) {
+        let mut shared: Option<usize> = None;
+        for (Reader { status, .. }, own) in readers.iter().zip(&mut chunks) {
+            let Some(chunk) = own.next() else { continue };
+            let needs_entry_point = chunk.tokens.end == status.len && !snapshot.shares_prompt_ends;
+            if status.runs_alone || status.prompt.is_scored || needs_entry_point {
+                passes.push(vec![chunk]);
+            } else if let Some(shared) = shared {
+                passes[shared].push(chunk);
+            } else {
+                shared = Some(passes.len());
+                passes.push(vec![chunk]);
+            }
+        }
+    }
+    passes
+}
+
+impl Reader<'_> {
+    fn read(&self) -> usize {
+        self.start.as_ref().map_or(self.status.read, |start| start.reused)
+    }
+
+    fn unread(&self) -> usize {
+        self.status.len - self.read()
+    }
+
+    /// Adds up to `offered` tokens to its share, and says how many.
+    fn take(&mut self, snapshot: &Snapshot, offered: usize) -> usize {
+        let chunk = self.status.prompt.chunk.min(self.unread());
+        let taken = offered.min(snapshot.layout.affordable_chunk(chunk, self.read()) - self.share);
+        self.share += taken;
+        taken
+    }
+
+    fn chunks(&self) -> Vec<Chunk> {
+        let Status { id, len, prompt, .. } = *self.status;
+        let checkpoints =
+            self.start.as_ref().map_or(&prompt.checkpoints, |start| &start.checkpoints);
+        // Scoring reads every row but the last, which then goes through an entry point on its own.
+        let pauses = checkpoints.iter().copied().chain(prompt.is_scored.then_some(len - 1));
+        let share_end = self.read() + self.share;
+        let mut chunks = Vec::new();
+        let mut start = self.read();
+        while start < share_end {
+            let end = pauses.clone().filter(|&pause| pause > start).fold(share_end, usize::min);
+            let split = prompt.both_ways.iter().find(|run| run.start < end && end < run.end);
+            let end = split.map_or(end, |run| run.end);
+            chunks.push(Chunk {
+                id,
+                tokens: start..end,
+                checkpoint: start > 0 && checkpoints.contains(&start),
+            });
+            start = end;
+        }
+        chunks
+    }
+}

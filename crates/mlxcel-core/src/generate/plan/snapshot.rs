@@ -1,0 +1,103 @@
+//! All that a plan is made from: plain numbers, with no array among them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::cache::Place;
+use crate::{Layout, SequenceId};
+
+/// What the scheduler may use.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Limits {
+    /// Sequences that run at once. The samples of one request may exceed it together.
+    pub batch_size: usize,
+    /// For the states of running and of finished sequences together, with their spare room and drafts.
+    pub cache_bytes: u64,
+    /// For those of finished ones.
+    pub prefix_cache_bytes: u64,
+}
+
+pub(crate) struct Snapshot<'a> {
+    pub limits: Limits,
+    pub layout: &'a Layout,
+    pub draft: Option<&'a Layout>,
+    /// Whether the ends of several prompts may share a pass.
+    pub shares_prompt_ends: bool,
+    /// The most prompt tokens in a step while other sequences decode.
+    pub busy_chunk: usize,
+    /// The oldest first. Of those that wait, only as many as could be admitted.
+    pub sequences: Vec<Status<'a>>,
+    /// The slots of each slab, by length class.
+    pub slots: BTreeMap<usize, usize>,
+}
+
+/// One sequence, and any samples that wait for its prompt to be read.
+#[derive(Clone)]
+pub(crate) struct Status<'a> {
+    pub id: SequenceId,
+    pub stage: Stage,
+    /// The tokens that the host knows, and how many of them the model has read.
+    pub len: usize,
+    pub read: usize,
+    pub max_len: usize,
+    pub samples: usize,
+    pub prompt: &'a Prompt,
+    pub place: Option<Place>,
+    /// The memory that it holds outside any slab, and that of its checkpoints.
+    pub bytes: u64,
+    pub checkpoint_bytes: u64,
+    pub has_draft: bool,
+    /// Set for a while after a pass that it shared has failed.
+    pub runs_alone: bool,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Stage {
+    Waiting,
+    Admitted,
+    Prefilling,
+    Decoding,
+    Speculating { guesses: usize },
+    Denoising,
+}
+
+/// How a prompt may be cut into chunks.
+#[derive(Clone, Default)]
+pub(crate) struct Prompt {
+    /// The most tokens in one.
+    pub chunk: usize,
+    /// Where one must end, so that the state there can be kept.
+    pub checkpoints: Vec<usize>,
+    /// Where none may end.
+    pub both_ways: Vec<Range<usize>>,
+    pub is_scored: bool,
+}
+
+/// How a sequence would begin if it began now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Start {
+    /// The sequence whose first `reused` tokens it takes over.
+    pub source: Option<SequenceId>,
+    pub reused: usize,
+    /// See [`Prompt::checkpoints`].
+    pub checkpoints: Vec<usize>,
+}
+
+impl Status<'_> {
+    pub fn is_reading(&self) -> bool {
+        matches!(self.stage, Stage::Waiting | Stage::Admitted | Stage::Prefilling)
+    }
+
+    /// How many tokens the model reads for it in a decode pass, at most.
+    pub fn decode_rows(&self, layout: &Layout) -> usize {
+        // At the end of the output, or of LongRoPE's short table, nobody would read more logits.
+        let room =
+            self.max_len.saturating_sub(self.len + 1).min(layout.room_in_rope_table(self.len));
+        match self.stage {
+            Stage::Decoding => room.min(1),
+            Stage::Speculating { guesses } => 1 + room.min(guesses),
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The plan of one step, and the pure function that makes it.
+
+use super::memory::Memory;
+use super::prompts::{self, Chunk, FindStart};
+use super::snapshot::{Snapshot, Stage, Start, Status};
+use crate::SequenceId;
+use crate::cache::{Arrangement, WINDOW_ROOM};
+
+/// Everything that a step does, in the order of the fields. Whoever runs it decides nothing.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Plan {
+    /// These lose their state and wait again.
+    pub evicted: Vec<SequenceId>,
+    pub admitted: Vec<SequenceId>,
+    /// These go on without their draft model, whose cache does not fit.
+    pub undrafted: Vec<SequenceId>,
+    pub drops_checkpoints: bool,
+    pub starts: Vec<(SequenceId, Start)>,
+    /// What is left for the prefix cache.
+    pub prefix_cache_bytes: u64,
+    pub arrangement: Arrangement,
+    pub passes: Vec<Pass>,
+}
+
+/// One forward pass.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Pass {
+    Decode(Vec<Decode>),
+    Prefill(Vec<Chunk>),
+    Denoise(SequenceId),
+}
+
+/// One sequence's rows in a decode pass: its next token, which the host may not have read yet, and
+/// then its guesses. With no rows, that token is only reported.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Decode {
+    pub id: SequenceId,
+    pub rows: usize,
+}
+
+pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
+    let mut memory = Memory::new(snapshot);
+    let evicted = memory.relieve();
+    memory.seat();
+    let admitted = if evicted.is_empty() { memory.admit() } else { Vec::new() };
+    memory.widen();
+
+    let running: Vec<&Status> = memory.running.iter().map(|one| one.status).collect();
+    let undrafted = memory.running.iter().filter(|one| one.status.has_draft && !one.has_draft);
+    let mut plan = Plan {
+        evicted,
+        admitted,
+        undrafted: undrafted.map(|one| one.status.id).collect(),
+        arrangement: memory.arrangement(),
+        ..Plan::default()
+    };
+    if snapshot.layout.diffusion().is_some() {
+        plan.passes = running.iter().map(|status| Pass::Denoise(status.id)).collect();
+        return plan;
+    }
+
+    let readers = prompts::readers(snapshot, &running, find_start);
+    let mut prefills = prompts::passes(snapshot, &readers);
+    plan.starts =
+        readers.into_iter().filter_map(|reader| Some((reader.status.id, reader.start?))).collect();
+
+    // Checkpoints and cached prefixes only save work, so they get what running sequences leave.
+    let held: u64 = running.iter().map(|status| status.checkpoint_bytes).sum();
+    let mut spare = memory.spare_bytes();
+    plan.drops_checkpoints = held > spare;
+    spare = spare.checked_sub(held).unwrap_or(spare);
+    for chunk in prefills.iter_mut().flatten().filter(|chunk| chunk.checkpoint) {
+        let layouts = [snapshot.layout].into_iter().chain(snapshot.draft);
+        let bytes: u64 = layouts
+            .map(|layout| layout.checkpoint_bytes(chunk.tokens.start, WINDOW_ROOM as usize))
+            .sum();
+        chunk.checkpoint = bytes <= spare;
+        spare = spare.checked_sub(bytes).unwrap_or(spare);
+    }
+    plan.prefix_cache_bytes = spare.min(snapshot.limits.prefix_cache_bytes);
+
+    plan.passes = decode_passes(snapshot, &running);
+    plan.passes.extend(prefills.into_iter().map(Pass::Prefill));
+    plan
+}
+
+fn decode_passes(snapshot: &Snapshot, running: &[&Status]) -> Vec<Pass> {
+    let decodes =
+        |status: &&&Status| matches!(status.stage, Stage::Decoding | Stage::Speculating { .. });
+    let (alone, shared): (Vec<&Status>, Vec<_>) =
+        running.iter().filter(decodes).partition(|status| status.runs_alone);
+    let decode =
+        |status: &&Status| Decode { id: status.id, rows: status.decode_rows(snapshot.layout) };
+    let passes = [&shared[..]].into_iter().chain(alone.chunks(1)).filter(|pass| !pass.is_empty());
+    passes.map(|pass| Pass::Decode(pass.iter().map(decode).collect())).collect()
+}

@@ -1,0 +1,161 @@
+//! The policy, with no model.
+
+use std::sync::LazyLock;
+
+use super::*;
+use crate::cache::Place;
+use crate::layout::MlxAttention;
+use crate::{Layout, SequenceId, StateSize};
+
+static PROMPT: LazyLock<Prompt> = LazyLock::new(|| Prompt { chunk: 2048, ..Prompt::default() });
+
+/// One byte a token.
+fn layout(score_bytes: u64) -> Layout {
+    let mlx_attention = Some(MlxAttention { heads_per_key_head: 4, score_bytes });
+    let state = StateSize { bytes_per_token: 1, mlx_attention, ..StateSize::default() };
+    Layout::new(100, 1 << 20).with_states(vec![state])
+}
+
+fn id(number: u64) -> SequenceId {
+    SequenceId::new(number)
+}
+
+fn waiting(number: u64, len: usize) -> Status<'static> {
+    Status {
+        id: id(number),
+        stage: Stage::Waiting,
+        len,
+        read: 0,
+        max_len: 1 << 20,
+        samples: 1,
+        prompt: &PROMPT,
+        place: None,
+        bytes: 0,
+        checkpoint_bytes: 0,
+        has_draft: false,
+        runs_alone: false,
+    }
+}
+
+fn decoding(number: u64, len: usize, place: Place) -> Status<'static> {
+    Status { stage: Stage::Decoding, read: len, place: Some(place), ..waiting(number, len) }
+}
+
+fn own(capacity: usize) -> Place {
+    Place::Own { capacity }
+}
+
+fn slab(class: usize) -> Place {
+    Place::Slab { class }
+}
+
+fn plan_for(
+    layout: &Layout,
+    cache_bytes: u64,
+    slots: &[(usize, usize)],
+    sequences: Vec<Status>,
+) -> Plan {
+    let snapshot = Snapshot {
+        limits: Limits { batch_size: 32, cache_bytes, prefix_cache_bytes: u64::MAX },
+        layout,
+        draft: sequences.iter().any(|status| status.has_draft).then_some(layout),
+        shares_prompt_ends: true,
+        busy_chunk: 512,
+        sequences,
+        slots: slots.iter().copied().collect(),
+    };
+    plan(&snapshot, &|_, _| Some(Start::default()))
+}
+
+fn places(plan: &Plan) -> Vec<Place> {
+    plan.arrangement.places.values().copied().collect()
+}
+
+fn chunk_lengths(plan: &Plan) -> Vec<Vec<usize>> {
+    let lengths = |pass: &Pass| match pass {
+        Pass::Prefill(chunks) => Some(chunks.iter().map(|chunk| chunk.tokens.len()).collect()),
+        _ => None,
+    };
+    plan.passes.iter().filter_map(lengths).collect()
+}
+
+#[test]
+fn sequences_of_like_length_share_a_slab_and_one_alone_in_its_class_has_none() {
+    let mut sequences = vec![decoding(1, 16_000, own(16_256))];
+    sequences.extend((2..=32).map(|number| decoding(number, 100, own(356))));
+    let plan = plan_for(&layout(0), 1 << 30, &[], sequences);
+    assert_eq!(places(&plan), [vec![own(16_256)], vec![slab(1024); 31]].concat());
+    assert_eq!(plan.arrangement.slots, [(1024, 32)].into());
+    assert_eq!(plan.prefix_cache_bytes, (1 << 30) - 16_256 - 32 * 1024);
+}
+
+#[test]
+fn a_sequence_moves_only_when_it_outgrows_its_class_and_slots_double() {
+    let seated = |lens: [usize; 2]| {
+        Vec::from_iter((1..).zip(lens).map(|(number, len)| decoding(number, len, slab(1024))))
+    };
+    let plan = |sequences| plan_for(&layout(0), 1 << 30, &[(1024, 2)], sequences);
+    assert_eq!(places(&plan(seated([1023, 5]))), [slab(1024); 2]);
+    assert_eq!(places(&plan(seated([1024, 5]))), [own(2048), slab(1024)]);
+    assert_eq!(plan(seated([1024, 1024])).arrangement.slots, [(2048, 2)].into());
+    let joined = plan([seated([9, 5]), vec![decoding(3, 7, own(263))]].concat());
+    assert_eq!(joined.arrangement.slots, [(1024, 4)].into());
+}
+
+#[test]
+fn pressure_takes_empty_slots_then_padding_then_the_youngest() {
+    let plan = |budget| {
+        let sequences = vec![decoding(1, 600, slab(1024)), decoding(2, 600, slab(1024))];
+        plan_for(&layout(0), budget, &[(1024, 8)], sequences)
+    };
+    assert_eq!(plan(8192).arrangement.slots, [(1024, 8)].into());
+    assert_eq!(plan(8191).arrangement.slots, [(1024, 2)].into());
+    assert_eq!(places(&plan(1400)), [own(665); 2]);
+    assert_eq!((plan(1400).evicted, plan(1300).evicted), (vec![], vec![id(2)]));
+}
+
+#[test]
+fn a_draft_counts_and_is_given_up_before_a_lone_sequence_is() {
+    let drafted = |number| Status { has_draft: true, ..waiting(number, 244) };
+    let plan = |budget| plan_for(&layout(0), budget, &[], vec![drafted(1), drafted(2)]);
+    assert_eq!((plan(2000).admitted.len(), plan(1999).admitted.len()), (2, 1));
+    assert_eq!((plan(1000).undrafted, plan(999).undrafted), (vec![], vec![id(1)]));
+}
+
+#[test]
+fn a_short_prompt_passes_a_long_one_and_equal_ones_go_in_order() {
+    let lengths = |lens: &[usize]| {
+        let sequences = (1..).zip(lens).map(|(number, &len)| waiting(number, len)).collect();
+        chunk_lengths(&plan_for(&layout(0), 1 << 30, &[], sequences))
+    };
+    assert_eq!(lengths(&[30_000, 20_000, 10]), [[1024, 1014, 10]]);
+    assert_eq!(lengths(&[3000, 3000]), [[2048]]);
+    assert_eq!(lengths(&[20, 30, 40]), [[20, 30, 40]]);
+}
+
+#[test]
+fn chunks_shrink_while_others_decode_and_where_scores_are_stored() {
+    let beside = vec![decoding(1, 5, own(261)), waiting(2, 9000)];
+    assert_eq!(chunk_lengths(&plan_for(&layout(0), 1 << 30, &[], beside)), [[512]]);
+    let late = Status { stage: Stage::Prefilling, read: 6144, ..waiting(1, 9000) };
+    // 128 heads in bf16, and 8,192 keys.
+    assert_eq!(chunk_lengths(&plan_for(&layout(256), 1 << 30, &[], vec![late])), [[512]]);
+}
+
+#[test]
+fn guesses_share_the_decode_pass_and_a_suspect_does_not() {
+    let guessing = Status {
+        stage: Stage::Speculating { guesses: 4 },
+        read: 8,
+        max_len: 12,
+        ..decoding(2, 9, own(12))
+    };
+    let suspect = Status { runs_alone: true, ..decoding(3, 9, slab(1024)) };
+    let ending = Status { max_len: 10, ..decoding(4, 9, own(10)) };
+    let sequences = vec![decoding(1, 9, slab(1024)), guessing, suspect, ending];
+    let plan = plan_for(&layout(0), 1 << 30, &[(1024, 2)], sequences);
+    let decode = |number, rows| Decode { id: id(number), rows };
+    let expected = [vec![decode(1, 1), decode(2, 3), decode(4, 0)], vec![decode(3, 1)]];
+    assert_eq!(plan.passes, expected.map(Pass::Decode));
+    assert_eq!(places(&plan), [slab(1024), slab(1024), own(512), own(10)]);
+}
