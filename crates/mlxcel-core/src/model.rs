@@ -28,6 +28,13 @@ pub trait LanguageModel {
     /// `[B, R, D]` hidden states to `[B, R, V]` logits.
     fn head(&self, hidden: &Array) -> Result<Array>;
 
+    /// Whether the engine may read the ends of several prompts in one pass. That pass goes through
+    /// [`Self::hidden_states`] and [`Self::head`], past the entry points, so a model that overrides
+    /// one of those should leave this false.
+    fn shares_prompt_ends(&self) -> bool {
+        false
+    }
+
     /// The logits of every row, `[B, L, V]`. For tests and baselines: the engine never needs them.
     fn forward(&self, ids: &Array, cache: &mut Cache) -> Result<Array> {
         let ids = checked_ids(self.layout(), ids)?;
@@ -151,7 +158,7 @@ fn checked_ids(layout: &Layout, ids: &Array) -> Result<Array> {
     clamped_ids(layout, ids)
 }
 
-fn clamped_ids(layout: &Layout, ids: &Array) -> Result<Array> {
+pub(crate) fn clamped_ids(layout: &Layout, ids: &Array) -> Result<Array> {
     let highest = Array::from_slice(&[layout.vocab_size().saturating_sub(1) as u32], &[]);
     Ok(mlx_rs::ops::minimum(cast(ids, Dtype::Uint32)?, highest)?)
 }

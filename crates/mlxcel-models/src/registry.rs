@@ -34,6 +34,10 @@ macro_rules! families {
             fn head(&self, hidden: &mlx_rs::Array) -> mlxcel_core::Result<mlx_rs::Array> {
                 self.0.head(hidden)
             }
+
+            fn shares_prompt_ends(&self) -> bool {
+                true
+            }
         })+
     };
 }

@@ -130,6 +130,10 @@ impl LanguageModel for VisionLanguageModel {
         self.text.head(hidden)
     }
 
+    fn shares_prompt_ends(&self) -> bool {
+        self.text.shares_prompt_ends()
+    }
+
     fn forward(&self, ids: &Array, cache: &mut Cache) -> Result<Array> {
         self.text.forward(ids, cache)
     }

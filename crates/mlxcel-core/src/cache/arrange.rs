@@ -73,7 +73,9 @@ impl Cache {
         device::synchronize()?;
         let layers =
             self.sequences.values().map(|sequence| sequence.layers.len()).max().unwrap_or(0);
-        let at_once = (BYTES_AT_ONCE * layers as u64 / self.bytes().max(1)).max(1) as usize;
+        let at_once = (BYTES_AT_ONCE * layers as u64
+            / self.bytes(arrangement.places.keys().copied()).max(1))
+        .max(1) as usize;
         for layers in Vec::from_iter(0..layers).chunks(at_once) {
             self.move_out(layers, &moving)?;
             self.move_in(layers, &changes, arrangement)?;

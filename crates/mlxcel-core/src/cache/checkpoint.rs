@@ -42,6 +42,13 @@ impl Sequence {
         self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.layers).flat_map(State::arrays)
     }
 
+    /// About how many arrays it holds once it is out of any slab.
+    pub fn array_count(&self) -> usize {
+        let layers = self.layers.iter().filter(|state| !matches!(state, State::Empty));
+        layers.map(|state| state.arrays().len().max(2)).sum::<usize>()
+            + self.checkpoint_arrays().count()
+    }
+
     /// The memory of the checkpoints within the first `len` tokens.
     pub fn checkpoint_bytes(&self, len: usize) -> u64 {
         let kept = self.checkpoints.iter().filter(|checkpoint| checkpoint.len <= len);

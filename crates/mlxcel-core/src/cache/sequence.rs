@@ -6,6 +6,7 @@ use super::content::Content;
 use super::history::History;
 use super::recurrent::Recurrent;
 use super::slab::Seat;
+use crate::layout::{MlxAttention, StateSize};
 
 /// Far beyond any context, and low enough that positions cannot overflow.
 pub(super) const MAX_LEN: usize = 1 << 30;
@@ -98,6 +99,23 @@ impl Sequence {
             self.checkpoints.retain(|checkpoint| checkpoint.len <= len);
         }
         self.len == len
+    }
+
+    /// What each layer has shown that it keeps.
+    pub fn state_sizes(&self, uses_slabs: bool) -> Vec<StateSize> {
+        let size = |state: &State| match state {
+            State::Empty => None,
+            State::History(history) => Some(StateSize {
+                bytes_per_token: history.bytes_per_token,
+                window: history.pattern.limit(),
+                mlx_attention: uses_slabs.then(MlxAttention::default),
+                ..StateSize::default()
+            }),
+            State::Recurrent(_) => {
+                Some(StateSize { fixed_bytes: state.bytes(), ..StateSize::default() })
+            }
+        };
+        self.layers.iter().filter_map(size).collect()
     }
 
     pub(super) fn state(&mut self, layer: usize) -> &mut State {

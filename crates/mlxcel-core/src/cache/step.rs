@@ -55,6 +55,11 @@ pub(crate) enum Side {
 }
 
 impl Input {
+    /// `length` tokens, of which only the last will be read.
+    pub fn last_of(length: usize) -> Self {
+        Self { length, wanted: length - 1..length }
+    }
+
     fn check(&self, sequence: &Sequence, batch: i32) -> Result<()> {
         let Self { length, wanted } = self;
         let complaint = if wanted.is_empty() || wanted.end > *length {

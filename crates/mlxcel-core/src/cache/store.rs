@@ -7,7 +7,7 @@ use mlx_rs::Array;
 
 use super::history::History;
 use super::sequence::{Sequence, State};
-use super::slab::Slab;
+use super::slab::{Seat, Slab};
 use super::step::{Input, Step};
 use crate::{Error, Result};
 
@@ -113,6 +113,10 @@ impl Cache {
         self.sequences.get(&id)
     }
 
+    pub(crate) fn seat(&self, id: SequenceId) -> Option<Seat> {
+        self.get(id)?.seat
+    }
+
     /// The two share their arrays until one of them writes. `from` must not be in a slab.
     pub(crate) fn copy(&mut self, from: SequenceId, to: SequenceId) {
         *self.sequence(to) = self.sequence(from).clone();
@@ -162,11 +166,11 @@ impl Cache {
         self.slabs.values().flat_map(|slab| &slab.layers).flatten()
     }
 
-    /// The memory of every sequence and slab, with their spare room.
-    pub(crate) fn bytes(&self) -> u64 {
+    /// The memory of the slabs and of `ids`, with their spare room.
+    pub(crate) fn bytes(&self, ids: impl IntoIterator<Item = SequenceId>) -> u64 {
         let own = |sequence: &Sequence| sequence.bytes() + sequence.checkpoint_bytes(usize::MAX);
         let slabs = self.slab_arrays().map(Array::nbytes).sum::<usize>() as u64;
-        slabs + self.sequences.values().map(own).sum::<u64>()
+        slabs + ids.into_iter().filter_map(|id| self.get(id)).map(own).sum::<u64>()
     }
 
     /// One layer's entries at `positions`, wherever they lie.

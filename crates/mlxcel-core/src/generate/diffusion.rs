@@ -4,15 +4,13 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops, transforms};
 
-use super::task::{Request, Task};
-use super::{
-    DiffusionOptions, EndThinkBoost, Event, FinishReason, Token, apply_end_think_logit_boost,
-};
+use super::draw::broken_logits;
+use super::{DiffusionOptions, EndThinkBoost, Request, apply_end_think_logit_boost};
 use crate::kernels::Kernels;
 use crate::model::wanted_hidden_states;
 use crate::ops::{cast, overwrite, scale, split, token_row};
 use crate::sampling::draw;
-use crate::{Cache, Diffusion, Error, LanguageModel, Result, Sampling};
+use crate::{Cache, Diffusion, Error, LanguageModel, Result, Sampling, SequenceId};
 
 pub(super) const DEFAULT_BUDGET: usize = 256;
 const DEFAULT_BLOCK_LENGTH: usize = 32;
@@ -25,6 +23,7 @@ pub(super) struct Denoiser {
     temperature: f32,
     keys: fastrand::Rng,
     boost: Option<EndThinkBoost>,
+    prompt_len: usize,
     budget: usize,
     /// The block that is being filled, and the steps that it has had.
     block: Vec<u32>,
@@ -53,6 +52,7 @@ impl Denoiser {
             temperature: options.sampling.temperature,
             keys: options.sampling.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             boost: options.end_think.clone(),
+            prompt_len: request.tokens.len(),
             budget,
             block: Vec::new(),
             steps_taken: 0,
@@ -60,31 +60,29 @@ impl Denoiser {
         })
     }
 
-    /// One forward pass, and one wait for the device. A block that is now full goes to `task`.
+    /// One forward pass after `tokens`, and one wait for the device. Returns the block once it is full.
     pub fn step(
         &mut self,
-        task: &mut Task,
         model: &dyn LanguageModel,
         cache: &mut Cache,
-    ) -> Result<()> {
-        let start = task.tokens.len();
+        id: SequenceId,
+        tokens: &[u32],
+        max_len: usize,
+    ) -> Result<Vec<u32>> {
+        let start = tokens.len();
         if self.block.is_empty() {
-            (self.block, self.steps_taken) =
-                (vec![self.mask; self.block_length.min(task.max_len - start)], 0);
+            self.block = vec![self.mask; self.block_length.min(max_len - start)];
+            self.steps_taken = 0;
         }
-        if self.block.is_empty() {
-            task.outcome = Some(Ok(FinishReason::Length));
-            return Ok(());
-        }
-        let mut canvas = [&task.tokens[..], &self.block].concat();
+        let mut canvas = [tokens, &self.block].concat();
         if self.fixed_canvas {
-            canvas.resize(task.max_len, self.mask);
+            canvas.resize(max_len, self.mask);
         }
         let mut logits =
-            self.block_logits(task, model, cache, &canvas, start..start + self.block.len())?;
-        self.boost.take_if(|boost| boost.is_spent(&canvas[task.prompt_len..]));
+            self.block_logits(model, cache, id, &canvas, start..start + self.block.len())?;
+        self.boost.take_if(|boost| boost.is_spent(&canvas[self.prompt_len..]));
         if let Some(boost) = &self.boost {
-            let generated = task.prompt_len..task.prompt_len + self.budget;
+            let generated = self.prompt_len..self.prompt_len + self.budget;
             logits = apply_end_think_logit_boost(
                 &logits,
                 &token_row(&canvas),
@@ -95,49 +93,48 @@ impl Denoiser {
             )?;
         }
         let [proposals, confidence] = self.propose(&cast(&logits, Dtype::Float32)?)?;
-        transforms::eval([&proposals, &confidence].into_iter().chain(cache.arrays(task.id)))?;
-        if start == task.prompt_len && self.steps_taken == 0 {
-            task.events.push_back(Event::Prefilled(start));
+        transforms::eval([&proposals, &confidence].into_iter().chain(cache.arrays(id)))?;
+        let confidence: Vec<f32> = confidence.to_vec_exact()?;
+        if confidence.iter().any(|share| share.is_nan()) {
+            return Err(broken_logits());
         }
-        self.commit(&proposals.to_vec_exact()?, &confidence.to_vec_exact()?);
-        if !self.block.contains(&self.mask) {
-            cache.remove(task.id);
-            task.accept(self.block.drain(..).map(Token::unscored).collect())?;
+        self.commit(&proposals.to_vec_exact()?, &confidence);
+        if self.block.contains(&self.mask) {
+            return Ok(Vec::new());
         }
-        Ok(())
+        cache.remove(id);
+        Ok(std::mem::take(&mut self.block))
     }
 
     /// `[1, block, V]`: no other row goes through the head.
     fn block_logits(
         &self,
-        task: &Task,
         model: &dyn LanguageModel,
         cache: &mut Cache,
+        id: SequenceId,
         canvas: &[u32],
         block: Range<usize>,
     ) -> Result<Array> {
-        if !cache.rewind(task.id, block.start) {
-            cache.remove(task.id);
+        if !cache.rewind(id, block.start) {
+            cache.remove(id);
         }
-        let cached = cache.len(task.id);
+        let cached = cache.len(id);
         let mut ids = canvas[cached..].to_vec();
         let guided = self.options.guidance > 0.0;
         if guided {
             let unprompted = |position: usize| {
-                if position < task.prompt_len { self.mask } else { canvas[position] }
+                if position < self.prompt_len { self.mask } else { canvas[position] }
             };
             ids.extend((cached..canvas.len()).map(unprompted));
         }
-        let embeddings = model.embed(&Array::from_slice(
-            &ids,
-            &[1 + i32::from(guided), (canvas.len() - cached) as i32],
-        ))?;
-        let mut step =
-            cache.step(task.id, &embeddings, block.start - cached..block.end - cached)?;
+        let ids = Array::from_slice(&ids, &[1 + i32::from(guided), (canvas.len() - cached) as i32]);
+        let embeddings = model.embed(&ids)?;
+        let wanted = block.start - cached..block.end - cached;
+        let mut step = cache.step_with_ids(id, &ids, &embeddings, wanted)?;
         let logits = model.head(&wanted_hidden_states(model, &embeddings, &mut step)?)?;
         if !self.options.prefix_cache {
             // Each layer's keys and values can then be freed as soon as it has run.
-            cache.remove(task.id);
+            cache.remove(id);
         }
         if !guided {
             return Ok(logits);
@@ -178,7 +175,7 @@ impl Denoiser {
             }
         };
         for &at in masked.iter().take(count.max(1)) {
-            // Logits that are all NaN can propose the mask, and the block would never fill.
+            // Logits that rule out every other token can propose the mask, and the block would never fill.
             self.block[at] =
                 if proposals[at] == self.mask { u32::from(self.mask == 0) } else { proposals[at] };
         }

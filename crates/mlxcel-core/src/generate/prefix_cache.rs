@@ -2,22 +2,32 @@
 
 use std::collections::VecDeque;
 
-use crate::{Cache, SequenceId};
+use super::caches::Caches;
+use crate::SequenceId;
+use crate::cache::Sequence;
 
-/// Each is searched for every prompt, and holds at least one allocation's worth of tokens.
-const MAX_ENTRIES: usize = 64;
+/// Metal allows a process about four times as many buffers, however small.
+const MAX_ARRAYS: usize = 1 << 17;
 
-/// The sequences of a cache that belong to no request, with their bytes, the least recently used first.
+/// The sequences of a cache that belong to no request, the least recently used first.
 #[derive(Default)]
-pub(super) struct PrefixCache(VecDeque<(SequenceId, u64)>);
+pub(super) struct PrefixCache(VecDeque<Entry>);
+
+struct Entry {
+    id: SequenceId,
+    /// Once it has been compacted.
+    bytes: u64,
+    arrays: usize,
+    is_compact: bool,
+}
 
 impl PrefixCache {
     pub fn ids(&self) -> impl Iterator<Item = SequenceId> {
-        self.0.iter().map(|(id, _)| *id)
+        self.0.iter().map(|entry| entry.id)
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.iter().map(|(_, bytes)| bytes).sum()
+        self.0.iter().map(|entry| entry.bytes).sum()
     }
 
     pub fn touch(&mut self, id: SequenceId) {
@@ -27,29 +37,72 @@ impl PrefixCache {
         }
     }
 
-    /// Keeps `id`, and drops the entries that it makes redundant.
-    pub fn keep(&mut self, cache: &mut Cache, id: SequenceId) {
-        let Some(new) = cache.get(id).filter(|new| !new.content.tokens.is_empty()) else {
-            return cache.remove(id);
+    /// Keeps as much of `id` as fits in `budget`, and drops the entries that it makes redundant.
+    pub fn keep(&mut self, caches: &mut Caches, id: SequenceId, budget: u64) {
+        let Some(new) = Entry::within(caches, id, budget) else {
+            return;
         };
-        let is_redundant = |old: &SequenceId| {
-            cache.get(*old).is_none_or(|old| {
-                old.long_rope == new.long_rope
-                    && new.content.shared_len(&old.content, usize::MAX) == old.content.tokens.len()
-                    && new.can_rewind(old.content.tokens.len())
-            })
+        let covers = |old: &Entry| match [id, old.id].map(|id| caches.target.get(id)) {
+            [Some(new), Some(old)] => covers(new, old),
+            _ => true,
         };
-        let redundant: Vec<SequenceId> = self.ids().filter(is_redundant).collect();
-        self.0.retain(|(id, _)| !redundant.contains(id));
-        self.0.push_back((id, new.bytes()));
-        redundant.into_iter().for_each(|id| cache.remove(id));
+        let (redundant, others): (VecDeque<_>, _) = self.0.drain(..).partition(covers);
+        redundant.iter().for_each(|old| caches.remove(old.id));
+        self.0 = others;
+        self.0.push_back(new);
+        self.shrink_to(caches, budget);
     }
 
-    pub fn shrink_to(&mut self, cache: &mut Cache, budget: u64) {
-        while self.bytes() > budget || self.0.len() > MAX_ENTRIES {
-            // An entry that cannot stay must not push out those that can.
-            let place = self.0.iter().position(|(_, bytes)| *bytes > budget).unwrap_or(0);
-            self.0.remove(place).into_iter().for_each(|(id, _)| cache.remove(id));
+    pub fn shrink_to(&mut self, caches: &mut Caches, budget: u64) {
+        let mut bytes = self.bytes();
+        let mut arrays: usize = self.0.iter().map(|entry| entry.arrays).sum();
+        while (bytes > budget || arrays > MAX_ARRAYS)
+            && let Some(oldest) = self.0.pop_front()
+        {
+            if self.0.is_empty() {
+                return self.0.extend(Entry::within(caches, oldest.id, budget));
+            }
+            caches.remove(oldest.id);
+            bytes -= oldest.bytes;
+            arrays -= oldest.arrays;
         }
     }
+
+    /// The entries that still hold spare room or a seat. The caller must compact them.
+    pub fn take_uncompacted(&mut self) -> Vec<SequenceId> {
+        let uncompacted = self.0.iter_mut().filter(|entry| !entry.is_compact);
+        let compact = |entry: &mut Entry| {
+            entry.is_compact = true;
+            entry.id
+        };
+        uncompacted.map(compact).collect()
+    }
+}
+
+impl Entry {
+    /// Cuts a sequence down to the longest prefix that fits in `budget`, or removes it.
+    fn within(caches: &mut Caches, id: SequenceId, budget: u64) -> Option<Self> {
+        let bytes = |caches: &Caches, len: usize| -> u64 {
+            caches.sequences(id).map(|sequence| sequence.kept_bytes(len.min(sequence.len))).sum()
+        };
+        let len = caches.target.get(id).map_or(0, |sequence| {
+            let known = sequence.content.tokens.len();
+            let fitting =
+                Vec::from_iter(1..=known).partition_point(|&len| bytes(caches, len) <= budget);
+            sequence.restorable_len(sequence.content.whole_images_in(fitting))
+        });
+        if len == 0 {
+            caches.remove(id);
+            return None;
+        }
+        caches.restore(id, len);
+        let arrays = caches.sequences(id).map(Sequence::array_count).sum();
+        Some(Self { id, bytes: bytes(caches, len), arrays, is_compact: false })
+    }
+}
+
+fn covers(new: &Sequence, old: &Sequence) -> bool {
+    new.long_rope == old.long_rope
+        && new.content.shared_len(&old.content, old.len) == old.len
+        && new.restorable_len(old.len) == old.len
 }

@@ -1,269 +1,202 @@
 //! One sequence on its way from a prompt to its last token.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use mlx_rs::{Array, transforms};
-
-use super::choice::{Chooser, Constraint, Pending};
 use super::diffusion::{self, Denoiser};
-use super::prefill::{PlacedImage, Prefill};
-use super::speculation::{Drafter, Speculation};
-use super::{Event, FinishReason, Options, Token};
-use crate::cache::{Content, Sequence};
-use crate::{Cache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
+use super::draw::Pending;
+use super::plan::Prompt;
+use super::{Constraint, Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
+use crate::cache::Content;
+use crate::kernels::Kernels;
+use crate::sampling::{Choice, Sampler};
+use crate::{Error, Layout, Result, SequenceId};
 
-/// Everything that one output is made from.
-#[doc(hidden)]
-pub struct Request {
-    pub tokens: Vec<u32>,
-    pub images: Vec<PlacedImage>,
-    pub options: Options,
-    pub constraint: Option<Box<dyn Constraint>>,
-    /// Who guesses ahead, and by how many tokens.
-    pub speculation: Option<(Drafter, usize)>,
-}
-
-#[doc(hidden)]
-impl Request {
-    pub fn new(tokens: &[u32], options: &Options) -> Self {
-        Self {
-            tokens: tokens.to_vec(),
-            images: Vec::new(),
-            options: options.clone(),
-            constraint: None,
-            speculation: None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Match {
-    pub shared: usize,
-    pub usable: usize,
-}
+/// The oldest first.
+pub(super) type Tasks = BTreeMap<SequenceId, Task>;
 
 pub(super) struct Task {
-    pub id: SequenceId,
+    pub phase: Phase,
+    pub method: Method,
     /// The prompt, then the output.
-    pub tokens: Vec<u32>,
+    pub content: Content,
+    pub images: Vec<PlacedImage>,
+    pub prompt: Prompt,
     pub prompt_len: usize,
+    /// The start of the prompt that a later turn is sure to repeat.
+    pub history_len: usize,
     pub max_len: usize,
-    pub prefill: Prefill,
-    pub chooser: Chooser,
-    /// The token after `tokens`, which the model has not read.
-    pub queued: Option<Pending>,
-    pub constraint: Option<Box<dyn Constraint>>,
+    /// Once it is, reading it again after an eviction is not reported.
+    pub prompt_is_read: bool,
+    /// The prompt's tokens from the second on, while they are being scored.
+    pub prompt_scores: Vec<Token>,
+    pub logprobs: bool,
+    pub top_logprobs: usize,
+    pub kernels: &'static dyn Kernels,
     /// What has happened and is not yet reported.
     pub events: VecDeque<Event>,
-    pub outcome: Option<Result<FinishReason>>,
+    /// The decode passes that it must still take alone, and the shared ones that it saw fail.
+    pub solo_passes: u32,
+    failures: u32,
+    sampler: Sampler,
+    /// With the budget that it counts against.
+    boost: Option<(EndThinkBoost, usize)>,
+    constraint: Option<Box<dyn Constraint>>,
     stop_tokens: Vec<u32>,
-    method: Method,
+}
+
+pub(super) enum Phase {
+    /// For a place in the batch. It holds no state.
+    Waiting,
+    /// For another sample of the same request to read their prompt.
+    Following(SequenceId),
+    /// It has a place, and has not looked for a cached prefix yet.
+    Admitted,
+    Prefilling,
+    /// The model has read every known token, and the next is on the device.
+    Decoding(Pending),
+    /// The model has read all but the last token.
+    Speculating,
+    Finished(Result<FinishReason>),
 }
 
 /// Where the tokens after the first come from.
-#[derive(Default)]
-enum Method {
-    #[default]
+pub(super) enum Method {
     OneByOne,
-    Speculation(Box<Speculation>),
+    Lookup { guesses: usize },
+    Draft { guesses: usize },
     Diffusion(Box<Denoiser>),
 }
 
 impl Task {
-    pub fn new(id: SequenceId, request: Request, layout: &Layout) -> Result<Self> {
-        let Request { tokens: prompt, options, .. } = &request;
-        let context = options.context_length.unwrap_or(layout.context_length());
-        if prompt.is_empty() {
-            return Err(Error::input("the prompt is empty"));
-        }
-        // A prompt that is only scored needs no room after it.
-        if prompt.len() + usize::from(options.max_tokens != Some(0)) > context {
-            let message = format!(
-                "the prompt has {} tokens, which leaves no room in a context of {context}; shorten it",
-                prompt.len()
-            );
-            return Err(Error::new(ErrorKind::ContextExceeded, message));
-        }
-        prompt.iter().try_for_each(|&id| layout.check_token(id.into()))?;
-        options.validate(layout)?;
-
+    pub fn new(request: Request, layout: &Layout) -> Result<Self> {
+        let room = request.check(layout)?;
         let unlimited = layout.diffusion().map_or(usize::MAX, |_| diffusion::DEFAULT_BUDGET);
-        let budget = options.max_tokens.unwrap_or(unlimited).min(context - prompt.len());
+        let budget = request.options.max_tokens.unwrap_or(unlimited).min(room);
         let method = match (layout.diffusion(), &request.speculation) {
             (Some(kind), _) => Method::Diffusion(Denoiser::new(kind, &request, budget)?.into()),
-            (None, Some((drafter, count))) => {
-                Method::Speculation(Speculation::new(drafter, *count, &request, layout)?.into())
-            }
+            (None, &Some((Drafter::Lookup, guesses))) => Method::Lookup { guesses },
+            (None, &Some((Drafter::Model(_), guesses))) => Method::Draft { guesses },
             (None, None) => Method::OneByOne,
         };
-        let prefill = Prefill::new(options, request.images.clone());
+        let Request { tokens, images, adapter, options, constraint, .. } = request;
+        let prompt_len = tokens.len();
+        let content = Content {
+            tokens,
+            images: images.iter().map(|image| image.span.clone()).collect(),
+            adapter,
+        };
         Ok(Self {
-            id,
-            prompt_len: prompt.len(),
-            max_len: prompt.len() + budget,
-            prefill,
-            chooser: Chooser::new(options, prompt, budget),
-            queued: None,
-            events: VecDeque::new(),
-            outcome: None,
-            stop_tokens: options.stop_tokens.clone(),
+            phase: Phase::Waiting,
             method,
-            constraint: request.constraint,
-            tokens: request.tokens,
+            images,
+            prompt: Prompt {
+                chunk: options.step_size(),
+                checkpoints: Vec::new(),
+                both_ways: content.both_ways().cloned().collect(),
+                is_scored: options.prompt_logprobs,
+            },
+            prompt_len,
+            history_len: content
+                .whole_images_in(prompt_len.saturating_sub(request.generation_prompt_len.max(1))),
+            max_len: prompt_len + budget,
+            content,
+            prompt_is_read: false,
+            prompt_scores: Vec::new(),
+            logprobs: options.logprobs,
+            top_logprobs: options.top_logprobs,
+            kernels: options.kernels.kernels(),
+            events: VecDeque::new(),
+            solo_passes: 0,
+            failures: 0,
+            sampler: Sampler::new(&options.sampling, prompt_len),
+            boost: options.end_think.map(|boost| (boost, budget.max(1))),
+            constraint,
+            stop_tokens: options.stop_tokens,
         })
     }
 
-    /// How much of `sequence` this task could start from.
-    pub fn matches(&self, sequence: &Sequence, layout: &Layout) -> Match {
-        if self.prefill.is_scoring() || layout.diffusion().is_some() {
-            return Match::default();
+    pub fn len(&self) -> usize {
+        self.content.tokens.len()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Finished(_))
+    }
+
+    pub fn has_draft(&self) -> bool {
+        matches!(self.method, Method::Draft { .. })
+    }
+
+    /// The most tokens that it guesses ahead.
+    pub fn guesses(&self) -> usize {
+        match self.method {
+            Method::Lookup { guesses } | Method::Draft { guesses } => guesses,
+            _ => 0,
         }
-        let len = self.tokens.len();
-        if sequence.long_rope != layout.rope_switch().is_some_and(|limit| len > limit) {
-            return Match::default();
+    }
+
+    /// Moves on to `phase`, unless the task has finished.
+    pub fn enter(&mut self, phase: Phase) {
+        if !self.is_finished() {
+            self.phase = phase;
         }
-        let content =
-            Content { tokens: self.tokens.clone(), images: self.prefill.spans(), adapter: None };
-        let shared = sequence.content.shared_len(&content, len - 1);
-        Match { shared, usable: if sequence.can_rewind(shared) { shared } else { 0 } }
     }
 
-    /// Whether the next step can share a forward pass with other sequences.
-    pub fn is_decoding(&self) -> bool {
-        self.queued.is_some() && self.outcome.is_none()
+    pub fn fail(&mut self, error: Error) {
+        self.enter(Phase::Finished(Err(error)));
     }
 
-    /// Whether the next step is a round of guessing ahead.
-    pub fn is_speculating(&self, cache: &Cache) -> bool {
-        matches!(self.method, Method::Speculation(_))
-            && self.tokens.len() > self.prompt_len
-            && cache.len(self.id) + 1 == self.tokens.len()
+    /// Has it run alone for a while, and for longer each time, so that a culprit shows itself.
+    pub fn suspect(&mut self) {
+        self.failures += 1;
+        self.solo_passes = 1 << self.failures.min(16);
     }
 
-    /// Whether the model should read the queued token before the host has.
-    pub fn runs_ahead(&self, layout: &Layout) -> bool {
-        matches!(self.method, Method::OneByOne)
-            && self.tokens.len() + 1 < self.max_len
-            && layout.rope_switch() != Some(self.tokens.len())
-    }
-
-    /// A chunk of the prompt, a round of speculation or a step of diffusion. `siblings` have the
-    /// same prompt, and start from this task's state when it has been read.
-    pub fn advance_alone(
-        &mut self,
-        model: &dyn LanguageModel,
-        cache: &mut Cache,
-        siblings: &mut [Task],
-    ) -> Result<()> {
-        let speculating = self.is_speculating(cache);
-        let mut method = std::mem::take(&mut self.method);
-        let result = match &mut method {
-            Method::Diffusion(denoiser) => denoiser.step(self, model, cache),
-            Method::Speculation(speculation) if speculating => {
-                speculation.round(self, model, cache)
-            }
-            _ => self.read_prompt(model, cache, siblings),
-        };
-        self.method = method;
-        result
-    }
-
-    fn read_prompt(
-        &mut self,
-        model: &dyn LanguageModel,
-        cache: &mut Cache,
-        siblings: &mut [Task],
-    ) -> Result<()> {
-        let wants_logits = self.tokens.len() < self.max_len;
-        let logits = self.prefill.read_chunk(model, cache, self.id, &self.tokens, wants_logits)?;
-        let len = cache.len(self.id);
-        self.record(cache);
-        let is_first_reading = self.tokens.len() == self.prompt_len;
-        if len == self.tokens.len() {
-            let scores = self.prefill.take_scores();
-            for sibling in siblings.iter_mut() {
-                cache.copy(self.id, sibling.id);
-                sibling.prefill.take_scores();
-                sibling.events.push_back(Event::Prefilled(len));
-                if let Err(error) = sibling.start_output(logits.as_ref(), scores.clone()) {
-                    sibling.outcome = Some(Err(error));
-                }
-            }
-            self.start_output(logits.as_ref(), scores)?;
-        }
-        // Waiting bounds the memory in flight, and lets the caller time or stop the prefill.
-        let first_tokens = siblings.iter().map(|sibling| &sibling.queued).chain([&self.queued]);
-        transforms::eval(
-            cache.arrays(self.id).chain(first_tokens.flatten().flat_map(Pending::arrays)),
-        )?;
-        if is_first_reading {
-            self.events.push_back(Event::Prefilled(len));
-        }
-        Ok(())
-    }
-
-    fn start_output(&mut self, logits: Option<&Array>, scores: Option<Vec<Token>>) -> Result<()> {
-        self.events.extend(scores.map(Event::Scored));
-        match logits {
-            Some(logits) => self.queue(logits)?,
-            None => self.outcome = Some(Ok(FinishReason::Length)),
-        }
-        Ok(())
-    }
-
-    /// Chooses the next token from `[1, 1, V]` logits.
-    pub fn queue(&mut self, logits: &Array) -> Result<()> {
-        let allowed =
-            self.constraint.as_mut().map(|constraint| constraint.allowed()).transpose()?;
-        self.queued = Some(self.chooser.choose(logits, allowed.as_deref())?);
-        Ok(())
-    }
-
-    /// Adds tokens to the output, up to the one that ends it.
-    pub fn accept(&mut self, tokens: Vec<Token>) -> Result<()> {
-        for token in tokens {
-            let id = token.id;
-            self.tokens.push(id);
-            self.events.push_back(Event::Token(token));
-            let stops = self.stop_tokens.contains(&id)
-                || self
-                    .constraint
-                    .as_mut()
-                    .map_or(Ok(false), |constraint| constraint.accept(id))?;
-            if stops || self.tokens.len() >= self.max_len {
-                self.outcome =
-                    Some(Ok(if stops { FinishReason::Stop } else { FinishReason::Length }));
-                break;
+    /// How to choose the token that follows the known ones and then `guesses`.
+    pub fn choice(&mut self, guesses: &[u32]) -> Result<Choice> {
+        let mut choice = self.sampler.choice(&self.content.tokens, guesses);
+        if let Some((boost, budget)) = &self.boost {
+            let output = [&self.content.tokens[self.prompt_len..], guesses].concat();
+            if let Some((token, amount)) = boost.next(&output, *budget) {
+                choice.add_bias(token, amount);
             }
         }
-        Ok(())
+        if let Some(constraint) = &mut self.constraint {
+            choice.allowed = Some(constraint.allowed()?);
+        }
+        Ok(choice)
     }
 
-    /// Tells the cache what the tokens that it holds were.
-    pub fn record(&self, cache: &mut Cache) {
-        let sequence = cache.sequence(self.id);
-        let known = sequence.len.min(self.tokens.len());
-        sequence
-            .content
-            .tokens
-            .extend(&self.tokens[sequence.content.tokens.len().min(known)..known]);
-    }
-
-    /// Drops the state if the sequence has just outgrown LongRoPE's short table, with which every
-    /// cached key was rotated. The next step then reads it all again.
-    pub fn check_rope(&self, cache: &mut Cache, layout: &Layout) {
-        if self.outcome.is_none() && layout.rope_switch() == Some(self.tokens.len() - 1) {
-            cache.remove(self.id);
+    /// Adds a token to the output, which may end it.
+    pub fn accept(&mut self, token: Result<Token>) {
+        match token.and_then(|token| self.push(token)) {
+            Ok(None) => {}
+            Ok(Some(reason)) => self.enter(Phase::Finished(Ok(reason))),
+            Err(error) => self.fail(error),
         }
     }
 
-    /// Frees the state without losing a token. The next step reads the sequence again.
-    pub fn evict(&mut self, cache: &mut Cache) {
-        cache.remove(self.id);
-        if let Some(queued) = self.queued.take().filter(|_| self.outcome.is_none())
-            && let Err(error) = queued.read().and_then(|tokens| self.accept(tokens))
+    fn push(&mut self, mut token: Token) -> Result<Option<FinishReason>> {
+        let id = token.id;
+        // A draw is scored as far as any of its rows asks.
+        token.top_logprobs.truncate(self.top_logprobs);
+        self.events.push_back(Event::Token(if self.logprobs {
+            token
+        } else {
+            Token::unscored(id)
+        }));
+        self.content.tokens.push(id);
+        let output = &self.content.tokens[self.prompt_len..];
+        self.boost.take_if(|(boost, _)| output.ends_with(boost.sequence()));
+
+        if self.stop_tokens.contains(&id) {
+            return Ok(Some(FinishReason::Stop));
+        }
+        if let Some(constraint) = &mut self.constraint
+            && constraint.accept(id)?
         {
-            self.outcome = Some(Err(error));
+            return Ok(Some(FinishReason::Stop));
         }
+        Ok((self.len() >= self.max_len).then_some(FinishReason::Length))
     }
 }

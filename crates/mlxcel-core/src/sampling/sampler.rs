@@ -6,7 +6,6 @@ use super::Sampling;
 use crate::kernels::Filter;
 
 /// A token's draw depends on the seed and on its place in the output, and on nothing before it.
-#[derive(Clone)]
 pub(crate) struct Sampler {
     settings: Sampling,
     seed: u64,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::{Snapshot, Stage, Status};
+use super::snapshot::{Prompt, Snapshot, Stage, Status};
 use crate::cache::{Arrangement, MAX_GUESSES, Place, WINDOW_ROOM};
 use crate::{Layout, SequenceId};
 
@@ -279,10 +279,11 @@ pub(crate) fn samples_within(
     budget: u64,
     layout: &Layout,
     draft: Option<&Layout>,
-    status: &Status,
+    len: usize,
+    max_len: usize,
+    prompt: &Prompt,
 ) -> usize {
-    let capacity = status.max_len.min(status.len + HEADROOM);
-    let each = sequence_bytes(layout, draft, capacity, status.prompt.chunk);
+    let each = sequence_bytes(layout, draft, max_len.min(len + HEADROOM), prompt.chunk);
     (budget / each.max(1)).max(1) as usize
 }
 

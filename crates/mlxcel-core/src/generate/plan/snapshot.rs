@@ -59,7 +59,6 @@ pub(crate) enum Stage {
     Prefilling,
     Decoding,
     Speculating { guesses: usize },
-    Denoising,
 }
 
 /// How a prompt may be cut into chunks.

@@ -6,7 +6,7 @@ use super::snapshot::{Snapshot, Stage, Start, Status};
 use crate::SequenceId;
 use crate::cache::{Arrangement, WINDOW_ROOM};
 
-/// Everything that a step does, in the order of the fields. Whoever runs it decides nothing.
+/// Everything that a step does. Whoever runs it decides nothing.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Plan {
     /// These lose their state and wait again.
@@ -55,6 +55,8 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
         ..Plan::default()
     };
     if snapshot.layout.diffusion().is_some() {
+        let unstarted = running.iter().filter(|status| status.stage != Stage::Prefilling);
+        plan.starts = unstarted.map(|status| (status.id, Start::default())).collect();
         plan.passes = running.iter().map(|status| Pass::Denoise(status.id)).collect();
         return plan;
     }

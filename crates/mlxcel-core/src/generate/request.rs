@@ -1,0 +1,132 @@
+//! Everything that one output is made from.
+
+use std::rc::Rc;
+
+use mlx_rs::Array;
+
+use super::Options;
+use crate::cache::MAX_GUESSES;
+use crate::{Digest, Error, ErrorKind, ImageSpan, LanguageModel, Layout, Result};
+
+#[doc(hidden)]
+pub struct Request {
+    pub tokens: Vec<u32>,
+    /// How many of the last `tokens` a later turn of the conversation may not repeat.
+    pub generation_prompt_len: usize,
+    pub images: Vec<PlacedImage>,
+    pub adapter: Option<Digest>,
+    pub options: Options,
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Who guesses ahead, and by how many tokens.
+    pub speculation: Option<(Drafter, usize)>,
+}
+
+#[doc(hidden)]
+impl Request {
+    pub fn new(tokens: &[u32], options: &Options) -> Self {
+        Self {
+            tokens: tokens.to_vec(),
+            generation_prompt_len: 0,
+            images: Vec::new(),
+            adapter: None,
+            options: options.clone(),
+            constraint: None,
+            speculation: None,
+        }
+    }
+
+    pub(super) fn draft_model(&self) -> Option<&Rc<dyn LanguageModel>> {
+        match &self.speculation {
+            Some((Drafter::Model(draft), _)) => Some(draft),
+            _ => None,
+        }
+    }
+
+    /// Returns the most tokens that the output can have.
+    pub(super) fn check(&self, layout: &Layout) -> Result<usize> {
+        let Self { tokens: prompt, options, .. } = self;
+        let context = options.context_length.unwrap_or(layout.context_length());
+        if prompt.is_empty() {
+            return Err(Error::input("the prompt is empty"));
+        }
+        // A prompt that is only scored needs no room after it.
+        if prompt.len() + usize::from(options.max_tokens != Some(0)) > context {
+            let message = format!(
+                "the prompt has {} tokens, which leaves no room in a context of {context}; shorten it",
+                prompt.len()
+            );
+            return Err(Error::new(ErrorKind::ContextExceeded, message));
+        }
+        prompt.iter().try_for_each(|&id| layout.check_token(id.into()))?;
+        options.validate(layout)?;
+        if layout.diffusion().is_none() {
+            self.check_speculation(layout)?;
+        }
+        Ok(context - prompt.len())
+    }
+
+    fn check_speculation(&self, layout: &Layout) -> Result<()> {
+        let Some((_, guesses)) = self.speculation else {
+            return Ok(());
+        };
+        check_draft(layout, self.draft_model().map(|draft| draft.layout()))?;
+        if !(1..=MAX_GUESSES).contains(&guesses) {
+            return Err(Error::input(format!(
+                "the number of draft tokens is {guesses}, but must be from 1 to {MAX_GUESSES}"
+            )));
+        }
+        if self.constraint.is_some() {
+            return Err(Error::input("a JSON schema cannot be combined with speculative decoding"));
+        }
+        Ok(())
+    }
+}
+
+/// An image, or one tile of it, whose features replace a run of placeholder tokens.
+#[derive(Clone)]
+#[doc(hidden)]
+pub struct PlacedImage {
+    pub span: ImageSpan,
+    /// `[1 + K, positions, D]`: the embeddings, then any features for the early layers. Called only
+    /// if a position is not in the cache.
+    pub features: Rc<dyn Fn() -> Result<Array>>,
+}
+
+/// Limits the output to a language, such as the JSON that fits a schema.
+pub trait Constraint {
+    /// For each token of the vocabulary, whether it may come next.
+    fn allowed(&mut self) -> Result<Vec<bool>>;
+
+    /// Takes the next token, and says whether the output is now complete.
+    fn accept(&mut self, token: u32) -> Result<bool>;
+}
+
+/// Who guesses ahead.
+#[derive(Clone)]
+pub enum Drafter {
+    /// What followed the last time that the text ended as it does now.
+    Lookup,
+    /// A smaller model with the same vocabulary.
+    Model(Rc<dyn LanguageModel>),
+}
+
+/// Refuses a model, or a draft model for it, that cannot speculate.
+pub fn check_draft(target: &Layout, draft: Option<&Layout>) -> Result<()> {
+    let refuse = |reason: String| {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("speculative decoding is impossible: {reason}"),
+        ))
+    };
+    for (name, layout) in
+        [("model", target)].into_iter().chain(draft.map(|draft| ("draft model", draft)))
+    {
+        if layout.is_recurrent() {
+            return refuse(format!("the {name} has recurrent state, which cannot rewind"));
+        }
+        if layout.diffusion().is_some() {
+            return refuse(format!("the {name} decodes by diffusion"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! How much of a prompt need not be read, because some sequence has read it.
+
+use super::plan::Start;
+use super::task::{Task, Tasks};
+use crate::cache::Sequence;
+use crate::{Cache, Layout, SequenceId};
+
+/// Fewer shared tokens are not worth a checkpoint, or waiting for another sequence to read them.
+const WORTH_SHARING: usize = 12;
+
+pub(super) struct Reuse<'a> {
+    pub layout: &'a Layout,
+    pub cache: &'a Cache,
+    pub tasks: &'a Tasks,
+    /// Every sequence that may hold state, finished or not.
+    pub sources: Vec<SequenceId>,
+    /// Whether state that cannot rewind should be kept for later prompts.
+    pub keeps_checkpoints: bool,
+}
+
+impl Reuse<'_> {
+    /// Starts from the longest prefix that any sequence has. `None` if one of `older` is about to
+    /// read a longer one.
+    pub fn find_start(&self, id: SequenceId, older: &[SequenceId]) -> Option<Start> {
+        let task = &self.tasks[&id];
+        let mut start = Start::default();
+        let mut fork = 0;
+        for &source in &self.sources {
+            let Some(sequence) = self.cache.get(source) else { continue };
+            let shared = shared_len(task, sequence, self.layout);
+            let reused = sequence.restorable_len(shared);
+            fork = fork.max(shared);
+            if reused > 0 && reused >= start.reused {
+                start = Start { source: Some(source), reused, ..start };
+            }
+        }
+        let will_read_more = |other: &SequenceId| {
+            let shared = self.tasks[other].content.shared_len(&task.content, task.len() - 1);
+            shared >= start.reused + WORTH_SHARING && shared > self.cache.len(*other)
+        };
+        if !task.prompt.is_scored && older.iter().any(will_read_more) {
+            return None;
+        }
+        // A later prompt is likely to leave this one where this one left an earlier one, or where
+        // its history ends.
+        if self.keeps_checkpoints {
+            start.checkpoints = vec![start.reused, task.history_len];
+            start.checkpoints.extend((fork >= start.reused + WORTH_SHARING).then_some(fork));
+        }
+        Some(start)
+    }
+}
+
+/// How many of its first tokens `task` has in common with `sequence`, and needs no logits of.
+pub(super) fn shared_len(task: &Task, sequence: &Sequence, layout: &Layout) -> usize {
+    let is_usable = !task.prompt.is_scored
+        && layout.diffusion().is_none()
+        && sequence.long_rope == layout.needs_long_rope(task.len());
+    // The last token is always read, since its logits were not kept.
+    if is_usable { sequence.content.shared_len(&task.content, task.len() - 1) } else { 0 }
+}

@@ -1,0 +1,13 @@
+//! Runs the passes of a plan on a model.
+
+mod decode;
+mod dispatch;
+mod draft;
+mod forward;
+mod images;
+mod prefill;
+mod runner;
+mod snapshot;
+
+pub(super) use forward::measured_layout;
+pub(super) use runner::{Runner, guarded};
