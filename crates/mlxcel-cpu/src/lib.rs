@@ -30,4 +30,4 @@ pub use lanes::Cpu;
 pub use linear::{Affine, Weight};
 pub use pool::{set_threads, threads};
 
-type Result<T> = std::result::Result<T, mlx_rs::error::Exception>;
+use mlx_rs::error::Result;

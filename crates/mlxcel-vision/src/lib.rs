@@ -1,5 +1,6 @@
-//! [`VisionLanguageModel`], which gives any text model eyes, and the images that it looks at.
+//! [`VisionLanguageModel`], which adds an image encoder to any text model, and the images that it reads.
 
+mod encoder;
 mod families;
 mod image;
 mod model;

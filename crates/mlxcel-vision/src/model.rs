@@ -11,21 +11,11 @@ use mlxcel_core::{
     Cache, Config, Digest, ImageSpan, LanguageModel, Layout, Result, SequenceId, Step, Weights,
 };
 
+use crate::encoder::Encoder;
 use crate::{Piece, families};
 
 /// The most memory for the features of recent images.
 const REMEMBERED_BYTES: usize = 128 << 20;
-
-/// A tower and its projector.
-pub(crate) trait Encoder {
-    /// The `pixels` of `piece` to `[1, tokens, D]`, in the text model's embedding space.
-    fn encode(&self, pixels: &Array, piece: &Piece) -> Result<Array>;
-
-    /// Whether a piece's tokens see each other both ways in the text model.
-    fn attends_both_ways(&self) -> bool {
-        false
-    }
-}
 
 /// A text model with an image encoder.
 ///

@@ -1,16 +1,14 @@
 //! From an image to the tiles that a tower sees, and the text that stands for them in a prompt.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::{Config, Digest, Result};
-use serde_json::json;
 
+use crate::Image;
 use crate::pixels::{Levels, Resampler, levels};
-use crate::{Image, families};
 
 /// How one family cuts up an image.
 pub(crate) trait Tiling: Send + Sync {
@@ -60,29 +58,6 @@ pub(crate) struct Mosaic {
 
 #[doc(hidden)]
 impl Processor {
-    /// The processor of the model in `folder`, or `None` if that reads only text. `token` spells an id.
-    pub fn read(
-        folder: &Path,
-        config: &Config,
-        token: &dyn Fn(u32) -> Option<String>,
-    ) -> Result<Option<Self>> {
-        let Some(family) =
-            config.optional::<String>("model_type")?.and_then(|name| families::find(&name))
-        else {
-            return Ok(None);
-        };
-        let outer = Config::read_if_present(&folder.join("processor_config.json"))?;
-        let settings = match outer.maybe("image_processor", Config::section)? {
-            Some(nested) => nested,
-            None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
-        };
-        settings.only("do_resize", true)?;
-        let settings = settings.with_defaults(
-            json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
-        );
-        (family.processor)(&family.complete(config)?, &settings, token).map(Some)
-    }
-
     pub(crate) fn new(
         settings: &Config,
         marker: &str,

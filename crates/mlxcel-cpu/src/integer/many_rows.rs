@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::{BLOCK, LOW_NIBBLES, evens_first, pair_sums, round, scale_of};
+use super::rounding::{BLOCK, LOW_NIBBLES, evens_first, pair_sums, round, scale_of};
 use crate::lanes::{Avx2, Avx512, Lanes};
 use crate::matrix::Packed;
 use crate::tile::{COLUMNS, Scratch, Strided, transpose_into};

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::ops::Range;
 
-use super::{BLOCK, LOW_NIBBLES, evens_first, pair_sums, round, scale_of};
+use super::rounding::{BLOCK, LOW_NIBBLES, evens_first, pair_sums, round, scale_of};
 use crate::matrix::Packed;
 use crate::tile::Scratch;
 

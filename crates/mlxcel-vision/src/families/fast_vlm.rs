@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::llava::{self, CentreCrop};
 use super::settings::{Speller, with_defaults};
-use crate::model::Encoder;
+use crate::encoder::Encoder;
 use crate::towers::{FastVit, Projector};
 use crate::{Piece, Processor};
 

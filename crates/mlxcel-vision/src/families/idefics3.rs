@@ -6,7 +6,7 @@ use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
 use super::settings::{Speller, check_square, text_width, token, with_defaults};
-use crate::model::Encoder;
+use crate::encoder::Encoder;
 use crate::pixels::{Size, cut};
 use crate::processor::Tiling;
 use crate::towers::{Shape, Vit, squares};

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::llava::{self, Llava};
 use super::settings::{Speller, check_square, text_width, token};
-use crate::model::Encoder;
+use crate::encoder::Encoder;
 use crate::pixels::{Size, cut, pad};
 use crate::processor::{Mosaic, Tiling};
 use crate::towers::Shape;

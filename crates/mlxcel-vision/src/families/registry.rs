@@ -1,11 +1,14 @@
 //! From `model_type` to a family.
 
+use std::path::Path;
+
 use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
 
 use super::settings::Speller;
 use super::{fast_vlm, gemma3, idefics3, llama4, llava, llava_next};
 use crate::Processor;
-use crate::model::Encoder;
+use crate::encoder::Encoder;
 
 pub(crate) struct Family {
     /// Fills in a config's defaults, so that it has a `text_config` and a `vision_config`.
@@ -48,5 +51,30 @@ pub fn model_types() -> impl Iterator<Item = &'static str> {
 impl Family {
     pub fn complete(&self, config: &Config) -> Result<Config> {
         (self.defaults)(&config.clone().with_alias("image_token_id", "image_token_index"))
+    }
+}
+
+#[doc(hidden)]
+impl Processor {
+    /// The processor of the model in `folder`, or `None` if that reads only text. `token` spells an id.
+    pub fn read(
+        folder: &Path,
+        config: &Config,
+        token: &dyn Fn(u32) -> Option<String>,
+    ) -> Result<Option<Self>> {
+        let Some(family) = config.optional::<String>("model_type")?.and_then(|name| find(&name))
+        else {
+            return Ok(None);
+        };
+        let outer = Config::read_if_present(&folder.join("processor_config.json"))?;
+        let settings = match outer.maybe("image_processor", Config::section)? {
+            Some(nested) => nested,
+            None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
+        };
+        settings.only("do_resize", true)?;
+        let settings = settings.with_defaults(
+            json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
+        );
+        (family.processor)(&family.complete(config)?, &settings, token).map(Some)
     }
 }
