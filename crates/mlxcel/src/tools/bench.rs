@@ -88,9 +88,11 @@ pub struct BenchReport {
 /// What one decode step costs the host, which can be counted without the device that runs it.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct DecodeStep {
-    /// The nodes of its graph, up to the logits.
+    /// The nodes of one sequence's graph, up to the logits.
     pub primitives: usize,
-    /// The median time to build that graph.
+    /// The nodes of a step of the whole batch through the scheduler, sampling included.
+    pub batch_primitives: usize,
+    /// The median time to build the graph of one sequence.
     pub build_seconds: f64,
 }
 
@@ -163,7 +165,7 @@ fn run(
             .layout()
             .diffusion()
             .is_none()
-            .then(|| decode_step(model))
+            .then(|| decode_step(model, &plain, options.batch_size))
             .transpose()?,
         dtype: machine::dtype_name(network.dtype).into(),
         runs,
@@ -258,7 +260,11 @@ fn together(
     })
 }
 
-fn decode_step(model: &dyn LanguageModel) -> Result<DecodeStep> {
+fn decode_step(
+    model: &dyn LanguageModel,
+    options: &Options,
+    batch_size: usize,
+) -> Result<DecodeStep> {
     let (id, token, mut cache) = (SequenceId::default(), token_row(&[0]), Cache::new());
     let (mut times, mut primitives) = (Vec::new(), 0);
     for _ in 0..8 {
@@ -269,7 +275,41 @@ fn decode_step(model: &dyn LanguageModel) -> Result<DecodeStep> {
         primitives = device::pending_operations(&outputs).len();
         transforms::eval(outputs)?;
     }
-    Ok(DecodeStep { primitives, build_seconds: median(&times[1..], |time| *time) })
+    Ok(DecodeStep {
+        primitives,
+        batch_primitives: batch_primitives(model, options, batch_size)?,
+        build_seconds: median(&times[1..], |time| *time),
+    })
+}
+
+/// Counts a step in which nobody joins or leaves. The sequences differ in length, so they need a mask.
+fn batch_primitives(
+    model: &dyn LanguageModel,
+    options: &Options,
+    batch_size: usize,
+) -> Result<usize> {
+    let mut options = options.clone();
+    options.context_length = Some(usize::MAX);
+    let mut scheduler =
+        Scheduler::new(Limits { batch_size, cache_bytes: u64::MAX, prefix_cache_bytes: 0 });
+    for row in 0..batch_size {
+        scheduler.submit(model, vec![Request::new(&vec![0; 1 + row % 7], &options)])?;
+    }
+    let mut full_steps = 0;
+    loop {
+        let mut tokens = 0;
+        let mut failure = None;
+        let primitives = scheduler.step_and_count(model, &mut |_, update| match update {
+            Update::Event(Event::Token(_)) => tokens += 1,
+            Update::Finished(Err(error)) => failure = Some(error),
+            _ => {}
+        });
+        failure.map_or(Ok(()), Err)?;
+        full_steps += usize::from(tokens == batch_size);
+        if full_steps == 2 || scheduler.is_idle() {
+            return Ok(primitives);
+        }
+    }
 }
 
 fn alone(
