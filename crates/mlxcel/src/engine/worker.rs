@@ -1,11 +1,10 @@
 //! What lives on the engine's thread: the networks, the scheduler and the answers under way.
 
 use std::collections::HashMap;
-use std::rc::Rc;
 
 use mlx_rs::memory;
 use mlxcel_core::generate::{Constraint, Drafter, Limits, Request, Scheduler, Update};
-use mlxcel_core::{Error, LanguageModel, Result, SequenceId};
+use mlxcel_core::{Error, Result, SequenceId};
 
 use super::budget::{Account, Claim};
 use super::network::{Checkpoint, Network, Settings};
@@ -41,8 +40,7 @@ pub(crate) struct Worker {
     sessions: HashMap<SequenceId, Session>,
     scheduler: Scheduler,
     settings: Settings,
-    draft: Option<Rc<dyn LanguageModel>>,
-    _draft_network: Option<Network>,
+    draft: Option<Network>,
     network: Network,
     account: Account,
 }
@@ -56,8 +54,7 @@ impl Worker {
             sessions: HashMap::new(),
             scheduler: Scheduler::new(limits),
             settings,
-            draft: draft.as_ref().map(|draft| draft.model.clone()),
-            _draft_network: draft,
+            draft,
             network,
             account,
         })
@@ -140,13 +137,14 @@ impl Worker {
         }
     }
 
-    fn request(&self, order: &Submission, sample: u64) -> Result<Request> {
-        let mut request = Request::new(&order.prompt.token_ids, &order.resolved);
+    fn request(&self, submission: &Submission, sample: u64) -> Result<Request> {
+        let mut request = Request::new(&submission.prompt.token_ids, &submission.resolved);
+        request.generation_prompt_len = submission.prompt.generation_prompt_len;
         let options = &mut request.options;
-        (options.kernels, options.context_length) =
-            (self.settings.kernels, self.settings.context_length);
+        options.kernels = self.settings.kernels;
+        options.context_length = self.settings.context_length;
         options.sampling.seed = options.sampling.seed.map(|seed| seed.wrapping_add(sample));
-        for (start, piece) in &order.prompt.pieces {
+        for (start, piece) in &submission.prompt.pieces {
             let vision = self
                 .network
                 .vision
@@ -155,11 +153,11 @@ impl Worker {
             request.images.push(vision.place(piece, *start));
         }
         let vocab_size = self.network.model.layout().vocab_size();
-        request.constraint = order
+        request.constraint = submission
             .schema
             .as_ref()
             .map(|schema| Box::new(schema.start(vocab_size)) as Box<dyn Constraint>);
-        request.speculation = self.speculation(&order.options)?;
+        request.speculation = self.speculation(&submission.options)?;
         Ok(request)
     }
 
@@ -169,7 +167,7 @@ impl Worker {
             Some(_) if options.json_schema.is_some() && options.num_draft_tokens.is_none() => {
                 return Ok(None);
             }
-            Some(draft) => (Drafter::Model(draft.clone()), GUESSES_BY_MODEL),
+            Some(draft) => (Drafter::Model(draft.model.clone()), GUESSES_BY_MODEL),
             None if options.num_draft_tokens.is_some() => {
                 return Err(Error::input(
                     "the number of draft tokens needs a draft model or prompt lookup",
@@ -177,6 +175,7 @@ impl Worker {
             }
             None => return Ok(None),
         };
+        let guesses = guesses.min(self.network.model.layout().fast_guesses());
         Ok(Some((drafter, options.num_draft_tokens.unwrap_or(guesses))))
     }
 }

@@ -11,8 +11,8 @@ use mlxcel_core::{Config, Error, ErrorKind, Result, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::Chat;
 use crate::input::message::Form;
+use crate::{Chat, Message};
 
 /// A model's chat templates. Most have one; some have another for tools.
 pub(crate) struct Templates(Vec<Named>);
@@ -66,6 +66,23 @@ impl Templates {
                 "this model has no chat template; supply one, or prompt it with plain text",
             )
         })
+    }
+
+    /// What the template of `chat` writes after the last message, to open the assistant's turn.
+    pub fn generation_prompt(
+        &self,
+        chat: &Chat,
+        special_tokens: &Map<String, Value>,
+        image_marker: Option<&str>,
+    ) -> Result<String> {
+        let mut probe = Chat::new([Message::user("a")]);
+        probe.template = Some(self.source(chat)?.into());
+        probe.variables.clone_from(&chat.variables);
+        let opened = self.render(&probe, special_tokens, image_marker)?;
+        probe.variables.insert("add_generation_prompt".into(), false.into());
+        let history = self.render(&probe, special_tokens, image_marker)?;
+        let shared = opened.chars().zip(history.chars()).take_while(|(a, b)| a == b).count();
+        Ok(opened.chars().skip(shared).collect())
     }
 
     /// `image_marker` is `None` for a model that reads only text.

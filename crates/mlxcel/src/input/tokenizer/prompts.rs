@@ -34,13 +34,13 @@ impl Tokenizer {
                 let marker = self.processor.as_ref().map(|processor| processor.marker.as_str());
                 let text = self.templates.render(chat, &self.special_tokens, marker)?;
                 let count = chat.messages.iter().map(Message::image_count).sum();
+                let images = (count, chat.messages.iter().flat_map(Message::images));
                 // A template writes the start token itself, if the model wants one.
-                self.encode_with_images(
-                    text,
-                    false,
-                    (count, chat.messages.iter().flat_map(Message::images)),
-                    context,
-                )
+                let encoded = self.encode_with_images(text, false, images, context)?;
+                // It only says where to keep state, so a template that refuses the probe loses little.
+                let opening = self.templates.generation_prompt(chat, &self.special_tokens, marker);
+                let generation_prompt_len = self.plain_ids(&opening.unwrap_or_default())?.len();
+                Ok(EncodedPrompt { generation_prompt_len, ..encoded })
             }
         }
     }
@@ -92,7 +92,12 @@ impl Tokenizer {
             taken += piece.tokens;
             (places[taken - piece.tokens], piece)
         });
-        Ok(EncodedPrompt { text: expanded, token_ids, pieces: placed.collect() })
+        Ok(EncodedPrompt {
+            text: expanded,
+            token_ids,
+            pieces: placed.collect(),
+            generation_prompt_len: 0,
+        })
     }
 
     /// The tokens of `text`, and the positions of the placeholders among them.

@@ -40,6 +40,8 @@ pub struct EncodedPrompt {
     pub token_ids: Vec<u32>,
     /// The parts of its images, each with the position of its first placeholder.
     pub(crate) pieces: Vec<(usize, Piece)>,
+    /// The tokens at its end that open the assistant's turn. The history may spell them otherwise.
+    pub(crate) generation_prompt_len: usize,
 }
 
 impl fmt::Debug for EncodedPrompt {
@@ -142,7 +144,7 @@ impl Tokenizer {
             }
             (ids, _) => ids.to_vec(),
         };
-        Ok(EncodedPrompt { text, token_ids, pieces: Vec::new() })
+        Ok(EncodedPrompt { text, token_ids, pieces: Vec::new(), generation_prompt_len: 0 })
     }
 
     /// The text of `ids`, special tokens included.
@@ -220,7 +222,12 @@ impl Tokenizer {
                 "token id {id} is out of range: this model's ids are 0 to {highest}"
             )));
         }
-        Ok(EncodedPrompt { text: self.decode(ids)?, token_ids: ids.to_vec(), pieces: Vec::new() })
+        Ok(EncodedPrompt {
+            text: self.decode(ids)?,
+            token_ids: ids.to_vec(),
+            pieces: Vec::new(),
+            generation_prompt_len: 0,
+        })
     }
 }
 
