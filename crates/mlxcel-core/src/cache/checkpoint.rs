@@ -8,7 +8,7 @@ use crate::Result;
 /// The first is usually the end of a system prompt, and the others belong to the latest turn.
 const MAX_CHECKPOINTS: usize = 4;
 /// How many tokens a window that is kept for later prompts can still take back.
-pub(super) const UNDO: i32 = 256;
+pub(crate) const UNDO: i32 = 256;
 
 impl Sequence {
     /// Keeps the state at the current length. The sequence must not be in a slab.
@@ -78,6 +78,9 @@ impl Sequence {
     /// The most memory that the first `len` tokens take once they are kept for later prompts.
     pub fn kept_bytes(&self, len: usize) -> u64 {
         let layer = |state: &State| match state {
+            State::History(history) if state.resumes_at(len) => {
+                history.bytes_per_token * history.needed(len as i32, UNDO).len() as u64
+            }
             State::History(history) => {
                 let most = history.pattern.limit().map_or(len, |window| (window + UNDO) as usize);
                 history.bytes_per_token * len.min(most) as u64

@@ -15,8 +15,11 @@ mod slab_pass;
 mod span;
 mod step;
 mod store;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use arrange::{Arrangement, Place};
+pub(crate) use checkpoint::UNDO;
 pub(crate) use content::Content;
 pub use content::{Digest, ImageSpan};
 pub(crate) use history::WINDOW_ROOM;

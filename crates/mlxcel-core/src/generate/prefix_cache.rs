@@ -30,6 +30,15 @@ impl PrefixCache {
         self.0.iter().map(|entry| entry.bytes).sum()
     }
 
+    /// What the entries hold now: the bytes of the compact ones, and the ids of the others.
+    pub fn held(&self) -> (u64, Vec<SequenceId>) {
+        let (compact, others): (Vec<_>, Vec<_>) = self.0.iter().partition(|entry| entry.is_compact);
+        (
+            compact.iter().map(|entry| entry.bytes).sum(),
+            others.iter().map(|entry| entry.id).collect(),
+        )
+    }
+
     pub fn touch(&mut self, id: SequenceId) {
         let place = self.ids().position(|own| own == id);
         if let Some(entry) = place.and_then(|place| self.0.remove(place)) {
@@ -87,6 +96,9 @@ impl Entry {
         };
         let len = caches.target.get(id).map_or(0, |sequence| {
             let known = sequence.content.tokens.len();
+            if bytes(caches, known) <= budget {
+                return sequence.restorable_len(known);
+            }
             let fitting =
                 Vec::from_iter(1..=known).partition_point(|&len| bytes(caches, len) <= budget);
             sequence.restorable_len(sequence.content.whole_images_in(fitting))

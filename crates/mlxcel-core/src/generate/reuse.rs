@@ -1,16 +1,17 @@
 //! How much of a prompt need not be read, because some sequence has read it.
 
+use super::caches::Caches;
 use super::plan::Start;
 use super::task::{Task, Tasks};
 use crate::cache::Sequence;
-use crate::{Cache, Layout, SequenceId};
+use crate::{Layout, SequenceId};
 
 /// Fewer shared tokens are not worth a checkpoint, or waiting for another sequence to read them.
 const WORTH_SHARING: usize = 12;
 
 pub(super) struct Reuse<'a> {
     pub layout: &'a Layout,
-    pub cache: &'a Cache,
+    pub caches: &'a Caches<'a>,
     pub tasks: &'a Tasks,
     /// Every sequence that may hold state, finished or not.
     pub sources: Vec<SequenceId>,
@@ -26,7 +27,7 @@ impl Reuse<'_> {
         let mut start = Start::default();
         let mut fork = 0;
         for &source in &self.sources {
-            let Some(sequence) = self.cache.get(source) else { continue };
+            let Some(sequence) = self.caches.target.get(source) else { continue };
             let shared = shared_len(task, sequence, self.layout);
             let reused = sequence.restorable_len(shared);
             fork = fork.max(shared);
@@ -36,11 +37,14 @@ impl Reuse<'_> {
         }
         let will_read_more = |other: &SequenceId| {
             let shared = self.tasks[other].content.shared_len(&task.content, task.len() - 1);
-            shared >= start.reused + WORTH_SHARING && shared > self.cache.len(*other)
+            shared >= start.reused + WORTH_SHARING && shared > self.caches.target.len(*other)
         };
         if !task.prompt.is_scored && older.iter().any(will_read_more) {
             return None;
         }
+        let inherited = start.source.into_iter().flat_map(|source| self.caches.sequences(source));
+        start.checkpoint_bytes =
+            inherited.map(|sequence| sequence.checkpoint_bytes(start.reused)).sum();
         // A later prompt is likely to leave this one where this one left an earlier one, or where
         // its history ends.
         if self.keeps_checkpoints {

@@ -72,12 +72,14 @@ impl Scheduler {
         };
         let waiting = self.tasks.values().filter(is_waiting).count();
         let caches = [&self.cache].into_iter().chain(self.draft.as_ref().map(|draft| &draft.cache));
-        let running_bytes: u64 = caches.map(|cache| cache.bytes(self.tasks.keys().copied())).sum();
+        let (compact_bytes, mut others) = self.prefixes.held();
+        others.extend(self.tasks.keys());
+        let other_bytes: u64 = caches.map(|cache| cache.bytes(others.iter().copied())).sum();
         Load {
             running: self.tasks.len() - waiting,
             waiting,
             prefix_cache_bytes: self.prefixes.bytes(),
-            cache_bytes: running_bytes + self.prefixes.bytes(),
+            cache_bytes: compact_bytes + other_bytes,
         }
     }
 
@@ -218,7 +220,7 @@ impl Scheduler {
         let forgets = snapshot.layout.forgets() || snapshot.draft.is_some_and(Layout::forgets);
         let reuse = Reuse {
             layout: runner.layout,
-            cache: runner.caches.target,
+            caches: &runner.caches,
             tasks: runner.tasks,
             sources: prefixes
                 .ids()
@@ -310,7 +312,7 @@ impl Scheduler {
 fn begin(
     runner: &mut Runner,
     id: SequenceId,
-    Start { source, reused, checkpoints }: Start,
+    Start { source, reused, checkpoints, .. }: Start,
 ) -> Result<()> {
     if let Some(source) = source {
         runner.caches.fork(source, id, reused)?;

@@ -261,7 +261,8 @@ impl<'a> Memory<'a> {
             return 0;
         };
         let capacity = capacity.max(status.max_len.min(status.len + headroom));
-        let chunk = if status.is_reading() { status.prompt.chunk } else { 0 };
+        let rows = status.decode_rows(self.snapshot.layout);
+        let chunk = if status.is_reading() { status.prompt.chunk } else { rows };
         let draft = self.snapshot.draft.filter(|_| has_draft);
         let planned = sequence_bytes(self.snapshot.layout, draft, capacity, chunk);
         // A window keeps its prompt's last chunk until its room is used up.

@@ -79,6 +79,8 @@ pub(crate) struct Start {
     /// The sequence whose first `reused` tokens it takes over.
     pub source: Option<SequenceId>,
     pub reused: usize,
+    /// The memory of the checkpoints that come with those.
+    pub checkpoint_bytes: u64,
     /// See [`Prompt::checkpoints`].
     pub checkpoints: Vec<usize>,
 }

@@ -3,8 +3,8 @@
 use super::memory::Memory;
 use super::prompts::{self, Chunk, FindStart};
 use super::snapshot::{Snapshot, Stage, Start, Status};
-use crate::SequenceId;
-use crate::cache::{Arrangement, WINDOW_ROOM};
+use crate::cache::{Arrangement, UNDO};
+use crate::{Layout, SequenceId};
 
 /// Everything that a step does. Whoever runs it decides nothing.
 #[derive(Debug, Default, PartialEq)]
@@ -67,23 +67,40 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
         readers.into_iter().filter_map(|reader| Some((reader.status.id, reader.start?))).collect();
 
     // Checkpoints and cached prefixes only save work, so they get what running sequences leave.
-    let held: u64 = running.iter().map(|status| status.checkpoint_bytes).sum();
-    let mut spare = memory.spare_bytes();
-    plan.drops_checkpoints = held > spare;
-    spare = spare.checked_sub(held).unwrap_or(spare);
-    for chunk in prefills.iter_mut().flatten().filter(|chunk| chunk.checkpoint) {
-        let layouts = [snapshot.layout].into_iter().chain(snapshot.draft);
-        let bytes: u64 = layouts
-            .map(|layout| layout.checkpoint_bytes(chunk.tokens.start, WINDOW_ROOM as usize))
-            .sum();
-        chunk.checkpoint = bytes <= spare;
-        spare = spare.checked_sub(bytes).unwrap_or(spare);
-    }
+    let spare = plan.fit_checkpoints(snapshot, &running, &mut prefills, memory.spare_bytes());
     plan.prefix_cache_bytes = spare.min(snapshot.limits.prefix_cache_bytes);
 
     plan.passes = decode_passes(snapshot, &running);
     plan.passes.extend(prefills.into_iter().map(Pass::Prefill));
     plan
+}
+
+impl Plan {
+    /// Gives up the checkpoints, old or new, that `spare` bytes cannot hold. Returns what is left.
+    fn fit_checkpoints(
+        &mut self,
+        snapshot: &Snapshot,
+        running: &[&Status],
+        prefills: &mut [Vec<Chunk>],
+        mut spare: u64,
+    ) -> u64 {
+        let samples = |id| {
+            running.iter().find(|status| status.id == id).map_or(1, |status| status.samples as u64)
+        };
+        let held = running.iter().map(|status| (status.id, status.checkpoint_bytes));
+        let inherited = self.starts.iter().map(|(id, start)| (*id, start.checkpoint_bytes));
+        let old: u64 = held.chain(inherited).map(|(id, bytes)| bytes * samples(id)).sum();
+        self.drops_checkpoints = old > spare;
+        spare = spare.checked_sub(old).unwrap_or(spare);
+        for chunk in prefills.iter_mut().flatten().filter(|chunk| chunk.checkpoint) {
+            let each = |layout: &Layout| layout.checkpoint_bytes(chunk.tokens.start, UNDO as usize);
+            let bytes =
+                (each(snapshot.layout) + snapshot.draft.map_or(0, each)) * samples(chunk.id);
+            chunk.checkpoint = bytes <= spare;
+            spare = spare.checked_sub(bytes).unwrap_or(spare);
+        }
+        spare
+    }
 }
 
 fn decode_passes(snapshot: &Snapshot, running: &[&Status]) -> Vec<Pass> {

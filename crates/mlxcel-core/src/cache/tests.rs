@@ -1,0 +1,127 @@
+//! Slabs against buffers of a sequence's own, with no model.
+
+use mlx_rs::{Array, transforms};
+
+use super::*;
+use crate::kernels::{AttentionOptions, Kernels, MlxKernels, Visible};
+use crate::matrix::Matrix;
+use crate::ops::{join, narrow, token_row};
+use crate::{Result, device};
+
+const CLASS: usize = 128;
+
+fn id(number: u64) -> SequenceId {
+    SequenceId::new(number)
+}
+
+/// `[1, 2, L, 4]`, which depends on the sequence and the position only. Sequence 0 is all NaN.
+fn entries(number: u64, positions: std::ops::Range<usize>) -> Array {
+    let value =
+        |at: usize| if number == 0 { f32::NAN } else { (at as f32 + number as f32 * 0.37).sin() };
+    let values = (8 * positions.start..8 * positions.end).map(value);
+    Array::from_iter(values, &[1, positions.len() as i32, 2, 4]).swap_axes(1, 2).unwrap()
+}
+
+fn attend(queries: &Array, seen: &[Array], visible: Visible) -> Result<Array> {
+    let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
+    MlxKernels.attention(queries, &seen, &AttentionOptions::scaled(1.0), visible)
+}
+
+/// One pass of one layer over the next tokens of some sequences: their outputs, by number.
+fn pass(
+    cache: &mut Cache,
+    pattern: AttentionPattern,
+    lengths: &[(u64, usize)],
+) -> Vec<(u64, Vec<f32>)> {
+    let mut lengths = lengths.to_vec();
+    lengths.sort_by_key(|&(number, _)| cache.seat(id(number)));
+    let own = |&(number, length): &(u64, usize)| {
+        entries(number, cache.len(id(number))..cache.len(id(number)) + length)
+    };
+    let x = join(&Vec::from_iter(lengths.iter().map(own)), 2).unwrap();
+    let inputs =
+        lengths.iter().map(|&(number, length)| (id(number), Input { length, wanted: 0..length }));
+    let mut step = cache.packed_step(inputs.collect(), &token_row(&[0])).unwrap();
+    step.remember(&[x.clone(), x.clone()], pattern).unwrap();
+    let outputs = step.attend_to(None, &x, &attend).unwrap();
+    let mut outputs = outputs.to_vec_exact::<f32>().unwrap().into_iter();
+    let mut outputs: Vec<(u64, Vec<f32>)> = lengths
+        .iter()
+        .map(|&(number, length)| (number, outputs.by_ref().take(8 * length).collect()))
+        .collect();
+    outputs.sort_by_key(|(number, _)| *number);
+    outputs
+}
+
+fn seat(cache: &mut Cache, slots: usize, numbers: &[u64]) {
+    let places = numbers.iter().map(|&number| (id(number), Place::Slab { class: CLASS })).collect();
+    cache.arrange(&Arrangement { places, slots: [(CLASS, slots)].into() }).unwrap();
+}
+
+fn addresses(cache: &Cache) -> Vec<*const f32> {
+    device::synchronize().unwrap();
+    cache.slab_arrays().map(|buffer| buffer.as_slice::<f32>().as_ptr()).collect()
+}
+
+#[track_caller]
+fn assert_same(got: &[(u64, Vec<f32>)], want: &[(u64, Vec<f32>)]) {
+    assert_eq!(got.len(), want.len());
+    for ((number, got), (_, want)) in got.iter().zip(want).filter(|((number, _), _)| *number > 0) {
+        assert!(
+            got.iter().zip(want).all(|(a, b)| (a - b).abs() < 1e-5),
+            "{number}: {got:?} {want:?}"
+        );
+    }
+}
+
+#[test]
+fn a_slab_attends_as_own_buffers_do_and_is_copied_only_when_its_slots_change() {
+    for pattern in
+        [AttentionPattern::Causal, AttentionPattern::Window(5), AttentionPattern::Chunk(7)]
+    {
+        let mut own = Cache::new();
+        let mut seated = Cache::new();
+        let mut both = |seated: &mut Cache, lengths: &[(u64, usize)]| {
+            assert_same(&pass(seated, pattern, lengths), &pass(&mut own, pattern, lengths));
+        };
+        both(&mut seated, &[(0, 40), (1, 3), (2, 60), (3, 75), (4, 2), (5, 9)]);
+        seat(&mut seated, 4, &[0, 1, 2, 3]);
+        let before = addresses(&seated);
+        // Far enough for a ring to wrap, with rows of different depths and with holes.
+        for turn in 0..12 {
+            both(&mut seated, &[(0, 1), (1, 1 + turn % 4), (3, 2), (5, 1)]);
+            both(&mut seated, &[(1, 1), (2, 1), (3, 1)]);
+        }
+        // The newcomer takes the slot that is full of NaN.
+        seated.remove(id(0));
+        seat(&mut seated, 4, &[1, 2, 3, 4]);
+        both(&mut seated, &[(1, 1), (2, 1), (4, 1)]);
+        assert_eq!((addresses(&seated), before.len()), (before, 2), "{pattern:?}");
+
+        seated.remove(id(2));
+        seat(&mut seated, 8, &[1, 3, 4, 5]);
+        both(&mut seated, &[(1, 1), (3, 3), (4, 1), (5, 1)]);
+        let places = [1, 3, 4, 5].map(|number| (id(number), Place::Own { capacity: 200 })).into();
+        seated.arrange(&Arrangement { places, ..Arrangement::default() }).unwrap();
+        both(&mut seated, &[(1, 1), (3, 3), (4, 1), (5, 1)]);
+        assert!(addresses(&seated).is_empty());
+    }
+}
+
+#[test]
+fn a_later_layer_reads_an_earlier_ones_history_with_the_wanted_rows_only() {
+    let pattern = AttentionPattern::Window(5);
+    let x = entries(1, 0..9);
+    let whole = pass(&mut Cache::new(), pattern, &[(1, 9)]).remove(0).1;
+
+    let mut cache = Cache::new();
+    let mut step = cache.step(id(1), &Array::zeros::<f32>(&[1, 9, 1]).unwrap(), 6..8).unwrap();
+    step.enter(0, true);
+    step.remember(&[x.clone(), x.clone()], pattern).unwrap();
+    step.enter(1, false);
+    assert_eq!(*step.positions_of(Side::Input).values, [6, 7]);
+    let outputs = step.attend_to(Some(0), &narrow(&x, 2, 6..8).unwrap(), &attend).unwrap();
+    transforms::eval([&outputs]).unwrap();
+    assert_same(&[(1, outputs.to_vec_exact().unwrap())], &[(1, whole[6 * 8..8 * 8].to_vec())]);
+    assert_eq!((outputs.dim(1), cache.arrays(id(1)).count()), (2, 2));
+}
