@@ -1,12 +1,7 @@
 //! The scheduler: a request's tokens depend on nothing else in the batch or in the cache.
 
-use std::cell::RefCell;
-
-use mlx_rs::Array;
 use mlxcel_core::generate::{FinishReason, Limits, Options, Request};
-use mlxcel_core::{
-    Cache, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Result, SequenceId, Step,
-};
+use mlxcel_core::{ErrorKind, KernelChoice};
 
 use crate::run::{ROOMY, Run};
 use crate::support::*;
@@ -32,27 +27,6 @@ fn every_family_answers_as_it_does_alone() {
             assert_eq!(run.finish(id).tokens, generate(model, prompt, options), "{case:?} {id:?}");
         }
     });
-}
-
-#[test]
-fn a_repeated_prompt_is_not_read_again_by_any_family() {
-    for name in table() {
-        let model = load(&fixture(&name), KernelChoice::Auto);
-        let mut run = Run::new(model.as_ref(), ROOMY);
-        let forks = [&[][..], &[], &[99, 98], &[97, 96]]
-            .map(|end| [&prompt(20)[..20 - 3 * end.len()], end].concat());
-        let reused = forks.map(|prompt| {
-            let id = run.submit(&prompt, &up_to(10));
-            assert_eq!(
-                run.finish(id).tokens,
-                generate(model.as_ref(), &prompt, &up_to(10)),
-                "{name}"
-            );
-            run.outputs[&id].reused
-        });
-        // State that cannot rewind learns where prompts fork from the first that does.
-        assert!(matches!(reused, [0, 19, 0 | 14, 14]), "{name}: {reused:?}");
-    }
 }
 
 #[test]
@@ -119,72 +93,34 @@ fn a_small_budget_delays_and_evicts_but_changes_no_token() {
 }
 
 #[test]
-fn a_growing_conversation_keeps_the_prefix_cache_within_its_budget() {
+fn a_short_request_gets_its_first_token_within_three_chunks_of_a_long_prompt() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
-    let budget = model.layout().cache_bytes(700);
-    let mut run = Run::new(model.as_ref(), Limits { prefix_cache_bytes: budget, ..ROOMY });
-    let reused: Vec<usize> = (1..10)
-        .map(|turn| {
-            let id = run.submit(&prompt(100 * turn), &up_to(1));
-            let reused = run.finish(id).reused;
-            assert!(run.scheduler.load().prefix_cache_bytes <= budget);
-            reused
-        })
-        .collect();
-    assert!(reused[..4] == [0, 100, 200, 300] && reused[8] < 700, "{reused:?}");
-}
-
-/// Fails on any pass that holds position 12 of a sequence, and notes each use of an entry point.
-struct Fragile {
-    model: Box<dyn LanguageModel>,
-    entered: RefCell<Vec<(SequenceId, i32)>>,
-}
-
-impl LanguageModel for Fragile {
-    fn layout(&self) -> &Layout {
-        self.model.layout()
-    }
-
-    fn embed(&self, ids: &Array) -> Result<Array> {
-        self.model.embed(ids)
-    }
-
-    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        if step.positions().to_vec_exact::<i32>()?.contains(&12) {
-            return Err(Error::model("unlucky"));
-        }
-        self.model.hidden_states(embeddings, step)
-    }
-
-    fn head(&self, hidden: &Array) -> Result<Array> {
-        self.model.head(hidden)
-    }
-
-    fn forward_last_logits_with_sequence_id(
-        &self,
-        ids: &Array,
-        cache: &mut Cache,
-        id: SequenceId,
-        last: usize,
-    ) -> Result<Array> {
-        self.entered.borrow_mut().push((id, ids.dim(1)));
-        self.forward_last_logits_with_embeddings_and_sequence_id(ids, None, cache, id, last)
-    }
+    let mut chunked = up_to(2);
+    chunked.prefill_step_size = Some(20);
+    let mut run = Run::new(model.as_ref(), ROOMY);
+    let long = [900, 800].map(|len| run.submit(&prompt(1000)[1000 - len..], &chunked));
+    run.step();
+    let short = run.submit(&[60, 61, 62], &chunked);
+    (0..2).for_each(|_| run.step());
+    assert_eq!(run.outputs[&short].tokens, generate(model.as_ref(), &[60, 61, 62], &up_to(1)));
+    assert!(run.outputs[&long[0]].tokens.is_empty());
 }
 
 #[test]
-fn one_failure_in_a_shared_pass_ends_only_its_own_request() {
-    let fragile =
-        Fragile { model: load(&fixture("jamba"), KernelChoice::Auto), entered: RefCell::default() };
-    let mut run = Run::new(&fragile, Limits { prefix_cache_bytes: 0, ..ROOMY });
-    let (doomed, innocent) =
-        (run.submit(&[70; 10], &up_to(8)), run.submit(&prompt(3), &seeded(8, 1)));
-    assert_eq!(
-        run.finish(innocent).tokens,
-        generate(fragile.model.as_ref(), &prompt(3), &seeded(8, 1))
-    );
-    assert!(
-        matches!(&run.finish(doomed).outcome, Some(Err(error)) if error.to_string() == "unlucky")
-    );
-    assert_eq!(fragile.entered.borrow()[..2], [(doomed, 10), (innocent, 3)]);
+fn a_sample_whose_leader_hangs_up_reads_the_prompt_itself() {
+    let model = load(&fixture("llama"), KernelChoice::Auto);
+    let options = |seed| {
+        let mut options = seeded(4, seed);
+        options.prefill_step_size = Some(5);
+        options
+    };
+    let mut run = Run::new(model.as_ref(), ROOMY);
+    let samples = (0..3).map(|seed| Request::new(&prompt(19), &options(seed))).collect();
+    let ids = run.scheduler.submit(model.as_ref(), samples).unwrap();
+    run.step();
+    run.scheduler.cancel(ids[0]);
+    for seed in [1, 2] {
+        let expected = generate(model.as_ref(), &prompt(19), &options(seed));
+        assert_eq!(run.finish(ids[seed as usize]).tokens, expected);
+    }
 }

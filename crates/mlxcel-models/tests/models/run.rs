@@ -17,17 +17,33 @@ pub struct Output {
 
 pub struct Run<'a> {
     model: &'a dyn LanguageModel,
+    budget: u64,
     pub scheduler: Scheduler,
     pub outputs: HashMap<SequenceId, Output>,
 }
 
 impl<'a> Run<'a> {
     pub fn new(model: &'a dyn LanguageModel, limits: Limits) -> Self {
-        Self { model, scheduler: Scheduler::new(limits), outputs: HashMap::new() }
+        Self {
+            model,
+            budget: limits.cache_bytes,
+            scheduler: Scheduler::new(limits),
+            outputs: HashMap::new(),
+        }
     }
 
     pub fn submit(&mut self, prompt: &[u32], options: &Options) -> SequenceId {
-        self.scheduler.submit(self.model, vec![Request::new(prompt, options)]).unwrap()[0]
+        self.submit_request(Request::new(prompt, options))
+    }
+
+    pub fn submit_request(&mut self, request: Request) -> SequenceId {
+        self.scheduler.submit(self.model, vec![request]).unwrap()[0]
+    }
+
+    /// Runs one request to its end.
+    pub fn answer(&mut self, request: Request) -> &Output {
+        let id = self.submit_request(request);
+        self.finish(id)
     }
 
     pub fn step(&mut self) {
@@ -41,6 +57,8 @@ impl<'a> Run<'a> {
                 Update::Finished(outcome) => output.outcome = Some(outcome),
             }
         });
+        let held = self.scheduler.load().cache_bytes;
+        assert!(held <= self.budget, "the caches hold {held} bytes of {}", self.budget);
     }
 
     pub fn finish(&mut self, id: SequenceId) -> &Output {

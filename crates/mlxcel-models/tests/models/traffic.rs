@@ -6,7 +6,7 @@ use fastrand::Rng;
 use mlxcel_core::generate::{
     Drafter, EndThinkBoost, FinishReason, Limits, Options, Request, check_draft,
 };
-use mlxcel_core::{LanguageModel, SequenceId};
+use mlxcel_core::{KernelChoice, LanguageModel, SequenceId};
 
 use crate::run::{ROOMY, Run};
 use crate::support::*;
@@ -61,7 +61,9 @@ fn random_prompt(rng: &mut Rng, sent: &[Sent], run: &Run) -> Vec<u32> {
 }
 
 /// Returns how often a sequence was pushed back into the queue.
-fn drive(case: &str, model: &Rc<dyn LanguageModel>, traffic: &Traffic, seed: u64) -> usize {
+fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usize {
+    let case = format!("{name} {kernels:?}");
+    let model: Rc<dyn LanguageModel> = Rc::from(load(&fixture(name), kernels));
     let mut rng = Rng::with_seed(seed);
     let mut run = Run::new(model.as_ref(), traffic.limits);
     let mut sent: Vec<Sent> = Vec::new();
@@ -71,7 +73,8 @@ fn drive(case: &str, model: &Rc<dyn LanguageModel>, traffic: &Traffic, seed: u64
     while sent.len() < traffic.requests || !run.scheduler.is_idle() {
         while sent.len() < traffic.requests && rng.bool() {
             let prompt = random_prompt(&mut rng, &sent, &run);
-            let options = random_options(&mut rng, traffic.longest_output);
+            let mut options = random_options(&mut rng, traffic.longest_output);
+            options.kernels = kernels;
             let drafters = [None, None, Some(Drafter::Lookup), Some(Drafter::Model(model.clone()))];
             let drafter = rng.choice(drafters).unwrap().filter(|_| can_speculate);
             let speculation = drafter.map(|drafter| (drafter, rng.usize(1..6)));
@@ -123,8 +126,7 @@ fn every_family_answers_as_it_does_alone_whatever_else_happens() {
     let traffic = Traffic { requests: 12, longest_output: 12, limits: ROOMY };
     for (seed, name) in (0..).zip(table()) {
         for kernels in BOTH_KERNELS {
-            let model = Rc::from(load(&fixture(&name), kernels));
-            drive(&format!("{name} {kernels:?}"), &model, &traffic, seed);
+            drive(&name, kernels, &traffic, seed);
         }
     }
 }
@@ -134,12 +136,21 @@ fn long_answers_that_outgrow_a_small_budget_keep_their_tokens() {
     for kernels in BOTH_KERNELS {
         let mut evictions = 0;
         for (seed, name) in (0..).zip(["llama", "gemma2", "jamba"]) {
-            let model: Rc<dyn LanguageModel> = Rc::from(load(&fixture(name), kernels));
-            let cache_bytes = 4 * model.layout().cache_bytes(290);
+            let cache_bytes = 4 * load(&fixture(name), kernels).layout().cache_bytes(290);
             let limits = Limits { cache_bytes, ..ROOMY };
             let traffic = Traffic { requests: 7, longest_output: 700, limits };
-            evictions += drive(&format!("{name} {kernels:?}"), &model, &traffic, seed);
+            evictions += drive(name, kernels, &traffic, seed);
         }
         assert!(evictions > 0, "{kernels:?}");
+    }
+}
+
+#[test]
+fn sequences_keep_their_tokens_as_they_move_from_class_to_class() {
+    // A budget that is small for the batch's size makes classes start at 64 tokens.
+    let limits = Limits { batch_size: 1 << 20, cache_bytes: 1 << 30, ..ROOMY };
+    let traffic = Traffic { requests: 8, longest_output: 150, limits };
+    for (seed, name) in (0..).zip(["gemma2", "llama4_text", "deepseek_v3", "phi3", "nemotron_h"]) {
+        drive(name, KernelChoice::Mlx, &traffic, seed);
     }
 }
