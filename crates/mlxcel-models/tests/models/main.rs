@@ -10,6 +10,7 @@ mod families;
 mod generation;
 mod llama3_tests;
 mod loading;
+mod memory;
 mod reuse;
 mod run;
 mod speculation;
