@@ -6,6 +6,7 @@ mod boost;
 mod caches;
 mod configs;
 mod diffusion;
+mod failures;
 mod families;
 mod generation;
 mod llama3_tests;
