@@ -9,6 +9,7 @@ mod diffusion;
 mod failures;
 mod families;
 mod generation;
+mod launches;
 mod llama3_tests;
 mod loading;
 mod memory;

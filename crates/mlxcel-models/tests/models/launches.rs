@@ -1,0 +1,59 @@
+//! On Metal's branch, a decode step's graph does not grow with the batch.
+
+use std::rc::Rc;
+
+use mlxcel_core::generate::{Drafter, Limits, Options, Request};
+use mlxcel_core::{KernelChoice, LanguageModel};
+
+use crate::run::{ROOMY, Run};
+use crate::support::*;
+
+/// Every setting that costs an operation, with values of the row's own.
+fn own_settings(row: usize) -> Options {
+    let mut options = seeded(20, row as u64);
+    let amount = row as f32 / 100.0;
+    options.sampling.temperature += amount;
+    options.sampling.top_p = 0.9 - amount;
+    options.sampling.top_k = 5 + row;
+    options.sampling.min_p = 0.01 + amount / 10.0;
+    options.sampling.repetition_penalty = 1.1 + amount;
+    options.sampling.logit_bias = vec![(row as u32, 1.0)];
+    options.logprobs = true;
+    options.top_logprobs = 1 + row % 3;
+    options
+}
+
+fn assert_flat(case: &str, model: &dyn LanguageModel, request: impl Fn(&[u32], usize) -> Request) {
+    let [one, eight, thirty_two] = [1, 8, 32].map(|batch_size| {
+        let mut run = Run::new(model, Limits { batch_size, ..ROOMY });
+        for row in 0..batch_size {
+            let mut request = request(&prompt(row + 3 + row % 5)[row..], row);
+            request.options.kernels = KernelChoice::Mlx;
+            run.submit_request(request);
+        }
+        (0..3).for_each(|_| run.step());
+        assert_eq!(run.scheduler.load().running, batch_size);
+        run.scheduler.step_and_count(model, &mut |_, _| {})
+    });
+    let is_flat = one > 50 && eight <= 2 * one && 4 * thirty_two <= 5 * eight;
+    assert!(is_flat, "{case}: {one}, {eight} and {thirty_two} primitives");
+}
+
+#[test]
+fn every_family_decodes_a_batch_in_a_fixed_number_of_launches() {
+    for name in table() {
+        let model = load(&fixture(&name), KernelChoice::Mlx);
+        assert_flat(&name, model.as_ref(), |prompt, _| Request::new(prompt, &up_to(20)));
+        assert_flat(&name, model.as_ref(), |prompt, row| Request::new(prompt, &own_settings(row)));
+    }
+}
+
+#[test]
+fn so_does_a_draft_model() {
+    let model = load(&fixture("llama"), KernelChoice::Mlx);
+    let draft = Drafter::Model(Rc::from(load(&fixture("mistral"), KernelChoice::Mlx)));
+    assert_flat("draft", model.as_ref(), |prompt, _| Request {
+        speculation: Some((draft.clone(), 3)),
+        ..Request::new(prompt, &up_to(20))
+    });
+}
