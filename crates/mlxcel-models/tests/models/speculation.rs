@@ -5,6 +5,7 @@ use std::rc::Rc;
 use mlxcel_core::generate::{Drafter, Generation, Options, Request};
 use mlxcel_core::{Cache, ErrorKind, KernelChoice, LanguageModel, Result};
 
+use crate::run::{ROOMY, Run};
 use crate::support::*;
 
 fn speculate(
@@ -70,4 +71,30 @@ fn a_stop_token_among_the_guesses_ends_the_output_there() {
         speculate(model.as_ref(), &draft("llama"), &prompt(4), &options).unwrap(),
         free[..3]
     );
+}
+
+#[test]
+fn guesses_and_plain_sequences_share_one_pass() {
+    for kernels in BOTH_KERNELS {
+        let model = load(&fixture("gemma2"), kernels);
+        let watched = Watched::new(model.as_ref());
+        let twin = Drafter::Model(Rc::from(load(&fixture("gemma2"), kernels)));
+        let mut run = Run::new(&watched, ROOMY);
+        let requests = [(1, None), (2, Some(4)), (3, Some(2))].map(|(seed, guesses)| {
+            let prompt = [60 + seed as u32; 4];
+            let speculation = guesses.map(|guesses| (twin.clone(), guesses));
+            (
+                run.submit_request(Request {
+                    speculation,
+                    ..Request::new(&prompt, &seeded(11, seed))
+                }),
+                prompt,
+                seed,
+            )
+        });
+        for (id, prompt, seed) in requests {
+            assert_eq!(run.finish(id).tokens, generate(model.as_ref(), &prompt, &seeded(11, seed)));
+        }
+        assert_eq!(watched.head_rows.borrow()[..7], [1, 1, 1, 1 + 5 + 3, 1 + 5 + 3, 1 + 3, 1 + 1]);
+    }
 }
