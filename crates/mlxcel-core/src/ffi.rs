@@ -141,6 +141,7 @@ pub(crate) fn gather_qmm(
     x: &Array,
     codes: &Array,
     packing: &Packing,
+    rows: Option<&Array>,
     choices: &Array,
     sorted: bool,
 ) -> Result<Array> {
@@ -153,7 +154,7 @@ pub(crate) fn gather_qmm(
             codes.as_ptr(),
             packing.scales.as_ptr(),
             biases,
-            ABSENT,
+            rows.map_or(ABSENT, Array::as_ptr),
             choices.as_ptr(),
             true,
             some(format.group),

@@ -8,7 +8,7 @@ use super::{
     scan,
 };
 use crate::matrix::Matrix;
-use crate::ops::{cast, merge_heads, narrow};
+use crate::ops::{cast, count_to, merge_heads, narrow};
 use crate::{Result, device, ffi};
 
 pub(crate) struct MlxKernels;
@@ -55,13 +55,15 @@ impl Kernels for MlxKernels {
         choices: &Array,
         sorted: bool,
     ) -> Result<Array> {
+        // MLX would count the rows in a launch of its own. Its kernel for sorted rows needs none named.
+        let rows = (!sorted).then(|| count_to(x.dim(0)));
         if let Some(packing) = &weight.packing {
-            return ffi::gather_qmm(x, &weight.values, packing, choices, sorted);
+            return ffi::gather_qmm(x, &weight.values, packing, rows.as_ref(), choices, sorted);
         }
         // MLX's CPU build has this operation in f32 only.
         let dtype = if device::IS_METAL { x.dtype() } else { Dtype::Float32 };
         let stack = cast(&weight.values, dtype)?.swap_axes(-1, -2)?;
-        cast(&ops::gather_mm(cast(x, dtype)?, stack, None, choices, sorted)?, x.dtype())
+        cast(&ops::gather_mm(cast(x, dtype)?, stack, rows.as_ref(), choices, sorted)?, x.dtype())
     }
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array> {

@@ -60,16 +60,16 @@ impl Experts {
             (0..tokens * active).map(|choice| choice / choices_per_row),
             &[tokens * active],
         );
-        let run = |owners: &Array, chosen: &Array, sorted: bool| {
-            self.stack.apply(&x.take_axis(owners, 0)?, |linear, x| {
-                linear.forward_chosen(x, chosen, sorted)
-            })
+        let run = |rows: Array, chosen: &Array, sorted: bool| {
+            self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, chosen, sorted))
         };
-        let outputs = if tokens * active < SORT_FROM {
-            run(&owners, &chosen, false)?
+        let outputs = if x.dim(0) == 1 {
+            run(ops::broadcast_to(&x, &[active, 1, x.dim(2)])?, &chosen, false)?
+        } else if tokens * active < SORT_FROM {
+            run(x.take_axis(owners, 0)?, &chosen, false)?
         } else {
             let order = ops::argsort(&chosen)?;
-            run(&owners.take(&order)?, &chosen.take(&order)?, true)?
+            run(x.take_axis(owners.take(&order)?, 0)?, &chosen.take(&order)?, true)?
                 .take_axis(ops::argsort(&order)?, 0)?
         };
         Ok(outputs.reshape(&[tokens, active, -1])?)
