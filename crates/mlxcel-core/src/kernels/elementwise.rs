@@ -18,7 +18,7 @@ type Compiled = dyn FnMut(&[Array]) -> Result<Vec<Array>, Exception>;
 pub(super) enum Elementwise {
     /// `[x]` or `[x, factor]` to `[activation(x) · factor]`.
     Activate(Activation),
-    /// One token of a scan: `[x, dt, a, b, c, state]` to `[state · c, state]`.
+    /// One token of a scan: `[x, dt, a, b, state]` to the next state.
     ScanStep,
 }
 
@@ -52,10 +52,9 @@ impl Elementwise {
             (Self::Activate(activation), [x, factor]) => {
                 Ok(vec![activate(activation, x)?.multiply(factor)?])
             }
-            (Self::ScanStep, [x, dt, a, b, c, state]) => {
+            (Self::ScanStep, [x, dt, a, b, state]) => {
                 let kept = dt.multiply(a)?.exp()?.multiply(state)?;
-                let state = kept.add(dt.multiply(x)?.multiply(b)?)?;
-                Ok(vec![state.multiply(c)?, state])
+                Ok(vec![kept.add(dt.multiply(x)?.multiply(b)?)?])
             }
             _ => unreachable!("{self:?} takes no {} operands", inputs.len()),
         }
@@ -106,15 +105,9 @@ mod tests {
                 let inputs = [0.0, 1.0].map(|offset| ramp(&[1, rows, 7], offset));
                 assert_compiles(Elementwise::Activate(activation), &inputs, launches);
             }
-            let shapes: [&[i32]; 6] = [
-                &[rows, 2, 1],
-                &[rows, 1, 1],
-                &[1, 4],
-                &[rows, 1, 4],
-                &[rows, 1, 4],
-                &[rows, 2, 4],
-            ];
-            let inputs: Vec<_> = (0..6).map(|at| ramp(shapes[at], at as f32)).collect();
+            let shapes: [&[i32]; 5] =
+                [&[rows, 2, 1], &[rows, 1, 1], &[1, 4], &[rows, 1, 4], &[rows, 2, 4]];
+            let inputs: Vec<_> = (0..5).map(|at| ramp(shapes[at], at as f32)).collect();
             assert_compiles(Elementwise::ScanStep, &inputs, 1);
         }
     }

@@ -33,9 +33,10 @@ pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
     let (b, c) = (grouped(&scan.b, [1, size])?, grouped(&scan.c, [1, size])?);
     let mut carried = state.reshape(&[batch, 1, groups, -1, width, size])?;
     if length == 1 {
-        let outputs = Elementwise::ScanStep.run(&[x, dt, a, b, c, carried])?;
-        let y = outputs[0].sum_axis(-1, false)?;
-        return Ok([y.reshape(scan.x.shape())?, outputs[1].reshape(state.shape())?]);
+        let next = Elementwise::ScanStep.run(&[x, dt, a, b, carried])?.remove(0);
+        let by_group = next.reshape(&[batch, groups, -1, size])?;
+        let y = by_group.matmul(c.reshape(&[batch, groups, size, 1])?)?;
+        return Ok([y.reshape(scan.x.shape())?, next.reshape(state.shape())?]);
     }
 
     let log_decay = dt.multiply(a)?;
