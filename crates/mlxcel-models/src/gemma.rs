@@ -54,7 +54,7 @@ impl Gemma3TextModel {
                     1.0,
                 )
             };
-            Ok(Attention::load(spec, weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?))
+            Attention::load(spec, weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?)
         });
         decoder.map(Self)
     }

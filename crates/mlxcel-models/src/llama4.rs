@@ -53,7 +53,7 @@ impl Llama4TextModel {
             let mut attention = Attention::load(&spec, &layer.at("self_attn"))?;
             if has_norms && uses_rope[index] {
                 let norm = || Norm::weightless(weights, epsilon);
-                attention = attention.with_head_norms(norm(), norm());
+                attention = attention.with_head_norms(norm(), norm())?;
             }
             let weights = layer.at("feed_forward");
             let has_experts =

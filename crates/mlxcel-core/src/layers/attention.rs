@@ -118,6 +118,8 @@ pub struct Attention {
     output: Linear,
     /// Norms over each query head and each key head.
     head_norms: Option<[Norm; 2]>,
+    /// The two as one, where that saves launches.
+    joint_norm: Option<Norm>,
     packing: Option<CachePacking>,
     state: StateSize,
     kernels: &'static dyn Kernels,
@@ -159,6 +161,7 @@ impl Attention {
             qkv,
             output,
             head_norms: None,
+            joint_norm: None,
             packing,
             state,
             kernels: weights.kernels(),
@@ -166,8 +169,10 @@ impl Attention {
     }
 
     /// Normalises each query head and each key head before RoPE.
-    pub fn with_head_norms(self, queries: Norm, keys: Norm) -> Self {
-        Self { head_norms: Some([queries, keys]), ..self }
+    pub fn with_head_norms(self, queries: Norm, keys: Norm) -> Result<Self> {
+        let joint = queries.joint(&keys, [self.spec.heads, self.spec.kv_heads])?;
+        let joint_norm = joint.filter(|_| self.kernels.is_mlx());
+        Ok(Self { head_norms: Some([queries, keys]), joint_norm, ..self })
     }
 
     /// Gives each head a score, from `[H]`, that takes part in its softmax and has no value.
@@ -183,10 +188,15 @@ impl Attention {
         let [mut queries, mut keys, values] = match self.qkv.whole() {
             Some(whole) if !step.is_narrowing() => {
                 let all = split_heads(&whole.forward(x)?, heads + 2 * kv_heads)?;
-                if let (Some(rope), None) = (&self.spec.rope, &self.head_norms) {
-                    // Queries and keys lie side by side, so one launch rotates both.
-                    let [both, values] = split(&all, 1, [heads + kv_heads, kv_heads])?;
-                    let both = rope.forward(&both, step, Side::Input)?;
+                if self.head_norms.is_none() || self.joint_norm.is_some() {
+                    // Queries and keys lie side by side, so each launch serves both.
+                    let [mut both, values] = split(&all, 1, [heads + kv_heads, kv_heads])?;
+                    if let Some(norm) = &self.joint_norm {
+                        both = norm.forward(&both)?;
+                    }
+                    if let Some(rope) = &self.spec.rope {
+                        both = rope.forward(&both, step, Side::Input)?;
+                    }
                     let [queries, keys] = split(&both, 1, [heads, kv_heads])?;
                     return Ok([queries, keys, values]);
                 }

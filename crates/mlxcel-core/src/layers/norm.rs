@@ -1,9 +1,9 @@
 //! Normalisation over the last axis.
 
-use mlx_rs::{Array, Dtype};
+use mlx_rs::{Array, Dtype, ops};
 
 use crate::kernels::Kernels;
-use crate::ops::{cast, scale};
+use crate::ops::{cast, join, scale};
 use crate::{Result, Weights};
 
 /// RMS or layer normalisation.
@@ -49,10 +49,30 @@ impl Norm {
         }
     }
 
+    /// One norm for `[B, H, L, D]` that does to the first `heads[0]` heads what this one does, and to
+    /// the `heads[1]` after them what `other` does. `None` if the two differ in more than weights.
+    pub(super) fn joint(&self, other: &Self, heads: [i32; 2]) -> Result<Option<Self>> {
+        if self.centred || other.centred || self.epsilon != other.epsilon {
+            return Ok(None);
+        }
+        let repeat = |weight: &Array, heads| ops::broadcast_to(weight, &[heads, 1, weight.dim(0)]);
+        let weight = match (&self.weight, &other.weight) {
+            (Some(first), Some(second)) => {
+                Some(join(&[repeat(first, heads[0])?, repeat(second, heads[1])?], 0)?)
+            }
+            (None, None) => None,
+            _ => return Ok(None),
+        };
+        Ok(Some(Self { weight, bias: None, ..*self }))
+    }
+
     pub fn forward(&self, x: &Array) -> Result<Array> {
         match &self.weight {
             Some(weight) if self.centred => {
                 self.kernels.layer_norm(x, weight, self.bias.as_ref(), self.epsilon)
+            }
+            Some(by_head) if by_head.ndim() > 1 => {
+                Ok(self.kernels.rms_norm(x, None, self.epsilon)?.multiply(by_head)?)
             }
             weight => self.kernels.rms_norm(x, weight.as_ref(), self.epsilon),
         }
