@@ -6,6 +6,7 @@ mod bf16;
 mod chat;
 mod convert;
 mod decoding;
+mod engine;
 mod generate;
 mod http;
 mod hub;
