@@ -109,5 +109,10 @@ pub fn token_row(tokens: &[u32]) -> Array {
 
 /// The indices of the `k` largest values along the last axis, in no order.
 pub fn top_indices(x: &Array, k: i32) -> Result<Array> {
-    narrow(&mlx_rs::ops::argpartition_axis(x.negative()?, k - 1, -1)?, -1, 0..k)
+    bottom_indices(&x.negative()?, k)
+}
+
+/// The same for the `k` smallest.
+pub fn bottom_indices(x: &Array, k: i32) -> Result<Array> {
+    narrow(&mlx_rs::ops::argpartition_axis(x, k - 1, -1)?, -1, 0..k)
 }

@@ -4,7 +4,7 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::Linear;
 use crate::matrix::Matrix;
-use crate::ops::{cast, scale, top_indices};
+use crate::ops::{bottom_indices, cast, scale, top_indices};
 use crate::{Config, Result, Weights};
 
 /// Scores the experts for each token, and keeps the best.
@@ -133,7 +133,7 @@ fn keep_best_groups(scores: Array, groups: i32, kept: i32) -> Result<Array> {
     }
     let grouped = scores.reshape(&[scores.dim(0), groups, -1])?;
     let merit = ops::indexing::topk_axis(&grouped, 2, -1)?.sum_axis(-1, false)?;
-    let dropped = top_indices(&merit.negative()?, groups - kept)?.expand_dims(2)?;
+    let dropped = bottom_indices(&merit, groups - kept)?.expand_dims(2)?;
     Ok(grouped
         .put_along_axis(dropped, Array::from_f32(f32::NEG_INFINITY), 1)?
         .reshape(scores.shape())?)
