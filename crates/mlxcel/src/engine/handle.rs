@@ -10,7 +10,8 @@ use super::threads::{Running, catch_panic, lock, spawn, stopped};
 use super::worker::{EngineConfig, Status, Worker};
 
 enum Job {
-    Submit(Box<Submission>),
+    /// These reach the scheduler before the same step.
+    Submit(Vec<Submission>),
     /// Another model needs room.
     Wake,
 }
@@ -64,10 +65,10 @@ impl Engine {
         Ok(Starting { engine, loaded })
     }
 
-    pub fn submit(&self, submission: Submission) -> Result<()> {
+    pub fn submit(&self, submissions: Vec<Submission>) -> Result<()> {
         self.status()?;
         let (jobs, _) = self.running.as_ref().ok_or_else(stopped)?;
-        jobs.send(Job::Submit(submission.into())).map_err(|_| stopped())
+        jobs.send(Job::Submit(submissions)).map_err(|_| stopped())
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -93,8 +94,8 @@ fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result
     _ = catch_panic(|| worker.fail(&error));
     // A channel keeps its messages while it has a sender, so their callers would wait for ever.
     for job in queue {
-        if let Job::Submit(submission) = job {
-            submission.refuse(&error);
+        if let Job::Submit(submissions) = job {
+            submissions.iter().for_each(|submission| submission.refuse(&error));
         }
     }
 }
@@ -107,8 +108,8 @@ fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<
         *lock(status) = Ok(worker.status());
         let awaited = if was_idle { queue.recv().ok() } else { None };
         for job in awaited.into_iter().chain(queue.drain()) {
-            if let Job::Submit(submission) = job {
-                worker.accept(*submission);
+            if let Job::Submit(submissions) = job {
+                submissions.into_iter().for_each(|submission| worker.accept(submission));
             }
         }
     }

@@ -44,18 +44,41 @@ impl Model {
         &self,
         requests: impl IntoIterator<Item = Result<BatchRequest, E>>,
     ) -> impl Iterator<Item = Result<Vec<Completion>, E>> {
-        let start = |request: Result<BatchRequest, E>| -> Result<Vec<Answer>, E> {
-            let BatchRequest { prompt, options, samples } = request?;
-            Ok(self.sample(prompt, samples, &options)?)
-        };
         let finish =
             |answers: Vec<Answer>| answers.into_iter().map(|answer| Ok(answer.finish()?)).collect();
-        let mut requests = requests.into_iter().fuse();
+        let mut requests = requests.into_iter().fuse().peekable();
         let mut started = VecDeque::new();
         std::iter::from_fn(move || {
-            let room = self.batch_size().saturating_mul(LOOKAHEAD) - started.len();
-            started.extend(requests.by_ref().take(room).map(start));
+            let lookahead = self.batch_size().saturating_mul(LOOKAHEAD);
+            while started.len() < lookahead && requests.peek().is_some() {
+                let count = self.batch_size().min(lookahead - started.len());
+                started.extend(self.start_together(requests.by_ref().take(count)));
+            }
             Some(started.pop_front()?.and_then(finish))
         })
+    }
+
+    /// One by one, the first would run ahead alone, and the batch be rearranged for each latecomer.
+    fn start_together<E: From<Error>>(
+        &self,
+        requests: impl Iterator<Item = Result<BatchRequest, E>>,
+    ) -> Vec<Result<Vec<Answer>, E>> {
+        let mut submissions = Vec::new();
+        let prepare = |request: Result<BatchRequest, E>| {
+            let BatchRequest { prompt, options, samples } = request?;
+            let (submission, answers) = self.prepare(&prompt, samples, &options)?;
+            submissions.push(submission);
+            Ok(answers)
+        };
+        let group: Vec<Result<Vec<Answer>, E>> = requests.map(prepare).collect();
+        if !submissions.is_empty()
+            && let Err(error) = self.engine.submit(submissions)
+        {
+            return group
+                .into_iter()
+                .map(|answers| answers.and(Err(error.clone().into())))
+                .collect();
+        }
+        group
     }
 }

@@ -15,7 +15,7 @@ const MAX_SAMPLES: usize = 128;
 /// prompt with the same start, reads only what is new.
 #[derive(Clone)]
 pub struct Model {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     tokenizer: Arc<Tokenizer>,
 }
 
@@ -48,6 +48,18 @@ impl Model {
         count: usize,
         options: &GenerateOptions,
     ) -> Result<Vec<Answer>> {
+        let (submission, answers) = self.prepare(&prompt.into(), count, options)?;
+        self.engine.submit(vec![submission])?;
+        Ok(answers)
+    }
+
+    /// The answers begin once the engine has the submission.
+    pub(super) fn prepare(
+        &self,
+        prompt: &Prompt,
+        count: usize,
+        options: &GenerateOptions,
+    ) -> Result<(Submission, Vec<Answer>)> {
         if !(1..=MAX_SAMPLES).contains(&count) {
             return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
         }
@@ -58,7 +70,7 @@ impl Model {
                 .as_ref()
                 .map(|schema| self.tokenizer.compile(schema))
                 .transpose()?,
-            prompt: self.tokenizer.encode_within(&prompt.into(), self.context_length())?.into(),
+            prompt: self.tokenizer.encode_within(prompt, self.context_length())?.into(),
             options: options.clone(),
             tokenizer: self.tokenizer.clone(),
             listeners: Vec::new(),
@@ -70,8 +82,7 @@ impl Model {
             Answer::new(events, submission.prompt.clone(), canceller, self.engine.clone())
         });
         let answers = answers.collect();
-        self.engine.submit(submission)?;
-        Ok(answers)
+        Ok((submission, answers))
     }
 
     /// The most sequences that run at once.
