@@ -127,12 +127,11 @@ pub(super) fn pack<'a>(tokens: impl IntoIterator<Item = &'a NextToken>) -> Resul
     let known: Vec<u32> = known.collect();
     let mut sources = Vec::from_iter((!known.is_empty()).then(|| token_row(&known)));
     let mut draws: Vec<(&Rc<Draw>, i32)> = Vec::new();
-    let mut known_so_far = 0;
+    let mut known_places = 0..;
     let mut places = Vec::new();
     for token in tokens {
         let NextToken::Pending(Pending { draw, row }) = token else {
-            places.push(known_so_far);
-            known_so_far += 1;
+            places.extend(known_places.next());
             continue;
         };
         let source = draws.iter().position(|(own, _)| Rc::ptr_eq(own, draw)).unwrap_or(draws.len());
