@@ -10,7 +10,7 @@ use crate::matrix::Matrix;
 use crate::ops::join;
 use crate::{Error, Result};
 
-impl Step<'_> {
+impl<'a> Step<'a> {
     /// Causal attention for a family that has its own layers. It adds `keys` and `values`,
     /// `[B, Hk, L, D]`, to what each sequence remembers for `layer`, and attends `queries`,
     /// `[B, H, L, D]`, to all of that with MLX's operations. The result is `[B, L, H · D]`.
