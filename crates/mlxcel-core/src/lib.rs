@@ -37,4 +37,5 @@ pub use weights::Weights;
 pub use {
     cache::Digest, cache::ImageSpan, layout::Diffusion, layout::StateSize, text::decode_text,
     text::read_text, weights::Conversion, weights::foreign_weights_hint, weights::shard_names,
+    weights::weight_files, weights::whole_shard_set,
 };

@@ -1,17 +1,16 @@
-//! Finds a checkpoint's safetensors files, and checks them before MLX reads them.
+//! Checks a checkpoint's safetensors files before MLX reads them.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::Read;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
 use safetensors::tensor::Metadata;
 
-use crate::{Config, Error, ErrorKind, Result};
+use super::shards::weight_files;
+use crate::{Error, Result};
 
-pub(super) const SINGLE_FILE: &str = "model.safetensors";
-pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -19,7 +18,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Every tensor in `folder`, not yet read from the disk.
 pub(super) fn open(folder: &Path) -> Result<HashMap<String, Array>> {
     let mut tensors = HashMap::new();
-    for name in file_names(folder)? {
+    for name in weight_files(folder)? {
         let path = folder.join(name);
         check(&path)?;
         let loaded =
@@ -33,61 +32,6 @@ pub(super) fn open(folder: &Path) -> Result<HashMap<String, Array>> {
 /// would wait for the disk inside a command buffer, and macOS ends one that takes too long.
 pub(super) fn read(tensors: Vec<Array>) -> Result<()> {
     Ok(mlx_rs::transforms::eval(&tensors)?)
-}
-
-/// The files that a shard index names.
-pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    let index = Config::read(index)?;
-    let names: BTreeSet<String> =
-        index.get::<HashMap<String, String>>("weight_map")?.into_values().collect();
-    match names
-        .iter()
-        .find(|name| !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))))
-    {
-        Some(name) => Err(index
-            .invalid("weight_map", format!("names {name}, which is outside the model's folder"))),
-        None => Ok(names),
-    }
-}
-
-fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
-    // As in transformers, a single file wins: conversions often keep the original's stale index.
-    if folder.join(SINGLE_FILE).exists() {
-        return Ok([SINGLE_FILE.to_owned()].into());
-    }
-    if folder.join(INDEX_FILE).exists() {
-        return shard_names(&folder.join(INDEX_FILE));
-    }
-    let entries = fs::read_dir(folder).map_err(|error| Error::reading(folder, error))?;
-    let names: Vec<String> =
-        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-    let shards: BTreeSet<String> = names
-        .iter()
-        .filter(|name| name.starts_with("model") && name.ends_with(".safetensors"))
-        .cloned()
-        .collect();
-    if !shards.is_empty() {
-        return Ok(shards);
-    }
-    let message = format!(
-        "{} is missing{}",
-        folder.join(SINGLE_FILE).display(),
-        foreign_weights_hint(folder)
-    );
-    Err(Error::new(ErrorKind::NotFound, message))
-}
-
-/// The end of a message about a missing file, if `folder` holds weights of another kind.
-pub fn foreign_weights_hint(folder: &Path) -> String {
-    let mut names = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    let foreign =
-        names.find(|name| [".gguf", ".bin", ".pt", ".pth"].iter().any(|end| name.ends_with(end)));
-    foreign.map_or(String::new(), |name| {
-        format!("; {name} is a GGUF or PyTorch file, and only safetensors weights are supported")
-    })
 }
 
 /// MLX trusts a header, and would find a short file only in the middle of an evaluation.

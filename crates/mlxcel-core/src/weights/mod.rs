@@ -5,6 +5,7 @@ mod files;
 mod loader;
 mod quantization;
 mod scope;
+mod shards;
 mod store;
 mod tally;
 #[cfg(test)]
@@ -12,5 +13,5 @@ mod tests;
 mod writer;
 
 pub use convert::Conversion;
-pub use files::{foreign_weights_hint, shard_names};
 pub use loader::Weights;
+pub use shards::{foreign_weights_hint, shard_names, weight_files, whole_shard_set};

@@ -8,7 +8,8 @@ use mlx_rs::{Array, Dtype};
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, json};
 
-use super::files::{self, INDEX_FILE, SINGLE_FILE};
+use super::files;
+use super::shards::{INDEX_FILE, SINGLE_FILE, shard_name};
 use crate::{Error, Result};
 
 /// As in mlx-lm.
@@ -47,11 +48,7 @@ pub(super) fn write(folder: &Path, tensors: Named, format: &str) -> Result<()> {
     let count = shards.len();
     let mut weight_map = Map::new();
     for (number, shard) in (1..).zip(shards) {
-        let file = if count == 1 {
-            SINGLE_FILE.into()
-        } else {
-            format!("model-{number:05}-of-{count:05}.safetensors")
-        };
+        let file = if count == 1 { SINGLE_FILE.into() } else { shard_name(number, count) };
         weight_map.extend(shard.iter().map(|(name, _)| (name.clone(), file.clone().into())));
         write_shard(&folder.join(file), shard, format)?;
     }

@@ -1,0 +1,101 @@
+//! Which files of a folder hold the weights.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs;
+use std::path::{Component, Path};
+
+use crate::{Config, Error, ErrorKind, Result};
+
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The names of the weight files in `folder`. An error if one is missing.
+pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    // As in transformers, a single file wins: conversions often keep the original's stale index.
+    if folder.join(SINGLE_FILE).exists() {
+        return Ok([SINGLE_FILE.to_owned()].into());
+    }
+    let present = file_names(folder);
+    let missing = if folder.join(INDEX_FILE).exists() {
+        let indexed = shard_names(&folder.join(INDEX_FILE))?;
+        match indexed.iter().find(|name| !folder.join(name).exists()) {
+            Some(name) => name.clone(),
+            None => return Ok(indexed),
+        }
+    } else {
+        let loose: BTreeSet<_> = present.iter().filter(|name| is_weights(name)).cloned().collect();
+        match loose.iter().find_map(|name| shard_count(name)) {
+            Some(count) => first_gap(&present, count),
+            None if loose.is_empty() => SINGLE_FILE.to_owned(),
+            None => return Ok(loose),
+        }
+    };
+    whole_shard_set(&present).ok_or_else(|| {
+        let hint = foreign_weights_hint(folder);
+        let message = format!("{} is missing{hint}", folder.join(missing).display());
+        Error::new(ErrorKind::NotFound, message)
+    })
+}
+
+/// The files that a shard index names.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let index = Config::read(index)?;
+    let names: BTreeSet<String> =
+        index.get::<HashMap<String, String>>("weight_map")?.into_values().collect();
+    let is_inside =
+        |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    match names.iter().find(|name| !is_inside(name)) {
+        Some(name) => Err(index
+            .invalid("weight_map", format!("names {name}, which is outside the model's folder"))),
+        None if names.is_empty() => Err(index.invalid("weight_map", "is empty")),
+        None => Ok(names),
+    }
+}
+
+/// Every `model-i-of-n.safetensors`, if `names` has them all for exactly one `n`.
+pub fn whole_shard_set(names: &[String]) -> Option<BTreeSet<String>> {
+    let mut sets = BTreeMap::<usize, BTreeSet<String>>::new();
+    for name in names {
+        if let Some(count) = shard_count(name) {
+            sets.entry(count).or_default().insert(name.clone());
+        }
+    }
+    sets.retain(|count, shards| shards.len() == *count);
+    sets.pop_first().filter(|_| sets.is_empty()).map(|(_, shards)| shards)
+}
+
+/// The end of a message about a missing file, if `folder` holds weights of another kind.
+pub fn foreign_weights_hint(folder: &Path) -> String {
+    let is_foreign =
+        |name: &String| [".gguf", ".bin", ".pt", ".pth"].iter().any(|end| name.ends_with(end));
+    file_names(folder).into_iter().find(is_foreign).map_or(String::new(), |name| {
+        format!("; {name} is a GGUF or PyTorch file, and only safetensors weights are supported")
+    })
+}
+
+pub(super) fn shard_name(number: usize, count: usize) -> String {
+    format!("model-{number:05}-of-{count:05}.safetensors")
+}
+
+fn shard_count(name: &str) -> Option<usize> {
+    let (number, count) =
+        name.strip_prefix("model")?.strip_suffix(".safetensors")?.split_once("-of-")?;
+    let is_numbered = number.rsplit('-').next()?.parse::<usize>().is_ok() && !name.contains('/');
+    count.parse().ok().filter(|_| is_numbered)
+}
+
+fn first_gap(present: &[String], count: usize) -> String {
+    let mut expected = (1..=count).map(|number| shard_name(number, count));
+    expected.find(|name| !present.contains(name)).unwrap_or(INDEX_FILE.into())
+}
+
+fn is_weights(name: &str) -> bool {
+    name.starts_with("model") && name.ends_with(".safetensors")
+}
+
+/// Leaves out links that lead nowhere.
+fn file_names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let files = entries.filter(|entry| entry.path().exists());
+    files.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
