@@ -1,0 +1,113 @@
+//! When to ask the Hub again, and when to give up.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use mlxcel_core::{Error, ErrorKind, Result};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+/// How many time-outs may pass with no progress.
+const TIMEOUTS: u32 = 3;
+
+/// Why one attempt failed.
+pub(super) enum Failure {
+    /// Asking again would change nothing.
+    Final(Error),
+    /// No answer came, or only a part of one.
+    Network(String),
+    /// The answer was that the Hub cannot help just now.
+    Busy { status: u16, retry_after: Option<Duration> },
+    /// What arrived is not the file.
+    Corrupt(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl Failure {
+    /// `subject` is what could not be downloaded.
+    pub fn into_error(self, subject: &str) -> Error {
+        let reason = match self {
+            Self::Final(error) => return error,
+            Self::Network(cause) => format!("{cause}; check the network and try again"),
+            Self::Busy { status, retry_after: Some(pause) } => {
+                format!("the Hub answers with status {status}; try again in {} s", pause.as_secs())
+            }
+            Self::Busy { status, retry_after: None } => {
+                format!("the Hub answers with status {status}; try again later")
+            }
+            Self::Corrupt(problem) => format!("{problem}; try again"),
+        };
+        Error::new(ErrorKind::Download, format!("cannot download {subject}: {reason}"))
+    }
+}
+
+/// The attempts at one request. They end when too long has passed since any made progress.
+pub(super) struct Retries {
+    timeout: Duration,
+    last_progress: Instant,
+    pause: Duration,
+    network_failures_left: u32,
+}
+
+impl Retries {
+    pub fn new(timeout: Duration) -> Self {
+        let last_progress = Instant::now();
+        Self { timeout, last_progress, pause: FIRST_PAUSE, network_failures_left: u32::MAX }
+    }
+
+    /// Until the Hub has answered once, a failure most likely means that there is no network.
+    pub fn for_first_request(timeout: Duration) -> Self {
+        Self { network_failures_left: 2, ..Self::new(timeout) }
+    }
+
+    pub fn note_progress(&mut self) {
+        self.last_progress = Instant::now();
+        self.pause = FIRST_PAUSE;
+    }
+
+    /// How long the next attempt may wait for a byte.
+    pub fn timeout(&self) -> Duration {
+        self.time_left().clamp(FIRST_PAUSE, self.timeout)
+    }
+
+    fn time_left(&self) -> Duration {
+        (self.timeout * TIMEOUTS).saturating_sub(self.last_progress.elapsed())
+    }
+
+    /// Calls `attempt` until it succeeds, or another call is not worth the wait.
+    pub fn run<T>(
+        mut self,
+        subject: &str,
+        mut attempt: impl FnMut(&mut Self) -> Result<T, Failure>,
+    ) -> Result<T> {
+        loop {
+            let failure = match attempt(&mut self) {
+                Ok(value) => return Ok(value),
+                Err(failure) => failure,
+            };
+            match self.pause_after(&failure) {
+                Some(pause) => thread::sleep(pause),
+                None => return Err(failure.into_error(subject)),
+            }
+        }
+    }
+
+    fn pause_after(&mut self, failure: &Failure) -> Option<Duration> {
+        let pause = match failure {
+            Failure::Final(_) => return None,
+            Failure::Network(_) => {
+                self.network_failures_left = self.network_failures_left.checked_sub(1)?;
+                self.pause
+            }
+            Failure::Busy { retry_after: Some(asked), .. } => self.pause.max(*asked),
+            Failure::Busy { .. } | Failure::Corrupt(_) => self.pause,
+        };
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        (pause < self.time_left()).then_some(pause)
+    }
+}
