@@ -1,0 +1,144 @@
+//! One repository's folder in the cache, laid out and locked as `huggingface_hub` does it.
+
+use std::cmp::Reverse;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use mlxcel_core::{Error, Result};
+use walkdir::WalkDir;
+
+use super::environment;
+use super::name::is_commit;
+
+pub(super) const MODEL_PREFIX: &str = "models--";
+/// Tells backup tools to leave a folder out.
+const CACHE_TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n";
+
+#[derive(Clone)]
+pub(super) struct Repository {
+    cache: PathBuf,
+    folder_name: String,
+}
+
+impl Repository {
+    pub fn new(id: &str) -> Self {
+        let folder_name = format!("{MODEL_PREFIX}{}", id.replace('/', "--"));
+        Self { cache: environment::cache_folder(), folder_name }
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.cache.join(&self.folder_name)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder().join("snapshots").join(commit)
+    }
+
+    pub fn blob(&self, etag: &str) -> PathBuf {
+        self.folder().join("blobs").join(etag)
+    }
+
+    pub fn partial(&self, etag: &str) -> PathBuf {
+        self.blob(&format!("{etag}.incomplete"))
+    }
+
+    /// The commit that the cache takes `revision` to mean.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        if is_commit(revision) {
+            return Some(revision.into());
+        }
+        let commit = fs::read_to_string(self.folder().join("refs").join(revision)).ok()?;
+        is_commit(commit.trim()).then(|| commit.trim().into())
+    }
+
+    /// The commits that no revision names, the one that last gained a file first.
+    pub fn unnamed_commits(&self) -> Vec<String> {
+        let references = WalkDir::new(self.folder().join("refs")).into_iter().flatten();
+        let named: Vec<String> =
+            references.filter_map(|file| fs::read_to_string(file.path()).ok()).collect();
+        let snapshots =
+            fs::read_dir(self.folder().join("snapshots")).into_iter().flatten().flatten();
+        let mut commits: Vec<String> =
+            snapshots.filter_map(|folder| folder.file_name().into_string().ok()).collect();
+        commits.retain(|commit| is_commit(commit) && !named.contains(commit));
+        commits.sort_by_key(|commit| {
+            Reverse(self.snapshot(commit).metadata().and_then(|folder| folder.modified()).ok())
+        });
+        commits
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        let reference = self.folder().join("refs").join(revision);
+        // Outside `refs`, where Python would take a leftover for a revision.
+        let staged = self.folder().join(format!(".ref-{:x}", fastrand::u64(..)));
+        create_parent(&reference)?;
+        fs::write(&staged, commit)?;
+        fs::rename(staged, reference)
+    }
+
+    pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence_marker(commit, file).is_file()
+    }
+
+    pub fn mark_absent(&self, commit: &str, file: &str) -> io::Result<()> {
+        let marker = self.absence_marker(commit, file);
+        create_parent(&marker)?;
+        fs::write(marker, "")
+    }
+
+    fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder().join(".no_exist").join(commit).join(file)
+    }
+
+    pub fn create(&self) -> Result<()> {
+        let locks = self.cache.join(".locks").join(&self.folder_name);
+        for folder in [self.folder().join("snapshots"), self.folder().join("blobs"), locks] {
+            fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
+        }
+        let tag = self.cache.join("CACHEDIR.TAG");
+        if !tag.exists() {
+            _ = fs::write(tag, CACHE_TAG);
+        }
+        Ok(())
+    }
+
+    /// The right to write a blob, until the file is dropped. `None` while another process has it.
+    pub fn try_lock(&self, etag: &str) -> Result<Option<File>> {
+        let path = self.cache.join(".locks").join(&self.folder_name).join(format!("{etag}.lock"));
+        try_lock(&path).map_err(|error| Error::writing(&path, error))
+    }
+
+    /// Shows a blob in a snapshot as `file`.
+    pub fn publish(&self, etag: &str, commit: &str, file: &str) -> Result<()> {
+        let pointer = self.snapshot(commit).join(file);
+        let link = || {
+            create_parent(&pointer)?;
+            if pointer.is_symlink() {
+                fs::remove_file(&pointer)?;
+            }
+            let up = "../".repeat(1 + Path::new(file).components().count());
+            symlink(format!("{up}blobs/{etag}"), &pointer)
+        };
+        link().map_err(|error| Error::writing(&pointer, error))
+    }
+}
+
+pub(super) fn try_lock(path: &Path) -> io::Result<Option<File>> {
+    let file = File::options().append(true).create(true).open(path)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Ok(None),
+        // Some network drives have no locks. Hashes still keep bad files out.
+        Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => {}
+        Err(TryLockError::Error(error)) => return Err(error),
+    }
+    // Python may delete the file as it lets go, and a lock on a deleted one keeps nobody out.
+    let is_deleted = file.metadata()?.nlink() == 0;
+    Ok((!is_deleted).then_some(file))
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
