@@ -1,27 +1,33 @@
-//! Models by Hub id, in the cache that Python's tools use.
+//! The files that a model needs, in the cache's folder for one commit.
 
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
-use std::{env, fs, thread};
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
-use mlxcel_core::{Error, ErrorKind, Result, shard_names};
+use mlxcel_core::{Error, ErrorKind, Result, shard_names, weight_files, whole_shard_set};
 
-/// How long the first request may take before the network counts as absent.
-const PATIENCE: Duration = Duration::from_secs(10);
-const SETTINGS_FILES: [&str; 7] = [
+use super::HubName;
+use super::cache::Repository;
+use super::client::{Client, Lookup, Metadata};
+use super::name::is_commit;
+use super::transfer::Transfer;
+
+const CONFIG_FILE: &str = "config.json";
+const SETTINGS_FILES: [&str; 9] = [
     "processor_config.json",
     "preprocessor_config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ];
 const INDEX_FILE: &str = "model.safetensors.index.json";
+const LOCK_POLL: Duration = Duration::from_millis(50);
 
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
@@ -37,223 +43,218 @@ pub struct Download<'a> {
 
 pub(crate) type Observer = Arc<dyn Fn(Download) + Send + Sync>;
 
-/// A model's repository, and the folder in the cache that mirrors its current revision.
+#[derive(Clone, Copy)]
+pub(crate) enum Part {
+    Config,
+    Tokenizer,
+    Weights,
+}
+
+impl Part {
+    pub const ALL: [Self; 3] = [Self::Config, Self::Tokenizer, Self::Weights];
+}
+
+/// One commit of a model's repository.
 ///
 /// Files arrive in a fixed order, the optional ones first. So if a required file is in the cache,
 /// every optional one before it was asked for, and an interrupted download cannot pass for whole.
+#[derive(Clone)]
 pub(crate) struct Snapshot {
-    id: String,
-    repository: HFRepositorySync<RepoTypeModel>,
+    name: HubName,
+    repository: Repository,
+    commit: String,
+    /// The error says why nothing can be downloaded.
+    client: Result<Client>,
     observer: Option<Observer>,
-    pub folder: PathBuf,
-    /// Why nothing more can be downloaded.
-    offline: Option<String>,
 }
 
 impl Snapshot {
-    /// Finds the current revision, and fetches its `config.json`.
-    pub fn open(id: &str, observer: Option<Observer>) -> Result<Self> {
-        let client = HFClient::builder()
-            .retry_max_attempts(2)
-            .build_sync()
-            .map_err(|error| failed(id, &error))?;
-        let (owner, name) = hf_hub::split_id(id);
-        let repository = client.model(owner, name);
-        let outcome = if is_offline() {
-            Err(Error::new(
-                ErrorKind::Download,
-                format!("{id} is not wholly in the cache, and HF_HUB_OFFLINE is set"),
-            ))
-        } else {
-            first_request(id, &repository)
+    /// Finds the current commit, or else the cached one, and fetches its `config.json`.
+    pub fn open(name: HubName, observer: Option<Observer>) -> Result<Self> {
+        let repository = Repository::new(&name.id);
+        let cached = (repository.commit_of(&name.revision))
+            .filter(|commit| repository.snapshot(commit).join(CONFIG_FILE).exists());
+        let client = Client::new(&name);
+        let current = match (&cached, &client) {
+            (Some(commit), _) if is_commit(&name.revision) => Ok(commit.clone()),
+            (_, Ok(client)) => client.current_commit(cached.is_some()),
+            (_, Err(error)) => Err(error.clone()),
         };
-        let (config, offline) = match outcome {
-            Ok(config) => (config, None),
-            Err(error) => match repository
-                .download_file()
-                .filename("config.json")
-                .local_files_only(true)
-                .send()
-            {
-                Ok(config) => (config, Some(error.to_string())),
-                Err(_) => return Err(error),
-            },
+        let (commit, client) = match (current, cached) {
+            (Ok(commit), _) => (commit, client),
+            (Err(error), Some(commit)) => (commit, Err(error)),
+            (Err(error), None) => return Err(error),
         };
-        Ok(Self {
-            id: id.into(),
-            repository,
-            observer,
-            folder: config.parent().unwrap_or(Path::new("")).into(),
-            offline,
-        })
+        let mut snapshot = Self { name, repository, commit, client, observer };
+        snapshot.fetch_or_use_cached(&[Part::Config])?;
+        Ok(snapshot)
     }
 
-    pub fn fetch_tokenizer(&mut self) -> Result<()> {
-        for file in SETTINGS_FILES {
-            self.fetch(file)?;
+    pub fn folder(&self) -> PathBuf {
+        self.repository.snapshot(&self.commit)
+    }
+
+    pub fn fetch(&self, parts: &[Part]) -> Result<()> {
+        parts.iter().try_for_each(|&part| self.fetch_part(part))?;
+        // The revision moves on only when the new commit can do offline all that the old one could.
+        let replaces = |cached: Self| {
+            cached.commit != self.commit
+                && Part::ALL.into_iter().all(|part| self.holds(part) || !cached.holds(part))
+        };
+        if self.client.is_ok() && self.cached().is_none_or(replaces) {
+            // A cache that cannot be written is still worth reading.
+            _ = self.repository.set_commit(&self.name.revision, &self.commit);
         }
-        self.require("tokenizer.json")
+        Ok(())
     }
 
-    pub fn fetch_weights(&mut self) -> Result<()> {
-        if self.fetch("model.safetensors")? {
+    /// If the download fails and a cached commit has `parts`, this becomes that commit.
+    pub fn fetch_or_use_cached(&mut self, parts: &[Part]) -> Result<()> {
+        let Err(error) = self.fetch(parts) else {
+            return Ok(());
+        };
+        let mut candidates = Vec::from_iter(self.cached());
+        // Python moves `main` to a commit as soon as it has that commit's config.
+        if self.name.has_default_revision() && !candidates.is_empty() {
+            let older = self.repository.unnamed_commits().into_iter();
+            candidates.extend(older.map(|commit| Self { commit, ..self.clone() }));
+        }
+        let is_enough = |snapshot: &Self| {
+            snapshot.holds(Part::Config) && parts.iter().all(|&part| snapshot.holds(part))
+        };
+        let Some(cached) = candidates.into_iter().find(is_enough) else {
+            return Err(error);
+        };
+        tracing::warn!(
+            "using the cached copy of {}, commit {:.8}: {error}",
+            self.name,
+            cached.commit
+        );
+        *self = Self { client: Err(error), ..cached };
+        Ok(())
+    }
+
+    /// The commit that the cache has under this revision.
+    fn cached(&self) -> Option<Self> {
+        Some(Self { commit: self.repository.commit_of(&self.name.revision)?, ..self.clone() })
+    }
+
+    fn holds(&self, part: Part) -> bool {
+        let client = Err(Error::new(ErrorKind::Download, "only the cache is asked"));
+        Self { client, ..self.clone() }.fetch_part(part).is_ok()
+    }
+
+    fn fetch_part(&self, part: Part) -> Result<()> {
+        match part {
+            Part::Config => self.require(CONFIG_FILE),
+            Part::Tokenizer => self.fetch_tokenizer(),
+            Part::Weights => self.fetch_weights(),
+        }
+    }
+
+    fn fetch_tokenizer(&self) -> Result<()> {
+        for file in SETTINGS_FILES {
+            self.fetch_file(file)?;
+        }
+        let is_found = self.fetch_file("tokenizer.json")?
+            || self.fetch_file("vocab.json")? && self.fetch_file("merges.txt")?
+            || self.fetch_file("tokenizer.model")?
+            || self.fetch_file("vocab.txt")?;
+        if is_found { Ok(()) } else { Err(self.lacks("tokenizer.json", "")) }
+    }
+
+    fn fetch_weights(&self) -> Result<()> {
+        if weight_files(&self.folder()).is_ok() || self.fetch_file("model.safetensors")? {
             return Ok(());
         }
-        if !self.fetch(INDEX_FILE)? {
-            return Err(
-                self.lacks("model.safetensors", "; GGUF and PyTorch weights are not supported")
-            );
+        let mut missing = "model.safetensors".to_owned();
+        if self.fetch_file(INDEX_FILE)? {
+            match self.fetch_all(shard_names(&self.folder().join(INDEX_FILE))?)? {
+                Some(shard) => missing = shard,
+                None => return Ok(()),
+            }
         }
-        shard_names(&self.folder.join(INDEX_FILE))?.iter().try_for_each(|shard| self.require(shard))
+        // Conversions often keep the original's index, or none, beside shards of their own.
+        let listing = self.client.as_ref().ok().and_then(|client| client.list(&self.commit).ok());
+        match listing.and_then(|files| whole_shard_set(&files)) {
+            Some(shards) => shards.iter().try_for_each(|shard| self.require(shard)),
+            None => Err(self.lacks(&missing, "; GGUF and PyTorch weights are not supported")),
+        }
     }
 
-    fn require(&mut self, file: &str) -> Result<()> {
-        if self.fetch(file)? { Ok(()) } else { Err(self.lacks(file, "")) }
+    /// Stops at the first file that the repository lacks, and returns it.
+    fn fetch_all(&self, files: impl IntoIterator<Item = String>) -> Result<Option<String>> {
+        for file in files {
+            if !self.fetch_file(&file)? {
+                return Ok(Some(file));
+            }
+        }
+        Ok(None)
+    }
+
+    fn require(&self, file: &str) -> Result<()> {
+        if self.fetch_file(file)? { Ok(()) } else { Err(self.lacks(file, "")) }
     }
 
     fn lacks(&self, file: &str, hint: &str) -> Error {
-        match &self.offline {
-            Some(reason) => Error::new(ErrorKind::Download, format!("{file} is missing: {reason}")),
-            None => Error::new(ErrorKind::NotFound, format!("{} has no {file}{hint}", self.id)),
+        match &self.client {
+            Err(reason) => Error::new(ErrorKind::Download, format!("{file} is missing: {reason}")),
+            Ok(_) => Error::new(ErrorKind::NotFound, format!("{} has no {file}{hint}", self.name)),
         }
     }
 
     /// Whether `file` is in the folder, after an attempt to put it there.
-    fn fetch(&mut self, file: &str) -> Result<bool> {
-        let present = self.folder.join(file).exists();
-        if present || self.offline.is_some() {
-            return Ok(present);
+    fn fetch_file(&self, file: &str) -> Result<bool> {
+        if self.folder().join(file).exists() {
+            return Ok(true);
         }
-        let request = || self.repository.download_file().filename(file);
-        if matches!(request().local_files_only(true).send(), Err(HFError::EntryNotFound { .. })) {
+        let Ok(client) = &self.client else {
+            return Ok(false);
+        };
+        if self.repository.is_known_absent(&self.commit, file) {
             return Ok(false);
         }
-        let reporter = Arc::new(Reporter {
-            file: file.into(),
-            total: AtomicU64::new(0),
-            observer: self.observer.clone(),
-        });
-        match request().progress(reporter.clone()).send() {
-            Ok(path) => {
-                self.check_arrival(file, &path, reporter.total.load(Relaxed)).map(|()| true)
-            }
-            Err(HFError::EntryNotFound { .. }) => Ok(false),
-            Err(error) => {
-                self.offline = Some(failed(&self.id, &error).to_string());
+        match client.look_up(&self.commit, file)? {
+            Lookup::Found(metadata) => self.download(client, file, &metadata).map(|()| true),
+            Lookup::Absent { commit } => {
+                if commit.as_ref() == Some(&self.commit) {
+                    _ = self.repository.mark_absent(&self.commit, file);
+                }
                 Ok(false)
             }
         }
     }
 
-    fn check_arrival(&self, file: &str, path: &Path, expected: u64) -> Result<()> {
-        let retry = |problem: String| {
-            Err(Error::new(
-                ErrorKind::Download,
-                format!("{file} of {} {problem}; try again", self.id),
-            ))
-        };
-        if path != self.folder.join(file) {
-            return retry("changed during the download".into());
-        }
-        let size = fs::metadata(path).map_err(|error| Error::reading(path, error))?.len();
-        // A connection that closes early looks like success if the reply stated no length.
-        if size < expected {
-            fs::canonicalize(path)
-                .and_then(fs::remove_file)
-                .map_err(|error| Error::reading(path, error))?;
-            return retry(format!("arrived with {size} of its {expected} bytes"));
-        }
-        Ok(())
-    }
-}
-
-pub(crate) fn is_hub_id(id: &str) -> bool {
-    let is_name = |name: &str| {
-        name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && name
-                .chars()
-                .all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
-    };
-    id.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
-}
-
-fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
-}
-
-/// The client has no timeout of its own, and a dead network must not hold up a cached model.
-fn first_request(id: &str, repository: &HFRepositorySync<RepoTypeModel>) -> Result<PathBuf> {
-    let (sender, receiver) = mpsc::channel();
-    let repository = repository.clone();
-    thread::spawn(move || {
-        drop(sender.send(repository.download_file().filename("config.json").send()))
-    });
-    match receiver.recv_timeout(PATIENCE) {
-        Ok(outcome) => outcome.map_err(|error| failed(id, &error)),
-        Err(_) => Err(Error::new(
-            ErrorKind::Download,
-            format!("cannot download {id}: the Hub does not answer; check the network"),
-        )),
-    }
-}
-
-fn failed(id: &str, error: &HFError) -> Error {
-    let (kind, message) = match error {
-        HFError::EntryNotFound { .. } | HFError::RepoNotFound { .. } => (
-            ErrorKind::NotFound,
-            format!(
-                "{id} is neither a folder nor a Hub model with a config.json; check the spelling \
-                 (GGUF repositories have none, and are not supported)"
-            ),
-        ),
-        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => (
-            ErrorKind::Download,
-            format!(
-                "{id} is not a folder, and the Hub refused it: it is misspelt, private or \
-                 gated\ncheck the name, or accept its licence and set HF_TOKEN"
-            ),
-        ),
-        HFError::Request { source, .. } => {
-            let causes = std::iter::successors(Some(source as &dyn std::error::Error), |cause| {
-                cause.source()
-            });
-            (
-                ErrorKind::Download,
-                format!(
-                    "cannot download {id}: {}; check the network and try again",
-                    causes.last().unwrap_or(source)
-                ),
-            )
-        }
-        other => (ErrorKind::Download, format!("cannot download {id}: {other}")),
-    };
-    Error::new(kind, message)
-}
-
-struct Reporter {
-    file: String,
-    total: AtomicU64,
-    observer: Option<Observer>,
-}
-
-impl ProgressHandler for Reporter {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let done = match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
-                self.total.store(*total_bytes, Relaxed);
-                0
+    fn download(&self, client: &Client, file: &str, metadata: &Metadata) -> Result<()> {
+        let total = metadata.size.unwrap_or(0);
+        let report = |done| {
+            if let Some(observer) = &self.observer {
+                observer(Download { file, done, total });
             }
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().map(|file| file.bytes_completed).sum()
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed, ..
-            }) => *bytes_completed,
-            _ => return,
         };
-        if let Some(observer) = &self.observer {
-            observer(Download { file: &self.file, done, total: self.total.load(Relaxed) });
+        self.repository.create()?;
+        let _lock = self.lock(&metadata.etag, &report)?;
+        let blob = self.repository.blob(&metadata.etag);
+        if !blob.exists() {
+            let partial = self.repository.partial(&metadata.etag);
+            Transfer { client, file, metadata, partial: &partial, report: &report }.run()?;
+            fs::rename(&partial, &blob).map_err(|error| Error::writing(&blob, error))?;
+        }
+        report(blob.metadata().map_or(total, |blob| blob.len()));
+        if self.folder().join(file).exists() {
+            return Ok(());
+        }
+        self.repository.publish(&metadata.etag, &self.commit, file)
+    }
+
+    /// Waits for any other process that downloads the same blob, and reports its progress.
+    fn lock(&self, etag: &str, report: &dyn Fn(u64)) -> Result<File> {
+        loop {
+            if let Some(lock) = self.repository.try_lock(etag)? {
+                return Ok(lock);
+            }
+            report(self.repository.partial(etag).metadata().map_or(0, |partial| partial.len()));
+            thread::sleep(LOCK_POLL);
         }
     }
 }

@@ -7,17 +7,16 @@ use std::sync::Arc;
 
 use mlxcel_core::generate::{Limits, check_draft};
 use mlxcel_core::{
-    Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Result, Weights,
-    device,
+    Config, Error, ErrorKind, KernelChoice, LanguageModel, Precision, Result, Weights, device,
 };
 
 use super::inspect::WORKING_CONTEXT;
+use super::source::{Located, Source};
 use crate::engine::machine::{self, Memory};
 use crate::engine::{
-    CacheClaim, Checkpoint, Claim, Engine, EngineConfig, Family, Ledger, Measurement, Settings,
-    cache_pool,
+    CacheClaim, Checkpoint, Claim, Engine, EngineConfig, Family, Ledger, Settings, cache_pool,
 };
-use crate::hub::{Download, Observer, Snapshot, is_hub_id};
+use crate::hub::{Download, Observer, Part};
 use crate::{Inspection, Model, Tokenizer};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
@@ -46,26 +45,6 @@ pub struct Loader {
     observer: Option<Observer>,
 }
 
-/// A checkpoint whose config is at hand and makes sense. The rest may still be on the Hub.
-pub(crate) struct Located {
-    pub checkpoint: Checkpoint,
-    pub layout: Layout,
-    pub weight_bytes: u64,
-    snapshot: Option<Snapshot>,
-}
-
-impl Located {
-    pub fn fetch(&mut self, with_tokenizer: bool) -> Result<()> {
-        let Some(snapshot) = &mut self.snapshot else {
-            return Ok(());
-        };
-        if with_tokenizer {
-            snapshot.fetch_tokenizer()?;
-        }
-        snapshot.fetch_weights()
-    }
-}
-
 impl Model {
     /// Loads a folder or a Hub id with the default settings. [`Loader`] offers others.
     pub fn load(source: impl AsRef<Path>) -> Result<Self> {
@@ -74,7 +53,8 @@ impl Model {
 }
 
 impl Loader {
-    /// `source` is a folder, or else a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`.
+    /// `source` is a folder, or else a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, which
+    /// may end in `@` and a branch, a tag or a commit.
     pub fn new(source: impl AsRef<Path>) -> Self {
         Self { source: source.as_ref().into(), ..Self::default() }
     }
@@ -169,19 +149,14 @@ impl Loader {
 
     fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
         let settings = self.settings()?;
-        let mut target = self.survey(&self.source, &settings)?;
-        let mut draft =
-            self.draft.as_ref().map(|source| self.survey(source, &settings)).transpose()?;
-        if let Some(draft) = &draft {
-            check_draft(&target.layout, Some(&draft.layout))?;
-        }
-        let draft_bytes = draft.as_ref().map_or(0, |draft| draft.weight_bytes);
-        let claim = self.claim(&target, draft_bytes, ledger.memory)?;
+        let target = self.survey_own(&settings)?;
+        let draft = self.draft.as_ref().map(|name| self.survey(name, &settings)).transpose()?;
+        self.claim_with_draft(&target, draft.as_ref(), ledger.memory)?;
         self.apply_threads(&settings)?;
-        target.fetch(true)?;
-        if let Some(draft) = &mut draft {
-            draft.fetch(true)?;
-        }
+        let target = target.fetch(&Part::ALL, &settings)?;
+        let draft = draft.map(|draft| draft.fetch(&Part::ALL, &settings)).transpose()?;
+        // Again, since cached commits may have stood in for those that were surveyed.
+        let claim = self.claim_with_draft(&target, draft.as_ref(), ledger.memory)?;
 
         let config = EngineConfig {
             checkpoint: target.checkpoint.clone(),
@@ -197,6 +172,18 @@ impl Loader {
         Ok(Model::new(starting.wait()?, tokenizer?))
     }
 
+    fn claim_with_draft(
+        &self,
+        target: &Located,
+        draft: Option<&Located>,
+        memory: Memory,
+    ) -> Result<Claim> {
+        if let Some(draft) = draft {
+            check_draft(&target.layout, Some(&draft.layout))?;
+        }
+        self.claim(target, draft.map_or(0, |draft| draft.weight_bytes), memory)
+    }
+
     fn read_tokenizer(&self, target: &Located, draft: Option<&Located>) -> Result<Tokenizer> {
         let tokenizer = Tokenizer::read(&target.checkpoint.folder, self.max_image_tiles)?;
         if let Some(draft) = draft {
@@ -207,25 +194,21 @@ impl Loader {
 
     /// Loads the tokenizer and the chat template. Needs no weights.
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
-        let (folder, snapshot) = self.locate(&self.source)?;
-        if let Some(mut snapshot) = snapshot {
-            snapshot.fetch_tokenizer()?;
-        }
-        Tokenizer::read(&folder, self.max_image_tiles)
+        let mut source = self.locate(&self.source)?;
+        source.fetch(&[Part::Tokenizer])?;
+        Tokenizer::read(&source.folder(), self.max_image_tiles)
     }
 
     /// Describes the model. Needs only its `config.json`.
     pub fn inspect(&self) -> Result<Inspection> {
-        let checkpoint = Checkpoint::read(self.locate(&self.source)?.0)?;
+        let checkpoint = Checkpoint::read(self.locate(&self.source)?.folder())?;
         let memory_bytes = self.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
         Inspection::new(&checkpoint, &self.settings()?, memory_bytes)
     }
 
     /// Downloads what loading would, and returns the folder that holds it.
     pub fn download(&self) -> Result<PathBuf> {
-        let mut located = self.survey_own(&self.settings()?)?;
-        located.fetch(true)?;
-        Ok(located.checkpoint.folder)
+        self.survey_own(&self.settings()?)?.download()
     }
 
     pub(crate) fn settings(&self) -> Result<Settings> {
@@ -247,13 +230,8 @@ impl Loader {
         self.survey(&self.source, settings)
     }
 
-    /// A model that cannot load is refused here, before its weights are downloaded.
-    fn survey(&self, source: &Path, settings: &Settings) -> Result<Located> {
-        let (folder, snapshot) = self.locate(source)?;
-        let checkpoint = Checkpoint::read(folder)?;
-        let Measurement { layout, weight_bytes, loadable, .. } = checkpoint.measure(settings)?;
-        loadable?;
-        Ok(Located { checkpoint, layout, weight_bytes, snapshot })
+    fn survey(&self, name: &Path, settings: &Settings) -> Result<Located> {
+        Located::survey(self.locate(name)?, settings)
     }
 
     /// The limits of a model that has the machine to itself.
@@ -322,29 +300,8 @@ impl Loader {
         Ok(())
     }
 
-    fn locate(&self, source: &Path) -> Result<(PathBuf, Option<Snapshot>)> {
-        let name = source.display();
-        if source.is_dir() {
-            return Ok((source.into(), None));
-        }
-        if source.exists() {
-            let hint = if source.extension().is_some_and(|end| end == "gguf") {
-                " (GGUF is not supported)"
-            } else {
-                ""
-            };
-            return Err(Error::input(format!(
-                "{name} is a file{hint}; name the folder that holds config.json and the safetensors weights"
-            )));
-        }
-        let Some(id) = source.to_str().filter(|id| is_hub_id(id)) else {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("`{name}` is neither a folder nor a Hub id of the form owner/name"),
-            ));
-        };
-        let snapshot = Snapshot::open(id, self.observer.clone())?;
-        Ok((snapshot.folder.clone(), Some(snapshot)))
+    fn locate(&self, name: &Path) -> Result<Source> {
+        Source::locate(name, self.observer.clone())
     }
 }
 

@@ -5,6 +5,7 @@ mod batch;
 mod handle;
 mod inspect;
 mod loader;
+mod source;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;

@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::Loader;
 use crate::engine::machine::{self, Machine};
 use crate::engine::{self, Checkpoint, Settings, rate};
+use crate::hub::Part;
 
 /// What to measure.
 #[derive(Clone, Debug)]
@@ -101,12 +102,11 @@ impl Loader {
     #[doc(hidden)]
     pub fn bench(&self, options: &BenchOptions) -> Result<BenchReport> {
         let (settings, options) = (self.settings()?, options.clone());
-        let mut located = self.survey_own(&settings)?;
+        let located = self.survey_own(&settings)?;
         let limits = self.limits(&located, 0)?;
         check(&options, &located.layout, &settings, &limits)?;
         self.apply_threads(&settings)?;
-        located.fetch(false)?;
-        let checkpoint = located.checkpoint;
+        let checkpoint = located.fetch(&[Part::Weights], &settings)?.checkpoint;
         engine::spawn(move || run(&checkpoint, &settings, &options))?
             .join()
             .map_err(|_| engine::stopped())?

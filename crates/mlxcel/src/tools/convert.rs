@@ -7,6 +7,7 @@ use mlxcel_core::{Conversion, Error, Result};
 
 use crate::Loader;
 use crate::engine::{self, Checkpoint, Residency};
+use crate::hub::Part;
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
@@ -23,9 +24,9 @@ impl Loader {
         };
         refuse_existing()?;
         let settings = self.settings()?;
-        let mut located = self.survey_own(&settings)?;
+        let located = self.survey_own(&settings)?;
         conversion.check(&located.checkpoint.config)?;
-        located.fetch(true)?;
+        let located = located.fetch(&Part::ALL, &settings)?;
 
         let failed = |error| Error::writing(target, error);
         let staging = staging_folder(target);
