@@ -44,7 +44,7 @@ impl Llama4TextModel {
         let expert = MlpSpec::read(config, "hidden_act")?;
         let dense = MlpSpec { hidden: config.size("intermediate_size_mlp")?, ..expert };
         let listed: Option<Vec<usize>> = config.optional("moe_layers")?;
-        let period = config.count("interleave_moe_layer_step")? as usize;
+        let period = config.index("interleave_moe_layer_step")? as usize;
         let epsilon = config.positive("rms_norm_eps")?;
 
         let decoder = llama_like(config, weights, &rope, |index, layer| {
@@ -56,8 +56,10 @@ impl Llama4TextModel {
                 attention = attention.with_head_norms(norm(), norm())?;
             }
             let weights = layer.at("feed_forward");
-            let has_experts =
-                listed.as_ref().map_or((index + 1) % period == 0, |all| all.contains(&index));
+            let has_experts = match &listed {
+                Some(layers) => layers.contains(&index),
+                None => (index + 1).is_multiple_of(period),
+            };
             let feed_forward: Box<dyn Layer> = if has_experts {
                 let router = Router::sigmoid(config, &weights.at("router"), "num_local_experts")?;
                 let shared = Mlp::load(&expert, &weights.at("shared_expert"))?;

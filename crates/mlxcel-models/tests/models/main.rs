@@ -4,6 +4,7 @@ mod batching;
 mod bf16;
 mod boost;
 mod caches;
+mod checkpoints;
 mod configs;
 mod diffusion;
 mod failures;

@@ -1,0 +1,52 @@
+//! Checkpoints that are odd in the ways that published ones are, and load all the same.
+
+use std::fs;
+use std::path::Path;
+
+use mlx_rs::{Array, Dtype, ops};
+use mlxcel_core::{Config, ErrorKind, KernelChoice, Precision, Weights};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn logits_of(folder: &Path) -> Array {
+    full_logits(load(folder, KernelChoice::Auto).as_ref(), &prompt(40))
+}
+
+#[track_caller]
+fn assert_same_as(folder: &Path, name: &str) {
+    assert_close(name, &logits_of(folder), &logits_of(&fixture(name)));
+}
+
+#[test]
+fn whole_shards_load_beside_a_stale_index_or_none() {
+    let folder = edited("llama-mlxbits", |_| {});
+    let index = folder.path().join("model.safetensors.index.json");
+    let stale = json!({"weight_map": {"lm_head.weight": "model-00005-of-00005.safetensors"}});
+    fs::write(&index, stale.to_string()).unwrap();
+    assert_same_as(folder.path(), "llama-mlxbits");
+    fs::remove_file(index).unwrap();
+    assert_same_as(folder.path(), "llama-mlxbits");
+
+    fs::remove_file(folder.path().join("model-00001-of-00002.safetensors")).unwrap();
+    let error = try_load(folder.path(), Precision::Auto, KernelChoice::Auto).err().unwrap();
+    assert!(error.to_string().ends_with("model-00001-of-00002.safetensors is missing"), "{error}");
+}
+
+#[test]
+fn a_llama_4_without_experts_is_dense() {
+    let parameters = |fields: Value| {
+        let config = Config::read(fixture("llama4_text/config.json")).unwrap().with_fields(fields);
+        let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Auto).unwrap();
+        mlxcel_models::load(&config, &weights).unwrap();
+        weights.parameters()
+    };
+    let dense = parameters(json!({"moe_layers": [], "interleave_moe_layer_step": 1}));
+    assert_ne!(dense, parameters(json!({})));
+    for layers in [json!([]), json!(null)] {
+        assert_eq!(
+            parameters(json!({"moe_layers": layers, "interleave_moe_layer_step": 0})),
+            dense
+        );
+    }
+}
