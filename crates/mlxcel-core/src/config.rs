@@ -39,7 +39,7 @@ impl Config {
     /// A field, or `None` if it is absent or `null`.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let parse = |value| {
-            serde_json::from_value(unwrap_floats(value))
+            serde_json::from_value(plain_numbers(value))
                 .map_err(|error| self.invalid(key, format!("is wrong: {error}")))
         };
         self.raw(key).map(parse).transpose()
@@ -206,12 +206,16 @@ fn replace_non_finite(text: &str) -> String {
     replaced
 }
 
-/// transformers 5 writes infinity as `{"__float__": "Infinity"}`.
-fn unwrap_floats(value: &Value) -> Value {
+/// transformers 5 writes infinity as `{"__float__": "Infinity"}`, and Python takes `4.0` for 4.
+fn plain_numbers(value: &Value) -> Value {
     match (value, value["__float__"].as_str()) {
         (_, Some("Infinity")) => HUGE.into(),
         (_, Some("-Infinity")) => (-HUGE).into(),
-        (Value::Array(items), _) => items.iter().map(unwrap_floats).collect(),
+        (Value::Array(items), _) => items.iter().map(plain_numbers).collect(),
+        (Value::Number(number), _) => match number.as_f64() {
+            Some(float) if float == f64::from(float as i32) => (float as i32).into(),
+            _ => value.clone(),
+        },
         _ => value.clone(),
     }
 }

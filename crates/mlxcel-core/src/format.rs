@@ -59,6 +59,15 @@ impl Format {
         Ok(Self { mode, bits: one_of("bits", bits)?, group: one_of("group_size", groups)? })
     }
 
+    /// Every format that MLX has.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Mode::ALL.into_iter().flat_map(|mode| {
+            let (bits, groups) = mode.choices();
+            let with_group = move |&group| bits.iter().map(move |&bits| Self { mode, bits, group });
+            groups.iter().flat_map(with_group)
+        })
+    }
+
     /// The widths of the packed values and of the scales, for rows of `inputs` weights.
     pub fn widths(self, inputs: i32) -> Option<[i32; 2]> {
         let bits = i64::from(inputs) * i64::from(self.bits);

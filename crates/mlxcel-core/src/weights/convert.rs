@@ -176,9 +176,7 @@ fn dequantize(
         tensors.keys().filter_map(|name| Some(name.strip_suffix(".scales")?.into())).collect();
     for module in modules {
         let damaged = || {
-            Error::model(format!(
-                "tensor {module}.weight does not match its scales in any format that config.json names"
-            ))
+            Error::model(format!("tensor {module}.weight does not match its scales in any format"))
         };
         let parts = PARTS.map(|part| tensors.remove(&format!("{module}.{part}")));
         let sources = parts.iter().flatten().flat_map(|part| part.sources.clone()).collect();
@@ -192,12 +190,7 @@ fn dequantize(
                 == Some([values.dim(-1), scales.dim(-1)])
                 && (format.mode == Mode::Affine) == biases.is_some()
         };
-        let format = quantization
-            .of(&module)
-            .into_iter()
-            .chain(quantization.formats())
-            .find(fits)
-            .ok_or_else(damaged)?;
+        let format = quantization.candidates(&module).into_iter().find(fits).ok_or_else(damaged)?;
         let dtype =
             dtype.unwrap_or(if biases.is_some() { scales.dtype() } else { Dtype::Bfloat16 });
         let matrix = Matrix { values, packing: Some(Packing { scales, biases, format }) };

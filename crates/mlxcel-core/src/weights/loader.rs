@@ -302,9 +302,9 @@ impl Weights {
         };
         let values = self.peek("weight").ok_or_else(|| self.invalid("weight", "is missing"))?;
 
-        // The shapes pick among the config's formats, whatever name the config gives this module.
+        // The shapes decide, whatever the config says of this module.
         let widths = [&values, &scales].map(|tensor| tensor.shape().last().copied().unwrap_or(0));
-        for format in quantization.formats() {
+        for format in quantization.candidates(self.scope.path()) {
             if format.widths(inputs) == Some(widths)
                 && (format.mode == Mode::Affine) == scales.dtype().is_float()
             {

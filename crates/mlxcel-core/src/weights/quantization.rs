@@ -70,8 +70,18 @@ impl Quantization {
         own.map_or(Some(*default), |(_, format)| *format)
     }
 
+    /// What a quantised module may be in, the likeliest first. Converters do not name them all.
+    pub fn candidates(&self, module: &str) -> Vec<Format> {
+        let Self::Mlx { default, .. } = self else {
+            return Vec::new();
+        };
+        let (same_group, others): (Vec<_>, Vec<_>) =
+            Format::all().partition(|format| format.group == default.group);
+        [Vec::from_iter(self.of(module)), self.formats(), same_group, others].concat()
+    }
+
     /// Every format that the config mentions, the default first.
-    pub fn formats(&self) -> Vec<Format> {
+    fn formats(&self) -> Vec<Format> {
         let Self::Mlx { default, modules } = self else {
             return Vec::new();
         };

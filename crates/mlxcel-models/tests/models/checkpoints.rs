@@ -50,3 +50,11 @@ fn a_llama_4_without_experts_is_dense() {
         );
     }
 }
+
+#[test]
+fn shapes_decide_a_modules_format_whatever_the_config_names() {
+    for settings in [json!({"bits": 4.0, "group_size": 32.0}), json!({"mode": "mxfp8"})] {
+        let folder = edited("llama-mlxbits", |config| config["quantization"] = settings);
+        assert_same_as(folder.path(), "llama-mlxbits");
+    }
+}

@@ -25,6 +25,14 @@ fn assert_refused(folder: &Path, expected: &[&str]) -> ErrorKind {
     error.kind()
 }
 
+/// Converters write `quantization` twice.
+fn set(config: &mut Value, key: &str, value: Value) {
+    if key == "quantization" {
+        config["quantization_config"] = value.clone();
+    }
+    config[key] = value;
+}
+
 fn take(object: &mut Value, key: &str) -> Value {
     object.as_object_mut().unwrap().remove(key).unwrap()
 }
@@ -174,18 +182,13 @@ fn a_config_that_contradicts_itself_or_its_weights_is_refused_by_name() {
             json!(96),
             &["model.layers.0.mlp.gate_proj.weight", "[128, 64]", "[96, 64]"],
         ),
-        (
-            "llama-mlx4",
-            "quantization",
-            json!({"bits": 3, "group_size": 32}),
-            &["q_proj.weight", "3-bit"],
-        ),
+        ("llama-mlx4", "quantization", json!(null), &["q_proj.weight", "no quantization"]),
         ("mixtral", "num_experts_per_tok", json!(5), &["num_experts_per_tok"]),
         ("deepseek_v3", "n_group", json!(3), &["n_group"]),
     ];
     for (name, key, value, expected) in cases {
         assert_eq!(
-            assert_refused(edited(name, |config| config[key] = value).path(), expected),
+            assert_refused(edited(name, |config| set(config, key, value)).path(), expected),
             ErrorKind::InvalidModel
         );
     }
