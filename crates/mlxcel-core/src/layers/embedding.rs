@@ -46,8 +46,10 @@ pub struct Head {
 
 impl Head {
     /// Loads the head from `weights`, or shares the table of `embedding` if the config ties them.
+    /// As in transformers, a stored head that differs wins: fine-tuning often leaves the flag on.
     pub fn load(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Self> {
-        let projection = if config.flag("tie_word_embeddings")? {
+        let is_tied = config.flag("tie_word_embeddings")?;
+        let projection = if is_tied && !weights.differs_from(&embedding.table)? {
             Linear::new(embedding.table.clone(), weights)
         } else {
             Linear::load(weights, config.size("hidden_size")?, config.size("vocab_size")?, false)?

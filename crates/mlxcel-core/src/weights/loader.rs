@@ -278,6 +278,32 @@ impl Weights {
         Ok(())
     }
 
+    /// Whether this module stores a matrix, and another than `matrix`. A mere copy is let go.
+    pub(crate) fn differs_from(&self, matrix: &Matrix) -> Result<bool> {
+        let store = &self.checkpoint.store;
+        let stored: Vec<Array> =
+            ["weight", "scales", "biases"].iter().filter_map(|name| self.peek(name)).collect();
+        if stored.is_empty() {
+            return Ok(false);
+        }
+        if !stored.iter().map(Array::shape).eq(matrix.arrays().map(Array::shape)) {
+            return Ok(true);
+        }
+        if self.access == Access::Read {
+            for (own, other) in stored.iter().zip(matrix.arrays()) {
+                store.queue(own.clone());
+                store.read_queued()?;
+                if !cast(own, other.dtype())?.eq_values(other)? {
+                    return Ok(true);
+                }
+            }
+        }
+        for name in ["weight", "scales", "biases"] {
+            store.discard(&self.scope.full_name(name));
+        }
+        Ok(false)
+    }
+
     pub(crate) fn invalid(&self, name: &str, complaint: impl Display) -> Error {
         self.checkpoint.store.invalid(&self.scope.full_name(name), complaint)
     }

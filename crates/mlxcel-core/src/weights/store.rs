@@ -54,6 +54,10 @@ impl Store {
         Err(self.invalid(name, complaint))
     }
 
+    pub fn discard(&self, name: &str) {
+        self.tensors.borrow_mut().remove(name);
+    }
+
     /// Leaves a tensor out of [`Self::unused`], with its scales and biases if it is quantised.
     pub fn skip(&self, name: &str) {
         let mut skipped = self.skipped.borrow_mut();

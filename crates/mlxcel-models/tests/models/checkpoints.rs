@@ -58,3 +58,26 @@ fn shapes_decide_a_modules_format_whatever_the_config_names() {
         assert_same_as(folder.path(), "llama-mlxbits");
     }
 }
+
+#[test]
+fn a_tied_checkpoint_uses_a_stored_head_only_if_it_differs() {
+    let with_head = |factor: f32| {
+        let folder = edited("qwen2", |_| {});
+        edit_tensors(folder.path(), |tensors| {
+            let table = &tensors["model.embed_tokens.weight"];
+            let head = table.multiply(Array::from_f32(factor)).unwrap();
+            tensors.insert("lm_head.weight".into(), head.as_dtype(table.dtype()).unwrap());
+        });
+        folder
+    };
+    let bytes_of = |folder: &Path| {
+        let config = Config::read(folder.join("config.json")).unwrap();
+        let weights = Weights::open(folder, &config, Precision::Auto, KernelChoice::Auto).unwrap();
+        mlxcel_models::load(&config, &weights).unwrap();
+        assert_eq!(weights.unused_tensors(), [""; 0]);
+        weights.bytes()
+    };
+    assert_eq!(bytes_of(with_head(1.0).path()), bytes_of(&fixture("qwen2")));
+    let negated = logits_of(&fixture("qwen2")).negative().unwrap();
+    assert_close("own head", &logits_of(with_head(-1.0).path()), &negated);
+}

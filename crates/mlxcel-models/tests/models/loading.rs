@@ -67,15 +67,6 @@ fn an_override_under_another_prefix_still_applies() {
     assert_close("renamed", &logits_of(renamed.path()), &logits_of(&fixture("llama-mlxbits")));
 }
 
-#[test]
-fn a_tied_checkpoint_may_store_a_head_anyway() {
-    let stored = edited("qwen2", |_| {});
-    edit_tensors(stored.path(), |tensors| {
-        drop(tensors.insert("lm_head.weight".into(), ops::zeros::<f32>(&[320, 64]).unwrap()))
-    });
-    assert_close("tied", &logits_of(stored.path()), &logits_of(&fixture("qwen2")));
-}
-
 fn unused_tensors(folder: &Path) -> Vec<String> {
     let config = Config::read(folder.join("config.json")).unwrap();
     let weights = Weights::open(folder, &config, Precision::Auto, KernelChoice::Auto).unwrap();
