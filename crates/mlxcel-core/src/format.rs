@@ -94,5 +94,7 @@ pub(crate) struct Packing {
     pub scales: Array,
     /// Present in the affine mode only.
     pub biases: Option<Array>,
+    /// nvfp4's second level of scales: a factor for each row, `[.., out, 1]`. Kernels ignore it.
+    pub row_scales: Option<Array>,
     pub format: Format,
 }

@@ -25,22 +25,22 @@ impl Matrix {
     }
 
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
-        let packing = self
-            .packing
-            .iter()
-            .flat_map(|packing| [&packing.scales].into_iter().chain(&packing.biases));
+        let packing = self.packing.iter().flat_map(|packing| {
+            [&packing.scales].into_iter().chain(&packing.biases).chain(&packing.row_scales)
+        });
         [&self.values].into_iter().chain(packing)
     }
 
     /// Applies an operation on the leading axes to the values and to their scales alike.
     pub fn map(&self, mut operation: impl FnMut(&Array) -> Result<Array>) -> Result<Self> {
         let values = operation(&self.values)?;
-        let Some(Packing { scales, biases, format }) = &self.packing else {
+        let Some(Packing { scales, biases, row_scales, format }) = &self.packing else {
             return Ok(Self::dense(values));
         };
         let packing = Packing {
             scales: operation(scales)?,
-            biases: biases.as_ref().map(operation).transpose()?,
+            biases: biases.as_ref().map(&mut operation).transpose()?,
+            row_scales: row_scales.as_ref().map(operation).transpose()?,
             format: *format,
         };
         Ok(Self { values, packing: Some(packing) })
@@ -77,9 +77,28 @@ impl Matrix {
         let widened = self.map(|array| {
             if array.dtype().is_float() { cast(array, dtype) } else { Ok(array.clone()) }
         })?;
-        match &widened.packing {
-            Some(packing) => ffi::dequantize(&widened.values, packing, dtype),
-            None => Ok(widened.values),
+        let Some(packing) = &widened.packing else {
+            return Ok(widened.values);
+        };
+        let floats = ffi::dequantize(&widened.values, packing, dtype)?;
+        match self.row_scales() {
+            Some(scales) => cast(&floats.multiply(scales)?, dtype),
+            None => Ok(floats),
         }
     }
+
+    pub fn row_scales(&self) -> Option<&Array> {
+        self.packing.as_ref()?.row_scales.as_ref()
+    }
+}
+
+/// The row scales of `values`, from nvfp4's `global_scale`: each matrix's largest magnitude.
+pub(crate) fn row_scales(global_scale: &Array, values: &Array) -> Result<Array> {
+    /// The largest 8-bit scale times the largest 4-bit code.
+    const LARGEST_PRODUCT: f32 = 448.0 * 6.0;
+    let rows = &values.shape()[..values.ndim() - 1];
+    let by_matrix = [&rows[..rows.len() - 1], &[1, 1]].concat();
+    let factors = cast(global_scale, Dtype::Float32)?.divide(Array::from_f32(LARGEST_PRODUCT))?;
+    Ok(mlx_rs::ops::broadcast_to(factors.reshape(&by_matrix)?, &[rows, &[1]].concat())?
+        .contiguous()?)
 }

@@ -52,6 +52,7 @@ fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
     Matrix {
         values,
         packing: Some(Packing {
+            row_scales: None,
             scales,
             biases: Some(biases),
             format: Format { mode: Mode::Affine, bits, group },
@@ -231,7 +232,12 @@ fn integer_products_do_not_overflow_at_the_extremes() {
     for (word, weight) in [(0_u32, -1.0), (u32::MAX, 6.5)] {
         let constant = |value: f32| ops::broadcast_to(Array::from_f32(value), &[3, 2]).unwrap();
         let format = Format { mode: Mode::Affine, bits: 4, group: 64 };
-        let packing = Packing { scales: constant(0.5), biases: Some(constant(-1.0)), format };
+        let packing = Packing {
+            scales: constant(0.5),
+            biases: Some(constant(-1.0)),
+            row_scales: None,
+            format,
+        };
         let matrix =
             Matrix { values: Array::from_slice(&[word; 48], &[3, 16]), packing: Some(packing) };
         for (cpu, rows, x) in

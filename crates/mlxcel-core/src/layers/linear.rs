@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
-use crate::ops::{join, narrow};
+use crate::ops::{cast, join, narrow};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.
@@ -44,15 +44,23 @@ impl Linear {
     }
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        match &self.bias {
-            Some(bias) => self.kernels.biased_linear(x, &self.matrix, bias),
-            None => self.kernels.linear(x, &self.matrix),
+        match (self.matrix.row_scales(), &self.bias) {
+            (None, Some(bias)) => self.kernels.biased_linear(x, &self.matrix, bias),
+            (None, None) => self.kernels.linear(x, &self.matrix),
+            (Some(scales), None) => rescale(&self.kernels.linear(x, &self.matrix)?, scales),
+            (Some(scales), Some(bias)) => {
+                Ok(rescale(&self.kernels.linear(x, &self.matrix)?, scales)?.add(bias)?)
+            }
         }
     }
 
     /// For a stack: row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]`.
     pub(crate) fn forward_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        self.kernels.chosen_linear(x, &self.matrix, choices, sorted)
+        let product = self.kernels.chosen_linear(x, &self.matrix, choices, sorted)?;
+        match self.matrix.row_scales() {
+            Some(scales) => rescale(&product, &scales.take_axis(choices, 0)?),
+            None => Ok(product),
+        }
     }
 
     /// The projection onto some of the outputs. It shares this one's memory.
@@ -60,6 +68,10 @@ impl Linear {
         let bias = self.bias.as_ref().map(|bias| narrow(bias, 0, range.clone())).transpose()?;
         Ok(Self { matrix: self.matrix.rows(range)?, bias, kernels: self.kernels })
     }
+}
+
+fn rescale(product: &Array, row_scales: &Array) -> Result<Array> {
+    cast(&product.multiply(row_scales.swap_axes(-1, -2)?)?, product.dtype())
 }
 
 /// Projections of one input, run as a single product if they are stored alike.

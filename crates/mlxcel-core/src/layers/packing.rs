@@ -61,6 +61,7 @@ impl CachePacking {
         let packing = Packing {
             scales: packed[1].clone(),
             biases: Some(packed[2].clone()),
+            row_scales: None,
             format: self.format,
         };
         Matrix { values: packed[0].clone(), packing: Some(packing) }

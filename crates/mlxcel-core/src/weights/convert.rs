@@ -10,7 +10,7 @@ use super::files::{self, FLOATS};
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned};
 use crate::format::{Format, Mode, Packing};
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, row_scales};
 use crate::ops::{cast, split};
 use crate::{Config, Error, Precision, Result, ffi};
 
@@ -19,9 +19,9 @@ use crate::{Config, Error, Precision, Result, ffi};
 const KEPT_WHOLE: [&str; 7] =
     ["vision", "projector", "connector", "conv1d", "kv_b_proj", ".gate.", ".router."];
 /// Tensors that are never narrowed, since half precision would spoil them.
-const KEPT_WIDE: [&str; 2] = ["A_log", "e_score_correction_bias"];
+const KEPT_WIDE: [&str; 3] = ["A_log", "e_score_correction_bias", "global_scale"];
 /// The tensors of a quantised module.
-const PARTS: [&str; 3] = ["weight", "scales", "biases"];
+const PARTS: [&str; 4] = ["weight", "scales", "biases", "global_scale"];
 
 type Tensors = BTreeMap<String, Planned>;
 
@@ -180,7 +180,7 @@ fn dequantize(
         };
         let parts = PARTS.map(|part| tensors.remove(&format!("{module}.{part}")));
         let sources = parts.iter().flatten().flat_map(|part| part.sources.clone()).collect();
-        let [values, scales, biases] = parts.map(|part| Some(part?.array));
+        let [values, scales, biases, global_scale] = parts.map(|part| Some(part?.array));
         let (values, scales) = values
             .zip(scales)
             .filter(|(values, scales)| values.ndim() > 1 && scales.ndim() > 1)
@@ -193,7 +193,9 @@ fn dequantize(
         let format = quantization.candidates(&module).into_iter().find(fits).ok_or_else(damaged)?;
         let dtype =
             dtype.unwrap_or(if biases.is_some() { scales.dtype() } else { Dtype::Bfloat16 });
-        let matrix = Matrix { values, packing: Some(Packing { scales, biases, format }) };
+        let row_scales = global_scale.map(|scale| row_scales(&scale, &values)).transpose()?;
+        let matrix =
+            Matrix { values, packing: Some(Packing { scales, biases, row_scales, format }) };
         let array = matrix.to_floats(dtype)?;
         tensors.insert(format!("{module}.weight"), Planned { array, sources });
     }

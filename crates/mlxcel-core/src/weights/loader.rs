@@ -13,7 +13,7 @@ use super::store::Store;
 use super::tally::{Tally, byte_size, element_count};
 use crate::format::{Format, Mode, Packing};
 use crate::kernels::Kernels;
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, row_scales};
 use crate::ops::cast;
 use crate::{Config, Error, KernelChoice, Precision, Result};
 
@@ -350,15 +350,25 @@ impl Weights {
             Mode::Affine => Packing {
                 scales: self.take_floats("scales", grouped)?,
                 biases: Some(self.take_floats("biases", grouped)?),
+                row_scales: None,
                 format,
             },
             _ => Packing {
                 scales: self.take("scales", grouped, &[Dtype::Uint8])?,
                 biases: None,
+                row_scales: self.take_row_scales(format, &values)?,
                 format,
             },
         };
         Ok(Matrix { values, packing: Some(packing) })
+    }
+
+    fn take_row_scales(&self, format: Format, values: &Array) -> Result<Option<Array>> {
+        if format.mode != Mode::Nvfp4 || !self.has("global_scale") {
+            return Ok(None);
+        }
+        let matrices = &values.shape()[..values.ndim() - 2];
+        row_scales(&self.take("global_scale", matrices, &FLOATS)?, values).map(Some)
     }
 
     fn take_floats(&self, name: &str, shape: &[i32]) -> Result<Array> {
