@@ -11,12 +11,16 @@ use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 use crate::format::{Format, Mode, Packing};
 use crate::{Error, ErrorKind, Result};
 
-const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };
+pub(crate) const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };
 
-/// The default stream. Until mlx-rs has made one fallible call, an MLX error ends the process.
-fn stream() -> Stream {
+/// Until mlx-rs has made one fallible call, an MLX error ends the process.
+pub(crate) fn install_error_handler() {
     static HANDLER: std::sync::Once = std::sync::Once::new();
     HANDLER.call_once(|| drop(Array::from_int(0).reshape(&[1])));
+}
+
+fn stream() -> Stream {
+    install_error_handler();
     Stream::thread_local_or_default()
 }
 

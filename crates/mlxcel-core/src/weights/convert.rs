@@ -58,7 +58,8 @@ impl Conversion {
         let tensors = self.plan(source, config)?;
         // mlx-vlm renames and transposes a tower's tensors unless a file claims to be in its layout.
         let has_tower = tensors.iter().any(|(name, _)| name.contains("vision"));
-        writer::write(target, tensors, if has_tower { "pt" } else { "mlx" })?;
+        writer::write(target, tensors, if has_tower { "pt" } else { "mlx" })
+            .map_err(|error| files::explain(source, error))?;
         let path = target.join("config.json");
         std::fs::write(&path, format!("{:#}\n", self.converted_config(config)?))
             .map_err(|error| Error::writing(&path, error))
@@ -68,7 +69,7 @@ impl Conversion {
     pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<Named> {
         let format = self.format()?;
         let dtype = self.dtype().map(|(dtype, _)| dtype);
-        let stored = files::open(source)?.into_iter();
+        let stored = files::open(source)?.tensors.into_iter();
         let mut tensors: Tensors =
             stored.map(|(name, tensor)| (name, Planned::stored(tensor))).collect();
         if self.dequantize {

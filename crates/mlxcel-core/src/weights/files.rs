@@ -6,26 +6,71 @@ use std::io::Read;
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
+use safetensors::Dtype as Stored;
 use safetensors::tensor::Metadata;
+use serde_json::json;
 
+use super::reader::{self, Masked};
 use super::shards::weight_files;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// Every tensor in `folder`, not yet read from the disk.
-pub(super) fn open(folder: &Path) -> Result<HashMap<String, Array>> {
-    let mut tensors = HashMap::new();
+/// The types that MLX reads, each with its own. It takes 8-bit floats for bytes.
+pub(super) const TYPES: [(Stored, Dtype); 15] = [
+    (Stored::F32, Dtype::Float32),
+    (Stored::F16, Dtype::Float16),
+    (Stored::BF16, Dtype::Bfloat16),
+    (Stored::U8, Dtype::Uint8),
+    (Stored::U16, Dtype::Uint16),
+    (Stored::U32, Dtype::Uint32),
+    (Stored::U64, Dtype::Uint64),
+    (Stored::I8, Dtype::Int8),
+    (Stored::I16, Dtype::Int16),
+    (Stored::I32, Dtype::Int32),
+    (Stored::I64, Dtype::Int64),
+    (Stored::BOOL, Dtype::Bool),
+    (Stored::C64, Dtype::Complex64),
+    (Stored::F8_E4M3, Dtype::Uint8),
+    (Stored::F8_E8M0, Dtype::Uint8),
+];
+
+/// What a checkpoint's files hold.
+#[derive(Default)]
+pub(super) struct Contents {
+    /// Not yet read from the disk.
+    pub tensors: HashMap<String, Array>,
+    /// The tensors of other types than [`TYPES`].
+    pub unreadable: HashMap<String, Stored>,
+}
+
+pub(super) fn open(folder: &Path) -> Result<Contents> {
+    let mut contents = Contents::default();
     for name in weight_files(folder)? {
         let path = folder.join(name);
-        check(&path)?;
-        let loaded =
-            Array::load_safetensors(&path).map_err(|error| damaged(&path, Error::from(error)))?;
-        tensors.extend(loaded);
+        let Header { file, size, length, metadata } = check(&path)?;
+        let (readable, others): (HashMap<_, _>, HashMap<_, _>) = (metadata.tensors().into_iter())
+            .partition(|(_, tensor)| TYPES.iter().any(|(stored, _)| *stored == tensor.dtype));
+        if let Some(name) = readable.keys().find(|name| !fits_an_array(&readable[*name].shape)) {
+            return Err(damaged(&path, format!("tensor {name} has an impossible shape")));
+        }
+        // MLX refuses a whole file for one tensor of a type that it lacks, so it is not shown those.
+        let masked = (!others.is_empty()).then(|| {
+            let mut header = json!(readable).to_string().into_bytes();
+            header.resize(length, b' ');
+            Masked::new(file, size, [&(length as u64).to_le_bytes(), &header[..]].concat())
+        });
+        let tensors = reader::load(&path, masked, readable.into_keys().collect());
+        contents.tensors.extend(tensors.map_err(|error| damaged(&path, error))?);
+        contents.unreadable.extend(others.into_iter().map(|(name, tensor)| (name, tensor.dtype)));
     }
-    Ok(tensors)
+    Ok(contents)
+}
+
+fn fits_an_array(shape: &[usize]) -> bool {
+    shape.iter().all(|&size| i32::try_from(size).is_ok())
 }
 
 /// Reads tensors from the disk, which must be done before anything is computed from them. Metal
@@ -34,8 +79,26 @@ pub(super) fn read(tensors: Vec<Array>) -> Result<()> {
     Ok(mlx_rs::transforms::eval(&tensors)?)
 }
 
+/// MLX does not say which file it could not read. This names one that has changed since `open`.
+pub(super) fn explain(folder: &Path, error: Error) -> Error {
+    let check_all =
+        || weight_files(folder)?.iter().try_for_each(|name| check(&folder.join(name)).map(drop));
+    match error.kind() {
+        ErrorKind::Backend => check_all().err().unwrap_or(error),
+        _ => error,
+    }
+}
+
+struct Header {
+    file: File,
+    /// The bytes of the file, and those of its JSON.
+    size: u64,
+    length: usize,
+    metadata: Metadata,
+}
+
 /// MLX trusts a header, and would find a short file only in the middle of an evaluation.
-fn check(path: &Path) -> Result<()> {
+fn check(path: &Path) -> Result<Header> {
     let unreadable = |error| Error::reading(path, error);
     let mut file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
@@ -59,7 +122,7 @@ fn check(path: &Path) -> Result<()> {
     let metadata: Metadata =
         serde_json::from_slice(&header).map_err(|error| damaged(path, error))?;
     match (8 + header_size).saturating_add(metadata.data_len() as u64) {
-        expected if expected == size => Ok(()),
+        expected if expected == size => Ok(Header { file, size, length: header.len(), metadata }),
         expected => {
             Err(damaged(path, format!("it has {size} bytes, but its header describes {expected}")))
         }

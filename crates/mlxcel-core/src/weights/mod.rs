@@ -4,6 +4,7 @@ mod convert;
 mod files;
 mod loader;
 mod quantization;
+mod reader;
 mod scope;
 mod shards;
 mod store;

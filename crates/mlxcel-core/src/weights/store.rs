@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 
 use mlx_rs::{Array, Dtype};
 
-use super::files::{self, FLOATS};
+use super::files::{self, Contents, FLOATS};
 use crate::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Store {
     folder: PathBuf,
     tensors: RefCell<HashMap<String, Array>>,
+    unreadable: HashMap<String, safetensors::Dtype>,
     /// The names of tensors that are left here on purpose.
     skipped: RefCell<HashSet<String>>,
     /// Tensors that have been taken, and are still on the disk.
@@ -22,8 +23,13 @@ pub(super) struct Store {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let tensors = RefCell::new(files::open(folder)?);
-        Ok(Self { folder: folder.to_owned(), tensors, ..Self::default() })
+        let Contents { tensors, unreadable } = files::open(folder)?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            tensors: tensors.into(),
+            unreadable,
+            ..Self::default()
+        })
     }
 
     /// The type that most values are stored in. Checkpoints keep a few small tensors in `f32`.
@@ -42,7 +48,10 @@ impl Store {
     /// Removes a tensor, which must have `shape` and one of the `allowed` types.
     pub fn take(&self, name: &str, shape: &[i32], allowed: &[Dtype]) -> Result<Array> {
         let complaint = match self.tensors.borrow_mut().remove(name) {
-            None => "is missing".into(),
+            None => match self.unreadable.get(name) {
+                Some(dtype) => format!("has type {dtype}, which MLX cannot read"),
+                None => "is missing".into(),
+            },
             Some(tensor) if !allowed.contains(&tensor.dtype()) => {
                 format!("has type {:?}, but must be one of {allowed:?}", tensor.dtype())
             }
@@ -70,8 +79,10 @@ impl Store {
     /// The names that were neither taken nor skipped, in order.
     pub fn unused(&self) -> Vec<String> {
         let skipped = self.skipped.borrow();
+        let tensors = self.tensors.borrow();
+        let left = tensors.keys().chain(self.unreadable.keys());
         let mut names: Vec<String> =
-            self.tensors.borrow().keys().filter(|name| !skipped.contains(*name)).cloned().collect();
+            left.filter(|name| !skipped.contains(*name)).cloned().collect();
         names.sort();
         names
     }
@@ -82,7 +93,7 @@ impl Store {
 
     /// Reads the queued tensors side by side, and lets go of them.
     pub fn read_queued(&self) -> Result<()> {
-        files::read(self.queued.take())
+        files::read(self.queued.take()).map_err(|error| files::explain(&self.folder, error))
     }
 
     pub fn invalid(&self, name: &str, complaint: impl Display) -> Error {

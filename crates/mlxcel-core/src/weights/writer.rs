@@ -110,20 +110,8 @@ fn header(tensors: &Named, format: &str) -> Result<Vec<u8>> {
 }
 
 fn stored_type(name: &str, dtype: Dtype) -> Result<safetensors::Dtype> {
-    use safetensors::Dtype as Stored;
-    Ok(match dtype {
-        Dtype::Float32 => Stored::F32,
-        Dtype::Float16 => Stored::F16,
-        Dtype::Bfloat16 => Stored::BF16,
-        Dtype::Uint8 => Stored::U8,
-        Dtype::Uint32 => Stored::U32,
-        Dtype::Int32 => Stored::I32,
-        Dtype::Int64 => Stored::I64,
-        Dtype::Bool => Stored::BOOL,
-        _ => {
-            return Err(Error::model(format!(
-                "tensor {name} has type {dtype:?}, which cannot be converted"
-            )));
-        }
+    let stored = files::TYPES.iter().find(|(_, own)| *own == dtype).map(|(stored, _)| *stored);
+    stored.ok_or_else(|| {
+        Error::model(format!("tensor {name} has type {dtype:?}, which cannot be converted"))
     })
 }

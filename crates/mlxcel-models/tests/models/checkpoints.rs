@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::Array;
 use mlxcel_core::{Config, ErrorKind, KernelChoice, Precision, Weights};
 use serde_json::{Value, json};
 
@@ -80,4 +80,58 @@ fn a_tied_checkpoint_uses_a_stored_head_only_if_it_differs() {
     assert_eq!(bytes_of(with_head(1.0).path()), bytes_of(&fixture("qwen2")));
     let negated = logits_of(&fixture("qwen2")).negative().unwrap();
     assert_close("own head", &logits_of(with_head(-1.0).path()), &negated);
+}
+
+/// Adds a tensor of eight zero bytes, as MLX could not.
+fn append_tensor(folder: &Path, name: &str, dtype: &str, shape: Value) {
+    let path = folder.join("model.safetensors");
+    let bytes = fs::read(&path).unwrap();
+    let (length, rest) = bytes.split_first_chunk().unwrap();
+    let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+    let mut header: Value = serde_json::from_slice(header).unwrap();
+    let end = data.len();
+    header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + 8]});
+    let header = header.to_string().into_bytes();
+    let length = (header.len() as u64).to_le_bytes();
+    fs::write(path, [&length, &header[..], data, &[0; 8]].concat()).unwrap();
+}
+
+#[test]
+fn a_type_that_mlx_lacks_matters_only_if_its_tensor_is_needed() {
+    let folder = edited("llama", |_| {});
+    append_tensor(folder.path(), "loss", "F64", json!([]));
+    append_tensor(folder.path(), "codes", "F8_E5M2", json!([8]));
+    assert_same_as(folder.path(), "llama");
+
+    let folder = edited("llama", |_| {});
+    edit_tensors(folder.path(), |tensors| drop(tensors.remove("model.norm.weight")));
+    append_tensor(folder.path(), "model.norm.weight", "F64", json!([1]));
+    let error = try_load(folder.path(), Precision::Auto, KernelChoice::Auto).err().unwrap();
+    assert!(error.to_string().contains("model.norm.weight has type F64"), "{error}");
+}
+
+/// macOS has no such names.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_folders_name_need_not_be_utf_8() {
+    use std::os::unix::ffi::OsStrExt;
+    let parent = tempfile::TempDir::new().unwrap();
+    let folder = parent.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9"));
+    fs::rename(edited("llama", |_| {}).path(), &folder).unwrap();
+    assert_same_as(&folder, "llama");
+}
+
+#[test]
+fn a_file_that_is_cut_during_loading_is_named() {
+    let folder = edited("llama", |_| {});
+    let config = Config::read(folder.path().join("config.json")).unwrap();
+    let weights = Weights::open(folder.path(), &config, Precision::Auto, KernelChoice::Auto);
+    let path = folder.path().join("model.safetensors");
+    fs::File::options().write(true).open(path).unwrap().set_len(4000).unwrap();
+    let error = mlxcel_models::load(&config, &weights.unwrap()).err().unwrap();
+    assert!(
+        error.to_string().contains("model.safetensors is damaged: it has 4000 bytes"),
+        "{error}"
+    );
+    assert_eq!(error.kind(), ErrorKind::InvalidModel);
 }
