@@ -42,9 +42,29 @@ impl VisionLanguageModel {
         weights: &Weights,
         load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
     ) -> Result<Self> {
-        let family = families::find(&config.model_type()?)
-            .ok_or_else(|| config.unsupported("model_type"))?;
+        let text = Self::load_text_model(config, weights, load_text)?;
+        let family = families::of(config)?;
         let config = family.complete(config)?;
+        let encoder = (family.encoder)(&config, &weights.usually_dense())?;
+        Ok(Self {
+            text,
+            vision: VisionEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }
+                .into(),
+        })
+    }
+
+    /// False for mlx-lm's conversions, which keep the `model_type` and drop all but the text model.
+    #[doc(hidden)]
+    pub fn has_tower(config: &Config, weights: &Weights) -> bool {
+        !families::has_lost_tower(config) && weights.mentions("vision")
+    }
+
+    #[doc(hidden)]
+    pub fn load_text_model(
+        config: &Config,
+        weights: &Weights,
+        load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
+    ) -> Result<Box<dyn LanguageModel>> {
         let stacks = [
             "language_model.model",
             "model.language_model",
@@ -54,16 +74,10 @@ impl VisionLanguageModel {
         ];
         let stack = weights.find(&stacks, "embed_tokens.weight");
         let head = weights.find(&["lm_head", "language_model.lm_head"], "weight");
-        let text = load_text(
-            &config.section("text_config")?,
+        load_text(
+            &families::of(config)?.complete(config)?.section("text_config")?,
             &weights.renamed(&[("model", stack), ("lm_head", head)]),
-        )?;
-        let encoder = (family.encoder)(&config, &weights.usually_dense())?;
-        Ok(Self {
-            text,
-            vision: VisionEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }
-                .into(),
-        })
+        )
     }
 
     /// `piece` as the generate loop takes it, for the placeholders from `start` on.

@@ -154,6 +154,11 @@ impl Weights {
         self.checkpoint.store.unused()
     }
 
+    /// Whether any tensor that is left has `part` in its name. A blueprint has them all.
+    pub fn mentions(&self, part: &str) -> bool {
+        self.is_blueprint() || self.unused_tensors().iter().any(|name| name.contains(part))
+    }
+
     pub fn describe_quantization(&self) -> Option<String> {
         self.checkpoint.quantization.describe()
     }

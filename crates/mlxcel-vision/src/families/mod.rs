@@ -9,5 +9,5 @@ mod llava_next;
 mod registry;
 mod settings;
 
-pub(crate) use registry::find;
 pub use registry::model_types;
+pub(crate) use registry::{has_lost_tower, of};

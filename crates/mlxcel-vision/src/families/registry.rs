@@ -39,8 +39,18 @@ const FAMILIES: [(&str, Family); 8] = [
     ("smolvlm", family!(idefics3)),
 ];
 
-pub(crate) fn find(model_type: &str) -> Option<&'static Family> {
+fn find(model_type: &str) -> Option<&'static Family> {
     FAMILIES.iter().find(|(name, _)| *name == model_type).map(|(_, family)| family)
+}
+
+pub(crate) fn of(config: &Config) -> Result<&'static Family> {
+    find(&config.model_type()?).ok_or_else(|| config.unsupported("model_type"))
+}
+
+/// mlx-lm reads these families as text models, and writes their configs without the tower's.
+pub(crate) fn has_lost_tower(config: &Config) -> bool {
+    let model_type = config.model_type().unwrap_or_default();
+    ["gemma3", "llama4"].contains(&model_type.as_str()) && config.raw("vision_config").is_none()
 }
 
 #[doc(hidden)]
@@ -62,8 +72,8 @@ impl Processor {
         config: &Config,
         token: &dyn Fn(u32) -> Option<String>,
     ) -> Result<Option<Self>> {
-        let Some(family) = config.optional::<String>("model_type")?.and_then(|name| find(&name))
-        else {
+        let family = config.optional::<String>("model_type")?.and_then(|name| find(&name));
+        let Some(family) = family.filter(|_| !has_lost_tower(config)) else {
             return Ok(None);
         };
         let outer = Config::read_if_present(&folder.join("processor_config.json"))?;

@@ -128,24 +128,25 @@ impl Checkpoint {
                 Some(family) => family(config, weights),
                 None => mlxcel_models::load(config, weights),
             };
+        let text_only = |model: Box<dyn LanguageModel>| Network {
+            model: model.into(),
+            vision: None,
+            dtype,
+            _residency: None,
+        };
         if settings.families.contains_key(&model_type)
             || mlxcel_models::model_types().any(|known| known == model_type)
         {
-            return Ok(Network {
-                model: load_text(&self.config, &weights)?.into(),
-                vision: None,
-                dtype,
-                _residency: None,
-            });
+            return Ok(text_only(load_text(&self.config, &weights)?));
         }
         if mlxcel_vision::model_types().any(|known| known == model_type) {
+            if !VisionLanguageModel::has_tower(&self.config, &weights) {
+                let text = VisionLanguageModel::load_text_model(&self.config, &weights, load_text);
+                return text.map(text_only);
+            }
             let vision = Rc::new(VisionLanguageModel::load(&self.config, &weights, load_text)?);
-            return Ok(Network {
-                model: vision.clone(),
-                vision: Some(vision),
-                dtype,
-                _residency: None,
-            });
+            let model = vision.clone();
+            return Ok(Network { model, vision: Some(vision), dtype, _residency: None });
         }
         let known = mlxcel_models::model_types()
             .chain(mlxcel_vision::model_types())
