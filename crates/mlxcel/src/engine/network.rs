@@ -75,12 +75,30 @@ impl Checkpoint {
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
         let network = self.build(&weights, settings)?;
+        self.warn_of_unused(&weights);
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
         memory::clear_cache()?;
         if settings.wires_weights {
             residency.wire(weights.bytes())?;
         }
         Ok(Network { _residency: Some(residency), ..network })
+    }
+
+    /// A tensor that nothing read may be a part of the model that is not implemented.
+    fn warn_of_unused(&self, weights: &Weights) {
+        /// Buffers that follow from the config, or that only training reads.
+        const HARMLESS: [&str; 3] = ["inv_freq", "position_ids", "num_batches_tracked"];
+        let mut names = weights.unused_tensors();
+        names.retain(|name| !HARMLESS.iter().any(|end| name.ends_with(end)));
+        if !names.is_empty() {
+            tracing::warn!(
+                "{} of the tensors in {} are not used, so answers may be wrong: {}{}",
+                names.len(),
+                self.folder.display(),
+                names[..names.len().min(3)].join(", "),
+                if names.len() > 3 { ", …" } else { "" },
+            );
+        }
     }
 
     /// Checks that every tensor is there with its shape, and reads none.
