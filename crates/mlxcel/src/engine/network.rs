@@ -85,7 +85,7 @@ impl Checkpoint {
     }
 
     /// A tensor that nothing read may be a part of the model that is not implemented.
-    fn warn_of_unused(&self, weights: &Weights) {
+    pub fn warn_of_unused(&self, weights: &Weights) {
         /// Buffers that follow from the config, or that only training reads.
         const HARMLESS: [&str; 3] = ["inv_freq", "position_ids", "num_batches_tracked"];
         let mut names = weights.unused_tensors();
@@ -102,10 +102,11 @@ impl Checkpoint {
     }
 
     /// Checks that every tensor is there with its shape, and reads none.
-    pub fn verify(&self, settings: &Settings) -> Result<()> {
+    pub fn verify(&self, settings: &Settings) -> Result<Weights> {
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
-        self.build(&weights.unread(), settings).map(drop)
+        self.build(&weights.unread(), settings)?;
+        Ok(weights)
     }
 
     /// Runs the code that loads the model on placeholders, which count what it asks for.

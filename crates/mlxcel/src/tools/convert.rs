@@ -1,6 +1,6 @@
 //! Writes a converted copy of a model: all of it, or nothing.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use mlxcel_core::{Conversion, Error, Result};
@@ -11,6 +11,7 @@ use crate::hub::Part;
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
+const TEMPLATES: &str = "additional_chat_templates";
 
 impl Loader {
     /// Converts the model into the new folder `target`.
@@ -30,16 +31,25 @@ impl Loader {
 
         let failed = |error| Error::writing(target, error);
         let staging = staging_folder(target);
+        remove_abandoned(target);
         fs::create_dir_all(&staging).map_err(failed)?;
+        let in_use = File::open(&staging).map_err(failed)?;
+        // Where there are no locks, nothing counts as abandoned.
+        _ = in_use.try_lock();
         let source = located.checkpoint;
         let conversion = conversion.clone();
         let folder = staging.clone();
         let write = move || {
             let _residency = Residency::new(settings.has_memory_limit)?;
-            source.verify(&settings)?;
+            source.warn_of_unused(&source.verify(&settings)?);
             copy_companions(&source.folder, &folder)?;
+            if source.folder.join(TEMPLATES).is_dir() {
+                let templates = folder.join(TEMPLATES);
+                fs::create_dir(&templates).map_err(|error| Error::writing(&templates, error))?;
+                copy_companions(&source.folder.join(TEMPLATES), &templates)?;
+            }
             conversion.write(&source.folder, &source.config, &folder)?;
-            Checkpoint::read(folder)?.verify(&settings)
+            Checkpoint::read(folder)?.verify(&settings).map(drop)
         };
         let publish = || {
             engine::run(write)?;
@@ -52,8 +62,26 @@ impl Loader {
 
 /// Where this process writes `target` until it is whole: beside it, so that a rename publishes it.
 pub fn staging_folder(target: &Path) -> PathBuf {
-    let name = target.file_name().unwrap_or_default().display();
-    target.with_file_name(format!(".{name}.partial-{}", std::process::id()))
+    target.with_file_name(format!("{}{}", staging_prefix(target), std::process::id()))
+}
+
+fn staging_prefix(target: &Path) -> String {
+    format!(".{}.partial-", target.file_name().unwrap_or_default().display())
+}
+
+/// Removes what conversions to `target` left when they were killed. A live one locks its folder.
+fn remove_abandoned(target: &Path) {
+    let prefix = staging_prefix(target);
+    let parent = target.with_file_name(".");
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let process = name.to_str().and_then(|name| name.strip_prefix(&prefix));
+        if process.is_some_and(|process| process.parse::<u32>().is_ok())
+            && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
+        {
+            _ = fs::remove_dir_all(entry.path());
+        }
+    }
 }
 
 fn copy_companions(source: &Path, target: &Path) -> Result<()> {
