@@ -6,11 +6,12 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use llguidance::toktrie::TokTrie;
-use mlxcel_core::{Config, Error, ErrorKind, Result, read_text};
+use mlxcel_core::{Config, Error, ErrorKind, Result};
 use mlxcel_vision::{Piece, Processor};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::files::{self, Loaded};
 use crate::Chat;
 use crate::input::schema::{Compiler, Schema};
 use crate::input::template::Templates;
@@ -22,6 +23,7 @@ pub struct Tokenizer {
     /// `bos_token` and its kin, as templates see them.
     pub(super) special_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
+    tidies_spaces: bool,
     /// Models often have more rows than their tokenizer has tokens.
     vocab_size: usize,
     pub(super) processor: Option<Processor>,
@@ -63,16 +65,11 @@ enum TokenIds {
 
 impl Tokenizer {
     pub(crate) fn read(folder: &Path, max_image_tiles: Option<NonZeroUsize>) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let damaged = |error| Error::model(format!("{} is damaged: {error}", path.display()));
-        let mut inner: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(damaged)?;
-        // Some files keep the settings that they were trained with.
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-
         let read = |name: &str| Config::read_if_present(&folder.join(name));
         let settings = read("tokenizer_config.json")?;
         let config = read("config.json")?;
-        let special_tokens = special_tokens([&read("special_tokens_map.json")?, &settings]);
+        let Loaded { inner, named_tokens: special_tokens, tidies_spaces } =
+            files::load(folder, &settings, &config)?;
         let mut end_tokens = Vec::from_iter(
             special_tokens.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?)),
         );
@@ -98,6 +95,7 @@ impl Tokenizer {
             templates: Templates::read(folder, &settings)?,
             special_tokens,
             end_tokens,
+            tidies_spaces,
             vocab_size,
             processor,
             max_image_tiles: max_image_tiles.unwrap_or(NonZeroUsize::MAX),
@@ -149,9 +147,15 @@ impl Tokenizer {
 
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, false).map_err(|error| {
+        const TIDIED: [&str; 10] =
+            [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+        let mut text = self.inner.decode(ids, false).map_err(|error| {
             Error::new(ErrorKind::InvalidModel, format!("the tokenizer cannot decode: {error}"))
-        })
+        })?;
+        for spaced in TIDIED.iter().filter(|_| self.tidies_spaces) {
+            text = text.replace(spaced, spaced.trim());
+        }
+        Ok(text)
     }
 
     /// The bytes of one token, which need not be whole characters. An unused id has none.
@@ -240,19 +244,4 @@ pub(super) fn check_length(at_least: usize, context: usize) -> Result<()> {
          shorten it"
     );
     Err(Error::new(ErrorKind::ContextExceeded, message))
-}
-
-/// The `*_token` fields, each a string or an object with `content`. Later files win.
-fn special_tokens(files: [&Config; 2]) -> Map<String, Value> {
-    let mut tokens = Map::new();
-    for file in files {
-        for name in file.keys().filter(|name| name.ends_with("_token")) {
-            if let Some(text) =
-                file.raw(name).and_then(|token| token.as_str().or(token["content"].as_str()))
-            {
-                tokens.insert(name.into(), text.into());
-            }
-        }
-    }
-    tokens
 }
