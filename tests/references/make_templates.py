@@ -54,6 +54,18 @@ messages[0].get('name'), messages[0].get('name', 7), messages[0].keys() | list
 {'b': 1, 'a': 2} | dictsort, [3, 1, 3] | unique | list, [3, 1] | sort, [3, 1] | max
 "<a href='x'>&"
 raise_exception('no')
+0.00001, [0.0000001], {'a': [1e16, 0.5]}, 1e22 | string, [0.00001, 2.0] | join(' '), 123456789.0 * 1e9
+'ab' | center(6), 'ab' | center(5), 'a long sentence that goes on' | truncate(12), '<b>a</b>  b' | striptags
+'a long sentence that goes on' | truncate(12, true, '~', leeway=0), 'short' | truncate(3)
+[1, 2, 3] | batch(2) | list, [1, 2, 3] | slice(2) | list, [1, 2] | sum, [2, 1] | min, 'abc' | reverse, 'ab' | list
+messages | groupby('role') | map('first') | list, messages | sort(attribute='role', reverse=true) | map(attribute='role') | list
+['b', 'A', 'a'] | sort, ['b', 'A', 'a'] | unique | list, {'b': 1, 'A': 2} | dictsort, ['b', 'C'] | max
+'a&<b>"' | e | list | join, 'a b/é' | urlencode, -2.5 | abs, '%.2f %5s' | format(1.005, 'a')
+2.5 | round(0, 'floor'), 2.1 | round(method='ceil'), 2.675 | round(2), 1234.5 | round(-2), '0x1f' | int(0, 16)
+"it's a-b" | title, 'ßa' | upper, 'É' | lower, 'a\n\nb' | indent(2, blank=true), [] | first is undefined, [] | last is undefined
+'a b'.title(), 'Ab'.swapcase(), '7'.zfill(3), 'a'.ljust(3, '.'), 'a'.rjust(3), 'a'.center(4, '*'), 'abc'.index('c')
+'a\r\nb'.splitlines(), 'aab'.count('a'), '12'.isdigit(), ' '.isspace(), 'ab'.capitalize(), [1, 2, 1].count(1)
+['a\n', "b'", 'c"\'', 'é\u007f'], {'a': none, 'b': true, 1: (1, 2)}
 """
 STATEMENTS = [
     "{% set ns = namespace(n=0) %}{% for m in messages %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
@@ -65,6 +77,7 @@ STATEMENTS = [
     "{% set text %} a {% endset %}{{ text | trim }}{% set a, b = 1, 2 %}{{ a + b }}",
     "{% for x in missing %}a{% else %}b{% endfor %}",
     "{% if %}",
+    "{{ 0.00001 }} {{ 1e16 }} {{ 0.1 + 0.2 }} {{ 100000.0 }} {{ 'a' ~ 0.5 }}",
 ]
 
 

@@ -7,7 +7,8 @@ use minijinja::{Error, Value};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-use super::python::invalid;
+use super::floats;
+use super::strings::invalid;
 
 /// Deeper indentation than this is a mistake, and would cost memory.
 const MAX_INDENT: usize = 64;
@@ -113,15 +114,7 @@ impl Formatter for Python {
     }
 
     fn write_f64<W: Write + ?Sized>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
-        // Rust turns to an exponent where Python does, but gives it no sign and no second digit.
-        let text = format!("{value:?}");
-        match text
-            .split_once('e')
-            .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
-        {
-            Some((digits, exponent)) => write!(out, "{digits}e{exponent:+03}"),
-            None => out.write_all(text.as_bytes()),
-        }
+        out.write_all(floats::spell(value).as_bytes())
     }
 
     fn write_string_fragment<W: Write + ?Sized>(

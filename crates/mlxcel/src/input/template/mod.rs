@@ -1,7 +1,9 @@
 //! Chat templates, rendered as transformers renders them.
 
+mod floats;
 mod json;
 mod python;
+mod strings;
 
 use std::io;
 use std::path::Path;

@@ -3,8 +3,11 @@
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{ValueKind, from_args};
-use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
+use minijinja::value::{Kwargs, StringInput};
+use minijinja::{Environment, Error, State, Value, filters};
+
+use super::floats::printable;
+use super::strings::{self, invalid};
 
 /// Instructions that a template may run: about a second's worth.
 const FUEL: u64 = 30_000_000;
@@ -13,7 +16,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(method);
+    environment.set_unknown_method_callback(strings::method);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     for name in ["length", "count"] {
@@ -47,6 +50,24 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
         },
     );
     environment.add_filter("round", round);
+    for name in ["e", "escape"] {
+        environment.add_filter(name, strings::escape);
+    }
+    environment.add_filter("center", strings::center);
+    environment.add_filter("truncate", strings::truncate);
+    environment.add_filter("striptags", minijinja_contrib::filters::striptags);
+    environment.set_formatter(|output, state, value| {
+        minijinja::escape_formatter(output, state, &printable(value))
+    });
+    environment.add_filter("string", |value: &Value| printable(value).to_string());
+    environment.add_filter(
+        "join",
+        |state: &mut State,
+         value: &Value,
+         joiner: Option<StringInput>,
+         attribute: Option<&str>,
+         options| { filters::join(state, &printable(value), joiner, attribute, options) },
+    );
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
         !value.is_none() && (value.is_undefined() || value.len().is_some())
@@ -68,17 +89,28 @@ pub(super) fn translate(source: &str) -> String {
     source.replace("\r\n", "\n").replace('\r', "\n").split_inclusive("{%").map(rewrite).collect()
 }
 
-pub(super) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
-}
-
-/// Python rounds a half to the even neighbour.
-fn round(value: Value, digits: Option<i32>) -> Result<Value, Error> {
-    if value.is_integer() {
+/// Python rounds a half to the even neighbour, and by the float's exact value.
+fn round(
+    value: Value,
+    digits: Option<i32>,
+    method: Option<&str>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    let digits = digits.or(options.get("precision")?).unwrap_or(0);
+    let method = method.or(options.get("method")?).unwrap_or("common");
+    options.assert_all_used()?;
+    if value.is_integer() && digits >= 0 && method == "common" {
         return Ok(value);
     }
-    let scale = 10_f64.powi(digits.unwrap_or(0));
-    Ok(((f64::try_from(value)? * scale).round_ties_even() / scale).into())
+    let value = f64::try_from(value)?;
+    let scale = 10_f64.powi(digits);
+    Ok(Value::from(match (method, u8::try_from(digits).map(usize::from)) {
+        ("floor", _) => (value * scale).floor() / scale,
+        ("ceil", _) => (value * scale).ceil() / scale,
+        ("common", Ok(digits)) => format!("{value:.digits$}").parse().unwrap_or(value),
+        ("common", Err(_)) => (value * scale).round_ties_even() / scale,
+        _ => return Err(invalid("the method of round must be common, ceil or floor")),
+    }))
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
@@ -86,46 +118,4 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     write!(text, "{}", chrono::Local::now().format(format))
         .map_err(|_| invalid(format!("`{format}` is not a time format")))?;
     Ok(text)
-}
-
-/// The methods of Python's `str` that minijinja-contrib lacks, then those that it has.
-fn method(
-    state: &mut State,
-    value: &Value,
-    name: &str,
-    arguments: &[Value],
-) -> Result<Value, Error> {
-    let text = value.as_str().filter(|_| value.kind() == ValueKind::String);
-    let argument = || from_args::<(&str,)>(arguments).map(|(argument,)| argument);
-    Ok(match (text, name) {
-        (Some(text), "removeprefix") => text.strip_prefix(argument()?).unwrap_or(text).into(),
-        (Some(text), "removesuffix") => text.strip_suffix(argument()?).unwrap_or(text).into(),
-        (Some(text), "partition" | "rpartition") => {
-            let separator = argument()?;
-            let (halves, unsplit) = if name == "partition" {
-                (text.split_once(separator), [text, "", ""])
-            } else {
-                (text.rsplit_once(separator), ["", "", text])
-            };
-            Value::from_iter(halves.map_or(unsplit, |(before, after)| [before, separator, after]))
-        }
-        (Some(text), "rsplit") => {
-            let (separator, most): (&str, Option<usize>) = from_args(arguments)?;
-            let parts: Vec<&str> = text
-                .rsplitn(most.map_or(usize::MAX, |most| most.saturating_add(1)), separator)
-                .collect();
-            parts.into_iter().rev().collect()
-        }
-        // Python counts characters where minijinja-contrib counts bytes.
-        (Some(text), "find" | "rfind") if arguments.len() == 1 => {
-            let found =
-                if name == "find" { text.find(argument()?) } else { text.rfind(argument()?) };
-            found.map_or(-1, |at| text[..at].chars().count() as i64).into()
-        }
-        _ => {
-            return minijinja_contrib::pycompat::unknown_method_callback(
-                state, value, name, arguments,
-            );
-        }
-    })
 }
