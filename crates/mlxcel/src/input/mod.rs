@@ -4,6 +4,7 @@ mod message;
 mod options;
 mod prompt;
 mod schema;
+mod schema_limits;
 mod template;
 mod tokenizer;
 

@@ -9,8 +9,10 @@ use mlxcel_core::generate::Constraint;
 use mlxcel_core::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
+use super::schema_limits;
+
 /// Compiles schemas for one vocabulary.
-pub(crate) struct Compiler(ParserFactory);
+pub(crate) struct Compiler(Arc<ParserFactory>);
 
 pub(crate) struct Schema(Matcher);
 
@@ -38,7 +40,7 @@ impl Compiler {
         let mut factory =
             ParserFactory::new_simple(&environment).map_err(|error| unusable(&error))?;
         factory.quiet();
-        Ok(Self(factory))
+        Ok(Self(factory.into()))
     }
 
     pub fn compile(&self, schema: &Value) -> Result<Schema> {
@@ -52,16 +54,21 @@ impl Compiler {
             "x-guidance".into(),
             json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
         );
-        let mut matcher =
-            Matcher::new(self.0.create_parser(TopLevelGrammar::from_json_schema(schema.into())));
-        matcher.compute_mask().map_err(|error| failed("cannot be used", &error))?;
-        Ok(Schema(matcher))
+        let schema = Value::from(schema);
+        let factory = self.0.clone();
+        schema_limits::compile_within(schema, move |schema| {
+            let mut matcher =
+                Matcher::new(factory.create_parser(TopLevelGrammar::from_json_schema(schema)));
+            matcher.compute_mask().map_err(|error| failed("cannot be used", &error))?;
+            Ok(Schema(matcher))
+        })
     }
 }
 
 impl Schema {
+    /// The samples of a request share the lexer, which is most of a schema's memory.
     pub fn start(&self, vocab_size: usize) -> Progress {
-        Progress { matcher: self.0.deep_clone(), vocab_size }
+        Progress { matcher: self.0.clone(), vocab_size }
     }
 }
 
@@ -81,8 +88,13 @@ impl Constraint for Progress {
 }
 
 fn failed(how: &str, error: &dyn std::fmt::Display) -> Error {
-    Error::input(format!(
-        "the JSON schema {how}: {}",
-        error.to_string().lines().next().unwrap_or_default()
-    ))
+    let error = error.to_string();
+    let reason = match error.lines().next().unwrap_or_default() {
+        "NoExtensionBias" => "nothing that this model can write fits it",
+        "regex parse error:" => {
+            error.lines().find(|line| line.starts_with("error:")).unwrap_or("a pattern is wrong")
+        }
+        reason => reason,
+    };
+    Error::input(format!("the JSON schema {how}: {reason}"))
 }
