@@ -14,6 +14,8 @@ use image::{
 use mlxcel_core::{Error, Result};
 
 const MAX_PIXELS: u64 = 100_000_000;
+/// Resizing takes memory for each pixel of a side.
+const MAX_SIDE: u32 = 100_000;
 const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
 
 /// A picture for a model to look at. Clones share their pixels.
@@ -45,6 +47,14 @@ impl Image {
         Self { max_tiles: self.max_tiles.min(tiles.get()), ..self }
     }
 
+    /// From a file's header alone. `None` if that does not tell.
+    #[doc(hidden)]
+    pub fn count_pixels(bytes: &[u8]) -> Option<u64> {
+        let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().ok()?;
+        let (width, height) = reader.into_dimensions().ok()?;
+        Some(u64::from(width) * u64::from(height))
+    }
+
     fn decode(bytes: &[u8], name: &dyn Display) -> Result<Self> {
         if is_heic(bytes) {
             return Self::decode(&convert_heic(bytes, name)?, name);
@@ -64,9 +74,10 @@ impl Image {
         reader.limits(limits);
         let mut decoder = reader.into_decoder().map_err(failed)?;
         let (width, height) = decoder.dimensions();
-        if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
+        let pixels = u64::from(width) * u64::from(height);
+        if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_SIDE {
             return Err(refuse(format!(
-                "has {width} × {height} pixels; the limit is 100 megapixels"
+                "has {width} × {height} pixels; the limit is 100 megapixels, and {MAX_SIDE} a side"
             )));
         }
         if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {

@@ -122,6 +122,11 @@ fn digest(tiles: &[RgbImage], mosaic: Option<&Mosaic>) -> Digest {
 }
 
 impl Piece {
+    /// The memory of its tiles.
+    pub fn bytes(&self) -> usize {
+        self.tiles.iter().map(|tile| tile.len()).sum()
+    }
+
     /// `[tiles, side, side, 3]`, normalised.
     pub(crate) fn pixels(&self) -> Array {
         let level = |(value, levels): (&u8, &[f32; 256])| levels[usize::from(*value)];
