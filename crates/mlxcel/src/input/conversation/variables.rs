@@ -1,0 +1,86 @@
+//! A conversation as a template sees it.
+
+use mlxcel_core::{Error, Result};
+use serde_json::{Map, Value, json};
+
+use crate::input::message::Content;
+use crate::input::part::Part;
+use crate::input::template;
+use crate::{Chat, Message};
+
+/// How a template wants a message's content.
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::input) enum Form {
+    /// One string, for a model that reads only text.
+    Text,
+    /// One string, with this marker for each image.
+    Marked(String),
+    /// A list of parts; if `always`, even in place of a string.
+    Parts { always: bool },
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::input) struct Renderer<'a> {
+    pub template: &'a str,
+    /// `bos_token` and its kin.
+    pub named_tokens: &'a Map<String, Value>,
+}
+
+impl Renderer<'_> {
+    /// Renders `chat` as it is. Its own `template` is not looked at.
+    pub fn render(self, chat: &Chat, form: &Form) -> Result<String> {
+        let messages = chat.messages.iter().map(|message| describe(message, form));
+        let mut variables = self.named_tokens.clone();
+        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("documents".into(), Value::Null);
+        variables.insert("tools".into(), chat.tools.clone().into());
+        variables.insert("messages".into(), messages.collect::<Result<_>>()?);
+        variables.extend(chat.variables.clone());
+        template::render(self.template, variables)
+    }
+}
+
+fn describe(message: &Message, form: &Form) -> Result<Value> {
+    let content = match (&message.content, form) {
+        (Content::Text(text), Form::Parts { always: true }) => {
+            json!([{"type": "text", "text": text}])
+        }
+        (Content::Text(text), _) => text.as_str().into(),
+        (Content::Parts(parts), _) => {
+            let parts: Vec<Value> =
+                parts.iter().map(|part| describe_part(part, form)).collect::<Result<_>>()?;
+            match form {
+                Form::Parts { .. } => parts.into(),
+                _ => parts.iter().filter_map(Value::as_str).collect::<String>().into(),
+            }
+        }
+    };
+    let mut fields = message.fields.clone();
+    fields.insert("role".into(), message.role().into());
+    fields.insert("content".into(), content);
+    Ok(fields.into())
+}
+
+fn describe_part(part: &Part, form: &Form) -> Result<Value> {
+    let kind = match (part, form) {
+        (Part::Text { text, fields }, Form::Parts { .. }) => {
+            let mut fields = fields.clone();
+            fields.insert("text".into(), text.as_str().into());
+            return Ok(fields.into());
+        }
+        (Part::Text { text, .. }, _) => return Ok(text.as_str().into()),
+        (Part::Image(_), Form::Parts { .. }) => return Ok(json!({"type": "image"})),
+        (Part::Image(_), Form::Marked(marker)) => return Ok(format!("{marker}\n").into()),
+        (Part::Image(_), Form::Text) => "image",
+        (Part::Unknown(Some(kind)), _) => kind,
+        (Part::Unknown(None), _) => {
+            return Err(Error::input(
+                r#"a part of a message must look like {"type": "text", "text": "…"}"#,
+            ));
+        }
+    };
+    let readable = if *form == Form::Text { "text" } else { "text and images" };
+    Err(Error::input(format!(
+        "a message has a part of type `{kind}`, but this model reads only {readable}"
+    )))
+}

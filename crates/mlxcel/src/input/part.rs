@@ -1,0 +1,122 @@
+//! The parts of a message: texts and images.
+
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use mlxcel_core::{Error, Result};
+use serde_json::{Map, Value};
+
+use crate::Image;
+
+/// Above a phone's usual photo. Decoding takes up to 11 bytes a pixel.
+const LARGE_IMAGE_PIXELS: u64 = 16_000_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Part {
+    /// `fields` are all that the part came with. Its `text` is null there.
+    Text {
+        text: String,
+        fields: Map<String, Value>,
+    },
+    Image(ImagePart),
+    /// What no model here reads, with its `type` if it has one.
+    Unknown(Option<String>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum ImagePart {
+    Awaited,
+    Attached(Image),
+    /// It stays encoded until it is needed.
+    Url {
+        url: Arc<str>,
+        is_low_detail: bool,
+    },
+}
+
+impl Part {
+    pub fn text(text: String) -> Self {
+        Self::Text { text, fields: Map::from_iter([("type".into(), "text".into())]) }
+    }
+
+    pub fn read(part: Value) -> Self {
+        let kind = part["type"].as_str().map(String::from);
+        match (kind.as_deref(), part) {
+            (Some("image" | "image_url"), part) => Self::Image(ImagePart::read(&part)),
+            (Some("text"), Value::Object(mut fields)) => {
+                match fields.get_mut("text").map(Value::take) {
+                    Some(Value::String(text)) => Self::Text { text, fields },
+                    _ => Self::Unknown(None),
+                }
+            }
+            _ => Self::Unknown(kind),
+        }
+    }
+
+    pub fn image(&self) -> Option<&ImagePart> {
+        match self {
+            Self::Image(image) => Some(image),
+            _ => None,
+        }
+    }
+}
+
+impl ImagePart {
+    fn read(part: &Value) -> Self {
+        let described = &part["image_url"];
+        let places = [&described["url"], described, &part["url"], &part["image"], &part["path"]];
+        match places.into_iter().find_map(Value::as_str) {
+            Some(url) => Self::Url { url: url.into(), is_low_detail: described["detail"] == "low" },
+            None => Self::Awaited,
+        }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        matches!(self, Self::Awaited)
+    }
+
+    /// Hands the pixels to `take`. The whole process holds those of one large image at a time.
+    pub fn with_pixels<T>(
+        &self,
+        is_abandoned: &dyn Fn() -> bool,
+        take: impl FnOnce(Image) -> Result<T>,
+    ) -> Result<T> {
+        static LARGE: Mutex<()> = Mutex::new(());
+        let (url, is_low_detail) = match self {
+            Self::Awaited => {
+                return Err(Error::input("a message has an image part, but no image for it"));
+            }
+            Self::Attached(image) => return take(image.clone()),
+            Self::Url { url, is_low_detail } => (url, *is_low_detail),
+        };
+        let bytes = decode_data_url(url)?;
+        let is_large = Image::count_pixels(&bytes).is_none_or(|count| count > LARGE_IMAGE_PIXELS);
+        let _turn = is_large.then(|| LARGE.lock().unwrap_or_else(PoisonError::into_inner));
+        if is_abandoned() {
+            return Err(Error::input("the request was given up"));
+        }
+        let image = Image::from_bytes(&bytes)?;
+        take(if is_low_detail { image.with_max_tiles(NonZeroUsize::MIN) } else { image })
+    }
+}
+
+fn decode_data_url(url: &str) -> Result<Vec<u8>> {
+    const BASE64: GeneralPurpose = GeneralPurpose::new(
+        &base64::alphabet::STANDARD,
+        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+    );
+    let (_, data) = url
+        .strip_prefix("data:")
+        .and_then(|rest| rest.split_once(";base64,"))
+        .ok_or_else(|| {
+            Error::input(
+                "an image in a message must be a data URL, such as data:image/png;base64,…; \
+            addresses and file names are not read",
+            )
+        })?;
+    let data: Vec<u8> = data.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
+    (BASE64.decode(data))
+        .map_err(|error| Error::input(format!("an image's data URL is not base64: {error}")))
+}
