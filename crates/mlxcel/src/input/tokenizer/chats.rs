@@ -1,0 +1,97 @@
+//! From a conversation to the text that a model reads.
+
+use std::sync::Arc;
+
+use mlxcel_core::{Error, Result};
+
+use super::text::Tokenizer;
+use crate::Chat;
+use crate::input::conversation::{
+    ChatFormat, ControlTokens, Mark, Profile, Renderer, Standing, fit, normalize,
+};
+
+const LONG_TOKEN_BYTES: usize = 16;
+
+pub(super) struct Rendered {
+    pub text: String,
+    /// Where `text` has it, it breaks the spelling of a control token.
+    pub mark: Option<Mark>,
+    pub generation_prompt: String,
+    /// The token with which the template closes an answer.
+    pub turn_end: Option<u32>,
+}
+
+impl Tokenizer {
+    pub(super) fn render(&self, chat: &Chat, context: usize) -> Result<Rendered> {
+        if chat.messages.is_empty() {
+            return Err(Error::input("the conversation has no messages"));
+        }
+        let chat = &normalize(chat.clone());
+        let template = self.templates.source(chat)?;
+        let renderer = Renderer { template, named_tokens: &self.special_tokens };
+        let format = self.chat_format(renderer, chat)?;
+        let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
+        let render = |chat: Chat| renderer.render(&fit(chat, profile), &profile.form);
+        let mut rendered = Rendered {
+            text: render(chat.clone())?,
+            mark: None,
+            generation_prompt: profile.generation_prompt(renderer, &chat.variables),
+            turn_end: *turn_end,
+        };
+        // Marks only add tokens, so a text that is far too long is refused before it gets any.
+        if rendered.text.len() / LONG_TOKEN_BYTES > context {
+            self.ids_of(&rendered.text, None, context)?;
+        }
+        if !chat.parse_special_tokens {
+            let mark = Mark::absent_from(&rendered.text)?;
+            if let Some(escaped) = control_tokens.escape(chat, mark) {
+                rendered.text = mark.restore(&render(escaped)?);
+                rendered.mark = Some(mark);
+            }
+        }
+        Ok(rendered)
+    }
+
+    fn chat_format(&self, renderer: Renderer, chat: &Chat) -> Result<Arc<ChatFormat>> {
+        if let Some(format) = self.chat_formats.get(renderer.template) {
+            return Ok(format);
+        }
+        let marker = self.processor.as_ref().map(|processor| processor.marker.as_str());
+        let profile = Profile::learn(renderer, &Default::default(), marker);
+        // What one request's variables show must not hold for the next.
+        if profile.sample.is_empty() {
+            let profile = Profile::learn(renderer, &chat.variables, marker);
+            return self.format_of(profile).map(Arc::new);
+        }
+        Ok(self.chat_formats.remember(renderer.template, self.format_of(profile)?))
+    }
+
+    fn format_of(&self, profile: Profile) -> Result<ChatFormat> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        // Some models do not call their turn tokens special, and some add `<b>` or blanks as words.
+        let is_control = |token: &tokenizers::AddedToken| {
+            let text = &token.content;
+            let is_tag = text.contains(char::is_alphabetic) && text.contains(['<', '[']);
+            token.special || is_tag && profile.sample.contains(text)
+        };
+        let control: Vec<(u32, &str)> = (added.iter())
+            .filter(|(_, token)| is_control(token))
+            .map(|(&id, token)| (id, token.content.as_str()))
+            .collect();
+        let closing =
+            control.iter().filter(|(_, text)| profile.ending.trim_start().starts_with(text));
+        let turn_end = closing.max_by_key(|(_, text)| text.len()).map(|&(id, _)| id);
+        let turn_end = turn_end.filter(|&id| self.has_row_for(id));
+
+        let with_standing = |&(id, text): &(u32, &str)| {
+            let is_end = turn_end == Some(id) || self.end_tokens().contains(&id);
+            (text.to_owned(), if is_end { Standing::System } else { Standing::Assistant })
+        };
+        let of_images = (self.processor.iter())
+            .flat_map(|processor| [&processor.marker, &processor.placeholder])
+            .map(|text| (text.clone(), Standing::Template));
+        let control_tokens =
+            ControlTokens::new(control.iter().map(with_standing).chain(of_images))?;
+        Ok(ChatFormat { profile, control_tokens, turn_end })
+    }
+}
