@@ -3,6 +3,8 @@
 
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use crate::support::*;
 
 fn shared(folder: &str) -> PathBuf {
@@ -21,7 +23,14 @@ fn published_templates_render_exactly() {
                 .arg(folder.join(format!("{template}.jinja")))
                 .arg("--messages")
                 .arg(folder.join(format!("{conversation}.json")));
+            // transformers shows these templates' models no tools. We spell them out.
+            let hides_tools =
+                conversation == "tools" && !expected.to_string().contains("How many days");
             match expected["error"].as_str() {
+                _ if hides_tools => {
+                    let prompt = command.json()["prompt"].to_string();
+                    assert!(prompt.contains("How many days") && prompt.contains("4.5"), "{prompt}");
+                }
                 Some(message) => command.fails(1, message),
                 None => {
                     assert_eq!(command.json()["prompt"], *expected, "{template} {conversation}")
@@ -40,6 +49,34 @@ fn published_configs_have_the_parameters_that_transformers_counts() {
         assert!(
             (counted / expected.as_f64().unwrap() - 1.0).abs() < 0.01,
             "{name}: {counted}, not {expected}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn chats_end_where_published_templates_end_them() {
+    for (template, token) in [
+        ("current/chat-templates/cohere2.jinja", "<|END_RESPONSE|>"),
+        ("chat-templates/CohereForAI-c4ai-command-r7b-12-2024-tool_use.jinja", "<|END_RESPONSE|>"),
+        ("chat-templates/google-gemma-2-2b-it.jinja", "<end_of_turn>"),
+        ("chat-templates/microsoft-Phi-3.5-mini-instruct.jinja", "<|end|>"),
+    ] {
+        let model = copy_of("llama");
+        set_field(
+            &model,
+            "tokenizer_config.json",
+            "added_tokens_decoder",
+            json!({"310": {"content": token}}),
+        );
+        let line = file_with(r#"{"prompt": "hi", "max_tokens": 2, "logit_bias": {"310": 100}}"#);
+        let mut command = mlxcel("generate --context-length 8000", model.path());
+        command.arg("--chat-template").arg(shared(template)).arg("--batch").arg(line.path());
+        let record = command.json();
+        assert_eq!(
+            (&record["text"], &record["token_ids"]),
+            (&json!(""), &json!([310])),
+            "{template}"
         );
     }
 }

@@ -13,28 +13,28 @@ use crate::fields::Fields;
 use crate::reply;
 use crate::stamps::random_id;
 use crate::state::Server;
-use crate::tools::{Tools, for_templates, spell_out};
+use crate::tools::Tools;
 
 pub(crate) async fn complete(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Response> {
     let messages: Vec<Map<String, Value>> = fields.require("messages")?;
-    let mut messages: Vec<_> = messages.into_iter().map(for_templates).collect();
+    let messages = messages.into_iter().enumerate().map(|(index, mut fields)| {
+        // In OpenAI's API, a null is the same as no field.
+        fields.retain(|_, value| !value.is_null());
+        Message::try_from(fields).map_err(|error| {
+            ApiError::invalid(&format!("messages[{index}]"), format!("is wrong: {error}"))
+        })
+    });
+    let messages: Vec<Message> = messages.collect::<Result<_>>()?;
     let Tools { offered, names, forced, allows_several } = Tools::take(&mut fields)?;
     let mut chat = server.settings.chat.clone();
     chat.tools = offered;
-    if messages.first().is_none_or(|first| first.get("role").is_some_and(|role| role == "system")) {
+    if messages.first().is_none_or(Message::is_system) {
         chat.messages.clear();
     }
-    if server.model.tokenizer().hides_tools(&chat) {
-        spell_out(&mut messages, &chat.tools.take().unwrap_or_default());
-    }
-    for (index, message) in messages.into_iter().enumerate() {
-        let wrong =
-            |error| ApiError::invalid(&format!("messages[{index}]"), format!("is wrong: {error}"));
-        chat.messages.push(Message::try_from(message).map_err(wrong)?);
-    }
+    chat.messages.extend(messages);
     chat.variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
 
     let mut options = server.settings.defaults.clone();

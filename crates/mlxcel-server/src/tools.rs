@@ -1,6 +1,6 @@
-//! The tools of a chat request, and the calls in its history.
+//! The tools of a chat request.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
@@ -74,83 +74,5 @@ fn rebase(schema: &mut Value, root: &str) {
         Value::Object(fields) => fields.values_mut().for_each(|value| rebase(value, root)),
         Value::Array(items) => items.iter_mut().for_each(|value| rebase(value, root)),
         _ => {}
-    }
-}
-
-/// Rewrites a message from OpenAI's conventions to those of chat templates.
-pub(crate) fn for_templates(mut message: Map<String, Value>) -> Map<String, Value> {
-    // Clients send back every field that a reply can have, and templates test for their presence.
-    message.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
-    if message.get("role").is_some_and(|role| role == "developer") {
-        message["role"] = "system".into();
-    }
-    if message.get("role").is_some_and(|role| role == "assistant") {
-        message.entry("content").or_insert("".into());
-    }
-    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
-        if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
-            *arguments = parsed;
-        }
-    }
-    message
-}
-
-/// For a template that knows no tools: writes them, their calls and their results into the text of
-/// the messages, in the Qwen/Hermes format.
-pub(crate) fn spell_out(messages: &mut [Map<String, Value>], tools: &[Value]) {
-    let listing: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-    let mut instructions = Some(format!(
-        "You have these tools:\n{listing}To use one, reply with \
-         <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
-    ));
-    for message in messages {
-        let mut before = instructions.take().unwrap_or_default();
-        let mut after = String::new();
-        for call in message.get("tool_calls").and_then(Value::as_array).into_iter().flatten() {
-            after += &format!("<tool_call>{}</tool_call>", call["function"]);
-        }
-        if message.get("role").is_some_and(|role| role == "tool") {
-            message["role"] = "user".into();
-            before += "<tool_response>";
-            after += "</tool_response>";
-        }
-        let part = |text: String| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
-        match message.get_mut("content") {
-            Some(Value::String(text)) => *text = format!("{before}{text}{after}"),
-            Some(Value::Array(parts)) => {
-                parts.splice(..0, part(before));
-                parts.extend(part(after));
-            }
-            _ => {}
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_round_of_tool_use_becomes_plain_text() {
-        let call = json!({"id": "1", "function": {"name": "add", "arguments": "{\"a\": 1}"}});
-        let messages = [
-            json!({"role": "developer", "content": "Be brief."}),
-            json!({"role": "assistant", "content": null, "tool_calls": [call]}),
-            json!({"role": "tool", "content": "2"}),
-        ];
-        let mut messages =
-            messages.map(|message| for_templates(serde_json::from_value(message).unwrap()));
-        spell_out(&mut messages, &[json!({"function": {"name": "add"}})]);
-        let [system, assistant, result] = messages.map(|message| {
-            ["role", "content"].map(|key| message[key].as_str().unwrap().to_owned())
-        });
-        assert!(
-            system[0] == "system"
-                && system[1].contains(r#"{"name":"add"}"#)
-                && system[1].ends_with("Be brief.")
-        );
-        assert_eq!(assistant[1], r#"<tool_call>{"name":"add","arguments":{"a":1}}</tool_call>"#);
-        assert_eq!(result, ["user", "<tool_response>2</tool_response>"]);
     }
 }

@@ -158,9 +158,6 @@ impl PromptStyle {
                 place.context("the conversation has no user message to put the image in")?;
             messages[place] = messages[place].clone().with_image(image);
         }
-        if tokenizer.hides_tools(&chat) {
-            crate::terminal::note("warning: this chat template does not show tools to the model");
-        }
         Ok(chat.into())
     }
 }

@@ -16,7 +16,7 @@ pub(super) struct Session {
     listener: flume::Sender<Result<Event>>,
     canceller: Canceller,
     prompt: Arc<EncodedPrompt>,
-    options: generate::Options,
+    options: Arc<generate::Options>,
     detokenizer: Detokenizer<Decode>,
     stops: StopStrings,
     text: String,

@@ -11,7 +11,7 @@ use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
 pub(crate) struct Submission {
     pub prompt: Arc<EncodedPrompt>,
     pub options: GenerateOptions,
-    pub resolved: generate::Options,
+    pub resolved: Arc<generate::Options>,
     pub schema: Option<Schema>,
     pub tokenizer: Arc<Tokenizer>,
     pub listeners: Vec<(flume::Sender<Result<Event>>, Canceller)>,

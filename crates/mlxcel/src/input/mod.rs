@@ -1,7 +1,9 @@
 //! Text in: from a conversation and its options to token ids.
 
+mod conversation;
 mod message;
 mod options;
+mod part;
 mod prompt;
 mod schema;
 mod schema_limits;
@@ -12,4 +14,6 @@ pub use message::Message;
 pub use options::GenerateOptions;
 pub use prompt::{Chat, Prompt};
 pub(crate) use schema::Schema;
+pub use template::template_in;
+pub(crate) use tokenizer::Bounds;
 pub use tokenizer::{EncodedPrompt, Tokenizer};

@@ -1,10 +1,15 @@
 //! The settings of one answer.
 
+use std::collections::BTreeSet;
+
 use mlxcel_core::generate::{self, EndThinkBoost};
 use mlxcel_core::{Error, Result, Sampling};
 use serde_json::Value;
 
 use crate::{DiffusionOptions, Tokenizer};
+
+/// Each sample has its own copy of a list of tokens.
+const MAX_LISTED_TOKENS: usize = 1 << 20;
 
 /// How to generate. The default is greedy, until an end token or a full context.
 #[derive(Clone, Debug, Default)]
@@ -44,9 +49,24 @@ pub struct GenerateOptions {
 
 impl GenerateOptions {
     /// What the generate loop takes, with texts turned into tokens.
-    pub(crate) fn resolve(&self, tokenizer: &Tokenizer) -> Result<generate::Options> {
+    pub(crate) fn resolve(
+        &self,
+        tokenizer: &Tokenizer,
+        samples: usize,
+    ) -> Result<generate::Options> {
         if self.stop.iter().any(String::is_empty) {
             return Err(Error::input("a stop string is empty"));
+        }
+        let stop_tokens = BTreeSet::from_iter(self.stop_tokens.iter().copied());
+        for (name, count) in
+            [("stop tokens", stop_tokens.len()), ("logit biases", self.sampling.logit_bias.len())]
+        {
+            if count.saturating_mul(samples) > MAX_LISTED_TOKENS {
+                return Err(Error::input(format!(
+                    "there are {count} {name} for each of {samples} samples; the limit is \
+                     {MAX_LISTED_TOKENS} in all"
+                )));
+            }
         }
         let mut options = generate::Options::default();
         options.max_tokens = self.max_tokens;
@@ -57,7 +77,7 @@ impl GenerateOptions {
         options.prefill_step_size = self.prefill_step_size;
         options.diffusion = self.diffusion;
         options.mask_token = tokenizer.mask_token();
-        options.stop_tokens = self.stop_tokens.clone();
+        options.stop_tokens = stop_tokens.into_iter().collect();
         // A schema allows an end token only where the JSON is complete, and nothing can follow that.
         if !self.ignore_eos || self.json_schema.is_some() {
             options.stop_tokens.extend(tokenizer.end_tokens());

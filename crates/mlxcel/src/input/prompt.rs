@@ -37,6 +37,9 @@ pub struct Chat {
     pub template: Option<String>,
     /// More variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// Reads control tokens that are typed in messages, such as `<|im_end|>`, as those tokens. By
+    /// default what users and tools write stays text.
+    pub parse_special_tokens: bool,
 }
 
 impl Chat {

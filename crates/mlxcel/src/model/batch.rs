@@ -66,7 +66,7 @@ impl Model {
         let mut submissions = Vec::new();
         let prepare = |request: Result<BatchRequest, E>| {
             let BatchRequest { prompt, options, samples } = request?;
-            let (submission, answers) = self.prepare(&prompt, samples, &options)?;
+            let (submission, answers) = self.prepare(&prompt, samples, &options, &|| false)?;
             submissions.push(submission);
             Ok(answers)
         };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use mlxcel_core::{Error, Result};
 
 use crate::engine::{Engine, Status, Submission};
+use crate::input::Bounds;
 use crate::{Answer, Canceller, GenerateOptions, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
@@ -48,7 +49,19 @@ impl Model {
         count: usize,
         options: &GenerateOptions,
     ) -> Result<Vec<Answer>> {
-        let (submission, answers) = self.prepare(&prompt.into(), count, options)?;
+        self.sample_unless(&prompt.into(), count, options, &|| false)
+    }
+
+    /// The same, giving up between two images if the request `is_abandoned`.
+    #[doc(hidden)]
+    pub fn sample_unless(
+        &self,
+        prompt: &Prompt,
+        count: usize,
+        options: &GenerateOptions,
+        is_abandoned: &dyn Fn() -> bool,
+    ) -> Result<Vec<Answer>> {
+        let (submission, answers) = self.prepare(prompt, count, options, is_abandoned)?;
         self.engine.submit(vec![submission])?;
         Ok(answers)
     }
@@ -59,18 +72,21 @@ impl Model {
         prompt: &Prompt,
         count: usize,
         options: &GenerateOptions,
+        is_abandoned: &dyn Fn() -> bool,
     ) -> Result<(Submission, Vec<Answer>)> {
         if !(1..=MAX_SAMPLES).contains(&count) {
             return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
         }
+        let mut resolved = options.resolve(&self.tokenizer, count)?;
+        let schema = options.json_schema.as_ref().map(|schema| self.tokenizer.compile(schema));
+        let schema = schema.transpose()?;
+        let bounds = Bounds { context: self.context_length(), is_abandoned };
+        let prompt = self.tokenizer.encode_within(prompt, bounds)?;
+        resolved.stop_tokens.extend(prompt.turn_end.filter(|_| !options.ignore_eos));
         let mut submission = Submission {
-            resolved: options.resolve(&self.tokenizer)?,
-            schema: options
-                .json_schema
-                .as_ref()
-                .map(|schema| self.tokenizer.compile(schema))
-                .transpose()?,
-            prompt: self.tokenizer.encode_within(prompt, self.context_length())?.into(),
+            resolved: resolved.into(),
+            schema,
+            prompt: prompt.into(),
             options: options.clone(),
             tokenizer: self.tokenizer.clone(),
             listeners: Vec::new(),

@@ -10,3 +10,4 @@ pub use mlxcel_core::{Conversion, decode_text, read_text};
 
 pub use crate::engine::Status;
 pub use crate::hub::{list_downloads, remove_download};
+pub use crate::input::template_in;

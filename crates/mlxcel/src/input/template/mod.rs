@@ -13,8 +13,10 @@ use mlxcel_core::{Config, Error, ErrorKind, Result, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::input::message::Form;
-use crate::{Chat, Message};
+use crate::Chat;
+
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
 
 /// A model's chat templates. Most have one; some have another for tools.
 pub(crate) struct Templates(Vec<Named>);
@@ -32,6 +34,33 @@ enum Stored {
     Many(Vec<Named>),
 }
 
+impl Stored {
+    fn into_named(self) -> Vec<Named> {
+        match self {
+            Self::One(template) => vec![Named { name: DEFAULT.into(), template }],
+            Self::Many(templates) => templates,
+        }
+    }
+}
+
+/// The template in a file's text: Jinja itself, or JSON with a `chat_template`.
+pub fn template_in(text: String) -> Result<String> {
+    let Ok(Value::Object(mut fields)) = serde_json::from_str(&text) else {
+        return Ok(text);
+    };
+    let stored = fields.remove("chat_template").and_then(|stored| Stored::deserialize(stored).ok());
+    let templates = Templates(stored.map_or(Vec::new(), Stored::into_named));
+    if templates.0.len() > 1 {
+        let names: Vec<&str> = templates.0.iter().map(|named| named.name.as_str()).collect();
+        let names = names.join(", ");
+        return Err(Error::input(format!(
+            "it has several ({names}); save one as a file of its own"
+        )));
+    }
+    let template = templates.0.into_iter().next().map(|named| named.template);
+    template.ok_or_else(|| Error::input("it is JSON, and has no `chat_template`"))
+}
+
 impl Templates {
     /// `settings` is `tokenizer_config.json`, which a template file overrides.
     pub fn read(folder: &Path, settings: &Config) -> Result<Self> {
@@ -42,11 +71,14 @@ impl Templates {
             let processor = Config::read_if_present(&folder.join("chat_template.json"))?;
             processor.optional("chat_template")?.or(settings.optional("chat_template")?)
         };
-        Ok(Self(match stored {
-            Some(Stored::One(template)) => vec![Named { name: "default".into(), template }],
-            Some(Stored::Many(templates)) => templates,
-            None => Vec::new(),
-        }))
+        let mut templates = stored.map_or(Vec::new(), Stored::into_named);
+        for name in [DEFAULT, TOOL_USE] {
+            let file = folder.join(format!("additional_chat_templates/{name}.jinja"));
+            if file.exists() {
+                templates.insert(0, Named { name: name.into(), template: read_text(file)? });
+            }
+        }
+        Ok(Self(templates))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,14 +87,7 @@ impl Templates {
 
     /// The template that renders `chat`.
     pub fn source<'a>(&'a self, chat: &'a Chat) -> Result<&'a str> {
-        let named = |name: &str| {
-            self.0
-                .iter()
-                .find(|template| template.name == name)
-                .map(|named| named.template.as_str())
-        };
-        let own = chat.tools.as_ref().and_then(|_| named("tool_use")).or(named("default"));
-        chat.template.as_deref().or(own).ok_or_else(|| {
+        chat.template.as_deref().or(self.choose(chat.tools.is_some())).ok_or_else(|| {
             Error::new(
                 ErrorKind::Template,
                 "this model has no chat template; supply one, or prompt it with plain text",
@@ -70,55 +95,13 @@ impl Templates {
         })
     }
 
-    /// What the template of `chat` writes after the last message, to open the assistant's turn.
-    pub fn generation_prompt(
-        &self,
-        chat: &Chat,
-        special_tokens: &Map<String, Value>,
-        image_marker: Option<&str>,
-    ) -> Result<String> {
-        let mut probe = Chat::new([Message::user("a")]);
-        probe.template = Some(self.source(chat)?.into());
-        probe.variables.clone_from(&chat.variables);
-        let opened = self.render(&probe, special_tokens, image_marker)?;
-        probe.variables.insert("add_generation_prompt".into(), false.into());
-        let history = self.render(&probe, special_tokens, image_marker)?;
-        let shared = opened.chars().zip(history.chars()).take_while(|(a, b)| a == b).count();
-        Ok(opened.chars().skip(shared).collect())
-    }
-
-    /// `image_marker` is `None` for a model that reads only text.
-    pub fn render(
-        &self,
-        chat: &Chat,
-        special_tokens: &Map<String, Value>,
-        image_marker: Option<&str>,
-    ) -> Result<String> {
-        if chat.messages.is_empty() {
-            return Err(Error::input("the conversation has no messages"));
-        }
-        let source = self.source(chat)?;
-        // A template that expects parts drops a string without a word, and the reverse prints a list.
-        let knows_images = ["'image'", "\"image\""].iter().any(|name| source.contains(name));
-        let form = match image_marker {
-            None => Form::Text,
-            Some(_) if knows_images => Form::Parts { always: !source.contains(" string") },
-            Some(marker) => Form::Marked(marker),
-        };
-        let mut variables = special_tokens.clone();
-        variables.insert("add_generation_prompt".into(), true.into());
-        variables.insert("documents".into(), Value::Null);
-        variables.insert("tools".into(), chat.tools.clone().into());
-        variables.insert(
-            "messages".into(),
-            chat.messages.iter().map(|message| message.render(form)).collect::<Result<_>>()?,
-        );
-        variables.extend(chat.variables.clone());
-        render(source, variables)
+    fn choose(&self, has_tools: bool) -> Option<&str> {
+        let find = |name: &str| self.0.iter().find(|template| template.name == name);
+        Some(&find(TOOL_USE).filter(|_| has_tools).or(find(DEFAULT))?.template)
     }
 }
 
-fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
+pub(crate) fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
     let source = python::translate(source);
     let mut text = Bounded(Vec::new());
     let rendered = python::environment().and_then(|mut environment| {

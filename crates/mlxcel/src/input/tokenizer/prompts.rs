@@ -1,115 +1,160 @@
 //! From a prompt of any kind to its tokens.
 
 use mlxcel_core::{Error, Result};
+use mlxcel_vision::Processor;
 
-use super::text::{EncodedPrompt, Tokenizer, check_length};
-use crate::{Image, Message, Prompt};
+use super::chats::Rendered;
+use super::ids::check_length;
+use super::text::{EncodedPrompt, Tokenizer};
+use crate::input::conversation::Mark;
+use crate::input::part::ImagePart;
+use crate::{Chat, Message, Prompt};
 
 /// Stands in where a tokenizer has no placeholder. Its embedding is never read.
 const ANY_TOKEN: u32 = 0;
 
+/// When to give up on a prompt, before it costs much time or memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds<'a> {
+    pub context: usize,
+    /// Asked before each image.
+    pub is_abandoned: &'a dyn Fn() -> bool,
+}
+
 impl Tokenizer {
     /// The text and the tokens that the model would see for `prompt`.
     pub fn encode(&self, prompt: &Prompt) -> Result<EncodedPrompt> {
-        self.encode_within(prompt, usize::MAX)
+        self.encode_within(prompt, Bounds { context: usize::MAX, is_abandoned: &|| false })
     }
 
-    /// Gives up early on a prompt that is sure to exceed `context`, before it costs much memory.
-    pub(crate) fn encode_within(&self, prompt: &Prompt, context: usize) -> Result<EncodedPrompt> {
-        match prompt {
-            Prompt::Tokens(ids) => self.spell_out(ids),
-            Prompt::Text(text) => self.encode_text(text.clone(), true, context),
+    pub(crate) fn encode_within(&self, prompt: &Prompt, bounds: Bounds) -> Result<EncodedPrompt> {
+        let unframed = match prompt {
+            Prompt::Tokens(ids) => {
+                check_length(ids.len(), bounds.context)?;
+                return self.spell_out(ids);
+            }
+            Prompt::Chat(chat) => return self.encode_chat(chat, bounds),
+            Prompt::Text(text) => self.encode_text(text, None, &[], bounds)?,
             Prompt::Illustrated(text, images) => {
                 let marker = self.processor.as_ref().map_or("", |processor| &processor.marker);
-                let opening =
-                    if text.contains(marker) { String::new() } else { marker.repeat(images.len()) };
-                self.encode_with_images(
-                    opening + text,
-                    true,
-                    (images.len(), images.iter().cloned().map(Ok)),
-                    context,
-                )
+                let markers = if text.contains(marker) { 0 } else { images.len() };
+                let images: Vec<_> = images.iter().cloned().map(ImagePart::Attached).collect();
+                self.encode_text(&(marker.repeat(markers) + text), None, &images, bounds)?
             }
-            Prompt::Chat(chat) => {
-                let marker = self.processor.as_ref().map(|processor| processor.marker.as_str());
-                let text = self.templates.render(chat, &self.special_tokens, marker)?;
-                let count = chat.messages.iter().map(Message::image_count).sum();
-                let images = (count, chat.messages.iter().flat_map(Message::images));
-                // A template writes the start token itself, if the model wants one.
-                let encoded = self.encode_with_images(text, false, images, context)?;
-                // It only says where to keep state, so a template that refuses the probe loses little.
-                let opening = self.templates.generation_prompt(chat, &self.special_tokens, marker);
-                let generation_prompt_len = self.plain_ids(&opening.unwrap_or_default())?.len();
-                Ok(EncodedPrompt { generation_prompt_len, ..encoded })
-            }
+        };
+        self.framed(unframed)
+    }
+
+    fn encode_chat(&self, chat: &Chat, bounds: Bounds) -> Result<EncodedPrompt> {
+        let Rendered { text, mark, generation_prompt, turn_end } =
+            self.render(chat, bounds.context)?;
+        let images: Vec<_> = chat.messages.iter().flat_map(Message::images).cloned().collect();
+        let encoded = EncodedPrompt {
+            is_chat: true,
+            generation_prompt_len: self.plain_ids(&generation_prompt)?.len(),
+            turn_end,
+            ..self.encode_text(&text, mark, &images, bounds)?
+        };
+        // A text model's template writes the start token if it wants one. transformers' processors
+        // of images add it themselves.
+        let start = self.special_tokens.get("bos_token").and_then(|token| token.as_str());
+        if self.processor.is_none() || start.is_some_and(|start| text.starts_with(start)) {
+            return Ok(encoded);
         }
+        self.framed(encoded)
+    }
+
+    fn framed(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
+        let opening = self.frame(&mut prompt.token_ids)?;
+        prompt.pieces.iter_mut().for_each(|(start, _)| *start += opening);
+        Ok(prompt)
+    }
+
+    fn encode_text(
+        &self,
+        text: &str,
+        mark: Option<Mark>,
+        images: &[ImagePart],
+        bounds: Bounds,
+    ) -> Result<EncodedPrompt> {
+        let mut encoded = match &self.processor {
+            _ if images.is_empty() => {
+                let token_ids = self.ids_of(text, mark, bounds.context)?;
+                EncodedPrompt::new(text.into(), token_ids)
+            }
+            Some(processor) => self.encode_with_images(processor, text, mark, images, bounds)?,
+            None => {
+                return Err(Error::input(
+                    "the prompt has an image, but this model reads only text",
+                ));
+            }
+        };
+        if let Some(Mark(mark)) = mark {
+            encoded.text.retain(|character| character != mark);
+        }
+        Ok(encoded)
     }
 
     /// Each image's marker becomes the runs of placeholders that its tiles will fill.
     fn encode_with_images(
         &self,
-        text: String,
-        add_start: bool,
-        (count, images): (usize, impl Iterator<Item = Result<Image>>),
-        context: usize,
+        processor: &Processor,
+        text: &str,
+        mark: Option<Mark>,
+        images: &[ImagePart],
+        bounds: Bounds,
     ) -> Result<EncodedPrompt> {
-        if count == 0 {
-            return self.encode_text(text, add_start, context);
-        }
-        let processor = self.processor.as_ref().ok_or_else(|| {
-            Error::input("the prompt has an image, but this model reads only text")
-        })?;
         let marker = &processor.marker;
         let placeholder = &processor.placeholder;
         let markers = text.matches(marker).count();
-        if markers != count {
+        if markers != images.len() {
             return Err(Error::input(format!(
-                "the prompt has {count} images, but its text has {markers} of the marker {marker}"
+                "the prompt has {} images, but its text has {markers} of the marker {marker}",
+                images.len()
             )));
         }
         let mut between = text.split(marker);
         let mut expanded = between.next().unwrap_or_default().to_owned();
         let mut pieces = Vec::new();
         let mut needed = 0;
-        for (image, after) in images.zip(between) {
-            let expansion = processor.expand(&image?.with_max_tiles(self.max_image_tiles))?;
+        for (image, after) in images.iter().zip(between) {
+            let expansion = image.with_pixels(bounds.is_abandoned, |image| {
+                processor.expand(&image.with_max_tiles(self.max_image_tiles))
+            })?;
             needed += expansion.pieces.iter().map(|piece| piece.tokens).sum::<usize>();
-            check_length(needed, context)?;
+            check_length(needed, bounds.context)?;
             expanded.extend([&expansion.text, after]);
             pieces.extend(expansion.pieces);
         }
 
         let (token_ids, places) =
-            self.find_placeholders(&expanded, placeholder, add_start, context)?;
+            self.find_placeholders(&expanded, mark, placeholder, bounds.context)?;
         if places.len() != needed {
             return Err(Error::input(format!(
                 "the images need {needed} of the token {placeholder}, but the prompt has {}",
                 places.len()
             )));
         }
+        let mut encoded = EncodedPrompt::new(expanded, token_ids);
         let mut taken = 0;
-        let placed = pieces.into_iter().map(|piece| {
+        for piece in pieces {
+            let start = places[taken];
             taken += piece.tokens;
-            (places[taken - piece.tokens], piece)
-        });
-        Ok(EncodedPrompt {
-            text: expanded,
-            token_ids,
-            pieces: placed.collect(),
-            generation_prompt_len: 0,
-        })
+            encoded.pieces.push((start, piece));
+        }
+        Ok(encoded)
     }
 
     /// The tokens of `text`, and the positions of the placeholders among them.
     fn find_placeholders(
         &self,
         text: &str,
+        mark: Option<Mark>,
         placeholder: &str,
-        add_start: bool,
         context: usize,
     ) -> Result<(Vec<u32>, Vec<usize>)> {
         if let Some(id) = self.inner.token_to_id(placeholder) {
-            let ids = self.encode_text(text.into(), add_start, context)?.token_ids;
+            let ids = self.ids_of(text, mark, context)?;
             let places = (0..ids.len()).filter(|&place| ids[place] == id).collect();
             return Ok((ids, places));
         }
@@ -120,7 +165,7 @@ impl Tokenizer {
                 places.push(ids.len());
                 ids.push(ANY_TOKEN);
             }
-            ids.extend(self.encode_text(run.into(), add_start && index == 0, context)?.token_ids);
+            ids.extend(self.ids_of(run, mark, context)?);
         }
         Ok((ids, places))
     }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::files::{self, Loaded};
-use crate::Chat;
+use crate::input::conversation::ChatFormats;
 use crate::input::schema::{Compiler, Schema};
 use crate::input::template::Templates;
 
@@ -20,6 +20,7 @@ use crate::input::template::Templates;
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
     pub(super) templates: Templates,
+    pub(super) chat_formats: ChatFormats,
     /// `bos_token` and its kin, as templates see them.
     pub(super) special_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
@@ -44,6 +45,30 @@ pub struct EncodedPrompt {
     pub(crate) pieces: Vec<(usize, Piece)>,
     /// The tokens at its end that open the assistant's turn. The history may spell them otherwise.
     pub(crate) generation_prompt_len: usize,
+    /// Whether the answer is a text of its own, rather than a continuation.
+    pub(crate) is_chat: bool,
+    /// The token with which the template closes an answer. Configs often leave it out.
+    pub(crate) turn_end: Option<u32>,
+}
+
+impl EncodedPrompt {
+    pub(super) fn new(text: String, token_ids: Vec<u32>) -> Self {
+        Self {
+            text,
+            token_ids,
+            pieces: Vec::new(),
+            generation_prompt_len: 0,
+            is_chat: false,
+            turn_end: None,
+        }
+    }
+
+    /// The memory that it holds, which is mostly its images' tiles.
+    #[doc(hidden)]
+    pub fn bytes(&self) -> usize {
+        let tiles: usize = self.pieces.iter().map(|(_, piece)| piece.bytes()).sum();
+        tiles + self.text.len() + size_of_val(&self.token_ids[..])
+    }
 }
 
 impl fmt::Debug for EncodedPrompt {
@@ -93,6 +118,7 @@ impl Tokenizer {
         Ok(Self {
             inner,
             templates: Templates::read(folder, &settings)?,
+            chat_formats: ChatFormats::default(),
             special_tokens,
             end_tokens,
             tidies_spaces,
@@ -109,40 +135,16 @@ impl Tokenizer {
         !self.templates.is_empty()
     }
 
-    /// Whether `chat` has tools that its template would never show to the model.
+    /// The id of the token that the vocabulary spells so.
     #[doc(hidden)]
-    pub fn hides_tools(&self, chat: &Chat) -> bool {
-        chat.tools.is_some()
-            && self.templates.source(chat).is_ok_and(|source| !source.contains("tools"))
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
     }
 
-    /// The tokens of `text` alone.
-    pub(crate) fn plain_ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.encode_text(text.into(), false, usize::MAX)?.token_ids)
-    }
-
-    pub(super) fn encode_text(
-        &self,
-        text: String,
-        add_start: bool,
-        context: usize,
-    ) -> Result<EncodedPrompt> {
-        const USUAL_TOKEN_BYTES: usize = 16;
-        if text.len() / USUAL_TOKEN_BYTES > context {
-            let longest = self.words().iter().map(Vec::len).fold(1, usize::max);
-            check_length(text.len() / longest, context)?;
-        }
-        let encoding = self
-            .inner
-            .encode_fast(text.as_str(), add_start)
-            .map_err(|error| Error::input(format!("cannot tokenize the prompt: {error}")))?;
-        let token_ids = match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
-            ([added, written, ..], [1, 0, ..]) if added == written => {
-                encoding.get_ids()[1..].to_vec()
-            }
-            (ids, _) => ids.to_vec(),
-        };
-        Ok(EncodedPrompt { text, token_ids, pieces: Vec::new(), generation_prompt_len: 0 })
+    /// Whether the model reads images.
+    #[doc(hidden)]
+    pub fn takes_images(&self) -> bool {
+        self.processor.is_some()
     }
 
     /// The text of `ids`, special tokens included.
@@ -189,9 +191,11 @@ impl Tokenizer {
     }
 
     pub(crate) fn mask_token(&self) -> Option<u32> {
-        self.inner
-            .token_to_id("<[MASK]>")
-            .filter(|&id| self.vocab_size == 0 || (id as usize) < self.vocab_size)
+        self.inner.token_to_id("<[MASK]>").filter(|&id| self.has_row_for(id))
+    }
+
+    pub(super) fn has_row_for(&self, id: u32) -> bool {
+        self.vocab_size == 0 || (id as usize) < self.vocab_size
     }
 
     /// Refuses a draft model that means something else by any id that both know.
@@ -226,22 +230,6 @@ impl Tokenizer {
                 "token id {id} is out of range: this model's ids are 0 to {highest}"
             )));
         }
-        Ok(EncodedPrompt {
-            text: self.decode(ids)?,
-            token_ids: ids.to_vec(),
-            pieces: Vec::new(),
-            generation_prompt_len: 0,
-        })
+        Ok(EncodedPrompt::new(self.decode(ids)?, ids.to_vec()))
     }
-}
-
-pub(super) fn check_length(at_least: usize, context: usize) -> Result<()> {
-    if at_least <= context {
-        return Ok(());
-    }
-    let message = format!(
-        "the prompt has at least {at_least} tokens, which leaves no room in a context of {context}; \
-         shorten it"
-    );
-    Err(Error::new(ErrorKind::ContextExceeded, message))
 }
