@@ -1,11 +1,17 @@
-//! The flag through which a caller stops an answer.
+//! What a caller and the engine share of an answer under way.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Stops an answer from anywhere, such as a signal handler.
 #[derive(Clone, Debug)]
-pub struct Canceller(Arc<AtomicBool>);
+pub struct Canceller(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    is_cancelled: AtomicBool,
+    prompt_tokens_read: AtomicUsize,
+}
 
 impl Canceller {
     pub(crate) fn new() -> Self {
@@ -16,10 +22,19 @@ impl Canceller {
     ///
     /// [`FinishReason::Cancelled`]: crate::FinishReason::Cancelled
     pub fn cancel(&self) {
-        self.0.store(true, Relaxed);
+        self.0.is_cancelled.store(true, Relaxed);
+    }
+
+    #[doc(hidden)]
+    pub fn prompt_tokens_read(&self) -> usize {
+        self.0.prompt_tokens_read.load(Relaxed)
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
-        self.0.load(Relaxed)
+        self.0.is_cancelled.load(Relaxed)
+    }
+
+    pub(crate) fn record_progress(&self, prompt_tokens: usize) {
+        self.0.prompt_tokens_read.store(prompt_tokens, Relaxed);
     }
 }

@@ -33,12 +33,17 @@ impl Session {
     pub fn new(submission: &Submission, sample: usize) -> Self {
         let (listener, canceller) = submission.listeners[sample].clone();
         let tokenizer = submission.tokenizer.clone();
+        // SentencePiece drops the space that starts a text, which a continuation must keep.
+        let is_chat = submission.prompt.is_chat;
+        let context =
+            if is_chat { Vec::new() } else { tokenizer.plain_ids("a").unwrap_or_default() };
+        let decode: Decode = Box::new(move |ids| tokenizer.decode(ids));
         let session = Self {
             listener,
             canceller,
             prompt: submission.prompt.clone(),
             options: submission.resolved.clone(),
-            detokenizer: Detokenizer::new(Box::new(move |ids| tokenizer.decode(ids))),
+            detokenizer: Detokenizer::after(context, decode),
             stops: StopStrings::new(&submission.options.stop),
             text: String::new(),
             tokens: Vec::new(),
@@ -61,10 +66,12 @@ impl Session {
         match event {
             generate::Event::Reused(count) => {
                 self.cached = count;
+                self.canceller.record_progress(count);
                 self.started = Instant::now();
             }
             generate::Event::Prefilled(count) => {
                 self.prefilled = count;
+                self.canceller.record_progress(count);
                 self.prefill_time = self.started.elapsed();
             }
             generate::Event::Scored(scores) => {

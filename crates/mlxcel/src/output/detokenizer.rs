@@ -15,8 +15,10 @@ pub(crate) struct Detokenizer<D> {
 }
 
 impl<D: Fn(&[u32]) -> Result<String>> Detokenizer<D> {
-    pub fn new(decode: D) -> Self {
-        Self { decode, window: Vec::new(), context: 0, shown: String::new() }
+    /// For text that follows the tokens `context`.
+    pub fn after(context: Vec<u32>, decode: D) -> Self {
+        let shown = decode(&context).unwrap_or_default();
+        Self { decode, context: context.len(), window: context, shown }
     }
 
     /// The text that `id` completes. Half a character waits for its other half.
@@ -72,7 +74,7 @@ mod tests {
     }
 
     fn stream(decode: impl Fn(&[u32]) -> String, ids: &[u32]) -> Vec<String> {
-        let mut detokenizer = Detokenizer::new(|ids: &[u32]| Ok(decode(ids)));
+        let mut detokenizer = Detokenizer::after(Vec::new(), |ids: &[u32]| Ok(decode(ids)));
         let mut pieces: Vec<String> = ids.iter().map(|&id| detokenizer.push(id).unwrap()).collect();
         pieces.push(detokenizer.unshown().unwrap());
         pieces
@@ -106,6 +108,14 @@ mod tests {
                 (0..rng.usize(1..8)).flat_map(|_| units[rng.usize(..5)]).copied().collect();
             assert_eq!(stream(decode, &ids).concat(), decode(&ids), "{ids:?}");
         }
+    }
+
+    #[test]
+    fn a_continuation_keeps_its_first_space() {
+        let tokenizer = sentencepiece();
+        let decode = |ids: &[u32]| Ok(tokenizer.decode(ids, false).unwrap());
+        let mut detokenizer = Detokenizer::after(vec![1], decode);
+        assert_eq!([2, 3].map(|id| detokenizer.push(id).unwrap()), [" b", "c"]);
     }
 
     #[test]
