@@ -8,6 +8,8 @@ use crate::{Answer, Completion, GenerateOptions, Model, Prompt};
 
 /// Requests under way for each place in the batch, so that one long answer leaves none idle.
 const LOOKAHEAD: usize = 8;
+/// No more are taken ahead while their prompts hold this much, as those with images soon do.
+const LOOKAHEAD_BYTES: usize = 128 << 20;
 
 /// One request of a batch.
 #[derive(Clone, Debug)]
@@ -46,31 +48,42 @@ impl Model {
     ) -> impl Iterator<Item = Result<Vec<Completion>, E>> {
         let finish =
             |answers: Vec<Answer>| answers.into_iter().map(|answer| Ok(answer.finish()?)).collect();
-        let mut requests = requests.into_iter().fuse().peekable();
+        let mut requests = requests.into_iter().fuse();
         let mut started = VecDeque::new();
         std::iter::from_fn(move || {
             let lookahead = self.batch_size().saturating_mul(LOOKAHEAD);
-            while started.len() < lookahead && requests.peek().is_some() {
+            loop {
                 let count = self.batch_size().min(lookahead - started.len());
-                started.extend(self.start_together(requests.by_ref().take(count)));
+                let room = LOOKAHEAD_BYTES.saturating_sub(started.iter().map(prompt_bytes).sum());
+                let group = self.start_together(requests.by_ref().take(count), room);
+                if group.is_empty() {
+                    return Some(started.pop_front()?.and_then(finish));
+                }
+                started.extend(group);
             }
-            Some(started.pop_front()?.and_then(finish))
         })
     }
 
     /// One by one, the first would run ahead alone, and the batch be rearranged for each latecomer.
+    /// Takes requests until their prompts fill `room` bytes.
     fn start_together<E: From<Error>>(
         &self,
-        requests: impl Iterator<Item = Result<BatchRequest, E>>,
+        mut requests: impl Iterator<Item = Result<BatchRequest, E>>,
+        mut room: usize,
     ) -> Vec<Result<Vec<Answer>, E>> {
         let mut submissions = Vec::new();
-        let prepare = |request: Result<BatchRequest, E>| {
-            let BatchRequest { prompt, options, samples } = request?;
-            let (submission, answers) = self.prepare(&prompt, samples, &options, &|| false)?;
-            submissions.push(submission);
-            Ok(answers)
-        };
-        let group: Vec<Result<Vec<Answer>, E>> = requests.map(prepare).collect();
+        let mut group = Vec::new();
+        while room > 0
+            && let Some(request) = requests.next()
+        {
+            let answers = request.and_then(|BatchRequest { prompt, options, samples }| {
+                let (submission, answers) = self.prepare(&prompt, samples, &options, &|| false)?;
+                submissions.push(submission);
+                Ok(answers)
+            });
+            room = room.saturating_sub(prompt_bytes(&answers));
+            group.push(answers);
+        }
         if !submissions.is_empty()
             && let Err(error) = self.engine.submit(submissions)
         {
@@ -81,4 +94,8 @@ impl Model {
         }
         group
     }
+}
+
+fn prompt_bytes<E>(answers: &Result<Vec<Answer>, E>) -> usize {
+    answers.iter().flatten().next().map_or(0, |answer| answer.prompt().bytes())
 }
