@@ -364,6 +364,7 @@ fn serve_script(text: &str) -> (Server, tokio::runtime::Runtime) {
         allowed_origins: Vec::new(),
         max_queue: 1,
         max_request_bytes: 1 << 20,
+        client_timeout: std::time::Duration::from_secs(30),
         chat: Chat::default(),
         defaults: GenerateOptions::default(),
     };

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::{Answer, Canceller, Completion, Event, Message, Model, ReplyParser, ReplyPart, Token};
+use mlxcel::{Answer, Canceller, Event, Message, Model, ReplyParser, ReplyPart, Token};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::choice::{Choice, finish_reason, finite};
+use crate::choice::{Choice, Written, finish_reason, finite, write};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::reply;
@@ -38,19 +39,23 @@ pub(crate) async fn complete(
     chat.variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
 
     let mut options = server.settings.defaults.clone();
-    options.max_tokens = fields.take("max_completion_tokens")?.or(options.max_tokens);
+    let max_completion_tokens = fields.take("max_completion_tokens")?;
     options.logprobs = fields.flag("logprobs")?;
     options.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
     options.json_schema = forced;
     fields.only("store", &[json!(false)])?;
     fields.only("modalities", &[json!(["text"])])?;
     fields.only("service_tier", &[json!("auto"), json!("default")])?;
-    let request = fields.finish(options)?;
+    let mut request = fields.finish(options)?;
+    request.options.max_tokens = max_completion_tokens.or(request.options.max_tokens);
 
     let model = server.model.clone();
     let has_logprobs = request.options.logprobs;
     let is_json = request.options.json_schema.is_some();
-    let choice = move |answer: &Answer| ChatChoice {
+    let is_streamed = request.stream;
+    let choice = move |index, answer: &Answer| ChatChoice {
+        index,
+        is_streamed,
         model: model.clone(),
         // A schema leaves no room for reasoning, even where the prompt opens it.
         parser: ReplyParser::new(if is_json { "" } else { &answer.prompt().text }, names.clone()),
@@ -59,12 +64,29 @@ pub(crate) async fn complete(
         reasoning: String::new(),
         calls: Vec::new(),
         logprobs: has_logprobs.then(Vec::new),
-        streamed_logprobs: 0,
     };
     reply::respond(server, vec![chat.into()], request, choice).await
 }
 
+#[derive(Serialize)]
+struct Entry {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Value>,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Logprobs {
+    content: Vec<Written>,
+}
+
 struct ChatChoice {
+    index: usize,
+    is_streamed: bool,
     model: Model,
     parser: ReplyParser,
     /// Ends the answer, if it may have only one call.
@@ -72,8 +94,8 @@ struct ChatChoice {
     content: String,
     reasoning: String,
     calls: Vec<Value>,
-    logprobs: Option<Vec<Value>>,
-    streamed_logprobs: usize,
+    /// Those that are not sent yet.
+    logprobs: Option<Vec<Written>>,
 }
 
 impl ChatChoice {
@@ -106,32 +128,26 @@ impl ChatChoice {
     }
 
     /// A chunk, with the log-probabilities of the tokens since the one before.
-    fn chunk(&mut self, delta: Value, finish_reason: Option<&str>) -> Value {
-        let fresh = self
-            .logprobs
-            .as_ref()
-            .map(|all| &all[self.streamed_logprobs..])
-            .filter(|fresh| !fresh.is_empty());
-        self.streamed_logprobs += fresh.map_or(0, <[_]>::len);
-        json!({"delta": delta, "logprobs": fresh.map(|fresh| json!({"content": fresh})),
-            "finish_reason": finish_reason})
+    fn chunk(&mut self, delta: Value, finish_reason: Option<&'static str>) -> Option<Written> {
+        if !self.is_streamed {
+            return None;
+        }
+        let fresh = self.logprobs.as_mut().map(std::mem::take).filter(|fresh| !fresh.is_empty());
+        let logprobs = fresh.map(|content| Logprobs { content });
+        let index = self.index;
+        Some(write(&Entry { index, delta: Some(delta), message: None, logprobs, finish_reason }))
     }
 
-    fn chunks(&mut self, parts: Vec<ReplyPart>) -> Vec<Value> {
-        let mut chunks = Vec::new();
-        for part in parts {
-            if let Some(delta) = self.delta(part) {
-                chunks.push(self.chunk(delta, None));
-            }
-        }
-        chunks
+    fn chunks(&mut self, parts: Vec<ReplyPart>) -> Vec<Written> {
+        let chunk = |part| {
+            let delta = self.delta(part)?;
+            self.chunk(delta, None)
+        };
+        parts.into_iter().filter_map(chunk).collect()
     }
 
-    fn finish_reason(&self, completion: &Completion) -> &'static str {
-        match finish_reason(completion) {
-            "stop" if !self.calls.is_empty() => "tool_calls",
-            reason => reason,
-        }
+    fn finish_reason(&self, plain: &'static str) -> &'static str {
+        if plain == "stop" && !self.calls.is_empty() { "tool_calls" } else { plain }
     }
 }
 
@@ -149,12 +165,14 @@ impl Choice for ChatChoice {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
-    fn take(&mut self, event: &Event) -> Vec<Value> {
+    fn take(&mut self, event: &Event) -> Vec<Written> {
         match event {
-            Event::Accepted => vec![self.chunk(json!({"role": "assistant", "content": ""}), None)],
+            Event::Accepted => {
+                Vec::from_iter(self.chunk(json!({"role": "assistant", "content": ""}), None))
+            }
             Event::Token(token) => {
                 if let Some(all) = &mut self.logprobs {
-                    all.push(describe(&self.model, token));
+                    all.push(write(&describe(&self.model, token)));
                 }
                 Vec::new()
             }
@@ -165,15 +183,16 @@ impl Choice for ChatChoice {
             Event::Done(completion) => {
                 let parts = self.parser.finish();
                 let mut chunks = self.chunks(parts);
-                chunks.push(self.chunk(json!({}), Some(self.finish_reason(completion))));
+                let reason = self.finish_reason(finish_reason(completion));
+                chunks.extend(self.chunk(json!({}), Some(reason)));
                 chunks
             }
             _ => Vec::new(),
         }
     }
 
-    fn whole(self, completion: &Completion) -> Value {
-        let finish_reason = self.finish_reason(completion);
+    fn whole(self, finish_reason: &'static str) -> Written {
+        let finish_reason = Some(self.finish_reason(finish_reason));
         let has_content = !self.content.is_empty() || self.calls.is_empty();
         let mut message = json!({"role": "assistant",
             "content": has_content.then_some(self.content), "refusal": null});
@@ -183,7 +202,8 @@ impl Choice for ChatChoice {
         if !self.calls.is_empty() {
             message["tool_calls"] = self.calls.into();
         }
-        let logprobs = self.logprobs.map(|all| json!({"content": all}));
-        json!({"message": message, "logprobs": logprobs, "finish_reason": finish_reason})
+        let logprobs = self.logprobs.map(|content| Logprobs { content });
+        let index = self.index;
+        write(&Entry { index, delta: None, message: Some(message), logprobs, finish_reason })
     }
 }

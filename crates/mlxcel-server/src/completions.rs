@@ -4,38 +4,47 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::{Answer, Completion, Event, Model, Prompt, Token};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use mlxcel::{Answer, Event, Model, Prompt, Token};
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, from_str, json};
 
-use crate::choice::{Choice, finish_reason, finite};
+use crate::choice::{Choice, Written, finish_reason, finite, write};
 use crate::error::{ApiError, Result};
-use crate::fields::Fields;
+use crate::fields::{Fields, count_values};
 use crate::reply;
 use crate::state::Server;
 
 /// OpenAI's, for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a text, a list of token ids, or a list of either")]
-enum Prompts {
-    Text(String),
-    Tokens(Vec<u32>),
-    Texts(Vec<String>),
-    TokenLists(Vec<Vec<u32>>),
+/// Each form is tried on the text, as an untagged enum would first build a tree of the whole.
+fn read_prompts(json: &RawValue, most: usize) -> Result<Vec<Prompt>> {
+    let json = json.get();
+    if let Ok(ids) = from_str(json) {
+        return Ok(vec![Prompt::Tokens(ids)]);
+    }
+    if count_values(json, 1) > most {
+        let complaint =
+            format!("is a list of more than the {most} that the batch and the queue hold");
+        return Err(ApiError::invalid("prompt", complaint));
+    }
+    (from_str(json).map(|text| vec![Prompt::Text(text)]))
+        .or_else(|_| from_str(json).map(|all: Vec<_>| all.into_iter().map(Prompt::Text).collect()))
+        .or_else(|_| {
+            from_str(json).map(|all: Vec<_>| all.into_iter().map(Prompt::Tokens).collect())
+        })
+        .map_err(|_| {
+            let complaint = "is wrong: expected a text, a list of token ids, or a list of either";
+            ApiError::invalid("prompt", complaint)
+        })
 }
 
 pub(crate) async fn complete(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Response> {
-    let prompts: Vec<Prompt> = match fields.require("prompt")? {
-        Prompts::Text(text) => vec![Prompt::Text(text)],
-        Prompts::Tokens(ids) => vec![Prompt::Tokens(ids)],
-        Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-        Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
-    };
+    let prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?, server.capacity)?;
     let echo = fields.flag("echo")?;
     let top = fields.take("logprobs")?;
     let best_of = fields.take::<usize>("best_of")?;
@@ -51,39 +60,45 @@ pub(crate) async fn complete(
     }
 
     let model = server.model.clone();
-    let choice = move |answer: &Answer| TextChoice {
+    let is_streamed = request.stream;
+    let choice = move |index, answer: &Answer| TextChoice {
+        index,
+        is_streamed,
         model: model.clone(),
         text: if echo { answer.prompt().text.clone() } else { String::new() },
         first_id: answer.prompt().token_ids.first().copied(),
-        scores: top.map(|_| Vec::new()),
+        scores: top.map(|_| Scores::default()),
         offset: answer.prompt().text.chars().count(),
-        streamed: Progress::default(),
     };
     reply::respond(server, prompts, request, choice).await
 }
 
+/// `text` and `scores` hold what is not sent yet.
 struct TextChoice {
+    index: usize,
+    is_streamed: bool,
     model: Model,
     text: String,
     first_id: Option<u32>,
-    scores: Option<Vec<Score>>,
+    scores: Option<Scores>,
     /// The characters before the next token, the prompt's included.
     offset: usize,
-    streamed: Progress,
 }
 
-/// How much of a choice's text and of its scores has been sent.
-#[derive(Clone, Copy, Default)]
-struct Progress {
-    bytes: usize,
-    scores: usize,
+#[derive(Default, Serialize)]
+struct Scores {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Value>,
+    top_logprobs: Vec<Option<Written>>,
+    text_offset: Vec<usize>,
 }
 
-struct Score {
-    token: String,
-    logprob: Option<f32>,
-    top: Option<Map<String, Value>>,
-    offset: usize,
+#[derive(Serialize)]
+struct Entry {
+    index: usize,
+    text: String,
+    logprobs: Option<Scores>,
+    finish_reason: Option<&'static str>,
 }
 
 impl TextChoice {
@@ -101,13 +116,18 @@ impl TextChoice {
         }
         // The token itself is always among its alternatives.
         let entry = |&(id, logprob): &(u32, f32)| (self.spell(id), finite(logprob).into());
-        let top = logprob.map(|logprob| top.iter().chain([&(id, logprob)]).map(entry).collect());
-        let score =
-            Score { token: self.spell(id), logprob: logprob.map(finite), top, offset: self.offset };
+        let top = logprob.map(|logprob| {
+            write(&top.iter().chain([&(id, logprob)]).map(entry).collect::<Map<_, _>>())
+        });
+        let token = self.spell(id);
+        let scores = self.scores.get_or_insert_default();
+        scores.tokens.push(token);
+        scores.token_logprobs.push(json!(logprob.map(finite)));
+        scores.top_logprobs.push(top);
+        scores.text_offset.push(self.offset);
         let starts_character = |byte: &&u8| **byte & 0xC0 != 0x80;
         self.offset +=
             self.model.tokenizer().token_bytes(id).iter().filter(starts_character).count();
-        self.scores.get_or_insert_default().push(score);
     }
 
     fn score_prompt(&mut self, rest: &[Token]) {
@@ -125,27 +145,14 @@ impl TextChoice {
         self.offset = prompt_end;
     }
 
-    /// Everything after the text and the scores counted in `from`.
-    fn entry(&self, from: Progress, finish_reason: Option<&str>) -> Value {
-        let logprobs = self.scores.as_ref().map(|scores| {
-            let column = |cell: fn(&Score) -> Value| {
-                scores[from.scores..].iter().map(cell).collect::<Value>()
-            };
-            json!({
-                "tokens": column(|score| json!(score.token)),
-                "token_logprobs": column(|score| json!(score.logprob)),
-                "top_logprobs": column(|score| json!(score.top)),
-                "text_offset": column(|score| json!(score.offset)),
-            })
-        });
-        json!({"text": self.text[from.bytes..], "logprobs": logprobs, "finish_reason": finish_reason})
+    fn entry(&mut self, finish_reason: Option<&'static str>) -> Written {
+        let text = std::mem::take(&mut self.text);
+        let logprobs = self.scores.as_mut().map(std::mem::take);
+        write(&Entry { index: self.index, text, logprobs, finish_reason })
     }
 
-    fn chunk(&mut self, finish_reason: Option<&str>) -> Value {
-        let chunk = self.entry(self.streamed, finish_reason);
-        let scores = self.scores.as_ref().map_or(0, Vec::len);
-        self.streamed = Progress { bytes: self.text.len(), scores };
-        chunk
+    fn chunks(&mut self, finish_reason: Option<&'static str>) -> Vec<Written> {
+        Vec::from_iter(self.is_streamed.then(|| self.entry(finish_reason)))
     }
 }
 
@@ -153,21 +160,21 @@ impl Choice for TextChoice {
     const ID_PREFIX: &str = "cmpl";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
-    fn take(&mut self, event: &Event) -> Vec<Value> {
+    fn take(&mut self, event: &Event) -> Vec<Written> {
         match event {
             Event::PromptScores(tokens) => self.score_prompt(tokens),
             Event::Token(token) => self.score(token.id, token.logprob, &token.top_logprobs),
             Event::Text(text) => {
                 self.text += text;
-                return vec![self.chunk(None)];
+                return self.chunks(None);
             }
-            Event::Done(completion) => return vec![self.chunk(Some(finish_reason(completion)))],
+            Event::Done(completion) => return self.chunks(Some(finish_reason(completion))),
             _ => {}
         }
         Vec::new()
     }
 
-    fn whole(self, completion: &Completion) -> Value {
-        self.entry(Progress::default(), Some(finish_reason(completion)))
+    fn whole(mut self, finish_reason: &'static str) -> Written {
+        self.entry(Some(finish_reason))
     }
 }

@@ -30,6 +30,12 @@ impl ApiError {
         }
     }
 
+    /// A 429.
+    pub fn busy(reason: &str) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{reason}; try again shortly"))
+            .with_code("rate_limit_exceeded")
+    }
+
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }

@@ -1,18 +1,23 @@
 //! A request's parameters. Each is taken once, and whatever is left over is refused.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
+use indexmap::IndexMap;
 use mlxcel::GenerateOptions;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
+use crate::body;
 use crate::error::{ApiError, Result};
+use crate::log::LogLine;
 use crate::state::Server;
 
 /// Parameters that say who asks, and have no bearing on the answer.
@@ -21,7 +26,17 @@ const LABELS: [&str; 5] = ["model", "user", "metadata", "safety_identifier", "pr
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-pub(crate) struct Fields(Map<String, Value>);
+/// As a tree, a JSON value takes about a hundred bytes, however short its text is.
+const MAX_VALUES: usize = 250_000;
+/// Parameters that are only ever read as lists of numbers or texts.
+const FLAT: [&str; 3] = ["prompt", "stop_token_ids", "logit_bias"];
+
+/// Each parameter stays a text until it is taken, and then becomes only the type that is asked for.
+pub(crate) struct Fields {
+    unread: IndexMap<String, Box<RawValue>>,
+    body_share: OwnedSemaphorePermit,
+    log_line: Option<Arc<LogLine>>,
+}
 
 /// What both kinds of completion take.
 pub(crate) struct Common {
@@ -29,6 +44,8 @@ pub(crate) struct Common {
     pub samples: usize,
     pub stream: bool,
     pub include_usage: bool,
+    pub body_share: OwnedSemaphorePermit,
+    pub log_line: Option<Arc<LogLine>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -41,41 +58,62 @@ impl FromRequest<Arc<Server>> for Fields {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
-        let body =
-            Bytes::from_request(request, server).await.map_err(|rejection| {
-                match rejection.status() {
-                    status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
-                        status,
-                        format!(
-                            "the request is larger than {} bytes",
-                            server.settings.max_request_bytes
-                        ),
-                    ),
-                    status => ApiError::new(status, rejection.body_text()),
-                }
-            })?;
-        let bad = |complaint| {
-            ApiError::new(
-                StatusCode::BAD_REQUEST,
-                format!("the body is not a JSON object: {complaint}"),
-            )
+        let log_line = request.extensions().get().cloned();
+        let (body, body_share) = body::receive(request.into_body(), server).await?;
+        let bad = |complaint: &dyn Display| {
+            ApiError::new(StatusCode::BAD_REQUEST, format!("the body {complaint}"))
         };
-        let text =
-            mlxcel::tools::decode_text(&body).ok_or_else(|| bad("it is not UTF-8".into()))?;
-        let mut fields: Map<String, Value> =
-            serde_json::from_str(&text).map_err(|error| bad(error.to_string()))?;
-        fields.retain(|name, value| !value.is_null() && !LABELS.contains(&name.as_str()));
-        Ok(Self(fields))
+        let text = mlxcel::tools::decode_text(&body);
+        let text = text.ok_or_else(|| bad(&"is not a JSON object: it is not UTF-8"))?;
+        drop(body);
+        let too_many = || bad(&format_args!("has more than {MAX_VALUES} JSON values"));
+        if count_values(&text, 1) > MAX_VALUES {
+            return Err(too_many());
+        }
+        let mut unread: IndexMap<String, Box<RawValue>> = serde_json::from_str(&text)
+            .map_err(|error| bad(&format_args!("is not a JSON object: {error}")))?;
+        unread.retain(|name, value| value.get() != "null" && !LABELS.contains(&name.as_str()));
+        let trees = unread.iter().filter(|(name, _)| !FLAT.contains(&name.as_str()));
+        if trees.map(|(_, value)| count_values(value.get(), usize::MAX)).sum::<usize>() > MAX_VALUES
+        {
+            return Err(too_many());
+        }
+        Ok(Self { unread, body_share, log_line })
     }
+}
+
+/// About how many values `json` has within `max_depth` brackets, without building any.
+pub(crate) fn count_values(json: &str, max_depth: usize) -> usize {
+    let mut count = 0;
+    let mut depth = 0_usize;
+    let mut is_in_string = false;
+    let mut bytes = json.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            _ if is_in_string => {}
+            b'[' | b'{' | b',' => {
+                depth += usize::from(byte != b',');
+                count += usize::from(depth <= max_depth);
+            }
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    count
 }
 
 impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let parse = |value| {
-            serde_json::from_value(value)
-                .map_err(|error| ApiError::invalid(name, format!("is wrong: {error}")))
+        let parse = |value: Box<RawValue>| {
+            serde_json::from_str(value.get()).map_err(|error| {
+                // The position is within the parameter, and would mislead.
+                let place = format!(" at line {} column {}", error.line(), error.column());
+                ApiError::invalid(name, format!("is wrong: {error}").trim_end_matches(&place))
+            })
         };
-        self.0.shift_remove(name).map(parse).transpose()
+        self.unread.shift_remove(name).map(parse).transpose()
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
@@ -167,13 +205,15 @@ impl Fields {
         if stream_options.is_some() && !stream {
             return Err(ApiError::invalid("stream_options", "needs `stream`"));
         }
-        match self.0.keys().next() {
+        match self.unread.keys().next() {
             Some(unknown) => Err(ApiError::invalid(unknown, "is not a supported parameter")),
             None => Ok(Common {
                 options,
                 samples,
                 stream,
                 include_usage: stream_options.unwrap_or_default().include_usage == Some(true),
+                body_share: self.body_share,
+                log_line: self.log_line,
             }),
         }
     }

@@ -4,16 +4,20 @@
 
 #![doc(hidden)]
 
+mod body;
 mod chat;
 mod choice;
 mod completions;
+mod connections;
 mod error;
 mod fields;
 mod guard;
+mod log;
 mod metrics;
 mod reply;
 mod routes;
 mod stamps;
+mod start;
 mod state;
 mod tools;
 

@@ -1,118 +1,127 @@
-//! Starts a request's answers, and sends them whole or as server-sent events.
+//! Sends a request's answers, whole or as server-sent events.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::Json;
-use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream};
-use mlxcel::{Answer, Completion, Event, Prompt};
+use futures_util::{StreamExt, stream};
+use mlxcel::{Answer, Event, Prompt};
+use serde::Serialize;
 use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
 
-use crate::choice::Choice;
-use crate::error::{ApiError, Result};
+use crate::choice::{Choice, Written, finish_reason, write};
+use crate::error::Result;
 use crate::fields::Common;
+use crate::log::LogLine;
 use crate::stamps::{now, random_id};
+use crate::start::{Events, start};
 use crate::state::Server;
 
 /// A request's answers. A client that hangs up drops this, which stops them.
 struct Reply<C> {
     server: Arc<Server>,
-    /// `None` after an error.
-    events: Option<BoxStream<'static, (usize, mlxcel::Result<Event>)>>,
-    choices: Vec<(C, Option<Completion>)>,
+    events: Events,
+    /// Each with its finish reason, once it has one.
+    choices: Vec<(C, Option<&'static str>)>,
     samples: usize,
     /// `None` after the first token.
     arrived: Option<Instant>,
-    envelope: Value,
-    _places: OwnedSemaphorePermit,
+    id: String,
+    object: &'static str,
+    created: u64,
+    tally: Tally,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Written>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+/// A prompt counts once, however many samples it has.
+struct Tally {
+    prompt: usize,
+    cached: usize,
+    generated: usize,
+    /// For the log.
+    ending: &'static str,
+    log_line: Option<Arc<LogLine>>,
+}
+
+impl Tally {
+    fn usage(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt, "completion_tokens": self.generated,
+            "total_tokens": self.prompt + self.generated,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        })
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        let Self { prompt, cached, generated, ending, log_line } = self;
+        if let Some(line) = log_line {
+            line.conclude(format!(
+                "{prompt} prompt tokens ({cached} cached), {generated} generated, {ending}"
+            ));
+        }
+    }
 }
 
 pub(crate) async fn respond<C: Choice>(
     server: Arc<Server>,
     prompts: Vec<Prompt>,
     request: Common,
-    choice: impl Fn(&Answer) -> C,
+    choice: impl Fn(usize, &Answer) -> C,
 ) -> Result<Response> {
-    let Common { options, samples, stream, include_usage } = request;
+    let Common { options, samples, stream, include_usage, body_share, log_line } = request;
     let arrived = Instant::now();
-    let places = reserve(&server, prompts.len().saturating_mul(samples))?;
-    let model = server.model.clone();
-    // Templates, tokenizers and images take too long for an async thread.
-    let start = move || {
-        let answers: mlxcel::Result<Vec<_>> =
-            prompts.into_iter().map(|prompt| model.sample(prompt, samples, &options)).collect();
-        // The places stay taken while this runs, even if the client has hung up.
-        (answers, places)
-    };
-    let (answers, places) = tokio::task::spawn_blocking(start)
-        .await
-        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
-
-    let mut choices = Vec::new();
-    let mut streams = Vec::new();
-    for (index, answer) in answers?.into_iter().flatten().enumerate() {
-        choices.push((choice(&answer), None));
-        let mut events = answer.into_stream();
-        // The status line must wait for the model to accept or refuse.
-        let first = events.next().await.transpose()?.map(Ok);
-        streams.push(stream::iter(first).chain(events).map(move |event| (index, event)));
-    }
-    let envelope = json!({
-        "id": format!("{}-{}", C::ID_PREFIX, random_id(24)), "object": C::OBJECTS[usize::from(stream)],
-        "created": now(), "model": server.settings.name,
-    });
-    let events = Some(stream::select_all(streams).boxed());
+    let started = start(&server, prompts, samples, options, body_share).await?;
+    let answers = started.answers.iter();
+    let prompt = answers.clone().step_by(samples).map(|first| first.prompt().token_ids.len()).sum();
     let reply = Reply {
+        choices: answers.enumerate().map(|(index, answer)| (choice(index, answer), None)).collect(),
+        events: started.into_events().await?,
         server,
-        events,
-        choices,
         samples,
         arrived: Some(arrived),
-        envelope,
-        _places: places,
+        id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
+        object: C::OBJECTS[usize::from(stream)],
+        created: now(),
+        tally: Tally { prompt, cached: 0, generated: 0, ending: "the client left", log_line },
     };
     if stream { Ok(reply.stream(include_usage)) } else { reply.whole().await }
 }
 
-fn reserve(server: &Server, sequences: usize) -> Result<OwnedSemaphorePermit> {
-    if sequences > server.capacity {
-        return Err(ApiError::invalid(
-            "n",
-            format!(
-                "times the number of prompts is {sequences}, but the batch and the queue hold {}",
-                server.capacity
-            ),
-        ));
-    }
-    let full = |_| {
-        ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly")
-            .with_code("rate_limit_exceeded")
-    };
-    server.places.clone().try_acquire_many_owned(sequences as u32).map_err(full)
-}
-
 impl<C: Choice> Reply<C> {
     /// The entries of `choices` that the next event gives, or `None` after the last.
-    async fn advance(&mut self) -> Option<Result<Vec<Value>>> {
-        let (index, event) = match self.events.as_mut()?.next().await? {
-            (index, Ok(event)) => (index, event),
-            (_, Err(error)) => {
-                self.events = None;
+    async fn advance(&mut self) -> Option<Result<Vec<Written>>> {
+        let (index, event) = match self.events.recv().await {
+            Some((index, Ok(event))) => (index, event),
+            Some((_, Err(error))) => {
+                self.tally.ending = "failed";
                 return Some(Err(error.into()));
             }
+            None => {
+                self.tally.ending = "finished";
+                return None;
+            }
         };
-        let (choice, outcome) = &mut self.choices[index];
+        let (choice, reason) = &mut self.choices[index];
         let metrics = &self.server.metrics;
-        let entries =
-            choice.take(&event).into_iter().map(|entry| with_index(entry, index)).collect();
+        let entries = choice.take(&event);
         match event {
             Event::Token(_) => {
+                self.tally.generated += 1;
                 metrics.generated_tokens.inc();
                 if let Some(arrived) = self.arrived.take() {
                     metrics.first_token.observe(arrived.elapsed().as_secs_f64());
@@ -120,10 +129,11 @@ impl<C: Choice> Reply<C> {
             }
             Event::Done(completion) => {
                 if index % self.samples == 0 {
+                    self.tally.cached += completion.cached_tokens;
                     metrics.prompt_tokens.inc_by(completion.prompt_token_ids.len() as u64);
                     metrics.cached_tokens.inc_by(completion.cached_tokens as u64);
                 }
-                *outcome = Some(completion);
+                *reason = Some(finish_reason(&completion));
             }
             _ => {}
         }
@@ -132,25 +142,23 @@ impl<C: Choice> Reply<C> {
 
     async fn whole(mut self) -> Result<Response> {
         while self.advance().await.transpose()?.is_some() {}
-        let usage = self.usage();
-        let entries = self.choices.drain(..).enumerate();
-        let entries = entries
-            .filter_map(|(index, (choice, completion))| {
-                Some(with_index(choice.whole(&completion?), index))
-            })
-            .collect();
-        Ok(Json(self.wrap(entries, Some(usage))).into_response())
+        let finished = self.choices.drain(..);
+        let entries = finished.filter_map(|(choice, reason)| Some(choice.whole(reason?))).collect();
+        Ok(Json(self.wrap(entries, Some(self.tally.usage()))).into_response())
     }
 
     /// The chunks that the next event gives, and the reply again unless they are its last.
-    async fn next_chunks(mut self, include_usage: bool) -> (Vec<Value>, Option<Self>) {
+    async fn next_chunks(mut self, include_usage: bool) -> (Vec<Written>, Option<Self>) {
         match self.advance().await {
             Some(Ok(entries)) => {
-                let wrap = |entry| self.wrap(vec![entry], include_usage.then_some(Value::Null));
+                let usage = include_usage.then_some(Value::Null);
+                let wrap = |entry| write(&self.wrap(vec![entry], usage.clone()));
                 (entries.into_iter().map(wrap).collect(), Some(self))
             }
-            Some(Err(error)) => (vec![error.body()], None),
-            None if include_usage => (vec![self.wrap(Vec::new(), Some(self.usage()))], None),
+            Some(Err(error)) => (vec![write(&error.body())], None),
+            None if include_usage => {
+                (vec![write(&self.wrap(Vec::new(), Some(self.tally.usage())))], None)
+            }
             None => (Vec::new(), None),
         }
     }
@@ -160,44 +168,15 @@ impl<C: Choice> Reply<C> {
             let (chunks, rest) = reply?.next_chunks(include_usage).await;
             Some((stream::iter(chunks), rest))
         });
-        let lines = chunks
-            .flatten()
-            .map(|chunk| chunk.to_string())
-            .chain(stream::iter(["[DONE]".to_owned()]));
-        Sse::new(lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line))))
+        let event = |data: &str| Ok::<_, Infallible>(sse::Event::default().data(data));
+        let events = chunks.flatten().map(move |chunk| event(chunk.get()));
+        Sse::new(events.chain(stream::iter([event("[DONE]")])))
             .keep_alive(KeepAlive::default())
             .into_response()
     }
 
-    fn wrap(&self, choices: Vec<Value>, usage: Option<Value>) -> Value {
-        let mut body = self.envelope.clone();
-        body["choices"] = choices.into();
-        if let Some(usage) = usage {
-            body["usage"] = usage;
-        }
-        body
+    fn wrap(&self, choices: Vec<Written>, usage: Option<Value>) -> Envelope<'_> {
+        let model = &self.server.settings.name;
+        Envelope { id: &self.id, object: self.object, created: self.created, model, choices, usage }
     }
-
-    /// A prompt counts once, however many samples it has.
-    fn usage(&self) -> Value {
-        let total = |step: usize, count: fn(&Completion) -> usize| -> usize {
-            self.choices
-                .iter()
-                .step_by(step)
-                .flat_map(|(_, completion)| completion)
-                .map(count)
-                .sum()
-        };
-        let prompt = total(self.samples, |done| done.prompt_token_ids.len());
-        let generated = total(1, |done| done.token_ids.len());
-        json!({
-            "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": total(self.samples, |done| done.cached_tokens)},
-        })
-    }
-}
-
-fn with_index(mut entry: Value, index: usize) -> Value {
-    entry["index"] = index.into();
-    entry
 }

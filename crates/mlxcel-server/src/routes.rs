@@ -1,14 +1,12 @@
 //! The table of routes, and those that are answered without the engine.
 
-use std::io;
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, MatchedPath, Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::extract::State;
+use axum::http::{StatusCode, Uri, header};
+use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use mlxcel::Model;
 use serde_json::{Value, json};
@@ -16,35 +14,40 @@ use tokio::net::TcpListener;
 
 use crate::error::ApiError;
 use crate::state::{Server, Settings};
-use crate::{chat, completions, guard};
+use crate::{chat, completions, connections, guard, log};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+const MODELS: &str = "/v1/models";
 
 /// Serves until `shutdown` resolves, and then until the running requests have finished.
 pub async fn serve(
     listener: TcpListener,
     model: Model,
     settings: Settings,
-    shutdown: impl Future<Output = ()> + Send + 'static,
-) -> io::Result<()> {
+    shutdown: impl Future<Output = ()>,
+) {
     let server = Arc::new(Server::new(model, settings));
     let routes = Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .route("/v1/models", get(models))
+        .route(MODELS, get(models))
         .route("/v1/models/{*id}", get(model_by_id))
-        .route("/v1/chat/completions", post(chat::complete))
-        .route("/v1/completions", post(completions::complete))
-        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .route(CHAT, post(chat::complete))
+        .route(COMPLETIONS, post(completions::complete))
+        .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
-        .layer(DefaultBodyLimit::max(server.settings.max_request_bytes))
         .layer(middleware::from_fn_with_state(server.clone(), guard::check))
         .layer(guard::cors(&server.settings.allowed_origins))
-        .layer(middleware::from_fn_with_state(server.clone(), count_request))
-        .with_state(server);
-    // A token must not wait for the packet before it to be acknowledged.
-    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-    axum::serve(listener, routes).with_graceful_shutdown(shutdown).await
+        .layer(middleware::from_fn_with_state(server.clone(), log::record))
+        .with_state(server.clone());
+    let stop = async {
+        shutdown.await;
+        server.stopping.cancel();
+    };
+    tokio::join!(stop, connections::accept_all(listener, routes, server.clone()));
 }
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
@@ -77,14 +80,21 @@ async fn metrics(State(server): State<Arc<Server>>) -> Response {
         .into_response()
 }
 
-async fn count_request(
-    State(server): State<Arc<Server>>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let route =
-        request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
-    let response = next.run(request).await;
-    server.metrics.count_request(route, response.status());
-    response
+/// Names the route that a client with another base address, or of ollama's API, is after.
+async fn unknown_route(uri: Uri) -> ApiError {
+    let path = uri.path().trim_end_matches('/');
+    let endings = [
+        ("/chat/completions", CHAT),
+        ("/chat", CHAT),
+        ("/completions", COMPLETIONS),
+        ("/completion", COMPLETIONS),
+        ("/generate", COMPLETIONS),
+        ("/models", MODELS),
+        ("/tags", MODELS),
+    ];
+    let hint = match endings.iter().find(|(ending, _)| path.ends_with(ending)) {
+        Some((_, route)) => format!("try {route}, which follows OpenAI's API"),
+        None => format!("there are {CHAT}, {COMPLETIONS}, {MODELS}, /health and /metrics"),
+    };
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))
 }

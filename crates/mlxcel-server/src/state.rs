@@ -1,12 +1,22 @@
 //! What every request shares.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use mlxcel::{Chat, GenerateOptions, Model};
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 use crate::metrics::Metrics;
 use crate::stamps::now;
+
+/// The bodies that are being received or prepared hold at most this many of the largest.
+const LARGEST_BODIES: usize = 4;
+const LEAST_BODY_BYTES: usize = 64 << 20;
+/// Requests that are prepared at once: so many with images, and so many without.
+const PREPARERS: usize = 4;
+/// What the prompts of running and waiting requests may hold, which is mostly their images' tiles.
+pub(crate) const PROMPT_BYTES: usize = 512 << 20;
 
 pub struct Settings {
     /// What replies call the model.
@@ -17,6 +27,8 @@ pub struct Settings {
     /// Sequences that may wait, beyond those that run.
     pub max_queue: usize,
     pub max_request_bytes: usize,
+    /// How long a client may neither send what it owes nor read what it asked for.
+    pub client_timeout: Duration,
     /// The template and its variables, and a system message for chats that have none.
     pub chat: Chat,
     /// What requests start from.
@@ -30,13 +42,33 @@ pub(crate) struct Server {
     /// A permit for each sequence that may run or wait.
     pub places: Arc<Semaphore>,
     pub capacity: usize,
+    /// These two have a permit for each byte.
+    pub body_bytes: Arc<Semaphore>,
+    pub prompt_bytes: Arc<Semaphore>,
+    pub text_preparers: Arc<Semaphore>,
+    pub image_preparers: Arc<Semaphore>,
+    pub stopping: CancellationToken,
     pub started: u64,
 }
 
 impl Server {
     pub fn new(model: Model, settings: Settings) -> Self {
         let capacity = model.batch_size().saturating_add(settings.max_queue).min(u32::MAX as usize);
-        let places = Semaphore::new(capacity).into();
-        Self { model, settings, metrics: Metrics::new(), places, capacity, started: now() }
+        let body_bytes =
+            settings.max_request_bytes.saturating_mul(LARGEST_BODIES).max(LEAST_BODY_BYTES);
+        let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
+        Self {
+            model,
+            settings,
+            metrics: Metrics::new(),
+            places: permits(capacity),
+            capacity,
+            body_bytes: permits(body_bytes),
+            prompt_bytes: permits(PROMPT_BYTES),
+            text_preparers: permits(PREPARERS),
+            image_preparers: permits(PREPARERS),
+            stopping: CancellationToken::new(),
+            started: now(),
+        }
     }
 }

@@ -62,6 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
         allowed_origins: args.allow_origin.clone(),
         max_queue: args.max_queue,
         max_request_bytes: args.max_request_size as usize,
+        client_timeout: std::time::Duration::from_secs(30),
         chat: args.template.chat()?,
         defaults: args.decoding.options(),
     };
@@ -96,5 +97,6 @@ async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
             std::process::exit(terminal::INTERRUPTED);
         });
     };
-    Ok(mlxcel_server::serve(listener, model, settings, shutdown).await?)
+    mlxcel_server::serve(listener, model, settings, shutdown).await;
+    Ok(())
 }
