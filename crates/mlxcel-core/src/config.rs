@@ -191,7 +191,8 @@ impl Config {
     }
 }
 
-fn replace_non_finite(text: &str) -> String {
+/// Turns the bare `NaN` and `Infinity` that Python writes into JSON.
+pub fn replace_non_finite(text: &str) -> String {
     let mut replaced = String::with_capacity(text.len());
     let mut in_string = false;
     for piece in text.split_inclusive('"') {
@@ -222,6 +223,8 @@ fn plain_numbers(value: &Value) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
@@ -235,6 +238,17 @@ mod tests {
         assert_eq!(config.get::<String>("name").unwrap(), r#""Infinity\"#);
         for key in ["a", "b"] {
             assert_eq!(config.get::<[f32; 2]>(key).unwrap(), [0.0, f32::INFINITY]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_text_changes_beside_an_infinity(text in r#"(Infinity|NaN|["\\é ,]){0,8}"#) {
+            let file = format!(r#"{{"a": {}, "b": Infinity, "c": {0}}}"#, json!(text));
+            let fields: Value = serde_json::from_str(&replace_non_finite(&file)).unwrap();
+            prop_assert_eq!(fields, json!({"a": text, "b": HUGE, "c": text}));
         }
     }
 

@@ -1,9 +1,11 @@
 //! Text files as people save them.
 
 use std::fs;
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::{Error, Result};
 
@@ -14,6 +16,15 @@ pub fn decode_text(bytes: &[u8]) -> Option<String> {
     let text =
         encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark_length..])?;
     Some(text.into_owned())
+}
+
+/// The same for a text that is read bit by bit. What is not UTF-16 passes as it is.
+pub fn decode_stream(mut source: impl BufRead) -> io::Result<impl BufRead> {
+    let start = source.fill_buf()?;
+    let guess = guess_encoding(&start[..start.len() & !1]);
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    decoder.encoding((guess != UTF_8).then_some(guess)).bom_override(true).utf8_passthru(true);
+    Ok(BufReader::new(decoder.strip_bom(true).build(source)))
 }
 
 /// Without a mark, UTF-16 gives itself away by the zero byte in each space and Latin letter.
