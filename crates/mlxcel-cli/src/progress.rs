@@ -1,0 +1,97 @@
+//! Shows that work goes on. Nothing appears unless stderr is a terminal.
+
+use std::fmt::Write;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressState, ProgressStyle};
+use mlxcel::{Answer, Download};
+
+use crate::harmless::harmless;
+
+const TICK: Duration = Duration::from_millis(200);
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// It leaves the screen when it is dropped.
+pub struct Bar(ProgressBar);
+
+impl Bar {
+    fn new(length: Option<u64>, style: ProgressStyle) -> Self {
+        let bar = BARS
+            .add(length.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style));
+        if !BARS.is_hidden() {
+            bar.enable_steady_tick(TICK);
+        }
+        Self(bar)
+    }
+
+    pub fn advance(&self) {
+        self.0.inc(1);
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+        BARS.remove(&self.0);
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is valid")
+}
+
+/// Takes the bars off the screen while `print` runs.
+pub fn suspend<T>(print: impl FnOnce() -> T) -> T {
+    if BARS.is_hidden() { print() } else { BARS.suspend(print) }
+}
+
+pub fn during<T>(activity: &str, work: impl FnOnce() -> T) -> T {
+    let _bar = Bar::new(None, style(&format!("{{spinner}} {activity} {{elapsed}}")));
+    work()
+}
+
+/// An image's tiles are encoded as their tokens are read, so this covers them too.
+pub fn of_prompt(answer: &Answer) -> Bar {
+    let total = answer.prompt().token_ids.len();
+    let answer = answer.canceller();
+    let stage = move |_: &ProgressState, text: &mut dyn Write| {
+        _ = match answer.prompt_tokens_read() {
+            read if read < total => write!(text, "reading the prompt: {read}/{total} tokens"),
+            _ => write!(text, "answering"),
+        };
+    };
+    Bar::new(None, style("{spinner} {stage} {elapsed}").with_key("stage", stage))
+}
+
+pub fn of_requests(total: Option<usize>) -> Bar {
+    match total {
+        Some(total) => Bar::new(Some(total as u64), style("{wide_bar} {pos}/{len} requests {eta}")),
+        None => Bar::new(None, style("{spinner} {pos} requests {elapsed}")),
+    }
+}
+
+/// A bar for each file that takes long enough to want one.
+pub fn of_downloads() -> impl Fn(Download) + Send + Sync {
+    const SMALL_FILE: u64 = 1 << 20;
+    const TEMPLATE: &str =
+        "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
+    let current = Mutex::new(None);
+    move |download| {
+        let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
+        if download.total < SMALL_FILE || download.done >= download.total {
+            *current = None;
+            return;
+        }
+        let Bar(bar) = current.get_or_insert_with(|| {
+            let bar = Bar::new(Some(download.total), style(TEMPLATE));
+            bar.0.set_message(harmless(download.file).into_owned());
+            // What an earlier run left must not count towards the speed.
+            bar.0.set_position(download.done);
+            bar.0.reset_eta();
+            bar
+        });
+        bar.set_position(download.done);
+    }
+}
