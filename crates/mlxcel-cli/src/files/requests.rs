@@ -1,0 +1,90 @@
+//! The requests of a batch: JSON Lines, read as they are needed, or one JSON array.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::iter;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use mlxcel::Error;
+use mlxcel::tools::{decode_stream, replace_non_finite};
+use serde_json::Value;
+
+use super::json;
+
+/// A line's number, or a place in an array, and what is there.
+type Numbered<T> = (usize, Result<T>);
+
+pub struct Requests {
+    pub items: Box<dyn Iterator<Item = Numbered<Value>>>,
+    /// `None` where they can be read only once.
+    pub total: Option<usize>,
+}
+
+impl Requests {
+    /// `path` is a file, or `-` for stdin.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut lines = lines_of(path)?;
+        let (number, first) = lines.next().context("the batch has no requests")?;
+        // Where lines end in a carriage return alone, the first is the whole file.
+        let spans_lines = first
+            .as_ref()
+            .is_ok_and(|line| line.starts_with('[') || line == "{" || line.contains("}\r"));
+        let lines = iter::once((number, first)).chain(lines);
+        if spans_lines {
+            let items =
+                read_whole(lines).context("the batch is neither JSON Lines nor a JSON array")?;
+            let total = Some(items.len());
+            return Ok(Self { items: Box::new((1..).zip(items.into_iter().map(Ok))), total });
+        }
+        let parse = |line: String| json::parse(line.trim_end_matches(','));
+        let items = Box::new(lines.map(move |(number, line)| (number, line.and_then(parse))));
+        let total = (path != "-" && path.is_file()).then(|| lines_of(path)).transpose()?;
+        Ok(Self { items, total: total.map(Iterator::count) })
+    }
+}
+
+/// Those that are neither blank, comments nor Markdown's fences. They end after an error in reading.
+fn lines_of(path: &Path) -> Result<impl Iterator<Item = Numbered<String>> + use<>> {
+    let unreadable = |error| Error::reading(path, error);
+    let source: Box<dyn BufRead> = match path == "-" {
+        true => Box::new(io::stdin().lock()),
+        false => Box::new(BufReader::new(File::open(path).map_err(unreadable)?)),
+    };
+    let mut has_failed = false;
+    let lines = decode_stream(source).map_err(unreadable)?.split(b'\n');
+    let lines = lines.take_while(move |line| !std::mem::replace(&mut has_failed, line.is_err()));
+    let text_of = |line: io::Result<Vec<u8>>| {
+        let line = String::from_utf8(line?)
+            .ok()
+            .context("the line is not UTF-8 or UTF-16 text; save it as UTF-8")?;
+        // Files that were joined have a byte-order mark on a later line too.
+        Ok(line.trim_start_matches('\u{feff}').trim().to_owned())
+    };
+    let is_empty = |line: &String| {
+        line.is_empty() || ["//", "#", "```"].iter().any(|mark| line.starts_with(mark))
+    };
+    Ok((1..).zip(lines.map(text_of)).filter(move |(_, line)| !line.as_ref().is_ok_and(is_empty)))
+}
+
+/// An array, or objects that each take several lines.
+fn read_whole(lines: impl Iterator<Item = Numbered<String>>) -> Result<Vec<Value>> {
+    let mut text = String::new();
+    let mut lines_so_far = 1;
+    for (number, line) in lines {
+        // An error's line number must be the file's.
+        text.extend(iter::repeat_n('\n', number - lines_so_far));
+        text += &line.with_context(|| format!("line {number}"))?;
+        lines_so_far = number;
+    }
+    let mut items = Vec::new();
+    for value in serde_json_lenient::Deserializer::from_str(&replace_non_finite(&text)).into_iter()
+    {
+        match value? {
+            Value::Array(array) => items.extend(array),
+            other => items.push(other),
+        }
+    }
+    anyhow::ensure!(!items.is_empty(), "it has no requests");
+    Ok(items)
+}
