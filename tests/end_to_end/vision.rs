@@ -140,7 +140,7 @@ fn an_image_that_cannot_be_used_is_an_error() {
     };
     with_image("generate -p x", "llama").fails(1, "reads only text");
     with_image("generate -p x --ignore-chat-template", "llama").fails(1, "reads only text");
-    with_image("generate -p <image><image> --ignore-chat-template", "llava")
+    with_image("generate -p <image> --parse-special-tokens", "llava")
         .fails(1, "2 of the marker <image>");
     with_image("generate -p x --context-length 12", "llava").fails(1, "context of 12");
     mlxcel("generate -p x --image missing.png", checkpoint("llava"))

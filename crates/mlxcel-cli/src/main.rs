@@ -2,12 +2,18 @@
 
 mod args;
 mod commands;
+mod files;
+mod harmless;
+mod log;
+mod progress;
 mod record;
+mod signals;
 mod terminal;
 
 use std::io;
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use commands::{bench, chat, convert, generate, inspect, models, perplexity, serve, tokenize};
@@ -52,16 +58,41 @@ fn print_completions(shell: Shell) -> anyhow::Result<()> {
     terminal::print_line(String::from_utf8_lossy(&script).trim_end())
 }
 
+/// What to type for a command that ollama or mlx-lm has under another name.
+fn own_name_for(command: &str) -> Option<&'static str> {
+    Some(match command {
+        "run" => "`mlxcel chat MODEL`, or `mlxcel generate MODEL TEXT` for one answer",
+        "pull" | "download" => "`mlxcel models pull MODEL`",
+        "list" | "ls" | "manage" => "`mlxcel models list`",
+        "rm" | "remove" | "delete" => "`mlxcel models rm MODEL`",
+        "show" | "info" => "`mlxcel inspect MODEL`",
+        "server" | "start" => "`mlxcel serve MODEL`",
+        "quantize" => "`mlxcel convert --quantize --model MODEL`",
+        "benchmark" => "`mlxcel bench MODEL`",
+        _ => return None,
+    })
+}
+
+fn parse() -> Cli {
+    let word = std::env::args_os().nth(1).unwrap_or_default();
+    if let Some(own) = word.to_str().and_then(own_name_for) {
+        let message = format!("there is no command `{}`; use {own}", word.display());
+        Cli::command().error(ErrorKind::InvalidSubcommand, message).exit();
+    }
+    Cli::parse()
+}
+
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Generate(args) => generate::run(&args),
-        Command::Chat(args) => chat::run(&args),
-        Command::Tokenize(args) => tokenize::run(&args),
-        Command::Inspect(args) => inspect::run(&args),
-        Command::Bench(args) => bench::run(&args),
+    log::start();
+    let outcome = match parse().command {
+        Command::Generate(args) => generate::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Tokenize(args) => tokenize::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Perplexity(args) => perplexity::run(&args),
-        Command::Serve(args) => serve::run(&args),
-        Command::Convert(args) => convert::run(&args),
+        Command::Serve(args) => serve::run(args),
+        Command::Convert(args) => convert::run(args),
         Command::Models(command) => models::run(&command),
         Command::Completions { shell } => print_completions(shell),
     };

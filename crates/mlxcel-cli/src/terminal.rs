@@ -1,22 +1,21 @@
 //! Results go to stdout and everything else to stderr, with no panic if either is closed.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use mlxcel::{Answer, Completion, Download};
+use mlxcel::{Answer, Completion};
 use serde::Serialize;
 
-/// What a shell reports for a program that Ctrl-C ended.
-pub const INTERRUPTED: i32 = 130;
+use crate::harmless::harmless;
+use crate::progress;
 
 pub fn note(text: impl Display) {
-    _ = writeln!(io::stderr(), "{text}");
+    _ = progress::suspend(|| write(&mut io::stderr(), &format!("{text}\n")));
 }
 
 pub fn print_line(text: impl Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{text}")?)
+    Ok(progress::suspend(|| write(&mut io::stdout(), &format!("{text}\n")))?)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
@@ -26,43 +25,18 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 /// Prints an answer's text as it arrives.
 pub fn stream(mut answer: Answer) -> Result<Completion> {
     let mut stdout = io::stdout();
+    let mut reading = Some(progress::of_prompt(&answer));
     for piece in &mut answer {
-        stdout.write_all(piece?.as_bytes())?;
-        stdout.flush()?;
+        drop(reading.take());
+        write(&mut stdout, &piece?)?;
     }
-    writeln!(stdout)?;
+    drop(reading);
+    write(&mut stdout, "\n")?;
     Ok(answer.finish()?)
 }
 
-/// A bar for each file that takes long enough to want one. Nothing shows outside a terminal.
-pub fn download_bar() -> impl Fn(Download) + Send + Sync {
-    const SMALL_FILE: u64 = 1 << 20;
-    let style = ProgressStyle::with_template(
-        "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}",
-    );
-    let bar = ProgressBar::no_length()
-        .with_style(style.expect("the template is valid"))
-        .with_finish(ProgressFinish::AndClear);
-    move |download| {
-        if download.total < SMALL_FILE {
-            return;
-        }
-        if bar.message() != download.file {
-            bar.reset();
-            bar.set_message(download.file.to_owned());
-            bar.set_length(download.total);
-        }
-        bar.set_position(download.done);
-        if download.done >= download.total {
-            bar.finish_and_clear();
-        }
-    }
-}
-
-/// A bar for `total` requests. Nothing shows outside a terminal.
-pub fn count_bar(total: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests {eta}");
-    let bar = ProgressBar::new(total as u64).with_style(style.expect("the template is valid"));
-    bar.tick();
-    bar
+fn write(stream: &mut (impl Write + IsTerminal), text: &str) -> io::Result<()> {
+    let text = if stream.is_terminal() { harmless(text) } else { text.into() };
+    stream.write_all(text.as_bytes())?;
+    stream.flush()
 }

@@ -1,22 +1,41 @@
 //! How tokens are chosen, and when to stop.
 
+use std::num::ParseIntError;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use mlxcel::GenerateOptions;
-use mlxcel::tools::read_text;
+use mlxcel::{GenerateOptions, Tokenizer};
 
 use super::DecodingArgs;
+use crate::files::read_schema;
+
+/// A number of tokens, or -1 for no limit.
+#[derive(Clone, Copy)]
+pub struct TokenLimit(pub Option<usize>);
+
+impl FromStr for TokenLimit {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIntError> {
+        (text != "-1").then(|| text.parse()).transpose().map(Self)
+    }
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Generation")]
 pub struct GenerationArgs {
     /// The most tokens to generate [default: until the end token or a full context]
-    #[arg(short = 'n', long, value_name = "N")]
-    max_tokens: Option<usize>,
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    max_tokens: Option<TokenLimit>,
     /// Temperature; 0 takes the most likely token
-    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true)]
+    #[arg(
+        long,
+        default_value_t = 0.0,
+        allow_negative_numbers = true,
+        visible_alias = "temperature"
+    )]
     temp: f32,
     /// Keep the fewest tokens that hold this much of the probability
     #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
@@ -42,26 +61,25 @@ pub struct GenerationArgs {
     /// End the answer before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// More tokens that end the answer, such as '<|end|>'
+    #[arg(long, value_name = "TOKEN", num_args = 1..)]
+    extra_eos_token: Vec<String>,
     /// Go on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
 
-    /// Make the answer JSON that fits this schema
-    #[arg(long, value_name = "FILE", conflicts_with = "drafter")]
+    /// Make the answer JSON that fits this schema: a file, or the JSON itself
+    #[arg(long, value_name = "SCHEMA", conflicts_with = "drafter")]
     json_schema: Option<PathBuf>,
 }
 
 impl GenerationArgs {
     pub fn options(&self, decoding: &DecodingArgs) -> Result<GenerateOptions> {
         let mut options = decoding.options();
-        options.max_tokens = self.max_tokens;
+        options.max_tokens = self.max_tokens.and_then(|limit| limit.0);
         options.stop = self.stop.clone();
         options.ignore_eos = self.ignore_eos;
-        if let Some(path) = &self.json_schema {
-            let schema = serde_json::from_str(&read_text(path)?);
-            options.json_schema =
-                Some(schema.with_context(|| format!("{} is not JSON", path.display()))?);
-        }
+        options.json_schema = self.json_schema.as_deref().map(read_schema).transpose()?;
         let sampling = &mut options.sampling;
         sampling.temperature = self.temp;
         sampling.top_p = self.top_p;
@@ -78,5 +96,14 @@ impl GenerationArgs {
             );
         }
         Ok(options)
+    }
+
+    pub fn stop_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let id = |token: &String| {
+            (tokenizer.token_id(token).or(token.parse().ok())).with_context(|| {
+                format!("`{token}` is not a token of this model; --stop takes any text")
+            })
+        };
+        self.extra_eos_token.iter().map(id).collect()
     }
 }

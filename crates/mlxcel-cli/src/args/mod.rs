@@ -6,8 +6,8 @@ mod model;
 mod prompt;
 
 pub use decoding::DecodingArgs;
-pub use generation::GenerationArgs;
+pub use generation::{GenerationArgs, TokenLimit};
 pub use model::{
-    BatchingArgs, Dtype, EngineArgs, ImageArgs, MemoryArgs, ModelArgs, loader_for, parse_size,
+    BatchingArgs, Dtype, EngineArgs, ImageArgs, MemoryArgs, ModelArgs, load, loader_for, parse_size,
 };
-pub use prompt::{Conversation, PromptArgs, PromptStyle, Source, TemplateArgs, read_input};
+pub use prompt::{PromptArgs, PromptStyle, Source, TemplateArgs};

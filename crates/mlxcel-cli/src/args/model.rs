@@ -3,22 +3,39 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use mlxcel::{Loader, Precision};
+use mlxcel::{Loader, Model, Precision};
 
-use crate::terminal;
+use crate::progress;
+
+const MODEL_VARIABLE: &str = "MLXCEL_MODEL";
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A folder, or a Hub id
-    #[arg(short, long, env = "MLXCEL_MODEL")]
+    /// A folder, or a Hub id, which may end in @REVISION
+    #[arg(short, long, env = MODEL_VARIABLE)]
     model: Option<PathBuf>,
 }
 
 impl ModelArgs {
+    /// Takes a model that was named without the flag. It outranks the variable.
+    pub fn set(&mut self, name: Option<PathBuf>) -> Result<()> {
+        let Some(name) = name else {
+            return Ok(());
+        };
+        let variable = std::env::var_os(MODEL_VARIABLE).map(PathBuf::from);
+        ensure!(
+            self.model.is_none() || self.model == variable,
+            "`{}` follows no flag, and --model names the model already; put a text in quotes",
+            name.display()
+        );
+        self.model = Some(name);
+        Ok(())
+    }
+
     pub fn source(&self) -> Result<&Path> {
         self.model.as_deref().context(
             "no model was named: pass --model, or set MLXCEL_MODEL, to a folder or a Hub id\n\
@@ -32,7 +49,11 @@ impl ModelArgs {
 }
 
 pub fn loader_for(source: &Path) -> Loader {
-    Loader::new(source).on_download(terminal::download_bar())
+    Loader::new(source).on_download(progress::of_downloads())
+}
+
+pub fn load(loader: &Loader) -> Result<Model> {
+    Ok(progress::during("loading the model", || loader.load())?)
 }
 
 /// A number of bytes, such as `800MB` or `1.5GiB`.
@@ -81,7 +102,7 @@ impl From<Dtype> for Precision {
 #[command(next_help_heading = "Model")]
 pub struct MemoryArgs {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// The type of activations
     #[arg(long, value_enum, default_value = "auto")]
     dtype: Dtype,
@@ -131,6 +152,10 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
+    pub fn model_mut(&mut self) -> &mut ModelArgs {
+        &mut self.memory.model
+    }
+
     pub fn source(&self) -> Result<&Path> {
         self.memory.model.source()
     }
@@ -182,6 +207,10 @@ pub struct BatchingArgs {
 }
 
 impl BatchingArgs {
+    pub fn is_used(&self) -> bool {
+        self.batch_size.is_some() || self.prefix_cache_size.is_some()
+    }
+
     pub fn apply(&self, mut loader: Loader) -> Loader {
         if let Some(sequences) = self.batch_size {
             loader = loader.batch_size(sequences);

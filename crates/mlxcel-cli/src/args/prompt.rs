@@ -1,14 +1,16 @@
 //! The ways to give a prompt.
 
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
-use mlxcel::tools::{decode_text, read_text};
+use mlxcel::tools::{read_text, template_in};
 use mlxcel::{Chat, Image, Message, Prompt, Tokenizer};
-use serde::Deserialize;
 use serde_json::{Map, Value};
+
+use super::ModelArgs;
+use crate::files::{Conversation, has_piped_input, read_input};
+use crate::{progress, terminal};
 
 #[derive(Args)]
 #[command(next_help_heading = "Prompt")]
@@ -20,19 +22,28 @@ pub struct TemplateArgs {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// More variables for the template, such as '{"enable_thinking": false}'
-    #[arg(long, value_name = "JSON", value_parser = parse_object)]
+    #[arg(long, value_name = "JSON", value_parser = parse_object, visible_alias = "chat-template-args")]
     chat_template_config: Option<Map<String, Value>>,
+    /// Read control tokens that users and tools type, such as <|im_end|>, as those tokens
+    #[arg(long)]
+    parse_special_tokens: bool,
 }
 
-fn parse_object(text: &str) -> serde_json::Result<Map<String, Value>> {
-    serde_json::from_str(text)
+fn parse_object(text: &str) -> serde_json_lenient::Result<Map<String, Value>> {
+    serde_json_lenient::from_str(text)
 }
 
 impl TemplateArgs {
     /// The conversation before the user has said anything.
     pub fn chat(&self) -> Result<Chat> {
         let mut chat = Chat::new(self.system_prompt.iter().map(Message::system));
-        chat.template = self.chat_template.as_ref().map(read_text).transpose()?;
+        if let Some(path) = &self.chat_template {
+            let template = template_in(read_text(path)?);
+            chat.template = Some(
+                template.with_context(|| format!("{} is not a chat template", path.display()))?,
+            );
+        }
+        chat.parse_special_tokens = self.parse_special_tokens;
         chat.variables = self.chat_template_config.clone().unwrap_or_default();
         Ok(chat)
     }
@@ -47,19 +58,26 @@ impl TemplateArgs {
 const TEMPLATE_FLAGS: [&str; 3] = ["system_prompt", "chat_template", "chat_template_config"];
 
 #[derive(Args)]
-#[command(next_help_heading = "Prompt", group = ArgGroup::new("input").required(true))]
+#[command(
+    next_help_heading = "Prompt",
+    group = ArgGroup::new("input").required(true).multiple(true),
+    group = ArgGroup::new("whole_input").conflicts_with_all(["prompt", "prompt_file"]),
+)]
 pub struct PromptArgs {
+    /// The model, unless --model names it, and what the user says
+    #[arg(value_names = ["MODEL", "TEXT"], group = "input", num_args = 1..=2, help_heading = None)]
+    words: Vec<String>,
     /// What the user says; `-` reads it from stdin
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The same, from a file
+    /// The same from a file, or from stdin for `-`; it goes after any other text
     #[arg(long, value_name = "FILE", group = "input")]
     prompt_file: Option<PathBuf>,
     /// A JSON list of messages, or an object with `messages` and `tools`
-    #[arg(long, value_name = "FILE", group = "input")]
+    #[arg(long, value_name = "FILE", groups = ["input", "whole_input"])]
     messages: Option<PathBuf>,
     /// Token ids, taken as they are
-    #[arg(long, value_name = "1,2,3", value_delimiter = ',', group = "input",
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', groups = ["input", "whole_input"],
         conflicts_with_all = TEMPLATE_FLAGS,
           value_parser = |id: &str| id.trim().parse::<u32>())]
     prompt_ids: Option<Vec<u32>>,
@@ -82,6 +100,7 @@ pub enum Source {
 }
 
 /// What the flags say about every prompt.
+#[derive(Clone)]
 pub struct PromptStyle {
     opening: Chat,
     ignores_template: bool,
@@ -90,18 +109,53 @@ pub struct PromptStyle {
 }
 
 impl PromptArgs {
-    /// Reading comes before the model loads, so that a mistake shows at once.
-    pub fn source(&self) -> Result<Source> {
-        let text =
-            match (&self.prompt_ids, &self.messages, &self.prompt_file, self.prompt.as_deref()) {
-                (Some(ids), ..) => return Ok(Source::Tokens(ids.clone())),
-                (_, Some(path), ..) => return Conversation::read(path).map(Source::Conversation),
-                (_, _, Some(path), _) => read_text(path)?,
-                (.., Some("-")) => read_input(Path::new("-"))?,
-                (.., text) => text.unwrap_or_default().to_owned(),
-            };
-        ensure!(!text.is_empty() || !self.image.is_empty(), "the prompt is empty");
-        Ok(Source::Text(text))
+    /// Sorts out the words that follow no flag. `is_batch` says that a flag elsewhere gives the input.
+    pub fn assign_words(&mut self, model: &mut ModelArgs, is_batch: bool) -> Result<()> {
+        let has_text = is_batch
+            || self.prompt.is_some()
+            || self.messages.is_some()
+            || self.prompt_ids.is_some();
+        if self.words.len() > usize::from(!has_text)
+            || !self.words.is_empty() && model.source().is_err()
+        {
+            model.set(Some(self.words.remove(0).into()))?;
+        }
+        if let Some(text) = self.words.pop() {
+            ensure!(
+                !has_text && self.words.is_empty(),
+                "`{text}` is one prompt too many; put the whole text in quotes"
+            );
+            self.prompt = Some(text);
+        }
+        Ok(())
+    }
+
+    /// Reading comes before the model loads, so that a mistake shows at once. A file of messages
+    /// may add variables to `style`.
+    pub fn source(&self, style: &mut PromptStyle) -> Result<Source> {
+        if let Some(ids) = &self.prompt_ids {
+            return Ok(Source::Tokens(ids.clone()));
+        }
+        if let Some(path) = &self.messages {
+            let (conversation, mut variables) = Conversation::read(path)?;
+            variables.append(&mut style.opening.variables);
+            style.opening.variables = variables;
+            return Ok(Source::Conversation(conversation));
+        }
+        let reads_stdin = self.prompt.as_deref() == Some("-")
+            || self.prompt_file.as_deref().is_some_and(is_stdin);
+        if !reads_stdin && has_piped_input() {
+            terminal::note("stdin is not read; add `--prompt-file -` to put it after the prompt");
+        }
+        let typed = match self.prompt.as_deref() {
+            Some("-") => Some(read_input(Path::new("-"))?),
+            other => other.map(String::from),
+        };
+        let from_file = self.prompt_file.as_deref().map(read_input).transpose()?;
+        let texts =
+            Vec::from_iter(typed.into_iter().chain(from_file).filter(|text| !text.is_empty()));
+        ensure!(!texts.is_empty() || !self.image.is_empty(), "the prompt is empty");
+        Ok(Source::Text(texts.join("\n\n")))
     }
 
     pub fn style(&self) -> Result<PromptStyle> {
@@ -109,12 +163,30 @@ impl PromptArgs {
             opening: self.template.chat()?,
             ignores_template: self.ignore_chat_template,
             insists_on_template: self.template.is_used(),
-            images: self.image.iter().map(Image::open).collect::<Result<_, _>>()?,
+            images: progress::during("opening the images", || {
+                self.image.iter().map(Image::open).collect::<Result<_, _>>()
+            })?,
         })
     }
 }
 
+fn is_stdin(path: &Path) -> bool {
+    path == "-" || path == "/dev/stdin"
+}
+
 impl PromptStyle {
+    /// The same with more variables for the template, which outrank the flag's.
+    pub fn with_variables(mut self, variables: Map<String, Value>) -> Self {
+        self.insists_on_template |= !variables.is_empty();
+        self.opening.variables.extend(variables);
+        self
+    }
+
+    /// The same, but a text is continued as it is.
+    pub fn without_template(self) -> Self {
+        Self { ignores_template: true, ..self }
+    }
+
     /// The prompt from `source`, with the flags' images and then `more_images`.
     pub fn prompt(
         &self,
@@ -139,7 +211,7 @@ impl PromptStyle {
                     !self.ignores_template,
                     "messages need the chat template; drop --ignore-chat-template"
                 );
-                let has_system = messages.first().is_some_and(|first| first.role() == "system");
+                let has_system = messages.first().is_some_and(Message::is_system);
                 ensure!(
                     chat.messages.is_empty() || !has_system,
                     "the conversation has a system message already; drop --system-prompt"
@@ -159,40 +231,5 @@ impl PromptStyle {
             messages[place] = messages[place].clone().with_image(image);
         }
         Ok(chat.into())
-    }
-}
-
-/// A text file, or stdin for `-`.
-pub fn read_input(path: &Path) -> Result<String> {
-    if path != "-" {
-        return Ok(read_text(path)?);
-    }
-    let mut bytes = Vec::new();
-    io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
-    decode_text(&bytes).context("stdin is not UTF-8 or UTF-16 text")
-}
-
-#[derive(Deserialize)]
-#[serde(
-    deny_unknown_fields,
-    expecting = "a list of messages, or an object with `messages` and `tools`"
-)]
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    pub tools: Option<Vec<Value>>,
-}
-
-impl Conversation {
-    fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
-        let conversation = if text.trim_start().starts_with('[') {
-            serde_json::from_str(&text).map(|messages| Self { messages, tools: None })
-        } else {
-            serde_json::from_str(&text)
-        };
-        let conversation =
-            conversation.with_context(|| format!("{} is not a conversation", path.display()))?;
-        ensure!(!conversation.messages.is_empty(), "{} has no messages", path.display());
-        Ok(conversation)
     }
 }

@@ -1,15 +1,21 @@
 //! `mlxcel bench`.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use indicatif::DecimalBytes;
 use mlxcel::tools::BenchOptions;
 
 use crate::args::EngineArgs;
+use crate::progress;
 use crate::terminal::{self, print_line};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
+    /// The model, in place of --model
+    #[arg(value_name = "MODEL")]
+    named: Option<PathBuf>,
     /// The length of the random prompt
     #[arg(long, value_name = "N", default_value_t = BenchOptions::default().prompt_tokens)]
     prompt_tokens: usize,
@@ -33,15 +39,18 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let report = args.engine.loader()?.bench(&BenchOptions {
+pub fn run(mut args: Args) -> Result<()> {
+    args.engine.model_mut().set(args.named)?;
+    let loader = args.engine.loader()?;
+    let options = BenchOptions {
         prompt_tokens: args.prompt_tokens,
         generation_tokens: args.generation_tokens,
         batch_size: args.batch_size,
         trials: args.num_trials,
         prefill_step_size: args.engine.prefill_step_size(),
         compare_full_logits: args.compare_full_logits,
-    })?;
+    };
+    let report = progress::during("measuring", || loader.bench(&options))?;
     if args.json {
         return terminal::print_json(&report);
     }

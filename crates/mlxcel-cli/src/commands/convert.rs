@@ -4,19 +4,23 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use mlxcel::tools::{Conversion, staging_folder};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{Dtype, loader_for};
-use crate::terminal;
+use crate::args::{Dtype, ModelArgs};
+use crate::signals::{self, SIGINT, SIGTERM};
+use crate::{progress, terminal};
 
 const MODES: [&str; 4] = ["affine", "mxfp4", "mxfp8", "nvfp4"];
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A folder, or a Hub id
-    #[arg(short, long, visible_alias = "hf-path", env = "MLXCEL_MODEL")]
-    model: PathBuf,
+    /// The model, in place of --model
+    #[arg(value_name = "MODEL", required_unless_present_any = ["model", "hf_path"])]
+    named: Option<PathBuf>,
+
+    /// The same, as mlx-lm names it
+    #[arg(long, value_name = "MODEL", conflicts_with = "named")]
+    hf_path: Option<PathBuf>,
 
     /// The folder to create
     #[arg(long, value_name = "FOLDER", default_value = "mlx_model")]
@@ -45,9 +49,13 @@ pub struct Args {
     /// The type of everything that is not quantised: f32, bf16 or f16 [default: as stored]
     #[arg(long, value_enum, hide_possible_values = true)]
     dtype: Option<Dtype>,
+
+    #[command(flatten)]
+    model: ModelArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.model.set(args.named.or(args.hf_path))?;
     let conversion = Conversion {
         quantize: args.quantize,
         mode: args.q_mode.clone(),
@@ -56,23 +64,15 @@ pub fn run(args: &Args) -> Result<()> {
         dequantize: args.dequantize,
         precision: args.dtype.map(Into::into).unwrap_or_default(),
     };
-    let _watcher = remove_on_signal(staging_folder(&args.mlx_path))?;
-    loader_for(&args.model).convert(&conversion, &args.mlx_path)?;
+    let staging = staging_folder(&args.mlx_path);
+    signals::on(&[SIGINT, SIGTERM], move |_| {
+        // The conversion fails as its folder goes. This keeps it from saying so, and from exiting.
+        let _stderr = std::io::stderr().lock();
+        _ = std::fs::remove_dir_all(&staging);
+        signals::exit_interrupted();
+    })?;
+    let loader = args.model.loader()?;
+    progress::during("converting", || loader.convert(&conversion, &args.mlx_path))?;
     terminal::note(format_args!("wrote {}", args.mlx_path.display()));
     Ok(())
-}
-
-/// Until the result is dropped, Ctrl-C and SIGTERM delete `folder` and end the program.
-fn remove_on_signal(folder: PathBuf) -> Result<tokio::runtime::Runtime> {
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_io().build()?;
-    let _context = runtime.enter();
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    runtime.spawn(async move {
-        tokio::select!(_ = terminate.recv() => {}, _ = interrupt.recv() => {});
-        _ = std::fs::remove_dir_all(folder);
-        std::process::exit(terminal::INTERRUPTED);
-    });
-    Ok(runtime)
 }

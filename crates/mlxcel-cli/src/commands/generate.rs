@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use indicatif::DecimalBytes;
 use mlxcel::FinishReason;
 
 use super::batch;
-use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, PromptArgs, read_input};
+use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, PromptArgs, load};
+use crate::files::Requests;
 use crate::record::Record;
-use crate::terminal;
+use crate::{progress, terminal};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -40,7 +41,7 @@ pub struct Args {
     prompt: PromptArgs,
 
     /// Answer each line of a JSON Lines file, or of stdin for `-`, in JSON Lines
-    #[arg(long, value_name = "FILE", group = "input")]
+    #[arg(long, value_name = "FILE", groups = ["input", "whole_input"])]
     batch: Option<PathBuf>,
 
     #[command(flatten)]
@@ -55,26 +56,30 @@ pub struct Args {
 
 const SINGLE_PROMPT_FLAGS: [&str; 4] = ["prompt", "prompt_file", "messages", "prompt_ids"];
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.prompt.assign_words(args.decoding.engine.model_mut(), args.batch.is_some())?;
     let mut options = args.generation.options(&args.decoding)?;
     options.logprobs = args.logprobs;
     options.top_logprobs = args.top_logprobs;
     options.prompt_logprobs = args.prompt_logprobs;
-    let style = args.prompt.style()?;
+    let mut style = args.prompt.style()?;
     if let Some(path) = &args.batch {
-        let lines = read_input(path)?;
-        return batch::run(
-            &args.batching.apply(args.decoding.loader()?).load()?,
-            &lines,
-            &style,
-            &options,
-        );
+        let requests = Requests::open(path)?;
+        let model = load(&args.batching.apply(args.decoding.loader()?))?;
+        options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
+        return batch::run(&model, requests, &style, &options);
     }
-    let source = args.prompt.source()?;
-    let model = args.decoding.loader()?.prefix_cache_bytes(0).load()?;
-    let answer = model.generate(style.prompt(source, Vec::new(), model.tokenizer())?, &options)?;
+    ensure!(!args.batching.is_used(), "--batch-size and --prefix-cache-size need --batch");
+    let source = args.prompt.source(&mut style)?;
+    let model = load(&args.decoding.loader()?.prefix_cache_bytes(0))?;
+    options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
+    let prompt = style.prompt(source, Vec::new(), model.tokenizer())?;
+    let answer = progress::during("preparing the prompt", || model.generate(prompt, &options))?;
     if args.json {
-        return terminal::print_json(&Record::of(&answer.finish()?));
+        let reading = progress::of_prompt(&answer);
+        let completion = answer.finish()?;
+        drop(reading);
+        return terminal::print_json(&Record::of(&completion));
     }
 
     let completion = terminal::stream(answer)?;

@@ -1,14 +1,19 @@
 //! `mlxcel inspect`.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
 
 use crate::args::MemoryArgs;
-use crate::terminal;
+use crate::{progress, terminal};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
+    /// The model, in place of --model
+    #[arg(value_name = "MODEL")]
+    named: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -16,8 +21,10 @@ pub struct Args {
     memory: MemoryArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let model = args.memory.loader()?.inspect()?;
+pub fn run(mut args: Args) -> Result<()> {
+    args.memory.model.set(args.named)?;
+    let loader = args.memory.loader()?;
+    let model = progress::during("reading the config", || loader.inspect())?;
     if args.json {
         return terminal::print_json(&model);
     }

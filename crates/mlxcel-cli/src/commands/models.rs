@@ -8,11 +8,12 @@ use indicatif::DecimalBytes;
 use mlxcel::tools::{list_downloads, remove_download};
 
 use crate::args::loader_for;
-use crate::terminal;
+use crate::{progress, terminal};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Show the models in the download cache
+    #[command(visible_alias = "ls")]
     List {
         /// Print a JSON list
         #[arg(long)]
@@ -20,13 +21,15 @@ pub enum Command {
     },
     /// Download a model, and print its folder
     Pull {
-        /// A Hub id
+        /// A Hub id, which may end in @REVISION
         id: PathBuf,
     },
-    /// Delete a model from the download cache, which Python's tools share
+    /// Delete models from the download cache, which Python's tools share
+    #[command(alias = "remove")]
     Rm {
-        /// A Hub id
-        id: String,
+        /// Hub ids
+        #[arg(required = true)]
+        ids: Vec<String>,
     },
 }
 
@@ -40,16 +43,26 @@ pub fn run(command: &Command) -> Result<()> {
                 "{} is on this disk already; `pull` takes a Hub id",
                 id.display()
             );
-            terminal::print_line(loader_for(id).download()?.display())
+            let folder = progress::during("downloading", || loader_for(id).download())?;
+            terminal::print_line(folder.display())
         }
-        Command::Rm { id } => {
-            terminal::note(format_args!(
-                "removed {id}, which freed {}",
-                DecimalBytes(remove_download(id)?)
-            ));
-            Ok(())
+        Command::Rm { ids } => remove(ids),
+    }
+}
+
+/// One that fails does not spare the rest.
+fn remove(ids: &[String]) -> Result<()> {
+    let mut failures = Vec::new();
+    for id in ids {
+        match remove_download(id) {
+            Ok(bytes) => {
+                terminal::note(format_args!("removed {id}, which freed {}", DecimalBytes(bytes)))
+            }
+            Err(error) => failures.push(error.to_string()),
         }
     }
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
 }
 
 fn list() -> Result<()> {

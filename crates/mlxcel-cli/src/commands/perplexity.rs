@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::args::{EngineArgs, read_input};
-use crate::terminal;
+use crate::args::{EngineArgs, load};
+use crate::files::read_input;
+use crate::{progress, terminal};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -34,8 +35,9 @@ pub fn run(args: &Args) -> Result<()> {
     let text = read_input(
         args.file.as_ref().or(args.prompt_file.as_ref()).expect("one of the two is required"),
     )?;
-    let model = args.engine.loader()?.prefix_cache_bytes(0).load()?;
-    let score = model.perplexity(&text, args.sequence_length, args.engine.prefill_step_size())?;
+    let model = load(&args.engine.loader()?.prefix_cache_bytes(0))?;
+    let score = || model.perplexity(&text, args.sequence_length, args.engine.prefill_step_size());
+    let score = progress::during("scoring the text", score)?;
     if args.json {
         return terminal::print_json(&score);
     }

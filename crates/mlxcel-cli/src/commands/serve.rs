@@ -1,18 +1,26 @@
 //! `mlxcel serve`.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use mlxcel::{Model, Prompt};
 use mlxcel_server::Settings;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
 
-use crate::args::{BatchingArgs, DecodingArgs, TemplateArgs, parse_size};
-use crate::terminal;
+use crate::args::{BatchingArgs, DecodingArgs, TemplateArgs, TokenLimit, load, parse_size};
+use crate::signals::{self, SIGINT, SIGTERM};
+use crate::{log, terminal};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
+    /// The model, in place of --model
+    #[arg(value_name = "MODEL")]
+    named: Option<PathBuf>,
+
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -38,9 +46,13 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = parse_size)]
     max_request_size: u64,
 
+    /// Drop a client that sends or reads nothing for this long, unless it waits for the model
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    client_timeout: u32,
+
     /// The most tokens to generate for a request that does not say
-    #[arg(short = 'n', long, value_name = "N")]
-    max_tokens: Option<usize>,
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    max_tokens: Option<TokenLimit>,
 
     #[command(flatten)]
     template: TemplateArgs,
@@ -52,9 +64,10 @@ pub struct Args {
     batching: BatchingArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.decoding.engine.model_mut().set(args.named.take())?;
     // Each client takes a file, and macOS starts with fewer than may run and wait. Should this
-    // fail, the clients beyond the limit wait to connect.
+    // fail, idle connections make way for new ones.
     _ = rlimit::increase_nofile_limit(u64::MAX);
     let mut settings = Settings {
         name: args.decoding.engine.source()?.display().to_string(),
@@ -62,16 +75,16 @@ pub fn run(args: &Args) -> Result<()> {
         allowed_origins: args.allow_origin.clone(),
         max_queue: args.max_queue,
         max_request_bytes: args.max_request_size as usize,
-        client_timeout: std::time::Duration::from_secs(30),
+        client_timeout: Duration::from_secs(args.client_timeout.into()),
         chat: args.template.chat()?,
         defaults: args.decoding.options(),
     };
-    let model = args.batching.apply(args.decoding.loader()?).load()?;
+    let model = load(&args.batching.apply(args.decoding.loader()?))?;
     // Flags that the model would refuse with every request are refused now.
     settings.defaults.max_tokens = Some(0);
     model.generate(Prompt::Tokens(vec![0]), &settings.defaults)?.finish()?;
-    settings.defaults.max_tokens = args.max_tokens;
-    tokio::runtime::Runtime::new()?.block_on(listen(args, model, settings))
+    settings.defaults.max_tokens = args.max_tokens.and_then(|limit| limit.0);
+    tokio::runtime::Runtime::new()?.block_on(listen(&args, model, settings))
 }
 
 async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
@@ -80,8 +93,13 @@ async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
     let listener = TcpListener::bind((host, port))
         .await
         .with_context(|| format!("cannot listen on {host}, port {port}"))?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    let (stop, stopped) = oneshot::channel();
+    let mut stop = Some(stop);
+    signals::on(&[SIGINT, SIGTERM], move |signal| match stop.take() {
+        Some(stop) => _ = stop.send(()),
+        None if signal == SIGINT => signals::exit_interrupted(),
+        None => {}
+    })?;
     let address = listener.local_addr()?;
     if !address.ip().is_loopback() && args.api_key.is_none() {
         terminal::note(
@@ -89,14 +107,12 @@ async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
         );
     }
     terminal::note(format_args!("listening on http://{address}"));
+    log::never_block();
     let shutdown = async move {
-        tokio::select!(_ = terminate.recv() => {}, _ = interrupt.recv() => {});
-        terminal::note("finishing the running requests; Ctrl-C stops at once");
-        tokio::spawn(async move {
-            interrupt.recv().await;
-            std::process::exit(terminal::INTERRUPTED);
-        });
+        _ = stopped.await;
+        tracing::info!("finishing the running requests; Ctrl-C stops at once");
     };
     mlxcel_server::serve(listener, model, settings, shutdown).await;
+    log::flush();
     Ok(())
 }

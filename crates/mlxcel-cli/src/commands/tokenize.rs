@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::args::{ImageArgs, ModelArgs, PromptArgs};
-use crate::terminal;
+use crate::{progress, terminal};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -21,10 +21,12 @@ pub struct Args {
     images: ImageArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let source = args.prompt.source()?;
-    let style = args.prompt.style()?;
-    let tokenizer = args.images.apply(args.model.loader()?).load_tokenizer()?;
+pub fn run(mut args: Args) -> Result<()> {
+    args.prompt.assign_words(&mut args.model, false)?;
+    let mut style = args.prompt.style()?;
+    let source = args.prompt.source(&mut style)?;
+    let loader = args.images.apply(args.model.loader()?);
+    let tokenizer = progress::during("loading the tokenizer", || loader.load_tokenizer())?;
     let encoded = tokenizer.encode(&style.prompt(source, Vec::new(), &tokenizer)?)?;
     if args.json {
         return terminal::print_json(

@@ -1,0 +1,7 @@
+//! `mlxcel chat`.
+
+mod command;
+mod editor;
+mod session;
+
+pub use session::{Args, run};

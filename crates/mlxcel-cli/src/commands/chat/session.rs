@@ -1,0 +1,195 @@
+//! A conversation in the terminal, turn by turn.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Result, ensure};
+use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, Message, Model};
+
+use super::command::{self, Command, HELP};
+use super::editor::{Editor, Typed};
+use crate::args::{DecodingArgs, GenerationArgs, TemplateArgs, load};
+use crate::signals::{self, SIGINT};
+use crate::{progress, terminal};
+
+/// The history leaves an answer at least this part of the context, or else what it may use.
+const ANSWER_SHARE: usize = 4;
+const READS_ONLY_TEXT: &str = "this model reads only text";
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The model, in place of --model
+    #[arg(value_name = "MODEL")]
+    named: Option<PathBuf>,
+    /// A picture for the first message; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
+    #[command(flatten)]
+    template: TemplateArgs,
+    #[command(flatten)]
+    generation: GenerationArgs,
+
+    #[command(flatten)]
+    decoding: DecodingArgs,
+}
+
+pub fn run(mut args: Args) -> Result<()> {
+    args.decoding.engine.model_mut().set(args.named)?;
+    let mut options = args.generation.options(&args.decoding)?;
+    let chat = args.template.chat()?;
+    let model = load(&args.decoding.loader()?)?;
+    ensure!(
+        chat.template.is_some() || model.tokenizer().has_chat_template(),
+        "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
+    );
+    options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
+    let mut editor = Editor::new()?;
+    let mut session =
+        Session { model, chat, options, images: Vec::new(), interrupts: Interrupts::catch()? };
+    args.image.iter().try_for_each(|path| session.add_image(path))?;
+    if editor.is_interactive {
+        terminal::note("/help lists the commands, and Ctrl-D leaves.");
+    }
+    while let Some(typed) = editor.read()? {
+        let outcome = match &typed {
+            Typed::Fenced(text) => session.say(text),
+            Typed::Line(line) => match Command::parse(line) {
+                Ok(Some(Command::Exit)) => break,
+                Ok(Some(command)) => session.obey(command),
+                Ok(None) => session.say(line),
+                Err(error) => {
+                    terminal::note(format_args!("error: {error:#}"));
+                    continue;
+                }
+            },
+        };
+        match outcome {
+            // Someone at the keyboard can try something else, and should not lose the conversation.
+            Err(error) if editor.is_interactive && !is_fatal(&error) => {
+                terminal::note(format_args!("error: {error:#}"));
+            }
+            other => other?,
+        }
+    }
+    Ok(())
+}
+
+fn is_fatal(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(mlxcel::Error::kind);
+    error.is::<io::Error>() || matches!(kind, Some(ErrorKind::Backend | ErrorKind::InvalidModel))
+}
+
+struct Session {
+    model: Model,
+    chat: Chat,
+    options: GenerateOptions,
+    /// For the next message.
+    images: Vec<Image>,
+    interrupts: Interrupts,
+}
+
+impl Session {
+    fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Exit => {}
+            Command::Help => terminal::note(HELP),
+            Command::Reset => {
+                self.chat.messages.retain(Message::is_system);
+                self.images.clear();
+            }
+            Command::Image(..) if !self.model.tokenizer().takes_images() => {
+                terminal::note(format_args!("error: {READS_ONLY_TEXT}"));
+            }
+            Command::Image(path, text) => {
+                self.add_image(&path)?;
+                self.say(text)?;
+            }
+            Command::System(text) => {
+                self.chat.messages.retain(|message| !message.is_system());
+                self.chat.messages.insert(0, Message::system(text));
+            }
+            Command::Set { name, value } => {
+                self.options = command::set(&self.options, name, value)?
+            }
+        }
+        Ok(())
+    }
+
+    fn add_image(&mut self, path: &Path) -> Result<()> {
+        ensure!(self.model.tokenizer().takes_images(), READS_ONLY_TEXT);
+        self.images.push(Image::open(path)?);
+        Ok(())
+    }
+
+    /// Streams the answer to `text`. After an error the conversation is as it was.
+    fn say(&mut self, text: &str) -> Result<()> {
+        if text.trim().is_empty() {
+            return Ok(());
+        }
+        let mut chat = self.chat.clone();
+        chat.messages.push(self.images.drain(..).fold(Message::user(text), Message::with_image));
+        let (dropped, answer) = progress::during("preparing the prompt", || {
+            anyhow::Ok((
+                self.make_room(&mut chat)?,
+                self.model.generate(chat.clone(), &self.options)?,
+            ))
+        })?;
+        if dropped > 0 {
+            terminal::note(format_args!(
+                "[the context is full, so the oldest turns are forgotten: {dropped}]"
+            ));
+        }
+        self.interrupts.direct_to(Some(answer.canceller()));
+        let completion = terminal::stream(answer);
+        self.interrupts.direct_to(None);
+        let completion = completion?;
+        match completion.finish_reason {
+            FinishReason::Cancelled => terminal::note("[stopped]"),
+            FinishReason::Length => terminal::note("[cut off at the token limit]"),
+            _ => {}
+        }
+        chat.messages.push(Message::assistant(completion.text));
+        self.chat = chat;
+        Ok(())
+    }
+
+    /// Drops the oldest turns until an answer has room, and returns their number.
+    fn make_room(&self, chat: &mut Chat) -> Result<usize> {
+        let context = self.model.context_length();
+        let for_answer = self.options.max_tokens.unwrap_or(context).min(context / ANSWER_SHARE);
+        let first = chat.messages.iter().take_while(|message| message.is_system()).count();
+        let length = |chat: &Chat| {
+            anyhow::Ok(self.model.tokenizer().encode(&chat.clone().into())?.token_ids.len())
+        };
+        let mut dropped = 0;
+        while chat.messages.len() > first + 1 && length(chat)? + for_answer > context {
+            chat.messages.drain(first..first + 2);
+            dropped += 1;
+        }
+        Ok(dropped)
+    }
+}
+
+/// Sends Ctrl-C to the running answer. At the prompt, the line editor takes the key itself.
+struct Interrupts(Arc<Mutex<Option<Canceller>>>);
+
+impl Interrupts {
+    fn catch() -> Result<Self> {
+        let target = Arc::<Mutex<Option<Canceller>>>::default();
+        let interrupts = Self(target.clone());
+        signals::on(&[SIGINT], move |_| {
+            match &*target.lock().unwrap_or_else(PoisonError::into_inner) {
+                Some(answer) => answer.cancel(),
+                None if io::stdin().is_terminal() => {}
+                None => signals::exit_interrupted(),
+            }
+        })?;
+        Ok(interrupts)
+    }
+
+    fn direct_to(&self, answer: Option<Canceller>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = answer;
+    }
+}
