@@ -10,6 +10,7 @@ mod engine;
 mod generate;
 mod http;
 mod hub;
+mod hub_mock;
 mod library;
 mod limits;
 mod measure;
