@@ -23,4 +23,5 @@ mod release_examples;
 mod server;
 mod shared;
 mod support;
+mod tokenizers;
 mod vision;
