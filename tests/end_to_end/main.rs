@@ -4,6 +4,8 @@ mod bad_input;
 mod batch;
 mod bf16;
 mod chat;
+mod checkpoints;
+mod conversations;
 mod convert;
 mod decoding;
 mod engine;
