@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -50,6 +50,24 @@ impl Server {
 
     pub fn send(&self, route: &str, body: impl ToString) -> Reply {
         Reply::read(self.open(route, "", body))
+    }
+
+    pub fn signal(&self, name: &str) {
+        let process = self.process.as_ref().unwrap().id();
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -{name} {process}"))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    /// Sends a signal, and waits for the end.
+    pub fn stop(mut self, signal: &str) -> Output {
+        self.signal(signal);
+        self.process.take().unwrap().wait_with_output().unwrap()
     }
 
     pub fn metric(&self, name: &str) -> f64 {

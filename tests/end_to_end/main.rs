@@ -15,6 +15,7 @@ mod hub;
 mod hub_mock;
 mod library;
 mod limits;
+mod load;
 mod measure;
 mod prompts;
 mod properties;
