@@ -27,4 +27,5 @@ mod server;
 mod shared;
 mod support;
 mod tokenizers;
+mod typing;
 mod vision;
