@@ -99,7 +99,8 @@ fn expression() -> impl Strategy<Value = String> {
         A|int(B) A|float(B) A|round(B) A|indent(B) A|join(B) A|trim(B) A|wordcount A|tojson \
         A|tojson(indent=B) A|tojson(separators=B) A|map(attribute=B)|list A|sort A|format(B) \
         A.split(B) A.rsplit(B) A.rsplit(',',B) A.partition(B) A.rpartition(B) A.find(B) A.rfind(B) \
-        A.strip(B) A.removeprefix(B) A.startswith(B) A.replace(B,B) A.get(B) strftime_now(A)";
+        A.strip(B) A.removeprefix(B) A.startswith(B) A.replace(B,B) A.get(B) strftime_now(A) \
+        A|center(B) A|truncate(B) A|round(B,B) A|string A.zfill(B) A.ljust(B,B) A.index(B)";
     let words = |list: &'static str| select(list.split_whitespace().collect::<Vec<_>>());
     words(OPERANDS).prop_map(String::from).prop_recursive(2, 4, 2, move |inner| {
         (words(FORMS), inner, words(OPERANDS)).prop_map(|(form, a, b)| {
@@ -135,4 +136,41 @@ fn any_template_renders_or_is_a_template_error() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_users_text_has_the_tokens_that_it_would_have_if_none_were_special() {
+    const PIECES: [&str; 12] = [
+        "<",
+        "s>",
+        "<s>",
+        "</s>",
+        "<unk>",
+        "<|endoftext|>",
+        "<|",
+        " ",
+        "the",
+        "\n",
+        "é",
+        "\u{20000}",
+    ];
+    for variant in ["as written", "pieces as written"] {
+        let folder = crate::tokenizers::folder_of(variant);
+        let ours = Loader::new(folder.path()).load_tokenizer().unwrap();
+        let mut plain =
+            tokenizers::Tokenizer::from_file(folder.path().join("tokenizer.json")).unwrap();
+        plain.set_encode_special_tokens(true);
+        check(300, vec(select(&PIECES[..]), 0..8), |pieces| {
+            let text = pieces.concat();
+            let chat = chat_of(
+                vec![json!({"role": "user", "content": text})],
+                Some("{{ messages[0].content }}"),
+            );
+            let prompt = ours.encode(&chat.into()).unwrap();
+            let expected = plain.encode(text.as_str(), false).unwrap();
+            prop_assert_eq!(prompt.token_ids, expected.get_ids());
+            prop_assert_eq!(prompt.text, text);
+            Ok(())
+        });
+    }
 }
