@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use crate::convert::{PROMPT, convert, scores};
 use crate::http::Server;
+use crate::hub_mock::{Hub, files_of};
 use crate::support::*;
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -189,4 +190,64 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
     for (target, line) in targets.iter().zip(theirs.lines()) {
         assert_close(target, &scores(target), &serde_json::from_str(line).unwrap(), 2e-3);
     }
+}
+
+#[test]
+#[ignore = "needs MLXCEL_PYTHON with huggingface_hub"]
+fn the_cache_is_interchangeable_with_pythons() {
+    const FILES: [&str; 6] = [
+        "config.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "tokenizer.json",
+        "model.safetensors",
+    ];
+    let theirs = |hub: &Hub, offline: &str| {
+        hub.direct(python("hub_client.py")).args(FILES).env("HF_HUB_OFFLINE", offline).stdout_text()
+    };
+    let ours = |hub: &Hub, offline: &str| {
+        hub.mlxcel("generate test/model hello -n 4").env("HF_HUB_OFFLINE", offline).stdout_text()
+    };
+    let expected = mlxcel("generate -p hello -n 4", checkpoint("llama")).stdout_text();
+    for is_python_first in [true, false] {
+        let hub = Hub::serving(files_of("llama"));
+        if is_python_first {
+            theirs(&hub, "0")
+        } else {
+            ours(&hub, "0")
+        };
+        let bytes = hub.mlxcel("models list").json()[0]["bytes"].take();
+        for offline in ["1", "0"] {
+            assert_eq!(ours(&hub, offline), expected);
+            assert!(theirs(&hub, offline).ends_with(&format!("model.safetensors\n{bytes} main\n")));
+        }
+        assert_eq!(hub.state().gets.len(), FILES.len());
+    }
+}
+
+#[test]
+#[ignore = "needs MLXCEL_PYTHON with mlx"]
+fn global_scales_mean_what_they_do_in_mlx() {
+    let folder = TempDir::new().unwrap();
+    let [packed, unpacked, ours] =
+        ["packed", "unpacked", "ours"].map(|name| folder.path().join(name));
+    python("mlx_global_scale.py")
+        .args([&checkpoint("qwen3_moe"), &packed, &unpacked])
+        .stdout_text();
+    assert_close("loaded", &scores(&packed), &scores(&unpacked), 2e-3);
+    convert("-d --dtype f32", &packed, &ours);
+    assert_close("dequantised", &scores(&ours), &scores(&unpacked), 2e-3);
+}
+
+#[test]
+#[ignore = "needs MLXCEL_PYTHON"]
+fn on_a_terminal_typing_works_progress_shows_and_no_text_steers() {
+    let folder = TempDir::new().unwrap();
+    let mut command = python("terminal.py");
+    command
+        .arg(env!("CARGO_BIN_EXE_mlxcel"))
+        .arg(checkpoint("llama"))
+        .arg(folder.path())
+        .stdout_text();
 }
