@@ -3,11 +3,12 @@
 import http.client
 import json
 import random
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from harness import MLXCEL, Json, Row, run, smollm2
 
@@ -15,9 +16,9 @@ CLIENTS = 8
 
 
 @contextmanager
-def server() -> Iterator[tuple[str, int]]:
+def server(*flags: str) -> Iterator[tuple[str, int]]:
     """Yield the address and the process id."""
-    command = [MLXCEL, "serve", "--port", "0", "--model", smollm2(quantised=True)]
+    command = [MLXCEL, "serve", "--port", "0", "--model", smollm2(quantised=True), *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
@@ -93,18 +94,50 @@ def is_answered(address: str, number: int) -> bool:
     return endings == body.get("n", 1) and reply.endswith("[DONE]\n\n") == body["stream"]
 
 
+def misbehave(address: str, number: int) -> socket.socket:
+    """Open a connection that sends half a request or a bad one, or that asks for much and reads nothing."""
+    much = {"prompt": "rain", "n": 4, "max_tokens": 60, "logprobs": 20, "stream": True, "ignore_eos": True}
+    bodies = [
+        json.dumps(much),
+        '{"prompt": ' + "[" * 100_000,
+        json.dumps({"prompt": [0] * 500_000}),
+        json.dumps(
+            {
+                "prompt": "a",
+                "response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}},
+            }
+        ),
+    ]
+    head = "POST /v1/completions HTTP/1.1\r\nHost: soak\r\nContent-Length: {}\r\n\r\n"
+    requests = [head[:30], head.format(100) + "{", *(head.format(len(body)) + body for body in bodies)]
+    host, port = address.rsplit(":", 1)
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect((host, int(port)))
+    connection.sendall(requests[number % len(requests)].encode())
+    return connection
+
+
 def soak() -> Iterator[Row]:
     answered, resident = 0, []
-    with server() as (address, process), ThreadPoolExecutor(CLIENTS) as pool:
-        for half in (range(500), range(500, 1000)):
-            answered += sum(pool.map(lambda number: is_answered(address, number), half))
+    # The prefix cache and the spare buffers grow until they are full, which must be before halfway.
+    serving = server("--prefix-cache-size", "256MB")
+    with serving as (address, process), ThreadPoolExecutor(CLIENTS) as pool, ExitStack() as left_open:
+
+        def send(number: int) -> bool:
+            if number % 20 == 0:
+                left_open.enter_context(misbehave(address, number // 20))
+            return is_answered(address, number)
+
+        for half in (range(1000), range(1000, 2000)):
+            answered += sum(pool.map(send, half))
             resident.append(int(run("ps", "-o", "rss=", "-p", process)) * 1024 / 1e6)
     yield Row(
-        "Whole replies in a soak of 1000 requests",
+        "Whole replies in a soak of 2000 requests, beside 100 that stall or are bad",
         "those that did not hang up",
         "",
         [answered],
-        [900],
+        [1800],
         at_least=1,
     )
     yield Row(
