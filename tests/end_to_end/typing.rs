@@ -106,6 +106,16 @@ fn conversations_are_read_as_other_tools_save_them() {
 }
 
 #[test]
+fn a_quote_in_a_comment_leaves_the_text_alone() {
+    for comment in ["// a 5\" disk\n", "/* a 5\" disk */"] {
+        let message = r#"{"role": "user", "content": "NaN // Infinity?"}"#;
+        let file = file_with(format!(r#"{{{comment} "messages": [{message}], "id": NaN}}"#));
+        let prompt = typed("tokenize MODEL --messages").arg(file.path()).json()["prompt"].take();
+        assert_eq!(prompt, "<s>user: NaN // Infinity?|assistant:", "{comment}");
+    }
+}
+
+#[test]
 fn batch_lines_are_read_as_other_tools_save_them() {
     let expected = batch(r#"{"prompt": "hi", "max_tokens": 2}"#).0.remove(0);
     let messages = json!([{"role": "user", "content": "hi"}]);

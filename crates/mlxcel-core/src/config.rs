@@ -192,19 +192,33 @@ impl Config {
 }
 
 /// Turns the bare `NaN` and `Infinity` that Python writes into JSON.
-pub fn replace_non_finite(text: &str) -> String {
+pub fn replace_non_finite(mut text: &str) -> String {
+    let finite = |bare: &str| bare.replace("Infinity", &format!("{HUGE:e}")).replace("NaN", "null");
     let mut replaced = String::with_capacity(text.len());
-    let mut in_string = false;
-    for piece in text.split_inclusive('"') {
-        if in_string {
-            replaced += piece;
-        } else {
-            replaced += &piece.replace("Infinity", &format!("{HUGE:e}")).replace("NaN", "null");
-        }
-        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
-        in_string ^= backslashes % 2 == 0;
+    while let Some(start) = text.find(['"', '/']) {
+        let end = start + string_or_comment_length(&text[start..]).unwrap_or(text.len() - start);
+        replaced += &finite(&text[..start]);
+        replaced += &text[start..end];
+        text = &text[end..];
     }
-    replaced
+    replaced + &finite(text)
+}
+
+/// Of the one that `text` starts with. `None` if it is neither, or does not end.
+fn string_or_comment_length(text: &str) -> Option<usize> {
+    if text.starts_with("//") {
+        return text.find('\n');
+    }
+    if let Some(comment) = text.strip_prefix("/*") {
+        return Some(comment.find("*/")? + "/**/".len());
+    }
+    let mut is_escaped = false;
+    let length = text.strip_prefix('"')?.bytes().position(|byte| {
+        let closes = byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        closes
+    })?;
+    Some(length + r#""""#.len())
 }
 
 /// transformers 5 writes infinity as `{"__float__": "Infinity"}`, and Python takes `4.0` for 4.
