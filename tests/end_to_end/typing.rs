@@ -141,6 +141,13 @@ fn batch_lines_are_read_as_other_tools_save_them() {
 }
 
 #[test]
+fn a_broken_first_line_is_not_taken_for_an_array() {
+    let (records, notes) = batch("[INFO] started\n{\"prompt\": \"hi\"}");
+    assert_eq!(records.len(), 2, "{notes}");
+    assert!(records[0]["error"].is_string() && records[1]["token_ids"].is_array());
+}
+
+#[test]
 fn an_extra_column_is_one_warning_and_a_slip_is_an_error() {
     let (records, notes) = batch(&"{\"prompt\": \"hi\", \"answer\": 4}\r".repeat(3));
     assert_eq!(records.len(), 3);

@@ -26,10 +26,7 @@ impl Requests {
     pub fn open(path: &Path) -> Result<Self> {
         let mut lines = lines_of(path)?;
         let (number, first) = lines.next().context("the batch has no requests")?;
-        // Where lines end in a carriage return alone, the first is the whole file.
-        let spans_lines = first
-            .as_ref()
-            .is_ok_and(|line| line.starts_with('[') || line == "{" || line.contains("}\r"));
+        let spans_lines = first.as_ref().is_ok_and(|line| starts_whole_json(line));
         let lines = iter::once((number, first)).chain(lines);
         if spans_lines {
             let items =
@@ -42,6 +39,15 @@ impl Requests {
         let total = (path != "-" && path.is_file()).then(|| lines_of(path)).transpose()?;
         Ok(Self { items, total: total.map(Iterator::count) })
     }
+}
+
+/// Whether a file with this first line is not JSON Lines. A broken line must fail alone.
+fn starts_whole_json(line: &str) -> bool {
+    let items = line.strip_prefix('[').map(str::trim_start);
+    // Where lines end in a carriage return alone, the first is the whole file.
+    items.is_some_and(|items| items.is_empty() || items.starts_with(['{', '"', '/', ']']))
+        || line == "{"
+        || line.contains("}\r")
 }
 
 /// Those that are neither blank, comments nor Markdown's fences. They end after an error in reading.
