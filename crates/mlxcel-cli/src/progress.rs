@@ -42,9 +42,13 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the template is valid")
 }
 
+pub fn is_shown() -> bool {
+    !BARS.is_hidden()
+}
+
 /// Takes the bars off the screen while `print` runs.
 pub fn suspend<T>(print: impl FnOnce() -> T) -> T {
-    if BARS.is_hidden() { print() } else { BARS.suspend(print) }
+    if is_shown() { BARS.suspend(print) } else { print() }
 }
 
 pub fn during<T>(activity: &str, work: impl FnOnce() -> T) -> T {

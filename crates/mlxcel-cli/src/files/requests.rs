@@ -11,13 +11,14 @@ use mlxcel::tools::{decode_stream, replace_non_finite};
 use serde_json::Value;
 
 use super::json;
+use crate::progress;
 
 /// A line's number, or a place in an array, and what is there.
 type Numbered<T> = (usize, Result<T>);
 
 pub struct Requests {
     pub items: Box<dyn Iterator<Item = Numbered<Value>>>,
-    /// `None` where they can be read only once.
+    /// For a progress bar. `None` if none is shown, or they can be read only once.
     pub total: Option<usize>,
 }
 
@@ -36,7 +37,8 @@ impl Requests {
         }
         let parse = |line: String| json::parse(line.trim_end_matches(','));
         let items = Box::new(lines.map(move |(number, line)| (number, line.and_then(parse))));
-        let total = (path != "-" && path.is_file()).then(|| lines_of(path)).transpose()?;
+        let can_count = path != "-" && path.is_file();
+        let total = (can_count && progress::is_shown()).then(|| lines_of(path)).transpose()?;
         Ok(Self { items, total: total.map(Iterator::count) })
     }
 }
