@@ -1,7 +1,7 @@
 //! A conversation in the terminal, turn by turn.
 
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
@@ -39,16 +39,16 @@ pub fn run(mut args: Args) -> Result<()> {
     args.decoding.engine.model_mut().set(args.named)?;
     let mut options = args.generation.options(&args.decoding)?;
     let chat = args.template.chat()?;
+    let images: Vec<_> = args.image.iter().map(Image::open).collect::<Result<_, _>>()?;
     let model = load(&args.decoding.loader()?)?;
+    ensure!(images.is_empty() || model.tokenizer().takes_images(), READS_ONLY_TEXT);
     ensure!(
         chat.template.is_some() || model.tokenizer().has_chat_template(),
         "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
     );
     options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
     let mut editor = Editor::new()?;
-    let mut session =
-        Session { model, chat, options, images: Vec::new(), interrupts: Interrupts::catch()? };
-    args.image.iter().try_for_each(|path| session.add_image(path))?;
+    let mut session = Session { model, chat, options, images, interrupts: Interrupts::catch()? };
     if editor.is_interactive {
         terminal::note("/help lists the commands, and Ctrl-D leaves.");
     }
@@ -103,7 +103,7 @@ impl Session {
                 terminal::note(format_args!("error: {READS_ONLY_TEXT}"));
             }
             Command::Image(path, text) => {
-                self.add_image(&path)?;
+                self.images.push(Image::open(path)?);
                 self.say(text)?;
             }
             Command::System(text) => {
@@ -114,12 +114,6 @@ impl Session {
                 self.options = command::set(&self.options, name, value)?
             }
         }
-        Ok(())
-    }
-
-    fn add_image(&mut self, path: &Path) -> Result<()> {
-        ensure!(self.model.tokenizer().takes_images(), READS_ONLY_TEXT);
-        self.images.push(Image::open(path)?);
         Ok(())
     }
 
