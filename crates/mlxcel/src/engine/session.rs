@@ -33,17 +33,13 @@ impl Session {
     pub fn new(submission: &Submission, sample: usize) -> Self {
         let (listener, canceller) = submission.listeners[sample].clone();
         let tokenizer = submission.tokenizer.clone();
-        // SentencePiece drops the space that starts a text, which a continuation must keep.
-        let is_chat = submission.prompt.is_chat;
-        let context =
-            if is_chat { Vec::new() } else { tokenizer.plain_ids("a").unwrap_or_default() };
         let decode: Decode = Box::new(move |ids| tokenizer.decode(ids));
         let session = Self {
             listener,
             canceller,
             prompt: submission.prompt.clone(),
             options: submission.resolved.clone(),
-            detokenizer: Detokenizer::after(context, decode),
+            detokenizer: Detokenizer::after(submission.lead_in.clone(), decode),
             stops: StopStrings::new(&submission.options.stop),
             text: String::new(),
             tokens: Vec::new(),

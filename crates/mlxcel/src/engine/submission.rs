@@ -14,6 +14,8 @@ pub(crate) struct Submission {
     pub resolved: Arc<generate::Options>,
     pub schema: Option<Schema>,
     pub tokenizer: Arc<Tokenizer>,
+    /// Tokens that an answer is decoded after, and that are not shown.
+    pub lead_in: Vec<u32>,
     pub listeners: Vec<(flume::Sender<Result<Event>>, Canceller)>,
 }
 

@@ -83,12 +83,19 @@ impl Model {
         let bounds = Bounds { context: self.context_length(), is_abandoned };
         let prompt = self.tokenizer.encode_within(prompt, bounds)?;
         resolved.stop_tokens.extend(prompt.turn_end.filter(|_| !options.ignore_eos));
+        // SentencePiece drops the space that starts a text, which a continuation must keep.
+        let lead_in = if prompt.is_chat {
+            Vec::new()
+        } else {
+            self.tokenizer.plain_ids("a").unwrap_or_default()
+        };
         let mut submission = Submission {
             resolved: resolved.into(),
             schema,
             prompt: prompt.into(),
             options: options.clone(),
             tokenizer: self.tokenizer.clone(),
+            lead_in,
             listeners: Vec::new(),
         };
         let answers = (0..count).map(|_| {
