@@ -1,21 +1,12 @@
 //! Checkpoints as other converters leave them.
 
-use std::collections::HashMap;
 use std::fs;
 
-use mlxcel::family::mlx_rs::{Array, transforms};
+use mlxcel::family::mlx_rs::Array;
 use tempfile::TempDir;
 
 use crate::convert::{convert, scores};
 use crate::support::*;
-
-fn edit_tensors(folder: &TempDir, edit: impl FnOnce(&mut HashMap<String, Array>)) {
-    let path = folder.path().join("model.safetensors");
-    let mut tensors = Array::load_safetensors(&path).unwrap();
-    edit(&mut tensors);
-    transforms::eval(tensors.values()).unwrap();
-    Array::save_safetensors(tensors, None, path).unwrap();
-}
 
 #[test]
 fn a_vision_family_without_its_tower_is_a_text_model() {

@@ -1,5 +1,6 @@
 //! Running the binary on fixtures.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
@@ -37,16 +38,19 @@ pub fn set_field(folder: &TempDir, file: &str, key: &str, value: impl Into<Value
     fs::write(path, json.to_string()).unwrap();
 }
 
+pub fn edit_tensors(folder: &TempDir, edit: impl FnOnce(&mut HashMap<String, Array>)) {
+    let path = folder.path().join("model.safetensors");
+    let mut tensors = Array::load_safetensors(&path).unwrap();
+    edit(&mut tensors);
+    mlx_rs::transforms::eval(tensors.values()).unwrap();
+    Array::save_safetensors(tensors, None, path).unwrap();
+}
+
 /// Rewrites each tensor of a checkpoint, name and all.
 pub fn map_tensors(folder: &TempDir, change: impl Fn(String, Array) -> (String, Array)) {
-    let path = folder.path().join("model.safetensors");
-    let tensors: Vec<_> = Array::load_safetensors(&path)
-        .unwrap()
-        .into_iter()
-        .map(|(name, tensor)| change(name, tensor))
-        .collect();
-    mlx_rs::transforms::eval(tensors.iter().map(|(_, tensor)| tensor)).unwrap();
-    Array::save_safetensors(tensors, None, path).unwrap();
+    edit_tensors(folder, |tensors| {
+        *tensors = tensors.drain().map(|(name, tensor)| change(name, tensor)).collect();
+    });
 }
 
 /// The Python of `MLXCEL_PYTHON`, running a script of this folder.

@@ -9,10 +9,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn logits_of(folder: &Path) -> Array {
-    full_logits(load(folder, KernelChoice::Auto).as_ref(), &prompt(40))
-}
-
 #[track_caller]
 fn assert_same_as(folder: &Path, name: &str) {
     assert_close(name, &logits_of(folder), &logits_of(&fixture(name)));

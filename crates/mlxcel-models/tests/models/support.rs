@@ -212,3 +212,7 @@ pub fn seeded(max_tokens: usize, seed: u64) -> Options {
         (0.8, 0.3, Some(seed));
     options
 }
+
+pub fn logits_of(folder: &Path) -> Array {
+    full_logits(load(folder, KernelChoice::Auto).as_ref(), &prompt(40))
+}
