@@ -34,6 +34,13 @@ unsafe extern "C" {
         name: *const std::ffi::c_char,
         default_value: std::ffi::c_int,
     ) -> std::ffi::c_int;
+    /// MLX's `fast::gated_delta_update` of six `operands`, the state last. Returns 0 on success.
+    pub fn mlxcel_gated_delta_update(
+        output: *mut mlx_array,
+        state: *mut mlx_array,
+        operands: *const mlx_array,
+        stream: mlx_stream,
+    ) -> std::ffi::c_int;
 }
 
 /// mlx-rs seeds its implicit random state from this Apple clock.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use mlx_rs::{Array, Dtype};
 
 use crate::format::Packing;
-use crate::ops::{cast, narrow};
+use crate::ops::{cast, deinterleave, narrow};
 use crate::{Result, ffi};
 
 /// `[out, in]`, or a stack `[count, out, in]`.
@@ -70,6 +70,15 @@ impl Matrix {
     /// The rows in `range`, as a view.
     pub fn rows(&self, range: Range<i32>) -> Result<Self> {
         self.map(|array| narrow(array, -2, range.clone()))
+    }
+
+    /// Sorts out rows that come as `groups` repeats of one run of each of these sizes.
+    pub fn deinterleave<const N: usize>(&self, groups: i32, sizes: [i32; N]) -> Result<[Self; N]> {
+        let part = |index: usize| {
+            self.map(|array| Ok(deinterleave(array, -2, groups, sizes)?[index].clone()))
+        };
+        let parts = (0..N).map(part).collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| parts[index].clone()))
     }
 
     pub fn to_floats(&self, dtype: Dtype) -> Result<Array> {

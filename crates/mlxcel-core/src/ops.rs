@@ -74,6 +74,28 @@ pub fn split<const N: usize>(x: &Array, axis: i32, sizes: [i32; N]) -> Result<[A
     Ok(parts.try_into().expect("N − 1 cuts make N parts"))
 }
 
+/// Sorts out an axis that holds `groups` repeats of one run of each of these sizes.
+pub fn deinterleave<const N: usize>(
+    x: &Array,
+    axis: i32,
+    groups: i32,
+    sizes: [i32; N],
+) -> Result<[Array; N]> {
+    let axis = axis.rem_euclid(x.ndim() as i32);
+    let (before, after) = (&x.shape()[..axis as usize], &x.shape()[axis as usize + 1..]);
+    let by_group = x.reshape(&[before, &[groups, -1], after].concat())?;
+    let mut parts = split(&by_group, axis + 1, sizes)?;
+    for part in &mut parts {
+        *part = part.flatten(axis, axis + 1)?.contiguous()?;
+    }
+    Ok(parts)
+}
+
+/// `ln(1 + exp(x))`, in `f32`.
+pub fn softplus(x: &Array) -> Result<Array> {
+    Ok(mlx_rs::ops::logaddexp(cast(x, Dtype::Float32)?, Array::from_f32(0.0))?)
+}
+
 /// Concatenates along `axis`. A single part is not copied.
 pub fn join(parts: &[Array], axis: i32) -> Result<Array> {
     match parts {

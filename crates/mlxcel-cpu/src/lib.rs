@@ -12,6 +12,7 @@ mod activation;
 mod attention;
 mod buffer;
 mod convolution;
+mod delta;
 mod integer;
 mod lanes;
 mod linear;

@@ -14,7 +14,7 @@ pub(crate) trait Recurrence {
     /// The state before the first token.
     fn initial(&self, batch: i32) -> Result<Vec<Array>>;
 
-    /// Takes `inputs`, each `[B, L, _]`. Returns the outputs, `[B, L, W]`, and the next state.
+    /// Takes `inputs`, each `[B, L, _]`. Returns the outputs, `[B, L, ..]`, and the next state.
     fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)>;
 }
 

@@ -6,11 +6,12 @@ use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Affine, Cpu, Weight};
 
 use super::{
-    Activation, AttentionOptions, Filter, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Delta, Filter, Kernels, MlxKernels, Positions, Rotation, Scan,
+    Visible,
 };
 use crate::Result;
 use crate::matrix::Matrix;
-use crate::ops::count_to;
+use crate::ops::{cast, count_to};
 
 pub(super) struct OnCpu {
     pub cpu: Cpu,
@@ -162,6 +163,12 @@ impl Kernels for OnCpu {
 
     fn selective_scan(&self, Scan { x, dt, a, b, c }: &Scan, state: &Array) -> Result<[Array; 2]> {
         Ok(self.cpu.selective_scan([x, dt, a, b, c, state])?)
+    }
+
+    fn gated_delta(&self, delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+        let Delta { queries, keys, values, log_decay, beta } = delta;
+        let [y, state] = self.cpu.gated_delta([queries, keys, values, log_decay, beta, state])?;
+        Ok([cast(&y, queries.dtype())?, state])
     }
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {

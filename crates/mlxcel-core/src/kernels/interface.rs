@@ -83,6 +83,20 @@ pub(crate) struct Scan {
     pub c: Array,
 }
 
+/// The operands of the gated delta rule. `H` value heads share `G` heads of queries and keys.
+pub(crate) struct Delta {
+    /// `[B, L, G, N]`.
+    pub queries: Array,
+    /// `[B, L, G, N]`, each of length 1.
+    pub keys: Array,
+    /// `[B, L, H, P]`.
+    pub values: Array,
+    /// `[B, L, H]`, in `f32`.
+    pub log_decay: Array,
+    /// `[B, L, H]`: how far each token moves what its key recalls towards its value.
+    pub beta: Array,
+}
+
 /// The heavy operations. Each returns the type of its first operand unless it says otherwise.
 pub(crate) trait Kernels {
     fn name(&self) -> &'static str;
@@ -147,6 +161,11 @@ pub(crate) trait Kernels {
     /// Runs `state = exp(dt · a) · state + dt · x · b` and `y = state · c` along `L`, from a state
     /// `[B, H, P, N]`. Returns `y` and the last state, both in `f32`.
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]>;
+
+    /// Runs `state = decay · state`, `state += beta · (value − state · key) · keyᵀ` and
+    /// `y = state · query` along `L`, from a state `[B, H, P, N]`. Returns `y`, `[B, L, H, P]`, and
+    /// the last state in `f32`.
+    fn gated_delta(&self, delta: &Delta, state: &Array) -> Result<[Array; 2]>;
 
     /// `ln Σ exp(x)` over the last axis, which is kept with length 1. The result is `f32`.
     fn log_sum_exp(&self, x: &Array) -> Result<Array>;

@@ -4,8 +4,8 @@ use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::elementwise::Elementwise;
 use super::{
-    Activation, AttentionOptions, Filter, Kernels, Positions, Rotation, Scan, Visible, attention,
-    scan,
+    Activation, AttentionOptions, Delta, Filter, Kernels, Positions, Rotation, Scan, Visible,
+    attention, delta, scan,
 };
 use crate::matrix::Matrix;
 use crate::ops::{cast, count_to, merge_heads, narrow};
@@ -139,6 +139,10 @@ impl Kernels for MlxKernels {
 
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]> {
         scan::run(scan, state)
+    }
+
+    fn gated_delta(&self, operands: &Delta, state: &Array) -> Result<[Array; 2]> {
+        delta::run(operands, state)
     }
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {

@@ -5,6 +5,7 @@ mod attention;
 mod choice;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod cpu;
+mod delta;
 mod elementwise;
 mod interface;
 mod mlx;
@@ -14,5 +15,7 @@ mod tests;
 
 pub use activation::Activation;
 pub use choice::{KernelChoice, Precision};
-pub(crate) use interface::{AttentionOptions, Filter, Kernels, Positions, Rotation, Scan, Visible};
+pub(crate) use interface::{
+    AttentionOptions, Delta, Filter, Kernels, Positions, Rotation, Scan, Visible,
+};
 pub(crate) use mlx::MlxKernels;

@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::cpu::{self, OnCpu};
 use super::{
-    Activation, AttentionOptions, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Delta, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
 };
 use crate::Result;
 use crate::format::{Format, Mode, Packing};
@@ -217,6 +217,63 @@ fn state_space_recurrences() {
             }
         }
     }
+}
+
+/// Two sequences, with two heads of keys and `heads` of values.
+fn delta_operands(length: i32, heads: i32, [width, size]: [i32; 2]) -> (Delta, Array) {
+    let keys = random(&[2, length, 2, size], 2);
+    let lengths = keys.square().unwrap().sum_axis(-1, true).unwrap().sqrt().unwrap();
+    let rates = |seed| random(&[2, length, heads], seed).abs().unwrap();
+    let delta = Delta {
+        queries: gapped(&[2, length, 2, size], 1),
+        keys: keys.divide(lengths).unwrap(),
+        values: gapped(&[2, length, heads, width], 3),
+        log_decay: rates(4).multiply(Array::from_f32(-0.2)).unwrap(),
+        beta: rates(5),
+    };
+    (delta, random(&[2, heads, width, size], 6))
+}
+
+/// Without Metal, MLX's fused operation is the plain recurrence.
+#[track_caller]
+fn assert_follows_the_recurrence(case: impl std::fmt::Debug, delta: &Delta, state: &Array) {
+    for (output, want) in super::delta::fused(delta, state).unwrap().iter().enumerate() {
+        let run = |kernels: &dyn Kernels| Ok(kernels.gated_delta(delta, state)?[output].clone());
+        assert_close((&case, output), &run(&MlxKernels).unwrap(), want);
+        assert_agree((&case, output), run);
+    }
+}
+
+#[test]
+fn the_delta_rule_agrees_with_mlx_at_every_length() {
+    for length in [1, 2, 5, 64, 65, 200] {
+        for (heads, widths) in [(2, [5, 9]), (6, [40, 35]), (4, [128, 128])] {
+            let (delta, state) = delta_operands(length, heads, widths);
+            assert_follows_the_recurrence((length, heads), &delta, &state);
+        }
+    }
+}
+
+#[test]
+fn the_delta_rule_survives_one_key_repeated_and_sudden_forgetting() {
+    let (delta, state) = delta_operands(130, 2, [8, 16]);
+    let keys = ops::broadcast_to(narrow(&delta.keys, 1, 0..1).unwrap(), delta.keys.shape());
+    let constant = |value| ops::broadcast_to(Array::from_f32(value), &[2, 130, 2]).unwrap();
+    let mut delta = Delta { keys: keys.unwrap(), beta: constant(1.0), ..delta };
+    for log_decay in [0.0, -200.0] {
+        delta.log_decay = constant(log_decay);
+        assert_follows_the_recurrence(log_decay, &delta, &state);
+    }
+}
+
+#[test]
+fn the_delta_rule_adds_no_node_for_each_token() {
+    let [short, long] = [70, 128].map(|length| {
+        let (delta, state) = delta_operands(length, 4, [8, 8]);
+        let [y, state] = MlxKernels.gated_delta(&delta, &state).unwrap();
+        crate::ffi::pending_operations(&[&y, &state]).len()
+    });
+    assert!(long <= short, "{short} and {long}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
-use crate::ops::{cast, join, narrow};
+use crate::ops::{cast, deinterleave, join, narrow};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.
@@ -63,9 +63,34 @@ impl Linear {
         }
     }
 
+    /// One projection with the outputs of all `parts`. `None` if they are not stored alike.
+    pub(crate) fn joined(parts: &[Self]) -> Result<Option<Self>> {
+        let matrices: Vec<Matrix> = parts.iter().map(|part| part.matrix.clone()).collect();
+        let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
+        let bias = biases.map(|biases| join(&biases, -1)).transpose()?;
+        let matrix = Matrix::combine(&matrices, |arrays| join(arrays, -2))?;
+        Ok(matrix.map(|matrix| Self { matrix, bias, kernels: parts[0].kernels }))
+    }
+
+    /// Sorts out outputs that come as `groups` repeats of one run of each of these sizes.
+    pub(crate) fn deinterleave<const N: usize>(
+        &self,
+        groups: i32,
+        sizes: [i32; N],
+    ) -> Result<[Self; N]> {
+        let matrices = self.matrix.deinterleave(groups, sizes)?;
+        let biases = self.bias.as_ref().map(|bias| deinterleave(bias, -1, groups, sizes));
+        let biases = biases.transpose()?;
+        Ok(std::array::from_fn(|part| Self {
+            matrix: matrices[part].clone(),
+            bias: biases.as_ref().map(|biases| biases[part].clone()),
+            kernels: self.kernels,
+        }))
+    }
+
     /// The projection onto some of the outputs. It shares this one's memory.
     fn outputs(&self, range: Range<i32>) -> Result<Self> {
-        let bias = self.bias.as_ref().map(|bias| narrow(bias, 0, range.clone())).transpose()?;
+        let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
         Ok(Self { matrix: self.matrix.rows(range)?, bias, kernels: self.kernels })
     }
 }
@@ -83,15 +108,11 @@ pub(crate) struct Fused<const N: usize> {
 impl<const N: usize> Fused<N> {
     /// Joins projections that have not been read yet.
     pub fn join(parts: [Linear; N], weights: &Weights) -> Result<Self> {
-        let matrices = parts.each_ref().map(|part| part.matrix.clone());
-        let joined = Matrix::combine(&matrices, |arrays| join(arrays, -2))?;
-        let Some(matrix) = joined.filter(is_safely_joined) else {
+        let Some(whole) = Linear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix))
+        else {
             return Self::apart(parts, weights);
         };
-        let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
-        let bias = biases.map(|biases| join(&biases, 0)).transpose()?;
-        let whole = Linear { bias, ..Linear::new(matrix, weights) }.read(weights)?;
-        Self::divide(whole, matrices.map(|matrix| matrix.outputs()))
+        Self::divide(whole.read(weights)?, parts.map(|part| part.matrix.outputs()))
     }
 
     fn apart(mut parts: [Linear; N], weights: &Weights) -> Result<Self> {

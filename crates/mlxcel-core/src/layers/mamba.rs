@@ -6,7 +6,7 @@ use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::cache::Recurrence;
 use crate::kernels::{Kernels, Scan};
-use crate::ops::{cast, split};
+use crate::ops::{cast, softplus, split};
 use crate::{Result, StateSize, Step, Weights};
 
 /// What both versions share: the convolution and the scan. Its state is that of the two.
@@ -81,10 +81,6 @@ impl StateSpace {
             ..StateSize::default()
         }
     }
-}
-
-fn softplus(x: &Array) -> Result<Array> {
-    Ok(ops::logaddexp(cast(x, Dtype::Float32)?, Array::from_f32(0.0))?)
 }
 
 /// The shape of a Mamba-1 layer.

@@ -26,6 +26,14 @@ impl Norm {
         Self { weight: None, bias: None, centred: false, epsilon, kernels: weights.kernels() }
     }
 
+    /// `x / |x|`.
+    pub(super) fn unit_length(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
+        let ones = ops::ones_dtype(&[width], weights.dtype())?;
+        let weight = scale(&ones, (width as f32).powf(-0.5))?;
+        weights.read([&weight])?;
+        Ok(Self::new(weight, epsilon / width as f32, weights))
+    }
+
     /// `x / rms(x) · (1 + w) · gain`.
     pub fn rms_plus_one(weights: &Weights, width: i32, epsilon: f32, gain: f32) -> Result<Self> {
         let weight =

@@ -1,0 +1,134 @@
+//! The gated delta rule in MLX's own operations, without a graph node for each token.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use mlx_rs::{Array, Dtype, ops};
+
+use super::Delta;
+use crate::ops::{cast, join, narrow};
+use crate::{Result, ffi};
+
+/// Tokens whose updates are solved for at once. A power of two.
+const CHUNK: i32 = 64;
+
+pub(super) fn run(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+    if has_fused_kernel(delta, state) {
+        return fused(delta, state);
+    }
+    let [y, next] = match delta.values.dim(1) {
+        1 => one_token(delta, state)?,
+        _ => in_chunks(delta, state)?,
+    };
+    let y = cast(&y, delta.queries.dtype())?.reshape(delta.values.shape())?;
+    Ok([y, next.reshape(state.shape())?])
+}
+
+pub(super) fn fused(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+    let Delta { queries, keys, values, log_decay, beta } = delta;
+    ffi::gated_delta_update([queries, keys, values, &log_decay.exp()?, beta, state])
+}
+
+/// MLX has kernels for a few shapes of heads, and does not say which. The graph of one token shows it.
+fn has_fused_kernel(delta: &Delta, state: &Array) -> bool {
+    thread_local! {
+        static KNOWN: RefCell<HashMap<[i32; 4], bool>> = RefCell::default();
+    }
+    let shape @ [groups, heads, width, size] =
+        [delta.keys.dim(2), state.dim(1), state.dim(2), state.dim(3)];
+    let probe = || -> Result<bool> {
+        let zeros = ops::zeros::<f32>;
+        let keys = zeros(&[1, 1, groups, size])?;
+        let values = zeros(&[1, 1, heads, width])?;
+        let rates = zeros(&[1, 1, heads])?;
+        let state = zeros(&[1, heads, width, size])?;
+        let [y, _] = ffi::gated_delta_update([&keys, &keys, &values, &rates, &rates, &state])?;
+        Ok(ffi::pending_operations(&[&y]).iter().any(|name| name == "GatedDeltaUpdate"))
+    };
+    KNOWN.with_borrow_mut(|known| *known.entry(shape).or_insert_with(|| probe().unwrap_or(false)))
+}
+
+/// The heads that share a key become rows of one product.
+fn one_token(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+    let (batch, groups, size) = (state.dim(0), delta.keys.dim(2), state.dim(3));
+    let by_group = |x: &Array, width: i32| x.reshape(&[batch, groups, -1, width]);
+    let column = |x: &Array| by_group(&cast(x, Dtype::Float32)?, 1).map_err(crate::Error::from);
+    let decay = delta.log_decay.exp()?.reshape(&[batch, -1, 1, 1])?;
+    let kept = by_group(&state.multiply(decay)?, size)?;
+    let key = column(&delta.keys)?;
+    let recalled = kept.matmul(&key)?.reshape(delta.values.shape())?;
+    let update = delta.values.subtract(recalled)?.multiply(delta.beta.expand_dims(3)?)?;
+    let next = ops::addmm(kept, by_group(&update, 1)?, key.swap_axes(2, 3)?, None, None)?;
+    Ok([next.matmul(column(&delta.queries)?)?, next])
+}
+
+/// Within a chunk, each token's update depends on the earlier ones through a triangular system,
+/// which is solved for all chunks together. Only the state goes from chunk to chunk.
+fn in_chunks(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+    let (batch, length, groups) = (delta.keys.dim(0), delta.keys.dim(1), delta.keys.dim(2));
+    let chunk = CHUNK.min((length as u32).next_power_of_two() as i32);
+    let chunks = (length + chunk - 1) / chunk;
+    // To `[chunks, B, G, heads of a group, chunk, width]`. A token of zeros changes nothing.
+    let arrange = |x: &Array, width: i32| -> Result<Array> {
+        let rows = cast(x, Dtype::Float32)?.reshape(&[batch, length, -1])?;
+        let padded = ops::pad(&rows, &[(0, 0), (0, chunks * chunk - length), (0, 0)], None, None)?;
+        let split = padded.reshape(&[batch, chunks, chunk, groups, -1, width])?;
+        Ok(split.transpose_axes(&[1, 0, 3, 4, 2, 5])?)
+    };
+    let (width, size) = (state.dim(2), state.dim(3));
+    let queries = arrange(&delta.queries, size)?;
+    let keys = arrange(&delta.keys, size)?;
+    let beta = arrange(&delta.beta, 1)?;
+    let elapsed = arrange(&delta.log_decay, 1)?.cumsum(4, false, true)?;
+    let whole = narrow(&elapsed, 4, chunk - 1..chunk)?;
+
+    let between = elapsed.subtract(transposed(&elapsed)?)?;
+    let causal = cells(chunk, |row, column| column <= row);
+    let decay = ops::select(causal, between, Array::from_f32(f32::NEG_INFINITY))?.exp()?;
+    let overlap =
+        |x: &Array| Ok::<_, crate::Error>(x.matmul(transposed(&keys)?)?.multiply(&decay)?);
+    let solution =
+        invert_unit_triangle(&overlap(&keys)?.multiply(&beta)?)?.multiply(transposed(&beta)?)?;
+    let since_start = elapsed.exp()?;
+    let from_values = solution.matmul(arrange(&delta.values, width)?)?;
+    let recalling = solution.matmul(keys.multiply(&since_start)?)?;
+    let asking = queries.multiply(&since_start)?;
+    let attention = overlap(&queries)?;
+    let surviving = keys.multiply(whole.subtract(&elapsed)?.exp()?)?;
+    let kept = whole.exp()?;
+
+    let mut state = state.reshape(&[1, batch, groups, -1, width, size])?;
+    let mut outputs = Vec::new();
+    for index in 0..chunks {
+        let own = |x: &Array| narrow(x, 0, index..index + 1);
+        let memory = transposed(&state)?;
+        let updates = own(&from_values)?.subtract(own(&recalling)?.matmul(&memory)?)?;
+        outputs.push(own(&asking)?.matmul(&memory)?.add(own(&attention)?.matmul(&updates)?)?);
+        state =
+            state.multiply(own(&kept)?)?.add(transposed(&updates)?.matmul(own(&surviving)?)?)?;
+    }
+    let by_token = join(&outputs, 0)?.transpose_axes(&[1, 0, 4, 2, 3, 5])?.flatten(1, 2)?;
+    Ok([narrow(&by_token, 1, 0..length)?, state])
+}
+
+/// The inverse of the identity plus what `matrix` has below its diagonal, from the inverses of ever
+/// larger blocks on that diagonal. A power series is shorter, but overflows where keys repeat.
+fn invert_unit_triangle(matrix: &Array) -> Result<Array> {
+    let side = matrix.dim(-1);
+    let mut inverse = ops::eye::<f32>(side, None, None)?;
+    for block in (0..side.ilog2()).map(|level| 1 << level) {
+        let corners =
+            cells(side, |row, column| row / block % 2 == 1 && column / block == row / block - 1);
+        inverse = inverse.subtract(inverse.matmul(matrix.multiply(corners)?)?.matmul(&inverse)?)?;
+    }
+    Ok(inverse)
+}
+
+/// A square of booleans.
+fn cells(side: i32, is_set: impl Fn(i32, i32) -> bool) -> Array {
+    Array::from_iter((0..side * side).map(|cell| is_set(cell / side, cell % side)), &[side, side])
+}
+
+fn transposed(x: &Array) -> Result<Array> {
+    Ok(x.swap_axes(-1, -2)?)
+}

@@ -1,0 +1,158 @@
+//! Gated DeltaNet: a short convolution, then a memory that each token corrects by the delta rule.
+
+use mlx_rs::{Array, Dtype, ops};
+
+use super::linear::Fused;
+use super::short_conv::ShortConv;
+use super::{Activation, Layer, Linear, Norm, bytes_per_value};
+use crate::cache::Recurrence;
+use crate::kernels::{Delta, Kernels};
+use crate::ops::{softplus, split};
+use crate::{Config, Result, StateSize, Step, Weights};
+
+/// For the lengths of queries and keys, whatever the config says.
+const LENGTH_EPSILON: f32 = 1e-6;
+
+/// The linear attention of Qwen3-Next and Qwen3.5.
+pub struct GatedDelta {
+    shape: Shape,
+    /// To what is convolved, the output's gate, and the logits of beta and of the decay.
+    input: Fused<4>,
+    conv: ShortConv,
+    activation: Activation,
+    unit_length: Norm,
+    /// `[H]`, negative.
+    rates: Array,
+    dt_bias: Array,
+    norm: Norm,
+    output: Linear,
+    kernels: &'static dyn Kernels,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    key_heads: i32,
+    key_dim: i32,
+    value_heads: i32,
+    value_dim: i32,
+}
+
+impl Shape {
+    fn read(config: &Config) -> Result<Self> {
+        let shape = Self {
+            key_heads: config.count("linear_num_key_heads")?,
+            key_dim: config.count("linear_key_head_dim")?,
+            value_heads: config.count("linear_num_value_heads")?,
+            value_dim: config.count("linear_value_head_dim")?,
+        };
+        if shape.value_heads % shape.key_heads != 0 {
+            let complaint = format!("does not divide {} value heads", shape.value_heads);
+            return Err(config.invalid("linear_num_key_heads", complaint));
+        }
+        Ok(shape)
+    }
+
+    fn keys(self) -> i32 {
+        self.key_heads * self.key_dim
+    }
+
+    fn values(self) -> i32 {
+        self.value_heads * self.value_dim
+    }
+
+    fn channels(self) -> i32 {
+        2 * self.keys() + self.values()
+    }
+}
+
+impl GatedDelta {
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let shape = Shape::read(config)?;
+        let width = config.size("hidden_size")?;
+        let conv_size = config.count("linear_conv_kernel_dim")?;
+        let by_head = |name| weights.tensor_as(name, &[shape.value_heads], Dtype::Float32);
+        // Queries should be divided by the root of their width. Only this norm would see that.
+        let epsilon = config.positive("rms_norm_eps")? * shape.key_dim as f32;
+        Ok(Self {
+            shape,
+            input: load_input(shape, width, weights)?,
+            conv: ShortConv::load(&weights.at("conv1d"), shape.channels(), conv_size, false)?,
+            activation: Activation::read(config, "hidden_act")?,
+            unit_length: Norm::unit_length(weights, shape.key_dim, LENGTH_EPSILON)?,
+            rates: by_head("A_log")?.exp()?.negative()?,
+            dt_bias: by_head("dt_bias")?,
+            norm: Norm::rms(&weights.at("norm"), shape.value_dim, epsilon)?,
+            output: Linear::load(&weights.at("out_proj"), shape.values(), width, false)?,
+            kernels: weights.kernels(),
+        })
+    }
+}
+
+fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused<4>> {
+    let Shape { key_heads, key_dim, value_heads, .. } = shape;
+    let linear = |name: &str, outputs| Linear::unread(&weights.at(name), width, outputs, false);
+    if !weights.has("in_proj_qkvz.weight") {
+        let parts = [
+            linear("in_proj_qkv", shape.channels())?,
+            linear("in_proj_z", shape.values())?,
+            linear("in_proj_b", value_heads)?,
+            linear("in_proj_a", value_heads)?,
+        ];
+        return Fused::join(parts, weights);
+    }
+    // Qwen3-Next keeps together all that belongs to one key head.
+    let values = shape.values() / key_heads;
+    let [queries, keys, values, gate] = linear("in_proj_qkvz", shape.channels() + shape.values())?
+        .deinterleave(key_heads, [key_dim, key_dim, values, values])?;
+    let [beta, decay] = linear("in_proj_ba", 2 * value_heads)?
+        .deinterleave(key_heads, [value_heads / key_heads; 2])?;
+    let convolved = Linear::joined(&[queries, keys, values])?;
+    Fused::join(
+        [convolved.expect("parts of one matrix are stored alike"), gate, beta, decay],
+        weights,
+    )
+}
+
+impl Recurrence for GatedDelta {
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        let Shape { key_dim, value_heads, value_dim, .. } = self.shape;
+        let memory = ops::zeros::<f32>(&[batch, value_heads, value_dim, key_dim])?;
+        Ok(vec![self.conv.initial(batch)?, memory])
+    }
+
+    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+        let Shape { key_heads, key_dim, value_dim, .. } = self.shape;
+        let (batch, length) = (inputs[0].dim(0), inputs[0].dim(1));
+        let by_head = |x: Array, width: i32| x.reshape(&[batch, length, -1, width]);
+        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0])?;
+        let activated = self.kernels.activate(self.activation, &convolved, None)?;
+        let [both, values] = split(&activated, -1, [2 * self.shape.keys(), self.shape.values()])?;
+        let both = self.unit_length.forward(&by_head(both, key_dim)?)?;
+        let [queries, keys] = split(&both, 2, [key_heads; 2])?;
+        let delta = Delta {
+            queries,
+            keys,
+            values: by_head(values, value_dim)?,
+            beta: inputs[1].clone(),
+            log_decay: inputs[2].clone(),
+        };
+        let [y, memory] = self.kernels.gated_delta(&delta, &state[1])?;
+        Ok((self.norm.forward(&y)?, vec![recent, memory]))
+    }
+}
+
+impl Layer for GatedDelta {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let [mixed, gate, beta, decay] = self.input.apply(|linear| linear.forward(x))?;
+        let log_decay = softplus(&decay.add(&self.dt_bias)?)?.multiply(&self.rates)?;
+        let y = step.recur(self, &[mixed, ops::sigmoid(beta)?, log_decay])?;
+        let gated = self.kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
+        self.output.forward(&gated)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        let memory = self.shape.values() as u64 * self.shape.key_dim as u64;
+        let fixed_bytes = self.conv.state_bytes() + memory * bytes_per_value(Dtype::Float32);
+        Some(StateSize { fixed_bytes, ..StateSize::default() })
+    }
+}
