@@ -6,6 +6,7 @@ use super::content::Digest;
 use super::history::zeros;
 use super::span::Span;
 use super::step::Step;
+use crate::kernels::Positions;
 use crate::ops::{join, narrow};
 use crate::{Error, Result};
 
@@ -23,12 +24,9 @@ impl Step<'_> {
     /// The time, row and column of each packed row, as `[3, L]` integers.
     #[doc(hidden)]
     pub fn positions_by_axis(&self) -> Result<Array> {
-        let mut positions = Vec::new();
-        for span in &self.spans {
-            let by_axis = |index: i32| span.sequence.content.position_by_axis(index as usize);
-            positions.extend(span.positions.clone().flat_map(by_axis).map(|at| at as i32));
-        }
-        Ok(Array::from_slice(&positions, &[positions.len() as i32 / 3, 3]).swap_axes(0, 1)?)
+        let positions = by_axis(&self.spans, false);
+        Ok(Array::from_slice(positions.as_flattened(), &[positions.len() as i32, 3])
+            .swap_axes(0, 1)?)
     }
 
     /// Set `index` of the features that images bring for early layers, `[1, L, D]`, with zeros for
@@ -52,4 +50,24 @@ impl Step<'_> {
         let own = |span: &Span| std::iter::repeat_n(span.sequence.content.adapter, span.rows.len());
         self.spans.iter().flat_map(own).collect()
     }
+}
+
+/// See [`Step::grid_positions`].
+pub(super) fn grid_positions(spans: &[Span], is_narrowed: bool) -> Vec<Positions> {
+    let mut images = spans.iter().flat_map(|span| &span.sequence.content.images);
+    if images.all(|image| image.grid.is_none()) {
+        return Vec::new();
+    }
+    let rows = by_axis(spans, is_narrowed);
+    let axes = if rows.iter().all(|row| *row == [row[0]; 3]) { 1 } else { 3 };
+    (0..axes).map(|axis| Positions::new(rows.iter().map(|row| row[axis]).collect())).collect()
+}
+
+fn by_axis(spans: &[Span], is_narrowed: bool) -> Vec<[i32; 3]> {
+    let mut rows = Vec::new();
+    for span in spans {
+        let place = |index: i32| span.sequence.content.position_by_axis(index as usize);
+        rows.extend(span.outputs(is_narrowed).0.map(|index| place(index).map(|at| at as i32)));
+    }
+    rows
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
+use super::inputs::grid_positions;
 use super::sequence::{MAX_LEN, Sequence};
 use super::slab::Slab;
 use super::slab_pass::SlabPass;
@@ -28,6 +29,8 @@ pub struct Step<'a> {
     rows: Rows,
     positions: Positions,
     wanted_positions: Positions,
+    /// For all rows, and for the wanted ones.
+    grid_positions: [Vec<Positions>; 2],
 }
 
 /// What one sequence brings to a step.
@@ -107,6 +110,7 @@ impl<'a> Step<'a> {
         Ok(Self {
             positions: positions(false),
             wanted_positions: positions(true),
+            grid_positions: [false, true].map(|is_narrowed| grid_positions(&spans, is_narrowed)),
             spans,
             slabs,
             ..Self::default()
@@ -120,6 +124,12 @@ impl<'a> Step<'a> {
 
     pub(crate) fn positions_of(&self, side: Side) -> &Positions {
         if self.is_narrowed(side) { &self.wanted_positions } else { &self.positions }
+    }
+
+    /// The time, row and column of each row, for a model whose images lie on a grid. There is one
+    /// axis if the three agree, and none if they are the plain positions.
+    pub(crate) fn grid_positions(&self, side: Side) -> &[Positions] {
+        &self.grid_positions[usize::from(self.is_narrowed(side))]
     }
 
     /// The rows of `x`, `[B, L, W]`, that will be read.

@@ -21,6 +21,15 @@ pub(crate) struct Rotation {
     pub interleaved: bool,
 }
 
+impl Rotation {
+    /// A pair whose frequency is 0 stays exactly as it is.
+    pub fn new(frequencies: Vec<f32>, interleaved: bool) -> Self {
+        let periods = frequencies.iter().map(|frequency| frequency.recip());
+        let periods = Array::from_iter(periods, &[frequencies.len() as i32]);
+        Self { frequencies: frequencies.into(), periods, interleaved }
+    }
+}
+
 /// The position of each row of a step, within its own sequence.
 #[derive(Clone, Default)]
 pub(crate) struct Positions {

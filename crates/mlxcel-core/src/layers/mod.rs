@@ -13,6 +13,7 @@ mod mlp;
 mod norm;
 mod packing;
 mod rope;
+mod rope_spec;
 mod router;
 mod short_conv;
 mod spatial;
@@ -29,7 +30,8 @@ pub use linear::Linear;
 pub use mamba::{Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
 pub use mlp::{Mlp, MlpSpec};
 pub use norm::Norm;
-pub use rope::{Rope, RopeSpec};
+pub use rope::Rope;
+pub use rope_spec::RopeSpec;
 pub use router::Router;
 pub use spatial::{Conv2d, Conv2dSpec, Functions};
 

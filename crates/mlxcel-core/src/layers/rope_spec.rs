@@ -1,0 +1,236 @@
+//! A config's RoPE settings, and the rules that stretch them over longer contexts.
+
+use std::f32::consts::TAU;
+
+use serde_json::{Value, json};
+
+use crate::{Config, Result};
+
+const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
+
+/// A config's RoPE settings, in whichever spelling it has them.
+pub struct RopeSpec {
+    /// The rule's own fields, with the top-level ones as defaults.
+    pub parameters: Config,
+    pub interleaved: bool,
+    /// The share of a head that is rotated.
+    pub fraction: f32,
+    /// How many pairs turn with an image's rows and how many with its columns, if any do.
+    pub(super) grid_pairs: Option<[usize; 2]>,
+    pub(super) model: Config,
+}
+
+/// Frequencies in radians a position, and what else a rule changes.
+pub(super) struct Table {
+    pub frequencies: Vec<f32>,
+    pub amplitude: f32,
+    /// The frequencies of sequences longer than a limit.
+    pub long: Option<(usize, Vec<f32>)>,
+}
+
+impl RopeSpec {
+    /// The settings of a family that rotates whole heads.
+    pub fn read(config: &Config) -> Result<Self> {
+        let spec = Self::read_partial(config)?;
+        spec.parameters.only("partial_rotary_factor", 1.0)?;
+        Ok(spec)
+    }
+
+    /// The settings of a family that honours `partial_rotary_factor`.
+    pub fn read_partial(config: &Config) -> Result<Self> {
+        let section = match ["rope_scaling", "rope_parameters"]
+            .into_iter()
+            .find(|key| config.raw(key).is_some())
+        {
+            Some(key) => config.section(key)?,
+            None => config.clone(),
+        };
+        if let Some(layer_type) = section.keys().find(|key| {
+            key.ends_with("_attention") && section.raw(key).is_some_and(Value::is_object)
+        }) {
+            return Err(section.unsupported(layer_type));
+        }
+        Self::new(&section, config, "rope_theta")
+    }
+
+    /// The settings in `section`, whose base defaults to `config[theta_key]`.
+    pub fn new(section: &Config, config: &Config, theta_key: &str) -> Result<Self> {
+        let parameters = section.clone().with_alias("rope_type", "type").with_defaults(json!({
+            "rope_theta": config.maybe(theta_key, Config::positive)?.unwrap_or(10_000.0),
+            "partial_rotary_factor": config.raw("partial_rotary_factor"),
+        }));
+        let fraction = parameters.maybe("partial_rotary_factor", Config::positive)?.unwrap_or(1.0);
+        Ok(Self {
+            parameters,
+            interleaved: false,
+            fraction,
+            grid_pairs: None,
+            model: config.clone(),
+        })
+    }
+
+    /// Qwen's multimodal RoPE, in which pairs take turns at following time, rows and columns.
+    pub fn with_three_axes(self, default_sections: [usize; 3]) -> Result<Self> {
+        self.parameters.only("mrope_interleaved", true)?;
+        if self.rule()? == "longrope" {
+            return Err(self.parameters.unsupported("rope_type"));
+        }
+        let sections = self.parameters.optional("mrope_section")?;
+        let [_, rows, columns] = sections.unwrap_or(default_sections);
+        Ok(Self { grid_pairs: Some([rows, columns]), ..self })
+    }
+
+    pub fn rule(&self) -> Result<String> {
+        let rule: String =
+            self.parameters.optional("rope_type")?.unwrap_or_else(|| "default".into());
+        // Early Phi-3 configs gave LongRoPE other names.
+        let renamed =
+            matches!(rule.as_str(), "su" | "yarn") && self.parameters.raw("long_factor").is_some();
+        Ok(if renamed { "longrope".into() } else { rule })
+    }
+
+    /// The model's context. YaRN is often switched on without raising `max_position_embeddings`.
+    pub fn context_length(&self) -> Result<i32> {
+        let stated = self.model.length("max_position_embeddings")?;
+        if self.rule()? != "yarn" || self.parameters.raw(ORIGINAL_LENGTH).is_none() {
+            return Ok(stated);
+        }
+        Ok(stated.max((self.factor()? * self.original_length()? as f32) as i32).min(1 << 30))
+    }
+
+    /// YaRN's `0.1 · strength · ln(factor) + 1`.
+    pub fn mscale(&self, strength: f32) -> Result<f32> {
+        Ok(0.1 * strength * self.factor()?.max(1.0).ln() + 1.0)
+    }
+
+    fn original_length(&self) -> Result<i32> {
+        match [&self.model, &self.parameters]
+            .into_iter()
+            .find(|config| config.raw(ORIGINAL_LENGTH).is_some())
+        {
+            Some(config) => config.length(ORIGINAL_LENGTH),
+            None => self.model.length("max_position_embeddings"),
+        }
+    }
+
+    fn factor(&self) -> Result<f32> {
+        match self.parameters.maybe("factor", Config::positive)? {
+            Some(factor) => Ok(factor),
+            None => Ok(self.model.length("max_position_embeddings")? as f32
+                / self.original_length()? as f32),
+        }
+    }
+
+    /// The features of a head that the table spans.
+    pub(super) fn width(&self, head_dim: i32) -> Result<i32> {
+        let spans_all = self.rule()? == "proportional";
+        Ok(if spans_all { head_dim } else { (head_dim as f32 * self.fraction) as i32 })
+    }
+
+    pub(super) fn table(&self, width: i32) -> Result<Table> {
+        let theta = self.parameters.positive("rope_theta")?;
+        let plain: Vec<f32> =
+            (0..width / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / width as f32)).collect();
+        let unscaled = |frequencies| Table { frequencies, amplitude: 1.0, long: None };
+        match self.rule()?.as_str() {
+            "default" => Ok(unscaled(plain)),
+            "linear" => {
+                Ok(unscaled(slow_down(plain, self.parameters.positive("factor")?, |_, _| 1.0)))
+            }
+            "proportional" => self.proportional(plain).map(unscaled),
+            "llama3" => self.llama3(plain).map(unscaled),
+            "yarn" => self.yarn(plain, theta),
+            "longrope" => self.longrope(&plain),
+            _ => Err(self.parameters.unsupported("rope_type")),
+        }
+    }
+
+    /// Stops the slow pairs of a table for the whole head.
+    fn proportional(&self, mut plain: Vec<f32>) -> Result<Vec<f32>> {
+        let turning = (plain.len() as f32 * self.fraction) as usize;
+        let Some(still) = plain.get_mut(turning..) else {
+            return Err(self.parameters.invalid("partial_rotary_factor", "is more than 1"));
+        };
+        still.fill(0.0);
+        let factor = self.parameters.maybe("factor", Config::positive)?.unwrap_or(1.0);
+        Ok(slow_down(plain, factor, |_, _| 1.0))
+    }
+
+    /// Slows the pairs that turn few times within the original context.
+    fn llama3(&self, plain: Vec<f32>) -> Result<Vec<f32>> {
+        let (few, many) = (
+            self.parameters.positive("low_freq_factor")?,
+            self.parameters.positive("high_freq_factor")?,
+        );
+        let original = self.original_length()? as f32;
+        let slowness = |_, frequency: f32| {
+            (many - original * frequency / TAU) / (many - few).max(f32::EPSILON)
+        };
+        Ok(slow_down(plain, self.parameters.positive("factor")?, slowness))
+    }
+
+    fn yarn(&self, plain: Vec<f32>, theta: f32) -> Result<Table> {
+        let nonzero = |key| {
+            Ok::<_, crate::Error>(
+                self.parameters.optional::<f32>(key)?.filter(|value| *value != 0.0),
+            )
+        };
+        let (pairs, original) = (plain.len() as f32, self.original_length()? as f32);
+        let pair_turning = |times: f32| pairs * (original / (times * TAU)).ln() / theta.ln();
+        let (mut fast, mut slow) = (
+            pair_turning(nonzero("beta_fast")?.unwrap_or(32.0)),
+            pair_turning(nonzero("beta_slow")?.unwrap_or(1.0)),
+        );
+        if self.parameters.optional("truncate")?.unwrap_or(true) {
+            (fast, slow) = (fast.floor(), slow.ceil());
+        }
+        let (fast, slow) = (fast.max(0.0), slow.min(2.0 * pairs - 1.0));
+        let span = if fast == slow { 0.001 } else { slow - fast };
+        let amplitude = match (
+            self.parameters.maybe("attention_factor", Config::positive)?,
+            nonzero("mscale")?,
+            nonzero("mscale_all_dim")?,
+        ) {
+            (Some(given), ..) => given,
+            (None, Some(rotated), Some(all)) => self.mscale(rotated)? / self.mscale(all)?,
+            _ => self.mscale(1.0)?,
+        };
+        let frequencies = slow_down(plain, self.factor()?, |pair, _| (pair as f32 - fast) / span);
+        Ok(Table { frequencies, amplitude, long: None })
+    }
+
+    fn longrope(&self, plain: &[f32]) -> Result<Table> {
+        let slowed = |key: &str| match self.parameters.get::<Vec<f32>>(key)? {
+            factors
+                if factors.len() == plain.len() && factors.iter().all(|&factor| factor > 0.0) =>
+            {
+                Ok(plain
+                    .iter()
+                    .zip(factors)
+                    .map(|(frequency, factor)| frequency / factor)
+                    .collect())
+            }
+            _ => Err(self
+                .parameters
+                .invalid(key, format!("must hold {} positive numbers", plain.len()))),
+        };
+        let original = self.original_length()?;
+        let derived = (1.0 + self.factor()?.max(1.0).ln() / (original as f32).ln()).sqrt();
+        let amplitude =
+            self.parameters.maybe("attention_factor", Config::positive)?.unwrap_or(derived);
+        Ok(Table {
+            frequencies: slowed("short_factor")?,
+            amplitude,
+            long: Some((original as usize, slowed("long_factor")?)),
+        })
+    }
+}
+
+/// Blends each frequency with one `factor` times slower, by a `slowness` from 0 to 1.
+fn slow_down(plain: Vec<f32>, factor: f32, slowness: impl Fn(usize, f32) -> f32) -> Vec<f32> {
+    let blend = |(pair, frequency): (usize, f32)| {
+        let slowness = slowness(pair, frequency).clamp(0.0, 1.0);
+        frequency / factor * slowness + frequency * (1.0 - slowness)
+    };
+    plain.into_iter().enumerate().map(blend).collect()
+}
