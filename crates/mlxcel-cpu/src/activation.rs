@@ -22,6 +22,15 @@ pub enum Activation {
     Relu,
     /// `max(x, 0)²`.
     SquaredRelu,
+    /// `σ(x)`.
+    Sigmoid,
+    /// `x · σ(alpha · x)` of the clamped `x`. Its factor is clamped too, and then raised by 1.
+    ClampedSwiglu {
+        /// The slope within the sigmoid.
+        alpha: f32,
+        /// The most for `x`, and for the size of the factor.
+        limit: f32,
+    },
 }
 
 impl Cpu {
@@ -34,7 +43,11 @@ impl Cpu {
     ) -> Result<Array> {
         let inputs: Vec<&Array> = [x].into_iter().chain(factor).collect();
         let alike = factor.is_none_or(|factor| factor.shape() == x.shape());
-        require(c"Activate", alike && are_floats(&inputs), &inputs)?;
+        let has_range = match activation {
+            Activation::ClampedSwiglu { limit, .. } => limit >= 0.0,
+            _ => true,
+        };
+        require(c"Activate", alike && has_range && are_floats(&inputs), &inputs)?;
         self.launch(c"Activate", kernel, (self, activation), &inputs, x.shape())
     }
 }
@@ -47,7 +60,7 @@ fn kernel((cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &mu
         let x = x.row(row);
         cpu.vectorised(
             #[inline(always)]
-            || match activation {
+            || match *activation {
                 Activation::Silu => map(x, out, |x| x * sigmoid(x)),
                 Activation::Gelu => map(x, out, |x| x * normal_cdf(x)),
                 Activation::GeluTanh => {
@@ -56,10 +69,20 @@ fn kernel((cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &mu
                 Activation::QuickGelu => map(x, out, |x| x * sigmoid(1.702 * x)),
                 Activation::Relu => map(x, out, |x| if x < 0.0 { 0.0 } else { x }),
                 Activation::SquaredRelu => map(x, out, |x| if x < 0.0 { 0.0 } else { x * x }),
+                Activation::Sigmoid => map(x, out, sigmoid),
+                Activation::ClampedSwiglu { alpha, limit } => map(x, out, |x| {
+                    let x = if x > limit { limit } else { x };
+                    x * sigmoid(alpha * x)
+                }),
             },
         );
-        if let Some(factor) = &factor {
-            out.iter_mut().zip(factor.row(row)).for_each(|(out, factor)| *out *= factor);
+        let Some(factor) = &factor else { return };
+        let pairs = out.iter_mut().zip(factor.row(row));
+        match *activation {
+            Activation::ClampedSwiglu { limit, .. } => {
+                pairs.for_each(|(out, factor)| *out *= factor.clamp(-limit, limit) + 1.0);
+            }
+            _ => pairs.for_each(|(out, factor)| *out *= factor),
         }
     });
 }

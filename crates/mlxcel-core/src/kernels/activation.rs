@@ -3,7 +3,7 @@
 use crate::{Config, Result};
 
 /// An element-wise function.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(hidden)]
 pub enum Activation {
     Silu,
@@ -12,6 +12,13 @@ pub enum Activation {
     QuickGelu,
     Relu,
     SquaredRelu,
+    Sigmoid,
+    /// gpt-oss's gate: `x · σ(alpha · x)` with `x` at most `limit`. What it multiplies is kept
+    /// within `±limit`, and then raised by 1.
+    ClampedSwiglu {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 impl Activation {

@@ -119,6 +119,10 @@ impl Kernels for OnCpu {
             Activation::QuickGelu => mlxcel_cpu::Activation::QuickGelu,
             Activation::Relu => mlxcel_cpu::Activation::Relu,
             Activation::SquaredRelu => mlxcel_cpu::Activation::SquaredRelu,
+            Activation::Sigmoid => mlxcel_cpu::Activation::Sigmoid,
+            Activation::ClampedSwiglu { alpha, limit } => {
+                mlxcel_cpu::Activation::ClampedSwiglu { alpha, limit }
+            }
         };
         Ok(self.cpu.activate(activation, x, factor)?)
     }

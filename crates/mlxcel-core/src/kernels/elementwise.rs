@@ -1,7 +1,6 @@
 //! Chains of element-wise operations, which MLX compiles into a launch or two on Metal.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use mlx_rs::error::Exception;
@@ -14,7 +13,7 @@ use crate::{Result, device};
 
 type Compiled = dyn FnMut(&[Array]) -> Result<Vec<Array>, Exception>;
 
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Elementwise {
     /// `[x]` or `[x, factor]` to `[activation(x) · factor]`.
     Activate(Activation),
@@ -31,24 +30,31 @@ impl Elementwise {
     fn compiled(self, inputs: &[Array]) -> Result<Vec<Array>> {
         // Leaked, since MLX's own cache may be gone by the time that a thread drops these.
         thread_local! {
-            static KNOWN: RefCell<HashMap<Elementwise, &'static mut Compiled>> = RefCell::default();
+            static KNOWN: RefCell<Vec<(Elementwise, &'static mut Compiled)>> = RefCell::default();
         }
         KNOWN.with_borrow_mut(|known| {
-            let function = known.entry(self).or_insert_with(|| {
+            let place = known.iter().position(|(chain, _)| *chain == self).unwrap_or(known.len());
+            if place == known.len() {
                 let traced = move |inputs: &[Array]| {
                     self.plain(inputs).map_err(|error| Exception::custom(error.to_string()))
                 };
                 // A scan broadcasts its operands, so it is traced again for each batch size.
                 let is_shapeless = self != Self::ScanStep;
-                Box::leak(Box::new(compile::<_, &[Array], _, Exception>(traced, is_shapeless)))
-            });
-            Ok(function(inputs)?)
+                let function = compile::<_, &[Array], _, Exception>(traced, is_shapeless);
+                known.push((self, Box::leak(Box::new(function))));
+            }
+            Ok(known[place].1(inputs)?)
         })
     }
 
     fn plain(self, inputs: &[Array]) -> Result<Vec<Array>> {
         match (self, inputs) {
             (Self::Activate(activation), [x]) => Ok(vec![activate(activation, x)?]),
+            (Self::Activate(activation @ Activation::ClampedSwiglu { limit, .. }), [x, factor]) => {
+                let at_most = ops::minimum(factor, scalar(limit, x)?)?;
+                let factor = ops::maximum(at_most, scalar(-limit, x)?)?.add(scalar(1.0, x)?)?;
+                Ok(vec![activate(activation, x)?.multiply(factor)?])
+            }
             (Self::Activate(activation), [x, factor]) => {
                 Ok(vec![activate(activation, x)?.multiply(factor)?])
             }
@@ -74,6 +80,11 @@ fn activate(activation: Activation, x: &Array) -> Result<Array> {
         Activation::QuickGelu => ops::sigmoid(scale(x, 1.702)?)?,
         Activation::Relu => cast(&x.gt(scalar(0.0, x)?)?, x.dtype())?,
         Activation::SquaredRelu => ops::maximum(x, scalar(0.0, x)?)?,
+        Activation::Sigmoid => return Ok(ops::sigmoid(x)?),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let x = ops::minimum(x, scalar(limit, x)?)?;
+            return Ok(ops::sigmoid(scale(&x, alpha)?)?.multiply(x)?);
+        }
     };
     Ok(x.multiply(gate)?)
 }
@@ -101,7 +112,13 @@ mod tests {
     #[test]
     fn a_compiled_chain_takes_few_launches_for_the_same_values() {
         for rows in [1, 3] {
-            for (activation, launches) in [(Activation::Silu, 1), (Activation::GeluTanh, 2)] {
+            let clamped = |limit| Activation::ClampedSwiglu { alpha: 1.5, limit };
+            for (activation, launches) in [
+                (Activation::Silu, 1),
+                (Activation::GeluTanh, 2),
+                (clamped(0.5), 1),
+                (clamped(0.7), 1),
+            ] {
                 let inputs = [0.0, 1.0].map(|offset| ramp(&[1, rows, 7], offset));
                 assert_compiles(Elementwise::Activate(activation), &inputs, launches);
             }

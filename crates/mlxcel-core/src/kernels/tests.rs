@@ -169,6 +169,8 @@ fn norms_and_activations() {
             Activation::QuickGelu,
             Activation::Relu,
             Activation::SquaredRelu,
+            Activation::Sigmoid,
+            Activation::ClampedSwiglu { alpha: 1.3, limit: 0.5 },
         ] {
             assert_agree(activation, |kernels| kernels.activate(activation, &x, None));
             assert_agree(activation, |kernels| kernels.activate(activation, &x, Some(&transposed)));
