@@ -69,9 +69,13 @@ pub fn overwrite(x: &Array, axis: i32, start: i32, update: &Array) -> Result<Arr
 
 /// Cuts `x` along `axis` into views of the given sizes.
 pub fn split<const N: usize>(x: &Array, axis: i32, sizes: [i32; N]) -> Result<[Array; N]> {
-    let cuts: Vec<i32> = (1..N).map(|part| sizes[..part].iter().sum()).collect();
-    let parts = if N == 1 { vec![x.clone()] } else { x.split_at_indices(&cuts, axis)? };
-    Ok(parts.try_into().expect("N − 1 cuts make N parts"))
+    Ok(split_all(x, axis, &sizes)?.try_into().expect("N − 1 cuts make N parts"))
+}
+
+/// The same for a number of parts that a config decides.
+pub fn split_all(x: &Array, axis: i32, sizes: &[i32]) -> Result<Vec<Array>> {
+    let cuts: Vec<i32> = (1..sizes.len()).map(|part| sizes[..part].iter().sum()).collect();
+    Ok(if cuts.is_empty() { vec![x.clone()] } else { x.split_at_indices(&cuts, axis)? })
 }
 
 /// Sorts out an axis that holds `groups` repeats of one run of each of these sizes.

@@ -2,7 +2,7 @@
 
 use mlxcel_core::layers::{
     Attention, AttentionPattern, AttentionSpec, Decoder, Experts, Layer, Mlp, MlpSpec, Norm,
-    RopeSpec, Router,
+    RopeSpec, Router, Temperature,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -36,7 +36,11 @@ impl Llama4TextModel {
         // Early configs switch it on with a number.
         let is_tuned =
             config.raw("attn_temperature_tuning").is_some_and(|on| *on != false && *on != 0);
-        let temperature = (config.positive("floor_scale")?, config.get("attn_scale")?);
+        let temperature = Temperature {
+            period: config.positive("floor_scale")?,
+            strength: config.get("attn_scale")?,
+            offset: 1,
+        };
         let positionless = AttentionSpec { temperature: is_tuned.then_some(temperature), ..plain };
         let uses_rope = rope_layers(config)?;
         let patterns = patterns(config, &uses_rope)?;

@@ -2,9 +2,9 @@
 
 use mlx_rs::Array;
 
-use super::AttentionPattern;
 use super::span::{Attend, Span};
 use super::step::{Side, Step};
+use super::{AttentionPattern, View};
 use crate::kernels::{AttentionOptions, Kernels, MlxKernels};
 use crate::matrix::Matrix;
 use crate::ops::join;
@@ -31,7 +31,7 @@ impl<'a> Step<'a> {
         }
         self.enter_whole(layer);
         self.remember(&[keys.clone(), values.clone()], AttentionPattern::Causal)?;
-        self.attend_to(None, queries, &|queries, seen, visible| {
+        self.attend_to(View::default(), queries, &|queries, seen, visible| {
             let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
             MlxKernels.attention(queries, &seen, &AttentionOptions::scaled(scale), visible)
         })
@@ -48,21 +48,20 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
-    /// Attends `queries`, which are the rows to yield, to the history of an earlier layer,
-    /// `source`, or else to the running layer's own.
+    /// Attends `queries`, which are the rows to yield, to what `view` shows of each sequence.
     pub(crate) fn attend_to(
         &mut self,
-        source: Option<usize>,
+        view: View,
         queries: &Array,
         attend: Attend,
     ) -> Result<Array> {
-        let layer = source.unwrap_or(self.layer);
+        let layer = view.source.unwrap_or(self.layer);
         let is_narrowed = self.is_narrowed(Side::Output);
         let mut outputs = Vec::new();
         for spans in self.spans.chunk_by(share_a_slab) {
             outputs.push(match spans[0].class().and_then(|class| self.slabs.get_mut(&class)) {
                 Some(slab) => slab.attend(layer, spans, is_narrowed, queries, attend)?,
-                None => spans[0].attend(layer, is_narrowed, queries, attend)?,
+                None => spans[0].attend(layer, view.images, is_narrowed, queries, attend)?,
             });
         }
         join(&outputs, 1)

@@ -31,3 +31,24 @@ impl AttentionPattern {
         }
     }
 }
+
+/// What a layer's queries see of their own image, if that image is read both ways.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[doc(hidden)]
+pub enum ImageSight {
+    /// No more than of text.
+    Causal,
+    /// The rest of it too.
+    #[default]
+    Ahead,
+    /// All of it, even what has left the window.
+    Whole,
+}
+
+/// The entries that a layer attends to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct View {
+    /// The earlier layer whose history it reads, if not its own.
+    pub source: Option<usize>,
+    pub images: ImageSight,
+}

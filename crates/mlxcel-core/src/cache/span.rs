@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::AttentionPattern;
 use super::history::{History, TIME};
 use super::sequence::{Sequence, State};
+use super::{AttentionPattern, ImageSight};
 use crate::kernels::Visible;
 use crate::ops::narrow;
 use crate::{Error, Result};
@@ -90,6 +90,7 @@ impl Span<'_> {
     pub fn attend(
         &self,
         layer: usize,
+        images: ImageSight,
         is_narrowed: bool,
         queries: &Array,
         attend: Attend,
@@ -97,7 +98,7 @@ impl Span<'_> {
         let history = self.history(layer)?;
         let (positions, rows) = self.outputs(is_narrowed);
         let mut visible: Vec<_> =
-            positions.map(|query| self.seen_by(query, history.pattern)).collect();
+            positions.map(|query| self.seen_by(query, history.pattern, images)).collect();
         let seen = visible[0].start..visible[visible.len() - 1].end;
         for keys in &mut visible {
             *keys = keys.start - seen.start..keys.end - seen.start;
@@ -105,14 +106,21 @@ impl Span<'_> {
         attend(&narrow(queries, TIME, rows)?, &history.read(seen)?, Visible::Ranges(&visible))
     }
 
-    fn seen_by(&self, query: i32, pattern: AttentionPattern) -> Range<i32> {
-        let run = self.sequence.content.both_ways().find(|run| run.contains(&(query as usize)));
-        let end = match (pattern, run) {
-            (AttentionPattern::Bidirectional, _) => self.positions.end,
-            (_, Some(run)) => self.positions.end.min(run.end as i32),
-            (_, None) => query + 1,
+    fn seen_by(&self, query: i32, pattern: AttentionPattern, images: ImageSight) -> Range<i32> {
+        let first = pattern.first_visible(query);
+        if pattern == AttentionPattern::Bidirectional {
+            return first..self.positions.end;
+        }
+        let image = self.sequence.content.both_ways().find(|run| run.contains(&(query as usize)));
+        let Some(image) = image else {
+            return first..query + 1;
         };
-        pattern.first_visible(query)..end
+        let end = self.positions.end.min(image.end as i32);
+        match images {
+            ImageSight::Causal => first..query + 1,
+            ImageSight::Ahead => first..end,
+            ImageSight::Whole => first.min(self.positions.start.max(image.start as i32))..end,
+        }
     }
 }
 

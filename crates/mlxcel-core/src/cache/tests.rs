@@ -43,7 +43,7 @@ fn pass(
         lengths.iter().map(|&(number, length)| (id(number), Input { length, wanted: 0..length }));
     let mut step = cache.packed_step(inputs.collect(), &token_row(&[0])).unwrap();
     step.remember(&[x.clone(), x.clone()], pattern).unwrap();
-    let outputs = step.attend_to(None, &x, &attend).unwrap();
+    let outputs = step.attend_to(View::default(), &x, &attend).unwrap();
     let mut outputs = outputs.to_vec_exact::<f32>().unwrap().into_iter();
     let mut outputs: Vec<(u64, Vec<f32>)> = lengths
         .iter()
@@ -120,7 +120,8 @@ fn a_later_layer_reads_an_earlier_ones_history_with_the_wanted_rows_only() {
     step.remember(&[x.clone(), x.clone()], pattern).unwrap();
     step.enter(1, false);
     assert_eq!(*step.positions_of(Side::Input).values, [6, 7]);
-    let outputs = step.attend_to(Some(0), &narrow(&x, 2, 6..8).unwrap(), &attend).unwrap();
+    let earlier = View { source: Some(0), ..View::default() };
+    let outputs = step.attend_to(earlier, &narrow(&x, 2, 6..8).unwrap(), &attend).unwrap();
     transforms::eval([&outputs]).unwrap();
     assert_same(&[(1, outputs.to_vec_exact().unwrap())], &[(1, whole[6 * 8..8 * 8].to_vec())]);
     assert_eq!((outputs.dim(1), cache.arrays(id(1)).count()), (2, 2));

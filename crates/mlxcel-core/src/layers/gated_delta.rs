@@ -17,7 +17,7 @@ const LENGTH_EPSILON: f32 = 1e-6;
 pub struct GatedDelta {
     shape: Shape,
     /// To what is convolved, the output's gate, and the logits of beta and of the decay.
-    input: Fused<4>,
+    input: Fused,
     conv: ShortConv,
     activation: Activation,
     unit_length: Norm,
@@ -88,7 +88,7 @@ impl GatedDelta {
     }
 }
 
-fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused<4>> {
+fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused> {
     let Shape { key_heads, key_dim, value_heads, .. } = shape;
     let linear = |name: &str, outputs| Linear::unread(&weights.at(name), width, outputs, false);
     if !weights.has("in_proj_qkvz.weight") {

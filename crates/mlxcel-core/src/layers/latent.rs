@@ -7,7 +7,7 @@ use mlx_rs::{Array, ops};
 
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope, bytes_per_value};
-use crate::cache::{AttentionPattern, Side};
+use crate::cache::{AttentionPattern, Side, View};
 use crate::kernels::{AttentionOptions, Kernels};
 use crate::layout::MlxAttention;
 use crate::matrix::Matrix;
@@ -107,7 +107,7 @@ impl LatentAttention {
     }
 
     fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
-        let attended = step.attend_to(None, queries, &|queries, seen, visible| {
+        let attended = step.attend_to(View::default(), queries, &|queries, seen, visible| {
             let entries = self.unpack(seen, queries)?;
             let latents = narrow(&entries, -1, 0..self.shape.rank)?;
             let seen = [entries, latents].map(Matrix::dense);
@@ -118,7 +118,7 @@ impl LatentAttention {
 
     fn attend_expanded(&self, queries: &Array, step: &mut Step) -> Result<Array> {
         let Shape { heads, rank, rotary, .. } = self.shape;
-        step.attend_to(None, queries, &|queries, seen, visible| {
+        step.attend_to(View::default(), queries, &|queries, seen, visible| {
             let [latents, rotated] = split(&self.unpack(seen, queries)?, -1, [rank, rotary])?;
             let contents = latents.matmul(self.key_map.to_floats(queries.dtype())?)?;
             let rotated =

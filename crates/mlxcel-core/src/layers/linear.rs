@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
-use crate::ops::{cast, deinterleave, join, narrow};
+use crate::ops::{cast, deinterleave, join, narrow, split_all};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.
@@ -100,36 +100,37 @@ fn rescale(product: &Array, row_scales: &Array) -> Result<Array> {
 }
 
 /// Projections of one input, run as a single product if they are stored alike.
-pub(crate) struct Fused<const N: usize> {
+pub(crate) struct Fused {
     whole: Option<Linear>,
-    pub parts: [Linear; N],
+    pub parts: Vec<Linear>,
 }
 
-impl<const N: usize> Fused<N> {
+impl Fused {
     /// Joins projections that have not been read yet.
-    pub fn join(parts: [Linear; N], weights: &Weights) -> Result<Self> {
+    pub fn join(parts: impl Into<Vec<Linear>>, weights: &Weights) -> Result<Self> {
+        let parts = parts.into();
         let Some(whole) = Linear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix))
         else {
             return Self::apart(parts, weights);
         };
-        Self::divide(whole.read(weights)?, parts.map(|part| part.matrix.outputs()))
+        Self::divide(whole.read(weights)?, parts.iter().map(|part| part.matrix.outputs()))
     }
 
-    fn apart(mut parts: [Linear; N], weights: &Weights) -> Result<Self> {
+    fn apart(mut parts: Vec<Linear>, weights: &Weights) -> Result<Self> {
         for part in &mut parts {
             // A part may be a transposed view, which every product would copy.
             part.matrix = part.matrix.map(|array| Ok(array.contiguous()?))?;
         }
-        weights.read(parts.iter().flat_map(|part| part.matrix.arrays()))?;
+        weights.read(parts.iter().flat_map(|part| part.matrix.arrays().chain(&part.bias)))?;
         Ok(Self { whole: None, parts })
     }
 
     /// Divides one stored projection into parts of the given sizes.
-    pub fn divide(whole: Linear, sizes: [i32; N]) -> Result<Self> {
-        let mut parts = sizes.map(|_| whole.clone());
+    pub fn divide(whole: Linear, sizes: impl IntoIterator<Item = i32>) -> Result<Self> {
+        let mut parts = Vec::new();
         let mut start = 0;
-        for (part, size) in parts.iter_mut().zip(sizes) {
-            *part = whole.outputs(start..start + size)?;
+        for size in sizes {
+            parts.push(whole.outputs(start..start + size)?);
             start += size;
         }
         Ok(Self { whole: Some(whole), parts })
@@ -140,17 +141,20 @@ impl<const N: usize> Fused<N> {
         self.whole.as_ref()
     }
 
-    /// The output of each part, given the way to apply a projection.
-    pub fn apply(&self, project: impl Fn(&Linear) -> Result<Array>) -> Result<[Array; N]> {
+    /// The output of each of the `N` parts, given the way to apply a projection.
+    pub fn apply<const N: usize>(
+        &self,
+        project: impl Fn(&Linear) -> Result<Array>,
+    ) -> Result<[Array; N]> {
+        Ok(self.apply_all(project)?.try_into().expect("one output a part"))
+    }
+
+    pub fn apply_all(&self, project: impl Fn(&Linear) -> Result<Array>) -> Result<Vec<Array>> {
         let Some(whole) = &self.whole else {
-            let outputs = self.parts.iter().map(project).collect::<Result<Vec<_>>>()?;
-            return Ok(outputs.try_into().expect("one output a part"));
+            return self.parts.iter().map(project).collect();
         };
-        crate::ops::split(
-            &project(whole)?,
-            -1,
-            self.parts.each_ref().map(|part| part.matrix.outputs()),
-        )
+        let sizes: Vec<i32> = self.parts.iter().map(|part| part.matrix.outputs()).collect();
+        split_all(&project(whole)?, -1, &sizes)
     }
 }
 
@@ -169,7 +173,7 @@ mod tests {
     use crate::{Config, KernelChoice, Precision};
 
     /// Placeholders, so no test allocates these stacks.
-    fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> Fused<2> {
+    fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> Fused {
         let config = Config::from_value(config);
         let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Mlx).unwrap();
         let part = |name| Linear::new(weights.at(name).matrix(&shape).unwrap(), &weights);
@@ -200,7 +204,7 @@ mod tests {
         let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
         let stack = Array::from_iter((0..6).map(|value| value as f32), &[1, 2, 3]);
         let part = Linear::new(Matrix::dense(stack.swap_axes(1, 2).unwrap()), &weights);
-        let [part] = Fused::apart([part], &weights).unwrap().parts;
+        let part = Fused::apart(vec![part], &weights).unwrap().parts.remove(0);
         part.matrix.values.eval().unwrap();
         assert_eq!(part.matrix.values.strides()[1..], [2, 1]);
     }

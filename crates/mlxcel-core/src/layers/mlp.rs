@@ -33,7 +33,7 @@ impl MlpSpec {
 
 enum Input {
     Plain(Linear),
-    Gated(Box<Fused<2>>),
+    Gated(Box<Fused>),
 }
 
 /// A feed-forward network.

@@ -1,6 +1,7 @@
 //! The parts that families are assembled from.
 
 mod attention;
+mod attention_spec;
 mod decoder;
 mod embedding;
 mod experts;
@@ -12,13 +13,15 @@ mod mamba;
 mod mlp;
 mod norm;
 mod packing;
+mod qkv;
 mod rope;
 mod rope_spec;
 mod router;
 mod short_conv;
 mod spatial;
 
-pub use attention::{Attention, AttentionSpec, sliding_layers};
+pub use attention::{Attention, SharedAttention};
+pub use attention_spec::{AttentionSpec, Temperature, layers_of_type, sliding_layers};
 pub use decoder::{Decoder, Parallel, Residual};
 pub use embedding::{Embedding, Head};
 pub use experts::Experts;
@@ -35,6 +38,6 @@ pub use rope_spec::RopeSpec;
 pub use router::Router;
 pub use spatial::{Conv2d, Conv2dSpec, Functions};
 
-pub use crate::cache::AttentionPattern;
+pub use crate::cache::{AttentionPattern, ImageSight};
 
 pub use crate::kernels::Activation;

@@ -1,0 +1,148 @@
+//! From a layer's input to the heads of its queries, keys and values, normed and rotated.
+
+use mlx_rs::Array;
+
+use super::linear::Fused;
+use super::{AttentionSpec, Linear, Norm};
+use crate::cache::Side;
+use crate::ops::{narrow, split, split_heads};
+use crate::{Result, Step, Weights};
+
+pub(super) struct Qkv {
+    spec: AttentionSpec,
+    /// Queries and keys; then values and the output's gate, if the layer has those.
+    projections: Fused,
+    pub norms: Option<QueryKeyNorms>,
+    pub value_norm: Option<Norm>,
+}
+
+pub(super) enum QueryKeyNorms {
+    /// `joint` is the two as one, where that saves launches.
+    EachHead {
+        queries: Norm,
+        keys: Norm,
+        joint: Option<Norm>,
+    },
+    AllHeads {
+        queries: Norm,
+        keys: Norm,
+    },
+}
+
+/// Rows that the layer does not yield have no query and no gate.
+pub(super) struct Heads {
+    /// Each is `[B, H, L, D]`.
+    pub queries: Array,
+    pub keys: Array,
+    pub values: Array,
+    /// `[B, L, H · D]`.
+    pub gate: Option<Array>,
+}
+
+impl Qkv {
+    pub fn load(spec: &AttentionSpec, weights: &Weights) -> Result<Self> {
+        let projections = load_projections(spec, weights)?;
+        Ok(Self { spec: spec.clone(), projections, norms: None, value_norm: None })
+    }
+
+    pub fn forward(&self, x: &Array, step: &mut Step) -> Result<Heads> {
+        let whole = self.projections.whole().filter(|_| !step.is_narrowing());
+        let mut heads = match (whole, &self.norms) {
+            (Some(whole), None) => self.together(&whole.forward(x)?, None, step)?,
+            (Some(whole), Some(QueryKeyNorms::EachHead { joint: Some(norm), .. })) => {
+                self.together(&whole.forward(x)?, Some(norm), step)?
+            }
+            _ => self.apart(x, step)?,
+        };
+        if let Some(norm) = &self.value_norm {
+            heads.values = norm.forward(&heads.values)?;
+        }
+        Ok(heads)
+    }
+
+    /// Queries and keys lie side by side in `projected`, so each launch serves both.
+    fn together(&self, projected: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Heads> {
+        let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;
+        let mut projected = projected.clone();
+        let mut gate = None;
+        if self.spec.output_gate {
+            let width = heads * head_dim;
+            let [rest, logits] = split(&projected, -1, [projected.dim(-1) - width, width])?;
+            (projected, gate) = (rest, Some(logits));
+        }
+        let all = split_heads(&projected, projected.dim(-1) / head_dim)?;
+        let [mut both, values] = if self.spec.values_are_keys {
+            [all.clone(), narrow(&all, 1, heads..heads + kv_heads)?]
+        } else {
+            split(&all, 1, [heads + kv_heads, kv_heads])?
+        };
+        if let Some(norm) = norm {
+            both = norm.forward(&both)?;
+        }
+        if let Some(rope) = &self.spec.rope {
+            both = rope.forward(&both, step, Side::Input)?;
+        }
+        let [queries, keys] = split(&both, 1, [heads, kv_heads])?;
+        Ok(Heads { queries, keys, values, gate })
+    }
+
+    fn apart(&self, x: &Array, step: &mut Step) -> Result<Heads> {
+        let AttentionSpec { heads, kv_heads, .. } = self.spec;
+        let mut parts = self.project_each(x, step)?;
+        let gate = parts.pop_if(|_| self.spec.output_gate);
+        let values = split_heads(&parts[parts.len() - 1], kv_heads)?;
+        let [mut queries, mut keys] = match &self.norms {
+            None => [split_heads(&parts[0], heads)?, split_heads(&parts[1], kv_heads)?],
+            Some(QueryKeyNorms::EachHead { queries, keys, .. }) => [
+                queries.forward(&split_heads(&parts[0], heads)?)?,
+                keys.forward(&split_heads(&parts[1], kv_heads)?)?,
+            ],
+            Some(QueryKeyNorms::AllHeads { queries, keys }) => [
+                split_heads(&queries.forward(&parts[0])?, heads)?,
+                split_heads(&keys.forward(&parts[1])?, kv_heads)?,
+            ],
+        };
+        if let Some(rope) = &self.spec.rope {
+            queries = rope.forward(&queries, step, Side::Output)?;
+            keys = rope.forward(&keys, step, Side::Input)?;
+        }
+        Ok(Heads { queries, keys, values, gate })
+    }
+
+    fn project_each(&self, x: &Array, step: &Step) -> Result<Vec<Array>> {
+        if !step.is_narrowing() {
+            return self.projections.apply_all(|linear| linear.forward(x));
+        }
+        let yielded = step.output_rows(x)?;
+        let remembered = if self.spec.values_are_keys { 1..2 } else { 1..3 };
+        let project = |(index, linear): (usize, &Linear)| {
+            linear.forward(if remembered.contains(&index) { x } else { &yielded })
+        };
+        self.projections.parts.iter().enumerate().map(project).collect()
+    }
+}
+
+fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<Fused> {
+    let queries = spec.heads * spec.head_dim;
+    let keys = spec.kv_heads * spec.head_dim;
+    let projection = |name: &str, outputs: i32| {
+        Linear::unread(&weights.at(name), spec.width, outputs, spec.qkv_bias)
+    };
+    if weights.has("qkv_proj.weight") && !spec.output_gate && !spec.values_are_keys {
+        let whole = projection("qkv_proj", queries + 2 * keys)?.read(weights)?;
+        return Fused::divide(whole, [queries, keys, keys]);
+    }
+    let (query, gate) = if spec.output_gate {
+        let both = projection("q_proj", 2 * queries)?;
+        let [query, gate] = both.deinterleave(spec.heads, [spec.head_dim; 2])?;
+        (query, Some(gate))
+    } else {
+        (projection("q_proj", queries)?, None)
+    };
+    let mut parts = vec![query, projection("k_proj", keys)?];
+    if !spec.values_are_keys {
+        parts.push(projection("v_proj", keys)?);
+    }
+    parts.extend(gate);
+    Fused::join(parts, weights)
+}
