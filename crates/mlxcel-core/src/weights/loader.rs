@@ -154,6 +154,12 @@ impl Weights {
         self.checkpoint.store.unused()
     }
 
+    /// Declares that `module` has no part in this model's predictions. It stays on the disk, and is
+    /// neither counted nor reported as unused.
+    pub fn ignore(&self, module: impl Display) {
+        self.checkpoint.store.skip_module(&self.scope.full_name(&module.to_string()));
+    }
+
     /// Whether any tensor that is left has `part` in its name. A blueprint has them all.
     pub fn mentions(&self, part: &str) -> bool {
         self.is_blueprint() || self.unused_tensors().iter().any(|name| name.contains(part))

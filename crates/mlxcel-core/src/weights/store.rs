@@ -76,6 +76,15 @@ impl Store {
         }
     }
 
+    /// Leaves the tensors of `module`, at any depth, out of [`Self::unused`].
+    pub fn skip_module(&self, module: &str) {
+        let tensors = self.tensors.borrow();
+        let is_within =
+            |name: &&String| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.'));
+        let within = tensors.keys().chain(self.unreadable.keys()).filter(is_within);
+        self.skipped.borrow_mut().extend(within.cloned());
+    }
+
     /// The names that were neither taken nor skipped, in order.
     pub fn unused(&self) -> Vec<String> {
         let skipped = self.skipped.borrow();
