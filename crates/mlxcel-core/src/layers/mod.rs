@@ -35,7 +35,7 @@ pub use mlp::{Mlp, MlpSpec};
 pub use norm::Norm;
 pub use rope::Rope;
 pub use rope_spec::RopeSpec;
-pub use router::Router;
+pub use router::{Balancing, Router};
 pub use spatial::{Conv2d, Conv2dSpec, Functions};
 
 pub use crate::cache::{AttentionPattern, ImageSight};

@@ -47,7 +47,7 @@ impl Norm {
         Ok(Self { bias, centred: true, ..Self::rms(weights, width, epsilon)? })
     }
 
-    fn new(weight: Array, epsilon: f32, weights: &Weights) -> Self {
+    pub(super) fn new(weight: Array, epsilon: f32, weights: &Weights) -> Self {
         Self {
             weight: Some(weight),
             bias: None,

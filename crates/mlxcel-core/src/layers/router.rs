@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::Linear;
+use super::{Linear, Norm};
 use crate::matrix::Matrix;
 use crate::ops::{bottom_indices, cast, scale, top_indices};
 use crate::{Config, Result, Weights};
@@ -12,17 +12,53 @@ pub struct Router {
     gate: Linear,
     pub(super) experts: i32,
     pub(super) active: i32,
-    renormalise: bool,
     scoring: Scoring,
+    input_norm: Option<Norm>,
+    /// `[E]`: a factor for each expert's share.
+    expert_scales: Option<Array>,
 }
 
 enum Scoring {
-    Softmax,
-    Sigmoid,
-    GroupedSigmoid { bias: Array, groups: i32, active_groups: i32, factor: f32 },
+    SoftmaxOfAll,
+    SoftmaxOfChosen,
+    SigmoidOfChosen,
+    Balanced(Balancing),
+}
+
+/// Sigmoid scores in `f32`, with a bias that steers the choice and has no part in the shares.
+pub struct Balancing {
+    pub bias: Option<Array>,
+    /// Experts are chosen from the best `active_groups` of `groups`.
+    pub groups: i32,
+    pub active_groups: i32,
+    /// If given, the shares are divided by their sum plus this.
+    pub epsilon: Option<f32>,
+    pub factor: f32,
+}
+
+impl Default for Balancing {
+    fn default() -> Self {
+        Self { bias: None, groups: 1, active_groups: 1, epsilon: Some(1e-20), factor: 1.0 }
+    }
 }
 
 impl Router {
+    fn new(gate: Linear, experts: i32, active: i32, scoring: Scoring) -> Self {
+        Self { gate, experts, active, scoring, input_norm: None, expert_scales: None }
+    }
+
+    fn load(
+        config: &Config,
+        weights: &Weights,
+        experts_key: &str,
+        bias: bool,
+        scoring: Scoring,
+    ) -> Result<Self> {
+        let experts = config.count(experts_key)?;
+        let gate = Linear::load(weights, config.size("hidden_size")?, experts, bias)?;
+        Ok(Self::new(gate, experts, active_experts(config, experts)?, scoring))
+    }
+
     /// A softmax over all experts, of which there are `config[experts_key]`.
     pub fn softmax(
         config: &Config,
@@ -30,26 +66,51 @@ impl Router {
         experts_key: &str,
         renormalise: bool,
     ) -> Result<Self> {
-        let experts = config.count(experts_key)?;
-        let gate = Linear::load(weights, config.size("hidden_size")?, experts, false)?;
+        let scoring = if renormalise { Scoring::SoftmaxOfChosen } else { Scoring::SoftmaxOfAll };
+        Self::load(config, weights, experts_key, false, scoring)
+    }
+
+    /// gpt-oss's router: a softmax over the chosen experts, whose logits have a bias.
+    pub fn biased_softmax(config: &Config, weights: &Weights, experts_key: &str) -> Result<Self> {
+        Self::load(config, weights, experts_key, true, Scoring::SoftmaxOfChosen)
+    }
+
+    /// Gemma 4's router, which normalises its input and weighs each expert.
+    pub fn scaled_softmax(config: &Config, weights: &Weights, experts_key: &str) -> Result<Self> {
+        let router = Self::softmax(config, &weights.at("proj"), experts_key, true)?;
+        let width = config.size("hidden_size")?;
+        let scales = weights.tensor_as("scale", &[width], Dtype::Float32)?;
+        let scales = cast(&scale(&scales, (width as f32).powf(-0.5))?, weights.dtype())?;
         Ok(Self {
-            gate,
-            experts,
-            active: active_experts(config, experts)?,
-            renormalise,
-            scoring: Scoring::Softmax,
+            input_norm: Some(Norm::new(scales, config.positive("rms_norm_eps")?, weights)),
+            expert_scales: Some(weights.tensor("per_expert_scale", &[router.experts])?),
+            ..router
         })
     }
 
     /// Llama 4's router: each chosen expert's share is the sigmoid of its own score.
     pub fn sigmoid(config: &Config, weights: &Weights, experts_key: &str) -> Result<Self> {
-        Ok(Self {
-            scoring: Scoring::Sigmoid,
-            ..Self::softmax(config, weights, experts_key, false)?
-        })
+        Self::load(config, weights, experts_key, false, Scoring::SigmoidOfChosen)
     }
 
-    /// DeepSeek V3's router: sigmoid scores in `f32`, chosen from the best groups of experts.
+    pub fn balanced(
+        config: &Config,
+        weights: &Weights,
+        experts: i32,
+        balancing: Balancing,
+    ) -> Result<Self> {
+        let shape = [experts, config.size("hidden_size")?];
+        let gate = if weights.has("scales") {
+            weights.matrix(&shape)?.to_floats(Dtype::Float32)?
+        } else {
+            weights.tensor_as("weight", &shape, Dtype::Float32)?
+        };
+        let gate = Linear::new(Matrix::dense(gate), weights).read(weights)?;
+        let active = active_experts(config, experts / balancing.groups * balancing.active_groups)?;
+        Ok(Self::new(gate, experts, active, Scoring::Balanced(balancing)))
+    }
+
+    /// DeepSeek V3's router, which is balanced and chooses from the best groups of experts.
     pub fn grouped_sigmoid(config: &Config, weights: &Weights) -> Result<Self> {
         let experts = config.count("n_routed_experts")?;
         let groups = config.maybe("n_group", Config::count)?.unwrap_or(1);
@@ -68,51 +129,54 @@ impl Router {
                 format!("is {active_groups}, but there are only {groups} groups"),
             ));
         }
-        let shape = [experts, config.size("hidden_size")?];
-        let gate = if weights.has("scales") {
-            weights.matrix(&shape)?.to_floats(Dtype::Float32)?
-        } else {
-            weights.tensor_as("weight", &shape, Dtype::Float32)?
+        let balancing = Balancing {
+            bias: Some(weights.tensor_as("e_score_correction_bias", &[experts], Dtype::Float32)?),
+            groups,
+            active_groups,
+            epsilon: config.flag("norm_topk_prob")?.then_some(1e-20),
+            factor: config.positive("routed_scaling_factor")?,
         };
-        Ok(Self {
-            gate: Linear::new(Matrix::dense(gate), weights).read(weights)?,
-            experts,
-            active: active_experts(config, experts / groups * active_groups)?,
-            renormalise: config.flag("norm_topk_prob")?,
-            scoring: Scoring::GroupedSigmoid {
-                bias: weights.tensor_as("e_score_correction_bias", &[experts], Dtype::Float32)?,
-                groups,
-                active_groups,
-                factor: config.positive("routed_scaling_factor")?,
-            },
-        })
+        Self::balanced(config, weights, experts, balancing)
     }
 
-    /// For `[T, D]`, the chosen experts and their `f32` shares, both `[T, active]`.
+    /// For `[T, D]`, the chosen experts and their shares, both `[T, active]`.
     pub(super) fn route(&self, x: &Array) -> Result<(Array, Array)> {
-        let (scores, chosen, factor) = match &self.scoring {
-            Scoring::Softmax => {
-                let scores =
-                    ops::softmax_axis(cast(&self.gate.forward(x)?, Dtype::Float32)?, -1, true)?;
-                let chosen = top_indices(&scores, self.active)?;
-                (scores, chosen, 1.0)
-            }
-            Scoring::Sigmoid => {
-                let logits = cast(&self.gate.forward(x)?, Dtype::Float32)?;
-                (ops::sigmoid(&logits)?, top_indices(&logits, self.active)?, 1.0)
-            }
-            Scoring::GroupedSigmoid { bias, groups, active_groups, factor } => {
-                let scores = ops::sigmoid(self.gate.forward(&cast(x, Dtype::Float32)?)?)?;
-                // The bias steers the choice, and has no part in the shares.
-                let eligible = keep_best_groups(scores.add(bias)?, *groups, *active_groups)?;
-                (scores, top_indices(&eligible, self.active)?, *factor)
-            }
+        let x = match &self.input_norm {
+            Some(norm) => norm.forward(x)?,
+            None => x.clone(),
         };
-        let mut shares = scores.take_along_axis(&chosen, -1)?;
-        if self.renormalise {
-            shares = shares.divide(shares.sum_axis(-1, true)?.add(Array::from_f32(1e-20))?)?;
+        if let Scoring::Balanced(balancing) = &self.scoring {
+            return balancing.choose(&self.gate.forward(&cast(&x, Dtype::Float32)?)?, self.active);
         }
-        Ok((chosen, scale(&shares, factor)?))
+        let logits = self.gate.forward(&x)?;
+        let chosen = top_indices(&logits, self.active)?;
+        let of_chosen = |x: &Array| x.take_along_axis(&chosen, -1);
+        let mut shares = match self.scoring {
+            Scoring::SoftmaxOfAll => of_chosen(&ops::softmax_axis(&logits, -1, true)?)?,
+            Scoring::SoftmaxOfChosen => ops::softmax_axis(of_chosen(&logits)?, -1, true)?,
+            _ => ops::sigmoid(cast(&of_chosen(&logits)?, Dtype::Float32)?)?,
+        };
+        if let Some(scales) = &self.expert_scales {
+            shares = shares.multiply(scales.take_axis(&chosen, 0)?)?;
+        }
+        Ok((chosen, shares))
+    }
+}
+
+impl Balancing {
+    fn choose(&self, logits: &Array, active: i32) -> Result<(Array, Array)> {
+        let scores = ops::sigmoid(logits)?;
+        let steered = match &self.bias {
+            Some(bias) => scores.add(bias)?,
+            None => scores.clone(),
+        };
+        let chosen =
+            top_indices(&keep_best_groups(steered, self.groups, self.active_groups)?, active)?;
+        let mut shares = scores.take_along_axis(&chosen, -1)?;
+        if let Some(epsilon) = self.epsilon {
+            shares = shares.divide(shares.sum_axis(-1, true)?.add(Array::from_f32(epsilon))?)?;
+        }
+        Ok((chosen, scale(&shares, self.factor)?))
     }
 }
 
