@@ -46,6 +46,8 @@ pub(crate) struct Format {
 }
 
 impl Format {
+    pub const MXFP4: Self = Self { mode: Mode::Mxfp4, bits: 4, group: 32 };
+
     pub fn read(config: &Config) -> Result<Self> {
         let name = config.optional::<String>("mode")?.unwrap_or_else(|| "affine".into());
         let mode = Mode::ALL.into_iter().find(|mode| mode.name().to_bytes() == name.as_bytes());

@@ -108,7 +108,7 @@ fn mamba_spec(config: &Config) -> Result<Mamba2Spec> {
 
 fn experts(config: &Config, mlp: MlpSpec, weights: &Weights) -> Result<Experts> {
     let shared = MlpSpec { hidden: config.size("moe_shared_expert_intermediate_size")?, ..mlp };
-    let mut expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, ..mlp };
+    let mut expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, bias: false, ..mlp };
     let mut latent = None;
     if let Some(width) = config.maybe("moe_latent_size", Config::size)? {
         expert.width = width;

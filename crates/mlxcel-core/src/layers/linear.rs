@@ -38,6 +38,11 @@ impl Linear {
         Self { matrix, bias: None, kernels: weights.kernels() }
     }
 
+    /// A stack has a bias for each of its matrices.
+    pub(crate) fn with_bias(self, bias: Option<Array>) -> Self {
+        Self { bias, ..self }
+    }
+
     pub(crate) fn read(self, weights: &Weights) -> Result<Self> {
         weights.read(self.matrix.arrays().chain(&self.bias))?;
         Ok(self)
@@ -56,11 +61,14 @@ impl Linear {
 
     /// For a stack: row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]`.
     pub(crate) fn forward_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        let product = self.kernels.chosen_linear(x, &self.matrix, choices, sorted)?;
-        match self.matrix.row_scales() {
-            Some(scales) => rescale(&product, &scales.take_axis(choices, 0)?),
-            None => Ok(product),
+        let mut product = self.kernels.chosen_linear(x, &self.matrix, choices, sorted)?;
+        if let Some(scales) = self.matrix.row_scales() {
+            product = rescale(&product, &scales.take_axis(choices, 0)?)?;
         }
+        if let Some(biases) = &self.bias {
+            product = product.add(biases.take_axis(choices.expand_dims(1)?, 0)?)?;
+        }
+        Ok(product)
     }
 
     /// One projection with the outputs of all `parts`. `None` if they are not stored alike.

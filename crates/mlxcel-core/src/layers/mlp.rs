@@ -54,8 +54,12 @@ impl Mlp {
         }
         let gate_up = Linear::load(&weights.at("gate_up_proj"), width, 2 * hidden, bias)?;
         let down = Linear::load(&weights.at("down_proj"), hidden, width, bias)?;
-        let input = Input::Gated(Box::new(Fused::divide(gate_up, [hidden; 2])?));
-        Ok(Self { input, down, activation: spec.activation, kernels: weights.kernels() })
+        Ok(Self::gated(spec, Fused::divide(gate_up, [hidden; 2])?, down, weights))
+    }
+
+    pub(super) fn gated(spec: &MlpSpec, gate_up: Fused, down: Linear, weights: &Weights) -> Self {
+        let input = Input::Gated(Box::new(gate_up));
+        Self { input, down, activation: spec.activation, kernels: weights.kernels() }
     }
 
     /// Builds the network from `part`, which takes a projection's usual name, inputs and outputs.

@@ -4,6 +4,7 @@ mod attention;
 mod attention_spec;
 mod decoder;
 mod embedding;
+mod expert_stack;
 mod experts;
 mod gated_delta;
 mod latent;

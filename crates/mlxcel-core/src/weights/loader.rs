@@ -9,6 +9,7 @@ use mlx_rs::{Array, Dtype};
 use super::files::FLOATS;
 use super::quantization::Quantization;
 use super::scope::Scope;
+use super::stacks::from_mxfp4_blocks;
 use super::store::Store;
 use super::tally::{Tally, byte_size, element_count};
 use crate::format::{Format, Mode, Packing};
@@ -257,6 +258,20 @@ impl Weights {
         let floats = self.take_floats(name, shape)?;
         self.count(shape, byte_size(&floats));
         Ok(floats)
+    }
+
+    /// The stack `name`, which is stored as `_blocks` and `_scales`. It is not read yet.
+    pub(crate) fn mxfp4_blocks(&self, name: &str, shape: [i32; 3]) -> Result<Matrix> {
+        let [count, outputs, inputs] = shape;
+        let blocks_name = format!("{name}_blocks");
+        let Some([_, groups]) = Format::MXFP4.widths(inputs) else {
+            return Err(self.invalid(&blocks_name, format!("cannot hold rows of {inputs} weights")));
+        };
+        let blocks = self.take(&blocks_name, &[count, outputs, groups, 16], &[Dtype::Uint8])?;
+        let scales =
+            self.take(&format!("{name}_scales"), &[count, outputs, groups], &[Dtype::Uint8])?;
+        self.count(&shape, byte_size(&blocks) + byte_size(&scales));
+        from_mxfp4_blocks(&blocks, scales)
     }
 
     /// This module's `weight`, quantised if it has `scales`. It is not read yet, so that matrices

@@ -7,6 +7,7 @@ mod quantization;
 mod reader;
 mod scope;
 mod shards;
+mod stacks;
 mod store;
 mod tally;
 #[cfg(test)]
@@ -16,3 +17,4 @@ mod writer;
 pub use convert::Conversion;
 pub use loader::Weights;
 pub use shards::{foreign_weights_hint, shard_names, weight_files, whole_shard_set};
+pub(crate) use stacks::has_transposed_experts;

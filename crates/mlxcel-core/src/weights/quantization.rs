@@ -12,6 +12,8 @@ pub(crate) enum Quantization {
         /// `None` leaves a module unquantised.
         modules: Vec<(String, Option<Format>)>,
     },
+    /// gpt-oss as it is published: its experts in mxfp4, and all else in floats.
+    Mxfp4Experts,
     /// A scheme from outside MLX, which can be measured but not loaded.
     Foreign {
         method: String,
@@ -31,6 +33,9 @@ impl Quantization {
         if let Some(method) =
             section.optional("quant_method")?.filter(|_| key == "quantization_config")
         {
+            if method == "mxfp4" && config.model_type().is_ok_and(|name| name == "gpt_oss") {
+                return Ok(Self::Mxfp4Experts);
+            }
             let four_bits = section.flag("load_in_4bit")? || method == "mxfp4";
             let bits =
                 section.maybe("bits", Config::count)?.unwrap_or(if four_bits { 4 } else { 8 });
@@ -63,6 +68,9 @@ impl Quantization {
 
     /// The format that the config gives `module`.
     pub fn of(&self, module: &str) -> Option<Format> {
+        if matches!(self, Self::Mxfp4Experts) {
+            return module.contains(".experts.").then_some(Format::MXFP4);
+        }
         let Self::Mlx { default, modules } = self else {
             return None;
         };
@@ -100,6 +108,7 @@ impl Quantization {
             Self::Mlx { .. } => {
                 Some(self.formats().iter().map(Format::to_string).collect::<Vec<_>>().join("; "))
             }
+            Self::Mxfp4Experts => Some(Format::MXFP4.to_string()),
             Self::Foreign { method, .. } => Some(method.clone()),
         }
     }

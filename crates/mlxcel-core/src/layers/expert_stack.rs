@@ -1,0 +1,85 @@
+//! Loads a mixture's experts as one stack, from any of the layouts that checkpoints have.
+
+use mlx_rs::ops;
+
+use super::linear::Fused;
+use super::{Linear, Mlp, MlpSpec};
+use crate::matrix::Matrix;
+use crate::weights::has_transposed_experts;
+use crate::{Result, Weights};
+
+pub(super) fn load(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Mlp> {
+    let experts = weights.at("experts");
+    if expert.gated && (experts.has("gate_up_proj") || experts.has("gate_up_proj_blocks")) {
+        return load_joined(count, expert, &experts);
+    }
+    Mlp::assemble(expert, weights, |name, inputs, outputs| {
+        load_projection(weights, name, [count, outputs, inputs], expert.bias)
+    })
+}
+
+/// The layouts of transformers, in which one tensor holds every expert's gate and up.
+fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
+    let MlpSpec { width, hidden, .. } = *expert;
+    let shapes = experts.shape_of("gate_up_proj").zip(experts.shape_of("down_proj"));
+    let is_transposed =
+        shapes.is_some_and(|(gate_up, down)| has_transposed_experts(&gate_up, &down));
+    let load = |name: &str, inputs: i32, outputs: i32| -> Result<Linear> {
+        let matrix = if experts.has(&format!("{name}_blocks")) {
+            experts.mxfp4_blocks(name, [count, outputs, inputs])?
+        } else if is_transposed {
+            let stored = experts.unread_floats(name, &[count, inputs, outputs])?;
+            Matrix::dense(stored.swap_axes(1, 2)?.contiguous()?)
+        } else {
+            Matrix::dense(experts.unread_floats(name, &[count, outputs, inputs])?)
+        };
+        let bias = expert.bias.then(|| experts.tensor(&format!("{name}_bias"), &[count, outputs]));
+        Ok(Linear::new(matrix, experts).with_bias(bias.transpose()?))
+    };
+    let gate_up = load("gate_up_proj", width, 2 * hidden)?;
+    // Only gpt-oss has biases here, and only there do the rows of gate and up alternate.
+    let gate_up = if expert.bias {
+        Fused::join(gate_up.deinterleave(hidden, [1, 1])?, experts)?
+    } else {
+        Fused::divide(gate_up.read(experts)?, [hidden; 2])?
+    };
+    let down = load("down_proj", hidden, width)?.read(experts)?;
+    Ok(Mlp::gated(expert, gate_up, down, experts))
+}
+
+/// One projection of every expert, under any of the names that checkpoints give it.
+fn load_projection(
+    weights: &Weights,
+    projection: &str,
+    shape: [i32; 3],
+    bias: bool,
+) -> Result<Linear> {
+    let names: &[&str] = match projection {
+        "gate_proj" => &["gate_proj", "w1"],
+        "up_proj" => &["up_proj", "w3", "fc1"],
+        _ => &["down_proj", "w2", "fc2"],
+    };
+    let find =
+        |module: &Weights| names.iter().copied().find(|name| module.has(&format!("{name}.weight")));
+    let experts = weights.at("experts");
+    for module in [weights.at("switch_mlp"), experts.clone()] {
+        if let Some(name) = find(&module).or(weights.is_blueprint().then_some(projection)) {
+            let stack = module.at(name);
+            let bias = bias.then(|| stack.tensor("bias", &shape[..2])).transpose()?;
+            return Ok(Linear::new(stack.matrix(&shape)?, weights).with_bias(bias));
+        }
+    }
+    let name = find(&experts.at(0)).unwrap_or(projection);
+    let each = || (0..shape[0]).map(|expert| experts.at(expert).at(name));
+    let matrices = each().map(|one| one.matrix(&shape[1..])).collect::<Result<Vec<_>>>()?;
+    let stacked = Matrix::combine(&matrices, |arrays| Ok(ops::stack(arrays, 0)?))?;
+    let stacked = stacked.ok_or_else(|| {
+        experts.invalid(&format!("*.{name}"), "is not stored in the same way for every expert")
+    })?;
+    let mut biases = None;
+    if bias {
+        let own = each().map(|one| one.tensor("bias", &shape[1..2]));
+        biases = Some(ops::stack(&own.collect::<Result<Vec<_>>>()?, 0)?);
+    }
+    Ok(Linear::new(stacked, weights).with_bias(biases))
+}

@@ -1,0 +1,19 @@
+//! The stacks in which transformers keeps all of a mixture's experts.
+
+use mlx_rs::{Array, Dtype};
+
+use crate::Result;
+use crate::format::{Format, Packing};
+use crate::matrix::Matrix;
+
+/// Whether stacks of these shapes are `[E, in, out]`. One shape alone may be square; both never are.
+pub(crate) fn has_transposed_experts(gate_up: &[i32], down: &[i32]) -> bool {
+    matches!((gate_up, down), (&[_, width, both], &[_, hidden, outputs]) if both == 2 * hidden && width == outputs)
+}
+
+/// gpt-oss's `_blocks`, `[E, out, groups, 16]` bytes, and `_scales`. MLX orders the codes alike.
+pub(super) fn from_mxfp4_blocks(blocks: &Array, scales: Array) -> Result<Matrix> {
+    let values = blocks.view_dtype(Dtype::Uint32)?.flatten(-2, -1)?;
+    let packing = Packing { scales, biases: None, row_scales: None, format: Format::MXFP4 };
+    Ok(Matrix { values, packing: Some(packing) })
+}
