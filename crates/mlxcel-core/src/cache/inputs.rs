@@ -1,13 +1,13 @@
 //! What a step tells a model about its rows, besides their embeddings.
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype, ops};
 
 use super::content::Digest;
 use super::history::zeros;
 use super::span::Span;
 use super::step::Step;
 use crate::kernels::Positions;
-use crate::ops::{join, narrow};
+use crate::ops::{cast, join, narrow};
 use crate::{Error, Result};
 
 impl Step<'_> {
@@ -19,6 +19,23 @@ impl Step<'_> {
                 "this model needs each row's token id; start its step with `Cache::step_with_ids`",
             )
         })
+    }
+
+    /// [`Self::token_ids`], with `filler` in the rows that an image fills.
+    pub(crate) fn text_ids(&self, filler: u32) -> Result<Array> {
+        let ids = self.token_ids()?;
+        let mut is_image = Vec::new();
+        for span in &self.spans {
+            let images = &span.sequence.content.images;
+            let is_filled =
+                |at: i32| images.iter().any(|image| image.positions.contains(&(at as usize)));
+            is_image.extend(span.positions.clone().map(is_filled));
+        }
+        if !is_image.contains(&true) {
+            return Ok(ids.clone());
+        }
+        let is_image = Array::from_slice(&is_image, &[is_image.len() as i32]);
+        Ok(ops::select(is_image, Array::from_slice(&[filler], &[]), cast(ids, Dtype::Uint32)?)?)
     }
 
     /// The time, row and column of each packed row, as `[3, L]` integers.

@@ -24,6 +24,8 @@ pub struct Step<'a> {
     /// By length class.
     pub(super) slabs: BTreeMap<usize, SlabPass<'a>>,
     pub(super) token_ids: Option<Array>,
+    /// `[B, L, _]` each: what a model has computed up front for its layers.
+    pub(crate) layer_inputs: Vec<Array>,
     /// The running layer, which names its state.
     pub(super) layer: usize,
     rows: Rows,
@@ -169,6 +171,11 @@ impl<'a> Step<'a> {
     /// The rows of `x` that the running layer must yield.
     pub(crate) fn output_rows(&self, x: &Array) -> Result<Array> {
         if self.is_narrowing() { self.wanted_rows(x) } else { Ok(x.clone()) }
+    }
+
+    /// The same for an `x` that still has all rows of the step.
+    pub(crate) fn yielded_rows(&self, x: &Array) -> Result<Array> {
+        if self.is_narrowed(Side::Output) { self.wanted_rows(x) } else { Ok(x.clone()) }
     }
 
     /// The fewest rows that the running layer yields for any sequence.

@@ -2,33 +2,51 @@
 
 use mlx_rs::Array;
 
-use super::{Embedding, Head, Layer, Norm};
+use super::{Embedding, Head, Layer, Norm, PerLayerEmbedding};
 use crate::ops::scale;
 use crate::{Config, Diffusion, Error, LanguageModel, Layout, Result, StateSize, Step, Weights};
 
 /// `x + body(norm(x))`, perhaps with a second norm after the body.
 pub struct Residual {
-    before: Norm,
+    before: Option<Norm>,
     body: Box<dyn Layer>,
     after: Option<Norm>,
+    /// What the sum is multiplied by.
+    gain: Option<Array>,
 }
 
 impl Residual {
     pub fn new(before: Norm, body: impl Layer + 'static) -> Self {
-        Self { before, body: Box::new(body), after: None }
+        Self { before: Some(before), ..Self::bare(body) }
+    }
+
+    /// `x + body(x)`.
+    pub fn bare(body: impl Layer + 'static) -> Self {
+        Self { before: None, body: Box::new(body), after: None, gain: None }
     }
 
     pub fn with_output_norm(self, after: Norm) -> Self {
         Self { after: Some(after), ..self }
     }
 
+    pub fn with_gain(self, gain: Array) -> Self {
+        Self { gain: Some(gain), ..self }
+    }
+
     /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
     fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
-        let mut update = self.body.forward(&self.before.forward(x)?, step)?;
+        let mut update = match &self.before {
+            Some(norm) => self.body.forward(&norm.forward(x)?, step)?,
+            None => self.body.forward(x, step)?,
+        };
         if let Some(norm) = &self.after {
             update = norm.forward(&update)?;
         }
-        Ok(kept.add(update)?)
+        let sum = kept.add(update)?;
+        Ok(match &self.gain {
+            Some(gain) => sum.multiply(gain)?,
+            None => sum,
+        })
     }
 }
 
@@ -54,6 +72,8 @@ pub struct Decoder {
     layout: Layout,
     width: i32,
     stream_scale: f32,
+    per_layer_embedding: Option<PerLayerEmbedding>,
+    has_deepstack: bool,
 }
 
 impl Decoder {
@@ -90,6 +110,8 @@ impl Decoder {
             layout,
             width: config.size("hidden_size")?,
             stream_scale: 1.0,
+            per_layer_embedding: None,
+            has_deepstack: false,
         })
     }
 
@@ -101,6 +123,17 @@ impl Decoder {
     /// Multiplies the embeddings by `factor` as they enter the blocks.
     pub fn with_stream_scale(self, factor: f32) -> Self {
         Self { stream_scale: factor, ..self }
+    }
+
+    /// Gives each [`PerLayerGate`](super::PerLayerGate) among the blocks its input.
+    pub fn with_per_layer_embedding(self, embedding: Option<PerLayerEmbedding>) -> Self {
+        Self { per_layer_embedding: embedding, ..self }
+    }
+
+    /// Adds an image's further sets of features to its rows, one after each of the first layers.
+    /// A layer is two blocks.
+    pub fn with_deepstack(self) -> Self {
+        Self { has_deepstack: true, ..self }
     }
 }
 
@@ -124,9 +157,18 @@ impl LanguageModel for Decoder {
         // After the last block that writes state, an unread row can affect nothing, so that block drops it.
         let last_writer = self.blocks.iter().rposition(|block| block.body.state().is_some());
         let mut x = scale(&self.embedding.in_own_type(embeddings)?, self.stream_scale)?;
+        if let Some(embedding) = &self.per_layer_embedding {
+            step.layer_inputs = embedding.forward(&x, step)?;
+        }
         for (index, block) in self.blocks.iter().enumerate() {
             step.enter(index, Some(index) == last_writer);
             x = block.forward(&x, &step.output_rows(&x)?, step)?;
+            if self.has_deepstack
+                && index % 2 == 1
+                && let Some(features) = step.extra_input(index as i32 / 2)?
+            {
+                x = x.add(step.yielded_rows(&features)?)?;
+            }
         }
         self.norm.forward(&x)
     }

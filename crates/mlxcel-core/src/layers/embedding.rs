@@ -16,7 +16,11 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let table = weights.matrix(&[config.size("vocab_size")?, config.size("hidden_size")?])?;
+        Self::sized(weights, config.size("vocab_size")?, config.size("hidden_size")?)
+    }
+
+    pub(super) fn sized(weights: &Weights, tokens: i32, width: i32) -> Result<Self> {
+        let table = weights.matrix(&[tokens, width])?;
         weights.read(table.arrays())?;
         Ok(Self { table, dtype: weights.dtype(), factor: 1.0 })
     }

@@ -1,0 +1,96 @@
+//! Gemma 4's small embedding of each token for each layer, and the block that takes it in.
+
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use mlx_rs::Array;
+
+use super::{Activation, Embedding, Layer, Linear, Norm};
+use crate::kernels::Kernels;
+use crate::ops::{scale, split_all};
+use crate::{Config, Error, Result, Step, Weights};
+
+const WIDTH: &str = "hidden_size_per_layer_input";
+
+/// Mixes a table, looked up by id, with a projection of the model's input.
+pub struct PerLayerEmbedding {
+    table: Embedding,
+    projection: Linear,
+    norm: Norm,
+    /// The id that an image's rows are looked up by.
+    filler: u32,
+    layers: i32,
+}
+
+impl PerLayerEmbedding {
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        const TOKENS: &str = "vocab_size_per_layer_input";
+        let model_width = config.size("hidden_size")?;
+        let layers = config.count("num_hidden_layers")?;
+        let width = config.count(WIDTH)?;
+        let tokens = config.size(TOKENS)?;
+        if tokens < config.size("vocab_size")? {
+            return Err(config.invalid(TOKENS, format!("is {tokens}, less than the vocabulary")));
+        }
+        let filler = config.optional("pad_token_id")?.unwrap_or(0);
+        if filler >= tokens as u32 {
+            return Err(
+                config.invalid("pad_token_id", format!("is {filler}, outside the vocabulary"))
+            );
+        }
+        let table =
+            Embedding::sized(&weights.at("embed_tokens_per_layer"), tokens, layers * width)?;
+        let projection = weights.at("per_layer_model_projection");
+        // The projection should be divided by the root of its inputs. Only this norm would see that.
+        let epsilon = config.positive("rms_norm_eps")? * model_width as f32;
+        Ok(Self {
+            table: table.scaled_by((width as f32).sqrt()),
+            projection: Linear::load(&projection, model_width, layers * width, false)?,
+            norm: Norm::rms(&weights.at("per_layer_projection_norm"), width, epsilon)?,
+            filler,
+            layers,
+        })
+    }
+
+    /// `[B, L, width]` for each layer.
+    pub(super) fn forward(&self, embeddings: &Array, step: &Step) -> Result<Vec<Array>> {
+        let looked_up = self.table.forward(&step.text_ids(self.filler)?)?;
+        let width = looked_up.dim(-1) / self.layers;
+        let projected = self.projection.forward(embeddings)?;
+        let normed = self.norm.forward(&projected.reshape(&[-1, width])?)?;
+        let mixed = scale(&normed.reshape(projected.shape())?.add(looked_up)?, FRAC_1_SQRT_2)?;
+        split_all(&mixed, -1, &vec![width; self.layers as usize])
+    }
+}
+
+/// Lets the residual stream decide how much of a layer's own embedding to add.
+pub struct PerLayerGate {
+    layer: usize,
+    gate: Linear,
+    activation: Activation,
+    output: Linear,
+    kernels: &'static dyn Kernels,
+}
+
+impl PerLayerGate {
+    pub fn load(config: &Config, weights: &Weights, layer: usize) -> Result<Self> {
+        let model_width = config.size("hidden_size")?;
+        let width = config.count(WIDTH)?;
+        Ok(Self {
+            layer,
+            gate: Linear::load(&weights.at("per_layer_input_gate"), model_width, width, false)?,
+            activation: Activation::read(config, "hidden_activation")?,
+            output: Linear::load(&weights.at("per_layer_projection"), width, model_width, false)?,
+            kernels: weights.kernels(),
+        })
+    }
+}
+
+impl Layer for PerLayerGate {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let own = step.layer_inputs.get(self.layer);
+        let own = own.ok_or_else(|| Error::model("the decoder has no embedding for each layer"))?;
+        let own = step.yielded_rows(own)?;
+        let gated = self.kernels.activate(self.activation, &self.gate.forward(x)?, Some(&own))?;
+        self.output.forward(&gated)
+    }
+}
