@@ -6,6 +6,7 @@ mod decoder;
 mod embedding;
 mod expert_stack;
 mod experts;
+mod gated_conv;
 mod gated_delta;
 mod latent;
 mod layer;
@@ -27,6 +28,7 @@ pub use attention_spec::{AttentionSpec, Temperature, layers_of_type, sliding_lay
 pub use decoder::{Decoder, Parallel, Residual};
 pub use embedding::{Embedding, Head};
 pub use experts::Experts;
+pub use gated_conv::GatedConv;
 pub use gated_delta::GatedDelta;
 pub use latent::LatentAttention;
 pub use layer::Layer;

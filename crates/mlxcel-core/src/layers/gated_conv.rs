@@ -1,0 +1,55 @@
+//! LFM2's mixer: a short convolution with a gate on each side.
+
+use mlx_rs::Array;
+
+use super::short_conv::ShortConv;
+use super::{Layer, Linear};
+use crate::cache::Recurrence;
+use crate::ops::split;
+use crate::{Config, Result, StateSize, Step, Weights};
+
+/// `output(after · conv(before · x))`, where one projection makes all three.
+pub struct GatedConv {
+    input: Linear,
+    conv: ShortConv,
+    output: Linear,
+}
+
+impl GatedConv {
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let width = config.size("hidden_size")?;
+        let bias = config.flag("conv_bias")?;
+        let size = config.count("conv_L_cache")?;
+        if size < 2 {
+            return Err(config.unsupported("conv_L_cache"));
+        }
+        Ok(Self {
+            input: Linear::load(&weights.at("in_proj"), width, 3 * width, bias)?,
+            conv: ShortConv::load(&weights.at("conv"), width, size, bias)?,
+            output: Linear::load(&weights.at("out_proj"), width, width, bias)?,
+        })
+    }
+}
+
+impl Recurrence for GatedConv {
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        Ok(vec![self.conv.initial(batch)?])
+    }
+
+    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0])?;
+        Ok((convolved, vec![recent]))
+    }
+}
+
+impl Layer for GatedConv {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let [before, after, values] = split(&self.input.forward(x)?, -1, [x.dim(-1); 3])?;
+        let convolved = step.recur(self, &[before.multiply(values)?])?;
+        self.output.forward(&step.output_rows(&after)?.multiply(convolved)?)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        Some(StateSize { fixed_bytes: self.conv.state_bytes(), ..StateSize::default() })
+    }
+}
