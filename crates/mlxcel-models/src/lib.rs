@@ -11,6 +11,7 @@ mod mixtral;
 mod nemotron_h;
 mod phi3;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
 mod registry;
 

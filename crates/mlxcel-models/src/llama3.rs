@@ -56,7 +56,23 @@ pub(crate) fn llama_like<A: Layer + 'static, F: Layer + 'static>(
 ) -> Result<Decoder> {
     let width = config.size("hidden_size")?;
     let epsilon = config.positive("rms_norm_eps")?;
-    let norm = |weights: Weights| Norm::rms(&weights, width, epsilon);
+    llama_like_with_norm(
+        config,
+        weights,
+        rope,
+        |weights| Norm::rms(&weights, width, epsilon),
+        parts,
+    )
+}
+
+/// The same, with norms that `norm` loads.
+pub(crate) fn llama_like_with_norm<A: Layer + 'static, F: Layer + 'static>(
+    config: &Config,
+    weights: &Weights,
+    rope: &RopeSpec,
+    norm: impl Fn(Weights) -> Result<Norm>,
+    parts: impl Fn(usize, &Weights) -> Result<(A, F)>,
+) -> Result<Decoder> {
     let mut blocks = Vec::new();
     for index in 0..config.count("num_hidden_layers")? as usize {
         let layer = weights.at("model.layers").at(index);

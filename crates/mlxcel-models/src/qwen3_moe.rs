@@ -26,28 +26,29 @@ impl Qwen3MoeModel {
             .with_bias(config.flag("attention_bias")?)
             .with_window(qwen_window(config)?)
             .with_rope(&rope, weights)?;
-        let mlp = MlpSpec::read(config, "hidden_act")?;
-        let expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, ..mlp };
-        let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
-        let has_experts = config.index("num_experts")? > 0;
-        let period = config.count("decoder_sparse_step")? as usize;
-
         let decoder = llama_like(config, weights, &rope, |index, layer| {
-            let weights = layer.at("mlp");
-            let feed_forward: Box<dyn Layer> =
-                if has_experts && (index + 1) % period == 0 && !dense_layers.contains(&index) {
-                    let router = Router::softmax(
-                        config,
-                        &weights.at("gate"),
-                        "num_experts",
-                        config.flag("norm_topk_prob")?,
-                    )?;
-                    Box::new(Experts::load(router, &expert, &weights)?)
-                } else {
-                    Box::new(Mlp::load(&mlp, &weights)?)
-                };
+            let feed_forward = feed_forward(config, &layer.at("mlp"), index, Ok)?;
             Ok((normed_attention(config, &attention, layer)?, feed_forward))
         });
         decoder.map(Self)
     }
+}
+
+/// The dense network of layer `index`, or its experts as `finish` leaves them.
+pub(crate) fn feed_forward(
+    config: &Config,
+    weights: &Weights,
+    index: usize,
+    finish: impl Fn(Experts) -> Result<Experts>,
+) -> Result<Box<dyn Layer>> {
+    let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
+    let period = config.count("decoder_sparse_step")? as usize;
+    let is_sparse = (index + 1).is_multiple_of(period) && !dense_layers.contains(&index);
+    if config.index("num_experts")? == 0 || !is_sparse {
+        return Ok(Box::new(Mlp::load(&MlpSpec::read(config, "hidden_act")?, weights)?));
+    }
+    let expert = MlpSpec::read_sized(config, "hidden_act", "moe_intermediate_size")?;
+    let renormalise = config.flag("norm_topk_prob")?;
+    let router = Router::softmax(config, &weights.at("gate"), "num_experts", renormalise)?;
+    Ok(Box::new(finish(Experts::load(router, &expert, weights)?)?))
 }

@@ -56,6 +56,7 @@ families! {
     nemotron_h::NemotronHModel: "nemotron_h";
     phi3::Phi3Model: "phi3";
     qwen3::Qwen3Model: "qwen3";
+    qwen3_5::Qwen35Model: "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next";
     qwen3_moe::Qwen3MoeModel: "qwen3_moe";
 }
 

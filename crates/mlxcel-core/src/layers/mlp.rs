@@ -21,9 +21,14 @@ pub struct MlpSpec {
 impl MlpSpec {
     /// A gated network without biases, whose activation is named by `activation_key`.
     pub fn read(config: &Config, activation_key: &str) -> Result<Self> {
+        Self::read_sized(config, activation_key, "intermediate_size")
+    }
+
+    /// The same, with `config[size_key]` hidden features.
+    pub fn read_sized(config: &Config, activation_key: &str, size_key: &str) -> Result<Self> {
         Ok(Self {
             width: config.size("hidden_size")?,
-            hidden: config.size("intermediate_size")?,
+            hidden: config.size(size_key)?,
             activation: Activation::read(config, activation_key)?,
             gated: true,
             bias: false,
