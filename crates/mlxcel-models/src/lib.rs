@@ -13,6 +13,7 @@ mod phi3;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_vl;
 mod registry;
 
 pub use registry::*;

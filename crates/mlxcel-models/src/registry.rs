@@ -58,6 +58,7 @@ families! {
     qwen3::Qwen3Model: "qwen3";
     qwen3_5::Qwen35Model: "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next";
     qwen3_moe::Qwen3MoeModel: "qwen3_moe";
+    qwen3_vl::Qwen3VlTextModel: "qwen3_vl_moe_text", "qwen3_vl_text";
 }
 
 /// Every `model_type` that [`load`] knows.
