@@ -60,8 +60,8 @@ impl Gemma3TextModel {
     }
 }
 
-/// Gemma 3's RoPE for one type of layer. `rope_scaling` concerns the global layers only.
-fn layer_rope(config: &Config, layer_type: &str, theta_key: &str) -> Result<RopeSpec> {
+/// The RoPE of one type of layer. `rope_scaling` concerns the global layers only.
+pub(crate) fn layer_rope(config: &Config, layer_type: &str, theta_key: &str) -> Result<RopeSpec> {
     let mut section = config
         .maybe("rope_scaling", Config::section)?
         .filter(|_| layer_type == "full_attention")
@@ -70,7 +70,9 @@ fn layer_rope(config: &Config, layer_type: &str, theta_key: &str) -> Result<Rope
         section = section.with_defaults(by_type.get(layer_type)?);
     }
     let rope = RopeSpec::new(&section, config, theta_key)?;
-    rope.parameters.only("partial_rotary_factor", 1.0)?;
+    if rope.rule()? != "proportional" {
+        rope.parameters.only("partial_rotary_factor", 1.0)?;
+    }
     Ok(rope)
 }
 

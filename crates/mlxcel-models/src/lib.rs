@@ -3,6 +3,7 @@
 mod cohere2;
 mod deepseek_v3;
 mod gemma;
+mod gemma4;
 mod jamba;
 mod llada;
 mod llama3;

@@ -47,6 +47,7 @@ families! {
     deepseek_v3::DeepSeekV3Model: "deepseek_v3";
     gemma::Gemma2Model: "gemma2";
     gemma::Gemma3TextModel: "gemma3_text";
+    gemma4::Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
     jamba::JambaModel: "jamba";
     llada::ILladaModel: "illada";
     llada::LladaModel: "llada";
