@@ -48,6 +48,7 @@ families! {
     gemma::Gemma2Model: "gemma2";
     gemma::Gemma3TextModel: "gemma3_text";
     gemma4::Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
+    gpt_oss::GptOssModel: "gpt_oss";
     jamba::JambaModel: "jamba";
     llada::ILladaModel: "illada";
     llada::LladaModel: "llada";
