@@ -9,6 +9,7 @@ mod jamba;
 mod llada;
 mod llama3;
 mod llama4;
+mod ministral3;
 mod mixtral;
 mod nemotron_h;
 mod phi3;
