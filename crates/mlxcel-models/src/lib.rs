@@ -6,6 +6,7 @@ mod gemma;
 mod gemma4;
 mod gpt_oss;
 mod jamba;
+mod lfm2;
 mod llada;
 mod llama3;
 mod llama4;

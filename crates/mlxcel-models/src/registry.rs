@@ -50,6 +50,7 @@ families! {
     gemma4::Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
     gpt_oss::GptOssModel: "gpt_oss";
     jamba::JambaModel: "jamba";
+    lfm2::Lfm2Model: "lfm2", "lfm2_moe";
     llada::ILladaModel: "illada";
     llada::LladaModel: "llada";
     llama3::Llama3Model: "llama", "mistral", "qwen2";
