@@ -27,41 +27,58 @@ impl DeepSeekV3Model {
                 "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
                 "routed_scaling_factor": 2.5,
             }));
-        config.only("scoring_func", "sigmoid")?;
-        config.only("topk_method", "noaux_tc")?;
-        config.only("moe_layer_freq", 1)?;
-        config.only("num_key_value_heads", config.count("num_attention_heads")?)?;
-
-        let mut rope_spec = RopeSpec::read(config)?;
-        rope_spec.interleaved = config.flag("rope_interleave")?;
-        let rope = Rope::new(&rope_spec, config.count("qk_rope_head_dim")?, weights)?;
-        let gain = match rope_spec.parameters.optional("mscale_all_dim")? {
-            Some(strength) if rope_spec.rule()? != "default" => rope_spec.mscale(strength)?.powi(2),
-            _ => 1.0,
-        };
-        let mlp = MlpSpec::read(config, "hidden_act")?;
-        let expert = MlpSpec { hidden: config.size("moe_intermediate_size")?, ..mlp };
-        let shared_experts =
-            config.maybe("n_shared_experts", Config::index)?.filter(|&count| count > 0);
-        let shared = shared_experts.map(|count| MlpSpec {
-            hidden: expert.hidden.saturating_mul(count).min(1 << 29),
-            ..mlp
-        });
         let dense_layers = config.index("first_k_dense_replace")? as usize;
-
-        let decoder = llama_like(config, weights, &rope_spec, |index, layer| {
-            let weights = layer.at("mlp");
-            let feed_forward: Box<dyn Layer> = if index < dense_layers {
-                Box::new(Mlp::load(&mlp, &weights)?)
-            } else {
-                let router = Router::grouped_sigmoid(config, &weights.at("gate"))?;
-                let shared = shared
-                    .map(|shared| Mlp::load(&shared, &weights.at("shared_experts")))
-                    .transpose()?;
-                Box::new(Experts::load(router, &expert, &weights)?.with_shared(shared))
-            };
-            Ok((LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?, feed_forward))
-        });
-        decoder.map(Self)
+        deepseek_like(config, weights, |index| index < dense_layers).map(Self)
     }
+}
+
+/// Latent attention in every layer, and experts in those that are not dense.
+pub(crate) fn deepseek_like(
+    config: &Config,
+    weights: &Weights,
+    is_dense: impl Fn(usize) -> bool,
+) -> Result<Decoder> {
+    config.only("num_key_value_heads", config.count("num_attention_heads")?)?;
+    let mut rope_spec = RopeSpec::read(config)?;
+    rope_spec.interleaved = config.flag("rope_interleave")?;
+    let rope = Rope::new(&rope_spec, config.count("qk_rope_head_dim")?, weights)?;
+    let gain = match rope_spec.parameters.optional("mscale_all_dim")? {
+        Some(strength) if rope_spec.rule()? != "default" => rope_spec.mscale(strength)?.powi(2),
+        _ => 1.0,
+    };
+    ignore_prediction_layers(config, weights)?;
+    llama_like(config, weights, &rope_spec, |index, layer| {
+        let feed_forward = feed_forward(config, &layer.at("mlp"), is_dense(index))?;
+        Ok((LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?, feed_forward))
+    })
+}
+
+pub(crate) fn feed_forward(
+    config: &Config,
+    weights: &Weights,
+    is_dense: bool,
+) -> Result<Box<dyn Layer>> {
+    config.only("scoring_func", "sigmoid")?;
+    config.only("topk_method", "noaux_tc")?;
+    config.only("moe_layer_freq", 1)?;
+    if is_dense {
+        return Ok(Box::new(Mlp::load(&MlpSpec::read(config, "hidden_act")?, weights)?));
+    }
+    let expert = MlpSpec::read_sized(config, "hidden_act", "moe_intermediate_size")?;
+    let router = Router::grouped_sigmoid(config, &weights.at("gate"))?;
+    let mut shared = None;
+    if let Some(count @ 1..) = config.maybe("n_shared_experts", Config::index)? {
+        let spec = MlpSpec { hidden: expert.hidden.saturating_mul(count).min(1 << 29), ..expert };
+        shared = Some(Mlp::load(&spec, &weights.at("shared_experts"))?);
+    }
+    Ok(Box::new(Experts::load(router, &expert, weights)?.with_shared(shared)))
+}
+
+/// Multi-token prediction layers are numbered on from the model's own.
+pub(crate) fn ignore_prediction_layers(config: &Config, weights: &Weights) -> Result<()> {
+    let config = config.clone().with_alias("num_nextn_predict_layers", "num_mtp_layers");
+    let first = config.count("num_hidden_layers")?;
+    let count = config.maybe("num_nextn_predict_layers", Config::index)?.unwrap_or(0);
+    (first..first + count).for_each(|index| weights.at("model.layers").ignore(index));
+    Ok(())
 }

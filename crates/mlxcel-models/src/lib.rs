@@ -4,6 +4,7 @@ mod cohere2;
 mod deepseek_v3;
 mod gemma;
 mod gemma4;
+mod glm4_moe;
 mod gpt_oss;
 mod jamba;
 mod lfm2;

@@ -48,6 +48,8 @@ families! {
     gemma::Gemma2Model: "gemma2";
     gemma::Gemma3TextModel: "gemma3_text";
     gemma4::Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
+    glm4_moe::Glm4MoeModel: "glm4_moe";
+    glm4_moe::Glm4MoeLiteModel: "glm4_moe_lite";
     gpt_oss::GptOssModel: "gpt_oss";
     jamba::JambaModel: "jamba";
     lfm2::Lfm2Model: "lfm2", "lfm2_moe";
