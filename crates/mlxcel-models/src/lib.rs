@@ -11,6 +11,7 @@ mod lfm2;
 mod llada;
 mod llama3;
 mod llama4;
+mod minimax_m2;
 mod ministral3;
 mod mixtral;
 mod nemotron_h;

@@ -57,6 +57,7 @@ families! {
     llada::LladaModel: "llada";
     llama3::Llama3Model: "llama", "mistral", "qwen2";
     llama4::Llama4TextModel: "llama4_text";
+    minimax_m2::MiniMaxM2Model: "minimax_m2";
     ministral3::Ministral3Model: "ministral3";
     mixtral::MixtralModel: "mixtral";
     nemotron_h::NemotronHModel: "nemotron_h";
