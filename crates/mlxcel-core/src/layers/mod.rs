@@ -41,7 +41,7 @@ pub use per_layer::{PerLayerEmbedding, PerLayerGate};
 pub use rope::Rope;
 pub use rope_spec::RopeSpec;
 pub use router::{Balancing, Router};
-pub use spatial::{Conv2d, Conv2dSpec, Functions};
+pub use spatial::{Conv2d, Conv2dSpec, Functions, PatchRope};
 
 pub use crate::cache::{AttentionPattern, ImageSight};
 

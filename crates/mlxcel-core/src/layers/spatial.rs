@@ -3,7 +3,7 @@
 use mlx_rs::Array;
 
 use super::{Activation, Linear};
-use crate::kernels::{AttentionOptions, Kernels, Visible};
+use crate::kernels::{AttentionOptions, Kernels, Positions, Rotation, Visible};
 use crate::matrix::Matrix;
 use crate::{Result, Weights};
 
@@ -20,13 +20,59 @@ impl Functions {
         self.0.activate(activation, x, None)
     }
 
+    /// `activation(gate) · x`.
+    pub fn gate(self, activation: Activation, gate: &Array, x: &Array) -> Result<Array> {
+        self.0.activate(activation, gate, Some(x))
+    }
+
     /// Every query sees every key: three `[B, H, L, D]` to `[B, L, H · D]`.
-    pub fn full_attention(self, [queries, keys, values]: [&Array; 3]) -> Result<Array> {
-        let (length, width) = (queries.dim(2), queries.dim(3));
+    pub fn full_attention(self, heads: [&Array; 3]) -> Result<Array> {
+        self.full_attention_scaled(heads, (heads[0].dim(3) as f32).powf(-0.5))
+    }
+
+    /// The same, with the scores multiplied by `scale`.
+    pub fn full_attention_scaled(
+        self,
+        [queries, keys, values]: [&Array; 3],
+        scale: f32,
+    ) -> Result<Array> {
+        let length = queries.dim(2);
         let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
-        let options = AttentionOptions::scaled((width as f32).powf(-0.5));
         let all = vec![0..length; length as usize];
-        self.0.attention(queries, &seen, &options, Visible::Ranges(&all))
+        self.0.attention(queries, &seen, &AttentionOptions::scaled(scale), Visible::Ranges(&all))
+    }
+
+    /// RoPE by one position for each row. A pair is one feature from each half of a head.
+    pub fn rope(self, frequencies: Vec<f32>, positions: Vec<i32>) -> PatchRope {
+        let turn = (Rotation::new(frequencies, false), Positions::new(positions.into()));
+        PatchRope { turns: vec![turn], kernels: self.0 }
+    }
+
+    /// RoPE for patches in reading order. The first pairs turn with the row, the others with the column.
+    pub fn axial_rope(self, [down, across]: [&[f32]; 2], [rows, columns]: [i32; 2]) -> PatchRope {
+        let still = |frequencies: &[f32]| vec![0.0; frequencies.len()];
+        let patches = 0..rows * columns;
+        let by_row = patches.clone().map(|patch| patch / columns).collect();
+        let by_column = patches.map(|patch| patch % columns).collect();
+        let mut rope = self.rope([down, &still(across)].concat(), by_row);
+        rope.turns.extend(self.rope([&still(down), across].concat(), by_column).turns);
+        rope
+    }
+}
+
+/// The rotations of one picture's patches.
+pub struct PatchRope {
+    turns: Vec<(Rotation, Positions)>,
+    kernels: &'static dyn Kernels,
+}
+
+impl PatchRope {
+    /// Rotates `[1, H, L, D]`.
+    pub fn forward(&self, mut x: Array) -> Result<Array> {
+        for (rotation, positions) in &self.turns {
+            x = self.kernels.rope(&x, rotation, positions)?;
+        }
+        Ok(x)
     }
 }
 

@@ -10,7 +10,7 @@ use super::settings::{Speller, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
 use crate::pixels::{Size, cut, levels, pad};
 use crate::processor::Tiling;
-use crate::towers::{Block, Projector, Shape, squares};
+use crate::towers::{Block, BlockSpec, Projector, Shape, squares, squares_by_channel};
 use crate::{Expansion, Image, Piece, Processor};
 
 const MARKER: &str = "<|image|>";
@@ -132,10 +132,9 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
     let shape @ Shape { width, patch, .. } = Shape::read(vision)?;
     let factor = shuffle_factor(vision)?;
     let norm = |name: &str| Norm::layer(&weights.at(name), width, EPSILON, true);
-    let names = ["input_layernorm", "post_attention_layernorm", "o_proj"];
-    let block = |index| {
-        Block::load(vision, &weights.at("model.layers").at(index), names, Activation::Gelu, EPSILON)
-    };
+    let spec = BlockSpec::read(vision, Activation::Gelu, EPSILON)?;
+    let layers = weights.at("model.layers").renamed(&[("up_proj", "fc1"), ("down_proj", "fc2")]);
+    let block = |index| Block::load(&spec, &layers.at(index));
     let adapter = [
         width.saturating_mul(factor * factor),
         vision.size("projector_input_dim")?,
@@ -233,10 +232,7 @@ impl Encoder for Llama4 {
             ];
             Ok(join(&turned, -1)?.reshape(x.shape())?)
         };
-        let channels_first = squares(pixels, self.shape.patch)?
-            .reshape(&[1, grid * grid, -1, 3])?
-            .swap_axes(2, 3)?
-            .flatten(2, 3)?;
+        let channels_first = squares_by_channel(pixels, self.shape.patch)?;
         let class_token = ops::broadcast_to(&self.class_token, &[1, 1, self.shape.width])?;
         let x = join(&[self.patches.forward(&channels_first)?, class_token], 1)?
             .add(&self.positions)?;

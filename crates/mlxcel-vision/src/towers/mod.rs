@@ -6,8 +6,8 @@ mod projector;
 mod shape;
 mod vit;
 
-pub(crate) use block::Block;
+pub(crate) use block::{Block, BlockSpec};
 pub(crate) use fastvit::FastVit;
 pub(crate) use projector::Projector;
-pub(crate) use shape::{Shape, squares};
+pub(crate) use shape::{Shape, patch_grid, rope_frequencies, squares, squares_by_channel};
 pub(crate) use vit::Vit;

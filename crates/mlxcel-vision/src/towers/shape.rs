@@ -1,7 +1,9 @@
 //! A tower's sizes, and how they cut a picture into patches.
 
 use mlx_rs::Array;
+use mlxcel_core::ops::narrow;
 use mlxcel_core::{Config, Result};
+use serde_json::json;
 
 /// The sizes that every vision transformer's config states.
 #[derive(Clone, Copy)]
@@ -41,14 +43,40 @@ impl Shape {
     }
 }
 
-/// Cuts `[N, side, side, C]` into squares of `size`, and flattens each: `[N, squares, size² · C]`.
+/// Cuts `[N, H, W, C]` into squares of `size`, and flattens each: `[N, squares, size² · C]`.
 /// On pixels that makes patches; on features it is the pixel shuffle.
 pub(crate) fn squares(x: &Array, size: i32) -> Result<Array> {
     let count = x.dim(0);
-    let grid = x.dim(1) / size;
-    let channels = x.dim(3);
-    let whole = |x: &Array, axis| mlxcel_core::ops::narrow(x, axis, 0..grid * size);
-    let by_square =
-        whole(&whole(x, 1)?, 2)?.reshape(&[count, grid, size, grid, size * channels])?;
-    Ok(by_square.swap_axes(2, 3)?.reshape(&[count, grid * grid, -1])?)
+    let [rows, columns] = patch_grid(x, size);
+    let whole = narrow(&narrow(x, 1, 0..rows * size)?, 2, 0..columns * size)?;
+    let by_square = whole.reshape(&[count, rows, size, columns, size * x.dim(3)])?;
+    Ok(by_square.swap_axes(2, 3)?.reshape(&[count, rows * columns, -1])?)
+}
+
+/// The same, with each square flattened one channel after another.
+pub(crate) fn squares_by_channel(x: &Array, size: i32) -> Result<Array> {
+    let by_pixel = squares(x, size)?.reshape(&[x.dim(0), -1, size * size, x.dim(3)])?;
+    Ok(by_pixel.swap_axes(2, 3)?.flatten(2, 3)?)
+}
+
+/// The rows and the columns of such squares.
+pub(crate) fn patch_grid(x: &Array, size: i32) -> [i32; 2] {
+    [x.dim(1) / size, x.dim(2) / size]
+}
+
+/// The frequencies of `pairs` pairs, which fall from 1 towards the reciprocal of the config's base.
+pub(crate) fn rope_frequencies(config: &Config, head_dim: i32, pairs: i32) -> Result<Vec<f32>> {
+    if head_dim % 4 != 0 {
+        let complaint = format!("is {head_dim}, but RoPE on two axes needs a multiple of 4");
+        return Err(config.invalid("head_dim", complaint));
+    }
+    let stated = config.maybe("rope_parameters", Config::section)?;
+    let rope = stated
+        .unwrap_or_else(|| config.clone())
+        .with_defaults(json!({"rope_theta": config.raw("rope_theta")}));
+    if rope.only("rope_type", "default").is_err() {
+        rope.only("rope_type", "axial")?;
+    }
+    let theta = rope.positive("rope_theta")?;
+    Ok((0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip()).collect())
 }

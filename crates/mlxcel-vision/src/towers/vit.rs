@@ -6,7 +6,7 @@ use mlxcel_core::ops::join;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Block, Shape, squares};
+use super::{Block, BlockSpec, Shape, squares};
 
 /// Where checkpoints keep the tower.
 const PLACES: [&str; 6] = [
@@ -16,6 +16,14 @@ const PLACES: [&str; 6] = [
     "model.vision_tower",
     "model.vision_model",
     "vision_model",
+];
+
+const NAMES: [(&str, &str); 5] = [
+    ("input_layernorm", "layer_norm1"),
+    ("post_attention_layernorm", "layer_norm2"),
+    ("o_proj", "out_proj"),
+    ("up_proj", "fc1"),
+    ("down_proj", "fc2"),
 ];
 
 pub(crate) struct Vit {
@@ -66,15 +74,11 @@ impl Vit {
             Some(norm(only_if(taps.is_none()).at("post_layernorm"))?).filter(|_| taps.is_none());
         let taps = taps.unwrap_or(vec![shape.layers as usize]);
         let depth = taps.iter().copied().max().unwrap_or(0);
-        let activation = Activation::read(config, "hidden_act")?;
+        let spec = BlockSpec::read(config, Activation::read(config, "hidden_act")?, epsilon)?;
         let block = |index: usize| {
-            let weights = only_if(index < depth).at("encoder.layers").at(index);
             Block::load(
-                config,
-                &weights,
-                ["layer_norm1", "layer_norm2", "out_proj"],
-                activation,
-                epsilon,
+                &spec,
+                &only_if(index < depth).at("encoder.layers").at(index).renamed(&NAMES),
             )
         };
         let mut blocks = (0..shape.layers as usize).map(block).collect::<Result<Vec<_>>>()?;
