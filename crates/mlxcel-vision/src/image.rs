@@ -41,7 +41,7 @@ impl Image {
     }
 
     /// Lets a model that cuts images into tiles use at most this many, its overview included.
-    /// Fewer tiles are faster, and show less detail.
+    /// Fewer tiles are faster, and show less detail. A model without tiles gets 280 tokens for each.
     #[doc(hidden)]
     pub fn with_max_tiles(self, tiles: NonZeroUsize) -> Self {
         Self { max_tiles: self.max_tiles.min(tiles.get()), ..self }

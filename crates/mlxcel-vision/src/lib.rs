@@ -2,6 +2,7 @@
 
 mod encoder;
 mod families;
+mod grid;
 mod image;
 mod model;
 mod pixels;

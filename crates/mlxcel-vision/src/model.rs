@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::generate::PlacedImage;
-use mlxcel_core::ops::cast;
+use mlxcel_core::ops::{cast, narrow};
 use mlxcel_core::{
     Cache, Config, Digest, ImageSpan, LanguageModel, Layout, Result, SequenceId, Step, Weights,
 };
@@ -87,7 +87,7 @@ impl VisionLanguageModel {
             digest: piece.digest,
             positions: start..start + piece.tokens,
             both_ways: self.vision.encoder.attends_both_ways(),
-            grid: None,
+            grid: piece.grid.map(|grid| [1, grid.rows, grid.columns]),
         };
         let vision = self.vision.clone();
         let piece = piece.clone();
@@ -113,7 +113,10 @@ impl VisionEncoder {
             recent.pop_front();
         }
         recent.push_back((piece.digest, features.clone()));
-        Ok(features)
+        let Some(row) = piece.row else {
+            return Ok(features);
+        };
+        narrow(&features, 1, (row * piece.tokens) as i32..((row + 1) * piece.tokens) as i32)
     }
 }
 

@@ -8,6 +8,7 @@ use mlx_rs::Array;
 use mlxcel_core::{Config, Digest, Result};
 
 use crate::Image;
+use crate::grid::Grid;
 use crate::pixels::{Levels, Resampler, levels};
 
 /// How one family cuts up an image.
@@ -43,6 +44,10 @@ pub struct Piece {
     pub tokens: usize,
     pub(crate) digest: Digest,
     pub(crate) mosaic: Option<Mosaic>,
+    /// How its tokens lie, if the text model gives them positions on three axes.
+    pub(crate) grid: Option<Grid>,
+    /// Which row of the tiles' features it is, if text stands between the rows.
+    pub(crate) row: Option<usize>,
     tiles: Arc<[RgbImage]>,
     levels: Arc<Levels>,
 }
@@ -95,24 +100,48 @@ impl Expansion<'_> {
         mosaic: Option<Mosaic>,
         tokens: usize,
     ) {
-        self.text += &self.processor.placeholder.repeat(tokens);
-        self.pieces.push(Piece {
+        self.add(self.piece(tiles, mosaic, tokens));
+    }
+
+    /// A picture whose tokens keep their rows and columns in the text model.
+    pub(crate) fn add_grid(&mut self, picture: RgbImage, grid: Grid) {
+        self.add(Piece { grid: Some(grid), ..self.piece(vec![picture], None, grid.tokens()) });
+    }
+
+    /// A picture with `separator` between its rows of tokens.
+    pub(crate) fn add_rows(&mut self, picture: RgbImage, grid: Grid, separator: &str) {
+        let piece = self.piece(vec![picture], None, grid.columns);
+        for row in 0..grid.rows {
+            self.text += if row > 0 { separator } else { "" };
+            self.add(Piece { row: Some(row), ..piece.clone() });
+        }
+    }
+
+    fn piece(&self, tiles: Vec<RgbImage>, mosaic: Option<Mosaic>, tokens: usize) -> Piece {
+        Piece {
             tokens,
             digest: digest(&tiles, mosaic.as_ref()),
             mosaic,
+            grid: None,
+            row: None,
             tiles: tiles.into(),
             levels: self.processor.levels.clone(),
-        });
+        }
+    }
+
+    fn add(&mut self, piece: Piece) {
+        self.text += &self.processor.placeholder.repeat(piece.tokens);
+        self.pieces.push(piece);
     }
 }
 
-/// Tiles are square, so their count and their bytes fix their shape.
+/// Tiles are of one size, so their count, their width and their bytes fix their shape.
 fn digest(tiles: &[RgbImage], mosaic: Option<&Mosaic>) -> Digest {
     let layout = mosaic.map_or([0; 5], |Mosaic { columns, kept: [down, across] }| {
         [*columns, down.start, down.end, across.start, across.end]
     });
     let mut hasher = blake3::Hasher::new();
-    for number in layout.into_iter().chain([tiles.len() as i32]) {
+    for number in layout.into_iter().chain([tiles.len() as i32, tiles[0].width() as i32]) {
         hasher.update(&number.to_le_bytes());
     }
     for tile in tiles {
@@ -122,19 +151,22 @@ fn digest(tiles: &[RgbImage], mosaic: Option<&Mosaic>) -> Digest {
 }
 
 impl Piece {
-    /// The memory of its tiles.
+    /// The memory of its tiles. Of rows that share theirs, the first counts them.
     pub fn bytes(&self) -> usize {
+        if self.row > Some(0) {
+            return 0;
+        }
         self.tiles.iter().map(|tile| tile.len()).sum()
     }
 
-    /// `[tiles, side, side, 3]`, normalised.
+    /// `[tiles, height, width, 3]`, normalised.
     pub(crate) fn pixels(&self) -> Array {
         let level = |(value, levels): (&u8, &[f32; 256])| levels[usize::from(*value)];
         let values = self
             .tiles
             .iter()
             .flat_map(|tile| tile.iter().zip(self.levels.iter().cycle()).map(level));
-        let side = self.tiles[0].width() as i32;
-        Array::from_iter(values, &[self.tiles.len() as i32, side, side, 3])
+        let (width, height) = self.tiles[0].dimensions();
+        Array::from_iter(values, &[self.tiles.len() as i32, height as i32, width as i32, 3])
     }
 }
