@@ -13,7 +13,7 @@ use image::{
 };
 use mlxcel_core::{Error, Result};
 
-const MAX_PIXELS: u64 = 100_000_000;
+pub(crate) const MAX_PIXELS: u64 = 100_000_000;
 /// Resizing takes memory for each pixel of a side.
 const MAX_SIDE: u32 = 100_000;
 const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";

@@ -56,7 +56,8 @@ impl VisionLanguageModel {
     /// False for mlx-lm's conversions, which keep the `model_type` and drop all but the text model.
     #[doc(hidden)]
     pub fn has_tower(config: &Config, weights: &Weights) -> bool {
-        !families::has_lost_tower(config) && weights.mentions("vision")
+        !families::has_lost_tower(config)
+            && (weights.mentions("vision") || weights.mentions("visual"))
     }
 
     #[doc(hidden)]

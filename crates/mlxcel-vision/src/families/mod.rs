@@ -6,6 +6,7 @@ mod idefics3;
 mod llama4;
 mod llava;
 mod llava_next;
+mod qwen3_vl;
 mod registry;
 mod settings;
 

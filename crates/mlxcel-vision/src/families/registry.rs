@@ -6,7 +6,7 @@ use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
 use super::settings::Speller;
-use super::{fast_vlm, gemma3, idefics3, llama4, llava, llava_next};
+use super::{fast_vlm, gemma3, idefics3, llama4, llava, llava_next, qwen3_vl};
 use crate::Processor;
 use crate::encoder::Encoder;
 
@@ -28,7 +28,7 @@ macro_rules! family {
     };
 }
 
-const FAMILIES: [(&str, Family); 8] = [
+const FAMILIES: [(&str, Family); 12] = [
     ("fast_vlm", family!(fast_vlm)),
     ("gemma3", family!(gemma3)),
     ("idefics3", family!(idefics3)),
@@ -36,6 +36,10 @@ const FAMILIES: [(&str, Family); 8] = [
     ("llava", family!(llava)),
     ("llava_next", family!(llava_next)),
     ("llava_qwen2", family!(fast_vlm)),
+    ("qwen3_5", family!(qwen3_vl)),
+    ("qwen3_5_moe", family!(qwen3_vl)),
+    ("qwen3_vl", family!(qwen3_vl)),
+    ("qwen3_vl_moe", family!(qwen3_vl)),
     ("smolvlm", family!(idefics3)),
 ];
 
@@ -47,10 +51,13 @@ pub(crate) fn of(config: &Config) -> Result<&'static Family> {
     find(&config.model_type()?).ok_or_else(|| config.unsupported("model_type"))
 }
 
-/// mlx-lm reads these families as text models, and writes their configs without the tower's.
+/// mlx-lm reads most families as text models, and writes their configs without the tower's.
 pub(crate) fn has_lost_tower(config: &Config) -> bool {
+    /// Their published configs may leave the tower to its defaults, or describe it elsewhere.
+    const IMPLYING_A_TOWER: [&str; 6] =
+        ["fast_vlm", "idefics3", "llava", "llava_next", "llava_qwen2", "smolvlm"];
     let model_type = config.model_type().unwrap_or_default();
-    ["gemma3", "llama4"].contains(&model_type.as_str()) && config.raw("vision_config").is_none()
+    !IMPLYING_A_TOWER.contains(&model_type.as_str()) && config.raw("vision_config").is_none()
 }
 
 #[doc(hidden)]

@@ -55,3 +55,16 @@ pub(super) fn check_square(settings: &Config, key: &str, side: i32) -> Result<()
         _ => Ok(()),
     }
 }
+
+/// The pixels along one token: `merge` of the tower's patches. A processor's own
+/// `patch_size`, if it has one, must agree.
+pub(super) fn token_side(vision: &Config, merge: i32, settings: &Config) -> Result<u32> {
+    /// Far above any real model's, and low enough that a picture cannot overflow.
+    const MOST: i32 = 256;
+    let patch = vision.count("patch_size")?;
+    check_square(settings, "patch_size", patch)?;
+    match patch * merge {
+        side @ ..=MOST => Ok(side as u32),
+        side => Err(vision.invalid("patch_size", format!("makes tokens of {side} pixels a side"))),
+    }
+}

@@ -3,11 +3,13 @@
 mod block;
 mod fastvit;
 mod projector;
+mod qwen;
 mod shape;
 mod vit;
 
 pub(crate) use block::{Block, BlockSpec};
 pub(crate) use fastvit::FastVit;
 pub(crate) use projector::Projector;
+pub(crate) use qwen::QwenTower;
 pub(crate) use shape::{Shape, patch_grid, rope_frequencies, squares, squares_by_channel};
 pub(crate) use vit::Vit;

@@ -1,0 +1,161 @@
+//! Qwen's tower: a learnt grid of positions stretched over the picture, RoPE, and mergers of patches.
+
+use mlx_rs::{Array, Dtype};
+use mlxcel_core::layers::{Activation, Functions, Linear, Norm};
+use mlxcel_core::ops::{cast, join};
+use mlxcel_core::{Config, Result, Weights};
+
+use super::{Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares};
+
+/// The norms have their own, whatever the config says.
+const EPSILON: f32 = 1e-6;
+const NAMES: [(&str, &str); 6] = [
+    ("input_layernorm", "norm1"),
+    ("post_attention_layernorm", "norm2"),
+    ("self_attn", "attn"),
+    ("o_proj", "proj"),
+    ("up_proj", "linear_fc1"),
+    ("down_proj", "linear_fc2"),
+];
+
+pub(crate) struct QwenTower {
+    patch: i32,
+    patches: Linear,
+    /// `[side, side, width]`.
+    positions: Array,
+    frequencies: Vec<f32>,
+    blocks: Vec<Block>,
+    merger: Merger,
+    /// The layers whose outputs also go to the text model, each with its own merger.
+    deepstack: Vec<(usize, Merger)>,
+    functions: Functions,
+}
+
+impl QwenTower {
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        config.only("in_channels", 3)?;
+        let spec = BlockSpec::read(config, Activation::read(config, "hidden_act")?, EPSILON)?;
+        let depth = config.count("depth")? as usize;
+        let layers = weights.at("blocks").renamed(&NAMES);
+        let block = |index| Block::load(&spec, &layers.at(index));
+        const TAPS: &str = "deepstack_visual_indexes";
+        let mut deepstack = Vec::new();
+        for (index, layer) in config.get::<Vec<usize>>(TAPS)?.into_iter().enumerate() {
+            if layer >= depth || index >= depth {
+                return Err(config.invalid(TAPS, format!("does not fit a tower of {depth} layers")));
+            }
+            let weights = weights.at("deepstack_merger_list").at(index);
+            deepstack.push((layer, Merger::load(config, &weights, Normed::Squares)?));
+        }
+        Ok(Self {
+            patch: config.count("patch_size")?,
+            patches: load_patches(config, &weights.at("patch_embed.proj"))?,
+            positions: load_positions(config, &weights.at("pos_embed"))?,
+            frequencies: rope_frequencies(config, spec.head_dim(), spec.head_dim() / 4)?,
+            blocks: (0..depth).map(block).collect::<Result<_>>()?,
+            merger: Merger::load(config, &weights.at("merger"), Normed::Patches)?,
+            deepstack,
+            functions: Functions::of(weights),
+        })
+    }
+
+    /// `[1, H, W, 3]` to `[sets, tokens, D]`. The first set is the tower's output.
+    pub fn forward(&self, pixels: &Array) -> Result<Array> {
+        let grid = patch_grid(pixels, self.patch);
+        let rope = self.functions.axial_rope([&self.frequencies; 2], grid);
+        let patches = self.patches.forward(&squares(pixels, self.patch)?)?;
+        let mut x = patches.add(cast(&self.stretched_positions(grid)?, patches.dtype())?)?;
+        let mut sets = Vec::new();
+        for (index, block) in self.blocks.iter().enumerate() {
+            x = block.forward(&x, |heads| rope.forward(heads))?;
+            if let Some((_, merger)) = self.deepstack.iter().find(|(layer, _)| *layer == index) {
+                sets.push(merger.forward(&x, grid)?);
+            }
+        }
+        sets.insert(0, self.merger.forward(&x, grid)?);
+        join(&sets, 0)
+    }
+
+    /// `[1, rows · columns, width]`, by bilinear interpolation from corner to corner.
+    fn stretched_positions(&self, [rows, columns]: [i32; 2]) -> Result<Array> {
+        let side = self.positions.dim(0);
+        let table = cast(&self.positions, Dtype::Float32)?.flatten(1, 2)?;
+        let by_row = interpolation(rows, side).matmul(table)?.reshape(&[rows, side, -1])?;
+        Ok(interpolation(columns, side).matmul(by_row)?.reshape(&[1, rows * columns, -1])?)
+    }
+}
+
+/// `[to, from]`: the share of each of `from` points in each of `to` that span the same line.
+fn interpolation(to: i32, from: i32) -> Array {
+    let step = (from - 1) as f32 / (to - 1).max(1) as f32;
+    let shares = |point: i32| {
+        (0..from).map(move |source| (1.0 - (point as f32 * step - source as f32).abs()).max(0.0))
+    };
+    Array::from_iter((0..to).flat_map(shares), &[to, from])
+}
+
+/// A convolution over a few frames. A still picture is repeated in each, so their weights add up.
+fn load_patches(config: &Config, weights: &Weights) -> Result<Linear> {
+    let width = config.size("hidden_size")?;
+    let patch = config.count("patch_size")?;
+    let frames = config.count("temporal_patch_size")?;
+    let channels_first = [width, 3, frames, patch, patch];
+    let kernel = if weights.shape_of("weight").is_none_or(|shape| shape == channels_first) {
+        weights.tensor("weight", &channels_first)?.transpose_axes(&[0, 2, 3, 4, 1])?
+    } else {
+        weights.tensor("weight", &[width, frames, patch, patch, 3])?
+    };
+    let matrix = cast(&kernel, Dtype::Float32)?.sum_axis(1, false)?.flatten(1, 3)?;
+    let bias = weights.tensor("bias", &[width])?;
+    Linear::from_floats(cast(&matrix, weights.dtype())?, Some(bias), weights)
+}
+
+fn load_positions(config: &Config, weights: &Weights) -> Result<Array> {
+    const KEY: &str = "num_position_embeddings";
+    let count = config.size(KEY)?;
+    let side = count.isqrt();
+    if side * side != count {
+        return Err(config.invalid(KEY, format!("is {count}, which is not a square")));
+    }
+    Ok(weights.table(&[count, config.size("hidden_size")?])?.reshape(&[side, side, -1])?)
+}
+
+/// Makes one token of each square of patches.
+struct Merger {
+    size: i32,
+    normed: Normed,
+    norm: Norm,
+    projector: Projector,
+}
+
+/// What a merger normalises.
+#[derive(Clone, Copy, PartialEq)]
+enum Normed {
+    Patches,
+    Squares,
+}
+
+impl Merger {
+    fn load(config: &Config, weights: &Weights, normed: Normed) -> Result<Self> {
+        let size = config.count("spatial_merge_size")?;
+        let width = config.size("hidden_size")?;
+        let merged = width.saturating_mul(size * size);
+        let widths = [merged, merged, config.size("out_hidden_size")?];
+        let norm_width = if normed == Normed::Squares { merged } else { width };
+        let names = ["linear_fc1", "linear_fc2"];
+        Ok(Self {
+            size,
+            normed,
+            norm: Norm::layer(&weights.at("norm"), norm_width, EPSILON, true)?,
+            projector: Projector::load(weights, names, widths, Activation::Gelu, true)?,
+        })
+    }
+
+    fn forward(&self, x: &Array, [rows, columns]: [i32; 2]) -> Result<Array> {
+        let merge = |x: &Array| squares(&x.reshape(&[1, rows, columns, -1])?, self.size);
+        self.projector.forward(&match self.normed {
+            Normed::Patches => merge(&self.norm.forward(x)?)?,
+            Normed::Squares => self.norm.forward(&merge(x)?)?,
+        })
+    }
+}
