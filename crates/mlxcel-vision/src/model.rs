@@ -66,6 +66,10 @@ impl VisionLanguageModel {
         weights: &Weights,
         load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
     ) -> Result<Box<dyn LanguageModel>> {
+        for module in ["audio_tower", "embed_audio"] {
+            weights.ignore(module);
+            weights.at("model").ignore(module);
+        }
         let stacks = [
             "language_model.model",
             "model.language_model",

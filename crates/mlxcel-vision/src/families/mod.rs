@@ -2,6 +2,7 @@
 
 mod fast_vlm;
 mod gemma3;
+mod gemma4;
 mod idefics3;
 mod llama4;
 mod llava;

@@ -6,7 +6,7 @@ use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
 use super::settings::Speller;
-use super::{fast_vlm, gemma3, idefics3, llama4, llava, llava_next, qwen3_vl};
+use super::{fast_vlm, gemma3, gemma4, idefics3, llama4, llava, llava_next, qwen3_vl};
 use crate::Processor;
 use crate::encoder::Encoder;
 
@@ -28,9 +28,11 @@ macro_rules! family {
     };
 }
 
-const FAMILIES: [(&str, Family); 12] = [
+const FAMILIES: [(&str, Family); 14] = [
     ("fast_vlm", family!(fast_vlm)),
     ("gemma3", family!(gemma3)),
+    ("gemma4", family!(gemma4)),
+    ("gemma4_unified", family!(gemma4)),
     ("idefics3", family!(idefics3)),
     ("llama4", family!(llama4)),
     ("llava", family!(llava)),

@@ -2,6 +2,7 @@
 
 mod block;
 mod fastvit;
+mod gemma4;
 mod projector;
 mod qwen;
 mod shape;
@@ -9,6 +10,7 @@ mod vit;
 
 pub(crate) use block::{Block, BlockSpec};
 pub(crate) use fastvit::FastVit;
+pub(crate) use gemma4::{Gemma4Tower, grid_positions};
 pub(crate) use projector::Projector;
 pub(crate) use qwen::QwenTower;
 pub(crate) use shape::{Shape, patch_grid, rope_frequencies, squares, squares_by_channel};

@@ -1,0 +1,168 @@
+//! Gemma 4: the whole image within a budget of tokens, through a tower or, if unified, a projection.
+
+use mlx_rs::Array;
+use mlxcel_core::layers::{Linear, Norm};
+use mlxcel_core::ops::cast;
+use mlxcel_core::{Config, Result, Weights};
+use serde_json::json;
+
+use super::settings::{Speller, text_width, token, token_side, with_defaults};
+use crate::encoder::Encoder;
+use crate::grid::Grid;
+use crate::processor::Tiling;
+use crate::towers::{Gemma4Tower, grid_positions, patch_grid, squares};
+use crate::{Expansion, Image, Piece, Processor};
+
+const UNIFIED: &str = "gemma4_unified";
+
+pub(super) fn defaults(config: &Config) -> Result<Config> {
+    let model_type = config.model_type()?;
+    let own = json!({"boi_token_id": 255999, "eoi_token_id": 258882, "image_token_id": 258880});
+    let text = json!({
+        "model_type": format!("{model_type}_text"), "hidden_size": 2304,
+        "use_bidirectional_attention": (model_type == UNIFIED).then_some("vision"),
+    });
+    let vision = json!({
+        "patch_size": 16, "pooling_kernel_size": 3, "rms_norm_eps": 1e-6,
+        "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 16,
+        "num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 64, "rope_theta": 100,
+        "hidden_activation": "gelu_pytorch_tanh", "position_embedding_size": 10240,
+        "mm_embed_dim": 3840, "mm_posemb_size": 1120,
+    });
+    with_defaults(config, own, text, vision)
+}
+
+pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+    let vision = config.section("vision_config")?;
+    let pool = vision.count("pooling_kernel_size")?;
+    settings.only("pooling_kernel_size", pool)?;
+    let settings = settings.with_defaults(
+        json!({"resample": 3, "image_mean": 0.0, "image_std": 1.0, "max_soft_tokens": 280}),
+    );
+    let tiling = WithinBudget {
+        side: token_side(&vision, pool, &settings)?,
+        tokens: settings.count("max_soft_tokens")? as usize,
+        start: token(config, "boi_token_id", spell)?,
+        end: token(config, "eoi_token_id", spell)?,
+    };
+    let placeholder = token(config, "image_token_id", spell)?;
+    Processor::new(&settings, &placeholder, &placeholder, tiling)
+}
+
+/// The largest grid of the image's shape that has at most `tokens`.
+struct WithinBudget {
+    side: u32,
+    tokens: usize,
+    start: String,
+    end: String,
+}
+
+impl WithinBudget {
+    fn grid(&self, height: u32, width: u32) -> Grid {
+        let side = f64::from(self.side);
+        let scale =
+            (self.tokens as f64 * side * side / (f64::from(height) * f64::from(width))).sqrt();
+        let strip = |long: u32, short: u32| ((long / short) as usize).clamp(1, self.tokens);
+        match [height, width].map(|edge| (scale * f64::from(edge) / side) as usize) {
+            [0, _] => Grid { rows: 1, columns: strip(width, height) },
+            [_, 0] => Grid { rows: strip(height, width), columns: 1 },
+            [rows, columns] => Grid { rows, columns },
+        }
+    }
+}
+
+impl Tiling for WithinBudget {
+    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+        let grid = self.grid(image.pixels.height(), image.pixels.width()).allowed_by(image);
+        expansion.text += &self.start;
+        expansion.add_tile(grid.fill(image, self.side, expansion.resampler())?, grid.tokens());
+        expansion.text += &self.end;
+        Ok(())
+    }
+}
+
+pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
+    let vision = &config.section("vision_config")?;
+    const PROJECTION: &str = "embed_vision.embedding_projection";
+    let is_nested = weights.at("model").has(&format!("{PROJECTION}.weight"));
+    let weights = if is_nested { weights.at("model") } else { weights.clone() };
+    let (tower, width) = if config.model_type()? == UNIFIED {
+        let embedder = PatchEmbedder::load(vision, &weights.at("vision_embedder"))?;
+        (Tower::Unified(embedder), vision.size("mm_embed_dim")?)
+    } else {
+        let tower = Gemma4Tower::load(vision, &weights.at("vision_tower"))?;
+        (Tower::Transformer(tower), vision.size("hidden_size")?)
+    };
+    let sight = config.section("text_config")?.optional::<String>("use_bidirectional_attention")?;
+    Ok(Box::new(Gemma4 {
+        tower,
+        norm: Norm::weightless(&weights, vision.positive("rms_norm_eps")?),
+        projection: Linear::load(&weights.at(PROJECTION), width, text_width(config)?, false)?,
+        attends_both_ways: sight.is_some(),
+    }))
+}
+
+struct Gemma4 {
+    tower: Tower,
+    norm: Norm,
+    projection: Linear,
+    attends_both_ways: bool,
+}
+
+enum Tower {
+    Transformer(Gemma4Tower),
+    Unified(PatchEmbedder),
+}
+
+impl Encoder for Gemma4 {
+    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+        let features = match &self.tower {
+            Tower::Transformer(tower) => tower.forward(pixels)?,
+            Tower::Unified(embedder) => embedder.forward(pixels)?,
+        };
+        self.projection.forward(&cast(&self.norm.forward(&features)?, pixels.dtype())?)
+    }
+
+    fn attends_both_ways(&self) -> bool {
+        self.attends_both_ways
+    }
+}
+
+/// All that the unified models do to pixels before the text model reads them.
+struct PatchEmbedder {
+    side: i32,
+    pixel_norm: Norm,
+    projection: Linear,
+    patch_norm: Norm,
+    /// `[2, positions, width]`: for columns, and for rows.
+    positions: Array,
+    last_norm: Norm,
+}
+
+impl PatchEmbedder {
+    /// The norms have their own, whatever the config says.
+    const EPSILON: f32 = 1e-5;
+
+    fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let side = config.count("patch_size")? * config.count("pooling_kernel_size")?;
+        let values = side.saturating_mul(side).saturating_mul(3);
+        let width = config.size("mm_embed_dim")?;
+        let norm = |name: &str, width| Norm::layer(&weights.at(name), width, Self::EPSILON, true);
+        let table = [config.size("mm_posemb_size")?, 2, width];
+        Ok(Self {
+            side,
+            pixel_norm: norm("patch_ln1", values)?,
+            projection: Linear::load(&weights.at("patch_dense"), values, width, true)?,
+            patch_norm: norm("patch_ln2", width)?,
+            positions: weights.tensor("pos_embedding", &table)?.swap_axes(0, 1)?,
+            last_norm: norm("pos_norm", width)?,
+        })
+    }
+
+    fn forward(&self, pixels: &Array) -> Result<Array> {
+        let patches = self.pixel_norm.forward(&squares(pixels, self.side)?)?;
+        let patches = self.patch_norm.forward(&self.projection.forward(&patches)?)?;
+        let positions = grid_positions(&self.positions, patch_grid(pixels, self.side))?;
+        self.last_norm.forward(&patches.add(positions)?)
+    }
+}
