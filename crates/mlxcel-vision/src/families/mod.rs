@@ -7,6 +7,7 @@ mod idefics3;
 mod llama4;
 mod llava;
 mod llava_next;
+mod mistral3;
 mod qwen3_vl;
 mod registry;
 mod settings;

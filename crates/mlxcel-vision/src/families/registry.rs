@@ -6,7 +6,7 @@ use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
 use super::settings::Speller;
-use super::{fast_vlm, gemma3, gemma4, idefics3, llama4, llava, llava_next, qwen3_vl};
+use super::{fast_vlm, gemma3, gemma4, idefics3, llama4, llava, llava_next, mistral3, qwen3_vl};
 use crate::Processor;
 use crate::encoder::Encoder;
 
@@ -28,7 +28,7 @@ macro_rules! family {
     };
 }
 
-const FAMILIES: [(&str, Family); 14] = [
+const FAMILIES: [(&str, Family); 15] = [
     ("fast_vlm", family!(fast_vlm)),
     ("gemma3", family!(gemma3)),
     ("gemma4", family!(gemma4)),
@@ -38,6 +38,7 @@ const FAMILIES: [(&str, Family); 14] = [
     ("llava", family!(llava)),
     ("llava_next", family!(llava_next)),
     ("llava_qwen2", family!(fast_vlm)),
+    ("mistral3", family!(mistral3)),
     ("qwen3_5", family!(qwen3_vl)),
     ("qwen3_5_moe", family!(qwen3_vl)),
     ("qwen3_vl", family!(qwen3_vl)),
