@@ -81,7 +81,7 @@ impl Quantization {
     /// What a quantised module may be in, the likeliest first. Converters do not name them all.
     pub fn candidates(&self, module: &str) -> Vec<Format> {
         let Self::Mlx { default, .. } = self else {
-            return Vec::new();
+            return Vec::from_iter(self.of(module));
         };
         let (same_group, others): (Vec<_>, Vec<_>) =
             Format::all().partition(|format| format.group == default.group);

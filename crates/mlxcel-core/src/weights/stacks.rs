@@ -11,9 +11,14 @@ pub(crate) fn has_transposed_experts(gate_up: &[i32], down: &[i32]) -> bool {
     matches!((gate_up, down), (&[_, width, both], &[_, hidden, outputs]) if both == 2 * hidden && width == outputs)
 }
 
-/// gpt-oss's `_blocks`, `[E, out, groups, 16]` bytes, and `_scales`. MLX orders the codes alike.
+/// gpt-oss's `_blocks` and `_scales`.
 pub(super) fn from_mxfp4_blocks(blocks: &Array, scales: Array) -> Result<Matrix> {
-    let values = blocks.view_dtype(Dtype::Uint32)?.flatten(-2, -1)?;
+    let values = mxfp4_values(blocks)?;
     let packing = Packing { scales, biases: None, row_scales: None, format: Format::MXFP4 };
     Ok(Matrix { values, packing: Some(packing) })
+}
+
+/// From `[E, out, groups, 16]` bytes. MLX orders the codes alike.
+pub(super) fn mxfp4_values(blocks: &Array) -> Result<Array> {
+    Ok(blocks.view_dtype(Dtype::Uint32)?.flatten(-2, -1)?)
 }

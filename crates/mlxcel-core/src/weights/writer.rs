@@ -1,5 +1,6 @@
 //! Writes safetensors files a tensor at a time: lazy arrays know their sizes before they exist.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
@@ -39,6 +40,7 @@ impl Planned {
     }
 }
 
+pub(super) type Tensors = BTreeMap<String, Planned>;
 pub(super) type Named = Vec<(String, Planned)>;
 
 /// `format` says whose layout the tensors have: `mlx` or `pt`.

@@ -1,0 +1,131 @@
+//! Lays tensors out as mlx-lm does. It would do so itself on loading, but not once they are quantised.
+
+use mlx_rs::{Array, ops};
+
+use crate::ops::{every_other, scalar, split};
+use crate::weights::stacks::{has_transposed_experts, mxfp4_values};
+use crate::weights::writer::{Planned, Tensors};
+use crate::{Config, Error, Result};
+
+pub(super) fn rearrange(tensors: &mut Tensors, config: &Config) -> Result<()> {
+    let text = config.maybe("text_config", Config::section)?;
+    let text_type = text.and_then(|text| text.model_type().ok());
+    let model_type = text_type.unwrap_or(config.model_type()?);
+    for name in Vec::from_iter(tensors.keys().cloned()) {
+        if let Some((module, ending)) = name.split_once(".experts.gate_up_proj") {
+            divide_stacks(tensors, module, ending, &model_type)?;
+        } else if let Some((module, part)) =
+            name.strip_suffix(".weight").and_then(|name| name.split_once(".experts.0."))
+        {
+            stack_experts(tensors, module, part)?;
+        }
+    }
+    match model_type.as_str() {
+        "qwen3_next" => rearrange_qwen3_next(tensors)?,
+        "lfm2_moe" => rename_dense_projections(tensors),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Turns transformers' two stacks, or their biases, blocks or scales, into mlx-lm's three.
+fn divide_stacks(
+    tensors: &mut Tensors,
+    module: &str,
+    ending: &str,
+    model_type: &str,
+) -> Result<()> {
+    let part = match ending {
+        "" | "_blocks" => "weight",
+        "_scales" => "scales",
+        "_bias" => "bias",
+        _ => return Ok(()),
+    };
+    let mut take = |stack: &str| {
+        let name = format!("{module}.experts.{stack}{ending}");
+        let stack = tensors.remove(&name).filter(|stack| stack.array.ndim() >= 2);
+        stack.ok_or_else(|| Error::model(format!("tensor {name} is missing, or is not a stack")))
+    };
+    let mut stacks = [take("gate_up_proj")?, take("down_proj")?];
+    let is_transposed = ending.is_empty()
+        && has_transposed_experts(stacks[0].array.shape(), stacks[1].array.shape());
+    for Planned { array, .. } in &mut stacks {
+        if is_transposed {
+            *array = array.swap_axes(1, 2)?;
+        } else if ending == "_blocks" {
+            *array = mxfp4_values(array)?;
+        }
+    }
+
+    let [joined, down] = stacks;
+    let rows = joined.array.dim(1);
+    let halves = if model_type == "gpt_oss" {
+        [every_other(&joined.array, 1, 0..rows)?, every_other(&joined.array, 1, 1..rows)?]
+    } else {
+        split(&joined.array, 1, [rows / 2; 2])?
+    };
+    let [gate, up] = halves.map(|half| joined.with(half));
+    let experts = match model_type {
+        "gpt_oss" | "llama4" | "llama4_text" => "experts",
+        _ if model_type.starts_with("gemma4") => "experts.switch_glu",
+        _ => "switch_mlp",
+    };
+    for (projection, stack) in [("gate", gate), ("up", up), ("down", down)] {
+        tensors.insert(format!("{module}.{experts}.{projection}_proj.{part}"), stack);
+    }
+    Ok(())
+}
+
+/// Stacks the projection `part` of experts that have a tensor each.
+fn stack_experts(tensors: &mut Tensors, module: &str, part: &str) -> Result<()> {
+    let experts: Vec<Planned> = (0..)
+        .map_while(|expert| tensors.remove(&format!("{module}.experts.{expert}.{part}.weight")))
+        .collect();
+    let part = match (part, module.ends_with("mixer")) {
+        ("up_proj", true) => "fc1",
+        ("down_proj", true) => "fc2",
+        (part, _) => usual_projection(part),
+    };
+    let arrays: Vec<&Array> = experts.iter().map(|expert| &expert.array).collect();
+    let array = ops::stack(&arrays, 0)?;
+    let sources = experts.into_iter().flat_map(|expert| expert.sources).collect();
+    tensors.insert(format!("{module}.switch_mlp.{part}.weight"), Planned { array, sources });
+    Ok(())
+}
+
+fn usual_projection(name: &str) -> &str {
+    match name {
+        "w1" => "gate_proj",
+        "w2" => "down_proj",
+        "w3" => "up_proj",
+        _ => name,
+    }
+}
+
+fn rename_dense_projections(tensors: &mut Tensors) {
+    let rename = |name: String| name.split('.').map(usual_projection).collect::<Vec<_>>().join(".");
+    *tensors =
+        std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+}
+
+/// mlx-lm takes stacked experts as the sign that all of this has been done.
+fn rearrange_qwen3_next(tensors: &mut Tensors) -> Result<()> {
+    const STORED_LESS_ONE: [&str; 5] =
+        [".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm"];
+    let is_original_conv = |name: &str, array: &Array| {
+        name.ends_with("conv1d.weight") && matches!(array.shape(), &[_, 1, taps] if taps > 1)
+    };
+    tensors.retain(|name, _| !name.starts_with("mtp."));
+    if !tensors.iter().any(|(name, tensor)| is_original_conv(name, &tensor.array)) {
+        return Ok(());
+    }
+    for (name, Planned { array, .. }) in tensors {
+        let module = name.strip_suffix(".weight").unwrap_or_default();
+        if is_original_conv(name, array) {
+            *array = array.swap_axes(1, 2)?;
+        } else if STORED_LESS_ONE.iter().any(|norm| module.ends_with(norm)) {
+            *array = array.add(scalar(1.0, array)?)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! Quantises, dequantises or retypes a checkpoint, into the layout that mlx-lm reads.
+
+mod layout;
+mod packing;
+
+use std::path::Path;
+
+use mlx_rs::Dtype;
+use serde_json::{Value, json};
+
+use super::files::{self, FLOATS};
+use super::quantization::Quantization;
+use super::writer::{self, Named, Planned, Tensors};
+use crate::format::Format;
+use crate::ops::cast;
+use crate::{Config, Error, Precision, Result};
+
+/// Tensors that are never narrowed, since half precision would spoil them.
+const KEPT_WIDE: [&str; 4] = ["A_log", "e_score_correction_bias", "expert_bias", "global_scale"];
+
+/// What to do to a checkpoint.
+#[derive(Clone, Debug, Default)]
+#[doc(hidden)]
+pub struct Conversion {
+    pub quantize: bool,
+    pub mode: Option<String>,
+    pub bits: Option<i32>,
+    pub group_size: Option<i32>,
+    pub dequantize: bool,
+    /// `Auto` keeps the stored type.
+    pub precision: Precision,
+}
+
+impl Conversion {
+    /// Refuses what cannot be done to the model of `config`.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        self.format()?;
+        match (Quantization::read(config)?, self.quantize, self.dequantize) {
+            (Quantization::None, _, true) => {
+                Err(Error::input("the model is not quantised, so it cannot be dequantised"))
+            }
+            (Quantization::Mlx { .. }, true, _) => Err(Error::input(
+                "the model is quantised already; start from the original, or dequantise it first",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Writes the weights and `config.json` of the model in `source` to `target`.
+    pub fn write(&self, source: &Path, config: &Config, target: &Path) -> Result<()> {
+        let tensors = self.plan(source, config)?;
+        let converted_config = self.converted_config(config, &tensors)?;
+        // mlx-vlm renames and transposes a tower's tensors unless a file claims to be in its layout.
+        let has_tower = tensors
+            .iter()
+            .any(|(name, _)| packing::TOWERS.iter().any(|tower| name.contains(tower)));
+        writer::write(target, tensors, if has_tower { "pt" } else { "mlx" })
+            .map_err(|error| files::explain(source, error))?;
+        let path = target.join("config.json");
+        std::fs::write(&path, format!("{converted_config:#}\n"))
+            .map_err(|error| Error::writing(&path, error))
+    }
+
+    /// The converted tensors, with nothing read or computed yet.
+    pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<Named> {
+        let format = self.format()?;
+        let dtype = self.dtype().map(|(dtype, _)| dtype);
+        let stored = files::open(source)?.tensors.into_iter();
+        let mut tensors: Tensors =
+            stored.map(|(name, tensor)| (name, Planned::stored(tensor))).collect();
+        let quantization = Quantization::read(config)?;
+        if self.dequantize {
+            if matches!(quantization, Quantization::Mxfp4Experts) {
+                layout::rearrange(&mut tensors, config)?;
+            }
+            packing::dequantize(&mut tensors, &quantization, dtype)?;
+        }
+        if let Some(dtype) = dtype {
+            retype(&mut tensors, dtype)?;
+        }
+        if self.quantize {
+            layout::rearrange(&mut tensors, config)?;
+        }
+        match format {
+            Some(format) => packing::quantize(tensors, format),
+            None => Ok(tensors.into_iter().collect()),
+        }
+    }
+
+    fn converted_config(&self, config: &Config, tensors: &Named) -> Result<Value> {
+        const KEYS: [&str; 2] = ["quantization", "quantization_config"];
+        let describe = |Format { mode, bits, group }| json!({"group_size": group, "bits": bits, "mode": mode.name().to_string_lossy()});
+        let quantization = Quantization::read(config)?;
+        let mut fields = config.fields().clone();
+        if self.dequantize {
+            fields.retain(|key, _| !KEYS.contains(&key.as_str()));
+        }
+        if let Some(format) = self.format()? {
+            let mut settings = describe(format);
+            // What came quantised keeps its own format.
+            for module in tensors.iter().filter_map(|(name, _)| name.strip_suffix(".scales")) {
+                if let Some(own) = quantization.of(module) {
+                    settings[module] = describe(own);
+                }
+            }
+            fields.extend(KEYS.map(|key| (key.to_owned(), settings.clone())));
+        }
+        if let Some((_, name)) = self.dtype() {
+            fields.shift_remove("dtype");
+            fields.insert("torch_dtype".into(), name.into());
+        }
+        Ok(fields.into())
+    }
+
+    /// The type to convert to, and its name in a config.
+    fn dtype(&self) -> Option<(Dtype, &'static str)> {
+        match self.precision {
+            Precision::Auto => None,
+            Precision::F32 => Some((Dtype::Float32, "float32")),
+            Precision::Bf16 => Some((Dtype::Bfloat16, "bfloat16")),
+            Precision::F16 => Some((Dtype::Float16, "float16")),
+        }
+    }
+
+    fn format(&self) -> Result<Option<Format>> {
+        let settings = Config::from_value(
+            json!({"mode": self.mode, "bits": self.bits, "group_size": self.group_size}),
+        );
+        let unknown = |_| {
+            Error::input(
+                "there is no such quantisation\naffine takes 2, 3, 4, 5, 6 or 8 bits in groups of \
+                 32, 64 or 128; mxfp4, mxfp8 and nvfp4 have their own",
+            )
+        };
+        self.quantize.then(|| Format::read(&settings).map_err(unknown)).transpose()
+    }
+}
+
+fn retype(tensors: &mut Tensors, dtype: Dtype) -> Result<()> {
+    for (name, Planned { array, .. }) in tensors {
+        let is_sensitive = KEPT_WIDE.iter().any(|kept| name.ends_with(kept));
+        if FLOATS.contains(&array.dtype()) && (dtype == Dtype::Float32 || !is_sensitive) {
+            *array = cast(array, dtype)?;
+        }
+    }
+    Ok(())
+}

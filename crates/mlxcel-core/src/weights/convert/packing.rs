@@ -1,0 +1,92 @@
+//! Quantises and dequantises a checkpoint's matrices.
+
+use mlx_rs::{Array, Dtype};
+
+use crate::format::{Format, Mode, Packing};
+use crate::matrix::{Matrix, row_scales};
+use crate::weights::files::FLOATS;
+use crate::weights::quantization::Quantization;
+use crate::weights::writer::{Named, Planned, Tensors};
+use crate::{Error, Result, ffi};
+
+/// Parts of the names of a tower's tensors.
+pub(super) const TOWERS: [&str; 2] = ["vision", "visual"];
+/// The same for the other modules that stay unquantised. Like towers, most are small and sensitive;
+/// latent attention takes its expansion apart when it loads.
+const KEPT_WHOLE: [&str; 9] = [
+    "projector",
+    "connector",
+    "audio",
+    "conv1d",
+    ".conv.conv.",
+    "kv_b_proj",
+    ".gate.",
+    ".router.",
+    "shared_expert_gate",
+];
+/// The tensors of a quantised module.
+const PARTS: [&str; 4] = ["weight", "scales", "biases", "global_scale"];
+
+pub(super) fn quantize(tensors: Tensors, format: Format) -> Result<Named> {
+    let count = tensors.len();
+    let mut converted = Vec::new();
+    for (name, tensor) in tensors {
+        match name.strip_suffix(".weight") {
+            Some(module) if is_quantisable(&name, &tensor.array, format) => {
+                for (part, array) in PARTS.into_iter().zip(ffi::quantize(&tensor.array, format)?) {
+                    converted.push((format!("{module}.{part}"), tensor.with(array)));
+                }
+            }
+            _ => converted.push((name, tensor)),
+        }
+    }
+    if converted.len() == count {
+        return Err(Error::input(format!(
+            "no matrix of this model divides into groups of {}; try a smaller group size",
+            format.group
+        )));
+    }
+    Ok(converted)
+}
+
+fn is_quantisable(name: &str, tensor: &Array, format: Format) -> bool {
+    tensor.ndim() >= 2
+        && FLOATS.contains(&tensor.dtype())
+        && format.widths(tensor.dim(-1)).is_some()
+        && !TOWERS.iter().chain(&KEPT_WHOLE).any(|kept| name.contains(kept))
+}
+
+pub(super) fn dequantize(
+    tensors: &mut Tensors,
+    quantization: &Quantization,
+    dtype: Option<Dtype>,
+) -> Result<()> {
+    let modules: Vec<String> =
+        tensors.keys().filter_map(|name| Some(name.strip_suffix(".scales")?.into())).collect();
+    for module in modules {
+        let damaged = || {
+            Error::model(format!("tensor {module}.weight does not match its scales in any format"))
+        };
+        let parts = PARTS.map(|part| tensors.remove(&format!("{module}.{part}")));
+        let sources = parts.iter().flatten().flat_map(|part| part.sources.clone()).collect();
+        let [values, scales, biases, global_scale] = parts.map(|part| Some(part?.array));
+        let (values, scales) = values
+            .zip(scales)
+            .filter(|(values, scales)| values.ndim() > 1 && scales.ndim() > 1)
+            .ok_or_else(damaged)?;
+        let fits = |format: &Format| {
+            format.widths(scales.dim(-1).saturating_mul(format.group))
+                == Some([values.dim(-1), scales.dim(-1)])
+                && (format.mode == Mode::Affine) == biases.is_some()
+        };
+        let format = quantization.candidates(&module).into_iter().find(fits).ok_or_else(damaged)?;
+        let dtype =
+            dtype.unwrap_or(if biases.is_some() { scales.dtype() } else { Dtype::Bfloat16 });
+        let row_scales = global_scale.map(|scale| row_scales(&scale, &values)).transpose()?;
+        let matrix =
+            Matrix { values, packing: Some(Packing { scales, biases, row_scales, format }) };
+        let array = matrix.to_floats(dtype)?;
+        tensors.insert(format!("{module}.weight"), Planned { array, sources });
+    }
+    Ok(())
+}
