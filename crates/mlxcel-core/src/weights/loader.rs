@@ -36,6 +36,12 @@ struct Checkpoint {
     stored_dtype: Dtype,
 }
 
+impl Checkpoint {
+    fn new(store: Store, quantization: Quantization) -> Self {
+        Self { stored_dtype: store.main_dtype(), store, tally: Tally::default(), quantization }
+    }
+}
+
 /// What taking a tensor does.
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Access {
@@ -75,9 +81,7 @@ impl Weights {
     ) -> Result<Self> {
         let quantization = Quantization::read(config)?;
         quantization.check_loadable()?;
-        let store = Store::open(folder.as_ref())?;
-        let stored_dtype = store.main_dtype();
-        let checkpoint = Checkpoint { store, tally: Tally::default(), quantization, stored_dtype };
+        let checkpoint = Checkpoint::new(Store::open(folder.as_ref())?, quantization);
         Ok(Self::new(checkpoint, Access::Read, precision, kernels))
     }
 
@@ -140,6 +144,23 @@ impl Weights {
         Ok(Self::new(checkpoint, Access::Blueprint, precision, kernels))
     }
 
+    /// The files in `folder` as a conversion sees them, which is with FP8 widened. A model that is
+    /// loaded from them checks each tensor's shape and reads none.
+    pub fn to_verify(
+        folder: &Path,
+        config: &Config,
+        precision: Precision,
+        kernels: KernelChoice,
+    ) -> Result<Self> {
+        let quantization = Quantization::read(config)?;
+        let store = Store::open(folder)?;
+        match quantization {
+            Quantization::Fp8(fp8) => store.widen(fp8)?,
+            _ => quantization.check_loadable()?,
+        }
+        Ok(Self::new(Checkpoint::new(store, quantization), Access::Verify, precision, kernels))
+    }
+
     /// How many weights have been taken, counting packed ones singly.
     pub fn parameters(&self) -> u64 {
         self.checkpoint.tally.parameters()
@@ -168,6 +189,10 @@ impl Weights {
 
     pub fn describe_quantization(&self) -> Option<String> {
         self.checkpoint.quantization.describe()
+    }
+
+    pub fn is_fp8(&self) -> bool {
+        matches!(self.checkpoint.quantization, Quantization::Fp8(_))
     }
 
     pub fn check_loadable(&self) -> Result<()> {
@@ -201,12 +226,6 @@ impl Weights {
     /// A view of modules that will never run. They count as parameters, and take no memory.
     pub fn skipped(&self) -> Self {
         Self { access: Access::Skip, ..self.clone() }
-    }
-
-    /// A view that checks each tensor's shape and reads none.
-    pub fn unread(&self) -> Self {
-        let access = if self.access == Access::Read { Access::Verify } else { self.access };
-        Self { access, ..self.clone() }
     }
 
     pub(crate) fn kernels(&self) -> &'static dyn Kernels {
@@ -286,6 +305,7 @@ impl Weights {
             }
         };
         let bytes = match self.checkpoint.quantization {
+            Quantization::Fp8(_) => element_count(shape),
             Quantization::Foreign { bits, .. } => {
                 element_count(shape).saturating_mul(bits as u64) / 8
             }

@@ -2,6 +2,7 @@
 
 mod convert;
 mod files;
+mod fp8;
 mod loader;
 mod quantization;
 mod reader;

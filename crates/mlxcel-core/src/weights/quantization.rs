@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::fp8::Fp8;
 use crate::format::Format;
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -14,6 +15,8 @@ pub(crate) enum Quantization {
     },
     /// gpt-oss as it is published: its experts in mxfp4, and all else in floats.
     Mxfp4Experts,
+    /// Can be measured and converted, but not loaded.
+    Fp8(Fp8),
     /// A scheme from outside MLX, which can be measured but not loaded.
     Foreign {
         method: String,
@@ -31,10 +34,13 @@ impl Quantization {
         };
         let section = config.section(key)?;
         if let Some(method) =
-            section.optional("quant_method")?.filter(|_| key == "quantization_config")
+            section.optional::<String>("quant_method")?.filter(|_| key == "quantization_config")
         {
             if method == "mxfp4" && config.model_type().is_ok_and(|name| name == "gpt_oss") {
                 return Ok(Self::Mxfp4Experts);
+            }
+            if let Some(fp8) = Fp8::read(&method, &section)? {
+                return Ok(Self::Fp8(fp8));
             }
             let four_bits = section.flag("load_in_4bit")? || method == "mxfp4";
             let bits =
@@ -55,14 +61,17 @@ impl Quantization {
     }
 
     pub fn check_loadable(&self) -> Result<()> {
-        let Self::Foreign { method, .. } = self else {
-            return Ok(());
+        let message = match self {
+            Self::Fp8(_) => "the weights are in FP8, which MLX cannot compute with\nconvert them \
+                             first: mlxcel convert MODEL -q --mlx-path FOLDER"
+                .into(),
+            Self::Foreign { method, .. } => format!(
+                "the weights are quantised with `{method}` (quantization_config.quant_method), \
+                 which is not supported; use an MLX conversion of this model, such as one from \
+                 mlx-community"
+            ),
+            _ => return Ok(()),
         };
-        let message = format!(
-            "the weights are quantised with `{method}` (quantization_config.quant_method), which is \
-             not supported; \
-             use an MLX conversion of this model, such as one from mlx-community"
-        );
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 
@@ -109,6 +118,7 @@ impl Quantization {
                 Some(self.formats().iter().map(Format::to_string).collect::<Vec<_>>().join("; "))
             }
             Self::Mxfp4Experts => Some(Format::MXFP4.to_string()),
+            Self::Fp8(_) => Some("fp8".into()),
             Self::Foreign { method, .. } => Some(method.clone()),
         }
     }

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use mlx_rs::{Array, Dtype};
 
 use super::files::{self, Contents, FLOATS};
+use super::fp8::Fp8;
+use super::writer::Planned;
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -30,6 +32,13 @@ impl Store {
             unreadable,
             ..Self::default()
         })
+    }
+
+    pub fn widen(&self, fp8: Fp8) -> Result<()> {
+        let mut tensors = Planned::all_stored(self.tensors.take());
+        fp8.widen(&mut tensors, Dtype::Bfloat16)?;
+        self.tensors.replace(tensors.into_iter().map(|(name, own)| (name, own.array)).collect());
+        Ok(())
     }
 
     /// The type that most values are stored in. Checkpoints keep a few small tensors in `f32`.

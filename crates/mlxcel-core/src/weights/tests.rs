@@ -35,8 +35,9 @@ fn reading_is_a_step_of_its_own_before_any_cast() {
 
 #[test]
 fn verifying_reads_nothing() {
-    let weights = open("llama");
-    let norm = weights.unread().tensor("model.norm.weight", &[64]).unwrap();
+    let (folder, config) = fixture("llama");
+    let weights = Weights::to_verify(&folder, &config, Precision::F32, KernelChoice::Mlx).unwrap();
+    let norm = weights.tensor("model.norm.weight", &[64]).unwrap();
     weights.read([]).unwrap();
     assert!(waits_for_the_disk(&norm));
 }
@@ -49,6 +50,10 @@ fn a_conversion_reads_each_tensor_before_it_computes_with_it() {
     for (name, conversion) in [
         ("mixtral", &quantize),
         ("llama4_text", &quantize),
+        ("gpt_oss-original", &quantize),
+        ("gpt_oss-original", &dequantize),
+        ("qwen3_next", &quantize),
+        ("../fp8/stacked", &quantize),
         ("llama-mlx4", &dequantize),
         ("llama-mlxfp", &dequantize),
         ("llama", &retype),

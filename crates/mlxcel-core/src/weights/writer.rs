@@ -1,6 +1,6 @@
 //! Writes safetensors files a tensor at a time: lazy arrays know their sizes before they exist.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
@@ -24,8 +24,9 @@ pub(super) struct Planned {
 }
 
 impl Planned {
-    pub fn stored(array: Array) -> Self {
-        Self { sources: vec![array.clone()], array }
+    pub fn all_stored(tensors: HashMap<String, Array>) -> Tensors {
+        let stored = |array: Array| Self { sources: vec![array.clone()], array };
+        tensors.into_iter().map(|(name, array)| (name, stored(array))).collect()
     }
 
     /// Another tensor from the same sources.

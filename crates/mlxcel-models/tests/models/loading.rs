@@ -140,7 +140,8 @@ fn options_that_are_not_implemented_are_refused_by_name() {
         ("phi3", "lm_head_bias", json!(true), "lm_head_bias"),
         ("gemma3_text", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
         ("deepseek_v3", "scoring_func", json!("softmax"), "scoring_func"),
-        ("deepseek_v3", "quantization_config", json!({"quant_method": "fp8"}), "MLX conversion"),
+        ("deepseek_v3", "quantization_config", json!({"quant_method": "fp8"}), "mlxcel convert"),
+        ("llama", "quantization_config", json!({"quant_method": "awq"}), "MLX conversion"),
         ("nemotron_h", "hybrid_override_pattern", json!("M-*MX"), "hybrid_override_pattern"),
     ];
     for (name, key, value, expected) in cases {

@@ -26,6 +26,8 @@ pub(crate) struct Settings {
     pub kv_bits: Option<i32>,
     pub has_memory_limit: bool,
     pub wires_weights: bool,
+    /// Whether the files are wanted for a conversion, which takes FP8 too.
+    pub accepts_fp8: bool,
     pub families: HashMap<String, Family>,
 }
 
@@ -104,8 +106,8 @@ impl Checkpoint {
     /// Checks that every tensor is there with its shape, and reads none.
     pub fn verify(&self, settings: &Settings) -> Result<Weights> {
         let weights =
-            Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
-        self.build(&weights.unread(), settings)?;
+            Weights::to_verify(&self.folder, &self.config, settings.precision, settings.kernels)?;
+        self.build(&weights, settings)?;
         Ok(weights)
     }
 
@@ -133,7 +135,11 @@ impl Checkpoint {
             weight_bytes: weights.bytes(),
             quantization: weights.describe_quantization(),
             dtype: weights.dtype(),
-            loadable: weights.check_loadable(),
+            loadable: if settings.accepts_fp8 && weights.is_fp8() {
+                Ok(())
+            } else {
+                weights.check_loadable()
+            },
         })
     }
 

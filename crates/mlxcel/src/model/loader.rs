@@ -208,7 +208,7 @@ impl Loader {
 
     /// Downloads what loading would, and returns the folder that holds it.
     pub fn download(&self) -> Result<PathBuf> {
-        self.survey_own(&self.settings()?)?.download()
+        self.survey_own(&Settings { accepts_fp8: true, ..self.settings()? })?.download()
     }
 
     pub(crate) fn settings(&self) -> Result<Settings> {
@@ -222,6 +222,7 @@ impl Loader {
             kv_bits: self.kv_bits.map(i32::from),
             has_memory_limit: self.memory_limit.is_some(),
             wires_weights: !self.no_wire,
+            accepts_fp8: false,
             families: self.families.clone(),
         })
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mlxcel_core::{Conversion, Error, Result};
 
 use crate::Loader;
-use crate::engine::{self, Checkpoint, Residency};
+use crate::engine::{self, Checkpoint, Residency, Settings};
 use crate::hub::Part;
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
@@ -24,7 +24,7 @@ impl Loader {
             Err(_) => Ok(()),
         };
         refuse_existing()?;
-        let settings = self.settings()?;
+        let settings = Settings { accepts_fp8: true, ..self.settings()? };
         let located = self.survey_own(&settings)?;
         conversion.check(&located.checkpoint.config)?;
         let located = located.fetch(&Part::ALL, &settings)?;

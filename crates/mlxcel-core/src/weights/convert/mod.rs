@@ -65,11 +65,11 @@ impl Conversion {
     pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<Named> {
         let format = self.format()?;
         let dtype = self.dtype().map(|(dtype, _)| dtype);
-        let stored = files::open(source)?.tensors.into_iter();
-        let mut tensors: Tensors =
-            stored.map(|(name, tensor)| (name, Planned::stored(tensor))).collect();
+        let mut tensors = Planned::all_stored(files::open(source)?.tensors);
         let quantization = Quantization::read(config)?;
-        if self.dequantize {
+        if let Quantization::Fp8(fp8) = quantization {
+            fp8.widen(&mut tensors, dtype.unwrap_or(Dtype::Bfloat16))?;
+        } else if self.dequantize {
             if matches!(quantization, Quantization::Mxfp4Experts) {
                 layout::rearrange(&mut tensors, config)?;
             }
@@ -92,7 +92,7 @@ impl Conversion {
         let describe = |Format { mode, bits, group }| json!({"group_size": group, "bits": bits, "mode": mode.name().to_string_lossy()});
         let quantization = Quantization::read(config)?;
         let mut fields = config.fields().clone();
-        if self.dequantize {
+        if self.dequantize || matches!(quantization, Quantization::Fp8(_)) {
             fields.retain(|key, _| !KEYS.contains(&key.as_str()));
         }
         if let Some(format) = self.format()? {
