@@ -7,6 +7,9 @@ use half::bf16;
 use image::{Rgb, RgbImage, imageops};
 use mlxcel_core::{Config, Error, Result};
 
+/// An image that is taller than this many widths is not widened first, which could take gigabytes.
+const MAX_TALLNESS: u32 = 100;
+
 /// Width and height.
 pub(crate) type Size = (u32, u32);
 
@@ -35,22 +38,38 @@ impl Resampler {
     /// The middle `crop` of the image at `size`. Nothing outside it is computed, so a very thin
     /// image costs no more than any other.
     pub fn resize_and_crop(self, image: &RgbImage, size: Size, crop: Size) -> Result<RgbImage> {
-        let failed = |error: &dyn std::fmt::Display| {
-            Error::input(format!("cannot resize an image: {error}"))
-        };
         let span = |source: u32, size: u32, crop: u32| {
             let source = f64::from(source);
             let [start, length] =
                 [(size - crop) / 2, crop].map(|value| f64::from(value) * source / f64::from(size));
             (start, length.min(source - start))
         };
-        let ((left, width), (top, height)) =
-            (span(image.width(), size.0, crop.0), span(image.height(), size.1, crop.1));
-        let mut result = RgbImage::new(crop.0, crop.1);
+        let across = span(image.width(), size.0, crop.0);
+        let down = span(image.height(), size.1, crop.1);
+        if image.height() / MAX_TALLNESS > image.width() {
+            return self.resample(image, [across, down], crop);
+        }
+        // Each pass rounds to 8 bits, so the order shows. transformers' resizers go across first.
+        let whole_height = (0.0, f64::from(image.height()));
+        let narrowed = self.resample(image, [across, whole_height], (crop.0, image.height()))?;
+        self.resample(&narrowed, [(0.0, f64::from(crop.0)), down], crop)
+    }
+
+    /// The part of `image` within these starts and lengths, at `size`.
+    fn resample(
+        self,
+        image: &RgbImage,
+        [(left, width), (top, height)]: [(f64, f64); 2],
+        size: Size,
+    ) -> Result<RgbImage> {
+        let failed = |error: &dyn std::fmt::Display| {
+            Error::input(format!("cannot resize an image: {error}"))
+        };
+        let mut result = RgbImage::new(size.0, size.1);
         // Naming the pixel type spares the build a dozen others.
         let source = TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image)
             .map_err(|error| failed(&error))?;
-        let mut target = TypedImage::<U8x3>::from_buffer(crop.0, crop.1, &mut result)
+        let mut target = TypedImage::<U8x3>::from_buffer(size.0, size.1, &mut result)
             .map_err(|error| failed(&error))?;
         let options = ResizeOptions::new().resize_alg(self.0).crop(left, top, width, height);
         Resizer::new()
