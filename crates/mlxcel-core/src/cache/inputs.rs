@@ -4,9 +4,8 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::content::Digest;
 use super::history::zeros;
-use super::span::Span;
+use super::span::{Span, by_axis};
 use super::step::Step;
-use crate::kernels::Positions;
 use crate::ops::{cast, join, narrow};
 use crate::{Error, Result};
 
@@ -67,24 +66,4 @@ impl Step<'_> {
         let own = |span: &Span| std::iter::repeat_n(span.sequence.content.adapter, span.rows.len());
         self.spans.iter().flat_map(own).collect()
     }
-}
-
-/// See [`Step::grid_positions`].
-pub(super) fn grid_positions(spans: &[Span], is_narrowed: bool) -> Vec<Positions> {
-    let mut images = spans.iter().flat_map(|span| &span.sequence.content.images);
-    if images.all(|image| image.grid.is_none()) {
-        return Vec::new();
-    }
-    let rows = by_axis(spans, is_narrowed);
-    let axes = if rows.iter().all(|row| *row == [row[0]; 3]) { 1 } else { 3 };
-    (0..axes).map(|axis| Positions::new(rows.iter().map(|row| row[axis]).collect())).collect()
-}
-
-fn by_axis(spans: &[Span], is_narrowed: bool) -> Vec<[i32; 3]> {
-    let mut rows = Vec::new();
-    for span in spans {
-        let place = |index: i32| span.sequence.content.position_by_axis(index as usize);
-        rows.extend(span.outputs(is_narrowed).0.map(|index| place(index).map(|at| at as i32)));
-    }
-    rows
 }

@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use super::history::{History, TIME};
 use super::sequence::{Sequence, State};
 use super::{AttentionPattern, ImageSight};
-use crate::kernels::Visible;
+use crate::kernels::{Positions, Visible};
 use crate::ops::narrow;
 use crate::{Error, Result};
 
@@ -126,4 +126,24 @@ impl Span<'_> {
 
 pub(super) fn foreign_state() -> Error {
     Error::input("the cache was filled by another model")
+}
+
+/// See `Step::grid_positions`.
+pub(super) fn grid_positions(spans: &[Span], is_narrowed: bool) -> Vec<Positions> {
+    let mut images = spans.iter().flat_map(|span| &span.sequence.content.images);
+    if images.all(|image| image.grid.is_none()) {
+        return Vec::new();
+    }
+    let rows = by_axis(spans, is_narrowed);
+    let axes = if rows.iter().all(|row| *row == [row[0]; 3]) { 1 } else { 3 };
+    (0..axes).map(|axis| Positions::new(rows.iter().map(|row| row[axis]).collect())).collect()
+}
+
+pub(super) fn by_axis(spans: &[Span], is_narrowed: bool) -> Vec<[i32; 3]> {
+    let mut rows = Vec::new();
+    for span in spans {
+        let place = |index: i32| span.sequence.content.position_by_axis(index as usize);
+        rows.extend(span.outputs(is_narrowed).0.map(|index| place(index).map(|at| at as i32)));
+    }
+    rows
 }

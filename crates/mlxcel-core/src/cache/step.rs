@@ -5,11 +5,10 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::inputs::grid_positions;
 use super::sequence::{MAX_LEN, Sequence};
 use super::slab::Slab;
 use super::slab_pass::SlabPass;
-use super::span::Span;
+use super::span::{Span, grid_positions};
 use crate::kernels::Positions;
 use crate::ops::select_rows;
 use crate::{Error, Result};
