@@ -11,6 +11,7 @@ import transformers as hf
 
 Json = dict[str, Any]
 Forward = Callable[[list[int]], "torch.Tensor"]
+Randomize = Callable[["torch.nn.Module"], None]
 
 SPECIALS = [
     "<pad>",
@@ -35,6 +36,7 @@ SPECIALS = [
 ]
 ID = {token: i for i, token in enumerate(SPECIALS)}
 ORDINARY = range(len(SPECIALS), len(SPECIALS) + 256)
+MOST_DECODED = 12
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {% if m.content is string %}"
     "{{ m.content }}{% else %}{% for c in m.content %}{% if c.type == 'image' %}IMAGE"
@@ -45,6 +47,10 @@ TEMPLATE = (
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text())
 
 
 def make_tokenizer(**extra: Any) -> hf.PreTrainedTokenizerFast:
@@ -83,19 +89,23 @@ def randomize(model: torch.nn.Module) -> None:
             p.copy_(gain * noise / (p.shape[-1] if "experts" in name else p[0].numel()) ** 0.5)
 
 
-def save_random(auto: Any, config: Json, folder: Path) -> hf.PreTrainedModel:
+def load(auto: Any, folder: Path, dtype: torch.dtype = torch.float32) -> hf.PreTrainedModel:
+    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def save_random(auto: Any, config: Json, folder: Path, fill: Randomize = randomize) -> hf.PreTrainedModel:
     """Save bf16 weights, the config as given and as transformers 5 spells it; reload in f32."""
     folder.mkdir(parents=True)
     write_json(folder / "config.json", config)
     model = auto.from_config(hf.AutoConfig.from_pretrained(folder))
-    randomize(model)
+    fill(model)
     model.to(torch.bfloat16).save_pretrained(folder)
     (folder / "config.json").rename(folder / "config.v5.json")
     write_json(folder / "config.json", config | {"architectures": [type(model).__name__]})
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return load(auto, folder)
 
 
-def greedy(forward: Forward, prompt: list[int], limit: int = 12) -> Json:
+def greedy(forward: Forward, prompt: list[int], limit: int = MOST_DECODED) -> Json:
     """Decode with no cache; stop before a near tie or a special token."""
     tokens: list[int] = []
     logprobs: list[float] = []
@@ -123,9 +133,18 @@ def ids_flag(prompt: list[int]) -> list[str]:
     return ["--prompt-ids", ",".join(map(str, prompt))]
 
 
+def with_scores(case: Json, forward: Forward, prompt: list[int]) -> Json:
+    """The case, asking also for the score of each token of its prompt."""
+    scores = forward(prompt).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    return case | {
+        "args": case["args"] + ["--prompt-logprobs"],
+        "expect": case["expect"] | {"prompt_logprobs": [None] + [round(s, 5) for s in scores.tolist()]},
+    }
+
+
+def in_chunks(case: Json) -> Json:
+    return case | {"args": case["args"] + ["--prefill-step-size", "5"]}
+
+
 def with_variants(case: Json) -> list[Json]:
-    return [
-        case,
-        case | {"args": case["args"] + ["--prefill-step-size", "5"]},
-        case | {"config": "config.v5.json"},
-    ]
+    return [case, in_chunks(case), case | {"config": "config.v5.json"}]

@@ -19,6 +19,7 @@ import families
 import torch
 import transformers as hf
 from llada import make_diffusion
+from recipes import RECIPES
 from text import make_text
 from vision import make_vision
 
@@ -33,17 +34,20 @@ def main() -> None:
     torch.set_grad_enabled(False)
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    for name in args.names or [*families.TEXT, *families.VISION, "llada", "illada"]:
+    for name in args.names or [*families.TEXT, *families.VISION, *RECIPES, "llada", "illada"]:
         folder = args.out / name
         shutil.rmtree(folder, ignore_errors=True)
-        torch.manual_seed(args.seed)
+        torch.manual_seed(args.seed + (RECIPES[name].seed if name in RECIPES else 0))
         if name in families.TEXT:
             make_text(deepcopy(families.TEXT[name]), folder)
         elif name in families.VISION:
             make_vision(name, deepcopy(families.VISION[name]), folder)
+        elif name in RECIPES:
+            RECIPES[name].make(folder)
         else:
             make_diffusion(name, folder)
-        if args.mlx_python and name in families.MLX_CONVERTED:
+        converted = RECIPES[name].converted if name in RECIPES else name in families.MLX_CONVERTED
+        if args.mlx_python and converted:
             subprocess.run([args.mlx_python, Path(__file__).with_name("make_mlx.py"), folder], check=True)
         print(name, [len(c["expect"]["token_ids"]) for c in json.loads((folder / "cases.json").read_text())])
 

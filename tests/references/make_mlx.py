@@ -45,6 +45,9 @@ def make(source: Path, recipe: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     convert(str(source), str(folder), quantize=True, q_group_size=32, q_bits=4, quant_predicate=precision)
     (folder / "README.md").unlink(missing_ok=True)
+    # mlx-lm always truncates YaRN's ramp, so the config is made to say what was computed.
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"truncate": false', '"truncate": true'))
     if recipe == "mlxbits":
         split_in_two(folder)
     model, _ = load(str(folder))

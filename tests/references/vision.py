@@ -1,12 +1,30 @@
 """Reference checkpoints of vision-language models."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers as hf
-from common import ID, TEMPLATE, Json, greedy, longest, make_tokenizer, save_random, with_variants, write_json
+from common import (
+    ID,
+    MOST_DECODED,
+    TEMPLATE,
+    Forward,
+    Json,
+    greedy,
+    in_chunks,
+    longest,
+    make_tokenizer,
+    save_random,
+    with_scores,
+    with_variants,
+    write_json,
+)
 from PIL import Image
+
+QUESTIONS = [f"{word} {n}?" for word in ("Picture", "WHAT IS", "describe this one,") for n in range(10)]
 
 
 def make_processor(name: str, config: Json) -> tuple[hf.ProcessorMixin, dict[str, int]]:
@@ -67,24 +85,24 @@ def smooth_image(width: int, height: int) -> Image.Image:
     return Image.fromarray(np.asarray(coarse)).resize((width, height), Image.BICUBIC)
 
 
-def make_vision(name: str, config: Json, folder: Path) -> None:
-    processor, token_ids = make_processor(name, config)
-    model = save_random(hf.AutoModelForImageTextToText, config | token_ids, folder)
-    processor.save_pretrained(folder)
-    images = {"wide.png": smooth_image(90, 50), "tall.png": smooth_image(40, 70)}
-    for file, image in images.items():
-        image.save(folder / file)
-    resize_slack = {"gemma3": 0.005, "fast_vlm": 0.008}.get(name, 0.02)  # few image tokens: tighter
+@dataclass
+class Viewer:
+    """Asks a model about the images in its folder."""
 
-    def attempt(files: list[str], text: str) -> Json:
+    model: hf.PreTrainedModel
+    processor: hf.ProcessorMixin
+    folder: Path
+
+    def prepare(self, files: list[str], text: str) -> tuple[list[int], Forward]:
+        """The prompt's tokens, and the model's logits for them and for any that follow."""
         content = [{"type": "image"} for _ in files] + [{"type": "text", "text": text}]
-        rendered = processor.apply_chat_template(
+        rendered = self.processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
         inputs = dict(
-            processor(
+            self.processor(
                 text=[rendered],
-                images=[[images[f] for f in files]] if files else None,
+                images=[[Image.open(self.folder / file) for file in files]] if files else None,
                 add_special_tokens=False,
                 return_tensors="pt",
             )
@@ -101,18 +119,56 @@ def make_vision(name: str, config: Json, folder: Path) -> None:
                 else value
                 for key, value in inputs.items()
             }
-            return model(input_ids=torch.tensor([ids]), use_cache=False, **padded).logits[0]
+            return self.model(input_ids=torch.tensor([ids]), use_cache=False, **padded).logits[0]
 
+        return prompt, forward
+
+    def case(self, files: list[str], tolerance: float) -> Json:
         flags = [flag for file in files for flag in ("--image", "{model}/" + file)]
-        return {
-            "args": ["-p", text, *flags],
-            "tolerance": resize_slack if files else 2e-3,
-            "expect": {"prompt_token_ids": prompt} | greedy(forward, prompt),
-        }
+        attempts = []
+        for text in QUESTIONS:
+            prompt, forward = self.prepare(files, text)
+            expect = {"prompt_token_ids": prompt} | greedy(forward, prompt)
+            attempts.append({"args": ["-p", text, *flags], "tolerance": tolerance, "expect": expect})
+            if len(expect["token_ids"]) == MOST_DECODED:
+                break
+        return longest(attempts)
 
-    texts = [f"{word} {n}?" for word in ("Picture", "WHAT IS", "describe this one,") for n in range(10)]
-    none, one, two = (
-        longest(attempt(files, text) for text in texts)
-        for files in ([], ["wide.png"], ["tall.png", "wide.png"])
-    )
-    write_json(folder / "cases.json", [none, one, *with_variants(two)])
+    def resized_cases(self, resize_slack: float = 0.02) -> list[Json]:
+        """No image, one and two."""
+        smooth_image(90, 50).save(self.folder / "wide.png")
+        smooth_image(40, 70).save(self.folder / "tall.png")
+        return [
+            self.case([], 2e-3),
+            self.case(["wide.png"], resize_slack),
+            *with_variants(self.case(["tall.png", "wide.png"], resize_slack)),
+        ]
+
+    def exact_cases(self, sizes: Sequence[tuple[int, int]]) -> list[Json]:
+        """Images that need no resizing get no slack. They are noise, so that a misplaced pixel shows."""
+        files = [f"exact{index}.png" for index in range(len(sizes))]
+        for file, (width, height) in zip(files, sizes, strict=True):
+            pixels = torch.randint(0, 256, (height, width, 3), dtype=torch.uint8)
+            Image.fromarray(pixels.numpy()).save(self.folder / file)
+            usual, unresized = (
+                self.processor(
+                    text=[self.processor.image_token],
+                    images=[[Image.open(self.folder / file)]],
+                    do_resize=resize,
+                    return_tensors="pt",
+                )["pixel_values"]
+                for resize in (True, False)
+            )
+            assert torch.equal(usual, unresized), f"{width} x {height} is resized"
+        case = self.case(files, 2e-3)
+        prompt, forward = self.prepare(files, case["args"][1])
+        scored = with_scores(case, forward, prompt)
+        return [scored, in_chunks(scored)]
+
+
+def make_vision(name: str, config: Json, folder: Path) -> None:
+    processor, token_ids = make_processor(name, config)
+    model = save_random(hf.AutoModelForImageTextToText, config | token_ids, folder)
+    processor.save_pretrained(folder)
+    resize_slack = {"gemma3": 0.005, "fast_vlm": 0.008}.get(name, 0.02)  # few image tokens: tighter
+    write_json(folder / "cases.json", Viewer(model, processor, folder).resized_cases(resize_slack))

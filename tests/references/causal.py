@@ -1,0 +1,41 @@
+"""The class that reads a text checkpoint. Qwen3-VL's text models have none in transformers."""
+
+from typing import Any
+
+import torch
+import transformers as hf
+from common import Json
+from transformers.modeling_outputs import CausalLMOutput
+
+
+class TextWithHead(hf.PreTrainedModel):
+    base_model_prefix = "model"
+    _supports_sdpa = True
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: hf.PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.model = hf.AutoModel.from_config(config)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @classmethod
+    def from_config(cls, config: hf.PreTrainedConfig) -> "TextWithHead":
+        return cls(config)
+
+    def forward(self, input_ids: torch.Tensor, use_cache: bool) -> CausalLMOutput:
+        hidden = self.model(input_ids=input_ids, use_cache=use_cache).last_hidden_state
+        return CausalLMOutput(logits=self.lm_head(hidden))
+
+
+class Qwen3VLForCausalLM(TextWithHead):
+    config_class = hf.Qwen3VLTextConfig
+
+
+class Qwen3VLMoeForCausalLM(TextWithHead):
+    config_class = hf.Qwen3VLMoeTextConfig
+
+
+def causal_class(config: Json) -> Any:
+    own = {"qwen3_vl_text": Qwen3VLForCausalLM, "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM}
+    return own.get(config["model_type"], hf.AutoModelForCausalLM)
