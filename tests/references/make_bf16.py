@@ -15,9 +15,12 @@ from pathlib import Path
 import families
 import torch
 import transformers as hf
-from common import ORDINARY, Json
+from causal import causal_class
+from common import ORDINARY, Json, load, read_json
 from llada import LLADA_NAMES
+from mxfp4 import load_unpacked
 from PIL import Image
+from recipes import RECIPES
 from safetensors.torch import load_file
 
 # bfloat16 cannot count past 256, so only the positions after that are scored.
@@ -39,7 +42,11 @@ def summarise(tokens: list[int], logits: list[torch.Tensor], scored: int) -> Jso
 
 
 def text_logits(folder: Path, dtype: torch.dtype) -> torch.Tensor:
-    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
+        model = load_unpacked(folder, dtype)
+    else:
+        model = load(causal_class(config), folder, dtype)
     return model(torch.tensor([TOKENS]), use_cache=False).logits[0]
 
 
@@ -71,9 +78,7 @@ def vision_record(folder: Path) -> Json:
     inputs = processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
 
     def logits(dtype: torch.dtype) -> torch.Tensor:
-        model = hf.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=dtype, attn_implementation="eager"
-        )
+        model = load(hf.AutoModelForImageTextToText, folder, dtype)
         typed = {
             key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()
         }
@@ -83,10 +88,21 @@ def vision_record(folder: Path) -> Json:
     return summarise(tokens, [logits(dtype) for dtype in DTYPES], SCORED_AFTER_AN_IMAGE)
 
 
+def has_tower(name: str) -> bool:
+    return RECIPES[name].processor is not None if name in RECIPES else name in families.VISION
+
+
+def recorded_names(checkpoints: Path) -> list[str]:
+    """All but a vision family's other checkpoints, which transformers cannot always read back."""
+    names = sorted(folder.name for folder in checkpoints.iterdir())
+    names = [name for name in names if not name.endswith("-mlxvlm")]
+    return [name for name in names if not (has_tower(name) and name.endswith("-other"))]
+
+
 def record(folder: Path, python: str) -> Json:
-    if folder.name in families.VISION:
+    if has_tower(folder.name):
         return vision_record(folder)
-    if folder.name in families.TEXT:
+    if folder.name in families.TEXT or folder.name in RECIPES:
         logits = [text_logits(folder, dtype) for dtype in DTYPES]
     elif "-mlx" in folder.name:
         logits = [quantised_logits(folder, dtype, python) for dtype in DTYPES]
@@ -103,7 +119,7 @@ def main() -> None:
     path = Path(fixtures, "bf16.json")
     records = json.loads(path.read_text()) if names else {}
     records |= {"tokens": TOKENS, "question": QUESTION}
-    for name in names or sorted(folder.name for folder in Path(fixtures, "checkpoints").iterdir()):
+    for name in names or recorded_names(Path(fixtures, "checkpoints")):
         records[name] = record(Path(fixtures, "checkpoints", name), python)
         print(name, records[name]["rounding"])
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in records.items())
