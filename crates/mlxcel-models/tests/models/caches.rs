@@ -5,6 +5,7 @@ use mlxcel_core::device::pending_operations;
 use mlxcel_core::generate::Generation;
 use mlxcel_core::ops::token_row;
 use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -58,8 +59,8 @@ fn latent_attention_caches_one_latent_a_token() {
 }
 
 #[test]
-fn a_mamba_prefill_builds_no_node_for_each_token() {
-    for name in ["jamba", "nemotron_h"] {
+fn a_recurrent_prefill_builds_no_node_for_each_token() {
+    for name in ["jamba", "nemotron_h", "qwen3_5_text", "qwen3_next", "lfm2"] {
         for kernels in BOTH_KERNELS {
             let model = load(&fixture(name), kernels);
             let nodes = |length: usize| {
@@ -151,5 +152,48 @@ fn a_quantised_cache_is_smaller_and_close() {
             0.0 < fine && fine < 0.03 * spread && fine < coarse && coarse < 0.5 * spread,
             "{name} {kernels:?}: {fine} and {coarse} of {spread}"
         );
+    }
+}
+
+/// Rounding can then send no token to another expert.
+fn with_every_expert_active(config: Config) -> Config {
+    let keys = ["num_experts", "num_local_experts", "n_routed_experts"];
+    match keys.iter().find_map(|key| config.raw(key)) {
+        Some(count) => config.with_fields(json!({"num_experts_per_tok": count, "top_k_experts": count, "topk_group": config.raw("n_group")})),
+        None => config,
+    }
+}
+
+/// Rounding shrinks 17-fold from 4 bits to 8. A fault would not.
+#[test]
+fn every_familys_quantised_cache_errs_only_by_rounding() {
+    let tokens = prompt(40);
+    for name in mlxcel_models::model_types().filter(|name| !DIFFUSION.contains(name)) {
+        for kernels in BOTH_KERNELS {
+            let [(exact, floats), (eight, bytes), (four, _)] =
+                [None, Some(8), Some(4)].map(|bits| {
+                    let config = with_every_expert_active(
+                        Config::read(fixture(name).join("config.json")).unwrap(),
+                    );
+                    let weights =
+                        Weights::open(fixture(name), &config, Precision::F32, kernels).unwrap();
+                    let model =
+                        mlxcel_models::load(&config, &weights.with_cache_bits(bits)).unwrap();
+                    let mut cache = Cache::new();
+                    let chunks = tokens[..24].chunks(12).chain(tokens[24..31].chunks(1));
+                    let read = |chunk: &[u32]| {
+                        model
+                            .forward_last_logits(&token_row(chunk), &mut cache, chunk.len() - 1)
+                            .unwrap()
+                    };
+                    let rows = Vec::from_iter(chunks.map(read));
+                    (rows, cache.arrays(DEFAULT).map(Array::nbytes).sum::<usize>())
+                });
+            let [fine, coarse] = [eight, four].map(|rows| {
+                rows.iter().zip(&exact).map(|(got, want)| difference(got, want)).sum::<f32>()
+            });
+            assert!(bytes < floats, "{name} {kernels:?}");
+            assert!(0.0 < fine && 8.0 * fine < coarse, "{name} {kernels:?}: {fine} and {coarse}");
+        }
     }
 }

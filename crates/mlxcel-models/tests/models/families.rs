@@ -122,7 +122,7 @@ fn half_precision_is_never_promoted() {
                     let hidden = model
                         .hidden_states(
                             &embeddings,
-                            &mut cache.step(DEFAULT, &embeddings, 0..1).unwrap(),
+                            &mut cache.step_with_ids(DEFAULT, ids, &embeddings, 0..1).unwrap(),
                         )
                         .unwrap();
                     let logits = model.head(&hidden).unwrap();
@@ -145,7 +145,8 @@ fn half_precision_is_never_promoted() {
                 // A scan's state, which follows its convolution's of rank 3, is f32 on purpose.
                 let arrays: Vec<&Array> = cache.arrays(DEFAULT).collect();
                 for (index, array) in arrays.iter().enumerate() {
-                    let is_scan_state = index > 0 && arrays[index - 1].ndim() == 3;
+                    let is_scan_state =
+                        index > 0 && arrays[index - 1].ndim() == 3 && !name.starts_with("lfm2");
                     assert_eq!(
                         array.dtype(),
                         if is_scan_state { Dtype::Float32 } else { dtype },
@@ -167,6 +168,7 @@ fn a_blueprint_measures_what_loading_takes() {
         for weights in [&real, &blueprint] {
             mlxcel_models::load(&config, weights).unwrap();
         }
+        assert_eq!(real.unused_tensors(), [""; 0], "{name}");
         assert_eq!(blueprint.parameters(), real.parameters(), "{name}");
         // A config does not always say that a router was left unquantised.
         assert!(

@@ -10,10 +10,6 @@ use mlxcel_core::{KernelChoice, LanguageModel, Layout, Result, Step};
 use crate::run::{ROOMY, Run};
 use crate::support::*;
 
-fn is_recurrent(name: &str) -> bool {
-    name.starts_with("jamba") || name.starts_with("nemotron_h")
-}
-
 #[test]
 fn a_repeated_prompt_is_not_read_again_by_any_family() {
     for_every_model(|case @ (name, _), model| {
@@ -60,7 +56,7 @@ fn each_turn_of_many_recurrent_conversations_reads_only_what_is_new() {
 
 #[test]
 fn a_generation_prompt_that_the_history_drops_costs_no_earlier_turn() {
-    for name in ["jamba", "nemotron_h", "mistral"] {
+    for name in ["jamba", "nemotron_h", "mistral", "qwen3_5_text", "lfm2", "gemma4_text"] {
         let model = load(&fixture(name), KernelChoice::Auto);
         let mut run = Run::new(model.as_ref(), ROOMY);
         for turn in 0..6 {

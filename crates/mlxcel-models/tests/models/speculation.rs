@@ -37,10 +37,7 @@ fn every_family_that_can_rewind_gives_the_same_tokens() {
                         assert_eq!(tokens, expected, "{case:?}")
                     }
                     Err(error) => {
-                        assert!(
-                            case.0.starts_with("jamba") || case.0.starts_with("nemotron_h"),
-                            "{case:?}: {error}"
-                        );
+                        assert!(is_recurrent(case.0), "{case:?}: {error}");
                         assert!(
                             error.kind() == ErrorKind::Unsupported
                                 && error.to_string().contains("rewind")
