@@ -4,7 +4,6 @@
 
 use crate::support::*;
 
-const FAMILIES: [&str; 6] = ["fast_vlm", "gemma3", "idefics3", "llama4", "llava", "llava_next"];
 const ALLOWED_RATIO: f64 = 2.0;
 
 /// Our error over transformers', at the upper quartile of the tokens that follow the image.
@@ -26,7 +25,7 @@ fn error_ratio(name: &str, image: &str, kernels: &str) -> f64 {
 
 #[test]
 fn scores_after_an_image_are_within_one_bit() {
-    for name in FAMILIES {
+    for name in VISION_FAMILIES {
         for kernels in ["auto", "mlx"] {
             let ratio = error_ratio(name, "wide.png", kernels);
             assert!(ratio <= ALLOWED_RATIO, "{name} {kernels}: {ratio}");
@@ -36,7 +35,7 @@ fn scores_after_an_image_are_within_one_bit() {
 
 #[test]
 fn the_tolerance_notices_another_image() {
-    for name in FAMILIES {
+    for name in VISION_FAMILIES {
         let ratio = error_ratio(name, "tall.png", "auto");
         assert!(ratio > ALLOWED_RATIO, "{name}: {ratio}");
     }

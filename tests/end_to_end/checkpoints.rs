@@ -10,10 +10,12 @@ use crate::support::*;
 
 #[test]
 fn a_vision_family_without_its_tower_is_a_text_model() {
-    for name in ["gemma3", "llama4"] {
+    for name in ["gemma3", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_vl"] {
         let model = copy_of(name);
         edit_tensors(&model, |tensors| {
-            tensors.retain(|name, _| !name.contains("vision") && !name.contains("projector"))
+            tensors.retain(|name, _| {
+                !["vision", "visual", "projector"].iter().any(|part| name.contains(part))
+            })
         });
         for keeps_config in [true, false] {
             if !keeps_config {
@@ -49,6 +51,22 @@ fn a_tensor_that_nothing_reads_is_a_warning_and_survives_conversion() {
     );
     let tensors = Array::load_safetensors(converted.join("model.safetensors")).unwrap();
     assert_eq!(tensors["model.extra"].as_slice::<i8>(), [-1, 2]);
+}
+
+#[test]
+fn prediction_layers_and_audio_towers_are_no_cause_for_a_warning() {
+    for (name, part) in [
+        ("qwen3_5-other", "mtp."),
+        ("qwen3_next-other", "mtp."),
+        ("glm4_moe-other", "eh_proj"),
+        ("gemma4-other", "audio_tower"),
+    ] {
+        let tensors = Array::load_safetensors(checkpoint(name).join("model.safetensors")).unwrap();
+        assert!(tensors.keys().any(|tensor| tensor.contains(part)), "{name}");
+        let output = mlxcel("generate -p x -n 1", checkpoint(name)).output().unwrap();
+        let notes = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && !notes.contains("warning"), "{name}: {notes}");
+    }
 }
 
 #[test]

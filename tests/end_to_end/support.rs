@@ -11,11 +11,28 @@ use mlxcel::family::mlx_rs::{self, Array};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
+pub const VISION_FAMILIES: [&str; 14] = [
+    "fast_vlm",
+    "gemma3",
+    "gemma4",
+    "gemma4-moe",
+    "gemma4_unified",
+    "idefics3",
+    "llama4",
+    "llava",
+    "llava_next",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+];
+
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
 }
 
-pub fn checkpoint(name: &str) -> PathBuf {
+pub fn checkpoint(name: impl AsRef<Path>) -> PathBuf {
     fixtures().join("checkpoints").join(name)
 }
 
@@ -23,7 +40,8 @@ pub fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
-pub fn copy_of(name: &str) -> TempDir {
+/// `name` is a fixture's, or a whole path.
+pub fn copy_of(name: impl AsRef<Path>) -> TempDir {
     let copy = TempDir::new().unwrap();
     for file in fs::read_dir(checkpoint(name)).unwrap().map(|entry| entry.unwrap()) {
         fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();

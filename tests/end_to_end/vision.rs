@@ -1,6 +1,7 @@
 //! Images in prompts, and the layouts that vision checkpoints come in.
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use image::{Rgb, RgbImage};
@@ -45,11 +46,17 @@ fn images_of_any_size_get_the_tokens_that_transformers_gives() {
 
 #[test]
 fn the_thinnest_images_are_answered() {
-    for name in ["fast_vlm", "gemma3", "idefics3", "llama4", "llava", "llava_next"] {
+    for name in VISION_FAMILIES {
         let (model, mut options) =
             (Model::load(checkpoint(name)).unwrap(), GenerateOptions::default());
         options.max_tokens = Some(1);
-        for (width, height) in [(1, 1), (1, 30_000), (30_000, 1)] {
+        // Qwen refuses thinner ones, and the tiny Gemma 4 has no positions for them.
+        let long = match name {
+            _ if name.starts_with("qwen") => 200,
+            _ if name.starts_with("gemma4") => 5,
+            _ => 30_000,
+        };
+        for (width, height) in [(1, 1), (1, long), (long, 1)] {
             let answer = model
                 .generate(asking(plain(width, height, [9; 3])), &options)
                 .and_then(|answer| answer.finish());
@@ -64,7 +71,16 @@ fn the_thinnest_images_are_answered() {
 
 #[test]
 fn a_cached_image_is_reused_and_another_of_its_size_is_not() {
-    for name in ["gemma3", "idefics3", "llava_next"] {
+    for name in [
+        "gemma3",
+        "gemma4",
+        "gemma4_unified",
+        "idefics3",
+        "llava_next",
+        "mistral3",
+        "qwen3_5",
+        "qwen3_vl",
+    ] {
         let (load, mut options) = (
             || Loader::new(checkpoint(name)).precision(Precision::F32).load().unwrap(),
             GenerateOptions::default(),
@@ -79,7 +95,9 @@ fn a_cached_image_is_reused_and_another_of_its_size_is_not() {
         assert_ne!(red.logprobs, blue.logprobs, "{name}");
         assert_close(name, &json!(blue.logprobs), &json!(ask(&load(), [0, 0, 255]).logprobs), 1e-4);
         assert_close(name, &json!(red_again.logprobs), &json!(red.logprobs), 1e-4);
-        assert_eq!(red_again.cached_tokens + 1, red.prompt_token_ids.len(), "{name}");
+        // Recurrent state is kept from before the generation prompt.
+        let read_again = if name == "qwen3_5" { "assistant:".len() } else { 1 };
+        assert_eq!(red_again.cached_tokens + read_again, red.prompt_token_ids.len(), "{name}");
 
         let together = [[255, 0, 0], [0, 0, 255]]
             .map(|colour| model.generate(asking(plain(50, 40, colour)), &options).unwrap());
@@ -128,6 +146,51 @@ fn fewer_tiles_can_be_asked_for() {
             one == per_tile && one < some && some <= few * per_tile && some < all,
             "{name}: {one} {some} {all}"
         );
+    }
+}
+
+#[test]
+fn a_limit_on_tiles_shrinks_an_image_that_is_read_whole() {
+    let model = copy_of("qwen3_vl");
+    let mut settings =
+        read_json(model.path().join("processor_config.json"))["image_processor"].take();
+    settings["size"]["longest_edge"] = json!(1 << 24);
+    set_field(&model, "processor_config.json", "image_processor", settings);
+    let config = read_json(model.path().join("config.json"));
+    let side = 2 * config["vision_config"]["patch_size"].as_u64().unwrap() as u32;
+    let placeholders = |loader: Loader| {
+        let prompt = asking(plain(56 * side, 20 * side, [0; 3])).into();
+        let ids = loader.load_tokenizer().unwrap().encode(&prompt).unwrap().token_ids;
+        ids.into_iter().filter(|&id| config["image_token_id"] == id).count()
+    };
+    assert_eq!(placeholders(Loader::new(model.path())), 56 * 20);
+    assert_eq!(placeholders(Loader::new(model.path()).max_image_tiles(NonZeroUsize::MIN)), 28 * 10);
+}
+
+#[test]
+fn an_image_too_thin_for_its_model_is_an_error() {
+    for (name, message) in
+        [("qwen3_5", "more than 200 times the other"), ("gemma4", "has positions for 64 a side")]
+    {
+        let model = Model::load(checkpoint(name)).unwrap();
+        let answer = model.generate(asking(plain(201, 1, [0; 3])), &GenerateOptions::default());
+        let error = answer.and_then(|answer| answer.finish()).unwrap_err();
+        assert!(error.to_string().contains(message), "{error}");
+    }
+}
+
+#[test]
+fn audio_and_video_are_refused_by_name() {
+    for name in ["gemma4", "gemma4_unified", "qwen3_5", "gpt_oss"] {
+        for kind in ["audio", "input_audio", "video", "video_url"] {
+            let content = json!([{"type": "text", "text": "x"}, {"type": kind, kind: "a.bin"}]);
+            let messages = file_with(json!([{"role": "user", "content": content}]).to_string());
+            let mut command = mlxcel("generate", checkpoint(name));
+            command
+                .arg("--messages")
+                .arg(messages.path())
+                .fails(1, &format!("a part of type `{kind}`"));
+        }
     }
 }
 

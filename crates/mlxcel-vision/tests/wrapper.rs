@@ -13,7 +13,19 @@ use mlxcel_core::{
 };
 use mlxcel_vision::{Image, Processor, VisionLanguageModel};
 
-const FAMILIES: [&str; 6] = ["fast_vlm", "gemma3", "idefics3", "llama4", "llava", "llava_next"];
+const FAMILIES: [&str; 11] = [
+    "fast_vlm",
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "idefics3",
+    "llama4",
+    "llava",
+    "llava_next",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_vl",
+];
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints").join(name)
