@@ -171,6 +171,17 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
         "gemma3_text",
         "deepseek_v3",
         "nemotron_h",
+        "gemma4",
+        "gemma4-moe",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "gpt_oss",
+        "gpt_oss-original",
+        "lfm2",
+        "lfm2_moe",
+        "minimax_m2",
+        "mistral3",
+        "qwen3_next",
     ]
     .map(|name| (name, "-q --q-group-size 32"));
     let others = [
@@ -178,11 +189,20 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
         ("llama", "-q --q-mode mxfp4"),
         ("llama", "-q --q-mode nvfp4"),
         ("llama", "--dtype float16"),
+        // mlx-lm adds 1 to these norms in the stored type, and bf16 would round the sum.
+        ("qwen3_5", "-q --q-group-size 32 --dtype f32"),
+        ("qwen3_5_moe", "-q --q-group-size 32 --dtype f32"),
+        ("gpt_oss-original", "-d"),
         ("mixtral-mlx4", "-d"),
     ];
     let targets = Vec::from_iter(quantised.into_iter().chain(others).map(|(name, flags)| {
         let target = folder.path().join(format!("{name}{flags}"));
         convert(flags, &checkpoint(name), &target);
+        // mlx-lm always truncates YaRN's ramp.
+        let config = target.join("config.json");
+        let text = std::fs::read_to_string(&config).unwrap();
+        std::fs::write(config, text.replace(r#""truncate": false"#, r#""truncate": true"#))
+            .unwrap();
         target
     }));
     let theirs = python("mlx_lm_scores.py").arg(PROMPT).args(&targets).stdout_text();

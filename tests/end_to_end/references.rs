@@ -1,21 +1,30 @@
 //! Every reference checkpoint gives the results that were recorded from transformers or mlx-lm.
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::Value;
 
 use crate::support::*;
 
-fn check_case(name: &str, case: &Value, kernels: &str) {
-    let (model, expect) = (copy_of(name), case["expect"].as_object().unwrap());
+/// Checks the model in `folder` against the cases that lie in `recorded`, with its images.
+pub fn check_cases(folder: &Path, recorded: &Path, kernels: &str) {
+    for case in read_json(recorded.join("cases.json")).as_array().unwrap() {
+        check_case(folder, recorded, case, kernels);
+    }
+}
+
+fn check_case(folder: &Path, recorded: &Path, case: &Value, kernels: &str) {
+    let (model, expect) = (copy_of(folder), case["expect"].as_object().unwrap());
     if let Some(config) = case["config"].as_str() {
         fs::rename(model.path().join(config), model.path().join("config.json")).unwrap();
     }
     let count = expect.get("token_ids").map_or(1, |ids| ids.as_array().unwrap().len());
     let logprobs = if expect.contains_key("logprobs") { "--logprobs" } else { "" };
-    let arguments = case["args"].as_array().unwrap().iter().map(|argument| {
-        argument.as_str().unwrap().replace("{model}", model.path().to_str().unwrap())
-    });
+    let arguments =
+        case["args"].as_array().unwrap().iter().map(|argument| {
+            argument.as_str().unwrap().replace("{model}", recorded.to_str().unwrap())
+        });
     let got =
         mlxcel(&format!("generate --dtype f32 --ignore-eos -n {count} {logprobs}"), model.path())
             .args(arguments)
@@ -31,7 +40,7 @@ fn check_case(name: &str, case: &Value, kernels: &str) {
         };
         assert!(
             got.len() == want.len() && got.iter().zip(want).all(close),
-            "{name} {}: {key} is {got:?}, not {want:?}",
+            "{recorded:?} {}: {key} is {got:?}, not {want:?}",
             case["args"]
         );
     }
@@ -39,10 +48,8 @@ fn check_case(name: &str, case: &Value, kernels: &str) {
 
 fn check_all(kernels: &str) {
     for entry in fs::read_dir(checkpoint("")).unwrap() {
-        let name = entry.unwrap().file_name().into_string().unwrap();
-        for case in read_json(checkpoint(&name).join("cases.json")).as_array().unwrap() {
-            check_case(&name, case, kernels);
-        }
+        let folder = entry.unwrap().path();
+        check_cases(&folder, &folder, kernels);
     }
 }
 
