@@ -3,7 +3,20 @@
 import json
 from collections.abc import Iterator
 
-from harness import ROOT, SHAPES, SMOLLM2, Json, Row, alternate, bench, column, mlxcel, run, smollm2, twin
+from harness import (
+    ROOT,
+    SHAPES,
+    SMOLLM2,
+    Json,
+    Row,
+    alternate,
+    bench,
+    column,
+    mlxcel,
+    run,
+    smollm2,
+    twin,
+)
 
 PAGE = ROOT / "tests/fixtures/page.txt"
 
@@ -99,12 +112,26 @@ def batch() -> Iterator[Row]:
     )
 
 
+def cargo_bench(*names: str) -> Json:
+    """The lines of JSON that these criterion benchmarks print, by task."""
+    output = run("cargo", "bench", *(word for name in names for word in ("--bench", name)))
+    results = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    return {result["task"]: result for result in results}
+
+
+def families() -> Iterator[Row]:
+    results = cargo_bench("families")
+    ours, baseline = ([512 / seconds] for seconds in results["gemma4 prefill"]["seconds"])
+    title = "Prefill, Gemma 4 E2B shape, 512 tokens"
+    yield Row(title, "full logits", "tokens/s", ours, baseline, at_least=3, random_weights=True)
+    for task, counts in results["weights"]["multiplied"].items():
+        ours, baseline = ([counts[side] / results[task]["seconds"][side] / 1e9] for side in (0, 1))
+        title = f"Weights multiplied in {task.split()[1]}, Qwen3.5 0.8B shape"
+        yield Row(title, "Llama 3.2 1B shape", "billion/s", ours, baseline, at_least=0.7, random_weights=True)
+
+
 def criterion() -> Iterator[Row]:
-    output = run("cargo", "bench", "--bench", "experts", "--bench", "diffusion")
-    results = {
-        result["task"]: result
-        for result in (json.loads(line) for line in output.splitlines() if line.startswith("{"))
-    }
+    results = cargo_bench("experts", "diffusion")
     loop = "a wait at each position"
     for task, key, title, against, at_most in [
         ("experts", "seconds", "Decode step, 2 of 64 experts", "2 of 8", 1.3),

@@ -26,6 +26,7 @@ MEASURES = [
     engine.batch,
     serving.prefix,
     serving.soak,
+    engine.families,
     engine.criterion,
 ]
 

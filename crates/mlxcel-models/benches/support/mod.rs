@@ -1,50 +1,28 @@
 //! Models with random weights, and measurements that take turns.
 
+mod shapes;
+
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
-use mlx_rs::{Array, Dtype, memory, ops, random};
+use mlx_rs::{Array, Dtype, memory, ops};
 use mlxcel_core::{Config, KernelChoice, LanguageModel, Precision, Weights};
 use serde_json::{Value, json};
+pub use shapes::Shapes;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// A 4-bit model with Llama's tensors and a tied head, or Mixtral's if `config` has experts.
+/// A 4-bit model with a tied head.
 pub fn random_model(config: Value) -> Result<Box<dyn LanguageModel>> {
     let config = Config::from_value(config).with_fields(
         json!({"tie_word_embeddings": true, "quantization": {"bits": 4, "group_size": 64}}),
     );
-    let (width, hidden) = (config.size("hidden_size")?, config.size("intermediate_size")?);
-    let keys =
-        width / config.count("num_attention_heads")? * config.count("num_key_value_heads")?;
-    let experts = config.maybe("num_local_experts", Config::count)?;
-
-    let mut tensors =
-        HashMap::from([("model.norm.weight".to_owned(), ops::ones::<f32>(&[width])?)]);
-    let mut matrices =
-        vec![("model.embed_tokens".to_owned(), vec![config.size("vocab_size")?, width])];
-    for layer in
-        (0..config.count("num_hidden_layers")?).map(|index| format!("model.layers.{index}"))
-    {
-        for name in ["input", "post_attention"] {
-            tensors.insert(format!("{layer}.{name}_layernorm.weight"), ops::ones::<f32>(&[width])?);
-        }
-        for (name, outputs) in [("q", width), ("k", keys), ("v", keys), ("o", width)] {
-            matrices.push((format!("{layer}.self_attn.{name}_proj"), vec![outputs, width]));
-        }
-        matrices.extend(
-            experts.map(|count| (format!("{layer}.block_sparse_moe.gate"), vec![count, width])),
-        );
-        let module = if experts.is_some() { "block_sparse_moe.switch_mlp" } else { "mlp" };
-        for (name, shape) in
-            [("gate", [hidden, width]), ("up", [hidden, width]), ("down", [width, hidden])]
-        {
-            matrices.push((
-                format!("{layer}.{module}.{name}_proj"),
-                experts.into_iter().chain(shape).collect(),
-            ));
-        }
+    let Shapes { floats, matrices } = Shapes::of(&config)?;
+    let mut tensors = HashMap::new();
+    let mut rng = fastrand::Rng::with_seed(0);
+    for (name, shape) in floats {
+        tensors.insert(name, ops::ones_dtype(&shape, Dtype::Bfloat16)?);
     }
     for (name, shape) in matrices {
         let narrowed =
@@ -52,7 +30,8 @@ pub fn random_model(config: Value) -> Result<Box<dyn LanguageModel>> {
         let constant = |value: f32| {
             ops::broadcast_to(Array::from_f32(value).as_dtype(Dtype::Bfloat16)?, &narrowed(64))
         };
-        let words = random::randint::<_, u32>(0, i32::MAX, &narrowed(8)[shape.len() - 2..], None)?;
+        let one = &narrowed(8)[shape.len() - 2..];
+        let words = Array::from_iter((0..one[0] * one[1]).map(|_| rng.u32(..)), one);
         tensors.insert(format!("{name}.weight"), ops::broadcast_to(words, &narrowed(8))?);
         tensors.insert(format!("{name}.scales"), constant(0.01)?);
         tensors.insert(format!("{name}.biases"), constant(-0.07)?);
