@@ -42,30 +42,48 @@ pub fn threads() -> usize {
 }
 
 struct Job<'a> {
-    next: AtomicUsize,
-    tasks: usize,
+    shares: Vec<Share>,
     work: &'a (dyn Fn(usize) + Sync),
 }
 
-impl Job<'_> {
-    fn drain(&self) {
-        loop {
-            let task = self.next.fetch_add(1, Relaxed);
-            if task >= self.tasks {
-                return;
+/// Neighbouring tasks that one thread starts on, so that what it reads ahead is its own. Each has a
+/// pair of cache lines to itself.
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl<'a> Job<'a> {
+    fn new(tasks: usize, threads: usize, work: &'a (dyn Fn(usize) + Sync)) -> Self {
+        let share = |rank: usize| Share {
+            next: AtomicUsize::new(rank * tasks / threads),
+            end: (rank + 1) * tasks / threads,
+        };
+        Self { shares: (0..threads).map(share).collect(), work }
+    }
+
+    /// Works through the share of thread `rank`, and then through what is left of the others.
+    fn drain(&self, rank: usize) {
+        let (earlier, later) = self.shares.split_at(rank % self.shares.len());
+        for share in later.iter().chain(earlier) {
+            loop {
+                let task = share.next.fetch_add(1, Relaxed);
+                if task >= share.end {
+                    break;
+                }
+                (self.work)(task);
             }
-            (self.work)(task);
         }
     }
 }
 
 /// Calls `work` once with each number below `tasks`, and returns when all calls have.
 pub(crate) fn for_each(tasks: usize, work: impl Fn(usize) + Sync) {
-    let job = Job { next: AtomicUsize::new(0), tasks, work: &work };
     let wanted = threads().min(tasks).saturating_sub(1);
     // If another model has the helpers, the cores are busy anyway.
     let Some(mut helpers) = (wanted > 0).then(|| HELPERS.try_lock().ok()).flatten() else {
-        return job.drain();
+        return (0..tasks).for_each(work);
     };
     while helpers.len() < wanted {
         let rank = helpers.len() + 1;
@@ -75,9 +93,10 @@ pub(crate) fn for_each(tasks: usize, work: impl Fn(usize) + Sync) {
         };
         helpers.push(helper.thread().clone());
     }
+    let job = Job::new(tasks, wanted + 1, &work);
     let _offer = Offer::new(&job);
     helpers.iter().take(wanted).for_each(Thread::unpark);
-    job.drain();
+    job.drain(0);
 }
 
 /// Keeps a job in `OFFER`, and alive until the last helper has left it.
@@ -113,7 +132,8 @@ fn help(rank: usize) {
         // zero, so a pointer read after counting in stays valid until counting out.
         if let Some(job) = unsafe { OFFER.load(SeqCst).as_ref() } {
             // The owner would wait for ever on a helper that unwound.
-            let drained = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job.drain()));
+            let drained =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job.drain(rank)));
             drained.unwrap_or_else(|_| std::process::abort());
         }
         VISITORS.fetch_sub(1, SeqCst);
