@@ -8,11 +8,11 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use crate::buffer::{Buffer, Rows};
-use crate::matrix::{MAX_READ, Packed};
+use crate::packed::{MAX_READ, Packed};
 use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
 use crate::tile::{self, COLUMNS, DEPTH, ROWS, STRIDE, Scratch, Strided};
-use crate::{Cpu, Result, Weight, math};
+use crate::{Cpu, Mode, Result, Weight, math};
 
 const QUERIES_PER_TASK: usize = 16 * ROWS;
 const KEYS_PER_BLOCK: usize = DEPTH;
@@ -42,16 +42,11 @@ impl Cpu {
         visible: &[Range<i32>],
     ) -> Result<Array> {
         let mut inputs = vec![queries];
-        for Weight { values, affine } in &seen {
-            inputs.extend(
-                [*values]
-                    .into_iter()
-                    .chain(affine.iter().flat_map(|affine| [affine.scales, affine.biases])),
-            );
-        }
+        inputs.extend(seen.iter().flat_map(Weight::arrays));
         inputs.extend(sinks);
-        let [packing, value_packing] = seen
-            .map(|seen| seen.affine.map(|affine| (affine.bits as usize, affine.group as usize)));
+        let [packing, value_packing] = seen.map(|seen| {
+            seen.packing.map(|packing| (packing.bits as usize, packing.group as usize))
+        });
         let [keys, values] = seen;
         let value_width = match (queries.shape(), keys.values.shape(), values.values.shape()) {
             (
@@ -65,8 +60,12 @@ impl Cpu {
                     && heads % key_heads == 0
                     && sinks.is_none_or(|sinks| sinks.shape() == [heads] && are_floats(&[sinks]))
                     && packing == value_packing
-                    && keys.takes(width)
-                    && values.takes(value_width)
+                    && seen
+                        .iter()
+                        .flat_map(|seen| seen.packing)
+                        .all(|own| own.mode == Mode::Affine)
+                    && keys.inputs() == Some(width)
+                    && values.inputs() == Some(value_width)
                     && visible.len() == length as usize
                     && visible.iter().all(|keys| {
                         0 <= keys.start && keys.start < keys.end && keys.end <= key_count

@@ -19,6 +19,7 @@ pub(crate) struct Buffer {
     shape: [usize; MAX_RANK],
     strides: [isize; MAX_RANK],
     dtype: u32,
+    item_size: u32,
 }
 
 /// A type that MLX stores under the given tag.
@@ -70,6 +71,27 @@ impl Buffer {
 
     /// All elements in row-major order, copied only if they are not stored so.
     pub fn dense<T: Element>(&self) -> Cow<'_, [T]> {
+        assert!(self.holds::<T>());
+        self.dense_as()
+    }
+
+    /// Like [`Self::dense`], whatever the type.
+    pub fn bytes(&self) -> Cow<'_, [u8]> {
+        fn cast<T: bytemuck::Pod>(values: Cow<[T]>) -> Cow<[u8]> {
+            match values {
+                Cow::Borrowed(values) => Cow::Borrowed(bytemuck::cast_slice(values)),
+                Cow::Owned(values) => Cow::Owned(bytemuck::cast_slice(&values).to_vec()),
+            }
+        }
+        match self.item_size {
+            1 => self.dense_as(),
+            2 => cast::<u16>(self.dense_as()),
+            _ => cast::<u32>(self.dense_as()),
+        }
+    }
+
+    /// Private, since `T` must be a type for which any bits are valid.
+    fn dense_as<T: Copy>(&self) -> Cow<'_, [T]> {
         let packed = self.packed_strides();
         let is_packed = (0..self.rank)
             .all(|axis| self.shape[axis] == 1 || self.strides[axis] == packed[axis] as isize);
@@ -114,14 +136,14 @@ impl Buffer {
         strides
     }
 
-    fn span<T: Element>(&self, len: usize) -> &[T] {
-        assert!(self.holds::<T>());
-        // SAFETY: the type is right, and both callers pass the distance to the array's last element.
+    fn span<T: Copy>(&self, len: usize) -> &[T] {
+        assert_eq!(size_of::<T>(), self.item_size as usize);
+        // SAFETY: the size is right, and both callers pass the distance to the array's last element.
         unsafe { slice::from_raw_parts(self.data.cast(), len) }
     }
 
-    fn gather<T: Element>(&self) -> Vec<T> {
-        assert!(self.holds::<T>());
+    fn gather<T: Copy>(&self) -> Vec<T> {
+        assert_eq!(size_of::<T>(), self.item_size as usize);
         let (width, step) = (self.width(), self.strides[self.rank - 1]);
         let mut values = Vec::with_capacity(self.len());
         for row in 0..self.len() / width {

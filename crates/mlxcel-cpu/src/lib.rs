@@ -1,7 +1,7 @@
 //! Threaded AVX2 and AVX-512 kernels behind MLX primitives.
 //!
-//! Each method of [`Cpu`] adds one node to MLX's lazy graph. Kernels read weights as they are
-//! stored, compute in `f32` unless told to round to integers, and return the type of their first operand.
+//! Each method of [`Cpu`] adds one node to MLX's lazy graph. Kernels compute in `f32` unless told
+//! to round to integers, and return the type of their first operand.
 //!
 //! This crate is a part of `mlxcel-core`, and makes no promise to other callers.
 
@@ -13,14 +13,16 @@ mod attention;
 mod buffer;
 mod convolution;
 mod delta;
-mod integer;
+
 mod lanes;
-mod linear;
+
 mod math;
-mod matrix;
+
 mod norm;
+mod packed;
 mod pool;
 mod primitive;
+mod product;
 mod rope;
 mod state_space;
 mod tile;
@@ -28,7 +30,7 @@ mod vocabulary;
 
 pub use activation::Activation;
 pub use lanes::Cpu;
-pub use linear::{Affine, Weight};
 pub use pool::{set_threads, threads};
+pub use product::{Mode, Packing, Tiled, Weight};
 
 use mlx_rs::error::Result;

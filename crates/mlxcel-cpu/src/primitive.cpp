@@ -21,12 +21,14 @@ struct Buffer {
   size_t shape[MAX_RANK];
   int64_t strides[MAX_RANK];
   uint32_t dtype;
+  uint32_t item_size;
 };
 
 using Run = void (*)(const void* closure, const Buffer* buffers, size_t inputs, size_t outputs);
 
 Buffer describe(const mx::array& array) {
-  Buffer buffer{array.data<char>(), array.ndim(), {}, {}, uint32_t(array.dtype().val())};
+  Buffer buffer{
+      array.data<char>(), array.ndim(), {}, {}, uint32_t(array.dtype().val()), array.dtype().size()};
   std::ranges::copy(array.shape(), buffer.shape);
   std::ranges::copy(array.strides(), buffer.strides);
   return buffer;

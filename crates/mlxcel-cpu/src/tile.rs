@@ -237,3 +237,9 @@ impl<T: Word> Scratch<T> {
         &mut self.0[start..start + len]
     }
 }
+
+/// Adding zero keeps this from becoming the library's copy, which waits for its stores to finish.
+#[inline(always)]
+pub(crate) fn copy(out: &mut [f32], from: &[f32]) {
+    out.iter_mut().zip(from).for_each(|(out, from)| *out = from + 0.0);
+}

@@ -49,8 +49,8 @@ impl Cohere2Model {
             let both = Parallel(attention, Mlp::load(&mlp, &layer.at("mlp"))?);
             blocks.push(Residual::new(norm(layer.at("input_layernorm"))?, both));
         }
-        let embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &embedding)?
+        let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
+        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
             .scaled_by(config.positive("logit_scale")?);
         Decoder::new(
             config,

@@ -119,9 +119,9 @@ fn gemma_like(
             .with_output_norm(writer(layer.at("post_feedforward_layernorm"))?),
         );
     }
-    let embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?
+    let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?
         .scaled_by((mlp.width as f32).sqrt());
-    let head = Head::load(config, &weights.at("lm_head"), &embedding)?
+    let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
         .capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
     let decoder = Decoder::new(
         config,

@@ -63,9 +63,9 @@ impl Gemma4TextModel {
 
         let stack = weights.at("model");
         let own_inputs = has_own_inputs.then(|| PerLayerEmbedding::load(config, &stack));
-        let embedding =
+        let mut embedding =
             Embedding::load(config, &stack.at("embed_tokens"))?.scaled_by((width as f32).sqrt());
-        let head = Head::load(config, &weights.at("lm_head"), &embedding)?
+        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
             .capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
         let norm = rms_norm(config, &stack.at("norm"), width)?;
         let context_length =

@@ -47,8 +47,8 @@ impl NemotronHModel {
                 Mixer::Experts => Residual::new(norm, experts(config, mlp, &weights)?),
             });
         }
-        let embedding = Embedding::load(config, &backbone.at("embeddings"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &embedding)?;
+        let mut embedding = Embedding::load(config, &backbone.at("embeddings"))?;
+        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
         Decoder::new(
             config,
             embedding,

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub enum Precision {
     /// The checkpoint's type with MLX's operations. With the CPU kernels it is `f32`, rounded to
-    /// 8 bits on its way into a product with 4-bit weights.
+    /// 8 bits on its way into a product with quantised weights other than mxfp8.
     #[default]
     Auto,
     /// 32-bit floats: exact, and what references are compared in.

@@ -1,21 +1,24 @@
 //! The heavy operations on `mlxcel-cpu`.
 
+use std::ops::Range;
+use std::rc::Rc;
 use std::sync::LazyLock;
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_cpu::{Affine, Cpu, Weight};
+use mlxcel_cpu::{Cpu, Tiled, Weight};
 
 use super::{
-    Activation, AttentionOptions, Delta, Filter, Kernels, MlxKernels, Positions, Rotation, Scan,
-    Visible,
+    Activation, AttentionOptions, Delta, Filter, Kernels, MlxKernels, Positions, Projection,
+    Rotation, Scan, Visible,
 };
 use crate::Result;
+use crate::format::Mode;
 use crate::matrix::Matrix;
 use crate::ops::{cast, count_to};
 
 pub(super) struct OnCpu {
     pub cpu: Cpu,
-    /// Whether activations may be rounded to 8 bits for a product with 4-bit weights.
+    /// Whether activations may be rounded to 8 bits for a product with quantised weights.
     pub may_round: bool,
 }
 
@@ -26,20 +29,52 @@ pub(super) fn detect(may_round: bool) -> Option<&'static OnCpu> {
     Some(&DETECTED.as_ref()?[usize::from(may_round)])
 }
 
-impl OnCpu {
-    /// `None` for the floating-point quantisation modes, which are left to MLX.
-    fn readable<'a>(&self, matrix: &'a Matrix) -> Option<Weight<'a>> {
-        let affine = match &matrix.packing {
-            None => None,
-            Some(packing) => Some(Affine {
-                scales: &packing.scales,
-                biases: packing.biases.as_ref()?,
-                bits: packing.format.bits,
-                group: packing.format.group,
-                may_round: self.may_round,
-            }),
-        };
-        Some(Weight { values: &matrix.values, affine })
+fn as_weight(matrix: &Matrix) -> Weight<'_> {
+    let packing = matrix.packing.as_ref().map(|packing| mlxcel_cpu::Packing {
+        mode: match packing.format.mode {
+            Mode::Affine => mlxcel_cpu::Mode::Affine,
+            Mode::Mxfp4 => mlxcel_cpu::Mode::Mxfp4,
+            Mode::Mxfp8 => mlxcel_cpu::Mode::Mxfp8,
+            Mode::Nvfp4 => mlxcel_cpu::Mode::Nvfp4,
+        },
+        scales: &packing.scales,
+        biases: packing.biases.as_ref(),
+        bits: packing.format.bits,
+        group: packing.format.group,
+    });
+    Weight { values: &matrix.values, packing }
+}
+
+struct TiledMatrix {
+    tiled: Tiled,
+    may_round: bool,
+}
+
+impl Projection for TiledMatrix {
+    fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
+        let mut heads = None;
+        if let Some(count) = self.tiled.stack() {
+            let column = count_to(count as i32).expand_dims(1)?;
+            heads = Some(mlx_rs::ops::broadcast_to(column, &x.shape()[..x.ndim() - 1])?);
+        }
+        Ok(self.tiled.multiply(x, bias, heads.as_ref(), self.may_round)?)
+    }
+
+    fn multiply_chosen(&self, x: &Array, choices: &Array, _sorted: bool) -> Result<Array> {
+        Ok(self.tiled.multiply(x, None, Some(choices), self.may_round)?)
+    }
+
+    fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
+        cast(&self.tiled.rows(&cast(ids, Dtype::Uint32)?)?, dtype)
+    }
+
+    fn outputs(&self, range: Range<i32>) -> Result<Rc<dyn Projection>> {
+        let tiled = self.tiled.outputs(range.start as usize..range.end as usize)?;
+        Ok(Rc::new(Self { tiled, ..*self }))
+    }
+
+    fn arrays(&self) -> Vec<&Array> {
+        vec![self.tiled.array()]
     }
 }
 
@@ -64,37 +99,9 @@ impl Kernels for OnCpu {
         stored
     }
 
-    fn linear(&self, x: &Array, matrix: &Matrix) -> Result<Array> {
-        let Some(weight) = self.readable(matrix) else {
-            return MlxKernels.linear(x, matrix);
-        };
-        let heads = match *matrix.values.shape() {
-            [heads, _, _] => {
-                Some(mlx_rs::ops::broadcast_to(count_to(heads).expand_dims(1)?, &x.shape()[..3])?)
-            }
-            _ => None,
-        };
-        Ok(self.cpu.linear(x, weight, None, heads.as_ref())?)
-    }
-
-    fn biased_linear(&self, x: &Array, matrix: &Matrix, bias: &Array) -> Result<Array> {
-        match self.readable(matrix) {
-            Some(weight) => Ok(self.cpu.linear(x, weight, Some(bias), None)?),
-            None => MlxKernels.biased_linear(x, matrix, bias),
-        }
-    }
-
-    fn chosen_linear(
-        &self,
-        x: &Array,
-        matrix: &Matrix,
-        choices: &Array,
-        sorted: bool,
-    ) -> Result<Array> {
-        match self.readable(matrix) {
-            Some(weight) => Ok(self.cpu.linear(x, weight, None, Some(choices))?),
-            None => MlxKernels.chosen_linear(x, matrix, choices, sorted),
-        }
+    fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        let tiled = self.cpu.tile(as_weight(&matrix))?;
+        Ok(Rc::new(TiledMatrix { tiled, may_round: self.may_round }))
     }
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array> {
@@ -144,12 +151,12 @@ impl Kernels for OnCpu {
         visible: Visible,
     ) -> Result<Array> {
         let AttentionOptions { scale, soft_cap, sinks } = options;
-        match (seen.each_ref().map(|matrix| self.readable(matrix)), visible) {
-            ([Some(keys), Some(values)], Visible::Ranges(visible)) => {
-                let seen = [keys, values];
+        match visible {
+            Visible::Ranges(visible) => {
+                let seen = seen.each_ref().map(as_weight);
                 Ok(self.cpu.attention(queries, seen, *scale, *soft_cap, sinks.as_ref(), visible)?)
             }
-            _ => MlxKernels.attention(queries, seen, options, visible),
+            Visible::Mask(_) => MlxKernels.attention(queries, seen, options, visible),
         }
     }
 

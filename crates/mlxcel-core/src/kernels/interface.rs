@@ -1,11 +1,12 @@
 //! The heavy operations, whoever computes them.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use mlx_rs::{Array, Dtype};
 
-use super::Activation;
+use super::{Activation, Projection};
 use crate::Result;
 use crate::matrix::Matrix;
 
@@ -120,20 +121,8 @@ pub(crate) trait Kernels {
     /// The type to keep a matrix in that is stored as `stored` and multiplies `activations`.
     fn weight_dtype(&self, stored: Dtype, activations: Dtype) -> Dtype;
 
-    /// `x · weightᵀ`. A stack `[H, out, in]` multiplies the heads of `[B, H, L, in]`.
-    fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array>;
-
-    /// `x · weightᵀ + bias`, for one matrix.
-    fn biased_linear(&self, x: &Array, weight: &Matrix, bias: &Array) -> Result<Array>;
-
-    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
-    fn chosen_linear(
-        &self,
-        x: &Array,
-        weight: &Matrix,
-        choices: &Array,
-        sorted: bool,
-    ) -> Result<Array>;
+    /// `matrix`, whose row scales are ignored, in the form that these kernels multiply.
+    fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>>;
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array>;
 

@@ -1,15 +1,17 @@
 //! The heavy operations in MLX's own terms. This is what Metal runs.
 
+use std::rc::Rc;
+
 use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::elementwise::Elementwise;
 use super::{
-    Activation, AttentionOptions, Delta, Filter, Kernels, Positions, Rotation, Scan, Visible,
-    attention, delta, scan,
+    Activation, AttentionOptions, Delta, Filter, Kernels, Positions, Projection, Rotation, Scan,
+    Visible, attention, delta, scan,
 };
+use crate::Result;
 use crate::matrix::Matrix;
-use crate::ops::{cast, count_to, merge_heads, narrow};
-use crate::{Result, device, ffi};
+use crate::ops::{cast, merge_heads, narrow};
 
 pub(crate) struct MlxKernels;
 
@@ -34,36 +36,8 @@ impl Kernels for MlxKernels {
         activations
     }
 
-    fn linear(&self, x: &Array, weight: &Matrix) -> Result<Array> {
-        match &weight.packing {
-            Some(packing) => ffi::quantized_matmul(x, &weight.values, packing, true),
-            None => Ok(x.matmul(weight.values.swap_axes(-1, -2)?)?),
-        }
-    }
-
-    fn biased_linear(&self, x: &Array, weight: &Matrix, bias: &Array) -> Result<Array> {
-        Ok(match weight.packing {
-            Some(_) => self.linear(x, weight)?.add(bias)?,
-            None => ops::addmm(bias, x, weight.values.swap_axes(-1, -2)?, None, None)?,
-        })
-    }
-
-    fn chosen_linear(
-        &self,
-        x: &Array,
-        weight: &Matrix,
-        choices: &Array,
-        sorted: bool,
-    ) -> Result<Array> {
-        // MLX would count the rows in a launch of its own. Its kernel for sorted rows needs none named.
-        let rows = (!sorted).then(|| count_to(x.dim(0)));
-        if let Some(packing) = &weight.packing {
-            return ffi::gather_qmm(x, &weight.values, packing, rows.as_ref(), choices, sorted);
-        }
-        // MLX's CPU build has this operation in f32 only.
-        let dtype = if device::IS_METAL { x.dtype() } else { Dtype::Float32 };
-        let stack = cast(&weight.values, dtype)?.swap_axes(-1, -2)?;
-        cast(&ops::gather_mm(cast(x, dtype)?, stack, rows.as_ref(), choices, sorted)?, x.dtype())
+    fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        Ok(Rc::new(matrix))
     }
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array> {

@@ -9,6 +9,7 @@ mod delta;
 mod elementwise;
 mod interface;
 mod mlx;
+mod projection;
 mod scan;
 #[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
 mod tests;
@@ -19,3 +20,4 @@ pub(crate) use interface::{
     AttentionOptions, Delta, Filter, Kernels, Positions, Rotation, Scan, Visible,
 };
 pub(crate) use mlx::MlxKernels;
+pub(crate) use projection::{Projection, RowScaled};

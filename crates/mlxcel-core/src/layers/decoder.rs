@@ -86,8 +86,8 @@ impl Decoder {
         norm: Norm,
         context_length: i32,
     ) -> Result<Self> {
-        let embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &embedding)?;
+        let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
+        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
         Self::new(config, embedding, blocks, norm, head, context_length)
     }
 

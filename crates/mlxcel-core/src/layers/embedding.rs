@@ -1,15 +1,20 @@
 //! The two ends of a model: ids to vectors, and vectors to logits.
 
+use std::rc::Rc;
+
 use mlx_rs::{Array, Dtype};
 
 use super::Linear;
+use crate::kernels::Projection;
 use crate::matrix::Matrix;
 use crate::ops::{cast, scale, soft_cap};
 use crate::{Config, Result, Weights};
 
 /// A table with a vector for each token.
 pub struct Embedding {
-    table: Matrix,
+    table: Rc<dyn Projection>,
+    /// The same memory, until a head shares it.
+    stored: Option<Matrix>,
     dtype: Dtype,
     factor: f32,
 }
@@ -20,9 +25,9 @@ impl Embedding {
     }
 
     pub(super) fn sized(weights: &Weights, tokens: i32, width: i32) -> Result<Self> {
-        let table = weights.matrix(&[tokens, width])?;
-        weights.read(table.arrays())?;
-        Ok(Self { table, dtype: weights.dtype(), factor: 1.0 })
+        let stored = weights.matrix(&[tokens, width])?;
+        let table = weights.keep_as_stored(stored.clone())?;
+        Ok(Self { table, stored: Some(stored), dtype: weights.dtype(), factor: 1.0 })
     }
 
     pub fn scaled_by(self, factor: f32) -> Self {
@@ -36,8 +41,7 @@ impl Embedding {
 
     /// `[B, L]` ids, which must be in range, to `[B, L, D]`.
     pub fn forward(&self, ids: &Array) -> Result<Array> {
-        let rows = self.table.map(|array| Ok(array.take_axis(ids, 0)?))?;
-        scale(&rows.to_floats(self.dtype)?, self.factor)
+        scale(&self.table.rows(ids, self.dtype)?, self.factor)
     }
 }
 
@@ -51,12 +55,19 @@ pub struct Head {
 impl Head {
     /// Loads the head from `weights`, or shares the table of `embedding` if the config ties them.
     /// As in transformers, a stored head that differs wins: fine-tuning often leaves the flag on.
-    pub fn load(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Self> {
+    pub fn load(config: &Config, weights: &Weights, embedding: &mut Embedding) -> Result<Self> {
         let is_tied = config.flag("tie_word_embeddings")?;
-        let projection = if is_tied && !weights.differs_from(&embedding.table)? {
-            Linear::new(embedding.table.clone(), weights)
-        } else {
-            Linear::load(weights, config.size("hidden_size")?, config.size("vocab_size")?, false)?
+        let projection = match embedding.stored.take() {
+            Some(table) if is_tied && !weights.differs_from(&table)? => {
+                embedding.table = weights.arrange(table)?;
+                Linear::unbiased(embedding.table.clone())
+            }
+            _ => Linear::load(
+                weights,
+                config.size("hidden_size")?,
+                config.size("vocab_size")?,
+                false,
+            )?,
         };
         Ok(Self { projection, factor: 1.0, cap: None })
     }

@@ -2,8 +2,8 @@
 
 use mlx_rs::ops;
 
-use super::linear::Fused;
-use super::{Linear, Mlp, MlpSpec};
+use super::linear::{Fused, UnreadLinear};
+use super::{Mlp, MlpSpec};
 use crate::matrix::Matrix;
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};
@@ -24,7 +24,7 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     let shapes = experts.shape_of("gate_up_proj").zip(experts.shape_of("down_proj"));
     let is_transposed =
         shapes.is_some_and(|(gate_up, down)| has_transposed_experts(&gate_up, &down));
-    let load = |name: &str, inputs: i32, outputs: i32| -> Result<Linear> {
+    let load = |name: &str, inputs: i32, outputs: i32| -> Result<UnreadLinear> {
         let matrix = if experts.has(&format!("{name}_blocks")) {
             experts.mxfp4_blocks(name, [count, outputs, inputs])?
         } else if is_transposed {
@@ -34,7 +34,7 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
             Matrix::dense(experts.unread_floats(name, &[count, outputs, inputs])?)
         };
         let bias = expert.bias.then(|| experts.tensor(&format!("{name}_bias"), &[count, outputs]));
-        Ok(Linear::new(matrix, experts).with_bias(bias.transpose()?))
+        Ok(UnreadLinear { matrix, bias: bias.transpose()? })
     };
     let gate_up = load("gate_up_proj", width, 2 * hidden)?;
     // Only gpt-oss has biases here, and only there do the rows of gate and up alternate.
@@ -53,7 +53,7 @@ fn load_projection(
     projection: &str,
     shape: [i32; 3],
     bias: bool,
-) -> Result<Linear> {
+) -> Result<UnreadLinear> {
     let names: &[&str] = match projection {
         "gate_proj" => &["gate_proj", "w1"],
         "up_proj" => &["up_proj", "w3", "fc1"],
@@ -66,7 +66,7 @@ fn load_projection(
         if let Some(name) = find(&module).or(weights.is_blueprint().then_some(projection)) {
             let stack = module.at(name);
             let bias = bias.then(|| stack.tensor("bias", &shape[..2])).transpose()?;
-            return Ok(Linear::new(stack.matrix(&shape)?, weights).with_bias(bias));
+            return Ok(UnreadLinear { matrix: stack.matrix(&shape)?, bias });
         }
     }
     let name = find(&experts.at(0)).unwrap_or(projection);
@@ -81,5 +81,5 @@ fn load_projection(
         let own = each().map(|one| one.tensor("bias", &shape[1..2]));
         biases = Some(ops::stack(&own.collect::<Result<Vec<_>>>()?, 0)?);
     }
-    Ok(Linear::new(stacked, weights).with_bias(biases))
+    Ok(UnreadLinear { matrix: stacked, bias: biases })
 }

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::linear::Fused;
+use super::linear::{Fused, UnreadLinear};
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::cache::Recurrence;
@@ -90,7 +90,7 @@ impl GatedDelta {
 
 fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused> {
     let Shape { key_heads, key_dim, value_heads, .. } = shape;
-    let linear = |name: &str, outputs| Linear::unread(&weights.at(name), width, outputs, false);
+    let linear = |name: &str, outputs| UnreadLinear::take(&weights.at(name), width, outputs, false);
     if !weights.has("in_proj_qkvz.weight") {
         let parts = [
             linear("in_proj_qkv", shape.channels())?,
@@ -106,7 +106,7 @@ fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused> {
         .deinterleave(key_heads, [key_dim, key_dim, values, values])?;
     let [beta, decay] = linear("in_proj_ba", 2 * value_heads)?
         .deinterleave(key_heads, [value_heads / key_heads; 2])?;
-    let convolved = Linear::joined(&[queries, keys, values])?;
+    let convolved = UnreadLinear::joined(&[queries, keys, values])?;
     Fused::join(
         [convolved.expect("parts of one matrix are stored alike"), gate, beta, decay],
         weights,

@@ -27,7 +27,8 @@ pub struct LatentAttention {
     into_latent: Linear,
     out_of_latent: Linear,
     /// The matrix of `into_latent`, which read the other way expands latents into keys.
-    key_map: Matrix,
+    /// Only MLX's operations gain from that.
+    key_map: Option<Matrix>,
     output: Linear,
     rope: Rope,
     scale: f32,
@@ -84,9 +85,9 @@ impl LatentAttention {
             query,
             compression: linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
             latent_norm: norm("kv_a_layernorm", rank)?,
-            key_map: into_latent.clone(),
-            into_latent: Linear::new(into_latent, weights).read(weights)?,
-            out_of_latent: Linear::new(out_of_latent, weights).read(weights)?,
+            key_map: weights.kernels().is_mlx().then(|| into_latent.clone()),
+            into_latent: Linear::unbiased(weights.arrange(into_latent)?),
+            out_of_latent: Linear::unbiased(weights.arrange(out_of_latent)?),
             output: linear("o_proj", heads * value, width, bias)?,
             rope: rope.clone(),
             scale: gain * ((content + rotary) as f32).powf(-0.5),
@@ -116,11 +117,11 @@ impl LatentAttention {
         merge_heads(&self.out_of_latent.forward(&split_heads(&attended, self.shape.heads)?)?)
     }
 
-    fn attend_expanded(&self, queries: &Array, step: &mut Step) -> Result<Array> {
+    fn attend_expanded(&self, queries: &Array, key_map: &Matrix, step: &mut Step) -> Result<Array> {
         let Shape { heads, rank, rotary, .. } = self.shape;
         step.attend_to(View::default(), queries, &|queries, seen, visible| {
             let [latents, rotated] = split(&self.unpack(seen, queries)?, -1, [rank, rotary])?;
-            let contents = latents.matmul(self.key_map.to_floats(queries.dtype())?)?;
+            let contents = latents.matmul(key_map.to_floats(queries.dtype())?)?;
             let rotated =
                 ops::broadcast_to(rotated, &[latents.dim(0), heads, latents.dim(2), rotary])?;
             let keys = join(&[contents, rotated], -1)?;
@@ -178,9 +179,10 @@ impl Layer for LatentAttention {
             None => step.remember(&[entry], AttentionPattern::Causal)?,
         }
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
-        let attended = if self.kernels.is_mlx() && self.shape.expanding_pays(step.fewest_outputs())
+        let attended = if let Some(key_map) = &self.key_map
+            && self.shape.expanding_pays(step.fewest_outputs())
         {
-            self.attend_expanded(&join(&[query_content, query_rotary], -1)?, step)?
+            self.attend_expanded(&join(&[query_content, query_rotary], -1)?, key_map, step)?
         } else {
             let query_latent = self.into_latent.forward(&query_content)?;
             self.attend_in_latent_space(&join(&[query_latent, query_rotary], -1)?, step)?

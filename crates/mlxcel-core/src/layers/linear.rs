@@ -1,147 +1,140 @@
 //! Every projection, dense or quantised.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use mlx_rs::Array;
 
-use crate::kernels::Kernels;
+use crate::kernels::Projection;
 use crate::matrix::Matrix;
-use crate::ops::{cast, deinterleave, join, narrow, split_all};
+use crate::ops::{deinterleave, join, narrow, split_all};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.
 #[derive(Clone)]
 pub struct Linear {
-    matrix: Matrix,
+    weight: Rc<dyn Projection>,
     bias: Option<Array>,
-    kernels: &'static dyn Kernels,
 }
 
 impl Linear {
     pub fn load(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
-        Self::unread(weights, inputs, outputs, bias)?.read(weights)
+        UnreadLinear::take(weights, inputs, outputs, bias)?.read(weights)
     }
 
     /// The projection by `matrix`, `[out, in]`.
     pub fn from_floats(matrix: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
-        Self { bias, ..Self::new(Matrix::dense(matrix.contiguous()?), weights) }.read(weights)
+        UnreadLinear { matrix: Matrix::dense(matrix.contiguous()?), bias }.read(weights)
     }
 
-    /// A projection whose matrix is still on the disk.
-    pub(crate) fn unread(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
-        let matrix = weights.matrix(&[outputs, inputs])?;
-        let bias = bias.then(|| weights.tensor("bias", &[outputs])).transpose()?;
-        Ok(Self { bias, ..Self::new(matrix, weights) })
-    }
-
-    pub(crate) fn new(matrix: Matrix, weights: &Weights) -> Self {
-        Self { matrix, bias: None, kernels: weights.kernels() }
-    }
-
-    /// A stack has a bias for each of its matrices.
-    pub(crate) fn with_bias(self, bias: Option<Array>) -> Self {
-        Self { bias, ..self }
-    }
-
-    pub(crate) fn read(self, weights: &Weights) -> Result<Self> {
-        weights.read(self.matrix.arrays().chain(&self.bias))?;
-        Ok(self)
+    pub(super) fn unbiased(weight: Rc<dyn Projection>) -> Self {
+        Self { weight, bias: None }
     }
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        match (self.matrix.row_scales(), &self.bias) {
-            (None, Some(bias)) => self.kernels.biased_linear(x, &self.matrix, bias),
-            (None, None) => self.kernels.linear(x, &self.matrix),
-            (Some(scales), None) => rescale(&self.kernels.linear(x, &self.matrix)?, scales),
-            (Some(scales), Some(bias)) => {
-                Ok(rescale(&self.kernels.linear(x, &self.matrix)?, scales)?.add(bias)?)
-            }
-        }
+        self.weight.multiply(x, self.bias.as_ref())
     }
 
     /// For a stack: row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]`.
     pub(crate) fn forward_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        let mut product = self.kernels.chosen_linear(x, &self.matrix, choices, sorted)?;
-        if let Some(scales) = self.matrix.row_scales() {
-            product = rescale(&product, &scales.take_axis(choices, 0)?)?;
-        }
-        if let Some(biases) = &self.bias {
-            product = product.add(biases.take_axis(choices.expand_dims(1)?, 0)?)?;
-        }
-        Ok(product)
+        let product = self.weight.multiply_chosen(x, choices, sorted)?;
+        Ok(match &self.bias {
+            Some(biases) => product.add(biases.take_axis(choices.expand_dims(1)?, 0)?)?,
+            None => product,
+        })
+    }
+
+    /// The projection onto some of the outputs. It shares this one's memory.
+    fn outputs(&self, range: Range<i32>) -> Result<Self> {
+        let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
+        Ok(Self { weight: self.weight.outputs(range)?, bias })
+    }
+}
+
+/// A projection whose matrix is still on the disk, and so can be joined and sorted out for nothing.
+#[derive(Clone)]
+pub(crate) struct UnreadLinear {
+    pub matrix: Matrix,
+    /// A stack has one for each of its matrices.
+    pub bias: Option<Array>,
+}
+
+impl UnreadLinear {
+    pub fn take(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
+        let matrix = weights.matrix(&[outputs, inputs])?;
+        let bias = bias.then(|| weights.tensor("bias", &[outputs])).transpose()?;
+        Ok(Self { matrix, bias })
+    }
+
+    pub fn read(self, weights: &Weights) -> Result<Linear> {
+        let weight = weights.arrange(self.matrix)?;
+        weights.read(&self.bias)?;
+        Ok(Linear { weight, bias: self.bias })
     }
 
     /// One projection with the outputs of all `parts`. `None` if they are not stored alike.
-    pub(crate) fn joined(parts: &[Self]) -> Result<Option<Self>> {
+    pub fn joined(parts: &[Self]) -> Result<Option<Self>> {
         let matrices: Vec<Matrix> = parts.iter().map(|part| part.matrix.clone()).collect();
         let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
         let bias = biases.map(|biases| join(&biases, -1)).transpose()?;
         let matrix = Matrix::combine(&matrices, |arrays| join(arrays, -2))?;
-        Ok(matrix.map(|matrix| Self { matrix, bias, kernels: parts[0].kernels }))
+        Ok(matrix.map(|matrix| Self { matrix, bias }))
     }
 
     /// Sorts out outputs that come as `groups` repeats of one run of each of these sizes.
-    pub(crate) fn deinterleave<const N: usize>(
-        &self,
-        groups: i32,
-        sizes: [i32; N],
-    ) -> Result<[Self; N]> {
+    pub fn deinterleave<const N: usize>(&self, groups: i32, sizes: [i32; N]) -> Result<[Self; N]> {
         let matrices = self.matrix.deinterleave(groups, sizes)?;
         let biases = self.bias.as_ref().map(|bias| deinterleave(bias, -1, groups, sizes));
         let biases = biases.transpose()?;
         Ok(std::array::from_fn(|part| Self {
             matrix: matrices[part].clone(),
             bias: biases.as_ref().map(|biases| biases[part].clone()),
-            kernels: self.kernels,
         }))
     }
-
-    /// The projection onto some of the outputs. It shares this one's memory.
-    fn outputs(&self, range: Range<i32>) -> Result<Self> {
-        let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
-        Ok(Self { matrix: self.matrix.rows(range)?, bias, kernels: self.kernels })
-    }
-}
-
-fn rescale(product: &Array, row_scales: &Array) -> Result<Array> {
-    cast(&product.multiply(row_scales.swap_axes(-1, -2)?)?, product.dtype())
 }
 
 /// Projections of one input, run as a single product if they are stored alike.
 pub(crate) struct Fused {
     whole: Option<Linear>,
     pub parts: Vec<Linear>,
+    /// The outputs of each part.
+    sizes: Vec<i32>,
 }
 
 impl Fused {
-    /// Joins projections that have not been read yet.
-    pub fn join(parts: impl Into<Vec<Linear>>, weights: &Weights) -> Result<Self> {
+    pub fn join(parts: impl Into<Vec<UnreadLinear>>, weights: &Weights) -> Result<Self> {
         let parts = parts.into();
-        let Some(whole) = Linear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix))
-        else {
-            return Self::apart(parts, weights);
-        };
-        Self::divide(whole.read(weights)?, parts.iter().map(|part| part.matrix.outputs()))
+        let sizes: Vec<i32> = parts.iter().map(|part| part.matrix.outputs()).collect();
+        match UnreadLinear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix)) {
+            Some(whole) => {
+                // Or they would outlive the join, beside its arranged copy.
+                drop(parts);
+                Self::divide(whole.read(weights)?, sizes)
+            }
+            None => Self::apart(parts, weights),
+        }
     }
 
-    fn apart(mut parts: Vec<Linear>, weights: &Weights) -> Result<Self> {
-        for part in &mut parts {
+    fn apart(parts: Vec<UnreadLinear>, weights: &Weights) -> Result<Self> {
+        let sizes = parts.iter().map(|part| part.matrix.outputs()).collect();
+        let read = |UnreadLinear { matrix, bias }| {
             // A part may be a transposed view, which every product would copy.
-            part.matrix = part.matrix.map(|array| Ok(array.contiguous()?))?;
-        }
-        weights.read(parts.iter().flat_map(|part| part.matrix.arrays().chain(&part.bias)))?;
-        Ok(Self { whole: None, parts })
+            UnreadLinear { matrix: matrix.map(|array| Ok(array.contiguous()?))?, bias }
+                .read(weights)
+        };
+        Ok(Self { whole: None, parts: parts.into_iter().map(read).collect::<Result<_>>()?, sizes })
     }
 
     /// Divides one stored projection into parts of the given sizes.
-    pub fn divide(whole: Linear, sizes: impl IntoIterator<Item = i32>) -> Result<Self> {
+    pub fn divide(whole: Linear, sizes: impl Into<Vec<i32>>) -> Result<Self> {
+        let sizes = sizes.into();
         let mut parts = Vec::new();
         let mut start = 0;
-        for size in sizes {
+        for size in &sizes {
             parts.push(whole.outputs(start..start + size)?);
             start += size;
         }
-        Ok(Self { whole: Some(whole), parts })
+        Ok(Self { whole: Some(whole), parts, sizes })
     }
 
     /// All parts as one projection, if they could be joined.
@@ -161,8 +154,7 @@ impl Fused {
         let Some(whole) = &self.whole else {
             return self.parts.iter().map(project).collect();
         };
-        let sizes: Vec<i32> = self.parts.iter().map(|part| part.matrix.outputs()).collect();
-        split_all(&project(whole)?, -1, &sizes)
+        split_all(&project(whole)?, -1, &self.sizes)
     }
 }
 
@@ -184,7 +176,8 @@ mod tests {
     fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> Fused {
         let config = Config::from_value(config);
         let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Mlx).unwrap();
-        let part = |name| Linear::new(weights.at(name).matrix(&shape).unwrap(), &weights);
+        let part =
+            |name| UnreadLinear { matrix: weights.at(name).matrix(&shape).unwrap(), bias: None };
         Fused::join(["gate_proj", "up_proj"].map(part), &weights).unwrap()
     }
 
@@ -200,7 +193,7 @@ mod tests {
             (in_bits(8), maverick, false),
         ] {
             let fused = gate_and_up(config, shape);
-            let operations = pending_operations(&[&fused.parts[0].matrix.values]);
+            let operations = pending_operations(&fused.parts[0].weight.arrays());
             assert_eq!(operations.contains(&"Concatenate".into()), is_joined, "{shape:?}");
             assert_eq!(fused.whole().is_some(), is_joined, "{shape:?}");
         }
@@ -211,9 +204,11 @@ mod tests {
         let config = Config::from_value(json!({}));
         let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
         let stack = Array::from_iter((0..6).map(|value| value as f32), &[1, 2, 3]);
-        let part = Linear::new(Matrix::dense(stack.swap_axes(1, 2).unwrap()), &weights);
+        let part =
+            UnreadLinear { matrix: Matrix::dense(stack.swap_axes(1, 2).unwrap()), bias: None };
         let part = Fused::apart(vec![part], &weights).unwrap().parts.remove(0);
-        part.matrix.values.eval().unwrap();
-        assert_eq!(part.matrix.values.strides()[1..], [2, 1]);
+        let values = part.weight.arrays()[0];
+        values.eval().unwrap();
+        assert_eq!(values.strides()[1..], [2, 1]);
     }
 }

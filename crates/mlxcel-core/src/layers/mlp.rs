@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 
-use super::linear::Fused;
+use super::linear::{Fused, UnreadLinear};
 use super::{Layer, Linear};
 use crate::kernels::{Activation, Kernels};
 use crate::{Config, Result, Step, Weights};
@@ -54,7 +54,7 @@ impl Mlp {
         let MlpSpec { width, hidden, bias, .. } = *spec;
         if !(spec.gated && weights.has("gate_up_proj.weight")) {
             return Self::assemble(spec, weights, |name, inputs, outputs| {
-                Linear::unread(&weights.at(name), inputs, outputs, bias)
+                UnreadLinear::take(&weights.at(name), inputs, outputs, bias)
             });
         }
         let gate_up = Linear::load(&weights.at("gate_up_proj"), width, 2 * hidden, bias)?;
@@ -71,7 +71,7 @@ impl Mlp {
     pub(super) fn assemble(
         spec: &MlpSpec,
         weights: &Weights,
-        part: impl Fn(&str, i32, i32) -> Result<Linear>,
+        part: impl Fn(&str, i32, i32) -> Result<UnreadLinear>,
     ) -> Result<Self> {
         let widening = |name| part(name, spec.width, spec.hidden);
         let input = if spec.gated {

@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 
-use super::linear::Fused;
+use super::linear::{Fused, UnreadLinear};
 use super::{AttentionSpec, Linear, Norm};
 use crate::cache::Side;
 use crate::ops::{narrow, split, split_heads};
@@ -126,7 +126,7 @@ fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<Fused> {
     let queries = spec.heads * spec.head_dim;
     let keys = spec.kv_heads * spec.head_dim;
     let projection = |name: &str, outputs: i32| {
-        Linear::unread(&weights.at(name), spec.width, outputs, spec.qkv_bias)
+        UnreadLinear::take(&weights.at(name), spec.width, outputs, spec.qkv_bias)
     };
     if weights.has("qkv_proj.weight") && !spec.output_gate && !spec.values_are_keys {
         let whole = projection("qkv_proj", queries + 2 * keys)?.read(weights)?;

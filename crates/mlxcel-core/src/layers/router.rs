@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::{Linear, Norm};
-use crate::matrix::Matrix;
+
 use crate::ops::{bottom_indices, cast, scale, top_indices};
 use crate::{Config, Result, Weights};
 
@@ -105,7 +105,7 @@ impl Router {
         } else {
             weights.tensor_as("weight", &shape, Dtype::Float32)?
         };
-        let gate = Linear::new(Matrix::dense(gate), weights).read(weights)?;
+        let gate = Linear::from_floats(gate, None, weights)?;
         let active = active_experts(config, experts / balancing.groups * balancing.active_groups)?;
         Ok(Self::new(gate, experts, active, Scoring::Balanced(balancing)))
     }

@@ -13,7 +13,7 @@ use super::stacks::from_mxfp4_blocks;
 use super::store::Store;
 use super::tally::{Tally, byte_size, element_count};
 use crate::format::{Format, Mode, Packing};
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, MlxKernels, Projection, RowScaled};
 use crate::matrix::{Matrix, row_scales};
 use crate::ops::cast;
 use crate::{Config, Error, KernelChoice, Precision, Result};
@@ -322,6 +322,29 @@ impl Weights {
             mlx_rs::transforms::eval(arrays)?;
         }
         Ok(())
+    }
+
+    /// Reads `matrix` into the form that the kernels multiply.
+    pub(crate) fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        self.read_for(self.kernels(), matrix)
+    }
+
+    /// Reads a `matrix` of which only rows are looked up.
+    pub(crate) fn keep_as_stored(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        self.read_for(&MlxKernels, matrix)
+    }
+
+    fn read_for(&self, kernels: &dyn Kernels, mut matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        let row_scales = matrix.packing.as_mut().and_then(|packing| packing.row_scales.take());
+        let mut projection = match self.access {
+            Access::Read => kernels.arrange(matrix)?,
+            _ => Rc::new(matrix),
+        };
+        if let Some(scales) = row_scales {
+            projection = Rc::new(RowScaled { inner: projection, scales });
+        }
+        self.read(projection.arrays())?;
+        Ok(projection)
     }
 
     /// Whether this module stores a matrix, and another than `matrix`. A mere copy is let go.

@@ -1,5 +1,7 @@
 //! The CPU kernels against MLX's operations, at shapes that reach every tail and branch.
 
+mod products;
+
 use mlx_rs::{Array, Dtype, ops};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -12,7 +14,7 @@ use super::{
 use crate::Result;
 use crate::format::{Format, Mode, Packing};
 use crate::matrix::Matrix;
-use crate::ops::{cast, narrow};
+use crate::ops::narrow;
 
 /// Values from −1 to 1 that depend only on the shape and the seed.
 fn random(shape: &[i32], seed: u64) -> Array {
@@ -37,14 +39,15 @@ fn assert_close(case: impl std::fmt::Debug, got: &Array, want: &Array) {
 #[track_caller]
 fn assert_agree(case: impl std::fmt::Debug, operation: impl Fn(&dyn Kernels) -> Result<Array>) {
     let want = operation(&MlxKernels).unwrap();
-    for cpu in both_widths(false) {
+    for cpu in each_cpu(false) {
         assert_close((&case, cpu.name()), &operation(&cpu).unwrap(), &want);
     }
 }
 
-fn both_widths(may_round: bool) -> [OnCpu; 2] {
-    let cpu = cpu::detect(may_round).expect("these tests need AVX2").cpu;
-    [cpu, cpu.narrow()].map(|cpu| OnCpu { cpu, may_round })
+fn each_cpu(may_round: bool) -> Vec<OnCpu> {
+    let cpus = mlxcel_cpu::Cpu::all();
+    assert!(!cpus.is_empty(), "these tests need AVX2");
+    cpus.into_iter().map(|cpu| OnCpu { cpu, may_round }).collect()
 }
 
 fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
@@ -57,57 +60,6 @@ fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
             biases: Some(biases),
             format: Format { mode: Mode::Affine, bits, group },
         }),
-    }
-}
-
-/// Compares with a plain product by the weights that `matrix` stands for.
-fn assert_product(case: impl std::fmt::Debug, x: &Array, matrix: &Matrix) {
-    let unpacked = matrix.to_floats(Dtype::Float32).unwrap().swap_axes(-1, -2).unwrap();
-    for cpu in both_widths(false) {
-        assert_close(
-            (&case, cpu.name()),
-            &cpu.linear(x, matrix).unwrap(),
-            &x.matmul(&unpacked).unwrap(),
-        );
-    }
-}
-
-#[test]
-fn dense_products() {
-    for dtype in [Dtype::Float32, Dtype::Bfloat16, Dtype::Float16] {
-        for (rows, inputs, outputs) in
-            [(1, 1, 1), (1, 43, 70), (3, 300, 5), (4, 7, 17), (13, 523, 131), (40, 256, 64)]
-        {
-            let matrix = Matrix::dense(cast(&random(&[outputs, inputs], 1), dtype).unwrap());
-            assert_product((dtype, rows, inputs, outputs), &gapped(&[1, rows, inputs], 2), &matrix);
-        }
-    }
-}
-
-#[test]
-fn quantised_products() {
-    for bits in [2, 3, 4, 5, 6, 8] {
-        for (group, inputs) in [(32, 96), (32, 384), (64, 576), (64, 128), (128, 640)] {
-            let matrix =
-                quantised(&cast(&random(&[83, inputs], 1), Dtype::Bfloat16).unwrap(), bits, group);
-            for rows in [1, 2, 3, 4, 11, 37] {
-                assert_product((bits, group, inputs, rows), &random(&[rows, inputs], 2), &matrix);
-            }
-        }
-    }
-}
-
-#[test]
-fn stacked_products() {
-    let stack = random(&[5, 70, 64], 1);
-    for matrix in [Matrix::dense(stack.clone()), quantised(&stack, 4, 32)] {
-        for length in [1, 7] {
-            assert_product(length, &gapped(&[2, 5, length, 64], 2), &matrix);
-        }
-        let choices = Array::from_slice(&[4_u32, 0, 0, 0, 0, 0, 0, 2, 2, 4], &[10]);
-        assert_agree("chosen", |kernels| {
-            kernels.chosen_linear(&random(&[10, 1, 64], 3), &matrix, &choices, false)
-        });
     }
 }
 
@@ -281,37 +233,9 @@ fn the_delta_rule_adds_no_node_for_each_token() {
 #[test]
 fn mismatched_operands_are_an_error_before_any_kernel_runs() {
     let cpu = cpu::detect(false).unwrap();
-    assert!(cpu.linear(&random(&[1, 5], 1), &Matrix::dense(random(&[3, 4], 2))).is_err());
+    let matrix = cpu.arrange(Matrix::dense(random(&[3, 4], 2))).unwrap();
+    assert!(matrix.multiply(&random(&[1, 5], 1), None).is_err());
     assert!(cpu.rms_norm(&random(&[1, 5], 1), Some(&random(&[4], 2)), 1e-5).is_err());
-}
-
-#[test]
-fn integer_products_do_not_overflow_at_the_extremes() {
-    // Every code is 0, or every code is 15, and every activation rounds to ±127.
-    for (word, weight) in [(0_u32, -1.0), (u32::MAX, 6.5)] {
-        let constant = |value: f32| ops::broadcast_to(Array::from_f32(value), &[3, 2]).unwrap();
-        let format = Format { mode: Mode::Affine, bits: 4, group: 64 };
-        let packing = Packing {
-            scales: constant(0.5),
-            biases: Some(constant(-1.0)),
-            row_scales: None,
-            format,
-        };
-        let matrix =
-            Matrix { values: Array::from_slice(&[word; 48], &[3, 16]), packing: Some(packing) };
-        for (cpu, rows, x) in
-            both_widths(true).iter().flat_map(|cpu| [(cpu, 1, 2.0), (cpu, 7, 2.0), (cpu, 7, -2.0)])
-        {
-            let filled = |value: f32, width: i32| {
-                Array::from_iter((0..rows * width).map(|_| value), &[rows, width])
-            };
-            assert_close(
-                (word, rows, x),
-                &cpu.linear(&filled(x, 128), &matrix).unwrap(),
-                &filled(128.0 * x * weight, 3),
-            );
-        }
-    }
 }
 
 #[test]
@@ -343,63 +267,6 @@ proptest! {
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
-
-    #[test]
-    fn products_at_any_shape(
-        rows in prop_oneof![1..5, 5..90],
-        inputs in 1..600,
-        outputs in 1..300,
-        layout in 0..3_usize,
-    ) {
-        let (x, matrix) = (
-            laid_out(&[rows, inputs], layout, 1),
-            Matrix::dense(laid_out(&[outputs, inputs], 2 - layout, 2)),
-        );
-        assert_agree("biased", |kernels| {
-            kernels.biased_linear(&x, &matrix, &random(&[outputs], 3))
-        });
-    }
-
-    #[test]
-    fn integer_products_stay_within_their_rounding(
-        rows in prop_oneof![1..4, 4..30],
-        group in select(vec![32_i32, 64, 128]),
-        groups in 1..20_i32,
-        outputs in 1..200,
-        layout in 0..3_usize,
-    ) {
-        let matrix = quantised(&random(&[outputs, group * groups], 1), 4, group);
-        // Each group is on a scale of its own.
-        let sizes = Array::from_iter(
-            (0..group * groups).map(|at| 3_f32.powi(at / group % 4)),
-            &[group * groups],
-        );
-        let x = laid_out(&[rows, group * groups], layout, 2).multiply(sizes).unwrap();
-        let want = MlxKernels.linear(&x, &matrix).unwrap();
-        // An activation is off by at most 1/254 of its block's largest, evenly spread,
-        // and a weight is below 1.
-        let deviation = (0..groups)
-            .map(|at| group as f32 * (3_f32.powi(at % 4) / 254.0).powi(2) / 9.0)
-            .sum::<f32>()
-            .sqrt();
-        for cpu in both_widths(true) {
-            let error = cpu
-                .linear(&x, &matrix)
-                .unwrap()
-                .subtract(&want)
-                .unwrap()
-                .abs()
-                .unwrap()
-                .max(None)
-                .unwrap();
-            let error: f32 = error.try_item_exact().unwrap();
-            prop_assert!(
-                error > 0.0 && error < 6.0 * deviation,
-                "{}: {error} against {deviation}",
-                cpu.name()
-            );
-        }
-    }
 
     #[test]
     fn attention_at_any_shape(

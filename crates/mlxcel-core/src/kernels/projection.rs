@@ -1,0 +1,107 @@
+//! A matrix in whatever form its kernels multiply fastest.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use mlx_rs::{Array, Dtype, ops};
+
+use crate::matrix::Matrix;
+use crate::ops::{cast, count_to, narrow};
+use crate::{Result, device, ffi};
+
+/// `[out, in]`, or a stack `[count, out, in]`. A product has the type of its `x`.
+pub(crate) trait Projection {
+    /// `x · weightᵀ + bias`. A stack takes no bias, and multiplies the heads of `[B, count, L, in]`.
+    fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array>;
+
+    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
+    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array>;
+
+    /// The weights of the outputs `ids`, which must be in range.
+    fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array>;
+
+    /// Some of the outputs, in the same memory.
+    fn outputs(&self, range: Range<i32>) -> Result<Rc<dyn Projection>>;
+
+    fn arrays(&self) -> Vec<&Array>;
+}
+
+/// MLX's operations read a matrix as it is stored. Row scales are left to [`RowScaled`].
+impl Projection for Matrix {
+    fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
+        let Some(packing) = &self.packing else {
+            let transposed = self.values.swap_axes(-1, -2)?;
+            return Ok(match bias {
+                Some(bias) => ops::addmm(bias, x, transposed, None, None)?,
+                None => x.matmul(transposed)?,
+            });
+        };
+        add_bias(ffi::quantized_matmul(x, &self.values, packing, true)?, bias)
+    }
+
+    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
+        // MLX would count the rows in a launch of its own. Its kernel for sorted rows needs none named.
+        let rows = (!sorted).then(|| count_to(x.dim(0)));
+        if let Some(packing) = &self.packing {
+            return ffi::gather_qmm(x, &self.values, packing, rows.as_ref(), choices, sorted);
+        }
+        // MLX's CPU build has this operation in f32 only.
+        let dtype = if device::IS_METAL { x.dtype() } else { Dtype::Float32 };
+        let stack = cast(&self.values, dtype)?.swap_axes(-1, -2)?;
+        cast(&ops::gather_mm(cast(x, dtype)?, stack, rows.as_ref(), choices, sorted)?, x.dtype())
+    }
+
+    fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
+        self.map(|array| Ok(array.take_axis(ids, 0)?))?.to_floats(dtype)
+    }
+
+    fn outputs(&self, range: Range<i32>) -> Result<Rc<dyn Projection>> {
+        Ok(Rc::new(Matrix::rows(self, range)?))
+    }
+
+    fn arrays(&self) -> Vec<&Array> {
+        Matrix::arrays(self).collect()
+    }
+}
+
+/// A matrix with nvfp4's second level of scales, which no kernel knows of.
+pub(crate) struct RowScaled {
+    pub inner: Rc<dyn Projection>,
+    /// `[.., out, 1]`.
+    pub scales: Array,
+}
+
+impl Projection for RowScaled {
+    fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
+        add_bias(rescale(&self.inner.multiply(x, None)?, &self.scales)?, bias)
+    }
+
+    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
+        let product = self.inner.multiply_chosen(x, choices, sorted)?;
+        rescale(&product, &self.scales.take_axis(choices, 0)?)
+    }
+
+    fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
+        cast(&self.inner.rows(ids, dtype)?.multiply(self.scales.take_axis(ids, 0)?)?, dtype)
+    }
+
+    fn outputs(&self, range: Range<i32>) -> Result<Rc<dyn Projection>> {
+        let scales = narrow(&self.scales, -2, range.clone())?;
+        Ok(Rc::new(Self { inner: self.inner.outputs(range)?, scales }))
+    }
+
+    fn arrays(&self) -> Vec<&Array> {
+        [self.inner.arrays(), vec![&self.scales]].concat()
+    }
+}
+
+fn rescale(product: &Array, row_scales: &Array) -> Result<Array> {
+    cast(&product.multiply(row_scales.swap_axes(-1, -2)?)?, product.dtype())
+}
+
+fn add_bias(product: Array, bias: Option<&Array>) -> Result<Array> {
+    Ok(match bias {
+        Some(bias) => product.add(bias)?,
+        None => product,
+    })
+}

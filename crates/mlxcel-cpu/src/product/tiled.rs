@@ -1,0 +1,191 @@
+//! A matrix in the layout that products read.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use mlx_rs::{Array, Dtype};
+
+use super::arrange::{self, first_tile};
+use super::floats::Floats;
+use super::layout::{CACHE_LINE, Layout, Mode, Tiles};
+use crate::buffer::Buffer;
+use crate::lanes::Scalar;
+use crate::primitive::{are_floats, require};
+use crate::tile::{COLUMNS, DEPTH, Scratch};
+use crate::{Cpu, Result, pool};
+
+/// A matrix `[outputs, inputs]`, or a stack of them, as MLX stores it.
+#[derive(Clone, Copy)]
+pub struct Weight<'a> {
+    /// Floats, or packed codes.
+    pub values: &'a Array,
+    /// How to read packed codes.
+    pub packing: Option<Packing<'a>>,
+}
+
+/// The parameters of MLX's quantisation.
+#[derive(Clone, Copy)]
+pub struct Packing<'a> {
+    /// What a code stands for.
+    pub mode: Mode,
+    /// One for each group.
+    pub scales: &'a Array,
+    /// One for each group, in the affine mode.
+    pub biases: Option<&'a Array>,
+    /// The width of a code.
+    pub bits: i32,
+    /// The inputs that share a scale.
+    pub group: i32,
+}
+
+impl<'a> Weight<'a> {
+    pub(crate) fn arrays(&self) -> impl Iterator<Item = &'a Array> + use<'a> {
+        let factors = self.packing.map(|packing| [Some(packing.scales), packing.biases]);
+        [self.values].into_iter().chain(factors.into_iter().flatten().flatten())
+    }
+
+    /// The weights in a row. `None` if the arrays are not those of any format.
+    pub(crate) fn inputs(&self) -> Option<i32> {
+        let (&stored, leading) = self.values.shape().split_last()?;
+        let Some(Packing { mode, scales, biases, bits, group }) = self.packing else {
+            return are_floats(&[self.values]).then_some(stored);
+        };
+        let is_known = match (mode, biases) {
+            (Mode::Affine, Some(biases)) => {
+                matches!((bits, group), (2..=6 | 8, 32 | 64 | 128))
+                    && are_floats(&[scales, biases])
+                    && biases.shape() == scales.shape()
+            }
+            (_, None) => {
+                let formats = [(Mode::Mxfp4, 4, 32), (Mode::Mxfp8, 8, 32), (Mode::Nvfp4, 4, 16)];
+                formats.contains(&(mode, bits, group)) && scales.dtype() == Dtype::Uint8
+            }
+            _ => false,
+        };
+        let (&groups, same) = scales.shape().split_last()?;
+        let fits = is_known
+            && self.values.dtype() == Dtype::Uint32
+            && same == leading
+            && groups.checked_mul(group * bits / 32) == Some(stored);
+        groups.checked_mul(group).filter(|_| fits)
+    }
+}
+
+/// A [`Weight`] in tiles, or some of its outputs.
+#[derive(Clone)]
+pub struct Tiled {
+    pub(super) array: Array,
+    pub(super) view: View,
+}
+
+/// What a kernel needs to find its way in the array.
+#[derive(Clone)]
+pub(super) struct View {
+    pub cpu: Cpu,
+    pub layout: Layout,
+    /// The number of matrices, if it is a stack.
+    pub stack: Option<usize>,
+    pub outputs: Range<usize>,
+    tiles_per_matrix: usize,
+}
+
+impl Cpu {
+    /// Lays `weight` out for products, in as much memory as it takes now.
+    pub fn tile(self, weight: Weight) -> Result<Tiled> {
+        let stored: Vec<&Array> = weight.arrays().collect();
+        let inputs = weight.inputs().filter(|_| matches!(weight.values.ndim(), 2 | 3));
+        require(c"Tile", inputs.is_some(), &stored)?;
+        let mut stored: Vec<Array> = stored.into_iter().cloned().collect();
+        if let [_, scales, biases] = &mut stored[..]
+            && scales.dtype() != biases.dtype()
+        {
+            *scales = scales.as_dtype(Dtype::Float32)?;
+            *biases = biases.as_dtype(Dtype::Float32)?;
+        }
+        let mode = weight.packing.map(|packing| packing.mode);
+        let scalar = match (mode, stored[stored.len() - 1].dtype()) {
+            (Some(Mode::Mxfp4 | Mode::Mxfp8), _) => Scalar::E8m0,
+            (Some(Mode::Nvfp4), _) => Scalar::E4m3,
+            (_, Dtype::Bfloat16) => Scalar::Bf16,
+            (_, Dtype::Float16) => Scalar::F16,
+            _ => Scalar::F32,
+        };
+        let (bits, group) = match weight.packing {
+            Some(packing) => (packing.bits as usize, packing.group as usize),
+            None => (8 * scalar.bytes(), 1),
+        };
+        let layout = Layout { mode, scalar, bits, group, inputs: inputs.unwrap_or(0) as usize };
+        let outputs = weight.values.dim(-2) as usize;
+        let stack = (weight.values.ndim() == 3).then(|| weight.values.dim(0) as usize);
+        let tiles_per_matrix = outputs.div_ceil(COLUMNS);
+
+        let words = (layout.tile_bytes() + CACHE_LINE) / 4;
+        let shape =
+            [stack.unwrap_or(1), tiles_per_matrix, words].map(|size| size.try_into().unwrap_or(0));
+        let stored = Vec::from_iter(&stored);
+        let [array] =
+            self.launch_many(c"Tile", arrange::kernel, (self, layout), &stored, [&shape])?;
+        Ok(Tiled {
+            array,
+            view: View { cpu: self, layout, stack, outputs: 0..outputs, tiles_per_matrix },
+        })
+    }
+}
+
+impl Tiled {
+    /// What must be evaluated for the stored arrays to be let go.
+    pub fn array(&self) -> &Array {
+        &self.array
+    }
+
+    /// The number of matrices, if it is a stack.
+    pub fn stack(&self) -> Option<usize> {
+        self.view.stack
+    }
+
+    /// Some of the outputs, in the same memory.
+    pub fn outputs(&self, range: Range<usize>) -> Result<Self> {
+        let own = &self.view.outputs;
+        require(c"Tile", !range.is_empty() && range.end <= own.len(), &[&self.array])?;
+        let outputs = own.start + range.start..own.start + range.end;
+        Ok(Self { array: self.array.clone(), view: View { outputs, ..self.view } })
+    }
+
+    /// The weights of the outputs `ids`, in `f32`. An id past the end gets the last.
+    pub fn rows(&self, ids: &Array) -> Result<Array> {
+        let inputs = [&self.array, ids];
+        require(c"Rows", self.view.stack.is_none() && ids.dtype() == Dtype::Uint32, &inputs)?;
+        let shape = [ids.shape(), &[self.view.layout.inputs as i32]].concat();
+        self.view.cpu.launch(c"Rows", read_rows, self.view.clone(), &inputs, &shape)
+    }
+}
+
+impl View {
+    /// The tiles in `range` of one matrix, from the `bytes` of the whole array.
+    pub fn tiles<'a>(&'a self, bytes: &'a [u8], matrix: usize, range: Range<usize>) -> Tiles<'a> {
+        let first = matrix * self.tiles_per_matrix + range.start;
+        let bytes = &bytes[first_tile(bytes) + first * self.layout.tile_bytes()..];
+        Tiles { layout: &self.layout, bytes, count: range.len() }
+    }
+}
+
+fn read_rows(view: &View, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    thread_local!(static PANEL: RefCell<Scratch> = RefCell::default());
+    let (bytes, ids) = (inputs[0].bytes(), inputs[1].dense::<u32>());
+    let floats = Floats::new(view.cpu, &view.layout);
+    let width = view.layout.inputs;
+    pool::for_each_costly_row(outputs[0], width, COLUMNS * width, |row, out| {
+        let output = (view.outputs.start + ids[row] as usize).min(view.outputs.end - 1);
+        let tiles = view.tiles(&bytes, 0, output / COLUMNS..output / COLUMNS + 1);
+        PANEL.with_borrow_mut(|panel| {
+            let panel = panel.take(DEPTH * COLUMNS);
+            for inputs in tiles.parts(DEPTH) {
+                let piece = tiles.piece(0, &inputs);
+                floats.widen(piece, piece.next(), panel);
+                for (out, weights) in out[inputs].iter_mut().zip(panel.chunks_exact(COLUMNS)) {
+                    *out = weights[output % COLUMNS];
+                }
+            }
+        });
+    });
+}
