@@ -29,6 +29,7 @@ mod tile;
 mod vocabulary;
 
 pub use activation::Activation;
+pub use attention::Visible;
 pub use lanes::Cpu;
 pub use pool::{set_threads, threads};
 pub use product::{Mode, Packing, Tiled, Weight};

@@ -61,7 +61,7 @@ impl<'a> Step<'a> {
         for spans in self.spans.chunk_by(share_a_slab) {
             outputs.push(match spans[0].class().and_then(|class| self.slabs.get_mut(&class)) {
                 Some(slab) => slab.attend(layer, spans, is_narrowed, queries, attend)?,
-                None => spans[0].attend(layer, view.images, is_narrowed, queries, attend)?,
+                None => spans[0].attend(layer, view, is_narrowed, queries, attend)?,
             });
         }
         join(&outputs, 1)

@@ -80,7 +80,7 @@ impl History {
         Ok(Self { buffers: buffers.collect::<Result<_>>()?, start: positions.start, ..*self })
     }
 
-    fn end_of_room(&self) -> i32 {
+    pub(super) fn end_of_room(&self) -> i32 {
         self.buffers.first().map_or(0, |buffer| self.start + buffer.dim(TIME))
     }
 

@@ -51,4 +51,6 @@ pub(crate) struct View {
     /// The earlier layer whose history it reads, if not its own.
     pub source: Option<usize>,
     pub images: ImageSight,
+    /// Whether the kernels never touch what no query sees, so that cutting it off would be waste.
+    pub takes_whole_buffers: bool,
 }

@@ -96,7 +96,7 @@ impl<'a> SlabPass<'a> {
         let queries = select_rows(queries, TIME, &grid.rows)?;
         let queries = queries.reshape(&[heads, -1, grid.depth, width])?.swap_axes(0, 1)?;
         let all = vec![0..grid.columns.len() as i32; grid.depth as usize];
-        let visible = grid.mask.as_ref().map_or(Visible::Ranges(&all), Visible::Mask);
+        let visible = grid.mask.as_ref().map_or(Visible::Ranges(&all, 0), Visible::Mask);
         let attended = attend(&queries, &seen, visible)?;
         select_rows(&attended.reshape(&[1, -1, attended.dim(2)])?, 1, &grid.cells)
     }

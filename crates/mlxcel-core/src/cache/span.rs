@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use super::history::{History, TIME};
 use super::sequence::{Sequence, State};
-use super::{AttentionPattern, ImageSight};
+use super::{AttentionPattern, ImageSight, View};
 use crate::kernels::{Positions, Visible};
 use crate::ops::narrow;
 use crate::{Error, Result};
@@ -90,7 +90,7 @@ impl Span<'_> {
     pub fn attend(
         &self,
         layer: usize,
-        images: ImageSight,
+        view: View,
         is_narrowed: bool,
         queries: &Array,
         attend: Attend,
@@ -98,12 +98,17 @@ impl Span<'_> {
         let history = self.history(layer)?;
         let (positions, rows) = self.outputs(is_narrowed);
         let mut visible: Vec<_> =
-            positions.map(|query| self.seen_by(query, history.pattern, images)).collect();
-        let seen = visible[0].start..visible[visible.len() - 1].end;
+            positions.map(|query| self.seen_by(query, history.pattern, view.images)).collect();
+        let seen = if view.takes_whole_buffers {
+            history.start..history.end_of_room()
+        } else {
+            visible[0].start..visible[visible.len() - 1].end
+        };
         for keys in &mut visible {
             *keys = keys.start - seen.start..keys.end - seen.start;
         }
-        attend(&narrow(queries, TIME, rows)?, &history.read(seen)?, Visible::Ranges(&visible))
+        let visible = Visible::Ranges(&visible, seen.start);
+        attend(&narrow(queries, TIME, rows)?, &history.read(seen)?, visible)
     }
 
     fn seen_by(&self, query: i32, pattern: AttentionPattern, images: ImageSight) -> Range<i32> {

@@ -37,7 +37,7 @@ pub(super) fn run(
 }
 
 fn is_causal(visible: Visible, key_count: i32) -> bool {
-    let Visible::Ranges(ranges) = visible else {
+    let Visible::Ranges(ranges, _) = visible else {
         return false;
     };
     ranges.iter().rev().zip(0..).all(|(keys, back)| *keys == (0..key_count - back))
@@ -47,7 +47,7 @@ fn is_causal(visible: Visible, key_count: i32) -> bool {
 fn mask(visible: Visible, key_count: i32) -> Result<Option<Array>> {
     let ranges = match visible {
         Visible::Mask(mask) => return Ok(Some(mask.clone())),
-        Visible::Ranges(ranges) => ranges,
+        Visible::Ranges(ranges, _) => ranges,
     };
     if ranges.iter().all(|keys| *keys == (0..key_count)) {
         return Ok(None);

@@ -152,7 +152,8 @@ impl Kernels for OnCpu {
     ) -> Result<Array> {
         let AttentionOptions { scale, soft_cap, sinks } = options;
         match visible {
-            Visible::Ranges(visible) => {
+            Visible::Ranges(ranges, origin) => {
+                let visible = mlxcel_cpu::Visible { ranges, origin: origin as usize };
                 let seen = seen.each_ref().map(as_weight);
                 Ok(self.cpu.attention(queries, seen, *scale, *soft_cap, sinks.as_ref(), visible)?)
             }

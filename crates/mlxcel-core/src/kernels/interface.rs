@@ -65,8 +65,8 @@ impl AttentionOptions {
 /// The keys that each query sees.
 #[derive(Clone, Copy)]
 pub(crate) enum Visible<'a> {
-    /// A range for each query, the same in every batch row.
-    Ranges(&'a [Range<i32>]),
+    /// A range for each query, the same in every batch row, and the first key's own position.
+    Ranges(&'a [Range<i32>], #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))] i32),
     /// `[B, H, L, S]` booleans.
     Mask(&'a Array),
 }

@@ -153,8 +153,11 @@ struct CacheReader {
 
 impl CacheReader {
     fn new(spec: &AttentionSpec, source: Option<usize>, weights: &Weights) -> Self {
+        // Our kernels widen all of a half-precision cache that they are given.
+        let takes_whole_buffers = !weights.kernels().is_mlx()
+            && (weights.dtype() == mlx_rs::Dtype::Float32 || weights.cache_bits().is_some());
         Self {
-            view: View { source, images: spec.image_sight },
+            view: View { source, images: spec.image_sight, takes_whole_buffers },
             options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },
             packing: CachePacking::plan(spec.head_dim, weights).0,
             kernels: weights.kernels(),

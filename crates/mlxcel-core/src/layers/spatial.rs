@@ -39,7 +39,7 @@ impl Functions {
         let length = queries.dim(2);
         let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
         let all = vec![0..length; length as usize];
-        self.0.attention(queries, &seen, &AttentionOptions::scaled(scale), Visible::Ranges(&all))
+        self.0.attention(queries, &seen, &AttentionOptions::scaled(scale), Visible::Ranges(&all, 0))
     }
 
     /// RoPE by one position for each row. A pair is one feature from each half of a head.

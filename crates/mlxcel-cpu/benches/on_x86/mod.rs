@@ -8,7 +8,7 @@ use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, Throughput};
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops, transforms};
-use mlxcel_cpu::{Cpu, Mode, Packing, Tiled, Weight};
+use mlxcel_cpu::{Cpu, Mode, Packing, Tiled, Visible, Weight};
 
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
 
@@ -93,7 +93,14 @@ fn attention(group: &mut Group, cpu: Cpu) {
         group.throughput(Throughput::Elements(4 * (heads * queries) as u64 * 1024 * 64));
         group.bench_function(format!("attention {queries}x1024"), |bencher| {
             bencher.iter(|| {
-                let result = cpu.attention(&x, seen, 0.125, None, None, &visible);
+                let result = cpu.attention(
+                    &x,
+                    seen,
+                    0.125,
+                    None,
+                    None,
+                    Visible { ranges: &visible, origin: 0 },
+                );
                 result.and_then(|result| result.eval()).expect("the kernel runs");
             });
         });

@@ -70,7 +70,7 @@ fn attend(
     visible: &[std::ops::Range<i32>],
 ) -> Result<Array> {
     let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
-    kernels.attention(queries, &seen, options, Visible::Ranges(visible))
+    kernels.attention(queries, &seen, options, Visible::Ranges(visible, 100))
 }
 
 #[test]
@@ -308,7 +308,7 @@ proptest! {
         let [k, v] = seen.each_ref().map(|matrix| matrix.to_floats(Dtype::Float32).unwrap());
         let options = AttentionOptions { soft_cap: cap, ..AttentionOptions::scaled(0.3) };
         let packed = |kernels: &dyn Kernels| {
-            kernels.attention(&queries, &seen, &options, Visible::Ranges(&visible))
+            kernels.attention(&queries, &seen, &options, Visible::Ranges(&visible, 0))
         };
         assert_close(
             "unpacked",

@@ -1,0 +1,283 @@
+//! Attention a block of keys at a time, so that the scores of a long context never exist at once.
+
+#![allow(unsafe_code)]
+
+mod block;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use mlx_rs::Array;
+
+use self::block::{Entries, KEYS_PER_BLOCK, Queries, Seen, hull, record_len};
+use crate::buffer::{Buffer, Rows};
+use crate::packed::Packed;
+use crate::pool::{self, SharedOutput};
+use crate::primitive::{are_floats, require};
+use crate::tile::{DEPTH, ROWS, STRIDE, Scratch};
+use crate::{Cpu, Mode, Result, Weight};
+
+const QUERIES_PER_TASK: usize = 16 * ROWS;
+/// With no more queries for a head of keys, threads share out the keys instead.
+const FEW_QUERIES: usize = 4 * ROWS;
+
+/// The keys that each query sees.
+#[derive(Clone, Copy)]
+pub struct Visible<'a> {
+    /// A range for each query, the same in every batch row.
+    pub ranges: &'a [Range<i32>],
+    /// The position of the first key within its sequence.
+    pub origin: usize,
+}
+
+struct Settings {
+    scale: f32,
+    soft_cap: Option<f32>,
+    /// Whether the last input holds them.
+    has_sinks: bool,
+    visible: Vec<Range<usize>>,
+    origin: usize,
+    /// Bits and group size.
+    packing: Option<(usize, usize)>,
+    cpu: Cpu,
+}
+
+impl Cpu {
+    /// Attends `[B, H, L, D]` queries to `[B, Hk, S, D]` keys and `[B, Hk, S, Dv]` values, and
+    /// returns `[B, L, H · Dv]`. Keys and values may both be quantised, in the same way.
+    /// `sinks`, `[H]`, are scores that have no value.
+    pub fn attention(
+        self,
+        queries: &Array,
+        seen: [Weight; 2],
+        scale: f32,
+        soft_cap: Option<f32>,
+        sinks: Option<&Array>,
+        visible: Visible,
+    ) -> Result<Array> {
+        let Visible { ranges: visible, origin } = visible;
+        let mut inputs = vec![queries];
+        inputs.extend(seen.iter().flat_map(Weight::arrays));
+        inputs.extend(sinks);
+        let [packing, value_packing] = seen.map(|seen| {
+            seen.packing.map(|packing| (packing.bits as usize, packing.group as usize))
+        });
+        let [keys, values] = seen;
+        let value_width = match (queries.shape(), keys.values.shape(), values.values.shape()) {
+            (
+                &[batch, heads, length, width],
+                &[same, key_heads @ (1..), key_count, _],
+                &[ref leading @ .., stored],
+            ) => {
+                let value_width = if packing.is_some() { width } else { stored };
+                let fits = same == batch
+                    && leading == [batch, key_heads, key_count]
+                    && heads % key_heads == 0
+                    && sinks.is_none_or(|sinks| sinks.shape() == [heads] && are_floats(&[sinks]))
+                    && packing == value_packing
+                    && seen
+                        .iter()
+                        .flat_map(|seen| seen.packing)
+                        .all(|own| own.mode == Mode::Affine)
+                    && keys.inputs() == Some(width)
+                    && values.inputs() == Some(value_width)
+                    && visible.len() == length as usize
+                    && visible.iter().all(|keys| {
+                        0 <= keys.start && keys.start < keys.end && keys.end <= key_count
+                    });
+                fits.then_some(value_width)
+            }
+            _ => None,
+        };
+        require(c"Attention", value_width.is_some() && are_floats(&[queries]), &inputs)?;
+        let visible = visible.iter().map(|keys| keys.start as usize..keys.end as usize).collect();
+        let shape = [queries.dim(0), queries.dim(2), queries.dim(1) * value_width.unwrap_or(0)];
+        self.launch(
+            c"Attention",
+            kernel,
+            Settings {
+                scale,
+                soft_cap,
+                has_sinks: sinks.is_some(),
+                visible,
+                origin,
+                packing,
+                cpu: self,
+            },
+            &inputs,
+            &shape,
+        )
+    }
+}
+
+thread_local!(static SCRATCH: RefCell<[Scratch; 3]> = RefCell::default());
+
+/// The heads that share keys go through them together: a row is a position and one such head.
+struct Problem<'a> {
+    settings: &'a Settings,
+    queries: Rows<'a>,
+    seen: Seen<'a>,
+    sinks: Option<&'a [f32]>,
+    key_heads: usize,
+    sharing: usize,
+    /// For each row.
+    visible: Vec<Range<usize>>,
+    output: SharedOutput<'a, f32>,
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    let [batch, heads, length, width] = inputs[0].dims();
+    let [_, key_heads, key_count, _] = inputs[1].dims();
+    let value_width = outputs[0].len() / (batch * heads * length);
+    let [keys, values] = [0, 1].map(|side| match settings.packing {
+        None => Entries::Floats(inputs[1 + side].rows()),
+        Some((bits, group)) => Entries::Packed(
+            Packed::new(&inputs[1 + 3 * side..], bits, group),
+            [batch, key_heads, key_count, width],
+        ),
+    });
+    let sinks = settings.has_sinks.then(|| inputs[inputs.len() - 1].dense_f32());
+    let sharing = heads / key_heads;
+    let visible =
+        settings.visible.iter().flat_map(|keys| std::iter::repeat_n(keys.clone(), sharing));
+    let problem = Problem {
+        settings,
+        queries: inputs[0].rows(),
+        seen: Seen {
+            keys,
+            values,
+            width,
+            value_width,
+            soft_cap: settings.soft_cap,
+            cpu: settings.cpu,
+        },
+        sinks: sinks.as_deref(),
+        key_heads,
+        sharing,
+        visible: visible.collect(),
+        output: SharedOutput::new(outputs[0]),
+    };
+    if problem.visible.len() <= FEW_QUERIES {
+        problem.share_keys(batch * key_heads);
+    } else {
+        problem.share_queries(batch * key_heads);
+    }
+}
+
+/// Each `group` is a sequence and a head of keys.
+impl Problem<'_> {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn share_queries(&self, groups: usize) {
+        let (all, record_len) = (self.visible.len(), record_len(self.seen.value_width));
+        let rows_per_task = QUERIES_PER_TASK.min((groups * all).div_ceil(pool::threads()));
+        let tasks_per_group = all.div_ceil(rows_per_task);
+        pool::for_each(groups * tasks_per_group, |task| {
+            let group = task / tasks_per_group;
+            // Late queries see the most keys. Starting with them evens out the threads' finish.
+            let first = (tasks_per_group - 1 - task % tasks_per_group) * rows_per_task;
+            let rows = first..all.min(first + rows_per_task);
+            SCRATCH.with_borrow_mut(|[scaled, records, working]| {
+                let queries = self.queries(group, rows.clone(), scaled);
+                let records = records.take(rows.len() * record_len);
+                for (row, record) in rows.clone().zip(records.chunks_exact_mut(record_len)) {
+                    block::clear(record, self.sink(group, row));
+                }
+                for keys in self.blocks(hull(queries.visible)) {
+                    self.seen.attend(&queries, keys, working, |row, record| {
+                        block::merge(&mut records[row * record_len..][..record_len], record);
+                    });
+                }
+                for (row, record) in rows.zip(records.chunks_exact(record_len)) {
+                    // SAFETY: each row of each group belongs to one task.
+                    block::finish(record, unsafe { self.output.part(self.place(group, row)) });
+                }
+            });
+        });
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn share_keys(&self, groups: usize) {
+        let (rows, record_len) = (self.visible.len(), record_len(self.seen.value_width));
+        let blocks = self.blocks(hull(&self.visible));
+        let mut by_block = vec![0.0; groups * blocks.len() * rows * record_len];
+        let cost = blocks[0].len() * self.seen.width * rows;
+        pool::for_each_costly_row(&mut by_block, rows * record_len, cost, |task, records| {
+            SCRATCH.with_borrow_mut(|[scaled, _, working]| {
+                let queries = self.queries(task / blocks.len(), 0..rows, scaled);
+                self.seen.attend(
+                    &queries,
+                    blocks[task % blocks.len()].clone(),
+                    working,
+                    |row, record| {
+                        records[row * record_len..][..record_len].copy_from_slice(record);
+                    },
+                );
+            });
+        });
+        let mut record = vec![0.0; record_len];
+        for (group, by_block) in by_block.chunks_exact(blocks.len() * rows * record_len).enumerate()
+        {
+            for row in 0..rows {
+                block::clear(&mut record, self.sink(group, row));
+                for records in by_block.chunks_exact(rows * record_len) {
+                    block::merge(&mut record, &records[row * record_len..][..record_len]);
+                }
+                // SAFETY: no other part is alive.
+                block::finish(&record, unsafe { self.output.part(self.place(group, row)) });
+            }
+        }
+    }
+
+    /// `keys`, cut wherever a block of the sequence starts.
+    fn blocks(&self, keys: Range<usize>) -> Vec<Range<usize>> {
+        let mut blocks = Vec::new();
+        let mut start = keys.start;
+        while start < keys.end {
+            let room = KEYS_PER_BLOCK - (self.settings.origin + start) % KEYS_PER_BLOCK;
+            blocks.push(start..keys.end.min(start + room));
+            start += room;
+        }
+        blocks
+    }
+
+    #[inline(always)]
+    fn queries<'a>(
+        &'a self,
+        group: usize,
+        rows: Range<usize>,
+        room: &'a mut Scratch,
+    ) -> Queries<'a> {
+        let width = self.seen.width;
+        let scaled = room.take(width.div_ceil(DEPTH) * rows.len() * STRIDE);
+        for (index, row) in rows.clone().enumerate() {
+            let query = &self.queries.from(&self.index(group, row))[..width];
+            for (slice, query) in query.chunks(DEPTH).enumerate() {
+                let out = &mut scaled[(slice * rows.len() + index) * STRIDE..];
+                out.iter_mut()
+                    .zip(query)
+                    .for_each(|(out, query)| *out = query * self.settings.scale);
+            }
+        }
+        let head = [group / self.key_heads, group % self.key_heads];
+        Queries { values: scaled, visible: &self.visible[rows], head }
+    }
+
+    /// The sequence, head and position of a row.
+    fn index(&self, group: usize, row: usize) -> [usize; 3] {
+        let head = group % self.key_heads * self.sharing + row % self.sharing;
+        [group / self.key_heads, head, row / self.sharing]
+    }
+
+    fn sink(&self, group: usize, row: usize) -> Option<f32> {
+        Some(self.sinks?[self.index(group, row)[1]])
+    }
+
+    /// Where a row's result goes.
+    fn place(&self, group: usize, row: usize) -> Range<usize> {
+        let [sequence, head, position] = self.index(group, row);
+        let token = sequence * self.settings.visible.len() + position;
+        let start = (token * self.key_heads * self.sharing + head) * self.seen.value_width;
+        start..start + self.seen.value_width
+    }
+}
