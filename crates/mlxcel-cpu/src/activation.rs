@@ -43,24 +43,33 @@ impl Cpu {
     ) -> Result<Array> {
         let inputs: Vec<&Array> = [x].into_iter().chain(factor).collect();
         let alike = factor.is_none_or(|factor| factor.shape() == x.shape());
-        let has_range = match activation {
-            Activation::ClampedSwiglu { limit, .. } => limit >= 0.0,
-            _ => true,
-        };
-        require(c"Activate", alike && has_range && are_floats(&inputs), &inputs)?;
+        require(c"Activate", alike && activation.is_valid() && are_floats(&inputs), &inputs)?;
         self.launch(c"Activate", kernel, (self, activation), &inputs, x.shape())
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn kernel((cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
-    const TWO_SQRT_2_OVER_PI: f32 = 1.595_769;
+fn kernel(&(cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let (x, factor) = (inputs[0].rows(), inputs.get(1).map(Buffer::rows));
     pool::for_each_row(outputs[0], inputs[0].width(), |row, out| {
-        let x = x.row(row);
+        activation.apply(cpu, x.row(row), factor.as_ref().map(|factor| factor.row(row)), out);
+    });
+}
+
+impl Activation {
+    pub(crate) fn is_valid(self) -> bool {
+        match self {
+            Self::ClampedSwiglu { limit, .. } => limit >= 0.0,
+            _ => true,
+        }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub(crate) fn apply(self, cpu: Cpu, x: &[f32], factor: Option<&[f32]>, out: &mut [f32]) {
+        const TWO_SQRT_2_OVER_PI: f32 = 1.595_769;
         cpu.vectorised(
             #[inline(always)]
-            || match *activation {
+            || match self {
                 Activation::Silu => map(x, out, |x| x * sigmoid(x)),
                 Activation::Gelu => map(x, out, |x| x * normal_cdf(x)),
                 Activation::GeluTanh => {
@@ -76,15 +85,15 @@ fn kernel((cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &mu
                 }),
             },
         );
-        let Some(factor) = &factor else { return };
-        let pairs = out.iter_mut().zip(factor.row(row));
-        match *activation {
+        let Some(factor) = factor else { return };
+        let pairs = out.iter_mut().zip(factor);
+        match self {
             Activation::ClampedSwiglu { limit, .. } => {
                 pairs.for_each(|(out, factor)| *out *= factor.clamp(-limit, limit) + 1.0);
             }
             _ => pairs.for_each(|(out, factor)| *out *= factor),
         }
-    });
+    }
 }
 
 #[inline(always)]

@@ -32,6 +32,6 @@ pub use activation::Activation;
 pub use attention::Visible;
 pub use lanes::Cpu;
 pub use pool::{set_threads, threads};
-pub use product::{Mode, Packing, Tiled, Weight};
+pub use product::{Before, Mode, Operands, Packing, Tiled, Weight};
 
 use mlx_rs::error::Result;

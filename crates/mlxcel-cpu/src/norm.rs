@@ -7,9 +7,9 @@ use crate::math::sum_of;
 use crate::primitive::{are_floats, require};
 use crate::{Cpu, Result, pool};
 
-struct Settings {
-    epsilon: f32,
-    centred: bool,
+pub(crate) struct Settings {
+    pub epsilon: f32,
+    pub centred: bool,
 }
 
 impl Cpu {
@@ -44,16 +44,21 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let (x, width) = (inputs[0].rows(), inputs[0].width());
     let [weight, bias] = [1, 2].map(|input| inputs.get(input).map(Buffer::dense_f32));
     pool::for_each_row(outputs[0], width, |row, out| {
-        let x = x.row(row);
-        let mean = if settings.centred { sum_of(x, |x| x) / width as f32 } else { 0.0 };
-        let variance = sum_of(x, |x| (x - mean) * (x - mean)) / width as f32;
-        let scale = 1.0 / (variance + settings.epsilon).sqrt();
-        out.iter_mut().zip(x).for_each(|(out, x)| *out = (x - mean) * scale);
-        if let Some(weight) = &weight {
-            out.iter_mut().zip(weight.iter()).for_each(|(out, weight)| *out *= weight);
-        }
+        normalise(settings, x.row(row), weight.as_deref(), out);
         if let Some(bias) = &bias {
             out.iter_mut().zip(bias.iter()).for_each(|(out, bias)| *out += bias);
         }
     });
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(crate) fn normalise(settings: &Settings, x: &[f32], weight: Option<&[f32]>, out: &mut [f32]) {
+    let width = x.len() as f32;
+    let mean = if settings.centred { sum_of(x, |x| x) / width } else { 0.0 };
+    let variance = sum_of(x, |x| (x - mean) * (x - mean)) / width;
+    let scale = 1.0 / (variance + settings.epsilon).sqrt();
+    out.iter_mut().zip(x).for_each(|(out, x)| *out = (x - mean) * scale);
+    if let Some(weight) = weight {
+        out.iter_mut().zip(weight).for_each(|(out, weight)| *out *= weight);
+    }
 }

@@ -5,16 +5,19 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_cpu::{Cpu, Tiled, Weight};
+use mlxcel_cpu::{Cpu, Operands, Tiled, Weight};
 
 use super::{
-    Activation, AttentionOptions, Delta, Filter, Kernels, MlxKernels, Positions, Projection,
-    Rotation, Scan, Visible,
+    Activation, AttentionOptions, Before, Delta, Filter, Fusion, Kernels, MlxKernels, Positions,
+    Projection, Rotation, Scan, Visible,
 };
 use crate::Result;
 use crate::format::Mode;
 use crate::matrix::Matrix;
 use crate::ops::{cast, count_to};
+
+/// The most rows for which a product takes in the operations around it.
+const FUSED_ROWS: usize = 8;
 
 pub(super) struct OnCpu {
     pub cpu: Cpu,
@@ -45,9 +48,30 @@ fn as_weight(matrix: &Matrix) -> Weight<'_> {
     Weight { values: &matrix.values, packing }
 }
 
+fn as_activation(activation: Activation) -> mlxcel_cpu::Activation {
+    match activation {
+        Activation::Silu => mlxcel_cpu::Activation::Silu,
+        Activation::Gelu => mlxcel_cpu::Activation::Gelu,
+        Activation::GeluTanh => mlxcel_cpu::Activation::GeluTanh,
+        Activation::QuickGelu => mlxcel_cpu::Activation::QuickGelu,
+        Activation::Relu => mlxcel_cpu::Activation::Relu,
+        Activation::SquaredRelu => mlxcel_cpu::Activation::SquaredRelu,
+        Activation::Sigmoid => mlxcel_cpu::Activation::Sigmoid,
+        Activation::ClampedSwiglu { alpha, limit } => {
+            mlxcel_cpu::Activation::ClampedSwiglu { alpha, limit }
+        }
+    }
+}
+
 struct TiledMatrix {
     tiled: Tiled,
     may_round: bool,
+}
+
+impl TiledMatrix {
+    fn operands(&self) -> Operands<'_> {
+        Operands { may_round: self.may_round, ..Operands::default() }
+    }
 }
 
 impl Projection for TiledMatrix {
@@ -57,11 +81,28 @@ impl Projection for TiledMatrix {
             let column = count_to(count as i32).expand_dims(1)?;
             heads = Some(mlx_rs::ops::broadcast_to(column, &x.shape()[..x.ndim() - 1])?);
         }
-        Ok(self.tiled.multiply(x, bias, heads.as_ref(), self.may_round)?)
+        Ok(self.tiled.multiply(x, Operands { bias, choices: heads.as_ref(), ..self.operands() })?)
+    }
+
+    fn multiply_fused(
+        &self,
+        x: &Array,
+        bias: Option<&Array>,
+        fusion: Fusion,
+    ) -> Option<Result<Array>> {
+        // Many rows want all threads for what comes before, and narrower types round between operations.
+        let gains = x.size() <= FUSED_ROWS * x.dim(-1) as usize && x.dtype() == Dtype::Float32;
+        let before = match fusion.before {
+            Before::Nothing => mlxcel_cpu::Before::Nothing,
+            Before::RmsNorm(weight, epsilon) => mlxcel_cpu::Before::RmsNorm(weight, epsilon),
+            Before::Gate(activation) => mlxcel_cpu::Before::Gate(as_activation(activation)),
+        };
+        let operands = Operands { before, bias, residual: fusion.residual, ..self.operands() };
+        gains.then(|| Ok(self.tiled.multiply(x, operands)?))
     }
 
     fn multiply_chosen(&self, x: &Array, choices: &Array, _sorted: bool) -> Result<Array> {
-        Ok(self.tiled.multiply(x, None, Some(choices), self.may_round)?)
+        Ok(self.tiled.multiply(x, Operands { choices: Some(choices), ..self.operands() })?)
     }
 
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
@@ -119,19 +160,7 @@ impl Kernels for OnCpu {
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
-        let activation = match activation {
-            Activation::Silu => mlxcel_cpu::Activation::Silu,
-            Activation::Gelu => mlxcel_cpu::Activation::Gelu,
-            Activation::GeluTanh => mlxcel_cpu::Activation::GeluTanh,
-            Activation::QuickGelu => mlxcel_cpu::Activation::QuickGelu,
-            Activation::Relu => mlxcel_cpu::Activation::Relu,
-            Activation::SquaredRelu => mlxcel_cpu::Activation::SquaredRelu,
-            Activation::Sigmoid => mlxcel_cpu::Activation::Sigmoid,
-            Activation::ClampedSwiglu { alpha, limit } => {
-                mlxcel_cpu::Activation::ClampedSwiglu { alpha, limit }
-            }
-        };
-        Ok(self.cpu.activate(activation, x, factor)?)
+        Ok(self.cpu.activate(as_activation(activation), x, factor)?)
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {

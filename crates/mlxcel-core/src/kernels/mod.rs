@@ -20,4 +20,4 @@ pub(crate) use interface::{
     AttentionOptions, Delta, Filter, Kernels, Positions, Rotation, Scan, Visible,
 };
 pub(crate) use mlx::MlxKernels;
-pub(crate) use projection::{Projection, RowScaled};
+pub(crate) use projection::{Before, Fusion, Projection, RowScaled};

@@ -5,14 +5,44 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, ops};
 
+use super::Activation;
 use crate::matrix::Matrix;
 use crate::ops::{cast, count_to, narrow};
 use crate::{Result, device, ffi};
+
+/// What comes before and after a product.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub(crate) struct Fusion<'a> {
+    pub before: Before<'a>,
+    pub residual: Option<&'a Array>,
+}
+
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub(crate) enum Before<'a> {
+    #[default]
+    Nothing,
+    /// With this weight and epsilon.
+    RmsNorm(&'a Array, f32),
+    /// The activation of a row's first half, times its second.
+    Gate(Activation),
+}
 
 /// `[out, in]`, or a stack `[count, out, in]`. A product has the type of its `x`.
 pub(crate) trait Projection {
     /// `x · weightᵀ + bias`. A stack takes no bias, and multiplies the heads of `[B, count, L, in]`.
     fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array>;
+
+    /// `before(x) · weightᵀ + bias + residual`, if these kernels gain by making that one operation.
+    fn multiply_fused(
+        &self,
+        _x: &Array,
+        _bias: Option<&Array>,
+        _fusion: Fusion,
+    ) -> Option<Result<Array>> {
+        None
+    }
 
     /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array>;

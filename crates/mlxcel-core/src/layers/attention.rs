@@ -64,11 +64,10 @@ impl Attention {
         self.reader.options.sinks = Some(sinks);
         self
     }
-}
 
-impl Layer for Attention {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let Heads { mut queries, keys, values, gate } = self.qkv.forward(x, step)?;
+    /// What the output projection takes, for `norm(x)`.
+    fn attend(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
+        let Heads { mut queries, keys, values, gate } = self.qkv.forward(x, norm, step)?;
         if let Some(temperature) = self.spec.temperature {
             queries = sharpen(&queries, &step.positions_of(Side::Output).values, temperature)?;
         }
@@ -81,7 +80,23 @@ impl Layer for Attention {
         if let Some(gate) = gate {
             attended = self.reader.kernels.activate(Activation::Sigmoid, &gate, Some(&attended))?;
         }
-        self.output.forward(&attended)
+        Ok(attended)
+    }
+}
+
+impl Layer for Attention {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.output.forward(&self.attend(x, None, step)?)
+    }
+
+    fn forward_residual(
+        &self,
+        x: &Array,
+        norm: &Norm,
+        kept: &Array,
+        step: &mut Step,
+    ) -> Result<Array> {
+        self.output.forward_onto(&self.attend(x, Some(norm), step)?, Some(kept))
     }
 
     fn state(&self) -> Option<StateSize> {

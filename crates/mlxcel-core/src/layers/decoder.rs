@@ -2,6 +2,7 @@
 
 use mlx_rs::Array;
 
+use super::norm::normed;
 use super::{Embedding, Head, Layer, Norm, PerLayerEmbedding};
 use crate::ops::scale;
 use crate::{Config, Diffusion, Error, LanguageModel, Layout, Result, StateSize, Step, Weights};
@@ -35,14 +36,13 @@ impl Residual {
 
     /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
     fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
-        let mut update = match &self.before {
-            Some(norm) => self.body.forward(&norm.forward(x)?, step)?,
-            None => self.body.forward(x, step)?,
+        let sum = match (&self.before, &self.after) {
+            (Some(before), None) => self.body.forward_residual(x, before, kept, step)?,
+            (before, after) => {
+                let update = self.body.forward(&normed(x, before.as_ref())?, step)?;
+                kept.add(normed(&update, after.as_ref())?)?
+            }
         };
-        if let Some(norm) = &self.after {
-            update = norm.forward(&update)?;
-        }
-        let sum = kept.add(update)?;
         Ok(match &self.gain {
             Some(gain) => sum.multiply(gain)?,
             None => sum,

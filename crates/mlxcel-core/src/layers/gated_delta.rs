@@ -141,13 +141,30 @@ impl Recurrence for GatedDelta {
     }
 }
 
-impl Layer for GatedDelta {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let [mixed, gate, beta, decay] = self.input.apply(|linear| linear.forward(x))?;
+impl GatedDelta {
+    /// What the output projection takes, for `norm(x)`.
+    fn mix(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
+        let parts = self.input.apply_normed(x, norm)?;
+        let [mixed, gate, beta, decay] = parts.try_into().expect("four parts were joined");
         let log_decay = softplus(&decay.add(&self.dt_bias)?)?.multiply(&self.rates)?;
         let y = step.recur(self, &[mixed, ops::sigmoid(beta)?, log_decay])?;
-        let gated = self.kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
-        self.output.forward(&gated)
+        self.kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))
+    }
+}
+
+impl Layer for GatedDelta {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.output.forward(&self.mix(x, None, step)?)
+    }
+
+    fn forward_residual(
+        &self,
+        x: &Array,
+        norm: &Norm,
+        kept: &Array,
+        step: &mut Step,
+    ) -> Result<Array> {
+        self.output.forward_onto(&self.mix(x, Some(norm), step)?, Some(kept))
     }
 
     fn state(&self) -> Option<StateSize> {

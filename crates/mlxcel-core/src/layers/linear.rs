@@ -5,7 +5,9 @@ use std::rc::Rc;
 
 use mlx_rs::Array;
 
-use crate::kernels::Projection;
+use super::Norm;
+use super::norm::normed;
+use crate::kernels::{Before, Fusion, Projection};
 use crate::matrix::Matrix;
 use crate::ops::{deinterleave, join, narrow, split_all};
 use crate::{Result, Weights};
@@ -33,6 +35,30 @@ impl Linear {
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
         self.weight.multiply(x, self.bias.as_ref())
+    }
+
+    /// The projection of `norm(x)`.
+    pub(super) fn forward_normed(&self, x: &Array, norm: Option<&Norm>) -> Result<Array> {
+        let Some(norm) = norm else {
+            return self.forward(x);
+        };
+        let fused =
+            norm.as_fused().and_then(|before| self.fused(x, Fusion { before, residual: None }));
+        fused.unwrap_or_else(|| self.forward(&norm.forward(x)?))
+    }
+
+    /// The projection of `x`, added to `residual`.
+    pub(super) fn forward_onto(&self, x: &Array, residual: Option<&Array>) -> Result<Array> {
+        let Some(kept) = residual else {
+            return self.forward(x);
+        };
+        let fused = self.fused(x, Fusion { before: Before::Nothing, residual });
+        fused.unwrap_or_else(|| Ok(kept.add(self.forward(x)?)?))
+    }
+
+    /// `None` if the kernels want separate operations.
+    pub(super) fn fused(&self, x: &Array, fusion: Fusion) -> Option<Result<Array>> {
+        self.weight.multiply_fused(x, self.bias.as_ref(), fusion)
     }
 
     /// For a stack: row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]`.
@@ -150,7 +176,16 @@ impl Fused {
         Ok(self.apply_all(project)?.try_into().expect("one output a part"))
     }
 
-    pub fn apply_all(&self, project: impl Fn(&Linear) -> Result<Array>) -> Result<Vec<Array>> {
+    /// The output of each part for `norm(x)`.
+    pub fn apply_normed(&self, x: &Array, norm: Option<&Norm>) -> Result<Vec<Array>> {
+        if self.whole.is_some() {
+            return self.apply_all(|whole| whole.forward_normed(x, norm));
+        }
+        let x = normed(x, norm)?;
+        self.apply_all(|part| part.forward(&x))
+    }
+
+    fn apply_all(&self, project: impl Fn(&Linear) -> Result<Array>) -> Result<Vec<Array>> {
         let Some(whole) = &self.whole else {
             return self.parts.iter().map(project).collect();
         };

@@ -3,8 +3,10 @@
 use mlx_rs::Array;
 
 use super::linear::{Fused, UnreadLinear};
-use super::{Layer, Linear};
-use crate::kernels::{Activation, Kernels};
+use super::norm::normed;
+use super::{Layer, Linear, Norm};
+use crate::kernels::{Activation, Before, Fusion, Kernels};
+use crate::ops::split;
 use crate::{Config, Result, Step, Weights};
 
 /// The shape of a feed-forward network.
@@ -88,7 +90,31 @@ impl Mlp {
 
     /// Runs the network on rows that belong to no sequence.
     pub fn run(&self, x: &Array) -> Result<Array> {
-        self.apply(x, Linear::forward)
+        self.run_between(None, x, None)
+    }
+
+    /// `residual + network(norm(x))`.
+    fn run_between(
+        &self,
+        norm: Option<&Norm>,
+        x: &Array,
+        residual: Option<&Array>,
+    ) -> Result<Array> {
+        let whole = match &self.input {
+            Input::Gated(gate_up) => gate_up.whole(),
+            Input::Plain(_) => None,
+        };
+        let Some(gate_up) = whole else {
+            let hidden = self.hidden(&normed(x, norm)?, &Linear::forward)?;
+            return self.down.forward_onto(&hidden, residual);
+        };
+        let both = gate_up.forward_normed(x, norm)?;
+        let fusion = Fusion { before: Before::Gate(self.activation), residual };
+        self.down.fused(&both, fusion).unwrap_or_else(|| {
+            let [gate, up] = split(&both, -1, [both.dim(-1) / 2; 2])?;
+            self.down
+                .forward_onto(&self.kernels.activate(self.activation, &gate, Some(&up))?, residual)
+        })
     }
 
     /// Runs the network, given the way to apply a projection.
@@ -97,19 +123,36 @@ impl Mlp {
         x: &Array,
         project: impl Fn(&Linear, &Array) -> Result<Array>,
     ) -> Result<Array> {
-        let hidden = match &self.input {
-            Input::Plain(up) => self.kernels.activate(self.activation, &project(up, x)?, None)?,
+        project(&self.down, &self.hidden(x, &project)?)
+    }
+
+    fn hidden(
+        &self,
+        x: &Array,
+        project: &impl Fn(&Linear, &Array) -> Result<Array>,
+    ) -> Result<Array> {
+        match &self.input {
+            Input::Plain(up) => self.kernels.activate(self.activation, &project(up, x)?, None),
             Input::Gated(gate_up) => {
                 let [gate, up] = gate_up.apply(|linear| project(linear, x))?;
-                self.kernels.activate(self.activation, &gate, Some(&up))?
+                self.kernels.activate(self.activation, &gate, Some(&up))
             }
-        };
-        project(&self.down, &hidden)
+        }
     }
 }
 
 impl Layer for Mlp {
     fn forward(&self, x: &Array, _step: &mut Step) -> Result<Array> {
         self.run(x)
+    }
+
+    fn forward_residual(
+        &self,
+        x: &Array,
+        norm: &Norm,
+        kept: &Array,
+        _step: &mut Step,
+    ) -> Result<Array> {
+        self.run_between(Some(norm), x, Some(kept))
     }
 }

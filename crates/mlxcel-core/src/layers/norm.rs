@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use crate::kernels::Kernels;
+use crate::kernels::{Before, Kernels};
 use crate::ops::{cast, join, scale};
 use crate::{Result, Weights};
 
@@ -74,6 +74,12 @@ impl Norm {
         Ok(Some(Self { weight, bias: None, ..*self }))
     }
 
+    /// The same as a part of a product, if it can be one.
+    pub(super) fn as_fused(&self) -> Option<Before<'_>> {
+        let weight = self.weight.as_ref().filter(|weight| !self.centred && weight.ndim() == 1)?;
+        Some(Before::RmsNorm(weight, self.epsilon))
+    }
+
     pub fn forward(&self, x: &Array) -> Result<Array> {
         match &self.weight {
             Some(weight) if self.centred => {
@@ -85,4 +91,8 @@ impl Norm {
             weight => self.kernels.rms_norm(x, weight.as_ref(), self.epsilon),
         }
     }
+}
+
+pub(super) fn normed(x: &Array, norm: Option<&Norm>) -> Result<Array> {
+    norm.map_or_else(|| Ok(x.clone()), |norm| norm.forward(x))
 }

@@ -3,6 +3,7 @@
 use mlx_rs::Array;
 
 use super::linear::{Fused, UnreadLinear};
+use super::norm::normed;
 use super::{AttentionSpec, Linear, Norm};
 use crate::cache::Side;
 use crate::ops::{narrow, split, split_heads};
@@ -45,14 +46,15 @@ impl Qkv {
         Ok(Self { spec: spec.clone(), projections, norms: None, value_norm: None })
     }
 
-    pub fn forward(&self, x: &Array, step: &mut Step) -> Result<Heads> {
+    /// The heads of `norm(x)`.
+    pub fn forward(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Heads> {
         let whole = self.projections.whole().filter(|_| !step.is_narrowing());
         let mut heads = match (whole, &self.norms) {
-            (Some(whole), None) => self.together(&whole.forward(x)?, None, step)?,
-            (Some(whole), Some(QueryKeyNorms::EachHead { joint: Some(norm), .. })) => {
-                self.together(&whole.forward(x)?, Some(norm), step)?
+            (Some(whole), None) => self.together(&whole.forward_normed(x, norm)?, None, step)?,
+            (Some(whole), Some(QueryKeyNorms::EachHead { joint: Some(joint), .. })) => {
+                self.together(&whole.forward_normed(x, norm)?, Some(joint), step)?
             }
-            _ => self.apart(x, step)?,
+            _ => self.apart(self.project_each(x, norm, step)?, step)?,
         };
         if let Some(norm) = &self.value_norm {
             heads.values = norm.forward(&heads.values)?;
@@ -86,9 +88,9 @@ impl Qkv {
         Ok(Heads { queries, keys, values, gate })
     }
 
-    fn apart(&self, x: &Array, step: &mut Step) -> Result<Heads> {
+    fn apart(&self, mut parts: Vec<Array>, step: &mut Step) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, .. } = self.spec;
-        let mut parts = self.project_each(x, step)?;
+
         let gate = parts.pop_if(|_| self.spec.output_gate);
         let values = split_heads(&parts[parts.len() - 1], kv_heads)?;
         let [mut queries, mut keys] = match &self.norms {
@@ -109,10 +111,11 @@ impl Qkv {
         Ok(Heads { queries, keys, values, gate })
     }
 
-    fn project_each(&self, x: &Array, step: &Step) -> Result<Vec<Array>> {
+    fn project_each(&self, x: &Array, norm: Option<&Norm>, step: &Step) -> Result<Vec<Array>> {
         if !step.is_narrowing() {
-            return self.projections.apply_all(|linear| linear.forward(x));
+            return self.projections.apply_normed(x, norm);
         }
+        let x = &normed(x, norm)?;
         let yielded = step.output_rows(x)?;
         let remembered = if self.spec.values_are_keys { 1..2 } else { 1..3 };
         let project = |(index, linear): (usize, &Linear)| {

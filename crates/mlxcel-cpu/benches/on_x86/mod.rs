@@ -8,7 +8,7 @@ use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, Throughput};
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops, transforms};
-use mlxcel_cpu::{Cpu, Mode, Packing, Tiled, Visible, Weight};
+use mlxcel_cpu::{Cpu, Mode, Operands, Packing, Tiled, Visible, Weight};
 
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
 
@@ -72,7 +72,8 @@ fn products(group: &mut Group, cpu: Cpu) {
             group.bench_function(format!("{name} {rows}x{INPUTS}x{OUTPUTS}"), |bencher| {
                 let weights =
                     weights.get_or_insert_with(|| matrices(cpu, format, bytes).expect("they fit"));
-                let multiply = |tiled: &Tiled| tiled.multiply(&x, None, None, name != exact[0].0);
+                let operands = Operands { may_round: name != exact[0].0, ..Operands::default() };
+                let multiply = |tiled: &Tiled| tiled.multiply(&x, operands);
                 bencher.iter(|| {
                     let results: Result<Vec<_>> = weights.iter().map(multiply).collect();
                     results

@@ -6,6 +6,7 @@ use std::ops::Range;
 use mlx_rs::{Array, Dtype};
 
 use super::floats::{self, Floats};
+use super::fusion::{Before, Operands, place};
 use super::integers::{self, Rounded};
 use super::tiled::{Tiled, View};
 use crate::Result;
@@ -19,37 +20,45 @@ const BYTES_PER_TASK: usize = 32 << 10;
 /// The tiles that share each fetch of many rows.
 const TILES_PER_TASK: usize = 4;
 
+/// Operands are named by their indices among the inputs.
 struct Settings {
     view: View,
-    is_biased: bool,
+    before: Before<usize>,
+    bias: Option<usize>,
+    residual: Option<usize>,
+    choices: Option<usize>,
     rounds: bool,
 }
 
 impl Tiled {
-    /// `x · weightᵀ + bias`. A stack needs `choices`, which names a matrix for each row of `x`.
-    /// If it `may_round`, `x` is rounded to 8 bits for weights that are small integers.
-    pub fn multiply(
-        &self,
-        x: &Array,
-        bias: Option<&Array>,
-        choices: Option<&Array>,
-        may_round: bool,
-    ) -> Result<Array> {
+    /// `before(x) · weightᵀ + bias + residual`.
+    pub fn multiply(&self, x: &Array, operands: Operands) -> Result<Array> {
         let View { cpu, layout, stack, ref outputs, .. } = self.view;
-        let mut inputs = vec![x, &self.array];
-        inputs.extend(bias.into_iter().chain(choices));
+        let Operands { before, bias, residual, choices, may_round } = operands;
+        let (&width, leading) = x.shape().split_last().unwrap_or((&0, &[]));
         let outputs = outputs.len() as i32;
-        let fits = x.shape().last() == Some(&(layout.inputs as i32))
-            && are_floats(&[x])
+        let shape = [leading, &[outputs]].concat();
+
+        let mut inputs = vec![x, &self.array];
+        let placed = before.placed(&mut inputs);
+        let [bias_at, residual_at] = [bias, residual].map(|array| Some(place(array?, &mut inputs)));
+        let fits = before.fits(width, layout.inputs as i32)
+            && are_floats(&inputs)
             && stack.is_some() == choices.is_some()
-            && bias.is_none_or(|bias| bias.shape() == [outputs] && are_floats(&[bias]))
+            && bias.is_none_or(|bias| bias.shape() == [outputs])
+            && residual.is_none_or(|residual| residual.shape() == shape)
             && choices.is_none_or(|choices| {
-                choices.dtype() == Dtype::Uint32 && choices.size() * layout.inputs == x.size()
+                choices.dtype() == Dtype::Uint32 && choices.size() * width as usize == x.size()
             });
+        let settings = Settings {
+            view: self.view.clone(),
+            before: placed,
+            bias: bias_at,
+            residual: residual_at,
+            choices: choices.map(|choices| place(choices, &mut inputs)),
+            rounds: may_round,
+        };
         require(c"Linear", fits, &inputs)?;
-        let shape = [&x.shape()[..x.ndim() - 1], &[outputs]].concat();
-        let settings =
-            Settings { view: self.view.clone(), is_biased: bias.is_some(), rounds: may_round };
         cpu.launch(c"Linear", kernel, settings, &inputs, &shape)
     }
 }
@@ -78,9 +87,11 @@ impl Run<'_> {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
-    let (view, x, bytes) = (&settings.view, inputs[0].dense_f32(), inputs[1].bytes());
-    let bias = settings.is_biased.then(|| inputs[2].dense_f32());
-    let runs = runs(settings, &x, &inputs[inputs.len() - 1]);
+    let (view, bytes) = (&settings.view, inputs[1].bytes());
+    let x = settings.before.apply(view.cpu, inputs);
+    let [bias, residual] =
+        [settings.bias, settings.residual].map(|at| Some(inputs[at?].dense_f32()));
+    let runs = runs(settings, &x, inputs);
     let floats = Floats::new(view.cpu, &view.layout);
 
     let all = view.outputs.start / COLUMNS..view.outputs.end.div_ceil(COLUMNS);
@@ -103,8 +114,9 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
                 // SAFETY: these rows and columns belong to this task alone.
                 let out = unsafe { output.part(start..start + wanted.len()) };
                 tile::copy(out, &sums[wanted.start - first..]);
-                if let Some(bias) = &bias {
-                    out.iter_mut().zip(&bias[column..]).for_each(|(out, bias)| *out += bias);
+                for (terms, first) in [(&bias, column), (&residual, start)] {
+                    let Some(terms) = terms else { continue };
+                    out.iter_mut().zip(&terms[first..]).for_each(|(out, term)| *out += term);
                 }
             }
         };
@@ -122,19 +134,18 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     });
 }
 
-/// `choices` is read only for a stack.
-fn runs<'a>(settings: &Settings, x: &'a [f32], choices: &Buffer) -> Vec<Run<'a>> {
+fn runs<'a>(settings: &Settings, x: &'a [f32], inputs: &[Buffer]) -> Vec<Run<'a>> {
     let View { cpu, layout, stack, .. } = settings.view;
     let run = |rows: Range<usize>, matrix: usize| {
         let x = &x[rows.start * layout.inputs..rows.end * layout.inputs];
         let rounded = settings.rounds.then(|| Rounded::new(cpu, &layout, x)).flatten();
         Run { rows, matrix, x, rounded }
     };
-    let Some(count) = stack else {
+    let Some((count, choices)) = stack.zip(settings.choices) else {
         return vec![run(0..x.len() / layout.inputs, 0)];
     };
     let mut runs: Vec<Run> = Vec::new();
-    for same in choices.dense::<u32>().chunk_by(|a, b| a == b) {
+    for same in inputs[choices].dense::<u32>().chunk_by(|a, b| a == b) {
         let start = runs.last().map_or(0, |run| run.rows.end);
         runs.push(run(start..start + same.len(), (same[0] as usize).min(count - 1)));
     }

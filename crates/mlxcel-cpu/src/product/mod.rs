@@ -11,11 +11,13 @@
 mod arrange;
 mod codes;
 mod floats;
+mod fusion;
 mod integers;
 mod layout;
 mod linear;
 mod rounding;
 mod tiled;
 
+pub use fusion::{Before, Operands};
 pub use layout::Mode;
 pub use tiled::{Packing, Tiled, Weight};
