@@ -90,11 +90,10 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
         expected
     );
 
-    generate("jamba", "--prompt-lookup").fails(1, "cannot rewind");
-    generate("llama", "")
-        .arg("--draft-model")
-        .arg(checkpoint("jamba"))
-        .fails(1, "draft model has recurrent state");
+    let recurrent =
+        generate("qwen3_5", "").arg("--draft-model").arg(checkpoint("qwen3_5-mlx4")).json();
+    assert_eq!(recurrent["token_ids"], generate("qwen3_5", "").json()["token_ids"]);
+
     generate("llama", "--prompt-lookup --num-draft-tokens 0").fails(1, "from 1 to 64");
     generate("llama", "--num-draft-tokens 2").fails(2, "--draft-model");
     let stranger = copy_of("llama");

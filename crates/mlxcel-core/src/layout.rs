@@ -92,9 +92,9 @@ impl Layout {
         Self { diffusion: Some(diffusion), ..self }
     }
 
-    /// Whether some state can never take a token back.
-    pub(crate) fn is_recurrent(&self) -> bool {
-        self.states.iter().any(|state| state.fixed_bytes > 0)
+    /// The memory of the state that has a fixed size. It exists twice while guesses are checked.
+    pub(crate) fn recurrent_bytes(&self) -> u64 {
+        self.states.iter().map(|state| state.fixed_bytes).fold(0, u64::saturating_add)
     }
 
     /// Whether some state may be unable to rewind far.

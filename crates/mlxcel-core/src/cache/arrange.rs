@@ -133,7 +133,7 @@ impl Cache {
                 Some(State::Recurrent(recurrent)) => State::Recurrent(recurrent.alone()?),
                 _ => continue,
             };
-            copies.extend_from_slice(copy.arrays());
+            copies.extend(copy.arrays().cloned());
             self.sequence(id).layers[layer] = copy;
         }
         Ok(transforms::eval(&copies)?)

@@ -45,7 +45,7 @@ impl Sequence {
     /// About how many arrays it holds once it is out of any slab.
     pub fn array_count(&self) -> usize {
         let layers = self.layers.iter().filter(|state| !matches!(state, State::Empty));
-        layers.map(|state| state.arrays().len().max(2)).sum::<usize>()
+        layers.map(|state| state.arrays().count().max(2)).sum::<usize>()
             + self.checkpoint_arrays().count()
     }
 

@@ -1,5 +1,7 @@
 //! A step's recurrent layers: each sequence's state goes in, and the next comes out.
 
+use std::ops::Range;
+
 use mlx_rs::Array;
 
 use super::recurrent::Recurrent;
@@ -43,18 +45,38 @@ fn advance(
         let initial = Recurrent::deal(layer.initial(batch)?, &[0]).remove(0);
         *span.sequence.state(index) = State::Recurrent(initial);
     }
-    let states = spans.iter().map(|span| match span.sequence.layers.get(index) {
-        Some(State::Recurrent(state)) => Ok(state),
-        _ => Err(foreign_state()),
-    });
-    let state = Recurrent::gather(&states.collect::<Result<Vec<_>>>()?)?;
+    let earlier = spans.iter().map(|span| resume(span, index, layer));
+    let earlier = earlier.collect::<Result<Vec<_>>>()?;
     let stacked = |x: &Array| Ok(narrow(x, 1, rows.clone())?.reshape(&[-1, length, x.dim(2)])?);
-    let inputs = inputs.iter().map(stacked).collect::<Result<Vec<_>>>()?;
+    let stacked = inputs.iter().map(stacked).collect::<Result<Vec<_>>>()?;
 
-    let (outputs, state) = layer.advance(&inputs, &state)?;
+    let (outputs, state) =
+        layer.advance(&stacked, &Recurrent::gather(&Vec::from_iter(&earlier))?)?;
     let lens: Vec<i32> = spans.iter().map(|span| span.positions.end).collect();
-    for (span, state) in spans.iter_mut().zip(Recurrent::deal(state, &lens)) {
+    let states = Recurrent::deal(state, &lens).into_iter().zip(earlier);
+    for (span, (mut state, earlier)) in spans.iter_mut().zip(states) {
+        if span.sequence.is_guessing {
+            state = state.after_guesses(earlier, part(inputs, span.rows.clone())?)?;
+        }
         *span.sequence.state(index) = State::Recurrent(state);
     }
     Ok(outputs.reshape(&[batch, rows.len() as i32, -1])?)
+}
+
+/// The state at the start of `span`. After a wrong guess, the right ones before it are read again.
+fn resume(span: &Span, index: usize, layer: &dyn Recurrence) -> Result<Recurrent> {
+    let Some(State::Recurrent(state)) = span.sequence.layers.get(index) else {
+        return Err(foreign_state());
+    };
+    let kept = span.positions.start - state.len;
+    if kept == 0 || state.replay.is_empty() {
+        return Ok(state.clone());
+    }
+    let (_, arrays) =
+        layer.advance(&part(&state.replay, 0..kept)?, &Recurrent::gather(&[state])?)?;
+    Ok(Recurrent::deal(arrays, &[span.positions.start]).remove(0))
+}
+
+fn part(inputs: &[Array], rows: Range<i32>) -> Result<Vec<Array>> {
+    inputs.iter().map(|x| narrow(x, 1, rows.clone())).collect()
 }

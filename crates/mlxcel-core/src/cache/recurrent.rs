@@ -12,11 +12,17 @@ use crate::ops::{join, narrow};
 #[derive(Clone)]
 pub(crate) struct Recurrent {
     pub(super) arrays: Vec<Array>,
-    /// The number of tokens that the state has seen. It can resume nowhere else.
+    /// The number of tokens that the state has seen.
     pub(super) len: i32,
     rows: Range<i32>,
     /// The same for all who share the arrays.
     stack: u64,
+    /// The layer's inputs for some tokens after those, each `[B, L, _]`. The sequence can resume
+    /// after any of them, once the layer has read that far again.
+    pub(super) replay: Vec<Array>,
+    /// While guesses are unchecked: the state before them, with them to replay. A state for each
+    /// guess would take far more memory.
+    before_guesses: Option<Box<Self>>,
 }
 
 impl Recurrent {
@@ -30,6 +36,8 @@ impl Recurrent {
             len,
             rows: place * each..(place + 1) * each,
             stack,
+            replay: Vec::new(),
+            before_guesses: None,
         };
         (0..).zip(lens).map(part).collect()
     }
@@ -48,13 +56,41 @@ impl Recurrent {
 
     /// The same state, in arrays that keep no other sequence's alive.
     pub(super) fn alone(&self) -> Result<Self> {
-        let copies =
-            Self::gather(&[self])?.iter().map(Array::contiguous).collect::<Result<_, _>>()?;
-        Ok(Self::deal(copies, &[self.len]).remove(0))
+        let copy =
+            |arrays: &[Array]| arrays.iter().map(Array::contiguous).collect::<Result<Vec<_>, _>>();
+        let state = Self::deal(copy(&Self::gather(&[self])?)?, &[self.len]).remove(0);
+        Ok(Self { replay: copy(&self.replay)?, ..state })
     }
 
     pub(super) fn bytes(&self) -> u64 {
         let own = |array: &Array| array.nbytes() / array.dim(0) as usize * self.rows.len();
-        self.arrays.iter().map(own).sum::<usize>() as u64
+        self.arrays.iter().map(own).chain(self.replay.iter().map(Array::nbytes)).sum::<usize>()
+            as u64
+    }
+
+    /// This state, which `earlier` reached by reading `inputs` that may be taken back.
+    pub(super) fn after_guesses(self, mut earlier: Self, inputs: Vec<Array>) -> Result<Self> {
+        let before = match earlier.before_guesses.take() {
+            Some(before) => {
+                let pairs = before.replay.iter().zip(inputs);
+                let replay = pairs.map(|(old, new)| join(&[old.clone(), new], 1));
+                Self { replay: replay.collect::<Result<_>>()?, ..*before }
+            }
+            None => Self { replay: inputs, ..earlier },
+        };
+        Ok(Self { before_guesses: Some(Box::new(before)), ..self })
+    }
+
+    pub(super) fn resumes_at(&self, len: i32) -> bool {
+        let replayable = self.replay.first().map_or(0, |inputs| inputs.dim(1));
+        (self.len..=self.len + replayable).contains(&len)
+            || self.before_guesses.as_ref().is_some_and(|before| before.resumes_at(len))
+    }
+
+    /// Keeps only what resuming at `len` needs.
+    pub(super) fn settle(&mut self, len: i32) {
+        if let Some(before) = self.before_guesses.take().filter(|_| len < self.len) {
+            *self = *before;
+        }
     }
 }

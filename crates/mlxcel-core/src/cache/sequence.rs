@@ -23,6 +23,8 @@ pub(crate) struct Sequence {
     pub extra_inputs: Option<Array>,
     /// How many tokens a window must always be able to take back.
     pub tentative: usize,
+    /// Whether recurrent layers must be able to take back what they read until the next rewind.
+    pub is_guessing: bool,
     /// The length of the whole prompt, which one chunk of it cannot know.
     pub expected_len: usize,
     /// The tokens to allocate for, if the scheduler has planned that.
@@ -53,18 +55,19 @@ pub(crate) enum State {
 }
 
 impl State {
-    pub(super) fn arrays(&self) -> &[Array] {
-        match self {
-            Self::Empty => &[],
-            Self::History(history) => &history.buffers,
-            Self::Recurrent(recurrent) => &recurrent.arrays,
-        }
+    pub(super) fn arrays(&self) -> impl Iterator<Item = &Array> {
+        let (arrays, replay): (&[Array], &[Array]) = match self {
+            Self::Empty => (&[], &[]),
+            Self::History(history) => (&history.buffers, &[]),
+            Self::Recurrent(recurrent) => (&recurrent.arrays, &recurrent.replay),
+        };
+        arrays.iter().chain(replay)
     }
 
     pub(super) fn bytes(&self) -> u64 {
         match self {
             Self::Recurrent(recurrent) => recurrent.bytes(),
-            _ => self.arrays().iter().map(Array::nbytes).sum::<usize>() as u64,
+            _ => self.arrays().map(Array::nbytes).sum::<usize>() as u64,
         }
     }
 
@@ -72,7 +75,7 @@ impl State {
         match self {
             Self::Empty => true,
             Self::History(history) => history.resumes_at(len as i32),
-            Self::Recurrent(recurrent) => recurrent.len == len as i32,
+            Self::Recurrent(recurrent) => recurrent.resumes_at(len as i32),
         }
     }
 }
@@ -97,6 +100,12 @@ impl Sequence {
             self.len = len;
             self.content.truncate(len);
             self.checkpoints.retain(|checkpoint| checkpoint.len <= len);
+            self.is_guessing = false;
+            for state in &mut self.layers {
+                if let State::Recurrent(recurrent) = state {
+                    recurrent.settle(len as i32);
+                }
+            }
         }
         self.len == len
     }

@@ -121,9 +121,6 @@ pub fn check_draft(target: &Layout, draft: Option<&Layout>) -> Result<()> {
     for (name, layout) in
         [("model", target)].into_iter().chain(draft.map(|draft| ("draft model", draft)))
     {
-        if layout.is_recurrent() {
-            return refuse(format!("the {name} has recurrent state, which cannot rewind"));
-        }
         if layout.diffusion().is_some() {
             return refuse(format!("the {name} decodes by diffusion"));
         }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use mlxcel_core::generate::{Drafter, Generation, Options, Request};
-use mlxcel_core::{Cache, ErrorKind, KernelChoice, LanguageModel, Result};
+use mlxcel_core::{Cache, KernelChoice, LanguageModel, Precision, Result};
 
 use crate::run::{ROOMY, Run};
 use crate::support::*;
@@ -24,26 +24,19 @@ fn draft(name: &str) -> Drafter {
 }
 
 #[test]
-fn every_family_that_can_rewind_gives_the_same_tokens() {
+fn every_family_gives_the_same_tokens() {
     let repeating = prompt(6).repeat(4);
     for_every_model(|case, model| {
-        // Its own twin is always right, a stranger with a short window almost never, and a lookup at times.
-        let drafters = [draft(case.0), draft("mistral"), Drafter::Lookup];
+        // Its own twin is always right, a stranger with a short window almost never, and a lookup
+        // at times. So is the twin that lost a little of its precision.
+        let rounded = try_load(&fixture(case.0), Precision::Bf16, case.1).unwrap();
+        let drafters =
+            [draft(case.0), draft("mistral"), Drafter::Lookup, Drafter::Model(rounded.into())];
         for options in [up_to(20), seeded(20, 5)] {
             let expected = generate(model, &repeating, &options);
             for drafter in &drafters {
-                match speculate(model, drafter, &repeating, &options) {
-                    Ok(tokens) => {
-                        assert_eq!(tokens, expected, "{case:?}")
-                    }
-                    Err(error) => {
-                        assert!(is_recurrent(case.0), "{case:?}: {error}");
-                        assert!(
-                            error.kind() == ErrorKind::Unsupported
-                                && error.to_string().contains("rewind")
-                        );
-                    }
-                }
+                let tokens = speculate(model, drafter, &repeating, &options).unwrap();
+                assert_eq!(tokens, expected, "{case:?}");
             }
         }
     });

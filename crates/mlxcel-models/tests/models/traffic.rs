@@ -3,9 +3,7 @@
 use std::rc::Rc;
 
 use fastrand::Rng;
-use mlxcel_core::generate::{
-    Drafter, EndThinkBoost, FinishReason, Limits, Options, Request, check_draft,
-};
+use mlxcel_core::generate::{Drafter, EndThinkBoost, FinishReason, Limits, Options, Request};
 use mlxcel_core::{KernelChoice, LanguageModel, SequenceId};
 
 use crate::run::{ROOMY, Run};
@@ -69,14 +67,14 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
     let mut sent: Vec<Sent> = Vec::new();
     let mut cancelled = Vec::new();
     let mut evictions = 0;
-    let can_speculate = check_draft(model.layout(), None).is_ok();
+
     while sent.len() < traffic.requests || !run.scheduler.is_idle() {
         while sent.len() < traffic.requests && rng.bool() {
             let prompt = random_prompt(&mut rng, &sent, &run);
             let mut options = random_options(&mut rng, traffic.longest_output);
             options.kernels = kernels;
             let drafters = [None, None, Some(Drafter::Lookup), Some(Drafter::Model(model.clone()))];
-            let drafter = rng.choice(drafters).unwrap().filter(|_| can_speculate);
+            let drafter = rng.choice(drafters).unwrap();
             let speculation = drafter.map(|drafter| (drafter, rng.usize(1..6)));
             let mut samples = vec![options; rng.choice([1, 1, 3]).unwrap()];
             for (sample, options) in (0..).zip(&mut samples) {

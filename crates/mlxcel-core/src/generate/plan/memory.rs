@@ -246,7 +246,20 @@ impl<'a> Memory<'a> {
             .iter()
             .map(|(&class, &slots)| self.slot_bytes(class).saturating_mul(slots as u64));
         let own = self.running.iter().map(|one| self.own_bytes(one, headroom));
-        slabs.chain(own).fold(0, u64::saturating_add)
+        let guessing = self.running.iter().map(|one| self.rollback_bytes(one));
+        slabs.chain(own).chain(guessing).fold(0, u64::saturating_add)
+    }
+
+    fn rollback_bytes(&self, &Running { status, has_draft, .. }: &Running) -> u64 {
+        if !status.may_guess {
+            return 0;
+        }
+        let layouts =
+            [self.snapshot.layout].into_iter().chain(self.snapshot.draft.filter(|_| has_draft));
+        layouts
+            .map(Layout::recurrent_bytes)
+            .fold(0, u64::saturating_add)
+            .saturating_mul(status.samples as u64)
     }
 
     fn slot_bytes(&self, class: usize) -> u64 {

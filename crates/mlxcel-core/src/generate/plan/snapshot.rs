@@ -48,6 +48,7 @@ pub(crate) struct Status<'a> {
     pub bytes: u64,
     pub checkpoint_bytes: u64,
     pub has_draft: bool,
+    pub may_guess: bool,
     /// Set for a while after a pass that it shared has failed.
     pub runs_alone: bool,
 }

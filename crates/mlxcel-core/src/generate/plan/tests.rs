@@ -33,6 +33,7 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         bytes: 0,
         checkpoint_bytes: 0,
         has_draft: false,
+        may_guess: false,
         runs_alone: false,
     }
 }

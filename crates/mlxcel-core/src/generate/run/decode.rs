@@ -69,6 +69,9 @@ impl Runner<'_> {
         if rows.is_empty() {
             return Ok(None);
         }
+        for Row { id, tokens } in rows {
+            self.caches.target.sequence(*id).is_guessing = tokens.len() > 1;
+        }
         let input = |Row { id, tokens }: &Row| {
             (*id, Input { length: tokens.len(), wanted: 0..tokens.len() })
         };

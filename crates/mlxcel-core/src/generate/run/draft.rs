@@ -111,6 +111,9 @@ impl Runner<'_> {
         if layout.vocab_size() < self.layout.vocab_size() {
             ids = clamped_ids(layout, &ids)?;
         }
+        for guesser in guessers.iter() {
+            cache.sequence(guesser.id).is_guessing = !guesser.guesses.is_empty();
+        }
         let inputs =
             guessers.iter().map(|guesser| (guesser.id, Input::last_of(guesser.unread.len())));
         let logits = forward::logits(model.as_ref(), cache, inputs.collect(), &ids)?;
