@@ -104,6 +104,28 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
 }
 
 #[test]
+fn speculation_changes_no_token_under_a_schema() {
+    let item = json!({"enum": ["abab", "abba", 1212]});
+    let schema = json!({"type": "array", "items": item, "minItems": 6, "maxItems": 8}).to_string();
+    for (name, draft) in [("llama", "mistral"), ("qwen3_next", "qwen3_next-mlx4")] {
+        for flags in ["--temp 0", "--temp 1 --seed 1", "--temp 1 --seed 2"] {
+            let generate = || {
+                let words = format!("generate --dtype f32 -p x {flags}");
+                let mut command = mlxcel(&words, checkpoint(name));
+                command.arg("--json-schema").arg(&schema);
+                command
+            };
+            let plain = generate().json();
+            assert_eq!(plain["finish_reason"], "stop");
+            let drafted = generate().arg("--draft-model").arg(checkpoint(draft)).json();
+            for guessed in [generate().arg("--prompt-lookup").json(), drafted] {
+                assert_eq!(guessed["token_ids"], plain["token_ids"], "{name} {flags}");
+            }
+        }
+    }
+}
+
+#[test]
 fn even_a_random_model_follows_a_schema() {
     let schema = json!({
         "type": "object", "required": ["name", "age"], "additionalProperties": false,

@@ -179,11 +179,6 @@ impl Fields {
             }
             options.json_schema = schema.or(options.json_schema);
         }
-        // The server's choice to speculate changes no answer, and cannot apply under a schema.
-        if options.json_schema.is_some() {
-            options.prompt_lookup = false;
-            options.num_draft_tokens = None;
-        }
 
         let sampling = &mut options.sampling;
         sampling.temperature = self.number("temperature", 0.0..=2.0, 1.0)?;

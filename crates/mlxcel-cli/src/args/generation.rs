@@ -69,7 +69,7 @@ pub struct GenerationArgs {
     ignore_eos: bool,
 
     /// Make the answer JSON that fits this schema: a file, or the JSON itself
-    #[arg(long, value_name = "SCHEMA", conflicts_with = "drafter")]
+    #[arg(long, value_name = "SCHEMA")]
     json_schema: Option<PathBuf>,
 }
 

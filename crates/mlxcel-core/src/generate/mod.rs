@@ -6,6 +6,7 @@ mod diffusion;
 mod draw;
 mod event;
 mod generation;
+mod guide;
 mod last_row;
 mod lookup;
 mod options;

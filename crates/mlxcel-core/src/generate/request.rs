@@ -75,9 +75,6 @@ impl Request {
                 "the number of draft tokens is {guesses}, but must be from 1 to {MAX_GUESSES}"
             )));
         }
-        if self.constraint.is_some() {
-            return Err(Error::input("a JSON schema cannot be combined with speculative decoding"));
-        }
         Ok(())
     }
 }
@@ -99,6 +96,9 @@ pub trait Constraint {
 
     /// Takes the next token, and says whether the output is now complete.
     fn accept(&mut self, token: u32) -> Result<bool>;
+
+    /// A copy, to follow guesses with.
+    fn fork(&self) -> Box<dyn Constraint>;
 }
 
 /// Who guesses ahead.

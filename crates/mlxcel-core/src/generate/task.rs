@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::diffusion::{self, Denoiser};
 use super::draw::Pending;
+use super::guide::Guide;
 use super::plan::Prompt;
-use super::{Constraint, Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
+use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
 use crate::cache::Content;
 use crate::kernels::Kernels;
 use crate::sampling::{Choice, Sampler};
@@ -40,7 +41,7 @@ pub(super) struct Task {
     sampler: Sampler,
     /// With the budget that it counts against.
     boost: Option<(EndThinkBoost, usize)>,
-    constraint: Option<Box<dyn Constraint>>,
+    pub guide: Option<Guide>,
     stop_tokens: Vec<u32>,
 }
 
@@ -110,7 +111,7 @@ impl Task {
             failures: 0,
             sampler: Sampler::new(&options.sampling, prompt_len),
             boost: options.end_think.map(|boost| (boost, budget.max(1))),
-            constraint,
+            guide: constraint.map(Guide::new),
             stop_tokens: options.stop_tokens,
         })
     }
@@ -161,8 +162,8 @@ impl Task {
                 choice.add_bias(token, amount);
             }
         }
-        if let Some(constraint) = &mut self.constraint {
-            choice.allowed = Some(constraint.allowed()?);
+        if let Some(guide) = &mut self.guide {
+            choice.allowed = guide.allowed(guesses)?.map(Vec::from);
         }
         Ok(choice)
     }
@@ -192,8 +193,8 @@ impl Task {
         if self.stop_tokens.contains(&id) {
             return Ok(Some(FinishReason::Stop));
         }
-        if let Some(constraint) = &mut self.constraint
-            && constraint.accept(id)?
+        if let Some(guide) = &mut self.guide
+            && guide.accept(id)?
         {
             return Ok(Some(FinishReason::Stop));
         }

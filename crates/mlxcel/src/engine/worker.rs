@@ -164,9 +164,6 @@ impl Worker {
     fn speculation(&self, options: &GenerateOptions) -> Result<Option<(Drafter, usize)>> {
         let (drafter, guesses) = match &self.draft {
             _ if options.prompt_lookup => (Drafter::Lookup, GUESSES_BY_LOOKUP),
-            Some(_) if options.json_schema.is_some() && options.num_draft_tokens.is_none() => {
-                return Ok(None);
-            }
             Some(draft) => (Drafter::Model(draft.model.clone()), GUESSES_BY_MODEL),
             None if options.num_draft_tokens.is_some() => {
                 return Err(Error::input(

@@ -17,6 +17,7 @@ pub(crate) struct Compiler(Arc<ParserFactory>);
 pub(crate) struct Schema(Matcher);
 
 /// How far one answer has come within its schema.
+#[derive(Clone)]
 pub(crate) struct Progress {
     matcher: Matcher,
     vocab_size: usize,
@@ -84,6 +85,10 @@ impl Constraint for Progress {
     fn accept(&mut self, token: u32) -> Result<bool> {
         self.matcher.consume_token(token).map_err(|error| failed("cannot be followed", &error))?;
         Ok(self.matcher.is_stopped())
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
     }
 }
 

@@ -91,8 +91,7 @@ impl Loader {
         Self { kv_bits: Some(bits), ..self }
     }
 
-    /// Loads a smaller model with the same vocabulary to guess ahead. Answers stay the same; those
-    /// that follow a JSON schema do without it.
+    /// Loads a smaller model with the same vocabulary to guess ahead. Answers stay the same.
     pub fn draft_model(self, source: impl AsRef<Path>) -> Self {
         Self { draft: Some(source.as_ref().into()), ..self }
     }

@@ -49,14 +49,18 @@ impl Runner<'_> {
         let mut drafted = self.draft_guesses(decodes)?;
         let mut rows = Vec::new();
         for &Decode { id, rows: most } in decodes.iter().filter(|decode| decode.rows > 0) {
-            let task = &self.tasks[&id];
+            let task = self.task(id);
             let known = &task.content.tokens;
             let mut tokens = vec![match &task.phase {
                 Phase::Decoding(pending) => NextToken::Pending(pending.clone()),
                 _ => NextToken::Known(known[known.len() - 1]),
             }];
             if let Method::Lookup { .. } = task.method {
-                tokens.extend(look_up(known, most - 1).iter().copied().map(NextToken::Known));
+                let mut guesses = look_up(known, most - 1);
+                if let Some(guide) = task.guide.as_mut().filter(|_| !guesses.is_empty()) {
+                    guesses = guide.plausible(guesses);
+                }
+                tokens.extend(guesses.iter().copied().map(NextToken::Known));
             }
             tokens.extend(drafted.remove(&id).unwrap_or_default());
             rows.push(Row { id, tokens });
