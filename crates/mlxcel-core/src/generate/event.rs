@@ -12,6 +12,13 @@ pub enum Event {
     Scored(Vec<Token>),
     /// The model has chosen a token.
     Token(Token),
+    /// The model has checked guesses. The tokens follow.
+    Guessed {
+        /// How many there were.
+        made: usize,
+        /// How many of them were right.
+        kept: usize,
+    },
 }
 
 /// A token, with what was asked about it.

@@ -10,6 +10,7 @@ mod guide;
 mod last_row;
 mod lookup;
 mod options;
+mod pace;
 mod plan;
 mod prefix_cache;
 mod request;

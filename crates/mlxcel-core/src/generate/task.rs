@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use super::diffusion::{self, Denoiser};
 use super::draw::Pending;
 use super::guide::Guide;
+use super::lookup::look_up;
+use super::pace::Pace;
 use super::plan::Prompt;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
 use crate::cache::Content;
@@ -63,8 +65,8 @@ pub(super) enum Phase {
 /// Where the tokens after the first come from.
 pub(super) enum Method {
     OneByOne,
-    Lookup { guesses: usize },
-    Draft { guesses: usize },
+    Lookup(Pace),
+    Draft(Pace),
     Diffusion(Box<Denoiser>),
 }
 
@@ -75,8 +77,8 @@ impl Task {
         let budget = request.options.max_tokens.unwrap_or(unlimited).min(room);
         let method = match (layout.diffusion(), &request.speculation) {
             (Some(kind), _) => Method::Diffusion(Denoiser::new(kind, &request, budget)?.into()),
-            (None, &Some((Drafter::Lookup, guesses))) => Method::Lookup { guesses },
-            (None, &Some((Drafter::Model(_), guesses))) => Method::Draft { guesses },
+            (None, &Some((Drafter::Lookup, guesses))) => Method::Lookup(Pace::new(guesses)),
+            (None, &Some((Drafter::Model(_), guesses))) => Method::Draft(Pace::new(guesses)),
             (None, None) => Method::OneByOne,
         };
         let Request { tokens, images, adapter, options, constraint, .. } = request;
@@ -125,15 +127,43 @@ impl Task {
     }
 
     pub fn has_draft(&self) -> bool {
-        matches!(self.method, Method::Draft { .. })
+        matches!(self.method, Method::Draft(_))
     }
 
-    /// The most tokens that it guesses ahead.
+    pub fn may_guess(&self) -> bool {
+        !matches!(self.method, Method::OneByOne | Method::Diffusion(_))
+    }
+
+    /// The most tokens that it would guess ahead now.
     pub fn guesses(&self) -> usize {
-        match self.method {
-            Method::Lookup { guesses } | Method::Draft { guesses } => guesses,
+        match &self.method {
+            Method::Lookup(pace) => look_up(&self.content.tokens, pace.worthwhile()).len(),
+            Method::Draft(pace) => pace.guesses_to_draft(),
             _ => 0,
         }
+    }
+
+    /// Takes the tokens `chosen` before and after each of `guesses`, as far as those were right.
+    pub fn check_guesses(&mut self, chosen: &[Pending], guesses: &[u32]) -> Result<()> {
+        let first_event = self.events.len();
+        let mut kept = 0;
+        for (row, pending) in chosen.iter().enumerate() {
+            self.accept(pending.read()?);
+            let is_right = self.content.tokens.last() == guesses.get(row);
+            kept += usize::from(is_right);
+            if self.is_finished() || !is_right {
+                break;
+            }
+        }
+        let made = guesses.len();
+        if made > 0 {
+            // Before the tokens, since a stop string among them ends the listening.
+            self.events.insert(first_event, Event::Guessed { made, kept });
+            if let Method::Draft(pace) = &mut self.method {
+                pace.note_draft(made, kept);
+            }
+        }
+        Ok(())
     }
 
     /// Moves on to `phase`, unless the task has finished.
@@ -186,6 +216,14 @@ impl Task {
         } else {
             Token::unscored(id)
         }));
+        match &mut self.method {
+            // A lookup costs so little that it is judged on every token, whether or not it was sent.
+            Method::Lookup(pace) => look_up(&self.content.tokens, 1)
+                .iter()
+                .for_each(|&guess| pace.note_guess(guess == id)),
+            Method::Draft(pace) => pace.note_token(),
+            _ => {}
+        }
         self.content.tokens.push(id);
         let output = &self.content.tokens[self.prompt_len..];
         self.boost.take_if(|(boost, _)| output.ends_with(boost.sequence()));

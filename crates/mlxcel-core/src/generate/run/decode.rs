@@ -55,7 +55,7 @@ impl Runner<'_> {
                 Phase::Decoding(pending) => NextToken::Pending(pending.clone()),
                 _ => NextToken::Known(known[known.len() - 1]),
             }];
-            if let Method::Lookup { .. } = task.method {
+            if matches!(task.method, Method::Lookup(_)) && most > 1 {
                 let mut guesses = look_up(known, most - 1);
                 if let Some(guide) = task.guide.as_mut().filter(|_| !guesses.is_empty()) {
                     guesses = guide.plausible(guesses);
@@ -118,18 +118,14 @@ impl Runner<'_> {
         guesses: &[u32],
     ) -> Result<()> {
         let task = self.task(id);
-        if task.guesses() == 0 {
+        // With nothing to guess, the next pass need not wait for this token.
+        if guesses.is_empty() && task.guesses() == 0 {
             task.enter(Phase::Decoding(chosen[0].clone()));
             self.record(id);
             return Ok(());
         }
         task.enter(Phase::Speculating);
-        for (row, pending) in chosen.iter().enumerate() {
-            task.accept(pending.read()?);
-            if task.is_finished() || task.content.tokens.last() != guesses.get(row) {
-                break;
-            }
-        }
+        task.check_guesses(chosen, guesses)?;
         let kept = task.len() - 1;
         if !self.caches.rewind(id, kept) {
             self.restart(id, Phase::Admitted);

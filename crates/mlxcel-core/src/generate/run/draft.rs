@@ -8,7 +8,7 @@ use mlx_rs::{Array, ops, transforms};
 
 use super::forward;
 use super::runner::Runner;
-use crate::cache::Input;
+use crate::cache::{Input, MAX_GUESSES};
 use crate::generate::caches::Draft;
 use crate::generate::draw::{NextToken, pack};
 use crate::generate::plan::Decode;
@@ -69,7 +69,9 @@ impl Runner<'_> {
         cache.expect_len(id, task.len());
         while cache.len(id) < len {
             let start = cache.len(id);
-            let length = layout.affordable_chunk(task.prompt.chunk.min(len - start), start);
+            // A draft that has rested may be far behind, and a slab's rings have little room.
+            let most = if cache.seat(id).is_some() { MAX_GUESSES } else { task.prompt.chunk };
+            let length = layout.affordable_chunk(most.min(len - start), start);
             let ids = token_row(&tokens[start..start + length]);
             forward::hidden_states(
                 model.as_ref(),
@@ -78,7 +80,7 @@ impl Runner<'_> {
                 &ids,
                 None,
             )?;
-            transforms::eval(cache.arrays(id))?;
+            transforms::eval(cache.arrays(id).chain(cache.slab_arrays()))?;
         }
         Ok(())
     }

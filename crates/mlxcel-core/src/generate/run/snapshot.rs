@@ -68,7 +68,7 @@ impl Runner<'_> {
                 .map(|sequence| sequence.checkpoint_bytes(usize::MAX))
                 .sum(),
             has_draft: task.has_draft(),
-            may_guess: task.guesses() > 0,
+            may_guess: task.may_guess(),
             runs_alone: task.solo_passes > 0,
         }
     }
