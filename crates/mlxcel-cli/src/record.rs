@@ -16,6 +16,8 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     top_logprobs: Option<&'a [Vec<(u32, f32)>]>,
     cached_tokens: usize,
+    draft_tokens: usize,
+    accepted_draft_tokens: usize,
     prefill_tps: f64,
     decode_tps: f64,
     peak_memory_bytes: u64,
@@ -36,6 +38,8 @@ impl<'a> Record<'a> {
             prompt_logprobs: completion.prompt_logprobs.as_deref(),
             top_logprobs: completion.top_logprobs.as_deref(),
             cached_tokens: completion.cached_tokens,
+            draft_tokens: completion.draft_tokens,
+            accepted_draft_tokens: completion.accepted_draft_tokens,
             prefill_tps: completion.prefill_tps,
             decode_tps: completion.decode_tps,
             peak_memory_bytes: completion.peak_memory_bytes,

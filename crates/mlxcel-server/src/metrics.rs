@@ -14,6 +14,8 @@ pub(crate) struct Metrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub generated_tokens: Counter,
+    pub draft_tokens: Counter,
+    pub accepted_draft_tokens: Counter,
     pub first_token: Histogram,
 }
 
@@ -24,6 +26,8 @@ impl Metrics {
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             generated_tokens: Counter::default(),
+            draft_tokens: Counter::default(),
+            accepted_draft_tokens: Counter::default(),
             first_token: Histogram::new(exponential_buckets(0.01, 2.0, 15)),
         }
     }
@@ -47,6 +51,16 @@ impl Metrics {
             self.cached_tokens.clone(),
         );
         registry.register("generated_tokens", "Generated tokens", self.generated_tokens.clone());
+        registry.register(
+            "draft_tokens",
+            "Tokens that speculation guessed",
+            self.draft_tokens.clone(),
+        );
+        registry.register(
+            "accepted_draft_tokens",
+            "Those of them that were right",
+            self.accepted_draft_tokens.clone(),
+        );
         registry.register(
             "time_to_first_token_seconds",
             "From a request to its first token",

@@ -51,6 +51,8 @@ struct Tally {
     prompt: usize,
     cached: usize,
     generated: usize,
+    accepted_guesses: usize,
+    rejected_guesses: usize,
     /// For the log.
     ending: &'static str,
     log_line: Option<Arc<LogLine>>,
@@ -62,13 +64,17 @@ impl Tally {
             "prompt_tokens": self.prompt, "completion_tokens": self.generated,
             "total_tokens": self.prompt + self.generated,
             "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": self.accepted_guesses,
+                "rejected_prediction_tokens": self.rejected_guesses,
+            },
         })
     }
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
-        let Self { prompt, cached, generated, ending, log_line } = self;
+        let Self { prompt, cached, generated, ending, log_line, .. } = self;
         if let Some(line) = log_line {
             line.conclude(format!(
                 "{prompt} prompt tokens ({cached} cached), {generated} generated, {ending}"
@@ -97,7 +103,15 @@ pub(crate) async fn respond<C: Choice>(
         id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
         object: C::OBJECTS[usize::from(stream)],
         created: now(),
-        tally: Tally { prompt, cached: 0, generated: 0, ending: "the client left", log_line },
+        tally: Tally {
+            prompt,
+            cached: 0,
+            generated: 0,
+            accepted_guesses: 0,
+            rejected_guesses: 0,
+            ending: "the client left",
+            log_line,
+        },
     };
     if stream { Ok(reply.stream(include_usage)) } else { reply.whole().await }
 }
@@ -128,6 +142,11 @@ impl<C: Choice> Reply<C> {
                 }
             }
             Event::Done(completion) => {
+                self.tally.accepted_guesses += completion.accepted_draft_tokens;
+                self.tally.rejected_guesses +=
+                    completion.draft_tokens - completion.accepted_draft_tokens;
+                metrics.draft_tokens.inc_by(completion.draft_tokens as u64);
+                metrics.accepted_draft_tokens.inc_by(completion.accepted_draft_tokens as u64);
                 if index % self.samples == 0 {
                     self.tally.cached += completion.cached_tokens;
                     metrics.prompt_tokens.inc_by(completion.prompt_token_ids.len() as u64);

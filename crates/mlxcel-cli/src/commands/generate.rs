@@ -95,8 +95,12 @@ pub fn run(mut args: Args) -> Result<()> {
             },
         );
     }
+    let guesses = match completion.draft_tokens {
+        0 => String::new(),
+        made => format!("; guesses: {} of {made} kept", completion.accepted_draft_tokens),
+    };
     terminal::note(format_args!(
-        "prompt: {} tokens, {:.1}/s; answer: {} tokens, {:.1}/s; peak memory: {}",
+        "prompt: {} tokens, {:.1}/s; answer: {} tokens, {:.1}/s{guesses}; peak memory: {}",
         completion.prompt_token_ids.len(),
         completion.prefill_tps,
         completion.token_ids.len(),

@@ -25,6 +25,9 @@ pub(super) struct Session {
     /// Prompt tokens that were cached, and those that are read by now.
     cached: usize,
     prefilled: usize,
+    /// Guesses that were made, and those that were kept.
+    drafted: usize,
+    accepted: usize,
     started: Instant,
     prefill_time: Duration,
 }
@@ -46,6 +49,8 @@ impl Session {
             prompt_logprobs: None,
             cached: 0,
             prefilled: 0,
+            drafted: 0,
+            accepted: 0,
             started: Instant::now(),
             prefill_time: Duration::ZERO,
         };
@@ -69,6 +74,10 @@ impl Session {
                 self.prefilled = count;
                 self.canceller.record_progress(count);
                 self.prefill_time = self.started.elapsed();
+            }
+            generate::Event::Guessed { made, kept } => {
+                self.drafted += made;
+                self.accepted += kept;
             }
             generate::Event::Scored(scores) => {
                 self.prompt_logprobs = Some(
@@ -112,6 +121,8 @@ impl Session {
             top_logprobs: (has_logprobs && self.options.top_logprobs > 0)
                 .then(|| tokens.iter().map(|token| token.top_logprobs.clone()).collect()),
             cached_tokens: self.cached,
+            draft_tokens: self.drafted,
+            accepted_draft_tokens: self.accepted,
             prefill_tps: rate(self.prefilled.saturating_sub(self.cached), self.prefill_time),
             decode_tps: rate(tokens.len().saturating_sub(1), decode_time),
             peak_memory_bytes: memory::peak_memory()? as u64,

@@ -22,6 +22,10 @@ pub struct Completion {
     pub top_logprobs: Option<Vec<Vec<(u32, f32)>>>,
     /// How many prompt tokens earlier requests had left in the cache.
     pub cached_tokens: usize,
+    /// How many tokens speculation guessed.
+    pub draft_tokens: usize,
+    /// How many of those were right.
+    pub accepted_draft_tokens: usize,
     /// The other prompt tokens, a second.
     pub prefill_tps: f64,
     /// Generated tokens after the first, a second.
