@@ -11,6 +11,8 @@ mod failures;
 mod families;
 mod generation;
 mod inputs;
+#[cfg(target_arch = "x86_64")]
+mod invariance;
 mod launches;
 mod llama3_tests;
 mod loading;

@@ -11,6 +11,10 @@ pub const ROOMY: Limits =
 #[derive(Default)]
 pub struct Output {
     pub tokens: Vec<u32>,
+    /// Those of a scored prompt, and then those of the tokens.
+    pub logprobs: Vec<f32>,
+    /// Guesses that were made, and those that were kept.
+    pub guesses: [usize; 2],
     pub reused: usize,
     pub outcome: Option<Result<FinishReason>>,
 }
@@ -51,7 +55,16 @@ impl<'a> Run<'a> {
             let output = self.outputs.entry(id).or_default();
             assert!(output.outcome.is_none(), "news after the end");
             match update {
-                Update::Event(Event::Token(token)) => output.tokens.push(token.id),
+                Update::Event(Event::Token(token)) => {
+                    output.tokens.push(token.id);
+                    output.logprobs.extend(token.logprob);
+                }
+                Update::Event(Event::Scored(scores)) => {
+                    output.logprobs.extend(scores.iter().flat_map(|token| token.logprob))
+                }
+                Update::Event(Event::Guessed { made, kept }) => {
+                    output.guesses = [output.guesses[0] + made, output.guesses[1] + kept]
+                }
                 Update::Event(Event::Reused(count)) => output.reused = count,
                 Update::Event(_) => {}
                 Update::Finished(outcome) => output.outcome = Some(outcome),
