@@ -15,6 +15,7 @@ pub struct Layout {
     states: Vec<StateSize>,
     rope_switch: Option<usize>,
     diffusion: Option<Diffusion>,
+    prediction: Option<Prediction>,
 }
 
 /// How a masked-diffusion model is decoded.
@@ -24,6 +25,15 @@ pub struct Diffusion {
     pub mask_token: Option<u32>,
     /// Whether every mask is there from the start, rather than added a block at a time.
     pub fixed_canvas: bool,
+}
+
+/// How a model guesses from hidden states, in a step that carries those.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Prediction {
+    /// It has layers for that, which keep entries of their own.
+    OwnLayers,
+    /// It does nothing else. It reads another model's cache, and stays at one position.
+    Assistant,
 }
 
 /// The memory that one layer keeps for a sequence.
@@ -63,7 +73,14 @@ impl StateSize {
 impl Layout {
     /// The layout of a model that reads ids below `vocab_size`, up to `context_length` of them.
     pub fn new(vocab_size: usize, context_length: usize) -> Self {
-        Self { vocab_size, context_length, states: Vec::new(), rope_switch: None, diffusion: None }
+        Self {
+            vocab_size,
+            context_length,
+            states: Vec::new(),
+            rope_switch: None,
+            diffusion: None,
+            prediction: None,
+        }
     }
 
     /// The number of token ids.
@@ -86,6 +103,15 @@ impl Layout {
     #[doc(hidden)]
     pub fn diffusion(&self) -> Option<Diffusion> {
         self.diffusion
+    }
+
+    #[doc(hidden)]
+    pub fn prediction(&self) -> Option<Prediction> {
+        self.prediction
+    }
+
+    pub(crate) fn with_prediction(self, prediction: Prediction) -> Self {
+        Self { prediction: Some(prediction), ..self }
     }
 
     pub(crate) fn with_diffusion(self, diffusion: Diffusion) -> Self {

@@ -36,7 +36,7 @@ pub use weights::Weights;
 #[doc(hidden)]
 pub use {
     cache::Digest, cache::ImageSpan, config::replace_non_finite, layout::Diffusion,
-    layout::StateSize, text::decode_stream, text::decode_text, text::read_text,
+    layout::Prediction, layout::StateSize, text::decode_stream, text::decode_text, text::read_text,
     weights::Conversion, weights::foreign_weights_hint, weights::shard_names,
     weights::weight_files, weights::whole_shard_set,
 };

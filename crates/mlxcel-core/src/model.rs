@@ -128,7 +128,10 @@ pub(crate) fn wanted_hidden_states<M: LanguageModel + ?Sized>(
             hidden.shape()
         )));
     }
-    if hidden.dim(1) == embeddings.dim(1) { step.wanted_rows(&hidden) } else { Ok(hidden) }
+    let wanted =
+        if hidden.dim(1) == embeddings.dim(1) { step.wanted_rows(&hidden)? } else { hidden };
+    step.keep_hidden(&wanted)?;
+    Ok(wanted)
 }
 
 /// `[B, L]` ids that are safe to look up. Ids that the device is still computing cannot be

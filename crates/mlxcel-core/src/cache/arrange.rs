@@ -55,8 +55,10 @@ impl Cache {
             if sequence.must_move_for(place) {
                 moving.push((id, place));
             }
-            if let Place::Own { capacity } = place {
-                sequence.capacity = capacity;
+            match place {
+                Place::Own { capacity } => sequence.capacity = capacity,
+                Place::Kept => sequence.hidden = None,
+                Place::Slab { .. } => {}
             }
         }
         let changes = arrangement

@@ -60,7 +60,7 @@ impl<'a> Step<'a> {
         let mut outputs = Vec::new();
         for spans in self.spans.chunk_by(share_a_slab) {
             outputs.push(match spans[0].class().and_then(|class| self.slabs.get_mut(&class)) {
-                Some(slab) => slab.attend(layer, spans, is_narrowed, queries, attend)?,
+                Some(slab) => slab.attend(layer, spans, view, is_narrowed, queries, attend)?,
                 None => spans[0].attend(layer, view, is_narrowed, queries, attend)?,
             });
         }

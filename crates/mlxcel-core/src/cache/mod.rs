@@ -7,6 +7,7 @@ mod content;
 mod history;
 mod inputs;
 mod pattern;
+mod prediction;
 mod recurrence;
 mod recurrent;
 mod sequence;

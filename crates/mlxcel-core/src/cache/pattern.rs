@@ -12,6 +12,8 @@ pub enum AttentionPattern {
     Chunk(i32),
     /// Later ones too.
     Bidirectional,
+    /// All up to the query's own, but for the first.
+    AfterFirst,
 }
 
 impl AttentionPattern {
@@ -19,6 +21,7 @@ impl AttentionPattern {
     pub(crate) fn first_visible(self, position: i32) -> i32 {
         match self {
             Self::Causal | Self::Bidirectional => 0,
+            Self::AfterFirst => position.min(1),
             Self::Window(window) => (position + 1 - window).max(0),
             Self::Chunk(size) => position / size * size,
         }
@@ -26,7 +29,7 @@ impl AttentionPattern {
 
     pub(crate) fn limit(self) -> Option<i32> {
         match self {
-            Self::Causal | Self::Bidirectional => None,
+            Self::Causal | Self::Bidirectional | Self::AfterFirst => None,
             Self::Window(tokens) | Self::Chunk(tokens) => Some(tokens),
         }
     }
@@ -51,6 +54,8 @@ pub(crate) struct View {
     /// The earlier layer whose history it reads, if not its own.
     pub source: Option<usize>,
     pub images: ImageSight,
+    /// Whether the queries' own tokens have no entries, since the source has not read them.
+    pub is_ahead_of_source: bool,
     /// Whether the kernels never touch what no query sees, so that cutting it off would be waste.
     pub takes_whole_buffers: bool,
 }

@@ -1,5 +1,7 @@
 //! What a model remembers of one sequence.
 
+use std::ops::Range;
+
 use mlx_rs::Array;
 
 use super::content::Content;
@@ -32,10 +34,21 @@ pub(crate) struct Sequence {
     /// Whether the keys were rotated with LongRoPE's long table.
     pub long_rope: bool,
     pub seat: Option<Seat>,
+    /// Whether its guesses are made from `hidden`.
+    pub keeps_hidden: bool,
+    pub(super) hidden: Option<Hidden>,
     pub(super) batch: i32,
     pub(super) layers: Vec<State>,
     /// The earliest first.
     pub(super) checkpoints: Vec<Checkpoint>,
+}
+
+/// The final hidden states of the rows that a sequence's latest pass yielded.
+#[derive(Clone)]
+pub(super) struct Hidden {
+    pub positions: Range<i32>,
+    /// `[1, positions, D]`.
+    pub states: Array,
 }
 
 /// What the layers that forget held after `len` tokens. The others are `Empty` here.

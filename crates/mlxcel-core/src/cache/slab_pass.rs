@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use mlx_rs::{Array, ops};
 
-use super::AttentionPattern;
 use super::history::TIME;
 use super::slab::Slab;
 use super::span::{Attend, Span};
+use super::{AttentionPattern, View};
 use crate::kernels::Visible;
 use crate::ops::{narrow, select_rows};
 use crate::{Error, Result, ffi};
@@ -25,6 +25,7 @@ struct GridKind {
     pattern: AttentionPattern,
     heads: i32,
     is_narrowed: bool,
+    is_ahead_of_source: bool,
 }
 
 /// The queries, laid out as `[slots, depth]`. Holes and short rows repeat a query that nobody reads.
@@ -80,12 +81,18 @@ impl<'a> SlabPass<'a> {
         &mut self,
         layer: usize,
         spans: &[Span],
+        view: View,
         is_narrowed: bool,
         queries: &Array,
         attend: Attend,
     ) -> Result<Array> {
         let (heads, width) = (queries.dim(1), queries.dim(3));
-        let kind = GridKind { pattern: spans[0].history(layer)?.pattern, heads, is_narrowed };
+        let kind = GridKind {
+            pattern: spans[0].history(layer)?.pattern,
+            heads,
+            is_narrowed,
+            is_ahead_of_source: view.is_ahead_of_source,
+        };
         let buffers = &self.slab.layers[layer];
         let grid =
             remembered(&mut self.grids, kind, || Grid::new(spans, kind, buffers[0].dim(TIME)))?;
@@ -123,18 +130,20 @@ impl Grid {
         }
 
         let firsts = positions.iter().map(|&position| kind.pattern.first_visible(position));
+        let lasts =
+            Vec::from_iter(positions.iter().map(|at| at - i32::from(kind.is_ahead_of_source)));
         let counts: Vec<i32> =
-            positions.iter().zip(firsts.clone()).map(|(last, first)| last + 1 - first).collect();
-        let end = positions.iter().max().map_or(0, |last| last + 1);
+            lasts.iter().zip(firsts.clone()).map(|(last, first)| last + 1 - first).collect();
+        let end = lasts.iter().max().map_or(0, |last| last + 1);
         let columns = if end > ring { 0..ring } else { firsts.min().unwrap_or(0)..end };
         let mut grid = Self { slots, depth: depth as i32, rows, cells, columns, mask: None };
         if counts.iter().any(|&count| count != grid.columns.len() as i32) {
-            grid.mask = Some(grid.mask_by_age(&positions, &counts, kind.heads, ring)?);
+            grid.mask = Some(grid.mask_by_age(&lasts, &counts, kind.heads, ring)?);
         }
         Ok(grid)
     }
 
-    /// Each query sees the `counts` columns up to its own, around the ring.
+    /// Each query sees the `counts` columns up to that of its position, around the ring.
     fn mask_by_age(
         &self,
         positions: &[i32],

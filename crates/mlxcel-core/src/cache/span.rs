@@ -98,7 +98,7 @@ impl Span<'_> {
         let history = self.history(layer)?;
         let (positions, rows) = self.outputs(is_narrowed);
         let mut visible: Vec<_> =
-            positions.map(|query| self.seen_by(query, history.pattern, view.images)).collect();
+            positions.map(|query| self.seen_by(query, history.pattern, view)).collect();
         let seen = if view.takes_whole_buffers {
             history.start..history.end_of_room()
         } else {
@@ -111,8 +111,11 @@ impl Span<'_> {
         attend(&narrow(queries, TIME, rows)?, &history.read(seen)?, visible)
     }
 
-    fn seen_by(&self, query: i32, pattern: AttentionPattern, images: ImageSight) -> Range<i32> {
+    fn seen_by(&self, query: i32, pattern: AttentionPattern, view: View) -> Range<i32> {
         let first = pattern.first_visible(query);
+        if view.is_ahead_of_source {
+            return first..query;
+        }
         if pattern == AttentionPattern::Bidirectional {
             return first..self.positions.end;
         }
@@ -121,7 +124,7 @@ impl Span<'_> {
             return first..query + 1;
         };
         let end = self.positions.end.min(image.end as i32);
-        match images {
+        match view.images {
             ImageSight::Causal => first..query + 1,
             ImageSight::Ahead => first..end,
             ImageSight::Whole => first.min(self.positions.start.max(image.start as i32))..end,

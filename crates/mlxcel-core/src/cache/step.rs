@@ -23,6 +23,7 @@ pub struct Step<'a> {
     /// By length class.
     pub(super) slabs: BTreeMap<usize, SlabPass<'a>>,
     pub(super) token_ids: Option<Array>,
+    pub(super) previous_hidden: Option<Array>,
     /// `[B, L, _]` each: what a model has computed up front for its layers.
     pub(crate) layer_inputs: Vec<Array>,
     /// The running layer, which names its state.
@@ -95,6 +96,8 @@ impl<'a> Step<'a> {
             let wanted_row = spans.last().map_or(0, |span| span.wanted_rows.end);
             sequence.len += length;
             sequence.batch = batch;
+            // If nobody has read it, its graph would keep the buffers from being written in place.
+            sequence.hidden = None;
             spans.push(Span {
                 extra_inputs: sequence.extra_inputs.take(),
                 sequence,

@@ -134,6 +134,7 @@ impl Cache {
             }
         }
         fork.seat = None;
+        fork.hidden = None;
         fork.tentative = 0;
         fork.capacity = usize::MAX;
         *self.sequence(to) = fork;

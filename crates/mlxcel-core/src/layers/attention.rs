@@ -142,6 +142,12 @@ impl SharedAttention {
             output: load_output(spec, weights)?,
         })
     }
+
+    /// For a layer of another model than its source, whose tokens that one has not read.
+    pub fn ahead_of_source(mut self) -> Self {
+        self.reader.view.is_ahead_of_source = true;
+        self
+    }
 }
 
 impl Layer for SharedAttention {
@@ -172,7 +178,12 @@ impl CacheReader {
         let takes_whole_buffers = !weights.kernels().is_mlx()
             && (weights.dtype() == mlx_rs::Dtype::Float32 || weights.cache_bits().is_some());
         Self {
-            view: View { source, images: spec.image_sight, takes_whole_buffers },
+            view: View {
+                source,
+                images: spec.image_sight,
+                takes_whole_buffers,
+                is_ahead_of_source: false,
+            },
             options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },
             packing: CachePacking::plan(spec.head_dim, weights).0,
             kernels: weights.kernels(),

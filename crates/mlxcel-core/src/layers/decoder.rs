@@ -2,66 +2,9 @@
 
 use mlx_rs::Array;
 
-use super::norm::normed;
-use super::{Embedding, Head, Layer, Norm, PerLayerEmbedding};
+use super::{Assistant, Embedding, Head, Norm, PerLayerEmbedding, PredictionLayer, Residual};
 use crate::ops::scale;
-use crate::{Config, Diffusion, Error, LanguageModel, Layout, Result, StateSize, Step, Weights};
-
-/// `x + body(norm(x))`, perhaps with a second norm after the body.
-pub struct Residual {
-    before: Option<Norm>,
-    body: Box<dyn Layer>,
-    after: Option<Norm>,
-    /// What the sum is multiplied by.
-    gain: Option<Array>,
-}
-
-impl Residual {
-    pub fn new(before: Norm, body: impl Layer + 'static) -> Self {
-        Self { before: Some(before), ..Self::bare(body) }
-    }
-
-    /// `x + body(x)`.
-    pub fn bare(body: impl Layer + 'static) -> Self {
-        Self { before: None, body: Box::new(body), after: None, gain: None }
-    }
-
-    pub fn with_output_norm(self, after: Norm) -> Self {
-        Self { after: Some(after), ..self }
-    }
-
-    pub fn with_gain(self, gain: Array) -> Self {
-        Self { gain: Some(gain), ..self }
-    }
-
-    /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
-    fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
-        let sum = match (&self.before, &self.after) {
-            (Some(before), None) => self.body.forward_residual(x, before, kept, step)?,
-            (before, after) => {
-                let update = self.body.forward(&normed(x, before.as_ref())?, step)?;
-                kept.add(normed(&update, after.as_ref())?)?
-            }
-        };
-        Ok(match &self.gain {
-            Some(gain) => sum.multiply(gain)?,
-            None => sum,
-        })
-    }
-}
-
-/// The sum of a layer with state and one without, on the same input.
-pub struct Parallel<M, F>(pub M, pub F);
-
-impl<M: Layer, F: Layer> Layer for Parallel<M, F> {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        Ok(self.0.forward(x, step)?.add(self.1.forward(&step.output_rows(x)?, step)?)?)
-    }
-
-    fn state(&self) -> Option<StateSize> {
-        self.0.state()
-    }
-}
+use crate::{Config, Diffusion, Error, LanguageModel, Layout, Prediction, Result, Step, Weights};
 
 /// A whole text model.
 pub struct Decoder {
@@ -74,6 +17,8 @@ pub struct Decoder {
     stream_scale: f32,
     per_layer_embedding: Option<PerLayerEmbedding>,
     has_deepstack: bool,
+    prediction_layer: Option<PredictionLayer>,
+    assistant: Option<Assistant>,
 }
 
 impl Decoder {
@@ -99,7 +44,7 @@ impl Decoder {
         head: Head,
         context_length: i32,
     ) -> Result<Self> {
-        let states = blocks.iter().filter_map(|block| block.body.state()).collect();
+        let states = blocks.iter().filter_map(|block| block.state()).collect();
         let layout = Layout::new(config.size("vocab_size")? as usize, context_length as usize)
             .with_states(states);
         Ok(Self {
@@ -112,6 +57,8 @@ impl Decoder {
             stream_scale: 1.0,
             per_layer_embedding: None,
             has_deepstack: false,
+            prediction_layer: None,
+            assistant: None,
         })
     }
 
@@ -135,18 +82,25 @@ impl Decoder {
     pub fn with_deepstack(self) -> Self {
         Self { has_deepstack: true, ..self }
     }
-}
 
-impl LanguageModel for Decoder {
-    fn layout(&self) -> &Layout {
-        &self.layout
+    /// Lets the model guess its own next tokens.
+    pub fn with_prediction_layer(self, layer: PredictionLayer) -> Self {
+        let states = self.blocks.iter().filter_map(Residual::state).chain(layer.states()).collect();
+        let layout = self.layout.with_states(states).with_prediction(Prediction::OwnLayers);
+        Self { layout, prediction_layer: Some(layer), ..self }
     }
 
-    fn embed(&self, ids: &Array) -> Result<Array> {
-        self.embedding.forward(ids)
+    /// Makes it a model that only guesses another's tokens.
+    pub fn into_assistant(self, assistant: Assistant) -> Self {
+        Self {
+            layout: self.layout.with_prediction(Prediction::Assistant),
+            assistant: Some(assistant),
+            ..self
+        }
     }
 
-    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+    /// The blocks and the final norm.
+    fn run(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
         if embeddings.shape().last() != Some(&self.width) {
             return Err(Error::input(format!(
                 "embeddings of shape {:?} do not have this model's width of {}",
@@ -155,7 +109,8 @@ impl LanguageModel for Decoder {
             )));
         }
         // After the last block that writes state, an unread row can affect nothing, so that block drops it.
-        let last_writer = self.blocks.iter().rposition(|block| block.body.state().is_some());
+        let last_writer = self.blocks.iter().rposition(|block| block.state().is_some());
+        let last_writer = last_writer.filter(|_| self.prediction_layer.is_none());
         let mut x = scale(&self.embedding.in_own_type(embeddings)?, self.stream_scale)?;
         if let Some(embedding) = &self.per_layer_embedding {
             step.layer_inputs = embedding.forward(&x, step)?;
@@ -171,6 +126,32 @@ impl LanguageModel for Decoder {
             }
         }
         self.norm.forward(&x)
+    }
+}
+
+impl LanguageModel for Decoder {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn embed(&self, ids: &Array) -> Result<Array> {
+        self.embedding.forward(ids)
+    }
+
+    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        if let Some(assistant) = &self.assistant {
+            return assistant.predict(embeddings, step, |x, step| self.run(x, step));
+        }
+        let Some(layer) = &self.prediction_layer else {
+            return self.run(embeddings, step);
+        };
+        let embeddings = &self.embedding.in_own_type(embeddings)?;
+        if step.previous_hidden().is_some() {
+            return layer.predict(self.blocks.len(), embeddings, step);
+        }
+        let hidden = self.run(embeddings, step)?;
+        layer.remember(self.blocks.len(), embeddings, &hidden, step)?;
+        Ok(hidden)
     }
 
     fn head(&self, hidden: &Array) -> Result<Array> {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype};
 
 use super::Linear;
+use super::clusters::Clusters;
 use crate::kernels::Projection;
 use crate::matrix::Matrix;
 use crate::ops::{cast, scale, soft_cap};
@@ -47,9 +48,14 @@ impl Embedding {
 
 /// The LM head. Tying, the logit scale and the soft cap all live here, so that no path can skip one.
 pub struct Head {
-    projection: Linear,
+    scorer: Scorer,
     factor: f32,
     cap: Option<f32>,
+}
+
+enum Scorer {
+    Every(Linear),
+    Clusters(Clusters),
 }
 
 impl Head {
@@ -69,7 +75,20 @@ impl Head {
                 false,
             )?,
         };
-        Ok(Self { projection, factor: 1.0, cap: None })
+        Ok(Self { scorer: Scorer::Every(projection), factor: 1.0, cap: None })
+    }
+
+    /// A head that scores a few clusters of tokens. `weights` is the whole checkpoint.
+    pub fn clustered(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Self> {
+        let (own, stored) = (weights.at("lm_head"), embedding.stored.as_ref());
+        let table = match stored {
+            Some(table) if config.flag("tie_word_embeddings")? && !own.differs_from(table)? => {
+                embedding.table.clone()
+            }
+            _ => Embedding::load(config, &own)?.table,
+        };
+        let clusters = Clusters::load(config, &weights.at("masked_embedding"), table)?;
+        Ok(Self { scorer: Scorer::Clusters(clusters), factor: 1.0, cap: None })
     }
 
     pub fn scaled_by(self, factor: f32) -> Self {
@@ -81,7 +100,11 @@ impl Head {
     }
 
     pub fn forward(&self, hidden: &Array) -> Result<Array> {
-        let logits = scale(&self.projection.forward(hidden)?, self.factor)?;
+        let logits = match &self.scorer {
+            Scorer::Every(projection) => projection.forward(hidden)?,
+            Scorer::Clusters(clusters) => clusters.forward(hidden)?,
+        };
+        let logits = scale(&logits, self.factor)?;
         match self.cap {
             Some(cap) => soft_cap(&logits, cap),
             None => Ok(logits),

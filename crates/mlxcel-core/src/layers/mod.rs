@@ -2,6 +2,7 @@
 
 mod attention;
 mod attention_spec;
+mod clusters;
 mod decoder;
 mod embedding;
 mod expert_stack;
@@ -16,7 +17,9 @@ mod mlp;
 mod norm;
 mod packing;
 mod per_layer;
+mod prediction;
 mod qkv;
+mod residual;
 mod rope;
 mod rope_spec;
 mod router;
@@ -25,7 +28,7 @@ mod spatial;
 
 pub use attention::{Attention, SharedAttention};
 pub use attention_spec::{AttentionSpec, Temperature, layers_of_type, sliding_layers};
-pub use decoder::{Decoder, Parallel, Residual};
+pub use decoder::Decoder;
 pub use embedding::{Embedding, Head};
 pub use experts::Experts;
 pub use gated_conv::GatedConv;
@@ -38,6 +41,8 @@ pub use mamba::{Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
 pub use mlp::{Mlp, MlpSpec};
 pub use norm::Norm;
 pub use per_layer::{PerLayerEmbedding, PerLayerGate};
+pub use prediction::{Assistant, PredictionLayer};
+pub use residual::{Parallel, Residual};
 pub use rope::Rope;
 pub use rope_spec::RopeSpec;
 pub use router::{Balancing, Router};

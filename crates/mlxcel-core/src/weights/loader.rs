@@ -15,7 +15,7 @@ use super::tally::{Tally, byte_size, element_count};
 use crate::format::{Format, Mode, Packing};
 use crate::kernels::{Kernels, MlxKernels, Projection, RowScaled};
 use crate::matrix::{Matrix, row_scales};
-use crate::ops::cast;
+use crate::ops::{cast, count_to};
 use crate::{Config, Error, KernelChoice, Precision, Result};
 
 /// The tensors of a checkpoint. Loading a model takes them out, so one `Weights` makes one model.
@@ -61,6 +61,7 @@ struct Target {
     kernels: &'static dyn Kernels,
     dtype: Dtype,
     cache_bits: Option<i32>,
+    wants_prediction_layers: bool,
 }
 
 /// What a family knows of its tensors, and a config does not say.
@@ -117,7 +118,7 @@ impl Weights {
             checkpoint: Rc::new(checkpoint),
             scope: Scope::default(),
             access,
-            target: Target { kernels, dtype, cache_bits: None },
+            target: Target { kernels, dtype, cache_bits: None, wants_prediction_layers: false },
             hints: Hints::default(),
         }
     }
@@ -213,6 +214,15 @@ impl Weights {
         Self { target: Target { cache_bits, ..self.target }, ..self.clone() }
     }
 
+    /// A view from which a family that has prediction layers loads them, or does not.
+    pub fn with_prediction_layers(&self, wants_prediction_layers: bool) -> Self {
+        Self { target: Target { wants_prediction_layers, ..self.target }, ..self.clone() }
+    }
+
+    pub fn wants_prediction_layers(&self) -> bool {
+        self.target.wants_prediction_layers
+    }
+
     /// A view whose convolutions are known to be in MLX's layout, for where shapes cannot tell.
     pub fn with_channels_last(&self, channels_last: bool) -> Self {
         Self { hints: Hints { channels_last, ..self.hints }, ..self.clone() }
@@ -263,6 +273,20 @@ impl Weights {
         self.count(shape, byte_size(&tensor));
         self.read([&tensor])?;
         Ok(tensor)
+    }
+
+    /// The numbers below `count` in some order, as `u32`.
+    pub(crate) fn permutation(&self, name: &str, count: i32) -> Result<Array> {
+        let stored = self.take(name, &[count], &[Dtype::Int64, Dtype::Int32, Dtype::Uint32])?;
+        let indices = cast(&stored, Dtype::Uint32)?;
+        self.count(&[0], byte_size(&indices));
+        self.read([&indices])?;
+        if self.access == Access::Read
+            && !mlx_rs::ops::sort(&indices)?.eq_values(count_to(count))?
+        {
+            return Err(self.invalid(name, format!("does not hold each number below {count} once")));
+        }
+        Ok(indices)
     }
 
     /// This module's small matrix in the type of activations, unpacked if it is quantised.

@@ -1,0 +1,142 @@
+//! Small networks that guess the token after next, from a model's last hidden state and the next token.
+
+use mlx_rs::{Array, Dtype, ops};
+
+use super::{Linear, Norm, Residual, bytes_per_value};
+use crate::cache::Recurrence;
+use crate::ops::{join, split};
+use crate::{Error, Result, StateSize, Step, Weights};
+
+/// Qwen's multi-token prediction: one more decoder layer, whose entries lie in the model's own cache.
+///
+/// The entry at a position is made from its token and the hidden state before it, so it depends on
+/// no later token, and a cached prefix serves any prompt. The first token has no such state, and
+/// the attention must not see it.
+pub struct PredictionLayer {
+    token_norm: Norm,
+    hidden_norm: Norm,
+    mix: Linear,
+    attention: Residual,
+    feed_forward: Residual,
+    norm: Norm,
+    delay: Delay,
+}
+
+impl PredictionLayer {
+    pub fn load(
+        weights: &Weights,
+        width: i32,
+        norm: impl Fn(Weights) -> Result<Norm>,
+        [attention, feed_forward]: [Residual; 2],
+    ) -> Result<Self> {
+        Ok(Self {
+            token_norm: norm(weights.at("pre_fc_norm_embedding"))?,
+            hidden_norm: norm(weights.at("pre_fc_norm_hidden"))?,
+            mix: Linear::load(&weights.at("fc"), 2 * width, width, false)?,
+            attention,
+            feed_forward,
+            norm: norm(weights.at("norm"))?,
+            delay: Delay { width, dtype: weights.dtype() },
+        })
+    }
+
+    pub(super) fn states(&self) -> impl Iterator<Item = StateSize> {
+        let fixed_bytes = self.delay.width as u64 * bytes_per_value(self.delay.dtype);
+        self.attention
+            .state()
+            .into_iter()
+            .chain([StateSize { fixed_bytes, ..StateSize::default() }])
+    }
+
+    /// Adds the entries of rows that the model has just read. Its own states are numbered from `index`.
+    pub(super) fn remember(
+        &self,
+        index: usize,
+        embeddings: &Array,
+        hidden: &Array,
+        step: &mut Step,
+    ) -> Result<()> {
+        step.enter(index, false);
+        let previous = step.recur(&self.delay, std::slice::from_ref(hidden))?;
+        let x = self.mix(embeddings, &previous)?;
+        step.enter(index + 1, true);
+        // Nobody reads the result, so only the keys and values are ever computed.
+        self.attention.forward(&x, &step.output_rows(&x)?, step).map(drop)
+    }
+
+    /// The hidden states from which the model's head guesses.
+    pub(super) fn predict(
+        &self,
+        index: usize,
+        embeddings: &Array,
+        step: &mut Step,
+    ) -> Result<Array> {
+        let x = self.mix(embeddings, &previous_hidden(step)?)?;
+        step.enter(index + 1, false);
+        let x = self.attention.forward(&x, &x, step)?;
+        let hidden = self.norm.forward(&self.feed_forward.forward(&x, &x, step)?)?;
+        *step.previous_hidden() = Some(hidden.clone());
+        Ok(hidden)
+    }
+
+    fn mix(&self, embeddings: &Array, previous: &Array) -> Result<Array> {
+        let both = [self.token_norm.forward(embeddings)?, self.hidden_norm.forward(previous)?];
+        self.mix.forward(&join(&both, -1)?)
+    }
+}
+
+/// Yields each row's predecessor.
+struct Delay {
+    width: i32,
+    dtype: Dtype,
+}
+
+impl Recurrence for Delay {
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        Ok(vec![ops::zeros_dtype(&[batch, 1, self.width], self.dtype)?])
+    }
+
+    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+        let length = inputs[0].dim(1);
+        if length == 1 {
+            return Ok((state[0].clone(), inputs.to_vec()));
+        }
+        let [earlier, _] = split(&inputs[0], 1, [length - 1, 1])?;
+        // A view would keep all the rows alive in the cache.
+        let last = inputs[0].take_axis(Array::from_slice(&[length - 1], &[1]), 1)?;
+        Ok((join(&[state[0].clone(), earlier], 1)?, vec![last]))
+    }
+}
+
+/// The two ends of Gemma 4's assistant, between its own width and that of the model it guesses for.
+pub struct Assistant {
+    input: Linear,
+    output: Linear,
+}
+
+impl Assistant {
+    pub fn load(weights: &Weights, width: i32, model_width: i32) -> Result<Self> {
+        Ok(Self {
+            input: Linear::load(&weights.at("pre_projection"), 2 * model_width, width, false)?,
+            output: Linear::load(&weights.at("post_projection"), width, model_width, false)?,
+        })
+    }
+
+    /// `embeddings` are the model's. Returns the assistant's own hidden states, which `blocks` makes.
+    pub(super) fn predict(
+        &self,
+        embeddings: &Array,
+        step: &mut Step,
+        blocks: impl FnOnce(&Array, &mut Step) -> Result<Array>,
+    ) -> Result<Array> {
+        let both = join(&[embeddings.clone(), previous_hidden(step)?], -1)?;
+        let hidden = blocks(&self.input.forward(&both)?, step)?;
+        *step.previous_hidden() = Some(self.output.forward(&hidden)?);
+        Ok(hidden)
+    }
+}
+
+fn previous_hidden(step: &mut Step) -> Result<Array> {
+    let hidden = step.previous_hidden().take();
+    hidden.ok_or_else(|| Error::input("an assistant only guesses for another model"))
+}

@@ -1,0 +1,67 @@
+//! The block that a decoder is a stack of.
+
+use mlx_rs::Array;
+
+use super::norm::normed;
+use super::{Layer, Norm};
+use crate::{Result, StateSize, Step};
+
+/// `x + body(norm(x))`, perhaps with a second norm after the body.
+pub struct Residual {
+    before: Option<Norm>,
+    body: Box<dyn Layer>,
+    after: Option<Norm>,
+    /// What the sum is multiplied by.
+    gain: Option<Array>,
+}
+
+impl Residual {
+    pub fn new(before: Norm, body: impl Layer + 'static) -> Self {
+        Self { before: Some(before), ..Self::bare(body) }
+    }
+
+    /// `x + body(x)`.
+    pub fn bare(body: impl Layer + 'static) -> Self {
+        Self { before: None, body: Box::new(body), after: None, gain: None }
+    }
+
+    pub fn with_output_norm(self, after: Norm) -> Self {
+        Self { after: Some(after), ..self }
+    }
+
+    pub fn with_gain(self, gain: Array) -> Self {
+        Self { gain: Some(gain), ..self }
+    }
+
+    pub(super) fn state(&self) -> Option<StateSize> {
+        self.body.state()
+    }
+
+    /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
+    pub(super) fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
+        let sum = match (&self.before, &self.after) {
+            (Some(before), None) => self.body.forward_residual(x, before, kept, step)?,
+            (before, after) => {
+                let update = self.body.forward(&normed(x, before.as_ref())?, step)?;
+                kept.add(normed(&update, after.as_ref())?)?
+            }
+        };
+        Ok(match &self.gain {
+            Some(gain) => sum.multiply(gain)?,
+            None => sum,
+        })
+    }
+}
+
+/// The sum of a layer with state and one without, on the same input.
+pub struct Parallel<M, F>(pub M, pub F);
+
+impl<M: Layer, F: Layer> Layer for Parallel<M, F> {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        Ok(self.0.forward(x, step)?.add(self.1.forward(&step.output_rows(x)?, step)?)?)
+    }
+
+    fn state(&self) -> Option<StateSize> {
+        self.0.state()
+    }
+}
