@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use super::Options;
 use crate::cache::MAX_GUESSES;
-use crate::{Digest, Error, ErrorKind, ImageSpan, LanguageModel, Layout, Result};
+use crate::{Digest, Error, ErrorKind, ImageSpan, LanguageModel, Layout, Prediction, Result};
 
 #[doc(hidden)]
 pub struct Request {
@@ -35,9 +35,10 @@ impl Request {
         }
     }
 
+    /// The drafter, if it is a model with a cache of its own.
     pub(super) fn draft_model(&self) -> Option<&Rc<dyn LanguageModel>> {
         match &self.speculation {
-            Some((Drafter::Model(draft), _)) => Some(draft),
+            Some((Drafter::Model(draft), _)) if !is_assistant(draft.as_ref()) => Some(draft),
             _ => None,
         }
     }
@@ -66,10 +67,15 @@ impl Request {
     }
 
     fn check_speculation(&self, layout: &Layout) -> Result<()> {
-        let Some((_, guesses)) = self.speculation else {
+        let Some((ref drafter, guesses)) = self.speculation else {
             return Ok(());
         };
         check_draft(layout, self.draft_model().map(|draft| draft.layout()))?;
+        if matches!(drafter, Drafter::PredictionLayers)
+            && layout.prediction() != Some(Prediction::OwnLayers)
+        {
+            return Err(Error::input("the model was loaded without prediction layers"));
+        }
         if !(1..=MAX_GUESSES).contains(&guesses) {
             return Err(Error::input(format!(
                 "the number of draft tokens is {guesses}, but must be from 1 to {MAX_GUESSES}"
@@ -106,8 +112,14 @@ pub trait Constraint {
 pub enum Drafter {
     /// What followed the last time that the text ended as it does now.
     Lookup,
-    /// A smaller model with the same vocabulary.
+    /// A smaller model with the same vocabulary, or an assistant that was made for this one.
     Model(Rc<dyn LanguageModel>),
+    /// The model's own prediction layers.
+    PredictionLayers,
+}
+
+pub(super) fn is_assistant(model: &dyn LanguageModel) -> bool {
+    model.layout().prediction() == Some(Prediction::Assistant)
 }
 
 /// Refuses a model, or a draft model for it, that cannot speculate.

@@ -1,6 +1,7 @@
 //! One sequence on its way from a prompt to its last token.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
 use super::diffusion::{self, Denoiser};
 use super::draw::Pending;
@@ -8,11 +9,12 @@ use super::guide::Guide;
 use super::lookup::look_up;
 use super::pace::Pace;
 use super::plan::Prompt;
+use super::request::is_assistant;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
 use crate::cache::Content;
 use crate::kernels::Kernels;
 use crate::sampling::{Choice, Sampler};
-use crate::{Error, Layout, Result, SequenceId};
+use crate::{Error, LanguageModel, Layout, Result, SequenceId};
 
 /// The oldest first.
 pub(super) type Tasks = BTreeMap<SequenceId, Task>;
@@ -66,8 +68,17 @@ pub(super) enum Phase {
 pub(super) enum Method {
     OneByOne,
     Lookup(Pace),
-    Draft(Pace),
+    Draft(Source, Pace),
     Diffusion(Box<Denoiser>),
+}
+
+/// The network that drafts.
+#[derive(Clone)]
+pub(super) enum Source {
+    /// The scheduler's, which has a cache of its own.
+    DraftModel,
+    PredictionLayers,
+    Assistant(Rc<dyn LanguageModel>),
 }
 
 impl Task {
@@ -78,7 +89,16 @@ impl Task {
         let method = match (layout.diffusion(), &request.speculation) {
             (Some(kind), _) => Method::Diffusion(Denoiser::new(kind, &request, budget)?.into()),
             (None, &Some((Drafter::Lookup, guesses))) => Method::Lookup(Pace::new(guesses)),
-            (None, &Some((Drafter::Model(_), guesses))) => Method::Draft(Pace::new(guesses)),
+            (None, Some((drafter, guesses))) => {
+                let source = match drafter {
+                    Drafter::Model(model) if is_assistant(model.as_ref()) => {
+                        Source::Assistant(model.clone())
+                    }
+                    Drafter::Model(_) => Source::DraftModel,
+                    _ => Source::PredictionLayers,
+                };
+                Method::Draft(source, Pace::new(*guesses))
+            }
             (None, None) => Method::OneByOne,
         };
         let Request { tokens, images, adapter, options, constraint, .. } = request;
@@ -127,7 +147,11 @@ impl Task {
     }
 
     pub fn has_draft(&self) -> bool {
-        matches!(self.method, Method::Draft(_))
+        matches!(self.method, Method::Draft(Source::DraftModel, _))
+    }
+
+    pub fn guesses_from_hidden(&self) -> bool {
+        matches!(self.method, Method::Draft(Source::PredictionLayers | Source::Assistant(_), _))
     }
 
     pub fn may_guess(&self) -> bool {
@@ -138,7 +162,7 @@ impl Task {
     pub fn guesses(&self) -> usize {
         match &self.method {
             Method::Lookup(pace) => look_up(&self.content.tokens, pace.worthwhile()).len(),
-            Method::Draft(pace) => pace.guesses_to_draft(),
+            Method::Draft(_, pace) => pace.guesses_to_draft(),
             _ => 0,
         }
     }
@@ -159,7 +183,7 @@ impl Task {
         if made > 0 {
             // Before the tokens, since a stop string among them ends the listening.
             self.events.insert(first_event, Event::Guessed { made, kept });
-            if let Method::Draft(pace) = &mut self.method {
+            if let Method::Draft(_, pace) = &mut self.method {
                 pace.note_draft(made, kept);
             }
         }
@@ -221,7 +245,7 @@ impl Task {
             Method::Lookup(pace) => look_up(&self.content.tokens, 1)
                 .iter()
                 .for_each(|&guess| pace.note_guess(guess == id)),
-            Method::Draft(pace) => pace.note_token(),
+            Method::Draft(_, pace) => pace.note_token(),
             _ => {}
         }
         self.content.tokens.push(id);

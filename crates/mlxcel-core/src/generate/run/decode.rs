@@ -47,6 +47,7 @@ impl Runner<'_> {
     /// In the order of the sequences' seats.
     fn rows(&mut self, decodes: &[Decode]) -> Result<Vec<Row>> {
         let mut drafted = self.draft_guesses(decodes)?;
+        drafted.extend(self.predicted_guesses(decodes)?);
         let mut rows = Vec::new();
         for &Decode { id, rows: most } in decodes.iter().filter(|decode| decode.rows > 0) {
             let task = self.task(id);

@@ -1,12 +1,11 @@
 //! The draft model's passes, which all sequences that use it share.
-//!
-//! It draws with the keys that the model will use, which makes the two agree more often.
 
 use std::collections::HashMap;
 
 use mlx_rs::{Array, ops, transforms};
 
 use super::forward;
+use super::guesser::Guesser;
 use super::runner::Runner;
 use crate::cache::{Input, MAX_GUESSES};
 use crate::generate::caches::Draft;
@@ -19,14 +18,6 @@ use crate::{Result, SequenceId};
 
 /// After a round in which every guess was right, the draft has read neither of the last two tokens.
 const USUAL_LAG: usize = 2;
-
-struct Guesser {
-    id: SequenceId,
-    count: usize,
-    /// What the draft reads next.
-    unread: Vec<NextToken>,
-    guesses: Vec<NextToken>,
-}
 
 impl Runner<'_> {
     /// The guesses of each sequence that has a draft, the last of them still on the device.
@@ -101,7 +92,7 @@ impl Runner<'_> {
         sequence.tentative = count;
         let unread =
             task.content.tokens[sequence.len..].iter().copied().map(NextToken::Known).collect();
-        Ok(Some(Guesser { id, count, unread, guesses: Vec::new() }))
+        Ok(Some(Guesser::new(id, count, unread)))
     }
 
     /// One more guess for each of `guessers`.
@@ -120,20 +111,7 @@ impl Runner<'_> {
             guessers.iter().map(|guesser| (guesser.id, Input::last_of(guesser.unread.len())));
         let logits = forward::logits(model.as_ref(), cache, inputs.collect(), &ids)?;
         let logits = resize(&logits, self.layout.vocab_size() as i32)?;
-        self.launch([&logits], &[])?;
-
-        let mut wanted = Vec::new();
-        for (row, guesser) in guessers.iter().enumerate() {
-            let earlier = guesser.guesses.iter().map(NextToken::id).collect::<Result<Vec<_>>>()?;
-            wanted.extend(self.want(guesser.id, row, &earlier));
-        }
-        let draw = self.draw(&logits, wanted, false)?;
-        self.launch(draw.arrays(), &[])?;
-        for (row, guesser) in guessers.iter_mut().enumerate() {
-            guesser.unread = vec![NextToken::Pending(draw.row(row))];
-            guesser.guesses.extend_from_slice(&guesser.unread);
-        }
-        Ok(())
+        self.draw_guesses(&logits, guessers)
     }
 }
 

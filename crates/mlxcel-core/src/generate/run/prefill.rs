@@ -72,6 +72,7 @@ impl Runner<'_> {
         let task = &self.tasks[&chunk.id];
         let sequence = self.caches.target.sequence(chunk.id);
         sequence.expected_len = task.len();
+        sequence.keeps_hidden = task.guesses_from_hidden();
         sequence.content.images.clone_from(&task.content.images);
         sequence.content.adapter = task.content.adapter;
         if chunk.checkpoint {
