@@ -2,15 +2,13 @@
 
 use mlx_rs::Array;
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, ImageSight, Layer, Mlp, MlpSpec,
-    Norm, PerLayerEmbedding, PerLayerGate, Residual, Router, SharedAttention, sliding_layers,
+    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layer, Mlp, MlpSpec, Norm,
+    PerLayerEmbedding, PerLayerGate, Residual, Router, SharedAttention,
 };
 use mlxcel_core::{Config, Result, Step, Weights};
-use serde_json::{Value, json};
 
 use crate::gemma::layer_rope;
-
-const UNIFIED: &str = "gemma4_unified_text";
+use crate::gemma4_config::{Plan, attention_spec, with_defaults};
 
 /// The text model of Gemma 4, dense or with experts.
 pub struct Gemma4TextModel(pub(crate) Decoder);
@@ -20,11 +18,7 @@ impl Gemma4TextModel {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         let config = &with_defaults(config)?;
         config.only("use_bidirectional_attention", "vision")?;
-        let mut slides = sliding_layers(config, |index| (index + 1) % 6 != 0)?;
-        *slides.last_mut().expect("a model has layers") = false;
-        let writers = slides.len().saturating_sub(config.index("num_kv_shared_layers")? as usize);
-        let has_own_inputs = config.maybe("hidden_size_per_layer_input", Config::index)? > Some(0);
-        let blocks_per_layer = if has_own_inputs { 3 } else { 2 };
+        let plan @ Plan { slides, writers, has_own_inputs } = &Plan::read(config)?;
         let width = config.size("hidden_size")?;
 
         let mut blocks = Vec::new();
@@ -32,28 +26,24 @@ impl Gemma4TextModel {
             let layer = weights.at("model.layers").at(index);
             let norm = |name: &str| rms_norm(config, &layer.at(name), width);
             let weights = layer.at("self_attn");
-            let attention: Box<dyn Layer> = if index < writers {
+            let attention: Box<dyn Layer> = if index < *writers {
                 Box::new(attention(
                     config,
                     &attention_spec(config, &weights, index, is_sliding)?,
                     &weights,
                 )?)
             } else {
-                let source = slides[..writers].iter().rposition(|&own| own == is_sliding);
-                let source = source.ok_or_else(|| {
-                    config.invalid("num_kv_shared_layers", "leaves a layer with no keys to reuse")
-                })?;
-                let spec = attention_spec(config, &weights, source, is_sliding)?;
+                let (source, spec) = plan.source(config, &weights, is_sliding)?;
                 let norm = rms_norm(config, &weights.at("q_norm"), spec.head_dim)?;
                 ["k_proj", "v_proj", "k_norm"].iter().for_each(|name| weights.ignore(name));
-                Box::new(SharedAttention::load(&spec, source * blocks_per_layer, norm, &weights)?)
+                Box::new(SharedAttention::load(&spec, source, norm, &weights)?)
             };
             blocks.push(
                 Residual::new(norm("input_layernorm")?, attention)
                     .with_output_norm(norm("post_attention_layernorm")?),
             );
-            let mut last = feed_forward(config, &layer, index >= writers)?;
-            if has_own_inputs {
+            let mut last = feed_forward(config, &layer, index >= *writers)?;
+            if *has_own_inputs {
                 blocks.push(last);
                 last = Residual::bare(PerLayerGate::load(config, &layer, index)?)
                     .with_output_norm(norm("post_per_layer_input_norm")?);
@@ -75,45 +65,8 @@ impl Gemma4TextModel {
     }
 }
 
-fn rms_norm(config: &Config, weights: &Weights, width: i32) -> Result<Norm> {
+pub(crate) fn rms_norm(config: &Config, weights: &Weights, width: i32) -> Result<Norm> {
     Norm::rms(weights, width, config.positive("rms_norm_eps")?)
-}
-
-fn attention_spec(
-    config: &Config,
-    weights: &Weights,
-    index: usize,
-    is_sliding: bool,
-) -> Result<AttentionSpec> {
-    let own = AttentionSpec::read(&config.with_fields(head_sizes(config, index, is_sliding)?))?;
-    let image_sight = match (config.model_type()? == UNIFIED, is_sliding) {
-        (true, _) => ImageSight::Whole,
-        (false, true) => ImageSight::Ahead,
-        (false, false) => ImageSight::Causal,
-    };
-    let values_are_keys = config.flag("attention_k_eq_v")? && !is_sliding;
-    let layer_type = if is_sliding { "sliding_attention" } else { "full_attention" };
-    AttentionSpec { scale: 1.0, image_sight, values_are_keys, ..own }
-        .with_bias(config.flag("attention_bias")?)
-        .with_window(Some(config.length("sliding_window")?).filter(|_| is_sliding))
-        .with_rope(&layer_rope(config, layer_type, "rope_theta")?, weights)
-}
-
-/// The fields that a layer overrides. transformers saves them by layer, and the Hub's configs by type.
-fn head_sizes(config: &Config, index: usize, is_sliding: bool) -> Result<Value> {
-    if let Some(by_layer) = config.maybe("per_layer_config", Config::section)? {
-        let key = by_layer.keys().find(|key| key.parse() == Ok(index));
-        return key.map_or(Ok(Value::Null), |key| by_layer.get(key));
-    }
-    if is_sliding {
-        return Ok(Value::Null);
-    }
-    let mut sizes = json!({"head_dim": config.count("global_head_dim")?});
-    let key_heads = config.maybe("num_global_key_value_heads", Config::count)?;
-    if key_heads.is_some() && config.flag("attention_k_eq_v")? {
-        sizes["num_key_value_heads"] = key_heads.into();
-    }
-    Ok(sizes)
 }
 
 fn attention(config: &Config, spec: &AttentionSpec, weights: &Weights) -> Result<Attention> {
@@ -123,7 +76,11 @@ fn attention(config: &Config, spec: &AttentionSpec, weights: &Weights) -> Result
         .with_head_norms(norm("q_norm")?, norm("k_norm")?)
 }
 
-fn feed_forward(config: &Config, layer: &Weights, reuses_keys: bool) -> Result<Residual> {
+pub(crate) fn feed_forward(
+    config: &Config,
+    layer: &Weights,
+    reuses_keys: bool,
+) -> Result<Residual> {
     let mut spec = MlpSpec::read(config, "hidden_activation")?;
     if reuses_keys && config.flag("use_double_wide_mlp")? {
         spec.hidden *= 2;
@@ -160,23 +117,4 @@ impl Layer for DenseAndExperts {
         let dense = self.after_dense.forward(&self.dense.run(&self.before.forward(x)?)?)?;
         Ok(dense.add(self.after_experts.forward(&self.experts.forward(x, step)?)?)?)
     }
-}
-
-fn with_defaults(config: &Config) -> Result<Config> {
-    let own = if config.model_type()? == UNIFIED {
-        json!({"max_position_embeddings": 262144, "sliding_window": 1024})
-    } else {
-        json!({"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256})
-    };
-    Ok(config.clone().with_alias("num_experts_per_tok", "top_k_experts").with_defaults(own).with_defaults(json!({
-        "vocab_size": 262144, "vocab_size_per_layer_input": 262144, "hidden_size": 2304,
-        "intermediate_size": 9216, "num_hidden_layers": 30, "num_attention_heads": 8,
-        "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "rms_norm_eps": 1e-6,
-        "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
-        "num_kv_shared_layers": 0,
-        "rope_parameters": {
-            "sliding_attention": {"rope_theta": 1e4},
-            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-        },
-    })))
 }

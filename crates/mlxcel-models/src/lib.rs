@@ -4,6 +4,8 @@ mod cohere2;
 mod deepseek_v3;
 mod gemma;
 mod gemma4;
+mod gemma4_assistant;
+mod gemma4_config;
 mod glm4_moe;
 mod gpt_oss;
 mod jamba;
@@ -22,4 +24,6 @@ mod qwen3_moe;
 mod qwen3_vl;
 mod registry;
 
+#[doc(hidden)]
+pub use gemma4_assistant::{is_assistant, load_assistant};
 pub use registry::*;

@@ -1,17 +1,16 @@
 //! Qwen3-Next and Qwen3.5: the gated delta rule, with gated attention in every few layers.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Experts, GatedDelta, Layer, Linear, Mlp, MlpSpec, Norm,
-    RopeSpec, layers_of_type,
+    Attention, AttentionPattern, AttentionSpec, Decoder, Experts, GatedDelta, Layer, Linear, Mlp,
+    MlpSpec, Norm, PredictionLayer, Residual, RopeSpec, layers_of_type,
 };
-use mlxcel_core::{Config, Result, Weights};
+use mlxcel_core::{Config, Error, Result, Weights};
 use serde_json::json;
 
 use crate::llama3::llama_like_with_norm;
 use crate::qwen3_moe::feed_forward;
 
 /// Qwen3-Next, and the text models of Qwen3.5 and its successors, dense or with experts.
-/// Stored multi-token prediction layers are not loaded.
 pub struct Qwen35Model(pub(crate) Decoder);
 
 impl Qwen35Model {
@@ -43,23 +42,57 @@ impl Qwen35Model {
             }
         };
         let stream_norm = |weights: Weights| norm(weights, spec.width);
-        weights.ignore("mtp");
+        let attention = |spec: &AttentionSpec, layer: &Weights| {
+            let weights = layer.at("self_attn");
+            let head_norm = |name: &str| norm(weights.at(name), spec.head_dim);
+            Attention::load(spec, &weights)?
+                .with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
+        };
+        let mlp = |index: usize, layer: &Weights| {
+            let weights = layer.at("mlp");
+            feed_forward(config, &weights, index, |experts| {
+                with_shared_expert(experts, config, &weights)
+            })
+        };
 
         let decoder = llama_like_with_norm(config, weights, &rope, stream_norm, |index, layer| {
             let mixer: Box<dyn Layer> = if attends[index] {
-                let weights = layer.at("self_attn");
-                let head_norm = |name: &str| norm(weights.at(name), spec.head_dim);
-                let attention = Attention::load(&spec, &weights)?;
-                Box::new(attention.with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)?)
+                Box::new(attention(&spec, layer)?)
             } else {
                 Box::new(GatedDelta::load(config, &layer.at("linear_attn"))?)
             };
-            let weights = layer.at("mlp");
-            let finish = |experts| with_shared_expert(experts, config, &weights);
-            Ok((mixer, feed_forward(config, &weights, index, finish)?))
-        });
-        decoder.map(Self)
+            Ok((mixer, mlp(index, layer)?))
+        })?;
+        if !weights.wants_prediction_layers() {
+            weights.ignore("mtp");
+            return Ok(Self(decoder));
+        }
+        let mtp = prediction_weights(config, weights)?;
+        let layer = mtp.at("layers.0");
+        let spec = AttentionSpec { pattern: AttentionPattern::AfterFirst, ..spec.clone() };
+        let blocks = [
+            Residual::new(stream_norm(layer.at("input_layernorm"))?, attention(&spec, &layer)?),
+            Residual::new(stream_norm(layer.at("post_attention_layernorm"))?, mlp(0, &layer)?),
+        ];
+        Ok(Self(decoder.with_prediction_layer(PredictionLayer::load(
+            &mtp,
+            spec.width,
+            stream_norm,
+            blocks,
+        )?)))
     }
+}
+
+fn prediction_weights(config: &Config, weights: &Weights) -> Result<Weights> {
+    config.only("mtp_num_hidden_layers", 1)?;
+    config.only("mtp_use_dedicated_embeddings", false)?;
+    if !weights.mentions("mtp.fc.") {
+        return Err(Error::model(
+            "this checkpoint has no prediction layers (`mtp.*`). mlx-lm and mlx-vlm drop them; \
+ `mlxcel convert` keeps Qwen3.5's from the original",
+        ));
+    }
+    Ok(weights.at(weights.find(&["mtp", "language_model.mtp"], "fc.weight")))
 }
 
 /// Originals store most norms as `w − 1`. MLX's converters add the 1, and also put a convolution's

@@ -18,6 +18,7 @@ mod llama3_tests;
 mod loading;
 mod memory;
 mod own_family;
+mod predictions;
 mod reuse;
 mod run;
 mod speculation;

@@ -15,6 +15,8 @@ pub struct Output {
     pub logprobs: Vec<f32>,
     /// Guesses that were made, and those that were kept.
     pub guesses: [usize; 2],
+    /// The passes that checked guesses.
+    pub rounds: usize,
     pub reused: usize,
     pub outcome: Option<Result<FinishReason>>,
 }
@@ -63,7 +65,8 @@ impl<'a> Run<'a> {
                     output.logprobs.extend(scores.iter().flat_map(|token| token.logprob))
                 }
                 Update::Event(Event::Guessed { made, kept }) => {
-                    output.guesses = [output.guesses[0] + made, output.guesses[1] + kept]
+                    output.guesses = [output.guesses[0] + made, output.guesses[1] + kept];
+                    output.rounds += 1;
                 }
                 Update::Event(Event::Reused(count)) => output.reused = count,
                 Update::Event(_) => {}
