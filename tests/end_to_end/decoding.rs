@@ -117,6 +117,37 @@ fn guesses_are_counted_and_a_useless_draft_makes_few() {
 }
 
 #[test]
+fn prediction_layers_and_assistants_guess_and_change_no_token() {
+    let assistant = checkpoint("../predictions/gemma4_text-assistant");
+    let generate = |name: &str, flags: &str| {
+        mlxcel(
+            &format!("generate --dtype f32 -p abab -n 20 --ignore-eos {flags}"),
+            checkpoint(name),
+        )
+    };
+    let image = format!("--image {}", checkpoint("../cat.png").display());
+    let assisted = format!("--draft-model {}", assistant.display());
+    for (name, drafter, flags) in [
+        ("qwen3_5-other", "--mtp", &image[..]),
+        ("qwen3_5_moe-other", "--mtp", "--kv-bits 8"),
+        ("qwen3_next-other", "--mtp", "--temp 1 --seed 1"),
+        ("gemma4_text", &assisted, "--kv-bits 8"),
+        ("gemma4", &assisted, &image),
+    ] {
+        let guessed = generate(name, &format!("{flags} {drafter}")).json();
+        assert_eq!(guessed["token_ids"], generate(name, flags).json()["token_ids"], "{name}");
+        assert!(guessed["draft_tokens"].as_u64().unwrap() >= 3, "{name}");
+    }
+
+    generate("llama", "--mtp").fails(1, "`llama` has no prediction layers");
+    generate("qwen3_5-mlx4", "--mtp").fails(1, "mlx-lm and mlx-vlm drop them");
+    generate("qwen3_5-other", "--mtp --prompt-lookup").fails(2, "cannot be used with");
+    generate("llama", &assisted).fails(1, "made for another model: that is a `llama`");
+    generate("gemma4_text-moe", &assisted).fails(1, "hidden size of 64, and the model has 32");
+    mlxcel("generate -p x", &assistant).fails(1, "pass it as that model's --draft-model");
+}
+
+#[test]
 fn speculation_changes_no_token_under_a_schema() {
     let item = json!({"enum": ["abab", "abba", 1212]});
     let schema = json!({"type": "array", "items": item, "minItems": 6, "maxItems": 8}).to_string();

@@ -17,15 +17,19 @@ pub struct DecodingArgs {
     #[command(flatten)]
     images: ImageArgs,
 
-    /// A smaller model with the same vocabulary, which guesses ahead; the answer stays the same
+    /// A smaller model with the same vocabulary, or Gemma 4's assistant, which guesses ahead; the answer stays the same
     #[arg(long, value_name = "MODEL", group = "drafter", help_heading = "Speculation")]
     draft_model: Option<PathBuf>,
+
+    /// Guess ahead with the model's own multi-token prediction layers; the answer stays the same
+    #[arg(long, group = "drafter", help_heading = "Speculation")]
+    mtp: bool,
 
     /// Guess ahead from text that came before; the answer stays the same
     #[arg(long, group = "drafter", help_heading = "Speculation")]
     prompt_lookup: bool,
 
-    /// The most tokens to guess at once [default: 3 from a model, 8 by lookup]
+    /// The most tokens to guess at once; fewer where guesses fail [default: 3 from a model, 8 by lookup]
     #[arg(long, value_name = "N", requires = "drafter", help_heading = "Speculation")]
     num_draft_tokens: Option<usize>,
 
@@ -76,7 +80,7 @@ impl DecodingArgs {
         if let Some(source) = &self.draft_model {
             loader = loader.draft_model(source);
         }
-        Ok(loader)
+        Ok(if self.mtp { loader.mtp() } else { loader })
     }
 
     pub fn options(&self) -> GenerateOptions {

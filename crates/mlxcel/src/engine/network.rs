@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use mlx_rs::{Dtype, memory};
 use mlxcel_core::{
-    Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Result, Weights,
-    device,
+    Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Prediction, Result,
+    Weights, device,
 };
 use mlxcel_vision::VisionLanguageModel;
 
@@ -28,7 +28,17 @@ pub(crate) struct Settings {
     pub wires_weights: bool,
     /// Whether the files are wanted for a conversion, which takes FP8 too.
     pub accepts_fp8: bool,
+    pub loads_prediction_layers: bool,
+    /// The config of the model that the checkpoint drafts for.
+    pub target: Option<Config>,
     pub families: HashMap<String, Family>,
+}
+
+impl Settings {
+    /// The settings of the draft model of `target`.
+    pub fn for_draft_of(&self, target: &Checkpoint) -> Self {
+        Self { loads_prediction_layers: false, target: Some(target.config.clone()), ..self.clone() }
+    }
 }
 
 #[derive(Clone)]
@@ -122,7 +132,15 @@ impl Checkpoint {
     fn measure_here(&self, settings: &Settings) -> Result<Measurement> {
         let weights = Weights::blueprint(&self.config, settings.precision, settings.kernels)?;
         let layout = self.build(&weights, settings)?.model.layout().clone();
+        if settings.loads_prediction_layers && layout.prediction().is_none() {
+            let message = format!(
+                "`{}` has no prediction layers that mlxcel can use; Qwen3.5 and Qwen3-Next do",
+                self.config.model_type()?
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         if settings.kv_bits.is_some()
+            && layout.prediction() != Some(Prediction::Assistant)
             && (layout.diffusion().is_some() || layout.cache_bytes(1) == layout.cache_bytes(0))
         {
             return Err(Error::input(
@@ -144,7 +162,9 @@ impl Checkpoint {
     }
 
     fn build(&self, weights: &Weights, settings: &Settings) -> Result<Network> {
-        let weights = weights.with_cache_bits(settings.kv_bits);
+        let weights = weights
+            .with_cache_bits(settings.kv_bits)
+            .with_prediction_layers(settings.loads_prediction_layers);
         let model_type = self.config.model_type()?;
         let dtype = weights.dtype();
         let load_text =
@@ -163,6 +183,10 @@ impl Checkpoint {
             || mlxcel_models::model_types().any(|known| known == model_type)
         {
             return Ok(text_only(load_text(&self.config, &weights)?));
+        }
+        if mlxcel_models::is_assistant(&model_type) {
+            let target = settings.target.as_ref().ok_or_else(|| Error::input("this is an assistant, which only guesses for a Gemma 4 model; pass it as that model's --draft-model"))?;
+            return mlxcel_models::load_assistant(&self.config, &weights, target).map(text_only);
         }
         if mlxcel_vision::model_types().any(|known| known == model_type) {
             if !VisionLanguageModel::has_tower(&self.config, &weights) {

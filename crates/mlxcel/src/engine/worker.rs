@@ -49,7 +49,8 @@ impl Worker {
     pub fn load(config: EngineConfig, account: Account) -> Result<Self> {
         let EngineConfig { checkpoint, draft, settings, limits, .. } = config;
         let network = checkpoint.load(&settings)?;
-        let draft = draft.map(|draft| draft.load(&settings)).transpose()?;
+        let draft =
+            draft.map(|draft| draft.load(&settings.for_draft_of(&checkpoint))).transpose()?;
         Ok(Self {
             sessions: HashMap::new(),
             scheduler: Scheduler::new(limits),
@@ -165,9 +166,12 @@ impl Worker {
         let (drafter, guesses) = match &self.draft {
             _ if options.prompt_lookup => (Drafter::Lookup, GUESSES_BY_LOOKUP),
             Some(draft) => (Drafter::Model(draft.model.clone()), GUESSES_BY_MODEL),
+            None if self.settings.loads_prediction_layers => {
+                (Drafter::PredictionLayers, GUESSES_BY_MODEL)
+            }
             None if options.num_draft_tokens.is_some() => {
                 return Err(Error::input(
-                    "the number of draft tokens needs a draft model or prompt lookup",
+                    "the number of draft tokens needs a draft model, prediction layers or prompt lookup",
                 ));
             }
             None => return Ok(None),

@@ -31,6 +31,7 @@ const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
 pub struct Loader {
     source: PathBuf,
     draft: Option<PathBuf>,
+    mtp: bool,
     precision: Precision,
     kernels: Option<KernelChoice>,
     threads: Option<NonZeroUsize>,
@@ -91,9 +92,15 @@ impl Loader {
         Self { kv_bits: Some(bits), ..self }
     }
 
-    /// Loads a smaller model with the same vocabulary to guess ahead. Answers stay the same.
+    /// Loads a smaller model with the same vocabulary, or a Gemma 4 model's assistant, to guess ahead.
+    /// Answers stay the same.
     pub fn draft_model(self, source: impl AsRef<Path>) -> Self {
         Self { draft: Some(source.as_ref().into()), ..self }
+    }
+
+    /// Loads the model's own multi-token prediction layers to guess ahead. Answers stay the same.
+    pub fn mtp(self) -> Self {
+        Self { mtp: true, ..self }
     }
 
     /// Lets a model that cuts images into tiles use at most this many for each, the overview
@@ -149,11 +156,12 @@ impl Loader {
     fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
         let settings = self.settings()?;
         let target = self.survey_own(&settings)?;
-        let draft = self.draft.as_ref().map(|name| self.survey(name, &settings)).transpose()?;
+        let of_draft = settings.for_draft_of(&target.checkpoint);
+        let draft = self.draft.as_ref().map(|name| self.survey(name, &of_draft)).transpose()?;
         self.claim_with_draft(&target, draft.as_ref(), ledger.memory)?;
         self.apply_threads(&settings)?;
         let target = target.fetch(&Part::ALL, &settings)?;
-        let draft = draft.map(|draft| draft.fetch(&Part::ALL, &settings)).transpose()?;
+        let draft = draft.map(|draft| draft.fetch(&Part::ALL, &of_draft)).transpose()?;
         // Again, since cached commits may have stood in for those that were surveyed.
         let claim = self.claim_with_draft(&target, draft.as_ref(), ledger.memory)?;
 
@@ -185,7 +193,8 @@ impl Loader {
 
     fn read_tokenizer(&self, target: &Located, draft: Option<&Located>) -> Result<Tokenizer> {
         let tokenizer = Tokenizer::read(&target.checkpoint.folder, self.max_image_tiles)?;
-        if let Some(draft) = draft {
+        // An assistant reads the model's own embeddings, and needs no tokenizer.
+        if let Some(draft) = draft.filter(|draft| draft.layout.prediction().is_none()) {
             tokenizer.check_draft(&Tokenizer::read(&draft.checkpoint.folder, None)?)?;
         }
         Ok(tokenizer)
@@ -214,6 +223,11 @@ impl Loader {
         if let Some(bits) = self.kv_bits.filter(|bits| ![4, 8].contains(bits)) {
             return Err(Error::input(format!("kv-bits is {bits}, but must be 4 or 8")));
         }
+        if self.mtp && self.draft.is_some() {
+            return Err(Error::input(
+                "prediction layers and a draft model cannot both guess; choose one",
+            ));
+        }
         Ok(Settings {
             precision: self.precision,
             kernels: self.kernels.map_or_else(KernelChoice::from_env, Ok)?,
@@ -222,6 +236,8 @@ impl Loader {
             has_memory_limit: self.memory_limit.is_some(),
             wires_weights: !self.no_wire,
             accepts_fp8: false,
+            loads_prediction_layers: self.mtp,
+            target: None,
             families: self.families.clone(),
         })
     }
