@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
+use super::AttentionPattern;
 use super::history::History;
 use super::sequence::{Sequence, State};
 use super::slab::{Seat, Slab};
@@ -165,6 +166,24 @@ impl Cache {
 
     pub(crate) fn slab_arrays(&self) -> impl Iterator<Item = &Array> {
         self.slabs.values().flat_map(|slab| &slab.layers).flatten()
+    }
+
+    /// The state of `ids` that the logits of a pass do not depend on. A slab's may come repeatedly.
+    pub(crate) fn arrays_beside_logits(&self, ids: &[SequenceId]) -> Vec<&Array> {
+        let mut arrays = Vec::new();
+        for sequence in ids.iter().filter_map(|&id| self.get(id)) {
+            for (layer, state) in sequence.layers.iter().enumerate() {
+                match (state, sequence.seat) {
+                    (State::History(history), _)
+                        if history.pattern != AttentionPattern::AfterFirst => {}
+                    (State::History(_), Some(seat)) => {
+                        arrays.extend(&self.slabs[&seat.class].layers[layer])
+                    }
+                    _ => arrays.extend(state.arrays()),
+                }
+            }
+        }
+        arrays
     }
 
     /// The memory of the slabs and of `ids`, with their spare room.

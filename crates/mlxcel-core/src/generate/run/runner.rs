@@ -59,12 +59,9 @@ impl Runner<'_> {
         ids: &[SequenceId],
     ) -> Result<()> {
         let mut outputs: Vec<&Array> = arrays.into_iter().collect();
-        for &id in ids {
-            outputs.extend(self.caches.sequences(id).flat_map(|sequence| sequence.arrays()));
-        }
-        if !ids.is_empty() {
-            outputs.extend(self.caches.target.slab_arrays());
-        }
+        // MLX holds on to every output until all are done. If keys and values were among them, the
+        // next pass, which is queued before then, would copy them instead of writing in place.
+        outputs.extend(self.caches.target.arrays_beside_logits(ids));
         if let Some(primitives) = &mut self.primitives {
             **primitives += device::pending_operations(&outputs).len();
         }
