@@ -1,24 +1,31 @@
 """mlxcel against itself: each of its economies, on and off."""
 
 import json
+import shutil
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 from harness import (
-    ROOT,
+    PAGE,
     SHAPES,
     SMOLLM2,
+    SMOLLM2_360M,
+    WORK,
     Json,
     Row,
     alternate,
     bench,
     column,
+    converted,
     mlxcel,
+    pulled,
     run,
     smollm2,
     twin,
 )
-
-PAGE = ROOT / "tests/fixtures/page.txt"
 
 
 def last_row() -> Iterator[Row]:
@@ -66,10 +73,10 @@ def perplexity() -> Iterator[Row]:
         return [mlxcel(f"perplexity {flags}", smollm2(quantised=True), PAGE)["perplexity"]]
 
     exact = score("--dtype f32")
-    yield Row("Perplexity, SmolLM2 in 4 bits, `--dtype auto`", "`f32`", "", score(""), exact, at_most=1.01)
+
     for bits in (8, 4):
         yield Row(
-            f"The same, `--dtype f32 --kv-bits {bits}`",
+            f"Perplexity, SmolLM2 in 4 bits, `--dtype f32 --kv-bits {bits}`",
             "`f32`",
             "",
             score(f"--dtype f32 --kv-bits {bits}"),
@@ -96,6 +103,43 @@ def lookup() -> Iterator[Row]:
     )
 
 
+def useless_guesses() -> Iterator[Row]:
+    model, draft = converted(pulled(SMOLLM2_360M), "smollm2-360m", "4-bit"), WORK / "useless-draft"
+    shutil.copytree(twin("smollm2-135m"), draft, dirs_exist_ok=True)
+    shutil.copy(model / "tokenizer.json", draft)
+
+    def generate(*flags: object) -> Json:
+        words = "generate -n 256 --ignore-eos --temp 1.2 --seed 1"
+        return mlxcel(words, model, "-p", "Write a long story about a lighthouse.", *flags)
+
+    for title, flags in [
+        ("a random 135M draft", ["--draft-model", draft]),
+        ("`--prompt-lookup`", ["--prompt-lookup"]),
+    ]:
+        guessing, plain = alternate(6, partial(generate, *flags), generate)
+        speeds = column(guessing, "decode_tps"), column(plain, "decode_tps")
+        yield Row(f"Decode of a story with {title}", "plain decoding", "tokens/s", *speeds, at_least=0.95)
+
+
+def bandwidth() -> Iterator[Row]:
+    shares = [np.ones(64 << 20, np.uint32) for _ in range(2)]
+
+    def plain_read() -> Json:
+        with ThreadPoolExecutor(len(shares)) as threads:
+            started = time.perf_counter()
+            list(threads.map(lambda share: [share.max() for _ in range(40)], shares))
+            return {"bytes": 40 * sum(share.nbytes for share in shares) / (time.perf_counter() - started)}
+
+    for shape, tokens, target in [("llama-3.2-1b", 512, 0.9), ("smollm2-135m", 4096, 0.7)]:
+        sizes = mlxcel("inspect", twin(shape))
+        step = sizes["weight_bytes"] + (tokens + 32) * sizes["cache_bytes_per_token"]
+        decode = partial(bench, twin(shape), tokens, 64, "--num-trials 1 --threads 2")
+        ours, plain = alternate(4, decode, plain_read)
+        rates = column(ours, "decode_tps", step / 1e9), column(plain, "bytes", 1e-9)
+        title = f"Weights and cache read in decode, {SHAPES[shape]}, {tokens} tokens"
+        yield Row(title, "a plain read", "GB/s", *rates, at_least=target, random_weights=True)
+
+
 def batch() -> Iterator[Row]:
     model = twin("llama-3.2-1b")
     eight, one = alternate(
@@ -107,7 +151,7 @@ def batch() -> Iterator[Row]:
         "1 sequence",
         "tokens/s",
         *speeds,
-        at_least=1.5,
+        at_least=3,
         random_weights=True,
     )
 

@@ -5,7 +5,7 @@ import platform
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,10 @@ WORK = ROOT / "target/benchmark"
 MLXCEL = ROOT / "target/release/mlxcel"
 IS_MAC = platform.system() == "Darwin"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PAGE = ROOT / "tests/fixtures/page.txt"
+FORMATS = {f"{bits}-bit": f"--q-bits {bits}" for bits in (2, 3, 4, 5, 6, 8)}
+FORMATS |= {mode: f"--q-mode {mode}" for mode in ("mxfp4", "mxfp8", "nvfp4")}
 SHAPES = {
     "smollm2-135m": "SmolLM2-135M shape",
     "llama-3.2-1b": "Llama 3.2 1B shape",
@@ -58,15 +62,22 @@ def bench(model: object, prompt: int, generated: int, flags: str = "--num-trials
     return mlxcel(f"bench --prompt-tokens {prompt} --generation-tokens {generated} {flags}", model)
 
 
+def in_turns(rounds: int, sides: Sequence[Callable[[], Json]]) -> list[list[Json]]:
+    """Run the sides there and back, as ABBA, which cancels a steady drift in the machine's speed."""
+    results: list[list[Json]] = [[] for _ in sides]
+    order = list(range(len(sides)))
+    for _ in range(rounds):
+        for side in order:
+            results[side].append(sides[side]())
+        order.reverse()
+    return results
+
+
 def alternate(
     rounds: int, ours: Callable[[], Json], baseline: Callable[[], Json]
 ) -> tuple[list[Json], list[Json]]:
-    """Run the two in the order ABBA, which cancels a steady drift in the machine's speed."""
-    results: tuple[list[Json], list[Json]] = ([], [])
-    for number in range(rounds):
-        for side in (0, 1) if number % 2 == 0 else (1, 0):
-            results[side].append((ours, baseline)[side]())
-    return results
+    first, second = in_turns(rounds, [ours, baseline])
+    return first, second
 
 
 def column(results: Iterable[Json], key: str, scale: float = 1) -> list[float]:
@@ -82,10 +93,18 @@ def twin(shape: str) -> Path:
     return folder / "mlx-4bit"
 
 
-def smollm2(quantised: bool) -> Path:
-    if not quantised:
-        return Path(run(MLXCEL, "models", "pull", SMOLLM2).strip())
-    folder = WORK / "smollm2-4bit"
+def pulled(name: str) -> Path:
+    return Path(run(MLXCEL, "models", "pull", name).strip())
+
+
+def converted(original: Path, name: str, form: str) -> Path:
+    folder = WORK / f"{name}-{form}"
     if not folder.exists():
-        run(MLXCEL, "convert", "--model", SMOLLM2, "--quantize", "--mlx-path", folder)
+        run(
+            MLXCEL, "convert", "--model", original, "--quantize", *FORMATS[form].split(), "--mlx-path", folder
+        )
     return folder
+
+
+def smollm2(quantised: bool) -> Path:
+    return converted(pulled(SMOLLM2), "smollm2", "4-bit") if quantised else pulled(SMOLLM2)

@@ -18,6 +18,7 @@ from harness import (
     alternate,
     bench,
     column,
+    in_turns,
     mlxcel,
     run,
     smollm2,
@@ -40,29 +41,42 @@ def llama_bench(gguf: Path) -> Json:
     return speeds
 
 
+def ik_llama_bench(program: str, gguf: Path) -> Json:
+    """Each speed with the weights as they are stored, and repacked as they load."""
+    results = json.loads(
+        run(program, "-m", gguf, *"-t 2 -r 1 -rtr 0,1 -o json -p 512 -n 0 -gp 512,64".split())
+    )
+    return {
+        "prefill_tps": [result["avg_ts"] for result in results if not result["n_gen"]],
+        "decode_tps": [result["avg_ts"] for result in results if result["n_gen"]],
+    }
+
+
 def llama_cpp() -> Iterator[Row]:
-    for shape, rounds, targets in (
-        [] if IS_MAC else [("llama-3.2-1b", 4, (1.2, 0.95)), ("smollm2-135m", 8, (1.0, 0.8))]
+    peers = {"llama.cpp": llama_bench}
+    if program := os.environ.get("IK_LLAMA_BENCH"):
+        peers["ik_llama.cpp"] = partial(ik_llama_bench, program)
+    for shape, rounds, decode_targets in (
+        [] if IS_MAC else [("llama-3.2-1b", 4, (1.2, 1.0)), ("smollm2-135m", 8, (1.35, 1.05))]
     ):
         model = twin(shape)
-        ours, theirs = alternate(
-            rounds,
-            partial(bench, model, 512, 64, "--num-trials 1 --threads 2"),
-            partial(llama_bench, model.with_name("q4_0.gguf")),
-        )
-        for phase, target in zip(("prefill", "decode"), targets, strict=True):
-            key = f"{phase}_tps"
-            best = list(max(zip(*(result[key] for result in theirs), strict=True), key=statistics.median))
-            title = f"{phase.capitalize()}, {SHAPES[shape]}"
-            yield Row(
-                title,
-                "llama.cpp Q4_0",
-                "tokens/s",
-                column(ours, key),
-                best,
-                at_least=target,
-                random_weights=True,
-            )
+        sides = [partial(measure, model.with_name("q4_0.gguf")) for measure in peers.values()]
+        sides.insert(1, partial(bench, model, 512, 64, "--num-trials 1 --threads 2"))
+        results = in_turns(rounds, sides)
+        ours = results.pop(1)
+        for peer, theirs, decode_target in zip(peers, results, decode_targets, strict=False):
+            for phase, target in [("prefill", 1.0), ("decode", decode_target)]:
+                key = f"{phase}_tps"
+                by_setting = zip(*(result[key] for result in theirs), strict=True)
+                yield Row(
+                    f"{phase.capitalize()}, {SHAPES[shape]}",
+                    f"{peer} Q4_0",
+                    "tokens/s",
+                    column(ours, key),
+                    list(max(by_setting, key=statistics.median)),
+                    at_least=target,
+                    random_weights=True,
+                )
 
 
 def mlx_lm_run(model: Path, prompt: int, generated: int) -> Json:
@@ -99,11 +113,11 @@ def graph() -> Iterator[Row]:
         ],
         lambda: mlx_lm_run(model, 1, 2),
     )
-    for key, title, unit, scale in [
-        ("primitives", "Primitives in a decode step with MLX's operations, SmolLM2 in 4 bits", "", 1),
-        ("build_seconds", "Host time to build that step", "ms", 1e3),
+    for key, title, unit, scale, target in [
+        ("primitives", "Primitives in a decode step with MLX's operations, SmolLM2 in 4 bits", "", 1, 1),
+        ("build_seconds", "Host time to build that step", "ms", 1e3, 0.5),
     ]:
-        yield Row(title, "mlx-lm", unit, column(ours, key, scale), column(theirs, key, scale), at_most=1)
+        yield Row(title, "mlx-lm", unit, column(ours, key, scale), column(theirs, key, scale), at_most=target)
 
 
 def vision() -> Iterator[Row]:

@@ -9,6 +9,7 @@ import re
 from importlib.metadata import version
 
 import engine
+import formats
 import page
 import peers
 import serving
@@ -20,9 +21,13 @@ MEASURES = [
     peers.mlx_lm,
     peers.graph,
     peers.vision,
+    engine.bandwidth,
+    formats.formats,
+    formats.rounding,
     engine.memory,
     engine.perplexity,
     engine.lookup,
+    engine.useless_guesses,
     engine.batch,
     serving.prefix,
     serving.soak,
