@@ -23,6 +23,7 @@ mod packed;
 mod pool;
 mod primitive;
 mod product;
+mod read_ahead;
 mod rope;
 mod state_space;
 mod tile;

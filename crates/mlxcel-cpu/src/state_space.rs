@@ -51,8 +51,10 @@ fn convolve(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let (x, taps) = (inputs[0].rows(), inputs[1].dense_f32());
     let ([_, padded, channels], [_, size, _]) = (inputs[0].dims(), inputs[1].dims());
     let length = padded + 1 - size;
-    let by_tap: Vec<f32> =
-        (0..size).flat_map(|tap| taps[tap..].iter().step_by(size).copied()).collect();
+    let mut by_tap = vec![0.0; size * channels];
+    for (tap, out) in by_tap.chunks_exact_mut(channels).enumerate() {
+        out.iter_mut().zip(taps.chunks_exact(size)).for_each(|(out, taps)| *out = taps[tap]);
+    }
     pool::for_each_row(outputs[0], channels, |row, out| {
         out.fill(0.0);
         for (tap, weights) in by_tap.chunks_exact(channels).enumerate() {

@@ -6,6 +6,7 @@ use std::arch::x86_64::*;
 
 use crate::Cpu;
 use crate::lanes::{Avx2, Avx512, Lanes};
+use crate::read_ahead::ReadAhead;
 
 /// Columns of a panel: two AVX-512 vectors, or twice two of AVX2.
 pub(crate) const COLUMNS: usize = 32;
@@ -13,6 +14,8 @@ pub(crate) const COLUMNS: usize = 32;
 pub(crate) const ROWS: usize = 12;
 
 pub(crate) const ROWS_AHEAD: usize = 4;
+/// The cache lines in a row of a panel.
+const STREAM_REQUESTS: usize = 2;
 /// The most columns of the left operand that one call takes.
 pub(crate) const DEPTH: usize = 256;
 /// How far apart the rows of the left operand lie. A constant spares the inner loop its address
@@ -53,8 +56,18 @@ impl<'a, T> Strided<'a, T> {
     }
 }
 
+/// What a product will be followed by.
+#[derive(Clone, Copy)]
+pub(crate) enum Ahead<'a> {
+    Nothing,
+    /// The first [`ROWS_AHEAD`] of these rows, as deep as the product.
+    Rows(Strided<'a>),
+    /// As many values from here on as `b` has, which need not exist. Only few rows wait for memory.
+    Stream(*const f32),
+}
+
 /// `c += a · b`, where `a` is `[rows, depth]` at [`STRIDE`], `b` is `[depth, COLUMNS]` and `c` is
-/// `[rows, COLUMNS]`. Meanwhile it asks for the first [`ROWS_AHEAD`] rows of `ahead`, a line at a time.
+/// `[rows, COLUMNS]`. Meanwhile it asks for what is `ahead`.
 #[inline(never)]
 pub(crate) fn accumulate(
     cpu: Cpu,
@@ -62,17 +75,25 @@ pub(crate) fn accumulate(
     b: Strided,
     (c, c_stride): (&mut [f32], usize),
     [rows, depth]: [usize; 2],
-    ahead: Option<Strided>,
+    ahead: Ahead,
 ) {
     assert!(
         Strided::new(a, STRIDE).covers(rows, depth)
             && b.covers(depth, COLUMNS)
             && c.len() >= (rows - 1) * c_stride + COLUMNS
     );
-    let ahead = ahead.unwrap_or(Strided::new(a, 0));
-    let ahead = std::array::from_fn(|row| ahead.values.as_ptr().wrapping_add(row * ahead.stride));
+    let (rows_ahead, stream) = match ahead {
+        Ahead::Nothing => (Strided::new(a, 0), None),
+        Ahead::Rows(rows) => (rows, None),
+        Ahead::Stream(start) => (Strided::new(a, 0), Some(start)),
+    };
+    let ahead =
+        std::array::from_fn(|row| rows_ahead.values.as_ptr().wrapping_add(row * rows_ahead.stride));
+    let stream =
+        ReadAhead::new(stream.unwrap_or(b.values.as_ptr()).cast(), 4 * COLUMNS, STREAM_REQUESTS);
     let operands = Operands {
         ahead,
+        stream,
         a: a.as_ptr(),
         b: b.values.as_ptr(),
         c: c.as_mut_ptr(),
@@ -90,6 +111,7 @@ struct Operands {
     strides: [usize; 2],
     /// Only ever prefetched.
     ahead: [*const f32; ROWS_AHEAD],
+    stream: ReadAhead,
     depth: usize,
 }
 
@@ -150,7 +172,11 @@ impl Operands {
                     );
                 }
             }
+            let mut stream = self.stream;
             for k in 0..self.depth {
+                if R < 6 {
+                    stream.request(STREAM_REQUESTS);
+                }
                 if k % 16 == 0 {
                     for row in self.ahead {
                         _mm_prefetch::<_MM_HINT_T1>(row.wrapping_add(k).cast());

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::buffer::Rows;
 use crate::packed::{MAX_READ, Packed};
-use crate::tile::{self, COLUMNS, DEPTH, ROWS, STRIDE, Scratch, Strided};
+use crate::tile::{self, Ahead, COLUMNS, DEPTH, ROWS, STRIDE, Scratch, Strided};
 use crate::{Cpu, math};
 
 pub(super) const KEYS_PER_BLOCK: usize = DEPTH;
@@ -119,9 +119,17 @@ impl Seen<'_> {
         let (last_values, working) = working.split_at_mut(COLUMNS * KEYS_PER_BLOCK);
         let (unpacked, panels) = working.split_at_mut(widest * KEYS_PER_BLOCK);
 
+        // With few queries the wait is for memory. So the values arrive while the scores are worked
+        // out, and the next block's keys while the values are weighed.
+        let streams = rows < 6 && matches!(self.keys, Entries::Floats(_));
+        let stream = |start: *const f32, offset: usize| {
+            if streams { Ahead::Stream(start.wrapping_add(offset)) } else { Ahead::Nothing }
+        };
         let keys = self.keys.block(queries.head, block.clone(), unpacked);
         for key in (0..block.len()).step_by(COLUMNS) {
-            keys.prefetch(key + COLUMNS, 0, COLUMNS, self.width);
+            if !streams || block.start == queries.visible[0].start {
+                keys.prefetch(key + COLUMNS, 0, COLUMNS, self.width);
+            }
             let count = COLUMNS.min(block.len() - key);
             tile::transpose_into(
                 &mut panels[key * self.width..],
@@ -130,8 +138,11 @@ impl Seen<'_> {
                 self.width,
             );
         }
+        let next_keys = keys.values.as_ptr().wrapping_add(block.len() * keys.stride);
         let values = self.values.block(queries.head, block.clone(), unpacked);
-        values.prefetch(0, 0, block.len(), self.value_width);
+        if !streams {
+            values.prefetch(0, 0, block.len(), self.value_width);
+        }
         let (whole_columns, left) =
             (self.value_width / COLUMNS * COLUMNS, self.value_width % COLUMNS);
         if left > 0 {
@@ -154,13 +165,14 @@ impl Seen<'_> {
                     let keys = Strided::new(&panels[key * self.width + start * COLUMNS..], COLUMNS);
                     let queries = &queries.values[(slice * rows + first) * STRIDE..];
                     let size = [visible.len(), DEPTH.min(self.width - start)];
+                    let ahead = stream(values.values.as_ptr(), key * self.width + start * COLUMNS);
                     tile::accumulate(
                         self.cpu,
                         queries,
                         keys,
                         (&mut scores[key..], STRIDE),
                         size,
-                        None,
+                        ahead,
                     );
                 }
             }
@@ -187,7 +199,14 @@ impl Seen<'_> {
                     Strided::new(last_values, COLUMNS)
                 };
                 let sums = (&mut records[column..], record_len);
-                tile::accumulate(self.cpu, scores, values, sums, [visible.len(), count], None);
+                tile::accumulate(
+                    self.cpu,
+                    scores,
+                    values,
+                    sums,
+                    [visible.len(), count],
+                    stream(next_keys, column * count),
+                );
             }
             (first..)
                 .zip(records.chunks_exact(record_len))

@@ -6,10 +6,11 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::codes::{Codes, WithCodes, for_each_step, with_codes};
-use super::layout::{Layout, MOST_VECTORS, Piece, ReadAhead, Tiles, vectors};
+use super::layout::{Layout, MOST_VECTORS, Piece, Tiles, vectors};
 use crate::Cpu;
 use crate::lanes::{Avx2, Avx512, Lanes, Scalar};
-use crate::tile::{self, COLUMNS, DEPTH, STRIDE, Scratch, Strided};
+use crate::read_ahead::ReadAhead;
+use crate::tile::{self, Ahead, COLUMNS, DEPTH, STRIDE, Scratch, Strided};
 
 /// Up to this many rows, weights are widened in registers. More share panels that are widened once.
 pub(super) const FEW_ROWS: usize = 8;
@@ -113,7 +114,11 @@ impl Floats {
                 for (tile, panel) in panels.chunks_exact(PANEL).enumerate() {
                     let sums = (&mut sums[first * stride + tile * COLUMNS..], stride);
                     let next = first + tile::ROWS + tile * tile::ROWS_AHEAD;
-                    let ahead = (next < rows).then(|| x.from(next, inputs.start));
+                    let ahead = if next < rows {
+                        Ahead::Rows(x.from(next, inputs.start))
+                    } else {
+                        Ahead::Nothing
+                    };
                     let panel = Strided::new(panel, COLUMNS);
                     tile::accumulate(self.cpu, block, panel, sums, [count, inputs.len()], ahead);
                 }

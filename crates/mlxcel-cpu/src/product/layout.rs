@@ -4,7 +4,6 @@
 //! by side for all of them: a group's scales, then its biases, then its weights. So a tile is read
 //! front to back, and takes the memory that the checkpoint's rows did.
 
-use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 use std::ops::Range;
 
 use crate::lanes::{Lanes, Scalar};
@@ -124,29 +123,5 @@ impl Piece<'_> {
     /// Where the piece starts that comes next when tiles are taken one by one.
     pub fn next(&self) -> *const u8 {
         self.bytes.as_ptr_range().end
-    }
-}
-
-/// Asks for weights that will be wanted soon. The processor's own prefetch stops at each page, and
-/// asking for many lines at once stalls it, so the requests are spread evenly among the arithmetic.
-#[derive(Clone, Copy)]
-pub(super) struct ReadAhead {
-    next: *const u8,
-    stride: usize,
-}
-
-impl ReadAhead {
-    /// Covers `bytes` from `start`, which need not exist, in that many `requests`.
-    pub fn new(start: *const u8, bytes: usize, requests: usize) -> Self {
-        Self { next: start, stride: bytes.div_ceil(requests) }
-    }
-
-    #[inline(always)]
-    pub fn request(&mut self, count: usize) {
-        for _ in 0..count {
-            // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(self.next.cast()) };
-            self.next = self.next.wrapping_add(self.stride);
-        }
     }
 }
