@@ -34,7 +34,9 @@ ASSISTANTS = {
 
 
 def record_qwen(folder: Path, out: Path, mlx_python: str) -> None:
-    model = load(QWEN[folder.name], folder)
+    config = hf.AutoConfig.from_pretrained(folder)
+    config.get_text_config().hidden_act = "silu"  # mlx-vlm has no other
+    model = QWEN[folder.name].from_pretrained(folder, config=config, dtype=torch.float32).eval()
     inputs = {}
     for length in PROMPT_LENGTHS:
         prompt = torch.tensor([random_prompt(length)])
@@ -95,7 +97,9 @@ def record_gemma(folder: Path, out: Path) -> None:
         token, rows = torch.tensor([tokens[-1:]]), []
         for _ in range(GUESSES):
             both = torch.cat([model.get_input_embeddings()(token), hidden], -1)
-            guess = assistant(inputs_embeds=both, position_ids=torch.tensor([[length]]), shared_kv_states=seen)
+            guess = assistant(
+                inputs_embeds=both, position_ids=torch.tensor([[length]]), shared_kv_states=seen
+            )
             token, hidden = guess.logits.argmax(-1), guess.last_hidden_state
             rows.append(guess.logits[0])
         recorded |= {f"{length}.tokens": torch.tensor([tokens]).int(), f"{length}.logits": torch.cat(rows)}

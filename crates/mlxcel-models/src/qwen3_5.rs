@@ -48,7 +48,7 @@ impl Qwen35Model {
             Attention::load(spec, &weights)?
                 .with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
         };
-        let mlp = |index: usize, layer: &Weights| {
+        let mlp = |config: &Config, index: usize, layer: &Weights| {
             let weights = layer.at("mlp");
             feed_forward(config, &weights, index, |experts| {
                 with_shared_expert(experts, config, &weights)
@@ -61,7 +61,7 @@ impl Qwen35Model {
             } else {
                 Box::new(GatedDelta::load(config, &layer.at("linear_attn"))?)
             };
-            Ok((mixer, mlp(index, layer)?))
+            Ok((mixer, mlp(config, index, layer)?))
         })?;
         if !weights.wants_prediction_layers() {
             weights.ignore("mtp");
@@ -70,9 +70,13 @@ impl Qwen35Model {
         let mtp = prediction_weights(config, weights)?;
         let layer = mtp.at("layers.0");
         let spec = AttentionSpec { pattern: AttentionPattern::AfterFirst, ..spec.clone() };
+        let sparse = &config.with_fields(json!({"mlp_only_layers": [], "decoder_sparse_step": 1}));
         let blocks = [
             Residual::new(stream_norm(layer.at("input_layernorm"))?, attention(&spec, &layer)?),
-            Residual::new(stream_norm(layer.at("post_attention_layernorm"))?, mlp(0, &layer)?),
+            Residual::new(
+                stream_norm(layer.at("post_attention_layernorm"))?,
+                mlp(sparse, 0, &layer)?,
+            ),
         ];
         Ok(Self(decoder.with_prediction_layer(PredictionLayer::load(
             &mtp,

@@ -78,6 +78,8 @@ impl Pair {
             config = config.section("text_config").unwrap();
             weights = weights.renamed(&[("model", "model.language_model")]);
         }
+        // As they were recorded, since mlx-vlm has no other activation.
+        let config = config.with_fields(serde_json::json!({"hidden_act": "silu"}));
         let model = mlxcel_models::load(&config, &weights.with_prediction_layers(true)).unwrap();
         assert!(!weights.mentions("mtp"));
         Self { model: Box::new(overheard(model)), drafter: Drafter::PredictionLayers, log }
