@@ -1,10 +1,10 @@
-//! Prefill, decode and sampling, on a 4-bit model with the shape of SmolLM2-135M.
+//! Prefill, decode, a batch and sampling, on a 4-bit model with the shape of SmolLM2-135M.
 
 mod support;
 
 use criterion::Criterion;
 use mlx_rs::{Array, random};
-use mlxcel_core::generate::{Generation, Options};
+use mlxcel_core::generate::{Generation, Limits, Options, Request, Scheduler};
 use mlxcel_core::ops::token_row;
 use mlxcel_core::{Cache, KernelChoice, LanguageModel, Layout, Step};
 use serde_json::json;
@@ -52,6 +52,28 @@ fn generate(
     Ok(())
 }
 
+/// Benchmarks a step of eight sequences against a step of one.
+fn batch(criterion: &mut Criterion, model: &dyn LanguageModel) -> Result<()> {
+    let mut options = Options::default();
+    options.kernels = KernelChoice::from_env()?;
+    options.context_length = Some(usize::MAX);
+    let mut schedulers = Vec::new();
+    for batch_size in [8, 1] {
+        let mut scheduler =
+            Scheduler::new(Limits { batch_size, cache_bytes: u64::MAX, prefix_cache_bytes: 0 });
+        for token in 0..batch_size as u32 {
+            scheduler.submit(model, vec![Request::new(&[token], &options)])?;
+        }
+        scheduler.step(model, &mut |_, _| {});
+        schedulers.push(scheduler);
+    }
+    compare(criterion, "decode step", ["8 sequences", "1 sequence"], |side| {
+        schedulers[side].step(model, &mut |_, _| {});
+        Ok(mlxcel_core::device::synchronize()?)
+    });
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let mut criterion = Criterion::default().sample_size(10).configure_from_args();
     let model = random_model(json!({
@@ -69,6 +91,7 @@ fn main() -> Result<()> {
         Ok(logits?.eval()?)
     });
     generate(&mut criterion, "decode", model.as_ref(), &prompt, |_| {})?;
+    batch(&mut criterion, model.as_ref())?;
 
     let fixed = FixedLogits(
         Layout::new(128_256, 64),
