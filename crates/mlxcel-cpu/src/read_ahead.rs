@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
 /// Asks for bytes that will be wanted soon. The processor's own prefetch stops at each page, and
 /// asking for many lines at once stalls it, so the requests are spread evenly among the arithmetic.
@@ -26,4 +26,10 @@ impl ReadAhead {
             self.next = self.next.wrapping_add(self.stride);
         }
     }
+}
+
+#[inline(always)]
+pub(crate) fn bring_nearest(address: *const u8) {
+    // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
 }

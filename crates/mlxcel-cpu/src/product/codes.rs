@@ -44,8 +44,8 @@ pub(super) trait Codes {
     const RUN_BYTES: usize = Self::STEPS * Self::BITS * LINE / RUN_STEPS;
     /// The middle of the bytes' range.
     const CENTRE: u8 = 1 << (Self::BITS - 1);
-    /// The cache lines to ask for in each step. The processor fills in the few that factors add.
-    const REQUESTS: usize = Self::BITS.div_ceil(4);
+    /// Whether the codes come from memory, and not from the nearest cache.
+    const IS_STREAMED: bool = true;
 
     /// One step of the run at `run`, which points at the first output's word.
     #[inline(always)]

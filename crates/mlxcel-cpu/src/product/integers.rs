@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::codes::{Codes, WithCodes, for_each_step, with_codes};
-use super::layout::{LINE, Layout, MOST_VECTORS, Mode, Piece, Tiles, vectors};
+use super::layout::{CACHE_LINE, LINE, Layout, MOST_VECTORS, Mode, Piece, Tiles, vectors};
 use super::rounding::{Block, block_size, round_rows};
 use crate::Cpu;
 use crate::lanes::{Avx2, Avx512, AvxVnni, Lanes, Scalar, Vectors};
-use crate::read_ahead::ReadAhead;
+use crate::read_ahead::{ReadAhead, bring_nearest};
 use crate::tile::{COLUMNS, Scratch};
 
 /// Up to this many rows, codes are unpacked in registers. More share bytes that are unpacked once.
@@ -16,6 +16,8 @@ pub(super) const FEW_ROWS: usize = 8;
 const ROWS_PER_PASS: [usize; 2] = [4, 6];
 /// The inputs of a piece, which once unpacked fills half of the nearest cache.
 const DEPTH: usize = 512;
+/// How many bytes ahead codes move on from the second cache to the nearest.
+const NEAR: usize = 1152;
 
 /// Rows of activations, ready for one format.
 pub(super) struct Rounded {
@@ -162,7 +164,7 @@ impl<const BITS: usize> Codes for Unpacked<BITS> {
     const BITS: usize = 8;
     const DOT_BITS: usize = BITS;
     const STEPS: usize = 4;
-    const REQUESTS: usize = 1;
+    const IS_STREAMED: bool = false;
 
     #[inline(always)]
     unsafe fn factors<L: Lanes>(_: &Layout, group: *const u8, column: usize) -> [L::Floats; 2] {
@@ -216,14 +218,27 @@ unsafe fn pass<L: Lanes, C: Codes, const R: usize>(mut pass: Pass) {
             #[inline(always)]
             || {
                 let width = vectors::<L>(R) * L::COUNT;
-                let steps = COLUMNS / width * pass.piece.inputs() / 4;
-                let mut ahead = ReadAhead::new(pass.ahead.0, pass.ahead.1, steps * C::REQUESTS);
+                let layout = pass.piece.layout;
+                let per_group = layout.header_bytes().div_ceil(CACHE_LINE)
+                    + requests_before::<C>(layout.group / 4);
+                let mut ahead = ReadAhead::new(
+                    pass.ahead.0,
+                    pass.ahead.1,
+                    COLUMNS / width * pass.piece.groups * per_group,
+                );
                 for column in (0..COLUMNS).step_by(width) {
                     pass.multiply::<L, C, R>(column, &mut ahead);
                 }
             },
         );
     }
+}
+
+/// The cache lines to ask for in the first `steps` steps. A stream is fastest with one request for
+/// each of its lines, neither fewer nor more.
+#[inline(always)]
+const fn requests_before<C: Codes>(steps: usize) -> usize {
+    if C::IS_STREAMED { steps * C::BITS / 4 } else { steps / 2 }
 }
 
 impl Pass<'_> {
@@ -250,6 +265,7 @@ impl Pass<'_> {
                 }
             }
             for (group, x) in groups.zip(x) {
+                ahead.request(layout.header_bytes().div_ceil(CACHE_LINE));
                 let mut run = group.as_ptr().add(layout.header_bytes() + 4 * column);
                 for x in x {
                     let mut products = [[L::splat_word(0); MOST_VECTORS]; R];
@@ -258,7 +274,12 @@ impl Pass<'_> {
                     }
                     for first in (0..runs_per_block).map(|run| run * C::STEPS) {
                         for_each_step!(step in C => {
-                            ahead.request(C::REQUESTS);
+                            for line in requests_before::<C>(step)..requests_before::<C>(step + 1) {
+                                ahead.request(1);
+                                if C::IS_STREAMED {
+                                    bring_nearest(run.wrapping_add(NEAR + line * CACHE_LINE));
+                                }
+                            }
                             let mut codes = [L::splat_word(0); MOST_VECTORS];
                             for vector in 0..vectors {
                                 codes[vector] = C::bytes::<L>(run.add(4 * vector * L::COUNT), step);
