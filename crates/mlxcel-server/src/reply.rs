@@ -60,15 +60,18 @@ struct Tally {
 
 impl Tally {
     fn usage(&self) -> Value {
-        json!({
+        let mut usage = json!({
             "prompt_tokens": self.prompt, "completion_tokens": self.generated,
             "total_tokens": self.prompt + self.generated,
             "prompt_tokens_details": {"cached_tokens": self.cached},
-            "completion_tokens_details": {
+        });
+        if self.accepted_guesses + self.rejected_guesses > 0 {
+            usage["completion_tokens_details"] = json!({
                 "accepted_prediction_tokens": self.accepted_guesses,
                 "rejected_prediction_tokens": self.rejected_guesses,
-            },
-        })
+            });
+        }
+        usage
     }
 }
 
