@@ -132,7 +132,7 @@ fn prediction_layers_and_assistants_guess_and_change_no_token() {
         ("qwen3_5_moe-other", "--mtp", "--kv-bits 8"),
         ("qwen3_next-other", "--mtp", "--temp 1 --seed 1"),
         ("gemma4_text", &assisted, "--kv-bits 8"),
-        ("gemma4", &assisted, &image),
+        ("gemma4", &assisted.replace("gemma4_text", "gemma4"), &image),
     ] {
         let guessed = generate(name, &format!("{flags} {drafter}")).json();
         assert_eq!(guessed["token_ids"], generate(name, flags).json()["token_ids"], "{name}");

@@ -124,6 +124,8 @@ def main() -> None:
             record_qwen(folder, recorded, args.mlx_python)
         else:
             record_gemma(folder, recorded)
+    with_tower = read_json(args.fixtures / "checkpoints/gemma4/config.json")["text_config"]
+    save_assistant(with_tower, {}, out / "gemma4-assistant")
 
 
 if __name__ == "__main__":

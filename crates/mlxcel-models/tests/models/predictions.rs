@@ -108,10 +108,10 @@ fn for_every_pair(check: impl Fn((&str, KernelChoice), &Pair)) {
     }
 }
 
-/// So few tokens are likely that even a random drafter is often right.
+/// So few tokens are likely that even a random drafter is often right, whatever clusters it chooses.
 fn narrowed(max_tokens: usize, seed: u64) -> Options {
     let mut options = up_to(max_tokens);
-    options.sampling.logit_bias = [70, 71, 72].map(|token| (token, 100.0)).into();
+    options.sampling.logit_bias = [70, 71, 72].map(|token| (token, 2e4)).into();
     options.sampling.temperature = 2.0;
     options.sampling.seed = Some(seed);
     options
