@@ -31,6 +31,7 @@ mod vocabulary;
 
 pub use activation::Activation;
 pub use attention::Visible;
+pub use delta::DeltaLayer;
 pub use lanes::Cpu;
 pub use pool::{set_threads, threads};
 pub use product::{Before, Mode, Operands, Packing, Tiled, Weight};

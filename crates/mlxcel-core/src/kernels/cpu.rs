@@ -8,8 +8,8 @@ use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Cpu, Operands, Tiled, Weight};
 
 use super::{
-    Activation, AttentionOptions, Before, Delta, Filter, Fusion, Kernels, MlxKernels, Positions,
-    Projection, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Before, DeltaLayer, Filter, Fusion, Kernels, MlxKernels,
+    Positions, Projection, Rotation, Scan, Visible,
 };
 use crate::Result;
 use crate::format::Mode;
@@ -206,10 +206,24 @@ impl Kernels for OnCpu {
         Ok(self.cpu.selective_scan([x, dt, a, b, c, state])?)
     }
 
-    fn gated_delta(&self, delta: &Delta, state: &Array) -> Result<[Array; 2]> {
-        let Delta { queries, keys, values, log_decay, beta } = delta;
-        let [y, state] = self.cpu.gated_delta([queries, keys, values, log_decay, beta, state])?;
-        Ok([cast(&y, queries.dtype())?, state])
+    fn fused_delta(
+        &self,
+        layer: DeltaLayer,
+        inputs: &[Array],
+        state: &[Array],
+    ) -> Option<Result<[Array; 3]>> {
+        let DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, norm } = layer;
+        let activation = as_activation(activation);
+        let layer =
+            mlxcel_cpu::DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, norm };
+        let ([x, beta, decay], [recent, memory]) = (inputs, state) else { return None };
+        let run = || {
+            let [y, next, memory] =
+                self.cpu.gated_delta(layer, [x, beta, decay], [recent, memory])?;
+            Ok([cast(&y, x.dtype())?, cast(&next, recent.dtype())?, memory])
+        };
+        // A kernel takes no empty array, which is the state of a convolution with one tap.
+        (recent.size() > 0).then(run)
     }
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {

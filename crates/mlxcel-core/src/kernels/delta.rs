@@ -12,7 +12,10 @@ use crate::{Result, ffi};
 /// Tokens whose updates are solved for at once. A power of two.
 const CHUNK: i32 = 64;
 
-pub(super) fn run(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+/// Runs `state = decay · state`, `state += beta · (value − state · key) · keyᵀ` and
+/// `y = state · query` along `L`, from a state `[B, H, P, N]`. Returns `y`, `[B, L, H, P]`, and
+/// the last state in `f32`.
+pub(crate) fn gated_delta(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     if has_fused_kernel(delta, state) {
         return fused(delta, state);
     }

@@ -107,6 +107,18 @@ pub(crate) struct Delta {
     pub beta: Array,
 }
 
+/// The weights of a gated delta layer between its projections.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub(crate) struct DeltaLayer<'a> {
+    pub taps: &'a Array,
+    pub activation: Activation,
+    pub length_epsilon: f32,
+    pub rates: &'a Array,
+    pub dt_bias: &'a Array,
+    /// The weight and the epsilon of the last norm.
+    pub norm: (&'a Array, f32),
+}
+
 /// The heavy operations. Each returns the type of its first operand unless it says otherwise.
 pub(crate) trait Kernels {
     fn name(&self) -> &'static str;
@@ -160,10 +172,17 @@ pub(crate) trait Kernels {
     /// `[B, H, P, N]`. Returns `y` and the last state, both in `f32`.
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]>;
 
-    /// Runs `state = decay · state`, `state += beta · (value − state · key) · keyᵀ` and
-    /// `y = state · query` along `L`, from a state `[B, H, P, N]`. Returns `y`, `[B, L, H, P]`, and
-    /// the last state in `f32`.
-    fn gated_delta(&self, delta: &Delta, state: &Array) -> Result<[Array; 2]>;
+    /// All that a gated delta layer does between its projections, if these kernels have that as one
+    /// operation. It takes what is convolved and the logits of beta and of the decay, and then the
+    /// convolution's and the rule's states. It returns the normed outputs and both next states.
+    fn fused_delta(
+        &self,
+        _layer: DeltaLayer,
+        _inputs: &[Array],
+        _state: &[Array],
+    ) -> Option<Result<[Array; 3]>> {
+        None
+    }
 
     /// `ln Σ exp(x)` over the last axis, which is kept with length 1. The result is `f32`.
     fn log_sum_exp(&self, x: &Array) -> Result<Array>;

@@ -6,8 +6,8 @@ use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::elementwise::Elementwise;
 use super::{
-    Activation, AttentionOptions, Delta, Filter, Kernels, Positions, Projection, Rotation, Scan,
-    Visible, attention, delta, scan,
+    Activation, AttentionOptions, Filter, Kernels, Positions, Projection, Rotation, Scan, Visible,
+    attention, scan,
 };
 use crate::Result;
 use crate::matrix::Matrix;
@@ -113,10 +113,6 @@ impl Kernels for MlxKernels {
 
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]> {
         scan::run(scan, state)
-    }
-
-    fn gated_delta(&self, operands: &Delta, state: &Array) -> Result<[Array; 2]> {
-        delta::run(operands, state)
     }
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {

@@ -16,8 +16,9 @@ mod tests;
 
 pub use activation::Activation;
 pub use choice::{KernelChoice, Precision};
+pub(crate) use delta::gated_delta;
 pub(crate) use interface::{
-    AttentionOptions, Delta, Filter, Kernels, Positions, Rotation, Scan, Visible,
+    AttentionOptions, Delta, DeltaLayer, Filter, Kernels, Positions, Rotation, Scan, Visible,
 };
 pub(crate) use mlx::MlxKernels;
 pub(crate) use projection::{Before, Fusion, Projection, RowScaled};

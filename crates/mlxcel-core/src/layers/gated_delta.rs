@@ -6,7 +6,7 @@ use super::linear::{Fused, UnreadLinear};
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::cache::Recurrence;
-use crate::kernels::{Delta, Kernels};
+use crate::kernels::{Before, Delta, DeltaLayer, Kernels, gated_delta};
 use crate::ops::{softplus, split};
 use crate::{Config, Result, StateSize, Step, Weights};
 
@@ -121,6 +121,12 @@ impl Recurrence for GatedDelta {
     }
 
     fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+        if let Some(fused) =
+            self.as_fused().and_then(|own| self.kernels.fused_delta(own, inputs, state))
+        {
+            let [y, recent, memory] = fused?;
+            return Ok((y, vec![recent, memory]));
+        }
         let Shape { key_heads, key_dim, value_dim, .. } = self.shape;
         let (batch, length) = (inputs[0].dim(0), inputs[0].dim(1));
         let by_head = |x: Array, width: i32| x.reshape(&[batch, length, -1, width]);
@@ -133,21 +139,33 @@ impl Recurrence for GatedDelta {
             queries,
             keys,
             values: by_head(values, value_dim)?,
-            beta: inputs[1].clone(),
-            log_decay: inputs[2].clone(),
+            beta: ops::sigmoid(&inputs[1])?,
+            log_decay: softplus(&inputs[2].add(&self.dt_bias)?)?.multiply(&self.rates)?,
         };
-        let [y, memory] = self.kernels.gated_delta(&delta, &state[1])?;
+        let [y, memory] = gated_delta(&delta, &state[1])?;
         Ok((self.norm.forward(&y)?, vec![recent, memory]))
     }
 }
 
 impl GatedDelta {
+    fn as_fused(&self) -> Option<DeltaLayer<'_>> {
+        let Before::RmsNorm(weight, epsilon) = self.norm.as_fused()? else { return None };
+        Some(DeltaLayer {
+            taps: &self.conv.taps,
+            activation: self.activation,
+            length_epsilon: LENGTH_EPSILON,
+            rates: &self.rates,
+            dt_bias: &self.dt_bias,
+            norm: (weight, epsilon),
+        })
+    }
+
     /// What the output projection takes, for `norm(x)`.
     fn mix(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
         let parts = self.input.apply_normed(x, norm)?;
         let [mixed, gate, beta, decay] = parts.try_into().expect("four parts were joined");
-        let log_decay = softplus(&decay.add(&self.dt_bias)?)?.multiply(&self.rates)?;
-        let y = step.recur(self, &[mixed, ops::sigmoid(beta)?, log_decay])?;
+
+        let y = step.recur(self, &[mixed, beta, decay])?;
         self.kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))
     }
 }

@@ -10,7 +10,7 @@ use crate::{Result, Weights};
 /// Its state is the last `K − 1` inputs, `[B, K − 1, C]`.
 pub(super) struct ShortConv {
     /// `[C, K, 1]`.
-    taps: Array,
+    pub taps: Array,
     bias: Option<Array>,
     kernels: &'static dyn Kernels,
 }

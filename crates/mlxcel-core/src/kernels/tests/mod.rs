@@ -9,12 +9,13 @@ use proptest::test_runner::RngSeed;
 
 use super::cpu::{self, OnCpu};
 use super::{
-    Activation, AttentionOptions, Delta, Kernels, MlxKernels, Positions, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Delta, DeltaLayer, Kernels, MlxKernels, Positions, Rotation,
+    Scan, Visible,
 };
 use crate::Result;
 use crate::format::{Format, Mode, Packing};
 use crate::matrix::Matrix;
-use crate::ops::narrow;
+use crate::ops::{join, narrow, softplus, split};
 
 /// Values from −1 to 1 that depend only on the shape and the seed.
 fn random(shape: &[i32], seed: u64) -> Array {
@@ -192,9 +193,7 @@ fn delta_operands(length: i32, heads: i32, [width, size]: [i32; 2]) -> (Delta, A
 #[track_caller]
 fn assert_follows_the_recurrence(case: impl std::fmt::Debug, delta: &Delta, state: &Array) {
     for (output, want) in super::delta::fused(delta, state).unwrap().iter().enumerate() {
-        let run = |kernels: &dyn Kernels| Ok(kernels.gated_delta(delta, state)?[output].clone());
-        assert_close((&case, output), &run(&MlxKernels).unwrap(), want);
-        assert_agree((&case, output), run);
+        assert_close((&case, output), &super::gated_delta(delta, state).unwrap()[output], want);
     }
 }
 
@@ -204,6 +203,60 @@ fn the_delta_rule_agrees_with_mlx_at_every_length() {
         for (heads, widths) in [(2, [5, 9]), (6, [40, 35]), (4, [128, 128])] {
             let (delta, state) = delta_operands(length, heads, widths);
             assert_follows_the_recurrence((length, heads), &delta, &state);
+        }
+    }
+}
+
+#[test]
+fn a_fused_delta_layer_agrees_with_its_separate_operations() {
+    for (length, heads, [width, size], count) in
+        [(1, 2, [5, 9], 2), (17, 6, [40, 35], 5), (70, 4, [128, 128], 4)]
+    {
+        let channels = 4 * size + heads * width;
+        let inputs = [channels, heads, heads].map(|last| gapped(&[2, length, last], last as u64));
+        let inputs = [inputs[0].clone(), inputs[1].clone(), inputs[2].negative().unwrap()];
+        let state = [random(&[2, count - 1, channels], 1), random(&[2, heads, width, size], 2)];
+        let taps = random(&[channels, count, 1], 3);
+        let rates = random(&[heads], 4).abs().unwrap().negative().unwrap();
+        let (dt_bias, weight) = (random(&[heads], 5), random(&[width], 6));
+
+        let separately = || -> Result<[Array; 3]> {
+            let padded = join(&[state[0].clone(), inputs[0].clone()], 1)?;
+            let mixed = MlxKernels.activate(
+                Activation::Silu,
+                &MlxKernels.depthwise_conv(&padded, &taps)?,
+                None,
+            )?;
+            let [queries, keys, values] = split(&mixed, 2, [2 * size, 2 * size, heads * width])?;
+            let unit = |x: Array| {
+                let x = x.reshape(&[2, length, 2, size])?;
+                x.multiply(x.square()?.sum_axis(-1, true)?.add(Array::from_f32(0.01))?.rsqrt()?)
+            };
+            let delta = Delta {
+                queries: unit(queries)?,
+                keys: unit(keys)?,
+                values: values.reshape(&[2, length, heads, width])?,
+                log_decay: softplus(&inputs[2].add(&dt_bias)?)?.multiply(&rates)?,
+                beta: ops::sigmoid(&inputs[1])?,
+            };
+            let [y, memory] = super::delta::fused(&delta, &state[1])?;
+            let y = MlxKernels.rms_norm(&y, Some(&weight), 0.1)?.flatten(2, 3)?;
+            Ok([y, narrow(&padded, 1, length..length + count - 1)?, memory])
+        };
+        let want = separately().unwrap();
+        for cpu in each_cpu(false) {
+            let layer = DeltaLayer {
+                taps: &taps,
+                activation: Activation::Silu,
+                length_epsilon: 0.01,
+                rates: &rates,
+                dt_bias: &dt_bias,
+                norm: (&weight, 0.1),
+            };
+            let got = cpu.fused_delta(layer, &inputs, &state).unwrap().unwrap();
+            for output in 0..3 {
+                assert_close((length, output), &got[output], &want[output]);
+            }
         }
     }
 }
@@ -224,7 +277,7 @@ fn the_delta_rule_survives_one_key_repeated_and_sudden_forgetting() {
 fn the_delta_rule_adds_no_node_for_each_token() {
     let [short, long] = [70, 128].map(|length| {
         let (delta, state) = delta_operands(length, 4, [8, 8]);
-        let [y, state] = MlxKernels.gated_delta(&delta, &state).unwrap();
+        let [y, state] = super::gated_delta(&delta, &state).unwrap();
         crate::ffi::pending_operations(&[&y, &state]).len()
     });
     assert!(long <= short, "{short} and {long}");

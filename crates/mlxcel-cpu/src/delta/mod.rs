@@ -1,0 +1,351 @@
+//! All that a gated delta layer does between its projections, as one node however long the input.
+//!
+//! A task takes one head of keys through time, a few tokens at once, so that nothing between the
+//! convolution and the last norm leaves the cache.
+
+#![allow(unsafe_code)]
+
+mod memory;
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::ops::Range;
+
+use mlx_rs::Array;
+
+use self::memory::Cells;
+use crate::buffer::{Buffer, Rows};
+use crate::pool::{self, SharedOutput};
+use crate::primitive::{are_floats, require};
+use crate::tile::{self, COLUMNS, Scratch, Strided};
+use crate::{Activation, Cpu, Result, math, norm};
+
+const TOKENS_AT_ONCE: usize = 16;
+
+/// A layer with `G` heads of queries and keys of `N` features, and `H` heads of values of `P`.
+#[derive(Clone, Copy)]
+pub struct DeltaLayer<'a> {
+    /// `[C, K, 1]`, for the queries', the keys' and then the values' channels.
+    pub taps: &'a Array,
+    /// What follows the convolution.
+    pub activation: Activation,
+    /// Added to the squared length of each query and key.
+    pub length_epsilon: f32,
+    /// `[H]`: the log of a decay is `rate · softplus(logit + dt_bias)`.
+    pub rates: &'a Array,
+    /// `[H]`.
+    pub dt_bias: &'a Array,
+    /// The weight, `[P]`, and the epsilon of the RMS norm of each head's output.
+    pub norm: (&'a Array, f32),
+}
+
+struct Settings {
+    cpu: Cpu,
+    activation: Activation,
+    length_epsilon: f32,
+    norm: norm::Settings,
+}
+
+impl Cpu {
+    /// Convolves `x`, `[B, L, C]`, into queries, keys and values. Then it runs
+    /// `memory = decay · memory`, `memory += beta · (value − memory · key) · keyᵀ` and
+    /// `y = norm(memory · query)` along `L`. The logits of beta and of the decay are `[B, L, H]`.
+    ///
+    /// The state is the last `K − 1` of `x`, and the memory, `[B, H, P, N]`. Returns `y`,
+    /// `[B, L, H · P]`, and the next state, all in `f32`.
+    pub fn gated_delta(
+        self,
+        layer: DeltaLayer,
+        [x, beta, decay]: [&Array; 3],
+        [recent, memory]: [&Array; 2],
+    ) -> Result<[Array; 3]> {
+        let DeltaLayer {
+            taps,
+            activation,
+            length_epsilon,
+            rates,
+            dt_bias,
+            norm: (weight, epsilon),
+        } = layer;
+        let inputs = [x, beta, decay, recent, memory, taps, rates, dt_bias, weight];
+        let fits = match (x.shape(), memory.shape(), taps.shape()) {
+            (&[batch, length, channels], &[same, heads, width, size @ (1..)], &[all, count, 1]) => {
+                let groups = (channels - heads * width) / (2 * size);
+                [same, all] == [batch, channels]
+                    && groups > 0
+                    && heads % groups == 0
+                    && channels == 2 * groups * size + heads * width
+                    && recent.shape() == [batch, count - 1, channels]
+                    && [beta, decay].iter().all(|logits| logits.shape() == [batch, length, heads])
+                    && [rates, dt_bias].iter().all(|own| own.shape() == [heads])
+                    && weight.shape() == [width]
+            }
+            _ => false,
+        };
+        require(c"GatedDelta", fits && activation.is_valid() && are_floats(&inputs), &inputs)?;
+        let norm = norm::Settings { epsilon, centred: false };
+        let settings = Settings { cpu: self, activation, length_epsilon, norm };
+        let y = [x.dim(0), x.dim(1), memory.dim(1) * memory.dim(2)];
+        self.launch_many(
+            c"GatedDelta",
+            kernel,
+            settings,
+            &inputs,
+            [&y, recent.shape(), memory.shape()],
+        )
+    }
+}
+
+struct Operands<'a> {
+    settings: &'a Settings,
+    x: Rows<'a>,
+    beta: Rows<'a>,
+    decay: Rows<'a>,
+    recent: Rows<'a>,
+    memory: Cow<'a, [f32]>,
+    taps: Cow<'a, [f32]>,
+    rates: Cow<'a, [f32]>,
+    dt_bias: Cow<'a, [f32]>,
+    norm_weight: Cow<'a, [f32]>,
+    y: SharedOutput<'a, f32>,
+    next_recent: SharedOutput<'a, f32>,
+    next_memory: SharedOutput<'a, f32>,
+    shape: Shape,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    length: usize,
+    channels: usize,
+    tap_count: usize,
+    groups: usize,
+    heads: usize,
+    width: usize,
+    size: usize,
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
+    let [batch, length, channels] = inputs[0].dims();
+    let [_, heads, width, size] = inputs[4].dims();
+    let groups = (channels - heads * width) / (2 * size);
+    let shape =
+        Shape { length, channels, tap_count: inputs[5].shape()[1], groups, heads, width, size };
+    let [x, beta, decay, recent] = [0, 1, 2, 3].map(|input| inputs[input].rows());
+    let [memory, taps, rates, dt_bias, norm_weight] =
+        [4, 5, 6, 7, 8].map(|input| inputs[input].dense_f32());
+    let [y, next_recent, next_memory] = outputs else { unreachable!("three were launched") };
+    let [y, next_recent, next_memory] =
+        [y, next_recent, next_memory].map(|output| SharedOutput::new(output));
+    let all = &Operands {
+        settings,
+        x,
+        beta,
+        decay,
+        recent,
+        memory,
+        taps,
+        rates,
+        dt_bias,
+        norm_weight,
+        y,
+        next_recent,
+        next_memory,
+        shape,
+    };
+    pool::for_each(batch * groups, |task| {
+        SCRATCH
+            .with_borrow_mut(|scratch| Task::new(all, task / groups, task % groups).run(scratch));
+    });
+}
+
+/// One sequence's head of keys, with the heads of values that share it. It alone writes their outputs.
+struct Task<'a> {
+    all: &'a Operands<'a>,
+    sequence: usize,
+    heads: Range<usize>,
+    /// Of its query, its key and its values, which a row of its own holds in that order.
+    channels: [Range<usize>; 3],
+    row_len: usize,
+}
+
+impl<'a> Task<'a> {
+    fn new(all: &'a Operands, sequence: usize, group: usize) -> Self {
+        let Shape { groups, heads, width, size, .. } = all.shape;
+        let heads = group * (heads / groups)..(group + 1) * (heads / groups);
+        let vector = |index: usize| index * size..(index + 1) * size;
+        let values = 2 * groups * size + heads.start * width..2 * groups * size + heads.end * width;
+        let row_len = 2 * size + values.len();
+        Self {
+            all,
+            sequence,
+            heads,
+            channels: [vector(group), vector(groups + group), values],
+            row_len,
+        }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn run(&self, [rows, state]: &mut [Scratch; 2]) {
+        let (all, row_len) = (self.all, self.row_len);
+        let Shape { length, tap_count, size, .. } = all.shape;
+        let rows = rows.take((2 * tap_count + 2 * TOKENS_AT_ONCE) * row_len);
+        let (taps, rows) = rows.split_at_mut(tap_count * row_len);
+        let (spare, rows) = rows.split_at_mut(row_len);
+        let (mixed, window) = rows.split_at_mut(TOKENS_AT_ONCE * row_len);
+        for (place, channel) in self.channels.iter().cloned().flatten().enumerate() {
+            for tap in 0..tap_count {
+                taps[tap * row_len + place] = all.taps[channel * tap_count + tap];
+            }
+        }
+        let state = state.take(self.parts().count() * size * COLUMNS).as_chunks_mut().0;
+        for ((head, rows), state) in self.parts().zip(state.chunks_exact_mut(size)) {
+            memory::load(state, &all.memory[self.span(head, rows)]);
+        }
+
+        let kept = (tap_count - 1) * row_len;
+        self.gather(&all.recent, 0..tap_count - 1, window);
+        for times in (0..length)
+            .step_by(TOKENS_AT_ONCE)
+            .map(|first| first..length.min(first + TOKENS_AT_ONCE))
+        {
+            self.gather(&all.x, times.clone(), &mut window[kept..]);
+            let mixed = &mut mixed[..times.len() * row_len];
+            for (index, out) in mixed.chunks_exact_mut(row_len).enumerate() {
+                self.convolve(&window[index * row_len..], taps, spare, out);
+            }
+            window.copy_within(mixed.len()..mixed.len() + kept, 0);
+            for ((head, rows), state) in self.parts().zip(state.chunks_exact_mut(size)) {
+                all.settings.cpu.vectorised(
+                    #[inline(always)]
+                    || self.remember(head, rows, times.clone(), mixed, state),
+                );
+            }
+            self.normalise(times, spare);
+        }
+        self.store(&window[..kept], state);
+    }
+
+    /// Each head's rows of memory, as many at a time as there are lanes for.
+    fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let width = self.all.shape.width;
+        let of_head = move |head| {
+            (0..width).step_by(COLUMNS).map(move |first| (head, first..width.min(first + COLUMNS)))
+        };
+        self.heads.clone().flat_map(of_head)
+    }
+
+    fn span(&self, head: usize, rows: Range<usize>) -> Range<usize> {
+        let Shape { heads, width, size, .. } = self.all.shape;
+        let above = (self.sequence * heads + head) * width;
+        (above + rows.start) * size..(above + rows.end) * size
+    }
+
+    /// Where some of a head's outputs go.
+    fn place(&self, time: usize, head: usize, rows: Range<usize>) -> Range<usize> {
+        let Shape { length, heads, width, .. } = self.all.shape;
+        let start = ((self.sequence * length + time) * heads + head) * width;
+        start + rows.start..start + rows.end
+    }
+
+    /// Copies this task's channels. Each token's lie on another page, so later ones are asked for.
+    #[inline(always)]
+    fn gather(&self, source: &Rows, times: Range<usize>, out: &mut [f32]) {
+        for (time, mut out) in times.zip(out.chunks_exact_mut(self.row_len)) {
+            let row = Strided::new(source.from(&[self.sequence, time]), source.stride(1));
+            for channels in &self.channels {
+                if time + 4 < self.all.shape.length {
+                    row.prefetch(4, channels.start, 1, channels.len());
+                }
+                let own;
+                (own, out) = out.split_at_mut(channels.len());
+                tile::copy(own, &row.values[channels.start..]);
+            }
+        }
+    }
+
+    /// One token's query and key, each of length 1, and its values.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn convolve(&self, window: &[f32], taps: &[f32], sums: &mut [f32], out: &mut [f32]) {
+        let Settings { cpu, activation, length_epsilon, .. } = *self.all.settings;
+        sums.fill(0.0);
+        for (taps, x) in taps.chunks_exact(self.row_len).zip(window.chunks_exact(self.row_len)) {
+            for (sum, (tap, x)) in sums.iter_mut().zip(taps.iter().zip(x)) {
+                *sum = tap.mul_add(*x, *sum);
+            }
+        }
+        activation.apply(cpu, sums, None, out);
+        for vector in out.chunks_exact_mut(self.all.shape.size).take(2) {
+            let scale = 1.0 / (math::sum_of(vector, |x| x * x) + length_epsilon).sqrt();
+            vector.iter_mut().for_each(|x| *x *= scale);
+        }
+    }
+
+    /// Takes some `rows` of a head's memory through `times`, whose vectors are in `mixed`.
+    #[inline(always)]
+    fn remember(
+        &self,
+        head: usize,
+        rows: Range<usize>,
+        times: Range<usize>,
+        mixed: &[f32],
+        state: &mut [Cells],
+    ) {
+        let all = self.all;
+        let Shape { width, size, .. } = all.shape;
+        let token = |index: usize| &mixed[index.min(times.len() - 1) * self.row_len..];
+        let key = |index: usize| &token(index)[size..2 * size];
+        let first_value = 2 * size + (head - self.heads.start) * width + rows.start;
+        let mut recalled = memory::recall(state, key(0));
+        for (index, time) in times.clone().enumerate() {
+            let logit = all.decay.from(&[self.sequence, time])[head] + all.dt_bias[head];
+            let softplus = logit.max(0.0) + math::exp(-logit.abs()).ln_1p();
+            let decay = math::exp(all.rates[head] * softplus);
+            let beta = math::sigmoid(all.beta.from(&[self.sequence, time])[head]);
+            let mut update = [0.0; COLUMNS];
+            tile::copy(&mut update[..rows.len()], &token(index)[first_value..]);
+            for row in 0..COLUMNS {
+                update[row] = beta * (update[row] - decay * recalled[row]);
+            }
+            let vectors = [key(index), &token(index)[..size], key(index + 1)];
+            let answer;
+            [answer, recalled] = memory::advance(state, decay, update, vectors);
+            // SAFETY: these outputs belong to this task.
+            tile::copy(unsafe { all.y.part(self.place(time, head, rows.clone())) }, &answer);
+        }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn normalise(&self, times: Range<usize>, spare: &mut [f32]) {
+        let (all, width) = (self.all, self.all.shape.width);
+        for time in times {
+            for head in self.heads.clone() {
+                // SAFETY: these outputs belong to this task.
+                let y = unsafe { all.y.part(self.place(time, head, 0..width)) };
+                tile::copy(&mut spare[..width], y);
+                norm::normalise(&all.settings.norm, &spare[..width], Some(&all.norm_weight), y);
+            }
+        }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn store(&self, recent: &[f32], state: &[Cells]) {
+        let Shape { channels: all_channels, tap_count, size, .. } = self.all.shape;
+        for (time, mut row) in recent.chunks_exact(self.row_len).enumerate() {
+            let start = (self.sequence * (tap_count - 1) + time) * all_channels;
+            for channels in &self.channels {
+                // SAFETY: these channels of this sequence belong to this task.
+                let out = unsafe {
+                    self.all.next_recent.part(start + channels.start..start + channels.end)
+                };
+                tile::copy(out, row);
+                row = &row[channels.len()..];
+            }
+        }
+        for ((head, rows), state) in self.parts().zip(state.chunks_exact(size)) {
+            // SAFETY: as do these heads.
+            memory::store(state, unsafe { self.all.next_memory.part(self.span(head, rows)) });
+        }
+    }
+}
