@@ -113,7 +113,7 @@ def useless_guesses() -> Iterator[Row]:
         return mlxcel(words, model, "-p", "Write a long story about a lighthouse.", *flags)
 
     for title, flags in [
-        ("a random 135M draft", ["--draft-model", draft]),
+        ("a random 135M draft", ["--draft-model", str(draft)]),
         ("`--prompt-lookup`", ["--prompt-lookup"]),
     ]:
         guessing, plain = alternate(6, partial(generate, *flags), generate)

@@ -43,9 +43,10 @@ def llama_bench(gguf: Path) -> Json:
 
 def ik_llama_bench(program: str, gguf: Path) -> Json:
     """Each speed with the weights as they are stored, and repacked as they load."""
-    results = json.loads(
-        run(program, "-m", gguf, *"-t 2 -r 1 -rtr 0,1 -o json -p 512 -n 0 -gp 512,64".split())
-    )
+    results = []
+    for repack in (0, 1):
+        flags = f"-t 2 -r 1 -rtr {repack} -o json -p 512 -n 0 -gp 512,64"
+        results += json.loads(run(program, "-m", gguf, *flags.split()))
     return {
         "prefill_tps": [result["avg_ts"] for result in results if not result["n_gen"]],
         "decode_tps": [result["avg_ts"] for result in results if result["n_gen"]],
