@@ -27,7 +27,7 @@ QWEN = {
     "qwen3_5_moe-other": hf.AutoModelForImageTextToText,
     "qwen3_next-other": hf.AutoModelForCausalLM,
 }
-ASSISTANTS = {
+ASSISTANTS: dict[str, Json] = {
     "gemma4_text": {"use_ordered_embeddings": True, "num_centroids": 20, "centroid_intermediate_top_k": 3},
     "gemma4_text-moe": {"tie_word_embeddings": False},
 }
@@ -37,7 +37,7 @@ def record_qwen(folder: Path, out: Path, mlx_python: str) -> None:
     config = hf.AutoConfig.from_pretrained(folder)
     config.get_text_config().hidden_act = "silu"  # mlx-vlm has no other
     model = QWEN[folder.name].from_pretrained(folder, config=config, dtype=torch.float32).eval()
-    inputs = {}
+    inputs: dict[str, torch.Tensor] = {}
     for length in PROMPT_LENGTHS:
         prompt = torch.tensor([random_prompt(length)])
         hidden = model.model(input_ids=prompt).last_hidden_state
@@ -84,7 +84,7 @@ def record_gemma(folder: Path, out: Path) -> None:
     model = load(hf.AutoModelForCausalLM, folder)
     assistant_folder = out.with_name(f"{folder.name}-assistant")
     assistant = save_assistant(read_json(folder / "config.json"), ASSISTANTS[folder.name], assistant_folder)
-    recorded = {}
+    recorded: dict[str, torch.Tensor] = {}
     for length in PROMPT_LENGTHS:
         tokens = random_prompt(length)
         output = model(torch.tensor([tokens]), output_hidden_states=True, return_shared_kv_states=True)

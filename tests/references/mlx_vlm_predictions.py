@@ -37,7 +37,7 @@ def main(checkpoint: Path, scratch: Path, out: str, guesses: int) -> None:
         return rows[-1][None]
 
     target = SimpleNamespace(embed_tokens=lambda ids: inputs["embedding"][ids], lm_head=head)
-    recorded = {}
+    recorded: dict[str, Any] = {}
     for length in (name.removesuffix(".tokens") for name in inputs if name.endswith(".tokens")):
         tokens, hidden = inputs[f"{length}.tokens"], inputs[f"{length}.hidden"]
         first = tokens[0, -1].item()
