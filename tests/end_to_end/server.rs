@@ -291,7 +291,7 @@ fn usage_and_metrics_count_the_guesses() {
     let server = serve("llama", &format!("--draft-model {}", checkpoint("llama").display()));
     let request = json!({"prompt": "x", "max_tokens": 9, "n": 2, "ignore_eos": true, "seed": 1});
     assert_eq!(
-        server.send("/v1/completions", request).json()["usage"]["completion_tokens_details"],
+        server.send("POST /v1/completions", request).json()["usage"]["completion_tokens_details"],
         json!({"accepted_prediction_tokens": 12, "rejected_prediction_tokens": 0})
     );
     assert_eq!(server.metric("draft_tokens_total"), 12.0);
