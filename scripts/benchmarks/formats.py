@@ -69,4 +69,12 @@ def rounding() -> Iterator[Row]:
         auto, exact = (
             [mlxcel(f"perplexity --dtype {dtype}", model, PAGE)["perplexity"]] for dtype in ("auto", "f32")
         )
-        yield Row(f"Perplexity, SmolLM2-360M, {form}, `--dtype auto`", "`f32`", "", auto, exact, at_most=1.01)
+        yield Row(
+            f"Perplexity, SmolLM2-360M, {form}, `--dtype auto`",
+            "`f32`",
+            "",
+            auto,
+            exact,
+            at_least=0.99,
+            at_most=1.01,
+        )
