@@ -3,8 +3,8 @@
 use super::layout::Layout;
 use crate::{Cpu, pool};
 
-/// The most activations that share a scale.
-const BLOCK: usize = 64;
+/// The most activations that share a scale. Twice as many would be faster, but move perplexity by 1%.
+const BLOCK: usize = 32;
 /// Every block is a multiple of this.
 const LANES: usize = 16;
 
