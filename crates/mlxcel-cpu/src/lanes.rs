@@ -15,8 +15,8 @@ pub(crate) enum Vectors {
     Avx2,
     /// AVX2 with VNNI's product of bytes.
     AvxVnni,
-    /// With VNNI too.
     Avx512,
+    Avx512Vnni,
 }
 
 impl Cpu {
@@ -32,9 +32,9 @@ impl Cpu {
             && is_x86_feature_detected!("f16c");
         let wide = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && is_x86_feature_detected!("avx512vl");
         let kinds = [
+            (Vectors::Avx512Vnni, wide && is_x86_feature_detected!("avx512vnni")),
             (Vectors::Avx512, wide),
             (Vectors::AvxVnni, is_x86_feature_detected!("avxvnni")),
             (Vectors::Avx2, true),
@@ -50,7 +50,7 @@ impl Cpu {
 
     /// Whether it multiplies and adds bytes in one instruction.
     pub fn has_vnni(self) -> bool {
-        self.vectors != Vectors::Avx2
+        matches!(self.vectors, Vectors::AvxVnni | Vectors::Avx512Vnni)
     }
 
     pub(crate) fn vectors(self) -> Vectors {
@@ -58,7 +58,7 @@ impl Cpu {
     }
 
     pub(crate) fn is_wide(self) -> bool {
-        self.vectors == Vectors::Avx512
+        matches!(self.vectors, Vectors::Avx512 | Vectors::Avx512Vnni)
     }
 
     /// Runs `work`, which must be marked `#[inline(always)]`, compiled for this processor's vectors.
@@ -219,43 +219,111 @@ macro_rules! avx2 {
     };
 }
 
-/// With codes of up to 4 bits, an integer lane is two wrapping 16-bit sums, each of which must end
-/// within its range. That saves an instruction in three.
+/// The same for AVX-512.
+macro_rules! avx512 {
+    () => {
+        const COUNT: usize = 16;
+        type Floats = __m512;
+        type Integers = __m512i;
+
+        intrinsics! {
+            fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+            fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
+            fn load_as(scalar: Scalar, from: *const u8) -> __m512 {
+                match scalar {
+                    Scalar::F32 => _mm512_loadu_ps(from.cast()),
+                    Scalar::Bf16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(
+                        _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
+                    )),
+                    Scalar::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+                    Scalar::E8m0 => _mm512_castsi512_ps(_mm512_slli_epi32::<23>(
+                        _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
+                    )),
+                    Scalar::E4m3 => {
+                        let extended = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
+                        let shifted = _mm256_slli_epi16::<7>(extended);
+                        let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16));
+                        _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(E4M3_GAIN))
+                    }
+                }
+            }
+            fn store(to: *mut f32, values: __m512) -> () { _mm512_storeu_ps(to, values) }
+            fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+            fn multiply(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+            fn multiply_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+            fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+            fn load_words(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
+            fn store_words(to: *mut u8, words: __m512i) -> () { _mm512_storeu_si512(to.cast(), words) }
+            fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+            fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+            fn shift_left(words: __m512i, by: usize) -> __m512i {
+                _mm512_sllv_epi32(words, _mm512_set1_epi32(by as i32))
+            }
+            fn shift_right(words: __m512i, by: usize) -> __m512i {
+                _mm512_srlv_epi32(words, _mm512_set1_epi32(by as i32))
+            }
+            fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
+                _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
+            }
+            fn to_floats(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
+        }
+    };
+}
+
+/// The product of bytes without VNNI. With codes of up to 4 bits, a lane is two wrapping 16-bit
+/// sums, each of which must end within its range. That saves an instruction in three.
+macro_rules! dot_in_pairs {
+    ($add_halves:ident, $add_words:ident, $multiply_bytes:ident, $multiply_halves:ident) => {
+        intrinsics! {
+            fn dot_bytes(
+                bits: usize, sums: Self::Integers, codes: Self::Integers, x: Self::Integers
+            ) -> Self::Integers {{
+                let pairs = match bits {
+                    ..=4 => return $add_halves(sums, $multiply_bytes(codes, x)),
+                    5..8 => $multiply_bytes(codes, x),
+                    // A pair of these products would saturate, so the codes are centred first.
+                    8.. => {
+                        let [magnitudes, x] = Self::centre(codes, x);
+                        $multiply_bytes(magnitudes, x)
+                    }
+                };
+                $add_words(sums, $multiply_halves(pairs, Self::splat_word(0x0001_0001)))
+            }}
+            fn finish(bits: usize, sums: Self::Integers) -> Self::Floats {
+                Self::to_floats(match bits {
+                    ..=4 => $multiply_halves(sums, Self::splat_word(0x0001_0001)),
+                    _ => sums,
+                })
+            }
+        }
+
+        #[inline(always)]
+        fn first_sum(bits: usize, [first, second]: [i32; 2]) -> u32 {
+            match bits {
+                ..=4 => (second << 16 | first & 0xffff) as u32,
+                5..8 => (first + second) as u32,
+                8.. => 0,
+            }
+        }
+    };
+}
+
 pub(crate) struct Avx2;
+
+impl Avx2 {
+    intrinsics! {
+        // The magnitudes of `codes - 128`, and `x` times their signs.
+        fn centre(codes: __m256i, x: __m256i) -> [__m256i; 2] {{
+            let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
+            [_mm256_abs_epi8(centred), _mm256_sign_epi8(x, centred)]
+        }}
+    }
+}
 
 impl Lanes for Avx2 {
     enabled!("avx2,fma,f16c");
     avx2!();
-
-    intrinsics! {
-        fn dot_bytes(bits: usize, sums: __m256i, codes: __m256i, x: __m256i) -> __m256i {{
-            let pairs = match bits {
-                ..=4 => return _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, x)),
-                5..8 => _mm256_maddubs_epi16(codes, x),
-                // A pair of these products would saturate, so the codes are centred first.
-                8.. => {
-                    let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
-                    _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(x, centred))
-                }
-            };
-            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-        }}
-        fn finish(bits: usize, sums: __m256i) -> __m256 {
-            _mm256_cvtepi32_ps(match bits {
-                ..=4 => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
-                _ => sums,
-            })
-        }
-    }
-
-    #[inline(always)]
-    fn first_sum(bits: usize, [first, second]: [i32; 2]) -> u32 {
-        match bits {
-            ..=4 => (second << 16 | first & 0xffff) as u32,
-            5..8 => (first + second) as u32,
-            8.. => 0,
-        }
-    }
+    dot_in_pairs!(_mm256_add_epi16, _mm256_add_epi32, _mm256_maddubs_epi16, _mm256_madd_epi16);
 }
 
 pub(crate) struct AvxVnni;
@@ -273,53 +341,30 @@ impl Lanes for AvxVnni {
 
 pub(crate) struct Avx512;
 
-impl Lanes for Avx512 {
-    const COUNT: usize = 16;
-    type Floats = __m512;
-    type Integers = __m512i;
+impl Avx512 {
+    intrinsics! {
+        // As for `Avx2`.
+        fn centre(codes: __m512i, x: __m512i) -> [__m512i; 2] {{
+            let centred = _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN));
+            let negative = _mm512_movepi8_mask(centred);
+            [_mm512_abs_epi8(centred), _mm512_mask_sub_epi8(x, negative, _mm512_setzero_si512(), x)]
+        }}
+    }
+}
 
+impl Lanes for Avx512 {
+    enabled!("avx2,fma,f16c,avx512f,avx512bw,avx512vl");
+    avx512!();
+    dot_in_pairs!(_mm512_add_epi16, _mm512_add_epi32, _mm512_maddubs_epi16, _mm512_madd_epi16);
+}
+
+pub(crate) struct Avx512Vnni;
+
+impl Lanes for Avx512Vnni {
     enabled!("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni");
+    avx512!();
 
     intrinsics! {
-        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
-        fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
-        fn load_as(scalar: Scalar, from: *const u8) -> __m512 {
-            match scalar {
-                Scalar::F32 => _mm512_loadu_ps(from.cast()),
-                Scalar::Bf16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(
-                    _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
-                )),
-                Scalar::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
-                Scalar::E8m0 => _mm512_castsi512_ps(_mm512_slli_epi32::<23>(
-                    _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
-                )),
-                Scalar::E4m3 => {
-                    let extended = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
-                    let shifted = _mm256_slli_epi16::<7>(extended);
-                    let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16));
-                    _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(E4M3_GAIN))
-                }
-            }
-        }
-        fn store(to: *mut f32, values: __m512) -> () { _mm512_storeu_ps(to, values) }
-        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
-        fn multiply(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
-        fn multiply_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
-        fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
-        fn load_words(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
-        fn store_words(to: *mut u8, words: __m512i) -> () { _mm512_storeu_si512(to.cast(), words) }
-        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
-        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
-        fn shift_left(words: __m512i, by: usize) -> __m512i {
-            _mm512_sllv_epi32(words, _mm512_set1_epi32(by as i32))
-        }
-        fn shift_right(words: __m512i, by: usize) -> __m512i {
-            _mm512_srlv_epi32(words, _mm512_set1_epi32(by as i32))
-        }
-        fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
-            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
-        }
-        fn to_floats(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
         fn dot_bytes(_bits: usize, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sums, codes, x)
         }

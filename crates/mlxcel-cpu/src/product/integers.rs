@@ -6,7 +6,7 @@ use super::codes::{Codes, WithCodes, for_each_step, with_codes};
 use super::layout::{CACHE_LINE, LINE, Layout, MOST_VECTORS, Mode, Piece, Tiles, vectors};
 use super::rounding::{Block, block_size, round_rows};
 use crate::Cpu;
-use crate::lanes::{Avx2, Avx512, AvxVnni, Lanes, Scalar, Vectors};
+use crate::lanes::{Avx2, Avx512, Avx512Vnni, AvxVnni, Lanes, Scalar, Vectors};
 use crate::read_ahead::{ReadAhead, bring_nearest};
 use crate::tile::{COLUMNS, Scratch};
 
@@ -130,6 +130,7 @@ impl WithCodes for Choice {
             Vectors::Avx2 => Routines::new::<Avx2, C>(self.rows_per_pass),
             Vectors::AvxVnni => Routines::new::<AvxVnni, C>(self.rows_per_pass),
             Vectors::Avx512 => Routines::new::<Avx512, C>(self.rows_per_pass),
+            Vectors::Avx512Vnni => Routines::new::<Avx512Vnni, C>(self.rows_per_pass),
         }
     }
 }
