@@ -70,9 +70,9 @@ def section(path: Path, record: Json) -> str:
     threads = f", {machine['threads']} threads" if machine["threads"] else ""
     return "\n".join(
         [
-            f"## {machine['cpu']}",
+            f"## {machine['cpu']}, `{machine['kernels']}` kernels",
             "",
-            f"{machine['os']}, `{machine['kernels']}` kernels{threads}, {record['date']}. [The record]({path.name}) has every sample and version.",
+            f"{machine['os']}{threads}, {record['date']}. [The record]({path.name}) has every sample and version.",
             "",
             "| Measure | mlxcel | Baseline | Ratio | Target |",
             "|---|--:|---|--:|---|",

@@ -65,9 +65,9 @@ def main() -> None:
     chosen = parser.parse_args().only
 
     machine = bench(twin("smollm2-135m"), 1, 1)["machine"]
-    path = page.RESULTS / (
-        re.sub(r"\W+", "-", re.sub(r"\(\w+\)", "", machine["cpu"])).strip("-").lower() + ".json"
-    )
+    # Virtual machines give one name to several generations of a processor.
+    words = re.findall(r"\w+", re.sub(r"\(\w+\)", "", f"{machine['cpu']} {machine['kernels']}"))
+    path = page.RESULTS / f"{'-'.join(words).lower()}.json"
     measures = json.loads(path.read_text())["measures"] if path.exists() else {}
     record = {
         "command": "scripts/benchmark",
