@@ -1,7 +1,9 @@
 """mlxcel against itself: each of its economies, on and off."""
 
 import json
+import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +56,20 @@ def last_row() -> Iterator[Row]:
                 at_most=limit,
                 random_weights=True,
             )
+
+
+def release() -> Iterator[Row]:
+    program = os.environ.get("RELEASED_MLXCEL")
+    if not program:
+        print("skipped: RELEASED_MLXCEL names no binary of the last release", file=sys.stderr)
+        return
+    for shape, rounds in [("llama-3.2-1b", 6), ("smollm2-135m", 12)]:
+        measure = partial(bench, twin(shape), 512, 64)
+        ours, released = alternate(rounds, measure, partial(measure, program=program))
+        for phase in ("prefill", "decode"):
+            speeds = column(ours, f"{phase}_tps"), column(released, f"{phase}_tps")
+            title = f"{phase.capitalize()}, {SHAPES[shape]}"
+            yield Row(title, "the last release", "tokens/s", *speeds, at_least=1, random_weights=True)
 
 
 def memory() -> Iterator[Row]:

@@ -54,12 +54,17 @@ def run(*command: object, env: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
-def mlxcel(words: str, model: object, *more: object, env: dict[str, str] | None = None) -> Json:
-    return json.loads(run(MLXCEL, *words.split(), "--json", "--model", model, *more, env=env))
+def mlxcel(
+    words: str, model: object, *more: object, env: dict[str, str] | None = None, program: object = MLXCEL
+) -> Json:
+    return json.loads(run(program, *words.split(), "--json", "--model", model, *more, env=env))
 
 
-def bench(model: object, prompt: int, generated: int, flags: str = "--num-trials 1") -> Json:
-    return mlxcel(f"bench --prompt-tokens {prompt} --generation-tokens {generated} {flags}", model)
+def bench(
+    model: object, prompt: int, generated: int, flags: str = "--num-trials 1", program: object = MLXCEL
+) -> Json:
+    words = f"bench --prompt-tokens {prompt} --generation-tokens {generated} {flags}"
+    return mlxcel(words, model, program=program)
 
 
 def in_turns(rounds: int, sides: Sequence[Callable[[], Json]]) -> list[list[Json]]:

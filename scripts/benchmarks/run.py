@@ -17,6 +17,7 @@ from harness import IS_MAC, ROOT, Json, bench, run, twin
 
 MEASURES = [
     engine.last_row,
+    engine.release,
     peers.llama_cpp,
     peers.mlx_lm,
     peers.graph,
