@@ -258,16 +258,11 @@ impl Pass<'_> {
         let x = self.x.as_chunks::<R>().0.chunks_exact(blocks_per_group);
         // SAFETY: by the contract; each address is within its group, block or row of sums.
         unsafe {
-            let sums = self.sums.as_mut_ptr().add(column);
-            let mut totals = [[L::splat(0.0); MOST_VECTORS]; R];
-            for row in 0..R {
-                for vector in 0..vectors {
-                    totals[row][vector] = L::load(sums.add(row * self.stride + vector * L::COUNT));
-                }
-            }
+            let sums = self.sums.as_mut_ptr();
             for (group, x) in groups.zip(x) {
                 ahead.request(layout.header_bytes().div_ceil(CACHE_LINE));
                 let mut run = group.as_ptr().add(layout.header_bytes() + 4 * column);
+                let mut scaled = [[L::splat(0.0); MOST_VECTORS]; R];
                 for x in x {
                     let mut products = [[L::splat_word(0); MOST_VECTORS]; R];
                     for row in 0..R {
@@ -295,23 +290,24 @@ impl Pass<'_> {
                         });
                         run = run.wrapping_add(C::RUN_BYTES);
                     }
-                    for vector in 0..vectors {
-                        let column = column + vector * L::COUNT;
-                        let [scale, bias] = C::factors::<L>(&layout, group.as_ptr(), column);
-                        let bias = L::multiply_add(scale, L::splat(self.centre), bias);
-                        for row in 0..R {
+                    for row in 0..R {
+                        for vector in 0..vectors {
                             let product = L::finish(C::DOT_BITS, products[row][vector]);
-                            let scale = L::multiply(scale, L::splat(x[row].scale));
-                            let total = &mut totals[row][vector];
-                            *total = L::multiply_add(bias, L::splat(x[row].total), *total);
-                            *total = L::multiply_add(product, scale, *total);
+                            let sum = &mut scaled[row][vector];
+                            *sum = L::multiply_add(product, L::splat(x[row].scale), *sum);
                         }
                     }
                 }
-            }
-            for row in 0..R {
+                let last = x.get_unchecked(blocks_per_group - 1);
                 for vector in 0..vectors {
-                    L::store(sums.add(row * self.stride + vector * L::COUNT), totals[row][vector]);
+                    let column = column + vector * L::COUNT;
+                    let [scale, bias] = C::factors::<L>(&layout, group.as_ptr(), column);
+                    let bias = L::multiply_add(scale, L::splat(self.centre), bias);
+                    for row in 0..R {
+                        let at = sums.add(row * self.stride + column);
+                        let sum = L::multiply_add(bias, L::splat(last[row].total), L::load(at));
+                        L::store(at, L::multiply_add(scaled[row][vector], scale, sum));
+                    }
                 }
             }
         }

@@ -14,7 +14,7 @@ pub(super) struct Block {
     /// What takes the codes' centre out of a sum. That lets AVX2 add up a whole block in 16 bits.
     pub first_sum: u32,
     pub scale: f32,
-    /// Of the values as they were rounded, so that a bias cancels their error in the codes' mean.
+    /// Of the group up to here, as it was rounded, so that a bias cancels the error in the codes' mean.
     pub total: f32,
 }
 
@@ -41,9 +41,13 @@ pub(super) fn round_rows(
             || {
                 for (row, x) in rows.enumerate() {
                     let own = blocks[row..].iter_mut().step_by(rows_per_pass);
-                    for (x, block) in x.chunks_exact(size).zip(own) {
+                    let mut total = 0.0;
+                    for (index, (x, block)) in x.chunks_exact(size).zip(own).enumerate() {
                         let sums = block.round(x.as_chunks().0);
-                        block.first_sum = first_sum(sums);
+                        let before =
+                            if (index * size) & (layout.group - 1) == 0 { 0.0 } else { total };
+                        total = block.scale.mul_add((sums[0] + sums[1]) as f32, before);
+                        (block.first_sum, block.total) = (first_sum(sums), total);
                     }
                 }
             },
@@ -70,8 +74,6 @@ impl Block {
             let words = self.words.iter().map(|&word| word as i32);
             words.map(|word| (word << (24 - shift) >> 24) + (word << (16 - shift) >> 24)).sum()
         };
-        let sums = [pair(0), pair(16)];
-        self.total = self.scale * (sums[0] + sums[1]) as f32;
-        sums
+        [pair(0), pair(16)]
     }
 }
