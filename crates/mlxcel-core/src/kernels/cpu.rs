@@ -172,6 +172,19 @@ impl Kernels for OnCpu {
         )?)
     }
 
+    fn rotated_heads(
+        &self,
+        x: &Array,
+        heads: [i32; 2],
+        rotation: &Rotation,
+        positions: &Positions,
+    ) -> Option<Result<[Array; 3]>> {
+        let (frequencies, positions) = (rotation.frequencies.clone(), positions.values.clone());
+        (x.dtype() == Dtype::Float32).then(|| {
+            Ok(self.cpu.rotated_heads(x, heads, frequencies, rotation.interleaved, positions)?)
+        })
+    }
+
     fn attention(
         &self,
         queries: &Array,

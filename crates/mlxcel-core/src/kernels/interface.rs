@@ -152,6 +152,18 @@ pub(crate) trait Kernels {
     /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions count up.
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array>;
 
+    /// The rotated queries and keys and the values that lie side by side in `x`, `[B, L, _]`, if
+    /// these kernels have that as one operation. `heads` counts those of queries and of keys.
+    fn rotated_heads(
+        &self,
+        _x: &Array,
+        _heads: [i32; 2],
+        _rotation: &Rotation,
+        _positions: &Positions,
+    ) -> Option<Result<[Array; 3]>> {
+        None
+    }
+
     /// Queries `[B, H, L, D]`, keys and values `[B, Hk, S, _]`, to `[B, L, H · Dv]`. Keys and
     /// values may both be quantised along their last axis.
     fn attention(

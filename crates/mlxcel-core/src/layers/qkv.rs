@@ -72,6 +72,12 @@ impl Qkv {
             let [rest, logits] = split(&projected, -1, [projected.dim(-1) - width, width])?;
             (projected, gate) = (rest, Some(logits));
         }
+        if let (Some(rope), None, false) = (&self.spec.rope, norm, self.spec.values_are_keys)
+            && let Some(rotated) = rope.rotated_heads(&projected, [heads, kv_heads], step)
+        {
+            let [queries, keys, values] = rotated?;
+            return Ok(Heads { queries, keys, values, gate });
+        }
         let all = split_heads(&projected, projected.dim(-1) / head_dim)?;
         let [mut both, values] = if self.spec.values_are_keys {
             [all.clone(), narrow(&all, 1, heads..heads + kv_heads)?]

@@ -52,6 +52,17 @@ impl Rope {
         self.long.as_ref().map(|(limit, _)| *limit)
     }
 
+    /// As [`Kernels::rotated_heads`], where one rotation is all that this does.
+    pub(super) fn rotated_heads(
+        &self,
+        x: &Array,
+        heads: [i32; 2],
+        step: &mut Step,
+    ) -> Option<Result<[Array; 3]>> {
+        let (None, None, None) = (&self.long, &self.by_axis, &self.gain) else { return None };
+        self.kernels.rotated_heads(x, heads, &self.rotation, step.positions_of(Side::Input))
+    }
+
     /// Rotates `[B, H, L, D]`, which holds the rows of one `side` of the running layer.
     pub(super) fn forward(&self, x: &Array, step: &mut Step, side: Side) -> Result<Array> {
         let is_long = match self.switch() {

@@ -15,7 +15,7 @@ use super::{
 use crate::Result;
 use crate::format::{Format, Mode, Packing};
 use crate::matrix::Matrix;
-use crate::ops::{join, narrow, softplus, split};
+use crate::ops::{join, narrow, softplus, split, split_heads};
 
 /// Values from −1 to 1 that depend only on the shape and the seed.
 fn random(shape: &[i32], seed: u64) -> Array {
@@ -145,6 +145,24 @@ fn rope() {
             assert_agree((interleaved, width, stride), |kernels| {
                 kernels.rope(&gapped(&[batch, 3, length, width], 1), &rotation, &positions)
             });
+        }
+    }
+}
+
+#[test]
+fn heads_that_are_cut_and_rotated_at_once() {
+    for (interleaved, width, batch, length) in
+        [(false, 6, 1, 1), (true, 8, 2, 5), (false, 11, 2, 3)]
+    {
+        let rotation = Rotation::new(vec![1.0, 0.25, 0.125], interleaved);
+        let positions = Positions::new((17..17 + length).collect());
+        let x = gapped(&[batch, length, 10 * width], 1);
+        let [queries, keys, values] = split(&split_heads(&x, 10).unwrap(), 1, [6, 2, 2]).unwrap();
+        let rotate = |x| MlxKernels.rope(x, &rotation, &positions).unwrap();
+        let want = [rotate(&queries), rotate(&keys), values];
+        for cpu in each_cpu(false) {
+            let got = cpu.rotated_heads(&x, [6, 2], &rotation, &positions).unwrap().unwrap();
+            got.iter().zip(&want).for_each(|(got, want)| assert_close(width, got, want));
         }
     }
 }
