@@ -13,11 +13,9 @@ mod attention;
 mod buffer;
 mod convolution;
 mod delta;
-
+mod forecast;
 mod lanes;
-
 mod math;
-
 mod norm;
 mod packed;
 mod pool;

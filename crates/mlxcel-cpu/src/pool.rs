@@ -16,6 +16,8 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{hint, ptr, slice};
 
+use crate::forecast::Fetcher;
+
 /// How long an idle helper stays awake.
 const PATIENCE: Duration = Duration::from_micros(500);
 /// The fewest values worth handing to another thread in an element-wise kernel.
@@ -118,8 +120,10 @@ impl Drop for Offer<'_> {
 }
 
 fn help(rank: usize) {
-    let mut seen = 0;
+    let (mut seen, mut fetcher) = (0, Fetcher::default());
     loop {
+        fetcher.aim(rank, threads());
+        while OFFERS_MADE.load(SeqCst) == seen && fetcher.advance() {}
         let idle_since = Instant::now();
         while !spin_until(|| OFFERS_MADE.load(SeqCst) != seen && rank < threads()) {
             if idle_since.elapsed() > PATIENCE {

@@ -4,6 +4,8 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// Asks for bytes that will be wanted soon. The processor's own prefetch stops at each page, and
 /// asking for many lines at once stalls it, so the requests are spread evenly among the arithmetic.
 #[derive(Clone, Copy)]

@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::codes::{PLANES, Place};
-use super::layout::{CACHE_LINE, Layout, Mode};
+use super::layout::{Layout, Mode};
 use crate::buffer::Buffer;
+use crate::read_ahead::CACHE_LINE;
 use crate::tile::{COLUMNS, Strided, transpose_into};
 use crate::{Cpu, pool};
 

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::codes::{Codes, WithCodes, for_each_step, with_codes};
-use super::layout::{CACHE_LINE, LINE, Layout, MOST_VECTORS, Mode, Piece, Tiles, vectors};
+use super::layout::{LINE, Layout, MOST_VECTORS, Mode, Piece, Tiles, vectors};
 use super::rounding::{Block, block_size, round_rows};
 use crate::Cpu;
 use crate::lanes::{Avx2, Avx512, Avx512Vnni, AvxVnni, Lanes, Scalar, Vectors};
-use crate::read_ahead::{ReadAhead, bring_nearest};
+use crate::read_ahead::{CACHE_LINE, ReadAhead, bring_nearest};
 use crate::tile::{COLUMNS, Scratch};
 
 /// Up to this many rows, codes are unpacked in registers. More share bytes that are unpacked once.

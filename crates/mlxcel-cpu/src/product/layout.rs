@@ -11,7 +11,6 @@ use crate::tile::COLUMNS;
 
 /// The bytes of one word for each output.
 pub(super) const LINE: usize = 4 * COLUMNS;
-pub(super) const CACHE_LINE: usize = 64;
 /// The vectors of AVX2 across a tile.
 pub(super) const MOST_VECTORS: usize = 4;
 

@@ -95,6 +95,9 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let floats = Floats::new(view.cpu, &view.layout);
 
     let all = view.outputs.start / COLUMNS..view.outputs.end.div_ceil(COLUMNS);
+    // Nobody can tell which matrices of a stack the next step will choose.
+    let foreseeable = if view.stack.is_none() { all.len() * view.layout.tile_bytes() } else { 0 };
+    view.successor.announce(&view.tiles(&bytes, 0, all.clone()).bytes[..foreseeable]);
     let most = runs.iter().map(|run| run.tiles_per_task(view)).max().unwrap_or(1);
     // Equal tasks, as many for each thread.
     let tiles_per_task =

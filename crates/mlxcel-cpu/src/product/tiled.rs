@@ -7,10 +7,12 @@ use mlx_rs::{Array, Dtype};
 
 use super::arrange::{self, first_tile};
 use super::floats::Floats;
-use super::layout::{CACHE_LINE, Layout, Mode, Tiles};
+use super::layout::{Layout, Mode, Tiles};
 use crate::buffer::Buffer;
+use crate::forecast::Successor;
 use crate::lanes::Scalar;
 use crate::primitive::{are_floats, require};
+use crate::read_ahead::CACHE_LINE;
 use crate::tile::{COLUMNS, DEPTH, Scratch};
 use crate::{Cpu, Result, pool};
 
@@ -86,6 +88,7 @@ pub(super) struct View {
     /// The number of matrices, if it is a stack.
     pub stack: Option<usize>,
     pub outputs: Range<usize>,
+    pub successor: Successor,
     tiles_per_matrix: usize,
 }
 
@@ -127,7 +130,14 @@ impl Cpu {
             self.launch_many(c"Tile", arrange::kernel, (self, layout), &stored, [&shape])?;
         Ok(Tiled {
             array,
-            view: View { cpu: self, layout, stack, outputs: 0..outputs, tiles_per_matrix },
+            view: View {
+                cpu: self,
+                layout,
+                stack,
+                outputs: 0..outputs,
+                successor: Successor::default(),
+                tiles_per_matrix,
+            },
         })
     }
 }
@@ -148,7 +158,10 @@ impl Tiled {
         let own = &self.view.outputs;
         require(c"Tile", !range.is_empty() && range.end <= own.len(), &[&self.array])?;
         let outputs = own.start + range.start..own.start + range.end;
-        Ok(Self { array: self.array.clone(), view: View { outputs, ..self.view } })
+        Ok(Self {
+            array: self.array.clone(),
+            view: View { outputs, successor: Successor::default(), ..self.view },
+        })
     }
 
     /// The weights of the outputs `ids`, in `f32`. An id past the end gets the last.
