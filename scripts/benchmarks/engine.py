@@ -150,7 +150,7 @@ def bandwidth() -> Iterator[Row]:
         sizes = mlxcel("inspect", twin(shape))
         step = sizes["weight_bytes"] + (tokens + 32) * sizes["cache_bytes_per_token"]
         decode = partial(bench, twin(shape), tokens, 64, "--num-trials 1 --threads 2")
-        ours, plain = alternate(4, decode, plain_read)
+        ours, plain = alternate(8, decode, plain_read)
         rates = column(ours, "decode_tps", step / 1e9), column(plain, "bytes", 1e-9)
         title = f"Weights and cache read in decode, {SHAPES[shape]}, {tokens} tokens"
         yield Row(title, "a plain read", "GB/s", *rates, at_least=target, random_weights=True)

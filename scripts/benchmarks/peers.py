@@ -58,7 +58,7 @@ def llama_cpp() -> Iterator[Row]:
     if program := os.environ.get("IK_LLAMA_BENCH"):
         peers["ik_llama.cpp"] = partial(ik_llama_bench, program)
     for shape, rounds, decode_targets in (
-        [] if IS_MAC else [("llama-3.2-1b", 4, (1.2, 1.0)), ("smollm2-135m", 8, (1.35, 1.05))]
+        [] if IS_MAC else [("llama-3.2-1b", 6, (1.2, 1.0)), ("smollm2-135m", 12, (1.35, 1.05))]
     ):
         model = twin(shape)
         sides = [partial(measure, model.with_name("q4_0.gguf")) for measure in peers.values()]
