@@ -89,12 +89,17 @@ impl Scalar {
             Self::E8m0 | Self::E4m3 => 1,
         }
     }
+
+    /// What [`Lanes::load_as`] leaves to its caller, who has a factor to fold it into. E4M3 is read as
+    /// an `f16`, whose exponent has a larger bias.
+    #[inline(always)]
+    pub const fn gain(self) -> f32 {
+        if matches!(self, Self::E4m3) { 256.0 } else { 1.0 }
+    }
 }
 
 /// An E4M3 byte, extended by its sign and shifted by 7, is an `f16` within this mask.
 const E4M3_AS_F16: i16 = 0xbf80_u16 as i16;
-/// That `f16` is too small by the difference of the two types' exponent biases.
-const E4M3_GAIN: f32 = 256.0;
 
 /// Operations on one vector.
 ///
@@ -110,6 +115,7 @@ pub(crate) trait Lanes {
 
     unsafe fn splat(value: f32) -> Self::Floats;
     unsafe fn load(from: *const f32) -> Self::Floats;
+    /// The values, divided by [`Scalar::gain`].
     unsafe fn load_as(scalar: Scalar, from: *const u8) -> Self::Floats;
     unsafe fn store(to: *mut f32, values: Self::Floats);
     unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -192,7 +198,7 @@ macro_rules! avx2 {
                     Scalar::E4m3 => {
                         let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
                         let halves = _mm_and_si128(shifted, _mm_set1_epi16(E4M3_AS_F16));
-                        _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(E4M3_GAIN))
+                        _mm256_cvtph_ps(halves)
                     }
                 }
             }
@@ -243,7 +249,7 @@ macro_rules! avx512 {
                         let extended = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
                         let shifted = _mm256_slli_epi16::<7>(extended);
                         let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_AS_F16));
-                        _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(E4M3_GAIN))
+                        _mm512_cvtph_ps(halves)
                     }
                 }
             }

@@ -136,7 +136,8 @@ impl Codes for Fp4 {
     ) -> [L::Floats; 2] {
         // SAFETY: by the contract.
         unsafe {
-            let scale = L::multiply(L::load_as(layout.scalar, group.add(column)), L::splat(0.5));
+            let half = L::splat(0.5 * layout.scalar.gain());
+            let scale = L::multiply(L::load_as(layout.scalar, group.add(column)), half);
             [scale, L::multiply(scale, L::splat(-f32::from(Self::CENTRE)))]
         }
     }

@@ -182,7 +182,10 @@ impl Widen for Fp8 {
         for group in piece.bytes.chunks_exact(piece.layout.group_bytes()) {
             // SAFETY: by the contract.
             unsafe {
-                let scales = load::<L>(Scalar::E8m0, group.as_ptr(), first, vectors);
+                let mut scales = load::<L>(Scalar::E8m0, group.as_ptr(), first, vectors);
+                for scales in &mut scales[..vectors] {
+                    *scales = L::multiply(*scales, L::splat(Scalar::E4m3.gain()));
+                }
                 for input in group[COLUMNS..].chunks_exact(COLUMNS) {
                     let mut weights = load::<L>(Scalar::E4m3, input.as_ptr(), first, vectors);
                     for vector in 0..vectors {
