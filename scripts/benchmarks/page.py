@@ -18,7 +18,7 @@ def number(value: float) -> str:
 def times(ratio: float) -> str:
     if ratio < 0.2:
         return f"1/{1 / ratio:.0f}"
-    return f"{ratio:.3f}×" if abs(ratio - 1) < 0.1 else f"{number(ratio)}×"
+    return f"{ratio:.4g}×" if 1 < ratio < 1.5 else f"{number(ratio)}×"
 
 
 def is_met(row: Json) -> bool:
@@ -29,7 +29,7 @@ def line(row: Json) -> str:
     ours, baseline = (
         f"{number(statistics.median(row[side]))} {row['unit']}".strip() for side in ("ours", "baseline")
     )
-    target = "".join(
+    target = ", ".join(
         f"{sign} {times(row[key])}" for sign, key in [("≥", "at_least"), ("≤", "at_most")] if row[key]
     )
     cells = [
