@@ -49,7 +49,7 @@ def formats() -> Iterator[Row]:
         ("4 of 16 experts", "experts", mixture()),
     ]:
         models = [original, *(converted(original, name, form) for form in FORMATS)]
-        baseline, *others = in_turns(3, [partial(bench, model, 256, 32) for model in models])
+        baseline, *others = in_turns(6, [partial(bench, model, 256, 32) for model in models])
         for phase, target in [("decode", 1.3), ("prefill", 0.8)]:
             for form, results in zip(FORMATS, others, strict=True):
                 speeds = column(results, f"{phase}_tps"), column(baseline, f"{phase}_tps")
