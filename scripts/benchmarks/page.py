@@ -18,7 +18,7 @@ def number(value: float) -> str:
 def times(ratio: float) -> str:
     if ratio < 0.2:
         return f"1/{1 / ratio:.0f}"
-    return f"{ratio:.4g}×" if 1 < ratio < 1.5 else f"{number(ratio)}×"
+    return f"{ratio:.4g}×" if ratio < 1.5 else f"{number(ratio)}×"
 
 
 def is_met(row: Json) -> bool:
