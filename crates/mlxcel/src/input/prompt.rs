@@ -40,6 +40,8 @@ pub struct Chat {
     /// Reads control tokens that are typed in messages, such as `<|im_end|>`, as those tokens. By
     /// default what users and tools write stays text.
     pub parse_special_tokens: bool,
+    /// Leaves the last message, which must be the assistant's, open for the model to go on with.
+    pub continue_final_message: bool,
 }
 
 impl Chat {
