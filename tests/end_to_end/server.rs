@@ -169,7 +169,7 @@ fn what_cannot_be_honoured_is_a_400() {
         (json!({"messages": [{"content": "x"}]}), "`messages[0]`"),
         (
             json!({"messages": [{"role": "user", "content": "x".repeat(2000)}], "stream": true}),
-            "2018 tokens, which leaves no room in a context of 1024",
+            "prompt is too long: 2018 tokens > 1023 maximum",
         ),
         (picture("data:image/png;base64,AAAA"), "reads only text"),
     ] {

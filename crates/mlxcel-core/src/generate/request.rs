@@ -51,9 +51,11 @@ impl Request {
             return Err(Error::input("the prompt is empty"));
         }
         // A prompt that is only scored needs no room after it.
-        if prompt.len() + usize::from(options.max_tokens != Some(0)) > context {
+        let most = context.saturating_sub(usize::from(options.max_tokens != Some(0)));
+        if prompt.len() > most {
+            // Clients match on these words and read the counts.
             let message = format!(
-                "the prompt has {} tokens, which leaves no room in a context of {context}; shorten it",
+                "prompt is too long: {} tokens > {most} maximum, in a context of {context}; shorten it",
                 prompt.len()
             );
             return Err(Error::new(ErrorKind::ContextExceeded, message));

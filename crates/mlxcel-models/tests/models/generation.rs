@@ -70,7 +70,7 @@ fn an_impossible_prompt_is_refused_by_name() {
         (
             prompt(1025),
             ErrorKind::ContextExceeded,
-            "1025 tokens, which leaves no room in a context of 1024",
+            "prompt is too long: 1025 tokens > 1023 maximum",
         ),
     ];
     for (tokens, kind, expected) in cases {

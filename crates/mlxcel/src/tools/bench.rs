@@ -201,8 +201,9 @@ fn check(
     let context = settings.context_length.unwrap_or(layout.context_length());
     if prompt_tokens.saturating_add(generation_tokens) > context {
         let message = format!(
-            "{prompt_tokens} prompt tokens and {generation_tokens} generated ones exceed the \
-             context of {context}"
+            "prompt is too long: {prompt_tokens} tokens > {} maximum, with {generation_tokens} to \
+             generate in a context of {context}",
+            context.saturating_sub(generation_tokens)
         );
         return Err(Error::new(ErrorKind::ContextExceeded, message));
     }

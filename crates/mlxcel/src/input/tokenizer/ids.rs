@@ -129,8 +129,8 @@ pub(super) fn check_length(at_least: usize, context: usize) -> Result<()> {
         return Ok(());
     }
     let message = format!(
-        "the prompt has at least {at_least} tokens, which leaves no room in a context of {context}; \
-         shorten it"
+        "prompt is too long: {at_least} tokens > {context} maximum, and counting stopped beyond the \
+         context of {context}; shorten it"
     );
     Err(Error::new(ErrorKind::ContextExceeded, message))
 }
