@@ -35,12 +35,19 @@ pub(super) fn tojson(
         value.sort_all_objects();
     }
     options.assert_all_used()?;
-    let mut serializer = Serializer::with_formatter(
-        Vec::new(),
-        Python { indent, separators, ascii, depth: 0, is_empty: true },
-    );
-    value.serialize(&mut serializer).map_err(|error| invalid(error.to_string()))?;
-    Ok(String::from_utf8_lossy(&serializer.into_inner()).into())
+    Ok(write(&value, Python { indent, separators, ascii, depth: 0, is_empty: true }))
+}
+
+/// What `tojson` writes without options.
+pub(crate) fn dumps(value: &serde_json::Value) -> String {
+    let separators = [", ".into(), ": ".into()];
+    write(value, Python { indent: None, separators, ascii: false, depth: 0, is_empty: true })
+}
+
+fn write(value: &serde_json::Value, format: Python) -> String {
+    let mut serializer = Serializer::with_formatter(Vec::new(), format);
+    value.serialize(&mut serializer).expect("JSON can be written to memory");
+    String::from_utf8_lossy(&serializer.into_inner()).into()
 }
 
 struct Python {

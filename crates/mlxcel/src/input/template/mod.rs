@@ -2,6 +2,7 @@
 
 mod floats;
 mod json;
+mod lists;
 mod python;
 mod strings;
 
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Chat;
+pub(crate) use json::dumps;
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";

@@ -7,6 +7,7 @@ use minijinja::value::{Kwargs, StringInput};
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::floats::printable;
+use super::lists;
 use super::strings::{self, invalid};
 
 /// Instructions that a template may run: about a second's worth.
@@ -18,6 +19,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(strings::method);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+    environment.add_function("namespace", lists::namespace);
     environment.add_function("strftime_now", strftime_now);
     for name in ["length", "count"] {
         environment.add_filter(name, |value: &Value| {
