@@ -5,19 +5,27 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::part::{ImagePart, Part};
+use super::spellings::{REASONING_FIELDS, reasoning_in, respell};
 use crate::Image;
 
 /// Clients send back every field that a reply can have, and templates test for their presence.
-const OPTIONAL_FIELDS: [&str; 8] = [
+const OPTIONAL_FIELDS: [&str; 12] = [
     "annotations",
     "audio",
     "function_call",
+    "images",
     "name",
+    "reasoning",
     "reasoning_content",
+    "reasoning_details",
     "refusal",
+    "thinking",
     "tool_call_id",
     "tool_calls",
 ];
+
+/// What stands between two messages that become one.
+const BREAK: &str = "\n\n";
 
 /// One turn of a conversation.
 ///
@@ -53,10 +61,14 @@ pub(super) enum Content {
 
 impl Role {
     fn from_name(name: &str) -> Self {
-        [Self::System, Self::Developer, Self::User, Self::Assistant, Self::Tool]
-            .into_iter()
-            .find(|role| role.name() == name)
-            .unwrap_or_else(|| Self::Other(name.into()))
+        match name.trim().to_lowercase().as_str() {
+            "system" => Self::System,
+            "developer" => Self::Developer,
+            "user" | "human" => Self::User,
+            "assistant" | "ai" | "bot" | "chatbot" | "gpt" | "model" => Self::Assistant,
+            "tool" | "function" => Self::Tool,
+            _ => Self::Other(name.into()),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -80,6 +92,56 @@ impl Content {
                 *self = Self::Parts(vec![Part::text(std::mem::take(text))]);
                 self.parts_mut()
             }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Text(text) => text.is_empty(),
+            Self::Parts(parts) => parts.iter().rev().all(|part| part.as_text() == Some("")),
+        }
+    }
+
+    /// Adds to the last text rather than making a part, as some templates trim each part.
+    pub fn push_str(&mut self, more: &str) {
+        match self {
+            Self::Text(text) => *text += more,
+            Self::Parts(parts) => match parts.last_mut() {
+                Some(Part::Text { text, .. }) => *text += more,
+                _ => parts.push(Part::text(more.into())),
+            },
+        }
+    }
+
+    /// Adds `other` as a new paragraph.
+    pub fn append(&mut self, other: Self) {
+        if other.is_empty() {
+            return;
+        }
+        if self.is_empty() {
+            *self = other;
+            return;
+        }
+        self.push_str(BREAK);
+        match other {
+            Self::Text(text) => self.push_str(&text),
+            Self::Parts(parts) => {
+                let mut parts = parts.into_iter().peekable();
+                let first = parts.next_if(|part| matches!(part, Part::Text { .. }));
+                if let Some(Part::Text { text, .. }) = first {
+                    self.push_str(&text);
+                }
+                self.parts_mut().extend(parts);
+            }
+        }
+    }
+
+    /// Turns a list that has nothing but texts into one text.
+    pub fn join_texts(&mut self) {
+        if let Self::Parts(parts) = self
+            && let Some(text) = parts.iter().map(Part::as_text).collect()
+        {
+            *self = Self::Text(text);
         }
     }
 
@@ -158,6 +220,39 @@ impl Message {
         parts.iter().filter_map(Part::image)
     }
 
+    /// Its earlier reasoning, under whichever name it came.
+    pub(super) fn reasoning(&self) -> Option<String> {
+        REASONING_FIELDS.iter().find_map(|name| reasoning_in(self.fields.get(*name)?))
+    }
+
+    /// Takes in the next message of the same speaker.
+    pub(super) fn append(&mut self, mut next: Self) {
+        let reasoning = match (self.take_reasoning(), next.take_reasoning()) {
+            (Some(first), Some(second)) => Some(first + BREAK + &second),
+            (first, second) => first.or(second),
+        };
+        self.content.append(next.content);
+        self.fields.extend(next.fields);
+        self.fields.extend(reasoning.map(|text| ("reasoning_content".into(), text.into())));
+    }
+
+    fn take_reasoning(&mut self) -> Option<String> {
+        let fields = REASONING_FIELDS.map(|name| self.fields.swap_remove(name));
+        fields.into_iter().flatten().find_map(|field| match field {
+            Value::String(text) if !text.is_empty() => Some(text),
+            other => reasoning_in(&other),
+        })
+    }
+
+    pub(super) fn has_calls(&self) -> bool {
+        !self.tool_calls().is_empty()
+    }
+
+    /// Each is an object, and so is its `function`.
+    pub(super) fn tool_calls(&self) -> &[Value] {
+        self.fields.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
     pub(super) fn tool_calls_mut(&mut self) -> impl Iterator<Item = &mut Value> {
         self.fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten()
     }
@@ -171,9 +266,16 @@ impl TryFrom<Map<String, Value>> for Message {
             Some(Value::String(name)) => Role::from_name(&name),
             _ => return Err(Error::input("a message needs a `role` that is a string")),
         };
-        let may_be_empty = role == Role::Assistant || fields.contains_key("tool_calls");
+        let may_be_empty =
+            matches!(role, Role::Assistant | Role::Tool) || fields.contains_key("tool_calls");
+        fields.retain(|name, value| {
+            let is_empty = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+            !(is_empty && OPTIONAL_FIELDS.contains(&name.as_str()))
+        });
+        respell(role.name(), &mut fields)?;
         let content = match fields.entry("content").or_insert(Value::Null).take() {
             Value::String(text) => Content::Text(text),
+            Value::Array(parts) if parts.is_empty() => Content::Text(String::new()),
             Value::Array(parts) => Content::Parts(parts.into_iter().map(Part::read).collect()),
             Value::Null if may_be_empty => Content::Text(String::new()),
             _ => {
@@ -182,10 +284,6 @@ impl TryFrom<Map<String, Value>> for Message {
                 ));
             }
         };
-        fields.retain(|name, value| {
-            let is_empty = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
-            !(is_empty && OPTIONAL_FIELDS.contains(&name.as_str()))
-        });
         Ok(Self { role, content, fields })
     }
 }

@@ -7,6 +7,7 @@ mod part;
 mod prompt;
 mod schema;
 mod schema_limits;
+mod spellings;
 mod template;
 mod tokenizer;
 

@@ -21,6 +21,8 @@ pub(super) enum Part {
         fields: Map<String, Value>,
     },
     Image(ImagePart),
+    /// Earlier reasoning, for a template that reads it as a part.
+    Thinking(String),
     /// What no model here reads, with its `type` if it has one.
     Unknown(Option<String>),
 }
@@ -44,14 +46,30 @@ impl Part {
     pub fn read(part: Value) -> Self {
         let kind = part["type"].as_str().map(String::from);
         match (kind.as_deref(), part) {
-            (Some("image" | "image_url"), part) => Self::Image(ImagePart::read(&part)),
+            (_, Value::String(text)) => Self::text(text),
+            (Some("image" | "image_url" | "input_image"), part) => {
+                Self::Image(ImagePart::read(&part))
+            }
             (Some("text"), Value::Object(mut fields)) => {
+                // Clients move it from turn to turn, which must not change what a template sees.
+                fields.shift_remove("cache_control");
                 match fields.get_mut("text").map(Value::take) {
                     Some(Value::String(text)) => Self::Text { text, fields },
                     _ => Self::Unknown(None),
                 }
             }
+            (Some("input_text" | "output_text" | "refusal"), part) => {
+                let text = part["text"].as_str().or(part["refusal"].as_str());
+                text.map_or(Self::Unknown(None), |text| Self::text(text.into()))
+            }
             _ => Self::Unknown(kind),
+        }
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        match self {
+            Self::Text { text, .. } => Some(text),
+            _ => None,
         }
     }
 
@@ -66,9 +84,22 @@ impl Part {
 impl ImagePart {
     fn read(part: &Value) -> Self {
         let described = &part["image_url"];
-        let places = [&described["url"], described, &part["url"], &part["image"], &part["path"]];
+        let is_low_detail = described["detail"] == "low" || part["detail"] == "low";
+        // Anthropic's.
+        let source = &part["source"];
+        if let Some(data) = source["data"].as_str() {
+            return Self::Url { url: format!("data:image;base64,{data}").into(), is_low_detail };
+        }
+        let places = [
+            &described["url"],
+            described,
+            &part["url"],
+            &part["image"],
+            &part["path"],
+            &source["url"],
+        ];
         match places.into_iter().find_map(Value::as_str) {
-            Some(url) => Self::Url { url: url.into(), is_low_detail: described["detail"] == "low" },
+            Some(url) => Self::Url { url: url.into(), is_low_detail },
             None => Self::Awaited,
         }
     }

@@ -1,61 +1,64 @@
 //! From the conventions of clients to those of one template.
 
-use serde_json::Value;
+use mlxcel_core::{ErrorKind, Result};
 
-use super::Profile;
-use crate::input::message::Role;
+use super::probe::Profile;
+use super::schemas::SIMPLIFICATIONS;
+use super::tool_use::{Offer, fit_rounds, spell_out_tools};
+use super::turns::fit_turns;
+use super::variables::Renderer;
+use crate::input::part::ImagePart;
 use crate::{Chat, Message};
 
-/// What every template wants. It comes before escaping, as JSON can hide a token in `\u` escapes.
-pub(in crate::input) fn normalize(mut chat: Chat) -> Chat {
+pub(in crate::input) struct Fitted {
+    pub text: String,
+    /// In the order of their markers in `text`.
+    pub images: Vec<ImagePart>,
+}
+
+/// It comes after escaping, as the tags that fitting writes are meant.
+pub(in crate::input) fn render_fitted(
+    chat: Chat,
+    renderer: Renderer,
+    profile: &Profile,
+) -> Result<Fitted> {
+    let mut chat = fit(chat, profile);
+    let images = chat.messages.iter().flat_map(Message::images).cloned().collect();
+    let error = match renderer.render(&chat, &profile.form) {
+        Ok(text) => return Ok(Fitted { text, images }),
+        Err(error) => error,
+    };
+    // No probe can foresee every schema, so they are made plainer only once they have failed.
+    if error.kind() == ErrorKind::Template && chat.tools.as_ref().is_some_and(|all| !all.is_empty())
+    {
+        for simplify in SIMPLIFICATIONS {
+            chat.tools.iter_mut().flatten().for_each(simplify);
+            if let Ok(text) = renderer.render(&chat, &profile.form) {
+                return Ok(Fitted { text, images });
+            }
+        }
+    }
+    Err(error)
+}
+
+fn fit(mut chat: Chat, profile: &Profile) -> Chat {
+    let offer = match chat.tools.take_if(|tools| !profile.shows_tools && !tools.is_empty()) {
+        Some(tools) => {
+            spell_out_tools(&mut chat.messages, &tools);
+            Offer::SpeltOut
+        }
+        None if chat.tools.as_ref().is_none_or(Vec::is_empty) => Offer::NoTools,
+        None => Offer::ByTemplate,
+    };
+    let messages = fit_rounds(chat.messages, &profile.tool_needs, offer);
+    chat.messages = fit_turns(messages, &profile.turn_needs, &profile.tool_needs);
     for message in &mut chat.messages {
-        if message.role == Role::Developer {
-            message.role = Role::System;
+        if profile.turn_needs.plain_text.contains(&message.role) {
+            message.content.join_texts();
         }
-        parse_arguments(message);
+        if let Some(reasoning) = &profile.reasoning {
+            reasoning.apply(message);
+        }
     }
     chat
-}
-
-/// What this template wants. It comes after escaping, as the tags that it writes are meant.
-pub(in crate::input) fn fit(mut chat: Chat, profile: &Profile) -> Chat {
-    if let Some(tools) = chat.tools.take_if(|tools| !profile.shows_tools && !tools.is_empty()) {
-        spell_out(&mut chat.messages, &tools);
-    }
-    chat
-}
-
-/// OpenAI's API has a call's arguments as a text of JSON, and templates as an object.
-fn parse_arguments(message: &mut Message) {
-    let calls = message.tool_calls_mut();
-    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
-        if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
-            *arguments = parsed;
-        }
-    }
-}
-
-/// For a template that shows no tools: writes them, their calls and their results into the text of
-/// the messages, in the Qwen/Hermes format.
-fn spell_out(messages: &mut [Message], tools: &[Value]) {
-    let function = |entry: &Value| entry.get("function").unwrap_or(entry).to_string();
-    let listing: String = tools.iter().map(|tool| function(tool) + "\n").collect();
-    let mut instructions = Some(format!(
-        "You have these tools:\n{listing}To use one, reply with \
-         <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
-    ));
-    for message in messages {
-        let mut before = instructions.take().unwrap_or_default();
-        let mut after = String::new();
-        for call in message.tool_calls_mut() {
-            after += &format!("<tool_call>{}</tool_call>", function(call));
-        }
-        message.fields.shift_remove("tool_calls");
-        if message.role == Role::Tool {
-            message.role = Role::User;
-            before += "<tool_response>";
-            after += "</tool_response>";
-        }
-        message.content.surround(&before, &after);
-    }
 }

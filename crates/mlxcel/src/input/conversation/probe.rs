@@ -1,24 +1,29 @@
 //! What a template can do, learnt by rendering small conversations.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::abilities::{ToolNeeds, TurnNeeds, reads_parts};
+use super::reasoning::ReasoningForm;
+use super::samples::{ANSWER, FIRST, Prober, QUESTION, SECOND, TOOL, answer, question};
+use super::tool_use::TAGS;
 use super::variables::{Form, Renderer};
 use crate::input::message::Role;
 use crate::input::part::{ImagePart, Part};
 use crate::{Chat, Message};
-
-/// Texts that no template writes itself.
-const QUESTION: &str = "probe0question";
-const ANSWER: &str = "probe0answer";
-const TOOL: &str = "probe0tool";
 
 pub(in crate::input) struct Profile {
     pub form: Form,
     pub shows_tools: bool,
     /// What follows the assistant's text in a conversation's last message.
     pub ending: String,
-    /// All that the probes rendered, which has every token that the template builds turns with.
+    /// Turns of each kind as the template renders them, with a round of tool use and reasoning.
+    /// It has every token that the template builds turns with.
     pub sample: String,
+    /// Whether it shows a plain conversation. If not, there is no telling what it needs.
+    pub(super) shows_turns: bool,
+    pub(super) turn_needs: TurnNeeds,
+    pub(super) tool_needs: ToolNeeds,
+    pub(super) reasoning: Option<ReasoningForm>,
 }
 
 impl Profile {
@@ -28,32 +33,52 @@ impl Profile {
         variables: &Map<String, Value>,
         image_marker: Option<&str>,
     ) -> Self {
-        let chat = |messages: Vec<Message>| Chat {
-            messages,
-            variables: variables.clone(),
-            ..Chat::default()
-        };
-        let exchange = || vec![Message::user(QUESTION), Message::assistant(ANSWER)];
+        let exchange = Chat { variables: variables.clone(), ..Chat::new([question(), answer()]) };
         let form = match image_marker {
-            Some(marker) => form_for_images(renderer, chat(exchange()), marker),
+            Some(marker) => form_for_images(renderer, exchange, marker),
             None => Form::Text,
         };
-        let render = |chat: &Chat| renderer.render(chat, &form).unwrap_or_default();
+        let bare = Prober { renderer, form: &form, variables, offers_tool: false };
+        let with_tool = bare.with_tool(true);
+        let answered = bare.render([question(), answer()]);
+        let instructed = bare.render([Message::system("a"), question()]);
+        let offered = with_tool.render([question()]);
 
-        let mut answered = chat(exchange());
-        answered.variables.insert("add_generation_prompt".into(), false.into());
-        let answered = render(&answered);
-        let instructed = render(&chat(vec![Message::system("a"), Message::user(QUESTION)]));
-        let with_tool = |messages| Chat { tools: Some(vec![tool()]), ..chat(messages) };
-        let offered = render(&with_tool(vec![Message::user(QUESTION)]));
-        let called = render(&with_tool(round_of_tool_use()));
+        // A template that is only for tools may fail without any.
+        let plain = bare.with_tool(answered.is_empty());
+        let turns = [Message::user(FIRST), answer(), Message::user(SECOND)];
+        let shows_turns = !(answered.is_empty() && offered.is_empty())
+            && plain.shows(turns, &[FIRST, ANSWER, SECOND]);
+        let mut turn_needs = TurnNeeds::default();
+        let mut tool_needs = ToolNeeds::default();
+        let mut reasoning = None;
+        if shows_turns {
+            turn_needs = TurnNeeds::learn(plain);
+            tool_needs = ToolNeeds::learn(with_tool, image_marker);
+            reasoning = ReasoningForm::learn(plain, &tool_needs);
+            if !reads_parts(with_tool, tool_needs.round(""), &Role::Tool) {
+                turn_needs.plain_text.push(Role::Tool);
+            }
+        }
+        let called = with_tool.render(tool_needs.round(""));
+        let reasoned = reasoning.as_ref().map_or("", |reasoning| &reasoning.sample);
         Self {
             // One that fails on this tool has at least looked at it.
             shows_tools: offered.contains(TOOL) || offered.is_empty(),
             ending: answered.rsplit_once(ANSWER).map_or("", |(_, ending)| ending).into(),
-            sample: [answered, instructed, offered, called].concat(),
+            sample: [&answered, &instructed, &offered, &called, reasoned].concat(),
             form,
+            shows_turns,
+            turn_needs,
+            tool_needs,
+            reasoning,
         }
+    }
+
+    /// Whether turns are built with `tag`, by the template or in fitting a conversation to it.
+    pub fn builds_with(&self, tag: &str) -> bool {
+        let spells_out = !self.shows_tools || self.tool_needs.hides_calls;
+        self.sample.contains(tag) || spells_out && TAGS.contains(&tag)
     }
 
     /// What the template writes after the last message, to open the assistant's turn.
@@ -83,22 +108,4 @@ fn form_for_images(renderer: Renderer, mut chat: Chat, marker: &str) -> Form {
     } else {
         Form::Marked(marker.into())
     }
-}
-
-fn tool() -> Value {
-    let property = json!({"type": "string", "description": "a"});
-    let parameters = json!({"type": "object", "properties": {"a": property}, "required": ["a"]});
-    json!({"type": "function", "function": {"name": TOOL, "description": "a", "parameters": parameters}})
-}
-
-fn round_of_tool_use() -> Vec<Message> {
-    const ID: &str = "abcdefghi";
-    let function = json!({"name": TOOL, "arguments": {"a": "a"}});
-    let mut call = Message::assistant("");
-    let calls = json!([{"id": ID, "type": "function", "function": function}]);
-    call.fields.insert("tool_calls".into(), calls);
-    let mut result = Message::new(Role::Tool, "a".into());
-    result.fields.insert("tool_call_id".into(), ID.into());
-    result.fields.insert("name".into(), TOOL.into());
-    vec![Message::user(QUESTION), call, result]
 }

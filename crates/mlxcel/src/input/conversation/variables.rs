@@ -47,6 +47,13 @@ fn describe(message: &Message, form: &Form) -> Result<Value> {
         }
         (Content::Text(text), _) => text.as_str().into(),
         (Content::Parts(parts), _) => {
+            // Reasoning is made a part only for a template that reads it so.
+            let has_reasoning = matches!(parts.first(), Some(Part::Thinking(_)));
+            let form = if has_reasoning && !message.has_images() {
+                &Form::Parts { always: false }
+            } else {
+                form
+            };
             let parts: Vec<Value> =
                 parts.iter().map(|part| describe_part(part, form)).collect::<Result<_>>()?;
             match form {
@@ -69,6 +76,7 @@ fn describe_part(part: &Part, form: &Form) -> Result<Value> {
             return Ok(fields.into());
         }
         (Part::Text { text, .. }, _) => return Ok(text.as_str().into()),
+        (Part::Thinking(text), _) => return Ok(json!({"type": "thinking", "thinking": text})),
         (Part::Image(_), Form::Parts { .. }) => return Ok(json!({"type": "image"})),
         (Part::Image(_), Form::Marked(marker)) => return Ok(format!("{marker}\n").into()),
         (Part::Image(_), Form::Text) => "image",

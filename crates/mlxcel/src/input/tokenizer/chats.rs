@@ -7,13 +7,17 @@ use mlxcel_core::{Error, Result};
 use super::text::Tokenizer;
 use crate::Chat;
 use crate::input::conversation::{
-    ChatFormat, ControlTokens, Mark, Profile, Renderer, Standing, fit, normalize,
+    ChatFormat, Continuation, ControlTokens, Fitted, Mark, Numbers, Profile, Renderer, Standing,
+    check_roles, normalize, render_fitted,
 };
+use crate::input::part::ImagePart;
 
 const LONG_TOKEN_BYTES: usize = 16;
 
 pub(super) struct Rendered {
     pub text: String,
+    /// In the order of their markers in `text`.
+    pub images: Vec<ImagePart>,
     /// Where `text` has it, it breaks the spelling of a control token.
     pub mark: Option<Mark>,
     pub generation_prompt: String,
@@ -26,14 +30,26 @@ impl Tokenizer {
         if chat.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
-        let chat = &normalize(chat.clone());
+        let mut numbers = Numbers::new();
+        let mut chat = normalize(chat.clone(), &mut numbers);
+        let continuation = Continuation::prepare(&mut chat)?;
+        let chat = &chat;
         let template = self.templates.source(chat)?;
         let renderer = Renderer { template, named_tokens: &self.special_tokens };
         let format = self.chat_format(renderer, chat)?;
         let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
-        let render = |chat: Chat| renderer.render(&fit(chat, profile), &profile.form);
+        check_roles(chat, renderer, profile)?;
+        let render = |chat: Chat| -> Result<Fitted> {
+            let Fitted { mut text, images } = render_fitted(chat, renderer, profile)?;
+            if let Some(continuation) = &continuation {
+                continuation.cut(&mut text)?;
+            }
+            Ok(Fitted { text: numbers.restore(text), images })
+        };
+        let Fitted { text, images } = render(chat.clone())?;
         let mut rendered = Rendered {
-            text: render(chat.clone())?,
+            text,
+            images,
             mark: None,
             generation_prompt: profile.generation_prompt(renderer, &chat.variables),
             turn_end: *turn_end,
@@ -45,7 +61,7 @@ impl Tokenizer {
         if !chat.parse_special_tokens {
             let mark = Mark::absent_from(&rendered.text)?;
             if let Some(escaped) = control_tokens.escape(chat, mark) {
-                rendered.text = mark.restore(&render(escaped)?);
+                rendered.text = mark.restore(&render(escaped)?.text);
                 rendered.mark = Some(mark);
             }
         }
@@ -72,7 +88,7 @@ impl Tokenizer {
         let is_control = |token: &tokenizers::AddedToken| {
             let text = &token.content;
             let is_tag = text.contains(char::is_alphabetic) && text.contains(['<', '[']);
-            token.special || is_tag && profile.sample.contains(text)
+            token.special || is_tag && profile.builds_with(text)
         };
         let control: Vec<(u32, &str)> = (added.iter())
             .filter(|(_, token)| is_control(token))

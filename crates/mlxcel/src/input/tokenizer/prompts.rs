@@ -8,7 +8,7 @@ use super::ids::check_length;
 use super::text::{EncodedPrompt, Tokenizer};
 use crate::input::conversation::Mark;
 use crate::input::part::ImagePart;
-use crate::{Chat, Message, Prompt};
+use crate::{Chat, Prompt};
 
 /// Stands in where a tokenizer has no placeholder. Its embedding is never read.
 const ANY_TOKEN: u32 = 0;
@@ -46,11 +46,10 @@ impl Tokenizer {
     }
 
     fn encode_chat(&self, chat: &Chat, bounds: Bounds) -> Result<EncodedPrompt> {
-        let Rendered { text, mark, generation_prompt, turn_end } =
+        let Rendered { text, images, mark, generation_prompt, turn_end } =
             self.render(chat, bounds.context)?;
-        let images: Vec<_> = chat.messages.iter().flat_map(Message::images).cloned().collect();
         let encoded = EncodedPrompt {
-            is_chat: true,
+            is_chat: !chat.continue_final_message,
             generation_prompt_len: self.plain_ids(&generation_prompt)?.len(),
             turn_end,
             ..self.encode_text(&text, mark, &images, bounds)?
