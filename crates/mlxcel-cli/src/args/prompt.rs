@@ -88,6 +88,9 @@ pub struct PromptArgs {
     /// Continue the text itself, with no chat template
     #[arg(long, conflicts_with = "messages", conflicts_with_all = TEMPLATE_FLAGS)]
     ignore_chat_template: bool,
+    /// Go on with the last message, which is the assistant's, rather than start a new one
+    #[arg(long, conflicts_with_all = ["prompt", "prompt_file", "prompt_ids", "ignore_chat_template"])]
+    continue_final_message: bool,
     #[command(flatten)]
     template: TemplateArgs,
 }
@@ -159,10 +162,12 @@ impl PromptArgs {
     }
 
     pub fn style(&self) -> Result<PromptStyle> {
+        let mut opening = self.template.chat()?;
+        opening.continue_final_message = self.continue_final_message;
         Ok(PromptStyle {
-            opening: self.template.chat()?,
+            opening,
             ignores_template: self.ignore_chat_template,
-            insists_on_template: self.template.is_used(),
+            insists_on_template: self.template.is_used() || self.continue_final_message,
             images: progress::during("opening the images", || {
                 self.image.iter().map(Image::open).collect::<Result<_, _>>()
             })?,
@@ -206,18 +211,24 @@ impl PromptStyle {
             }
             Source::Text(text) if is_plain => return Ok(Prompt::Illustrated(text, images)),
             Source::Text(text) => chat.messages.push(Message::user(text)),
-            Source::Conversation(Conversation { messages, tools }) => {
+            Source::Conversation(conversation) => {
                 ensure!(
                     !self.ignores_template,
                     "messages need the chat template; drop --ignore-chat-template"
                 );
-                let has_system = messages.first().is_some_and(Message::is_system);
+                let has_system = conversation.messages.first().is_some_and(Message::is_system);
                 ensure!(
                     chat.messages.is_empty() || !has_system,
                     "the conversation has a system message already; drop --system-prompt"
                 );
-                chat.messages.extend(messages);
-                chat.tools = tools;
+                chat.messages.extend(conversation.messages);
+                chat.tools = conversation.tools;
+                if let Some(continues) = conversation.continue_final_message {
+                    chat.continue_final_message = continues;
+                }
+                if let Some(adds) = conversation.add_generation_prompt {
+                    chat.variables.insert("add_generation_prompt".into(), adds.into());
+                }
             }
         }
         for image in images {

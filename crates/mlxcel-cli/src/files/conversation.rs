@@ -12,6 +12,8 @@ use super::text::read_input;
 pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Option<Vec<Value>>,
+    pub continue_final_message: Option<bool>,
+    pub add_generation_prompt: Option<bool>,
 }
 
 impl Conversation {
@@ -56,7 +58,12 @@ impl Conversation {
                 .with_context(|| format!("`messages[{index}]` is wrong"))
         };
         let messages = messages.into_iter().enumerate().map(message).collect::<Result<_>>()?;
-        Ok(Self { messages, tools: fields.take(&["tools"])? })
+        Ok(Self {
+            messages,
+            tools: fields.take(&["tools"])?,
+            continue_final_message: fields.take(&["continue_final_message"])?,
+            add_generation_prompt: fields.take(&["add_generation_prompt"])?,
+        })
     }
 }
 

@@ -93,6 +93,10 @@ pub fn read(
     take_sampling(&mut fields, &mut options.sampling)?;
     let warnings = take_schema(&mut fields, &mut options)?;
     ensure!(fields.take::<Value>(&["tools"])?.is_none(), "`tools` go with `messages`");
+    for (name, default) in [("continue_final_message", false), ("add_generation_prompt", true)] {
+        let is_default = fields.take::<bool>(&[name])?.is_none_or(|given| given == default);
+        ensure!(is_default, "`{name}` goes with `messages`");
+    }
     fields.pass_over(&LABELS);
     let extra_fields = fields.finish()?;
 
