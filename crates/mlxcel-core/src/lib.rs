@@ -5,6 +5,7 @@
 
 mod cache;
 mod config;
+mod disk;
 mod error;
 mod ffi;
 mod format;
@@ -35,8 +36,8 @@ pub use sampling::Sampling;
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    cache::Digest, cache::ImageSpan, config::replace_non_finite, layout::Diffusion,
-    layout::Prediction, layout::StateSize, text::decode_stream, text::decode_text, text::read_text,
-    weights::Conversion, weights::foreign_weights_hint, weights::shard_names,
-    weights::weight_files, weights::whole_shard_set,
+    cache::Digest, cache::ImageSpan, config::replace_non_finite, disk::DiskCache, disk::DiskKeys,
+    layout::Diffusion, layout::Prediction, layout::StateSize, text::decode_stream,
+    text::decode_text, text::read_text, weights::Conversion, weights::foreign_weights_hint,
+    weights::shard_names, weights::weight_files, weights::whole_shard_set,
 };

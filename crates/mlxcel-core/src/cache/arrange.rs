@@ -75,14 +75,23 @@ impl Cache {
         device::synchronize()?;
         let layers =
             self.sequences.values().map(|sequence| sequence.layers.len()).max().unwrap_or(0);
-        let at_once = (BYTES_AT_ONCE * layers as u64
-            / self.bytes(arrangement.places.keys().copied()).max(1))
-        .max(1) as usize;
+        let at_once = layers_at_once(layers, self.bytes(arrangement.places.keys().copied()));
         for layers in Vec::from_iter(0..layers).chunks(at_once) {
             self.move_out(layers, &moving)?;
             self.move_in(layers, &changes, arrangement)?;
         }
         self.note_seats(&moving, changes);
+        Ok(())
+    }
+
+    /// Gives a sequence that has ended its [`Place::Kept`] now, and moves no other. After an error,
+    /// it must be removed.
+    pub(crate) fn compact(&mut self, id: SequenceId) -> Result<()> {
+        let layers = self.sequence(id).layers.len();
+        for layers in Vec::from_iter(0..layers).chunks(layers_at_once(layers, self.bytes([id]))) {
+            self.move_out(layers, &[(id, Place::Kept)])?;
+        }
+        self.note_seats(&[(id, Place::Kept)], Vec::new());
         Ok(())
     }
 
@@ -199,6 +208,10 @@ impl Cache {
         }
         self.drop_empty_slabs();
     }
+}
+
+fn layers_at_once(layers: usize, bytes: u64) -> usize {
+    (BYTES_AT_ONCE * layers as u64 / bytes.max(1)).max(1) as usize
 }
 
 impl Sequence {

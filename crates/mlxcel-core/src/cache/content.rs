@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 /// Names an image or an adapter by its content, the same in every process.
 pub type Digest = [u8; 32];
 
 /// An image, or one tile of it, that stands in for a run of placeholder tokens.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[doc(hidden)]
 pub struct ImageSpan {
     pub digest: Digest,
@@ -17,7 +19,7 @@ pub struct ImageSpan {
     pub grid: Option<[usize; 3]>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Content {
     pub tokens: Vec<u32>,
     /// In order.
@@ -35,6 +37,11 @@ impl Content {
         let differing = [self, other].into_iter().filter_map(|side| side.images.get(same_images));
         let limit = differing.map(|image| image.positions.start).fold(limit, usize::min);
         self.whole_images_in(common_prefix(&self.tokens, &other.tokens).min(limit))
+    }
+
+    /// What a draft model reads of it.
+    pub fn tokens_only(&self) -> Self {
+        Self { tokens: self.tokens.clone(), ..Self::default() }
     }
 
     /// `len`, or less if that would split a run that sees both ways.

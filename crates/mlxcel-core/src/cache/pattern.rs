@@ -1,7 +1,9 @@
 //! Which earlier tokens a query sees.
 
+use serde::{Deserialize, Serialize};
+
 /// Which tokens a layer attends to.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[doc(hidden)]
 pub enum AttentionPattern {
     /// All up to the query's own.

@@ -11,7 +11,7 @@ use super::slab::Seat;
 use crate::layout::{MlxAttention, StateSize};
 
 /// Far beyond any context, and low enough that positions cannot overflow.
-pub(super) const MAX_LEN: usize = 1 << 30;
+pub(crate) const MAX_LEN: usize = 1 << 30;
 /// The room after a prompt, where nobody has planned a capacity.
 const ROOM: usize = 256;
 

@@ -11,6 +11,7 @@ mod last_row;
 mod lookup;
 mod options;
 mod pace;
+mod persist;
 mod plan;
 mod prefix_cache;
 mod request;

@@ -2,12 +2,15 @@
 
 use super::caches::Caches;
 use super::plan::Start;
-use super::task::{Task, Tasks};
+use super::task::{DiskLookup, Phase, Task, Tasks};
 use crate::cache::Sequence;
+use crate::disk::is_worth_reading;
 use crate::{Layout, SequenceId};
 
 /// Fewer shared tokens are not worth a checkpoint, or waiting for another sequence to read them.
 const WORTH_SHARING: usize = 12;
+/// A guess at the most tokens in the question that ends a first prompt.
+const QUESTION: usize = 256;
 
 pub(super) struct Reuse<'a> {
     pub layout: &'a Layout,
@@ -17,15 +20,50 @@ pub(super) struct Reuse<'a> {
     pub sources: Vec<SequenceId>,
     /// Whether state that cannot rewind should be kept for later prompts.
     pub keeps_checkpoints: bool,
+    pub has_disk: bool,
 }
 
 impl Reuse<'_> {
     /// Starts from the longest prefix that any sequence has. `None` if one of `older` is about to
-    /// read a longer one.
+    /// read a longer one, or if the disk may yet bring one.
     pub fn find_start(&self, id: SequenceId, older: &[SequenceId]) -> Option<Start> {
         let task = &self.tasks[&id];
+        if matches!(task.disk, DiskLookup::Pending(_)) {
+            return None;
+        }
+        self.start_in_memory(id, older).filter(|start| !self.should_ask_disk(task, start))
+    }
+
+    /// The sequences that should ask the disk now, each with the tokens that memory has for it.
+    pub fn disk_lookups(&self) -> Vec<(SequenceId, usize)> {
+        let mut older = Vec::new();
+        let mut lookups = Vec::new();
+        for (&id, task) in self.tasks {
+            if let (Phase::Admitted, DiskLookup::Unasked) = (&task.phase, &task.disk)
+                && let Some(start) = self.start_in_memory(id, &older)
+                && self.should_ask_disk(task, &start)
+            {
+                lookups.push((id, start.reused));
+            }
+            if matches!(task.phase, Phase::Admitted | Phase::Prefilling) {
+                older.push(id);
+            }
+        }
+        lookups
+    }
+
+    fn should_ask_disk(&self, task: &Task, start: &Start) -> bool {
+        self.has_disk
+            && matches!(task.disk, DiskLookup::Unasked)
+            && !task.prompt.is_scored
+            && self.layout.diffusion().is_none()
+            && is_worth_reading(task.len() - 1, start.reused)
+    }
+
+    fn start_in_memory(&self, id: SequenceId, older: &[SequenceId]) -> Option<Start> {
+        let task = &self.tasks[&id];
         let mut start = Start::default();
-        let mut fork = 0;
+        let mut fork = if let DiskLookup::Done { shared } = task.disk { shared } else { 0 };
         for &source in &self.sources {
             let Some(sequence) = self.caches.target.get(source) else { continue };
             let shared = shared_len(task, sequence, self.layout);
@@ -50,6 +88,12 @@ impl Reuse<'_> {
         if self.keeps_checkpoints {
             start.checkpoints = vec![start.reused, task.history_len];
             start.checkpoints.extend((fork >= start.reused + WORTH_SHARING).then_some(fork));
+            // The next process may ask another question after the same text. Only a first prompt
+            // gets this, since a checkpoint on the disk is as large as many tokens.
+            if self.has_disk && task.history_len >= (2 * fork).max(QUESTION / 2) {
+                let text = task.history_len - QUESTION.min(task.history_len / 4);
+                start.checkpoints.push(task.content.whole_images_in(text));
+            }
         }
         Some(start)
     }

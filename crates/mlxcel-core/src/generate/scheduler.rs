@@ -1,16 +1,22 @@
 //! Continuous batching: each step is planned, run and reported, and sequences come and go between.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::caches::{Caches, Draft};
-use super::plan::{Pass, Plan, Start, plan, samples_within};
+use super::plan::{Pass, Plan, Snapshot, Start, plan, samples_within};
 use super::prefix_cache::PrefixCache;
 use super::reuse::Reuse;
 use super::run::{Runner, guarded, measured_layout};
 use super::task::{Phase, Task, Tasks};
-use super::{Event, FinishReason, Limits, Request};
+use super::{Event, FinishReason, Limits, Request, persist};
 use crate::cache::Place;
-use crate::{Cache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
+use crate::{Cache, DiskCache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
+
+/// How long a step with nothing else to do waits for the disk, before it lets new requests in.
+const DISK_WAIT: Duration = Duration::from_millis(2);
+/// The share of the memory for caches that may wait to be written to the disk.
+const UNWRITTEN_DIVISOR: u64 = 4;
 
 /// What the scheduler holds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +48,7 @@ pub struct Scheduler {
     cache: Cache,
     draft: Option<Draft>,
     prefixes: PrefixCache,
+    disk: Option<DiskCache>,
     tasks: Tasks,
     last_id: u64,
 }
@@ -55,6 +62,7 @@ impl Scheduler {
             cache: Cache::new(),
             draft: None,
             prefixes: PrefixCache::default(),
+            disk: None,
             tasks: Tasks::new(),
             last_id: 0,
         }
@@ -63,6 +71,11 @@ impl Scheduler {
     /// Replaces [`Limits::cache_bytes`] from the next step on.
     pub fn set_cache_budget(&mut self, bytes: u64) {
         self.limits.cache_bytes = bytes;
+    }
+
+    /// Keeps finished sequences on the disk too, and starts prompts from what is there.
+    pub fn set_disk_cache(&mut self, disk: DiskCache) {
+        self.disk = Some(disk);
     }
 
     pub fn load(&self) -> Load {
@@ -132,6 +145,14 @@ impl Scheduler {
         }
     }
 
+    /// Ends every sequence now, and keeps what each has read.
+    pub fn cancel_all(&mut self, report: Report) {
+        for task in self.tasks.values_mut() {
+            task.enter(Phase::Finished(Ok(FinishReason::Cancelled)));
+        }
+        self.collect(report);
+    }
+
     /// A token for every sequence that is decoding, then a chunk's worth of prompts.
     pub fn step(&mut self, model: &dyn LanguageModel, report: Report) {
         self.step_with(model, report, None);
@@ -151,8 +172,14 @@ impl Scheduler {
         mut primitives: Option<&mut usize>,
     ) {
         self.collect(report);
+        self.receive_from_disk(Duration::ZERO);
         let plan = self.plan(model);
-        for pass in self.prepare(model, plan) {
+        let passes = self.prepare(model, plan);
+        self.ask_disk(model);
+        if passes.is_empty() {
+            self.receive_from_disk(DISK_WAIT);
+        }
+        for pass in passes {
             self.collect(report);
             let primitives = primitives.as_deref_mut();
             Runner { primitives, ..self.runner(model).0 }.run(&pass);
@@ -214,7 +241,37 @@ impl Scheduler {
     }
 
     fn plan(&mut self, model: &dyn LanguageModel) -> Plan {
+        self.survey(model, |snapshot, reuse| {
+            plan(snapshot, &|id, older| reuse.find_start(id, older))
+        })
+    }
+
+    fn ask_disk(&mut self, model: &dyn LanguageModel) {
+        let is_admitted = |task: &Task| matches!(task.phase, Phase::Admitted);
+        if self.disk.is_none() || !self.tasks.values().any(is_admitted) {
+            return;
+        }
+        for (id, known) in self.survey(model, |_, reuse| reuse.disk_lookups()) {
+            if let (Some(disk), Some(task)) = (&self.disk, self.tasks.get_mut(&id)) {
+                let draft = self.draft.as_ref().map(|draft| &draft.layout);
+                persist::look_up(disk, task, known, &self.layout, draft);
+            }
+        }
+    }
+
+    fn receive_from_disk(&mut self, wait: Duration) {
+        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
+        persist::receive(&mut self.tasks, &mut caches, &self.layout, wait);
+    }
+
+    /// Has `decide` look at the tasks, and at what they could reuse.
+    fn survey<T>(
+        &mut self,
+        model: &dyn LanguageModel,
+        decide: impl FnOnce(&Snapshot, &Reuse) -> T,
+    ) -> T {
         let limits = self.limits;
+        let has_disk = self.disk.is_some();
         let (runner, prefixes) = self.runner(model);
         let snapshot = runner.snapshot(limits);
         let forgets = snapshot.layout.forgets() || snapshot.draft.is_some_and(Layout::forgets);
@@ -226,9 +283,10 @@ impl Scheduler {
                 .ids()
                 .chain(snapshot.sequences.iter().map(|status| status.id))
                 .collect(),
-            keeps_checkpoints: forgets && limits.prefix_cache_bytes > 0,
+            keeps_checkpoints: forgets && (limits.prefix_cache_bytes > 0 || has_disk),
+            has_disk,
         };
-        plan(&snapshot, &|id, older| reuse.find_start(id, older))
+        decide(&snapshot, &reuse)
     }
 
     /// Does all that comes before the passes of `plan`, and returns those.
@@ -278,22 +336,24 @@ impl Scheduler {
         for (&id, task) in &mut self.tasks {
             task.events.drain(..).for_each(|event| report(id, Update::Event(event)));
             if let Phase::Finished(outcome) = &task.phase {
-                finished.push((id, outcome.clone()));
+                finished.push((id, outcome.clone(), task.history_len));
             }
         }
-        for (id, outcome) in finished {
+        for (id, outcome, history_len) in finished {
+            let has_failed = outcome.is_err();
+            report(id, Update::Finished(outcome));
             self.tasks.remove(&id);
             self.appoint_heir(id);
             let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-            match outcome {
-                Ok(_) => self.prefixes.keep(
-                    &mut caches,
-                    id,
-                    self.limits.prefix_cache_bytes.min(self.limits.cache_bytes),
-                ),
-                Err(_) => caches.remove(id),
+            if has_failed {
+                caches.remove(id);
+                continue;
             }
-            report(id, Update::Finished(outcome));
+            let Limits { cache_bytes, prefix_cache_bytes, .. } = self.limits;
+            if let Some(disk) = &self.disk {
+                persist::save(disk, &mut caches, id, history_len, cache_bytes / UNWRITTEN_DIVISOR);
+            }
+            self.prefixes.keep(&mut caches, id, prefix_cache_bytes.min(cache_bytes));
         }
     }
 
@@ -314,8 +374,9 @@ fn begin(
     id: SequenceId,
     Start { source, reused, checkpoints, .. }: Start,
 ) -> Result<()> {
-    if let Some(source) = source {
-        runner.caches.fork(source, id, reused)?;
+    match source {
+        Some(source) => runner.caches.fork(source, id, reused)?,
+        None => runner.caches.remove(id),
     }
     if !runner.task(id).has_draft() {
         runner.caches.remove_draft(id);

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
+use std::sync::mpsc::Receiver;
 
 use super::diffusion::{self, Denoiser};
 use super::draw::Pending;
@@ -12,6 +13,7 @@ use super::plan::Prompt;
 use super::request::is_assistant;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
 use crate::cache::Content;
+use crate::disk::Found;
 use crate::kernels::Kernels;
 use crate::sampling::{Choice, Sampler};
 use crate::{Error, LanguageModel, Layout, Result, SequenceId};
@@ -22,6 +24,7 @@ pub(super) type Tasks = BTreeMap<SequenceId, Task>;
 pub(super) struct Task {
     pub phase: Phase,
     pub method: Method,
+    pub disk: DiskLookup,
     /// The prompt, then the output.
     pub content: Content,
     pub images: Vec<PlacedImage>,
@@ -62,6 +65,17 @@ pub(super) enum Phase {
     /// The model has read all but the last token.
     Speculating,
     Finished(Result<FinishReason>),
+}
+
+/// The search for the prompt's start in the prefix cache on disk.
+pub(super) enum DiskLookup {
+    Unasked,
+    /// For the model's state and the draft's.
+    Pending(Receiver<[Found; 2]>),
+    /// Some entry has this many tokens in common with the prompt.
+    Done {
+        shared: usize,
+    },
 }
 
 /// Where the tokens after the first come from.
@@ -111,6 +125,7 @@ impl Task {
         Ok(Self {
             phase: Phase::Waiting,
             method,
+            disk: DiskLookup::Unasked,
             images,
             prompt: Prompt {
                 chunk: options.step_size(),

@@ -1,0 +1,140 @@
+//! A sequence's state as plain bytes, which another thread can read or make.
+
+use mlx_rs::{Array, Dtype, transforms};
+
+use super::content::Content;
+use super::history::History;
+use super::recurrent::Recurrent;
+use super::sequence::{Sequence, State};
+use super::shapes::{LayerShape, TensorShape};
+use crate::Result;
+
+/// A sequence's layers, some of which may be left empty.
+#[derive(Default)]
+pub(crate) struct RawLayers {
+    pub shapes: Vec<LayerShape>,
+    /// The values of each layer's [`LayerShape::tensors`], as evaluated arrays of bytes.
+    pub arrays: Vec<Vec<Array>>,
+}
+
+/// The layers that forget, as they were after `len` tokens.
+pub(crate) struct RawCheckpoint {
+    /// They can go back to this length.
+    pub earliest: usize,
+    pub len: usize,
+    pub layers: RawLayers,
+}
+
+pub(crate) struct RawState {
+    /// The layers that remember every token.
+    pub history: RawLayers,
+    /// The earliest first. There are none if no layer forgets.
+    pub checkpoints: Vec<RawCheckpoint>,
+}
+
+impl RawState {
+    pub fn bytes(&self) -> u64 {
+        let checkpoints = self.checkpoints.iter().map(|checkpoint| &checkpoint.layers);
+        let arrays = checkpoints.chain([&self.history]).flat_map(|layers| &layers.arrays);
+        arrays.flatten().map(|array| array.nbytes() as u64).sum()
+    }
+}
+
+impl Sequence {
+    /// Shares the memory of a sequence that has been compacted, and so copies nothing.
+    pub fn to_raw(&self) -> Result<RawState> {
+        let history = raw_layers(&self.layers, self.len, |state| !forgets(state))?;
+        let kept = self.checkpoints.iter().map(|checkpoint| (checkpoint.len, &checkpoint.layers));
+        let mut checkpoints = Vec::new();
+        for (len, layers) in kept.chain([(self.len, &self.layers)]) {
+            if layers.iter().any(forgets) {
+                let resumes_at = |len: &usize| layers.iter().all(|state| state.resumes_at(*len));
+                let earliest = (1..=len).rev().take_while(resumes_at).last().unwrap_or(len);
+                let layers = raw_layers(layers, len, forgets)?;
+                checkpoints.push(RawCheckpoint { earliest, len, layers });
+            }
+        }
+        Ok(RawState { history, checkpoints })
+    }
+
+    /// The sequence that has read `content`. The `state` must reach that far, and has at most one
+    /// checkpoint, which can go back there.
+    pub fn from_raw(content: Content, state: RawState) -> Result<Self> {
+        let len = content.tokens.len();
+        let mut sequence = Self { len, content, batch: 1, ..Self::default() };
+        sequence.fill(state.history, len)?;
+        for checkpoint in state.checkpoints {
+            sequence.fill(checkpoint.layers, checkpoint.len)?;
+        }
+        transforms::eval(sequence.arrays())?;
+        Ok(sequence)
+    }
+
+    fn fill(&mut self, layers: RawLayers, len: usize) -> Result<()> {
+        for (layer, (shape, bytes)) in layers.shapes.iter().zip(layers.arrays).enumerate() {
+            let mut arrays = Vec::new();
+            for (tensor, bytes) in shape.tensors(len).iter().zip(bytes) {
+                arrays.push(bytes.view_dtype(tensor.element.dtype())?);
+            }
+            *self.state(layer) = match *shape {
+                LayerShape::Empty => continue,
+                LayerShape::History { pattern, start, .. } => {
+                    let empty = History::new(pattern, &arrays);
+                    State::History(History { buffers: arrays, start, ..empty })
+                }
+                LayerShape::Recurrent { len, arrays: ref own, .. } => {
+                    let replay = arrays.split_off(own.len());
+                    let mut recurrent = Recurrent::deal(arrays, &[len]).remove(0);
+                    recurrent.replay = replay;
+                    State::Recurrent(recurrent)
+                }
+            };
+        }
+        Ok(())
+    }
+}
+
+fn forgets(state: &State) -> bool {
+    match state {
+        State::Empty => false,
+        State::History(history) => history.pattern.limit().is_some(),
+        State::Recurrent(_) => true,
+    }
+}
+
+fn raw_layers(layers: &[State], len: usize, is_wanted: fn(&State) -> bool) -> Result<RawLayers> {
+    let mut raw = RawLayers::default();
+    for state in layers {
+        let (shape, arrays) = raw_layer(if is_wanted(state) { state } else { &State::Empty }, len)?;
+        let as_bytes = |array: &Array| Ok(array.contiguous()?.view_dtype(Dtype::Uint8)?);
+        raw.shapes.push(shape);
+        raw.arrays.push(arrays.iter().map(as_bytes).collect::<Result<_>>()?);
+    }
+    transforms::eval(raw.arrays.iter().flatten())?;
+    Ok(raw)
+}
+
+fn raw_layer(state: &State, len: usize) -> Result<(LayerShape, Vec<Array>)> {
+    let shapes = |arrays: &[Array]| arrays.iter().map(TensorShape::of).collect::<Result<Vec<_>>>();
+    Ok(match state {
+        State::Empty => (LayerShape::Empty, Vec::new()),
+        State::History(history) => {
+            let History { pattern, mut start, .. } = *history;
+            if pattern.limit().is_none() {
+                // The same for every length, so that blocks of different sequences match.
+                start = pattern.first_visible(len as i32);
+            }
+            let arrays = history.read(start..len as i32)?;
+            let token = shapes(&arrays)?.iter().map(|shape| shape.with_tokens(1)).collect();
+            (LayerShape::History { pattern, start, token }, arrays)
+        }
+        State::Recurrent(recurrent) => {
+            let shape = LayerShape::Recurrent {
+                len: recurrent.len,
+                arrays: shapes(&recurrent.arrays)?,
+                replay: shapes(&recurrent.replay)?,
+            };
+            (shape, state.arrays().cloned().collect())
+        }
+    })
+}

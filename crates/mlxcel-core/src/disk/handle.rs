@@ -1,0 +1,130 @@
+//! The two threads that touch the disk, so that the engine's never does.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+
+use super::folder::{Folder, Names};
+use super::index::Index;
+use super::queue::Queue;
+use super::read::{Found, Lookup};
+use super::write::Save;
+use crate::{Digest, Error, ErrorKind, Result};
+
+/// Each names all that a network's states depend on, besides their requests. Under another key, no
+/// earlier entry is found.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[doc(hidden)]
+pub struct DiskKeys {
+    pub model: Digest,
+    pub draft: Option<Digest>,
+}
+
+/// A folder of prefixes. Dropping it waits for what is still to be written.
+#[doc(hidden)]
+pub struct DiskCache {
+    pub keys: DiskKeys,
+    queue: Arc<Queue>,
+    /// Taken on drop, which ends the reader.
+    lookups: Option<Sender<Job>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Job {
+    lookup: Lookup,
+    draft_root: Option<Digest>,
+    reply: Sender<[Found; 2]>,
+}
+
+#[doc(hidden)]
+impl DiskCache {
+    /// Keeps at most `limit` bytes in `folder`, which is made if need be.
+    pub fn open(folder: &Path, limit: u64, keys: DiskKeys) -> Result<Self> {
+        let index = Arc::new(Index::new(Folder::open(folder, limit)?));
+        let (lookups, jobs) = mpsc::channel();
+        let queue = Arc::default();
+        let mut cache = Self { keys, queue, lookups: Some(lookups), threads: Vec::new() };
+        cache.spawn("mlxcel-disk-read", &index, move |index, queue| read(index, queue, &jobs))?;
+        cache.spawn("mlxcel-disk-write", &index, write)?;
+        Ok(cache)
+    }
+
+    /// The reply has the model's state, and then as much of the draft's.
+    pub(crate) fn look_up(
+        &self,
+        lookup: Lookup,
+        draft_root: Option<Digest>,
+    ) -> Receiver<[Found; 2]> {
+        let (reply, receiver) = mpsc::channel();
+        if let Some(lookups) = &self.lookups {
+            _ = lookups.send(Job { lookup, draft_root, reply });
+        }
+        receiver
+    }
+
+    /// `budget` is for all the states that wait to be written.
+    pub(crate) fn save(&self, save: Save, budget: u64) {
+        self.queue.push(save, budget);
+    }
+
+    fn spawn(
+        &mut self,
+        name: &str,
+        index: &Arc<Index>,
+        work: impl FnOnce(&Index, &Queue) + Send + 'static,
+    ) -> Result<()> {
+        let index = index.clone();
+        let queue = self.queue.clone();
+        let thread = thread::Builder::new().name(name.into()).spawn(move || work(&index, &queue));
+        self.threads.push(thread.map_err(|error| {
+            Error::new(ErrorKind::Backend, format!("cannot start the disk cache's thread: {error}"))
+        })?);
+        Ok(())
+    }
+}
+
+impl Drop for DiskCache {
+    fn drop(&mut self) {
+        self.queue.close();
+        self.lookups = None;
+        for thread in self.threads.drain(..) {
+            _ = thread.join();
+        }
+    }
+}
+
+fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
+    let run = |lookup: &Lookup| {
+        queue.wait_for(lookup);
+        catch_unwind(AssertUnwindSafe(|| lookup.run(index))).unwrap_or_default()
+    };
+    for Job { lookup, draft_root, reply } in jobs.iter().take_while(|_| !queue.is_closed()) {
+        let found = run(&lookup);
+        let of_draft = match (draft_root, &found.state) {
+            (Some(root), &Some((limit, _))) => {
+                run(&Lookup { root, content: lookup.content.tokens_only(), limit, known: 0 })
+            }
+            _ => Found::default(),
+        };
+        _ = reply.send([found, of_draft]);
+    }
+}
+
+fn write(index: &Index, queue: &Queue) {
+    // The limit may be lower than it was.
+    index.folder.make_room(0, &Names::new());
+    let mut is_failing = false;
+    while let Some(save) = queue.next() {
+        let outcome = catch_unwind(AssertUnwindSafe(|| save.run(index)));
+        let outcome = outcome.unwrap_or_else(|_| Err(io::Error::other("its writer panicked")));
+        if let Err(error) = &outcome
+            && !is_failing
+        {
+            tracing::warn!("cannot keep prefixes in {}: {error}", index.folder.path.display());
+        }
+        is_failing = outcome.is_err();
+    }
+}

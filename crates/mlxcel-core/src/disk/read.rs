@@ -1,0 +1,174 @@
+//! Finds the longest stored prefix of a prompt, and reads its state.
+
+use std::io;
+
+use mlx_rs::Array;
+
+use super::entry::{Checkpoint, Part};
+use super::file::damaged;
+use super::folder::{Folder, Names};
+use super::index::{Index, Stored};
+use crate::Digest;
+use crate::cache::{Content, LayerShape, RawCheckpoint, RawLayers, RawState, TensorShape};
+
+/// Fewer tokens are read by the model about as soon as a file is opened.
+const MIN_TOKENS: usize = 12;
+/// About how many tokens come from the disk in the time that the model takes for one.
+const DISK_SPEEDUP: usize = 32;
+
+/// Whether to read `len` tokens from the disk, if the first `known` of them are in memory.
+pub(crate) fn is_worth_reading(len: usize, known: usize) -> bool {
+    len.saturating_sub(known) >= MIN_TOKENS.max(len / DISK_SPEEDUP)
+}
+
+pub(crate) struct Lookup {
+    pub root: Digest,
+    pub content: Content,
+    /// The most tokens that are wanted, and how many are in memory.
+    pub limit: usize,
+    pub known: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Found {
+    /// The most tokens that any entry shares with the prompt, even if it cannot go back there.
+    pub shared: usize,
+    /// The state after this many tokens.
+    pub state: Option<(usize, RawState)>,
+}
+
+impl Lookup {
+    pub(super) fn run(&self, index: &Index) -> Found {
+        let mut names = index.folder.list();
+        let entries = index.entries(&self.root, &names);
+        let shared = |stored: &Stored| stored.entry.content.shared_len(&self.content, self.limit);
+        let entries = Vec::from_iter(entries.iter().map(|stored| (stored, shared(stored))));
+        let shared = entries.iter().map(|(_, shared)| *shared).max().unwrap_or(0);
+        loop {
+            let offers = entries.iter().map(|&(stored, shared)| {
+                (stored.entry.restorable(&stored.parts, &names, shared), stored)
+            });
+            let best = offers.max_by_key(|((len, _), _)| *len);
+            let Some(((len, checkpoint), stored)) =
+                best.filter(|((len, _), _)| is_worth_reading(*len, self.known))
+            else {
+                return Found { shared, state: None };
+            };
+            if let Ok(state) = read_state(&index.folder, stored, len, checkpoint) {
+                return Found { shared, state: Some((len, state)) };
+            }
+            if !weed_out(&index.folder, stored, &mut names) {
+                return Found { shared, state: None };
+            }
+        }
+    }
+}
+
+/// Takes every file of `stored` that cannot be read out of `names`, and says whether there was one.
+fn weed_out(folder: &Folder, stored: &Stored, names: &mut Names) -> bool {
+    let count = names.len();
+    let mut buffer = Vec::new();
+    for part in stored.parts.all() {
+        if names.contains(&part.name)
+            && let Err(error) = read_part(folder, part, &mut buffer)
+        {
+            folder.discard(&part.name, &error);
+            names.remove(&part.name);
+        }
+    }
+    names.len() < count
+}
+
+fn read_state(
+    folder: &Folder,
+    stored: &Stored,
+    len: usize,
+    checkpoint: Option<usize>,
+) -> io::Result<RawState> {
+    let blocks = &stored.parts.blocks;
+    let blocks = &blocks[..blocks.partition_point(|block| block.positions.start < len)];
+    let mut used = Vec::from_iter(blocks);
+    used.extend(checkpoint.map(|index| &stored.parts.checkpoints[index]));
+    // Before any memory is allocated on the entry's word.
+    used.iter().try_for_each(|part| check_size(folder, part))?;
+    folder.touch([stored.name.as_str()].into_iter().chain(used.iter().map(|part| &*part.name)));
+
+    let history = read_history(folder, stored, blocks, len)?;
+    let checkpoint = checkpoint.map(|index| {
+        read_checkpoint(folder, &stored.entry.checkpoints[index], &stored.parts.checkpoints[index])
+    });
+    Ok(RawState { history, checkpoints: Vec::from_iter(checkpoint.transpose()?) })
+}
+
+fn read_history(
+    folder: &Folder,
+    stored: &Stored,
+    blocks: &[Part],
+    len: usize,
+) -> io::Result<RawLayers> {
+    let entry = &stored.entry;
+    let wholes = entry.slices(&(0..len));
+    let mut buffers = Vec::from_iter(wholes.iter().map(|all| vec![0; all.heads * all.bytes.end]));
+    let mut file = Vec::new();
+    for block in blocks {
+        let mut payload = read_part(folder, block, &mut file)?;
+        for (slice, buffer) in entry.slices(&block.positions).iter().zip(&mut buffers) {
+            let head_bytes = buffer.len() / slice.heads;
+            // The last block may go on beyond `len`.
+            let wanted = slice.bytes.start..slice.bytes.end.min(head_bytes);
+            for head in buffer.chunks_exact_mut(head_bytes) {
+                head[wanted.clone()].copy_from_slice(&payload[..wanted.len()]);
+                payload = &payload[slice.bytes.len()..];
+            }
+        }
+    }
+    let mut buffers = buffers.into_iter();
+    let layer = |shape: &LayerShape| {
+        let tensors = shape.tensors(len).into_iter().zip(&mut buffers);
+        tensors.map(|(tensor, bytes)| array(&tensor, &bytes)).collect()
+    };
+    Ok(RawLayers {
+        arrays: entry.history.iter().map(layer).collect(),
+        shapes: entry.history.clone(),
+    })
+}
+
+fn read_checkpoint(
+    folder: &Folder,
+    checkpoint: &Checkpoint,
+    part: &Part,
+) -> io::Result<RawCheckpoint> {
+    let Checkpoint { earliest, len, ref layers } = *checkpoint;
+    let mut file = Vec::new();
+    let mut payload = read_part(folder, part, &mut file)?;
+    let mut arrays = Vec::new();
+    for layer in layers {
+        let mut own = Vec::new();
+        for tensor in layer.tensors(len) {
+            let (bytes, rest) = payload.split_at(tensor.bytes() as usize);
+            own.push(array(&tensor, bytes));
+            payload = rest;
+        }
+        arrays.push(own);
+    }
+    Ok(RawCheckpoint { earliest, len, layers: RawLayers { shapes: layers.clone(), arrays } })
+}
+
+/// This only allocates and copies, which any thread may do.
+fn array(tensor: &TensorShape, bytes: &[u8]) -> Array {
+    Array::from_slice(bytes, &tensor.byte_dims())
+}
+
+fn read_part<'a>(folder: &Folder, part: &Part, buffer: &'a mut Vec<u8>) -> io::Result<&'a [u8]> {
+    check_size(folder, part)?;
+    buffer.clear();
+    buffer.reserve(part.bytes as usize);
+    folder.read(&part.name, part.bytes, buffer)
+}
+
+fn check_size(folder: &Folder, part: &Part) -> io::Result<()> {
+    if folder.size(&part.name)? == part.bytes {
+        return Ok(());
+    }
+    Err(damaged("it has the wrong size"))
+}

@@ -1,0 +1,173 @@
+//! Stores a finished sequence: what the folder lacks of it, in place of its earlier turns.
+
+use std::io;
+use std::sync::Arc;
+
+use mlx_rs::Array;
+
+use super::entry::{Checkpoint, Entry, Part, to_json};
+use super::folder::{Folder, Names};
+use super::index::{Index, Stored};
+use super::read::is_worth_reading;
+use crate::Digest;
+use crate::cache::{Content, RawCheckpoint, RawState};
+
+/// For one entry. The last two always stay, since the next turn starts from one of them.
+const MAX_CHECKPOINTS: usize = 4;
+
+pub(crate) struct Save {
+    pub root: Digest,
+    pub content: Content,
+    /// See [`Entry::history_len`].
+    pub history_len: usize,
+    pub state: RawState,
+}
+
+impl Save {
+    pub(super) fn run(&self, index: &Index) -> io::Result<()> {
+        let folder = &index.folder;
+        folder.create()?;
+        let others = index.entries(&self.root, &folder.list());
+        // Again, since reading entries removes the damaged ones.
+        let names = folder.list();
+        let Some(stored) = within(folder.limit, &self.root, self.entry(&others, &names)?) else {
+            return Ok(());
+        };
+        let own = Names::from_iter(stored.names().map(String::from));
+        let missing = Vec::from_iter(stored.parts.all().filter(|part| !names.contains(&part.name)));
+        let is_new = !names.contains(&stored.name);
+        let bytes = missing.iter().map(|part| part.bytes).chain(is_new.then_some(stored.bytes));
+        folder.make_room(bytes.sum(), &own);
+        for (done, part) in missing.iter().enumerate() {
+            if let Err(error) = self.write_part(folder, &stored, part) {
+                // Without their entry they are of no use, and the disk may be full.
+                missing[..done].iter().for_each(|part| folder.remove(&part.name));
+                return Err(error);
+            }
+        }
+        if is_new {
+            folder.write(&stored.name, &[&to_json(&stored.entry)])?;
+        }
+        folder.touch(stored.names());
+        remove_earlier_turns(index, &self.root, &stored);
+        // Another process may have written meanwhile.
+        folder.make_room(0, &own);
+        Ok(())
+    }
+
+    /// With its own checkpoints, and those of the entries that it replaces.
+    fn entry(&self, others: &[Arc<Stored>], names: &Names) -> io::Result<Entry> {
+        let mut entry = Entry {
+            content: self.content.clone(),
+            history_len: self.history_len.min(self.content.tokens.len()),
+            history: self.state.history.shapes.clone(),
+            checkpoints: Vec::new(),
+        };
+        let mut checkpoints = Vec::new();
+        for old in others.iter().filter(|old| replaces(&entry, &old.entry)) {
+            let shared = entry.content.shared_len(&old.entry.content, usize::MAX);
+            for (checkpoint, part) in old.entry.checkpoints.iter().zip(&old.parts.checkpoints) {
+                if checkpoint.len <= shared && names.contains(&part.name) {
+                    checkpoints.push(checkpoint.clone());
+                }
+            }
+        }
+        checkpoints.extend(self.state.checkpoints.iter().map(describe));
+        entry.checkpoints = thin_out(checkpoints);
+        if !entry.is_possible() {
+            return Err(io::Error::other("the model's state has a form that cannot be stored"));
+        }
+        Ok(entry)
+    }
+
+    fn write_part(&self, folder: &Folder, stored: &Stored, part: &Part) -> io::Result<()> {
+        let mut payload = Vec::new();
+        if let Some(index) = stored.parts.checkpoints.iter().position(|own| own.name == part.name) {
+            let wanted = &stored.entry.checkpoints[index];
+            let own = self.state.checkpoints.iter().find(|own| describe(own) == *wanted);
+            // It was inherited, and another process has removed it since.
+            let Some(own) = own else { return Ok(()) };
+            for array in own.layers.arrays.iter().flatten() {
+                payload.push(bytes_of(array)?);
+            }
+        } else {
+            for slice in stored.entry.slices(&part.positions) {
+                let bytes = bytes_of(&self.state.history.arrays[slice.layer][slice.buffer])?;
+                let heads = bytes.chunks_exact(bytes.len() / slice.heads);
+                payload.extend(heads.map(|head| &head[slice.bytes.clone()]));
+            }
+        }
+        folder.write(&part.name, &payload)
+    }
+}
+
+/// As much of `entry` as fits in `limit` bytes, if that is worth having.
+fn within(limit: u64, root: &Digest, entry: Entry) -> Option<Stored> {
+    let cut = |len: usize, checkpoints: &[Checkpoint]| {
+        let mut entry = Entry { checkpoints: checkpoints.to_vec(), ..entry.clone() };
+        entry.content.truncate(entry.content.whole_images_in(len));
+        entry.history_len = entry.history_len.min(entry.len());
+        Some(Stored::new(root, entry)).filter(|stored| stored.total_bytes() <= limit)
+    };
+    let all = &entry.checkpoints[..];
+    let stored = match cut(entry.len(), all) {
+        None if all.is_empty() => {
+            let lens = Vec::from_iter(1..entry.len());
+            cut(lens.partition_point(|&len| cut(len, all).is_some()), all)
+        }
+        // One checkpoint that reaches far is worth more than several that do not.
+        None => (0..all.len())
+            .rev()
+            .find_map(|last| (0..=last).find_map(|first| cut(all[last].len, &all[first..=last]))),
+        whole => whole,
+    };
+    stored.filter(|stored| is_worth_reading(stored.entry.len(), 0))
+}
+
+/// The array is evaluated, so any thread may read it.
+fn bytes_of(array: &Array) -> io::Result<&[u8]> {
+    array.try_as_slice().map_err(io::Error::other)
+}
+
+fn describe(checkpoint: &RawCheckpoint) -> Checkpoint {
+    let RawCheckpoint { earliest, len, ref layers } = *checkpoint;
+    Checkpoint { earliest, len, layers: layers.shapes.clone() }
+}
+
+/// Whether `new` is a later turn of `old`, or another answer to its prompt.
+fn replaces(new: &Entry, old: &Entry) -> bool {
+    let history_len = old.history_len.max(1);
+    new.content.shared_len(&old.content, usize::MAX) >= history_len
+}
+
+/// Drops the checkpoints that others can go back to, and then those that save the fewest tokens.
+fn thin_out(checkpoints: Vec<Checkpoint>) -> Vec<Checkpoint> {
+    let covers = |a: &Checkpoint, b: &Checkpoint| a.earliest <= b.earliest && b.len <= a.len;
+    let mut kept: Vec<Checkpoint> = Vec::new();
+    for checkpoint in checkpoints {
+        if !kept.iter().any(|other| covers(other, &checkpoint)) {
+            kept.retain(|other| !covers(&checkpoint, other));
+            kept.push(checkpoint);
+        }
+    }
+    kept.sort_by_key(|checkpoint| checkpoint.len);
+    while kept.len() > MAX_CHECKPOINTS {
+        let before = |index: usize| index.checked_sub(1).map_or(0, |index| kept[index].len);
+        let least = (0..kept.len() - 2).min_by_key(|&index| kept[index].len - before(index));
+        kept.remove(least.unwrap_or(0));
+    }
+    kept
+}
+
+/// Removes the entries that `new` replaces, and the files that only they need.
+fn remove_earlier_turns(index: &Index, root: &Digest, new: &Stored) {
+    let entries = index.entries(root, &index.folder.list());
+    let (replaced, others): (Vec<_>, Vec<_>) =
+        entries.iter().partition(|old| old.name != new.name && replaces(&new.entry, &old.entry));
+    let mut unneeded =
+        Names::from_iter(replaced.iter().flat_map(|old| old.names()).map(String::from));
+    for name in others.iter().flat_map(|other| other.names()).chain(new.names()) {
+        unneeded.remove(name);
+    }
+    unneeded.iter().for_each(|name| index.folder.remove(name));
+}
