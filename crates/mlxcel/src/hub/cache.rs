@@ -58,11 +58,18 @@ impl Repository {
         let references = WalkDir::new(self.folder().join("refs")).into_iter().flatten();
         let named: Vec<String> =
             references.filter_map(|file| fs::read_to_string(file.path()).ok()).collect();
+        let mut commits = self.commits();
+        commits.retain(|commit| !named.contains(commit));
+        commits
+    }
+
+    /// Every commit with a snapshot, the one that last gained a file first.
+    pub fn commits(&self) -> Vec<String> {
         let snapshots =
             fs::read_dir(self.folder().join("snapshots")).into_iter().flatten().flatten();
         let mut commits: Vec<String> =
             snapshots.filter_map(|folder| folder.file_name().into_string().ok()).collect();
-        commits.retain(|commit| is_commit(commit) && !named.contains(commit));
+        commits.retain(|commit| is_commit(commit));
         commits.sort_by_key(|commit| {
             Reverse(self.snapshot(commit).metadata().and_then(|folder| folder.modified()).ok())
         });

@@ -9,7 +9,7 @@ use serde::Serialize;
 use walkdir::WalkDir;
 
 use super::cache::{MODEL_PREFIX, Repository, try_lock};
-use super::{HubName, environment};
+use super::{HubName, Snapshot, environment};
 
 /// Python marks its cache-wide `blobs` folder with the version of its layout.
 const SHARED_BLOBS_MARKER: (&str, &str) = (".huggingface-shared-blobs", "1\n");
@@ -36,6 +36,16 @@ pub fn list_downloads() -> Result<Vec<Downloaded>> {
         Downloaded { id, bytes, has_weights, folder }
     };
     Ok(cached_ids()?.into_iter().map(describe).collect())
+}
+
+/// The id and the folder of each model whose config, tokenizer and weights are all in the cache.
+pub fn whole_downloads() -> Result<Vec<(String, PathBuf)>> {
+    let with_folder = |id: String| {
+        let folder = Snapshot::whole_in_cache(&id)?.folder();
+        let folder = std::path::absolute(folder).ok()?;
+        Some((id, folder))
+    };
+    Ok(cached_ids()?.into_iter().filter_map(with_folder).collect())
 }
 
 /// The id of the one cached model that has `name` after its owner's, in any case.

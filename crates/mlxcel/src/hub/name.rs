@@ -4,7 +4,7 @@ use std::fmt;
 
 use mlxcel_core::{Error, ErrorKind, Result};
 
-const DEFAULT_REVISION: &str = "main";
+pub(super) const DEFAULT_REVISION: &str = "main";
 const WEB_HOSTS: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 
 #[derive(Clone, Debug, Eq, PartialEq)]

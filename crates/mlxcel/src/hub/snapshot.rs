@@ -11,7 +11,7 @@ use mlxcel_core::{Error, ErrorKind, Result, shard_names, weight_files, whole_sha
 use super::HubName;
 use super::cache::Repository;
 use super::client::{Client, Lookup, Metadata};
-use super::name::is_commit;
+use super::name::{DEFAULT_REVISION, is_commit};
 use super::transfer::Transfer;
 
 const CONFIG_FILE: &str = "config.json";
@@ -90,6 +90,22 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// The commit of `id` that the cache holds whole: `main`, or else the latest. Asks no server.
+    pub fn whole_in_cache(id: &str) -> Option<Self> {
+        let repository = Repository::new(id);
+        let mut commits = Vec::from_iter(repository.commit_of(DEFAULT_REVISION));
+        commits.extend(repository.commits());
+        let snapshot = |commit| Self {
+            name: HubName { id: id.into(), revision: DEFAULT_REVISION.into() },
+            repository: repository.clone(),
+            commit,
+            client: Err(only_the_cache()),
+            observer: None,
+        };
+        let is_whole = |snapshot: &Self| Part::ALL.into_iter().all(|part| snapshot.holds(part));
+        commits.into_iter().map(snapshot).find(is_whole)
+    }
+
     pub fn folder(&self) -> PathBuf {
         self.repository.snapshot(&self.commit)
     }
@@ -140,8 +156,7 @@ impl Snapshot {
     }
 
     fn holds(&self, part: Part) -> bool {
-        let client = Err(Error::new(ErrorKind::Download, "only the cache is asked"));
-        Self { client, ..self.clone() }.fetch_part(part).is_ok()
+        Self { client: Err(only_the_cache()), ..self.clone() }.fetch_part(part).is_ok()
     }
 
     fn fetch_part(&self, part: Part) -> Result<()> {
@@ -257,4 +272,8 @@ impl Snapshot {
             thread::sleep(LOCK_POLL);
         }
     }
+}
+
+fn only_the_cache() -> Error {
+    Error::new(ErrorKind::Download, "only the cache is asked")
 }
