@@ -1,7 +1,8 @@
 //! One memory budget for all the models of a process.
 //!
-//! Their caches share a pool: three quarters of what all their weights leave. Each model can count
-//! on an equal share of it, and a busy one borrows what the others are not using.
+//! Their caches share a pool: three quarters of what all their weights leave, or under a common
+//! limit all of it. Each model can count on a share, and a busy one borrows what the others are not
+//! using.
 
 use std::sync::{Arc, LazyLock, Mutex};
 
@@ -24,9 +25,38 @@ pub(crate) enum CacheClaim {
     Shared { at_least: u64 },
 }
 
+impl Claim {
+    /// What it is promised of the pool before that is shared out.
+    fn minimum(&self) -> u64 {
+        match self.caches {
+            CacheClaim::Fixed(_) => 0,
+            CacheClaim::Shared { at_least } => at_least,
+        }
+    }
+}
+
+/// The pool for caches, among some models.
+struct Division {
+    pool: u64,
+    /// What is left when each has its minimum, if there is room for that.
+    spare: Option<u64>,
+    models: u64,
+}
+
+impl Division {
+    fn share(&self, claim: &Claim) -> u64 {
+        match self.spare {
+            Some(spare) => claim.minimum() + spare / self.models,
+            None => self.pool / self.models,
+        }
+    }
+}
+
 /// What each model of a process holds.
 pub(crate) struct Ledger {
     pub memory: Memory,
+    /// Whether `memory` is a limit that was asked for, of which nothing is held back.
+    is_limit: bool,
     entries: Mutex<Vec<Entry>>,
 }
 
@@ -58,7 +88,13 @@ struct Standing {
 
 impl Ledger {
     pub fn new(memory: Memory) -> Arc<Self> {
-        Arc::new(Self { memory, entries: Mutex::default() })
+        Arc::new(Self { memory, is_limit: false, entries: Mutex::default() })
+    }
+
+    /// For models whose weights and caches get `bytes` together.
+    pub fn with_limit(bytes: u64) -> Arc<Self> {
+        let memory = Memory { total_bytes: bytes, usable_bytes: bytes };
+        Arc::new(Self { memory, is_limit: true, entries: Mutex::default() })
     }
 
     pub fn of_process() -> Arc<Self> {
@@ -70,9 +106,30 @@ impl Ledger {
     pub fn budget_alone(&self, claim: Claim) -> u64 {
         match claim.caches {
             CacheClaim::Fixed(bytes) => bytes,
-            CacheClaim::Shared { at_least } => {
-                cache_pool(self.memory.usable_bytes, claim.weight_bytes).max(at_least)
-            }
+            CacheClaim::Shared { at_least } => self.divide(&[claim]).pool.max(at_least),
+        }
+    }
+
+    /// Whether the share of each of these models would hold its minimum, and the bytes beside it.
+    pub fn has_room(&self, needs: &[(Claim, u64)]) -> bool {
+        let division = self.divide(&Vec::from_iter(needs.iter().map(|(claim, _)| *claim)));
+        division.spare.is_some()
+            && needs.iter().all(|(claim, bytes)| *bytes <= division.share(claim))
+    }
+
+    fn divide(&self, claims: &[Claim]) -> Division {
+        let weight_bytes = total(claims.iter().map(|claim| claim.weight_bytes));
+        let usable_bytes = self.memory.usable_bytes;
+        let pool = if self.is_limit {
+            usable_bytes.saturating_sub(weight_bytes)
+        } else {
+            cache_pool(usable_bytes, weight_bytes)
+        };
+        let spare = pool.checked_sub(total(claims.iter().map(Claim::minimum)));
+        Division {
+            pool,
+            spare: spare.filter(|_| weight_bytes <= usable_bytes),
+            models: claims.len() as u64,
         }
     }
 
@@ -125,24 +182,24 @@ impl Account {
 
     fn standing(&self) -> Standing {
         let entries = lock(&self.ledger.entries);
-        let weight_bytes = total(entries.iter().map(|entry| entry.claim.weight_bytes));
-        let pool = cache_pool(self.ledger.memory.usable_bytes, weight_bytes);
-        let share = pool / entries.len() as u64;
+        let division = self.ledger.divide(&Vec::from_iter(entries.iter().map(|entry| entry.claim)));
+        let pool = division.pool;
         let own = entries.iter().find(|entry| entry.id == self.id).expect("the account is open");
         let others = || entries.iter().filter(|entry| entry.id != self.id);
         Standing {
             caches: own.claim.caches,
             is_busy: own.is_busy,
-            share,
+            share: division.share(&own.claim),
             unheld: pool.saturating_sub(total(others().map(|other| other.held_bytes))),
-            unreserved: pool.saturating_sub(total(others().map(|other| other.reserved(share)))),
+            unreserved: pool.saturating_sub(total(others().map(|other| other.reserved(&division)))),
         }
     }
 }
 
 impl Entry {
     /// What the other models must leave to this one.
-    fn reserved(&self, share: u64) -> u64 {
+    fn reserved(&self, division: &Division) -> u64 {
+        let share = division.share(&self.claim);
         let promised = match self.claim.caches {
             _ if !self.is_busy => 0,
             CacheClaim::Fixed(bytes) => bytes.min(share),
@@ -208,6 +265,25 @@ mod tests {
         assert_eq!([limited.step_budget(), limited.request_budget()], [5000, 5000]);
         limited.record(500, true);
         assert_eq!(shared.step_budget(), 100);
+    }
+
+    #[test]
+    fn a_common_limit_gives_each_model_its_minimum_and_is_not_exceeded() {
+        let ledger = Ledger::with_limit(1000);
+        let hungry = CacheClaim::Shared { at_least: 500 };
+        let first = busy(&ledger, 100, hungry);
+        assert_eq!(first.step_budget(), 900);
+        let second = busy(&ledger, 290, SHARED);
+        assert_eq!([first.step_budget(), second.step_budget()], [550, 60]);
+
+        let has_room = |weight_bytes, cache_bytes| {
+            ledger.has_room(&[
+                (Claim { weight_bytes: 100, caches: hungry }, 0),
+                (Claim { weight_bytes, caches: SHARED }, cache_bytes),
+            ])
+        };
+        assert!(has_room(390, 0) && !has_room(391, 0));
+        assert!(has_room(290, 60) && !has_room(290, 61));
     }
 
     #[test]

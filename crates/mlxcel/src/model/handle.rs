@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use mlxcel_core::{Error, Result};
+use mlxcel_core::{Error, Result, Sampling};
 
+use super::generation_config::GenerationConfig;
 use crate::engine::{Engine, Status, Submission};
 use crate::input::Bounds;
 use crate::{Answer, Canceller, GenerateOptions, Prompt, Tokenizer};
@@ -18,11 +19,16 @@ const MAX_SAMPLES: usize = 128;
 pub struct Model {
     pub(super) engine: Arc<Engine>,
     tokenizer: Arc<Tokenizer>,
+    generation_config: Arc<GenerationConfig>,
 }
 
 impl Model {
-    pub(crate) fn new(engine: Engine, tokenizer: Tokenizer) -> Self {
-        Self { engine: Arc::new(engine), tokenizer: Arc::new(tokenizer) }
+    pub(crate) fn new(engine: Engine, tokenizer: Tokenizer, config: GenerationConfig) -> Self {
+        Self {
+            engine: Arc::new(engine),
+            tokenizer: Arc::new(tokenizer),
+            generation_config: Arc::new(config),
+        }
     }
 
     /// The model's tokenizer.
@@ -33,6 +39,19 @@ impl Model {
     /// The most tokens that a prompt and its answer can have together.
     pub fn context_length(&self) -> usize {
         self.engine.context_length
+    }
+
+    /// `fallback`, with the temperature, filters and repetition penalty that the checkpoint's
+    /// `generation_config.json` states. `do_sample: false` there is a temperature of 0.
+    ///
+    /// ```no_run
+    /// # let model = mlxcel::Model::load("Qwen/Qwen3-0.6B")?;
+    /// let mut options = mlxcel::GenerateOptions::default();
+    /// options.sampling = model.recommended_sampling(options.sampling);
+    /// # Ok::<(), mlxcel::Error>(())
+    /// ```
+    pub fn recommended_sampling(&self, fallback: Sampling) -> Sampling {
+        self.generation_config.apply(fallback)
     }
 
     /// Starts an answer to `prompt`. This prepares the prompt, and does not wait for the model; what

@@ -1,5 +1,7 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
+mod shared;
+
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -10,6 +12,8 @@ use mlxcel_core::{
     Config, Error, ErrorKind, KernelChoice, LanguageModel, Precision, Result, Weights, device,
 };
 
+pub use self::shared::{LocalModel, SharedLoader};
+use super::generation_config::GenerationConfig;
 use super::inspect::WORKING_CONTEXT;
 use super::source::{Located, Source};
 use crate::engine::machine::{self, Memory};
@@ -40,10 +44,19 @@ pub struct Loader {
     max_image_tiles: Option<NonZeroUsize>,
     batch_size: Option<NonZeroUsize>,
     memory_limit: Option<u64>,
+    /// Whether the limit is that of a ledger with other models in it.
+    shares_memory_limit: bool,
     prefix_cache_bytes: Option<u64>,
     no_wire: bool,
     families: HashMap<String, Family>,
     observer: Option<Observer>,
+}
+
+/// A model and its draft, and the memory that they ask for.
+struct Surveyed {
+    target: Located,
+    draft: Option<Located>,
+    claim: Claim,
 }
 
 impl Model {
@@ -153,18 +166,24 @@ impl Loader {
         self.load_within(&Ledger::of_process())
     }
 
-    fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
+    /// Downloads what the cache lacks, unless the model could not load.
+    fn fetch(&self, memory: Memory) -> Result<Surveyed> {
         let settings = self.settings()?;
         let target = self.survey_own(&settings)?;
         let of_draft = settings.for_draft_of(&target.checkpoint);
         let draft = self.draft.as_ref().map(|name| self.survey(name, &of_draft)).transpose()?;
-        self.claim_with_draft(&target, draft.as_ref(), ledger.memory)?;
+        self.claim_with_draft(&target, draft.as_ref(), memory)?;
         self.apply_threads(&settings)?;
         let target = target.fetch(&Part::ALL, &settings)?;
         let draft = draft.map(|draft| draft.fetch(&Part::ALL, &of_draft)).transpose()?;
         // Again, since cached commits may have stood in for those that were surveyed.
-        let claim = self.claim_with_draft(&target, draft.as_ref(), ledger.memory)?;
+        let claim = self.claim_with_draft(&target, draft.as_ref(), memory)?;
+        Ok(Surveyed { target, draft, claim })
+    }
 
+    fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
+        let settings = self.settings()?;
+        let Surveyed { target, draft, claim } = self.fetch(ledger.memory)?;
         let config = EngineConfig {
             checkpoint: target.checkpoint.clone(),
             draft: draft.as_ref().map(|draft| draft.checkpoint.clone()),
@@ -176,7 +195,8 @@ impl Loader {
         // Both take a while, so the tokenizer loads while the engine reads the weights.
         let starting = Engine::start(config, ledger)?;
         let tokenizer = self.read_tokenizer(&target, draft.as_ref());
-        Ok(Model::new(starting.wait()?, tokenizer?))
+        let generation_config = GenerationConfig::read(&target.checkpoint.folder, &target.layout);
+        Ok(Model::new(starting.wait()?, tokenizer?, generation_config?))
     }
 
     fn claim_with_draft(
@@ -290,14 +310,15 @@ impl Loader {
             ));
         }
         let caches = match self.memory_limit {
-            Some(limit) => CacheClaim::Fixed(limit - weights),
-            None => {
+            Some(limit) if !self.shares_memory_limit => CacheClaim::Fixed(limit - weights),
+            common_limit => {
                 let tokens = self.context_length.map_or(target.layout.context_length(), Into::into);
                 let working = match target.layout.cache_bytes(tokens.min(WORKING_CONTEXT)) {
                     0 => UNSTATED_CACHE_BYTES,
                     bytes => bytes,
                 };
-                CacheClaim::Shared { at_least: working.min(cache_pool(limit, weights)) }
+                let alone = common_limit.map_or(cache_pool(limit, weights), |all| all - weights);
+                CacheClaim::Shared { at_least: working.min(alone) }
             }
         };
         Ok(Claim { weight_bytes: weights, caches })

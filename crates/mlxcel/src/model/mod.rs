@@ -2,13 +2,16 @@
 
 mod answer;
 mod batch;
+mod generation_config;
 mod handle;
 mod inspect;
 mod loader;
+mod serving;
 mod source;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;
 pub use handle::Model;
 pub use inspect::Inspection;
-pub use loader::Loader;
+pub use loader::{Loader, LocalModel, SharedLoader};
+pub use serving::PreparedPrompt;

@@ -9,5 +9,6 @@ pub use convert::staging_folder;
 pub use mlxcel_core::{Conversion, decode_stream, decode_text, read_text, replace_non_finite};
 
 pub use crate::engine::Status;
-pub use crate::hub::{list_downloads, remove_download};
+pub use crate::hub::{list_downloads, remove_download, whole_downloads};
 pub use crate::input::template_in;
+pub use crate::model::{LocalModel, PreparedPrompt, SharedLoader};
