@@ -371,21 +371,27 @@ fn serve_script(text: &str) -> (Server, tokio::runtime::Runtime) {
         }) as _)
     };
     let settings = mlxcel_server::Settings {
-        name: "script".into(),
         api_key: None,
         allowed_origins: Vec::new(),
-        max_queue: 1,
         max_request_bytes: 1 << 20,
         client_timeout: std::time::Duration::from_secs(30),
         chat: Chat::default(),
-        defaults: GenerateOptions::default(),
     };
+    let model_settings = mlxcel_server::ModelSettings {
+        loader: loader.family("llama", scripted),
+        defaults: std::sync::Arc::new(|_| GenerateOptions::default()),
+        idle_timeout: None,
+        max_queue: 1,
+    };
+    let source = mlxcel_server::Source { name: "script".into(), path: checkpoint("llama") };
+    let models =
+        mlxcel_server::Models::given(&[source], &GenerateOptions::default(), model_settings);
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let address = listener.local_addr().unwrap().to_string();
     runtime.spawn(mlxcel_server::serve(
         listener,
-        loader.family("llama", scripted).load().unwrap(),
+        models.unwrap(),
         settings,
         std::future::pending(),
     ));

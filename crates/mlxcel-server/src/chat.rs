@@ -20,6 +20,7 @@ pub(crate) async fn complete(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Response> {
+    let lease = server.models.acquire(fields.model()).await?;
     let messages: Vec<Map<String, Value>> = fields.require("messages")?;
     let messages = messages.into_iter().enumerate().map(|(index, mut fields)| {
         // In OpenAI's API, a null is the same as no field.
@@ -38,7 +39,7 @@ pub(crate) async fn complete(
     chat.messages.extend(messages);
     chat.variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
 
-    let mut options = server.settings.defaults.clone();
+    let mut options = lease.defaults();
     let max_completion_tokens = fields.take("max_completion_tokens")?;
     options.logprobs = fields.flag("logprobs")?;
     options.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
@@ -49,7 +50,7 @@ pub(crate) async fn complete(
     let mut request = fields.finish(options)?;
     request.options.max_tokens = max_completion_tokens.or(request.options.max_tokens);
 
-    let model = server.model.clone();
+    let model = lease.model().clone();
     let has_logprobs = request.options.logprobs;
     let is_json = request.options.json_schema.is_some();
     let is_streamed = request.stream;
@@ -65,7 +66,7 @@ pub(crate) async fn complete(
         calls: Vec::new(),
         logprobs: has_logprobs.then(Vec::new),
     };
-    reply::respond(server, vec![chat.into()], request, choice).await
+    reply::respond(server, lease, vec![chat.into()], request, choice).await
 }
 
 #[derive(Serialize)]

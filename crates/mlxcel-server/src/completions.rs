@@ -44,11 +44,12 @@ pub(crate) async fn complete(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Response> {
+    let lease = server.models.acquire(fields.model()).await?;
     let prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?, server.capacity)?;
     let echo = fields.flag("echo")?;
     let top = fields.take("logprobs")?;
     let best_of = fields.take::<usize>("best_of")?;
-    let mut options = server.settings.defaults.clone();
+    let mut options = lease.defaults();
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     options.logprobs = top.is_some();
     options.prompt_logprobs = echo && top.is_some();
@@ -59,7 +60,7 @@ pub(crate) async fn complete(
         return Err(ApiError::invalid("best_of", "is not supported unless it equals `n`"));
     }
 
-    let model = server.model.clone();
+    let model = lease.model().clone();
     let is_streamed = request.stream;
     let choice = move |index, answer: &Answer| TextChoice {
         index,
@@ -70,7 +71,7 @@ pub(crate) async fn complete(
         scores: top.map(|_| Scores::default()),
         offset: answer.prompt().text.chars().count(),
     };
-    reply::respond(server, prompts, request, choice).await
+    reply::respond(server, lease, prompts, request, choice).await
 }
 
 /// `text` and `scores` hold what is not sent yet.

@@ -21,7 +21,7 @@ use crate::log::LogLine;
 use crate::state::Server;
 
 /// Parameters that say who asks, and have no bearing on the answer.
-const LABELS: [&str; 5] = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"];
+const LABELS: [&str; 4] = ["user", "metadata", "safety_identifier", "prompt_cache_key"];
 /// Each stop string is looked for after every token.
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -33,6 +33,7 @@ const FLAT: [&str; 3] = ["prompt", "stop_token_ids", "logit_bias"];
 
 /// Each parameter stays a text until it is taken, and then becomes only the type that is asked for.
 pub(crate) struct Fields {
+    model: Option<String>,
     unread: IndexMap<String, Box<RawValue>>,
     body_share: OwnedSemaphorePermit,
     log_line: Option<Arc<LogLine>>,
@@ -73,12 +74,15 @@ impl FromRequest<Arc<Server>> for Fields {
         let mut unread: IndexMap<String, Box<RawValue>> = serde_json::from_str(&text)
             .map_err(|error| bad(&format_args!("is not a JSON object: {error}")))?;
         unread.retain(|name, value| value.get() != "null" && !LABELS.contains(&name.as_str()));
+        // A server with one model takes any value, a text or not.
+        let name = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
+        let model = unread.shift_remove("model").map(|value| name(value.get()));
         let trees = unread.iter().filter(|(name, _)| !FLAT.contains(&name.as_str()));
         if trees.map(|(_, value)| count_values(value.get(), usize::MAX)).sum::<usize>() > MAX_VALUES
         {
             return Err(too_many());
         }
-        Ok(Self { unread, body_share, log_line })
+        Ok(Self { model, unread, body_share, log_line })
     }
 }
 
@@ -105,6 +109,10 @@ pub(crate) fn count_values(json: &str, max_depth: usize) -> usize {
 }
 
 impl Fields {
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let parse = |value: Box<RawValue>| {
             serde_json::from_str(value.get()).map_err(|error| {
@@ -135,7 +143,7 @@ impl Fields {
     }
 
     fn number(&mut self, name: &str, range: RangeInclusive<f32>, default: f32) -> Result<f32> {
-        in_range(name, self.take(name)?.unwrap_or(default), range)
+        self.take(name)?.map_or(Ok(default), |value| in_range(name, value, range))
     }
 
     /// Takes the common parameters, and refuses any that are left.
@@ -181,13 +189,14 @@ impl Fields {
         }
 
         let sampling = &mut options.sampling;
-        sampling.temperature = self.number("temperature", 0.0..=2.0, 1.0)?;
-        sampling.top_p = self.number("top_p", 0.0..=1.0, 1.0)?;
-        sampling.min_p = self.number("min_p", 0.0..=1.0, 0.0)?;
-        sampling.top_k = self.take("top_k")?.unwrap_or(0);
+        sampling.temperature = self.number("temperature", 0.0..=2.0, sampling.temperature)?;
+        sampling.top_p = self.number("top_p", 0.0..=1.0, sampling.top_p)?;
+        sampling.min_p = self.number("min_p", 0.0..=1.0, sampling.min_p)?;
+        sampling.top_k = self.take("top_k")?.unwrap_or(sampling.top_k);
         sampling.presence_penalty = self.number("presence_penalty", -2.0..=2.0, 0.0)?;
         sampling.frequency_penalty = self.number("frequency_penalty", -2.0..=2.0, 0.0)?;
-        sampling.repetition_penalty = self.take("repetition_penalty")?.unwrap_or(1.0);
+        sampling.repetition_penalty =
+            self.take("repetition_penalty")?.unwrap_or(sampling.repetition_penalty);
         // A negative seed stands for its bits.
         sampling.seed = self.take::<i128>("seed")?.map(|seed| seed as u64);
         for (id, bias) in self.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default() {

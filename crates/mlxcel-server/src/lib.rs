@@ -1,4 +1,4 @@
-//! OpenAI's chat and text completion API over a [`Model`](mlxcel::Model).
+//! OpenAI's chat and text completion API over one [`Model`](mlxcel::Model) or several.
 //!
 //! This crate is a part of the `mlxcel` binary, and makes no promise to other callers.
 
@@ -14,6 +14,7 @@ mod fields;
 mod guard;
 mod log;
 mod metrics;
+mod models;
 mod reply;
 mod routes;
 mod stamps;
@@ -21,5 +22,6 @@ mod start;
 mod state;
 mod tools;
 
+pub use models::{Defaults, ModelSettings, Models, Source};
 pub use routes::serve;
 pub use state::Settings;

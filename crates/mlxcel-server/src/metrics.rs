@@ -1,13 +1,14 @@
 //! Counters for Prometheus.
 
 use axum::http::StatusCode;
-use mlxcel::tools::Status;
 use prometheus_client::encoding::text::encode;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+
+use crate::models::Usage;
 
 pub(crate) struct Metrics {
     requests: Family<[(&'static str, String); 2], Counter>,
@@ -36,8 +37,9 @@ impl Metrics {
         self.requests.get_or_create(&[("route", route), ("status", status.as_str().into())]).inc();
     }
 
-    /// These counters and the engine's gauges, in OpenMetrics' text format.
-    pub fn report(&self, status: &Status) -> String {
+    /// These counters and the models' gauges, in OpenMetrics' text format.
+    pub fn report(&self, usage: &Usage) -> String {
+        let status = &usage.engines;
         let mut registry = Registry::with_prefix("mlxcel");
         registry.register("requests", "Requests by route and status", self.requests.clone());
         registry.register(
@@ -66,7 +68,18 @@ impl Metrics {
             "From a request to its first token",
             self.first_token.clone(),
         );
+        registry.register(
+            "model_loads",
+            "Times a model was loaded",
+            ConstCounter::new(usage.loads),
+        );
         for (name, help, value) in [
+            ("loaded_models", "Models in memory", usage.loaded_models as u64),
+            (
+                "requests_awaiting_model",
+                "Requests that wait for a load",
+                usage.waiting_requests as u64,
+            ),
             ("running_sequences", "Sequences in the batch", status.running as u64),
             ("waiting_sequences", "Sequences in the queue", status.waiting as u64),
             ("prefix_cache_bytes", "Memory of the prefix cache", status.prefix_cache_bytes),

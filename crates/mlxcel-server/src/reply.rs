@@ -16,6 +16,7 @@ use crate::choice::{Choice, Written, finish_reason, write};
 use crate::error::Result;
 use crate::fields::Common;
 use crate::log::LogLine;
+use crate::models::Lease;
 use crate::stamps::{now, random_id};
 use crate::start::{Events, start};
 use crate::state::Server;
@@ -33,6 +34,7 @@ struct Reply<C> {
     object: &'static str,
     created: u64,
     tally: Tally,
+    lease: Lease,
 }
 
 #[derive(Serialize)]
@@ -88,19 +90,21 @@ impl Drop for Tally {
 
 pub(crate) async fn respond<C: Choice>(
     server: Arc<Server>,
+    lease: Lease,
     prompts: Vec<Prompt>,
     request: Common,
     choice: impl Fn(usize, &Answer) -> C,
 ) -> Result<Response> {
     let Common { options, samples, stream, include_usage, body_share, log_line } = request;
     let arrived = Instant::now();
-    let started = start(&server, prompts, samples, options, body_share).await?;
+    let started = start(&server, &lease, prompts, samples, options, body_share).await?;
     let answers = started.answers.iter();
     let prompt = answers.clone().step_by(samples).map(|first| first.prompt().token_ids.len()).sum();
     let reply = Reply {
         choices: answers.enumerate().map(|(index, answer)| (choice(index, answer), None)).collect(),
         events: started.into_events().await?,
         server,
+        lease,
         samples,
         arrived: Some(arrived),
         id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
@@ -198,7 +202,7 @@ impl<C: Choice> Reply<C> {
     }
 
     fn wrap(&self, choices: Vec<Written>, usage: Option<Value>) -> Envelope<'_> {
-        let model = &self.server.settings.name;
+        let model = self.lease.name();
         Envelope { id: &self.id, object: self.object, created: self.created, model, choices, usage }
     }
 }

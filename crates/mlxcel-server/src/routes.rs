@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri, header};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use mlxcel::Model;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use crate::error::ApiError;
+use crate::models::{Listed, Models};
 use crate::state::{Server, Settings};
 use crate::{chat, completions, connections, guard, log};
 
@@ -23,15 +24,15 @@ const MODELS: &str = "/v1/models";
 /// Serves until `shutdown` resolves, and then until the running requests have finished.
 pub async fn serve(
     listener: TcpListener,
-    model: Model,
+    models: Models,
     settings: Settings,
     shutdown: impl Future<Output = ()>,
 ) {
-    let server = Arc::new(Server::new(model, settings));
+    let server = Arc::new(Server::new(models, settings));
     let routes = Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .route(MODELS, get(models))
+        .route(MODELS, get(list_models))
         .route("/v1/models/{*id}", get(model_by_id))
         .route(CHAT, post(chat::complete))
         .route(COMPLETIONS, post(completions::complete))
@@ -51,31 +52,36 @@ pub async fn serve(
 }
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
-    server
-        .model
-        .status()
-        .ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"))?;
+    if server.models.usage().has_stopped_engine {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"));
+    }
     Ok(Json(json!({"status": "ok"})))
 }
 
-async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [describe_model(&server)]}))
+async fn list_models(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
+    let models = server.models.list().await?;
+    let data = Vec::from_iter(models.iter().map(|model| describe_model(&server, model)));
+    Ok(Json(json!({"object": "list", "data": data})))
 }
 
-/// With one model loaded, its name is not checked.
-async fn model_by_id(State(server): State<Arc<Server>>) -> Json<Value> {
-    Json(describe_model(&server))
+async fn model_by_id(
+    State(server): State<Arc<Server>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    // An id that is not UTF-8 is one more name that no model has.
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    Ok(Json(describe_model(&server, &server.models.find(&id).await?)))
 }
 
-fn describe_model(server: &Server) -> Value {
+fn describe_model(server: &Server, model: &Listed) -> Value {
     json!({
-        "id": server.settings.name, "object": "model", "created": server.started,
-        "owned_by": "mlxcel", "context_length": server.model.context_length(),
+        "id": *model.name, "object": "model", "created": server.started, "owned_by": "mlxcel",
+        "context_length": model.context_length, "loaded": model.is_loaded,
     })
 }
 
 async fn metrics(State(server): State<Arc<Server>>) -> Response {
-    let text = server.metrics.report(&server.model.status().unwrap_or_default());
+    let text = server.metrics.report(&server.models.usage());
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
         .into_response()
 }

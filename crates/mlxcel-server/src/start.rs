@@ -5,11 +5,13 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use futures_util::stream;
+use mlxcel::tools::PreparedPrompt;
 use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Message, Prompt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
+use crate::models::Lease;
 use crate::state::{PROMPT_BYTES, Server};
 
 /// The events of a request's answers, each with its answer's index. Dropping this stops them.
@@ -20,11 +22,13 @@ pub(crate) struct Started {
     pub answers: Vec<Answer>,
     places: OwnedSemaphorePermit,
     prompt_share: OwnedSemaphorePermit,
+    lease: Lease,
 }
 
 /// `body_share` is given back once the prompts are tokens.
 pub(crate) async fn start(
     server: &Server,
+    lease: &Lease,
     prompts: Vec<Prompt>,
     samples: usize,
     options: GenerateOptions,
@@ -42,24 +46,31 @@ pub(crate) async fn start(
     // A client that hangs up drops this future, but not the thread.
     let hung_up = CancellationToken::new();
     let _on_hang_up = hung_up.clone().drop_guard();
-    let model = server.model.clone();
+    let own_lease = lease.clone();
+    let max_tokens = options.max_tokens;
     // Templates, tokenizers and images take too long for an async thread.
     let prepare = move || {
         let _body_share = body_share;
         let is_abandoned = || hung_up.is_cancelled();
-        let sample = |prompt| model.sample_unless(&prompt, samples, &options, &is_abandoned);
-        let answers: mlxcel::Result<Vec<_>> = prompts.into_iter().map(sample).collect();
-        (answers, places, turn)
+        let model = own_lease.model();
+        let prepare = |prompt| model.prepare_prompt(&prompt, samples, &options, &is_abandoned);
+        let prepared: mlxcel::Result<Vec<_>> = prompts.into_iter().map(prepare).collect();
+        (prepared, places, turn)
     };
-    let (answers, places, _turn) = tokio::task::spawn_blocking(prepare)
+    let (prepared, places, _turn) = tokio::task::spawn_blocking(prepare)
         .await
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
-    let answers = answers?;
+    let prepared = prepared?;
+    let longest = prepared.iter().map(PreparedPrompt::tokens).max().unwrap_or(0);
+    lease.make_room(longest, max_tokens).await?;
+    let answers: Vec<_> =
+        prepared.into_iter().map(PreparedPrompt::submit).collect::<mlxcel::Result<_>>()?;
 
     // While prompts fill their memory, this keeps its turn, and so no more are prepared.
     let bytes: usize = answers.iter().map(|samples| samples[0].prompt().bytes()).sum();
     let prompt_share = wait_for(&server.prompt_bytes, bytes.min(PROMPT_BYTES)).await;
-    Ok(Started { answers: answers.into_iter().flatten().collect(), places, prompt_share })
+    let answers = answers.into_iter().flatten().collect();
+    Ok(Started { answers, places, prompt_share, lease: lease.clone() })
 }
 
 async fn wait_for(semaphore: &Arc<Semaphore>, permits: usize) -> OwnedSemaphorePermit {
@@ -83,7 +94,7 @@ fn reserve(server: &Server, sequences: usize) -> Result<OwnedSemaphorePermit> {
 impl Started {
     /// Waits for the model to accept or refuse each answer, since the status line depends on that.
     pub async fn into_events(self) -> Result<Events> {
-        let Self { answers, mut places, prompt_share } = self;
+        let Self { answers, mut places, prompt_share, lease } = self;
         let (sender, events) = mpsc::unbounded_channel();
         let mut streams: Vec<AnswerStream> = answers.into_iter().map(Answer::into_stream).collect();
         for (index, stream) in streams.iter_mut().enumerate() {
@@ -97,6 +108,7 @@ impl Started {
         // A place is free when the model is done with it, however slowly the client reads.
         tokio::spawn(async move {
             let _prompt_share = prompt_share;
+            let _lease = lease;
             loop {
                 let next = tokio::select!(next = all.next() => next, () = sender.closed() => None);
                 let Some(event) = next else { break };

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mlxcel::{Chat, GenerateOptions, Model};
+use mlxcel::Chat;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::metrics::Metrics;
+use crate::models::Models;
 use crate::stamps::now;
 
 /// The bodies that are being received or prepared hold at most this many of the largest.
@@ -19,24 +20,18 @@ const PREPARERS: usize = 4;
 pub(crate) const PROMPT_BYTES: usize = 512 << 20;
 
 pub struct Settings {
-    /// What replies call the model.
-    pub name: String,
     pub api_key: Option<String>,
     /// The web pages that may call the API; `*` is any.
     pub allowed_origins: Vec<String>,
-    /// Sequences that may wait, beyond those that run.
-    pub max_queue: usize,
     pub max_request_bytes: usize,
     /// How long a client may neither send what it owes nor read what it asked for.
     pub client_timeout: Duration,
     /// The template and its variables, and a system message for chats that have none.
     pub chat: Chat,
-    /// What requests start from.
-    pub defaults: GenerateOptions,
 }
 
 pub(crate) struct Server {
-    pub model: Model,
+    pub models: Models,
     pub settings: Settings,
     pub metrics: Metrics,
     /// A permit for each sequence that may run or wait.
@@ -52,13 +47,13 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub fn new(model: Model, settings: Settings) -> Self {
-        let capacity = model.batch_size().saturating_add(settings.max_queue).min(u32::MAX as usize);
+    pub fn new(models: Models, settings: Settings) -> Self {
+        let capacity = models.capacity();
         let body_bytes =
             settings.max_request_bytes.saturating_mul(LARGEST_BODIES).max(LEAST_BODY_BYTES);
         let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         Self {
-            model,
+            models,
             settings,
             metrics: Metrics::new(),
             places: permits(capacity),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{ArgGroup, Args};
 use mlxcel::{GenerateOptions, Loader};
 
-use super::{EngineArgs, ImageArgs};
+use super::{EngineArgs, ImageArgs, loader_for};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("drafter"))]
@@ -76,11 +76,19 @@ pub struct DecodingArgs {
 
 impl DecodingArgs {
     pub fn loader(&self) -> Result<Loader> {
-        let mut loader = self.images.apply(self.engine.loader()?);
+        Ok(self.apply(loader_for(self.engine.source()?)))
+    }
+
+    pub fn has_draft_model(&self) -> bool {
+        self.draft_model.is_some()
+    }
+
+    pub fn apply(&self, loader: Loader) -> Loader {
+        let mut loader = self.images.apply(self.engine.apply(loader));
         if let Some(source) = &self.draft_model {
             loader = loader.draft_model(source);
         }
-        Ok(if self.mtp { loader.mtp() } else { loader })
+        if self.mtp { loader.mtp() } else { loader }
     }
 
     pub fn options(&self) -> GenerateOptions {

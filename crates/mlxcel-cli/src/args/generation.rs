@@ -6,9 +6,9 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use mlxcel::{GenerateOptions, Tokenizer};
+use mlxcel::{GenerateOptions, Sampling, Tokenizer};
 
-use super::DecodingArgs;
+use super::{DecodingArgs, SamplingArgs};
 use crate::files::read_schema;
 
 /// A number of tokens, or -1 for no limit.
@@ -29,26 +29,11 @@ pub struct GenerationArgs {
     /// The most tokens to generate [default: until the end token or a full context]
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<TokenLimit>,
-    /// Temperature; 0 takes the most likely token
-    #[arg(
-        long,
-        default_value_t = 0.0,
-        allow_negative_numbers = true,
-        visible_alias = "temperature"
-    )]
-    temp: f32,
-    /// Keep the fewest tokens that hold this much of the probability
-    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
-    top_p: f32,
-    /// Keep this many tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Keep tokens at least this fraction as likely as the best
-    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
-    min_p: f32,
-    /// Divide the logits of tokens in the prompt and the output by this
-    #[arg(long, value_name = "X", default_value_t = 1.0, allow_negative_numbers = true)]
-    repetition_penalty: f32,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    /// Divide the logits of tokens in the prompt and the output by this; 1 is off
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    repetition_penalty: Option<f32>,
     /// Subtract this from the logits of tokens in the output
     #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
     presence_penalty: f32,
@@ -80,22 +65,24 @@ impl GenerationArgs {
         options.stop = self.stop.clone();
         options.ignore_eos = self.ignore_eos;
         options.json_schema = self.json_schema.as_deref().map(read_schema).transpose()?;
-        let sampling = &mut options.sampling;
-        sampling.temperature = self.temp;
-        sampling.top_p = self.top_p;
-        sampling.top_k = self.top_k;
-        sampling.min_p = self.min_p;
-        sampling.repetition_penalty = self.repetition_penalty;
+        options.sampling = self.apply(options.sampling);
+        options.sampling.validate()?;
+        Ok(options)
+    }
+
+    /// `defaults`, with what the flags say.
+    pub fn apply(&self, defaults: Sampling) -> Sampling {
+        let mut sampling = self.sampling.apply(defaults);
+        sampling.repetition_penalty =
+            self.repetition_penalty.unwrap_or(sampling.repetition_penalty);
         sampling.presence_penalty = self.presence_penalty;
         sampling.frequency_penalty = self.frequency_penalty;
         sampling.seed = self.seed;
-        sampling.validate()?;
-        if self.temp == 0.0 && (self.top_p < 1.0 || self.top_k > 0 || self.min_p > 0.0) {
-            crate::terminal::note(
-                "warning: --top-p, --top-k and --min-p change nothing unless --temp is above 0",
-            );
-        }
-        Ok(options)
+        sampling
+    }
+
+    pub fn warn_if_unused(&self, sampling: &Sampling) {
+        self.sampling.warn_if_unused(sampling);
     }
 
     pub fn stop_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {

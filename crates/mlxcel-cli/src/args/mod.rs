@@ -4,6 +4,7 @@ mod decoding;
 mod generation;
 mod model;
 mod prompt;
+mod sampling;
 
 pub use decoding::DecodingArgs;
 pub use generation::{GenerationArgs, TokenLimit};
@@ -11,3 +12,4 @@ pub use model::{
     BatchingArgs, Dtype, EngineArgs, ImageArgs, MemoryArgs, ModelArgs, load, loader_for, parse_size,
 };
 pub use prompt::{PromptArgs, PromptStyle, Source, TemplateArgs};
+pub use sampling::{GenerationConfigArgs, SamplingArgs};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 use mlxcel::{Loader, Model, Precision};
 
 use crate::progress;
@@ -16,8 +16,9 @@ const MODEL_VARIABLE: &str = "MLXCEL_MODEL";
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// A folder, or a Hub id, which may end in @REVISION
-    #[arg(short, long, env = MODEL_VARIABLE)]
-    model: Option<PathBuf>,
+    // Only `serve` lets the flag be repeated.
+    #[arg(short, long, env = MODEL_VARIABLE, action = ArgAction::Set)]
+    model: Vec<PathBuf>,
 }
 
 impl ModelArgs {
@@ -28,16 +29,20 @@ impl ModelArgs {
         };
         let variable = std::env::var_os(MODEL_VARIABLE).map(PathBuf::from);
         ensure!(
-            self.model.is_none() || self.model == variable,
+            self.model.is_empty() || self.model == variable.as_slice(),
             "`{}` follows no flag, and --model names the model already; put a text in quotes",
             name.display()
         );
-        self.model = Some(name);
+        self.model = vec![name];
         Ok(())
     }
 
+    pub fn sources(&self) -> &[PathBuf] {
+        &self.model
+    }
+
     pub fn source(&self) -> Result<&Path> {
-        self.model.as_deref().context(
+        self.model.first().map(PathBuf::as_path).context(
             "no model was named: pass --model, or set MLXCEL_MODEL, to a folder or a Hub id\n\
              try HuggingFaceTB/SmolLM2-135M-Instruct (270 MB) or mlx-community/Llama-3.2-1B-Instruct-4bit",
         )
@@ -121,7 +126,11 @@ pub struct MemoryArgs {
 
 impl MemoryArgs {
     pub fn loader(&self) -> Result<Loader> {
-        let mut loader = self.model.loader()?.precision(self.dtype.into());
+        Ok(self.apply(self.model.loader()?))
+    }
+
+    fn apply(&self, loader: Loader) -> Loader {
+        let mut loader = loader.precision(self.dtype.into());
         if let Some(bits) = self.kv_bits {
             loader = loader.kv_bits(bits);
         }
@@ -131,7 +140,7 @@ impl MemoryArgs {
         if let Some(tokens) = self.context_length {
             loader = loader.context_length(tokens);
         }
-        Ok(loader)
+        loader
     }
 }
 
@@ -161,14 +170,18 @@ impl EngineArgs {
     }
 
     pub fn loader(&self) -> Result<Loader> {
-        let mut loader = self.memory.loader()?;
+        Ok(self.apply(self.memory.model.loader()?))
+    }
+
+    pub fn apply(&self, loader: Loader) -> Loader {
+        let mut loader = self.memory.apply(loader);
         if let Some(threads) = self.threads.and_then(NonZeroUsize::new) {
             loader = loader.threads(threads);
         }
         if self.no_wire {
             loader = loader.no_wire();
         }
-        Ok(loader)
+        loader
     }
 
     pub fn prefill_step_size(&self) -> Option<usize> {

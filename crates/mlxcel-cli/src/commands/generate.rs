@@ -59,6 +59,7 @@ const SINGLE_PROMPT_FLAGS: [&str; 4] = ["prompt", "prompt_file", "messages", "pr
 pub fn run(mut args: Args) -> Result<()> {
     args.prompt.assign_words(args.decoding.engine.model_mut(), args.batch.is_some())?;
     let mut options = args.generation.options(&args.decoding)?;
+    args.generation.warn_if_unused(&options.sampling);
     options.logprobs = args.logprobs;
     options.top_logprobs = args.top_logprobs;
     options.prompt_logprobs = args.prompt_logprobs;

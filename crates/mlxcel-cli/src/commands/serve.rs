@@ -1,25 +1,44 @@
 //! `mlxcel serve`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
-use mlxcel::{Model, Prompt};
-use mlxcel_server::Settings;
+use mlxcel::Model;
+use mlxcel_server::{ModelSettings, Models, Settings, Source};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::args::{BatchingArgs, DecodingArgs, TemplateArgs, TokenLimit, load, parse_size};
+use crate::args::{
+    BatchingArgs, DecodingArgs, GenerationConfigArgs, SamplingArgs, TemplateArgs, TokenLimit,
+    loader_for, parse_size,
+};
 use crate::signals::{self, SIGINT, SIGTERM};
-use crate::{log, terminal};
+use crate::{log, progress, terminal};
+
+/// OpenAI's.
+const DEFAULT_TEMPERATURE: f32 = 1.0;
+const MODEL_HELP: &str = "A folder, or a Hub id, which may end in @REVISION; may be repeated \
+    [default: all that are downloaded]";
 
 #[derive(clap::Args)]
 #[group(skip)]
+#[command(mut_arg("model", |model| model.action(ArgAction::Append).help(MODEL_HELP)))]
 pub struct Args {
     /// The model, in place of --model
     #[arg(value_name = "MODEL")]
     named: Option<PathBuf>,
+
+    /// What requests and replies call a model; one for each --model, in order
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Vec<String>,
+
+    /// Drop a model that has had no request for this long [default: only to make room]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    idle_timeout: Option<u32>,
 
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -55,6 +74,12 @@ pub struct Args {
     max_tokens: Option<TokenLimit>,
 
     #[command(flatten)]
+    sampling: SamplingArgs,
+
+    #[command(flatten)]
+    generation_config: GenerationConfigArgs,
+
+    #[command(flatten)]
     template: TemplateArgs,
 
     #[command(flatten)]
@@ -69,25 +94,75 @@ pub fn run(mut args: Args) -> Result<()> {
     // Each client takes a file, and macOS starts with fewer than may run and wait. Should this
     // fail, idle connections make way for new ones.
     _ = rlimit::increase_nofile_limit(u64::MAX);
-    let mut settings = Settings {
-        name: args.decoding.engine.source()?.display().to_string(),
+    let settings = Settings {
         api_key: args.api_key.clone(),
         allowed_origins: args.allow_origin.clone(),
-        max_queue: args.max_queue,
         max_request_bytes: args.max_request_size as usize,
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         chat: args.template.chat()?,
-        defaults: args.decoding.options(),
     };
-    let model = load(&args.batching.apply(args.decoding.loader()?))?;
-    // Flags that the model would refuse with every request are refused now.
-    settings.defaults.max_tokens = Some(0);
-    model.generate(Prompt::Tokens(vec![0]), &settings.defaults)?.finish()?;
-    settings.defaults.max_tokens = args.max_tokens.and_then(|limit| limit.0);
-    tokio::runtime::Runtime::new()?.block_on(listen(&args, model, settings))
+    let sources = name_models(args.decoding.engine.model_mut().sources(), &args.served_model_name)?;
+    let models = find_models(&args, &sources)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
+    runtime.block_on(listen(&args, models, settings))
 }
 
-async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
+fn name_models(paths: &[PathBuf], names: &[String]) -> Result<Vec<Source>> {
+    ensure!(
+        names.is_empty() || names.len() == paths.len(),
+        "pass one --served-model-name for each --model, or none; there are {} for {}",
+        names.len(),
+        paths.len()
+    );
+    let mut sources = Vec::<Source>::new();
+    for (index, path) in paths.iter().enumerate() {
+        let name = names.get(index).cloned().unwrap_or_else(|| path.display().to_string());
+        ensure!(
+            sources.iter().all(|earlier| earlier.name != name),
+            "two models are called `{name}`; give each its own --served-model-name"
+        );
+        sources.push(Source { name, path: path.clone() });
+    }
+    Ok(sources)
+}
+
+fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
+    ensure!(
+        sources.len() == 1 || !args.decoding.has_draft_model(),
+        "--draft-model guesses for one model, so it needs exactly one --model"
+    );
+    let mut options = args.decoding.options();
+    options.max_tokens = args.max_tokens.and_then(|limit| limit.0);
+    options.sampling.temperature = DEFAULT_TEMPERATURE;
+    let flags = args.sampling;
+    flags.apply(options.sampling.clone()).validate()?;
+    let generation_config = args.generation_config;
+    let common = options.clone();
+    let defaults = move |model: &Model| {
+        let mut options = common.clone();
+        options.sampling = flags.apply(generation_config.apply(model, options.sampling));
+        options
+    };
+    let settings = ModelSettings {
+        loader: args.batching.apply(args.decoding.apply(loader_for(Path::new("")))),
+        defaults: Arc::new(defaults),
+        idle_timeout: args.idle_timeout.map(|seconds| Duration::from_secs(seconds.into())),
+        max_queue: args.max_queue,
+    };
+    let models = progress::during("checking the models", || match sources {
+        [] => Models::downloaded(settings),
+        _ => Models::given(sources, &options, settings),
+    })?;
+    ensure!(
+        !models.is_empty(),
+        "no model was named, and none is downloaded: pass --model, or set MLXCEL_MODEL, to a folder \
+         or a Hub id\ntry HuggingFaceTB/SmolLM2-135M-Instruct (270 MB)"
+    );
+    Ok(models)
+}
+
+async fn listen(args: &Args, models: Models, settings: Settings) -> Result<()> {
     let host = args.host.as_str();
     let port = args.port;
     let listener = TcpListener::bind((host, port))
@@ -112,7 +187,7 @@ async fn listen(args: &Args, model: Model, settings: Settings) -> Result<()> {
         _ = stopped.await;
         tracing::info!("finishing the running requests; Ctrl-C stops at once");
     };
-    mlxcel_server::serve(listener, model, settings, shutdown).await;
+    mlxcel_server::serve(listener, models, settings, shutdown).await;
     log::flush();
     Ok(())
 }

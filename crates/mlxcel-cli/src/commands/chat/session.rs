@@ -9,7 +9,7 @@ use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, M
 
 use super::command::{self, Command, HELP};
 use super::editor::{Editor, Typed};
-use crate::args::{DecodingArgs, GenerationArgs, TemplateArgs, load};
+use crate::args::{DecodingArgs, GenerationArgs, GenerationConfigArgs, TemplateArgs, load};
 use crate::signals::{self, SIGINT};
 use crate::{progress, terminal};
 
@@ -30,6 +30,8 @@ pub struct Args {
     template: TemplateArgs,
     #[command(flatten)]
     generation: GenerationArgs,
+    #[command(flatten)]
+    generation_config: GenerationConfigArgs,
 
     #[command(flatten)]
     decoding: DecodingArgs,
@@ -46,6 +48,9 @@ pub fn run(mut args: Args) -> Result<()> {
         chat.template.is_some() || model.tokenizer().has_chat_template(),
         "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
     );
+    options.sampling =
+        args.generation.apply(args.generation_config.apply(&model, options.sampling));
+    args.generation.warn_if_unused(&options.sampling);
     options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
     let mut editor = Editor::new()?;
     let mut session = Session { model, chat, options, images, interrupts: Interrupts::catch()? };

@@ -1,0 +1,143 @@
+//! A request's hold on a model.
+
+use std::sync::Arc;
+
+use mlxcel::{GenerateOptions, Model};
+use tokio::time::Instant;
+
+use super::catalog::Entry;
+use super::lifecycle;
+use super::pool::{Loaded, Phase, Pool, Slot, State};
+use crate::error::{ApiError, Result};
+
+/// The most of an answer that other models are dropped for. Few are longer, and budgets often are.
+const EXPECTED_ANSWER_TOKENS: usize = 2048;
+
+/// Keeps a model in memory until the last clone is dropped.
+///
+/// Keep one beside every clone of the model and every answer: the next model waits for those too.
+#[derive(Clone)]
+pub(crate) struct Lease {
+    loaded: Arc<Loaded>,
+    ticket: Arc<Ticket>,
+}
+
+impl Lease {
+    pub fn model(&self) -> &Model {
+        &self.loaded.model
+    }
+
+    /// What replies call the model.
+    pub fn name(&self) -> &str {
+        &self.loaded.name
+    }
+
+    /// What a request starts from.
+    pub fn defaults(&self) -> GenerateOptions {
+        self.loaded.defaults.clone()
+    }
+
+    /// Drops other models, if they leave this one no cache for a prompt and its answer.
+    pub async fn make_room(&self, prompt_tokens: usize, max_tokens: Option<usize>) -> Result<()> {
+        let Ticket { pool, id } = &*self.ticket;
+        let model = pool.state.borrow().slots[id].entry.model.clone();
+        // The engine will refuse this prompt, so it is worth no other model's place.
+        if !pool.loader.has_room(&[(&model, prompt_tokens)]) {
+            return Ok(());
+        }
+        let tokens = prompt_tokens + max_tokens.unwrap_or(usize::MAX).min(EXPECTED_ANSWER_TOKENS);
+        if pool.attempt(|state| pool.take_room(state, *id, tokens)).is_none() {
+            // Whoever has the turn may be waiting for this lease to end.
+            let busy = |_| ApiError::busy("other models hold the memory that this prompt needs");
+            pool.make_room(pool.turn.try_lock().map_err(busy)?, *id, tokens).await;
+        }
+        Ok(())
+    }
+}
+
+/// Counts as one user of a slot.
+pub(super) struct Ticket {
+    pool: Arc<Pool>,
+    id: u64,
+}
+
+impl Ticket {
+    /// Joins the model's slot, or makes one and has the model loaded.
+    pub async fn take(pool: &Arc<Pool>, entry: &Entry, is_logged: bool) -> Self {
+        let join = |state: &mut State| match slot_of(state, &entry.name) {
+            Some(id) => enter(state, id).map(|()| (id, false)),
+            None => Some((add_slot(state, entry.clone()), true)),
+        };
+        let (id, is_new) = pool.when(join).await;
+        if is_new {
+            tokio::spawn(lifecycle::run(pool.clone(), id, entry.clone(), is_logged));
+        }
+        Self { pool: pool.clone(), id }
+    }
+
+    /// Waits for the model to be loaded.
+    pub async fn into_lease(self) -> mlxcel::Result<Lease> {
+        let outcome = |state: &mut State| match &state.slots[&self.id].phase {
+            Phase::Ready(loaded) => Some(Ok(loaded.clone())),
+            Phase::Failed(error) => Some(Err(error.clone())),
+            _ => None,
+        };
+        let loaded = self.pool.when(outcome).await?;
+        Ok(Lease { loaded, ticket: self.into() })
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.pool.state.send_modify(|state| {
+            let slot = &mut state.slots[&self.id];
+            slot.users -= 1;
+            slot.last_used = Instant::now();
+            if slot.users == 0 {
+                slot.promised_tokens = 0;
+                if matches!(slot.phase, Phase::Queued) {
+                    state.slots.shift_remove(&self.id);
+                }
+            }
+        });
+    }
+}
+
+/// A lease on the model of this very name, if that takes no waiting.
+pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
+    pool.attempt(|state| {
+        let id = slot_of(state, name)?;
+        let Phase::Ready(loaded) = &state.slots[&id].phase else {
+            return None;
+        };
+        let loaded = loaded.clone();
+        enter(state, id)?;
+        Some(Lease { loaded, ticket: Ticket { pool: pool.clone(), id }.into() })
+    })
+}
+
+/// A failed slot does not count, so the next request tries again.
+fn slot_of(state: &State, name: &str) -> Option<u64> {
+    let is_own = |slot: &Slot| *slot.entry.name == *name && !matches!(slot.phase, Phase::Failed(_));
+    state.slots.iter().find(|(_, slot)| is_own(slot)).map(|(id, _)| *id)
+}
+
+fn enter(state: &mut State, id: u64) -> Option<()> {
+    let slot = &mut state.slots[&id];
+    let is_open = !slot.is_draining && !matches!(slot.phase, Phase::Unloading);
+    is_open.then(|| slot.users += 1)
+}
+
+fn add_slot(state: &mut State, entry: Entry) -> u64 {
+    let slot = Slot {
+        entry,
+        phase: Phase::Queued,
+        users: 1,
+        last_used: Instant::now(),
+        is_draining: false,
+        promised_tokens: 0,
+    };
+    state.next_id += 1;
+    state.slots.insert(state.next_id, slot);
+    state.next_id
+}

@@ -1,0 +1,179 @@
+//! The models that are in memory or on their way there, and the room that they share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use mlxcel::tools::SharedLoader;
+use mlxcel::{GenerateOptions, Loader, Model};
+use tokio::sync::{Mutex, MutexGuard, watch};
+use tokio::time::Instant;
+
+use super::catalog::Entry;
+use super::eviction::{Candidate, choose_victims};
+
+/// Gives what a model's requests start from.
+pub type Defaults = Arc<dyn Fn(&Model) -> GenerateOptions + Send + Sync>;
+
+/// What holds for every model of a server.
+pub struct ModelSettings {
+    /// Its source is not used, and its memory limit covers all the models together.
+    pub loader: Loader,
+    pub defaults: Defaults,
+    /// How long a model stays in memory with no request.
+    pub idle_timeout: Option<Duration>,
+    /// Sequences that may wait, beyond a batch.
+    pub max_queue: usize,
+}
+
+pub(super) struct Loaded {
+    pub name: Arc<str>,
+    pub model: Model,
+    pub defaults: GenerateOptions,
+}
+
+pub(super) enum Phase {
+    /// It waits for room.
+    Queued,
+    Loading,
+    Ready(Arc<Loaded>),
+    /// It stays until the requests that waited for it have the error.
+    Failed(mlxcel::Error),
+    Unloading,
+}
+
+/// One stay of a model in memory.
+pub(super) struct Slot {
+    pub entry: Entry,
+    pub phase: Phase,
+    /// The requests that use it or wait for it.
+    pub users: usize,
+    pub last_used: Instant,
+    /// It takes no new request, so that it can make room when the present ones end.
+    pub is_draining: bool,
+    /// The longest sequence that its present users have been promised a cache for.
+    pub promised_tokens: usize,
+}
+
+impl Slot {
+    fn holds_memory(&self) -> bool {
+        !matches!(self.phase, Phase::Queued | Phase::Failed(_))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub slots: IndexMap<u64, Slot>,
+    pub next_id: u64,
+    /// Those that succeeded.
+    pub loads: u64,
+}
+
+pub(super) struct Pool {
+    pub loader: SharedLoader,
+    pub defaults: Defaults,
+    pub idle_timeout: Option<Duration>,
+    pub state: watch::Sender<State>,
+    /// The right to drop models for room. It is given in the order of asking, so nobody starves.
+    pub turn: Mutex<()>,
+}
+
+impl Pool {
+    /// Tries `step` now and after every change, until it gives something. Only then do others
+    /// learn of what it changed.
+    pub async fn when<T>(&self, mut step: impl FnMut(&mut State) -> Option<T>) -> T {
+        let mut changes = self.state.subscribe();
+        loop {
+            if let Some(outcome) = self.attempt(&mut step) {
+                return outcome;
+            }
+            _ = changes.changed().await;
+        }
+    }
+
+    pub fn attempt<T>(&self, step: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
+        let mut outcome = None;
+        self.state.send_if_modified(|state| {
+            outcome = step(state);
+            outcome.is_some()
+        });
+        outcome
+    }
+
+    /// Gives slot `id` its place and a cache for `tokens`, if no other model has to go for that.
+    pub fn take_room(&self, state: &mut State, id: u64, tokens: usize) -> Option<()> {
+        let others =
+            state.slots.iter().filter(|(other, slot)| **other != id && slot.holds_memory());
+        let others = Vec::from_iter(others.map(|(other, _)| *other));
+        if !self.has_room(state, id, tokens, &others) {
+            return None;
+        }
+        let slot = state.slots.get_mut(&id)?;
+        slot.promised_tokens = slot.promised_tokens.max(tokens);
+        if matches!(slot.phase, Phase::Queued) {
+            slot.phase = Phase::Loading;
+        }
+        Some(())
+    }
+
+    /// The same, dropping other models and waiting for their requests where it must.
+    pub async fn make_room(&self, turn: MutexGuard<'_, ()>, id: u64, tokens: usize) {
+        let _turn = Turn { pool: self, _guard: turn };
+        let mut changes = self.state.subscribe();
+        while self.attempt(|state| self.take_room(state, id, tokens)).is_none() {
+            self.state.send_if_modified(|state| self.evict(state, id, tokens));
+            _ = changes.changed().await;
+        }
+    }
+
+    /// A model that is alone always has room: the engine refuses what could never fit.
+    fn has_room(&self, state: &State, id: u64, tokens: usize, others: &[u64]) -> bool {
+        let need = |id: &u64, tokens: usize| {
+            let slot = state.slots.get(id)?;
+            Some((&*slot.entry.model, tokens.max(slot.promised_tokens)))
+        };
+        let needs = others.iter().filter_map(|other| need(other, 0)).chain(need(&id, tokens));
+        others.is_empty() || self.loader.has_room(&Vec::from_iter(needs))
+    }
+
+    /// Has the idle victims unloaded and the busy ones drained. Says whether anything changed.
+    fn evict(&self, state: &mut State, id: u64, tokens: usize) -> bool {
+        let can_go = |other: u64, slot: &Slot| {
+            other != id && matches!(slot.phase, Phase::Loading | Phase::Ready(_))
+        };
+        let candidates = state.slots.iter().filter(|(other, slot)| can_go(**other, slot));
+        let candidates = candidates.map(|(&id, slot)| Candidate {
+            id,
+            is_busy: slot.users > 0,
+            is_draining: slot.is_draining,
+            last_used: slot.last_used,
+        });
+        let victims =
+            choose_victims(candidates.collect(), |kept| self.has_room(state, id, tokens, kept));
+        let mut has_changed = false;
+        for (other, slot) in &mut state.slots {
+            let is_victim = victims.contains(other);
+            has_changed |= slot.is_draining != is_victim;
+            slot.is_draining = is_victim;
+            if is_victim && slot.users == 0 && matches!(slot.phase, Phase::Ready(_)) {
+                slot.phase = Phase::Unloading;
+                has_changed = true;
+            }
+        }
+        has_changed
+    }
+}
+
+/// When a turn ends, with room or by a hang-up, draining models take requests again.
+struct Turn<'a> {
+    pool: &'a Pool,
+    _guard: MutexGuard<'a, ()>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.pool.state.send_modify(|state| {
+            state.slots.values_mut().for_each(|slot| slot.is_draining = false);
+        });
+    }
+}

@@ -1,0 +1,178 @@
+//! From the name in a request to a loaded model.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use mlxcel::tools::{SharedLoader, Status};
+use mlxcel::{Error, ErrorKind, GenerateOptions};
+use tokio::sync::{Mutex, Semaphore, watch};
+
+use super::catalog::{Downloads, Entry, Listing, Source};
+use super::lease::{Lease, Ticket, lease_at_once};
+use super::pool::{ModelSettings, Phase, Pool, Slot};
+use crate::error::{ApiError, Result};
+
+/// The models of a server, each loaded when a request needs it.
+pub struct Models {
+    /// What there was at the start.
+    listing: Listing,
+    /// Replaces that listing, if no model was given.
+    downloads: Option<Arc<Downloads>>,
+    pool: Arc<Pool>,
+    capacity: usize,
+    /// A permit for each request that may wait for a model.
+    waiting: Semaphore,
+}
+
+/// What `/v1/models` says of one.
+pub(crate) struct Listed {
+    pub name: Arc<str>,
+    pub context_length: usize,
+    pub is_loaded: bool,
+}
+
+/// All the models together.
+#[derive(Default)]
+pub(crate) struct Usage {
+    pub engines: Status,
+    pub loaded_models: usize,
+    pub loads: u64,
+    pub waiting_requests: usize,
+    pub has_stopped_engine: bool,
+}
+
+impl Models {
+    /// Downloads `sources`. Several are also checked, with `options`, since they load only later.
+    pub fn given(
+        sources: &[Source],
+        options: &GenerateOptions,
+        settings: ModelSettings,
+    ) -> mlxcel::Result<Self> {
+        let mut models = Self::new(settings)?;
+        models.listing.has_default = true;
+        for Source { name, path } in sources {
+            let model = models.pool.loader.fetch(path);
+            let model = if sources.len() > 1 {
+                model
+                    .and_then(|model| model.check(options).map(|()| model))
+                    .map_err(|error| Error::new(error.kind(), format!("{name}: {error}")))?
+            } else {
+                model?
+            };
+            models.listing.entries.push(Entry { name: name.as_str().into(), model: model.into() });
+        }
+        Ok(models)
+    }
+
+    /// Whatever the download cache holds, now or later.
+    pub fn downloaded(settings: ModelSettings) -> mlxcel::Result<Self> {
+        let mut models = Self::new(settings)?;
+        let downloads = Downloads::new(models.pool.loader.clone());
+        models.listing = downloads.list()?;
+        models.downloads = Some(downloads.into());
+        match models.listing.left_out.first() {
+            Some((id, error)) if models.is_empty() => {
+                let message = format!("no downloaded model can be served; {id}: {error}");
+                Err(Error::new(ErrorKind::NotFound, message))
+            }
+            _ => Ok(models),
+        }
+    }
+
+    fn new(settings: ModelSettings) -> mlxcel::Result<Self> {
+        let ModelSettings { loader, defaults, idle_timeout, max_queue } = settings;
+        let loader = SharedLoader::new(loader)?;
+        let capacity = loader.batch_size().saturating_add(max_queue).min(u32::MAX as usize);
+        let state = watch::Sender::default();
+        let pool = Arc::new(Pool { loader, defaults, idle_timeout, state, turn: Mutex::new(()) });
+        let waiting = Semaphore::new(capacity);
+        Ok(Self { listing: Listing::default(), downloads: None, pool, capacity, waiting })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.listing.entries.is_empty()
+    }
+
+    /// Loads the model now, if there is only one. Call it on the runtime that will serve.
+    pub async fn load_if_alone(&self) -> mlxcel::Result<()> {
+        if let [only] = &self.listing.entries[..] {
+            Ticket::take(&self.pool, only, false).await.into_lease().await?;
+        }
+        Ok(())
+    }
+
+    /// The model that a request's `model` means. This may wait for room and for a load.
+    pub(crate) async fn acquire(&self, name: Option<&str>) -> Result<Lease> {
+        let at_once = |name: &str| lease_at_once(&self.pool, name);
+        if let Some(lease) = name.and_then(at_once) {
+            return Ok(lease);
+        }
+        let entry = self.listing().await?.find(name)?;
+        if let Some(lease) = at_once(&entry.name) {
+            return Ok(lease);
+        }
+        let _place = self.waiting.try_acquire().map_err(|_| ApiError::busy("the queue is full"))?;
+        Ticket::take(&self.pool, &entry, true).await.into_lease().await.map_err(|error| {
+            let message = format!("cannot load {}: {error}", entry.name);
+            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message).with_code("model_load_failed")
+        })
+    }
+
+    /// Loads nothing.
+    pub(crate) async fn list(&self) -> Result<Vec<Listed>> {
+        Ok(self.listing().await?.entries.iter().map(|entry| self.describe(entry)).collect())
+    }
+
+    /// Loads nothing.
+    pub(crate) async fn find(&self, name: &str) -> Result<Listed> {
+        Ok(self.describe(&self.listing().await?.find(Some(name))?))
+    }
+
+    /// The sequences that may run or wait, over all models.
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        let mut usage = Usage::default();
+        usage.engines.memory_bytes = self.pool.loader.memory_bytes();
+        usage.waiting_requests = self.capacity - self.waiting.available_permits();
+        let state = self.pool.state.borrow();
+        usage.loads = state.loads;
+        for slot in state.slots.values() {
+            usage.loaded_models += usize::from(is_in_memory(slot));
+            let Phase::Ready(loaded) = &slot.phase else { continue };
+            let Some(status) = loaded.model.status() else {
+                usage.has_stopped_engine = true;
+                continue;
+            };
+            usage.engines.running += status.running;
+            usage.engines.waiting += status.waiting;
+            usage.engines.prefix_cache_bytes += status.prefix_cache_bytes;
+        }
+        usage
+    }
+
+    async fn listing(&self) -> Result<Listing> {
+        let Some(downloads) = self.downloads.clone() else {
+            return Ok(self.listing.clone());
+        };
+        let listed = tokio::task::spawn_blocking(move || downloads.list()).await;
+        let listed =
+            listed.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+        listed.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+    }
+
+    fn describe(&self, entry: &Entry) -> Listed {
+        let is_own = |slot: &Slot| slot.entry.name == entry.name && is_in_memory(slot);
+        Listed {
+            name: entry.name.clone(),
+            context_length: entry.model.context_length(),
+            is_loaded: self.pool.state.borrow().slots.values().any(is_own),
+        }
+    }
+}
+
+fn is_in_memory(slot: &Slot) -> bool {
+    matches!(slot.phase, Phase::Ready(_) | Phase::Unloading)
+}
