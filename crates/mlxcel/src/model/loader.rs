@@ -1,6 +1,6 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
-mod shared;
+pub(super) mod shared;
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -12,7 +12,6 @@ use mlxcel_core::{
     Config, Error, ErrorKind, KernelChoice, LanguageModel, Precision, Result, Weights, device,
 };
 
-pub use self::shared::{LocalModel, SharedLoader};
 use super::generation_config::GenerationConfig;
 use super::inspect::WORKING_CONTEXT;
 use super::source::{Located, Source};

@@ -13,5 +13,6 @@ pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;
 pub use handle::Model;
 pub use inspect::Inspection;
-pub use loader::{Loader, LocalModel, SharedLoader};
+pub use loader::Loader;
+pub use loader::shared::{LocalModel, SharedLoader};
 pub use serving::PreparedPrompt;
