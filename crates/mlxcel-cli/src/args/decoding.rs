@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{ArgGroup, Args};
 use mlxcel::{GenerateOptions, Loader};
 
+use super::disk_cache::DiskCacheArgs;
 use super::{EngineArgs, ImageArgs, loader_for};
 
 #[derive(Args)]
@@ -13,6 +14,9 @@ use super::{EngineArgs, ImageArgs, loader_for};
 pub struct DecodingArgs {
     #[command(flatten)]
     pub engine: EngineArgs,
+
+    #[command(flatten)]
+    disk_cache: DiskCacheArgs,
 
     #[command(flatten)]
     images: ImageArgs,
@@ -85,6 +89,7 @@ impl DecodingArgs {
 
     pub fn apply(&self, loader: Loader) -> Loader {
         let mut loader = self.images.apply(self.engine.apply(loader));
+        loader = self.disk_cache.apply(loader);
         if let Some(source) = &self.draft_model {
             loader = loader.draft_model(source);
         }

@@ -1,6 +1,7 @@
 //! The groups of flags that several commands share.
 
 mod decoding;
+mod disk_cache;
 mod generation;
 mod model;
 mod prompt;

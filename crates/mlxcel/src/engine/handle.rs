@@ -113,4 +113,5 @@ fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<
             }
         }
     }
+    worker.finish();
 }

@@ -3,6 +3,8 @@
 mod allocator;
 mod budget;
 mod canceller;
+mod disk_cache;
+mod disk_key;
 mod handle;
 pub(crate) mod machine;
 mod network;
@@ -14,6 +16,7 @@ mod worker;
 pub(crate) use allocator::Residency;
 pub(crate) use budget::{CacheClaim, Claim, Ledger, cache_pool};
 pub use canceller::Canceller;
+pub(crate) use disk_cache::DiskSettings;
 pub(crate) use handle::Engine;
 pub(crate) use network::{Checkpoint, Family, Measurement, Settings};
 pub(crate) use session::rate;

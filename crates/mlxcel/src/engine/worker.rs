@@ -7,6 +7,7 @@ use mlxcel_core::generate::{Constraint, Drafter, Limits, Request, Scheduler, Upd
 use mlxcel_core::{Error, Result, SequenceId};
 
 use super::budget::{Account, Claim};
+use super::disk_cache::DiskSettings;
 use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
 use super::submission::Submission;
@@ -21,6 +22,7 @@ pub(crate) struct EngineConfig {
     pub draft: Option<Checkpoint>,
     pub settings: Settings,
     pub limits: Limits,
+    pub disk: DiskSettings,
     pub claim: Claim,
     pub context_length: usize,
 }
@@ -47,18 +49,19 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub fn load(config: EngineConfig, account: Account) -> Result<Self> {
-        let EngineConfig { checkpoint, draft, settings, limits, .. } = config;
-        let network = checkpoint.load(&settings)?;
-        let draft =
-            draft.map(|draft| draft.load(&settings.for_draft_of(&checkpoint))).transpose()?;
-        Ok(Self {
-            sessions: HashMap::new(),
-            scheduler: Scheduler::new(limits),
-            settings,
-            draft,
-            network,
-            account,
-        })
+        let EngineConfig { checkpoint, draft, settings, limits, disk, .. } = config;
+        let load = || {
+            let network = checkpoint.load(&settings)?;
+            let draft = draft.as_ref().map(|draft| draft.load(&settings.for_draft_of(&checkpoint)));
+            Ok((network, draft.transpose()?))
+        };
+        let ((network, draft), disk) =
+            disk.open_around(&checkpoint, draft.as_ref(), &settings, load)?;
+        let mut scheduler = Scheduler::new(limits);
+        if let Some(disk) = disk {
+            scheduler.set_disk_cache(disk);
+        }
+        Ok(Self { sessions: HashMap::new(), scheduler, settings, draft, network, account })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -99,6 +102,11 @@ impl Worker {
         for session in self.sessions.into_values() {
             session.close(Err(error.clone()));
         }
+    }
+
+    /// Nobody listens any more, but the disk should get what unfinished answers have read.
+    pub fn finish(&mut self) {
+        self.scheduler.cancel_all(&mut |_, _| {});
     }
 
     pub fn step(&mut self) {

@@ -17,7 +17,8 @@ use super::inspect::WORKING_CONTEXT;
 use super::source::{Located, Source};
 use crate::engine::machine::{self, Memory};
 use crate::engine::{
-    CacheClaim, Checkpoint, Claim, Engine, EngineConfig, Family, Ledger, Settings, cache_pool,
+    CacheClaim, Checkpoint, Claim, DiskSettings, Engine, EngineConfig, Family, Ledger, Settings,
+    cache_pool,
 };
 use crate::hub::{Download, Observer, Part};
 use crate::{Inspection, Model, Tokenizer};
@@ -46,6 +47,7 @@ pub struct Loader {
     /// Whether the limit is that of a ledger with other models in it.
     shares_memory_limit: bool,
     prefix_cache_bytes: Option<u64>,
+    disk: DiskSettings,
     no_wire: bool,
     families: HashMap<String, Family>,
     observer: Option<Observer>,
@@ -140,6 +142,20 @@ impl Loader {
         Self { prefix_cache_bytes: Some(bytes), ..self }
     }
 
+    /// Keeps finished requests in `folder` too, so that a later process need not read their prompts
+    /// again. Models and processes may share it. Dropping the model waits for the last writes.
+    pub fn prefix_cache_dir(mut self, folder: impl AsRef<Path>) -> Self {
+        self.disk.folder = Some(folder.as_ref().into());
+        self
+    }
+
+    /// Sets the most that the files in the [`prefix_cache_dir`](Self::prefix_cache_dir) may take; 10 GB
+    /// by default. The least recently used go first.
+    pub fn prefix_cache_dir_bytes(mut self, bytes: u64) -> Self {
+        self.disk.bytes = Some(bytes);
+        self
+    }
+
     /// Lets macOS page the weights out. By default they are wired from macOS 15 on, which keeps a
     /// model that fills the memory fast and leaves other programs less. On a CPU they never are.
     pub fn no_wire(self) -> Self {
@@ -189,6 +205,7 @@ impl Loader {
             context_length: settings.context_length.unwrap_or(target.layout.context_length()),
             settings,
             limits: self.limits_within(ledger.budget_alone(claim)),
+            disk: self.disk.clone(),
             claim,
         };
         // Both take a while, so the tokenizer loads while the engine reads the weights.
@@ -204,6 +221,7 @@ impl Loader {
         draft: Option<&Located>,
         memory: Memory,
     ) -> Result<Claim> {
+        self.disk.check(&target.layout)?;
         if let Some(draft) = draft {
             check_draft(&target.layout, Some(&draft.layout))?;
         }
