@@ -1,5 +1,6 @@
 //! Stores a finished sequence: what the folder lacks of it, in place of its earlier turns.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
@@ -27,17 +28,17 @@ impl Save {
     pub(super) fn run(&self, index: &Index) -> io::Result<()> {
         let folder = &index.folder;
         folder.create()?;
-        let others = index.entries(&self.root, &folder.list());
-        // Again, since reading entries removes the damaged ones.
-        let names = folder.list();
+        let mut names = folder.list();
+        let others = index.entries(&self.root, &names);
+        // A file that no entry needs is written again, since it may be as damaged as its entry was.
+        let needed = HashSet::<&str>::from_iter(others.iter().flat_map(|other| other.names()));
+        names.retain(|name| needed.contains(name.as_str()));
         let Some(stored) = within(folder.limit, &self.root, self.entry(&others, &names)?) else {
             return Ok(());
         };
         let own = Names::from_iter(stored.names().map(String::from));
         let missing = Vec::from_iter(stored.parts.all().filter(|part| !names.contains(&part.name)));
-        let is_new = !names.contains(&stored.name);
-        let bytes = missing.iter().map(|part| part.bytes).chain(is_new.then_some(stored.bytes));
-        folder.make_room(bytes.sum(), &own);
+        folder.make_room(stored.bytes + missing.iter().map(|part| part.bytes).sum::<u64>(), &own);
         for (done, part) in missing.iter().enumerate() {
             if let Err(error) = self.write_part(folder, &stored, part) {
                 // Without their entry they are of no use, and the disk may be full.
@@ -45,9 +46,7 @@ impl Save {
                 return Err(error);
             }
         }
-        if is_new {
-            folder.write(&stored.name, &[&to_json(&stored.entry)])?;
-        }
+        folder.write(&stored.name, &[&to_json(&stored.entry)])?;
         folder.touch(stored.names());
         remove_earlier_turns(index, &self.root, &stored);
         // Another process may have written meanwhile.
@@ -110,13 +109,14 @@ fn within(limit: u64, root: &Digest, entry: Entry) -> Option<Stored> {
         Some(Stored::new(root, entry)).filter(|stored| stored.total_bytes() <= limit)
     };
     let all = &entry.checkpoints[..];
+    let sure = all.iter().take_while(|one| one.earliest <= entry.history_len).count();
     let stored = match cut(entry.len(), all) {
         None if all.is_empty() => {
             let lens = Vec::from_iter(1..entry.len());
             cut(lens.partition_point(|&len| cut(len, all).is_some()), all)
         }
-        // One checkpoint that reaches far is worth more than several that do not.
-        None => (0..all.len())
+        // The last checkpoint that the next turn is sure to reach is worth more than the others.
+        None => (0..sure.max(1))
             .rev()
             .find_map(|last| (0..=last).find_map(|first| cut(all[last].len, &all[first..=last]))),
         whole => whole,
