@@ -5,7 +5,8 @@ use mlx_rs::Array;
 use super::sequence::{Checkpoint, Sequence, State};
 use crate::Result;
 
-/// The first is usually the end of a system prompt, and the others belong to the latest turn.
+/// The first is usually the end of a system prompt, one starts the branch, and the others belong to
+/// the latest turn.
 const MAX_CHECKPOINTS: usize = 4;
 /// How many tokens a window that is kept for later prompts can still take back.
 pub(crate) const UNDO: i32 = 256;
@@ -28,10 +29,15 @@ impl Sequence {
         }
         let layers = self.layers.iter().map(copy).collect::<Result<_>>()?;
         if self.checkpoints.len() == MAX_CHECKPOINTS {
-            self.checkpoints.remove(1);
+            self.checkpoints.remove(if self.checkpoints[1].len == self.branch_len { 2 } else { 1 });
         }
         self.checkpoints.push(Checkpoint { len: self.len, layers });
         Ok(())
+    }
+
+    /// Whether a prompt that shares `len` tokens is a later turn, and not another branch.
+    pub fn is_continued_by(&self, len: usize) -> bool {
+        self.checkpoints.last().is_some_and(|last| last.len <= len)
     }
 
     pub fn drop_checkpoints(&mut self) {

@@ -33,6 +33,9 @@ pub(crate) struct Sequence {
     pub capacity: usize,
     /// Whether the keys were rotated with LongRoPE's long table.
     pub long_rope: bool,
+    /// Where the first prompt of its branch of a conversation ended. The checkpoint there stays,
+    /// since many templates write all that follows a question anew when the next one comes.
+    pub branch_len: usize,
     pub seat: Option<Seat>,
     /// Whether its guesses are made from `hidden`.
     pub keeps_hidden: bool,

@@ -21,6 +21,9 @@ pub(super) struct Entry {
     pub content: Content,
     /// The start of it that a later turn is sure to repeat. Such a turn replaces the entry.
     pub history_len: usize,
+    /// The `history_len` of the first of the entries that led to this one. See
+    /// [`Sequence::branch_len`](crate::cache::Sequence::branch_len).
+    pub branch_len: usize,
     /// The layers that remember every token.
     pub history: Vec<LayerShape>,
     /// The earliest first. There are none if no layer forgets.

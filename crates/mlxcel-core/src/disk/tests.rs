@@ -45,6 +45,7 @@ fn described_entry() -> Value {
             "layers": ["Empty", "Empty", windows[0], windows[1], recurrent],
         }],
         "history_len": 280,
+        "branch_len": 100,
         "content": {"tokens": vec![5; 300], "images": [image], "adapter": null},
     })
 }

@@ -56,14 +56,19 @@ impl Save {
 
     /// With its own checkpoints, and those of the entries that it replaces.
     fn entry(&self, others: &[Arc<Stored>], names: &Names) -> io::Result<Entry> {
+        let history_len = self.history_len.min(self.content.tokens.len());
         let mut entry = Entry {
             content: self.content.clone(),
-            history_len: self.history_len.min(self.content.tokens.len()),
+            history_len,
+            branch_len: history_len,
             history: self.state.history.shapes.clone(),
             checkpoints: Vec::new(),
         };
         let mut checkpoints = Vec::new();
-        for old in others.iter().filter(|old| replaces(&entry, &old.entry)) {
+        let replaced = Vec::from_iter(others.iter().filter(|old| replaces(&entry, &old.entry)));
+        entry.branch_len =
+            replaced.iter().map(|old| old.entry.branch_len).max().unwrap_or(history_len);
+        for old in replaced {
             let shared = entry.content.shared_len(&old.entry.content, usize::MAX);
             for (checkpoint, part) in old.entry.checkpoints.iter().zip(&old.parts.checkpoints) {
                 if checkpoint.len <= shared && names.contains(&part.name) {
@@ -72,7 +77,7 @@ impl Save {
             }
         }
         checkpoints.extend(self.state.checkpoints.iter().map(describe));
-        entry.checkpoints = thin_out(checkpoints);
+        entry.checkpoints = thin_out(checkpoints, entry.branch_len);
         if !entry.is_possible() {
             return Err(io::Error::other("the model's state has a form that cannot be stored"));
         }
@@ -141,7 +146,7 @@ fn replaces(new: &Entry, old: &Entry) -> bool {
 }
 
 /// Drops the checkpoints that others can go back to, and then those that save the fewest tokens.
-fn thin_out(checkpoints: Vec<Checkpoint>) -> Vec<Checkpoint> {
+fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize) -> Vec<Checkpoint> {
     let covers = |a: &Checkpoint, b: &Checkpoint| a.earliest <= b.earliest && b.len <= a.len;
     let mut kept: Vec<Checkpoint> = Vec::new();
     for checkpoint in checkpoints {
@@ -153,7 +158,11 @@ fn thin_out(checkpoints: Vec<Checkpoint>) -> Vec<Checkpoint> {
     kept.sort_by_key(|checkpoint| checkpoint.len);
     while kept.len() > MAX_CHECKPOINTS {
         let before = |index: usize| index.checked_sub(1).map_or(0, |index| kept[index].len);
-        let least = (0..kept.len() - 2).min_by_key(|&index| kept[index].len - before(index));
+        let worth = |&index: &usize| {
+            let Checkpoint { earliest, len, .. } = kept[index];
+            ((earliest..=len).contains(&branch_len), len - before(index))
+        };
+        let least = (0..kept.len() - 2).min_by_key(worth);
         kept.remove(least.unwrap_or(0));
     }
     kept

@@ -68,7 +68,8 @@ impl Reuse<'_> {
             let Some(sequence) = self.caches.target.get(source) else { continue };
             let shared = shared_len(task, sequence, self.layout);
             let reused = sequence.restorable_len(shared);
-            fork = fork.max(shared);
+            (fork, start.continues) =
+                (fork, start.continues).max((shared, sequence.is_continued_by(shared)));
             if reused > 0 && reused >= start.reused {
                 start = Start { source: Some(source), reused, ..start };
             }

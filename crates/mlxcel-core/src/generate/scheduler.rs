@@ -372,11 +372,15 @@ impl Scheduler {
 fn begin(
     runner: &mut Runner,
     id: SequenceId,
-    Start { source, reused, checkpoints, .. }: Start,
+    Start { source, reused, continues, checkpoints, .. }: Start,
 ) -> Result<()> {
     match source {
         Some(source) => runner.caches.fork(source, id, reused)?,
         None => runner.caches.remove(id),
+    }
+    if !continues {
+        let history_len = runner.task(id).history_len;
+        runner.caches.each().for_each(|cache| cache.sequence(id).branch_len = history_len);
     }
     if !runner.task(id).has_draft() {
         runner.caches.remove_draft(id);

@@ -71,6 +71,26 @@ fn a_generation_prompt_that_the_history_drops_costs_no_earlier_turn() {
 }
 
 #[test]
+fn a_question_that_rewrites_the_tool_calls_before_it_goes_back_only_to_the_last_question() {
+    let model = load(&fixture("jamba"), KernelChoice::Auto);
+    let mut run = Run::new(model.as_ref(), ROOMY);
+    let mut history = prompt(30);
+    let mut asked = 0;
+    for round in 0..4 {
+        history.extend([60 + round; 20]);
+        let mut tokens = history.clone();
+        let output = run.answer(Request::new(&tokens, &up_to(4)));
+        assert_eq!(output.reused, asked);
+        asked = tokens.len() - 1;
+        let mut answer = output.tokens.clone();
+        for _ in 0..4 {
+            tokens.extend(answer.into_iter().chain([200; 15]));
+            answer = run.answer(Request::new(&tokens, &up_to(4))).tokens.clone();
+        }
+    }
+}
+
+#[test]
 fn a_conversation_that_outgrows_the_prefix_cache_reuses_the_part_that_fits() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
     let budget = model.layout().cache_bytes(450) + 450 * size_of::<u32>() as u64;

@@ -82,6 +82,8 @@ pub(crate) struct Start {
     pub reused: usize,
     /// The memory of the checkpoints that come with those.
     pub checkpoint_bytes: u64,
+    /// Whether it is a later turn of the sequence that it shares the most with.
+    pub continues: bool,
     /// See [`Prompt::checkpoints`].
     pub checkpoints: Vec<usize>,
 }
