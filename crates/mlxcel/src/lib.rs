@@ -11,10 +11,11 @@
 //! # Ok::<(), mlxcel::Error>(())
 //! ```
 
-// Each of these uses only those before it: hub, input, output, engine, model, tools.
+// Each of these uses only those before it: hub, markup, input, output, engine, model, tools.
 mod engine;
 mod hub;
 mod input;
+mod markup;
 mod model;
 mod output;
 #[doc(hidden)]

@@ -1,0 +1,219 @@
+//! The formats of tool calls. Where several open alike, a reply is tried against them in this order.
+
+use super::call_format::Head::{Filler, Marker, Name};
+use super::call_format::{Arguments, CallFormat, Place, Repeat, Tags};
+use super::syntax::{GEMMA, PYTHON};
+
+pub(crate) static CALL_FORMATS: [CallFormat; 19] = [
+    HERMES,
+    QWEN_CODER,
+    GLM_4_5,
+    GLM_4_7,
+    MINIMAX,
+    GEMMA_4,
+    LFM2,
+    MISTRAL,
+    MISTRAL_WITH_ID,
+    MISTRAL_LIST,
+    HARMONY,
+    HARMONY_ON_COMMENTARY,
+    HARMONY_ON_ANALYSIS,
+    DEEPSEEK_V3_1,
+    DEEPSEEK_R1,
+    KIMI,
+    COMMAND_R,
+    LLAMA,
+    LLAMA_TAGGED,
+];
+
+/// Also Qwen2.5's and Qwen3's, and what a model is told to write if its template shows no tools.
+const HERMES: CallFormat = CallFormat {
+    family: "Hermes",
+    open: &["<tool_call>\n"],
+    head: &[Marker(r#"{"name": ""#), Name, Marker(r#"", "arguments": "#)],
+    arguments: Arguments::Member,
+    close: &["\n</tool_call>"],
+    ..CallFormat::USUAL
+};
+
+/// Also Qwen3.5's and later, and Nemotron 3's.
+const QWEN_CODER: CallFormat = CallFormat {
+    family: "Qwen3-Coder",
+    open: &["<tool_call>\n"],
+    head: &[Marker("<function="), Name, Marker(">\n")],
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<parameter=",
+        before_value: ">\n",
+        after_value: "\n</parameter>\n",
+        end: "</function>",
+    }),
+    close: &["\n</tool_call>"],
+    ..CallFormat::USUAL
+};
+
+const GLM_4_5: CallFormat = CallFormat {
+    family: "GLM-4.5",
+    open: &["<tool_call>"],
+    head: &[Name, Marker("\n")],
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<arg_key>",
+        before_value: "</arg_key>\n<arg_value>",
+        after_value: "</arg_value>\n",
+        end: "</tool_call>",
+    }),
+    needs_known_name: true,
+    ends_turn: Some("<|observation|>"),
+    ..CallFormat::USUAL
+};
+
+const GLM_4_7: CallFormat = CallFormat {
+    family: "GLM-4.7",
+    head: &[Name],
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<arg_key>",
+        before_value: "</arg_key><arg_value>",
+        after_value: "</arg_value>",
+        end: "</tool_call>",
+    }),
+    ..GLM_4_5
+};
+
+const MINIMAX: CallFormat = CallFormat {
+    family: "MiniMax",
+    open: &["<minimax:tool_call>\n"],
+    head: &[Marker("<invoke name=\""), Name, Marker("\">\n")],
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<parameter name=\"",
+        before_value: "\">",
+        after_value: "</parameter>\n",
+        end: "</invoke>\n",
+    }),
+    repeat: Repeat::Listed(""),
+    close: &["</minimax:tool_call>"],
+    ..CallFormat::USUAL
+};
+
+const GEMMA_4: CallFormat = CallFormat {
+    family: "Gemma 4",
+    open: &["<|tool_call>"],
+    head: &[Marker("call:"), Name],
+    arguments: Arguments::Literal(&GEMMA),
+    close: &["<tool_call|>"],
+    ends_turn: Some("<|tool_response>"),
+    ..CallFormat::USUAL
+};
+
+const LFM2: CallFormat = CallFormat {
+    family: "LFM2",
+    open: &["<|tool_call_start|>", "["],
+    head: &[Name],
+    arguments: Arguments::Literal(&PYTHON),
+    repeat: Repeat::Listed(", "),
+    close: &["]", "<|tool_call_end|>"],
+    ..CallFormat::USUAL
+};
+
+const MISTRAL: CallFormat = CallFormat {
+    family: "Mistral",
+    open: &["[TOOL_CALLS]"],
+    head: &[Name, Marker("[ARGS]")],
+    ..CallFormat::USUAL
+};
+
+const MISTRAL_WITH_ID: CallFormat = CallFormat {
+    family: "Mistral Small 3.2",
+    head: &[Name, Marker("[CALL_ID]"), Filler { usual: "abcdefghi", until: "[ARGS]" }],
+    ..MISTRAL
+};
+
+const MISTRAL_LIST: CallFormat = CallFormat {
+    family: "Mistral Nemo",
+    open: &["[TOOL_CALLS]", "["],
+    repeat: Repeat::Listed(", "),
+    close: &["]"],
+    ..HERMES
+};
+
+/// gpt-oss names the tool before the channel or after it.
+const HARMONY: CallFormat = CallFormat {
+    family: "Harmony",
+    place: Place::First,
+    open: &[" to=functions."],
+    head: &[Name, Marker("<|channel|>"), Filler { usual: "commentary json", until: "<|message|>" }],
+    repeat: Repeat::Never,
+    ends_turn: Some("<|call|>"),
+    ..CallFormat::USUAL
+};
+
+const HARMONY_ON_COMMENTARY: CallFormat = CallFormat {
+    open: &["<|channel|>commentary to=functions."],
+    head: &[Name, Filler { usual: " <|constrain|>json", until: "<|message|>" }],
+    ..HARMONY
+};
+
+const HARMONY_ON_ANALYSIS: CallFormat =
+    CallFormat { open: &["<|channel|>analysis to=functions."], ..HARMONY_ON_COMMENTARY };
+
+const DEEPSEEK_V3_1: CallFormat = CallFormat {
+    family: "DeepSeek-V3.1",
+    open: &["<｜tool▁calls▁begin｜>"],
+    head: &[Marker("<｜tool▁call▁begin｜>"), Name, Marker("<｜tool▁sep｜>")],
+    tail: &["<｜tool▁call▁end｜>"],
+    repeat: Repeat::Listed(""),
+    close: &["<｜tool▁calls▁end｜>"],
+    ..CallFormat::USUAL
+};
+
+const DEEPSEEK_R1: CallFormat = CallFormat {
+    family: "DeepSeek-R1",
+    head: &[Marker("<｜tool▁call▁begin｜>function<｜tool▁sep｜>"), Name, Marker("\n```json\n")],
+    tail: &["\n```", "<｜tool▁call▁end｜>"],
+    repeat: Repeat::Listed("\n"),
+    ..DEEPSEEK_V3_1
+};
+
+const KIMI: CallFormat = CallFormat {
+    family: "Kimi K2",
+    open: &["<|tool_calls_section_begin|>"],
+    head: &[
+        Marker("<|tool_call_begin|>functions."),
+        Name,
+        Filler { usual: ":0", until: "<|tool_call_argument_begin|>" },
+    ],
+    tail: &["<|tool_call_end|>"],
+    repeat: Repeat::Listed(""),
+    close: &["<|tool_calls_section_end|>"],
+    ..CallFormat::USUAL
+};
+
+const COMMAND_R: CallFormat = CallFormat {
+    family: "Command R",
+    open: &["<|START_ACTION|>", "[\n    "],
+    head: &[
+        Marker(r#"{"tool_call_id": "0", "tool_name": ""#),
+        Name,
+        Marker(r#"", "parameters": "#),
+    ],
+    arguments: Arguments::Member,
+    repeat: Repeat::Listed(",\n    "),
+    close: &["\n]", "<|END_ACTION|>"],
+    ..CallFormat::USUAL
+};
+
+const LLAMA: CallFormat = CallFormat {
+    family: "Llama 3",
+    place: Place::First,
+    head: &[Marker(r#"{"name": ""#), Name, Marker(r#"", "parameters": "#)],
+    arguments: Arguments::Member,
+    repeat: Repeat::Listed("; "),
+    needs_known_name: true,
+    ends_turn: Some("<|eom_id|>"),
+    ..CallFormat::USUAL
+};
+
+const LLAMA_TAGGED: CallFormat = CallFormat {
+    place: Place::Anywhere,
+    open: &["<|python_tag|>"],
+    needs_known_name: false,
+    ..LLAMA
+};

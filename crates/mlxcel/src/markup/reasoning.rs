@@ -1,0 +1,62 @@
+//! The formats of reasoning.
+
+#[derive(Debug)]
+pub(crate) struct ReasoningFormat {
+    pub open: &'static str,
+    pub close: &'static str,
+    /// What opens the next message, where a reply is made of several.
+    pub next_message: Option<&'static str>,
+    /// What opens text for the user, if anything does. The first is the usual one.
+    pub answer_openers: &'static [&'static str],
+    pub answer_close: Option<&'static str>,
+}
+
+const THINK: ReasoningFormat = ReasoningFormat {
+    open: "<think>",
+    close: "</think>",
+    next_message: None,
+    answer_openers: &[],
+    answer_close: None,
+};
+
+pub(crate) static REASONING_FORMATS: [ReasoningFormat; 5] = [
+    THINK,
+    // Mistral
+    ReasoningFormat { open: "[THINK]", close: "[/THINK]", ..THINK },
+    // Gemma 4
+    ReasoningFormat { open: "<|channel>thought", close: "<channel|>", ..THINK },
+    // gpt-oss
+    ReasoningFormat {
+        open: "<|channel|>analysis<|message|>",
+        close: "<|end|>",
+        next_message: Some("<|start|>assistant"),
+        answer_openers: &[
+            "<|channel|>final<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",
+        ],
+        answer_close: Some("<|end|>"),
+    },
+    // Command R
+    ReasoningFormat {
+        open: "<|START_THINKING|>",
+        close: "<|END_THINKING|>",
+        next_message: None,
+        answer_openers: &["<|START_RESPONSE|>"],
+        answer_close: Some("<|END_RESPONSE|>"),
+    },
+];
+
+impl ReasoningFormat {
+    /// The format whose reasoning `prompt` leaves open.
+    pub fn opened_by(prompt: &str) -> Option<&'static Self> {
+        let prompt = prompt.trim_end();
+        REASONING_FORMATS.iter().find(|format| prompt.ends_with(format.open))
+    }
+
+    /// All the fixed text that the format can have.
+    pub(super) fn spellings(&self) -> String {
+        let optional = [self.next_message, self.answer_close].map(Option::unwrap_or_default);
+        [&[self.open, self.close], &optional, self.answer_openers].concat().join(" ")
+    }
+}

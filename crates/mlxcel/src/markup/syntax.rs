@@ -1,0 +1,68 @@
+//! The notations in which arguments are written.
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Syntax {
+    /// Around all the arguments of a call.
+    pub argument_brackets: [&'static str; 2],
+    /// After an argument's name, and after a key within its value.
+    pub after_argument: &'static str,
+    pub after_key: &'static str,
+    pub separator: &'static str,
+    /// The family's own comes first.
+    pub quotes: &'static [Quote],
+    /// Whether an argument's name goes without quotes, and a key within its value.
+    pub has_bare_arguments: bool,
+    pub has_bare_keys: bool,
+    pub sorts_keys: bool,
+    /// `True`, `False` and `None`, beside JSON's words.
+    pub has_python_words: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Quote {
+    pub mark: &'static str,
+    pub has_escapes: bool,
+    /// The family leaves the mark unescaped within a string, so only what follows tells the end.
+    pub is_ambiguous: bool,
+}
+
+const DOUBLE: Quote = Quote { mark: "\"", has_escapes: true, is_ambiguous: false };
+
+pub(crate) const JSON: Syntax = Syntax {
+    argument_brackets: ["{", "}"],
+    after_argument: ": ",
+    after_key: ": ",
+    separator: ", ",
+    quotes: &[DOUBLE],
+    has_bare_arguments: false,
+    has_bare_keys: false,
+    sorts_keys: false,
+    has_python_words: false,
+};
+
+pub(crate) const PYTHON: Syntax = Syntax {
+    argument_brackets: ["(", ")"],
+    after_argument: "=",
+    quotes: &[Quote { mark: "'", has_escapes: true, is_ambiguous: true }, DOUBLE],
+    has_bare_arguments: true,
+    has_python_words: true,
+    ..JSON
+};
+
+pub(crate) const GEMMA: Syntax = Syntax {
+    after_argument: ":",
+    after_key: ":",
+    separator: ",",
+    quotes: &[Quote { mark: "<|\"|>", has_escapes: false, is_ambiguous: false }, DOUBLE],
+    has_bare_arguments: true,
+    has_bare_keys: true,
+    sorts_keys: true,
+    ..JSON
+};
+
+impl Syntax {
+    /// Whether a tool's name or a bare key can have `character`.
+    pub fn is_in_name(character: char) -> bool {
+        character.is_alphanumeric() || "_-./$@".contains(character)
+    }
+}
