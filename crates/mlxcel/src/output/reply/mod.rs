@@ -1,8 +1,13 @@
 //! A reply's reasoning, text and tool calls.
 
-mod calls;
+mod bare_value;
+mod call;
+mod literal;
+mod member;
 mod parser;
 mod part;
+mod scanner;
+mod tagged;
 #[cfg(test)]
 mod tests;
 

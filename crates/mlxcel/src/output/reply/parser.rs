@@ -1,153 +1,381 @@
 //! Tells a reply's reasoning and tool calls from its text, as it streams.
 
-use super::ReplyPart;
-use super::calls::{self, TAGGED_CALL};
+use std::ops::Range;
+use std::sync::Arc;
 
-const THINK: [&str; 2] = ["<think>", "</think>"];
-/// What opens a call in the Qwen/Hermes, the Llama 3 and the Mistral format.
-const CALL_OPENERS: [&str; 3] = [TAGGED_CALL[0], calls::LLAMA, calls::MISTRAL];
+use serde_json::Value;
 
-/// Splits a reply into [`ReplyPart`]s, whatever pieces it arrives in. A call is held back until it
-/// is whole; one whose JSON is broken stays in the text as the model wrote it.
+use super::call::CallReader;
+use super::part::ReplyPart;
+use super::scanner::{Halt, Scan, Scanner, matched};
+use crate::markup::{
+    CALL_FORMATS, CallFormat, MarkerTokens, Place, REASONING_FORMATS, ReasoningFormat, Repeat, Tool,
+};
+
+/// Splits a reply into [`ReplyPart`]s, whatever pieces it arrives in, in any family's format. A call
+/// that is broken stays in the text as the model wrote it.
+///
+/// A chat's answer comes split already, as [`Event::Part`](crate::Event::Part)s. That also tells a
+/// marker's token from its spelling, which no parser of text can.
 #[derive(Clone, Debug)]
 pub struct ReplyParser {
-    tools: Vec<String>,
+    tools: Arc<[Tool]>,
+    formats: Vec<&'static CallFormat>,
+    /// The family whose calls need not name a known tool, where a marker opens them.
+    own_family: Option<&'static str>,
+    streams_calls: bool,
+    scanner: Scanner,
     state: State,
-    held: String,
-    /// White space after a tag belongs to the tag.
-    skips_space: bool,
+    /// What prose is outside every marker.
+    plain: Kind,
+    /// The text before this has gone into parts, or was markup.
+    settled: usize,
+    /// The end of the prose that has been read, less white space, which may belong to a marker.
+    visible_end: usize,
+    /// White space after a marker belongs to the marker.
+    is_after_marker: bool,
+    /// How many of `formats` do not fit at the scanner's place.
+    ruled_out: usize,
+    /// The start of a call within reasoning. It is one only if the reasoning never closes.
+    doubtful_call: Option<usize>,
+    /// Each with the bytes of the reply that it settles.
+    parts: Vec<(ReplyPart, Range<usize>)>,
+}
+
+#[derive(Clone, Debug)]
+enum State {
+    /// Where reasoning, a call or the answer may begin.
+    Opening,
+    Prose(Prose),
+    Call(Box<Call>),
+    /// The markers after a call, of which the model may leave out any.
+    Tail(&'static CallFormat, &'static [&'static str]),
+    Close(&'static [&'static str]),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Prose {
+    kind: Kind,
+    close: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
-    Start,
+enum Kind {
     Reasoning,
-    /// Where a call may be bare JSON.
-    Opening,
     Text,
-    TaggedCall,
-    /// Calls that run to the end of the reply.
-    ClosingCalls,
+}
+
+#[derive(Clone, Debug)]
+struct Call {
+    reader: CallReader,
+    start: usize,
+    /// Where to go on from if it is no call.
+    otherwise: State,
 }
 
 impl ReplyParser {
     /// `prompt` is the text that the reply continues, which may have opened the reasoning. Calls are
-    /// recognised only if there are `tools`, which are names.
+    /// recognised only if there are `tools`, which are names. Each is held back until it is whole, and
+    /// an argument that is written as bare text has the type that it looks like.
     pub fn new(prompt: &str, tools: impl IntoIterator<Item = String>) -> Self {
-        let is_thinking = prompt.trim_end().ends_with(THINK[0]);
-        let state = if is_thinking { State::Reasoning } else { State::Start };
+        Self { streams_calls: false, ..Self::of_text(prompt, tools.into_iter().map(Tool::named)) }
+    }
+
+    /// The same for `tools` as [`Chat::tools`](crate::Chat::tools) has them, whose schemas give bare
+    /// arguments their types. Calls are also reported while they are written.
+    pub fn with_tools(prompt: &str, tools: &[Value]) -> Self {
+        Self::of_text(prompt, tools.iter().filter_map(Tool::read))
+    }
+
+    fn of_text(prompt: &str, tools: impl Iterator<Item = Tool>) -> Self {
+        let formats = CALL_FORMATS.iter().collect();
+        let opened = ReasoningFormat::opened_by(prompt);
+        let parser = Self::of_tokens(opened, tools.collect(), formats, MarkerTokens::default());
+        Self { own_family: None, ..parser }
+    }
+
+    /// The first of `formats` is the model's own.
+    pub(crate) fn of_tokens(
+        open_reasoning: Option<&'static ReasoningFormat>,
+        tools: Arc<[Tool]>,
+        formats: Vec<&'static CallFormat>,
+        tokens: MarkerTokens,
+    ) -> Self {
+        let reasoning = |format: &ReasoningFormat| {
+            State::Prose(Prose { kind: Kind::Reasoning, close: Some(format.close) })
+        };
         Self {
-            tools: tools.into_iter().collect(),
-            state,
-            held: String::new(),
-            skips_space: is_thinking,
+            own_family: formats.first().map(|format| format.family),
+            formats: if tools.is_empty() { Vec::new() } else { formats },
+            tools,
+            streams_calls: true,
+            scanner: Scanner::new(tokens),
+            state: open_reasoning.map_or(State::Opening, reasoning),
+            plain: Kind::Text,
+            settled: 0,
+            visible_end: 0,
+            is_after_marker: open_reasoning.is_some(),
+            ruled_out: 0,
+            doubtful_call: None,
+            parts: Vec::new(),
         }
     }
 
     /// The parts that `piece` settles.
     pub fn push(&mut self, piece: &str) -> Vec<ReplyPart> {
-        self.held += piece;
-        self.drain(false)
+        self.scanner.text += piece;
+        self.drain().into_iter().map(|(part, _)| part).collect()
     }
 
     /// The parts that were held back, for when the reply has ended.
     pub fn finish(&mut self) -> Vec<ReplyPart> {
-        self.drain(true)
+        self.end("", false).into_iter().map(|(part, _)| part).collect()
     }
 
-    fn drain(&mut self, has_ended: bool) -> Vec<ReplyPart> {
-        let mut parts = Vec::new();
+    /// `piece` is the text that the token `id` completes.
+    pub(crate) fn push_token(&mut self, id: u32, piece: &str) -> Vec<(ReplyPart, Range<usize>)> {
+        self.scanner.push_token(id, piece);
+        self.drain()
+    }
+
+    /// Reasoning that `is_cut_off` might yet have closed, so a call within it is none.
+    pub(crate) fn end(&mut self, rest: &str, is_cut_off: bool) -> Vec<(ReplyPart, Range<usize>)> {
+        self.scanner.text += rest;
+        self.scanner.has_ended = true;
+        self.advance();
+        if let Some(start) = self.doubtful_call.take() {
+            if is_cut_off {
+                self.formats.clear();
+            }
+            self.go_back_to(start);
+            self.plain = Kind::Reasoning;
+            self.state = State::Prose(Prose { kind: Kind::Reasoning, close: None });
+        }
+        self.drain()
+    }
+
+    pub(crate) fn is_reasoning(&self) -> bool {
+        match &self.state {
+            State::Call(call) => call.is_within_reasoning(),
+            state => matches!(state, State::Prose(Prose { kind: Kind::Reasoning, .. })),
+        }
+    }
+
+    fn drain(&mut self) -> Vec<(ReplyPart, Range<usize>)> {
+        self.advance();
+        std::mem::take(&mut self.parts)
+    }
+
+    fn advance(&mut self) {
         loop {
-            if self.skips_space {
-                self.take(self.held.len() - self.held.trim_start().len());
-                self.skips_space = self.held.is_empty();
+            let mut state = std::mem::replace(&mut self.state, State::Opening);
+            let next = match &mut state {
+                State::Opening => self.read_opening(),
+                State::Prose(prose) => self.read_prose(*prose),
+                State::Call(call) => self.read_call(call),
+                State::Tail(format, markers) => self.read_tail(format, markers),
+                State::Close([]) => Ok(State::Opening),
+                State::Close([marker, rest @ ..]) => self.skip(marker).map(|()| State::Close(rest)),
+            };
+            match next {
+                Ok(next) => self.state = next,
+                Err(_) => return self.state = state,
             }
-            match self.advance(has_ended, &mut parts) {
-                Some(next) => self.state = next,
-                None => break,
-            }
-        }
-        parts.retain(|part| match part {
-            ReplyPart::Text(text) | ReplyPart::Reasoning(text) => !text.is_empty(),
-            _ => true,
-        });
-        parts
-    }
-
-    /// The next state, or `None` if that depends on text to come.
-    fn advance(&mut self, has_ended: bool, parts: &mut Vec<ReplyPart>) -> Option<State> {
-        let content = self.held.trim_start();
-        match self.state {
-            State::Start if content.starts_with(THINK[0]) => {
-                self.skip_past(THINK[0]);
-                Some(State::Reasoning)
-            }
-            State::Start => (has_ended || !THINK[0].starts_with(content)).then_some(State::Opening),
-            State::Reasoning => {
-                let (text, tag) = self.take_before(&THINK[1..], has_ended);
-                parts.push(ReplyPart::Reasoning(text));
-                self.skip_past(tag?);
-                Some(State::Opening)
-            }
-            State::Opening if self.tools.is_empty() => Some(State::Text),
-            State::Opening if content.starts_with('{') => Some(State::ClosingCalls),
-            State::Opening => (has_ended || !content.is_empty()).then_some(State::Text),
-            State::Text if self.tools.is_empty() => {
-                parts.push(ReplyPart::Text(self.take(self.held.len())));
-                None
-            }
-            State::Text => {
-                let (text, opener) = self.take_before(&CALL_OPENERS, has_ended);
-                parts.push(ReplyPart::Text(text));
-                Some(if opener? == TAGGED_CALL[0] {
-                    State::TaggedCall
-                } else {
-                    State::ClosingCalls
-                })
-            }
-            State::TaggedCall => {
-                let (end, call) = calls::tagged(&self.held, has_ended)?;
-                let raw = self.take(end);
-                self.skips_space = call.is_some();
-                parts.push(call.unwrap_or(ReplyPart::Text(raw)));
-                Some(State::Text)
-            }
-            State::ClosingCalls if has_ended => {
-                let raw = self.take(self.held.len());
-                parts.extend(
-                    calls::closing(raw.trim(), &self.tools).unwrap_or(vec![ReplyPart::Text(raw)]),
-                );
-                None
-            }
-            State::ClosingCalls => None,
         }
     }
 
-    /// Takes the text that is sure to precede all of `tags`, less the white space before one, and
-    /// names the tag that follows if it is there.
-    fn take_before(
-        &mut self,
-        tags: &[&'static str],
-        has_ended: bool,
-    ) -> (String, Option<&'static str>) {
-        let found = tags.iter().filter_map(|tag| Some((self.held.find(tag)?, *tag))).min();
-        let may_open = |&at: &usize| tags.iter().any(|tag| tag.starts_with(&self.held[at..]));
-        let end = match found {
-            Some((start, _)) => start,
-            None if has_ended => return (self.take(self.held.len()), None),
-            None => {
-                self.held.char_indices().map(|(at, _)| at).find(may_open).unwrap_or(self.held.len())
+    fn read_opening(&mut self) -> Scan<State> {
+        self.scanner.skip_space();
+        if self.is_after_marker {
+            self.settle_markup();
+        }
+        for format in &REASONING_FORMATS {
+            if let Some(state) = self.accept_opener(format)? {
+                self.settle_markup();
+                return Ok(state);
             }
+        }
+        match self.find_call(&State::Opening)? {
+            Some(call) => Ok(call),
+            None => Ok(State::Prose(Prose { kind: self.plain, close: None })),
+        }
+    }
+
+    fn accept_opener(&mut self, format: &ReasoningFormat) -> Scan<Option<State>> {
+        if self.scanner.accept(format.open)? {
+            return Ok(Some(State::Prose(Prose {
+                kind: Kind::Reasoning,
+                close: Some(format.close),
+            })));
+        }
+        for opener in format.answer_openers {
+            if self.scanner.accept(opener)? {
+                return Ok(Some(State::Prose(Prose {
+                    kind: Kind::Text,
+                    close: format.answer_close,
+                })));
+            }
+        }
+        match format.next_message {
+            Some(marker) if self.scanner.accept(marker)? => Ok(Some(State::Opening)),
+            _ => Ok(None),
+        }
+    }
+
+    fn read_prose(&mut self, prose: Prose) -> Scan<State> {
+        let outcome = self.scan_prose(prose);
+        let no_marker_follows = match outcome {
+            Err(Halt::Incomplete) => prose.close.is_none() && self.formats.is_empty(),
+            Err(Halt::Mismatch) => true,
+            Ok(_) => false,
         };
-        (self.take(self.held[..end].trim_end().len()), found.map(|(_, tag)| tag))
+        if self.doubtful_call.is_none() {
+            self.settle_prose(
+                prose.kind,
+                if no_marker_follows { self.scanner.at } else { self.visible_end },
+            );
+        }
+        if matches!(outcome, Ok(State::Opening)) {
+            self.settle_markup();
+        }
+        outcome
     }
 
-    fn skip_past(&mut self, tag: &str) {
-        self.take(self.held.find(tag).map_or(0, |start| start + tag.len()));
-        self.skips_space = true;
+    /// Moves on to the closing marker, a call or the end of the text.
+    fn scan_prose(&mut self, prose: Prose) -> Scan<State> {
+        loop {
+            let character = self.scanner.peek()?;
+            if !character.is_whitespace() {
+                if let Some(close) = prose.close
+                    && self.scanner.accept(close)?
+                {
+                    self.doubtful_call = None;
+                    return Ok(State::Opening);
+                }
+                if self.doubtful_call.is_none()
+                    && let Some(call) = self.find_call(&State::Prose(prose))?
+                {
+                    return Ok(call);
+                }
+                self.visible_end = self.scanner.at + character.len_utf8();
+                self.is_after_marker = false;
+            } else if self.is_after_marker {
+                self.settled += character.len_utf8();
+            }
+            self.scanner.at += character.len_utf8();
+            self.ruled_out = 0;
+        }
     }
 
-    fn take(&mut self, bytes: usize) -> String {
-        self.held.drain(..bytes).collect()
+    /// The next format that may fit at the scanner's place.
+    fn find_call(&mut self, state: &State) -> Scan<Option<State>> {
+        let start = self.scanner.at;
+        while let Some(&format) = self.formats.get(self.ruled_out) {
+            let may_be_here = format.place == Place::Anywhere || matches!(state, State::Opening);
+            let fits =
+                may_be_here && matched(self.scanner.marker_at(start, format.opener()))?.is_some();
+            self.ruled_out += 1;
+            if fits {
+                return Ok(Some(self.begin_call(format, format.open, state.clone())));
+            }
+        }
+        Ok(None)
+    }
+
+    fn begin_call(
+        &self,
+        format: &'static CallFormat,
+        markers: &[&'static str],
+        otherwise: State,
+    ) -> State {
+        let is_own = self.own_family == Some(format.family) && !format.open.is_empty();
+        let reader = CallReader::new(format, markers, format.needs_known_name && !is_own);
+        State::Call(Box::new(Call { reader, start: self.scanner.at, otherwise }))
+    }
+
+    fn read_call(&mut self, call: &mut Call) -> Scan<State> {
+        let outcome = call.reader.read(&mut self.scanner, &self.tools);
+        if outcome.is_err() && !call.reader.is_certain() {
+            matched(outcome)?;
+            self.scanner.at = call.start;
+            return Ok(call.otherwise.clone());
+        }
+        if call.is_within_reasoning() {
+            self.doubtful_call = Some(call.start);
+            self.scanner.at = call.start;
+            return Ok(call.otherwise.clone());
+        }
+        for part in call.reader.report(outcome.is_ok()) {
+            self.stream(part);
+        }
+        let whole = matched(outcome)?;
+        self.ruled_out = 0;
+        let Some(whole) = whole else {
+            // What it quoted so far is not searched for calls: it may be a file's content.
+            self.stream(ReplyPart::ToolCallAbandoned);
+            self.is_after_marker = false;
+            self.visible_end = self.scanner.text[..self.scanner.at].trim_end().len();
+            return Ok(State::Prose(Prose { kind: self.plain, close: None }));
+        };
+        self.parts.push((whole, self.settled..self.scanner.at));
+        self.settle_markup();
+        Ok(State::Tail(call.reader.format, call.reader.format.tail))
+    }
+
+    fn read_tail(
+        &mut self,
+        format: &'static CallFormat,
+        markers: &'static [&'static str],
+    ) -> Scan<State> {
+        let close = State::Close(format.close);
+        match (markers, format.repeat) {
+            ([marker, rest @ ..], _) => self.skip(marker).map(|()| State::Tail(format, rest)),
+            ([], Repeat::Listed(separator)) => Ok(self.begin_call(format, &[separator], close)),
+            ([], _) => Ok(close),
+        }
+    }
+
+    fn skip(&mut self, marker: &str) -> Scan<()> {
+        self.scanner.accept(marker)?;
+        self.settle_markup();
+        Ok(())
+    }
+
+    fn stream(&mut self, part: ReplyPart) {
+        if self.streams_calls {
+            self.parts.push((part, self.settled..self.settled));
+        }
+    }
+
+    fn settle_prose(&mut self, kind: Kind, end: usize) {
+        if end > self.settled {
+            let text = self.scanner.text[self.settled..end].to_owned();
+            let part = match kind {
+                Kind::Reasoning => ReplyPart::Reasoning(text),
+                Kind::Text => ReplyPart::Text(text),
+            };
+            self.parts.push((part, self.settled..end));
+            self.settled = end;
+        }
+    }
+
+    fn settle_markup(&mut self) {
+        self.is_after_marker = true;
+        if self.settled < self.scanner.at {
+            self.settled = self.scanner.at;
+            self.ruled_out = 0;
+        }
+    }
+
+    fn go_back_to(&mut self, place: usize) {
+        self.scanner.at = place;
+        self.visible_end = self.visible_end.min(self.settled);
+        self.ruled_out = 0;
+    }
+}
+
+impl Call {
+    fn is_within_reasoning(&self) -> bool {
+        matches!(self.otherwise, State::Prose(Prose { kind: Kind::Reasoning, close: Some(_) }))
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum ReplyPart {
-    /// A piece of what stands between `<think>` and `</think>`.
+    /// A piece of the reasoning, such as what stands between `<think>` and `</think>`.
     Reasoning(String),
     /// A piece of the text for the user.
     Text(String),
@@ -18,4 +18,10 @@ pub enum ReplyPart {
         /// A JSON object.
         arguments: Value,
     },
+    /// A call of this tool has begun. Its arguments follow, and then the whole call.
+    ToolCallStarted(String),
+    /// The next piece of its arguments, as JSON in which numbers stand as the model wrote them.
+    ToolCallArguments(String),
+    /// The call that had begun is broken or cut off. What the model wrote of it follows as text.
+    ToolCallAbandoned,
 }
