@@ -1,6 +1,7 @@
 //! Text in: from a conversation and its options to token ids.
 
 mod conversation;
+mod grammar;
 mod message;
 mod options;
 mod part;

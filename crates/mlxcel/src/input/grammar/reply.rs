@@ -1,0 +1,111 @@
+//! The grammar of a whole reply.
+
+use mlxcel_core::Result;
+use serde_json::Value;
+
+use super::lark::{ANY_TEXT, Lark, one_of, text};
+use super::shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};
+use super::values::{literal_arguments, tagged_arguments};
+use crate::markup::{Arguments, CallFormat, JSON, Place, ReasoningFormat, Repeat};
+
+/// What may stand between the parts of a reply. More would let a weak model write nothing else.
+const GAP: &str = r"/\n{1,3}/?";
+
+pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
+    let mut lark = Lark::new(shape.markup.tokens.clone());
+    let formats = if shape.tools.is_empty() { Vec::new() } else { shape.markup.own_call_formats() };
+    let is_bare_text =
+        matches!(shape.answer, Some(AnswerShape::Text)) && shape.answer_opener.is_none();
+    let prose = if is_bare_text { prose(&lark, shape, &formats) } else { ANY_TEXT.into() };
+
+    let mut choices = Vec::new();
+    let opener = lark.marker(shape.answer_opener.unwrap_or_default());
+    match &shape.answer {
+        Some(AnswerShape::Text) => choices.push(format!("{opener} {}", lark.terminal(&prose))),
+        Some(AnswerShape::Json(schema)) => {
+            choices.push(format!("{opener} {}", json(&mut lark, schema)))
+        }
+        None => {}
+    }
+    for format in formats {
+        let calls = calls_after_opener(&mut lark, shape, format)?;
+        let opener = lark.marker(format.opener());
+        let first = match format.place {
+            Place::Anywhere if is_bare_text => lark.until(&prose, format.opener()),
+            _ => opener.clone(),
+        };
+        let may_reopen = shape.allows_several_calls && format.place == Place::Anywhere;
+        let more =
+            if may_reopen { format!("({GAP} {opener} {calls})* {GAP}") } else { String::new() };
+        choices.push(format!("{first} {calls} {more}"));
+    }
+    let reasoning = reasoning(&mut lark, shape.reasoning);
+    Ok(lark.finish(&format!("{reasoning} {}", one_of(choices))))
+}
+
+fn reasoning(lark: &mut Lark, shape: ReasoningShape) -> String {
+    let after = |lark: &Lark, format: &ReasoningFormat| {
+        format!("{} {GAP}", lark.marker(format.next_message.unwrap_or_default()))
+    };
+    match shape {
+        ReasoningShape::Absent => text(""),
+        ReasoningShape::Empty(format) => {
+            format!("{} {}", lark.marker(format.close), after(lark, format))
+        }
+        ReasoningShape::Open(format) => {
+            format!("{} {}", lark.until(ANY_TEXT, format.close), after(lark, format))
+        }
+        ReasoningShape::Optional(format) => {
+            let open = lark.until(r"/\n?/", format.open);
+            format!("({open} {})?", reasoning(lark, ReasoningShape::Open(format)))
+        }
+    }
+}
+
+/// Text in which the parser finds neither reasoning nor a call.
+fn prose(lark: &Lark, shape: &ReplyShape, formats: &[&CallFormat]) -> String {
+    let mut prose = ANY_TEXT.to_owned();
+    if let ReasoningShape::Optional(format) = shape.reasoning {
+        prose = lark.without(&prose, format.open);
+    }
+    for format in formats {
+        prose = match format.opener() {
+            "" => format!(r"({prose} & ~/\s*\{{(?s:.*)/)"),
+            opener => lark.without(&prose, opener),
+        };
+    }
+    prose
+}
+
+fn calls_after_opener(
+    lark: &mut Lark,
+    shape: &ReplyShape,
+    format: &'static CallFormat,
+) -> Result<String> {
+    let mut calls = Vec::new();
+    for (name, schema) in &shape.tools {
+        let (name, arguments) = match &format.arguments {
+            Arguments::Member => {
+                let quoted = Value::from(name.as_str()).to_string();
+                (quoted[1..quoted.len() - 1].to_owned(), format!(r#"{} "}}""#, json(lark, schema)))
+            }
+            Arguments::Literal(syntax) if **syntax == JSON => (name.clone(), json(lark, schema)),
+            Arguments::Literal(syntax) => (name.clone(), literal_arguments(lark, schema, syntax)?),
+            Arguments::Tagged(tags) => (name.clone(), tagged_arguments(lark, schema, tags)?),
+        };
+        calls.push(format!("{} {arguments}", lark.marker(&format.head_of(&name))));
+    }
+    let call = lark.rule(&format!("{} {}", one_of(calls), lark.marker(&format.tail.concat())));
+    let more = match format.repeat {
+        Repeat::Listed(separator) if shape.allows_several_calls => {
+            format!("({} {call})*", text(separator))
+        }
+        _ => String::new(),
+    };
+    let open = lark.marker(&format.open.get(1..).unwrap_or_default().concat());
+    Ok(lark.rule(&format!("{open} {call} {more} {}", lark.marker(&format.close.concat()))))
+}
+
+fn json(lark: &mut Lark, schema: &Schema) -> String {
+    lark.rule(&format!("%json {}", schema.for_llguidance(&schema.root)))
+}
