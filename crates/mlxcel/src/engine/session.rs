@@ -7,7 +7,7 @@ use mlx_rs::memory;
 use mlxcel_core::{Result, generate};
 
 use super::submission::Submission;
-use crate::output::{Detokenizer, StopStrings};
+use crate::output::{Detokenizer, Transcript};
 use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token};
 
 type Decode = Box<dyn Fn(&[u32]) -> Result<String>>;
@@ -18,8 +18,7 @@ pub(super) struct Session {
     prompt: Arc<EncodedPrompt>,
     options: Arc<generate::Options>,
     detokenizer: Detokenizer<Decode>,
-    stops: StopStrings,
-    text: String,
+    transcript: Transcript,
     tokens: Vec<Token>,
     prompt_logprobs: Option<Vec<Option<f32>>>,
     /// Prompt tokens that were cached, and those that are read by now.
@@ -43,8 +42,7 @@ impl Session {
             prompt: submission.prompt.clone(),
             options: submission.resolved.clone(),
             detokenizer: Detokenizer::after(submission.lead_in.clone(), decode),
-            stops: StopStrings::new(&submission.options.stop),
-            text: String::new(),
+            transcript: Transcript::new(submission.reading.as_ref(), &submission.options),
             tokens: Vec::new(),
             prompt_logprobs: None,
             cached: 0,
@@ -62,7 +60,7 @@ impl Session {
         self.canceller.is_cancelled()
     }
 
-    /// Returns a reason if `event` ends the answer by completing a stop string.
+    /// Returns a reason if `event` ends the answer by completing a stop string, or its only call.
     pub fn take(&mut self, event: generate::Event) -> Result<Option<FinishReason>> {
         match event {
             generate::Event::Reused(count) => {
@@ -90,13 +88,13 @@ impl Session {
                 self.tokens.push(token.clone());
                 self.send(Event::Token(token));
                 if !self.options.stop_tokens.contains(&id) {
-                    let piece = self.stops.push(&self.detokenizer.push(id)?);
-                    self.show(piece);
+                    let piece = self.detokenizer.push(id)?;
+                    self.transcript.push(id, &piece).into_iter().for_each(|event| self.send(event));
                 }
             }
             _ => {}
         }
-        Ok(self.stops.found().then_some(FinishReason::Stop))
+        Ok(self.transcript.has_ended().then_some(FinishReason::Stop))
     }
 
     pub fn close(mut self, outcome: Result<FinishReason>) {
@@ -106,15 +104,19 @@ impl Session {
 
     fn complete(&mut self, reason: FinishReason) -> Result<Completion> {
         let decode_time = self.started.elapsed().saturating_sub(self.prefill_time);
-        let rest = self.stops.push(&self.detokenizer.unshown()?) + &self.stops.flush();
-        self.show(rest);
+        let rest = self.detokenizer.unshown()?;
+        let last_events = self.transcript.finish(&rest, reason != FinishReason::Stop);
+        last_events.into_iter().for_each(|event| self.send(event));
         let tokens = &self.tokens;
         let has_logprobs = self.options.logprobs;
         Ok(Completion {
-            text: std::mem::take(&mut self.text),
+            text: self.transcript.text().into(),
+            parts: std::mem::take(&mut self.transcript.parts),
             prompt_token_ids: self.prompt.token_ids.clone(),
             token_ids: tokens.iter().map(|token| token.id).collect(),
-            finish_reason: if self.stops.found() { FinishReason::Stop } else { reason },
+            finish_reason: if self.transcript.has_ended() { FinishReason::Stop } else { reason },
+            stop_string: self.transcript.stop_string().map(String::from),
+            reasoning_tokens: self.transcript.reasoning_tokens,
             logprobs: has_logprobs
                 .then(|| tokens.iter().filter_map(|token| token.logprob).collect()),
             prompt_logprobs: self.prompt_logprobs.take(),
@@ -127,13 +129,6 @@ impl Session {
             decode_tps: rate(tokens.len().saturating_sub(1), decode_time),
             peak_memory_bytes: memory::peak_memory()? as u64,
         })
-    }
-
-    fn show(&mut self, piece: String) {
-        if !piece.is_empty() {
-            self.text += &piece;
-            self.send(Event::Text(piece));
-        }
     }
 
     /// Sending fails only if the answer was dropped, which also cancels it.

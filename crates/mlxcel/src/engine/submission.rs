@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mlxcel_core::{Error, Result, generate};
 
-use crate::input::Schema;
+use crate::input::{Reading, Rules};
 use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
 
 /// A prompt, prepared on its caller's thread, and a listener for each sample of it.
@@ -12,7 +12,8 @@ pub(crate) struct Submission {
     pub prompt: Arc<EncodedPrompt>,
     pub options: GenerateOptions,
     pub resolved: Arc<generate::Options>,
-    pub schema: Option<Schema>,
+    pub reading: Option<Reading>,
+    pub rules: Option<Rules>,
     pub tokenizer: Arc<Tokenizer>,
     /// Tokens that an answer is decoded after, and that are not shown.
     pub lead_in: Vec<u32>,

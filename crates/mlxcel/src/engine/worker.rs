@@ -163,9 +163,9 @@ impl Worker {
         }
         let vocab_size = self.network.model.layout().vocab_size();
         request.constraint = submission
-            .schema
+            .rules
             .as_ref()
-            .map(|schema| Box::new(schema.start(vocab_size)) as Box<dyn Constraint>);
+            .map(|rules| Box::new(rules.start(vocab_size)) as Box<dyn Constraint>);
         request.speculation = self.speculation(&submission.options)?;
         Ok(request)
     }

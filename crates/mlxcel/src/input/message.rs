@@ -207,6 +207,11 @@ impl Message {
         self.images().next().is_some()
     }
 
+    pub(crate) fn with_fields(mut self, fields: Map<String, Value>) -> Self {
+        self.fields.extend(fields);
+        self
+    }
+
     pub(super) fn new(role: Role, text: String) -> Self {
         let fields = ["role", "content"].map(|name| (name.to_owned(), Value::Null));
         Self { role, content: Content::Text(text), fields: Map::from_iter(fields) }

@@ -1,21 +1,22 @@
 //! Text in: from a conversation and its options to token ids.
 
 mod conversation;
+mod expectation;
 mod grammar;
 mod message;
 mod options;
 mod part;
 mod prompt;
-mod schema;
-mod schema_limits;
+mod rules;
 mod spellings;
 mod template;
 mod tokenizer;
 
+pub(crate) use expectation::{Expectation, Reading};
 pub use message::Message;
-pub use options::GenerateOptions;
+pub use options::{GenerateOptions, ToolChoice};
 pub use prompt::{Chat, Prompt};
-pub(crate) use schema::Schema;
+pub(crate) use rules::Rules;
 pub use template::template_in;
 pub(crate) use tokenizer::Bounds;
 pub use tokenizer::{EncodedPrompt, Tokenizer};

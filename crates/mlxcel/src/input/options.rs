@@ -17,9 +17,13 @@ const MAX_LISTED_TOKENS: usize = 1 << 20;
 pub struct GenerateOptions {
     /// The most tokens to generate. A diffusion model's default is 256.
     pub max_tokens: Option<usize>,
+    /// No end token or stop string ends the answer before it has so many tokens.
+    pub min_tokens: usize,
+    /// Closes a chat's reasoning after so many tokens.
+    pub max_reasoning_tokens: Option<usize>,
     /// How tokens are chosen.
     pub sampling: Sampling,
-    /// Strings that end the answer, and are left out of it.
+    /// Strings that end the answer, and are left out of it. A chat's reasoning and calls may hold them.
     pub stop: Vec<String>,
     /// Token ids that end it, as the model's own end tokens do.
     pub stop_tokens: Vec<u32>,
@@ -31,8 +35,15 @@ pub struct GenerateOptions {
     pub prompt_logprobs: bool,
     /// How many of the likeliest tokens to report beside each log-probability, up to 20.
     pub top_logprobs: usize,
-    /// Makes the answer JSON that fits this schema, unless it runs out of tokens first.
+    /// Makes the answer JSON that fits this schema, unless it runs out of tokens first. A chat with
+    /// tools may call one instead, and one whose variables ask for thinking reasons first.
     pub json_schema: Option<Value>,
+    /// Passes over the keywords of `json_schema` that cannot be enforced, instead of refusing them.
+    pub best_effort_schema: bool,
+    /// Whether a chat must call one of its tools.
+    pub tool_choice: ToolChoice,
+    /// `false` ends the answer after one call. A required call is only one unless this is `true`.
+    pub parallel_tool_calls: Option<bool>,
     /// Guesses ahead from text that came before. The answer stays the same.
     pub prompt_lookup: bool,
     /// The most tokens to guess at once: by default 8 by lookup, and 3 from a draft model.
@@ -47,6 +58,19 @@ pub struct GenerateOptions {
     pub prefill_step_size: Option<usize>,
 }
 
+/// A call that is required is held to its tool's schema, as is any call of a tool that is `strict`.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// It must call a tool.
+    Required,
+    /// It must call this one.
+    Named(String),
+}
+
 impl GenerateOptions {
     /// What the generate loop takes, with texts turned into tokens.
     pub(crate) fn resolve(
@@ -56,6 +80,10 @@ impl GenerateOptions {
     ) -> Result<generate::Options> {
         if self.stop.iter().any(String::is_empty) {
             return Err(Error::input("a stop string is empty"));
+        }
+        if let Some(most) = self.max_tokens.filter(|&most| most < self.min_tokens) {
+            let least = self.min_tokens;
+            return Err(Error::input(format!("min_tokens is {least}, but max_tokens is {most}")));
         }
         let stop_tokens = BTreeSet::from_iter(self.stop_tokens.iter().copied());
         for (name, count) in
@@ -78,10 +106,6 @@ impl GenerateOptions {
         options.diffusion = self.diffusion;
         options.mask_token = tokenizer.mask_token();
         options.stop_tokens = stop_tokens.into_iter().collect();
-        // A schema allows an end token only where the JSON is complete, and nothing can follow that.
-        if !self.ignore_eos || self.json_schema.is_some() {
-            options.stop_tokens.extend(tokenizer.end_tokens());
-        }
         if self.end_think_boost != 0.0 || self.end_think_power.is_some() {
             let boost = EndThinkBoost::new(
                 tokenizer.plain_ids("</think>")?,

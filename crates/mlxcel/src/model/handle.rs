@@ -6,7 +6,7 @@ use mlxcel_core::{Error, Result, Sampling};
 
 use super::generation_config::GenerationConfig;
 use crate::engine::{Engine, Status, Submission};
-use crate::input::Bounds;
+use crate::input::{Bounds, Expectation};
 use crate::{Answer, Canceller, GenerateOptions, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
@@ -97,21 +97,21 @@ impl Model {
             return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
         }
         let mut resolved = options.resolve(&self.tokenizer, count)?;
-        let schema = options.json_schema.as_ref().map(|schema| self.tokenizer.compile(schema));
-        let schema = schema.transpose()?;
         let bounds = Bounds { context: self.context_length(), is_abandoned };
-        let prompt = self.tokenizer.encode_within(prompt, bounds)?;
-        resolved.stop_tokens.extend(prompt.turn_end.filter(|_| !options.ignore_eos));
+        let encoded = self.tokenizer.encode_within(prompt, bounds)?;
+        let Expectation { reading, rules } =
+            Expectation::new(prompt, &encoded, options, &self.tokenizer, &mut resolved)?;
         // SentencePiece drops the space that starts a text, which a continuation must keep.
-        let lead_in = if prompt.is_chat {
+        let lead_in = if encoded.is_chat {
             Vec::new()
         } else {
             self.tokenizer.plain_ids("a").unwrap_or_default()
         };
         let mut submission = Submission {
             resolved: resolved.into(),
-            schema,
-            prompt: prompt.into(),
+            reading,
+            rules,
+            prompt: encoded.into(),
             options: options.clone(),
             tokenizer: self.tokenizer.clone(),
             lead_in,

@@ -1,6 +1,9 @@
 //! What an answer reports while it runs, and when it is whole.
 
-use crate::{FinishReason, Token};
+use serde_json::{Map, json};
+
+use super::reply::ReplyPart;
+use crate::{FinishReason, Message, Token};
 
 /// A whole answer.
 #[derive(Clone, Debug)]
@@ -8,12 +11,18 @@ use crate::{FinishReason, Token};
 pub struct Completion {
     /// The text, without the end token or the stop string.
     pub text: String,
+    /// The same text as reasoning, text for the user and whole calls, if it answers a chat.
+    pub parts: Vec<ReplyPart>,
     /// The tokens that the model read.
     pub prompt_token_ids: Vec<u32>,
     /// The tokens that it wrote, with the end token if one stopped it.
     pub token_ids: Vec<u32>,
     /// Why it stopped.
     pub finish_reason: FinishReason,
+    /// The stop string that it stopped at, if any.
+    pub stop_string: Option<String>,
+    /// How many of `token_ids` are reasoning, with its markers.
+    pub reasoning_tokens: usize,
     /// For each of `token_ids`, the natural log of its probability under the raw logits.
     pub logprobs: Option<Vec<f32>>,
     /// The same for `prompt_token_ids`. Nothing predicts the first.
@@ -34,6 +43,32 @@ pub struct Completion {
     pub peak_memory_bytes: u64,
 }
 
+impl Completion {
+    /// The answer to a chat as its next message, for any template.
+    pub fn message(&self) -> Message {
+        let mut text = String::new();
+        let mut reasoning = String::new();
+        let mut calls = Vec::new();
+        for part in &self.parts {
+            match part {
+                ReplyPart::Text(piece) => text += piece,
+                ReplyPart::Reasoning(piece) => reasoning += piece,
+                ReplyPart::ToolCall { name, arguments } => {
+                    let function = json!({"name": name, "arguments": arguments});
+                    calls.push(json!({"type": "function", "function": function}));
+                }
+                _ => {}
+            }
+        }
+        let mut fields = Map::new();
+        fields.extend(
+            (!reasoning.is_empty()).then(|| ("reasoning_content".into(), reasoning.into())),
+        );
+        fields.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
+        Message::assistant(text).with_fields(fields)
+    }
+}
+
 /// A step in the life of an answer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -46,6 +81,8 @@ pub enum Event {
     Token(Token),
     /// The next piece of the text.
     Text(String),
+    /// The next piece of the same text as reasoning, text for the user or a call, if it answers a chat.
+    Part(ReplyPart),
     /// The whole answer. This comes last.
     Done(Completion),
 }

@@ -4,8 +4,9 @@ mod detokenizer;
 mod event;
 mod reply;
 mod stop;
+mod transcript;
 
 pub(crate) use detokenizer::Detokenizer;
 pub use event::{Completion, Event};
 pub use reply::{ReplyParser, ReplyPart};
-pub(crate) use stop::StopStrings;
+pub(crate) use transcript::Transcript;

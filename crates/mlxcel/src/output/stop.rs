@@ -4,32 +4,36 @@
 pub(crate) struct StopStrings {
     strings: Vec<String>,
     held: String,
-    found: bool,
+    /// The index of the string that ended the text.
+    found: Option<usize>,
 }
 
 impl StopStrings {
     /// None of `strings` is empty.
     pub fn new(strings: &[String]) -> Self {
-        Self { strings: strings.to_vec(), held: String::new(), found: false }
+        Self { strings: strings.to_vec(), held: String::new(), found: None }
     }
 
-    pub fn found(&self) -> bool {
-        self.found
+    pub fn is_empty(&self) -> bool {
+        self.strings.is_empty()
+    }
+
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.strings[index].as_str())
     }
 
     /// The text that is now safe to show.
     pub fn push(&mut self, piece: &str) -> String {
-        if self.found {
+        if self.found.is_some() {
             return String::new();
         }
         self.held += piece;
         // The match that ends first wins, so the result does not depend on where the pieces break.
-        let matches = self
-            .strings
-            .iter()
-            .filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((_, start)) = matches.min() {
-            self.found = true;
+        let matches = self.strings.iter().enumerate().filter_map(|(index, stop)| {
+            self.held.find(stop).map(|start| (start + stop.len(), start, index))
+        });
+        if let Some((_, start, index)) = matches.min() {
+            self.found = Some(index);
             self.held.truncate(start);
             return self.flush();
         }
@@ -71,7 +75,7 @@ mod tests {
                     .chunks(size)
                     .map(|piece| matcher.push(&String::from_iter(piece)))
                     .collect();
-                assert_eq!(matcher.found(), text != expected);
+                assert_eq!(matcher.found().is_some(), text != expected);
                 assert_eq!(shown + &matcher.flush(), expected, "pieces of {size}");
             }
         }

@@ -2,6 +2,7 @@
 
 mod abilities;
 mod continuation;
+mod effort;
 mod escape;
 mod fit;
 mod format;
@@ -18,6 +19,7 @@ mod turns;
 mod variables;
 
 pub(super) use continuation::Continuation;
+pub(super) use effort::fit_effort;
 pub(super) use escape::{ControlTokens, Mark, Standing};
 pub(super) use fit::{Fitted, render_fitted};
 pub(super) use format::{ChatFormat, ChatFormats};

@@ -9,6 +9,7 @@ use super::tool_use::TAGS;
 use super::variables::{Form, Renderer};
 use crate::input::message::Role;
 use crate::input::part::{ImagePart, Part};
+use crate::markup::{MarkerTokens, Markup};
 use crate::{Chat, Message};
 
 pub(in crate::input) struct Profile {
@@ -73,6 +74,10 @@ impl Profile {
             tool_needs,
             reasoning,
         }
+    }
+
+    pub fn markup(&self, tokens: MarkerTokens) -> Markup {
+        Markup::learn(&self.sample, TOOL, self.shows_tools && !self.tool_needs.hides_calls, tokens)
     }
 
     /// Whether turns are built with `tag`, by the template or in fitting a conversation to it.

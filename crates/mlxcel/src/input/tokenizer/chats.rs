@@ -8,9 +8,10 @@ use super::text::Tokenizer;
 use crate::Chat;
 use crate::input::conversation::{
     ChatFormat, Continuation, ControlTokens, Fitted, Mark, Numbers, Profile, Renderer, Standing,
-    check_roles, normalize, render_fitted,
+    check_roles, fit_effort, normalize, render_fitted,
 };
 use crate::input::part::ImagePart;
+use crate::markup::Markup;
 
 const LONG_TOKEN_BYTES: usize = 16;
 
@@ -26,18 +27,19 @@ pub(super) struct Rendered {
 }
 
 impl Tokenizer {
-    pub(super) fn render(&self, chat: &Chat, context: usize) -> Result<Rendered> {
-        if chat.messages.is_empty() {
+    pub(super) fn render(&self, original: &Chat, context: usize) -> Result<Rendered> {
+        if original.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
         let mut numbers = Numbers::new();
-        let mut chat = normalize(chat.clone(), &mut numbers);
+        let mut chat = normalize(original.clone(), &mut numbers);
         let continuation = Continuation::prepare(&mut chat)?;
-        let chat = &chat;
-        let template = self.templates.source(chat)?;
+        let template = self.templates.source(original)?;
         let renderer = Renderer { template, named_tokens: &self.special_tokens };
-        let format = self.chat_format(renderer, chat)?;
+        let format = self.chat_format(renderer, &chat)?;
         let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
+        fit_effort(&mut chat, renderer, &profile.form);
+        let chat = &chat;
         check_roles(chat, renderer, profile)?;
         let render = |chat: Chat| -> Result<Fitted> {
             let Fitted { mut text, images } = render_fitted(chat, renderer, profile)?;
@@ -66,6 +68,13 @@ impl Tokenizer {
             }
         }
         Ok(rendered)
+    }
+
+    /// How the model marks its reply to `chat`.
+    pub(crate) fn markup_of(&self, chat: &Chat) -> Result<Markup> {
+        let template = self.templates.source(chat)?;
+        let renderer = Renderer { template, named_tokens: &self.special_tokens };
+        Ok(self.chat_format(renderer, chat)?.profile.markup(self.marker_tokens().clone()))
     }
 
     fn chat_format(&self, renderer: Renderer, chat: &Chat) -> Result<Arc<ChatFormat>> {

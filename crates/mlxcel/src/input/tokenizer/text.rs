@@ -13,8 +13,9 @@ use serde_json::{Map, Value};
 
 use super::files::{self, Loaded};
 use crate::input::conversation::ChatFormats;
-use crate::input::schema::{Compiler, Schema};
+use crate::input::grammar::Compiler;
 use crate::input::template::Templates;
+use crate::markup::MarkerTokens;
 
 /// Turns prompts into token ids, and ids into text.
 pub struct Tokenizer {
@@ -31,6 +32,7 @@ pub struct Tokenizer {
     pub(super) max_image_tiles: NonZeroUsize,
     /// Each token's bytes. Few requests need these, and they take a while to work out.
     words: OnceLock<Vec<Vec<u8>>>,
+    marker_tokens: OnceLock<MarkerTokens>,
     compiler: OnceLock<Result<Compiler>>,
 }
 
@@ -126,6 +128,7 @@ impl Tokenizer {
             processor,
             max_image_tiles: max_image_tiles.unwrap_or(NonZeroUsize::MAX),
             words: OnceLock::new(),
+            marker_tokens: OnceLock::new(),
             compiler: OnceLock::new(),
         })
     }
@@ -185,16 +188,24 @@ impl Tokenizer {
         })
     }
 
-    pub(crate) fn compile(&self, schema: &Value) -> Result<Schema> {
-        let compiler = self.compiler.get_or_init(|| Compiler::new(self.words(), &self.end_tokens));
-        compiler.as_ref().map_err(Error::clone)?.compile(schema)
+    pub(super) fn marker_tokens(&self) -> &MarkerTokens {
+        self.marker_tokens.get_or_init(|| {
+            let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+            let writable = added.iter().filter(|(id, _)| self.has_row_for(**id));
+            MarkerTokens::among(writable.map(|(id, token)| (*id, token.content.as_str())))
+        })
+    }
+
+    pub(crate) fn compiler(&self) -> Result<&Compiler> {
+        let build = || Compiler::new(self.words(), &self.end_tokens, self.marker_tokens());
+        self.compiler.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn mask_token(&self) -> Option<u32> {
         self.inner.token_to_id("<[MASK]>").filter(|&id| self.has_row_for(id))
     }
 
-    pub(super) fn has_row_for(&self, id: u32) -> bool {
+    pub(crate) fn has_row_for(&self, id: u32) -> bool {
         self.vocab_size == 0 || (id as usize) < self.vocab_size
     }
 

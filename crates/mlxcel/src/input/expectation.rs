@@ -1,0 +1,170 @@
+//! What a request expects of its reply: how to read it, and what to hold it to.
+
+use std::sync::Arc;
+
+use mlxcel_core::{Error, Result, generate};
+use serde_json::{Value, json};
+
+use super::grammar::{AnswerShape, Grammar, ReasoningShape, ReplyShape, Schema};
+use super::rules::{ReasoningBudget, Rules};
+use crate::markup::{CallFormat, Markup, ReasoningFormat, Tool};
+use crate::{Chat, EncodedPrompt, GenerateOptions, Prompt, Tokenizer, ToolChoice};
+
+/// How to read the reply to a chat.
+#[derive(Clone)]
+pub(crate) struct Reading {
+    pub markup: Markup,
+    pub tools: Arc<[Tool]>,
+    pub formats: Vec<&'static CallFormat>,
+    pub open_reasoning: Option<&'static ReasoningFormat>,
+}
+
+pub(crate) struct Expectation {
+    /// `None` where a text is continued.
+    pub reading: Option<Reading>,
+    pub rules: Option<Rules>,
+}
+
+impl Expectation {
+    /// Also adds the tokens that end a turn to `resolved`.
+    pub fn new(
+        prompt: &Prompt,
+        encoded: &EncodedPrompt,
+        options: &GenerateOptions,
+        tokenizer: &Arc<Tokenizer>,
+        resolved: &mut generate::Options,
+    ) -> Result<Self> {
+        let mut turn_ends = Vec::from_iter(encoded.turn_end);
+        let (reading, grammar) = match prompt {
+            Prompt::Chat(chat) => {
+                let (reading, grammar) = of_chat(chat, &encoded.text, options, tokenizer)?;
+                let after_calls =
+                    reading.markup.calls.ends_turn.filter(|_| !reading.tools.is_empty());
+                turn_ends.extend(after_calls.and_then(|marker| tokenizer.token_id(marker)));
+                (Some(reading), grammar)
+            }
+            _ if options.tool_choice != ToolChoice::Auto => {
+                return Err(Error::input("only a chat can be made to call a tool"));
+            }
+            _ => (None, json_only(options, tokenizer)?),
+        };
+        turn_ends.retain(|&id| !options.ignore_eos && tokenizer.has_row_for(id));
+        resolved.stop_tokens.extend(&turn_ends);
+        // A grammar allows an end token only where the reply is complete, and nothing can follow that.
+        if !options.ignore_eos || grammar.is_some() {
+            resolved.stop_tokens.extend(tokenizer.end_tokens());
+        }
+
+        let binding = options.max_reasoning_tokens.filter(|&most| {
+            options.max_tokens.is_none_or(|max_tokens| most.saturating_add(1) < max_tokens)
+        });
+        let reasoning = binding.zip(reading.as_ref()).map(|(tokens, reading)| {
+            let format = reading.open_reasoning.unwrap_or(reading.markup.reasoning);
+            ReasoningBudget::new(tokens, format, reading.open_reasoning.is_some(), tokenizer)
+        });
+        let reasoning = reasoning.transpose()?;
+        let min_tokens = options.min_tokens;
+        let rules = (grammar.is_some() || reasoning.is_some() || min_tokens > 0).then(|| Rules {
+            grammar,
+            turn_ends,
+            stop_tokens: resolved.stop_tokens[..].into(),
+            min_tokens,
+            reasoning,
+        });
+        Ok(Self { reading, rules })
+    }
+}
+
+fn of_chat(
+    chat: &Chat,
+    prompt: &str,
+    options: &GenerateOptions,
+    tokenizer: &Tokenizer,
+) -> Result<(Reading, Option<Grammar>)> {
+    let markup = tokenizer.markup_of(chat)?;
+    let mut reading = Reading {
+        tools: chat.tools.iter().flatten().filter_map(Tool::read).collect(),
+        formats: markup.likely_call_formats(),
+        open_reasoning: ReasoningFormat::opened_by(prompt),
+        markup,
+    };
+    let is_forced = options.tool_choice != ToolChoice::Auto;
+    let is_json = options.json_schema.is_some();
+    if !is_forced && !is_json && !reading.tools.iter().any(|tool| tool.is_strict) {
+        return Ok((reading, None));
+    }
+
+    // Whoever asks for JSON or a call gets that at once, unless they also ask for thinking.
+    let may_reason = asks_for_thinking(chat) || !is_forced && !is_json;
+    let reasoning = match reading.open_reasoning {
+        Some(format) if may_reason => ReasoningShape::Open(format),
+        None if may_reason => ReasoningShape::Optional(reading.markup.reasoning),
+        Some(format) if is_forced => ReasoningShape::Empty(format),
+        _ => {
+            reading.open_reasoning = None;
+            ReasoningShape::Absent
+        }
+    };
+    if !may_reason && !is_forced && reading.tools.is_empty() {
+        return Ok((reading, json_only(options, tokenizer)?));
+    }
+    let answer_opener = reading.markup.reasoning.answer_openers.first().copied();
+    let shape = ReplyShape {
+        markup: reading.markup.clone(),
+        reasoning,
+        answer: (!is_forced)
+            .then(|| answer_schema(options).map_or(AnswerShape::Text, AnswerShape::Json)),
+        answer_opener: answer_opener.filter(|opener| may_reason && !prompt.ends_with(opener)),
+        tools: callable(&reading.tools, &options.tool_choice)?,
+        allows_several_calls: match options.tool_choice {
+            ToolChoice::Auto => options.parallel_tool_calls != Some(false),
+            ToolChoice::Required => options.parallel_tool_calls == Some(true),
+            ToolChoice::Named(_) => false,
+        },
+    };
+    reading.formats = reading.markup.own_call_formats();
+    Ok((reading, Some(tokenizer.compiler()?.compile_reply(shape)?)))
+}
+
+fn asks_for_thinking(chat: &Chat) -> bool {
+    let switch = ["enable_thinking", "thinking"].iter().find_map(|name| chat.variables.get(*name));
+    match switch {
+        Some(switch) => *switch == true,
+        None => chat.variables.get("reasoning_effort").is_some_and(|effort| effort != "none"),
+    }
+}
+
+fn json_only(options: &GenerateOptions, tokenizer: &Tokenizer) -> Result<Option<Grammar>> {
+    answer_schema(options).map(|schema| tokenizer.compiler()?.compile_json(schema)).transpose()
+}
+
+fn answer_schema(options: &GenerateOptions) -> Option<Schema> {
+    let root = options.json_schema.clone()?;
+    Some(Schema { root, is_strict: !options.best_effort_schema, title: "the JSON schema".into() })
+}
+
+fn callable(tools: &[Tool], choice: &ToolChoice) -> Result<Vec<(String, Schema)>> {
+    let is_chosen = |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if *name != tool.name);
+    let with_schema = |tool: &Tool| {
+        let mut root = match &tool.parameters {
+            _ if !tool.is_strict && *choice == ToolChoice::Auto => json!({}),
+            Value::Null => json!({"additionalProperties": false}),
+            parameters => parameters.clone(),
+        };
+        if let Value::Object(keywords) = &mut root {
+            keywords.entry("type").or_insert("object".into());
+        }
+        let title = format!("the schema of the tool `{}`", tool.name);
+        (tool.name.clone(), Schema { root, is_strict: tool.is_strict, title })
+    };
+    let callable: Vec<_> = tools.iter().filter(is_chosen).map(with_schema).collect();
+    match choice {
+        ToolChoice::Named(name) if callable.is_empty() => {
+            Err(Error::input(format!("a call of `{name}` is required, but there is no such tool")))
+        }
+        ToolChoice::Required if callable.is_empty() => {
+            Err(Error::input("a call is required, but there are no tools"))
+        }
+        _ => Ok(callable),
+    }
+}

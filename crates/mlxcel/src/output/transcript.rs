@@ -1,0 +1,177 @@
+//! An answer's text as it arrives: split into parts if it is a chat's, and cut at a stop string.
+
+use std::ops::Range;
+
+use super::event::Event;
+use super::reply::{ReplyParser, ReplyPart};
+use super::stop::StopStrings;
+use crate::GenerateOptions;
+use crate::input::Reading;
+
+pub(crate) struct Transcript {
+    /// `None` where a text is continued. All of that counts as its answer.
+    parser: Option<ReplyParser>,
+    stops: StopStrings,
+    min_tokens: usize,
+    ends_after_call: bool,
+    /// All that the model wrote.
+    text: String,
+    /// No stop string can cut `text` before `safe`, and it has been sent up to `sent`.
+    safe: usize,
+    sent: usize,
+    /// The end of the text that `stops` has seen.
+    answer_end: usize,
+    has_ended: bool,
+    tokens: usize,
+    /// Those since the last that brought a part, which may be the marker that opens reasoning.
+    silent_tokens: usize,
+    events: Vec<Event>,
+    /// Whole parts, with neighbouring pieces joined.
+    pub parts: Vec<ReplyPart>,
+    pub reasoning_tokens: usize,
+}
+
+impl Transcript {
+    pub fn new(reading: Option<&Reading>, options: &GenerateOptions) -> Self {
+        let parser = reading.cloned().map(|Reading { markup, tools, formats, open_reasoning }| {
+            ReplyParser::of_tokens(open_reasoning, tools, formats, markup.tokens)
+        });
+        Self {
+            parser,
+            stops: StopStrings::new(&options.stop),
+            min_tokens: options.min_tokens,
+            ends_after_call: options.parallel_tool_calls == Some(false),
+            text: String::new(),
+            safe: 0,
+            sent: 0,
+            answer_end: 0,
+            has_ended: false,
+            tokens: 0,
+            silent_tokens: 0,
+            events: Vec::new(),
+            parts: Vec::new(),
+            reasoning_tokens: 0,
+        }
+    }
+
+    /// Whether a stop string or the only call that is allowed has ended the answer.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.found()
+    }
+
+    /// The text that has been sent.
+    pub fn text(&self) -> &str {
+        &self.text[..self.sent]
+    }
+
+    /// `piece` is the text that the token `id` completes.
+    pub fn push(&mut self, id: u32, piece: &str) -> Vec<Event> {
+        self.tokens += 1;
+        self.silent_tokens += 1;
+        let parts = match &mut self.parser {
+            Some(parser) => {
+                let was_reasoning = parser.is_reasoning();
+                let parts = parser.push_token(id, piece);
+                if was_reasoning || parser.is_reasoning() {
+                    self.reasoning_tokens += std::mem::take(&mut self.silent_tokens);
+                } else if !parts.is_empty() {
+                    self.silent_tokens = 0;
+                }
+                parts
+            }
+            None => self.as_answer(piece),
+        };
+        self.take(piece, parts);
+        if self.stops.is_empty() && !self.has_ended {
+            self.safe = self.text.len();
+        }
+        self.drain()
+    }
+
+    /// `rest` is the text that no token completed. An answer `is_cut_off` unless the model ended it.
+    pub fn finish(&mut self, rest: &str, is_cut_off: bool) -> Vec<Event> {
+        if !self.has_ended {
+            let parts = match &mut self.parser {
+                Some(parser) => parser.end(rest, is_cut_off),
+                None => self.as_answer(rest),
+            };
+            self.take(rest, parts);
+        }
+        if !self.has_ended {
+            self.release_held_text();
+            self.safe = self.text.len();
+        }
+        self.drain()
+    }
+
+    fn as_answer(&self, piece: &str) -> Vec<(ReplyPart, Range<usize>)> {
+        vec![(ReplyPart::Text(piece.into()), self.text.len()..self.text.len() + piece.len())]
+    }
+
+    fn take(&mut self, piece: &str, parts: Vec<(ReplyPart, Range<usize>)>) {
+        self.text += piece;
+        for (part, bytes) in parts {
+            if self.has_ended {
+                break;
+            }
+            let is_answer = matches!(part, ReplyPart::Text(_)) && self.tokens > self.min_tokens;
+            if !is_answer || bytes.start != self.answer_end {
+                self.release_held_text();
+                self.safe = bytes.start;
+            }
+            match part {
+                ReplyPart::Text(text) if is_answer => {
+                    self.answer_end = bytes.end;
+                    let passed = self.stops.push(&text);
+                    self.pass_text(passed);
+                    self.has_ended = self.stops.found().is_some();
+                }
+                part => {
+                    self.has_ended =
+                        self.ends_after_call && matches!(part, ReplyPart::ToolCall { .. });
+                    self.safe = bytes.end;
+                    self.pass(part);
+                }
+            }
+        }
+    }
+
+    fn release_held_text(&mut self) {
+        let held = self.stops.flush();
+        self.pass_text(held);
+    }
+
+    fn pass_text(&mut self, text: String) {
+        self.safe += text.len();
+        if !text.is_empty() {
+            self.pass(ReplyPart::Text(text));
+        }
+    }
+
+    fn pass(&mut self, part: ReplyPart) {
+        if self.parser.is_none() {
+            return;
+        }
+        match (self.parts.last_mut(), &part) {
+            (Some(ReplyPart::Text(all)), ReplyPart::Text(piece))
+            | (Some(ReplyPart::Reasoning(all)), ReplyPart::Reasoning(piece)) => *all += piece,
+            (_, ReplyPart::Text(_) | ReplyPart::Reasoning(_) | ReplyPart::ToolCall { .. }) => {
+                self.parts.push(part.clone());
+            }
+            _ => {}
+        }
+        self.events.push(Event::Part(part));
+    }
+
+    fn drain(&mut self) -> Vec<Event> {
+        if self.sent < self.safe {
+            self.events.insert(0, Event::Text(self.text[self.sent..self.safe].into()));
+            self.sent = self.safe;
+        }
+        std::mem::take(&mut self.events)
+    }
+}
