@@ -55,7 +55,9 @@ pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
     for mut round in gather(messages) {
         if !round.message.has_calls() {
             let mut images = Vec::new();
-            if round.message.role == Role::Tool && (spells_results || needs.calls_for_results) {
+            if round.message.role == Role::Tool
+                && (spells_results || needs_call(&round.message, needs))
+            {
                 spell_out_result(&mut round.message);
             } else if round.message.role == Role::Tool && needs.hides_images_in_results {
                 take_images(&mut round.message, &mut images);
@@ -64,6 +66,9 @@ pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
             fitted.extend(showing(images));
             continue;
         }
+        if needs.single_calls {
+            pair_leftovers(&mut round);
+        }
         if spells_calls || !needs.shows_ids {
             round.results.sort_by_key(|result| result.call.unwrap_or(usize::MAX));
         }
@@ -71,8 +76,9 @@ pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
             name_results(&mut round);
         }
         let mut images = Vec::new();
-        for ToolResult { message, .. } in &mut round.results {
-            if spells_results || spells_calls && needs.calls_for_results {
+        for ToolResult { call, message } in &mut round.results {
+            let is_alone = spells_calls || needs.single_calls && call.is_none();
+            if spells_results || is_alone && needs_call(message, needs) {
                 spell_out_result(message);
             } else if needs.hides_images_in_results {
                 take_images(message, &mut images);
@@ -95,6 +101,12 @@ pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
         fitted.extend(showing(images));
     }
     fitted
+}
+
+/// Whether the template can show `result` only with what its call would supply.
+fn needs_call(result: &Message, needs: &ToolNeeds) -> bool {
+    let lacks_name = needs.names_in_results && !result.fields.contains_key("name");
+    needs.calls_for_results || needs.short_ids || lacks_name
 }
 
 fn spell_out_calls(message: &mut Message) {
@@ -121,6 +133,15 @@ fn take_images(result: &mut Message, images: &mut Vec<Part>) {
 fn showing(images: Vec<Part>) -> Option<Message> {
     let is_needed = !images.is_empty();
     is_needed.then(|| Message { content: Content::Parts(images), ..Message::user("") })
+}
+
+/// Results with unknown ids are taken for those of the unanswered calls, in order.
+fn pair_leftovers(round: &mut Round) {
+    let answered: HashSet<usize> = round.results.iter().filter_map(|result| result.call).collect();
+    let mut open = (0..round.message.tool_calls().len()).filter(|call| !answered.contains(call));
+    for result in round.results.iter_mut().filter(|result| result.call.is_none()) {
+        result.call = open.next();
+    }
 }
 
 fn name_results(round: &mut Round) {
