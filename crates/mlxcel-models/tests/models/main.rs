@@ -7,6 +7,7 @@ mod caches;
 mod checkpoints;
 mod configs;
 mod diffusion;
+mod disk;
 mod failures;
 mod families;
 mod generation;

@@ -1,18 +1,23 @@
 //! Seeded random runs of submissions, hang-ups and evictions, against each request alone.
 
+use std::path::Path;
 use std::rc::Rc;
+use std::thread;
 
 use fastrand::Rng;
 use mlxcel_core::generate::{Drafter, EndThinkBoost, FinishReason, Limits, Options, Request};
-use mlxcel_core::{KernelChoice, LanguageModel, SequenceId};
+use mlxcel_core::{DiskCache, DiskKeys, KernelChoice, LanguageModel, SequenceId};
+use tempfile::TempDir;
 
 use crate::run::{ROOMY, Run};
 use crate::support::*;
 
-struct Traffic {
+struct Traffic<'a> {
     requests: usize,
     longest_output: usize,
     limits: Limits,
+    /// The folder of a prefix cache on disk, and its size.
+    disk: Option<(&'a Path, u64)>,
 }
 
 struct Sent {
@@ -64,6 +69,10 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
     let model: Rc<dyn LanguageModel> = Rc::from(load(&fixture(name), kernels));
     let mut rng = Rng::with_seed(seed);
     let mut run = Run::new(model.as_ref(), traffic.limits);
+    if let Some((folder, bytes)) = traffic.disk {
+        let keys = DiskKeys { model: [1; 32], draft: Some([2; 32]) };
+        run.scheduler.set_disk_cache(DiskCache::open(folder, bytes, keys).unwrap());
+    }
     let mut sent: Vec<Sent> = Vec::new();
     let mut cancelled = Vec::new();
     let mut evictions = 0;
@@ -121,7 +130,7 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
 
 #[test]
 fn every_family_answers_as_it_does_alone_whatever_else_happens() {
-    let traffic = Traffic { requests: 12, longest_output: 12, limits: ROOMY };
+    let traffic = Traffic { requests: 12, longest_output: 12, limits: ROOMY, disk: None };
     for (seed, name) in (0..).zip(table()) {
         for kernels in BOTH_KERNELS {
             drive(&name, kernels, &traffic, seed);
@@ -136,7 +145,7 @@ fn long_answers_that_outgrow_a_small_budget_keep_their_tokens() {
         for (seed, name) in (0..).zip(["llama", "gemma2", "jamba"]) {
             let cache_bytes = 4 * load(&fixture(name), kernels).layout().cache_bytes(290);
             let limits = Limits { cache_bytes, ..ROOMY };
-            let traffic = Traffic { requests: 7, longest_output: 700, limits };
+            let traffic = Traffic { requests: 7, longest_output: 700, limits, disk: None };
             evictions += drive(name, kernels, &traffic, seed);
         }
         assert!(evictions > 0, "{kernels:?}");
@@ -144,10 +153,27 @@ fn long_answers_that_outgrow_a_small_budget_keep_their_tokens() {
 }
 
 #[test]
+fn schedulers_that_evict_each_others_files_keep_their_tokens() {
+    let limits = Limits { prefix_cache_bytes: 0, ..ROOMY };
+    for (seed, name) in (0..).zip(["gemma2", "llama4_text", "deepseek_v3", "phi3", "jamba"]) {
+        for kernels in BOTH_KERNELS {
+            let folder = TempDir::new().unwrap();
+            let bytes = 20 * load(&fixture(name), kernels).layout().cache_bytes(80);
+            let disk = Some((folder.path(), bytes));
+            let traffic = Traffic { requests: 24, longest_output: 12, limits, disk };
+            thread::scope(|scope| {
+                scope.spawn(|| drive(name, kernels, &traffic, seed));
+                drive(name, kernels, &traffic, seed);
+            });
+        }
+    }
+}
+
+#[test]
 fn sequences_keep_their_tokens_as_they_move_from_class_to_class() {
     // A budget that is small for the batch's size makes classes start at 64 tokens.
     let limits = Limits { batch_size: 1 << 20, cache_bytes: 1 << 30, ..ROOMY };
-    let traffic = Traffic { requests: 8, longest_output: 150, limits };
+    let traffic = Traffic { requests: 8, longest_output: 150, limits, disk: None };
     for (seed, name) in (0..).zip(["gemma2", "llama4_text", "deepseek_v3", "phi3", "nemotron_h"]) {
         drive(name, KernelChoice::Mlx, &traffic, seed);
     }
