@@ -9,6 +9,7 @@ mod conversations;
 mod convert;
 mod decoding;
 mod engine;
+mod fitting;
 mod generate;
 mod http;
 mod hub;
@@ -23,7 +24,9 @@ mod real_models;
 mod references;
 #[path = "../release/examples/mod.rs"]
 mod release_examples;
+mod sampling_defaults;
 mod server;
+mod several_models;
 mod shared;
 mod support;
 mod tokenizers;

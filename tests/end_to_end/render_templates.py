@@ -16,13 +16,15 @@ tokenizer = AutoTokenizer.from_pretrained(model)
 
 def render(template, conversation):
     chat = json.loads(conversation.read_text())
+    continues = chat.get("continue_final_message", False)
     try:
         return tokenizer.apply_chat_template(
             chat["messages"],
             tools=chat.get("tools"),
             chat_template=template.read_text(),
             tokenize=False,
-            add_generation_prompt=True,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
             **chat.get("chat_template_kwargs", {}),
         )
     except Exception as error:

@@ -2,11 +2,24 @@
 //! request, with `MLXCEL_SHARED` naming a folder that has `hub-configs/` and `chat-templates/`, and
 //! both again under `current/`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use crate::fitting::random::Conversation;
+use crate::fitting::tools::awkward_tools;
+use crate::fitting::{call, calls, chat, result, says, tokenizer};
 use crate::support::*;
+
+/// Templates and conversations of which transformers drops a part, with a sign of that part.
+const REPAIRED: [(&str, &str, &str); 5] = [
+    ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "agent", "Looking."),
+    ("lfm2", "agent", r#""unit":"C""#),
+    ("lfm2", "tools", r#""days":2"#),
+    ("ministral-3-reasoning", "agent", "[THINK]Two places.[/THINK]Looking."),
+    ("ministral-3-reasoning", "thinking", "[THINK]Hm.[/THINK]Because."),
+];
 
 fn shared(folder: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("MLXCEL_SHARED").expect("MLXCEL_SHARED is not set")).join(folder)
@@ -26,21 +39,31 @@ fn assert_renderings(expected: &Value, templates: &Path, conversations: &Path) {
             command.arg("--chat-template").arg(templates.join(format!("{template}.jinja")));
             command.arg("--messages").arg(&file);
             // transformers shows these templates' models no tools. We spell them out.
-            let hides_tools = read_json(file)["tools"].is_array()
+            let hides_tools = read_json(&file)["tools"].is_array()
                 && !expected.to_string().contains("How many days");
             let output = command.arg("--json").output().unwrap();
             let got = match serde_json::from_slice::<Value>(&output.stdout) {
                 Ok(record) => record["prompt"].as_str().unwrap().to_owned(),
                 Err(_) => String::from_utf8(output.stderr).unwrap(),
             };
-            let agrees = match expected["error"].as_str() {
-                _ if hides_tools && output.status.success() => {
-                    got.contains("How many days") && got.contains("4.5")
+            let repaired =
+                REPAIRED.iter().find(|case| case.0 == template && case.1 == conversation);
+            let agrees = match (expected.as_str(), repaired) {
+                _ if hides_tools => got.contains("How many days") && got.contains("4.5"),
+                (Some(expected), Some((_, _, sign))) => {
+                    got.contains(sign) && !expected.contains(sign)
                 }
-                Some(message) => output.status.code() == Some(1) && got.contains(message),
-                None => got == *expected,
+                (Some(expected), None) => got == expected,
+                // What a template refuses is fitted to it.
+                (None, _) => {
+                    read_json(&file)["messages"].as_array().unwrap().iter().all(|message| {
+                        got.contains(
+                            message["content"].as_str().unwrap().lines().next().unwrap_or(""),
+                        )
+                    })
+                }
             };
-            if !agrees {
+            if !agrees || !output.status.success() {
                 failures.push(format!("{template} {conversation}: {got:?}, not {expected}"));
             }
         }
@@ -122,5 +145,113 @@ fn chats_end_where_published_templates_end_them() {
             (&json!(""), &json!([310])),
             "{template}"
         );
+    }
+}
+
+/// By name.
+fn published_templates() -> Vec<(String, String)> {
+    let folders = ["chat-templates", "current/chat-templates"].map(shared);
+    let files = folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
+    let templates: Vec<_> = (files.map(|file| file.unwrap().path()))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "jinja"))
+        .map(|path| {
+            let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+            (name, std::fs::read_to_string(path).unwrap())
+        })
+        .collect();
+    assert!(!templates.is_empty());
+    templates
+}
+
+/// One that writes its parts in a list takes no plain text, and needs a model that reads images.
+fn model_for(template: &str) -> &'static str {
+    if template == "llava_next" { "llava" } else { "llama" }
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn published_templates_show_all_of_any_agents_conversation() {
+    let mut failures = Vec::new();
+    for (name, template) in published_templates() {
+        // gpt-oss takes a text beside a call for reasoning, which it drops once there is an answer.
+        let excused: &[&str] = if name == "gpt-oss" { &["beside"] } else { &[] };
+        for model in BTreeSet::from([model_for(&name), "llava"]) {
+            let tokenizer = tokenizer(model);
+            let fault = |seed| Conversation::new(seed).fault(&tokenizer, &template, excused);
+            failures
+                .extend((0..200).find_map(fault).map(|fault| format!("{name} {model}: {fault}")));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn published_templates_show_the_tools_that_clients_write() {
+    let mut failures = Vec::new();
+    for (name, template) in published_templates() {
+        let tokenizer = tokenizer(model_for(&name));
+        for tool in awkward_tools() {
+            let mut chat = chat(&template, json!([says("user", "q")]));
+            chat.tools = Some(vec![tool.clone()]);
+            match tokenizer.encode(&chat.into()).map(|prompt| prompt.text) {
+                Ok(text) if text.contains("offered") && text.contains("wanted") => {}
+                other => failures.push(format!("{name} {tool}: {:?}", other.err())),
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn published_templates_write_calls_and_reasoning_in_their_own_way() {
+    let mut message =
+        calls("Looking.", [call("call_1", "f", r#"{"x": 1.50}"#), call("call_2", "g", "")]);
+    message["reasoning"] = "Hm.".into();
+    let messages = json!([
+        says("system", "S"),
+        says("user", "q"),
+        message,
+        result("call_2", "G"),
+        result("call_1", "F")
+    ]);
+    let templates = BTreeMap::from_iter(published_templates());
+    for (name, expected) in [
+        ("Kimi-K2-Instruct", "## Return of functions.g:1\nG"),
+        ("gemma-4-31b", "Hm.\n<channel|>Looking.<|tool_call>call:f{x:1.50}"),
+        ("gemma3", "</tool_response>\n\n<tool_response>G</tool_response><end_of_turn>"),
+        ("gpt-oss", "analysis<|message|>Hm.\n\nLooking.<|end|>"),
+        ("gpt-oss", "functions.g to=assistant<|channel|>commentary<|message|>\"G\""),
+        ("lfm2.5", "<think>Hm.</think>Looking.<|tool_call_start|>[f(x=1.50), g()]"),
+        ("meta-llama-Llama-3.1-8B-Instruct", r#"{"name": "g", "parameters": {}}<|eot_id|>"#),
+        ("ministral-3-reasoning", "[THINK]Hm.[/THINK]Looking.[TOOL_CALLS]f[ARGS]{\"x\": 1.50}"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "[INST]S\n\n"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", r#"[TOOL_CALLS][{"name": "f""#),
+        ("qwen3.5", "F\n</tool_response>\n<tool_response>\nG"),
+    ] {
+        let mut chat = chat(&templates[name], messages.clone());
+        chat.tools = Some(vec![json!({"type": "function", "function": {"name": "f"}})]);
+        let text = tokenizer("llama").encode(&chat.into()).unwrap().text;
+        assert!(text.contains(expected), "{name}: {text}");
+    }
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED, and MLXCEL_PYTHON with transformers"]
+fn published_templates_are_continued_as_transformers_continues_them() {
+    let conversations = tempfile::TempDir::new().unwrap();
+    for (name, text) in [("bare", "One, two,"), ("blank", "One, two, ")] {
+        let messages = [says("user", "Count."), says("assistant", text)];
+        let request = json!({"messages": messages, "continue_final_message": true});
+        std::fs::write(conversations.path().join(format!("{name}.json")), request.to_string())
+            .unwrap();
+    }
+    for templates in ["chat-templates", "current/chat-templates"].map(shared) {
+        let folders = [&checkpoint("llama"), &templates, conversations.path()];
+        let expected = python("render_templates.py").args(folders).stdout_text();
+        assert!(expected.contains("One, two,"));
+        let expected = serde_json::from_str(&expected).unwrap();
+        assert_renderings(&expected, &templates, conversations.path());
     }
 }
