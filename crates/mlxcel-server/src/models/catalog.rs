@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::http::StatusCode;
+use mlxcel::ErrorKind;
 use mlxcel::tools::{LocalModel, SharedLoader, whole_downloads};
 
 use crate::error::{ApiError, Result};
@@ -80,9 +81,15 @@ impl Downloads {
         let mut listing = Listing::default();
         for (id, folder) in whole_downloads()? {
             let measure = |folder: &PathBuf| self.loader.fetch(folder).map(Arc::new);
-            match measured.entry(folder).or_insert_with_key(measure).clone() {
+            match measured.entry(folder.clone()).or_insert_with_key(measure).clone() {
                 Ok(model) => listing.entries.push(Entry { name: id.into(), model }),
-                Err(error) => listing.left_out.push((id, error)),
+                Err(error) => {
+                    // Any other fault may pass, or be repaired.
+                    if !matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::OutOfMemory) {
+                        measured.remove(&folder);
+                    }
+                    listing.left_out.push((id, error));
+                }
             }
         }
         Ok(listing)
