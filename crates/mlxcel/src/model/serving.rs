@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mlxcel_core::Result;
 
-use crate::engine::Submission;
+use crate::engine::{Submission, trim_heap};
 use crate::{Answer, GenerateOptions, Model, Prompt};
 
 const UNLOAD_POLL: Duration = Duration::from_millis(2);
@@ -53,5 +53,7 @@ impl Model {
         while Arc::strong_count(&self.engine) > 1 {
             thread::sleep(UNLOAD_POLL);
         }
+        drop(self);
+        trim_heap();
     }
 }
