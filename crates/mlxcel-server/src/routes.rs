@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use crate::error::ApiError;
 use crate::models::{Listed, Models};
 use crate::state::{Server, Settings};
-use crate::{chat, completions, connections, guard, log};
+use crate::{connections, guard, log, openai};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -34,8 +34,8 @@ pub async fn serve(
         .route("/metrics", get(metrics))
         .route(MODELS, get(list_models))
         .route("/v1/models/{*id}", get(model_by_id))
-        .route(CHAT, post(chat::complete))
-        .route(COMPLETIONS, post(completions::complete))
+        .route(CHAT, post(openai::complete_chat))
+        .route(COMPLETIONS, post(openai::complete_text))
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")

@@ -7,9 +7,10 @@ use mlxcel_core::{Error, Result, Sampling};
 use super::generation_config::GenerationConfig;
 use crate::engine::{Engine, Status, Submission};
 use crate::input::{Bounds, Expectation};
-use crate::{Answer, Canceller, GenerateOptions, Prompt, Tokenizer};
+use crate::{Answer, Canceller, GenerateOptions, Message, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
+const MAX_COUNTED_TOKENS: usize = 1 << 24;
 
 /// A loaded model. Clones share it and work from any thread, and their requests run as one batch.
 ///
@@ -125,6 +126,20 @@ impl Model {
         });
         let answers = answers.collect();
         Ok((submission, answers))
+    }
+
+    /// The length of `prompt`, which may well be beyond the context. Gives up between two images if
+    /// the request `is_abandoned`.
+    #[doc(hidden)]
+    pub fn count_tokens(&self, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool) -> Result<usize> {
+        let context = match prompt {
+            Prompt::Chat(chat) if !chat.messages.iter().any(Message::has_images) => {
+                MAX_COUNTED_TOKENS
+            }
+            // Their tiles take memory.
+            _ => self.context_length().saturating_mul(2),
+        };
+        Ok(self.tokenizer.encode_within(prompt, Bounds { context, is_abandoned })?.token_ids.len())
     }
 
     /// The most sequences that run at once.

@@ -9,10 +9,11 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, from_str, json};
 
-use crate::choice::{Choice, Written, finish_reason, finite, write};
+use super::choice::{Choice, finish_reason};
+use super::choices::Choices;
 use crate::error::{ApiError, Result};
-use crate::fields::{Fields, count_values};
-use crate::reply;
+use crate::reply::{self, Written, finite, write};
+use crate::request::{Fields, Generation, count_values, set_format};
 use crate::state::Server;
 
 /// OpenAI's, for this route.
@@ -40,7 +41,7 @@ fn read_prompts(json: &RawValue, most: usize) -> Result<Vec<Prompt>> {
         })
 }
 
-pub(crate) async fn complete(
+pub(crate) async fn complete_text(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Response> {
@@ -55,14 +56,17 @@ pub(crate) async fn complete(
     options.prompt_logprobs = echo && top.is_some();
     options.top_logprobs = top.unwrap_or(0);
     fields.only("suffix", &[json!("")])?;
-    let request = fields.finish(options)?;
-    if best_of.is_some_and(|best_of| best_of != 1 && best_of != request.samples) {
+    set_format(&mut options, "response_format", fields.take("response_format")?)?;
+    let samples = fields.take("n")?.unwrap_or(1);
+    let request = Generation::take(&mut fields, options, samples)?;
+    let receipt = fields.finish()?;
+    if best_of.is_some_and(|best_of| best_of != 1 && best_of != samples) {
         return Err(ApiError::invalid("best_of", "is not supported unless it equals `n`"));
     }
 
     let model = lease.model().clone();
     let is_streamed = request.stream;
-    let choice = move |index, answer: &Answer| TextChoice {
+    let choice = |(index, answer): (usize, &Answer)| TextChoice {
         index,
         is_streamed,
         model: model.clone(),
@@ -71,7 +75,9 @@ pub(crate) async fn complete(
         scores: top.map(|_| Scores::default()),
         offset: answer.prompt().text.chars().count(),
     };
-    reply::respond(server, lease, prompts, request, choice).await
+    let choices = Choices::begin(&lease, &request);
+    let protocol = |answers: &[Answer]| choices.of(answers.iter().enumerate().map(choice));
+    reply::respond(server, lease, prompts, request, receipt, protocol).await
 }
 
 /// `text` and `scores` hold what is not sent yet.
@@ -161,15 +167,15 @@ impl Choice for TextChoice {
     const ID_PREFIX: &str = "cmpl";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
-    fn take(&mut self, event: &Event) -> Vec<Written> {
+    fn take(&mut self, event: Event) -> Vec<Written> {
         match event {
-            Event::PromptScores(tokens) => self.score_prompt(tokens),
+            Event::PromptScores(tokens) => self.score_prompt(&tokens),
             Event::Token(token) => self.score(token.id, token.logprob, &token.top_logprobs),
             Event::Text(text) => {
-                self.text += text;
+                self.text += &text;
                 return self.chunks(None);
             }
-            Event::Done(completion) => return self.chunks(Some(finish_reason(completion))),
+            Event::Done(completion) => return self.chunks(Some(finish_reason(&completion))),
             _ => {}
         }
         Vec::new()

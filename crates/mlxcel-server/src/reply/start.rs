@@ -35,31 +35,17 @@ pub(crate) async fn start(
     body_share: OwnedSemaphorePermit,
 ) -> Result<Started> {
     let places = reserve(server, prompts.len().saturating_mul(samples))?;
-    let has_images = |prompt: &Prompt| matches!(prompt, Prompt::Chat(chat) if chat.messages.iter().any(Message::has_images));
-    let preparers = if prompts.iter().any(has_images) {
-        &server.image_preparers
-    } else {
-        &server.text_preparers
-    };
-    let turn = wait_for(preparers, 1).await;
-
-    // A client that hangs up drops this future, but not the thread.
-    let hung_up = CancellationToken::new();
-    let _on_hang_up = hung_up.clone().drop_guard();
+    let has_images = prompts.iter().any(has_images);
     let own_lease = lease.clone();
     let max_tokens = options.max_tokens;
-    // Templates, tokenizers and images take too long for an async thread.
-    let prepare = move || {
+    let prepare = move |is_abandoned: &dyn Fn() -> bool| {
         let _body_share = body_share;
-        let is_abandoned = || hung_up.is_cancelled();
         let model = own_lease.model();
-        let prepare = |prompt| model.prepare_prompt(&prompt, samples, &options, &is_abandoned);
+        let prepare = |prompt| model.prepare_prompt(&prompt, samples, &options, is_abandoned);
         let prepared: mlxcel::Result<Vec<_>> = prompts.into_iter().map(prepare).collect();
-        (prepared, places, turn)
+        (prepared, places)
     };
-    let (prepared, places, _turn) = tokio::task::spawn_blocking(prepare)
-        .await
-        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+    let ((prepared, places), _turn) = in_turn(server, has_images, prepare).await?;
     let prepared = prepared?;
     let longest = prepared.iter().map(PreparedPrompt::tokens).max().unwrap_or(0);
     lease.make_room(longest, max_tokens).await?;
@@ -71,6 +57,42 @@ pub(crate) async fn start(
     let prompt_share = wait_for(&server.prompt_bytes, bytes.min(PROMPT_BYTES)).await;
     let answers = answers.into_iter().flatten().collect();
     Ok(Started { answers, places, prompt_share, lease: lease.clone() })
+}
+
+/// The tokens that the model would read for `prompt`.
+pub(crate) async fn count_tokens(
+    server: &Server,
+    lease: Lease,
+    prompt: Prompt,
+    body_share: OwnedSemaphorePermit,
+) -> Result<usize> {
+    let has_images = has_images(&prompt);
+    let count = move |is_abandoned: &dyn Fn() -> bool| {
+        let _body_share = body_share;
+        lease.model().count_tokens(&prompt, is_abandoned)
+    };
+    Ok(in_turn(server, has_images, count).await?.0?)
+}
+
+/// Runs `prepare` when it is its turn, and returns the turn too. Templates, tokenizers and images
+/// take too long for an async thread.
+async fn in_turn<T: Send + 'static>(
+    server: &Server,
+    has_images: bool,
+    prepare: impl FnOnce(&dyn Fn() -> bool) -> T + Send + 'static,
+) -> Result<(T, OwnedSemaphorePermit)> {
+    let preparers = if has_images { &server.image_preparers } else { &server.text_preparers };
+    let turn = wait_for(preparers, 1).await;
+    // A client that hangs up drops this future, but not the thread.
+    let hung_up = CancellationToken::new();
+    let _on_hang_up = hung_up.clone().drop_guard();
+    tokio::task::spawn_blocking(move || (prepare(&|| hung_up.is_cancelled()), turn))
+        .await
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+}
+
+fn has_images(prompt: &Prompt) -> bool {
+    matches!(prompt, Prompt::Chat(chat) if chat.messages.iter().any(Message::has_images))
 }
 
 async fn wait_for(semaphore: &Arc<Semaphore>, permits: usize) -> OwnedSemaphorePermit {

@@ -1,0 +1,172 @@
+//! One answer of a chat completion.
+
+use std::sync::Arc;
+
+use mlxcel::{Event, Model};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::choice::{Choice, finish_reason};
+use crate::reply::{Block, Blocks, Change, Kind, Written, describe_token, write};
+use crate::request::{Declared, Tools};
+
+/// Mistral's templates insist on so many letters and digits in a call's id.
+const ID_LENGTH: usize = 9;
+
+/// What the answers of a request share.
+pub(super) struct Style {
+    pub model: Model,
+    pub tools: Tools,
+    /// The request had the older `functions`, and gets the older `function_call`.
+    pub has_functions: bool,
+    pub has_logprobs: bool,
+    pub is_streamed: bool,
+}
+
+pub(super) struct ChatChoice {
+    index: usize,
+    style: Arc<Style>,
+    blocks: Blocks,
+    calls_begun: usize,
+    /// Those that are not sent yet.
+    logprobs: Vec<Written>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Value>,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Logprobs {
+    content: Vec<Written>,
+}
+
+impl ChatChoice {
+    pub fn new(index: usize, style: Arc<Style>) -> Self {
+        Self { index, style, blocks: Blocks::default(), calls_begun: 0, logprobs: Vec::new() }
+    }
+
+    fn delta(&mut self, (index, change): (usize, Change)) -> Option<Value> {
+        let block = &self.blocks.all[index];
+        let mut call = match (&block.kind, change) {
+            (Kind::Text, Change::Grew(text)) => return Some(json!({"content": text})),
+            (Kind::Reasoning, Change::Grew(text)) => {
+                return Some(json!({"reasoning_content": text}));
+            }
+            (Kind::Call(tool), Change::Opened) => {
+                self.calls_begun += 1;
+                describe_call(block, tool, "")
+            }
+            (Kind::Call(tool), Change::Grew(text)) => {
+                let [kind, field] = names_for(tool);
+                json!({kind: {field: text}})
+            }
+            _ => return None,
+        };
+        if self.style.has_functions {
+            return Some(json!({"function_call": call["function"].take()}));
+        }
+        call["index"] = (self.calls_begun - 1).into();
+        Some(json!({"tool_calls": [call]}))
+    }
+
+    /// A chunk, with the log-probabilities of the tokens since the one before.
+    fn chunk(&mut self, delta: Value, finish_reason: Option<&'static str>) -> Option<Written> {
+        if !self.style.is_streamed {
+            return None;
+        }
+        let content = std::mem::take(&mut self.logprobs);
+        let logprobs = (!content.is_empty()).then_some(Logprobs { content });
+        let index = self.index;
+        Some(write(&Entry { index, delta: Some(delta), message: None, logprobs, finish_reason }))
+    }
+
+    fn finish_reason(&self, plain: &'static str) -> &'static str {
+        match plain {
+            "stop" if self.blocks.has_calls() && self.style.has_functions => "function_call",
+            "stop" if self.blocks.has_calls() => "tool_calls",
+            plain => plain,
+        }
+    }
+}
+
+/// What a call of `tool` is called, and what it takes.
+fn names_for(tool: &Declared) -> [&'static str; 2] {
+    if tool.is_custom { ["custom", "input"] } else { ["function", "arguments"] }
+}
+
+fn describe_call(block: &Block, tool: &Declared, text: &str) -> Value {
+    let [kind, field] = names_for(tool);
+    json!({"id": block.id[..ID_LENGTH], "type": kind, kind: {"name": tool.name, field: text}})
+}
+
+impl Choice for ChatChoice {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn take(&mut self, event: Event) -> Vec<Written> {
+        match event {
+            Event::Accepted => {
+                Vec::from_iter(self.chunk(json!({"role": "assistant", "content": ""}), None))
+            }
+            Event::Token(token) if self.style.has_logprobs => {
+                self.logprobs.push(write(&describe_token(&self.style.model, &token)));
+                Vec::new()
+            }
+            Event::Part(part) => {
+                let changes = self.blocks.take(part, &self.style.tools);
+                let chunk = |change| {
+                    let delta = self.delta(change)?;
+                    self.chunk(delta, None)
+                };
+                changes.into_iter().filter_map(chunk).collect()
+            }
+            Event::Done(completion) => {
+                let reason = self.finish_reason(finish_reason(&completion));
+                Vec::from_iter(self.chunk(json!({}), Some(reason)))
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn whole(self, finish_reason: &'static str) -> Written {
+        let mut content = String::new();
+        let mut reasoning = String::new();
+        let mut calls = Vec::new();
+        for block in self.blocks.kept() {
+            match &block.kind {
+                Kind::Text => content += &block.text,
+                Kind::Reasoning => reasoning += &block.text,
+                Kind::Call(tool) => calls.push(describe_call(block, tool, &block.text)),
+            }
+        }
+        let has_content = !content.is_empty() || calls.is_empty();
+        let mut message = json!({"role": "assistant", "content": has_content.then_some(content), "refusal": null});
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        match calls.first_mut() {
+            Some(call) if self.style.has_functions => {
+                message["function_call"] = call["function"].take()
+            }
+            Some(_) => message["tool_calls"] = calls.into(),
+            None => {}
+        }
+        let finish_reason = Some(self.finish_reason(finish_reason));
+        let logprobs = self.style.has_logprobs.then_some(Logprobs { content: self.logprobs });
+        write(&Entry {
+            index: self.index,
+            delta: None,
+            message: Some(message),
+            logprobs,
+            finish_reason,
+        })
+    }
+}

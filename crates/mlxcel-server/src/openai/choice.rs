@@ -1,0 +1,21 @@
+//! What differs between the two kinds of completion: how one answer's events become JSON.
+
+use mlxcel::{Completion, Event, FinishReason};
+
+use crate::reply::Written;
+
+pub(super) trait Choice: Send + 'static {
+    const ID_PREFIX: &str;
+    /// The `object` of a whole reply, and of a streamed chunk.
+    const OBJECTS: [&str; 2];
+
+    /// The entries of `choices` to stream for `event`. What they hold is then forgotten.
+    fn take(&mut self, event: Event) -> Vec<Written>;
+
+    /// The entry for the whole answer, after its last event, if the answer is not streamed.
+    fn whole(self, finish_reason: &'static str) -> Written;
+}
+
+pub(super) fn finish_reason(completion: &Completion) -> &'static str {
+    if completion.finish_reason == FinishReason::Length { "length" } else { "stop" }
+}

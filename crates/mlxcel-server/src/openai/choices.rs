@@ -1,0 +1,101 @@
+//! The envelope around the choices of a completion.
+
+use mlxcel::Event;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::choice::{Choice, finish_reason};
+use crate::error::ApiError;
+use crate::models::Lease;
+use crate::reply::{Frame, Protocol, Usage, Written, write};
+use crate::request::Generation;
+use crate::stamps::{now, random_id};
+
+pub(super) struct Choices<C> {
+    /// Each with its finish reason, once it has one.
+    choices: Vec<(C, Option<&'static str>)>,
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+    include_usage: bool,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Written>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+impl<C: Choice> Choices<C> {
+    pub fn begin(lease: &Lease, request: &Generation) -> Self {
+        Self {
+            choices: Vec::new(),
+            id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
+            object: C::OBJECTS[usize::from(request.stream)],
+            created: now(),
+            model: lease.name().into(),
+            include_usage: request.include_usage,
+        }
+    }
+
+    pub fn of(self, choices: impl Iterator<Item = C>) -> Self {
+        Self { choices: choices.map(|choice| (choice, None)).collect(), ..self }
+    }
+
+    fn wrap(&self, choices: Vec<Written>, usage: Option<Value>) -> Written {
+        let Self { id, object, created, model, .. } = self;
+        write(&Envelope { id, object, created: *created, model, choices, usage })
+    }
+}
+
+impl<C: Choice> Protocol for Choices<C> {
+    fn take(&mut self, index: usize, event: Event, _: &Usage) -> Vec<Frame> {
+        let (choice, reason) = &mut self.choices[index];
+        if let Event::Done(completion) = &event {
+            *reason = Some(finish_reason(completion));
+        }
+        let entries = choice.take(event);
+        let usage = self.include_usage.then_some(Value::Null);
+        let chunk = |entry| Frame::default().data(self.wrap(vec![entry], usage.clone()).get());
+        entries.into_iter().map(chunk).collect()
+    }
+
+    fn keep_alive(&mut self) -> Frame {
+        Frame::default().comment("")
+    }
+
+    fn close(self, outcome: Result<&Usage, &ApiError>) -> Vec<Frame> {
+        let last = match outcome {
+            Ok(usage) => self.include_usage.then(|| self.wrap(Vec::new(), Some(describe(usage)))),
+            Err(error) => Some(write(&error.body())),
+        };
+        let data = last.iter().map(|chunk| chunk.get()).chain(["[DONE]"]);
+        data.map(|data| Frame::default().data(data)).collect()
+    }
+
+    fn whole(mut self, usage: &Usage) -> Written {
+        let finished = self.choices.drain(..);
+        let entries = finished.filter_map(|(choice, reason)| Some(choice.whole(reason?))).collect();
+        self.wrap(entries, Some(describe(usage)))
+    }
+}
+
+fn describe(usage: &Usage) -> Value {
+    let mut details = json!({"reasoning_tokens": usage.reasoning});
+    if usage.accepted_guesses + usage.rejected_guesses > 0 {
+        details["accepted_prediction_tokens"] = usage.accepted_guesses.into();
+        details["rejected_prediction_tokens"] = usage.rejected_guesses.into();
+    }
+    json!({
+        "prompt_tokens": usage.prompt, "completion_tokens": usage.generated,
+        "total_tokens": usage.prompt + usage.generated,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": details,
+    })
+}

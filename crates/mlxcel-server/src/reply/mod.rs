@@ -1,0 +1,15 @@
+//! One stream of events for a request's answers, which each API translates.
+
+mod blocks;
+mod json;
+mod protocol;
+mod send;
+mod start;
+mod usage;
+
+pub(crate) use blocks::{Block, Blocks, Change, Kind};
+pub(crate) use json::{Written, describe_token, finite, write};
+pub(crate) use protocol::{Frame, Protocol, named_frame};
+pub(crate) use send::respond;
+pub(crate) use start::count_tokens;
+pub(crate) use usage::Usage;

@@ -1,0 +1,97 @@
+//! Sends a request's answers, whole or as server-sent events.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::response::{IntoResponse, Response, Sse};
+use futures_util::{StreamExt, stream};
+use mlxcel::{Answer, Prompt};
+
+use super::protocol::{Frame, Protocol};
+use super::start::{Events, start};
+use super::usage::{Tally, Usage};
+use crate::error::Result;
+use crate::models::Lease;
+use crate::request::{Generation, Receipt};
+use crate::state::Server;
+
+/// The longest that a stream is silent: in the queue, while its prompt is read, or over text that is
+/// held back.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+
+/// A request's answers. A client that hangs up drops this, which stops them.
+struct Reply<P> {
+    protocol: P,
+    server: Arc<Server>,
+    events: Events,
+    samples: usize,
+    tally: Tally,
+    _lease: Lease,
+}
+
+pub(crate) async fn respond<P: Protocol>(
+    server: Arc<Server>,
+    lease: Lease,
+    prompts: Vec<Prompt>,
+    request: Generation,
+    receipt: Receipt,
+    protocol: impl FnOnce(&[Answer]) -> P,
+) -> Result<Response> {
+    let Generation { options, samples, stream, .. } = request;
+    let arrived = Some(Instant::now());
+    let started = start(&server, &lease, prompts, samples, options, receipt.body_share).await?;
+    let first_samples = started.answers.iter().step_by(samples);
+    let prompt = first_samples.map(|answer| answer.prompt().token_ids.len()).sum();
+    let usage = Usage { prompt, ..Usage::default() };
+    let reply = Reply {
+        protocol: protocol(&started.answers),
+        events: started.into_events().await?,
+        server,
+        samples,
+        tally: Tally { usage, arrived, ending: "the client left", log_line: receipt.log_line },
+        _lease: lease,
+    };
+    if stream { Ok(reply.stream()) } else { reply.whole().await }
+}
+
+impl<P: Protocol> Reply<P> {
+    /// The frames that the next event gives, or `None` after the last.
+    async fn advance(&mut self) -> Result<Option<Vec<Frame>>> {
+        let Some((index, event)) = self.events.recv().await else {
+            self.tally.ending = "finished";
+            return Ok(None);
+        };
+        let event = event.inspect_err(|_| self.tally.ending = "failed")?;
+        self.tally.count(&event, index % self.samples == 0, &self.server.metrics);
+        Ok(Some(self.protocol.take(index, event, &self.tally.usage)))
+    }
+
+    async fn whole(mut self) -> Result<Response> {
+        while self.advance().await?.is_some() {}
+        Ok(Json(self.protocol.whole(&self.tally.usage)).into_response())
+    }
+
+    /// The next frames, and the reply again unless they are its last.
+    async fn next_frames(mut self) -> (Vec<Frame>, Option<Self>) {
+        let deadline = tokio::time::Instant::now() + KEEP_ALIVE;
+        loop {
+            match tokio::time::timeout_at(deadline, self.advance()).await {
+                Ok(Ok(Some(frames))) if frames.is_empty() => {}
+                Ok(Ok(Some(frames))) => return (frames, Some(self)),
+                Ok(Ok(None)) => return (self.protocol.close(Ok(&self.tally.usage)), None),
+                Ok(Err(error)) => return (self.protocol.close(Err(&error)), None),
+                Err(_) => return (vec![self.protocol.keep_alive()], Some(self)),
+            }
+        }
+    }
+
+    fn stream(self) -> Response {
+        let frames = stream::unfold(Some(self), |reply| async move {
+            let (frames, rest) = reply?.next_frames().await;
+            Some((stream::iter(frames), rest))
+        });
+        Sse::new(frames.flatten().map(Ok::<_, Infallible>)).into_response()
+    }
+}
