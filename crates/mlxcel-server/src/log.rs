@@ -5,14 +5,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use crate::stamps::random_id;
 use crate::state::Server;
 
 /// It is written when the last who holds it lets go, which for a stream is at its end.
 pub(crate) struct LogLine {
+    /// The client gets it in a header.
+    id: String,
     method: Method,
     route: String,
     arrived: Instant,
@@ -35,7 +38,7 @@ impl Drop for LogLine {
         if let Some(outcome) = self.outcome.get() {
             _ = write!(line, ", {outcome}");
         }
-        tracing::info!("{line}");
+        tracing::info!("{line} [{}]", self.id);
     }
 }
 
@@ -47,6 +50,7 @@ pub(crate) async fn record(
 ) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str);
     let line = Arc::new(LogLine {
+        id: format!("req_{}", random_id(16)),
         method: request.method().clone(),
         route: route.into(),
         arrived: Instant::now(),
@@ -54,7 +58,12 @@ pub(crate) async fn record(
         outcome: OnceLock::new(),
     });
     request.extensions_mut().insert(line.clone());
-    let response = next.run(request).await;
+    let mut response = next.run(request).await;
+    let id = HeaderValue::from_str(&line.id).expect("an id is made of letters and digits");
+    // OpenAI's name for it, and Anthropic's.
+    for name in ["x-request-id", "request-id"] {
+        response.headers_mut().insert(name, id.clone());
+    }
     server.metrics.count_request(line.route.clone(), response.status());
     _ = line.status.set(response.status());
     response
