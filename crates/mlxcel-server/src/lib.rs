@@ -13,6 +13,7 @@ mod models;
 mod openai;
 mod reply;
 mod request;
+mod responses;
 mod routes;
 mod stamps;
 mod state;

@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use crate::error::ApiError;
 use crate::models::{Listed, Models};
 use crate::state::{Server, Settings};
-use crate::{connections, guard, log, openai};
+use crate::{connections, guard, log, openai, responses};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -36,6 +36,7 @@ pub async fn serve(
         .route("/v1/models/{*id}", get(model_by_id))
         .route(CHAT, post(openai::complete_chat))
         .route(COMPLETIONS, post(openai::complete_text))
+        .route("/v1/responses", post(responses::create))
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
