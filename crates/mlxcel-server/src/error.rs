@@ -1,15 +1,16 @@
-//! Errors in the shape that OpenAI's clients expect.
+//! Errors, in the shapes that OpenAI's and Anthropic's clients expect.
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use mlxcel::ErrorKind;
 use serde_json::{Value, json};
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
+#[derive(Clone)]
 pub(crate) struct ApiError {
     status: StatusCode,
     message: String,
@@ -48,6 +49,20 @@ impl ApiError {
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::REQUEST_TIMEOUT => "timeout_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
 }
 
 impl From<mlxcel::Error> for ApiError {
@@ -65,10 +80,11 @@ impl From<mlxcel::Error> for ApiError {
     }
 }
 
+/// The error goes along, for a route that has another shape for it.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry =
             (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
-        (self.status, retry, Json(self.body())).into_response()
+        (self.status, retry, Extension(self.clone()), Json(self.body())).into_response()
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use subtle::ConstantTimeEq;
@@ -38,17 +38,22 @@ pub(crate) async fn check(
         ));
     }
     if let Some(key) = settings.api_key.as_ref().filter(|_| request.uri().path() != "/health") {
-        let given = headers
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
-        if !given.is_some_and(|(scheme, given)| {
-            scheme.eq_ignore_ascii_case(b"Bearer ") && given.ct_eq(key.as_bytes()).into()
-        }) {
+        let mut given = keys_in(headers);
+        if !given.any(|given| given.ct_eq(key.as_bytes()).into()) {
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong")
                 .with_code("invalid_api_key"));
         }
     }
     Ok(next.run(request).await)
+}
+
+/// OpenAI's clients send a bearer token, and Anthropic's either that or `x-api-key`.
+fn keys_in(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
+    });
+    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
 }
 
 fn is_allowed(allowed: &[String], origin: &HeaderValue) -> bool {

@@ -4,6 +4,7 @@
 
 #![doc(hidden)]
 
+mod anthropic;
 mod connections;
 mod error;
 mod guard;

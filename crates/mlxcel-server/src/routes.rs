@@ -15,10 +15,13 @@ use tokio::net::TcpListener;
 use crate::error::ApiError;
 use crate::models::{Listed, Models};
 use crate::state::{Server, Settings};
-use crate::{connections, guard, log, openai, responses};
+use crate::{anthropic, connections, guard, log, openai, responses};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+const MESSAGES: &str = anthropic::ROUTE;
+const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
 const MODELS: &str = "/v1/models";
 
 /// Serves until `shutdown` resolves, and then until the running requests have finished.
@@ -36,12 +39,15 @@ pub async fn serve(
         .route("/v1/models/{*id}", get(model_by_id))
         .route(CHAT, post(openai::complete_chat))
         .route(COMPLETIONS, post(openai::complete_text))
-        .route("/v1/responses", post(responses::create))
+        .route(RESPONSES, post(responses::create))
+        .route(MESSAGES, post(anthropic::create))
+        .route(COUNT_TOKENS, post(anthropic::count_tokens))
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(middleware::from_fn_with_state(server.clone(), guard::check))
+        .layer(middleware::from_fn(anthropic::reshape_errors))
         .layer(guard::cors(&server.settings.allowed_origins))
         .layer(middleware::from_fn_with_state(server.clone(), log::record))
         .with_state(server.clone());
@@ -62,7 +68,7 @@ async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiErr
 async fn list_models(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
     let models = server.models.list().await?;
     let data = Vec::from_iter(models.iter().map(|model| describe_model(&server, model)));
-    Ok(Json(json!({"object": "list", "data": data})))
+    Ok(Json(json!({"object": "list", "data": data, "has_more": false})))
 }
 
 async fn model_by_id(
@@ -78,6 +84,7 @@ fn describe_model(server: &Server, model: &Listed) -> Value {
     json!({
         "id": *model.name, "object": "model", "created": server.started, "owned_by": "mlxcel",
         "context_length": model.context_length, "loaded": model.is_loaded,
+        "type": "model", "display_name": *model.name,
     })
 }
 
@@ -96,12 +103,21 @@ async fn unknown_route(uri: Uri) -> ApiError {
         ("/completions", COMPLETIONS),
         ("/completion", COMPLETIONS),
         ("/generate", COMPLETIONS),
+        ("/responses", RESPONSES),
+        ("/messages", MESSAGES),
+        ("/count_tokens", COUNT_TOKENS),
         ("/models", MODELS),
         ("/tags", MODELS),
     ];
-    let hint = match endings.iter().find(|(ending, _)| path.ends_with(ending)) {
+    let hint = match endings.into_iter().find(|(ending, _)| path.ends_with(ending)) {
+        Some((_, route @ (MESSAGES | COUNT_TOKENS))) => {
+            format!("try {route}, which follows Anthropic's API")
+        }
         Some((_, route)) => format!("try {route}, which follows OpenAI's API"),
-        None => format!("there are {CHAT}, {COMPLETIONS}, {MODELS}, /health and /metrics"),
+        None if path.starts_with(RESPONSES) => "no response is stored".into(),
+        None => format!(
+            "there are {CHAT}, {COMPLETIONS}, {RESPONSES}, {MESSAGES}, {MODELS}, /health and /metrics"
+        ),
     };
     ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))
 }
