@@ -1,5 +1,8 @@
 //! The scheduler, as the binary's users meet it.
 
+mod agent_cache;
+mod disk_cache;
+
 use mlxcel::family::mlx_rs::Array;
 use serde_json::{Value, json};
 
