@@ -8,6 +8,7 @@ import os
 import re
 from importlib.metadata import version
 
+import agents
 import engine
 import formats
 import page
@@ -32,6 +33,8 @@ MEASURES = [
     engine.batch,
     serving.prefix,
     serving.soak,
+    agents.conversation,
+    agents.restart,
     engine.families,
     engine.criterion,
 ]

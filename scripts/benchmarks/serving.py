@@ -16,9 +16,9 @@ CLIENTS = 8
 
 
 @contextmanager
-def server(*flags: str) -> Iterator[tuple[str, int]]:
+def server(*flags: str, model: object = None) -> Iterator[tuple[str, int]]:
     """Yield the address and the process id."""
-    command = [MLXCEL, "serve", "--port", "0", "--model", smollm2(quantised=True), *flags]
+    command = [MLXCEL, "serve", "--port", "0", "--model", model or smollm2(quantised=True), *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
