@@ -13,7 +13,8 @@ use crate::Result;
 #[derive(Default)]
 pub(crate) struct RawLayers {
     pub shapes: Vec<LayerShape>,
-    /// The values of each layer's [`LayerShape::tensors`], as evaluated arrays of bytes.
+    /// The values of each layer's [`LayerShape::tensors`], as evaluated arrays of bytes. A
+    /// history that was read from a file has room after its entries.
     pub arrays: Vec<Vec<Array>>,
 }
 

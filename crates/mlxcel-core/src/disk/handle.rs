@@ -105,7 +105,8 @@ fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
         let found = run(&lookup);
         let of_draft = match (draft_root, &found.state) {
             (Some(root), &Some((limit, _))) => {
-                run(&Lookup { root, content: lookup.content.tokens_only(), limit, known: 0 })
+                let content = lookup.content.tokens_only();
+                run(&Lookup { root, content, limit, known: 0, ..lookup })
             }
             _ => Found::default(),
         };

@@ -27,6 +27,8 @@ pub(crate) struct Lookup {
     /// The most tokens that are wanted, and how many are in memory.
     pub limit: usize,
     pub known: usize,
+    /// The tokens to allocate for, so that the engine need not copy the state to go on.
+    pub capacity: usize,
 }
 
 #[derive(Default)]
@@ -54,7 +56,7 @@ impl Lookup {
             else {
                 return Found { shared, state: None };
             };
-            if let Ok(state) = read_state(&index.folder, stored, len, checkpoint) {
+            if let Ok(state) = read_state(&index.folder, stored, len, self.capacity, checkpoint) {
                 return Found { shared, state: Some((len, state)) };
             }
             if !weed_out(&index.folder, stored, &mut names) {
@@ -83,6 +85,7 @@ fn read_state(
     folder: &Folder,
     stored: &Stored,
     len: usize,
+    capacity: usize,
     checkpoint: Option<usize>,
 ) -> io::Result<RawState> {
     let blocks = &stored.parts.blocks;
@@ -93,7 +96,7 @@ fn read_state(
     used.iter().try_for_each(|part| check_size(folder, part))?;
     folder.touch([stored.name.as_str()].into_iter().chain(used.iter().map(|part| &*part.name)));
 
-    let history = read_history(folder, stored, blocks, len)?;
+    let history = read_history(folder, stored, blocks, len, capacity.max(len))?;
     let checkpoint = checkpoint.map(|index| {
         read_checkpoint(folder, &stored.entry.checkpoints[index], &stored.parts.checkpoints[index])
     });
@@ -105,26 +108,31 @@ fn read_history(
     stored: &Stored,
     blocks: &[Part],
     len: usize,
+    capacity: usize,
 ) -> io::Result<RawLayers> {
     let entry = &stored.entry;
-    let wholes = entry.slices(&(0..len));
+    if !entry.history.iter().all(|layer| layer.is_possible(capacity, capacity)) {
+        return Err(io::ErrorKind::OutOfMemory.into());
+    }
+    let wholes = entry.slices(&(0..capacity));
     let mut buffers = Vec::from_iter(wholes.iter().map(|all| vec![0; all.heads * all.bytes.end]));
     let mut file = Vec::new();
     for block in blocks {
         let mut payload = read_part(folder, block, &mut file)?;
-        for (slice, buffer) in entry.slices(&block.positions).iter().zip(&mut buffers) {
+        // The last block may go on beyond `len`.
+        let wanted = entry.slices(&(block.positions.start..block.positions.end.min(len)));
+        let slices = entry.slices(&block.positions).into_iter().zip(wanted);
+        for ((slice, wanted), buffer) in slices.zip(&mut buffers) {
             let head_bytes = buffer.len() / slice.heads;
-            // The last block may go on beyond `len`.
-            let wanted = slice.bytes.start..slice.bytes.end.min(head_bytes);
             for head in buffer.chunks_exact_mut(head_bytes) {
-                head[wanted.clone()].copy_from_slice(&payload[..wanted.len()]);
+                head[wanted.bytes.clone()].copy_from_slice(&payload[..wanted.bytes.len()]);
                 payload = &payload[slice.bytes.len()..];
             }
         }
     }
     let mut buffers = buffers.into_iter();
     let layer = |shape: &LayerShape| {
-        let tensors = shape.tensors(len).into_iter().zip(&mut buffers);
+        let tensors = shape.tensors(capacity).into_iter().zip(&mut buffers);
         tensors.map(|(tensor, bytes)| array(&tensor, &bytes)).collect()
     };
     Ok(RawLayers {

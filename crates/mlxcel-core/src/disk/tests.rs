@@ -73,7 +73,7 @@ fn restore(description: &Value) -> Option<usize> {
     }
     index.folder.write(&stored.name, &[&to_json(&stored.entry)]).unwrap();
 
-    let mut lookup = Lookup { root: ROOT, content, limit: 299, known: 0 };
+    let mut lookup = Lookup { root: ROOT, content, limit: 299, known: 0, capacity: 400 };
     let (len, state) = lookup.run(&index).state?;
     lookup.content.truncate(len);
     Some(Sequence::from_raw(lookup.content, state).unwrap().len)

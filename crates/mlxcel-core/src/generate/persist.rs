@@ -1,7 +1,7 @@
 //! The scheduler's side of the prefix cache on disk.
 //!
 //! A sequence asks for its prefix once it is admitted, so the plan has memory for what arrives. It
-//! then holds that state under its own id, and starts from it as from any other sequence's.
+//! then holds that state under its own id, where it competes with any other sequence's.
 
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
@@ -18,6 +18,7 @@ pub(super) fn look_up(
     disk: &DiskCache,
     task: &mut Task,
     known: usize,
+    capacity: usize,
     layout: &Layout,
     draft: Option<&Layout>,
 ) {
@@ -26,7 +27,7 @@ pub(super) fn look_up(
     let draft = draft.filter(|_| task.has_draft()).zip(disk.keys.draft);
     let draft_root = draft.map(|(layout, key)| disk::root(&key, None, layout.needs_long_rope(len)));
     // The last token is always read, since its logits were not kept.
-    let lookup = Lookup { root, content: task.content.clone(), limit: len - 1, known };
+    let lookup = Lookup { root, content: task.content.clone(), limit: len - 1, known, capacity };
     task.disk = DiskLookup::Pending(disk.look_up(lookup, draft_root));
 }
 

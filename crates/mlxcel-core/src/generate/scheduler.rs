@@ -254,7 +254,8 @@ impl Scheduler {
         for (id, known) in self.survey(model, |_, reuse| reuse.disk_lookups()) {
             if let (Some(disk), Some(task)) = (&self.disk, self.tasks.get_mut(&id)) {
                 let draft = self.draft.as_ref().map(|draft| &draft.layout);
-                persist::look_up(disk, task, known, &self.layout, draft);
+                let capacity = self.cache.sequence(id).capacity;
+                persist::look_up(disk, task, known, capacity, &self.layout, draft);
             }
         }
     }
@@ -375,6 +376,8 @@ fn begin(
     Start { source, reused, continues, checkpoints, .. }: Start,
 ) -> Result<()> {
     match source {
+        // From the disk, in buffers of its own.
+        Some(source) if source == id => runner.caches.restore(id, reused),
         Some(source) => runner.caches.fork(source, id, reused)?,
         None => runner.caches.remove(id),
     }
