@@ -43,7 +43,7 @@ impl Expectation {
                 turn_ends.extend(after_calls.and_then(|marker| tokenizer.token_id(marker)));
                 (Some(reading), grammar)
             }
-            _ if options.tool_choice != ToolChoice::Auto => {
+            _ if options.tool_choice.forces_call() => {
                 return Err(Error::input("only a chat can be made to call a tool"));
             }
             _ => (None, json_only(options, tokenizer)?),
@@ -82,13 +82,14 @@ fn of_chat(
     tokenizer: &Tokenizer,
 ) -> Result<(Reading, Option<Grammar>)> {
     let markup = tokenizer.markup_of(chat)?;
+    let offered = chat.tools.iter().filter(|_| options.tool_choice != ToolChoice::None);
     let mut reading = Reading {
-        tools: chat.tools.iter().flatten().filter_map(Tool::read).collect(),
+        tools: offered.flatten().filter_map(Tool::read).collect(),
         formats: markup.likely_call_formats(),
         open_reasoning: ReasoningFormat::opened_by(prompt),
         markup,
     };
-    let is_forced = options.tool_choice != ToolChoice::Auto;
+    let is_forced = options.tool_choice.forces_call();
     let is_json = options.json_schema.is_some();
     if !is_forced && !is_json && !reading.tools.iter().any(|tool| tool.is_strict) {
         return Ok((reading, None));
@@ -119,7 +120,7 @@ fn of_chat(
         allows_several_calls: match options.tool_choice {
             ToolChoice::Auto => options.parallel_tool_calls != Some(false),
             ToolChoice::Required => options.parallel_tool_calls == Some(true),
-            ToolChoice::Named(_) => false,
+            ToolChoice::None | ToolChoice::Named(_) => false,
         },
     };
     reading.formats = reading.markup.own_call_formats();

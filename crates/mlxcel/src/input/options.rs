@@ -65,10 +65,18 @@ pub enum ToolChoice {
     /// The model decides.
     #[default]
     Auto,
+    /// Nothing that it writes is taken for a call. It still sees the tools.
+    None,
     /// It must call a tool.
     Required,
     /// It must call this one.
     Named(String),
+}
+
+impl ToolChoice {
+    pub(super) fn forces_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
 }
 
 impl GenerateOptions {
