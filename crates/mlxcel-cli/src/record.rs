@@ -1,11 +1,15 @@
 //! An answer as the JSON that `generate` prints.
 
-use mlxcel::{Completion, FinishReason};
+use mlxcel::{Completion, FinishReason, ReplyPart};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 #[derive(Serialize)]
 pub struct Record<'a> {
     text: &'a str,
+    /// The text in its parts, where it has reasoning or calls.
+    #[serde(flatten)]
+    parts: Option<Box<Parts>>,
     prompt_token_ids: &'a [u32],
     token_ids: &'a [u32],
     finish_reason: &'static str,
@@ -23,10 +27,35 @@ pub struct Record<'a> {
     peak_memory_bytes: u64,
 }
 
+#[derive(Default, Serialize)]
+struct Parts {
+    reasoning_content: String,
+    content: String,
+    tool_calls: Vec<Value>,
+}
+
+impl Parts {
+    fn of(completion: &Completion) -> Option<Self> {
+        let mut parts = Self::default();
+        for part in &completion.parts {
+            match part {
+                ReplyPart::Reasoning(text) => parts.reasoning_content += text,
+                ReplyPart::Text(text) => parts.content += text,
+                ReplyPart::ToolCall { name, arguments, .. } => {
+                    parts.tool_calls.push(json!({"name": name, "arguments": arguments}));
+                }
+                _ => {}
+            }
+        }
+        (!completion.parts.is_empty() && parts.content != completion.text).then_some(parts)
+    }
+}
+
 impl<'a> Record<'a> {
     pub fn of(completion: &'a Completion) -> Self {
         Self {
             text: &completion.text,
+            parts: Parts::of(completion).map(Box::new),
             prompt_token_ids: &completion.prompt_token_ids,
             token_ids: &completion.token_ids,
             finish_reason: if completion.finish_reason == FinishReason::Length {

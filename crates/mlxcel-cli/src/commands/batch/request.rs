@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use mlxcel::{BatchRequest, GenerateOptions, Image, Sampling, Tokenizer};
+use mlxcel::{BatchRequest, GenerateOptions, Image, Sampling, Tokenizer, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -85,12 +85,13 @@ pub fn read(
     let mut fields = Fields::new(line);
     let source = take_source(&mut fields)?;
     let images = fields.take::<Texts>(&["images"])?.map_or(Vec::new(), Texts::into_list);
-    let variables = fields.take(&["chat_template_kwargs"])?.unwrap_or_default();
+    let variables = take_variables(&mut fields)?;
     let samples = fields.take(&["n"])?.unwrap_or(1);
     let mut options = defaults.clone();
     take_limits(&mut fields, &mut options)?;
     take_scores(&mut fields, &mut options)?;
     take_sampling(&mut fields, &mut options.sampling)?;
+    take_tool_choice(&mut fields, &mut options)?;
     let warnings = take_schema(&mut fields, &mut options)?;
     ensure!(fields.take::<Value>(&["tools"])?.is_none(), "`tools` go with `messages`");
     for (name, default) in [("continue_final_message", false), ("add_generation_prompt", true)] {
@@ -128,12 +129,36 @@ fn take_source(fields: &mut Fields) -> Result<Option<Source>> {
     Ok(source)
 }
 
+fn take_variables(fields: &mut Fields) -> Result<Map<String, Value>> {
+    let mut variables = Map::new();
+    if let Some(effort) = fields.take::<String>(&["reasoning_effort"])? {
+        variables.insert("enable_thinking".into(), (effort != "none").into());
+        variables.insert("reasoning_effort".into(), effort.into());
+    }
+    variables.extend(fields.take::<Map<_, _>>(&["chat_template_kwargs"])?.unwrap_or_default());
+    Ok(variables)
+}
+
+fn take_tool_choice(fields: &mut Fields, options: &mut GenerateOptions) -> Result<()> {
+    options.parallel_tool_calls = fields.take(&["parallel_tool_calls"])?;
+    let choice = fields.take::<Value>(&["tool_choice"])?.unwrap_or("auto".into());
+    options.tool_choice = match (choice.as_str(), choice["function"]["name"].as_str()) {
+        (Some("auto"), _) => ToolChoice::Auto,
+        (Some("none"), _) => ToolChoice::None,
+        (Some("required"), _) => ToolChoice::Required,
+        (_, Some(name)) => ToolChoice::Named(name.into()),
+        _ => bail!("`tool_choice` must be auto, none, required or a function"),
+    };
+    Ok(())
+}
+
 fn take_limits(fields: &mut Fields, options: &mut GenerateOptions) -> Result<()> {
     let older = fields.take::<i64>(&["max_tokens", "max_new_tokens"])?;
     if let Some(limit) = fields.take(&["max_completion_tokens"])?.or(older) {
         ensure!(limit >= -1, "`max_tokens` is {limit}, but must be at least 0, or -1 for no limit");
         options.max_tokens = usize::try_from(limit).ok();
     }
+    set(&mut options.min_tokens, fields.take(&["min_tokens"])?);
     set(&mut options.stop, fields.take(&["stop"])?.map(Texts::into_list));
     options.stop_tokens.extend(fields.take::<Vec<u32>>(&["stop_token_ids"])?.unwrap_or_default());
     set(&mut options.ignore_eos, fields.take(&["ignore_eos"])?);

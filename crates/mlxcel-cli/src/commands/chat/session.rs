@@ -149,7 +149,7 @@ impl Session {
             FinishReason::Length => terminal::note("[cut off at the token limit]"),
             _ => {}
         }
-        chat.messages.push(Message::assistant(completion.text));
+        chat.messages.push(completion.message());
         self.chat = chat;
         Ok(())
     }
