@@ -10,6 +10,8 @@ use serde_json::Value;
 
 pub const CHAT: &str = "POST /v1/chat/completions";
 pub const TEXT: &str = "POST /v1/completions";
+pub const RESPONSES: &str = "POST /v1/responses";
+pub const MESSAGES: &str = "POST /v1/messages";
 
 pub struct Server {
     pub address: String,
@@ -121,6 +123,18 @@ impl Reply {
             .filter_map(|line| line.strip_prefix("data: "))
             .map(|data| serde_json::from_str(data).unwrap())
             .collect()
+    }
+
+    /// The events of a stream, each of which must be named after its type.
+    #[track_caller]
+    pub fn events(&self) -> Vec<Value> {
+        let read = |event: &str| {
+            let (name, data) = event.split_once("\ndata: ").expect(&self.body);
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(name.strip_prefix("event: "), data["type"].as_str());
+            data
+        };
+        self.body.split_terminator("\n\n").map(read).collect()
     }
 
     #[track_caller]

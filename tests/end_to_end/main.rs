@@ -25,6 +25,7 @@ mod references;
 #[path = "../release/examples/mod.rs"]
 mod release_examples;
 mod sampling_defaults;
+mod scripted;
 mod server;
 mod several_models;
 mod shared;

@@ -1,15 +1,12 @@
 //! `mlxcel serve`, on the loopback interface.
 
-use std::cell::Cell;
 use std::process::Command;
 
 use base64::Engine;
-use mlxcel::family::mlx_rs::Array;
-use mlxcel::family::{Cache, LanguageModel, Layout, SequenceId, Step};
-use mlxcel::{Chat, GenerateOptions, Loader, Prompt, Result};
 use serde_json::{Value, json};
 
 use crate::http::*;
+use crate::scripted::Script;
 use crate::support::*;
 
 /// The window keeps an endless answer's memory flat.
@@ -17,11 +14,6 @@ const ENDLESS: &str = "--context-length 1000000000";
 
 fn serve(name: &str, flags: &str) -> Server {
     Server::start(&mut mlxcel(&format!("serve --dtype f32 {flags}"), checkpoint(name)))
-}
-
-fn with(mut base: Value, more: Value) -> Value {
-    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    base
 }
 
 fn chat(more: Value) -> Value {
@@ -39,10 +31,6 @@ fn picture(url: &str) -> Value {
 
 fn endless(stream: bool) -> Value {
     chat(json!({"max_tokens": null, "ignore_eos": true, "stream": stream}))
-}
-
-fn joined(chunks: &[Value], pointer: &str) -> String {
-    chunks.iter().filter_map(|chunk| chunk.pointer(pointer)?.as_str()).collect()
 }
 
 #[test]
@@ -88,7 +76,8 @@ fn a_chat_answers_as_the_command_line_does_streamed_or_not() {
         chunks.last().unwrap()["usage"],
         json!({"prompt_tokens": prompt_tokens, "completion_tokens": 8,
             "total_tokens": prompt_tokens + 8,
-            "prompt_tokens_details": {"cached_tokens": prompt_tokens - 1}})
+            "prompt_tokens_details": {"cached_tokens": prompt_tokens - 1},
+            "completion_tokens_details": {"reasoning_tokens": 0}})
     );
     assert_eq!(server.metric("generated_tokens_total"), 16.0);
     assert_eq!(server.metric(r#"requests_total{route="/v1/chat/completions",status="200"}"#), 2.0);
@@ -154,9 +143,10 @@ fn what_cannot_be_honoured_is_a_400() {
     let server = serve("llama", "--max-request-size 100KB");
     for (more, message) in [
         (json!({"frobnicate": 1}), "`frobnicate` is not a supported"),
-        (json!({"store": true}), "`store`"),
+        (json!({"modalities": ["audio"]}), "`modalities`"),
+        (json!({"web_search_options": {}}), "`web_search_options`"),
         (json!({"temperature": 3}), "`temperature` is 3"),
-        (json!({"max_tokens": -1}), "`max_tokens`"),
+        (json!({"max_tokens": -2}), "`max_tokens`"),
         (json!({"n": 0}), "n is 0"),
         (json!({"n": 100000}), "`n`"),
         (json!({"top_logprobs": 2}), "needs logprobs"),
@@ -292,7 +282,7 @@ fn usage_and_metrics_count_the_guesses() {
     let request = json!({"prompt": "x", "max_tokens": 9, "n": 2, "ignore_eos": true, "seed": 1});
     assert_eq!(
         server.send("POST /v1/completions", request).json()["usage"]["completion_tokens_details"],
-        json!({"accepted_prediction_tokens": 12, "rejected_prediction_tokens": 0})
+        json!({"reasoning_tokens": 0, "accepted_prediction_tokens": 12, "rejected_prediction_tokens": 0})
     );
     assert_eq!(server.metric("draft_tokens_total"), 12.0);
     assert_eq!(server.metric("accepted_draft_tokens_total"), 12.0);
@@ -319,92 +309,13 @@ fn a_forced_tool_call_fits_its_schema() {
     assert!([r#"{"unit":"C"}"#, r#"{"unit":"F"}"#].contains(&call["arguments"].as_str().unwrap()));
 }
 
-/// A family that answers every prompt with one text.
-struct Scripted {
-    layout: Layout,
-    tokens: Vec<u32>,
-    said: Cell<usize>,
-}
-
-impl LanguageModel for Scripted {
-    fn layout(&self) -> &Layout {
-        &self.layout
-    }
-
-    fn embed(&self, ids: &Array) -> Result<Array> {
-        Ok(ids.expand_dims(2)?)
-    }
-
-    fn hidden_states(&self, embeddings: &Array, _: &mut Step) -> Result<Array> {
-        Ok(embeddings.clone())
-    }
-
-    fn head(&self, _: &Array) -> Result<Array> {
-        let next = self.tokens.get(self.said.replace(self.said.get() + 1)).unwrap_or(&2);
-        Ok(Array::from_iter((0..320).map(|id| f32::from(id == *next)), &[1, 1, 320]))
-    }
-
-    fn forward_last_logits_with_sequence_id(
-        &self,
-        ids: &Array,
-        cache: &mut Cache,
-        id: SequenceId,
-        last: usize,
-    ) -> Result<Array> {
-        if cache.len(id) == 0 {
-            self.said.set(0);
-        }
-        self.forward_last_logits_with_embeddings_and_sequence_id(ids, None, cache, id, last)
-    }
-}
-
-fn serve_script(text: &str) -> (Server, tokio::runtime::Runtime) {
-    let loader = Loader::new(checkpoint("llama")).prefix_cache_bytes(0);
-    let mut tokens =
-        loader.load_tokenizer().unwrap().encode(&Prompt::Text(text.into())).unwrap().token_ids;
-    tokens.retain(|&id| id != 1);
-    let scripted = move |_: &_, _: &_| {
-        Ok(Box::new(Scripted {
-            layout: Layout::new(320, 1024),
-            tokens: tokens.clone(),
-            said: Cell::new(0),
-        }) as _)
-    };
-    let settings = mlxcel_server::Settings {
-        api_key: None,
-        allowed_origins: Vec::new(),
-        max_request_bytes: 1 << 20,
-        client_timeout: std::time::Duration::from_secs(30),
-        chat: Chat::default(),
-    };
-    let model_settings = mlxcel_server::ModelSettings {
-        loader: loader.family("llama", scripted),
-        defaults: std::sync::Arc::new(|_| GenerateOptions::default()),
-        idle_timeout: None,
-        max_queue: 1,
-    };
-    let source = mlxcel_server::Source { name: "script".into(), path: checkpoint("llama") };
-    let models =
-        mlxcel_server::Models::given(&[source], &GenerateOptions::default(), model_settings);
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    runtime.spawn(mlxcel_server::serve(
-        listener,
-        models.unwrap(),
-        settings,
-        std::future::pending(),
-    ));
-    (Server { address, process: None }, runtime)
-}
-
 #[test]
 fn reasoning_and_tool_calls_are_split_out_and_a_broken_call_is_kept() {
     let (call, broken) = (
         r#"<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>"#,
         r#"<tool_call>{"name": "add", "arguments": {"a": }</tool_call>"#,
     );
-    let (server, _runtime) = serve_script(&format!("<think>\nHm.\n</think>\n\n{call}\n{broken}"));
+    let server = Script::new(&format!("<think>\nHm.\n</think>\n\n{call}\n{broken}")).serve();
     let request = chat(
         json!({"max_tokens": 999, "tools": [{"type": "function", "function": {"name": "add"}}]}),
     );
