@@ -1,5 +1,6 @@
 //! The `mlxcel` binary and the library under it, used as their users use them.
 
+mod agents;
 mod bad_input;
 mod batch;
 mod bf16;

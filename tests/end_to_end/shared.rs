@@ -21,7 +21,7 @@ const REPAIRED: [(&str, &str, &str); 5] = [
     ("ministral-3-reasoning", "thinking", "[THINK]Hm.[/THINK]Because."),
 ];
 
-fn shared(folder: &str) -> PathBuf {
+pub fn shared(folder: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("MLXCEL_SHARED").expect("MLXCEL_SHARED is not set")).join(folder)
 }
 

@@ -1,0 +1,5 @@
+//! What agents need: reasoning, tool calls, and the APIs that they speak.
+
+mod replies;
+mod rigged;
+mod shared;
