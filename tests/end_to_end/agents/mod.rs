@@ -1,5 +1,7 @@
 //! What agents need: reasoning, tool calls, and the APIs that they speak.
 
+mod apis;
+mod parameters;
 mod replies;
 mod rigged;
 mod shared;
