@@ -1,0 +1,14 @@
+//! Anthropic's and OpenAI's own clients against `mlxcel serve`.
+
+use super::rigged::rigged_checkpoint;
+use crate::http::Server;
+use crate::support::*;
+
+#[test]
+#[ignore = "needs MLXCEL_PYTHON with anthropic and openai"]
+fn the_makers_python_clients_run_a_tool_loop_on_each_api() {
+    let model = rigged_checkpoint();
+    let server = Server::start(&mut mlxcel("serve --api-key secret", model.path()));
+    let mut clients = python("agents/clients.py");
+    clients.arg(format!("http://{}", server.address)).env("NO_PROXY", "127.0.0.1").stdout_text();
+}
