@@ -2,6 +2,7 @@
 
 mod apis;
 mod clients;
+mod codex;
 mod parameters;
 mod replies;
 mod rigged;
