@@ -32,6 +32,11 @@ impl Model {
         }
     }
 
+    /// This model's tokenizer and settings, over other weights.
+    pub(super) fn with_engine(&self, engine: Engine) -> Self {
+        Self { engine: Arc::new(engine), ..self.clone() }
+    }
+
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer

@@ -197,22 +197,32 @@ impl Loader {
     }
 
     fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
-        let settings = self.settings()?;
         let Surveyed { target, draft, claim } = self.fetch(ledger.memory)?;
-        let config = EngineConfig {
-            checkpoint: target.checkpoint.clone(),
-            draft: draft.as_ref().map(|draft| draft.checkpoint.clone()),
-            context_length: settings.context_length.unwrap_or(target.layout.context_length()),
-            settings,
-            limits: self.limits_within(ledger.budget_alone(claim)),
-            disk: self.disk.clone(),
-            claim,
-        };
+        let config = self.engine_config(&target, draft.as_ref(), claim, ledger)?;
         // Both take a while, so the tokenizer loads while the engine reads the weights.
         let starting = Engine::start(config, ledger)?;
         let tokenizer = self.read_tokenizer(&target, draft.as_ref());
         let generation_config = GenerationConfig::read(&target.checkpoint.folder, &target.layout);
         Ok(Model::new(starting.wait()?, tokenizer?, generation_config?))
+    }
+
+    fn engine_config(
+        &self,
+        target: &Located,
+        draft: Option<&Located>,
+        claim: Claim,
+        ledger: &Ledger,
+    ) -> Result<EngineConfig> {
+        let settings = self.settings()?;
+        Ok(EngineConfig {
+            checkpoint: target.checkpoint.clone(),
+            draft: draft.map(|draft| draft.checkpoint.clone()),
+            context_length: settings.context_length.unwrap_or(target.layout.context_length()),
+            settings,
+            limits: self.limits_within(ledger.budget_alone(claim)),
+            disk: self.disk.clone(),
+            claim,
+        })
     }
 
     fn claim_with_draft(

@@ -61,7 +61,16 @@ pub(crate) struct Located {
 impl Located {
     /// A model that cannot load is refused here, before its weights are downloaded.
     pub fn survey(source: Source, settings: &Settings) -> Result<Self> {
-        let checkpoint = Checkpoint::read(source.folder())?;
+        Self::measure(Checkpoint::read(source.folder())?, source, settings)
+    }
+
+    /// The same for a checkpoint whose config may come from another folder than its weights.
+    pub fn in_folder(checkpoint: Checkpoint, settings: &Settings) -> Result<Self> {
+        let source = Source::Folder(checkpoint.folder.clone());
+        Self::measure(checkpoint, source, settings)
+    }
+
+    fn measure(checkpoint: Checkpoint, source: Source, settings: &Settings) -> Result<Self> {
         let Measurement { layout, weight_bytes, loadable, .. } = checkpoint.measure(settings)?;
         loadable?;
         Ok(Self { checkpoint, layout, weight_bytes, source })

@@ -1,5 +1,7 @@
 //! What a server needs to load and drop models within one budget.
 
+mod update;
+
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
