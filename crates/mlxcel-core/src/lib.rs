@@ -32,7 +32,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use kernels::{KernelChoice, Precision};
 pub use layout::Layout;
 pub use model::LanguageModel;
-pub use sampling::Sampling;
+pub use sampling::{LogprobsMode, Sampling};
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {

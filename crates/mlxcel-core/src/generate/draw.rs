@@ -8,7 +8,7 @@ use mlx_rs::Array;
 use super::Token;
 use crate::kernels::Kernels;
 use crate::ops::{join, select_rows, token_row, top_indices};
-use crate::sampling::{Choice, choose};
+use crate::sampling::{Choice, Chosen, choose};
 use crate::{Error, Result};
 
 /// The tokens that one pass chose, a row each.
@@ -46,8 +46,8 @@ impl Draw {
         top: Option<usize>,
         kernels: &dyn Kernels,
     ) -> Result<Rc<Self>> {
-        let [ids, best] = choose(logits, choices, kernels)?;
-        let scores = top.map(|top| Scores::new(&ids, logits, top, kernels)).transpose()?;
+        let Chosen { tokens: ids, best, scored } = choose(logits, choices, kernels)?;
+        let scores = top.map(|top| Scores::new(&ids, &scored, top, kernels)).transpose()?;
         Ok(Rc::new(Self { ids, best, scores, rows: OnceCell::new() }))
     }
 
@@ -87,11 +87,19 @@ impl Scores {
             ids.to_vec_exact()?.into_iter().zip(logprobs.to_vec_exact()?).collect();
         let token = |row: &[(u32, f32)]| {
             let mut top_logprobs = row[1..].to_vec();
+            top_logprobs.retain(|(_, logprob)| *logprob != f32::NEG_INFINITY);
             top_logprobs.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-            Token { id: row[0].0, logprob: Some(row[0].1), top_logprobs }
+            Token { id: row[0].0, logprob: Some(row[0].1), top_logprobs, rank: None }
         };
         Ok(pairs.chunks_exact(ids.dim(1) as usize).map(token).collect())
     }
+}
+
+/// For each of `R` ids, one more than the number of tokens that `logits`, `[R, V]`, put above it.
+pub(super) fn ranks(ids: &Array, logits: &Array) -> Result<Vec<usize>> {
+    let own = logits.take_along_axis(ids.reshape(&[-1, 1])?, -1)?;
+    let above: Vec<i32> = logits.gt(own)?.sum_axis(-1, false)?.to_vec_exact()?;
+    Ok(above.into_iter().map(|count| count as usize + 1).collect())
 }
 
 impl Pending {

@@ -27,10 +27,13 @@ pub enum Event {
 pub struct Token {
     /// Its id.
     pub id: u32,
-    /// Its log-probability under the raw logits.
+    /// Its log-probability: under the raw logits, unless the sampling's `logprobs_mode` says otherwise.
     pub logprob: Option<f32>,
     /// The likeliest ids at its position with their log-probabilities, the best first.
     pub top_logprobs: Vec<(u32, f32)>,
+    /// Its place among all tokens at its position, from 1. Only a prompt's tokens have one, and only
+    /// with `prompt_top_logprobs`.
+    pub rank: Option<usize>,
 }
 
 /// Why an output ended.
@@ -47,6 +50,6 @@ pub enum FinishReason {
 
 impl Token {
     pub(super) fn unscored(id: u32) -> Self {
-        Self { id, logprob: None, top_logprobs: Vec::new() }
+        Self { id, logprob: None, top_logprobs: Vec::new(), rank: None }
     }
 }

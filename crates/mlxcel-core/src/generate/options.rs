@@ -23,6 +23,8 @@ pub struct Options {
     pub prompt_logprobs: bool,
     /// How many of the likeliest tokens to report beside each log-probability.
     pub top_logprobs: usize,
+    /// Replaces `top_logprobs` for the prompt, and has each of its tokens ranked.
+    pub prompt_top_logprobs: Option<usize>,
     /// The most prompt tokens in one forward pass: by default 2048 on Metal and 256 on a CPU.
     pub prefill_step_size: Option<usize>,
     /// Replaces the model's own context length.
@@ -69,6 +71,14 @@ impl Options {
             "the prefill step size is 0, but must be at least 1".into()
         } else if self.top_logprobs > MAX_TOP_LOGPROBS {
             format!("top_logprobs is {}, but can be at most {MAX_TOP_LOGPROBS}", self.top_logprobs)
+        } else if let Some(count) =
+            self.prompt_top_logprobs.filter(|&count| count > MAX_TOP_LOGPROBS)
+        {
+            format!(
+                "prompt_logprobs asks for {count} alternatives, but can have at most {MAX_TOP_LOGPROBS}"
+            )
+        } else if self.prompt_top_logprobs.is_some() && !self.prompt_logprobs {
+            "prompt_top_logprobs needs prompt_logprobs".into()
         } else if self.top_logprobs > 0 && !self.logprobs && !self.prompt_logprobs {
             "top_logprobs needs logprobs or prompt_logprobs".into()
         } else if layout.diffusion().is_none() && self.diffusion != DiffusionOptions::default() {

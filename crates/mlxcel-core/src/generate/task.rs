@@ -39,6 +39,7 @@ pub(super) struct Task {
     pub prompt_scores: Vec<Token>,
     pub logprobs: bool,
     pub top_logprobs: usize,
+    pub prompt_top_logprobs: Option<usize>,
     pub kernels: &'static dyn Kernels,
     /// What has happened and is not yet reported.
     pub events: VecDeque<Event>,
@@ -142,6 +143,7 @@ impl Task {
             prompt_scores: Vec::new(),
             logprobs: options.logprobs,
             top_logprobs: options.top_logprobs,
+            prompt_top_logprobs: options.prompt_top_logprobs,
             kernels: options.kernels.kernels(),
             events: VecDeque::new(),
             solo_passes: 0,

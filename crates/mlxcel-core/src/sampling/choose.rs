@@ -3,26 +3,32 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::sampler::Edit;
-use super::{Choice, draw};
+use super::{Choice, LogprobsMode, draw};
 use crate::Result;
 use crate::kernels::{Filter, Kernels};
 use crate::ops::cast;
 
-/// A token for each row of `logits`, `[R, V]`, and the row's largest logit in `f32`, both `[R, 1]`.
-/// Where that is not finite, the token means nothing.
-pub(crate) fn choose(
-    logits: &Array,
-    choices: &[Choice],
-    kernels: &dyn Kernels,
-) -> Result<[Array; 2]> {
-    let logits = constrain(&edit(logits, choices)?, choices)?;
+pub(crate) struct Chosen {
+    /// `[R, 1]`.
+    pub tokens: Array,
+    /// Each row's largest logit in `f32`, `[R, 1]`. Where that is not finite, the token means nothing.
+    pub best: Array,
+    /// The logits that each row is scored under, `[R, V]`.
+    pub scored: Array,
+}
+
+/// Chooses a token for each row of `raw`, `[R, V]`.
+pub(crate) fn choose(raw: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Chosen> {
+    let logits = constrain(&edit(raw, choices)?, choices)?;
     let best = kernels.max(&logits)?;
     let is_greedy = |choice: &Choice| choice.temperature.is_none();
-    if choices.iter().all(is_greedy) {
-        return Ok([kernels.argmax(&logits)?, best]);
-    }
     // With the best at zero, no temperature is small enough to overflow.
-    let kept = filter(cast(&logits, Dtype::Float32)?.subtract(&best)?, choices, kernels)?;
+    let shifted = || Ok(cast(&logits, Dtype::Float32)?.subtract(&best)?);
+    if choices.iter().all(is_greedy) {
+        let scored = to_score(raw, choices, shifted)?;
+        return Ok(Chosen { tokens: kernels.argmax(&logits)?, best, scored });
+    }
+    let kept = filter(shifted()?, choices, kernels)?;
     let tempered = kept.divide(column(choices, |choice| choice.temperature.unwrap_or(1.0)))?;
     let keys: Vec<u64> = choices.iter().map(|choice| choice.key).collect();
     let mut tokens = draw(&tempered, &keys, kernels)?;
@@ -30,7 +36,25 @@ pub(crate) fn choose(
         let is_greedy = Array::from_iter(choices.iter().map(is_greedy), &[choices.len() as i32, 1]);
         tokens = ops::select(is_greedy, kernels.argmax(&logits)?, tokens)?;
     }
-    Ok([tokens, best])
+    Ok(Chosen { tokens, best, scored: to_score(raw, choices, || Ok(tempered))? })
+}
+
+/// The rows of `raw`, but for those that ask for the `processed` ones.
+fn to_score(
+    raw: &Array,
+    choices: &[Choice],
+    processed: impl FnOnce() -> Result<Array>,
+) -> Result<Array> {
+    let is_processed =
+        || choices.iter().map(|choice| choice.logprobs_mode == LogprobsMode::Processed);
+    match is_processed().filter(|&is_processed| is_processed).count() {
+        0 => Ok(raw.clone()),
+        count if count == choices.len() => processed(),
+        _ => {
+            let mask = Array::from_iter(is_processed(), &[choices.len() as i32, 1]);
+            Ok(ops::select(mask, processed()?, cast(raw, Dtype::Float32)?)?)
+        }
+    }
 }
 
 /// Applies biases and penalties, to the few logits that have any.

@@ -7,7 +7,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choose::choose;
+pub(crate) use choose::{Chosen, choose};
 pub(crate) use gumbel::draw;
 pub(crate) use sampler::{Choice, Sampler};
-pub use settings::Sampling;
+pub use settings::{LogprobsMode, Sampling};

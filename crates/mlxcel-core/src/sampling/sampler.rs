@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Sampling;
+use super::{LogprobsMode, Sampling};
 use crate::kernels::Filter;
 
 /// A token's draw depends on the seed and on its place in the output, and on nothing before it.
@@ -21,6 +21,7 @@ pub(crate) struct Choice {
     pub(super) temperature: Option<f32>,
     pub(super) filter: Filter,
     pub(super) min_p: f32,
+    pub(super) logprobs_mode: LogprobsMode,
     pub(super) key: u64,
     pub(super) edits: BTreeMap<u32, Edit>,
     /// For each token, whether it may be chosen.
@@ -60,12 +61,17 @@ impl Sampler {
 
     /// How to choose the token after `tokens`, which only ever grow, and then `guesses`.
     pub fn choice(&mut self, tokens: &[u32], guesses: &[u32]) -> Choice {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let is_greedy = self.settings.temperature < f32::MIN_POSITIVE;
+        // Filters cannot change the likeliest token, and must not change its score in a batch.
+        let unfiltered = Sampling::default();
+        let Sampling { top_k, top_p, min_p, .. } =
+            *if is_greedy { &unfiltered } else { &self.settings };
         let place = tokens.len() - self.prompt_len + guesses.len();
         let mut choice = Choice {
-            temperature: (temperature >= f32::MIN_POSITIVE).then_some(temperature),
+            temperature: (!is_greedy).then_some(self.settings.temperature),
             filter: Filter { top_k, top_p },
             min_p,
+            logprobs_mode: self.settings.logprobs_mode,
             key: scramble(scramble(self.seed).wrapping_add(place as u64)),
             edits: self.penalties(tokens, guesses),
             allowed: None,

@@ -28,6 +28,20 @@ pub struct Sampling {
     pub logit_bias: Vec<(u32, f32)>,
     /// Makes the draws repeatable.
     pub seed: Option<u64>,
+    /// What the log-probabilities of generated tokens are of. A prompt's are always raw.
+    pub logprobs_mode: LogprobsMode,
+}
+
+/// Which distribution a generated token's log-probability is taken from.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum LogprobsMode {
+    /// The model's own.
+    #[default]
+    Raw,
+    /// The one that it was drawn from: after biases, penalties, a grammar, filters and temperature.
+    /// At a temperature of 0, the last two are left out.
+    Processed,
 }
 
 impl Default for Sampling {
@@ -42,6 +56,7 @@ impl Default for Sampling {
             frequency_penalty: 0.0,
             logit_bias: Vec::new(),
             seed: None,
+            logprobs_mode: LogprobsMode::Raw,
         }
     }
 }

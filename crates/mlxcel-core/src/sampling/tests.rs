@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, ops};
 
-use super::{Choice, Sampler, Sampling, choose};
+use super::{Choice, Chosen, Sampler, Sampling, choose};
 use crate::KernelChoice;
 
 const BOTH_KERNELS: [KernelChoice; 2] = [KernelChoice::Auto, KernelChoice::Mlx];
@@ -10,7 +10,8 @@ const BOTH_KERNELS: [KernelChoice; 2] = [KernelChoice::Auto, KernelChoice::Mlx];
 fn chosen(logits: &[f32], choices: &[Choice], kernels: KernelChoice) -> Vec<u32> {
     let row = Array::from_slice(logits, &[1, logits.len() as i32]);
     let rows = ops::broadcast_to(row, &[choices.len() as i32, logits.len() as i32]).unwrap();
-    let [tokens, _] = choose(&rows.contiguous().unwrap(), choices, kernels.kernels()).unwrap();
+    let Chosen { tokens, .. } =
+        choose(&rows.contiguous().unwrap(), choices, kernels.kernels()).unwrap();
     tokens.to_vec_exact().unwrap()
 }
 
@@ -143,7 +144,7 @@ fn one_nan_anywhere_shows_in_its_own_row_only() {
         let mut logits = vec![1.0; 1200];
         logits[place] = f32::NAN;
         let logits = Array::from_slice(&logits, &[2, 600]);
-        let [tokens, best] =
+        let Chosen { tokens, best, .. } =
             choose(&logits, &choices(&drawing(None), 2), kernels.kernels()).unwrap();
         let best: Vec<f32> = best.to_vec_exact().unwrap();
         assert!(best[0].is_nan() && best[1] == 1.0, "{kernels:?} {place}: {best:?}");

@@ -5,7 +5,7 @@ use mlx_rs::{Array, transforms};
 use super::runner::{Failure, Runner, Wanted, guarded};
 use super::{forward, images};
 use crate::cache::Input;
-use crate::generate::draw::{Scores, broken_logits};
+use crate::generate::draw::{Scores, broken_logits, ranks};
 use crate::generate::plan::Chunk;
 use crate::generate::task::Phase;
 use crate::generate::{Event, FinishReason};
@@ -154,11 +154,16 @@ impl Runner<'_> {
             &task.content.tokens[chunk.tokens.start + 1..task.len().min(chunk.tokens.end + 1)];
         for (slice, targets) in targets.chunks(SCORED_ROWS).enumerate() {
             let logits = head(slice * SCORED_ROWS, targets.len())?;
-            let scores =
-                Scores::new(&token_row(targets), &logits, task.top_logprobs, task.kernels)?
-                    .read()?;
+            let ids = token_row(targets);
+            let top = task.prompt_top_logprobs.unwrap_or(task.top_logprobs);
+            let mut scores = Scores::new(&ids, &logits, top, task.kernels)?.read()?;
             if scores.iter().any(|token| token.logprob.is_some_and(f32::is_nan)) {
                 return Err(broken_logits());
+            }
+            if task.prompt_top_logprobs.is_some() {
+                for (token, rank) in scores.iter_mut().zip(ranks(&ids, &logits)?) {
+                    token.rank = Some(rank);
+                }
             }
             task.prompt_scores.extend(scores);
         }
