@@ -78,6 +78,7 @@ impl Script {
             defaults: Arc::new(|_| GenerateOptions::default()),
             idle_timeout: None,
             max_queue: 1,
+            update_root: None,
         };
         let source = Source { name: "script".into(), path: self.folder.path().into() };
         let models = Models::given(&[source], &GenerateOptions::default(), model_settings).unwrap();

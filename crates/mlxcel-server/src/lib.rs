@@ -12,6 +12,7 @@ mod log;
 mod metrics;
 mod models;
 mod openai;
+mod policy;
 mod reply;
 mod request;
 mod responses;
@@ -19,6 +20,6 @@ mod routes;
 mod stamps;
 mod state;
 
-pub use models::{Defaults, ModelSettings, Models, Source};
+pub use models::{Defaults, ModelSettings, Models, Source, UpdateRoot};
 pub use routes::serve;
 pub use state::Settings;

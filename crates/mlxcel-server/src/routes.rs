@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use crate::error::ApiError;
 use crate::models::{Listed, Models};
 use crate::state::{Server, Settings};
-use crate::{anthropic, connections, guard, log, openai, responses};
+use crate::{anthropic, connections, guard, log, openai, policy, responses};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -42,6 +42,7 @@ pub async fn serve(
         .route(RESPONSES, post(responses::create))
         .route(MESSAGES, post(anthropic::create))
         .route(COUNT_TOKENS, post(anthropic::count_tokens))
+        .merge(policy::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
@@ -54,8 +55,10 @@ pub async fn serve(
     let stop = async {
         shutdown.await;
         server.stopping.cancel();
+        server.models.gate().open_for_good();
     };
     tokio::join!(stop, connections::accept_all(listener, routes, server.clone()));
+    server.models.settle().await;
 }
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
@@ -84,6 +87,7 @@ fn describe_model(server: &Server, model: &Listed) -> Value {
     json!({
         "id": *model.name, "object": "model", "created": server.started, "owned_by": "mlxcel",
         "context_length": model.context_length, "loaded": model.is_loaded,
+        "max_model_len": model.context_length,
         "type": "model", "display_name": *model.name,
     })
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
 use mlxcel::Model;
-use mlxcel_server::{ModelSettings, Models, Settings, Source};
+use mlxcel_server::{ModelSettings, Models, Settings, Source, UpdateRoot};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
@@ -39,6 +39,10 @@ pub struct Args {
     /// Drop a model that has had no request for this long [default: only to make room]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     idle_timeout: Option<u32>,
+
+    /// Let requests load new weights and adapters from below this folder, and pause the server
+    #[arg(long, value_name = "FOLDER")]
+    allow_updates_from: Option<PathBuf>,
 
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -144,11 +148,16 @@ fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
         options.sampling = flags.apply(generation_config.apply(model, options.sampling));
         options
     };
+    let update_root = args.allow_updates_from.as_deref().map(|folder| {
+        UpdateRoot::new(folder)
+            .with_context(|| format!("--allow-updates-from needs a folder: {}", folder.display()))
+    });
     let settings = ModelSettings {
         loader: args.batching.apply(args.decoding.apply(loader_for(Path::new("")))),
         defaults: Arc::new(defaults),
         idle_timeout: args.idle_timeout.map(|seconds| Duration::from_secs(seconds.into())),
         max_queue: args.max_queue,
+        update_root: update_root.transpose()?,
     };
     let models = progress::during("checking the models", || match sources {
         [] => Models::downloaded(settings),

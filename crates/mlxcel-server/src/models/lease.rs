@@ -6,8 +6,9 @@ use mlxcel::{GenerateOptions, Model};
 use tokio::time::Instant;
 
 use super::catalog::Entry;
+use super::gate::Pass;
 use super::lifecycle;
-use super::pool::{Loaded, Phase, Pool, Slot, State};
+use super::pool::{Loaded, Phase, Pool, Role, Slot, State};
 use crate::error::{ApiError, Result};
 
 /// The most of an answer that other models are dropped for. Few are longer, and budgets often are.
@@ -20,9 +21,22 @@ const EXPECTED_ANSWER_TOKENS: usize = 2048;
 pub(crate) struct Lease {
     loaded: Arc<Loaded>,
     ticket: Arc<Ticket>,
+    _pass: Option<Arc<Pass>>,
 }
 
 impl Lease {
+    fn new(loaded: Arc<Loaded>, ticket: Ticket) -> Self {
+        Self { loaded, ticket: ticket.into(), _pass: None }
+    }
+
+    pub(super) fn with_pass(self, pass: Pass) -> Self {
+        Self { _pass: Some(pass.into()), ..self }
+    }
+
+    pub(super) fn slot(&self) -> u64 {
+        self.ticket.id
+    }
+
     pub fn model(&self) -> &Model {
         &self.loaded.model
     }
@@ -46,10 +60,13 @@ impl Lease {
             return Ok(());
         }
         let tokens = prompt_tokens + max_tokens.unwrap_or(usize::MAX).min(EXPECTED_ANSWER_TOKENS);
-        if pool.attempt(|state| pool.take_room(state, *id, tokens)).is_none() {
+        // Beside models that cannot go, the request gets what the engine can borrow.
+        if pool.attempt(|state| pool.take_room(state, *id, tokens)).is_none()
+            && pool.check_room_beside_pinned(*id, tokens).is_ok()
+        {
             // Whoever has the turn may be waiting for this lease to end.
             let busy = |_| ApiError::busy("other models hold the memory that this prompt needs");
-            pool.make_room(pool.turn.try_lock().map_err(busy)?, *id, tokens).await;
+            _ = pool.make_room(pool.turn.try_lock().map_err(busy)?, *id, tokens).await;
         }
         Ok(())
     }
@@ -66,13 +83,31 @@ impl Ticket {
     pub async fn take(pool: &Arc<Pool>, entry: &Entry, is_logged: bool) -> Self {
         let join = |state: &mut State| match slot_of(state, &entry.name) {
             Some(id) => enter(state, id).map(|()| (id, false)),
-            None => Some((add_slot(state, entry.clone()), true)),
+            None => Some((add_slot(state, entry.clone(), Role::Original), true)),
         };
         let (id, is_new) = pool.when(join).await;
         if is_new {
-            tokio::spawn(lifecycle::run(pool.clone(), id, entry.clone(), is_logged));
+            let load = |entry: &Entry| entry.model.load();
+            tokio::spawn(lifecycle::run(pool.clone(), id, entry.clone(), is_logged, load));
         }
         Self { pool: pool.clone(), id }
+    }
+
+    /// Makes a slot that no request can join yet, and has `load` fill it.
+    pub fn for_update(
+        pool: &Arc<Pool>,
+        entry: Entry,
+        load: impl FnOnce(&Entry) -> mlxcel::Result<Model> + Send + 'static,
+    ) -> Self {
+        let mut id = 0;
+        pool.state.send_modify(|state| id = add_slot(state, entry.clone(), Role::Arriving));
+        // Its errors hold a path that the client wrote, so they are not logged.
+        tokio::spawn(lifecycle::run(pool.clone(), id, entry, false, load));
+        Self { pool: pool.clone(), id }
+    }
+
+    pub fn slot(&self) -> u64 {
+        self.id
     }
 
     /// Waits for the model to be loaded.
@@ -83,7 +118,7 @@ impl Ticket {
             _ => None,
         };
         let loaded = self.pool.when(outcome).await?;
-        Ok(Lease { loaded, ticket: self.into() })
+        Ok(Lease::new(loaded, self))
     }
 }
 
@@ -112,13 +147,17 @@ pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
         };
         let loaded = loaded.clone();
         enter(state, id)?;
-        Some(Lease { loaded, ticket: Ticket { pool: pool.clone(), id }.into() })
+        Some(Lease::new(loaded, Ticket { pool: pool.clone(), id }))
     })
 }
 
 /// A failed slot does not count, so the next request tries again.
 fn slot_of(state: &State, name: &str) -> Option<u64> {
-    let is_own = |slot: &Slot| *slot.entry.name == *name && !matches!(slot.phase, Phase::Failed(_));
+    let is_own = |slot: &Slot| {
+        *slot.entry.name == *name
+            && matches!(slot.role, Role::Original | Role::Updated)
+            && !matches!(slot.phase, Phase::Failed(_))
+    };
     state.slots.iter().find(|(_, slot)| is_own(slot)).map(|(id, _)| *id)
 }
 
@@ -128,9 +167,10 @@ fn enter(state: &mut State, id: u64) -> Option<()> {
     is_open.then(|| slot.users += 1)
 }
 
-fn add_slot(state: &mut State, entry: Entry) -> u64 {
+fn add_slot(state: &mut State, entry: Entry, role: Role) -> u64 {
     let slot = Slot {
         entry,
+        role,
         phase: Phase::Queued,
         users: 1,
         last_used: Instant::now(),

@@ -3,25 +3,36 @@
 //! It is a task of its own, so a client that hangs up leaves nothing half done.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use mlxcel::{Error, ErrorKind, Prompt};
+use mlxcel::{Error, ErrorKind, Model, Prompt};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
 use super::catalog::Entry;
-use super::pool::{Loaded, Phase, Pool, State};
+use super::pool::{Loaded, Phase, Pool, Role, State};
 
-pub(super) async fn run(pool: Arc<Pool>, id: u64, entry: Entry, is_logged: bool) {
-    tokio::select! {
+pub(super) async fn run(
+    pool: Arc<Pool>,
+    id: u64,
+    entry: Entry,
+    is_logged: bool,
+    load: impl FnOnce(&Entry) -> mlxcel::Result<Model> + Send + 'static,
+) {
+    let room = tokio::select! {
         biased;
         // Everyone who waited for it has hung up.
         () = pool.when(|state| (!state.slots.contains_key(&id)).then_some(())) => return,
-        () = async { pool.make_room(pool.turn.lock().await, id, 0).await } => {}
-    }
+        room = async { pool.make_room(pool.turn.lock().await, id, 0).await } => room,
+    };
     let name = entry.name.clone();
     let started = Instant::now();
     let own_pool = pool.clone();
-    let outcome = spawn_blocking(move || load(&own_pool, &entry)).await;
+    let outcome = spawn_blocking(move || {
+        room?;
+        with_defaults(&own_pool, &entry, load(&entry)?)
+    });
+    let outcome = outcome.await;
     match outcome.unwrap_or_else(|panic| Err(Error::new(ErrorKind::Backend, panic.to_string()))) {
         Ok(loaded) => {
             if is_logged {
@@ -35,22 +46,30 @@ pub(super) async fn run(pool: Arc<Pool>, id: u64, entry: Entry, is_logged: bool)
                 state.loads += 1;
             });
             let reason = await_end(&pool, id).await;
+            let is_retired = pool.state.borrow().slots[&id].role == Role::Retired;
             _ = spawn_blocking(move || model.unload()).await;
-            tracing::info!("dropped {name} {reason}");
+            if is_retired {
+                tracing::info!("dropped the weights of {name} that no longer serve");
+            } else {
+                tracing::info!("dropped {name} {reason}");
+            }
         }
         Err(error) => {
             if is_logged {
                 tracing::warn!("cannot load {name}: {error}");
             }
-            pool.state.send_modify(|state| state.slots[&id].phase = Phase::Failed(error));
-            pool.when(|state| (state.slots[&id].users == 0).then_some(())).await;
+            // A slot that found no room is still queued, and so goes with its last user.
+            pool.attempt(|state| {
+                state.slots.get_mut(&id).map(|slot| slot.phase = Phase::Failed(error))
+            });
+            let is_unused = |state: &State| state.slots.get(&id).is_none_or(|slot| slot.users == 0);
+            pool.when(|state| is_unused(state).then_some(())).await;
         }
     }
     pool.state.send_modify(|state| drop(state.slots.shift_remove(&id)));
 }
 
-fn load(pool: &Pool, entry: &Entry) -> mlxcel::Result<Loaded> {
-    let model = entry.model.load()?;
+fn with_defaults(pool: &Pool, entry: &Entry, model: Model) -> mlxcel::Result<Loaded> {
     let defaults = (pool.defaults)(&model);
     // Flags that the model would refuse with every request are refused now.
     let mut probe = defaults.clone();
@@ -64,7 +83,10 @@ async fn await_end(pool: &Pool, id: u64) -> &'static str {
     let mut changes = pool.state.subscribe();
     let idle_until = |state: &State| {
         let slot = &state.slots[&id];
-        slot.last_used.checked_add(pool.idle_timeout.filter(|_| slot.users == 0)?)
+        let timeout =
+            if slot.role == Role::Retired { Some(Duration::ZERO) } else { pool.idle_timeout };
+        let can_go = slot.users == 0 && !state.is_pinned(id);
+        slot.last_used.checked_add(timeout.filter(|_| can_go)?)
     };
     loop {
         let has_expired = pool.attempt(|state| {

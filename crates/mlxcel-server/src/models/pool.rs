@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use mlxcel::tools::SharedLoader;
-use mlxcel::{GenerateOptions, Loader, Model};
+use mlxcel::{Error, ErrorKind, GenerateOptions, Loader, Model};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::Instant;
 
 use super::catalog::Entry;
 use super::eviction::{Candidate, choose_victims};
+use super::folder::UpdateRoot;
 
 /// Gives what a model's requests start from.
 pub type Defaults = Arc<dyn Fn(&Model) -> GenerateOptions + Send + Sync>;
@@ -24,6 +25,8 @@ pub struct ModelSettings {
     pub idle_timeout: Option<Duration>,
     /// Sequences that may wait, beyond a batch.
     pub max_queue: usize,
+    /// Where new weights and adapters may come from.
+    pub update_root: Option<UpdateRoot>,
 }
 
 pub(super) struct Loaded {
@@ -42,9 +45,22 @@ pub(super) enum Phase {
     Unloading,
 }
 
+/// Which of a model's sets of weights a slot holds.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Role {
+    /// Those that the server was given, and can load again.
+    Original,
+    /// An update that takes no request yet.
+    Arriving,
+    Updated,
+    /// It takes no more requests, and goes when the present ones end.
+    Retired,
+}
+
 /// One stay of a model in memory.
 pub(super) struct Slot {
     pub entry: Entry,
+    pub role: Role,
     pub phase: Phase,
     /// The requests that use it or wait for it.
     pub users: usize,
@@ -67,6 +83,24 @@ pub(super) struct State {
     pub next_id: u64,
     /// Those that succeeded.
     pub loads: u64,
+    /// The slot whose weights or adapters are being changed.
+    pub changing: Option<u64>,
+}
+
+impl State {
+    /// Whether a slot must stay, since the files of what it holds may be gone.
+    pub fn is_pinned(&self, id: u64) -> bool {
+        match self.slots[&id].role {
+            Role::Original => self.changing == Some(id),
+            Role::Arriving | Role::Updated => true,
+            Role::Retired => false,
+        }
+    }
+
+    fn pinned_besides(&self, id: u64) -> Vec<u64> {
+        let others = self.slots.iter().filter(|(other, slot)| **other != id && slot.holds_memory());
+        others.map(|(other, _)| *other).filter(|other| self.is_pinned(*other)).collect()
+    }
 }
 
 pub(super) struct Pool {
@@ -117,13 +151,36 @@ impl Pool {
     }
 
     /// The same, dropping other models and waiting for their requests where it must.
-    pub async fn make_room(&self, turn: MutexGuard<'_, ()>, id: u64, tokens: usize) {
+    pub async fn make_room(
+        &self,
+        turn: MutexGuard<'_, ()>,
+        id: u64,
+        tokens: usize,
+    ) -> mlxcel::Result<()> {
         let _turn = Turn { pool: self, _guard: turn };
         let mut changes = self.state.subscribe();
         while self.attempt(|state| self.take_room(state, id, tokens)).is_none() {
+            self.check_room_beside_pinned(id, tokens)?;
             self.state.send_if_modified(|state| self.evict(state, id, tokens));
             _ = changes.changed().await;
         }
+        Ok(())
+    }
+
+    /// Fails if dropping every model that can go would not be enough.
+    pub fn check_room_beside_pinned(&self, id: u64, tokens: usize) -> mlxcel::Result<()> {
+        let state = self.state.borrow();
+        let pinned = state.pinned_besides(id);
+        if self.has_room(&state, id, tokens, &pinned) {
+            return Ok(());
+        }
+        let names = Vec::from_iter(pinned.iter().map(|id| &*state.slots[id].entry.name));
+        let message = format!(
+            "there is no memory for these weights beside those of {}, which must stay loaded; \
+             raise --memory-limit, or choose a smaller model",
+            names.join(" and ")
+        );
+        Err(Error::new(ErrorKind::OutOfMemory, message))
     }
 
     /// A model that is alone always has room: the engine refuses what could never fit.
@@ -138,8 +195,11 @@ impl Pool {
 
     /// Has the idle victims unloaded and the busy ones drained. Says whether anything changed.
     fn evict(&self, state: &mut State, id: u64, tokens: usize) -> bool {
+        let pinned = state.pinned_besides(id);
         let can_go = |other: u64, slot: &Slot| {
-            other != id && matches!(slot.phase, Phase::Loading | Phase::Ready(_))
+            other != id
+                && !pinned.contains(&other)
+                && matches!(slot.phase, Phase::Loading | Phase::Ready(_))
         };
         let candidates = state.slots.iter().filter(|(other, slot)| can_go(**other, slot));
         let candidates = candidates.map(|(&id, slot)| Candidate {
@@ -148,8 +208,9 @@ impl Pool {
             is_draining: slot.is_draining,
             last_used: slot.last_used,
         });
-        let victims =
-            choose_victims(candidates.collect(), |kept| self.has_room(state, id, tokens, kept));
+        let leaves_room =
+            |kept: &[u64]| self.has_room(state, id, tokens, &[kept, &pinned].concat());
+        let victims = choose_victims(candidates.collect(), leaves_room);
         let mut has_changed = false;
         for (other, slot) in &mut state.slots {
             let is_victim = victims.contains(other);

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use mlxcel::tools::{SharedLoader, Status};
 use mlxcel::{Error, ErrorKind, GenerateOptions};
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
 
 use super::catalog::{Downloads, Entry, Listing, Source};
+use super::folder::UpdateRoot;
+use super::gate::Gate;
 use super::lease::{Lease, Ticket, lease_at_once};
 use super::pool::{ModelSettings, Phase, Pool, Slot};
 use crate::error::{ApiError, Result};
@@ -18,10 +20,14 @@ pub struct Models {
     listing: Listing,
     /// Replaces that listing, if no model was given.
     downloads: Option<Arc<Downloads>>,
-    pool: Arc<Pool>,
+    pub(super) pool: Arc<Pool>,
     capacity: usize,
     /// A permit for each request that may wait for a model.
     waiting: Semaphore,
+    gate: Gate,
+    update_root: Option<UpdateRoot>,
+    /// Held while weights or adapters change, which they do one at a time.
+    pub(super) changes: Mutex<()>,
 }
 
 /// What `/v1/models` says of one.
@@ -80,13 +86,21 @@ impl Models {
     }
 
     fn new(settings: ModelSettings) -> mlxcel::Result<Self> {
-        let ModelSettings { loader, defaults, idle_timeout, max_queue } = settings;
+        let ModelSettings { loader, defaults, idle_timeout, max_queue, update_root } = settings;
         let loader = SharedLoader::new(loader)?;
         let capacity = loader.batch_size().saturating_add(max_queue).min(u32::MAX as usize);
         let state = watch::Sender::default();
         let pool = Arc::new(Pool { loader, defaults, idle_timeout, state, turn: Mutex::new(()) });
-        let waiting = Semaphore::new(capacity);
-        Ok(Self { listing: Listing::default(), downloads: None, pool, capacity, waiting })
+        Ok(Self {
+            listing: Listing::default(),
+            downloads: None,
+            pool,
+            capacity,
+            waiting: Semaphore::new(capacity),
+            gate: Gate::default(),
+            update_root,
+            changes: Mutex::new(()),
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -101,21 +115,54 @@ impl Models {
         Ok(())
     }
 
-    /// The model that a request's `model` means. This may wait for room and for a load.
+    /// The model that a request's `model` means. This may wait for the end of a pause, for room and
+    /// for a load.
     pub(crate) async fn acquire(&self, name: Option<&str>) -> Result<Lease> {
+        let pass = match self.gate.try_pass() {
+            Some(pass) => pass,
+            None => {
+                let _place = self.take_place()?;
+                self.gate.pass().await
+            }
+        };
+        Ok(self.acquire_despite_pause(name).await?.with_pass(pass))
+    }
+
+    /// The same, for a request that runs no weights.
+    pub(crate) async fn acquire_despite_pause(&self, name: Option<&str>) -> Result<Lease> {
         let at_once = |name: &str| lease_at_once(&self.pool, name);
         if let Some(lease) = name.and_then(at_once) {
             return Ok(lease);
         }
-        let entry = self.listing().await?.find(name)?;
+        let entry = self.entry(name).await?;
         if let Some(lease) = at_once(&entry.name) {
             return Ok(lease);
         }
-        let _place = self.waiting.try_acquire().map_err(|_| ApiError::busy("the queue is full"))?;
-        Ticket::take(&self.pool, &entry, true).await.into_lease().await.map_err(|error| {
+        let _place = self.take_place()?;
+        self.load(&entry).await
+    }
+
+    fn take_place(&self) -> Result<SemaphorePermit<'_>> {
+        self.waiting.try_acquire().map_err(|_| ApiError::busy("the queue is full"))
+    }
+
+    pub(super) async fn entry(&self, name: Option<&str>) -> Result<Entry> {
+        self.listing().await?.find(name)
+    }
+
+    pub(super) async fn load(&self, entry: &Entry) -> Result<Lease> {
+        Ticket::take(&self.pool, entry, true).await.into_lease().await.map_err(|error| {
             let message = format!("cannot load {}: {error}", entry.name);
             ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message).with_code("model_load_failed")
         })
+    }
+
+    pub(crate) fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    pub(crate) fn update_root(&self) -> Option<&UpdateRoot> {
+        self.update_root.as_ref()
     }
 
     /// Loads nothing.

@@ -1,0 +1,108 @@
+//! The handlers. All are off without `--allow-updates-from`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use super::query::Query;
+use crate::error::{ApiError, Result};
+use crate::models::{Folder, UpdateRoot};
+use crate::request::Fields;
+use crate::state::Server;
+
+type Reply = Result<Json<Value>>;
+
+pub(crate) fn routes() -> Router<Arc<Server>> {
+    Router::new()
+        .route("/update_weights", post(update_weights))
+        .route("/pause", post(pause))
+        .route("/resume", post(resume))
+        .route("/is_paused", get(is_paused))
+}
+
+/// Proof that the routes are on.
+struct Allowed(UpdateRoot);
+
+impl FromRequestParts<Arc<Server>> for Allowed {
+    type Rejection = ApiError;
+
+    /// Not a 404, at which some trainers skip the update and go on.
+    async fn from_request_parts(_: &mut Parts, server: &Arc<Server>) -> Result<Self> {
+        let message = "this route is off; start the server with --allow-updates-from FOLDER";
+        let root = server.models.update_root().cloned();
+        root.map(Self).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, message))
+    }
+}
+
+impl Allowed {
+    async fn open(self, path: String) -> Result<Folder> {
+        let task = tokio::task::spawn_blocking(move || self.0.open(&PathBuf::from(path)));
+        task.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+    }
+}
+
+async fn update_weights(
+    State(server): State<Arc<Server>>,
+    allowed: Allowed,
+    query: Query,
+    mut fields: Fields,
+) -> Reply {
+    let model = fields.model().map(String::from);
+    let path = require_text(&mut fields, "weight_dir")?;
+    query.finish()?;
+    fields.finish()?;
+    let folder = allowed.open(path).await?;
+    to_the_end(async move { server.models.update_weights(model.as_deref(), folder).await }).await
+}
+
+async fn pause(State(server): State<Arc<Server>>, _: Allowed, mut query: Query) -> Reply {
+    let mode_waits = match query.take("mode").as_deref() {
+        None | Some("keep") => false,
+        Some("wait") => true,
+        Some(_) => {
+            let complaint = "must be keep or wait; a request that has begun is never aborted";
+            return Err(ApiError::invalid("mode", complaint));
+        }
+    };
+    let waits = query.flag("wait_for_inflight_requests")? || mode_waits;
+    query.finish()?;
+    let gate = server.models.gate();
+    gate.pause();
+    let is_paused = if waits { gate.drain().await } else { gate.is_paused() };
+    if !is_paused {
+        return Err(ApiError::new(StatusCode::CONFLICT, "the server was resumed, or is stopping"));
+    }
+    Ok(status("paused"))
+}
+
+async fn resume(State(server): State<Arc<Server>>, _: Allowed, query: Query) -> Reply {
+    query.finish()?;
+    server.models.gate().resume();
+    Ok(status("resumed"))
+}
+
+async fn is_paused(State(server): State<Arc<Server>>, _: Allowed) -> Json<Value> {
+    Json(json!({"is_paused": server.models.gate().is_paused()}))
+}
+
+fn require_text(fields: &mut Fields, name: &str) -> Result<String> {
+    let text = Some(fields.require::<String>(name)?).filter(|text| !text.is_empty());
+    text.ok_or_else(|| ApiError::invalid(name, "is empty"))
+}
+
+/// Runs `change` as a task of its own, so that a client that hangs up leaves nothing half done.
+async fn to_the_end(change: impl Future<Output = Result<()>> + Send + 'static) -> Reply {
+    let outcome = tokio::spawn(change).await;
+    outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))??;
+    Ok(status("ok"))
+}
+
+fn status(word: &str) -> Json<Value> {
+    Json(json!({"status": word}))
+}
