@@ -25,7 +25,7 @@ pub use engine::Canceller;
 pub use hub::Download;
 pub use input::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer, ToolChoice};
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
-pub use mlxcel_core::{Error, ErrorKind, KernelChoice, Precision, Result, Sampling};
+pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_vision::Image;
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use output::{Completion, Event, ReplyParser, ReplyPart};

@@ -8,7 +8,7 @@ use mlxcel_core::{Result, generate};
 
 use super::submission::Submission;
 use crate::output::{Detokenizer, Transcript};
-use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token};
+use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token, Tokenizer};
 
 type Decode = Box<dyn Fn(&[u32]) -> Result<String>>;
 
@@ -19,8 +19,12 @@ pub(super) struct Session {
     options: Arc<generate::Options>,
     detokenizer: Detokenizer<Decode>,
     transcript: Transcript,
+    includes_stop: bool,
+    /// The tokenizer, if its special tokens are left out of the text.
+    skipping: Option<Arc<Tokenizer>>,
     tokens: Vec<Token>,
     prompt_logprobs: Option<Vec<Option<f32>>>,
+    prompt_scores: Option<Vec<Token>>,
     /// Prompt tokens that were cached, and those that are read by now.
     cached: usize,
     prefilled: usize,
@@ -43,8 +47,11 @@ impl Session {
             options: submission.resolved.clone(),
             detokenizer: Detokenizer::after(submission.lead_in.clone(), decode),
             transcript: Transcript::new(submission.reading.as_ref(), &submission.options),
+            includes_stop: submission.options.include_stop,
+            skipping: submission.options.skip_special_tokens.then(|| submission.tokenizer.clone()),
             tokens: Vec::new(),
             prompt_logprobs: None,
+            prompt_scores: None,
             cached: 0,
             prefilled: 0,
             drafted: 0,
@@ -81,13 +88,14 @@ impl Session {
                 self.prompt_logprobs = Some(
                     [None].into_iter().chain(scores.iter().map(|token| token.logprob)).collect(),
                 );
+                self.prompt_scores = self.options.prompt_top_logprobs.map(|_| scores.clone());
                 self.send(Event::PromptScores(scores));
             }
             generate::Event::Token(token) => {
                 let id = token.id;
                 self.tokens.push(token.clone());
                 self.send(Event::Token(token));
-                if !self.options.stop_tokens.contains(&id) {
+                if self.shows(id) {
                     let piece = self.detokenizer.push(id)?;
                     self.transcript.push(id, &piece).into_iter().for_each(|event| self.send(event));
                 }
@@ -120,6 +128,7 @@ impl Session {
             logprobs: has_logprobs
                 .then(|| tokens.iter().filter_map(|token| token.logprob).collect()),
             prompt_logprobs: self.prompt_logprobs.take(),
+            prompt_scores: self.prompt_scores.take(),
             top_logprobs: (has_logprobs && self.options.top_logprobs > 0)
                 .then(|| tokens.iter().map(|token| token.top_logprobs.clone()).collect()),
             cached_tokens: self.cached,
@@ -129,6 +138,12 @@ impl Session {
             decode_tps: rate(tokens.len().saturating_sub(1), decode_time),
             peak_memory_bytes: memory::peak_memory()? as u64,
         })
+    }
+
+    fn shows(&self, id: u32) -> bool {
+        let is_special = self.skipping.as_ref().is_some_and(|tokenizer| tokenizer.is_special(id));
+        let is_skipped = is_special && !self.transcript.is_marker(id);
+        !is_skipped && (self.includes_stop || !self.options.stop_tokens.contains(&id))
     }
 
     /// Sending fails only if the answer was dropped, which also cancels it.

@@ -10,6 +10,8 @@ use super::rules::{ReasoningBudget, Rules};
 use crate::markup::{CallFormat, Markup, ReasoningFormat, Tool};
 use crate::{Chat, EncodedPrompt, GenerateOptions, Prompt, Tokenizer, ToolChoice};
 
+const MAX_PATTERN_BYTES: usize = 64 << 10;
+
 /// How to read the reply to a chat.
 #[derive(Clone)]
 pub(crate) struct Reading {
@@ -46,7 +48,7 @@ impl Expectation {
             _ if options.tool_choice.forces_call() => {
                 return Err(Error::input("only a chat can be made to call a tool"));
             }
-            _ => (None, json_only(options, tokenizer)?),
+            _ => (None, answer_only(options, tokenizer)?),
         };
         turn_ends.retain(|&id| !options.ignore_eos && tokenizer.has_row_for(id));
         resolved.stop_tokens.extend(&turn_ends);
@@ -90,13 +92,13 @@ fn of_chat(
         markup,
     };
     let is_forced = options.tool_choice.forces_call();
-    let is_json = options.json_schema.is_some();
-    if !is_forced && !is_json && !reading.tools.iter().any(|tool| tool.is_strict) {
+    let has_shape = options.json_schema.is_some() || options.regex.is_some();
+    if !is_forced && !has_shape && !reading.tools.iter().any(|tool| tool.is_strict) {
         return Ok((reading, None));
     }
 
-    // Whoever asks for JSON or a call gets that at once, unless they also ask for thinking.
-    let may_reason = asks_for_thinking(chat) || !is_forced && !is_json;
+    // Whoever asks for JSON, a pattern or a call gets that at once, unless they also ask for thinking.
+    let may_reason = asks_for_thinking(chat) || !is_forced && !has_shape;
     let reasoning = match reading.open_reasoning {
         Some(format) if may_reason => ReasoningShape::Open(format),
         None if may_reason => ReasoningShape::Optional(reading.markup.reasoning),
@@ -107,14 +109,13 @@ fn of_chat(
         }
     };
     if !may_reason && !is_forced && reading.tools.is_empty() {
-        return Ok((reading, json_only(options, tokenizer)?));
+        return Ok((reading, answer_only(options, tokenizer)?));
     }
     let answer_opener = reading.markup.reasoning.answer_openers.first().copied();
     let shape = ReplyShape {
         markup: reading.markup.clone(),
         reasoning,
-        answer: (!is_forced)
-            .then(|| answer_schema(options).map_or(AnswerShape::Text, AnswerShape::Json)),
+        answer: (!is_forced).then_some(answer_shape(options)?),
         answer_opener: answer_opener.filter(|opener| may_reason && !prompt.ends_with(opener)),
         tools: callable(&reading.tools, &options.tool_choice)?,
         allows_several_calls: match options.tool_choice {
@@ -124,7 +125,7 @@ fn of_chat(
         },
     };
     reading.formats = reading.markup.own_call_formats();
-    Ok((reading, Some(tokenizer.compiler()?.compile_reply(shape)?)))
+    Ok((reading, Some(tokenizer.reply_compiler()?.compile_reply(shape)?)))
 }
 
 fn asks_for_thinking(chat: &Chat) -> bool {
@@ -135,13 +136,31 @@ fn asks_for_thinking(chat: &Chat) -> bool {
     }
 }
 
-fn json_only(options: &GenerateOptions, tokenizer: &Tokenizer) -> Result<Option<Grammar>> {
-    answer_schema(options).map(|schema| tokenizer.compiler()?.compile_json(schema)).transpose()
+/// The grammar of a reply that is nothing but its answer.
+fn answer_only(options: &GenerateOptions, tokenizer: &Tokenizer) -> Result<Option<Grammar>> {
+    match answer_shape(options)? {
+        AnswerShape::Text => Ok(None),
+        AnswerShape::Json(schema) => tokenizer.compiler()?.compile_json(schema).map(Some),
+        AnswerShape::Pattern(pattern) => tokenizer.compiler()?.compile_pattern(pattern).map(Some),
+    }
 }
 
-fn answer_schema(options: &GenerateOptions) -> Option<Schema> {
-    let root = options.json_schema.clone()?;
-    Some(Schema { root, is_strict: !options.best_effort_schema, title: "the JSON schema".into() })
+fn answer_shape(options: &GenerateOptions) -> Result<AnswerShape> {
+    match (&options.json_schema, &options.regex) {
+        (None, None) => Ok(AnswerShape::Text),
+        (Some(root), None) => Ok(AnswerShape::Json(Schema {
+            root: root.clone(),
+            is_strict: !options.best_effort_schema,
+            title: "the JSON schema".into(),
+        })),
+        (None, Some(pattern)) if pattern.len() > MAX_PATTERN_BYTES => {
+            Err(Error::input("the regular expression is longer than the limit of 64 KiB"))
+        }
+        (None, Some(pattern)) => Ok(AnswerShape::Pattern(pattern.clone())),
+        (Some(_), Some(_)) => Err(Error::input(
+            "an answer can follow a JSON schema or a regular expression, but not both",
+        )),
+    }
 }
 
 fn callable(tools: &[Tool], choice: &ToolChoice) -> Result<Vec<(String, Schema)>> {

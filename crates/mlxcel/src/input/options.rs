@@ -25,6 +25,11 @@ pub struct GenerateOptions {
     pub sampling: Sampling,
     /// Strings that end the answer, and are left out of it. A chat's reasoning and calls may hold them.
     pub stop: Vec<String>,
+    /// Keeps the stop string or the stop token that ended the answer in its text.
+    pub include_stop: bool,
+    /// Leaves the tokenizer's special tokens out of the text, but for those that mark a chat's
+    /// reasoning and calls.
+    pub skip_special_tokens: bool,
     /// Token ids that end it, as the model's own end tokens do.
     pub stop_tokens: Vec<u32>,
     /// Goes on past the model's end tokens. No logit changes.
@@ -35,6 +40,10 @@ pub struct GenerateOptions {
     pub prompt_logprobs: bool,
     /// How many of the likeliest tokens to report beside each log-probability, up to 20.
     pub top_logprobs: usize,
+    /// Replaces `top_logprobs` for the prompt, and has each of its tokens ranked.
+    pub prompt_top_logprobs: Option<usize>,
+    /// Makes the answer match this regular expression as a whole, as `json_schema` makes it JSON.
+    pub regex: Option<String>,
     /// Makes the answer JSON that fits this schema, unless it runs out of tokens first. A chat with
     /// tools may call one instead, and one whose variables ask for thinking reasons first.
     pub json_schema: Option<Value>,
@@ -110,6 +119,7 @@ impl GenerateOptions {
         options.logprobs = self.logprobs;
         options.prompt_logprobs = self.prompt_logprobs;
         options.top_logprobs = self.top_logprobs;
+        options.prompt_top_logprobs = self.prompt_top_logprobs;
         options.prefill_step_size = self.prefill_step_size;
         options.diffusion = self.diffusion;
         options.mask_token = tokenizer.mask_token();

@@ -23,10 +23,13 @@ pub struct Completion {
     pub stop_string: Option<String>,
     /// How many of `token_ids` are reasoning, with its markers.
     pub reasoning_tokens: usize,
-    /// For each of `token_ids`, the natural log of its probability under the raw logits.
+    /// For each of `token_ids`, the natural log of its probability, under the raw logits by default.
     pub logprobs: Option<Vec<f32>>,
     /// The same for `prompt_token_ids`. Nothing predicts the first.
     pub prompt_logprobs: Option<Vec<Option<f32>>>,
+    /// With `prompt_top_logprobs`, the prompt's tokens from the second on, each with its rank and its
+    /// alternatives.
+    pub prompt_scores: Option<Vec<Token>>,
     /// For each of `token_ids`, the likeliest ids there with their log-probabilities, the best first.
     pub top_logprobs: Option<Vec<Vec<(u32, f32)>>>,
     /// How many prompt tokens earlier requests had left in the cache.

@@ -7,12 +7,15 @@ use super::reply::{ReplyParser, ReplyPart};
 use super::stop::StopStrings;
 use crate::GenerateOptions;
 use crate::input::Reading;
+use crate::markup::MarkerTokens;
 
 pub(crate) struct Transcript {
     /// `None` where a text is continued. All of that counts as its answer.
     parser: Option<ReplyParser>,
+    markers: MarkerTokens,
     stops: StopStrings,
     min_tokens: usize,
+    includes_stop: bool,
     ends_after_call: bool,
     /// All that the model wrote.
     text: String,
@@ -38,8 +41,10 @@ impl Transcript {
         });
         Self {
             parser,
+            markers: reading.map(|reading| reading.markup.tokens.clone()).unwrap_or_default(),
             stops: StopStrings::new(&options.stop),
             min_tokens: options.min_tokens,
+            includes_stop: options.include_stop,
             ends_after_call: options.parallel_tool_calls == Some(false),
             text: String::new(),
             safe: 0,
@@ -66,6 +71,11 @@ impl Transcript {
     /// The text that has been sent.
     pub fn text(&self) -> &str {
         &self.text[..self.sent]
+    }
+
+    /// Whether the parser needs to see the token `id`.
+    pub fn is_marker(&self, id: u32) -> bool {
+        self.markers.spelling(id).is_some()
     }
 
     /// `piece` is the text that the token `id` completes.
@@ -126,7 +136,8 @@ impl Transcript {
             match part {
                 ReplyPart::Text(text) if is_answer => {
                     self.answer_end = bytes.end;
-                    let passed = self.stops.push(&text);
+                    let mut passed = self.stops.push(&text);
+                    passed.extend(self.stops.found().filter(|_| self.includes_stop));
                     self.pass_text(passed);
                     self.has_ended = self.stops.found().is_some();
                 }

@@ -9,9 +9,14 @@ use mlxcel_core::{Error, ErrorKind, Result};
 use serde_json::Value;
 
 use super::reply::reply_grammar;
-use super::shape::{ReplyShape, Schema};
+use super::shape::{AnswerShape, ReplyShape, Schema};
+use super::strings::whole_match;
 use super::{keywords, limits};
 use crate::markup::MarkerTokens;
+
+const JSON_SCHEMA: &str = "the JSON schema";
+const PATTERN: &str = "the regular expression";
+const UNFOLLOWABLE: &str = "the JSON schema or regular expression cannot be followed";
 
 pub(crate) struct Compiler(Arc<ParserFactory>);
 
@@ -49,15 +54,26 @@ impl Compiler {
     /// The grammar of nothing but JSON.
     pub fn compile_json(&self, mut schema: Schema) -> Result<Grammar> {
         let size = check([&mut schema])?;
-        self.compile(size, move || {
+        self.compile(size, JSON_SCHEMA, move || {
             keywords::restate(&mut schema)?;
             Ok(TopLevelGrammar::from_json_schema(schema.for_llguidance(&schema.root)))
         })
     }
 
+    pub fn compile_pattern(&self, pattern: String) -> Result<Grammar> {
+        self.compile(0, PATTERN, move || {
+            Ok(TopLevelGrammar::from_lark(format!("start: {}", whole_match(&pattern)?)))
+        })
+    }
+
     pub fn compile_reply(&self, mut shape: ReplyShape) -> Result<Grammar> {
         let size = check(shape.schemas_mut())?;
-        self.compile(size, move || {
+        let subject = if matches!(shape.answer, Some(AnswerShape::Pattern(_))) {
+            PATTERN
+        } else {
+            JSON_SCHEMA
+        };
+        self.compile(size, subject, move || {
             shape.schemas_mut().try_for_each(keywords::restate)?;
             Ok(TopLevelGrammar::from_lark(reply_grammar(&shape)?))
         })
@@ -66,12 +82,15 @@ impl Compiler {
     fn compile(
         &self,
         parts: usize,
+        subject: &'static str,
         write: impl FnOnce() -> Result<TopLevelGrammar> + Send + 'static,
     ) -> Result<Grammar> {
         let factory = self.0.clone();
-        limits::compile_within(parts, move || {
+        limits::compile_within(parts, subject, move || {
             let mut matcher = Matcher::new(factory.create_parser(write()?));
-            matcher.compute_mask().map_err(|error| failed("cannot be used", &error))?;
+            matcher
+                .compute_mask()
+                .map_err(|error| failed(&format!("{subject} cannot be used"), &error))?;
             Ok(Grammar(matcher))
         })
     }
@@ -92,23 +111,22 @@ fn check<'a>(schemas: impl IntoIterator<Item = &'a mut Schema>) -> Result<usize>
 impl Grammar {
     /// For each token, whether it may come next.
     pub fn allowed(&mut self, vocab_size: usize) -> Result<Vec<bool>> {
-        let mask =
-            self.0.compute_mask_or_eos().map_err(|error| failed("cannot be followed", &error))?;
+        let mask = self.0.compute_mask_or_eos().map_err(|error| failed(UNFOLLOWABLE, &error))?;
         Ok((0..vocab_size).map(|id| id < mask.len() && mask.is_allowed(id as u32)).collect())
     }
 
     pub fn may_end(&mut self) -> Result<bool> {
-        self.0.is_accepting().map_err(|error| failed("cannot be followed", &error))
+        self.0.is_accepting().map_err(|error| failed(UNFOLLOWABLE, &error))
     }
 
     /// Takes the next token, and says whether nothing can follow it.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        self.0.consume_token(token).map_err(|error| failed("cannot be followed", &error))?;
+        self.0.consume_token(token).map_err(|error| failed(UNFOLLOWABLE, &error))?;
         Ok(self.0.is_stopped())
     }
 }
 
-fn failed(how: &str, error: &dyn std::fmt::Display) -> Error {
+fn failed(what: &str, error: &dyn std::fmt::Display) -> Error {
     let error = error.to_string();
     let first_line = error.lines().next().unwrap_or_default();
     // What comes before this is a place in our own grammar.
@@ -121,5 +139,5 @@ fn failed(how: &str, error: &dyn std::fmt::Display) -> Error {
                 .unwrap_or("a pattern is wrong"),
             reason => reason,
         };
-    Error::input(format!("the JSON schema {how}: {reason}"))
+    Error::input(format!("{what}: {reason}"))
 }

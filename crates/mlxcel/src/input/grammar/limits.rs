@@ -38,9 +38,10 @@ pub(super) fn count_parts(schemas: &[&Value]) -> Result<usize> {
     Ok(count)
 }
 
-/// Runs `compile` on a thread whose stack suits schemas of so many `parts`.
+/// Runs `compile` on a thread whose stack suits schemas of so many `parts`. Errors name the `subject`.
 pub(super) fn compile_within<T: Send + 'static>(
     parts: usize,
+    subject: &str,
     compile: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     /// Holds a message for each compiler that runs.
@@ -56,7 +57,7 @@ pub(super) fn compile_within<T: Send + 'static>(
     let stack_bytes = LEAST_STACK_BYTES + parts * STACK_BYTES_PER_PART;
 
     let cannot_start = |reason: &dyn std::fmt::Display| {
-        Error::new(ErrorKind::Backend, format!("cannot compile the JSON schema now: {reason}"))
+        Error::new(ErrorKind::Backend, format!("cannot compile {subject} now: {reason}"))
     };
     (RUNNING.0.send_timeout((), 2 * MAX_TIME))
         .map_err(|_| cannot_start(&"others take too long"))?;
@@ -70,7 +71,7 @@ pub(super) fn compile_within<T: Send + 'static>(
     builder.spawn(work).map_err(|error| cannot_start(&error))?;
     outcome.recv_timeout(MAX_TIME).map_err(|_| {
         let seconds = MAX_TIME.as_secs();
-        Error::input(format!("the JSON schema does not compile within {seconds} s; simplify it"))
+        Error::input(format!("{subject} does not compile within {seconds} s; simplify it"))
     })?
 }
 

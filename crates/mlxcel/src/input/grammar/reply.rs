@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::lark::{ANY_TEXT, Lark, one_of, text};
 use super::shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};
+use super::strings::whole_match;
 use super::values::{literal_arguments, tagged_arguments};
 use crate::markup::{Arguments, CallFormat, JSON, Place, ReasoningFormat, Repeat};
 
@@ -24,6 +25,9 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
         Some(AnswerShape::Text) => choices.push(format!("{opener} {}", lark.terminal(&prose))),
         Some(AnswerShape::Json(schema)) => {
             choices.push(format!("{opener} {}", json(&mut lark, schema)))
+        }
+        Some(AnswerShape::Pattern(pattern)) => {
+            choices.push(format!("{opener} {}", lark.terminal(&whole_match(pattern)?)));
         }
         None => {}
     }

@@ -31,6 +31,8 @@ pub(crate) enum ReasoningShape {
 pub(crate) enum AnswerShape {
     Text,
     Json(Schema),
+    /// What matches a regular expression as a whole.
+    Pattern(String),
 }
 
 pub(crate) struct Schema {

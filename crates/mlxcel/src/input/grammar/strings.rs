@@ -1,6 +1,7 @@
 //! The characters that a schema allows a string, for formats that do not write it as JSON does.
 
 use llguidance::regex_to_lark;
+use mlxcel_core::{Error, Result};
 use regex_syntax::hir::{Hir, HirKind, Look};
 use serde_json::{Map, Value};
 
@@ -58,13 +59,27 @@ fn pattern_of_format(format: &str) -> Option<String> {
 
 /// A schema's pattern may match anywhere in a string, and a terminal matches all of it.
 pub(super) fn search_pattern(pattern: &str) -> Option<String> {
-    let parsed = regex_syntax::parse(&regex_to_lark(pattern, "dw")).ok()?;
+    unanchored(pattern, "(?s:.*)").ok()
+}
+
+/// A terminal of Lark's for the texts that `pattern` matches as a whole.
+pub(super) fn whole_match(pattern: &str) -> Result<String> {
+    Ok(format!("/{}/", regex_to_lark(&unanchored(pattern, "")?, "")))
+}
+
+/// `pattern` without its anchors, and with `padding` at each end that had none.
+fn unanchored(pattern: &str, padding: &'static str) -> Result<String> {
+    let parsed = regex_syntax::parse(&regex_to_lark(pattern, "dw")).map_err(|error| {
+        let error = error.to_string();
+        let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        Error::input(format!("the regular expression cannot be used: {reason}"))
+    })?;
     let whole = |choice: &Hir| {
         let mut parts = match choice.kind() {
             HirKind::Concat(parts) => &parts[..],
             _ => std::slice::from_ref(choice),
         };
-        let (mut before, mut after) = ("(?s:.*)", "(?s:.*)");
+        let (mut before, mut after) = (padding, padding);
         if let [first, rest @ ..] = parts
             && *first == Hir::look(Look::Start)
         {
@@ -81,5 +96,5 @@ pub(super) fn search_pattern(pattern: &str) -> Option<String> {
         HirKind::Alternation(choices) => &choices[..],
         _ => std::slice::from_ref(&parsed),
     };
-    Some(Vec::from_iter(choices.iter().map(whole)).join("|"))
+    Ok(Vec::from_iter(choices.iter().map(whole)).join("|"))
 }

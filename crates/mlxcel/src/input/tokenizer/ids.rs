@@ -17,9 +17,13 @@ const OVERLAP_BYTES: usize = 2 << 10;
 type Placed = (usize, u32);
 
 impl Tokenizer {
-    /// The tokens of `text` alone.
-    pub(crate) fn plain_ids(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids_of(text, None, usize::MAX)
+    /// The tokens of `text` alone, with no start token.
+    pub fn plain_ids(&self, text: &str) -> Result<Vec<u32>> {
+        self.plain_ids_within(text, usize::MAX)
+    }
+
+    pub(crate) fn plain_ids_within(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        self.ids_of(text, None, most)
     }
 
     /// Adds the tokenizer's start token, unless `ids` begins with it, and any that it ends with.

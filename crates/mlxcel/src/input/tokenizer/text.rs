@@ -12,6 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::files::{self, Loaded};
+use crate::Chat;
 use crate::input::conversation::ChatFormats;
 use crate::input::grammar::Compiler;
 use crate::input::template::Templates;
@@ -34,6 +35,7 @@ pub struct Tokenizer {
     words: OnceLock<Vec<Vec<u8>>>,
     marker_tokens: OnceLock<MarkerTokens>,
     compiler: OnceLock<Result<Compiler>>,
+    reply_compiler: OnceLock<Result<Compiler>>,
 }
 
 /// A prompt as the model sees it.
@@ -130,6 +132,7 @@ impl Tokenizer {
             words: OnceLock::new(),
             marker_tokens: OnceLock::new(),
             compiler: OnceLock::new(),
+            reply_compiler: OnceLock::new(),
         })
     }
 
@@ -142,6 +145,20 @@ impl Tokenizer {
     #[doc(hidden)]
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
+    }
+
+    /// How the vocabulary spells a token.
+    #[doc(hidden)]
+    pub fn token_name(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    /// `bos_token` and its kin, and the `chat_template` that `chat` would get.
+    #[doc(hidden)]
+    pub fn describe(&self, chat: &Chat) -> Map<String, Value> {
+        let mut fields = self.special_tokens.clone();
+        fields.insert("chat_template".into(), self.templates.source(chat).ok().into());
+        fields
     }
 
     /// Whether the model reads images.
@@ -196,9 +213,21 @@ impl Tokenizer {
         })
     }
 
+    /// For grammars in which a marker's token is text like any other.
     pub(crate) fn compiler(&self) -> Result<&Compiler> {
-        let build = || Compiler::new(self.words(), &self.end_tokens, self.marker_tokens());
+        let build = || Compiler::new(self.words(), &self.end_tokens, &MarkerTokens::default());
         self.compiler.get_or_init(build).as_ref().map_err(Error::clone)
+    }
+
+    /// For grammars with reasoning or calls.
+    pub(crate) fn reply_compiler(&self) -> Result<&Compiler> {
+        let build = || Compiler::new(self.words(), &self.end_tokens, self.marker_tokens());
+        self.reply_compiler.get_or_init(build).as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&id).is_some_and(|token| token.special)
     }
 
     pub(crate) fn mask_token(&self) -> Option<u32> {
