@@ -24,7 +24,10 @@ pub(super) fn read_messages(system: Option<Value>, turns: Vec<Value>) -> Result<
                 read_turn(role, content, &place, &mut messages)?
             }
             _ => {
-                return Err(ApiError::invalid(&place, "needs the `role` user, assistant or system"));
+                return Err(ApiError::invalid(
+                    &place,
+                    "needs the `role` user, assistant or system",
+                ));
             }
         }
     }

@@ -8,7 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::header;
 use axum::middleware::Next;
 use axum::response::Response;
-use mlxcel::{Answer, Chat, GenerateOptions};
+use mlxcel::{Answer, Chat, GenerateOptions, Model, Prompt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -78,8 +78,10 @@ pub(crate) async fn count_tokens(
     let lease = server.models.acquire(fields.model()).await?;
     let Conversation { chat, .. } = take_conversation(&server, &mut fields, &mut lease.defaults())?;
     fields.pass_over(&["max_tokens", "stop_sequences", "stream", "temperature", "top_k", "top_p"]);
-    let count =
-        reply::count_tokens(&server, lease, chat.into(), fields.finish()?.body_share).await?;
+    let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
+        Ok(model.tokenize(prompt, true, is_abandoned)?.len())
+    };
+    let count = reply::prepare(&server, lease, chat.into(), fields.finish()?, count).await?;
     Ok(Json(json!({"input_tokens": count})))
 }
 
@@ -144,7 +146,10 @@ fn take_tools(
         Some("any") => "required".into(),
         Some("tool") => choice,
         _ => {
-            return Err(ApiError::invalid("tool_choice", "must be of type auto, any, tool or none"));
+            return Err(ApiError::invalid(
+                "tool_choice",
+                "must be of type auto, any, tool or none",
+            ));
         }
     };
     tools.offer(Some(as_openais), chat, options)?;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use mlxcel::{Event, Model};
+use mlxcel::{Answer, Event, Model};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::choice::{Choice, finish_reason};
+use super::choice::{Choice, Logprobs, finish_reason};
+use super::rollout::{PromptFields, Rollout, Wanted};
 use crate::reply::{Block, Blocks, Change, Kind, Written, describe_token, write};
 use crate::request::{Declared, Tools};
 
@@ -21,6 +22,7 @@ pub(super) struct Style {
     pub has_functions: bool,
     pub has_logprobs: bool,
     pub is_streamed: bool,
+    pub wanted: Wanted,
 }
 
 pub(super) struct ChatChoice {
@@ -28,6 +30,7 @@ pub(super) struct ChatChoice {
     style: Arc<Style>,
     blocks: Blocks,
     calls_begun: usize,
+    rollout: Rollout,
     /// Those that are not sent yet.
     logprobs: Vec<Written>,
 }
@@ -40,17 +43,22 @@ struct Entry {
     #[serde(skip_serializing_if = "Option::is_none")]
     message: Option<Value>,
     logprobs: Option<Logprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
     finish_reason: Option<&'static str>,
 }
 
-#[derive(Serialize)]
-struct Logprobs {
-    content: Vec<Written>,
-}
-
 impl ChatChoice {
-    pub fn new(index: usize, style: Arc<Style>) -> Self {
-        Self { index, style, blocks: Blocks::default(), calls_begun: 0, logprobs: Vec::new() }
+    pub fn new(index: usize, style: Arc<Style>, answer: &Answer) -> Self {
+        let rollout = Rollout::new(&style.model, style.wanted, answer);
+        Self {
+            index,
+            style,
+            blocks: Blocks::default(),
+            calls_begun: 0,
+            rollout,
+            logprobs: Vec::new(),
+        }
     }
 
     fn delta(&mut self, (index, change): (usize, Change)) -> Option<Value> {
@@ -85,7 +93,15 @@ impl ChatChoice {
         let content = std::mem::take(&mut self.logprobs);
         let logprobs = (!content.is_empty()).then_some(Logprobs { content });
         let index = self.index;
-        Some(write(&Entry { index, delta: Some(delta), message: None, logprobs, finish_reason }))
+        let token_ids = self.rollout.take_token_ids();
+        Some(write(&Entry {
+            index,
+            delta: Some(delta),
+            message: None,
+            logprobs,
+            token_ids,
+            finish_reason,
+        }))
     }
 
     fn finish_reason(&self, plain: &'static str) -> &'static str {
@@ -112,12 +128,14 @@ impl Choice for ChatChoice {
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn take(&mut self, event: Event) -> Vec<Written> {
+        self.rollout.note(&event);
         match event {
             Event::Accepted => {
                 Vec::from_iter(self.chunk(json!({"role": "assistant", "content": ""}), None))
             }
             Event::Token(token) if self.style.has_logprobs => {
-                self.logprobs.push(write(&describe_token(&self.style.model, &token)));
+                let Style { model, wanted, .. } = &*self.style;
+                self.logprobs.push(write(&describe_token(model, &token, wanted.tokens_as_ids)));
                 Vec::new()
             }
             Event::Part(part) => {
@@ -136,7 +154,11 @@ impl Choice for ChatChoice {
         }
     }
 
-    fn whole(self, finish_reason: &'static str) -> Written {
+    fn take_shared(&mut self) -> PromptFields {
+        self.rollout.take_prompt()
+    }
+
+    fn whole(mut self, finish_reason: &'static str) -> Written {
         let mut content = String::new();
         let mut reasoning = String::new();
         let mut calls = Vec::new();
@@ -165,6 +187,7 @@ impl Choice for ChatChoice {
             index: self.index,
             delta: None,
             message: Some(message),
+            token_ids: self.rollout.take_token_ids(),
             logprobs,
             finish_reason,
         })

@@ -1,8 +1,15 @@
-//! What differs between the two kinds of completion: how one answer's events become JSON.
+//! What differs between the kinds of completion: how one answer's events become JSON.
 
 use mlxcel::{Completion, Event, FinishReason};
+use serde::Serialize;
 
+use super::rollout::PromptFields;
 use crate::reply::Written;
+
+#[derive(Serialize)]
+pub(super) struct Logprobs {
+    pub content: Vec<Written>,
+}
 
 pub(super) trait Choice: Send + 'static {
     const ID_PREFIX: &str;
@@ -11,6 +18,11 @@ pub(super) trait Choice: Send + 'static {
 
     /// The entries of `choices` to stream for `event`. What they hold is then forgotten.
     fn take(&mut self, event: Event) -> Vec<Written>;
+
+    /// What the reply says of the prompt beside its choices. Only the first answer is asked.
+    fn take_shared(&mut self) -> PromptFields {
+        PromptFields::default()
+    }
 
     /// The entry for the whole answer, after its last event, if the answer is not streamed.
     fn whole(self, finish_reason: &'static str) -> Written;

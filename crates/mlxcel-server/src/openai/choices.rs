@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::choice::{Choice, finish_reason};
+use super::rollout::PromptFields;
 use crate::error::ApiError;
 use crate::models::Lease;
 use crate::reply::{Frame, Protocol, Usage, Written, write};
@@ -15,6 +16,7 @@ pub(super) struct Choices<C> {
     /// Each with its finish reason, once it has one.
     choices: Vec<(C, Option<&'static str>)>,
     id: String,
+    request_id: Option<String>,
     object: &'static str,
     created: u64,
     model: String,
@@ -24,10 +26,14 @@ pub(super) struct Choices<C> {
 #[derive(Serialize)]
 struct Envelope<'a> {
     id: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_id: Option<&'a str>,
     object: &'a str,
     created: u64,
     model: &'a str,
     choices: Vec<Written>,
+    #[serde(flatten)]
+    prompt: PromptFields,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
 }
@@ -37,6 +43,7 @@ impl<C: Choice> Choices<C> {
         Self {
             choices: Vec::new(),
             id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
+            request_id: None,
             object: C::OBJECTS[usize::from(request.stream)],
             created: now(),
             model: lease.name().into(),
@@ -44,13 +51,32 @@ impl<C: Choice> Choices<C> {
         }
     }
 
+    /// The client's own name for the request, or else ours.
+    pub fn with_request_id(self, id: Option<String>) -> Self {
+        Self { request_id: id.or_else(|| Some(self.id.clone())), ..self }
+    }
+
     pub fn of(self, choices: impl Iterator<Item = C>) -> Self {
         Self { choices: choices.map(|choice| (choice, None)).collect(), ..self }
     }
 
-    fn wrap(&self, choices: Vec<Written>, usage: Option<Value>) -> Written {
+    fn take_shared(&mut self) -> PromptFields {
+        self.choices.first_mut().map(|(choice, _)| choice.take_shared()).unwrap_or_default()
+    }
+
+    fn wrap(&self, choices: Vec<Written>, prompt: PromptFields, usage: Option<Value>) -> Written {
         let Self { id, object, created, model, .. } = self;
-        write(&Envelope { id, object, created: *created, model, choices, usage })
+        let request_id = self.request_id.as_deref();
+        write(&Envelope {
+            id,
+            request_id,
+            object,
+            created: *created,
+            model,
+            choices,
+            prompt,
+            usage,
+        })
     }
 }
 
@@ -62,7 +88,10 @@ impl<C: Choice> Protocol for Choices<C> {
         }
         let entries = choice.take(event);
         let usage = self.include_usage.then_some(Value::Null);
-        let chunk = |entry| Frame::default().data(self.wrap(vec![entry], usage.clone()).get());
+        let chunk = |entry| {
+            let prompt = self.take_shared();
+            Frame::default().data(self.wrap(vec![entry], prompt, usage.clone()).get())
+        };
         entries.into_iter().map(chunk).collect()
     }
 
@@ -72,7 +101,9 @@ impl<C: Choice> Protocol for Choices<C> {
 
     fn close(self, outcome: Result<&Usage, &ApiError>) -> Vec<Frame> {
         let last = match outcome {
-            Ok(usage) => self.include_usage.then(|| self.wrap(Vec::new(), Some(describe(usage)))),
+            Ok(usage) => self
+                .include_usage
+                .then(|| self.wrap(Vec::new(), PromptFields::default(), Some(describe(usage)))),
             Err(error) => Some(write(&error.body())),
         };
         let data = last.iter().map(|chunk| chunk.get()).chain(["[DONE]"]);
@@ -80,9 +111,10 @@ impl<C: Choice> Protocol for Choices<C> {
     }
 
     fn whole(mut self, usage: &Usage) -> Written {
+        let prompt = self.take_shared();
         let finished = self.choices.drain(..);
         let entries = finished.filter_map(|(choice, reason)| Some(choice.whole(reason?))).collect();
-        self.wrap(entries, Some(describe(usage)))
+        self.wrap(entries, prompt, Some(describe(usage)))
     }
 }
 

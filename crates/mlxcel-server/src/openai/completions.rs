@@ -11,8 +11,9 @@ use serde_json::{Map, Value, from_str, json};
 
 use super::choice::{Choice, finish_reason};
 use super::choices::Choices;
+use super::rollout::{PromptFields, Rollout, Wanted};
 use crate::error::{ApiError, Result};
-use crate::reply::{self, Written, finite, write};
+use crate::reply::{self, Written, finite, name_by_id, write};
 use crate::request::{Fields, Generation, count_values, set_format};
 use crate::state::Server;
 
@@ -58,7 +59,8 @@ pub(crate) async fn complete_text(
     fields.only("suffix", &[json!("")])?;
     set_format(&mut options, "response_format", fields.take("response_format")?)?;
     let samples = fields.take("n")?.unwrap_or(1);
-    let request = Generation::take(&mut fields, options, samples)?;
+    let mut request = Generation::take(&mut fields, options, samples)?;
+    let wanted = Wanted::take(&mut fields, &mut request)?;
     let receipt = fields.finish()?;
     if best_of.is_some_and(|best_of| best_of != 1 && best_of != samples) {
         return Err(ApiError::invalid("best_of", "is not supported unless it equals `n`"));
@@ -71,7 +73,10 @@ pub(crate) async fn complete_text(
         is_streamed,
         model: model.clone(),
         text: if echo { answer.prompt().text.clone() } else { String::new() },
-        first_id: answer.prompt().token_ids.first().copied(),
+        first_id: answer.prompt().token_ids.first().copied().filter(|_| echo),
+        top: top.unwrap_or(0),
+        tokens_as_ids: wanted.tokens_as_ids,
+        rollout: Rollout::new(&model, wanted, answer),
         scores: top.map(|_| Scores::default()),
         offset: answer.prompt().text.chars().count(),
     };
@@ -86,7 +91,12 @@ struct TextChoice {
     is_streamed: bool,
     model: Model,
     text: String,
+    /// `None` unless the prompt is echoed.
     first_id: Option<u32>,
+    /// How many alternatives a token comes with.
+    top: usize,
+    tokens_as_ids: bool,
+    rollout: Rollout,
     scores: Option<Scores>,
     /// The characters before the next token, the prompt's included.
     offset: usize,
@@ -105,6 +115,10 @@ struct Entry {
     index: usize,
     text: String,
     logprobs: Option<Scores>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    prompt: PromptFields,
     finish_reason: Option<&'static str>,
 }
 
@@ -117,16 +131,26 @@ impl TextChoice {
         String::from_utf8(bytes.to_vec()).unwrap_or_else(escaped)
     }
 
+    fn name(&self, id: u32) -> String {
+        if self.tokens_as_ids { name_by_id(id) } else { self.spell(id) }
+    }
+
     fn score(&mut self, id: u32, logprob: Option<f32>, top: &[(u32, f32)]) {
         if self.scores.is_none() {
             return;
         }
         // The token itself is always among its alternatives.
-        let entry = |&(id, logprob): &(u32, f32)| (self.spell(id), finite(logprob).into());
+        let entry = |&(id, logprob): &(u32, f32)| (self.name(id), finite(logprob).into());
         let top = logprob.map(|logprob| {
-            write(&top.iter().chain([&(id, logprob)]).map(entry).collect::<Map<_, _>>())
+            write(
+                &top.iter()
+                    .take(self.top)
+                    .chain([&(id, logprob)])
+                    .map(entry)
+                    .collect::<Map<_, _>>(),
+            )
         });
-        let token = self.spell(id);
+        let token = self.name(id);
         let scores = self.scores.get_or_insert_default();
         scores.tokens.push(token);
         scores.token_logprobs.push(json!(logprob.map(finite)));
@@ -138,13 +162,14 @@ impl TextChoice {
     }
 
     fn score_prompt(&mut self, rest: &[Token]) {
+        let Some(first) = self.first_id else {
+            return;
+        };
         let prompt_end = std::mem::take(&mut self.offset);
-        if let Some(first) = self.first_id {
-            self.score(first, None, &[]);
-            // A start token that the tokenizer added is no part of the text.
-            if !self.text.trim_start().starts_with(self.spell(first).trim_start()) {
-                self.offset = 0;
-            }
+        self.score(first, None, &[]);
+        // A start token that the tokenizer added is no part of the text.
+        if !self.text.trim_start().starts_with(self.spell(first).trim_start()) {
+            self.offset = 0;
         }
         for token in rest {
             self.score(token.id, token.logprob, &token.top_logprobs);
@@ -155,7 +180,9 @@ impl TextChoice {
     fn entry(&mut self, finish_reason: Option<&'static str>) -> Written {
         let text = std::mem::take(&mut self.text);
         let logprobs = self.scores.as_mut().map(std::mem::take);
-        write(&Entry { index: self.index, text, logprobs, finish_reason })
+        let token_ids = self.rollout.take_token_ids();
+        let prompt = self.rollout.take_prompt();
+        write(&Entry { index: self.index, text, logprobs, token_ids, prompt, finish_reason })
     }
 
     fn chunks(&mut self, finish_reason: Option<&'static str>) -> Vec<Written> {
@@ -168,6 +195,7 @@ impl Choice for TextChoice {
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
     fn take(&mut self, event: Event) -> Vec<Written> {
+        self.rollout.note(&event);
         match event {
             Event::PromptScores(tokens) => self.score_prompt(&tokens),
             Event::Token(token) => self.score(token.id, token.logprob, &token.top_logprobs),

@@ -6,12 +6,13 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use futures_util::stream;
 use mlxcel::tools::PreparedPrompt;
-use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Message, Prompt};
+use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Message, Model, Prompt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
+use crate::request::Receipt;
 use crate::state::{PROMPT_BYTES, Server};
 
 /// The events of a request's answers, each with its answer's index. Dropping this stops them.
@@ -59,19 +60,20 @@ pub(crate) async fn start(
     Ok(Started { answers, places, prompt_share, lease: lease.clone() })
 }
 
-/// The tokens that the model would read for `prompt`.
-pub(crate) async fn count_tokens(
+/// Runs `work`, which only tokenizes `prompt`, within the room for preparing prompts.
+pub(crate) async fn prepare<T: Send + 'static>(
     server: &Server,
     lease: Lease,
     prompt: Prompt,
-    body_share: OwnedSemaphorePermit,
-) -> Result<usize> {
+    receipt: Receipt,
+    work: impl FnOnce(&Model, &Prompt, &dyn Fn() -> bool) -> mlxcel::Result<T> + Send + 'static,
+) -> Result<T> {
     let has_images = has_images(&prompt);
-    let count = move |is_abandoned: &dyn Fn() -> bool| {
-        let _body_share = body_share;
-        lease.model().count_tokens(&prompt, is_abandoned)
+    let work = move |is_abandoned: &dyn Fn() -> bool| {
+        let _receipt = receipt;
+        work(lease.model(), &prompt, is_abandoned)
     };
-    Ok(in_turn(server, has_images, count).await?.0?)
+    Ok(in_turn(server, has_images, work).await?.0?)
 }
 
 /// Runs `prepare` when it is its turn, and returns the turn too. Templates, tokenizers and images

@@ -16,14 +16,15 @@ use crate::error::{ApiError, Result};
 use crate::log::LogLine;
 use crate::state::Server;
 
-/// Parameters that say who asks, or how a provider should bill, cache or keep a request.
-const HINTS: [&str; 14] = [
+/// Parameters that say who asks, or how a provider should bill, rank, cache or keep a request.
+const HINTS: [&str; 15] = [
     "cache_control",
     "cache_prompt",
     "client_metadata",
     "keep_alive",
     "metadata",
     "prediction",
+    "priority",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -37,7 +38,7 @@ const HINTS: [&str; 14] = [
 /// As a tree, a JSON value takes about a hundred bytes, however short its text is.
 const MAX_VALUES: usize = 250_000;
 /// Parameters that are only ever read as lists of numbers or texts.
-const FLAT: [&str; 3] = ["prompt", "stop_token_ids", "logit_bias"];
+const FLAT: [&str; 5] = ["prompt", "token_ids", "tokens", "stop_token_ids", "logit_bias"];
 
 /// Each parameter stays a text until it is taken, and then becomes only the type that is asked for.
 pub(crate) struct Fields {
@@ -71,7 +72,7 @@ impl FromRequest<Arc<Server>> for Fields {
         }
         let mut unread: IndexMap<String, Box<RawValue>> = serde_json::from_str(&text)
             .map_err(|error| bad(&format_args!("is not a JSON object: {error}")))?;
-        unread.retain(|name, value| value.get() != "null" && !HINTS.contains(&name.as_str()));
+        unread.retain(|name, value| is_meant(name, value));
         // A server with one model takes any value, a text or not.
         let name = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
         let model = unread.shift_remove("model").map(|value| name(value.get()));
@@ -82,6 +83,10 @@ impl FromRequest<Arc<Server>> for Fields {
         }
         Ok(Self { model, unread, body_share, log_line })
     }
+}
+
+fn is_meant(name: &str, value: &RawValue) -> bool {
+    value.get() != "null" && !HINTS.contains(&name)
 }
 
 /// About how many values `json` has within `max_depth` brackets, without building any.
@@ -109,6 +114,22 @@ pub(crate) fn count_values(json: &str, max_depth: usize) -> usize {
 impl Fields {
     pub fn model(&self) -> Option<&str> {
         self.model.as_deref()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.unread.contains_key(name)
+    }
+
+    /// Whether a parameter, which stays unread, is this very `json`.
+    pub fn is(&self, name: &str, json: &str) -> bool {
+        self.unread.get(name).is_some_and(|value| value.get() == json)
+    }
+
+    /// Makes the members of the object `name` parameters themselves.
+    pub fn unwrap(&mut self, name: &str) -> Result<()> {
+        let members: IndexMap<String, Box<RawValue>> = self.take(name)?.unwrap_or_default();
+        self.unread.extend(members.into_iter().filter(|(name, value)| is_meant(name, value)));
+        Ok(())
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {

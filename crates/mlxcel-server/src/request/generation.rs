@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use mlxcel::{GenerateOptions, Sampling};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use crate::error::{ApiError, Result};
@@ -31,6 +31,17 @@ struct StreamOptions {
     _padding: Option<IgnoredAny>,
 }
 
+/// vLLM's `structured_outputs`, which has one of these.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Structure {
+    Regex(String),
+    Choice(Vec<String>),
+    /// A schema, or its text.
+    Json(Value),
+    JsonObject(bool),
+}
+
 impl Generation {
     pub fn take(fields: &mut Fields, mut options: GenerateOptions, samples: usize) -> Result<Self> {
         take_limit(fields, "max_tokens", &mut options)?;
@@ -40,7 +51,12 @@ impl Generation {
         }
         options.stop_tokens = fields.take("stop_token_ids")?.unwrap_or_default();
         options.ignore_eos = fields.flag("ignore_eos")?;
+        options.include_stop = fields.flag("include_stop_str_in_output")?;
+        // Whoever asks vLLM for the stop string does not expect the end token with it.
+        options.skip_special_tokens =
+            fields.take("skip_special_tokens")?.unwrap_or(options.include_stop);
         take_sampling(fields, &mut options.sampling)?;
+        take_structure(fields, &mut options)?;
 
         let stream = fields.flag("stream")?;
         let stream_options: Option<StreamOptions> = fields.take("stream_options")?;
@@ -89,6 +105,37 @@ fn take_stops(fields: &mut Fields, name: &str) -> Result<Vec<String>> {
         return Err(ApiError::invalid(name, complaint));
     }
     Ok(stops)
+}
+
+fn take_structure(fields: &mut Fields, options: &mut GenerateOptions) -> Result<()> {
+    const NAME: &str = "structured_outputs";
+    let mut stated: Map<String, Value> = fields.take(NAME)?.unwrap_or_default();
+    stated.retain(|_, value| !value.is_null() && *value != false);
+    if stated.is_empty() {
+        return Ok(());
+    }
+    if options.json_schema.is_some() {
+        return Err(ApiError::invalid(NAME, "cannot be combined with a JSON format"));
+    }
+    let wrong = |error| ApiError::invalid(NAME, format!("is wrong: {error}"));
+    match serde_json::from_value(stated.into()).map_err(wrong)? {
+        Structure::Regex(pattern) => options.regex = Some(pattern),
+        Structure::Choice(texts) if texts.is_empty() => {
+            return Err(ApiError::invalid(NAME, "has no choices"));
+        }
+        Structure::Choice(texts) => {
+            options.regex =
+                Some(Vec::from_iter(texts.iter().map(|text| regex_syntax::escape(text))).join("|"));
+        }
+        Structure::Json(Value::String(text)) => {
+            options.json_schema = Some(serde_json::from_str(&text).map_err(wrong)?)
+        }
+        Structure::Json(schema) => options.json_schema = Some(schema),
+        Structure::JsonObject(is_on) => {
+            options.json_schema = is_on.then(|| json!({"type": "object"}))
+        }
+    }
+    Ok(())
 }
 
 fn take_sampling(fields: &mut Fields, sampling: &mut Sampling) -> Result<()> {
@@ -140,7 +187,10 @@ pub(crate) fn set_format(
         (Some("json_object" | "json_schema"), Some(schema)) => Some(schema.clone()),
         (Some("json_object" | "json_schema"), None) => Some(json!({"type": "object"})),
         _ => {
-            return Err(ApiError::invalid(name, "must be of type text, json_object or json_schema"));
+            return Err(ApiError::invalid(
+                name,
+                "must be of type text, json_object or json_schema",
+            ));
         }
     };
     Ok(())

@@ -19,6 +19,8 @@ pub(crate) struct Declared {
 
 #[derive(Default)]
 pub(crate) struct Tools {
+    /// Whether the model still sees them if it may call none.
+    pub stay_when_unused: bool,
     /// As a template takes them, until they are offered.
     functions: Vec<(Declared, Value)>,
     /// By the name that the model sees.
@@ -138,6 +140,7 @@ impl Tools {
             mode = &allowed["mode"];
         }
         options.tool_choice = match (mode.as_str(), self.name_of(mode)) {
+            (Some("none"), _) if self.stay_when_unused => ToolChoice::None,
             (Some("none"), _) => return Ok(()),
             (Some("auto"), _) => ToolChoice::Auto,
             (Some("required"), _) if !functions.is_empty() => ToolChoice::Required,

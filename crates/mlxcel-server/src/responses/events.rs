@@ -173,7 +173,7 @@ impl Protocol for ResponseEvents {
             }
             Event::Token(token) => {
                 self.pending_logprobs
-                    .extend(self.model.as_ref().map(|model| describe_token(model, &token)));
+                    .extend(self.model.as_ref().map(|model| describe_token(model, &token, false)));
                 Vec::new()
             }
             Event::Part(part) => self.blocks.take(part, &self.tools),

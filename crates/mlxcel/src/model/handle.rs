@@ -133,18 +133,26 @@ impl Model {
         Ok((submission, answers))
     }
 
-    /// The length of `prompt`, which may well be beyond the context. Gives up between two images if
-    /// the request `is_abandoned`.
+    /// The tokens of `prompt`, which may well be beyond the context. A text gets a start token only
+    /// if it `is_framed`. Gives up between two images if the request `is_abandoned`.
     #[doc(hidden)]
-    pub fn count_tokens(&self, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool) -> Result<usize> {
+    pub fn tokenize(
+        &self,
+        prompt: &Prompt,
+        is_framed: bool,
+        is_abandoned: &dyn Fn() -> bool,
+    ) -> Result<Vec<u32>> {
         let context = match prompt {
-            Prompt::Chat(chat) if !chat.messages.iter().any(Message::has_images) => {
-                MAX_COUNTED_TOKENS
+            Prompt::Text(text) if !is_framed => {
+                return self.tokenizer.plain_ids_within(text, MAX_COUNTED_TOKENS);
             }
             // Their tiles take memory.
-            _ => self.context_length().saturating_mul(2),
+            Prompt::Chat(chat) if chat.messages.iter().any(Message::has_images) => {
+                self.context_length().saturating_mul(2)
+            }
+            _ => MAX_COUNTED_TOKENS,
         };
-        Ok(self.tokenizer.encode_within(prompt, Bounds { context, is_abandoned })?.token_ids.len())
+        Ok(self.tokenizer.encode_within(prompt, Bounds { context, is_abandoned })?.token_ids)
     }
 
     /// The most sequences that run at once.

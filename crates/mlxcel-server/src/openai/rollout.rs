@@ -1,0 +1,104 @@
+//! What trainers ask for beside the text, in vLLM's names: token ids, and the scores of the prompt.
+
+use indexmap::IndexMap;
+use mlxcel::{Answer, Event, Model, Token};
+use serde::Serialize;
+
+use crate::error::{ApiError, Result};
+use crate::reply::{Written, finite, write};
+use crate::request::{Fields, Generation};
+
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    pub token_ids: bool,
+    /// Log-probabilities then name a token `token_id:N`.
+    pub tokens_as_ids: bool,
+    /// How many alternatives each token of the prompt comes with.
+    pub prompt_logprobs: Option<usize>,
+}
+
+/// What is not sent yet of one answer.
+pub(super) struct Rollout {
+    model: Model,
+    wanted: Wanted,
+    prompt: PromptFields,
+    token_ids: Vec<u32>,
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct PromptFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<Vec<Option<Written>>>,
+}
+
+#[derive(Serialize)]
+struct Ranked {
+    logprob: f32,
+    rank: Option<usize>,
+    decoded_token: String,
+}
+
+impl Wanted {
+    pub fn take(fields: &mut Fields, request: &mut Generation) -> Result<Self> {
+        let wanted = Self {
+            token_ids: fields.flag("return_token_ids")?,
+            tokens_as_ids: fields.flag("return_tokens_as_token_ids")?,
+            prompt_logprobs: fields.take("prompt_logprobs")?,
+        };
+        if let Some(count) = wanted.prompt_logprobs {
+            if request.stream {
+                return Err(ApiError::invalid("prompt_logprobs", "cannot be streamed"));
+            }
+            let options = &mut request.options;
+            let echoed = if options.prompt_logprobs { options.top_logprobs } else { 0 };
+            options.prompt_top_logprobs = Some(count.max(echoed));
+            options.prompt_logprobs = true;
+        }
+        Ok(wanted)
+    }
+}
+
+impl Rollout {
+    pub fn new(model: &Model, wanted: Wanted, answer: &Answer) -> Self {
+        let prompt = PromptFields {
+            prompt_token_ids: wanted.token_ids.then(|| answer.prompt().token_ids.clone()),
+            prompt_logprobs: None,
+        };
+        Self { model: model.clone(), wanted, prompt, token_ids: Vec::new() }
+    }
+
+    pub fn note(&mut self, event: &Event) {
+        match (event, self.wanted.prompt_logprobs) {
+            (Event::Token(token), _) if self.wanted.token_ids => self.token_ids.push(token.id),
+            (Event::PromptScores(tokens), Some(count)) => {
+                // Nothing predicts the first token.
+                let scores = tokens.iter().map(|token| Some(self.ranked(token, count)));
+                self.prompt.prompt_logprobs = Some([None].into_iter().chain(scores).collect());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn take_prompt(&mut self) -> PromptFields {
+        std::mem::take(&mut self.prompt)
+    }
+
+    pub fn take_token_ids(&mut self) -> Option<Vec<u32>> {
+        self.wanted.token_ids.then(|| std::mem::take(&mut self.token_ids))
+    }
+
+    /// The token itself and the `count` likeliest, by id.
+    fn ranked(&self, token: &Token, count: usize) -> Written {
+        let entry = |id: u32, logprob: f32, rank| {
+            let decoded_token =
+                String::from_utf8_lossy(self.model.tokenizer().token_bytes(id)).into();
+            (id, Ranked { logprob: finite(logprob), rank, decoded_token })
+        };
+        let own = entry(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY), token.rank);
+        let likeliest = (1..=count).zip(&token.top_logprobs);
+        let others = likeliest.map(|(rank, &(id, logprob))| entry(id, logprob, Some(rank)));
+        write(&IndexMap::<_, _>::from_iter([own].into_iter().chain(others)))
+    }
+}

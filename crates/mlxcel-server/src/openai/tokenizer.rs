@@ -1,0 +1,84 @@
+//! vLLM's `POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use mlxcel::{GenerateOptions, Model, Prompt};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::chat::{take_chat, take_tools};
+use crate::error::{ApiError, Result};
+use crate::reply::{Written, prepare, write};
+use crate::request::Fields;
+use crate::state::Server;
+
+#[derive(Serialize)]
+struct Tokens<'a> {
+    count: usize,
+    max_model_len: usize,
+    tokens: &'a [u32],
+    token_strs: Option<Vec<String>>,
+}
+
+pub(crate) async fn tokenize(
+    State(server): State<Arc<Server>>,
+    mut fields: Fields,
+) -> Result<Json<Written>> {
+    let lease = server.models.acquire(fields.model()).await?;
+    let mut is_framed = true;
+    let prompt = match fields.take("prompt")? {
+        Some(text) => {
+            is_framed = fields.take("add_special_tokens")?.unwrap_or(true);
+            Prompt::Text(text)
+        }
+        None if fields.has("messages") => {
+            // The template writes them.
+            fields.only("add_special_tokens", &[json!(false)])?;
+            let mut chat = take_chat(&server, &mut fields)?;
+            take_tools(&mut fields, &mut chat, &mut GenerateOptions::default())?;
+            chat.into()
+        }
+        None => return Err(ApiError::invalid("prompt", "is missing, and so is `messages`")),
+    };
+    let has_spellings = fields.flag("return_token_strs")?;
+    let work = move |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
+        let tokens = &model.tokenize(prompt, is_framed, is_abandoned)?;
+        let spell = |&id: &u32| model.tokenizer().token_name(id).unwrap_or_default();
+        let token_strs = has_spellings.then(|| tokens.iter().map(spell).collect());
+        Ok(write(&Tokens {
+            count: tokens.len(),
+            max_model_len: model.context_length(),
+            tokens,
+            token_strs,
+        }))
+    };
+    Ok(Json(prepare(&server, lease, prompt, fields.finish()?, work).await?))
+}
+
+pub(crate) async fn detokenize(
+    State(server): State<Arc<Server>>,
+    mut fields: Fields,
+) -> Result<Json<Value>> {
+    let lease = server.models.acquire(fields.model()).await?;
+    let ids: Vec<u32> = fields.require("tokens")?;
+    // A token's text takes far more memory on the way than its id does.
+    let most = lease.model().context_length().max(1 << 20);
+    if ids.len() > most {
+        return Err(ApiError::invalid("tokens", format!("has more than {most} ids")));
+    }
+    let work = |model: &Model, prompt: &Prompt, _: &dyn Fn() -> bool| {
+        Ok(model.tokenizer().encode(prompt)?.text)
+    };
+    let text = prepare(&server, lease, Prompt::Tokens(ids), fields.finish()?, work).await?;
+    Ok(Json(json!({"prompt": text})))
+}
+
+/// lm-evaluation-harness uses the other two routes only where this one answers.
+pub(crate) async fn tokenizer_info(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
+    let lease = server.models.acquire(None).await?;
+    let mut info = lease.model().tokenizer().describe(&server.settings.chat);
+    info.insert("model_max_length".into(), lease.model().context_length().into());
+    Ok(Json(info.into()))
+}

@@ -1,0 +1,108 @@
+//! vLLM's `POST /inference/v1/generate`: token ids in, and token ids out.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use mlxcel::{Answer, Event, Model, Prompt};
+use serde::Serialize;
+
+use super::choice::{Choice, Logprobs, finish_reason};
+use super::choices::Choices;
+use super::rollout::{PromptFields, Rollout, Wanted};
+use crate::error::Result;
+use crate::reply::{self, Written, describe_token, write};
+use crate::request::{Fields, Generation};
+use crate::state::Server;
+
+/// These concern output that this route never has.
+const HINTS: [&str; 3] = ["detokenize", "output_kind", "routed_experts_prompt_start"];
+
+pub(crate) async fn generate_tokens(
+    State(server): State<Arc<Server>>,
+    mut fields: Fields,
+) -> Result<Response> {
+    let lease = server.models.acquire(fields.model()).await?;
+    let prompt = Prompt::Tokens(fields.require("token_ids")?);
+    fields.unwrap("sampling_params")?;
+    fields.pass_over(&HINTS);
+    let request_id = fields.take("request_id")?;
+    let mut options = lease.defaults();
+    let top = fields.take("logprobs")?;
+    options.logprobs = top.is_some();
+    options.top_logprobs = top.unwrap_or(0);
+    let samples = fields.take("n")?.unwrap_or(1);
+    let mut request = Generation::take(&mut fields, options, samples)?;
+    let wanted = Wanted { token_ids: true, ..Wanted::take(&mut fields, &mut request)? };
+    let receipt = fields.finish()?;
+
+    let model = lease.model().clone();
+    let is_streamed = request.stream;
+    let choice = |(index, answer): (usize, &Answer)| TokensChoice {
+        index,
+        is_streamed,
+        rollout: Rollout::new(&model, wanted, answer),
+        model: model.clone(),
+        logprobs: top.map(|_| Vec::new()),
+    };
+    let choices = Choices::begin(&lease, &request).with_request_id(request_id);
+    let protocol = |answers: &[Answer]| choices.of(answers.iter().enumerate().map(choice));
+    reply::respond(server, lease, vec![prompt], request, receipt, protocol).await
+}
+
+struct TokensChoice {
+    index: usize,
+    is_streamed: bool,
+    model: Model,
+    rollout: Rollout,
+    /// Those that are not sent yet.
+    logprobs: Option<Vec<Written>>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    index: usize,
+    token_ids: Option<Vec<u32>>,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+impl TokensChoice {
+    fn entry(&mut self, finish_reason: Option<&'static str>) -> Written {
+        let logprobs = self.logprobs.as_mut().map(|all| Logprobs { content: std::mem::take(all) });
+        write(&Entry {
+            index: self.index,
+            token_ids: self.rollout.take_token_ids(),
+            logprobs,
+            finish_reason,
+        })
+    }
+}
+
+impl Choice for TokensChoice {
+    const ID_PREFIX: &str = "generate";
+    const OBJECTS: [&str; 2] = ["generate"; 2];
+
+    fn take(&mut self, event: Event) -> Vec<Written> {
+        self.rollout.note(&event);
+        let finish_reason = match event {
+            Event::Token(token) => {
+                if let Some(all) = &mut self.logprobs {
+                    all.push(write(&describe_token(&self.model, &token, true)));
+                }
+                None
+            }
+            Event::Done(completion) => Some(finish_reason(&completion)),
+            _ => return Vec::new(),
+        };
+        Vec::from_iter(self.is_streamed.then(|| self.entry(finish_reason)))
+    }
+
+    fn take_shared(&mut self) -> PromptFields {
+        self.rollout.take_prompt()
+    }
+
+    fn whole(mut self, finish_reason: &'static str) -> Written {
+        self.entry(Some(finish_reason))
+    }
+}
