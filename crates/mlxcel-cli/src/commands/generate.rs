@@ -7,9 +7,8 @@ use clap::ArgGroup;
 use indicatif::DecimalBytes;
 use mlxcel::FinishReason;
 
-use super::batch;
+use super::batch::Batch;
 use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, PromptArgs, load};
-use crate::files::Requests;
 use crate::record::Record;
 use crate::{progress, terminal};
 
@@ -44,6 +43,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE", groups = ["input", "whole_input"])]
     batch: Option<PathBuf>,
 
+    /// Write the batch's records to this file, which must be new or empty without --resume
+    #[arg(long, value_name = "FILE", requires = "batch", conflicts_with_all = SINGLE_PROMPT_FLAGS)]
+    output: Option<PathBuf>,
+
+    /// Go on with the --output of a run that was stopped
+    #[arg(long, requires = "output", conflicts_with_all = SINGLE_PROMPT_FLAGS)]
+    resume: bool,
+
     #[command(flatten)]
     generation: GenerationArgs,
 
@@ -65,10 +72,10 @@ pub fn run(mut args: Args) -> Result<()> {
     options.prompt_logprobs = args.prompt_logprobs;
     let mut style = args.prompt.style()?;
     if let Some(path) = &args.batch {
-        let requests = Requests::open(path)?;
+        let batch = Batch::open(path, args.output.as_deref(), args.resume, &options)?;
         let model = load(&args.batching.apply(args.decoding.loader()?))?;
         options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
-        return batch::run(&model, requests, &style, &options);
+        return batch.run(&model, &style, &options);
     }
     ensure!(!args.batching.is_used(), "--batch-size and --prefix-cache-size need --batch");
     let source = args.prompt.source(&mut style)?;

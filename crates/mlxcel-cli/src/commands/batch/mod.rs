@@ -1,6 +1,9 @@
 //! `mlxcel generate --batch`: JSON Lines in and out.
 
+mod fingerprint;
+mod output_file;
 mod request;
+mod resume;
 mod run;
 
-pub use run::run;
+pub use run::Batch;
