@@ -4,9 +4,9 @@ use mlx_rs::{Array, ops};
 
 use super::RopeSpec;
 use crate::cache::Side;
-use crate::kernels::{Kernels, Rotation};
+use crate::kernels::{Kernels, Positions, Rotation};
 use crate::ops::cast;
-use crate::{Result, Step, Weights};
+use crate::{Error, Result, Step, Weights};
 
 /// Rotates queries and keys by their positions.
 #[derive(Clone)]
@@ -61,6 +61,18 @@ impl Rope {
     ) -> Option<Result<[Array; 3]>> {
         let (None, None, None) = (&self.long, &self.by_axis, &self.gain) else { return None };
         self.kernels.rotated_heads(x, heads, &self.rotation, step.positions_of(Side::Input))
+    }
+
+    /// Rotates `[1, H, L, D]`, whose rows belong to no step.
+    pub(super) fn at(&self, x: &Array, positions: &Positions) -> Result<Array> {
+        if self.long.is_some() {
+            return Err(Error::model("LongRoPE is supported in language models only"));
+        }
+        let rotated = self.kernels.rope(x, &self.rotation, positions)?;
+        Ok(match &self.gain {
+            Some(gain) => rotated.multiply(gain)?,
+            None => rotated,
+        })
     }
 
     /// Rotates `[B, H, L, D]`, which holds the rows of one `side` of the running layer.

@@ -1,0 +1,117 @@
+//! The layers of an encoder, one after another.
+
+use mlx_rs::Array;
+
+use super::attention::Rows;
+use super::grouping::Grouping;
+use super::{EncoderAttention, PackedTexts, Sight};
+use crate::kernels::Positions;
+use crate::layers::{Mlp, MlpSpec, Norm, bytes_per_value};
+use crate::ops::select_rows;
+use crate::{Result, Weights};
+
+/// Where a block's norms are. Each pair is the attention's and the feed-forward network's.
+pub enum NormPlacement {
+    /// After each sum with the residual, as in BERT.
+    AfterSum([Norm; 2]),
+    /// On each input, as in Llama.
+    Input([Norm; 2]),
+    /// On each input and each output, as in Gemma.
+    InputAndOutput([Norm; 2], [Norm; 2]),
+}
+
+/// Attention, and then a feed-forward network.
+pub struct EncoderBlock {
+    pub attention: EncoderAttention,
+    pub mlp: Mlp,
+    pub norms: NormPlacement,
+}
+
+impl EncoderBlock {
+    fn forward(&self, x: &Array, rows: Rows) -> Result<Array> {
+        let kept = match rows.yielded {
+            Some((yielded, _)) => select_rows(x, 1, yielded)?,
+            None => x.clone(),
+        };
+        let x = self.residual(0, x, &kept, |x| self.attention.forward(x, rows))?;
+        self.residual(1, &x, &x, |x| self.mlp.run(x))
+    }
+
+    fn residual(
+        &self,
+        half: usize,
+        x: &Array,
+        kept: &Array,
+        layer: impl Fn(&Array) -> Result<Array>,
+    ) -> Result<Array> {
+        Ok(match &self.norms {
+            NormPlacement::AfterSum(norms) => norms[half].forward(&kept.add(layer(x)?)?)?,
+            NormPlacement::Input(norms) => kept.add(layer(&norms[half].forward(x)?)?)?,
+            NormPlacement::InputAndOutput(inputs, outputs) => {
+                kept.add(outputs[half].forward(&layer(&inputs[half].forward(x)?)?)?)?
+            }
+        })
+    }
+}
+
+/// Blocks, and a last norm if the family has one.
+pub struct Encoder {
+    blocks: Vec<EncoderBlock>,
+    norm: Option<Norm>,
+    shares_launches: bool,
+    /// About what one block holds at once for a token, and for a pair of tokens.
+    token_bytes: u64,
+    score_bytes: u64,
+}
+
+impl Encoder {
+    pub fn new(
+        blocks: Vec<EncoderBlock>,
+        norm: Option<Norm>,
+        mlp: &MlpSpec,
+        weights: &Weights,
+    ) -> Self {
+        let shares_launches = weights.kernels().is_mlx();
+        let specs = || blocks.iter().map(|block| &block.attention.spec);
+        let heads = specs().map(|spec| (spec.heads + spec.kv_heads) as u64 * spec.head_dim as u64);
+        let values = 4 * heads.max().unwrap_or(0) + 4 * mlp.width as u64 + 3 * mlp.hidden as u64;
+        let scores = specs().map(|spec| spec.on_metal(weights).score_bytes).max();
+        Self {
+            token_bytes: values * bytes_per_value(weights.dtype()),
+            score_bytes: scores.filter(|_| shares_launches).unwrap_or(0),
+            blocks,
+            norm,
+            shares_launches,
+        }
+    }
+
+    /// About the memory that a pass needs for each token, and for each pair of tokens in a text.
+    pub fn working_bytes(&self) -> [u64; 2] {
+        [self.token_bytes, self.score_bytes]
+    }
+
+    /// Embeddings `[1, T, D]` to the hidden states of the rows that `texts` wants.
+    pub fn forward(&self, embeddings: &Array, texts: &PackedTexts) -> Result<Array> {
+        let positions = texts.positions();
+        let wanted_rows = texts.wanted_rows();
+        let wanted_positions = texts.wanted.as_deref().map(|wanted| Positions::new(wanted.into()));
+        let wanted = wanted_rows.as_deref().zip(wanted_positions.as_ref());
+
+        let mut groupings: Vec<((Sight, bool), Grouping)> = Vec::new();
+        let mut x = embeddings.clone();
+        for (index, block) in self.blocks.iter().enumerate() {
+            let yielded = wanted.filter(|_| index + 1 == self.blocks.len());
+            let kind = (block.attention.sight, yielded.is_some());
+            let known = groupings.iter().position(|(known, _)| *known == kind);
+            if known.is_none() {
+                groupings.push((kind, Grouping::new(texts, kind.0, kind.1, self.shares_launches)?));
+            }
+            let (_, grouping) = &groupings[known.unwrap_or(groupings.len() - 1)];
+            x = block.forward(&x, Rows { positions: &positions, yielded, grouping })?;
+        }
+        match &self.norm {
+            Some(norm) => norm.forward(&x),
+            None => Ok(x),
+        }
+    }
+}
