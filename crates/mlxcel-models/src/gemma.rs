@@ -33,11 +33,7 @@ pub struct Gemma3TextModel(pub(crate) Decoder);
 impl Gemma3TextModel {
     /// Builds the model that `config` describes from `weights`.
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &with_defaults(config)
-            .with_alias("sliding_window_pattern", "_sliding_window_pattern")
-            .with_defaults(json!({
-                "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6,
-            }));
+        let config = &gemma3_defaults(config);
         // transformers reads this field and then drops it, so neither meaning is safe to assume.
         config.only("attn_logit_softcapping", ())?;
         let ropes = [
@@ -132,6 +128,14 @@ fn gemma_like(
         ropes[0].context_length()?,
     )?;
     Ok(decoder.with_stream_scale(shrink))
+}
+
+pub(crate) fn gemma3_defaults(config: &Config) -> Config {
+    with_defaults(config)
+        .with_alias("sliding_window_pattern", "_sliding_window_pattern")
+        .with_defaults(json!({
+            "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6,
+        }))
 }
 
 fn with_defaults(config: &Config) -> Config {

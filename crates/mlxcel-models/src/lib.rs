@@ -23,6 +23,8 @@ mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_vl;
 mod registry;
+#[doc(hidden)]
+pub mod retrieval;
 
 #[doc(hidden)]
 pub use gemma4_assistant::{is_assistant, load_assistant};
