@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod downloads;
 mod environment;
+mod modules;
 mod name;
 mod retry;
 mod snapshot;

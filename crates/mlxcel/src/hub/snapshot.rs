@@ -7,10 +7,12 @@ use std::thread;
 use std::time::Duration;
 
 use mlxcel_core::{Error, ErrorKind, Result, shard_names, weight_files, whole_shard_set};
+use mlxcel_models::retrieval::MODULES_FILE;
 
 use super::HubName;
 use super::cache::Repository;
 use super::client::{Client, Lookup, Metadata};
+use super::modules::{self, RETRIEVAL_SETTINGS};
 use super::name::{DEFAULT_REVISION, is_commit};
 use super::transfer::Transfer;
 
@@ -161,10 +163,25 @@ impl Snapshot {
 
     fn fetch_part(&self, part: Part) -> Result<()> {
         match part {
-            Part::Config => self.require(CONFIG_FILE),
+            Part::Config => self.fetch_configs(),
             Part::Tokenizer => self.fetch_tokenizer(),
             Part::Weights => self.fetch_weights(),
         }
+    }
+
+    /// All that says what the model is.
+    fn fetch_configs(&self) -> Result<()> {
+        self.require(CONFIG_FILE)?;
+        let folder = self.folder();
+        if modules::may_have_modules(&folder) {
+            self.fetch_file(MODULES_FILE)?;
+        }
+        if modules::is_for_retrieval(&folder) {
+            for file in RETRIEVAL_SETTINGS {
+                self.fetch_file(file)?;
+            }
+        }
+        modules::module_configs(&folder).iter().try_for_each(|file| self.require(file))
     }
 
     fn fetch_tokenizer(&self) -> Result<()> {
@@ -179,6 +196,9 @@ impl Snapshot {
     }
 
     fn fetch_weights(&self) -> Result<()> {
+        if let Some(missing) = self.fetch_all(modules::module_weights(&self.folder()))? {
+            return Err(self.lacks(&missing, "; PyTorch weights are not supported"));
+        }
         if weight_files(&self.folder()).is_ok() || self.fetch_file("model.safetensors")? {
             return Ok(());
         }
