@@ -28,6 +28,7 @@ pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_vision::Image;
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
+pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};
 pub use output::{Completion, Event, ReplyParser, ReplyPart};
 
 /// What a model family of your own needs; see [`Loader::family`]. Only here do MLX's types appear.

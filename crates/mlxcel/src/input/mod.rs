@@ -18,5 +18,5 @@ pub use options::{GenerateOptions, ToolChoice};
 pub use prompt::{Chat, Prompt};
 pub(crate) use rules::Rules;
 pub use template::template_in;
-pub(crate) use tokenizer::Bounds;
+pub(crate) use tokenizer::{Bounds, Passage, PassageTokenizer};
 pub use tokenizer::{EncodedPrompt, Tokenizer};

@@ -14,6 +14,10 @@ pub(super) const WORKING_CONTEXT: usize = 4096;
 pub struct Inspection {
     /// The family.
     pub model_type: String,
+    /// `generation`, `embedding` or `reranking`.
+    pub purpose: String,
+    /// The length of an embedding model's vectors.
+    pub dimensions: Option<usize>,
     /// The number of weights, counting packed ones singly and a tied head once.
     pub parameters: u64,
     /// How the weights are quantised, if they are.
@@ -50,6 +54,8 @@ impl Inspection {
             .saturating_add(layout.cache_bytes(context_length.min(WORKING_CONTEXT)));
         Ok(Self {
             model_type: checkpoint.config.model_type()?,
+            purpose: "generation".into(),
+            dimensions: None,
             parameters: measured.parameters,
             quantization: measured.quantization,
             dtype: machine::dtype_name(measured.dtype).into(),

@@ -1,5 +1,6 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
+mod retrieval;
 pub(super) mod shared;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use mlxcel_core::{
 
 use super::generation_config::GenerationConfig;
 use super::inspect::WORKING_CONTEXT;
+use super::kind::ModelKind;
 use super::source::{Located, Source};
 use crate::engine::machine::{self, Memory};
 use crate::engine::{
@@ -43,6 +45,7 @@ pub struct Loader {
     kv_bits: Option<u8>,
     max_image_tiles: Option<NonZeroUsize>,
     batch_size: Option<NonZeroUsize>,
+    pass_tokens: Option<NonZeroUsize>,
     memory_limit: Option<u64>,
     /// Whether the limit is that of a ledger with other models in it.
     shares_memory_limit: bool,
@@ -256,14 +259,22 @@ impl Loader {
 
     /// Describes the model. Needs only its `config.json`.
     pub fn inspect(&self) -> Result<Inspection> {
-        let checkpoint = Checkpoint::read(self.locate(&self.source)?.folder())?;
+        let source = self.locate(&self.source)?;
         let memory_bytes = self.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
-        Inspection::new(&checkpoint, &self.settings()?, memory_bytes)
+        if self.kind_in(&source)? != ModelKind::Language {
+            return self.inspect_retriever(&source, memory_bytes);
+        }
+        Inspection::new(&Checkpoint::read(source.folder())?, &self.settings()?, memory_bytes)
     }
 
     /// Downloads what loading would, and returns the folder that holds it.
     pub fn download(&self) -> Result<PathBuf> {
-        self.survey_own(&Settings { accepts_fp8: true, ..self.settings()? })?.download()
+        let settings = Settings { accepts_fp8: true, ..self.settings()? };
+        let source = self.locate(&self.source)?;
+        if self.kind_in(&source)? != ModelKind::Language {
+            return self.download_retriever(source);
+        }
+        Located::survey(source, &settings)?.download()
     }
 
     pub(crate) fn settings(&self) -> Result<Settings> {
@@ -294,7 +305,9 @@ impl Loader {
     }
 
     fn survey(&self, name: &Path, settings: &Settings) -> Result<Located> {
-        Located::survey(self.locate(name)?, settings)
+        let source = self.locate(name)?;
+        self.kind_in(&source)?.require(ModelKind::Language)?;
+        Located::survey(source, settings)
     }
 
     /// The limits of a model that has the machine to itself.
@@ -318,24 +331,7 @@ impl Loader {
     fn claim(&self, target: &Located, draft_bytes: u64, memory: Memory) -> Result<Claim> {
         let weights = target.weight_bytes.saturating_add(draft_bytes);
         let needed = weights.saturating_add(target.layout.cache_bytes(1));
-        let limit = self.memory_limit.unwrap_or(memory.total_bytes);
-        if needed > limit {
-            let whose = if self.memory_limit.is_some() {
-                "the memory limit is"
-            } else {
-                "this machine has"
-            };
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!(
-                    "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or \
-                     quantised model, or pass a higher --memory-limit to try anyway",
-                    target.checkpoint.folder.join("config.json").display(),
-                    machine::describe_bytes(needed),
-                    machine::describe_bytes(limit),
-                ),
-            ));
-        }
+        let limit = self.check_fits(&target.checkpoint.folder, needed, memory)?;
         let caches = match self.memory_limit {
             Some(limit) if !self.shares_memory_limit => CacheClaim::Fixed(limit - weights),
             common_limit => {
@@ -349,6 +345,29 @@ impl Loader {
             }
         };
         Ok(Claim { weight_bytes: weights, caches })
+    }
+
+    /// Returns the limit that the model in `folder` stays within.
+    fn check_fits(&self, folder: &Path, needed: u64, memory: Memory) -> Result<u64> {
+        let limit = self.memory_limit.unwrap_or(memory.total_bytes);
+        if needed > limit {
+            let whose = if self.memory_limit.is_some() {
+                "the memory limit is"
+            } else {
+                "this machine has"
+            };
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!(
+                    "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or \
+                     quantised model, or pass a higher --memory-limit to try anyway",
+                    folder.join("config.json").display(),
+                    machine::describe_bytes(needed),
+                    machine::describe_bytes(limit),
+                ),
+            ));
+        }
+        Ok(limit)
     }
 
     pub(crate) fn apply_threads(&self, settings: &Settings) -> Result<()> {

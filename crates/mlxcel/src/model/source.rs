@@ -48,6 +48,14 @@ impl Source {
             Self::Hub(snapshot) => snapshot.fetch_or_use_cached(parts),
         }
     }
+
+    /// Fetches everything, and lets no older commit stand in.
+    pub fn download(self) -> Result<PathBuf> {
+        if let Self::Hub(snapshot) = &self {
+            snapshot.fetch(&Part::ALL)?;
+        }
+        Ok(self.folder())
+    }
 }
 
 /// A checkpoint whose config is at hand and makes sense. The rest may still be on the Hub.
@@ -84,11 +92,7 @@ impl Located {
         Self::survey(self.source, settings)
     }
 
-    /// Fetches everything, and lets no older commit stand in.
     pub fn download(self) -> Result<PathBuf> {
-        if let Source::Hub(snapshot) = &self.source {
-            snapshot.fetch(&Part::ALL)?;
-        }
-        Ok(self.checkpoint.folder)
+        self.source.download()
     }
 }

@@ -12,3 +12,4 @@ pub use crate::engine::Status;
 pub use crate::hub::{list_downloads, remove_download, whole_downloads};
 pub use crate::input::template_in;
 pub use crate::model::{LocalModel, PreparedPrompt, SharedLoader};
+pub use crate::model::{LocalRetriever, ModelKind, Retriever, Servable};

@@ -1,5 +1,6 @@
 //! What a server needs to load and drop models within one budget.
 
+pub(in crate::model) mod servable;
 mod update;
 
 use std::path::{self, Path, PathBuf};

@@ -1,0 +1,145 @@
+//! From texts to vectors.
+
+use std::fmt;
+
+use mlxcel_core::{Error, Result};
+
+use super::retriever::{Outputs, Retriever};
+use crate::input::Passage;
+
+/// A loaded embedding model. Clones share it, and any thread may use one.
+///
+/// ```no_run
+/// use mlxcel::{EmbedOptions, Loader};
+///
+/// let embedder = Loader::new("sentence-transformers/all-MiniLM-L6-v2").load_embedder()?;
+/// let embeddings = embedder.embed(&["A cat.", "A kitten."], &EmbedOptions::default())?;
+/// assert_eq!(embeddings.vectors[0].len(), embedder.dimensions());
+/// # Ok::<(), mlxcel::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Embedder(pub(crate) Retriever);
+
+/// How texts are embedded.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EmbedOptions {
+    /// Puts the model's prompt of this name, such as `query`, before each text. By default that is
+    /// the one that the model names as its default, if any.
+    pub prompt_name: Option<String>,
+    /// Puts this before each text instead.
+    pub prompt: Option<String>,
+    /// Keeps only the first values of each vector, normalised again if the model normalises.
+    pub dimensions: Option<usize>,
+}
+
+/// The result of [`Embedder::embed`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Embeddings {
+    /// One for each text, in order.
+    pub vectors: Vec<Vec<f32>>,
+    /// The tokens that the model read.
+    pub tokens: usize,
+    /// The indices of the texts that were cut at [`Embedder::max_tokens`].
+    pub truncated: Vec<usize>,
+}
+
+impl Embedder {
+    /// The length of a whole vector.
+    pub fn dimensions(&self) -> usize {
+        self.0.0.dimensions
+    }
+
+    /// Where a text is cut, counting its prompt and its special tokens.
+    pub fn max_tokens(&self) -> usize {
+        self.0.0.recipe.max_tokens
+    }
+
+    /// Embeds any number of texts. This blocks.
+    pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Embeddings> {
+        self.embed_unless(texts, options, &|| false)
+    }
+
+    /// Gives up between two passes if the request `is_abandoned`.
+    #[doc(hidden)]
+    pub fn embed_unless(
+        &self,
+        texts: &[impl AsRef<str>],
+        options: &EmbedOptions,
+        is_abandoned: &dyn Fn() -> bool,
+    ) -> Result<Embeddings> {
+        let prompt = match (&options.prompt, &options.prompt_name) {
+            (Some(_), Some(_)) => {
+                return Err(Error::input("give a prompt or a prompt's name, not both"));
+            }
+            (Some(prompt), None) => prompt,
+            (None, name) => self.0.prompt(name.as_deref())?,
+        };
+        let tokenizer = &self.0.0.tokenizer;
+        let prompt_tokens = tokenizer.prompt_tokens(prompt)?;
+        let passages = texts.iter().map(|text| {
+            let mut passage = tokenizer.single(prompt, text.as_ref())?;
+            passage.text.prompt_tokens = prompt_tokens;
+            Ok(passage)
+        });
+        self.run(passages, options.dimensions, is_abandoned)
+    }
+
+    /// The same for token ids, which get no prompt and no special token.
+    #[doc(hidden)]
+    pub fn embed_ids(
+        &self,
+        texts: &[Vec<u32>],
+        options: &EmbedOptions,
+        is_abandoned: &dyn Fn() -> bool,
+    ) -> Result<Embeddings> {
+        if options.prompt.is_some() || options.prompt_name.is_some() {
+            return Err(Error::input(
+                "a prompt goes before a text, and cannot go before token ids",
+            ));
+        }
+        let passages = texts.iter().map(|ids| self.0.0.tokenizer.given(ids));
+        self.run(passages, options.dimensions, is_abandoned)
+    }
+
+    fn run(
+        &self,
+        passages: impl Iterator<Item = Result<Passage>>,
+        dimensions: Option<usize>,
+        is_abandoned: &dyn Fn() -> bool,
+    ) -> Result<Embeddings> {
+        let most = self.dimensions();
+        let dimensions = dimensions.unwrap_or(most);
+        if !(1..=most).contains(&dimensions) {
+            return Err(Error::input(format!(
+                "dimensions is {dimensions}, but must be from 1 to the model's {most}"
+            )));
+        }
+        let Outputs { mut vectors, tokens, truncated } = self.0.run(passages, is_abandoned)?;
+        for vector in vectors.iter_mut().filter(|_| dimensions < most) {
+            vector.truncate(dimensions);
+            let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
+            if self.0.0.recipe.normalizes() && length > 0.0 {
+                vector.iter_mut().for_each(|value| *value /= length);
+            }
+        }
+        Ok(Embeddings { vectors, tokens, truncated })
+    }
+}
+
+impl fmt::Debug for Embedder {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter
+            .debug_struct("Embedder")
+            .field("folder", &self.0.0.recipe.folder)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Retriever {
+    /// It must have been loaded for that purpose.
+    pub fn as_embedder(&self) -> Embedder {
+        Embedder(self.clone())
+    }
+}

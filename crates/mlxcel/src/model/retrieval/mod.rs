@@ -1,0 +1,9 @@
+//! Loaded models that embed texts, or score documents for a query.
+
+mod embedder;
+mod reranker;
+mod retriever;
+
+pub use embedder::{EmbedOptions, Embedder, Embeddings};
+pub use reranker::{Reranker, Scores};
+pub use retriever::Retriever;

@@ -1,0 +1,82 @@
+//! From a query and documents to a score for each.
+
+use std::fmt;
+
+use mlxcel_core::Result;
+
+use super::retriever::{Outputs, Retriever};
+
+/// A loaded cross-encoder. Clones share it, and any thread may use one.
+///
+/// ```no_run
+/// let reranker = mlxcel::Loader::new("cross-encoder/ms-marco-MiniLM-L6-v2").load_reranker()?;
+/// let scored = reranker.score("Where is Paris?", &["Cats purr.", "Paris is in France."])?;
+/// assert_eq!(scored.ranking(), [1, 0]);
+/// # Ok::<(), mlxcel::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Reranker(pub(crate) Retriever);
+
+/// The result of [`Reranker::score`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Scores {
+    /// One for each document, in order. A higher one is more relevant.
+    pub scores: Vec<f32>,
+    /// The tokens that the model read, with the query once for each document.
+    pub tokens: usize,
+    /// The indices of the documents whose pair was cut at [`Reranker::max_tokens`].
+    pub truncated: Vec<usize>,
+}
+
+impl Scores {
+    /// The indices of the documents, the best first.
+    pub fn ranking(&self) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..self.scores.len());
+        order.sort_by(|&one, &other| self.scores[other].total_cmp(&self.scores[one]));
+        order
+    }
+}
+
+impl Reranker {
+    /// Where a query and a document together are cut, counting their special tokens.
+    pub fn max_tokens(&self) -> usize {
+        self.0.0.recipe.max_tokens
+    }
+
+    /// Scores any number of documents. This blocks.
+    pub fn score(&self, query: &str, documents: &[impl AsRef<str>]) -> Result<Scores> {
+        self.score_unless(query, documents, &|| false)
+    }
+
+    /// Gives up between two passes if the request `is_abandoned`.
+    #[doc(hidden)]
+    pub fn score_unless(
+        &self,
+        query: &str,
+        documents: &[impl AsRef<str>],
+        is_abandoned: &dyn Fn() -> bool,
+    ) -> Result<Scores> {
+        let tokenizer = &self.0.0.tokenizer;
+        let query = tokenizer.query(self.0.prompt(None)?, query)?;
+        let pairs = documents.iter().map(|document| tokenizer.pair(&query, document.as_ref()));
+        let Outputs { vectors, tokens, truncated } = self.0.run(pairs, is_abandoned)?;
+        Ok(Scores { scores: vectors.concat(), tokens, truncated })
+    }
+}
+
+impl fmt::Debug for Reranker {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter
+            .debug_struct("Reranker")
+            .field("folder", &self.0.0.recipe.folder)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Retriever {
+    /// It must have been loaded for that purpose.
+    pub fn as_reranker(&self) -> Reranker {
+        Reranker(self.clone())
+    }
+}
