@@ -16,7 +16,9 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use commands::{bench, chat, convert, generate, inspect, models, perplexity, serve, tokenize};
+use commands::{
+    bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize,
+};
 
 /// Language and vision-language model inference on MLX.
 #[derive(Parser)]
@@ -32,6 +34,10 @@ enum Command {
     Generate(generate::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
+    /// Turn texts into vectors
+    Embed(retrieval::EmbedArgs),
+    /// Score documents by how well they answer a query
+    Rerank(retrieval::RerankArgs),
     /// Show a prompt as the model would see it; needs no weights
     Tokenize(tokenize::Args),
     /// Show a model's family, size and memory need; needs only config.json
@@ -87,6 +93,8 @@ fn main() -> ExitCode {
     let outcome = match parse().command {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
+        Command::Embed(args) => retrieval::embed(args),
+        Command::Rerank(args) => retrieval::rerank(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Bench(args) => bench::run(args),

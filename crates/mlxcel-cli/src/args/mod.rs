@@ -6,6 +6,7 @@ mod generation;
 mod model;
 mod prompt;
 mod sampling;
+mod texts;
 
 pub use decoding::DecodingArgs;
 pub use generation::{GenerationArgs, TokenLimit};
@@ -14,3 +15,4 @@ pub use model::{
 };
 pub use prompt::{PromptArgs, PromptStyle, Source, TemplateArgs};
 pub use sampling::{GenerationConfigArgs, SamplingArgs};
+pub use texts::TextArgs;

@@ -30,12 +30,19 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let per_token = DecimalBytes(model.cache_bytes_per_token);
     let full = DecimalBytes(model.cache_bytes_at_full_context);
+    let use_or_cache = match model.dimensions {
+        Some(dimensions) => ("embeddings", format!("{dimensions} dimensions")),
+        None if model.purpose == "reranking" => ("scores", "a query with a document".into()),
+        None => {
+            ("cache", format!("{per_token} a token in {}, {full} at full context", model.dtype))
+        }
+    };
     let rows = [
         ("family", model.model_type),
         ("parameters", HumanCount(model.parameters).to_string()),
         ("quantisation", model.quantization.unwrap_or_else(|| "none".into())),
         ("weights", DecimalBytes(model.weight_bytes).to_string()),
-        ("cache", format!("{per_token} a token in {}, {full} at full context", model.dtype)),
+        use_or_cache,
         ("context", format!("{} tokens", HumanCount(model.context_length as u64))),
         (
             "fits",

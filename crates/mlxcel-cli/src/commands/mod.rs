@@ -8,5 +8,6 @@ pub mod generate;
 pub mod inspect;
 pub mod models;
 pub mod perplexity;
+pub mod retrieval;
 pub mod serve;
 pub mod tokenize;

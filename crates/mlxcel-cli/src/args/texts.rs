@@ -1,0 +1,48 @@
+//! The texts that `embed` and `rerank` read.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use crate::files::{has_piped_input, read_input};
+
+#[derive(Args)]
+#[command(next_help_heading = "Input")]
+pub struct TextArgs {
+    /// Read the texts from this file, one a line; - is stdin, which is also read if there is no text
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+
+    /// Each line is a JSON string, so that a text can have several lines
+    #[arg(long)]
+    jsonl: bool,
+}
+
+impl TextArgs {
+    /// `given` are those of the command line. An empty line is a text too, so results line up.
+    pub fn read(&self, given: Vec<String>) -> Result<Vec<String>> {
+        if !given.is_empty() {
+            ensure!(self.file.is_none(), "give texts or --file, not both");
+            ensure!(
+                !self.jsonl,
+                "--jsonl is for a file or stdin, not for texts on the command line"
+            );
+            return Ok(given);
+        }
+        let path = self.file.as_deref().or_else(|| has_piped_input().then_some(Path::new("-")));
+        let path =
+            path.context("there is no text; give some, pass --file, or pipe in one a line")?;
+        let content = read_input(path)?;
+        let name = if path == "-" { "stdin".into() } else { path.display().to_string() };
+        ensure!(!content.is_empty(), "{name} holds no text");
+        let parse = |(line, number): (&str, usize)| {
+            if !self.jsonl {
+                return Ok(line.to_owned());
+            }
+            serde_json::from_str(line)
+                .with_context(|| format!("line {number} of {name} is not a JSON string"))
+        };
+        content.lines().zip(1..).map(parse).collect()
+    }
+}
