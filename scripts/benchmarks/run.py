@@ -13,6 +13,7 @@ import engine
 import formats
 import page
 import peers
+import retrieval
 import serving
 from harness import IS_MAC, ROOT, Json, bench, run, twin
 
@@ -23,6 +24,7 @@ MEASURES = [
     peers.mlx_lm,
     peers.graph,
     peers.vision,
+    retrieval.embeddings,
     engine.bandwidth,
     formats.formats,
     formats.rounding,
@@ -51,7 +53,7 @@ def versions() -> Json:
             r"llama-cpp-python==\S+", (ROOT / "scripts/build_llama_bench.sh").read_text()
         )
     if python := os.environ.get("TORCH_PYTHON"):
-        for package in ("torch", "transformers"):
+        for package in ("torch", "transformers", "sentence_transformers"):
             found[package] = run(python, "-c", f"import {package}; print({package}.__version__)").strip()
     return found
 
