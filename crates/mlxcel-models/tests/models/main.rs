@@ -20,6 +20,7 @@ mod loading;
 mod memory;
 mod own_family;
 mod predictions;
+mod retrieval;
 mod reuse;
 mod run;
 mod speculation;
