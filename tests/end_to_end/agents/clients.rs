@@ -12,3 +12,15 @@ fn the_makers_python_clients_run_a_tool_loop_on_each_api() {
     let mut clients = python("agents/clients.py");
     clients.arg(format!("http://{}", server.address)).env("NO_PROXY", "127.0.0.1").stdout_text();
 }
+
+#[test]
+#[ignore = "needs MLXCEL_PYTHON"]
+fn a_terminal_shows_reasoning_dimmed_and_without_its_markers() {
+    let model = rigged_checkpoint();
+    let mut chat = python("agents/on_terminal.py");
+    let shown = chat.args([env!("CARGO_BIN_EXE_mlxcel"), "chat"]).arg(model.path()).stdout_text();
+    assert!(
+        shown.starts_with("\x1b[2mIt needs\x1b[0m\x1b[2m a command.\x1b[0m\r\n\r\nRunning it."),
+        "{shown:?}"
+    );
+}

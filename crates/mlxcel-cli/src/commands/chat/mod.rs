@@ -2,6 +2,7 @@
 
 mod command;
 mod editor;
+mod reply;
 mod session;
 
 pub use session::{Args, run};

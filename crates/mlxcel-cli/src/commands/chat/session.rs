@@ -9,6 +9,7 @@ use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, M
 
 use super::command::{self, Command, HELP};
 use super::editor::{Editor, Typed};
+use super::reply;
 use crate::args::{DecodingArgs, GenerationArgs, GenerationConfigArgs, TemplateArgs, load};
 use crate::signals::{self, SIGINT};
 use crate::{progress, terminal};
@@ -141,7 +142,7 @@ impl Session {
             ));
         }
         self.interrupts.direct_to(Some(answer.canceller()));
-        let completion = terminal::stream(answer);
+        let completion = reply::show(answer);
         self.interrupts.direct_to(None);
         let completion = completion?;
         match completion.finish_reason {
