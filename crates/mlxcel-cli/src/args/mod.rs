@@ -3,6 +3,7 @@
 mod decoding;
 mod disk_cache;
 mod generation;
+mod logprobs;
 mod model;
 mod prompt;
 mod sampling;
@@ -10,6 +11,7 @@ mod texts;
 
 pub use decoding::DecodingArgs;
 pub use generation::{GenerationArgs, TokenLimit};
+pub use logprobs::LogprobsMode;
 pub use model::{
     BatchingArgs, Dtype, EngineArgs, ImageArgs, MemoryArgs, ModelArgs, load, loader_for, parse_size,
 };

@@ -8,7 +8,7 @@ use indicatif::DecimalBytes;
 use mlxcel::FinishReason;
 
 use super::batch::Batch;
-use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, PromptArgs, load};
+use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, LogprobsMode, PromptArgs, load};
 use crate::record::Record;
 use crate::{progress, terminal};
 
@@ -31,6 +31,10 @@ pub struct Args {
     /// Add this many of the likeliest tokens at each generated position
     #[arg(long, value_name = "K", default_value_t = 0, requires = "logprobs")]
     top_logprobs: usize,
+
+    /// What a generated token's log-probability is taken from
+    #[arg(long, value_name = "MODE", value_enum, default_value_t, requires = "records")]
+    logprobs_mode: LogprobsMode,
 
     /// Add each prompt token's log-probability to the JSON
     #[arg(long, requires = "records")]
@@ -68,6 +72,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let mut options = args.generation.options(&args.decoding)?;
     args.generation.warn_if_unused(&options.sampling);
     options.logprobs = args.logprobs;
+    options.sampling.logprobs_mode = args.logprobs_mode.into();
     options.top_logprobs = args.top_logprobs;
     options.prompt_logprobs = args.prompt_logprobs;
     let mut style = args.prompt.style()?;

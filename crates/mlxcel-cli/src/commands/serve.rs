@@ -1,5 +1,6 @@
 //! `mlxcel serve`.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,13 +9,13 @@ use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
 use mlxcel::Model;
-use mlxcel_server::{ModelSettings, Models, Settings, Source, UpdateRoot};
+use mlxcel_server::{AdapterSource, ModelSettings, Models, Settings, Source, UpdateRoot};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::args::{
-    BatchingArgs, DecodingArgs, GenerationConfigArgs, SamplingArgs, TemplateArgs, TokenLimit,
-    loader_for, parse_size,
+    BatchingArgs, DecodingArgs, GenerationConfigArgs, LogprobsMode, SamplingArgs, TemplateArgs,
+    TokenLimit, loader_for, parse_size,
 };
 use crate::signals::{self, SIGINT, SIGTERM};
 use crate::{log, progress, terminal};
@@ -39,6 +40,10 @@ pub struct Args {
     /// Drop a model that has had no request for this long [default: only to make room]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     idle_timeout: Option<u32>,
+
+    /// An adapter of the first model, which a request chooses by its `model`; may be repeated
+    #[arg(long, value_name = "NAME=FOLDER", value_parser = parse_adapter)]
+    adapter: Vec<AdapterSource>,
 
     /// Let requests load new weights and adapters from below this folder, and pause the server
     #[arg(long, value_name = "FOLDER")]
@@ -77,6 +82,10 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<TokenLimit>,
 
+    /// What a generated token's log-probability is taken from
+    #[arg(long, value_name = "MODE", value_enum, default_value_t)]
+    logprobs_mode: LogprobsMode,
+
     #[command(flatten)]
     sampling: SamplingArgs,
 
@@ -106,10 +115,32 @@ pub fn run(mut args: Args) -> Result<()> {
         chat: args.template.chat()?,
     };
     let sources = name_models(args.decoding.engine.model_mut().sources(), &args.served_model_name)?;
+    check_adapters(&args.adapter, &sources)?;
     let models = find_models(&args, &sources)?;
     let runtime = tokio::runtime::Runtime::new()?;
     progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
+    let load_adapters = || runtime.block_on(models.load_given_adapters(&args.adapter));
+    progress::during("loading the adapters", load_adapters)?;
     runtime.block_on(listen(&args, models, settings))
+}
+
+fn parse_adapter(text: &str) -> Result<AdapterSource, &'static str> {
+    let parts =
+        text.split_once('=').filter(|(name, folder)| !name.is_empty() && !folder.is_empty());
+    let (name, folder) = parts.ok_or("expected a name and a folder, as in terse=runs/terse")?;
+    Ok(AdapterSource { name: name.into(), folder: folder.into() })
+}
+
+fn check_adapters(adapters: &[AdapterSource], models: &[Source]) -> Result<()> {
+    ensure!(
+        adapters.is_empty() || !models.is_empty(),
+        "--adapter needs the --model that it adapts"
+    );
+    let mut names = HashSet::<&str>::from_iter(models.iter().map(|model| model.name.as_str()));
+    for AdapterSource { name, .. } in adapters {
+        ensure!(names.insert(name), "two models or adapters are called `{name}`");
+    }
+    Ok(())
 }
 
 fn name_models(paths: &[PathBuf], names: &[String]) -> Result<Vec<Source>> {
@@ -139,6 +170,7 @@ fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
     let mut options = args.decoding.options();
     options.max_tokens = args.max_tokens.and_then(|limit| limit.0);
     options.sampling.temperature = DEFAULT_TEMPERATURE;
+    options.sampling.logprobs_mode = args.logprobs_mode.into();
     let flags = args.sampling;
     flags.apply(options.sampling.clone()).validate()?;
     let generation_config = args.generation_config;

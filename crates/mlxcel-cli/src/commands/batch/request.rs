@@ -161,6 +161,8 @@ fn take_limits(fields: &mut Fields, options: &mut GenerateOptions) -> Result<()>
     set(&mut options.min_tokens, fields.take(&["min_tokens"])?);
     set(&mut options.stop, fields.take(&["stop"])?.map(Texts::into_list));
     options.stop_tokens.extend(fields.take::<Vec<u32>>(&["stop_token_ids"])?.unwrap_or_default());
+    set(&mut options.include_stop, fields.take(&["include_stop_str_in_output"])?);
+    set(&mut options.skip_special_tokens, fields.take(&["skip_special_tokens"])?);
     set(&mut options.ignore_eos, fields.take(&["ignore_eos"])?);
     Ok(())
 }
@@ -209,6 +211,7 @@ fn take_sampling(fields: &mut Fields, sampling: &mut Sampling) -> Result<()> {
 
 /// Returns warnings about the schema.
 fn take_schema(fields: &mut Fields, options: &mut GenerateOptions) -> Result<Vec<String>> {
+    options.regex = fields.take(&["regex"])?;
     let schema = fields.take::<Value>(&["json_schema", "response_format"])?;
     let Some((schema, warnings)) =
         schema.filter(|schema| schema["type"] != "text").map(unwrap_schema)
