@@ -75,6 +75,16 @@ fn only_a_markers_token_is_the_marker() {
 }
 
 #[test]
+fn a_continued_message_may_be_in_the_middle_of_its_reasoning() {
+    for (begun, parts) in [("<think>So", &["(b)", "c"][..]), ("<think>a</think>", &["b</think>c"])]
+    {
+        let mut chat = Chat::new([Message::user("Go."), Message::assistant(begun)]);
+        chat.continue_final_message = true;
+        assert_eq!(outline(&answer(&Script::new("b</think>c"), chat, |_| ())), parts);
+    }
+}
+
+#[test]
 fn json_follows_reasoning_only_where_thinking_is_asked_for() {
     let script = Script::new("Hm.</think>\n\n7").with_template(OPENS_REASONING);
     let schema = |options: &mut GenerateOptions| options.json_schema = Some(json!({"const": 7}));

@@ -6,6 +6,7 @@ use mlxcel_core::{Error, Result, generate};
 use serde_json::{Value, json};
 
 use super::grammar::{AnswerShape, Grammar, ReasoningShape, ReplyShape, Schema};
+use super::message::Content;
 use super::rules::{ReasoningBudget, Rules};
 use crate::markup::{CallFormat, Markup, ReasoningFormat, Tool};
 use crate::{Chat, EncodedPrompt, GenerateOptions, Prompt, Tokenizer, ToolChoice};
@@ -88,7 +89,7 @@ fn of_chat(
     let mut reading = Reading {
         tools: offered.flatten().filter_map(Tool::read).collect(),
         formats: markup.likely_call_formats(),
-        open_reasoning: ReasoningFormat::opened_by(prompt),
+        open_reasoning: ReasoningFormat::opened_by(prompt).or_else(|| continued_reasoning(chat)),
         markup,
     };
     let is_forced = options.tool_choice.forces_call();
@@ -126,6 +127,15 @@ fn of_chat(
     };
     reading.formats = reading.markup.own_call_formats();
     Ok((reading, Some(tokenizer.reply_compiler()?.compile_reply(shape)?)))
+}
+
+fn continued_reasoning(chat: &Chat) -> Option<&'static ReasoningFormat> {
+    let mut content = chat.messages.last().filter(|_| chat.continue_final_message)?.content.clone();
+    content.join_texts();
+    match content {
+        Content::Text(text) => ReasoningFormat::left_open_by(&text),
+        Content::Parts(_) => None,
+    }
 }
 
 fn asks_for_thinking(chat: &Chat) -> bool {

@@ -54,6 +54,13 @@ impl ReasoningFormat {
         REASONING_FORMATS.iter().find(|format| prompt.ends_with(format.open))
     }
 
+    /// The format whose reasoning the beginning of a reply opens and does not close.
+    pub fn left_open_by(beginning: &str) -> Option<&'static Self> {
+        let beginning = beginning.trim_start();
+        (REASONING_FORMATS.iter())
+            .find(|format| beginning.starts_with(format.open) && !beginning.contains(format.close))
+    }
+
     /// All the fixed text that the format can have.
     pub(super) fn spellings(&self) -> String {
         let optional = [self.next_message, self.answer_close].map(Option::unwrap_or_default);
