@@ -3,6 +3,7 @@
 //! Everything here holds MLX arrays, which only the thread that made them can evaluate. Most
 //! programs want the `mlxcel` crate, which owns such a thread.
 
+mod adapter;
 mod cache;
 mod config;
 mod disk;
@@ -26,6 +27,8 @@ pub mod layers;
 #[doc(hidden)]
 pub mod ops;
 
+#[doc(hidden)]
+pub use adapter::{Adapters, FittedAdapter, Origins, Selected};
 pub use cache::{Cache, SequenceId, Step};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
@@ -37,7 +40,7 @@ pub use weights::Weights;
 #[doc(hidden)]
 pub use {
     cache::Digest, cache::ImageSpan, config::replace_non_finite, disk::DiskCache, disk::DiskKeys,
-    layout::Diffusion, layout::Prediction, layout::StateSize, text::decode_stream,
+    disk::Removal, layout::Diffusion, layout::Prediction, layout::StateSize, text::decode_stream,
     text::decode_text, text::read_text, weights::Conversion, weights::foreign_weights_hint,
     weights::shard_names, weights::weight_files, weights::whole_shard_set,
 };

@@ -32,6 +32,6 @@ pub use attention::Visible;
 pub use delta::DeltaLayer;
 pub use lanes::Cpu;
 pub use pool::{set_threads, threads};
-pub use product::{Before, Mode, Operands, Packing, Tiled, Weight};
+pub use product::{Before, LowRank, Mode, Operands, Packing, Tiled, Weight};
 
 use mlx_rs::error::Result;

@@ -23,7 +23,9 @@ pub mod tools;
 
 pub use engine::Canceller;
 pub use hub::Download;
-pub use input::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer, ToolChoice};
+pub use input::{
+    Adapter, Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer, ToolChoice,
+};
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_vision::Image;

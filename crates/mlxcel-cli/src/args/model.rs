@@ -149,6 +149,9 @@ impl MemoryArgs {
 pub struct EngineArgs {
     #[command(flatten)]
     memory: MemoryArgs,
+    /// A LoRA or DoRA adapter, as PEFT or mlx-lm saved it
+    #[arg(long, value_name = "FOLDER")]
+    adapter_path: Option<PathBuf>,
     /// Threads of the CPU kernels [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     threads: Option<usize>,
@@ -175,6 +178,9 @@ impl EngineArgs {
 
     pub fn apply(&self, loader: Loader) -> Loader {
         let mut loader = self.memory.apply(loader);
+        if let Some(folder) = &self.adapter_path {
+            loader = loader.adapter(folder);
+        }
         if let Some(threads) = self.threads.and_then(NonZeroUsize::new) {
             loader = loader.threads(threads);
         }

@@ -25,12 +25,15 @@ pub(crate) struct Content {
     /// In order.
     pub images: Vec<ImageSpan>,
     pub adapter: Option<Digest>,
+    /// Changes nothing in the state, and keeps it from those with another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub salt: Option<Digest>,
 }
 
 impl Content {
     /// How many tokens, of at most `limit`, leave the same state in both.
     pub fn shared_len(&self, other: &Self, limit: usize) -> usize {
-        if self.adapter != other.adapter {
+        if self.adapter != other.adapter || self.salt != other.salt {
             return 0;
         }
         let same_images = self.images.iter().zip(&other.images).take_while(|(a, b)| a == b).count();
@@ -41,7 +44,7 @@ impl Content {
 
     /// What a draft model reads of it.
     pub fn tokens_only(&self) -> Self {
-        Self { tokens: self.tokens.clone(), ..Self::default() }
+        Self { tokens: self.tokens.clone(), salt: self.salt, ..Self::default() }
     }
 
     /// `len`, or less if that would split a run that sees both ways.
@@ -96,7 +99,7 @@ mod tests {
     fn with_image(digest: u8, both_ways: bool) -> Content {
         let image =
             ImageSpan { digest: [digest; 32], positions: 2..8, both_ways, grid: Some([1, 2, 3]) };
-        Content { tokens: vec![7; 200], images: vec![image], adapter: None }
+        Content { tokens: vec![7; 200], images: vec![image], ..Content::default() }
     }
 
     #[test]

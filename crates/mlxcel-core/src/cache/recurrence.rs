@@ -9,6 +9,7 @@ use super::sequence::State;
 use super::span::{Span, foreign_state};
 use super::step::Step;
 use crate::Result;
+use crate::adapter::{Selected, Selection, Share};
 use crate::ops::{join, narrow};
 
 /// A layer whose state has a fixed size. Axis 0 of every array is the batch.
@@ -18,6 +19,11 @@ pub(crate) trait Recurrence {
 
     /// Takes `inputs`, each `[B, L, _]`. Returns the outputs, `[B, L, ..]`, and the next state.
     fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)>;
+
+    /// For a layer with products inside [`Self::advance`], where the rows are not the whole step's.
+    fn selection(&self) -> Option<&Selection> {
+        None
+    }
 }
 
 impl Step<'_> {
@@ -50,6 +56,7 @@ fn advance(
     let stacked = |x: &Array| Ok(narrow(x, 1, rows.clone())?.reshape(&[-1, length, x.dim(2)])?);
     let stacked = inputs.iter().map(stacked).collect::<Result<Vec<_>>>()?;
 
+    let _adapters = select_adapters(layer, spans, length);
     let (outputs, state) =
         layer.advance(&stacked, &Recurrent::gather(&Vec::from_iter(&earlier))?)?;
     let lens: Vec<i32> = spans.iter().map(|span| span.positions.end).collect();
@@ -72,9 +79,15 @@ fn resume(span: &Span, index: usize, layer: &dyn Recurrence) -> Result<Recurrent
     if kept == 0 || state.replay.is_empty() {
         return Ok(state.clone());
     }
+    let _adapters = select_adapters(layer, std::slice::from_ref(span), kept);
     let (_, arrays) =
         layer.advance(&part(&state.replay, 0..kept)?, &Recurrent::gather(&[state])?)?;
     Ok(Recurrent::deal(arrays, &[span.positions.start]).remove(0))
+}
+
+fn select_adapters(layer: &dyn Recurrence, spans: &[Span], rows_each: i32) -> Option<Selected> {
+    let share = |span: &Span| Share::whole(span.sequence.content.adapter, rows_each as usize);
+    layer.selection()?.select_part(spans.iter().map(share))
 }
 
 fn part(inputs: &[Array], rows: Range<i32>) -> Result<Vec<Array>> {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{OVERHEAD, damaged};
 use super::folder::{Names, STATE};
+use super::owner::Owner;
 use crate::Digest;
 use crate::cache::{AttentionPattern, Content, LayerShape, MAX_LEN, TensorShape};
 
@@ -106,7 +107,13 @@ impl Entry {
             let bytes = checkpoint.tensors().map(|tensor| tensor.bytes()).sum();
             self.part(&mut hasher_for(root, &checkpoint.layers), 0..checkpoint.len, bytes)
         };
-        Parts { blocks, checkpoints: self.checkpoints.iter().map(part).collect() }
+        let mut checkpoints: Vec<Part> = self.checkpoints.iter().map(part).collect();
+        // As an entry's name does, each then tells whose it is.
+        let owner = Owner::of(root).name_start();
+        for part in blocks.iter_mut().chain(&mut checkpoints) {
+            part.name.replace_range(..owner.len(), &owner);
+        }
+        Parts { blocks, checkpoints }
     }
 
     /// What a block's file holds, in order, and for each head in turn.

@@ -115,6 +115,23 @@ impl Folder {
         _ = fs::remove_file(self.path.join(name));
     }
 
+    /// Removes our files whose names start with `start`, and reports the first that stays.
+    pub fn remove_all(&self, start: &str) -> Result<()> {
+        let mut outcome = Ok(());
+        for name in self.list().iter().filter(|name| name.starts_with(start)) {
+            let path = self.path.join(name);
+            // A partial file is another writer's, or one of a later request.
+            if !name.ends_with(PARTIAL)
+                && let Err(error) = fs::remove_file(&path)
+                && error.kind() != ErrorKind::NotFound
+            {
+                let message = format!("cannot remove {}: {error}", path.display());
+                outcome = outcome.and(Err(Error::new(crate::ErrorKind::Io, message)));
+            }
+        }
+        outcome
+    }
+
     /// Removes a file that could not be read, if it is damaged, so that it is written again.
     pub fn discard(&self, name: &str, error: &io::Error) {
         if error.kind() == ErrorKind::InvalidData {

@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 
 use super::folder::{Folder, Names};
 use super::index::Index;
+use super::owner::Owner;
 use super::queue::Queue;
 use super::read::{Found, Lookup};
 use super::write::Save;
@@ -33,10 +34,28 @@ pub struct DiskCache {
     threads: Vec<JoinHandle<()>>,
 }
 
-struct Job {
-    lookup: Lookup,
-    draft_root: Option<Digest>,
-    reply: Sender<[Found; 2]>,
+enum Job {
+    LookUp {
+        lookup: Box<Lookup>,
+        draft_root: Option<Digest>,
+        reply: Sender<[Found; 2]>,
+    },
+    /// The reader does this, so that no later lookup finds the files.
+    Remove {
+        owners: Vec<Owner>,
+        reply: Sender<Result<()>>,
+    },
+}
+
+/// Files on their way out of the folder.
+#[doc(hidden)]
+pub struct Removal(Receiver<Result<()>>);
+
+#[doc(hidden)]
+impl Removal {
+    pub fn wait(self) -> Result<()> {
+        self.0.recv().map_err(|_| Error::new(ErrorKind::Backend, "the disk cache has stopped"))?
+    }
 }
 
 #[doc(hidden)]
@@ -60,9 +79,24 @@ impl DiskCache {
     ) -> Receiver<[Found; 2]> {
         let (reply, receiver) = mpsc::channel();
         if let Some(lookups) = &self.lookups {
-            _ = lookups.send(Job { lookup, draft_root, reply });
+            _ = lookups.send(Job::LookUp { lookup: lookup.into(), draft_root, reply });
         }
         receiver
+    }
+
+    /// Removes the files of one adapter, or for `None` all of the model's and its draft's.
+    pub(crate) fn remove(&self, adapter: Option<Digest>) -> Removal {
+        let DiskKeys { model, draft } = &self.keys;
+        let owners = match adapter {
+            Some(_) => vec![Owner::policy(model, adapter)],
+            None => [model].into_iter().chain(draft).map(Owner::model).collect(),
+        };
+        owners.iter().for_each(|owner| self.queue.discard(owner));
+        let (reply, receiver) = mpsc::channel();
+        if let Some(lookups) = &self.lookups {
+            _ = lookups.send(Job::Remove { owners, reply });
+        }
+        Removal(receiver)
     }
 
     /// `budget` is for all the states that wait to be written.
@@ -101,7 +135,18 @@ fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
         queue.wait_for(lookup);
         catch_unwind(AssertUnwindSafe(|| lookup.run(index))).unwrap_or_default()
     };
-    for Job { lookup, draft_root, reply } in jobs.iter().take_while(|_| !queue.is_closed()) {
+    let remove = |owner: &Owner| {
+        queue.wait_for_writer(owner);
+        index.folder.remove_all(&owner.name_start())
+    };
+    for job in jobs.iter().take_while(|_| !queue.is_closed()) {
+        let (lookup, draft_root, reply) = match job {
+            Job::LookUp { lookup, draft_root, reply } => (*lookup, draft_root, reply),
+            Job::Remove { owners, reply } => {
+                _ = reply.send(owners.iter().try_for_each(remove));
+                continue;
+            }
+        };
         let found = run(&lookup);
         let of_draft = match (draft_root, &found.state) {
             (Some(root), &Some((limit, _))) => {

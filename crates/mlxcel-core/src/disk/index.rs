@@ -5,17 +5,12 @@ use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::entry::{Entry, Parts, to_json};
-use super::file::{OVERHEAD, VERSION};
+use super::file::OVERHEAD;
 use super::folder::{ENTRY, Folder, Names};
 use crate::Digest;
 
 /// Several times what the longest context takes.
 const MAX_ENTRY_BYTES: u64 = 64 << 20;
-
-/// All that a sequence's state depends on but its tokens and images. `key` names the model.
-pub(crate) fn root(key: &Digest, adapter: Option<Digest>, long_rope: bool) -> Digest {
-    blake3::keyed_hash(key, &to_json(&(VERSION, adapter, long_rope))).into()
-}
 
 /// An entry, with its files.
 pub(super) struct Stored {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+use super::owner::Owner;
 use super::read::{Lookup, is_worth_reading};
 use super::write::Save;
 use crate::Digest;
@@ -60,6 +61,19 @@ impl Queue {
             })
         };
         drop(self.changed.wait_while(self.lock(), is_behind));
+    }
+
+    /// Drops what waits to be written for `owner`.
+    pub fn discard(&self, owner: &Owner) {
+        self.lock().waiting.retain(|(save, _)| !owner.owns(&save.root));
+        self.changed.notify_all();
+    }
+
+    /// Waits until no file of `owner` is being written.
+    pub fn wait_for_writer(&self, owner: &Owner) {
+        let is_writing =
+            |state: &mut State| state.writing.as_ref().is_some_and(|(root, _)| owner.owns(root));
+        drop(self.changed.wait_while(self.lock(), is_writing));
     }
 
     pub fn close(&self) {

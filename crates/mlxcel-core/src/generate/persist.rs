@@ -23,9 +23,11 @@ pub(super) fn look_up(
     draft: Option<&Layout>,
 ) {
     let len = task.len();
-    let root = disk::root(&disk.keys.model, task.content.adapter, layout.needs_long_rope(len));
+    let root = disk::root(&disk.keys.model, &task.content, layout.needs_long_rope(len));
     let draft = draft.filter(|_| task.has_draft()).zip(disk.keys.draft);
-    let draft_root = draft.map(|(layout, key)| disk::root(&key, None, layout.needs_long_rope(len)));
+    let draft_root = draft.map(|(layout, key)| {
+        disk::root(&key, &task.content.tokens_only(), layout.needs_long_rope(len))
+    });
     // The last token is always read, since its logits were not kept.
     let lookup = Lookup { root, content: task.content.clone(), limit: len - 1, known, capacity };
     task.disk = DiskLookup::Pending(disk.look_up(lookup, draft_root));
@@ -91,7 +93,7 @@ pub(super) fn save(
             continue;
         }
         content.truncate(sequence.len);
-        let root = disk::root(&key, content.adapter, sequence.long_rope);
+        let root = disk::root(&key, &content, sequence.long_rope);
         let state: Result<_> = guarded(|| sequence.to_raw());
         match state {
             Ok(state) => disk.save(Save { root, content, history_len, state }, budget),

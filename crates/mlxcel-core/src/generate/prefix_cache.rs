@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::caches::Caches;
 use crate::SequenceId;
-use crate::cache::Sequence;
+use crate::cache::{Content, Sequence};
 
 /// Metal allows a process about four times as many buffers, however small.
 const MAX_ARRAYS: usize = 1 << 17;
@@ -75,6 +75,16 @@ impl PrefixCache {
             bytes -= oldest.bytes;
             arrays -= oldest.arrays;
         }
+    }
+
+    pub fn remove_if(&mut self, caches: &mut Caches, is_stale: impl Fn(&Content) -> bool) {
+        self.0.retain(|entry| {
+            let goes = caches.target.get(entry.id).is_none_or(|own| is_stale(&own.content));
+            if goes {
+                caches.remove(entry.id);
+            }
+            !goes
+        });
     }
 
     /// The entries that still hold spare room or a seat. The caller must compact them.

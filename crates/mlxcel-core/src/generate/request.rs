@@ -15,6 +15,8 @@ pub struct Request {
     pub generation_prompt_len: usize,
     pub images: Vec<PlacedImage>,
     pub adapter: Option<Digest>,
+    /// Only requests with equal salts share cached prefixes.
+    pub cache_salt: Option<String>,
     pub options: Options,
     pub constraint: Option<Box<dyn Constraint>>,
     /// Who guesses ahead, and by how many tokens.
@@ -29,6 +31,7 @@ impl Request {
             generation_prompt_len: 0,
             images: Vec::new(),
             adapter: None,
+            cache_salt: None,
             options: options.clone(),
             constraint: None,
             speculation: None,

@@ -10,8 +10,12 @@ use super::reuse::Reuse;
 use super::run::{Runner, guarded, measured_layout};
 use super::task::{Phase, Task, Tasks};
 use super::{Event, FinishReason, Limits, Request, persist};
-use crate::cache::Place;
-use crate::{Cache, DiskCache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
+use crate::adapter::{Adapters, Selection};
+use crate::cache::{Content, Place};
+use crate::disk::Removal;
+use crate::{
+    Cache, Digest, DiskCache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId,
+};
 
 /// How long a step with nothing else to do waits for the disk, before it lets new requests in.
 const DISK_WAIT: Duration = Duration::from_millis(2);
@@ -49,6 +53,7 @@ pub struct Scheduler {
     draft: Option<Draft>,
     prefixes: PrefixCache,
     disk: Option<DiskCache>,
+    adapters: Selection,
     tasks: Tasks,
     last_id: u64,
 }
@@ -63,6 +68,7 @@ impl Scheduler {
             draft: None,
             prefixes: PrefixCache::default(),
             disk: None,
+            adapters: Selection::default(),
             tasks: Tasks::new(),
             last_id: 0,
         }
@@ -76,6 +82,35 @@ impl Scheduler {
     /// Keeps finished sequences on the disk too, and starts prompts from what is there.
     pub fn set_disk_cache(&mut self, disk: DiskCache) {
         self.disk = Some(disk);
+    }
+
+    /// Has the model apply each request's adapter, which must be installed in `adapters` until the
+    /// request has finished.
+    pub fn set_adapters(&mut self, adapters: &Adapters) {
+        self.adapters = adapters.selection.clone();
+    }
+
+    /// Frees the prefixes in memory that were read with `adapter`, or all for `None`. What running
+    /// sequences have read stays theirs alone.
+    pub fn forget_prefixes(&mut self, adapter: Option<Digest>) {
+        let is_stale = |content: &Content| adapter.is_none() || content.adapter == adapter;
+        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
+        self.prefixes.remove_if(&mut caches, is_stale);
+        // No request can name a salt that is made with this key.
+        let key = std::array::from_fn(|_| fastrand::u8(..));
+        for (&id, task) in self.tasks.iter_mut().filter(|(_, task)| is_stale(&task.content)) {
+            let salt = blake3::keyed_hash(&key, &task.content.salt.unwrap_or_default());
+            task.content.salt = Some(salt.into());
+            task.is_cacheable = false;
+            if self.cache.get(id).is_some() {
+                self.cache.sequence(id).content.salt = task.content.salt;
+            }
+        }
+    }
+
+    /// The same on the disk, before any later request looks there. It does not wait.
+    pub fn remove_from_disk(&self, adapter: Option<Digest>) -> Option<Removal> {
+        self.disk.as_ref().map(|disk| disk.remove(adapter))
     }
 
     pub fn load(&self) -> Load {
@@ -235,6 +270,7 @@ impl Scheduler {
             layout: &self.layout,
             caches,
             tasks: &mut self.tasks,
+            adapters: self.adapters.clone(),
             primitives: None,
         };
         (runner, &mut self.prefixes)
@@ -341,12 +377,12 @@ impl Scheduler {
             }
         }
         for (id, outcome, history_len) in finished {
-            let has_failed = outcome.is_err();
+            let is_cacheable = outcome.is_ok() && self.tasks[&id].is_cacheable;
             report(id, Update::Finished(outcome));
             self.tasks.remove(&id);
             self.appoint_heir(id);
             let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-            if has_failed {
+            if !is_cacheable {
                 caches.remove(id);
                 continue;
             }

@@ -35,6 +35,8 @@ pub(super) struct Task {
     pub max_len: usize,
     /// Once it is, reading it again after an eviction is not reported.
     pub prompt_is_read: bool,
+    /// Whether its state may outlive it, for later prompts to start from.
+    pub is_cacheable: bool,
     /// The prompt's tokens from the second on, while they are being scored.
     pub prompt_scores: Vec<Token>,
     pub logprobs: bool,
@@ -116,12 +118,13 @@ impl Task {
             }
             (None, None) => Method::OneByOne,
         };
-        let Request { tokens, images, adapter, options, constraint, .. } = request;
+        let Request { tokens, images, adapter, cache_salt, options, constraint, .. } = request;
         let prompt_len = tokens.len();
         let content = Content {
             tokens,
             images: images.iter().map(|image| image.span.clone()).collect(),
             adapter,
+            salt: cache_salt.map(|salt| blake3::hash(salt.as_bytes()).into()),
         };
         Ok(Self {
             phase: Phase::Waiting,
@@ -140,6 +143,7 @@ impl Task {
             max_len: prompt_len + budget,
             content,
             prompt_is_read: false,
+            is_cacheable: true,
             prompt_scores: Vec::new(),
             logprobs: options.logprobs,
             top_logprobs: options.top_logprobs,

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_cpu::{Cpu, Operands, Tiled, Weight};
 
 use super::{
-    Activation, AttentionOptions, Before, DeltaLayer, Filter, Fusion, Kernels, MlxKernels,
+    Activation, AttentionOptions, Before, DeltaLayer, Filter, Fusion, Kernels, LowRank, MlxKernels,
     Positions, Projection, Rotation, Scan, Visible,
 };
 use crate::Result;
@@ -60,6 +60,16 @@ fn as_activation(activation: Activation) -> mlxcel_cpu::Activation {
         Activation::ClampedSwiglu { alpha, limit } => {
             mlxcel_cpu::Activation::ClampedSwiglu { alpha, limit }
         }
+    }
+}
+
+fn as_low_rank(own: &LowRank) -> mlxcel_cpu::LowRank<&Array> {
+    let blocks = own.blocks.iter().map(|block| [block.ranks.clone(), block.outputs.clone()]);
+    mlxcel_cpu::LowRank {
+        down: &own.down,
+        up: &own.up,
+        blocks: blocks.collect(),
+        affine: own.affine.as_ref().map(<[Array; 2]>::each_ref),
     }
 }
 
@@ -143,6 +153,19 @@ impl Kernels for OnCpu {
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
         let tiled = self.cpu.tile(as_weight(&matrix))?;
         Ok(Rc::new(TiledMatrix { tiled, may_round: self.may_round }))
+    }
+
+    fn add_low_rank(
+        &self,
+        product: &Array,
+        x: &Array,
+        adapters: &[Option<&LowRank>],
+        owners: Arc<[Option<usize>]>,
+        outputs: &Range<i32>,
+    ) -> Option<Result<Array>> {
+        let adapters = adapters.iter().map(|own| own.map(as_low_rank)).collect();
+        let adapted = self.cpu.add_low_rank(product, x, adapters, owners, outputs.start as usize);
+        Some(adapted.map_err(Into::into))
     }
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array> {

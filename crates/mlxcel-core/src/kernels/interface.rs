@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mlx_rs::{Array, Dtype};
 
-use super::{Activation, Projection};
+use super::{Activation, LowRank, Projection};
 use crate::Result;
 use crate::matrix::Matrix;
 
@@ -135,6 +135,19 @@ pub(crate) trait Kernels {
 
     /// `matrix`, whose row scales are ignored, in the form that these kernels multiply.
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>>;
+
+    /// Adapts each row of the `product` of `x`, which has these `outputs`, if these kernels have that
+    /// as one operation. `owners` has the index of each row's adapter.
+    fn add_low_rank(
+        &self,
+        _product: &Array,
+        _x: &Array,
+        _adapters: &[Option<&LowRank>],
+        _owners: Arc<[Option<usize>]>,
+        _outputs: &Range<i32>,
+    ) -> Option<Result<Array>> {
+        None
+    }
 
     fn rms_norm(&self, x: &Array, weight: Option<&Array>, epsilon: f32) -> Result<Array>;
 

@@ -8,6 +8,7 @@ mod cpu;
 mod delta;
 mod elementwise;
 mod interface;
+mod low_rank;
 mod mlx;
 mod projection;
 mod scan;
@@ -20,5 +21,6 @@ pub(crate) use delta::gated_delta;
 pub(crate) use interface::{
     AttentionOptions, Delta, DeltaLayer, Filter, Kernels, Positions, Rotation, Scan, Visible,
 };
+pub(crate) use low_rank::{Block, LowRank};
 pub(crate) use mlx::MlxKernels;
 pub(crate) use projection::{Before, Fusion, Projection, RowScaled};

@@ -6,6 +6,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::Linear;
 use super::clusters::Clusters;
+use crate::adapter::{Kind, Origin, Site};
 use crate::kernels::Projection;
 use crate::matrix::Matrix;
 use crate::ops::{cast, scale, soft_cap};
@@ -16,6 +17,9 @@ pub struct Embedding {
     table: Rc<dyn Projection>,
     /// The same memory, until a head shares it.
     stored: Option<Matrix>,
+    /// The module's name, and what adapters do to it.
+    name: String,
+    site: Option<Rc<Site>>,
     dtype: Dtype,
     factor: f32,
 }
@@ -28,7 +32,9 @@ impl Embedding {
     pub(super) fn sized(weights: &Weights, tokens: i32, width: i32) -> Result<Self> {
         let stored = weights.matrix(&[tokens, width])?;
         let table = weights.keep_as_stored(stored.clone())?;
-        Ok(Self { table, stored: Some(stored), dtype: weights.dtype(), factor: 1.0 })
+        let name = weights.path().to_owned();
+        let site = weights.site(Origin::new(&name, Kind::Embedding, width, tokens), None, None);
+        Ok(Self { table, stored: Some(stored), name, site, dtype: weights.dtype(), factor: 1.0 })
     }
 
     pub fn scaled_by(self, factor: f32) -> Self {
@@ -42,7 +48,11 @@ impl Embedding {
 
     /// `[B, L]` ids, which must be in range, to `[B, L, D]`.
     pub fn forward(&self, ids: &Array) -> Result<Array> {
-        scale(&self.table.rows(ids, self.dtype)?, self.factor)
+        let mut vectors = self.table.rows(ids, self.dtype)?;
+        if let Some(adapters) = self.site.as_deref().and_then(Site::in_use) {
+            vectors = adapters.look_up(ids, vectors)?;
+        }
+        scale(&vectors, self.factor)
     }
 }
 
@@ -63,17 +73,14 @@ impl Head {
     /// As in transformers, a stored head that differs wins: fine-tuning often leaves the flag on.
     pub fn load(config: &Config, weights: &Weights, embedding: &mut Embedding) -> Result<Self> {
         let is_tied = config.flag("tie_word_embeddings")?;
+        let (width, tokens) = (config.size("hidden_size")?, config.size("vocab_size")?);
         let projection = match embedding.stored.take() {
             Some(table) if is_tied && !weights.differs_from(&table)? => {
                 embedding.table = weights.arrange(table)?;
-                Linear::unbiased(embedding.table.clone())
+                let origin = Origin::new(weights.path(), Kind::Linear, width, tokens);
+                Linear::new(embedding.table.clone(), None, origin.tied_to(&embedding.name), weights)
             }
-            _ => Linear::load(
-                weights,
-                config.size("hidden_size")?,
-                config.size("vocab_size")?,
-                false,
-            )?,
+            _ => Linear::load(weights, width, tokens, false)?,
         };
         Ok(Self { scorer: Scorer::Every(projection), factor: 1.0, cap: None })
     }

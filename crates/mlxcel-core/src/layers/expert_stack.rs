@@ -1,9 +1,10 @@
 //! Loads a mixture's experts as one stack, from any of the layouts that checkpoints have.
 
-use mlx_rs::ops;
+use mlx_rs::{Array, ops};
 
 use super::linear::{Fused, UnreadLinear};
 use super::{Mlp, MlpSpec};
+use crate::adapter::{Kind, Origin};
 use crate::matrix::Matrix;
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};
@@ -14,8 +15,18 @@ pub(super) fn load(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Ml
         return load_joined(count, expert, &experts);
     }
     Mlp::assemble(expert, weights, |name, inputs, outputs| {
-        load_projection(weights, name, [count, outputs, inputs], expert.bias)
+        let (matrix, bias) = load_projection(weights, name, [count, outputs, inputs], expert.bias)?;
+        Ok(UnreadLinear { matrix, bias, origin: origin(count, expert, &experts, name) })
     })
+}
+
+/// Named by its job, whichever layout holds it.
+fn origin(count: i32, expert: &MlpSpec, experts: &Weights, projection: &str) -> Origin {
+    let MlpSpec { width, hidden, bias, .. } = *expert;
+    let (inputs, outputs) =
+        if projection == "down_proj" { (hidden, width) } else { (width, hidden) };
+    let kind = Kind::Experts { count: count as usize, alternate: bias };
+    Origin::new(&format!("{}.{projection}", experts.path()), kind, inputs, outputs)
 }
 
 /// The layouts of transformers, in which one tensor holds every expert's gate and up.
@@ -24,7 +35,7 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     let shapes = experts.shape_of("gate_up_proj").zip(experts.shape_of("down_proj"));
     let is_transposed =
         shapes.is_some_and(|(gate_up, down)| has_transposed_experts(&gate_up, &down));
-    let load = |name: &str, inputs: i32, outputs: i32| -> Result<UnreadLinear> {
+    let load = |name: &str, inputs: i32, outputs: i32, origin| -> Result<UnreadLinear> {
         let matrix = if experts.has(&format!("{name}_blocks")) {
             experts.mxfp4_blocks(name, [count, outputs, inputs])?
         } else if is_transposed {
@@ -34,26 +45,30 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
             Matrix::dense(experts.unread_floats(name, &[count, outputs, inputs])?)
         };
         let bias = expert.bias.then(|| experts.tensor(&format!("{name}_bias"), &[count, outputs]));
-        Ok(UnreadLinear { matrix, bias: bias.transpose()? })
+        Ok(UnreadLinear { matrix, bias: bias.transpose()?, origin })
     };
-    let gate_up = load("gate_up_proj", width, 2 * hidden)?;
+    let [of_gate, of_up, of_down] =
+        ["gate_proj", "up_proj", "down_proj"].map(|name| origin(count, expert, experts, name));
+    let gate_up = load("gate_up_proj", width, 2 * hidden, Origin::joined([&of_gate, &of_up]))?;
     // Only gpt-oss has biases here, and only there do the rows of gate and up alternate.
     let gate_up = if expert.bias {
-        Fused::join(gate_up.deinterleave(hidden, [1, 1])?, experts)?
+        let [mut gate, mut up] = gate_up.deinterleave(hidden, [1, 1])?;
+        (gate.origin, up.origin) = (of_gate, of_up);
+        Fused::join([gate, up], experts)?
     } else {
         Fused::divide(gate_up.read(experts)?, [hidden; 2])?
     };
-    let down = load("down_proj", hidden, width)?.read(experts)?;
+    let down = load("down_proj", hidden, width, of_down)?.read(experts)?;
     Ok(Mlp::gated(expert, gate_up, down, experts))
 }
 
-/// One projection of every expert, under any of the names that checkpoints give it.
+/// One projection of every expert with its biases, under any of the names that checkpoints give it.
 fn load_projection(
     weights: &Weights,
     projection: &str,
     shape: [i32; 3],
     bias: bool,
-) -> Result<UnreadLinear> {
+) -> Result<(Matrix, Option<Array>)> {
     let names: &[&str] = match projection {
         "gate_proj" => &["gate_proj", "w1"],
         "up_proj" => &["up_proj", "w3", "fc1"],
@@ -66,7 +81,7 @@ fn load_projection(
         if let Some(name) = find(&module).or(weights.is_blueprint().then_some(projection)) {
             let stack = module.at(name);
             let bias = bias.then(|| stack.tensor("bias", &shape[..2])).transpose()?;
-            return Ok(UnreadLinear { matrix: stack.matrix(&shape)?, bias });
+            return Ok((stack.matrix(&shape)?, bias));
         }
     }
     let name = find(&experts.at(0)).unwrap_or(projection);
@@ -81,5 +96,5 @@ fn load_projection(
         let own = each().map(|one| one.tensor("bias", &shape[1..2]));
         biases = Some(ops::stack(&own.collect::<Result<Vec<_>>>()?, 0)?);
     }
-    Ok(UnreadLinear { matrix: stacked, bias: biases })
+    Ok((stacked, biases))
 }

@@ -3,6 +3,7 @@
 use mlx_rs::{Array, ops};
 
 use super::{Layer, Linear, Mlp, MlpSpec, Norm, Router, expert_stack};
+use crate::adapter::Choices;
 use crate::ops::cast;
 use crate::{Result, Step, Weights};
 
@@ -70,16 +71,19 @@ impl Experts {
             (0..tokens * active).map(|choice| choice / choices_per_row),
             &[tokens * active],
         );
-        let run = |rows: Array, chosen: &Array, sorted: bool| {
-            self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, chosen, sorted))
+        let run = |rows: Array, sources: &Array, experts: &Array, are_sorted: bool| {
+            let rows_per_token = x.dim(0) / tokens;
+            let choices = Choices { experts, are_sorted, sources, rows_per_token, tokens };
+            self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, &choices))
         };
         let outputs = if x.dim(0) == 1 {
-            run(ops::broadcast_to(&x, &[active, 1, x.dim(2)])?, &chosen, false)?
+            run(ops::broadcast_to(&x, &[active, 1, x.dim(2)])?, &owners, &chosen, false)?
         } else if tokens * active < SORT_FROM {
-            run(x.take_axis(owners, 0)?, &chosen, false)?
+            run(x.take_axis(&owners, 0)?, &owners, &chosen, false)?
         } else {
             let order = ops::argsort(&chosen)?;
-            run(x.take_axis(owners.take(&order)?, 0)?, &chosen.take(&order)?, true)?
+            let owners = owners.take(&order)?;
+            run(x.take_axis(&owners, 0)?, &owners, &chosen.take(&order)?, true)?
                 .take_axis(ops::argsort(&order)?, 0)?
         };
         Ok(outputs.reshape(&[tokens, active, -1])?)

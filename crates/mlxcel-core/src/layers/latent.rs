@@ -7,6 +7,7 @@ use mlx_rs::{Array, ops};
 
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope, bytes_per_value};
+use crate::adapter::{Kind, Origin};
 use crate::cache::{AttentionPattern, Side, View};
 use crate::kernels::{AttentionOptions, Kernels};
 use crate::layout::MlxAttention;
@@ -80,14 +81,20 @@ impl LatentAttention {
         };
         let (packing, bytes_per_token) = CachePacking::plan(rank + rotary, weights);
         let [into_latent, out_of_latent] = load_head_maps(shape, weights)?;
+        let head_map = |matrix, kind, half| -> Result<Linear> {
+            let expansion = weights.at("kv_b_proj");
+            let whole = Origin::new(expansion.path(), kind, rank, heads * (content + value));
+            let origin = whole.deinterleaved(heads, &[content, value], half);
+            Ok(Linear::new(weights.arrange(matrix)?, None, origin, weights))
+        };
         Ok(Self {
             query_compression,
             query,
             compression: linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
             latent_norm: norm("kv_a_layernorm", rank)?,
             key_map: weights.kernels().is_mlx().then(|| into_latent.clone()),
-            into_latent: Linear::unbiased(weights.arrange(into_latent)?),
-            out_of_latent: Linear::unbiased(weights.arrange(out_of_latent)?),
+            into_latent: head_map(into_latent, Kind::LatentKeys { heads }, 0)?,
+            out_of_latent: head_map(out_of_latent, Kind::LatentValues { heads }, 1)?,
             output: linear("o_proj", heads * value, width, bias)?,
             rope: rope.clone(),
             scale: gain * ((content + rotary) as f32).powf(-0.5),
@@ -181,6 +188,7 @@ impl Layer for LatentAttention {
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
         let attended = if let Some(key_map) = &self.key_map
             && self.shape.expanding_pays(step.fewest_outputs())
+            && !self.into_latent.is_adapted()
         {
             self.attend_expanded(&join(&[query_content, query_rotary], -1)?, key_map, step)?
         } else {

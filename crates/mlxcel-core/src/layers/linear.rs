@@ -7,6 +7,7 @@ use mlx_rs::Array;
 
 use super::Norm;
 use super::norm::normed;
+use crate::adapter::{Choices, InUse, Kind, Origin, Selection, Site};
 use crate::kernels::{Before, Fusion, Projection};
 use crate::matrix::Matrix;
 use crate::ops::{deinterleave, join, narrow, split_all};
@@ -17,6 +18,8 @@ use crate::{Result, Weights};
 pub struct Linear {
     weight: Rc<dyn Projection>,
     bias: Option<Array>,
+    /// What adapters do to the whole product, and which of its outputs these are.
+    site: Option<(Rc<Site>, Range<i32>)>,
 }
 
 impl Linear {
@@ -26,15 +29,41 @@ impl Linear {
 
     /// The projection by `matrix`, `[out, in]`.
     pub fn from_floats(matrix: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
-        UnreadLinear { matrix: Matrix::dense(matrix.contiguous()?), bias }.read(weights)
+        let origin = Origin::new(weights.path(), Kind::Linear, matrix.dim(1), matrix.dim(0));
+        UnreadLinear { matrix: Matrix::dense(matrix.contiguous()?), bias, origin }.read(weights)
     }
 
-    pub(super) fn unbiased(weight: Rc<dyn Projection>) -> Self {
-        Self { weight, bias: None }
+    pub(super) fn new(
+        weight: Rc<dyn Projection>,
+        bias: Option<Array>,
+        origin: Origin,
+        weights: &Weights,
+    ) -> Self {
+        let outputs = 0..origin.outputs() as i32;
+        let site = weights.site(origin, Some(&weight), bias.as_ref()).map(|site| (site, outputs));
+        Self { weight, bias, site }
+    }
+
+    /// Whether an adapter changes the product for some row of the running pass.
+    pub(super) fn is_adapted(&self) -> bool {
+        self.adapters().is_some()
+    }
+
+    pub(super) fn selection(&self) -> Option<&Selection> {
+        self.site.as_ref().map(|(site, _)| &site.selection)
+    }
+
+    fn adapters(&self) -> Option<(InUse<'_>, &Range<i32>)> {
+        let (site, outputs) = self.site.as_ref()?;
+        Some((site.in_use()?, outputs))
     }
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        self.weight.multiply(x, self.bias.as_ref())
+        let product = self.weight.multiply(x, self.bias.as_ref())?;
+        match self.adapters() {
+            Some((adapters, outputs)) => adapters.project(x, product, outputs),
+            None => Ok(product),
+        }
     }
 
     /// The projection of `norm(x)`.
@@ -56,16 +85,22 @@ impl Linear {
         fused.unwrap_or_else(|| Ok(kept.add(self.forward(x)?)?))
     }
 
-    /// `None` if the kernels want separate operations.
+    /// `None` if the kernels want separate operations, or an adapter needs what lies between them.
     pub(super) fn fused(&self, x: &Array, fusion: Fusion) -> Option<Result<Array>> {
+        if self.is_adapted() {
+            return None;
+        }
         self.weight.multiply_fused(x, self.bias.as_ref(), fusion)
     }
 
-    /// For a stack: row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]`.
-    pub(crate) fn forward_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        let product = self.weight.multiply_chosen(x, choices, sorted)?;
+    /// For a stack: row `i` of `x`, `[R, 1, in]`, times the matrix of its expert.
+    pub(crate) fn forward_chosen(&self, x: &Array, choices: &Choices) -> Result<Array> {
+        let mut product = self.weight.multiply_chosen(x, choices.experts, choices.are_sorted)?;
+        if let Some((adapters, _)) = self.adapters() {
+            product = adapters.project_chosen(x, product, choices)?;
+        }
         Ok(match &self.bias {
-            Some(biases) => product.add(biases.take_axis(choices.expand_dims(1)?, 0)?)?,
+            Some(biases) => product.add(biases.take_axis(choices.experts.expand_dims(1)?, 0)?)?,
             None => product,
         })
     }
@@ -73,7 +108,9 @@ impl Linear {
     /// The projection onto some of the outputs. It shares this one's memory.
     fn outputs(&self, range: Range<i32>) -> Result<Self> {
         let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
-        Ok(Self { weight: self.weight.outputs(range)?, bias })
+        let within = |all: &Range<i32>| all.start + range.start..all.start + range.end;
+        let site = self.site.as_ref().map(|(site, all)| (site.clone(), within(all)));
+        Ok(Self { weight: self.weight.outputs(range)?, bias, site })
     }
 }
 
@@ -83,19 +120,24 @@ pub(crate) struct UnreadLinear {
     pub matrix: Matrix,
     /// A stack has one for each of its matrices.
     pub bias: Option<Array>,
+    pub origin: Origin,
 }
 
 impl UnreadLinear {
     pub fn take(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
         let matrix = weights.matrix(&[outputs, inputs])?;
         let bias = bias.then(|| weights.tensor("bias", &[outputs])).transpose()?;
-        Ok(Self { matrix, bias })
+        Ok(Self {
+            matrix,
+            bias,
+            origin: Origin::new(weights.path(), Kind::Linear, inputs, outputs),
+        })
     }
 
     pub fn read(self, weights: &Weights) -> Result<Linear> {
         let weight = weights.arrange(self.matrix)?;
         weights.read(&self.bias)?;
-        Ok(Linear { weight, bias: self.bias })
+        Ok(Linear::new(weight, self.bias, self.origin, weights))
     }
 
     /// One projection with the outputs of all `parts`. `None` if they are not stored alike.
@@ -104,7 +146,8 @@ impl UnreadLinear {
         let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
         let bias = biases.map(|biases| join(&biases, -1)).transpose()?;
         let matrix = Matrix::combine(&matrices, |arrays| join(arrays, -2))?;
-        Ok(matrix.map(|matrix| Self { matrix, bias }))
+        let origin = Origin::joined(parts.iter().map(|part| &part.origin));
+        Ok(matrix.map(|matrix| Self { matrix, bias, origin }))
     }
 
     /// Sorts out outputs that come as `groups` repeats of one run of each of these sizes.
@@ -115,6 +158,7 @@ impl UnreadLinear {
         Ok(std::array::from_fn(|part| Self {
             matrix: matrices[part].clone(),
             bias: biases.as_ref().map(|biases| biases[part].clone()),
+            origin: self.origin.deinterleaved(groups, &sizes, part),
         }))
     }
 }
@@ -143,9 +187,9 @@ impl Fused {
 
     fn apart(parts: Vec<UnreadLinear>, weights: &Weights) -> Result<Self> {
         let sizes = parts.iter().map(|part| part.matrix.outputs()).collect();
-        let read = |UnreadLinear { matrix, bias }| {
+        let read = |UnreadLinear { matrix, bias, origin }| {
             // A part may be a transposed view, which every product would copy.
-            UnreadLinear { matrix: matrix.map(|array| Ok(array.contiguous()?))?, bias }
+            UnreadLinear { matrix: matrix.map(|array| Ok(array.contiguous()?))?, bias, origin }
                 .read(weights)
         };
         Ok(Self { whole: None, parts: parts.into_iter().map(read).collect::<Result<_>>()?, sizes })
@@ -211,8 +255,11 @@ mod tests {
     fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> Fused {
         let config = Config::from_value(config);
         let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Mlx).unwrap();
-        let part =
-            |name| UnreadLinear { matrix: weights.at(name).matrix(&shape).unwrap(), bias: None };
+        let part = |name| UnreadLinear {
+            matrix: weights.at(name).matrix(&shape).unwrap(),
+            bias: None,
+            origin: Origin::default(),
+        };
         Fused::join(["gate_proj", "up_proj"].map(part), &weights).unwrap()
     }
 
@@ -239,8 +286,11 @@ mod tests {
         let config = Config::from_value(json!({}));
         let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
         let stack = Array::from_iter((0..6).map(|value| value as f32), &[1, 2, 3]);
-        let part =
-            UnreadLinear { matrix: Matrix::dense(stack.swap_axes(1, 2).unwrap()), bias: None };
+        let part = UnreadLinear {
+            matrix: Matrix::dense(stack.swap_axes(1, 2).unwrap()),
+            bias: None,
+            origin: Origin::default(),
+        };
         let part = Fused::apart(vec![part], &weights).unwrap().parts.remove(0);
         let values = part.weight.arrays()[0];
         values.eval().unwrap();

@@ -4,6 +4,7 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
+use crate::adapter::Selection;
 use crate::cache::Recurrence;
 use crate::kernels::{Kernels, Scan};
 use crate::ops::{cast, softplus, split};
@@ -138,6 +139,10 @@ impl Mamba1 {
 }
 
 impl Recurrence for Mamba1 {
+    fn selection(&self) -> Option<&Selection> {
+        self.dt.selection()
+    }
+
     fn initial(&self, batch: i32) -> Result<Vec<Array>> {
         self.state_space.initial(batch)
     }

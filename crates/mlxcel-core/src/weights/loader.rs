@@ -12,6 +12,7 @@ use super::scope::Scope;
 use super::stacks::from_mxfp4_blocks;
 use super::store::Store;
 use super::tally::{Tally, byte_size, element_count};
+use crate::adapter::{Adapters, Origin, Site};
 use crate::format::{Format, Mode, Packing};
 use crate::kernels::{Kernels, MlxKernels, Projection, RowScaled};
 use crate::matrix::{Matrix, row_scales};
@@ -26,6 +27,8 @@ pub struct Weights {
     access: Access,
     target: Target,
     hints: Hints,
+    /// Where products are entered, if adapters may change them.
+    adapters: Option<Adapters>,
 }
 
 /// What every view of a checkpoint shares.
@@ -120,6 +123,7 @@ impl Weights {
             access,
             target: Target { kernels, dtype, cache_bits: None, wants_prediction_layers: false },
             hints: Hints::default(),
+            adapters: None,
         }
     }
 }
@@ -217,6 +221,27 @@ impl Weights {
     /// A view from which a family that has prediction layers loads them, or does not.
     pub fn with_prediction_layers(&self, wants_prediction_layers: bool) -> Self {
         Self { target: Target { wants_prediction_layers, ..self.target }, ..self.clone() }
+    }
+
+    /// A view whose products `adapters` can change.
+    pub fn with_adapters(&self, adapters: &Adapters) -> Self {
+        Self { adapters: Some(adapters.clone()), ..self.clone() }
+    }
+
+    /// The module's name in the checkpoint.
+    pub(crate) fn path(&self) -> &str {
+        self.scope.path()
+    }
+
+    /// Lets adapters change a product, if this view does.
+    pub(crate) fn site(
+        &self,
+        origin: Origin,
+        weight: Option<&Rc<dyn Projection>>,
+        bias: Option<&Array>,
+    ) -> Option<Rc<Site>> {
+        let adapters = self.adapters.as_ref().filter(|_| self.access != Access::Skip)?;
+        Some(adapters.enter(origin, weight.cloned(), bias.cloned(), self.kernels(), self.dtype()))
     }
 
     pub fn wants_prediction_layers(&self) -> bool {

@@ -15,9 +15,11 @@ mod fusion;
 mod integers;
 mod layout;
 mod linear;
+mod low_rank;
 mod rounding;
 mod tiled;
 
 pub use fusion::{Before, Operands};
 pub use layout::Mode;
+pub use low_rank::LowRank;
 pub use tiled::{Packing, Tiled, Weight};

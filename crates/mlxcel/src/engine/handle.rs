@@ -1,24 +1,32 @@
 //! The handle to an engine's thread, and the loop that the thread runs.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use mlxcel_core::Result;
+use mlxcel_core::{Digest, Origins, Removal, Result};
 
+use super::adapters::Installation;
 use super::budget::Ledger;
 use super::submission::Submission;
 use super::threads::{Running, catch_panic, lock, spawn, stopped};
 use super::worker::{EngineConfig, Status, Worker};
+use crate::Adapter;
 
 enum Job {
     /// These reach the scheduler before the same step.
     Submit(Vec<Submission>),
-    /// Another model needs room.
+    Install(Installation),
+    /// The prefixes of one adapter, or all.
+    Forget(Option<Digest>, flume::Sender<Result<Option<Removal>>>),
+    /// Another model needs room, or an adapter's last handle is gone.
     Wake,
 }
 
 pub(crate) struct Engine {
     pub context_length: usize,
     pub batch_size: usize,
+    /// What adapters are fitted to.
+    origins: Origins,
     /// An error once the thread has panicked.
     status: Arc<Mutex<Result<Status>>>,
     /// Taken on drop, to close the queue and wait for the thread.
@@ -28,12 +36,12 @@ pub(crate) struct Engine {
 /// An engine that is still reading its weights.
 pub(crate) struct Starting {
     engine: Engine,
-    loaded: flume::Receiver<Result<()>>,
+    loaded: flume::Receiver<Result<Origins>>,
 }
 
 impl Starting {
-    pub fn wait(self) -> Result<Engine> {
-        self.loaded.recv().map_err(|_| stopped())??;
+    pub fn wait(mut self) -> Result<Engine> {
+        self.engine.origins = self.loaded.recv().map_err(|_| stopped())??;
         Ok(self.engine)
     }
 }
@@ -43,32 +51,53 @@ impl Engine {
         let context_length = config.context_length;
         let batch_size = config.limits.batch_size;
         let (jobs, queue) = flume::unbounded();
-        // Weak, since the engine ends when its last sender does.
-        let waker = jobs.downgrade();
-        let account = ledger.open(config.claim, move || {
-            if let Some(jobs) = waker.upgrade() {
-                _ = jobs.send(Job::Wake);
-            }
-        });
+        let account = ledger.open(config.claim, waker(&jobs));
         let (report, loaded) = flume::unbounded();
         let status = Arc::new(Mutex::new(Ok(Status::default())));
         let published = status.clone();
         let thread =
             spawn(move || match catch_panic(|| Worker::load(config, account)).flatten() {
                 Ok(worker) => {
-                    _ = report.send(Ok(()));
+                    _ = report.send(Ok(worker.origins()));
                     serve(worker, &queue, &published);
                 }
                 Err(error) => _ = report.send(Err(error)),
             })?;
-        let engine = Self { context_length, batch_size, status, running: Some((jobs, thread)) };
+        let engine = Self {
+            context_length,
+            batch_size,
+            origins: Origins::default(),
+            status,
+            running: Some((jobs, thread)),
+        };
         Ok(Starting { engine, loaded })
     }
 
     pub fn submit(&self, submissions: Vec<Submission>) -> Result<()> {
+        self.jobs()?.send(Job::Submit(submissions)).map_err(|_| stopped())
+    }
+
+    /// The files are read and checked on this thread, and only the arrays are made on the engine's.
+    pub fn load_adapter(&self, folder: &Path, is_default: bool) -> Result<Adapter> {
+        let fitted = self.origins.fit(folder)?;
+        let on_drop = Box::new(waker(self.jobs()?));
+        self.ask(|reply| Job::Install(Installation { fitted, is_default, on_drop, reply }))
+    }
+
+    /// Those of one adapter, or all for `None`.
+    pub fn forget_prefixes(&self, adapter: Option<Digest>) -> Result<()> {
+        self.ask(|reply| Job::Forget(adapter, reply))?.map_or(Ok(()), Removal::wait)
+    }
+
+    fn ask<T>(&self, job: impl FnOnce(flume::Sender<Result<T>>) -> Job) -> Result<T> {
+        let (reply, answer) = flume::bounded(1);
+        self.jobs()?.send(job(reply)).map_err(|_| stopped())?;
+        answer.recv().map_err(|_| stopped())?
+    }
+
+    fn jobs(&self) -> Result<&flume::Sender<Job>> {
         self.status()?;
-        let (jobs, _) = self.running.as_ref().ok_or_else(stopped)?;
-        jobs.send(Job::Submit(submissions)).map_err(|_| stopped())
+        self.running.as_ref().map(|(jobs, _)| jobs).ok_or_else(stopped)
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -81,6 +110,16 @@ impl Drop for Engine {
         if let Some((jobs, thread)) = self.running.take() {
             drop(jobs);
             _ = thread.join();
+        }
+    }
+}
+
+/// It holds the queue weakly, since the engine ends when its last sender does.
+fn waker(jobs: &flume::Sender<Job>) -> impl Fn() + Send + Sync + use<> {
+    let jobs = jobs.downgrade();
+    move || {
+        if let Some(jobs) = jobs.upgrade() {
+            _ = jobs.send(Job::Wake);
         }
     }
 }
@@ -108,8 +147,17 @@ fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<
         *lock(status) = Ok(worker.status());
         let awaited = if was_idle { queue.recv().ok() } else { None };
         for job in awaited.into_iter().chain(queue.drain()) {
-            if let Job::Submit(submissions) = job {
-                submissions.into_iter().for_each(|submission| worker.accept(submission));
+            match job {
+                Job::Submit(submissions) => {
+                    submissions.into_iter().for_each(|submission| worker.accept(submission));
+                }
+                Job::Install(installation) => worker.install(installation),
+                Job::Forget(adapter, reply) => {
+                    let removal = worker.forget_prefixes(adapter);
+                    *lock(status) = Ok(worker.status());
+                    _ = reply.send(Ok(removal));
+                }
+                Job::Wake => {}
             }
         }
     }

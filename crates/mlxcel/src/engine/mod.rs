@@ -1,5 +1,6 @@
 //! The thread that owns a model. MLX arrays cannot be evaluated on any other.
 
+mod adapters;
 mod allocator;
 mod budget;
 mod canceller;

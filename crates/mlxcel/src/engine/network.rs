@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use mlx_rs::{Dtype, memory};
 use mlxcel_core::{
-    Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Prediction, Result,
-    Weights, device,
+    Adapters, Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Prediction,
+    Result, Weights, device,
 };
 use mlxcel_vision::VisionLanguageModel;
 
@@ -51,6 +51,8 @@ pub(crate) struct Network {
     pub model: Rc<dyn LanguageModel>,
     /// The same model, if it can see.
     pub vision: Option<Rc<VisionLanguageModel>>,
+    /// For the text model only: features of images are cached by their content alone.
+    pub adapters: Adapters,
     pub dtype: Dtype,
     /// `None` for placeholders. Last, so that it is dropped after the weights.
     _residency: Option<Residency>,
@@ -167,15 +169,18 @@ impl Checkpoint {
             .with_prediction_layers(settings.loads_prediction_layers);
         let model_type = self.config.model_type()?;
         let dtype = weights.dtype();
-        let load_text =
-            |config: &Config, weights: &Weights| match settings.families.get(&config.model_type()?)
-            {
+        let adapters = Adapters::default();
+        let load_text = |config: &Config, weights: &Weights| {
+            let weights = &weights.with_adapters(&adapters);
+            match settings.families.get(&config.model_type()?) {
                 Some(family) => family(config, weights),
                 None => mlxcel_models::load(config, weights),
-            };
+            }
+        };
         let text_only = |model: Box<dyn LanguageModel>| Network {
             model: model.into(),
             vision: None,
+            adapters: adapters.clone(),
             dtype,
             _residency: None,
         };
@@ -195,7 +200,7 @@ impl Checkpoint {
             }
             let vision = Rc::new(VisionLanguageModel::load(&self.config, &weights, load_text)?);
             let model = vision.clone();
-            return Ok(Network { model, vision: Some(vision), dtype, _residency: None });
+            return Ok(Network { model, vision: Some(vision), adapters, dtype, _residency: None });
         }
         let known = mlxcel_models::model_types()
             .chain(mlxcel_vision::model_types())

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 
 use mlx_rs::memory;
 use mlxcel_core::generate::{Constraint, Drafter, Limits, Request, Scheduler, Update};
-use mlxcel_core::{Error, Result, SequenceId};
+use mlxcel_core::{Digest, Error, Origins, Removal, Result, SequenceId};
 
+use super::adapters::{Installation, LoadedAdapters};
 use super::budget::{Account, Claim};
 use super::disk_cache::DiskSettings;
 use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
 use super::submission::Submission;
-use crate::GenerateOptions;
+use crate::{Adapter, GenerateOptions};
 
 const GUESSES_BY_LOOKUP: usize = 8;
 const GUESSES_BY_MODEL: usize = 3;
@@ -41,6 +42,9 @@ pub struct Status {
 pub(crate) struct Worker {
     sessions: HashMap<SequenceId, Session>,
     scheduler: Scheduler,
+    /// A sequence may outlast its session by a step, and needs its adapter to the end.
+    held_adapters: HashMap<SequenceId, Adapter>,
+    adapters: LoadedAdapters,
     settings: Settings,
     draft: Option<Network>,
     network: Network,
@@ -61,11 +65,47 @@ impl Worker {
         if let Some(disk) = disk {
             scheduler.set_disk_cache(disk);
         }
-        Ok(Self { sessions: HashMap::new(), scheduler, settings, draft, network, account })
+        scheduler.set_adapters(&network.adapters);
+        Ok(Self {
+            sessions: HashMap::new(),
+            scheduler,
+            held_adapters: HashMap::new(),
+            adapters: LoadedAdapters::new(network.adapters.clone()),
+            settings,
+            draft,
+            network,
+            account,
+        })
+    }
+
+    pub fn origins(&self) -> Origins {
+        self.network.adapters.origins()
+    }
+
+    pub fn install(&mut self, installation: Installation) {
+        self.free_adapters();
+        self.adapters.accept(installation, self.request_budget());
+    }
+
+    /// Of one adapter, or all for `None`.
+    pub fn forget_prefixes(&mut self, adapter: Option<Digest>) -> Option<Removal> {
+        self.scheduler.forget_prefixes(adapter);
+        self.scheduler.remove_from_disk(adapter)
+    }
+
+    fn free_adapters(&mut self) {
+        for digest in self.adapters.free_unheld() {
+            self.scheduler.forget_prefixes(Some(digest));
+        }
+    }
+
+    /// Adapters take their memory from that for caches.
+    fn request_budget(&self) -> u64 {
+        self.account.request_budget().saturating_sub(self.adapters.bytes())
     }
 
     pub fn is_idle(&self) -> bool {
-        self.scheduler.is_idle()
+        self.scheduler.is_idle() && self.adapters.is_idle()
     }
 
     pub fn status(&self) -> Status {
@@ -82,15 +122,20 @@ impl Worker {
         if self.is_idle() {
             _ = memory::reset_peak_memory();
         }
-        self.scheduler.set_cache_budget(self.account.request_budget());
+        let adapter = match self.adapters.resolve(submission.options.adapter.as_ref()) {
+            Ok(adapter) => adapter,
+            Err(error) => return submission.refuse(&error),
+        };
+        self.scheduler.set_cache_budget(self.request_budget());
         let submitted = (0..submission.listeners.len() as u64)
-            .map(|sample| self.request(&submission, sample))
+            .map(|sample| self.request(&submission, adapter.as_ref(), sample))
             .collect::<Result<_>>()
             .and_then(|requests| self.scheduler.submit(self.network.model.as_ref(), requests));
         match submitted {
             Ok(ids) => {
                 for (sample, id) in ids.into_iter().enumerate() {
                     self.sessions.insert(id, Session::new(&submission, sample));
+                    self.held_adapters.extend(adapter.clone().map(|adapter| (id, adapter)));
                 }
             }
             Err(error) => submission.refuse(&error),
@@ -110,14 +155,18 @@ impl Worker {
     }
 
     pub fn step(&mut self) {
+        self.adapters.take_turn();
         self.record_memory();
-        self.scheduler.set_cache_budget(self.account.step_budget());
+        let budget = self.account.step_budget().saturating_sub(self.adapters.bytes());
+        self.scheduler.set_cache_budget(budget);
         self.advance_answers();
+        self.free_adapters();
         self.record_memory();
     }
 
     fn record_memory(&self) {
-        self.account.record(self.scheduler.load().cache_bytes, !self.is_idle());
+        let held_bytes = self.scheduler.load().cache_bytes + self.adapters.bytes();
+        self.account.record(held_bytes, !self.is_idle());
     }
 
     fn advance_answers(&mut self) {
@@ -131,7 +180,10 @@ impl Worker {
                 Update::Event(event) => {
                     sessions.get_mut(&id).and_then(|session| session.take(event).transpose())
                 }
-                Update::Finished(outcome) => Some(outcome),
+                Update::Finished(outcome) => {
+                    self.held_adapters.remove(&id);
+                    Some(outcome)
+                }
             };
             if let Some(outcome) = ending
                 && let Some(session) = sessions.remove(&id)
@@ -146,8 +198,15 @@ impl Worker {
         }
     }
 
-    fn request(&self, submission: &Submission, sample: u64) -> Result<Request> {
+    fn request(
+        &self,
+        submission: &Submission,
+        adapter: Option<&Adapter>,
+        sample: u64,
+    ) -> Result<Request> {
         let mut request = Request::new(&submission.prompt.token_ids, &submission.resolved);
+        request.adapter = adapter.map(Adapter::digest);
+        request.cache_salt.clone_from(&submission.options.cache_salt);
         request.generation_prompt_len = submission.prompt.generation_prompt_len;
         let options = &mut request.options;
         options.kernels = self.settings.kernels;

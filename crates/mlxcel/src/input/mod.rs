@@ -1,5 +1,6 @@
 //! Text in: from a conversation and its options to token ids.
 
+mod adapter;
 mod conversation;
 mod expectation;
 mod grammar;
@@ -12,6 +13,8 @@ mod spellings;
 mod template;
 mod tokenizer;
 
+pub use adapter::Adapter;
+pub(crate) use adapter::WeakAdapter;
 pub(crate) use expectation::{Expectation, Reading};
 pub use message::Message;
 pub use options::{GenerateOptions, ToolChoice};

@@ -6,6 +6,7 @@ use mlxcel_core::generate::{self, EndThinkBoost};
 use mlxcel_core::{Error, Result, Sampling};
 use serde_json::Value;
 
+use super::Adapter;
 use crate::{DiffusionOptions, Tokenizer};
 
 /// Each sample has its own copy of a list of tokens.
@@ -65,6 +66,11 @@ pub struct GenerateOptions {
     pub diffusion: DiffusionOptions,
     /// The most prompt tokens in one forward pass, if not the device's default.
     pub prefill_step_size: Option<usize>,
+    /// An adapter that this model has loaded. `None` is the [loader's](crate::Loader::adapter), if it
+    /// has one.
+    pub adapter: Option<Adapter>,
+    /// Requests share cached prefixes, in memory and on disk, only if their salts are equal.
+    pub cache_salt: Option<String>,
 }
 
 /// A call that is required is held to its tool's schema, as is any call of a tool that is `strict`.

@@ -37,6 +37,7 @@ const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
 pub struct Loader {
     source: PathBuf,
     draft: Option<PathBuf>,
+    pub(crate) adapter: Option<PathBuf>,
     mtp: bool,
     precision: Precision,
     kernels: Option<KernelChoice>,
@@ -113,6 +114,11 @@ impl Loader {
     /// Answers stay the same.
     pub fn draft_model(self, source: impl AsRef<Path>) -> Self {
         Self { draft: Some(source.as_ref().into()), ..self }
+    }
+
+    /// Loads the LoRA or DoRA adapter in `folder`, for the requests that name none.
+    pub fn adapter(self, folder: impl AsRef<Path>) -> Self {
+        Self { adapter: Some(folder.as_ref().into()), ..self }
     }
 
     /// Loads the model's own multi-token prediction layers to guess ahead. Answers stay the same.
@@ -206,7 +212,11 @@ impl Loader {
         let starting = Engine::start(config, ledger)?;
         let tokenizer = self.read_tokenizer(&target, draft.as_ref());
         let generation_config = GenerationConfig::read(&target.checkpoint.folder, &target.layout);
-        Ok(Model::new(starting.wait()?, tokenizer?, generation_config?))
+        let engine = starting.wait()?;
+        if let Some(folder) = &self.adapter {
+            engine.load_adapter(folder, true)?;
+        }
+        Ok(Model::new(engine, tokenizer?, generation_config?))
     }
 
     fn engine_config(

@@ -1,5 +1,6 @@
 //! What a program holds: a loader, the model that it loads, and that model's answers.
 
+mod adapters;
 mod answer;
 mod batch;
 mod generation_config;

@@ -1,5 +1,6 @@
 //! Prefill and decode speed, measured on random tokens.
 
+use std::path::Path;
 use std::time::Instant;
 
 use mlx_rs::{memory, ops, transforms};
@@ -107,7 +108,8 @@ impl Loader {
         check(&options, &located.layout, &settings, &limits)?;
         self.apply_threads(&settings)?;
         let checkpoint = located.fetch(&[Part::Weights], &settings)?.checkpoint;
-        engine::spawn(move || run(&checkpoint, &settings, &options))?
+        let adapter = self.adapter.clone();
+        engine::spawn(move || run(&checkpoint, adapter.as_deref(), &settings, &options))?
             .join()
             .map_err(|_| engine::stopped())?
     }
@@ -115,10 +117,13 @@ impl Loader {
 
 fn run(
     checkpoint: &Checkpoint,
+    adapter: Option<&Path>,
     settings: &Settings,
     options: &BenchOptions,
 ) -> Result<BenchReport> {
     let network = checkpoint.load(settings)?;
+    let install = |folder| network.adapters.install(network.adapters.origins().fit(folder)?);
+    let _adapter = network.adapters.select(adapter.map(install).transpose()?);
     let model = network.model.as_ref();
     let (mut rng, vocab_size) = (fastrand::Rng::with_seed(0), model.layout().vocab_size() as u32);
     let mut prompt = || (0..options.prompt_tokens).map(|_| rng.u32(..vocab_size)).collect();

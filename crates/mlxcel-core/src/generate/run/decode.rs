@@ -81,6 +81,8 @@ impl Runner<'_> {
             (*id, Input { length: tokens.len(), wanted: 0..tokens.len() })
         };
         let ids = pack(rows.iter().flat_map(|row| &row.tokens))?;
+        let _adapters = self
+            .select_adapters(rows.iter().map(|row| (row.id, row.tokens.len(), row.tokens.len())));
         forward::logits(self.model, self.caches.target, rows.iter().map(input).collect(), &ids)
             .map(Some)
     }

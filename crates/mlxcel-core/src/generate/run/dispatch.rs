@@ -50,6 +50,8 @@ impl Runner<'_> {
     }
 
     fn denoise(&mut self, id: SequenceId) -> Result<()> {
+        let known = self.tasks.contains_key(&id).then_some((id, 1, 1));
+        let _adapters = self.select_adapters(known.into_iter());
         let Some(task) = self.tasks.get_mut(&id) else {
             return Ok(());
         };

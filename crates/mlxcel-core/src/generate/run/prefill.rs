@@ -75,6 +75,7 @@ impl Runner<'_> {
         sequence.keeps_hidden = task.guesses_from_hidden();
         sequence.content.images.clone_from(&task.content.images);
         sequence.content.adapter = task.content.adapter;
+        sequence.content.salt = task.content.salt;
         if chunk.checkpoint {
             self.caches.each().try_for_each(|cache| cache.sequence(chunk.id).add_checkpoint())?;
         }
@@ -85,6 +86,8 @@ impl Runner<'_> {
     fn read(&mut self, chunks: &[&Chunk]) -> Result<Option<Array>> {
         let own = |chunk: &&Chunk| &self.tasks[&chunk.id].content.tokens[chunk.tokens.clone()];
         let ids = token_row(&Vec::from_iter(chunks.iter().flat_map(own).copied()));
+        let _adapters =
+            self.select_adapters(chunks.iter().map(|chunk| (chunk.id, chunk.tokens.len(), 1)));
         let embeddings = self.embed_with_images(chunks)?;
         if let [chunk] = chunks {
             let task = &self.tasks[&chunk.id];
@@ -111,6 +114,8 @@ impl Runner<'_> {
         if rows.is_empty() {
             return Ok(None);
         }
+        let _adapters =
+            self.select_adapters(rows.iter().map(|&row| (chunks[row as usize].id, 1, 1)));
         forward::head(self.model, &select_rows(&hidden, 1, &rows)?).map(Some)
     }
 
@@ -125,6 +130,7 @@ impl Runner<'_> {
         let mut parts = Vec::new();
         for Chunk { id, tokens, .. } in chunks {
             let task = &self.tasks[id];
+            let _adapters = self.select_adapters([(*id, tokens.len(), tokens.len())].into_iter());
             let text = self.model.embed(&token_row(&task.content.tokens[tokens.clone()]))?;
             let (embeddings, extra_inputs) = images::embed(&task.images, tokens, text)?;
             self.caches.target.sequence(*id).extra_inputs = extra_inputs;

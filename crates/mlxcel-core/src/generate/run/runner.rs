@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, transforms};
 
+use crate::adapter::{Selected, Selection, Share};
 use crate::generate::caches::Caches;
 use crate::generate::draw::Draw;
 use crate::generate::task::{DiskLookup, Phase, Task, Tasks};
@@ -17,6 +18,7 @@ pub(crate) struct Runner<'a> {
     pub layout: &'a Layout,
     pub caches: Caches<'a>,
     pub tasks: &'a mut Tasks,
+    pub adapters: Selection,
     /// Where to count the operations that decode passes launch.
     pub primitives: Option<&'a mut usize>,
 }
@@ -44,6 +46,17 @@ pub(super) struct Wanted {
 impl Runner<'_> {
     pub fn task(&mut self, id: SequenceId) -> &mut Task {
         self.tasks.get_mut(&id).expect("a plan names only tasks that exist")
+    }
+
+    /// Has the model apply the adapter of each of these sequences, which bring so many rows and
+    /// want so many of them, until the result is dropped.
+    pub(super) fn select_adapters(
+        &self,
+        rows: impl Iterator<Item = (SequenceId, usize, usize)> + Clone,
+    ) -> Selected {
+        let adapter = |id| self.tasks[&id].content.adapter;
+        let share = |(id, rows, wanted)| Share { adapter: adapter(id), rows, wanted };
+        self.adapters.select(rows.map(share))
     }
 
     /// Frees a sequence's state. No token is lost: the same one is chosen when it is read again.

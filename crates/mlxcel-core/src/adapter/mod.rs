@@ -1,0 +1,24 @@
+//! LoRA adapters: from their files to the rows of a batch that use them.
+//!
+//! Each product of a model is a site that knows which modules of the checkpoint its outputs came
+//! from. An adapter is read and fitted to those on any thread, and then installed on the model's.
+//! The base's weights never change.
+
+mod file;
+mod fit;
+mod module;
+mod names;
+mod origin;
+mod registry;
+mod selection;
+mod settings;
+mod site;
+mod tensor;
+mod update;
+
+pub use fit::{FittedAdapter, Origins};
+pub(crate) use origin::{Kind, Origin};
+pub use registry::Adapters;
+pub use selection::Selected;
+pub(crate) use selection::{Selection, Share};
+pub(crate) use site::{Choices, InUse, Site};

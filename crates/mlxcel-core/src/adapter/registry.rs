@@ -1,0 +1,71 @@
+//! The sites of one model, and the adapters that are installed in them.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use mlx_rs::{Array, Dtype};
+
+use super::fit::{FittedAdapter, Origins};
+use super::origin::Origin;
+use super::selection::{Selected, Selection, Share};
+use super::site::Site;
+use super::update::{Base, Update};
+use crate::kernels::{Kernels, Projection};
+use crate::{Digest, Result};
+
+/// A model's layers enter their products here as they load.
+#[derive(Clone, Default)]
+#[doc(hidden)]
+pub struct Adapters {
+    pub(crate) selection: Selection,
+    sites: Rc<RefCell<Vec<Rc<Site>>>>,
+}
+
+#[doc(hidden)]
+impl Adapters {
+    pub fn origins(&self) -> Origins {
+        Origins(self.sites.borrow().iter().map(|site| site.base.origin.clone()).collect())
+    }
+
+    /// Installs one product's share of an adapter that was fitted to [`Self::origins`], so that
+    /// the model can decode in between. Returns whether that was all.
+    pub fn install_next(&self, adapter: &mut FittedAdapter) -> Result<bool> {
+        if let Some((index, change)) = adapter.changes.pop() {
+            let site = &self.sites.borrow()[index];
+            let update = Update::new(&site.base, change)?;
+            site.updates.borrow_mut().insert(adapter.digest, update.into());
+        }
+        Ok(adapter.changes.is_empty())
+    }
+
+    pub fn install(&self, mut adapter: FittedAdapter) -> Result<Digest> {
+        while !self.install_next(&mut adapter)? {}
+        Ok(adapter.digest)
+    }
+
+    pub fn remove(&self, adapter: Digest) {
+        for site in self.sites.borrow().iter() {
+            site.updates.borrow_mut().remove(&adapter);
+        }
+    }
+
+    /// Has every row use `adapter`, where no scheduler says otherwise.
+    pub fn select(&self, adapter: Option<Digest>) -> Selected {
+        self.selection.select([Share::whole(adapter, 1)].into_iter())
+    }
+
+    pub(crate) fn enter(
+        &self,
+        origin: Origin,
+        weight: Option<Rc<dyn Projection>>,
+        bias: Option<Array>,
+        kernels: &'static dyn Kernels,
+        dtype: Dtype,
+    ) -> Rc<Site> {
+        let base = Base { origin, weight, bias, kernels, dtype };
+        let selection = self.selection.clone();
+        let site = Rc::new(Site { selection, base, updates: RefCell::default() });
+        self.sites.borrow_mut().push(site.clone());
+        site
+    }
+}

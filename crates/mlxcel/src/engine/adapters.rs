@@ -1,0 +1,113 @@
+//! The adapters of an engine: installed a little at a time, and freed when nobody holds them.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use mlxcel_core::{Adapters, Digest, Error, ErrorKind, FittedAdapter, Result};
+
+use super::machine::describe_bytes;
+use crate::input::{Adapter, WeakAdapter};
+
+/// How long an installation may keep the next decode step waiting, and then one more product's worth.
+const TURN: Duration = Duration::from_millis(20);
+
+/// An adapter on its way into the model.
+pub(crate) struct Installation {
+    pub fitted: FittedAdapter,
+    /// Whether requests that name none get it.
+    pub is_default: bool,
+    /// Wakes the engine.
+    pub on_drop: Box<dyn Fn() + Send + Sync>,
+    pub reply: flume::Sender<Result<Adapter>>,
+}
+
+pub(super) struct LoadedAdapters {
+    model: Adapters,
+    /// Each with its bytes.
+    loaded: HashMap<Digest, (WeakAdapter, u64)>,
+    waiting: VecDeque<Installation>,
+    default: Option<Adapter>,
+}
+
+impl LoadedAdapters {
+    pub fn new(model: Adapters) -> Self {
+        Self { model, loaded: HashMap::new(), waiting: VecDeque::new(), default: None }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        let waiting = self.waiting.iter().map(|own| own.fitted.bytes);
+        self.loaded.values().map(|(_, bytes)| *bytes).chain(waiting).sum()
+    }
+
+    /// `room` is what the memory limit leaves beside the weights and the other adapters.
+    pub fn accept(&mut self, installation: Installation, room: u64) {
+        let FittedAdapter { digest, bytes, .. } = installation.fitted;
+        if self.loaded.contains_key(&digest) {
+            self.finish(installation);
+        } else if bytes < room {
+            self.waiting.push_back(installation);
+        } else {
+            let [needed, left] = [bytes, room].map(describe_bytes);
+            let message =
+                format!("the adapter needs {needed} of memory, but the memory limit leaves {left}");
+            _ = installation.reply.send(Err(Error::new(ErrorKind::OutOfMemory, message)));
+        }
+    }
+
+    pub fn take_turn(&mut self) {
+        let started = Instant::now();
+        while started.elapsed() < TURN
+            && let Some(mut installation) = self.waiting.pop_front()
+        {
+            let digest = installation.fitted.digest;
+            // The same content may have been ahead of it in the queue.
+            if self.loaded.contains_key(&digest) {
+                self.finish(installation);
+                continue;
+            }
+            match self.model.install_next(&mut installation.fitted) {
+                Ok(true) => self.finish(installation),
+                Ok(false) => self.waiting.push_front(installation),
+                Err(error) => {
+                    self.model.remove(digest);
+                    _ = installation.reply.send(Err(error));
+                }
+            }
+        }
+    }
+
+    fn finish(&mut self, Installation { fitted, is_default, on_drop, reply }: Installation) {
+        let held = self.loaded.get(&fitted.digest).and_then(|(adapter, _)| adapter.upgrade());
+        let adapter = held.unwrap_or_else(|| Adapter::new(fitted.digest, on_drop));
+        self.loaded.insert(fitted.digest, (adapter.downgrade(), fitted.bytes));
+        if is_default {
+            self.default = Some(adapter.clone());
+        }
+        _ = reply.send(Ok(adapter));
+    }
+
+    /// The adapter of a request that `named` this one.
+    pub fn resolve(&self, named: Option<&Adapter>) -> Result<Option<Adapter>> {
+        match named {
+            None => Ok(self.default.clone()),
+            Some(adapter) if self.loaded.values().any(|(own, _)| own.is(adapter)) => {
+                Ok(Some(adapter.clone()))
+            }
+            Some(_) => Err(Error::input(
+                "the adapter was loaded by another model; load it again with this one",
+            )),
+        }
+    }
+
+    /// Frees those that no handle is left of, and returns their digests.
+    pub fn free_unheld(&mut self) -> Vec<Digest> {
+        let unheld = self.loaded.extract_if(|_, (adapter, _)| !adapter.is_held());
+        let digests = Vec::from_iter(unheld.map(|(digest, _)| digest));
+        digests.iter().for_each(|&digest| self.model.remove(digest));
+        digests
+    }
+}
