@@ -39,10 +39,10 @@ impl Loader {
     }
 
     /// Refuses the settings that a retrieval model has no use for.
-    #[doc(hidden)]
-    pub fn refuse_generation_settings(&self) -> Result<()> {
+    fn refuse_generation_settings(&self) -> Result<()> {
         let settings = [
             (self.draft.is_some(), "a draft model"),
+            (self.adapter.is_some(), "an adapter"),
             (self.mtp, "mtp"),
             (self.kv_bits.is_some(), "kv-bits"),
             (self.max_image_tiles.is_some(), "max-image-tiles"),

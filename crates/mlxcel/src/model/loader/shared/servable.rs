@@ -8,7 +8,6 @@ use mlxcel_core::{ErrorKind, Result};
 use super::{LocalModel, SharedLoader};
 use crate::engine::{Claim, RetrievalConfig, RetrievalSize};
 use crate::input::PassageTokenizer;
-use crate::model::loader::Loader;
 use crate::model::{ModelKind, Retriever};
 
 /// A model that is measured and wholly on this disk.
@@ -45,11 +44,6 @@ impl SharedLoader {
     pub fn has_room_for(&self, models: &[(&Servable, usize)]) -> bool {
         self.ledger
             .has_room(&Vec::from_iter(models.iter().map(|(model, tokens)| model.need(*tokens))))
-    }
-
-    /// As [`Loader::refuse_generation_settings`].
-    pub fn refuse_generation_settings(&self) -> Result<()> {
-        Loader::refuse_generation_settings(&self.loader)
     }
 }
 
