@@ -20,6 +20,6 @@ mod routes;
 mod stamps;
 mod state;
 
-pub use models::{Defaults, ModelSettings, Models, Source, UpdateRoot};
+pub use models::{AdapterSource, Defaults, ModelSettings, Models, Source, UpdateRoot};
 pub use routes::serve;
 pub use state::Settings;

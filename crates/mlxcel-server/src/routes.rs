@@ -91,7 +91,7 @@ fn describe_model(server: &Server, model: &Listed) -> Value {
     json!({
         "id": *model.name, "object": "model", "created": server.started, "owned_by": "mlxcel",
         "context_length": model.context_length, "loaded": model.is_loaded,
-        "max_model_len": model.context_length,
+        "max_model_len": model.context_length, "parent": model.parent.as_deref(),
         "type": "model", "display_name": *model.name,
     })
 }

@@ -32,12 +32,14 @@ pub(super) struct Listing {
     pub left_out: Vec<(String, mlxcel::Error)>,
     /// Whether the first is for requests that name no model.
     pub has_default: bool,
+    /// The names of the adapters, once the server has had any. Every name is then checked.
+    pub adapters: Option<Vec<Arc<str>>>,
 }
 
 impl Listing {
     pub fn find(&self, name: Option<&str>) -> Result<Entry> {
         let found = match (name, &self.entries[..]) {
-            (_, [only]) => Some(only),
+            (_, [only]) if name.is_none() || self.adapters.is_none() => Some(only),
             (Some(name), entries) => entries.iter().find(|entry| *entry.name == *name),
             (None, entries) if self.has_default => entries.first(),
             (None, _) => {
@@ -58,7 +60,9 @@ impl Listing {
         if self.entries.is_empty() {
             return "the server has no model".into();
         }
-        let names = Vec::from_iter(self.entries.iter().map(|entry| &*entry.name));
+        let models = self.entries.iter().map(|entry| &entry.name);
+        let names =
+            Vec::from_iter(models.chain(self.adapters.iter().flatten()).map(|name| &**name));
         format!("the models are {}", names.join(", "))
     }
 }

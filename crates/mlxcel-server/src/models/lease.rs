@@ -5,6 +5,7 @@ use std::sync::Arc;
 use mlxcel::{GenerateOptions, Model};
 use tokio::time::Instant;
 
+use super::adapters::Chosen;
 use super::catalog::Entry;
 use super::gate::Pass;
 use super::lifecycle;
@@ -20,13 +21,14 @@ const EXPECTED_ANSWER_TOKENS: usize = 2048;
 #[derive(Clone)]
 pub(crate) struct Lease {
     loaded: Arc<Loaded>,
+    adapter: Option<Chosen>,
     ticket: Arc<Ticket>,
     _pass: Option<Arc<Pass>>,
 }
 
 impl Lease {
     fn new(loaded: Arc<Loaded>, ticket: Ticket) -> Self {
-        Self { loaded, ticket: ticket.into(), _pass: None }
+        Self { loaded, adapter: None, ticket: ticket.into(), _pass: None }
     }
 
     pub(super) fn with_pass(self, pass: Pass) -> Self {
@@ -41,14 +43,16 @@ impl Lease {
         &self.loaded.model
     }
 
-    /// What replies call the model.
+    /// What replies call the model, or its adapter.
     pub fn name(&self) -> &str {
-        &self.loaded.name
+        self.adapter.as_ref().map_or(&self.loaded.name, |chosen| &chosen.name)
     }
 
     /// What a request starts from.
     pub fn defaults(&self) -> GenerateOptions {
-        self.loaded.defaults.clone()
+        let mut options = self.loaded.defaults.clone();
+        options.adapter = self.adapter.as_ref().map(|chosen| chosen.adapter.clone());
+        options
     }
 
     /// Drops other models, if they leave this one no cache for a prompt and its answer.
@@ -138,17 +142,27 @@ impl Drop for Ticket {
     }
 }
 
-/// A lease on the model of this very name, if that takes no waiting.
+/// A lease on the model or adapter of this very name, if that takes no waiting.
 pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
     pool.attempt(|state| {
-        let id = slot_of(state, name)?;
-        let Phase::Ready(loaded) = &state.slots[&id].phase else {
-            return None;
+        let Some(attached) = state.adapters.get(name) else {
+            let id = slot_of(state, name).filter(|id| !state.slots[id].is_draining)?;
+            return lease_of_slot(pool, state, id);
         };
-        let loaded = loaded.clone();
-        enter(state, id)?;
-        Some(Lease::new(loaded, Ticket { pool: pool.clone(), id }))
+        let adapter = Some(attached.choose(name));
+        let id = attached.slot;
+        Some(Lease { adapter, ..lease_of_slot(pool, state, id)? })
     })
+}
+
+/// A lease on a slot that is ready, even if it takes no more requests.
+pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut State, id: u64) -> Option<Lease> {
+    let slot = &mut state.slots[&id];
+    let Phase::Ready(loaded) = &slot.phase else {
+        return None;
+    };
+    slot.users += 1;
+    Some(Lease::new(loaded.clone(), Ticket { pool: pool.clone(), id }))
 }
 
 /// A failed slot does not count, so the next request tries again.

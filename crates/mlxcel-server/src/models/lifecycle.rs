@@ -47,7 +47,14 @@ pub(super) async fn run(
             });
             let reason = await_end(&pool, id).await;
             let is_retired = pool.state.borrow().slots[&id].role == Role::Retired;
-            _ = spawn_blocking(move || model.unload()).await;
+            let unload = move || {
+                // A stopped engine cannot, but no other weights would match its prefixes.
+                if is_retired {
+                    _ = model.reset_prefix_cache();
+                }
+                model.unload();
+            };
+            _ = spawn_blocking(unload).await;
             if is_retired {
                 tracing::info!("dropped the weights of {name} that no longer serve");
             } else {

@@ -1,5 +1,6 @@
 //! The models of a server: which there are, and which are in memory.
 
+mod adapters;
 mod catalog;
 mod changes;
 mod eviction;
@@ -11,6 +12,7 @@ mod pool;
 mod registry;
 mod update;
 
+pub use adapters::AdapterSource;
 pub use catalog::Source;
 pub(crate) use folder::Folder;
 pub use folder::UpdateRoot;

@@ -9,6 +9,7 @@ use mlxcel::{Error, ErrorKind, GenerateOptions, Loader, Model};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::Instant;
 
+use super::adapters::Attached;
 use super::catalog::Entry;
 use super::eviction::{Candidate, choose_victims};
 use super::folder::UpdateRoot;
@@ -85,16 +86,25 @@ pub(super) struct State {
     pub loads: u64,
     /// The slot whose weights or adapters are being changed.
     pub changing: Option<u64>,
+    pub adapters: IndexMap<Arc<str>, Attached>,
+    /// It stays set, so that the name of an adapter that was unloaded never means the base.
+    pub has_had_adapters: bool,
 }
 
 impl State {
     /// Whether a slot must stay, since the files of what it holds may be gone.
     pub fn is_pinned(&self, id: u64) -> bool {
         match self.slots[&id].role {
-            Role::Original => self.changing == Some(id),
+            Role::Original => self.changing == Some(id) || !self.adapters_of(id).is_empty(),
             Role::Arriving | Role::Updated => true,
             Role::Retired => false,
         }
+    }
+
+    /// Their names.
+    pub fn adapters_of(&self, id: u64) -> Vec<&str> {
+        let own = self.adapters.iter().filter(|(_, attached)| attached.slot == id);
+        own.map(|(name, _)| &**name).collect()
     }
 
     fn pinned_besides(&self, id: u64) -> Vec<u64> {

@@ -7,6 +7,7 @@ use mlxcel::tools::{SharedLoader, Status};
 use mlxcel::{Error, ErrorKind, GenerateOptions};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
 
+use super::adapters::Attached;
 use super::catalog::{Downloads, Entry, Listing, Source};
 use super::folder::UpdateRoot;
 use super::gate::Gate;
@@ -17,7 +18,7 @@ use crate::error::{ApiError, Result};
 /// The models of a server, each loaded when a request needs it.
 pub struct Models {
     /// What there was at the start.
-    listing: Listing,
+    pub(super) listing: Listing,
     /// Replaces that listing, if no model was given.
     downloads: Option<Arc<Downloads>>,
     pub(super) pool: Arc<Pool>,
@@ -35,6 +36,8 @@ pub(crate) struct Listed {
     pub name: Arc<str>,
     pub context_length: usize,
     pub is_loaded: bool,
+    /// The model of an adapter.
+    pub parent: Option<Arc<str>>,
 }
 
 /// All the models together.
@@ -167,12 +170,16 @@ impl Models {
 
     /// Loads nothing.
     pub(crate) async fn list(&self) -> Result<Vec<Listed>> {
-        Ok(self.listing().await?.entries.iter().map(|entry| self.describe(entry)).collect())
+        let entries = self.listing().await?.entries;
+        Ok(entries.iter().map(|entry| self.describe(entry)).chain(self.adapters()).collect())
     }
 
     /// Loads nothing.
     pub(crate) async fn find(&self, name: &str) -> Result<Listed> {
-        Ok(self.describe(&self.listing().await?.find(Some(name))?))
+        match self.adapters().into_iter().find(|adapter| *adapter.name == *name) {
+            Some(adapter) => Ok(adapter),
+            None => Ok(self.describe(&self.entry(Some(name)).await?)),
+        }
     }
 
     /// The sequences that may run or wait, over all models.
@@ -200,7 +207,14 @@ impl Models {
         usage
     }
 
-    async fn listing(&self) -> Result<Listing> {
+    pub(super) async fn listing(&self) -> Result<Listing> {
+        let listing = self.base_models().await?;
+        let state = self.pool.state.borrow();
+        let adapters = state.has_had_adapters.then(|| state.adapters.keys().cloned().collect());
+        Ok(Listing { adapters, ..listing })
+    }
+
+    async fn base_models(&self) -> Result<Listing> {
         let Some(downloads) = self.downloads.clone() else {
             return Ok(self.listing.clone());
         };
@@ -216,7 +230,22 @@ impl Models {
             name: entry.name.clone(),
             context_length: entry.model.context_length(),
             is_loaded: self.pool.state.borrow().slots.values().any(is_own),
+            parent: None,
         }
+    }
+
+    pub(super) fn adapters(&self) -> Vec<Listed> {
+        let state = self.pool.state.borrow();
+        let describe = |(name, attached): (&Arc<str>, &Attached)| {
+            let base = &state.slots[&attached.slot].entry;
+            Listed {
+                name: name.clone(),
+                context_length: base.model.context_length(),
+                is_loaded: true,
+                parent: Some(base.name.clone()),
+            }
+        };
+        state.adapters.iter().map(describe).collect()
     }
 }
 

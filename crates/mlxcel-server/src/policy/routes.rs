@@ -16,11 +16,21 @@ use crate::models::{Folder, UpdateRoot};
 use crate::request::Fields;
 use crate::state::Server;
 
+/// Every 404 lists the names.
+const MAX_NAME_BYTES: usize = 1024;
+
 type Reply = Result<Json<Value>>;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
     Router::new()
         .route("/update_weights", post(update_weights))
+        .route("/v1/load_lora_adapter", post(load_adapter))
+        // As prime-rl spells it.
+        .route("/load_lora_adapter", post(load_adapter))
+        .route("/v1/unload_lora_adapter", post(unload_adapter))
+        .route("/reset_prefix_cache", post(reset_prefix_cache))
+        // As TRL spells it.
+        .route("/reset_prefix_cache/", post(reset_prefix_cache))
         .route("/pause", post(pause))
         .route("/resume", post(resume))
         .route("/is_paused", get(is_paused))
@@ -61,6 +71,58 @@ async fn update_weights(
     to_the_end(async move { server.models.update_weights(model.as_deref(), folder).await }).await
 }
 
+async fn load_adapter(
+    State(server): State<Arc<Server>>,
+    allowed: Allowed,
+    query: Query,
+    mut fields: Fields,
+) -> Reply {
+    let model = fields.model().map(String::from);
+    let name = require_text(&mut fields, "lora_name")?;
+    if name.len() > MAX_NAME_BYTES {
+        return Err(ApiError::invalid(
+            "lora_name",
+            format!("is longer than {MAX_NAME_BYTES} bytes"),
+        ));
+    }
+    let path = require_text(&mut fields, "lora_path")?;
+    let may_replace = fields.take("load_inplace")?.unwrap_or(true);
+    // The tensors tell how an adapter's experts are laid out.
+    fields.pass_over(&["is_3d_lora_weight"]);
+    query.finish()?;
+    fields.finish()?;
+    let folder = allowed.open(path).await?;
+    to_the_end(async move {
+        server.models.load_adapter(model.as_deref(), &name, folder, may_replace).await
+    })
+    .await
+}
+
+async fn unload_adapter(
+    State(server): State<Arc<Server>>,
+    _: Allowed,
+    query: Query,
+    mut fields: Fields,
+) -> Reply {
+    let name = require_text(&mut fields, "lora_name")?;
+    query.finish()?;
+    fields.finish()?;
+    to_the_end(async move { server.models.unload_adapter(&name).await }).await
+}
+
+async fn reset_prefix_cache(
+    State(server): State<Arc<Server>>,
+    _: Allowed,
+    mut query: Query,
+) -> Reply {
+    // vLLM needs these to reach the disk, and to reset beside running requests. Both always hold here.
+    query.flag("reset_external")?;
+    query.flag("reset_running_requests")?;
+    query.finish()?;
+    server.models.reset_prefix_caches().await?;
+    Ok(Json(json!({"status": "ok", "success": true})))
+}
+
 async fn pause(State(server): State<Arc<Server>>, _: Allowed, mut query: Query) -> Reply {
     let mode_waits = match query.take("mode").as_deref() {
         None | Some("keep") => false,
@@ -71,12 +133,16 @@ async fn pause(State(server): State<Arc<Server>>, _: Allowed, mut query: Query) 
         }
     };
     let waits = query.flag("wait_for_inflight_requests")? || mode_waits;
+    let clears_cache = query.flag("clear_cache")?;
     query.finish()?;
     let gate = server.models.gate();
     gate.pause();
     let is_paused = if waits { gate.drain().await } else { gate.is_paused() };
     if !is_paused {
         return Err(ApiError::new(StatusCode::CONFLICT, "the server was resumed, or is stopping"));
+    }
+    if clears_cache {
+        server.models.reset_prefix_caches().await?;
     }
     Ok(status("paused"))
 }

@@ -25,6 +25,12 @@ impl LocalModel {
     /// A trainer may write nothing but weights. Those are then read by this model's config.
     pub fn with_weights(&self, folder: &Path, tokenizer: &Tokenizer) -> Result<Self> {
         let loader = &self.shared.loader;
+        if loader.adapter.is_some() {
+            return Err(Error::input(
+                "the adapter of --adapter-path depends on the present weights; serve it with \
+                 --adapter, so that it can be unloaded",
+            ));
+        }
         let settings = loader.settings()?;
         let checkpoint = if folder.join("config.json").exists() {
             Checkpoint::read(folder.into())?
