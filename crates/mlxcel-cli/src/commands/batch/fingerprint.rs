@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use anyhow::{Result, bail, ensure};
-use mlxcel::GenerateOptions;
+use mlxcel::{GenerateOptions, Sampling};
 use serde_json::{Value, json};
 
 const VERSION: &str = "1";
@@ -33,6 +33,7 @@ impl Fingerprint {
             defaults.ignore_eos,
             defaults.json_schema,
             defaults.logprobs,
+            sampling.logprobs_mode == Sampling::default().logprobs_mode,
             defaults.top_logprobs,
             defaults.prompt_logprobs,
         ]);
