@@ -51,6 +51,7 @@ impl Generation {
         }
         options.stop_tokens = fields.take("stop_token_ids")?.unwrap_or_default();
         options.ignore_eos = fields.flag("ignore_eos")?;
+        options.cache_salt = fields.take("cache_salt")?;
         options.include_stop = fields.flag("include_stop_str_in_output")?;
         // Whoever asks vLLM for the stop string does not expect the end token with it.
         options.skip_special_tokens =

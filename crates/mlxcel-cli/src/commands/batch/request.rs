@@ -88,6 +88,7 @@ pub fn read(
     let variables = take_variables(&mut fields)?;
     let samples = fields.take(&["n"])?.unwrap_or(1);
     let mut options = defaults.clone();
+    options.cache_salt = fields.take(&["cache_salt"])?;
     take_limits(&mut fields, &mut options)?;
     take_scores(&mut fields, &mut options)?;
     take_sampling(&mut fields, &mut options.sampling)?;
