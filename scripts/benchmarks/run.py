@@ -14,6 +14,7 @@ import formats
 import page
 import peers
 import retrieval
+import rollouts
 import serving
 from harness import IS_MAC, ROOT, Json, bench, run, twin
 
@@ -37,6 +38,7 @@ MEASURES = [
     serving.soak,
     agents.conversation,
     agents.restart,
+    rollouts.rollouts,
     engine.families,
     engine.criterion,
 ]
