@@ -8,6 +8,7 @@ import os
 import re
 from importlib.metadata import version
 
+import adapters
 import agents
 import engine
 import formats
@@ -38,6 +39,8 @@ MEASURES = [
     serving.soak,
     agents.conversation,
     agents.restart,
+    adapters.adapter_swap,
+    adapters.adapter_decode,
     rollouts.rollouts,
     engine.families,
     engine.criterion,
