@@ -16,6 +16,7 @@ mod policy;
 mod reply;
 mod request;
 mod responses;
+mod retrieval;
 mod routes;
 mod stamps;
 mod state;

@@ -15,13 +15,15 @@ use tokio::net::TcpListener;
 use crate::error::ApiError;
 use crate::models::{Listed, Models};
 use crate::state::{Server, Settings};
-use crate::{anthropic, connections, guard, log, openai, policy, responses};
+use crate::{anthropic, connections, guard, log, openai, policy, responses, retrieval};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = anthropic::ROUTE;
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+const EMBEDDINGS: &str = "/v1/embeddings";
+const RERANK: &str = "/v1/rerank";
 const MODELS: &str = "/v1/models";
 
 /// Serves until `shutdown` resolves, and then until the running requests have finished.
@@ -46,6 +48,8 @@ pub async fn serve(
         .route(RESPONSES, post(responses::create))
         .route(MESSAGES, post(anthropic::create))
         .route(COUNT_TOKENS, post(anthropic::count_tokens))
+        .route(EMBEDDINGS, post(retrieval::embed))
+        .route(RERANK, post(retrieval::rerank))
         .merge(policy::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
@@ -114,6 +118,11 @@ async fn unknown_route(uri: Uri) -> ApiError {
         ("/responses", RESPONSES),
         ("/messages", MESSAGES),
         ("/count_tokens", COUNT_TOKENS),
+        ("/embeddings", EMBEDDINGS),
+        ("/embedding", EMBEDDINGS),
+        ("/embed", EMBEDDINGS),
+        ("/rerank", RERANK),
+        ("/reranking", RERANK),
         ("/models", MODELS),
         ("/tags", MODELS),
     ];
@@ -121,10 +130,12 @@ async fn unknown_route(uri: Uri) -> ApiError {
         Some((_, route @ (MESSAGES | COUNT_TOKENS))) => {
             format!("try {route}, which follows Anthropic's API")
         }
+        Some((_, RERANK)) => format!("try {RERANK}"),
         Some((_, route)) => format!("try {route}, which follows OpenAI's API"),
         None if path.starts_with(RESPONSES) => "no response is stored".into(),
         None => format!(
-            "there are {CHAT}, {COMPLETIONS}, {RESPONSES}, {MESSAGES}, {MODELS}, /health and /metrics"
+            "there are {CHAT}, {COMPLETIONS}, {RESPONSES}, {MESSAGES}, {EMBEDDINGS}, {RERANK}, \
+             {MODELS}, /health and /metrics"
         ),
     };
     ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))

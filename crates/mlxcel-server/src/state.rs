@@ -16,6 +16,8 @@ const LARGEST_BODIES: usize = 4;
 const LEAST_BODY_BYTES: usize = 64 << 20;
 /// Requests that are prepared at once: so many with images, and so many without.
 const PREPARERS: usize = 4;
+/// Requests that embed or rerank at once. Each holds a thread, and small ones share passes.
+const RETRIEVERS: usize = 16;
 /// What the prompts of running and waiting requests may hold, which is mostly their images' tiles.
 pub(crate) const PROMPT_BYTES: usize = 512 << 20;
 
@@ -42,6 +44,7 @@ pub(crate) struct Server {
     pub prompt_bytes: Arc<Semaphore>,
     pub text_preparers: Arc<Semaphore>,
     pub image_preparers: Arc<Semaphore>,
+    pub retrievers: Arc<Semaphore>,
     pub stopping: CancellationToken,
     pub started: u64,
 }
@@ -62,6 +65,7 @@ impl Server {
             prompt_bytes: permits(PROMPT_BYTES),
             text_preparers: permits(PREPARERS),
             image_preparers: permits(PREPARERS),
+            retrievers: permits(RETRIEVERS),
             stopping: CancellationToken::new(),
             started: now(),
         }

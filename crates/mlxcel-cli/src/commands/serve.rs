@@ -1,6 +1,7 @@
 //! `mlxcel serve`.
 
 use std::collections::HashSet;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
+use clap::parser::ValueSource;
 use mlxcel::Model;
 use mlxcel_server::{AdapterSource, ModelSettings, Models, Settings, Source, UpdateRoot};
 use tokio::net::TcpListener;
@@ -24,6 +26,25 @@ use crate::{log, progress, terminal};
 const DEFAULT_TEMPERATURE: f32 = 1.0;
 const MODEL_HELP: &str = "A folder, or a Hub id, which may end in @REVISION; may be repeated \
     [default: all that are downloaded]";
+/// The flags that mean something to a server with no language model.
+const RETRIEVAL_FLAGS: [&str; 16] = [
+    "allow-origin",
+    "api-key",
+    "client-timeout",
+    "context-length",
+    "dtype",
+    "host",
+    "idle-timeout",
+    "max-queue",
+    "max-request-size",
+    "memory-limit",
+    "model",
+    "no-wire",
+    "port",
+    "prefill-step-size",
+    "served-model-name",
+    "threads",
+];
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -117,11 +138,30 @@ pub fn run(mut args: Args) -> Result<()> {
     let sources = name_models(args.decoding.engine.model_mut().sources(), &args.served_model_name)?;
     check_adapters(&args.adapter, &sources)?;
     let models = find_models(&args, &sources)?;
+    if !sources.is_empty() && !models.generates() {
+        refuse_generation_flags()?;
+    }
     let runtime = tokio::runtime::Runtime::new()?;
     progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
     let load_adapters = || runtime.block_on(models.load_given_adapters(&args.adapter));
     progress::during("loading the adapters", load_adapters)?;
     runtime.block_on(listen(&args, models, settings))
+}
+
+/// Parses again, since only the parser knows a flag that was given from its default.
+fn refuse_generation_flags() -> Result<()> {
+    let command = <Args as clap::Args>::augment_args(clap::Command::new("serve"));
+    let matches = command.clone().try_get_matches_from(std::env::args_os().skip(1))?;
+    let is_given = |arg: &&clap::Arg| {
+        matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    for flag in command.get_arguments().filter(is_given).filter_map(clap::Arg::get_long) {
+        ensure!(
+            RETRIEVAL_FLAGS.contains(&flag),
+            "--{flag} applies to generation only, and no --model is a language model"
+        );
+    }
+    Ok(())
 }
 
 fn parse_adapter(text: &str) -> Result<AdapterSource, &'static str> {
@@ -184,8 +224,12 @@ fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
         UpdateRoot::new(folder)
             .with_context(|| format!("--allow-updates-from needs a folder: {}", folder.display()))
     });
+    let mut loader = args.batching.apply(args.decoding.apply(loader_for(Path::new(""))));
+    if let Some(tokens) = args.decoding.engine.prefill_step_size().and_then(NonZeroUsize::new) {
+        loader = loader.pass_tokens(tokens);
+    }
     let settings = ModelSettings {
-        loader: args.batching.apply(args.decoding.apply(loader_for(Path::new("")))),
+        loader,
         defaults: Arc::new(defaults),
         idle_timeout: args.idle_timeout.map(|seconds| Duration::from_secs(seconds.into())),
         max_queue: args.max_queue,

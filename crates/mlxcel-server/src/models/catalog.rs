@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::http::StatusCode;
 use mlxcel::ErrorKind;
-use mlxcel::tools::{LocalModel, SharedLoader, whole_downloads};
+use mlxcel::tools::{ModelKind, Servable, SharedLoader, whole_downloads};
 
 use crate::error::{ApiError, Result};
 
@@ -21,7 +21,7 @@ pub struct Source {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub name: Arc<str>,
-    pub model: Arc<LocalModel>,
+    pub model: Servable,
 }
 
 /// What there is at one moment.
@@ -30,20 +30,47 @@ pub(super) struct Listing {
     pub entries: Vec<Entry>,
     /// Downloads that cannot be served, each with the reason.
     pub left_out: Vec<(String, mlxcel::Error)>,
-    /// Whether the first is for requests that name no model.
+    /// Whether the first of a kind is for requests that name no model.
     pub has_default: bool,
     /// The names of the adapters, once the server has had any. Every name is then checked.
     pub adapters: Option<Vec<Arc<str>>>,
 }
 
 impl Listing {
-    pub fn find(&self, name: Option<&str>) -> Result<Entry> {
-        let found = match (name, &self.entries[..]) {
-            (_, [only]) if name.is_none() || self.adapters.is_none() => Some(only),
-            (Some(name), entries) => entries.iter().find(|entry| *entry.name == *name),
-            (None, entries) if self.has_default => entries.first(),
+    /// The model that `name` means on a route for this `kind`. Other kinds do not count as choices.
+    pub fn find(&self, name: Option<&str>, kind: ModelKind) -> Result<Entry> {
+        let named = self.entries.iter().find(|entry| Some(&*entry.name) == name);
+        let fitting =
+            Vec::from_iter(self.entries.iter().filter(|entry| entry.model.kind() == kind));
+        // With none that fits, the error is about the model that the request would have had.
+        let choices = if fitting.is_empty() { self.entries.iter().collect() } else { fitting };
+        let entry = self.choose(name, named.map_or(choices, |named| vec![named]))?;
+        let routes = match entry.model.kind() {
+            own if own == kind => return Ok(entry),
+            ModelKind::Language => "/v1/chat/completions or /v1/completions",
+            ModelKind::Embedding => "/v1/embeddings",
+            ModelKind::Reranking => "/v1/rerank",
+        };
+        let (name, own, wanted) = (&entry.name, entry.model.kind().describe(), kind.describe());
+        let message = format!("this route needs {wanted}, but {name} is {own}; use {routes}");
+        Err(ApiError::new(StatusCode::BAD_REQUEST, message))
+    }
+
+    /// The same for a route that takes every kind.
+    pub fn find_any(&self, name: &str) -> Result<Entry> {
+        self.choose(Some(name), self.entries.iter().collect())
+    }
+
+    fn choose(&self, name: Option<&str>, choices: Vec<&Entry>) -> Result<Entry> {
+        let found = match (name, &choices[..]) {
+            (_, [only]) if name.is_none() || self.adapters.is_none() => Some(*only),
+            (Some(name), _) => choices.into_iter().find(|entry| *entry.name == *name),
+            (None, _) if self.has_default => choices.first().copied(),
             (None, _) => {
-                return Err(ApiError::invalid("model", format!("is missing; {}", self.choices())));
+                return Err(ApiError::invalid(
+                    "model",
+                    format!("is missing; {}", self.list_names()),
+                ));
             }
         };
         found.cloned().ok_or_else(|| {
@@ -51,12 +78,12 @@ impl Listing {
                 Some((id, error)) => format!("{id} is downloaded, but cannot be served: {error}"),
                 None => "`model` names no model of this server".into(),
             };
-            ApiError::new(StatusCode::NOT_FOUND, format!("{cause}; {}", self.choices()))
+            ApiError::new(StatusCode::NOT_FOUND, format!("{cause}; {}", self.list_names()))
                 .with_code("model_not_found")
         })
     }
 
-    fn choices(&self) -> String {
+    fn list_names(&self) -> String {
         if self.entries.is_empty() {
             return "the server has no model".into();
         }
@@ -71,7 +98,7 @@ impl Listing {
 pub(super) struct Downloads {
     loader: SharedLoader,
     /// By folder, which stands for one commit.
-    measured: Mutex<HashMap<PathBuf, mlxcel::Result<Arc<LocalModel>>>>,
+    measured: Mutex<HashMap<PathBuf, mlxcel::Result<Servable>>>,
 }
 
 impl Downloads {
@@ -84,7 +111,7 @@ impl Downloads {
         let mut measured = self.measured.lock().unwrap_or_else(PoisonError::into_inner);
         let mut listing = Listing::default();
         for (id, folder) in whole_downloads()? {
-            let measure = |folder: &PathBuf| self.loader.fetch(folder).map(Arc::new);
+            let measure = |folder: &PathBuf| self.loader.fetch_any(folder);
             match measured.entry(folder.clone()).or_insert_with_key(measure).clone() {
                 Ok(model) => listing.entries.push(Entry { name: id.into(), model }),
                 Err(error) => {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use mlxcel::tools::ModelKind;
 use mlxcel::{Adapter, Error};
 use tokio::sync::MutexGuard;
 use tokio::task::{block_in_place, spawn_blocking};
@@ -53,9 +54,9 @@ impl Models {
         replace_weights(&self.pool, entry, served, Arc::new(folder)).await
     }
 
-    /// Loads adapters on the first model. Call it on the runtime that will serve.
+    /// Loads adapters on the first language model. Call it on the runtime that will serve.
     pub async fn load_given_adapters(&self, sources: &[AdapterSource]) -> mlxcel::Result<()> {
-        let Some(first) = self.listing.entries.first().filter(|_| !sources.is_empty()) else {
+        let Some(first) = self.first_language_model().filter(|_| !sources.is_empty()) else {
             return Ok(());
         };
         let base = Ticket::take(&self.pool, first, false).await.into_lease().await?;
@@ -87,7 +88,8 @@ impl Models {
             return Err(ApiError::new(StatusCode::CONFLICT, message));
         }
         let parent = earlier.and_then(|adapter| adapter.parent);
-        let base = self.load(&listing.find(model.or(parent.as_deref()))?).await?;
+        let base =
+            self.load(&listing.find(model.or(parent.as_deref()), ModelKind::Language)?).await?;
         change.pin(&base);
         let model = base.model().clone();
         let adapter =

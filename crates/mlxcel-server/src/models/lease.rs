@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mlxcel::tools::Retriever;
 use mlxcel::{GenerateOptions, Model};
 use tokio::time::Instant;
 
@@ -9,7 +10,7 @@ use super::adapters::Chosen;
 use super::catalog::Entry;
 use super::gate::Pass;
 use super::lifecycle;
-use super::pool::{Loaded, Phase, Pool, Role, Slot, State};
+use super::pool::{Loaded, Phase, Pool, Resident, Role, Slot, State};
 use crate::error::{ApiError, Result};
 
 /// The most of an answer that other models are dropped for. Few are longer, and budgets often are.
@@ -76,6 +77,24 @@ impl Lease {
     }
 }
 
+/// The same hold on an embedder or a reranker.
+pub(crate) struct RetrievalLease {
+    model: Retriever,
+    name: Arc<str>,
+    _ticket: Ticket,
+}
+
+impl RetrievalLease {
+    pub fn model(&self) -> &Retriever {
+        &self.model
+    }
+
+    /// What replies call the model.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
 /// Counts as one user of a slot.
 pub(super) struct Ticket {
     pool: Arc<Pool>,
@@ -91,8 +110,13 @@ impl Ticket {
         };
         let (id, is_new) = pool.when(join).await;
         if is_new {
-            let load = |entry: &Entry| entry.model.load();
-            tokio::spawn(lifecycle::run(pool.clone(), id, entry.clone(), is_logged, load));
+            tokio::spawn(lifecycle::run(
+                pool.clone(),
+                id,
+                entry.clone(),
+                is_logged,
+                lifecycle::load,
+            ));
         }
         Self { pool: pool.clone(), id }
     }
@@ -101,10 +125,11 @@ impl Ticket {
     pub fn for_update(
         pool: &Arc<Pool>,
         entry: Entry,
-        load: impl FnOnce(&Entry) -> mlxcel::Result<Model> + Send + 'static,
+        load: impl FnOnce() -> mlxcel::Result<Model> + Send + 'static,
     ) -> Self {
         let mut id = 0;
         pool.state.send_modify(|state| id = add_slot(state, entry.clone(), Role::Arriving));
+        let load = |pool: &Pool, entry: &Entry| lifecycle::with_defaults(pool, entry, load()?);
         // Its errors hold a path that the client wrote, so they are not logged.
         tokio::spawn(lifecycle::run(pool.clone(), id, entry, false, load));
         Self { pool: pool.clone(), id }
@@ -114,16 +139,37 @@ impl Ticket {
         self.id
     }
 
-    /// Waits for the model to be loaded.
+    /// Waits for the language model to be loaded.
     pub async fn into_lease(self) -> mlxcel::Result<Lease> {
+        match self.resident().await? {
+            Resident::Language(loaded) => Ok(Lease::new(loaded, self)),
+            Resident::Retrieval(_) => Err(changed_kind()),
+        }
+    }
+
+    /// Waits for the embedder or the reranker to be loaded.
+    pub async fn into_retrieval_lease(self, name: Arc<str>) -> mlxcel::Result<RetrievalLease> {
+        match self.resident().await? {
+            Resident::Retrieval(model) => Ok(RetrievalLease { model, name, _ticket: self }),
+            Resident::Language(_) => Err(changed_kind()),
+        }
+    }
+
+    /// Waits for a model of any kind. Drop it before the ticket.
+    pub async fn resident(&self) -> mlxcel::Result<Resident> {
         let outcome = |state: &mut State| match &state.slots[&self.id].phase {
-            Phase::Ready(loaded) => Some(Ok(loaded.clone())),
+            Phase::Ready(resident) => Some(Ok(resident.clone())),
             Phase::Failed(error) => Some(Err(error.clone())),
             _ => None,
         };
-        let loaded = self.pool.when(outcome).await?;
-        Ok(Lease::new(loaded, self))
+        self.pool.when(outcome).await
     }
+}
+
+/// A new commit in the download cache has the name of the one that is loaded.
+fn changed_kind() -> mlxcel::Error {
+    let message = "a model of another kind is loaded under this name; restart the server";
+    mlxcel::Error::new(mlxcel::ErrorKind::InvalidModel, message)
 }
 
 impl Drop for Ticket {
@@ -155,10 +201,10 @@ pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
     })
 }
 
-/// A lease on a slot that is ready, even if it takes no more requests.
+/// A lease on a language model that is ready, even if it takes no more requests.
 pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut State, id: u64) -> Option<Lease> {
     let slot = &mut state.slots[&id];
-    let Phase::Ready(loaded) = &slot.phase else {
+    let Phase::Ready(Resident::Language(loaded)) = &slot.phase else {
         return None;
     };
     slot.users += 1;

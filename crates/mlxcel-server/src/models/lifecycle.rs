@@ -5,19 +5,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mlxcel::tools::Servable;
 use mlxcel::{Error, ErrorKind, Model, Prompt};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
 use super::catalog::Entry;
-use super::pool::{Loaded, Phase, Pool, Role, State};
+use super::pool::{Loaded, Phase, Pool, Resident, Role, State};
 
 pub(super) async fn run(
     pool: Arc<Pool>,
     id: u64,
     entry: Entry,
     is_logged: bool,
-    load: impl FnOnce(&Entry) -> mlxcel::Result<Model> + Send + 'static,
+    load: impl FnOnce(&Pool, &Entry) -> mlxcel::Result<Resident> + Send + 'static,
 ) {
     let room = tokio::select! {
         biased;
@@ -30,31 +31,23 @@ pub(super) async fn run(
     let own_pool = pool.clone();
     let outcome = spawn_blocking(move || {
         room?;
-        with_defaults(&own_pool, &entry, load(&entry)?)
+        load(&own_pool, &entry)
     });
     let outcome = outcome.await;
     match outcome.unwrap_or_else(|panic| Err(Error::new(ErrorKind::Backend, panic.to_string()))) {
-        Ok(loaded) => {
+        Ok(resident) => {
             if is_logged {
                 tracing::info!("loaded {name} in {:.1} s", started.elapsed().as_secs_f64());
             }
             // The last handle must not be dropped on an async thread, where the slot's is.
-            let model = loaded.model.clone();
             pool.state.send_modify(|state| {
-                state.slots[&id].phase = Phase::Ready(loaded.into());
+                state.slots[&id].phase = Phase::Ready(resident.clone());
                 state.slots[&id].last_used = Instant::now();
                 state.loads += 1;
             });
             let reason = await_end(&pool, id).await;
             let is_retired = pool.state.borrow().slots[&id].role == Role::Retired;
-            let unload = move || {
-                // A stopped engine cannot, but no other weights would match its prefixes.
-                if is_retired {
-                    _ = model.reset_prefix_cache();
-                }
-                model.unload();
-            };
-            _ = spawn_blocking(unload).await;
+            _ = spawn_blocking(move || unload(resident, is_retired)).await;
             if is_retired {
                 tracing::info!("dropped the weights of {name} that no longer serve");
             } else {
@@ -76,13 +69,36 @@ pub(super) async fn run(
     pool.state.send_modify(|state| drop(state.slots.shift_remove(&id)));
 }
 
-fn with_defaults(pool: &Pool, entry: &Entry, model: Model) -> mlxcel::Result<Loaded> {
+/// The model as the server was given it.
+pub(super) fn load(pool: &Pool, entry: &Entry) -> mlxcel::Result<Resident> {
+    match &entry.model {
+        Servable::Language(model) => with_defaults(pool, entry, model.load()?),
+        Servable::Retrieval(model) => model.load().map(Resident::Retrieval),
+    }
+}
+
+fn unload(resident: Resident, is_retired: bool) {
+    match resident {
+        Resident::Language(loaded) => {
+            let model = loaded.model.clone();
+            drop(loaded);
+            // A stopped engine cannot, but no other weights would match its prefixes.
+            if is_retired {
+                _ = model.reset_prefix_cache();
+            }
+            model.unload();
+        }
+        Resident::Retrieval(model) => model.unload(),
+    }
+}
+
+pub(super) fn with_defaults(pool: &Pool, entry: &Entry, model: Model) -> mlxcel::Result<Resident> {
     let defaults = (pool.defaults)(&model);
     // Flags that the model would refuse with every request are refused now.
     let mut probe = defaults.clone();
     probe.max_tokens = Some(0);
     model.generate(Prompt::Tokens(vec![0]), &probe)?.finish()?;
-    Ok(Loaded { name: entry.name.clone(), model, defaults })
+    Ok(Resident::Language(Loaded { name: entry.name.clone(), model, defaults }.into()))
 }
 
 /// Waits until the slot is unloading, and says why it is.

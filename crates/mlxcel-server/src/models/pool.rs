@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use mlxcel::tools::SharedLoader;
+use mlxcel::tools::{Retriever, SharedLoader};
 use mlxcel::{Error, ErrorKind, GenerateOptions, Loader, Model};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::Instant;
@@ -36,11 +36,18 @@ pub(super) struct Loaded {
     pub defaults: GenerateOptions,
 }
 
+/// A model in memory.
+#[derive(Clone)]
+pub(super) enum Resident {
+    Language(Arc<Loaded>),
+    Retrieval(Retriever),
+}
+
 pub(super) enum Phase {
     /// It waits for room.
     Queued,
     Loading,
-    Ready(Arc<Loaded>),
+    Ready(Resident),
     /// It stays until the requests that waited for it have the error.
     Failed(mlxcel::Error),
     Unloading,
@@ -197,7 +204,7 @@ impl Pool {
     fn has_room(&self, state: &State, id: u64, tokens: usize, others: &[u64]) -> bool {
         let need = |id: &u64, tokens: usize| {
             let slot = state.slots.get(id)?;
-            Some((&*slot.entry.model, tokens.max(slot.promised_tokens)))
+            Some((&slot.entry.model, tokens.max(slot.promised_tokens)))
         };
         let needs = others.iter().filter_map(|other| need(other, 0)).chain(need(&id, tokens));
         others.is_empty() || self.loader.has_room(&Vec::from_iter(needs))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mlxcel::tools::{SharedLoader, Status};
+use mlxcel::tools::{ModelKind, SharedLoader, Status};
 use mlxcel::{Error, ErrorKind, GenerateOptions};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
 
@@ -11,8 +11,8 @@ use super::adapters::Attached;
 use super::catalog::{Downloads, Entry, Listing, Source};
 use super::folder::UpdateRoot;
 use super::gate::Gate;
-use super::lease::{Lease, Ticket, lease_at_once};
-use super::pool::{ModelSettings, Phase, Pool, Slot};
+use super::lease::{Lease, RetrievalLease, Ticket, lease_at_once};
+use super::pool::{ModelSettings, Phase, Pool, Resident, Slot};
 use crate::error::{ApiError, Result};
 
 /// The models of a server, each loaded when a request needs it.
@@ -60,7 +60,7 @@ impl Models {
         let mut models = Self::new(settings)?;
         models.listing.has_default = true;
         for Source { name, path } in sources {
-            let model = models.pool.loader.fetch(path);
+            let model = models.pool.loader.fetch_any(path);
             let model = if sources.len() > 1 {
                 model
                     .and_then(|model| model.check(options).map(|()| model))
@@ -68,7 +68,7 @@ impl Models {
             } else {
                 model?
             };
-            models.listing.entries.push(Entry { name: name.as_str().into(), model: model.into() });
+            models.listing.entries.push(Entry { name: name.as_str().into(), model });
         }
         Ok(models)
     }
@@ -110,10 +110,19 @@ impl Models {
         self.listing.entries.is_empty()
     }
 
+    /// Whether any of the models that there were at the start generates text.
+    pub fn generates(&self) -> bool {
+        self.first_language_model().is_some()
+    }
+
+    pub(super) fn first_language_model(&self) -> Option<&Entry> {
+        self.listing.entries.iter().find(|entry| entry.model.kind() == ModelKind::Language)
+    }
+
     /// Loads the model now, if there is only one. Call it on the runtime that will serve.
     pub async fn load_if_alone(&self) -> mlxcel::Result<()> {
         if let [only] = &self.listing.entries[..] {
-            Ticket::take(&self.pool, only, false).await.into_lease().await?;
+            Ticket::take(&self.pool, only, false).await.resident().await?;
         }
         Ok(())
     }
@@ -145,19 +154,32 @@ impl Models {
         self.load(&entry).await
     }
 
+    /// The embedder or the reranker that `name` means. A pause is for a policy, and does not hold it.
+    pub(crate) async fn acquire_retriever(
+        &self,
+        name: Option<&str>,
+        kind: ModelKind,
+    ) -> Result<RetrievalLease> {
+        let entry = self.listing().await?.find(name, kind)?;
+        let _place = self.take_place()?;
+        let ticket = Ticket::take(&self.pool, &entry, true).await;
+        ticket
+            .into_retrieval_lease(entry.name.clone())
+            .await
+            .map_err(|error| failed_load(&entry, &error))
+    }
+
     fn take_place(&self) -> Result<SemaphorePermit<'_>> {
         self.waiting.try_acquire().map_err(|_| ApiError::busy("the queue is full"))
     }
 
     pub(super) async fn entry(&self, name: Option<&str>) -> Result<Entry> {
-        self.listing().await?.find(name)
+        self.listing().await?.find(name, ModelKind::Language)
     }
 
     pub(super) async fn load(&self, entry: &Entry) -> Result<Lease> {
-        Ticket::take(&self.pool, entry, true).await.into_lease().await.map_err(|error| {
-            let message = format!("cannot load {}: {error}", entry.name);
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message).with_code("model_load_failed")
-        })
+        let ticket = Ticket::take(&self.pool, entry, true).await;
+        ticket.into_lease().await.map_err(|error| failed_load(entry, &error))
     }
 
     pub(crate) fn gate(&self) -> &Gate {
@@ -178,7 +200,7 @@ impl Models {
     pub(crate) async fn find(&self, name: &str) -> Result<Listed> {
         match self.adapters().into_iter().find(|adapter| *adapter.name == *name) {
             Some(adapter) => Ok(adapter),
-            None => Ok(self.describe(&self.entry(Some(name)).await?)),
+            None => Ok(self.describe(&self.listing().await?.find_any(name)?)),
         }
     }
 
@@ -195,7 +217,7 @@ impl Models {
         usage.loads = state.loads;
         for slot in state.slots.values() {
             usage.loaded_models += usize::from(is_in_memory(slot));
-            let Phase::Ready(loaded) = &slot.phase else { continue };
+            let Phase::Ready(Resident::Language(loaded)) = &slot.phase else { continue };
             let Some(status) = loaded.model.status() else {
                 usage.has_stopped_engine = true;
                 continue;
@@ -247,6 +269,11 @@ impl Models {
         };
         state.adapters.iter().map(describe).collect()
     }
+}
+
+fn failed_load(entry: &Entry, error: &Error) -> ApiError {
+    let message = format!("cannot load {}: {error}", entry.name);
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message).with_code("model_load_failed")
 }
 
 fn is_in_memory(slot: &Slot) -> bool {

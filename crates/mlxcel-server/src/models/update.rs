@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use mlxcel::tools::Servable;
 use mlxcel::{ErrorKind, GenerateOptions, Model, Prompt};
 
 use super::catalog::Entry;
@@ -18,14 +19,16 @@ pub(super) async fn replace_weights(
     served: Lease,
     folder: Arc<Folder>,
 ) -> Result<()> {
+    let Entry { name, model: Servable::Language(original) } = original else {
+        return Err(ApiError::invalid("model", "is not a language model"));
+    };
     let model = served.model().clone();
-    let name = original.name.clone();
-    let survey =
-        move |folder: &Folder| original.model.with_weights(folder.path(), model.tokenizer());
-    let entry = Entry { name, model: read(&folder, survey).await?.into() };
+    let survey = move |folder: &Folder| original.with_weights(folder.path(), model.tokenizer());
+    let updated = Arc::new(read(&folder, survey).await?);
+    let entry = Entry { name, model: Servable::Language(updated.clone()) };
 
     let model = served.model().clone();
-    let load = move |entry: &Entry| entry.model.load_to_replace(&model).and_then(try_out);
+    let load = move || updated.load_to_replace(&model).and_then(try_out);
     let ticket = Ticket::for_update(pool, entry, load);
     let new = ticket.slot();
     let loaded = ticket.into_lease().await;

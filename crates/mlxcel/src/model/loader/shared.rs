@@ -44,18 +44,10 @@ impl SharedLoader {
     }
 
     /// Downloads what the cache lacks of a model, unless it could not load even alone.
-    pub fn fetch(&self, source: &Path) -> Result<LocalModel> {
+    fn fetch(&self, source: &Path) -> Result<LocalModel> {
         let loader = Loader { source: source.into(), ..self.loader.clone() };
         let Surveyed { target, draft, claim } = loader.fetch(self.ledger.memory)?;
         Ok(LocalModel { shared: self.clone(), target, draft, claim })
-    }
-
-    /// Whether these models can be loaded at once, each sure of a cache for so many tokens.
-    pub fn has_room(&self, models: &[(&LocalModel, usize)]) -> bool {
-        let need = |&(model, tokens): &(&LocalModel, usize)| {
-            (model.claim, model.layout().cache_bytes(tokens.min(model.context_length())))
-        };
-        self.ledger.has_room(&Vec::from_iter(models.iter().map(need)))
     }
 
     /// What MLX holds now, for all models.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use mlxcel_core::{ErrorKind, Result};
 
 use super::{LocalModel, SharedLoader};
+use crate::GenerateOptions;
 use crate::engine::{Claim, RetrievalConfig, RetrievalSize};
 use crate::input::PassageTokenizer;
 use crate::model::{ModelKind, Retriever};
@@ -26,7 +27,8 @@ pub struct LocalRetriever {
 }
 
 impl SharedLoader {
-    /// As [`Self::fetch`], for a model of any kind. The settings of generation pass the others by.
+    /// Downloads what the cache lacks of a model of any kind, unless it could not load even alone.
+    /// The settings of generation apply to language models only.
     pub fn fetch_any(&self, source: &Path) -> Result<Servable> {
         let refusal = match self.fetch(source) {
             Err(error) if error.kind() == ErrorKind::Unsupported => error,
@@ -41,7 +43,7 @@ impl SharedLoader {
     }
 
     /// Whether these models can be loaded at once, each sure of a cache for so many tokens.
-    pub fn has_room_for(&self, models: &[(&Servable, usize)]) -> bool {
+    pub fn has_room(&self, models: &[(&Servable, usize)]) -> bool {
         self.ledger
             .has_room(&Vec::from_iter(models.iter().map(|(model, tokens)| model.need(*tokens))))
     }
@@ -64,6 +66,17 @@ impl Servable {
         }
     }
 
+    /// Finds what is wrong with the files, or with `options` for a language model. Reads no weights.
+    pub fn check(&self, options: &GenerateOptions) -> Result<()> {
+        match self {
+            Self::Language(model) => model.check(options),
+            Self::Retrieval(model) => {
+                PassageTokenizer::read(&model.config.recipe)?;
+                RetrievalSize::verify(&model.config.recipe, &model.config.settings).map(drop)
+            }
+        }
+    }
+
     fn need(&self, tokens: usize) -> (Claim, u64) {
         match self {
             Self::Language(model) => {
@@ -75,12 +88,6 @@ impl Servable {
 }
 
 impl LocalRetriever {
-    /// Finds what is wrong with the files. Reads no weights.
-    pub fn check(&self) -> Result<()> {
-        PassageTokenizer::read(&self.config.recipe)?;
-        RetrievalSize::verify(&self.config.recipe, &self.config.settings).map(drop)
-    }
-
     /// Loads it beside the others, whether or not there is room. This blocks.
     pub fn load(&self) -> Result<Retriever> {
         Retriever::load(self.config.clone(), &self.shared.ledger)

@@ -1,0 +1,108 @@
+//! `POST /v1/embeddings`, as OpenAI defines it.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use mlxcel::tools::ModelKind;
+use mlxcel::{EmbedOptions, Embeddings};
+use serde::{Deserialize, Serialize};
+
+use super::work::{Reply, check_count, respond};
+use crate::error::Result;
+use crate::request::Fields;
+use crate::state::Server;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a text, a list of token ids, or a list of either")]
+enum Input {
+    Text(String),
+    Texts(Vec<String>),
+    Ids(Vec<u32>),
+    IdLists(Vec<Vec<u32>>),
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    #[default]
+    Float,
+    /// Of little-endian `f32`.
+    Base64,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    Base64(String),
+}
+
+#[derive(Serialize)]
+struct List {
+    object: &'static str,
+    data: Vec<Item>,
+}
+
+#[derive(Serialize)]
+struct Item {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+impl Input {
+    fn count(&self) -> usize {
+        match self {
+            Self::Text(_) | Self::Ids(_) => 1,
+            Self::Texts(texts) => texts.len(),
+            Self::IdLists(lists) => lists.len(),
+        }
+    }
+}
+
+impl Encoding {
+    fn apply(self, vector: Vec<f32>) -> Vector {
+        match self {
+            Self::Float => Vector::Floats(vector),
+            Self::Base64 => {
+                let bytes = Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes));
+                Vector::Base64(STANDARD.encode(bytes))
+            }
+        }
+    }
+}
+
+pub(crate) async fn embed(
+    State(server): State<Arc<Server>>,
+    mut fields: Fields,
+) -> Result<Response> {
+    let input: Input = fields.require("input")?;
+    check_count("input", input.count())?;
+    let encoding: Encoding = fields.take("encoding_format")?.unwrap_or_default();
+    let mut options = EmbedOptions::default();
+    options.dimensions = fields.take("dimensions")?;
+    options.prompt_name = fields.take("prompt_name")?;
+    let name = fields.model().map(String::from);
+    let receipt = fields.finish()?;
+    let lease = server.models.acquire_retriever(name.as_deref(), ModelKind::Embedding).await?;
+    let work = move |is_abandoned: &dyn Fn() -> bool| {
+        let embedder = lease.model().as_embedder();
+        let Embeddings { vectors, tokens, truncated, .. } = match input {
+            Input::Text(text) => embedder.embed_unless(&[text], &options, is_abandoned),
+            Input::Texts(texts) => embedder.embed_unless(&texts, &options, is_abandoned),
+            Input::Ids(ids) => embedder.embed_ids(&[ids], &options, is_abandoned),
+            Input::IdLists(lists) => embedder.embed_ids(&lists, &options, is_abandoned),
+        }?;
+        let item = |(index, vector)| Item {
+            object: "embedding",
+            index,
+            embedding: encoding.apply(vector),
+        };
+        let data = vectors.into_iter().enumerate().map(item).collect();
+        Ok(Reply::new(List { object: "list", data }, &lease, tokens, truncated))
+    };
+    respond(&server, receipt, work).await
+}

@@ -1,0 +1,8 @@
+//! Embeddings and reranking.
+
+mod embeddings;
+mod rerank;
+mod work;
+
+pub(crate) use embeddings::embed;
+pub(crate) use rerank::rerank;

@@ -1,0 +1,67 @@
+//! `POST /v1/rerank`, as Cohere, Jina and vLLM have it in common.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use mlxcel::tools::ModelKind;
+use serde::{Deserialize, Serialize};
+
+use super::work::{Reply, check_count, respond};
+use crate::error::Result;
+use crate::request::Fields;
+use crate::state::Server;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected each to be a text, or an object with only a `text`")]
+enum Given {
+    Text(String),
+    Object(Document),
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    text: String,
+}
+
+#[derive(Serialize)]
+struct Ranking {
+    results: Vec<Ranked>,
+}
+
+#[derive(Serialize)]
+struct Ranked {
+    index: usize,
+    relevance_score: f32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    document: Option<Document>,
+}
+
+pub(crate) async fn rerank(
+    State(server): State<Arc<Server>>,
+    mut fields: Fields,
+) -> Result<Response> {
+    let query: String = fields.require("query")?;
+    let documents: Vec<Given> = fields.require("documents")?;
+    check_count("documents", documents.len())?;
+    let top_n = fields.take("top_n")?.map_or(usize::MAX, NonZeroUsize::get);
+    let returns_documents = fields.flag("return_documents")?;
+    let name = fields.model().map(String::from);
+    let receipt = fields.finish()?;
+    let lease = server.models.acquire_retriever(name.as_deref(), ModelKind::Reranking).await?;
+    let work = move |is_abandoned: &dyn Fn() -> bool| {
+        let text = |(Given::Text(text) | Given::Object(Document { text }))| text;
+        let documents = Vec::from_iter(documents.into_iter().map(text));
+        let scored = lease.model().as_reranker().score_unless(&query, &documents, is_abandoned)?;
+        let ranked = |index: usize| Ranked {
+            index,
+            relevance_score: scored.scores[index],
+            document: returns_documents.then(|| Document { text: documents[index].clone() }),
+        };
+        let results = scored.ranking().into_iter().take(top_n).map(ranked).collect();
+        Ok(Reply::new(Ranking { results }, &lease, scored.tokens, scored.truncated))
+    };
+    respond(&server, receipt, work).await
+}

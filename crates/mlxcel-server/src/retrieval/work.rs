@@ -1,0 +1,76 @@
+//! Runs a request on a retrieval model, within the room that all requests share.
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{ApiError, Result};
+use crate::models::RetrievalLease;
+use crate::request::Receipt;
+use crate::state::Server;
+
+/// The most texts in a request, as at OpenAI.
+const MAX_TEXTS: usize = 2048;
+
+/// A reply that holds `results`.
+#[derive(Serialize)]
+pub(super) struct Reply<T> {
+    #[serde(flatten)]
+    results: T,
+    model: String,
+    usage: Usage,
+    /// The indices of the texts that were cut.
+    truncated: Vec<usize>,
+}
+
+#[derive(Serialize)]
+struct Usage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+impl<T> Reply<T> {
+    pub fn new(results: T, lease: &RetrievalLease, tokens: usize, truncated: Vec<usize>) -> Self {
+        let usage = Usage { prompt_tokens: tokens, total_tokens: tokens };
+        Self { results, model: lease.name().into(), usage, truncated }
+    }
+}
+
+pub(super) fn check_count(param: &str, texts: usize) -> Result<()> {
+    match texts {
+        0 => Err(ApiError::invalid(param, "is empty")),
+        1..=MAX_TEXTS => Ok(()),
+        _ => {
+            Err(ApiError::invalid(param, format!("has {texts} texts, but the most is {MAX_TEXTS}")))
+        }
+    }
+}
+
+/// Does `work` off the async threads. It is told when the client has hung up.
+pub(super) async fn respond<T: Serialize>(
+    server: &Server,
+    receipt: Receipt,
+    work: impl FnOnce(&dyn Fn() -> bool) -> mlxcel::Result<Reply<T>> + Send + 'static,
+) -> Result<Response> {
+    let Receipt { body_share, log_line } = receipt;
+    let place = server.places.clone().try_acquire_owned();
+    let place = place.map_err(|_| ApiError::busy("the queue is full"))?;
+    let turn = server.retrievers.clone().acquire_owned().await;
+    // A client that hangs up drops this future, but not the thread.
+    let hung_up = CancellationToken::new();
+    let _on_hang_up = hung_up.clone().drop_guard();
+    let failed = |error: String| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error);
+    let task = tokio::task::spawn_blocking(move || -> Result<_> {
+        let _held = (body_share, place, turn);
+        let reply = work(&|| hung_up.is_cancelled())?;
+        let body = serde_json::to_vec(&reply).map_err(|error| failed(error.to_string()))?;
+        Ok((body, reply.usage.prompt_tokens, reply.truncated.len()))
+    });
+    let (body, tokens, cuts) = task.await.map_err(|error| failed(error.to_string()))??;
+    server.metrics.prompt_tokens.inc_by(tokens as u64);
+    if let Some(line) = log_line {
+        line.conclude(format!("{tokens} tokens, {cuts} cut"));
+    }
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+}
