@@ -35,7 +35,8 @@ pub(super) struct PromptFields {
 
 #[derive(Serialize)]
 struct Ranked {
-    logprob: f32,
+    /// Widened as every other score is, so that equal ones are written alike.
+    logprob: f64,
     rank: Option<usize>,
     decoded_token: String,
 }
@@ -94,7 +95,7 @@ impl Rollout {
         let entry = |id: u32, logprob: f32, rank| {
             let decoded_token =
                 String::from_utf8_lossy(self.model.tokenizer().token_bytes(id)).into();
-            (id, Ranked { logprob: finite(logprob), rank, decoded_token })
+            (id, Ranked { logprob: finite(logprob).into(), rank, decoded_token })
         };
         let own = entry(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY), token.rank);
         let likeliest = (1..=count).zip(&token.top_logprobs);
