@@ -54,6 +54,55 @@ fn full_bodies() -> Vec<(&'static str, Value)> {
     bodies
 }
 
+/// The same for the other routes, with a tool that is held to its schema in a format of bare text.
+fn other_bodies() -> Vec<(&'static str, Value)> {
+    let list =
+        json!({"type": "array", "items": {"$ref": "#/$defs/a"}, "minItems": 1, "maxItems": 2});
+    let schema = json!({"type": "object", "required": ["a"], "additionalProperties": false,
+        "properties": {"a": list, "b": {"type": "string", "pattern": "a", "maxLength": 3}},
+        "$defs": {"a": {"anyOf": [{"enum": [1, "a"]}, {"type": ["null", "number"], "minimum": 1}]}}});
+    let text = json!({"type": "text", "text": "a"});
+    let messages = json!({
+        "max_tokens": 2, "system": [text], "stop_sequences": ["zz"], "stream": true,
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "title": "a", "source": {"type": "content", "content": [text]}}]},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "a", "signature": "mlxcel.1.YQ=="},
+                {"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "is_error": true, "content": [text]}]},
+        ],
+        "tools": [{"name": "f", "strict": true, "input_schema": schema}],
+        "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": true},
+        "thinking": {"type": "enabled", "budget_tokens": 1}, "output_config": {"effort": "low"},
+    });
+    let custom =
+        json!({"type": "custom", "name": "g", "format": {"syntax": "regex", "definition": "a"}});
+    let responses = json!({
+        "max_output_tokens": 2, "instructions": "a", "reasoning": {"effort": "low"}, "top_logprobs": 1,
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": [text]},
+            {"type": "custom_tool_call", "call_id": "1", "namespace": "n", "name": "g", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "1", "output": "a"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [custom]}, {"type": "function", "name": "f", "strict": true, "parameters": schema}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
+        "text": {"format": {"type": "json_schema", "schema": {"type": "boolean"}}},
+    });
+    let parameters = json!({"max_tokens": 2, "min_tokens": 1, "n": 2, "logprobs": 1, "prompt_logprobs": 1,
+        "structured_outputs": {"regex": "a+"}});
+    let tokens = json!({"request_id": "a", "token_ids": [60, 61], "sampling_params": parameters});
+    vec![
+        (MESSAGES, messages),
+        (RESPONSES, responses),
+        ("POST /inference/v1/generate", tokens),
+        (
+            "POST /tokenize",
+            json!({"prompt": "a", "add_special_tokens": false, "return_token_strs": true}),
+        ),
+        ("POST /detokenize", json!({"tokens": [60]})),
+    ]
+}
+
 /// The JSON pointer of `value`, which is `own`, and of everything in it.
 fn pointers(value: &Value, own: String) -> Vec<String> {
     let children: Vec<(String, &Value)> = match value {
@@ -66,6 +115,11 @@ fn pointers(value: &Value, own: String) -> Vec<String> {
         all.extend(pointers(child, format!("{own}/{key}")));
     }
     all
+}
+
+fn any_value() -> impl Strategy<Value = Value> {
+    let edges = json!([null, 0, 1, -1, 320, 1e-40, 1e39, u32::MAX, u64::MAX, "", [], [[]], {}]);
+    prop_oneof![3 => select(edges.as_array().unwrap().clone()), 1 => inputs::json()]
 }
 
 fn is_answered_or_refused(reply: &Reply) -> TestCaseResult {
@@ -90,16 +144,42 @@ fn a_body_with_any_value_anywhere_is_answered_or_refused() {
         let reply = server.send(route, &body);
         assert_eq!(reply.status, 200, "{}", reply.body);
 
-        let edges = json!([null, 0, 1, -1, 320, 1e-40, 1e39, u32::MAX, u64::MAX, "", [], [[]], {}]);
-        let value =
-            prop_oneof![3 => select(edges.as_array().unwrap().clone()), 1 => inputs::json()];
-        check(400, (select(pointers(&body, String::new())), value), |(pointer, value)| {
+        check(400, (select(pointers(&body, String::new())), any_value()), |(pointer, value)| {
             let mut body = body.clone();
             *body.pointer_mut(&pointer).unwrap() = value;
             is_answered_or_refused(&server.send(route, body))
         });
     }
     assert_eq!(server.send("GET /health", "").status, 200);
+}
+
+#[test]
+fn so_is_a_body_for_any_other_route() {
+    let template = "{{ tools | tojson }}{% for message in messages %}{{ message.content }}\
+        {% for call in message.tool_calls %}<tool_call>\n<function={{ call.function.name }}>\n\
+        <parameter={{ call.function.arguments | tojson }}{% endfor %}{% endfor %}";
+    let template = file_with(template);
+    let mut command =
+        mlxcel("serve --context-length 2000 --batch-size 4 --max-queue 4", checkpoint("mistral"));
+    let server = Server::start(command.arg("--chat-template").arg(template.path()));
+    for (route, body) in other_bodies() {
+        let reply = server.send(route, &body);
+        assert_eq!(reply.status, 200, "{}", reply.body);
+        check(400, (select(pointers(&body, String::new())), any_value()), |(pointer, value)| {
+            let mut body = body.clone();
+            *body.pointer_mut(&pointer).unwrap() = value;
+            let reply = server.send(route, body);
+            prop_assert!([200, 400].contains(&reply.status), "{}", reply.body);
+            prop_assert_eq!(
+                reply.body.contains("invalid_request_error"),
+                reply.status == 400,
+                "{}",
+                reply.body
+            );
+            prop_assert!(!reply.body.contains("does not compile"), "{}", reply.body);
+            Ok(())
+        });
+    }
 }
 
 #[test]
