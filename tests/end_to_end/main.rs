@@ -25,6 +25,7 @@ mod real_models;
 mod references;
 #[path = "../release/examples/mod.rs"]
 mod release_examples;
+mod rollouts;
 mod sampling_defaults;
 mod scripted;
 mod server;
