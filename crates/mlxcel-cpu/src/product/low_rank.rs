@@ -2,6 +2,7 @@
 //!
 //! A row's operations and their order depend on no other row, so it has the same bits in any batch.
 
+use std::array::from_fn;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use mlx_rs::Array;
 
 use super::fusion::place;
 use crate::buffer::Buffer;
+use crate::lanes::{Avx2, Avx512, Lanes};
 use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
 use crate::{Cpu, Result};
@@ -17,8 +19,10 @@ use crate::{Cpu, Result};
 const ROWS: usize = 4;
 /// The outputs of a task, which stay in the first cache.
 const COLUMNS: usize = 1024;
-/// Enough sums to keep the widest vectors busy.
-const LANES: usize = 64;
+/// The ranks that are read side by side. Memory serves several streams twice as fast as one.
+const RANKS: usize = 8;
+/// The values of the widest vector.
+const LANES: usize = 16;
 
 /// Turns a row of a product into `gain · (row + x · downᵀ · up) + offset`.
 pub struct LowRank<A> {
@@ -100,22 +104,27 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     outputs[0].copy_from_slice(&values[0]);
     let groups = settings.groups();
     let blocks = groups.iter().flat_map(|(adapter, _)| &adapter.blocks);
-    let rank = blocks.map(|[ranks, _]| ranks.end).max().unwrap_or(0);
+    let sets = blocks.map(|[ranks, _]| ranks.end.div_ceil(RANKS)).max().unwrap_or(0);
 
-    // `[group, rank, row]`.
-    let mut narrowed = vec![0.0; groups.len() * rank * ROWS];
-    pool::for_each_costly_row(&mut narrowed, ROWS, widths[1], |index, out| {
-        let ((adapter, rows), own) = (&groups[index / rank], index % rank);
+    // `[group, set of ranks, row, rank]`.
+    let mut narrowed = vec![0.0; groups.len() * sets * ROWS * RANKS];
+    pool::for_each_costly_row(&mut narrowed, ROWS * RANKS, RANKS * widths[1], |index, out| {
+        let ((adapter, rows), first) = (&groups[index / sets], index % sets * RANKS);
         let is_read = |[ranks, outputs]: &[Range<usize>; 2]| {
-            ranks.contains(&own)
+            !overlap(ranks, &(first..first + RANKS)).is_empty()
                 && !overlap(outputs, &(first_output..first_output + width)).is_empty()
         };
         if adapter.blocks.iter().any(is_read) {
-            for (out, &row) in out.iter_mut().zip(rows) {
-                *out = dot(cpu, row_of(1, row), row_of(adapter.down, own));
+            let last = values[adapter.down].len() / widths[1] - 1;
+            let down = from_fn(|offset| row_of(adapter.down, last.min(first + offset)));
+            for (out, &row) in out.as_chunks_mut().0.iter_mut().zip(rows) {
+                *out = dots(cpu, row_of(1, row), down);
             }
         }
     });
+    let factor = |group: usize, row: usize, rank: usize| {
+        narrowed[((group * sets + rank / RANKS) * ROWS + row) * RANKS + rank % RANKS]
+    };
 
     let output = SharedOutput::new(outputs[0]);
     let tasks_per_group = width.div_ceil(COLUMNS);
@@ -130,11 +139,17 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
         let mut outs = Vec::from_iter(rows.iter().map(part));
         for [ranks, outputs] in &adapter.blocks {
             let shared = overlap(outputs, &columns);
-            for own in ranks.clone().filter(|_| !shared.is_empty()) {
-                let up = &row_of(adapter.up, own)[shared.clone()];
-                for (out, &factor) in outs.iter_mut().zip(&narrowed[(group * rank + own) * ROWS..])
-                {
-                    add_scaled(cpu, &mut out[shared.start - columns.start..], up, factor);
+            for first in ranks.clone().step_by(RANKS).filter(|_| !shared.is_empty()) {
+                // A short set is filled up with its last rank, at a factor of 0.
+                let rank = |offset: usize| (first + offset).min(ranks.end - 1);
+                let up = from_fn(|offset| &row_of(adapter.up, rank(offset))[shared.clone()]);
+                for (row, out) in outs.iter_mut().enumerate() {
+                    let factors = from_fn(|offset| {
+                        let own = first + offset;
+                        if own < ranks.end { factor(group, row, own) } else { 0.0 }
+                    });
+                    let out = &mut out[shared.start - columns.start..][..shared.len()];
+                    add_scaled(cpu, out, up, factors);
                 }
             }
         }
@@ -152,26 +167,84 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
-fn dot(cpu: Cpu, a: &[f32], b: &[f32]) -> f32 {
-    cpu.vectorised(
-        #[inline(always)]
-        || {
-            let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-            let mut sums = [0.0_f32; LANES];
-            for (a, b) in a.iter().zip(b) {
-                for lane in 0..LANES {
-                    sums[lane] = a[lane].mul_add(b[lane], sums[lane]);
-                }
-            }
-            let rest = a_rest.iter().zip(b_rest).fold(0.0, |sum, (a, b)| a.mul_add(*b, sum));
-            rest + sums.iter().sum::<f32>()
-        },
-    )
+fn dots(cpu: Cpu, x: &[f32], rows: [&[f32]; RANKS]) -> [f32; RANKS] {
+    assert!(rows.iter().all(|row| row.len() == x.len()));
+    let (x, rest) = x.split_at(x.len() / LANES * LANES);
+    // SAFETY: `cpu` vouches for the features, and no row is shorter than `x`.
+    let sums = unsafe {
+        if cpu.is_wide() { sum_by_lane::<Avx512>(x, rows) } else { sum_by_lane::<Avx2>(x, rows) }
+    };
+    from_fn(|rank| {
+        let last = rest.iter().zip(&rows[rank][x.len()..]).map(|(x, weight)| x * weight);
+        sums[rank].into_iter().chain(last).sum()
+    })
 }
 
-fn add_scaled(cpu: Cpu, out: &mut [f32], values: &[f32], factor: f32) {
-    cpu.vectorised(
-        #[inline(always)]
-        || out.iter_mut().zip(values).for_each(|(out, value)| *out = value.mul_add(factor, *out)),
-    );
+/// Narrower vectors take the lanes in turns, so that the sums are the same.
+///
+/// # Safety
+/// The processor has `L`, `x` is whole runs of [`LANES`], and each row is at least as long.
+unsafe fn sum_by_lane<L: Lanes>(x: &[f32], rows: [&[f32]; RANKS]) -> [[f32; LANES]; RANKS] {
+    // SAFETY: by the contract.
+    unsafe {
+        L::enabled(
+            #[inline(always)]
+            move || {
+                let mut all = [[0.0; LANES]; RANKS];
+                for lane in (0..LANES).step_by(L::COUNT) {
+                    let mut sums = [L::splat(0.0); RANKS];
+                    for at in (lane..x.len()).step_by(LANES) {
+                        let x = L::load(x.as_ptr().add(at));
+                        for rank in 0..RANKS {
+                            let weights = L::load(rows[rank].as_ptr().add(at));
+                            sums[rank] = L::multiply_add(x, weights, sums[rank]);
+                        }
+                    }
+                    for rank in 0..RANKS {
+                        L::store(all[rank].as_mut_ptr().add(lane), sums[rank]);
+                    }
+                }
+                all
+            },
+        )
+    }
+}
+
+fn add_scaled(cpu: Cpu, out: &mut [f32], rows: [&[f32]; RANKS], factors: [f32; RANKS]) {
+    assert!(rows.iter().all(|row| row.len() == out.len()));
+    // SAFETY: `cpu` vouches for the features, and no row is shorter than `out`.
+    unsafe {
+        if cpu.is_wide() {
+            add_scaled_with::<Avx512>(out, rows, factors);
+        } else {
+            add_scaled_with::<Avx2>(out, rows, factors);
+        }
+    }
+}
+
+/// # Safety
+/// The processor has `L`, and each row is at least as long as `out`.
+unsafe fn add_scaled_with<L: Lanes>(out: &mut [f32], rows: [&[f32]; RANKS], factors: [f32; RANKS]) {
+    // SAFETY: by the contract.
+    unsafe {
+        L::enabled(
+            #[inline(always)]
+            move || {
+                let whole = out.len() / L::COUNT * L::COUNT;
+                for at in (0..whole).step_by(L::COUNT) {
+                    let mut sums = L::load(out.as_ptr().add(at));
+                    for rank in 0..RANKS {
+                        let weights = L::load(rows[rank].as_ptr().add(at));
+                        sums = L::multiply_add(weights, L::splat(factors[rank]), sums);
+                    }
+                    L::store(out.as_mut_ptr().add(at), sums);
+                }
+                for at in whole..out.len() {
+                    for rank in 0..RANKS {
+                        out[at] = rows[rank][at].mul_add(factors[rank], out[at]);
+                    }
+                }
+            },
+        );
+    }
 }

@@ -11,6 +11,7 @@ use super::layout::{Layout, Mode, Tiles};
 use crate::buffer::Buffer;
 use crate::forecast::Successor;
 use crate::lanes::Scalar;
+use crate::pool::SharedOutput;
 use crate::primitive::{are_floats, require};
 use crate::read_ahead::CACHE_LINE;
 use crate::tile::{COLUMNS, DEPTH, Scratch};
@@ -187,16 +188,29 @@ fn read_rows(view: &View, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let (bytes, ids) = (inputs[0].bytes(), inputs[1].dense::<u32>());
     let floats = Floats::new(view.cpu, &view.layout);
     let width = view.layout.inputs;
-    pool::for_each_costly_row(outputs[0], width, COLUMNS * width, |row, out| {
-        let output = (view.outputs.start + ids[row] as usize).min(view.outputs.end - 1);
-        let tiles = view.tiles(&bytes, 0, output / COLUMNS..output / COLUMNS + 1);
+    let output = |id: &u32| (view.outputs.start + *id as usize).min(view.outputs.end - 1);
+    // Neighbours in one tile share its unpacking, which is most of the work.
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for same in ids.chunk_by(|a, b| output(a) / COLUMNS == output(b) / COLUMNS) {
+        let start = runs.last().map_or(0, |run| run.end);
+        runs.push(start..start + same.len());
+    }
+    let all = SharedOutput::new(outputs[0]);
+    pool::for_each(runs.len(), |task| {
+        let run = runs[task].clone();
+        // SAFETY: the runs do not overlap.
+        let rows = unsafe { all.part(run.start * width..run.end * width) };
+        let tile = output(&ids[run.start]) / COLUMNS;
+        let tiles = view.tiles(&bytes, 0, tile..tile + 1);
         PANEL.with_borrow_mut(|panel| {
             let panel = panel.take(DEPTH * COLUMNS);
             for inputs in tiles.parts(DEPTH) {
                 let piece = tiles.piece(0, &inputs);
                 floats.widen(piece, piece.next(), panel);
-                for (out, weights) in out[inputs].iter_mut().zip(panel.chunks_exact(COLUMNS)) {
-                    *out = weights[output % COLUMNS];
+                for (row, id) in rows.chunks_exact_mut(width).zip(&ids[run.clone()]) {
+                    let column = output(id) % COLUMNS;
+                    let weights = panel.chunks_exact(COLUMNS).map(|weights| weights[column]);
+                    row[inputs.clone()].iter_mut().zip(weights).for_each(|(out, own)| *out = own);
                 }
             }
         });
