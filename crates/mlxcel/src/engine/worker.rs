@@ -122,6 +122,7 @@ impl Worker {
         if self.is_idle() {
             _ = memory::reset_peak_memory();
         }
+        self.free_adapters();
         let adapter = match self.adapters.resolve(submission.options.adapter.as_ref()) {
             Ok(adapter) => adapter,
             Err(error) => return submission.refuse(&error),
