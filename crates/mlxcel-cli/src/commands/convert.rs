@@ -50,6 +50,10 @@ pub struct Args {
     #[arg(long, value_enum, hide_possible_values = true)]
     dtype: Option<Dtype>,
 
+    /// Fuse this LoRA or DoRA adapter into the weights, which are then written in f32
+    #[arg(long, value_name = "FOLDER")]
+    adapter_path: Option<PathBuf>,
+
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -71,7 +75,10 @@ pub fn run(mut args: Args) -> Result<()> {
         _ = std::fs::remove_dir_all(&staging);
         signals::exit_interrupted();
     })?;
-    let loader = args.model.loader()?;
+    let mut loader = args.model.loader()?;
+    if let Some(folder) = &args.adapter_path {
+        loader = loader.adapter(folder);
+    }
     progress::during("converting", || loader.convert(&conversion, &args.mlx_path))?;
     terminal::note(format_args!("wrote {}", args.mlx_path.display()));
     Ok(())

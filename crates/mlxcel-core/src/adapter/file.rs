@@ -32,10 +32,10 @@ const MLX_ENDINGS: [(&str, Slot); 3] = [
     (".m", |module| &mut module.magnitude),
 ];
 
-pub(super) struct AdapterFile {
-    pub library: Library,
+pub(crate) struct AdapterFile {
+    pub(super) library: Library,
     /// By their canonical names.
-    pub modules: BTreeMap<String, Module>,
+    pub(super) modules: BTreeMap<String, Module>,
 }
 
 impl AdapterFile {

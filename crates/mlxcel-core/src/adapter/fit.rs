@@ -57,6 +57,12 @@ impl Origins {
     }
 }
 
+impl FittedAdapter {
+    pub(crate) fn changes_experts(&self, origins: &Origins) -> bool {
+        self.changes.iter().any(|(site, _)| matches!(origins.0[*site].kind, Kind::Experts { .. }))
+    }
+}
+
 impl Change {
     fn bytes(&self) -> usize {
         let factors = self.factors.iter().map(|factors| factors.down.len() + factors.up.len());
@@ -67,7 +73,7 @@ impl Change {
 }
 
 pub(super) struct Fitter<'a> {
-    file: &'a AdapterFile,
+    pub file: &'a AdapterFile,
     used: HashSet<&'a str>,
 }
 
@@ -139,13 +145,22 @@ impl<'a> Fitter<'a> {
         alternate: bool,
     ) -> Result<Option<(Factors, Piece)>> {
         let shape @ [outputs, inputs] = [piece.outputs, origin.inputs];
-        if let Some(factors) = self.factors(&piece.module, origin.kind, shape)? {
+        let (experts, projection) = piece.module.rsplit_once('.').unwrap_or_default();
+        let sizes = if projection == "down_proj" { shape } else { [inputs, outputs] };
+        let is_transposed = self.has_transposed_experts(experts, sizes);
+        let mut of_stack = |name: &str, outputs: usize| {
+            if !is_transposed {
+                return self.factors(name, origin.kind, [outputs, inputs]);
+            }
+            let factors = self.factors(name, origin.kind, [inputs, outputs])?;
+            Ok(factors.map(|Factors { rank, down, up }| Factors { rank, down: up, up: down }))
+        };
+        if let Some(factors) = of_stack(&piece.module, outputs)? {
             return Ok(Some((factors, piece.clone())));
         }
-        let (experts, projection) = piece.module.rsplit_once('.').unwrap_or_default();
         let both = format!("{experts}.gate_up_proj");
         if let Some(half) = ["gate_proj", "up_proj"].iter().position(|name| *name == projection)
-            && let Some(factors) = self.factors(&both, origin.kind, [2 * outputs, inputs])?
+            && let Some(factors) = of_stack(&both, 2 * outputs)?
         {
             let (groups, len) = if alternate { (outputs, 1) } else { (1, outputs) };
             let own = Piece { module: both, outputs: 2 * outputs, groups, start: half * len, len };
@@ -155,6 +170,22 @@ impl<'a> Fitter<'a> {
             self.factors(&format!("{experts}.{expert}.{projection}"), Kind::Linear, shape)
         });
         Ok(stack(each.collect::<Result<_>>()?, shape).map(|factors| (factors, piece.clone())))
+    }
+
+    /// PEFT takes the axes of some stacks, such as Llama 4's, the other way round. One stack alone
+    /// may be square; both never are.
+    fn has_transposed_experts(&self, experts: &str, [width, hidden]: [usize; 2]) -> bool {
+        let shows_it = |(name, inputs, outputs): (&str, usize, usize)| {
+            let module = self.file.modules.get(&format!("{experts}.{name}"));
+            let a = module.and_then(|module| module.a.as_ref());
+            inputs != outputs && a.is_some_and(|a| a.shape.last() == Some(&outputs))
+        };
+        let stacks = [
+            ("gate_up_proj", width, 2 * hidden),
+            ("up_proj", width, hidden),
+            ("down_proj", hidden, width),
+        ];
+        self.file.library == Library::Peft && stacks.into_iter().any(shows_it)
     }
 
     /// Takes what a module has besides its factors.

@@ -6,6 +6,7 @@
 
 mod file;
 mod fit;
+mod merge;
 mod module;
 mod names;
 mod origin;
@@ -16,7 +17,9 @@ mod site;
 mod tensor;
 mod update;
 
+pub(crate) use file::AdapterFile;
 pub use fit::{FittedAdapter, Origins};
+pub(crate) use merge::{Merged, Merger};
 pub(crate) use origin::{Kind, Origin};
 pub use registry::Adapters;
 pub use selection::Selected;

@@ -20,12 +20,12 @@ pub(super) struct Module {
     pub b_bias: Option<Tensor>,
 }
 
-/// A change of `upᵀ · down` to each matrix of a stack.
+/// A change of `upᵀ · down` to each matrix of a stack. One of the two has the scale in it.
 pub(super) struct Factors {
     pub rank: usize,
     /// `[count, rank, in]`.
     pub down: Vec<f32>,
-    /// `[count, rank, out]`, with the scale in it.
+    /// `[count, rank, out]`.
     pub up: Vec<f32>,
 }
 

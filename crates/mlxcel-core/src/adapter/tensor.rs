@@ -79,15 +79,14 @@ impl Tensor {
     }
 
     /// In the type that it is stored in. Its shape must have been checked.
-    pub fn to_array(&self) -> Result<Array> {
-        let dtype = match self.dtype {
-            Dtype::BF16 => mlx_rs::Dtype::Bfloat16,
-            Dtype::F16 => mlx_rs::Dtype::Float16,
-            _ => mlx_rs::Dtype::Float32,
-        };
-        let rows = self.shape[0];
-        let shape = [rows as i32, (self.range.len() / rows) as i32];
-        Ok(Array::from_slice(self.bytes(), &shape).view_dtype(dtype)?)
+    pub fn to_array(&self) -> Array {
+        let shape = Vec::from_iter(self.shape.iter().map(|&size| size as i32));
+        let halves = self.bytes().as_chunks().0.iter();
+        match self.dtype {
+            Dtype::BF16 => Array::from_iter(halves.map(|&own| bf16::from_le_bytes(own)), &shape),
+            Dtype::F16 => Array::from_iter(halves.map(|&own| f16::from_le_bytes(own)), &shape),
+            _ => Array::from_iter(self.singles(), &shape),
+        }
     }
 
     fn singles(&self) -> impl Iterator<Item = f32> {

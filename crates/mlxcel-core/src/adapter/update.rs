@@ -44,7 +44,7 @@ impl Update {
         let (inputs, outputs) = (origin.inputs as i32, origin.outputs() as i32);
         let mut update = Self::default();
         if let Some(weight) = &change.weight {
-            let stored = weight.to_array()?;
+            let stored = weight.to_array();
             let kept = cast(&stored, kernels.weight_dtype(stored.dtype(), base.dtype))?;
             update.weight = Some(match origin.kind {
                 Kind::Embedding => Rc::new(Matrix::dense(kept)),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use mlx_rs::{Dtype, memory};
 use mlxcel_core::{
-    Adapters, Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Precision, Prediction,
-    Result, Weights, device,
+    Adapters, Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Origins, Precision,
+    Prediction, Result, Weights, device,
 };
 use mlxcel_vision::VisionLanguageModel;
 
@@ -121,6 +121,13 @@ impl Checkpoint {
             Weights::to_verify(&self.folder, &self.config, settings.precision, settings.kernels)?;
         self.build(&weights, settings)?;
         Ok(weights)
+    }
+
+    /// What an adapter can change in it. No tensor is read.
+    pub fn origins(&self, settings: &Settings) -> Result<Origins> {
+        let weights =
+            Weights::to_verify(&self.folder, &self.config, settings.precision, settings.kernels)?;
+        Ok(self.build(&weights, settings)?.adapters.origins())
     }
 
     /// Runs the code that loads the model on placeholders, which count what it asks for.

@@ -14,7 +14,7 @@ const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LI
 const TEMPLATES: &str = "additional_chat_templates";
 
 impl Loader {
-    /// Converts the model into the new folder `target`.
+    /// Converts the model into the new folder `target`, and fuses the loader's adapter into it.
     #[doc(hidden)]
     pub fn convert(&self, conversion: &Conversion, target: &Path) -> Result<()> {
         let refuse_existing = || match target.symlink_metadata() {
@@ -24,6 +24,10 @@ impl Loader {
             Err(_) => Ok(()),
         };
         refuse_existing()?;
+        let adapter = self.adapter.clone();
+        if adapter.is_some() {
+            conversion.check_fusing()?;
+        }
         let settings = Settings { accepts_fp8: true, ..self.settings()? };
         let located = self.survey_own(&settings)?;
         conversion.check(&located.checkpoint.config)?;
@@ -48,7 +52,14 @@ impl Loader {
                 fs::create_dir(&templates).map_err(|error| Error::writing(&templates, error))?;
                 copy_companions(&source.folder.join(TEMPLATES), &templates)?;
             }
-            conversion.write(&source.folder, &source.config, &folder)?;
+            let Checkpoint { folder: from, config } = &source;
+            match &adapter {
+                Some(adapter) => {
+                    let origins = source.origins(&settings)?;
+                    Conversion::write_fused(from, config, &folder, adapter, &origins)?;
+                }
+                None => conversion.write(from, config, &folder)?,
+            }
             Checkpoint::read(folder)?.verify(&settings).map(drop)
         };
         let publish = || {

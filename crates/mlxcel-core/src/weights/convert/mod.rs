@@ -1,5 +1,6 @@
 //! Quantises, dequantises or retypes a checkpoint, into the layout that mlx-lm reads.
 
+mod fuse;
 mod layout;
 mod packing;
 
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 use super::files::{self, FLOATS};
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned, Tensors};
+use crate::adapter::Origins;
 use crate::format::Format;
 use crate::ops::cast;
 use crate::{Config, Error, Precision, Result};
@@ -50,6 +52,53 @@ impl Conversion {
     pub fn write(&self, source: &Path, config: &Config, target: &Path) -> Result<()> {
         let tensors = self.plan(source, config)?;
         let converted_config = self.converted_config(config, &tensors)?;
+        Self::write_planned(tensors, &converted_config, source, target)
+    }
+
+    /// Refuses to round what an adapter is fused into: its changes are often smaller than one step.
+    pub fn check_fusing(&self) -> Result<()> {
+        if self.quantize || !matches!(self.precision, Precision::Auto | Precision::F32) {
+            return Err(Error::input(
+                "a fused model is written in f32, since rounding can erase much of an adapter\nto \
+                 accept that, fuse first and then convert the result",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Writes the model in `f32`, with the adapter in `folder`. `origins` are the model's.
+    pub fn write_fused(
+        source: &Path,
+        config: &Config,
+        target: &Path,
+        folder: &Path,
+        origins: &Origins,
+    ) -> Result<()> {
+        let changes_experts = origins.fit(folder)?.changes_experts(origins);
+        let dequantize = !matches!(Quantization::read(config)?, Quantization::None);
+        let exact = Self { dequantize, precision: Precision::F32, ..Self::default() };
+        let mut tensors = Tensors::from_iter(exact.plan(source, config)?);
+        if changes_experts && !matches!(Quantization::read(config)?, Quantization::Mxfp4Experts) {
+            layout::rearrange(&mut tensors, config)?;
+        }
+        let is_untied = fuse::fuse(&mut tensors, folder, origins)?;
+        let tensors = Named::from_iter(tensors);
+        let mut fused_config = exact.converted_config(config, &tensors)?;
+        if is_untied {
+            fused_config["tie_word_embeddings"] = false.into();
+            if let Some(Value::Object(text)) = fused_config.get_mut("text_config") {
+                text.insert("tie_word_embeddings".into(), false.into());
+            }
+        }
+        Self::write_planned(tensors, &fused_config, source, target)
+    }
+
+    fn write_planned(
+        tensors: Named,
+        converted_config: &Value,
+        source: &Path,
+        target: &Path,
+    ) -> Result<()> {
         // mlx-vlm renames and transposes a tower's tensors unless a file claims to be in its layout.
         let has_tower = tensors
             .iter()

@@ -1,0 +1,107 @@
+//! Adds an adapter to the matrices of a checkpoint, in `f32`.
+
+use std::collections::HashMap;
+
+use mlx_rs::{Array, Dtype, ops};
+
+use super::file::AdapterFile;
+use super::fit::{Change, Fitter, Origins};
+use super::names::canonical;
+use super::origin::{Kind, Origin};
+use crate::ops::cast;
+use crate::{Error, Result};
+
+pub(crate) struct Merger<'a> {
+    fitter: Fitter<'a>,
+    /// For each module of the model, a product that it is a part of.
+    origins: HashMap<&'a str, &'a Origin>,
+}
+
+/// A module's tensors. A stack is `[count, out, in]`.
+pub(crate) struct Merged {
+    pub weight: Array,
+    pub bias: Option<Array>,
+}
+
+impl<'a> Merger<'a> {
+    pub fn new(file: &'a AdapterFile, origins: &'a Origins) -> Self {
+        let modules = origins.0.iter().flat_map(|origin| {
+            origin.pieces.iter().map(move |piece| (piece.module.as_str(), origin))
+        });
+        Self { fitter: Fitter::new(file), origins: modules.collect() }
+    }
+
+    /// If `module` is an embedding that the head shares, and the two would come to differ: the name
+    /// that the head needs.
+    pub fn head_to_untie(&self, module: &str) -> Option<String> {
+        let embedding = canonical(module);
+        let mut heads = self.origins.iter();
+        let (&head, _) = heads.find(|(_, origin)| origin.tied_to.as_ref() == Some(&embedding))?;
+        let wrappers = module.strip_suffix(&embedding)?;
+        let wrappers = match head {
+            "lm_head" if wrappers.starts_with("language_model.") => "language_model.",
+            "lm_head" => "",
+            _ => wrappers,
+        };
+        let changes = |name| self.fitter.file.modules.contains_key(name);
+        (changes(head) || changes(&embedding)).then(|| format!("{wrappers}{head}"))
+    }
+
+    /// `None` if the adapter leaves `module` alone.
+    pub fn merge(&mut self, module: &str, stored: &Merged) -> Result<Option<Merged>> {
+        let (Some(whole), &[.., outputs, inputs]) =
+            (self.origins.get(canonical(module).as_str()), stored.weight.shape())
+        else {
+            return Ok(None);
+        };
+        let kind = match whole.kind {
+            Kind::LatentKeys { .. } | Kind::LatentValues { .. } => Kind::Linear,
+            kind => kind,
+        };
+        let tied_to = whole.tied_to.clone();
+        let origin = Origin { tied_to, ..Origin::new(module, kind, inputs, outputs) };
+        let change = self.fitter.change(&origin)?;
+        change.map(|change| apply(module, stored, &change)).transpose()
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.fitter.refuse_unused()
+    }
+}
+
+fn apply(module: &str, stored: &Merged, change: &Change) -> Result<Merged> {
+    let vector = |values: &[f32]| Array::from_slice(values, &[values.len() as i32]);
+    let mut weight = match &change.weight {
+        Some(own) => cast(&own.to_array(), Dtype::Float32)?,
+        None => stored.weight.clone(),
+    };
+    if let Some(factors) = &change.factors {
+        let stack = &weight.shape()[..weight.ndim() - 2];
+        let shape = |width| [stack, &[factors.rank as i32, width]].concat();
+        let down = Array::from_slice(&factors.down, &shape(weight.dim(-1)));
+        let up = Array::from_slice(&factors.up, &shape(weight.dim(-2)));
+        weight = weight.add(up.swap_axes(-1, -2)?.matmul(down)?)?;
+    }
+    if let Some((_, magnitudes)) = change.magnitudes.first() {
+        let lengths = weight.square()?.sum_axis(-1, false)?.sqrt()?;
+        let gains = vector(magnitudes).divide(ops::maximum(lengths, Array::from_f32(1e-30))?)?;
+        weight = weight.multiply(gains.expand_dims(1)?)?;
+    }
+    let mut bias = stored.bias.clone();
+    if change.biases.is_empty() && change.added_biases.is_empty() {
+        return Ok(Merged { weight, bias });
+    }
+    let Some(sum) = &mut bias else {
+        return Err(Error::input(format!(
+            "the adapter gives {module} a bias, which this model has no place for; load it with \
+             --adapter-path instead"
+        )));
+    };
+    if let Some((_, values)) = change.biases.first() {
+        *sum = vector(values);
+    }
+    if let Some((_, values)) = change.added_biases.first() {
+        *sum = sum.add(vector(values))?;
+    }
+    Ok(Merged { weight, bias })
+}

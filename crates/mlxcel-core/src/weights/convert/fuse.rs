@@ -1,0 +1,40 @@
+//! Fuses an adapter into a checkpoint's tensors.
+
+use std::path::Path;
+
+use crate::Result;
+use crate::adapter::{AdapterFile, Merged, Merger, Origins};
+use crate::weights::writer::Tensors;
+
+/// `tensors` are in `f32`, with their experts stacked. Returns whether the head got a matrix of its
+/// own, where it had shared the embedding's.
+pub(super) fn fuse(tensors: &mut Tensors, folder: &Path, origins: &Origins) -> Result<bool> {
+    let file = AdapterFile::read(folder)?;
+    let mut merger = Merger::new(&file, origins);
+    let modules = |tensors: &Tensors| -> Vec<String> {
+        tensors.keys().filter_map(|name| Some(name.strip_suffix(".weight")?.into())).collect()
+    };
+    let untied = modules(tensors).into_iter().find_map(|embedding| {
+        let table = &tensors[&format!("{embedding}.weight")];
+        Some((merger.head_to_untie(&embedding)?, table.with(table.array.clone())))
+    });
+    let is_untied = untied.is_some();
+    if let Some((head, table)) = untied {
+        tensors.insert(format!("{head}.weight"), table);
+    }
+    for module in modules(tensors) {
+        let names = ["weight", "bias"].map(|part| format!("{module}.{part}"));
+        let stored = Merged {
+            weight: tensors[&names[0]].array.clone(),
+            bias: tensors.get(&names[1]).map(|bias| bias.array.clone()),
+        };
+        let Some(Merged { weight, bias }) = merger.merge(&module, &stored)? else { continue };
+        for (name, array) in names.iter().zip([Some(weight), bias]) {
+            if let Some((tensor, array)) = tensors.get_mut(name).zip(array) {
+                tensor.array = array;
+            }
+        }
+    }
+    merger.finish()?;
+    Ok(is_untied)
+}
