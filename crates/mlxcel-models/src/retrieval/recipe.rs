@@ -99,6 +99,7 @@ impl Recipe {
         let read = |name: &str| Config::read_if_present(&folder.join(name));
         let settings = read("config_sentence_transformers.json")?;
         let transformer = read("sentence_bert_config.json")?;
+        refuse_unimplemented(&settings, &transformer)?;
         let modules = list_modules(folder)?;
         let (pooling, stages) = match (purpose, modules) {
             (Purpose::Embedding, Some(modules)) => read_modules(folder, &modules)?,
@@ -142,6 +143,22 @@ impl Recipe {
     /// Whether its embeddings have the length 1.
     pub fn normalizes(&self) -> bool {
         matches!(self.stages.last(), Some(Stage::Normalize))
+    }
+}
+
+/// Newer settings that would change the tokens or the vectors.
+fn refuse_unimplemented(settings: &Config, transformer: &Config) -> Result<()> {
+    settings.only("truncate_dim", ())?;
+    for key in ["query_length", "document_length", "query_expansion"] {
+        transformer.only(key, ())?;
+    }
+    transformer.only("processing_kwargs", Map::new())?;
+    match transformer.raw("modality_config") {
+        // Texts would go through the chat template.
+        Some(inputs) if inputs.get("message").is_some() => {
+            Err(transformer.unsupported("modality_config"))
+        }
+        _ => Ok(()),
     }
 }
 
