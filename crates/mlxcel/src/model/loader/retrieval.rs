@@ -24,12 +24,12 @@ impl Loader {
     /// [`context_length`](Self::context_length) sets where texts are cut. The settings that only
     /// generation has are refused.
     pub fn load_embedder(&self) -> Result<Embedder> {
-        self.load_retriever(ModelKind::Embedding).map(Embedder)
+        Ok(self.load_retriever(ModelKind::Embedding)?.as_embedder())
     }
 
     /// The same for a cross-encoder.
     pub fn load_reranker(&self) -> Result<Reranker> {
-        self.load_retriever(ModelKind::Reranking).map(Reranker)
+        Ok(self.load_retriever(ModelKind::Reranking)?.as_reranker())
     }
 
     /// Sets the most tokens in one pass of an embedder or a reranker. A longer text goes alone.

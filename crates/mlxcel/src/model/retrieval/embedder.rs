@@ -18,7 +18,9 @@ use crate::input::Passage;
 /// # Ok::<(), mlxcel::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Embedder(pub(crate) Retriever);
+pub struct Embedder {
+    model: Retriever,
+}
 
 /// How texts are embedded.
 #[derive(Clone, Debug, Default)]
@@ -48,12 +50,12 @@ pub struct Embeddings {
 impl Embedder {
     /// The length of a whole vector.
     pub fn dimensions(&self) -> usize {
-        self.0.0.dimensions
+        self.model.parts.dimensions
     }
 
     /// Where a text is cut, counting its prompt and its special tokens.
     pub fn max_tokens(&self) -> usize {
-        self.0.0.recipe.max_tokens
+        self.model.parts.recipe.max_tokens
     }
 
     /// Embeds any number of texts. This blocks.
@@ -74,9 +76,9 @@ impl Embedder {
                 return Err(Error::input("give a prompt or a prompt's name, not both"));
             }
             (Some(prompt), None) => prompt,
-            (None, name) => self.0.prompt(name.as_deref())?,
+            (None, name) => self.model.prompt(name.as_deref())?,
         };
-        let tokenizer = &self.0.0.tokenizer;
+        let tokenizer = &self.model.parts.tokenizer;
         let prompt_tokens = tokenizer.prompt_tokens(prompt)?;
         let passages = texts.iter().map(|text| {
             let mut passage = tokenizer.single(prompt, text.as_ref())?;
@@ -99,7 +101,7 @@ impl Embedder {
                 "a prompt goes before a text, and cannot go before token ids",
             ));
         }
-        let passages = texts.iter().map(|ids| self.0.0.tokenizer.given(ids));
+        let passages = texts.iter().map(|ids| self.model.parts.tokenizer.given(ids));
         self.run(passages, options.dimensions, is_abandoned)
     }
 
@@ -116,11 +118,11 @@ impl Embedder {
                 "dimensions is {dimensions}, but must be from 1 to the model's {most}"
             )));
         }
-        let Outputs { mut vectors, tokens, truncated } = self.0.run(passages, is_abandoned)?;
+        let Outputs { mut vectors, tokens, truncated } = self.model.run(passages, is_abandoned)?;
         for vector in vectors.iter_mut().filter(|_| dimensions < most) {
             vector.truncate(dimensions);
             let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
-            if self.0.0.recipe.normalizes() && length > 0.0 {
+            if self.model.parts.recipe.normalizes() && length > 0.0 {
                 vector.iter_mut().for_each(|value| *value /= length);
             }
         }
@@ -132,7 +134,7 @@ impl fmt::Debug for Embedder {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter
             .debug_struct("Embedder")
-            .field("folder", &self.0.0.recipe.folder)
+            .field("folder", &self.model.parts.recipe.folder)
             .finish_non_exhaustive()
     }
 }
@@ -140,6 +142,6 @@ impl fmt::Debug for Embedder {
 impl Retriever {
     /// It must have been loaded for that purpose.
     pub fn as_embedder(&self) -> Embedder {
-        Embedder(self.clone())
+        Embedder { model: self.clone() }
     }
 }

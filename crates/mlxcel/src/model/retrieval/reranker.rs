@@ -15,7 +15,9 @@ use super::retriever::{Outputs, Retriever};
 /// # Ok::<(), mlxcel::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Reranker(pub(crate) Retriever);
+pub struct Reranker {
+    model: Retriever,
+}
 
 /// The result of [`Reranker::score`].
 #[derive(Clone, Debug)]
@@ -41,7 +43,7 @@ impl Scores {
 impl Reranker {
     /// Where a query and a document together are cut, counting their special tokens.
     pub fn max_tokens(&self) -> usize {
-        self.0.0.recipe.max_tokens
+        self.model.parts.recipe.max_tokens
     }
 
     /// Scores any number of documents. This blocks.
@@ -57,10 +59,10 @@ impl Reranker {
         documents: &[impl AsRef<str>],
         is_abandoned: &dyn Fn() -> bool,
     ) -> Result<Scores> {
-        let tokenizer = &self.0.0.tokenizer;
-        let query = tokenizer.query(self.0.prompt(None)?, query)?;
+        let tokenizer = &self.model.parts.tokenizer;
+        let query = tokenizer.query(self.model.prompt(None)?, query)?;
         let pairs = documents.iter().map(|document| tokenizer.pair(&query, document.as_ref()));
-        let Outputs { vectors, tokens, truncated } = self.0.run(pairs, is_abandoned)?;
+        let Outputs { vectors, tokens, truncated } = self.model.run(pairs, is_abandoned)?;
         Ok(Scores { scores: vectors.concat(), tokens, truncated })
     }
 }
@@ -69,7 +71,7 @@ impl fmt::Debug for Reranker {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter
             .debug_struct("Reranker")
-            .field("folder", &self.0.0.recipe.folder)
+            .field("folder", &self.model.parts.recipe.folder)
             .finish_non_exhaustive()
     }
 }
@@ -77,6 +79,6 @@ impl fmt::Debug for Reranker {
 impl Retriever {
     /// It must have been loaded for that purpose.
     pub fn as_reranker(&self) -> Reranker {
-        Reranker(self.clone())
+        Reranker { model: self.clone() }
     }
 }

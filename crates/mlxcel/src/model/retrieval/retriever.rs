@@ -14,7 +14,9 @@ const UNLOAD_POLL: Duration = Duration::from_millis(2);
 
 /// A loaded retrieval model of either purpose.
 #[derive(Clone)]
-pub struct Retriever(pub(super) Arc<Parts>);
+pub struct Retriever {
+    pub(super) parts: Arc<Parts>,
+}
 
 pub(super) struct Parts {
     pub recipe: Recipe,
@@ -43,12 +45,12 @@ impl Retriever {
                 recipe.folder.display()
             );
         }
-        Ok(Self(Arc::new(Parts { recipe, dimensions, tokenizer, engine })))
+        Ok(Self { parts: Arc::new(Parts { recipe, dimensions, tokenizer, engine }) })
     }
 
     /// Waits until every clone is gone, so that the memory is free on return.
     pub fn unload(self) {
-        while Arc::strong_count(&self.0) > 1 {
+        while Arc::strong_count(&self.parts) > 1 {
             thread::sleep(UNLOAD_POLL);
         }
         drop(self);
@@ -57,7 +59,7 @@ impl Retriever {
 
     /// The text of the prompt called `name`, or else of the model's default one.
     pub(super) fn prompt(&self, name: Option<&str>) -> Result<&str> {
-        let Recipe { prompts, default_prompt_name, .. } = &self.0.recipe;
+        let Recipe { prompts, default_prompt_name, .. } = &self.parts.recipe;
         let Some(name) = name.or(default_prompt_name.as_deref()) else {
             return Ok("");
         };
@@ -86,7 +88,7 @@ impl Retriever {
             texts.push(text);
         }
         let tokens = texts.iter().map(|text| text.ids.len()).sum();
-        let vectors = self.0.engine.run(texts, &check)?;
+        let vectors = self.parts.engine.run(texts, &check)?;
         if !vectors.iter().flatten().all(|value| value.is_finite()) {
             let message = "the model's output is not finite: its weights are damaged, or it \
                            overflows this type of activations; try --dtype f32";
