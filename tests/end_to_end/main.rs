@@ -1,5 +1,6 @@
 //! The `mlxcel` binary and the library under it, used as their users use them.
 
+mod adapters;
 mod agents;
 mod bad_input;
 mod batch;
@@ -19,12 +20,14 @@ mod library;
 mod limits;
 mod load;
 mod measure;
+mod policies;
 mod prompts;
 mod properties;
 mod real_models;
 mod references;
 #[path = "../release/examples/mod.rs"]
 mod release_examples;
+mod resume;
 mod rollouts;
 mod sampling_defaults;
 mod scripted;
