@@ -1,5 +1,6 @@
 //! Every family against the properties that the engine relies on.
 
+mod adapters;
 mod batching;
 mod bf16;
 mod boost;
