@@ -7,18 +7,20 @@ use std::path::Path;
 
 use blake3::Hasher;
 use mlxcel_core::{Digest, Error, Precision, Result, device, weight_files};
+use serde_json::Value;
 
 use super::network::{Checkpoint, Settings};
 
-/// The last two say how pixels reach the model. What it sees of an image is in that image's digest.
-const CONFIG_FILES: [&str; 3] =
-    ["config.json", "preprocessor_config.json", "processor_config.json"];
+/// These say how pixels reach the model. What it sees of an image is in that image's digest.
+const CONFIG_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 /// A larger file would take too long to read twice.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
 
 pub(super) fn disk_key(checkpoint: &Checkpoint, settings: &Settings) -> Result<Digest> {
     let mut hasher = Hasher::new();
     hasher.update(describe(settings).as_bytes());
+    // Not its file, as new weights may come without one.
+    hasher.update(Value::from(checkpoint.config.fields().clone()).to_string().as_bytes());
     let folder = &checkpoint.folder;
     let configs = CONFIG_FILES.into_iter().filter(|name| folder.join(name).exists());
     for name in configs.map(String::from).chain(weight_files(folder)?) {
