@@ -75,7 +75,7 @@ pub(crate) async fn count_tokens(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Json<Value>> {
-    let lease = server.models.acquire(fields.model()).await?;
+    let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let Conversation { chat, .. } = take_conversation(&server, &mut fields, &mut lease.defaults())?;
     fields.pass_over(&["max_tokens", "stop_sequences", "stream", "temperature", "top_k", "top_p"]);
     let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {

@@ -26,7 +26,7 @@ pub(crate) async fn tokenize(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Json<Written>> {
-    let lease = server.models.acquire(fields.model()).await?;
+    let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let mut is_framed = true;
     let prompt = match fields.take("prompt")? {
         Some(text) => {
@@ -61,7 +61,7 @@ pub(crate) async fn detokenize(
     State(server): State<Arc<Server>>,
     mut fields: Fields,
 ) -> Result<Json<Value>> {
-    let lease = server.models.acquire(fields.model()).await?;
+    let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let ids: Vec<u32> = fields.require("tokens")?;
     // A token's text takes far more memory on the way than its id does.
     let most = lease.model().context_length().max(1 << 20);
@@ -77,7 +77,7 @@ pub(crate) async fn detokenize(
 
 /// lm-evaluation-harness uses the other two routes only where this one answers.
 pub(crate) async fn tokenizer_info(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
-    let lease = server.models.acquire(None).await?;
+    let lease = server.models.acquire_despite_pause(None).await?;
     let mut info = lease.model().tokenizer().describe(&server.settings.chat);
     info.insert("model_max_length".into(), lease.model().context_length().into());
     Ok(Json(info.into()))
