@@ -154,5 +154,11 @@ fn inspect_describes_them() {
     );
     let fields = ["purpose", "dimensions", "context_length"].map(|key| &described[key]);
     assert_eq!(json!(fields), json!(["embedding", 24, 48]));
+
+    let mut config = read_json(tiny("bert/config.json"));
+    config.as_object_mut().unwrap().remove("dtype");
+    let untyped = variant("bert", &json!({"config.json": config}));
+    let older = mlxcel("inspect", untyped.path()).json();
+    assert_eq!(older["weight_bytes"], 4 * older["parameters"].as_u64().unwrap());
     assert!(mlxcel("inspect", tiny(RERANKER)).stdout_text().contains("a query with a document"));
 }

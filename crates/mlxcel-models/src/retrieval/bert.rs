@@ -59,7 +59,9 @@ impl BertEmbeddings {
 
 pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     let is_bert = config.model_type()? == "bert";
-    Ok(config.with_defaults(json!({
+    // Configs that name no type are from the time of `f32` weights, which measuring must know.
+    Ok(config.clone().with_alias("dtype", "torch_dtype").with_defaults(json!({
+        "dtype": "float32",
         "vocab_size": 30522, "hidden_size": 768, "intermediate_size": 3072, "hidden_act": "gelu",
         "num_hidden_layers": 12, "num_attention_heads": 12, "max_position_embeddings": 512,
         "type_vocab_size": 2, "layer_norm_eps": 1e-12, "pad_token_id": i32::from(!is_bert),
