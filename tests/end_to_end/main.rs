@@ -28,6 +28,7 @@ mod references;
 #[path = "../release/examples/mod.rs"]
 mod release_examples;
 mod resume;
+mod retrieval;
 mod rollouts;
 mod sampling_defaults;
 mod scripted;
