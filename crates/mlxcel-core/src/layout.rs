@@ -13,6 +13,8 @@ pub struct Layout {
     vocab_size: usize,
     context_length: usize,
     states: Vec<StateSize>,
+    /// Empty for an embedder's own family.
+    layers: Vec<LayerSize>,
     rope_switch: Option<usize>,
     diffusion: Option<Diffusion>,
     prediction: Option<Prediction>,
@@ -34,6 +36,15 @@ pub enum Prediction {
     OwnLayers,
     /// It does nothing else. It reads another model's cache, and stays at one position.
     Assistant,
+}
+
+/// What one of a decoder's numbered layers takes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LayerSize {
+    pub weight_bytes: u64,
+    pub states: Vec<StateSize>,
+    /// The earlier layer whose keys and values it reads.
+    pub source: Option<usize>,
 }
 
 /// The memory that one layer keeps for a sequence.
@@ -77,6 +88,7 @@ impl Layout {
             vocab_size,
             context_length,
             states: Vec::new(),
+            layers: Vec::new(),
             rope_switch: None,
             diffusion: None,
             prediction: None,
@@ -98,6 +110,14 @@ impl Layout {
         self.rope_switch = states.iter().find_map(|state| state.rope_switch);
         self.states = states;
         self
+    }
+
+    pub(crate) fn with_layers(self, layers: Vec<LayerSize>) -> Self {
+        Self { layers, ..self }
+    }
+
+    pub(crate) fn layers(&self) -> &[LayerSize] {
+        &self.layers
     }
 
     #[doc(hidden)]

@@ -1,8 +1,8 @@
 //! Cohere2: one norm feeds attention and the MLP side by side, and only sliding layers have positions.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Head, Mlp, MlpSpec, Norm, Parallel, Residual,
-    RopeSpec, sliding_layers,
+    Attention, AttentionSpec, Decoder, Embedding, Head, Layers, Mlp, MlpSpec, Norm, Parallel,
+    Residual, RopeSpec, sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -37,17 +37,15 @@ impl Cohere2Model {
         };
 
         let period = config.maybe("sliding_window_pattern", Config::count)?.unwrap_or(4);
-        let mut blocks = Vec::new();
-        for (index, slides) in
-            sliding_layers(config, |index| (index + 1) % period != 0)?.into_iter().enumerate()
-        {
-            let layer = weights.at("model.layers").at(index);
+        let mut layers = Layers::new(weights.at("model.layers"));
+        for slides in sliding_layers(config, |index| (index + 1) % period != 0)? {
+            let layer = layers.begin();
             let attention = Attention::load(
                 if slides && window.is_some() { &local } else { &global },
                 &layer.at("self_attn"),
             )?;
             let both = Parallel(attention, Mlp::load(&mlp, &layer.at("mlp"))?);
-            blocks.push(Residual::new(norm(layer.at("input_layernorm"))?, both));
+            layers.push(Residual::new(norm(layer.at("input_layernorm"))?, both));
         }
         let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
         let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
@@ -55,7 +53,7 @@ impl Cohere2Model {
         Decoder::new(
             config,
             embedding,
-            blocks,
+            layers,
             norm(weights.at("model.norm"))?,
             head,
             rope.context_length()?,

@@ -2,8 +2,8 @@
 
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Head, Mlp, MlpSpec, Norm, Residual, RopeSpec,
-    sliding_layers,
+    Attention, AttentionSpec, Decoder, Embedding, Head, Layers, Mlp, MlpSpec, Norm, Residual,
+    RopeSpec, sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -97,17 +97,15 @@ fn gemma_like(
         |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon * shrink * shrink, 1.0);
     let writer = |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon, shrink);
 
-    let mut blocks = Vec::new();
-    for (index, slides) in
-        sliding_layers(config, |index| (index + 1) % period != 0)?.into_iter().enumerate()
-    {
-        let layer = weights.at("model.layers").at(index);
+    let mut layers = Layers::new(weights.at("model.layers"));
+    for slides in sliding_layers(config, |index| (index + 1) % period != 0)? {
+        let layer = layers.begin();
         let attention = attention(if slides { &local } else { &global }, &layer.at("self_attn"))?;
-        blocks.push(
+        layers.push(
             Residual::new(reader(layer.at("input_layernorm"))?, attention)
                 .with_output_norm(writer(layer.at("post_attention_layernorm"))?),
         );
-        blocks.push(
+        layers.push(
             Residual::new(
                 reader(layer.at("pre_feedforward_layernorm"))?,
                 Mlp::load(&mlp, &layer.at("mlp"))?,
@@ -122,7 +120,7 @@ fn gemma_like(
     let decoder = Decoder::new(
         config,
         embedding,
-        blocks,
+        layers,
         reader(weights.at("model.norm"))?,
         head,
         ropes[0].context_length()?,

@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layer, Mlp, MlpSpec, Norm,
+    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layer, Layers, Mlp, MlpSpec, Norm,
     PerLayerEmbedding, PerLayerGate, Residual, Router, SharedAttention,
 };
 use mlxcel_core::{Config, Result, Step, Weights};
@@ -21,9 +21,9 @@ impl Gemma4TextModel {
         let plan @ Plan { slides, writers, has_own_inputs } = &Plan::read(config)?;
         let width = config.size("hidden_size")?;
 
-        let mut blocks = Vec::new();
+        let mut layers = Layers::new(weights.at("model.layers"));
         for (index, &is_sliding) in slides.iter().enumerate() {
-            let layer = weights.at("model.layers").at(index);
+            let layer = layers.begin();
             let norm = |name: &str| rms_norm(config, &layer.at(name), width);
             let weights = layer.at("self_attn");
             let attention: Box<dyn Layer> = if index < *writers {
@@ -38,17 +38,17 @@ impl Gemma4TextModel {
                 ["k_proj", "v_proj", "k_norm"].iter().for_each(|name| weights.ignore(name));
                 Box::new(SharedAttention::load(&spec, source, norm, &weights)?)
             };
-            blocks.push(
+            layers.push(
                 Residual::new(norm("input_layernorm")?, attention)
                     .with_output_norm(norm("post_attention_layernorm")?),
             );
             let mut last = feed_forward(config, &layer, index >= *writers)?;
             if *has_own_inputs {
-                blocks.push(last);
+                layers.push(last);
                 last = Residual::bare(PerLayerGate::load(config, &layer, index)?)
                     .with_output_norm(norm("post_per_layer_input_norm")?);
             }
-            blocks.push(last.with_gain(layer.tensor("layer_scalar", &[1])?));
+            layers.push(last.with_gain(layer.tensor("layer_scalar", &[1])?));
         }
 
         let stack = weights.at("model");
@@ -60,7 +60,7 @@ impl Gemma4TextModel {
         let norm = rms_norm(config, &stack.at("norm"), width)?;
         let context_length =
             layer_rope(config, "full_attention", "rope_theta")?.context_length()?;
-        let decoder = Decoder::new(config, embedding, blocks, norm, head, context_length)?;
+        let decoder = Decoder::new(config, embedding, layers, norm, head, context_length)?;
         Ok(Self(decoder.with_per_layer_embedding(own_inputs.transpose()?)))
     }
 }

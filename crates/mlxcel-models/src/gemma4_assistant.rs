@@ -1,6 +1,6 @@
 //! Gemma 4's assistant: a few narrow layers that guess ahead from the model's own keys and values.
 
-use mlxcel_core::layers::{Assistant, Decoder, Embedding, Head, Residual, SharedAttention};
+use mlxcel_core::layers::{Assistant, Decoder, Embedding, Head, Layers, Residual, SharedAttention};
 use mlxcel_core::{Config, Error, LanguageModel, Result, Weights};
 use serde_json::json;
 
@@ -34,9 +34,9 @@ pub fn load_assistant(
     agree("vocabulary", config.size("vocab_size")?, target.size("vocab_size")?)?;
 
     let sources = Plan::read(target)?;
-    let mut blocks = Vec::new();
+    let mut layers = Layers::new(weights.at("model.layers"));
     for (index, is_sliding) in Plan::read(config)?.slides.into_iter().enumerate() {
-        let layer = weights.at("model.layers").at(index);
+        let layer = layers.begin();
         let norm = |name: &str| rms_norm(config, &layer.at(name), width);
         let weights = layer.at("self_attn");
         let (source, theirs) = sources.source(target, &weights, is_sliding)?;
@@ -45,12 +45,12 @@ pub fn load_assistant(
         agree("number of key heads", spec.kv_heads, theirs.kv_heads)?;
         let query_norm = rms_norm(config, &weights.at("q_norm"), spec.head_dim)?;
         let attention = SharedAttention::load(&spec, source, query_norm, &weights)?;
-        blocks.push(
+        layers.push(
             Residual::new(norm("input_layernorm")?, attention.ahead_of_source())
                 .with_output_norm(norm("post_attention_layernorm")?),
         );
         let gain = layer.tensor("layer_scalar", &[1])?;
-        blocks.push(feed_forward(config, &layer, false)?.with_gain(gain));
+        layers.push(feed_forward(config, &layer, false)?.with_gain(gain));
     }
 
     let ends =
@@ -62,7 +62,7 @@ pub fn load_assistant(
         Head::load(ends, &weights.at("lm_head"), &mut embedding)?
     };
     let norm = rms_norm(config, &weights.at("model.norm"), width)?;
-    let decoder = Decoder::new(config, embedding, blocks, norm, head, i32::MAX)?;
+    let decoder = Decoder::new(config, embedding, layers, norm, head, i32::MAX)?;
     Ok(Box::new(decoder.into_assistant(Assistant::load(weights, width, target_width)?)))
 }
 

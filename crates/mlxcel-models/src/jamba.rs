@@ -1,8 +1,8 @@
 //! Jamba: Mamba-1 with an attention layer now and then, and experts in some layers.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Experts, Mamba1, Mamba1Spec, Mlp, MlpSpec, Norm, Residual,
-    Router,
+    Attention, AttentionSpec, Decoder, Experts, Layers, Mamba1, Mamba1Spec, Mlp, MlpSpec, Norm,
+    Residual, Router,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -32,18 +32,18 @@ impl JambaModel {
         let has_experts = config.count("num_experts")? > 1;
         let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
 
-        let mut blocks = Vec::new();
+        let mut layers = Layers::new(weights.at("model.layers"));
         for index in 0..config.count("num_hidden_layers")? {
-            let layer = weights.at("model.layers").at(index);
+            let layer = layers.begin();
             let before = norm(layer.at("input_layernorm"))?;
-            blocks.push(if attends(index) {
+            layers.push(if attends(index) {
                 Residual::new(before, Attention::load(&attention, &layer.at("self_attn"))?)
             } else {
                 Residual::new(before, Mamba1::load(&mamba, &layer.at("mamba"))?)
             });
             let before = norm(layer.at("pre_ff_layernorm"))?;
             let weights = layer.at("feed_forward");
-            blocks.push(if has_experts && routes(index) {
+            layers.push(if has_experts && routes(index) {
                 let router = Router::softmax(config, &weights.at("router"), "num_experts", false)?;
                 Residual::new(before, Experts::load(router, &mlp, &weights)?)
             } else {
@@ -53,7 +53,7 @@ impl JambaModel {
         Decoder::load(
             config,
             weights,
-            blocks,
+            layers,
             norm(weights.at("model.final_layernorm"))?,
             config.length("max_position_embeddings")?,
         )

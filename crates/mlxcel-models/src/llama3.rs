@@ -1,7 +1,7 @@
 //! Llama, and the two families that differ from it only in biases and windows.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Layer, Mlp, MlpSpec, Norm, Residual, RopeSpec,
+    Attention, AttentionSpec, Decoder, Layer, Layers, Mlp, MlpSpec, Norm, Residual, RopeSpec,
     sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
@@ -73,14 +73,14 @@ pub(crate) fn llama_like_with_norm<A: Layer + 'static, F: Layer + 'static>(
     norm: impl Fn(Weights) -> Result<Norm>,
     parts: impl Fn(usize, &Weights) -> Result<(A, F)>,
 ) -> Result<Decoder> {
-    let mut blocks = Vec::new();
+    let mut layers = Layers::new(weights.at("model.layers"));
     for index in 0..config.count("num_hidden_layers")? as usize {
-        let layer = weights.at("model.layers").at(index);
+        let layer = layers.begin();
         let (attention, feed_forward) = parts(index, &layer)?;
-        blocks.push(Residual::new(norm(layer.at("input_layernorm"))?, attention));
-        blocks.push(Residual::new(norm(layer.at("post_attention_layernorm"))?, feed_forward));
+        layers.push(Residual::new(norm(layer.at("input_layernorm"))?, attention));
+        layers.push(Residual::new(norm(layer.at("post_attention_layernorm"))?, feed_forward));
     }
-    Decoder::load(config, weights, blocks, norm(weights.at("model.norm"))?, rope.context_length()?)
+    Decoder::load(config, weights, layers, norm(weights.at("model.norm"))?, rope.context_length()?)
 }
 
 /// Qwen configs always state a window, and use it only if switched on, in the later layers.

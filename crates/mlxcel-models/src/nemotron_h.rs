@@ -1,8 +1,8 @@
 //! Nemotron-H: each layer is one of Mamba-2, attention without positions, an MLP, or experts.
 
 use mlxcel_core::layers::{
-    Activation, Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Linear, Mamba2,
-    Mamba2Spec, Mlp, MlpSpec, Norm, Residual, Router,
+    Activation, Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layers, Linear,
+    Mamba2, Mamba2Spec, Mlp, MlpSpec, Norm, Residual, Router,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -35,12 +35,12 @@ impl NemotronHModel {
         // transformers 5 calls the backbone `model`.
         let backbone =
             weights.at(if weights.has("model.norm_f.weight") { "model" } else { "backbone" });
-        let mut blocks = Vec::new();
-        for (index, mixer) in mixers(config)?.into_iter().enumerate() {
-            let layer = backbone.at("layers").at(index);
+        let mut layers = Layers::new(backbone.at("layers"));
+        for mixer in mixers(config)? {
+            let layer = layers.begin();
             let norm = norm(layer.at("norm"))?;
             let weights = layer.at("mixer");
-            blocks.push(match mixer {
+            layers.push(match mixer {
                 Mixer::Mamba => Residual::new(norm, Mamba2::load(&mamba, &weights)?),
                 Mixer::Attention => Residual::new(norm, Attention::load(&attention, &weights)?),
                 Mixer::Mlp => Residual::new(norm, Mlp::load(&mlp, &weights)?),
@@ -52,7 +52,7 @@ impl NemotronHModel {
         Decoder::new(
             config,
             embedding,
-            blocks,
+            layers,
             norm(backbone.at("norm_f"))?,
             head,
             config.length("max_position_embeddings")?,

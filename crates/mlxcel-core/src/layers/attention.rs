@@ -158,6 +158,10 @@ impl Layer for SharedAttention {
         }
         self.output.forward(&self.reader.attend(&queries, step)?)
     }
+
+    fn source(&self) -> Option<usize> {
+        self.reader.view.source
+    }
 }
 
 fn load_output(spec: &AttentionSpec, weights: &Weights) -> Result<Linear> {

@@ -2,7 +2,9 @@
 
 use mlx_rs::Array;
 
-use super::{Assistant, Embedding, Head, Norm, PerLayerEmbedding, PredictionLayer, Residual};
+use super::{
+    Assistant, Embedding, Head, Layers, Norm, PerLayerEmbedding, PredictionLayer, Residual,
+};
 use crate::ops::scale;
 use crate::{Config, Diffusion, Error, LanguageModel, Layout, Prediction, Result, Step, Weights};
 
@@ -22,34 +24,34 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Puts `blocks` and the final `norm` between the embedding and the head, where most
+    /// Puts `layers` and the final `norm` between the embedding and the head, where most
     /// checkpoints keep those.
     pub fn load(
         config: &Config,
         weights: &Weights,
-        blocks: Vec<Residual>,
+        layers: Layers,
         norm: Norm,
         context_length: i32,
     ) -> Result<Self> {
         let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
         let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
-        Self::new(config, embedding, blocks, norm, head, context_length)
+        Self::new(config, embedding, layers, norm, head, context_length)
     }
 
     pub fn new(
         config: &Config,
         embedding: Embedding,
-        blocks: Vec<Residual>,
+        layers: Layers,
         norm: Norm,
         head: Head,
         context_length: i32,
     ) -> Result<Self> {
-        let states = blocks.iter().filter_map(|block| block.state()).collect();
         let layout = Layout::new(config.size("vocab_size")? as usize, context_length as usize)
-            .with_states(states);
+            .with_states(layers.states())
+            .with_layers(layers.sizes);
         Ok(Self {
             embedding,
-            blocks,
+            blocks: layers.blocks.into_iter().map(|(_, block)| block).collect(),
             norm,
             head,
             layout,
@@ -85,7 +87,8 @@ impl Decoder {
 
     /// Lets the model guess its own next tokens.
     pub fn with_prediction_layer(self, layer: PredictionLayer) -> Self {
-        let states = self.blocks.iter().filter_map(Residual::state).chain(layer.states()).collect();
+        let own = self.layout.layers().iter().flat_map(|layer| layer.states.clone());
+        let states = own.chain(layer.states()).collect();
         let layout = self.layout.with_states(states).with_prediction(Prediction::OwnLayers);
         Self { layout, prediction_layer: Some(layer), ..self }
     }

@@ -25,6 +25,11 @@ pub trait Layer {
     fn state(&self) -> Option<StateSize> {
         None
     }
+
+    /// The earlier block whose state it reads, if it does.
+    fn source(&self) -> Option<usize> {
+        None
+    }
 }
 
 impl Layer for Box<dyn Layer> {
@@ -44,6 +49,10 @@ impl Layer for Box<dyn Layer> {
 
     fn state(&self) -> Option<StateSize> {
         self.as_ref().state()
+    }
+
+    fn source(&self) -> Option<usize> {
+        self.as_ref().source()
     }
 }
 

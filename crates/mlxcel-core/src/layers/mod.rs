@@ -26,6 +26,7 @@ mod rope_spec;
 mod router;
 mod short_conv;
 mod spatial;
+mod stack;
 
 pub use attention::{Attention, SharedAttention};
 pub use attention_spec::{AttentionSpec, Temperature, layers_of_type, sliding_layers};
@@ -49,6 +50,7 @@ pub use rope::Rope;
 pub use rope_spec::RopeSpec;
 pub use router::{Balancing, Router};
 pub use spatial::{Conv2d, Conv2dSpec, Functions, PatchRope};
+pub use stack::Layers;
 
 pub use crate::cache::{AttentionPattern, ImageSight};
 

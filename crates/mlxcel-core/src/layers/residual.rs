@@ -37,6 +37,10 @@ impl Residual {
         self.body.state()
     }
 
+    pub(super) fn source(&self) -> Option<usize> {
+        self.body.source()
+    }
+
     /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
     pub(super) fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
         let sum = match (&self.before, &self.after) {
