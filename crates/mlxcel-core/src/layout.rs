@@ -1,5 +1,6 @@
 //! A model's sizes, and the memory that its sequences take.
 
+use crate::cache::AttentionPattern;
 use crate::{Error, Result};
 
 /// The most memory for one layer's attention scores, where those are stored.
@@ -51,8 +52,7 @@ pub(crate) struct LayerSize {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StateSize {
     pub(crate) bytes_per_token: u64,
-    /// The most tokens that it remembers.
-    pub(crate) window: Option<i32>,
+    pub(crate) pattern: AttentionPattern,
     pub(crate) fixed_bytes: u64,
     /// See [`Layout::rope_switch`].
     pub(crate) rope_switch: Option<usize>,
@@ -69,13 +69,27 @@ pub(crate) struct MlxAttention {
 }
 
 impl StateSize {
-    fn forgets(&self) -> bool {
-        self.fixed_bytes > 0 || self.window.is_some()
+    /// Whether the two grow alike, and can go back to the same places.
+    pub(crate) fn is_same_kind(&self, other: &Self) -> bool {
+        self.pattern == other.pattern && self.is_recurrent() == other.is_recurrent()
     }
 
-    fn bytes(&self, tokens: usize, room: impl Fn(usize) -> usize) -> u64 {
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.fixed_bytes > 0
+    }
+
+    /// The most tokens that it remembers.
+    fn window(&self) -> Option<i32> {
+        self.pattern.limit()
+    }
+
+    fn forgets(&self) -> bool {
+        self.is_recurrent() || self.window().is_some()
+    }
+
+    pub(crate) fn bytes(&self, tokens: usize, room: impl Fn(usize) -> usize) -> u64 {
         let most =
-            self.window.map(|window| (window as usize).saturating_add(room(window as usize)));
+            self.window().map(|window| (window as usize).saturating_add(room(window as usize)));
         let kept = tokens.min(most.unwrap_or(tokens));
         self.bytes_per_token.saturating_mul(kept as u64).saturating_add(self.fixed_bytes)
     }
@@ -185,7 +199,7 @@ impl Layout {
     /// `chunk`, or fewer tokens if their stored scores would be too large after `read` others.
     pub(crate) fn affordable_chunk(&self, chunk: usize, read: usize) -> usize {
         let per_query = |state: &StateSize| {
-            let before = state.window.map_or(read, |window| read.min(window as usize));
+            let before = state.window().map_or(read, |window| read.min(window as usize));
             let keys = before.saturating_add(chunk) as u64;
             state.mlx_attention.map_or(0, |layer| layer.score_bytes.saturating_mul(keys))
         };

@@ -16,6 +16,7 @@ mod layout;
 mod matrix;
 mod model;
 mod sampling;
+mod stage;
 mod text;
 mod weights;
 
@@ -40,7 +41,8 @@ pub use weights::Weights;
 #[doc(hidden)]
 pub use {
     cache::Digest, cache::ImageSpan, config::replace_non_finite, disk::DiskCache, disk::DiskKeys,
-    disk::Removal, layout::Diffusion, layout::Prediction, layout::StateSize, text::decode_stream,
-    text::decode_text, text::read_text, weights::Conversion, weights::foreign_weights_hint,
-    weights::shard_names, weights::weight_files, weights::whole_shard_set,
+    disk::Removal, layout::Diffusion, layout::Prediction, layout::StateSize, stage::PipelineStage,
+    text::decode_stream, text::decode_text, text::read_text, weights::Conversion,
+    weights::foreign_weights_hint, weights::shard_names, weights::weight_files,
+    weights::whole_shard_set,
 };

@@ -20,7 +20,7 @@ impl<'a> Step<'a> {
         [queries, keys, values]: [&Array; 3],
         scale: f32,
     ) -> Result<Array> {
-        let rows = self.spans.last().map_or(0, |span| span.rows.end);
+        let rows = self.row_count();
         if let Some(odd) =
             [queries, keys, values].iter().find(|x| x.ndim() != 4 || x.dim(2) != rows || rows == 0)
         {

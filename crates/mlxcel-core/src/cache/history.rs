@@ -33,6 +33,10 @@ impl History {
         Self { buffers: Vec::new(), start: 0, pattern, bytes_per_token }
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        self.buffers.first().map_or(0, |buffer| self.bytes_per_token * buffer.dim(TIME) as u64)
+    }
+
     pub(super) fn resumes_at(&self, position: i32) -> bool {
         self.start <= self.pattern.first_visible(position)
     }

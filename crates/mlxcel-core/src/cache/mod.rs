@@ -16,6 +16,7 @@ mod shapes;
 mod slab;
 mod slab_pass;
 mod span;
+mod stand_in;
 mod step;
 mod store;
 #[cfg(test)]

@@ -3,10 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 /// Which tokens a layer attends to.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[doc(hidden)]
 pub enum AttentionPattern {
     /// All up to the query's own.
+    #[default]
     Causal,
     /// This many tokens, the query's own included.
     Window(i32),

@@ -23,6 +23,8 @@ pub(crate) struct Recurrent {
     /// While guesses are unchecked: the state before them, with them to replay. A state for each
     /// guess would take far more memory.
     before_guesses: Option<Box<Self>>,
+    /// The memory on other hosts that it stands in for.
+    pub(super) bytes_elsewhere: u64,
 }
 
 impl Recurrent {
@@ -38,6 +40,7 @@ impl Recurrent {
             stack,
             replay: Vec::new(),
             before_guesses: None,
+            bytes_elsewhere: 0,
         };
         (0..).zip(lens).map(part).collect()
     }
@@ -59,13 +62,13 @@ impl Recurrent {
         let copy =
             |arrays: &[Array]| arrays.iter().map(Array::contiguous).collect::<Result<Vec<_>, _>>();
         let state = Self::deal(copy(&Self::gather(&[self])?)?, &[self.len]).remove(0);
-        Ok(Self { replay: copy(&self.replay)?, ..state })
+        Ok(Self { replay: copy(&self.replay)?, bytes_elsewhere: self.bytes_elsewhere, ..state })
     }
 
     pub(super) fn bytes(&self) -> u64 {
         let own = |array: &Array| array.nbytes() / array.dim(0) as usize * self.rows.len();
-        self.arrays.iter().map(own).chain(self.replay.iter().map(Array::nbytes)).sum::<usize>()
-            as u64
+        let arrays = self.arrays.iter().map(own).chain(self.replay.iter().map(Array::nbytes));
+        arrays.sum::<usize>() as u64 + self.bytes_elsewhere
     }
 
     /// This state, which `earlier` reached by reading `inputs` that may be taken back.

@@ -82,8 +82,9 @@ impl State {
 
     pub(super) fn bytes(&self) -> u64 {
         match self {
+            Self::Empty => 0,
+            Self::History(history) => history.bytes(),
             Self::Recurrent(recurrent) => recurrent.bytes(),
-            _ => self.arrays().map(Array::nbytes).sum::<usize>() as u64,
         }
     }
 
@@ -132,7 +133,7 @@ impl Sequence {
             State::Empty => None,
             State::History(history) => Some(StateSize {
                 bytes_per_token: history.bytes_per_token,
-                window: history.pattern.limit(),
+                pattern: history.pattern,
                 mlx_attention: uses_slabs.then(MlxAttention::default),
                 ..StateSize::default()
             }),

@@ -126,6 +126,10 @@ impl<'a> Step<'a> {
         Array::from_slice(&self.positions.values, &[self.positions.values.len() as i32])
     }
 
+    pub(crate) fn row_count(&self) -> i32 {
+        self.positions.values.len() as i32
+    }
+
     pub(crate) fn positions_of(&self, side: Side) -> &Positions {
         if self.is_narrowed(side) { &self.wanted_positions } else { &self.positions }
     }

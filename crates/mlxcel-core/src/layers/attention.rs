@@ -25,7 +25,7 @@ impl Attention {
         let (_, entry_bytes) = CachePacking::plan(spec.head_dim, weights);
         let state = StateSize {
             bytes_per_token: 2 * spec.kv_heads as u64 * entry_bytes,
-            window: spec.pattern.limit(),
+            pattern: spec.pattern,
             fixed_bytes: 0,
             rope_switch: spec.rope.as_ref().and_then(Rope::switch),
             mlx_attention: weights.kernels().is_mlx().then(|| spec.on_metal(weights)),

@@ -2,16 +2,22 @@
 
 use mlx_rs::Array;
 
+use super::stack::Block;
 use super::{
     Assistant, Embedding, Head, Layers, Norm, PerLayerEmbedding, PredictionLayer, Residual,
 };
 use crate::ops::scale;
-use crate::{Config, Diffusion, Error, LanguageModel, Layout, Prediction, Result, Step, Weights};
+use crate::{
+    Config, Diffusion, Error, LanguageModel, Layout, PipelineStage, Prediction, Result, Step,
+    Weights,
+};
 
-/// A whole text model.
+/// A text model, or one host's stage of it.
 pub struct Decoder {
     embedding: Embedding,
-    blocks: Vec<Residual>,
+    blocks: Vec<Block>,
+    last_writer: Option<usize>,
+    stage: PipelineStage,
     norm: Norm,
     head: Head,
     layout: Layout,
@@ -48,10 +54,12 @@ impl Decoder {
     ) -> Result<Self> {
         let layout = Layout::new(config.size("vocab_size")? as usize, context_length as usize)
             .with_states(layers.states())
-            .with_layers(layers.sizes);
+            .with_layers(layers.sizes.clone());
         Ok(Self {
             embedding,
-            blocks: layers.blocks.into_iter().map(|(_, block)| block).collect(),
+            last_writer: layers.last_writer(),
+            stage: layers.stage().clone(),
+            blocks: layers.into_blocks(),
             norm,
             head,
             layout,
@@ -102,7 +110,7 @@ impl Decoder {
         }
     }
 
-    /// The blocks and the final norm.
+    /// The blocks and the final norm. A later stage takes what the one before it returned.
     fn run(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
         if embeddings.shape().last() != Some(&self.width) {
             return Err(Error::input(format!(
@@ -112,14 +120,24 @@ impl Decoder {
             )));
         }
         // After the last block that writes state, an unread row can affect nothing, so that block drops it.
-        let last_writer = self.blocks.iter().rposition(|block| block.state().is_some());
-        let last_writer = last_writer.filter(|_| self.prediction_layer.is_none());
-        let mut x = scale(&self.embedding.in_own_type(embeddings)?, self.stream_scale)?;
-        if let Some(embedding) = &self.per_layer_embedding {
-            step.layer_inputs = embedding.forward(&x, step)?;
+        let last_writer = self.last_writer.filter(|_| self.prediction_layer.is_none());
+        let mut x = self.embedding.in_own_type(embeddings)?;
+        if self.stage.is_first() {
+            x = scale(&x, self.stream_scale)?;
+            if let Some(embedding) = &self.per_layer_embedding {
+                step.layer_inputs = embedding.forward(&x, step)?;
+            }
         }
         for (index, block) in self.blocks.iter().enumerate() {
             step.enter(index, Some(index) == last_writer);
+            let block = match block {
+                Block::Own(block) => block,
+                Block::StandIn(state) => {
+                    step.stand_in(state)?;
+                    continue;
+                }
+                Block::Elsewhere => continue,
+            };
             x = block.forward(&x, &step.output_rows(&x)?, step)?;
             if self.has_deepstack
                 && index % 2 == 1
@@ -128,7 +146,7 @@ impl Decoder {
                 x = x.add(step.yielded_rows(&features)?)?;
             }
         }
-        self.norm.forward(&x)
+        if self.stage.is_last() { self.norm.forward(&x) } else { Ok(x) }
     }
 }
 

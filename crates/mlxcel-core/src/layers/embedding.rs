@@ -30,6 +30,7 @@ impl Embedding {
     }
 
     pub(super) fn sized(weights: &Weights, tokens: i32, width: i32) -> Result<Self> {
+        let weights = &weights.on_first_host();
         let stored = weights.matrix(&[tokens, width])?;
         let table = weights.keep_as_stored(stored.clone())?;
         let name = weights.path().to_owned();
@@ -72,6 +73,7 @@ impl Head {
     /// Loads the head from `weights`, or shares the table of `embedding` if the config ties them.
     /// As in transformers, a stored head that differs wins: fine-tuning often leaves the flag on.
     pub fn load(config: &Config, weights: &Weights, embedding: &mut Embedding) -> Result<Self> {
+        let weights = &weights.on_first_host();
         let is_tied = config.flag("tie_word_embeddings")?;
         let (width, tokens) = (config.size("hidden_size")?, config.size("vocab_size")?);
         let projection = match embedding.stored.take() {

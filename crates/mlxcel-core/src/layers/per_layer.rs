@@ -24,6 +24,7 @@ pub struct PerLayerEmbedding {
 impl PerLayerEmbedding {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         const TOKENS: &str = "vocab_size_per_layer_input";
+        let weights = &weights.on_first_host();
         let model_width = config.size("hidden_size")?;
         let layers = config.count("num_hidden_layers")?;
         let width = config.count(WIDTH)?;

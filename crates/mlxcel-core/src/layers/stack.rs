@@ -2,13 +2,21 @@
 
 use super::Residual;
 use crate::layout::LayerSize;
-use crate::{StateSize, Weights};
+use crate::{PipelineStage, StateSize, Weights};
+
+/// One of a decoder's blocks, as this host sees it.
+pub(super) enum Block {
+    Own(Residual),
+    /// Another host's, which stands in for the state of all such blocks of its kind.
+    StandIn(StateSize),
+    Elsewhere,
+}
 
 /// Collects the blocks of each layer as a family loads them.
 pub struct Layers {
     weights: Weights,
     /// Each with the index of its layer.
-    pub(super) blocks: Vec<(usize, Residual)>,
+    blocks: Vec<(usize, Residual)>,
     pub(super) sizes: Vec<LayerSize>,
     /// What the weights had handed out before the latest layer.
     bytes_before: u64,
@@ -20,11 +28,13 @@ impl Layers {
         Self { weights, blocks: Vec::new(), sizes: Vec::new(), bytes_before: 0 }
     }
 
-    /// Starts the next layer, and returns its weights.
+    /// Starts the next layer, and returns its weights. Those of another host's layer stay unread.
     pub fn begin(&mut self) -> Weights {
         self.bytes_before = self.weights.bytes();
+        let index = self.sizes.len();
         self.sizes.push(LayerSize::default());
-        self.weights.at(self.sizes.len() - 1)
+        let layer = self.weights.at(index);
+        if self.stage().layers.contains(&index) { layer } else { layer.skipped() }
     }
 
     /// Adds a block to the layer that was begun last.
@@ -40,5 +50,43 @@ impl Layers {
 
     pub(super) fn states(&self) -> Vec<StateSize> {
         self.sizes.iter().flat_map(|layer| &layer.states).copied().collect()
+    }
+
+    pub(super) fn stage(&self) -> &PipelineStage {
+        self.weights.stage()
+    }
+
+    /// The index of the last block that writes state.
+    pub(super) fn last_writer(&self) -> Option<usize> {
+        self.blocks.iter().rposition(|(_, block)| block.state().is_some())
+    }
+
+    pub(super) fn into_blocks(self) -> Vec<Block> {
+        let own_layers = self.stage().layers.clone();
+        let mut blocks = Vec::new();
+        for (layer, block) in self.blocks {
+            if own_layers.contains(&layer) {
+                blocks.push(Block::Own(block));
+                continue;
+            }
+            let Some(state) = block.state() else {
+                blocks.push(Block::Elsewhere);
+                continue;
+            };
+            let stand_in = blocks.iter_mut().find_map(|block| match block {
+                Block::StandIn(sum) if sum.is_same_kind(&state) => Some(sum),
+                _ => None,
+            });
+            let block = match stand_in {
+                Some(sum) => {
+                    sum.bytes_per_token += state.bytes_per_token;
+                    sum.fixed_bytes += state.fixed_bytes;
+                    Block::Elsewhere
+                }
+                None => Block::StandIn(state),
+            };
+            blocks.push(block);
+        }
+        blocks
     }
 }

@@ -17,7 +17,7 @@ use crate::format::{Format, Mode, Packing};
 use crate::kernels::{Kernels, MlxKernels, Projection, RowScaled};
 use crate::matrix::{Matrix, row_scales};
 use crate::ops::{cast, count_to};
-use crate::{Config, Error, KernelChoice, Precision, Result};
+use crate::{Config, Error, KernelChoice, PipelineStage, Precision, Result};
 
 /// The tensors of a checkpoint. Loading a model takes them out, so one `Weights` makes one model.
 #[derive(Clone)]
@@ -29,6 +29,7 @@ pub struct Weights {
     hints: Hints,
     /// Where products are entered, if adapters may change them.
     adapters: Option<Adapters>,
+    stage: PipelineStage,
 }
 
 /// What every view of a checkpoint shares.
@@ -124,6 +125,7 @@ impl Weights {
             target: Target { kernels, dtype, cache_bits: None, wants_prediction_layers: false },
             hints: Hints::default(),
             adapters: None,
+            stage: PipelineStage::WHOLE,
         }
     }
 }
@@ -226,6 +228,20 @@ impl Weights {
     /// A view whose products `adapters` can change.
     pub fn with_adapters(&self, adapters: &Adapters) -> Self {
         Self { adapters: Some(adapters.clone()), ..self.clone() }
+    }
+
+    /// A view from which a decoder loads only what `stage` runs.
+    pub fn for_stage(&self, stage: PipelineStage) -> Self {
+        Self { stage, ..self.clone() }
+    }
+
+    pub(crate) fn stage(&self) -> &PipelineStage {
+        &self.stage
+    }
+
+    /// A view of modules that only the first host runs.
+    pub(crate) fn on_first_host(&self) -> Self {
+        if self.stage.is_first() { self.clone() } else { self.skipped() }
     }
 
     /// The module's name in the checkpoint.
