@@ -1,41 +1,17 @@
 //! Moves sequences into slabs, out of them, and into smaller buffers. Nothing else copies a slab.
 
-use std::collections::BTreeMap;
-
 use mlx_rs::{Array, transforms};
 
 use super::checkpoint::UNDO;
 use super::history::{TIME, zeros};
 use super::sequence::{Sequence, State};
 use super::slab::{self, Seat};
-use super::{Cache, SequenceId};
+use super::{Arrangement, Cache, Edit, Place, SequenceId};
 use crate::ops::{join, narrow, overwrite};
 use crate::{Result, device};
 
 /// Layers are moved a few at a time, so that about this much exists twice.
 const BYTES_AT_ONCE: u64 = 32 << 20;
-
-/// Where a sequence keeps its histories.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Place {
-    /// In buffers of its own, for this many tokens.
-    Own {
-        capacity: usize,
-    },
-    Slab {
-        class: usize,
-    },
-    /// In buffers with no room, since it has ended.
-    Kept,
-}
-
-/// Where sequences should be. It names every one that is in a slab now.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Arrangement {
-    pub places: BTreeMap<SequenceId, Place>,
-    /// The number of slots, by length class.
-    pub slots: BTreeMap<usize, usize>,
-}
 
 /// A slab that gains members, or changes its size.
 struct SlabChange {
@@ -49,6 +25,7 @@ struct SlabChange {
 impl Cache {
     /// After an error, the sequences that `arrangement` names must be removed.
     pub(crate) fn arrange(&mut self, arrangement: &Arrangement) -> Result<()> {
+        self.note(|| Edit::Arrange(arrangement.clone()));
         let mut moving = Vec::new();
         for (&id, &place) in &arrangement.places {
             let sequence = self.sequence(id);

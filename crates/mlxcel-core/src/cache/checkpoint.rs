@@ -40,10 +40,6 @@ impl Sequence {
         self.checkpoints.last().is_some_and(|last| last.len <= len)
     }
 
-    pub fn drop_checkpoints(&mut self) {
-        self.checkpoints.clear();
-    }
-
     pub fn checkpoint_arrays(&self) -> impl Iterator<Item = &Array> {
         self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.layers).flat_map(State::arrays)
     }

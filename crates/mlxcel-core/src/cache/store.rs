@@ -5,23 +5,12 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::AttentionPattern;
 use super::history::History;
 use super::sequence::{Sequence, State};
 use super::slab::{Seat, Slab};
 use super::step::{Input, Step};
+use super::{AttentionPattern, Edit, Journal, SequenceId};
 use crate::{Error, Result};
-
-/// Names one sequence in a [`Cache`]. The default is the one that `forward_last_logits` uses.
-#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct SequenceId(u64);
-
-impl SequenceId {
-    /// The id with this number. The default id has number 0.
-    pub const fn new(number: u64) -> Self {
-        Self(number)
-    }
-}
 
 /// The state of any number of sequences of one model. A sequence starts when its id is first used.
 #[derive(Default)]
@@ -29,6 +18,8 @@ pub struct Cache {
     pub(super) sequences: HashMap<SequenceId, Sequence>,
     /// By length class. Only a scheduler makes them.
     pub(super) slabs: BTreeMap<usize, Slab>,
+    /// Set on the first of several hosts.
+    pub(crate) journal: Option<Journal>,
 }
 
 impl Cache {
@@ -44,6 +35,7 @@ impl Cache {
 
     /// Forgets a sequence and frees its memory.
     pub fn remove(&mut self, id: SequenceId) {
+        self.note(|| Edit::Remove(id));
         if self.sequences.remove(&id).is_some_and(|sequence| sequence.seat.is_some()) {
             self.drop_empty_slabs();
         }
@@ -53,7 +45,11 @@ impl Cache {
     /// that is impossible: recurrent state cannot rewind, nor can a window that has moved on.
     #[must_use]
     pub fn rewind(&mut self, id: SequenceId, len: usize) -> bool {
-        self.sequence(id).rewind(len)
+        let has_rewound = self.sequence(id).rewind(len);
+        if has_rewound {
+            self.note(|| Edit::Rewind { id, len });
+        }
+        has_rewound
     }
 
     /// Announces the length of a prompt that will arrive in pieces, so that its memory is allocated
@@ -118,14 +114,33 @@ impl Cache {
         self.get(id)?.seat
     }
 
+    /// Goes back to a length that the sequence says is restorable.
+    pub(crate) fn restore(&mut self, id: SequenceId, len: usize) {
+        self.note(|| Edit::Restore { id, len });
+        self.sequence(id).restore(len);
+    }
+
+    pub(crate) fn add_checkpoint(&mut self, id: SequenceId) -> Result<()> {
+        let branch_len = self.sequence(id).branch_len;
+        self.note(|| Edit::AddCheckpoint { id, branch_len });
+        self.sequence(id).add_checkpoint()
+    }
+
+    pub(crate) fn drop_checkpoints(&mut self, id: SequenceId) {
+        self.note(|| Edit::DropCheckpoints(id));
+        self.sequence(id).checkpoints.clear();
+    }
+
     /// The two share their arrays until one of them writes. `from` must not be in a slab.
     pub(crate) fn copy(&mut self, from: SequenceId, to: SequenceId) {
+        self.note(|| Edit::Copy { from, to });
         *self.sequence(to) = self.sequence(from).clone();
     }
 
     /// Starts `to` from the first `len` tokens of `from`, which must be restorable. It holds views
     /// of just those, which the next arrangement copies.
     pub(crate) fn fork(&mut self, from: SequenceId, to: SequenceId, len: usize) -> Result<()> {
+        self.note(|| Edit::Fork { from, to, len });
         let mut fork = self.sequence(from).clone();
         fork.restore(len);
         for layer in 0..fork.layers.len() {
@@ -206,6 +221,12 @@ impl Cache {
             }
             (State::History(history), _) => history.read(positions),
             _ => Ok(Vec::new()),
+        }
+    }
+
+    pub(super) fn note(&self, edit: impl FnOnce() -> Edit) {
+        if let Some(journal) = &self.journal {
+            journal.push(edit());
         }
     }
 

@@ -42,7 +42,8 @@ impl Caches<'_> {
     pub fn restore(&mut self, id: SequenceId, len: usize) {
         for cache in self.each() {
             let sequence = cache.sequence(id);
-            sequence.restore(sequence.restorable_len(len.min(sequence.len)));
+            let len = sequence.restorable_len(len.min(sequence.len));
+            cache.restore(id, len);
         }
     }
 

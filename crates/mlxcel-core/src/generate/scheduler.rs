@@ -347,7 +347,7 @@ impl Scheduler {
                 runner.drop_draft(id);
             }
             for cache in runner.caches.each().filter(|_| plan.drops_checkpoints) {
-                running.iter().for_each(|&id| cache.sequence(id).drop_checkpoints());
+                running.iter().for_each(|&id| cache.drop_checkpoints(id));
             }
             prefixes.shrink_to(&mut runner.caches, plan.prefix_cache_bytes);
             arrangement

@@ -77,7 +77,7 @@ impl Runner<'_> {
         sequence.content.adapter = task.content.adapter;
         sequence.content.salt = task.content.salt;
         if chunk.checkpoint {
-            self.caches.each().try_for_each(|cache| cache.sequence(chunk.id).add_checkpoint())?;
+            self.caches.each().try_for_each(|cache| cache.add_checkpoint(chunk.id))?;
         }
         Ok(())
     }

@@ -1,0 +1,33 @@
+//! What the scheduler does to a cache between passes, for other hosts to do to theirs.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Arrangement, SequenceId};
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) enum Edit {
+    Remove(SequenceId),
+    Rewind { id: SequenceId, len: usize },
+    Restore { id: SequenceId, len: usize },
+    Copy { from: SequenceId, to: SequenceId },
+    Fork { from: SequenceId, to: SequenceId, len: usize },
+    AddCheckpoint { id: SequenceId, branch_len: usize },
+    DropCheckpoints(SequenceId),
+    Arrange(Arrangement),
+}
+
+/// The edits that are not yet sent.
+#[derive(Clone, Default)]
+pub(crate) struct Journal(Arc<Mutex<Vec<Edit>>>);
+
+impl Journal {
+    pub fn push(&self, edit: Edit) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(edit);
+    }
+
+    pub fn take(&self) -> Vec<Edit> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}

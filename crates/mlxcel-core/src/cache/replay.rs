@@ -1,0 +1,69 @@
+//! Does to a worker's cache what the first host has done to its own.
+
+use super::{Arrangement, Cache, Edit, Place, SequenceId};
+use crate::{Error, Result};
+
+/// Far beyond any batch.
+const MAX_SLOTS: usize = 1 << 16;
+
+impl Cache {
+    /// No sequence may get room for more than `max_tokens`.
+    pub(crate) fn replay(&mut self, edit: &Edit, max_tokens: usize) -> Result<()> {
+        match *edit {
+            Edit::Remove(id) => self.remove(id),
+            Edit::Rewind { id, len } => {
+                if !self.rewind(id, len) {
+                    return Err(out_of_step(id, len));
+                }
+            }
+            Edit::Restore { id, len } => {
+                self.check_restorable(id, len)?;
+                self.restore(id, len);
+            }
+            Edit::Copy { from, to } => self.copy(from, to),
+            Edit::Fork { from, to, len } => {
+                self.check_restorable(from, len)?;
+                self.fork(from, to, len)?;
+            }
+            Edit::AddCheckpoint { id, branch_len } => {
+                self.sequence(id).branch_len = branch_len;
+                self.add_checkpoint(id)?;
+            }
+            Edit::DropCheckpoints(id) => self.drop_checkpoints(id),
+            Edit::Arrange(ref arrangement) => {
+                check_sizes(arrangement, max_tokens)?;
+                self.arrange(arrangement)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_restorable(&mut self, id: SequenceId, len: usize) -> Result<()> {
+        let sequence = self.sequence(id);
+        if len > sequence.len || sequence.restorable_len(len) != len {
+            return Err(out_of_step(id, len));
+        }
+        Ok(())
+    }
+}
+
+fn check_sizes(arrangement: &Arrangement, max_tokens: usize) -> Result<()> {
+    let tokens = arrangement.places.values().map(|place| match *place {
+        Place::Own { capacity } => capacity,
+        Place::Slab { class } => class,
+        Place::Kept => 0,
+    });
+    let tokens = tokens.chain(arrangement.slots.keys().copied()).max().unwrap_or(0);
+    let slots = arrangement.slots.values().copied().max().unwrap_or(0);
+    if tokens > max_tokens || slots > MAX_SLOTS {
+        return Err(Error::input(format!(
+            "the plan asks for a cache of {tokens} tokens in {slots} slots, but the limits are \
+             {max_tokens} and {MAX_SLOTS}"
+        )));
+    }
+    Ok(())
+}
+
+pub(super) fn out_of_step(id: SequenceId, len: usize) -> Error {
+    Error::input(format!("the plan goes on from token {len} of {id:?}, which this cache cannot"))
+}
