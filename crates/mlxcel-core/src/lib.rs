@@ -24,6 +24,8 @@ mod weights;
 #[doc(hidden)]
 pub mod device;
 #[doc(hidden)]
+pub mod distributed;
+#[doc(hidden)]
 pub mod layers;
 #[doc(hidden)]
 pub mod ops;
