@@ -16,6 +16,8 @@ pub struct Layout {
     states: Vec<StateSize>,
     /// Empty for an embedder's own family.
     layers: Vec<LayerSize>,
+    /// How many a pass goes through.
+    hosts: usize,
     rope_switch: Option<usize>,
     diffusion: Option<Diffusion>,
     prediction: Option<Prediction>,
@@ -103,6 +105,7 @@ impl Layout {
             context_length,
             states: Vec::new(),
             layers: Vec::new(),
+            hosts: 1,
             rope_switch: None,
             diffusion: None,
             prediction: None,
@@ -132,6 +135,14 @@ impl Layout {
 
     pub(crate) fn layers(&self) -> &[LayerSize] {
         &self.layers
+    }
+
+    pub(crate) fn with_hosts(self, hosts: usize) -> Self {
+        Self { hosts, ..self }
+    }
+
+    pub(crate) fn hosts(&self) -> usize {
+        self.hosts
     }
 
     #[doc(hidden)]

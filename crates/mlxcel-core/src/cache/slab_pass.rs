@@ -45,6 +45,10 @@ impl<'a> SlabPass<'a> {
         Self { slab, targets: Vec::new(), grids: Vec::new() }
     }
 
+    pub fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.slab.layers.iter().flatten()
+    }
+
     /// Writes the rows of `entries` that belong to `spans`.
     pub fn remember(&mut self, layer: usize, spans: &mut [Span], entries: &[Array]) -> Result<()> {
         // A seated sequence without this history is refused before the slab is indexed.

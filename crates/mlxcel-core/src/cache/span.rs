@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use super::history::{History, TIME};
 use super::sequence::{Sequence, State};
-use super::{AttentionPattern, ImageSight, View};
+use super::{AttentionPattern, ImageSight, SequenceId, View};
 use crate::kernels::{Positions, Visible};
 use crate::ops::narrow;
 use crate::{Error, Result};
@@ -15,6 +15,7 @@ use crate::{Error, Result};
 pub(crate) type Attend<'a> = &'a dyn Fn(&Array, &[Array], Visible) -> Result<Array>;
 
 pub(super) struct Span<'a> {
+    pub id: SequenceId,
     pub sequence: &'a mut Sequence,
     pub positions: Range<i32>,
     /// Where it lies among the packed rows.
@@ -23,6 +24,7 @@ pub(super) struct Span<'a> {
     /// The positions that will be read, and where they lie once the others are dropped.
     pub wanted_positions: Range<i32>,
     pub wanted_rows: Range<i32>,
+    pub is_read: bool,
 }
 
 impl Span<'_> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
+use super::SequenceId;
 use super::sequence::{MAX_LEN, Sequence};
 use super::slab::Slab;
 use super::slab_pass::SlabPass;
@@ -40,6 +41,8 @@ pub(crate) struct Input {
     pub length: usize,
     /// The rows that will be read.
     pub wanted: Range<usize>,
+    /// False where those are only a formality, as in a chunk that does not end its prompt.
+    pub is_read: bool,
 }
 
 /// The rows that the running layer deals in.
@@ -60,13 +63,17 @@ pub(crate) enum Side {
 }
 
 impl Input {
+    pub fn new(length: usize, wanted: Range<usize>) -> Self {
+        Self { length, wanted, is_read: true }
+    }
+
     /// `length` tokens, of which only the last will be read.
     pub fn last_of(length: usize) -> Self {
-        Self { length, wanted: length - 1..length }
+        Self::new(length, length - 1..length)
     }
 
     fn check(&self, sequence: &Sequence, batch: i32) -> Result<()> {
-        let Self { length, wanted } = self;
+        let Self { length, wanted, .. } = self;
         let complaint = if wanted.is_empty() || wanted.end > *length {
             let position = wanted.start.max(wanted.end.saturating_sub(1));
             format!("position {position} is out of range for an input of {length} tokens")
@@ -84,13 +91,13 @@ impl Input {
 impl<'a> Step<'a> {
     /// Advances each sequence by its input. Those in `slabs` come in the order of their seats.
     pub(super) fn new(
-        inputs: Vec<(&'a mut Sequence, Input)>,
+        inputs: Vec<(SequenceId, &'a mut Sequence, Input)>,
         batch: i32,
         slabs: &'a mut BTreeMap<usize, Slab>,
     ) -> Result<Self> {
-        inputs.iter().try_for_each(|(sequence, input)| input.check(sequence, batch))?;
+        inputs.iter().try_for_each(|(_, sequence, input)| input.check(sequence, batch))?;
         let mut spans: Vec<Span> = Vec::new();
-        for (sequence, Input { length, wanted }) in inputs {
+        for (id, sequence, Input { length, wanted, is_read }) in inputs {
             let position = sequence.len as i32;
             let row = spans.last().map_or(0, |span| span.rows.end);
             let wanted_row = spans.last().map_or(0, |span| span.wanted_rows.end);
@@ -100,7 +107,9 @@ impl<'a> Step<'a> {
             sequence.hidden = None;
             spans.push(Span {
                 extra_inputs: sequence.extra_inputs.take(),
+                id,
                 sequence,
+                is_read,
                 positions: position..position + length as i32,
                 rows: row..row + length as i32,
                 wanted_positions: position + wanted.start as i32..position + wanted.end as i32,

@@ -72,8 +72,8 @@ impl Cache {
                 embeddings.shape()
             )));
         };
-        let input = Input { length: length as usize, wanted };
-        Step::new(vec![(self.sequences.entry(id).or_default(), input)], batch, &mut self.slabs)
+        let input = Input::new(length as usize, wanted);
+        Step::new(vec![(id, self.sequences.entry(id).or_default(), input)], batch, &mut self.slabs)
     }
 
     /// The same, with the `ids`, `[B, L]`, that some families read beside their embeddings.
@@ -161,16 +161,16 @@ impl Cache {
     pub(crate) fn packed_step(
         &mut self,
         inputs: Vec<(SequenceId, Input)>,
-        ids: &Array,
+        ids: Option<&Array>,
     ) -> Result<Step<'_>> {
         for (id, _) in &inputs {
             self.sequence(*id);
         }
         let mut sequences: HashMap<_, _> = self.sequences.iter_mut().collect();
         let inputs =
-            inputs.into_iter().filter_map(|(id, input)| Some((sequences.remove(&id)?, input)));
+            inputs.into_iter().filter_map(|(id, input)| Some((id, sequences.remove(&id)?, input)));
         let mut step = Step::new(inputs.collect(), 1, &mut self.slabs)?;
-        step.token_ids = Some(ids.clone());
+        step.token_ids = ids.cloned();
         Ok(step)
     }
 

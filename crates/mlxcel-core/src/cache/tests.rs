@@ -40,7 +40,7 @@ fn pass(
     };
     let x = join(&Vec::from_iter(lengths.iter().map(own)), 2).unwrap();
     let inputs =
-        lengths.iter().map(|&(number, length)| (id(number), Input { length, wanted: 0..length }));
+        lengths.iter().map(|&(number, length)| (id(number), Input::new(length, 0..length)));
     let mut step = cache.packed_step(inputs.collect(), &token_row(&[0])).unwrap();
     step.remember(&[x.clone(), x.clone()], pattern).unwrap();
     let outputs = step.attend_to(View::default(), &x, &attend).unwrap();

@@ -13,6 +13,7 @@ use super::{Event, FinishReason, Limits, Request, persist};
 use crate::adapter::{Adapters, Selection};
 use crate::cache::{Content, Place};
 use crate::disk::Removal;
+use crate::distributed::Pipeline;
 use crate::{
     Cache, Digest, DiskCache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId,
 };
@@ -88,6 +89,11 @@ impl Scheduler {
     /// request has finished.
     pub fn set_adapters(&mut self, adapters: &Adapters) {
         self.adapters = adapters.selection.clone();
+    }
+
+    /// Has the other hosts of `pipeline`, which is the model, follow this cache.
+    pub fn set_pipeline(&mut self, pipeline: &Pipeline) {
+        self.cache.journal = Some(pipeline.journal.clone());
     }
 
     /// Frees the prefixes in memory that were read with `adapter`, or all for `None`. What running

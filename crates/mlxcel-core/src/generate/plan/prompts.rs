@@ -5,6 +5,11 @@ use std::ops::Range;
 use super::snapshot::{Snapshot, Stage, Start, Status};
 use crate::SequenceId;
 
+/// Over several hosts: the most prompt tokens in a step, which bounds a message, and the fewest
+/// that are worth a pass of their own.
+const MAX_PIPELINED_STEP: usize = 4096;
+const MIN_PIPELINED_CHUNK: usize = 128;
+
 /// Says how a sequence would begin, given the older ones whose prompts are unread. `None` has it
 /// wait, since one of those is about to read a prefix that it can reuse.
 pub(crate) type FindStart<'a> = &'a dyn Fn(SequenceId, &[SequenceId]) -> Option<Start>;
@@ -50,6 +55,9 @@ pub(super) fn readers<'a>(
     if running.iter().any(|status| !status.is_reading()) {
         left = left.min(snapshot.busy_chunk);
     }
+    if snapshot.layout.hosts() > 1 {
+        left = left.min(MAX_PIPELINED_STEP);
+    }
     let unread = oldest.unread();
     let reserved = unread.min(left.div_ceil(2));
 
@@ -68,7 +76,8 @@ pub(super) fn readers<'a>(
 
 /// Chunks share a pass where they can. A sequence's second chunk comes after everyone's first.
 pub(super) fn passes(snapshot: &Snapshot, readers: &[Reader]) -> Vec<Vec<Chunk>> {
-    let mut chunks: Vec<_> = readers.iter().map(|reader| reader.chunks().into_iter()).collect();
+    let hosts = snapshot.layout.hosts();
+    let mut chunks = Vec::from_iter(readers.iter().map(|reader| reader.chunks(hosts).into_iter()));
     let mut passes: Vec<Vec<Chunk>> = Vec::new();
     while chunks.iter().any(|own| own.len() > 0) {
         let mut shared: Option<usize> = None;
@@ -105,17 +114,20 @@ impl Reader<'_> {
         taken
     }
 
-    fn chunks(&self) -> Vec<Chunk> {
+    /// A chunk for each of the `hosts`, so that they all have work even within one step.
+    fn chunks(&self, hosts: usize) -> Vec<Chunk> {
         let Status { id, len, prompt, .. } = *self.status;
         let checkpoints =
             self.start.as_ref().map_or(&prompt.checkpoints, |start| &start.checkpoints);
         // Scoring reads every row but the last, which then goes through an entry point on its own.
         let pauses = checkpoints.iter().copied().chain(prompt.is_scored.then_some(len - 1));
         let share_end = self.read() + self.share;
+        let longest = self.share.div_ceil(hosts).max(MIN_PIPELINED_CHUNK);
         let mut chunks = Vec::new();
         let mut start = self.read();
         while start < share_end {
-            let end = pauses.clone().filter(|&pause| pause > start).fold(share_end, usize::min);
+            let end = share_end.min(start + longest);
+            let end = pauses.clone().filter(|&pause| pause > start).fold(end, usize::min);
             let split = prompt.both_ways.iter().find(|run| run.start < end && end < run.end);
             let end = split.map_or(end, |run| run.end);
             chunks.push(Chunk {

@@ -77,9 +77,7 @@ impl Runner<'_> {
         for Row { id, tokens } in rows {
             self.caches.target.sequence(*id).is_guessing = tokens.len() > 1;
         }
-        let input = |Row { id, tokens }: &Row| {
-            (*id, Input { length: tokens.len(), wanted: 0..tokens.len() })
-        };
+        let input = |Row { id, tokens }: &Row| (*id, Input::new(tokens.len(), 0..tokens.len()));
         let ids = pack(rows.iter().flat_map(|row| &row.tokens))?;
         let _adapters = self
             .select_adapters(rows.iter().map(|row| (row.id, row.tokens.len(), row.tokens.len())));
@@ -127,6 +125,17 @@ impl Runner<'_> {
             self.record(id);
             return Ok(());
         }
+        self.take_up_now(id, chosen, guesses)
+    }
+
+    /// The same, waiting for the device.
+    pub(super) fn take_up_now(
+        &mut self,
+        id: SequenceId,
+        chosen: &[Pending],
+        guesses: &[u32],
+    ) -> Result<()> {
+        let task = self.task(id);
         task.enter(Phase::Speculating);
         task.check_guesses(chosen, guesses)?;
         let kept = task.len() - 1;

@@ -37,8 +37,10 @@ impl Runner<'_> {
         let Err(failure) = guarded(|| work(self)) else {
             return;
         };
+        // Other hosts have seen nothing of the pass, and their windows must not differ from these.
+        let is_intact = matches!(failure, Failure::Building(_)) && self.layout.hosts() == 1;
         for (&id, len) in ids.iter().zip(lens) {
-            if !(matches!(failure, Failure::Building(_)) && self.caches.rewind(id, len)) {
+            if !(is_intact && self.caches.rewind(id, len)) {
                 self.restart(id, Phase::Admitted);
             }
             self.task(id).suspect();

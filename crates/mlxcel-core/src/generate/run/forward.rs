@@ -32,7 +32,7 @@ pub(super) fn hidden_states(
     embeddings: Option<Array>,
 ) -> Result<Array> {
     let embeddings = embeddings.map_or_else(|| model.embed(ids), Ok)?;
-    wanted_hidden_states(model, &embeddings, &mut cache.packed_step(inputs, ids)?)
+    wanted_hidden_states(model, &embeddings, &mut cache.packed_step(inputs, Some(ids))?)
 }
 
 /// `[1, R, D]` to `[R, V]`.

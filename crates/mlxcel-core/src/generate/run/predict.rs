@@ -77,7 +77,7 @@ impl Runner<'_> {
             let ids = pack(guessers.iter().flat_map(|guesser| &guesser.unread))?;
             let inputs = guessers.iter().map(|guesser| (guesser.id, Input::last_of(1))).collect();
             let _adapters = self.select_adapters(guessers.iter().map(|guesser| (guesser.id, 1, 1)));
-            let mut step = self.caches.target.packed_step(inputs, &ids)?;
+            let mut step = self.caches.target.packed_step(inputs, Some(&ids))?;
             *step.previous_hidden() = Some(hidden);
             let own = network.hidden_states(&self.model.embed(&ids)?, &mut step)?;
             let next = step.previous_hidden().take().unwrap_or_else(|| own.clone());

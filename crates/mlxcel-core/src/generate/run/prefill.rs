@@ -48,7 +48,12 @@ impl Runner<'_> {
         }
         if let Some(draw) = draw {
             for (row, id) in choosers.into_iter().enumerate() {
-                self.take_up(id, &[draw.row(row)], &[])?;
+                // Over several hosts a pass is waited for, and would hold back the first token.
+                if self.layout.hosts() > 1 {
+                    self.take_up_now(id, &[draw.row(row)], &[])?;
+                } else {
+                    self.take_up(id, &[draw.row(row)], &[])?;
+                }
             }
         }
         Ok(())
@@ -105,8 +110,11 @@ impl Runner<'_> {
                 return Ok(Some(logits.squeeze_axes(&[0])?));
             }
         }
-        let inputs =
-            chunks.iter().map(|chunk| (chunk.id, Input::last_of(chunk.tokens.len()))).collect();
+        let input = |chunk: &&Chunk| {
+            let is_read = self.wants_logits(chunk);
+            (chunk.id, Input { is_read, ..Input::last_of(chunk.tokens.len()) })
+        };
+        let inputs = chunks.iter().map(input).collect();
         let hidden =
             forward::hidden_states(self.model, self.caches.target, inputs, &ids, embeddings)?;
         let rows = (0..).zip(chunks).filter(|(_, chunk)| self.wants_logits(chunk));
@@ -147,7 +155,7 @@ impl Runner<'_> {
         embeddings: Option<Array>,
     ) -> Result<Option<Array>> {
         let (model, length) = (self.model, chunk.tokens.len());
-        let inputs = vec![(chunk.id, Input { length, wanted: 0..length })];
+        let inputs = vec![(chunk.id, Input::new(length, 0..length))];
         let hidden = forward::hidden_states(model, self.caches.target, inputs, ids, embeddings)?;
         let head = |first: usize, count: usize| {
             forward::head(model, &narrow(&hidden, 1, first as i32..(first + count) as i32)?)
