@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Template,
     /// MLX or the engine failed.
     Backend,
+    /// Another host of a model that is split over several failed, differs, or is out of reach.
+    Host,
 }
 
 impl Error {

@@ -31,7 +31,16 @@ fn make(
     operands: &[&Array],
     call: impl FnOnce(*mut mlx_array, mlx_stream) -> c_int,
 ) -> Result<Array> {
-    let (mut result, stream) = (ABSENT, stream());
+    make_on(&stream(), name, operands, call)
+}
+
+pub(crate) fn make_on(
+    stream: &Stream,
+    name: &str,
+    operands: &[&Array],
+    call: impl FnOnce(*mut mlx_array, mlx_stream) -> c_int,
+) -> Result<Array> {
+    let mut result = ABSENT;
     if call(&mut result, stream.as_ptr()) != 0 {
         let operands: Vec<_> =
             operands.iter().map(|array| (array.dtype(), array.shape())).collect();

@@ -3,6 +3,7 @@
 //! Messages go round a ring. Each carries what the first host's scheduler has done to its cache,
 //! and a pass with the rows that the next stage takes.
 
+mod group;
 mod link;
 mod message;
 mod pass;
@@ -10,6 +11,7 @@ mod pipeline;
 mod split;
 mod worker;
 
+pub use group::Group;
 pub use link::Link;
 pub use pipeline::Pipeline;
 pub use split::Splitter;
