@@ -41,7 +41,7 @@ fn pass(
     let x = join(&Vec::from_iter(lengths.iter().map(own)), 2).unwrap();
     let inputs =
         lengths.iter().map(|&(number, length)| (id(number), Input::new(length, 0..length)));
-    let mut step = cache.packed_step(inputs.collect(), &token_row(&[0])).unwrap();
+    let mut step = cache.packed_step(inputs.collect(), None).unwrap();
     step.remember(&[x.clone(), x.clone()], pattern).unwrap();
     let outputs = step.attend_to(View::default(), &x, &attend).unwrap();
     let mut outputs = outputs.to_vec_exact::<f32>().unwrap().into_iter();

@@ -20,6 +20,10 @@ static IDLE: Mutex<Vec<flume::Sender<Work>>> = Mutex::new(Vec::new());
 pub(crate) struct Running<T>(flume::Receiver<Result<T>>);
 
 impl<T> Running<T> {
+    pub fn is_finished(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     /// Waits for the work, and for all that it queued on the device. A panic is an error.
     pub fn join(self) -> Result<T> {
         self.0.recv().map_err(|_| stopped())?
