@@ -37,6 +37,11 @@ pub fn run(mut args: Args) -> Result<()> {
             ("cache", format!("{per_token} a token in {}, {full} at full context", model.dtype))
         }
     };
+    let machines = match model.machines {
+        Some(1) => "1".into(),
+        Some(count) => format!("{count} like this one, with --hosts"),
+        None => "no number like this one: it cannot be split into parts that small".into(),
+    };
     let rows = [
         ("family", model.model_type),
         ("parameters", HumanCount(model.parameters).to_string()),
@@ -52,6 +57,7 @@ pub fn run(mut args: Args) -> Result<()> {
                 DecimalBytes(model.memory_bytes)
             ),
         ),
+        ("machines", machines),
     ];
     let refusal = model.load_error.map(|error| ("loads", format!("no: {error}")));
     rows.into_iter()

@@ -49,6 +49,7 @@ fn describe(settings: &Settings) -> String {
         wires_weights: _,
         accepts_fp8: _,
         families: _,
+        stage: _,
     } = settings;
     let rounds_products = device::IS_METAL && *precision == Precision::F32 && device::allows_tf32();
     let code = (env!("CARGO_PKG_VERSION"), kernels.name(), device::IS_METAL, rounds_products);

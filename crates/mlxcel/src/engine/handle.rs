@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use mlxcel_core::{Digest, Origins, Removal, Result};
+use mlxcel_core::{Digest, Error, ErrorKind, Origins, Removal, Result};
 
 use super::adapters::Installation;
 use super::budget::Ledger;
@@ -18,16 +18,17 @@ enum Job {
     Install(Installation),
     /// The prefixes of one adapter, or all.
     Forget(Option<Digest>, flume::Sender<Result<Option<Removal>>>),
-    /// Another model needs room, or an adapter's last handle is gone.
+    /// Another model needs room, an adapter's last handle is gone, or a host has failed.
     Wake,
 }
 
 pub(crate) struct Engine {
     pub context_length: usize,
     pub batch_size: usize,
+    has_other_hosts: bool,
     /// What adapters are fitted to.
     origins: Origins,
-    /// An error once the thread has panicked.
+    /// An error once the thread has panicked, or another host has failed.
     status: Arc<Mutex<Result<Status>>>,
     /// Taken on drop, to close the queue and wait for the thread.
     running: Option<(flume::Sender<Job>, Running<()>)>,
@@ -52,6 +53,11 @@ impl Engine {
         let batch_size = config.limits.batch_size;
         let (jobs, queue) = flume::unbounded();
         let account = ledger.open(config.claim, waker(&jobs));
+        let has_other_hosts = config.ring.is_some();
+        if let Some(ring) = &config.ring {
+            let wake = waker(&jobs);
+            ring.on_failure(move |_| wake());
+        }
         let (report, loaded) = flume::unbounded();
         let status = Arc::new(Mutex::new(Ok(Status::default())));
         let published = status.clone();
@@ -66,6 +72,7 @@ impl Engine {
         let engine = Self {
             context_length,
             batch_size,
+            has_other_hosts,
             origins: Origins::default(),
             status,
             running: Some((jobs, thread)),
@@ -79,6 +86,9 @@ impl Engine {
 
     /// The files are read and checked on this thread, and only the arrays are made on the engine's.
     pub fn load_adapter(&self, folder: &Path, is_default: bool) -> Result<Adapter> {
+        if self.has_other_hosts {
+            return Err(no_adapters_over_hosts());
+        }
         let fitted = self.origins.fit(folder)?;
         let on_drop = Box::new(waker(self.jobs()?));
         self.ask(|reply| Job::Install(Installation { fitted, is_default, on_drop, reply }))
@@ -114,6 +124,13 @@ impl Drop for Engine {
     }
 }
 
+pub(crate) fn no_adapters_over_hosts() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "an adapter cannot be used with --hosts; fuse it with `mlxcel convert --adapter-path`",
+    )
+}
+
 /// It holds the queue weakly, since the engine ends when its last sender does.
 fn waker(jobs: &flume::Sender<Job>) -> impl Fn() + Send + Sync + use<> {
     let jobs = jobs.downgrade();
@@ -124,9 +141,9 @@ fn waker(jobs: &flume::Sender<Job>) -> impl Fn() + Send + Sync + use<> {
     }
 }
 
-/// Answers every job until the engine is dropped: after a panic, with that as an error.
+/// Answers every job until the engine is dropped: after a panic or a failure, with that as an error.
 fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result<Status>>) {
-    let Err(error) = catch_panic(|| take_steps(&mut worker, queue, status)) else {
+    let Err(error) = catch_panic(|| take_steps(&mut worker, queue, status)).flatten() else {
         return;
     };
     *lock(status) = Err(error.clone());
@@ -140,10 +157,14 @@ fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result
 }
 
 /// Takes new jobs between steps. Before each sleep, a step with no work gives back borrowed memory.
-fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result<Status>>) {
+fn take_steps(
+    worker: &mut Worker,
+    queue: &flume::Receiver<Job>,
+    status: &Mutex<Result<Status>>,
+) -> Result<()> {
     while !queue.is_disconnected() {
         let was_idle = worker.is_idle();
-        worker.step();
+        worker.step()?;
         *lock(status) = Ok(worker.status());
         let awaited = if was_idle { queue.recv().ok() } else { None };
         for job in awaited.into_iter().chain(queue.drain()) {
@@ -162,4 +183,5 @@ fn take_steps(worker: &mut Worker, queue: &flume::Receiver<Job>, status: &Mutex<
         }
     }
     worker.finish();
+    Ok(())
 }

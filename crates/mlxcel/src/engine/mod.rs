@@ -21,7 +21,7 @@ pub(crate) use allocator::Residency;
 pub(crate) use budget::{CacheClaim, Claim, Ledger, cache_pool};
 pub use canceller::Canceller;
 pub(crate) use disk_cache::DiskSettings;
-pub(crate) use handle::Engine;
+pub(crate) use handle::{Engine, no_adapters_over_hosts};
 pub(crate) use heap::trim_heap;
 pub(crate) use hosts::{Description, Hosts, Ring};
 pub(crate) use network::{Checkpoint, Family, Measurement, Settings};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use mlx_rs::{Dtype, memory};
 use mlxcel_core::{
-    Adapters, Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Origins, Precision,
-    Prediction, Result, Weights, device,
+    Adapters, Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Origins,
+    PipelineStage, Precision, Prediction, Result, Weights, device,
 };
 use mlxcel_vision::VisionLanguageModel;
 
@@ -32,12 +32,17 @@ pub(crate) struct Settings {
     /// The config of the model that the checkpoint drafts for.
     pub target: Option<Config>,
     pub families: HashMap<String, Family>,
+    pub stage: PipelineStage,
 }
 
 impl Settings {
     /// The settings of the draft model of `target`.
     pub fn for_draft_of(&self, target: &Checkpoint) -> Self {
-        Self { loads_prediction_layers: false, target: Some(target.config.clone()), ..self.clone() }
+        Self { loads_prediction_layers: false, target: Some(target.config.clone()), ..self.whole() }
+    }
+
+    fn whole(&self) -> Self {
+        Self { stage: PipelineStage::WHOLE, ..self.clone() }
     }
 }
 
@@ -89,7 +94,11 @@ impl Checkpoint {
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
         let network = self.build(&weights, settings)?;
-        self.warn_of_unused(&weights);
+        if settings.stage.hosts == 1 {
+            self.warn_of_unused(&weights);
+        } else if settings.stage.is_first() {
+            self.warn_of_unused(&self.verify(&settings.whole())?);
+        }
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
         memory::clear_cache()?;
         if settings.wires_weights {
@@ -172,6 +181,7 @@ impl Checkpoint {
 
     fn build(&self, weights: &Weights, settings: &Settings) -> Result<Network> {
         let weights = weights
+            .for_stage(settings.stage.clone())
             .with_cache_bits(settings.kv_bits)
             .with_prediction_layers(settings.loads_prediction_layers);
         let model_type = self.config.model_type()?;
@@ -201,7 +211,8 @@ impl Checkpoint {
             return mlxcel_models::load_assistant(&self.config, &weights, target).map(text_only);
         }
         if mlxcel_vision::model_types().any(|known| known == model_type) {
-            if !VisionLanguageModel::has_tower(&self.config, &weights) {
+            if !settings.stage.is_first() || !VisionLanguageModel::has_tower(&self.config, &weights)
+            {
                 let text = VisionLanguageModel::load_text_model(&self.config, &weights, load_text);
                 return text.map(text_only);
             }

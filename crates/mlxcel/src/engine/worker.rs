@@ -1,14 +1,18 @@
 //! What lives on the engine's thread: the networks, the scheduler and the answers under way.
 
 use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use mlx_rs::memory;
+use mlxcel_core::distributed::Pipeline;
 use mlxcel_core::generate::{Constraint, Drafter, Limits, Request, Scheduler, Update};
 use mlxcel_core::{Digest, Error, Origins, Removal, Result, SequenceId};
 
 use super::adapters::{Installation, LoadedAdapters};
 use super::budget::{Account, Claim};
 use super::disk_cache::DiskSettings;
+use super::hosts::Ring;
 use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
 use super::submission::Submission;
@@ -26,6 +30,8 @@ pub(crate) struct EngineConfig {
     pub disk: DiskSettings,
     pub claim: Claim,
     pub context_length: usize,
+    /// Set if other hosts run the later stages.
+    pub ring: Option<Arc<Ring>>,
 }
 
 /// What the engine was doing after its latest step.
@@ -46,6 +52,8 @@ pub(crate) struct Worker {
     held_adapters: HashMap<SequenceId, Adapter>,
     adapters: LoadedAdapters,
     settings: Settings,
+    /// The network's model, if it has other hosts.
+    pipeline: Option<(Rc<Pipeline>, Arc<Ring>)>,
     draft: Option<Network>,
     network: Network,
     account: Account,
@@ -53,25 +61,33 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub fn load(config: EngineConfig, account: Account) -> Result<Self> {
-        let EngineConfig { checkpoint, draft, settings, limits, disk, .. } = config;
+        let EngineConfig { checkpoint, draft, settings, limits, disk, ring, .. } = config;
         let load = || {
             let network = checkpoint.load(&settings)?;
             let draft = draft.as_ref().map(|draft| draft.load(&settings.for_draft_of(&checkpoint)));
             Ok((network, draft.transpose()?))
         };
-        let ((network, draft), disk) =
+        let ((mut network, draft), disk) =
             disk.open_around(&checkpoint, draft.as_ref(), &settings, load)?;
         let mut scheduler = Scheduler::new(limits);
         if let Some(disk) = disk {
             scheduler.set_disk_cache(disk);
         }
         scheduler.set_adapters(&network.adapters);
+        let pipeline = ring.map(|ring| {
+            let own = network.model.clone();
+            let pipeline = Rc::new(Pipeline::new(own, settings.stage.clone(), ring.clone()));
+            scheduler.set_pipeline(&pipeline);
+            network.model = pipeline.clone();
+            (pipeline, ring)
+        });
         Ok(Self {
             sessions: HashMap::new(),
             scheduler,
             held_adapters: HashMap::new(),
             adapters: LoadedAdapters::new(network.adapters.clone()),
             settings,
+            pipeline,
             draft,
             network,
             account,
@@ -155,7 +171,8 @@ impl Worker {
         self.scheduler.cancel_all(&mut |_, _| {});
     }
 
-    pub fn step(&mut self) {
+    /// An error is another host's failure, after which no step can succeed.
+    pub fn step(&mut self) -> Result<()> {
         self.adapters.take_turn();
         self.record_memory();
         let budget = self.account.step_budget().saturating_sub(self.adapters.bytes());
@@ -163,6 +180,13 @@ impl Worker {
         self.advance_answers();
         self.free_adapters();
         self.record_memory();
+        let Some((pipeline, ring)) = &self.pipeline else {
+            return Ok(());
+        };
+        if self.is_idle() {
+            pipeline.flush()?;
+        }
+        ring.check()
     }
 
     fn record_memory(&self) {

@@ -1,6 +1,7 @@
 //! A model's size and needs, from its config alone.
 
 use mlxcel_core::Result;
+use mlxcel_core::distributed::Splitter;
 use serde::Serialize;
 
 use crate::engine::{Checkpoint, Settings, machine};
@@ -36,6 +37,9 @@ pub struct Inspection {
     pub memory_bytes: u64,
     /// Whether that holds the weights and a cache of 4096 tokens.
     pub fits: bool,
+    /// How many machines with that memory would hold those, as [`Loader::hosts`](crate::Loader::hosts)
+    /// splits them. `None` if no number would.
+    pub machines: Option<usize>,
     /// Why the weights cannot be loaded as they are, if they cannot.
     pub load_error: Option<String>,
 }
@@ -49,9 +53,9 @@ impl Inspection {
         let measured = checkpoint.measure(settings)?;
         let layout = &measured.layout;
         let context_length = settings.context_length.unwrap_or(layout.context_length());
-        let needed = measured
-            .weight_bytes
-            .saturating_add(layout.cache_bytes(context_length.min(WORKING_CONTEXT)));
+        let tokens = context_length.min(WORKING_CONTEXT);
+        let fits = measured.weight_bytes.saturating_add(layout.cache_bytes(tokens)) <= memory_bytes;
+        let splitter = Splitter::new(layout, measured.weight_bytes, tokens);
         Ok(Self {
             model_type: checkpoint.config.model_type()?,
             purpose: "generation".into(),
@@ -64,7 +68,8 @@ impl Inspection {
             cache_bytes_at_full_context: layout.cache_bytes(context_length),
             context_length,
             memory_bytes,
-            fits: needed <= memory_bytes,
+            fits,
+            machines: fits.then_some(1).or_else(|| splitter?.hosts_needed(memory_bytes)),
             load_error: measured.loadable.err().map(|error| error.to_string()),
         })
     }

@@ -1,5 +1,6 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
+mod hosts;
 mod retrieval;
 pub(super) mod shared;
 
@@ -10,7 +11,8 @@ use std::sync::Arc;
 
 use mlxcel_core::generate::{Limits, check_draft};
 use mlxcel_core::{
-    Config, Error, ErrorKind, KernelChoice, LanguageModel, Precision, Result, Weights, device,
+    Config, Error, ErrorKind, KernelChoice, LanguageModel, PipelineStage, Precision, Result,
+    Weights, device,
 };
 
 use super::generation_config::GenerationConfig;
@@ -55,6 +57,8 @@ pub struct Loader {
     no_wire: bool,
     families: HashMap<String, Family>,
     observer: Option<Observer>,
+    hosts: Option<Vec<String>>,
+    host_observer: Option<hosts::FailureObserver>,
 }
 
 /// A model and its draft, and the memory that they ask for.
@@ -206,11 +210,23 @@ impl Loader {
     }
 
     fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
-        let Surveyed { target, draft, claim } = self.fetch(ledger.memory)?;
-        let config = self.engine_config(&target, draft.as_ref(), claim, ledger)?;
+        let surveyed = self.fetch(ledger.memory)?;
+        if self.hosts.is_some() {
+            return self.load_as_first_host(&surveyed, ledger);
+        }
+        let config = self.engine_config(&surveyed, surveyed.claim, ledger)?;
+        self.start(config, &surveyed, ledger)
+    }
+
+    fn start(
+        &self,
+        config: EngineConfig,
+        Surveyed { target, draft, .. }: &Surveyed,
+        ledger: &Arc<Ledger>,
+    ) -> Result<Model> {
         // Both take a while, so the tokenizer loads while the engine reads the weights.
         let starting = Engine::start(config, ledger)?;
-        let tokenizer = self.read_tokenizer(&target, draft.as_ref());
+        let tokenizer = self.read_tokenizer(target, draft.as_ref());
         let generation_config = GenerationConfig::read(&target.checkpoint.folder, &target.layout);
         let engine = starting.wait()?;
         if let Some(folder) = &self.adapter {
@@ -221,20 +237,20 @@ impl Loader {
 
     fn engine_config(
         &self,
-        target: &Located,
-        draft: Option<&Located>,
+        Surveyed { target, draft, .. }: &Surveyed,
         claim: Claim,
         ledger: &Ledger,
     ) -> Result<EngineConfig> {
         let settings = self.settings()?;
         Ok(EngineConfig {
             checkpoint: target.checkpoint.clone(),
-            draft: draft.map(|draft| draft.checkpoint.clone()),
-            context_length: settings.context_length.unwrap_or(target.layout.context_length()),
+            draft: draft.as_ref().map(|draft| draft.checkpoint.clone()),
+            context_length: self.context_of(target),
             settings,
             limits: self.limits_within(ledger.budget_alone(claim)),
             disk: self.disk.clone(),
             claim,
+            ring: None,
         })
     }
 
@@ -247,6 +263,11 @@ impl Loader {
         self.disk.check(&target.layout)?;
         if let Some(draft) = draft {
             check_draft(&target.layout, Some(&draft.layout))?;
+        }
+        if self.hosts.is_some() {
+            self.check_split(target, draft)?;
+            // Its share is known only once the hosts have met.
+            return Ok(Claim { weight_bytes: 0, caches: CacheClaim::Fixed(0) });
         }
         self.claim(target, draft.map_or(0, |draft| draft.weight_bytes), memory)
     }
@@ -307,6 +328,7 @@ impl Loader {
             loads_prediction_layers: self.mtp,
             target: None,
             families: self.families.clone(),
+            stage: PipelineStage::WHOLE,
         })
     }
 
@@ -345,7 +367,7 @@ impl Loader {
         let caches = match self.memory_limit {
             Some(limit) if !self.shares_memory_limit => CacheClaim::Fixed(limit - weights),
             common_limit => {
-                let tokens = self.context_length.map_or(target.layout.context_length(), Into::into);
+                let tokens = self.context_of(target);
                 let working = match target.layout.cache_bytes(tokens.min(WORKING_CONTEXT)) {
                     0 => UNSTATED_CACHE_BYTES,
                     bytes => bytes,
@@ -370,7 +392,7 @@ impl Loader {
                 ErrorKind::OutOfMemory,
                 format!(
                     "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or \
-                     quantised model, or pass a higher --memory-limit to try anyway",
+                     quantised model, split it with --hosts, or pass a higher --memory-limit to try anyway",
                     folder.join("config.json").display(),
                     machine::describe_bytes(needed),
                     machine::describe_bytes(limit),
@@ -391,6 +413,10 @@ impl Loader {
             device::set_threads(threads);
         }
         Ok(())
+    }
+
+    fn context_of(&self, target: &Located) -> usize {
+        self.context_length.map_or(target.layout.context_length(), Into::into)
     }
 
     fn locate(&self, name: &Path) -> Result<Source> {

@@ -44,6 +44,7 @@ impl Loader {
             (self.draft.is_some(), "a draft model"),
             (self.adapter.is_some(), "an adapter"),
             (self.mtp, "mtp"),
+            (self.hosts.is_some(), "the list of hosts"),
             (self.kv_bits.is_some(), "kv-bits"),
             (self.max_image_tiles.is_some(), "max-image-tiles"),
             (self.batch_size.is_some(), "the batch size"),
@@ -117,6 +118,7 @@ impl Loader {
         self.refuse_generation_settings()?;
         let (recipe, size) = self.measure_retriever(source)?;
         let working = size.pass_bytes(1, recipe.max_tokens.min(WORKING_CONTEXT));
+        let fits = size.weight_bytes.saturating_add(working) <= memory_bytes;
         let is_embedder = recipe.purpose == Purpose::Embedding;
         Ok(Inspection {
             model_type: recipe.config.model_type()?,
@@ -130,7 +132,8 @@ impl Loader {
             cache_bytes_at_full_context: 0,
             context_length: recipe.max_tokens,
             memory_bytes,
-            fits: size.weight_bytes.saturating_add(working) <= memory_bytes,
+            fits,
+            machines: fits.then_some(1),
             load_error: size.loadable.err().map(|error| error.to_string()),
         })
     }

@@ -59,7 +59,7 @@ impl SharedLoader {
 impl LocalModel {
     /// The most tokens that a sequence can have.
     pub fn context_length(&self) -> usize {
-        self.shared.loader.context_length.map_or(self.layout().context_length(), Into::into)
+        self.shared.loader.context_of(&self.target)
     }
 
     /// Finds what is wrong with the files, or with `options` for this tokenizer. Reads no weights.
