@@ -13,11 +13,12 @@ mod terminal;
 use std::io;
 use std::process::ExitCode;
 
+use args::is_host_failure;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use commands::{
-    bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize,
+    bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize, worker,
 };
 
 /// Language and vision-language model inference on MLX.
@@ -46,8 +47,10 @@ enum Command {
     Bench(bench::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
-    /// Serve OpenAI's API
+    /// Serve OpenAI's and Anthropic's APIs
     Serve(serve::Args),
+    /// Run some of a model's layers for the first of several machines
+    Worker(worker::Args),
     /// Quantise, dequantise or change the type of a model
     Convert(convert::Args),
     /// List, download and delete models
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(args),
         Command::Perplexity(args) => perplexity::run(&args),
         Command::Serve(args) => serve::run(args),
+        Command::Worker(args) => worker::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Models(command) => models::run(&command),
         Command::Completions { shell } => print_completions(shell),
@@ -115,5 +119,9 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     terminal::note(format_args!("error: {error:#}"));
+    // A transfer to the host that failed may never return.
+    if is_host_failure(&error) {
+        signals::exit_at_once(1);
+    }
     ExitCode::FAILURE
 }

@@ -17,7 +17,11 @@ pub fn on(signals: &[c_int], handle: impl FnMut(c_int) + Send + 'static) -> Resu
     Ok(())
 }
 
-/// Ends the process at once. A usual exit would destroy MLX's statics under its running threads.
+/// A usual exit would destroy MLX's statics under its running threads.
+pub fn exit_at_once(status: c_int) -> ! {
+    signal_hook::low_level::exit(status)
+}
+
 pub fn exit_interrupted() -> ! {
-    signal_hook::low_level::exit(INTERRUPTED)
+    exit_at_once(INTERRUPTED)
 }

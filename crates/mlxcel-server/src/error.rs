@@ -75,6 +75,7 @@ impl From<mlxcel::Error> for ApiError {
             | ErrorKind::Template
             | ErrorKind::Unsupported
             | ErrorKind::OutOfMemory => Self::new(StatusCode::BAD_REQUEST, error),
+            ErrorKind::Host => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use mlxcel::{GenerateOptions, Loader};
+use mlxcel::{Error, ErrorKind, GenerateOptions, Loader};
 
 use super::disk_cache::DiskCacheArgs;
 use super::{EngineArgs, ImageArgs, loader_for};
@@ -14,6 +14,10 @@ use super::{EngineArgs, ImageArgs, loader_for};
 pub struct DecodingArgs {
     #[command(flatten)]
     pub engine: EngineArgs,
+
+    /// Split the model over these machines, this one first; `mlxcel worker` runs on each other one
+    #[arg(long, value_name = "ADDRESS:PORT,...", value_delimiter = ',', help_heading = "Model")]
+    hosts: Option<Vec<String>>,
 
     #[command(flatten)]
     disk_cache: DiskCacheArgs,
@@ -78,6 +82,11 @@ pub struct DecodingArgs {
     diffusion_prefix_cache: bool,
 }
 
+/// Whether one of `--hosts` has failed, after which no request can succeed.
+pub fn is_host_failure(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Host)
+}
+
 impl DecodingArgs {
     pub fn loader(&self) -> Result<Loader> {
         Ok(self.apply(loader_for(self.engine.source()?)))
@@ -87,11 +96,18 @@ impl DecodingArgs {
         self.draft_model.is_some()
     }
 
+    pub fn has_hosts(&self) -> bool {
+        self.hosts.is_some()
+    }
+
     pub fn apply(&self, loader: Loader) -> Loader {
         let mut loader = self.images.apply(self.engine.apply(loader));
         loader = self.disk_cache.apply(loader);
         if let Some(source) = &self.draft_model {
             loader = loader.draft_model(source);
+        }
+        if let Some(hosts) = &self.hosts {
+            loader = loader.hosts(hosts);
         }
         if self.mtp { loader.mtp() } else { loader }
     }

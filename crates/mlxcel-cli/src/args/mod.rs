@@ -9,7 +9,7 @@ mod prompt;
 mod sampling;
 mod texts;
 
-pub use decoding::DecodingArgs;
+pub use decoding::{DecodingArgs, is_host_failure};
 pub use generation::{GenerationArgs, TokenLimit};
 pub use logprobs::LogprobsMode;
 pub use model::{

@@ -11,3 +11,4 @@ pub mod perplexity;
 pub mod retrieval;
 pub mod serve;
 pub mod tokenize;
+pub mod worker;

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
 use clap::parser::ValueSource;
-use mlxcel::Model;
+use mlxcel::{Error, Model};
 use mlxcel_server::{AdapterSource, ModelSettings, Models, Settings, Source, UpdateRoot};
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::args::{
     BatchingArgs, DecodingArgs, GenerationConfigArgs, LogprobsMode, SamplingArgs, TemplateArgs,
@@ -137,7 +137,9 @@ pub fn run(mut args: Args) -> Result<()> {
     };
     let sources = name_models(args.decoding.engine.model_mut().sources(), &args.served_model_name)?;
     check_adapters(&args.adapter, &sources)?;
-    let models = find_models(&args, &sources)?;
+    check_hosts(&args, &sources)?;
+    let (report_failure, host_failure) = watch::channel(None);
+    let models = find_models(&args, &sources, report_failure)?;
     if !sources.is_empty() && !models.generates() {
         refuse_generation_flags()?;
     }
@@ -145,7 +147,7 @@ pub fn run(mut args: Args) -> Result<()> {
     progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
     let load_adapters = || runtime.block_on(models.load_given_adapters(&args.adapter));
     progress::during("loading the adapters", load_adapters)?;
-    runtime.block_on(listen(&args, models, settings))
+    runtime.block_on(listen(&args, models, settings, host_failure))
 }
 
 /// Parses again, since only the parser knows a flag that was given from its default.
@@ -183,6 +185,22 @@ fn check_adapters(adapters: &[AdapterSource], models: &[Source]) -> Result<()> {
     Ok(())
 }
 
+fn check_hosts(args: &Args, models: &[Source]) -> Result<()> {
+    if !args.decoding.has_hosts() {
+        return Ok(());
+    }
+    ensure!(models.len() == 1, "--hosts splits one model, so it needs exactly one --model");
+    let obstacles = [
+        (!args.adapter.is_empty(), "--adapter"),
+        (args.allow_updates_from.is_some(), "--allow-updates-from"),
+        (args.idle_timeout.is_some(), "--idle-timeout"),
+    ];
+    for (is_given, flag) in obstacles {
+        ensure!(!is_given, "{flag} cannot be used with --hosts");
+    }
+    Ok(())
+}
+
 fn name_models(paths: &[PathBuf], names: &[String]) -> Result<Vec<Source>> {
     ensure!(
         names.is_empty() || names.len() == paths.len(),
@@ -202,7 +220,11 @@ fn name_models(paths: &[PathBuf], names: &[String]) -> Result<Vec<Source>> {
     Ok(sources)
 }
 
-fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
+fn find_models(
+    args: &Args,
+    sources: &[Source],
+    host_failure: watch::Sender<Option<Error>>,
+) -> Result<Models> {
     ensure!(
         sources.len() == 1 || !args.decoding.has_draft_model(),
         "--draft-model guesses for one model, so it needs exactly one --model"
@@ -229,7 +251,7 @@ fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
         loader = loader.pass_tokens(tokens);
     }
     let settings = ModelSettings {
-        loader,
+        loader: loader.on_host_failure(move |error| _ = host_failure.send(Some(error.clone()))),
         defaults: Arc::new(defaults),
         idle_timeout: args.idle_timeout.map(|seconds| Duration::from_secs(seconds.into())),
         max_queue: args.max_queue,
@@ -247,7 +269,12 @@ fn find_models(args: &Args, sources: &[Source]) -> Result<Models> {
     Ok(models)
 }
 
-async fn listen(args: &Args, models: Models, settings: Settings) -> Result<()> {
+async fn listen(
+    args: &Args,
+    models: Models,
+    settings: Settings,
+    mut host_failure: watch::Receiver<Option<Error>>,
+) -> Result<()> {
     let host = args.host.as_str();
     let port = args.port;
     let listener = TcpListener::bind((host, port))
@@ -268,11 +295,14 @@ async fn listen(args: &Args, models: Models, settings: Settings) -> Result<()> {
     }
     terminal::note(format_args!("listening on http://{address}"));
     log::never_block();
-    let shutdown = async move {
-        _ = stopped.await;
-        tracing::info!("finishing the running requests; Ctrl-C stops at once");
+    let mut failure = None;
+    let shutdown = async {
+        tokio::select! {
+            _ = stopped => tracing::info!("finishing the running requests; Ctrl-C stops at once"),
+            Ok(error) = host_failure.wait_for(Option::is_some) => failure.clone_from(&error),
+        }
     };
     mlxcel_server::serve(listener, models, settings, shutdown).await;
     log::flush();
-    Ok(())
+    failure.map_or(Ok(()), |error| Err(error.into()))
 }

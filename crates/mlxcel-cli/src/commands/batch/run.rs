@@ -13,7 +13,7 @@ use super::fingerprint::Fingerprint;
 use super::output_file::{OutputFile, Records};
 use super::request::{self, Line};
 use super::resume::{Pending, Remainder, id_of};
-use crate::args::PromptStyle;
+use crate::args::{PromptStyle, is_host_failure};
 use crate::files::Requests;
 use crate::record::Record;
 use crate::{progress, terminal};
@@ -108,6 +108,10 @@ impl Batch {
         let mut count = remainder.done;
         let mut failures = remainder.failures;
         for (result, origin) in model.try_generate_batch(requests).zip(&origins) {
+            // It is no fault of the request's, so it gets no record, and `--resume` tries it again.
+            if result.as_ref().is_err_and(is_host_failure) {
+                return result.map(drop);
+            }
             count += 1;
             failures += usize::from(result.is_err());
             write_result(&mut file, &origin, result)?;

@@ -84,7 +84,8 @@ pub fn run(mut args: Args) -> Result<()> {
 
 fn is_fatal(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref().map(mlxcel::Error::kind);
-    error.is::<io::Error>() || matches!(kind, Some(ErrorKind::Backend | ErrorKind::InvalidModel))
+    error.is::<io::Error>()
+        || matches!(kind, Some(ErrorKind::Backend | ErrorKind::InvalidModel | ErrorKind::Host))
 }
 
 struct Session {
