@@ -5,7 +5,7 @@ use mlx_rs::{Array, transforms};
 use super::*;
 use crate::kernels::{AttentionOptions, Kernels, MlxKernels, Visible};
 use crate::matrix::Matrix;
-use crate::ops::{join, narrow, token_row};
+use crate::ops::{join, narrow};
 use crate::{Result, device};
 
 const CLASS: usize = 128;

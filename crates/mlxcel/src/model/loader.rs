@@ -33,6 +33,8 @@ const PREFIX_CACHE_DIVISOR: u64 = 4;
 /// Stands in for the cache of a working context, where a family does not say how large that is.
 const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
 
+type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
+
 /// Loads a model, or a part of one, with settings other than the defaults.
 #[derive(Clone, Default)]
 #[must_use]
@@ -58,7 +60,7 @@ pub struct Loader {
     families: HashMap<String, Family>,
     observer: Option<Observer>,
     hosts: Option<Vec<String>>,
-    host_observer: Option<hosts::FailureObserver>,
+    host_observer: Option<FailureObserver>,
 }
 
 /// A model and its draft, and the memory that they ask for.
@@ -214,7 +216,8 @@ impl Loader {
         if self.hosts.is_some() {
             return self.load_as_first_host(&surveyed, ledger);
         }
-        let config = self.engine_config(&surveyed, surveyed.claim, ledger)?;
+        let Surveyed { target, draft, claim } = &surveyed;
+        let config = self.engine_config(target, draft.as_ref(), *claim, ledger)?;
         self.start(config, &surveyed, ledger)
     }
 
@@ -237,14 +240,15 @@ impl Loader {
 
     fn engine_config(
         &self,
-        Surveyed { target, draft, .. }: &Surveyed,
+        target: &Located,
+        draft: Option<&Located>,
         claim: Claim,
         ledger: &Ledger,
     ) -> Result<EngineConfig> {
         let settings = self.settings()?;
         Ok(EngineConfig {
             checkpoint: target.checkpoint.clone(),
-            draft: draft.as_ref().map(|draft| draft.checkpoint.clone()),
+            draft: draft.map(|draft| draft.checkpoint.clone()),
             context_length: self.context_of(target),
             settings,
             limits: self.limits_within(ledger.budget_alone(claim)),

@@ -20,8 +20,6 @@ use crate::engine::{
 use crate::model::inspect::WORKING_CONTEXT;
 use crate::model::source::Located;
 
-pub(super) type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
-
 /// One host's memory.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 struct Room {
@@ -118,7 +116,8 @@ impl Loader {
         ring.send_value(&Vec::from_iter(stages.iter().map(|stage| &stage.layers)))?;
         ring.send_value(&Loaded)?;
 
-        let mut config = self.engine_config(surveyed, claim, ledger)?;
+        let Surveyed { target, draft, .. } = surveyed;
+        let mut config = self.engine_config(target, draft.as_ref(), claim, ledger)?;
         config.settings.stage = stages[0].clone();
         config.ring = Some(ring.clone());
         let model = self.start(config, surveyed, ledger)?;
