@@ -1,16 +1,16 @@
 """Lay out the release archive in WORK_DIR, from cargo's build.json and metadata.json there.
 
-lay_out_archive.py WORK_DIR TARGET
+lay_out_archive.py WORK_DIR TARGET RUST_SYSROOT
 """
 
 import json
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
+
+import archive_licences as licences
 
 ROOT = Path(__file__).resolve().parent.parent
-NOTICES = ("licen", "copying", "notice", "copyright", "unlicense")
 # The macOS that each of Apple's builds needs, by its platform tag.
 OLDEST_MACOS = {"macosx_14_0_arm64": "14.0", "macosx_26_0_arm64": "26.2"}
 
@@ -18,16 +18,11 @@ OLDEST_MACOS = {"macosx_14_0_arm64": "14.0", "macosx_26_0_arm64": "26.2"}
 def copy_mlx(library: Path, archive: Path) -> None:
     """Keep the wheel's layout, since its libraries find each other by relative paths."""
     wheel, target = library.parent.parent, archive / "lib/mlxcel"
-    described = list(wheel.glob("mlx*.dist-info"))
-    if len(described) != 1:
+    if len(list(wheel.glob("mlx*.dist-info"))) != 1:
         sys.exit("only the MLX that the build downloads can be packed; unset MLX_PREFIX")
     shutil.copytree(library, target / "mlx/lib", ignore=shutil.ignore_patterns("cmake"))
     for bundled in wheel.glob("*.libs"):
         shutil.copytree(bundled, target / bundled.name)
-    shutil.copytree(described[0] / "licenses", archive / "licenses/mlx")
-    # On Linux this names the BLAS and Fortran libraries that the wheel brings, and their versions.
-    for listing in described[0].glob("sboms/*"):
-        shutil.copy(listing, archive / "licenses/mlx")
 
 
 def system_suffix(library: Path) -> str:
@@ -36,26 +31,14 @@ def system_suffix(library: Path) -> str:
     return f"-macos{OLDEST_MACOS[platform]}" if platform in OLDEST_MACOS else ""
 
 
-def copy_licences(packages: list[dict[str, Any]], folder: Path) -> None:
-    lines = []
-    for package in packages:
-        name = f"{package['name']}-{package['version']}"
-        lines.append(f"{name}: {package['license']}\n")
-        for file in Path(package["manifest_path"]).parent.iterdir():
-            if file.is_file() and file.name.lower().startswith(NOTICES):
-                (folder / name).mkdir(exist_ok=True)
-                shutil.copyfile(file, folder / name / file.name)
-    (folder / "crates.txt").write_text("".join(sorted(lines)))
-
-
-def wrapper_licence(build_folder: Path) -> Path:
+def wrapper_source(build_folder: Path) -> Path:
     """The wrapper is compiled from one file, which includes each of its sources by path."""
     source = (build_folder / "mlx-c.cpp").read_text().splitlines()[-1].split('"')[1]
-    return Path(source).parents[2] / "LICENSE"
+    return Path(source).parents[2]
 
 
 def main() -> None:
-    work, target = Path(sys.argv[1]), sys.argv[2]
+    work, target, sysroot = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
     messages = [json.loads(line) for line in (work / "build.json").read_text().splitlines()]
     packages = json.loads((work / "metadata.json").read_text())["packages"]
     built = {message.get("package_id") for message in messages}
@@ -70,8 +53,13 @@ def main() -> None:
         next(message["executable"] for message in messages if message.get("executable")), archive / "bin"
     )
     copy_mlx(library, archive)
-    copy_licences([package for package in packages if package["id"] in built], archive / "licenses")
-    shutil.copyfile(wrapper_licence(Path(linker["out_dir"])), archive / "licenses/mlx-c.txt")
+    libraries = [
+        *(licences.crate(package) for package in packages if package["id"] in built),
+        *licences.mlx(library.parent.parent, archive),
+        licences.wrapper(wrapper_source(Path(linker["out_dir"]))),
+        licences.rust(sysroot),
+    ]
+    licences.copy(libraries, archive / "licenses")
     for file in ("LICENSE", "README.md"):
         shutil.copyfile(ROOT / file, archive / file)
     print(archive.name)

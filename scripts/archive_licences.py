@@ -1,0 +1,113 @@
+"""The licence texts of every library in the archive."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TEXTS = ROOT / "scripts/licenses"
+NOTICE = re.compile(r"(un)?licen[cs]e|copying|notice|copyright", re.IGNORECASE)
+SOURCE_SUFFIXES = {".c", ".h", ".py", ".rs"}
+# MLX's own files, and those that its Linux wheels bundle, by the start of their names.
+OF_MLX = ("libmlx", "libjaccl", "mlx")
+BUNDLED = {
+    "libblas": ("BSD-3-Clause", ["lapack.txt"]),
+    "liblapack": ("BSD-3-Clause", ["lapack.txt"]),
+    "libgfortran": ("GPL-3.0-or-later WITH GCC-exception-3.1", ["gcc.txt", "GPL-3.0.txt"]),
+    "libquadmath": ("LGPL-2.1-or-later", ["gcc.txt", "LGPL-2.1.txt"]),
+}
+INSIDE_MLX = ("fmt", "gguf-tools", "nlohmann-json")
+# These headers are other people's work, and hold their terms.
+OTHERS_COPYRIGHT = re.compile(r"Copyright (©|\([cC]\)) (?!.*Apple)")
+
+
+@dataclass
+class Library:
+    name: str
+    licence: str
+    folder: str
+    # Each text's source, by its path in `folder`.
+    texts: dict[str, Path]
+
+
+def ours(*names: str) -> dict[str, Path]:
+    return {name: TEXTS / name for name in names}
+
+
+def notices(folder: Path) -> dict[str, Path]:
+    """At any depth, since C code that a crate compiles has its own."""
+    return {
+        str(file.relative_to(folder)): file
+        for file in sorted(folder.rglob("*"))
+        if NOTICE.match(file.name) and file.is_file() and file.suffix not in SOURCE_SUFFIXES
+    }
+
+
+def crate(package: dict[str, Any]) -> Library:
+    name, licence = f"{package['name']}-{package['version']}", package["license"] or "see its text"
+    folder = Path(package["manifest_path"]).parent
+    texts = notices(folder) if package["source"] else {"LICENSE": ROOT / "LICENSE"}
+    if named := package.get("license_file"):
+        texts[Path(named).name] = folder / named
+    if all(os.sep in path for path in texts):
+        # Apache's text names no holder, so it serves any crate that offers it. MIT's would not.
+        offered = [] if " AND " in licence else re.split(r"\s*(?:\bOR\b|/)\s*", licence)
+        texts = texts | ours("Apache-2.0.txt") if "Apache-2.0" in offered else {}
+    return Library(name, licence, f"crates/{name}", texts)
+
+
+def rust(sysroot: Path) -> Library:
+    texts = {}
+    for listing in sysroot.glob("share/doc/*/COPYRIGHT-library.html"):
+        texts = {file.name: file for file in [listing, *listing.parent.glob("licenses/*")]}
+    return Library("rust-std", "MIT OR Apache-2.0, and others that its listing names", "rust-std", texts)
+
+
+def wrapper(source: Path) -> Library:
+    return Library("mlx-c", "MIT", "mlx-c", notices(source))
+
+
+def mlx(wheel: Path, archive: Path) -> Iterator[Library]:
+    """Each file under the archive's lib/, and what is compiled into MLX."""
+    (described,) = wheel.glob("mlx*.dist-info")
+    own = notices(described / "licenses")
+    # On Linux this names the packages that the bundled libraries come from, and so their source.
+    own |= {listing.name: listing for listing in described.glob("sboms/*") if own}
+    for file in sorted(file for file in (archive / "lib").rglob("*") if file.is_file()):
+        name, stem = str(file.relative_to(archive)), re.split(r"[-.]", file.name)[0]
+        licence, texts = BUNDLED.get(stem, ("unknown", []))
+        yield (
+            Library(name, "MIT", "mlx", own) if stem in OF_MLX else Library(name, licence, stem, ours(*texts))
+        )
+    for name in INSIDE_MLX:
+        yield Library(name, "MIT", name, ours(f"{name}.txt"))
+    include = wheel / "mlx/include"
+    headers = notices(include) | ours("Apache-2.0.txt")
+    for file in sorted(include.rglob("*.h")):
+        if OTHERS_COPYRIGHT.search(file.read_text(errors="replace")):
+            headers[str(file.relative_to(include))] = file
+    yield Library("mlx-third-party", "see each file", "mlx-third-party", headers)
+
+
+def copy(libraries: list[Library], folder: Path) -> None:
+    """Also writes index.tsv, which has each library, its licence and the folder of its texts."""
+    bare = [
+        f"  {library.name} ({library.licence})"
+        for library in libraries
+        if not library.texts or not all(text.is_file() for text in library.texts.values())
+    ]
+    if bare:
+        advice = "Add each one's text to scripts/licenses, and name it in scripts/archive_licences.py."
+        sys.exit("\n".join(["no licence text was found for:", *bare, advice]))
+    for library in libraries:
+        for path, source in library.texts.items():
+            target = folder / library.folder / path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+    lines = sorted(f"{library.name}\t{library.licence}\t{library.folder}\n" for library in libraries)
+    (folder / "index.tsv").write_text("".join(lines))
