@@ -1,9 +1,9 @@
 """mlxcel against itself: each of its economies, on and off."""
 
 import json
-import os
 import shutil
-import sys
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 from harness import (
+    MLXCEL,
     PAGE,
     SHAPES,
     SMOLLM2,
@@ -28,48 +29,35 @@ from harness import (
     smollm2,
     twin,
 )
+from hosts import peak_resident_bytes
 
 
-def last_row() -> Iterator[Row]:
-    for shape, tokens, trials, target in [
-        ("llama-3.1-8b", 512, 8, 1.071),
-        ("qwen2.5-7b", 512, 8, 1.078),
-        ("llama-3.2-1b", 512, 12, 1.25),
-        ("llama-3.2-1b", 2048, 4, None),
-    ]:
-        runs = bench(twin(shape), tokens, 1, f"--num-trials {trials} --compare-full-logits")["runs"]
-        full = [trial["full_logits"] for trial in runs]
-        title = f"{SHAPES[shape]}, {tokens} tokens"
-        speeds = column(runs, "prefill_tps"), column(full, "prefill_tps")
+def last_row(shape: str, tokens: int, pairs: int, target: float | None) -> Iterator[Row]:
+    runs = bench(twin(shape), tokens, 1, f"--num-trials {pairs} --compare-full-logits")["runs"]
+    full = [trial["full_logits"] for trial in runs]
+    title = f"{SHAPES[shape]}, {tokens} tokens"
+    speeds = column(runs, "prefill_tps"), column(full, "prefill_tps")
+    yield Row(f"Prefill, {title}", "full logits", "tokens/s", *speeds, at_least=target, random_weights=True)
+    if shape == "llama-3.2-1b":
+        ours, baseline = (column(side, "peak_memory_bytes", 1e-6) for side in (runs, full))
+        limit = 1 - 100 / min(baseline) if target else None
         yield Row(
-            f"Prefill, {title}", "full logits", "tokens/s", *speeds, at_least=target, random_weights=True
+            f"Peak memory, {title}", "full logits", "MB", ours, baseline, at_most=limit, random_weights=True
         )
-        if shape == "llama-3.2-1b":
-            ours, baseline = (column(side, "peak_memory_bytes", 1e-6) for side in (runs, full))
-            limit = 1 - 100 / min(baseline) if target else None
-            yield Row(
-                f"Peak memory, {title}",
-                "full logits",
-                "MB",
-                ours,
-                baseline,
-                at_most=limit,
-                random_weights=True,
-            )
 
 
-def release() -> Iterator[Row]:
-    program = os.environ.get("RELEASED_MLXCEL")
-    if not program:
-        print("skipped: RELEASED_MLXCEL names no binary of the last release", file=sys.stderr)
-        return
-    for shape, rounds in [("llama-3.2-1b", 6), ("smollm2-135m", 12)]:
-        measure = partial(bench, twin(shape), 512, 64)
-        ours, released = alternate(rounds, measure, partial(measure, program=program))
-        for phase in ("prefill", "decode"):
-            speeds = column(ours, f"{phase}_tps"), column(released, f"{phase}_tps")
-            title = f"{phase.capitalize()}, {SHAPES[shape]}"
-            yield Row(title, "the last release", "tokens/s", *speeds, at_least=1, random_weights=True)
+# One pair's ratio varies by as much as the gain, so the large shapes take many.
+def last_row_8b() -> Iterator[Row]:
+    return last_row("llama-3.1-8b", 512, 32, 1.071)
+
+
+def last_row_7b() -> Iterator[Row]:
+    return last_row("qwen2.5-7b", 512, 24, 1.078)
+
+
+def last_row_1b() -> Iterator[Row]:
+    yield from last_row("llama-3.2-1b", 512, 12, 1.25)
+    yield from last_row("llama-3.2-1b", 2048, 4, None)
 
 
 def memory() -> Iterator[Row]:
@@ -84,12 +72,27 @@ def memory() -> Iterator[Row]:
         )
 
 
+def memory_limit() -> Iterator[Row]:
+    """Far more samples at once than the limit has room for."""
+    flags = "generate --batch - --memory-limit 200MB -n 16 --ignore-eos --temp 1".split()
+    command = [str(MLXCEL), *flags, "--model", str(smollm2(quantised=True))]
+    with tempfile.TemporaryFile("w+") as lines:
+        for line in range(40):
+            print(json.dumps({"prompt": PAGE.read_text()[line:][:400], "n": 8}), file=lines)
+        lines.seek(0)
+        process = subprocess.Popen(command, stdin=lines, stdout=subprocess.DEVNULL, text=True)
+        resident = peak_resident_bytes(process) / 1e6
+    title = "Resident memory of 320 samples under `--memory-limit 200MB`, SmolLM2 in 4 bits"
+    yield Row(title, "the limit + 200 MB", "MB", [resident], [400], at_most=1)
+
+
 def perplexity() -> Iterator[Row]:
     def score(flags: str) -> list[float]:
         return [mlxcel(f"perplexity {flags}", smollm2(quantised=True), PAGE)["perplexity"]]
 
     exact = score("--dtype f32")
-
+    title = "Perplexity, SmolLM2 in 4 bits, `--dtype auto`"
+    yield Row(title, "`f32`", "", score("--dtype auto"), exact, at_least=0.99, at_most=1.01)
     for bits in (8, 4):
         yield Row(
             f"Perplexity, SmolLM2 in 4 bits, `--dtype f32 --kv-bits {bits}`",

@@ -1,6 +1,7 @@
 """What every measure needs: models, commands, and runs that take turns."""
 
 import json
+import os
 import platform
 import statistics
 import subprocess
@@ -47,10 +48,26 @@ class Row:
         self.ratio = statistics.median(a / b for a, b in zip(self.ours, self.baseline, strict=True))
 
 
+class Unavailable(Exception):
+    """A measure cannot be taken here, and the record goes on lacking it."""
+
+
+def peer(variable: str, what: str) -> str:
+    if not os.environ.get(variable):
+        raise Unavailable(f"{variable} must name {what}")
+    return os.environ[variable]
+
+
+def torch_python() -> str:
+    return peer(
+        "TORCH_PYTHON", "a Python with torch, torchvision, transformers, sentence-transformers and pillow"
+    )
+
+
 def run(*command: object, env: dict[str, str] | None = None) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, env=env)
     if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
     return done.stdout
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -18,25 +18,24 @@ from harness import (
     alternate,
     bench,
     column,
-    in_turns,
     mlxcel,
+    peer,
     run,
     smollm2,
+    torch_python,
     twin,
 )
 
 HERE = Path(__file__).parent
+LLAMA_BENCH = WORK / "llama.cpp/llama-bench"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def llama_bench(gguf: Path) -> Json:
     """Each speed with and without flash attention, decoding after the prompt as ours does."""
-    program = WORK / "llama.cpp/llama-bench"
-    if not program.exists():
-        run("scripts/build_llama_bench.sh", program.parent)
     speeds = {}
     for key, flags in [("prefill_tps", "-p 512 -n 0"), ("decode_tps", "-p 0 -n 64 -d 512")]:
-        results = json.loads(run(program, "-m", gguf, *f"-t 2 -r 1 -fa 0,1 -o json {flags}".split()))
+        results = json.loads(run(LLAMA_BENCH, "-m", gguf, *f"-t 2 -r 1 -fa 0,1 -o json {flags}".split()))
         speeds[key] = column(results, "avg_ts")
     return speeds
 
@@ -53,35 +52,45 @@ def ik_llama_bench(program: str, gguf: Path) -> Json:
     }
 
 
-def llama_cpp() -> Iterator[Row]:
-    peers = {"llama.cpp": llama_bench}
-    if program := os.environ.get("IK_LLAMA_BENCH"):
-        peers["ik_llama.cpp"] = partial(ik_llama_bench, program)
-    for shape, rounds, decode_targets in (
-        [] if IS_MAC else [("llama-3.2-1b", 6, (1.2, 1.0)), ("smollm2-135m", 12, (1.35, 1.05))]
-    ):
+def beside_gguf(
+    name: str, measure: Callable[[Path], Json], targets: list[tuple[float, float]]
+) -> Iterator[Row]:
+    """`targets` are those of prefill and decode, for each shape."""
+    for (shape, rounds), own in zip([("llama-3.2-1b", 6), ("smollm2-135m", 12)], targets, strict=True):
         model = twin(shape)
-        sides = [partial(measure, model.with_name("q4_0.gguf")) for measure in peers.values()]
-        sides.insert(1, partial(bench, model, 512, 64, "--num-trials 1 --threads 2"))
-        results = in_turns(rounds, sides)
-        ours = results.pop(1)
-        for peer, theirs, decode_target in zip(peers, results, decode_targets, strict=False):
-            for phase, target in [("prefill", 1.0), ("decode", decode_target)]:
-                key = f"{phase}_tps"
-                by_setting = zip(*(result[key] for result in theirs), strict=True)
-                yield Row(
-                    f"{phase.capitalize()}, {SHAPES[shape]}",
-                    f"{peer} Q4_0",
-                    "tokens/s",
-                    column(ours, key),
-                    list(max(by_setting, key=statistics.median)),
-                    at_least=target,
-                    random_weights=True,
-                )
+        ours, theirs = alternate(
+            rounds,
+            partial(bench, model, 512, 64, "--num-trials 1 --threads 2"),
+            partial(measure, model.with_name("q4_0.gguf")),
+        )
+        for phase, target in zip(("prefill", "decode"), own, strict=True):
+            key = f"{phase}_tps"
+            by_setting = zip(*(result[key] for result in theirs), strict=True)
+            yield Row(
+                f"{phase.capitalize()}, {SHAPES[shape]}",
+                f"{name} Q4_0",
+                "tokens/s",
+                column(ours, key),
+                list(max(by_setting, key=statistics.median)),
+                at_least=target,
+                random_weights=True,
+            )
 
 
-def mlx_lm_run(model: Path, prompt: int, generated: int) -> Json:
-    return json.loads(run(sys.executable, HERE / "with_mlx_lm.py", model, prompt, generated))
+def llama_cpp() -> Iterator[Row]:
+    # Not between two runs that are to be neighbours.
+    if not LLAMA_BENCH.exists():
+        run("scripts/build_llama_bench.sh", LLAMA_BENCH.parent)
+    return beside_gguf("llama.cpp", llama_bench, [(1.2, 1.2), (1.0, 1.35)])
+
+
+def ik_llama_cpp() -> Iterator[Row]:
+    program = peer("IK_LLAMA_BENCH", "ik_llama.cpp's llama-bench")
+    return beside_gguf("ik_llama.cpp", partial(ik_llama_bench, program), [(1.0, 1.0), (1.0, 1.05)])
+
+
+def mlx_lm_run(model: Path, prompt: int, generated: int, batch: int = 1) -> Json:
+    return json.loads(run(sys.executable, HERE / "with_mlx_lm.py", model, prompt, generated, batch))
 
 
 def mlx_lm() -> Iterator[Row]:
@@ -122,10 +131,7 @@ def graph() -> Iterator[Row]:
 
 
 def vision() -> Iterator[Row]:
-    python, image = os.environ.get("TORCH_PYTHON"), ROOT / "tests/fixtures/cat.png"
-    if not python:
-        print("skipped: TORCH_PYTHON names no Python with torch and transformers", file=sys.stderr)
-        return
+    python, image = torch_python(), ROOT / "tests/fixtures/cat.png"
 
     def first_token() -> Json:
         answer = mlxcel("generate -n 1 --max-image-tiles 5", SMOLVLM, "--image", image, "-p", "What is this?")

@@ -3,11 +3,10 @@
 import json
 import os
 import random
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import IS_MAC, PAGE, WORK, Row, alternate, column, mlxcel, run
+from harness import IS_MAC, PAGE, WORK, Row, alternate, column, mlxcel, run, torch_python
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = 1000
@@ -29,10 +28,7 @@ def sentences() -> Path:
 
 
 def embeddings() -> Iterator[Row]:
-    python = os.environ.get("TORCH_PYTHON")
-    if not python:
-        print("skipped: TORCH_PYTHON names no Python with sentence-transformers", file=sys.stderr)
-        return
+    python = torch_python()
     file = sentences()
     threads = os.cpu_count() if IS_MAC else len(os.sched_getaffinity(0))
     # MLX chooses its own on Metal.

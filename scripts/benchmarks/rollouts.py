@@ -1,13 +1,11 @@
 """How far the log-probabilities of rollouts are from other ways to score the same tokens."""
 
 import json
-import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import SMOLLM2, Json, Row, run
+from harness import SMOLLM2, Json, Row, run, torch_python
 from serving import post, server
 
 TOLERANCE = 0.002
@@ -54,10 +52,9 @@ def rollouts() -> Iterator[Row]:
     title = "Tokens of 16 rollouts whose log-probability is exactly that in a prompt, SmolLM2 in 4 bits"
     yield Row(title, "all their tokens", "", [gaps.count(0)], [len(gaps)], at_least=1)
 
-    python = os.environ.get("TORCH_PYTHON")
-    if not python:
-        print("skipped: TORCH_PYTHON names no Python with torch and transformers", file=sys.stderr)
-        return
+
+def rollouts_in_transformers() -> Iterator[Row]:
+    python = torch_python()
     with server("--dtype", "f32", model=SMOLLM2) as (address, _):
         drawn = draw(address)
     with tempfile.NamedTemporaryFile("w") as file:

@@ -1,0 +1,64 @@
+"""The headline figures of the project's README, from one record."""
+
+import page
+from harness import ROOT, Json
+from record import Record, code
+
+START, END = "<!-- headline -->", "<!-- end of headline -->"
+# The model, as the rows' titles end; the baseline; and the gain in prefill that lablup/mlxcel published.
+LINES = [
+    ("Llama 3.1 8B shape, 512 tokens", "full logits", "+7.1%"),
+    ("Qwen2.5 7B shape, 512 tokens", "full logits", "+7.8%"),
+    ("Llama 3.2 1B shape, 512 tokens", "full logits", None),
+    ("Llama 3.2 1B shape", "llama.cpp Q4_0", None),
+    ("Llama 3.2 1B shape", "ik_llama.cpp Q4_0", None),
+    ("Llama 3.2 1B shape", "mlx-lm", None),
+    ("SmolLM2 in bf16", "mlx-lm", None),
+]
+
+
+def cell(row: Json | None, published: str | None = None) -> str:
+    if not row:
+        return ""
+    ratio = row["ratio"]
+    figure = f"{ratio - 1:+.1%}" if row["against"] == "full logits" else f"{ratio:.{1 + (ratio < 10)}f}×"
+    return figure + " ‡" * row["is_earlier"] + (f" (published: {published})" if published else "")
+
+
+def text(record: Record) -> str:
+    rows = {(row["title"], row["against"]): row for row in page.rows_of(record, code())}
+    machine, lines = record.machine, []
+    is_mac = machine["device"] == "metal"
+    names = {"full logits": "mlxcel with full logits"}
+    names |= {} if is_mac else {"mlx-lm": "mlx-lm on MLX's CPU back end"}
+    for model, against, published in LINES:
+        prefill, decode = (rows.get((f"{phase}, {model}", against)) for phase in ("Prefill", "Decode"))
+        if prefill:
+            cells = [model.split(",")[0], names.get(against, against), cell(prefill, published), cell(decode)]
+            lines.append(f"| {' | '.join(cells)} |")
+    threads = f", {machine['threads']} threads" if machine["threads"] else ""
+    return "\n".join(
+        [
+            f"Measured on one machine: {machine['cpu']}, `{machine['kernels']}` kernels{threads}."
+            + ("" if is_mac else " These say nothing about a Mac."),
+            "[Benchmarks](benchmark_results/README.md) has the method and every figure.",
+            "",
+            "| Model | Against | Prefill | Decode |",
+            "|---|---|--:|--:|",
+            *lines,
+            "",
+            "A shape has a model's dimensions and random 4-bit weights. The published gains are lablup/mlxcel's, on an M1 Ultra."
+            + " ‡ Measured on earlier code." * any("‡" in line for line in lines),
+        ]
+    )
+
+
+def write() -> None:
+    """Prefers a whole record of this code, then a Mac's, then the newest."""
+    digest = code()
+
+    def rank(record: Record) -> tuple[bool, bool, str]:
+        return not page.lacking(record, digest), record.machine["device"] == "metal", record.date
+
+    if records := page.records():
+        page.replace_between(ROOT / "README.md", START, END, f"\n{text(max(records, key=rank))}\n")

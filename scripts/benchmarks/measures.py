@@ -1,0 +1,63 @@
+"""The measures of a whole record, in the order of its table."""
+
+from collections.abc import Callable, Iterator
+
+import adapters
+import agents
+import batches
+import engine
+import formats
+import hosts
+import peers
+import releases
+import retrieval
+import rollouts
+import serving
+from harness import Json, Row
+
+Measure = Callable[[], Iterator[Row]]
+
+MEASURES: list[Measure] = [
+    engine.last_row_8b,
+    engine.last_row_7b,
+    engine.last_row_1b,
+    # This leaves the release's binary for the next two.
+    releases.cold_build,
+    releases.release,
+    releases.release_batch,
+    peers.llama_cpp,
+    peers.ik_llama_cpp,
+    peers.mlx_lm,
+    batches.mlx_lm_batches,
+    peers.graph,
+    batches.launches,
+    peers.vision,
+    retrieval.embeddings,
+    engine.bandwidth,
+    formats.formats,
+    formats.rounding,
+    engine.memory,
+    engine.memory_limit,
+    engine.perplexity,
+    engine.lookup,
+    engine.useless_guesses,
+    engine.batch,
+    serving.prefix,
+    serving.soak,
+    agents.conversation,
+    agents.restart,
+    adapters.adapter_swap,
+    adapters.adapter_decode,
+    rollouts.rollouts,
+    rollouts.rollouts_in_transformers,
+    hosts.hosts,
+    engine.families,
+    engine.criterion,
+]
+# The llama.cpp builds are for the CPU, and mlx-lm takes too long over a batch there.
+ONLY_ON = {"llama_cpp": "cpu", "ik_llama_cpp": "cpu", "mlx_lm_batches": "metal"}
+
+
+def of_machine(machine: Json) -> dict[str, Measure]:
+    device = machine["device"]
+    return {one.__name__: one for one in MEASURES if ONLY_ON.get(one.__name__, device) == device}
