@@ -23,8 +23,8 @@ pub(crate) struct Recurrent {
     /// While guesses are unchecked: the state before them, with them to replay. A state for each
     /// guess would take far more memory.
     before_guesses: Option<Box<Self>>,
-    /// The memory on other hosts that it stands in for.
-    pub(super) bytes_elsewhere: u64,
+    /// The memory on other hosts, if it only stands in for that.
+    pub(super) bytes_elsewhere: Option<u64>,
 }
 
 impl Recurrent {
@@ -40,7 +40,7 @@ impl Recurrent {
             stack,
             replay: Vec::new(),
             before_guesses: None,
-            bytes_elsewhere: 0,
+            bytes_elsewhere: None,
         };
         (0..).zip(lens).map(part).collect()
     }
@@ -68,7 +68,7 @@ impl Recurrent {
     pub(super) fn bytes(&self) -> u64 {
         let own = |array: &Array| array.nbytes() / array.dim(0) as usize * self.rows.len();
         let arrays = self.arrays.iter().map(own).chain(self.replay.iter().map(Array::nbytes));
-        arrays.sum::<usize>() as u64 + self.bytes_elsewhere
+        self.bytes_elsewhere.unwrap_or_else(|| arrays.sum::<usize>() as u64)
     }
 
     /// This state, which `earlier` reached by reading `inputs` that may be taken back.

@@ -38,7 +38,7 @@ impl Step<'_> {
         for span in &mut self.spans {
             match span.sequence.state(self.layer) {
                 State::History(history) => history.bytes_per_token = size.bytes_per_token,
-                State::Recurrent(recurrent) => recurrent.bytes_elsewhere = size.fixed_bytes,
+                State::Recurrent(recurrent) => recurrent.bytes_elsewhere = Some(size.fixed_bytes),
                 State::Empty => {}
             }
         }
