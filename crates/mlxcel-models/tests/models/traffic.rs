@@ -9,6 +9,8 @@ use mlxcel_core::generate::{Drafter, EndThinkBoost, FinishReason, Limits, Option
 use mlxcel_core::{DiskCache, DiskKeys, KernelChoice, LanguageModel, SequenceId};
 use tempfile::TempDir;
 
+use crate::cluster::Cluster;
+use crate::pipeline::possible_cuts;
 use crate::run::{ROOMY, Run};
 use crate::support::*;
 
@@ -18,6 +20,13 @@ struct Traffic<'a> {
     limits: Limits,
     /// The folder of a prefix cache on disk, and its size.
     disk: Option<(&'a Path, u64)>,
+    hosts: usize,
+}
+
+impl Traffic<'_> {
+    fn new(requests: usize, longest_output: usize, limits: Limits) -> Self {
+        Self { requests, longest_output, limits, disk: None, hosts: 1 }
+    }
 }
 
 struct Sent {
@@ -68,7 +77,16 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
     let case = format!("{name} {kernels:?}");
     let model: Rc<dyn LanguageModel> = Rc::from(load(&fixture(name), kernels));
     let mut rng = Rng::with_seed(seed);
-    let mut run = Run::new(model.as_ref(), traffic.limits);
+    let cluster = (traffic.hosts > 1).then(|| {
+        let possible = possible_cuts(name);
+        let mut cuts = Vec::from_iter((1..traffic.hosts).map(|_| *rng.choice(&possible).unwrap()));
+        cuts.sort_unstable();
+        Cluster::new(name, kernels, &cuts)
+    });
+    let mut run = match &cluster {
+        Some(cluster) => cluster.run(traffic.limits),
+        None => Run::new(model.as_ref(), traffic.limits),
+    };
     if let Some((folder, bytes)) = traffic.disk {
         let keys = DiskKeys { model: [1; 32], draft: Some([2; 32]) };
         run.scheduler.set_disk_cache(DiskCache::open(folder, bytes, keys).unwrap());
@@ -125,12 +143,16 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
         }
         assert_eq!(output.tokens, alone, "{case} seed {seed} {id:?} {options:?}");
     }
+    drop(run);
+    if let Some(cluster) = cluster {
+        cluster.finish();
+    }
     evictions
 }
 
 #[test]
 fn every_family_answers_as_it_does_alone_whatever_else_happens() {
-    let traffic = Traffic { requests: 12, longest_output: 12, limits: ROOMY, disk: None };
+    let traffic = Traffic::new(12, 12, ROOMY);
     for (seed, name) in (0..).zip(table()) {
         for kernels in BOTH_KERNELS {
             drive(&name, kernels, &traffic, seed);
@@ -145,7 +167,7 @@ fn long_answers_that_outgrow_a_small_budget_keep_their_tokens() {
         for (seed, name) in (0..).zip(["llama", "gemma2", "jamba"]) {
             let cache_bytes = 4 * load(&fixture(name), kernels).layout().cache_bytes(290);
             let limits = Limits { cache_bytes, ..ROOMY };
-            let traffic = Traffic { requests: 7, longest_output: 700, limits, disk: None };
+            let traffic = Traffic::new(7, 700, limits);
             evictions += drive(name, kernels, &traffic, seed);
         }
         assert!(evictions > 0, "{kernels:?}");
@@ -160,7 +182,7 @@ fn schedulers_that_evict_each_others_files_keep_their_tokens() {
             let folder = TempDir::new().unwrap();
             let bytes = 20 * load(&fixture(name), kernels).layout().cache_bytes(80);
             let disk = Some((folder.path(), bytes));
-            let traffic = Traffic { requests: 24, longest_output: 12, limits, disk };
+            let traffic = Traffic { disk, ..Traffic::new(24, 12, limits) };
             thread::scope(|scope| {
                 scope.spawn(|| drive(name, kernels, &traffic, seed));
                 drive(name, kernels, &traffic, seed);
@@ -173,8 +195,31 @@ fn schedulers_that_evict_each_others_files_keep_their_tokens() {
 fn sequences_keep_their_tokens_as_they_move_from_class_to_class() {
     // A budget that is small for the batch's size makes classes start at 64 tokens.
     let limits = Limits { batch_size: 1 << 20, cache_bytes: 1 << 30, ..ROOMY };
-    let traffic = Traffic { requests: 8, longest_output: 150, limits, disk: None };
+    let traffic = Traffic::new(8, 150, limits);
     for (seed, name) in (0..).zip(["gemma2", "llama4_text", "deepseek_v3", "phi3", "nemotron_h"]) {
         drive(name, KernelChoice::Mlx, &traffic, seed);
+    }
+}
+
+#[test]
+fn every_family_answers_over_three_hosts_as_it_does_alone() {
+    let traffic = Traffic { hosts: 3, ..Traffic::new(12, 12, ROOMY) };
+    for (seed, name) in (0..).zip(table().iter().filter(|name| !name.contains('-'))) {
+        for kernels in BOTH_KERNELS {
+            drive(name, kernels, &traffic, seed);
+        }
+    }
+}
+
+#[test]
+fn hosts_stay_in_step_through_evictions_and_moves_between_slabs() {
+    for kernels in BOTH_KERNELS {
+        let mut evictions = 0;
+        for (seed, name) in (0..).zip(["gemma2", "llama4_text", "jamba"]) {
+            let cache_bytes = 4 * load(&fixture(name), kernels).layout().cache_bytes(290);
+            let traffic = Traffic::new(7, 700, Limits { cache_bytes, ..ROOMY });
+            evictions += drive(name, kernels, &Traffic { hosts: 3, ..traffic }, seed);
+        }
+        assert!(evictions > 0, "{kernels:?}");
     }
 }
