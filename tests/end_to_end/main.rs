@@ -13,6 +13,7 @@ mod decoding;
 mod engine;
 mod fitting;
 mod generate;
+mod hosts;
 mod http;
 mod hub;
 mod hub_mock;

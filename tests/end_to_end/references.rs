@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::Value;
 
@@ -10,11 +11,19 @@ use crate::support::*;
 /// Checks the model in `folder` against the cases that lie in `recorded`, with its images.
 pub fn check_cases(folder: &Path, recorded: &Path, kernels: &str) {
     for case in read_json(recorded.join("cases.json")).as_array().unwrap() {
-        check_case(folder, recorded, case, kernels);
+        check_case(folder, recorded, case, |generate, _| {
+            generate.env("MLXCEL_KERNELS", kernels).json()
+        });
     }
 }
 
-fn check_case(folder: &Path, recorded: &Path, case: &Value, kernels: &str) {
+/// `run` gets the command and the folder of its model, and returns what the command printed.
+pub fn check_case(
+    folder: &Path,
+    recorded: &Path,
+    case: &Value,
+    run: impl FnOnce(&mut Command, &Path) -> Value,
+) {
     let (model, expect) = (copy_of(folder), case["expect"].as_object().unwrap());
     if let Some(config) = case["config"].as_str() {
         fs::rename(model.path().join(config), model.path().join("config.json")).unwrap();
@@ -25,11 +34,8 @@ fn check_case(folder: &Path, recorded: &Path, case: &Value, kernels: &str) {
         case["args"].as_array().unwrap().iter().map(|argument| {
             argument.as_str().unwrap().replace("{model}", recorded.to_str().unwrap())
         });
-    let got =
-        mlxcel(&format!("generate --dtype f32 --ignore-eos -n {count} {logprobs}"), model.path())
-            .args(arguments)
-            .env("MLXCEL_KERNELS", kernels)
-            .json();
+    let words = format!("generate --dtype f32 --ignore-eos -n {count} {logprobs}");
+    let got = run(mlxcel(&words, model.path()).args(arguments), model.path());
     for (key, want) in expect {
         let (got, want) = (got[key].as_array().unwrap(), want.as_array().unwrap());
         let close = |(got, want): (&Value, &Value)| {
