@@ -1,37 +1,13 @@
 //! Activation functions, alone or as a gate.
 
+pub(crate) mod function;
+
 use mlx_rs::Array;
 
 use crate::buffer::Buffer;
 use crate::math::{normal_cdf, sigmoid};
 use crate::primitive::{are_floats, require};
-use crate::{Cpu, Result, pool};
-
-/// An element-wise function.
-#[derive(Clone, Copy, Debug)]
-pub enum Activation {
-    /// `x · σ(x)`.
-    Silu,
-    /// `x · Φ(x)`.
-    Gelu,
-    /// GELU by its tanh approximation.
-    GeluTanh,
-    /// `x · σ(1.702 x)`.
-    QuickGelu,
-    /// `max(x, 0)`.
-    Relu,
-    /// `max(x, 0)²`.
-    SquaredRelu,
-    /// `σ(x)`.
-    Sigmoid,
-    /// `x · σ(alpha · x)` of the clamped `x`. Its factor is clamped too, and then raised by 1.
-    ClampedSwiglu {
-        /// The slope within the sigmoid.
-        alpha: f32,
-        /// The most for `x`, and for the size of the factor.
-        limit: f32,
-    },
-}
+use crate::{Activation, Cpu, Result, pool};
 
 impl Cpu {
     /// `activation(x)`, times `factor` if there is one.

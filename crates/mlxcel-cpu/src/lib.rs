@@ -27,7 +27,7 @@ mod state_space;
 mod tile;
 mod vocabulary;
 
-pub use activation::Activation;
+pub use activation::function::Activation;
 pub use attention::Visible;
 pub use delta::DeltaLayer;
 pub use lanes::Cpu;

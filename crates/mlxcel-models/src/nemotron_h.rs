@@ -1,8 +1,8 @@
 //! Nemotron-H: each layer is one of Mamba-2, attention without positions, an MLP, or experts.
 
 use mlxcel_core::layers::{
-    Activation, Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layers, Linear,
-    Mamba2, Mamba2Spec, Mlp, MlpSpec, Norm, Residual, Router,
+    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layers, Linear, Mamba2,
+    Mamba2Spec, Mlp, MlpSpec, Norm, Residual, Router,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -100,7 +100,7 @@ fn mamba_spec(config: &Config) -> Result<Mamba2Spec> {
         conv_size: config.count("conv_kernel")?,
         conv_bias: config.flag("use_conv_bias")?,
         bias: config.flag("use_bias")?,
-        activation: Activation::read(config, "mamba_hidden_act")?,
+        activation: config.activation("mamba_hidden_act")?,
         dt_limit: config.optional("time_step_limit")?.unwrap_or([0.0, f32::INFINITY]),
         epsilon: config.positive("layer_norm_epsilon")?,
     })

@@ -2,36 +2,24 @@
 
 use crate::{Config, Result};
 
-/// An element-wise function.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[doc(hidden)]
-pub enum Activation {
-    Silu,
-    Gelu,
-    GeluTanh,
-    QuickGelu,
-    Relu,
-    SquaredRelu,
-    Sigmoid,
-    /// gpt-oss's gate: `x · σ(alpha · x)` with `x` at most `limit`. What it multiplies is kept
-    /// within `±limit`, and then raised by 1.
-    ClampedSwiglu {
-        alpha: f32,
-        limit: f32,
-    },
-}
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub use mlxcel_cpu::Activation;
+// Elsewhere that crate is not a dependency.
+#[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+include!("../../../mlxcel-cpu/src/activation/function.rs");
 
-impl Activation {
+#[doc(hidden)]
+impl Config {
     /// The function that `key` names, in transformers' spelling.
-    pub fn read(config: &Config, key: &str) -> Result<Self> {
-        match config.get::<String>(key)?.as_str() {
-            "silu" | "swish" => Ok(Self::Silu),
-            "gelu" => Ok(Self::Gelu),
-            "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Self::GeluTanh),
-            "quick_gelu" => Ok(Self::QuickGelu),
-            "relu" => Ok(Self::Relu),
-            "relu2" => Ok(Self::SquaredRelu),
-            _ => Err(config.unsupported(key)),
+    pub fn activation(&self, key: &str) -> Result<Activation> {
+        match self.get::<String>(key)?.as_str() {
+            "silu" | "swish" => Ok(Activation::Silu),
+            "gelu" => Ok(Activation::Gelu),
+            "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Activation::GeluTanh),
+            "quick_gelu" => Ok(Activation::QuickGelu),
+            "relu" => Ok(Activation::Relu),
+            "relu2" => Ok(Activation::SquaredRelu),
+            _ => Err(self.unsupported(key)),
         }
     }
 }

@@ -48,21 +48,6 @@ fn as_weight(matrix: &Matrix) -> Weight<'_> {
     Weight { values: &matrix.values, packing }
 }
 
-fn as_activation(activation: Activation) -> mlxcel_cpu::Activation {
-    match activation {
-        Activation::Silu => mlxcel_cpu::Activation::Silu,
-        Activation::Gelu => mlxcel_cpu::Activation::Gelu,
-        Activation::GeluTanh => mlxcel_cpu::Activation::GeluTanh,
-        Activation::QuickGelu => mlxcel_cpu::Activation::QuickGelu,
-        Activation::Relu => mlxcel_cpu::Activation::Relu,
-        Activation::SquaredRelu => mlxcel_cpu::Activation::SquaredRelu,
-        Activation::Sigmoid => mlxcel_cpu::Activation::Sigmoid,
-        Activation::ClampedSwiglu { alpha, limit } => {
-            mlxcel_cpu::Activation::ClampedSwiglu { alpha, limit }
-        }
-    }
-}
-
 fn as_low_rank(own: &LowRank) -> mlxcel_cpu::LowRank<&Array> {
     let blocks = own.blocks.iter().map(|block| [block.ranks.clone(), block.outputs.clone()]);
     mlxcel_cpu::LowRank {
@@ -105,7 +90,7 @@ impl Projection for TiledMatrix {
         let before = match fusion.before {
             Before::Nothing => mlxcel_cpu::Before::Nothing,
             Before::RmsNorm(weight, epsilon) => mlxcel_cpu::Before::RmsNorm(weight, epsilon),
-            Before::Gate(activation) => mlxcel_cpu::Before::Gate(as_activation(activation)),
+            Before::Gate(activation) => mlxcel_cpu::Before::Gate(activation),
         };
         let operands = Operands { before, bias, residual: fusion.residual, ..self.operands() };
         gains.then(|| Ok(self.tiled.multiply(x, operands)?))
@@ -183,7 +168,7 @@ impl Kernels for OnCpu {
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
-        Ok(self.cpu.activate(as_activation(activation), x, factor)?)
+        Ok(self.cpu.activate(activation, x, factor)?)
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {
@@ -249,7 +234,6 @@ impl Kernels for OnCpu {
         state: &[Array],
     ) -> Option<Result<[Array; 3]>> {
         let DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, norm } = layer;
-        let activation = as_activation(activation);
         let layer =
             mlxcel_cpu::DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, norm };
         let ([x, beta, decay], [recent, memory]) = (inputs, state) else { return None };

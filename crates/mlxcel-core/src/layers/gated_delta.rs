@@ -77,7 +77,7 @@ impl GatedDelta {
             shape,
             input: load_input(shape, width, weights)?,
             conv: ShortConv::load(&weights.at("conv1d"), shape.channels(), conv_size, false)?,
-            activation: Activation::read(config, "hidden_act")?,
+            activation: config.activation("hidden_act")?,
             unit_length: Norm::unit_length(weights, shape.key_dim, LENGTH_EPSILON)?,
             rates: by_head("A_log")?.exp()?.negative()?,
             dt_bias: by_head("dt_bias")?,

@@ -31,7 +31,7 @@ impl MlpSpec {
         Ok(Self {
             width: config.size("hidden_size")?,
             hidden: config.size(size_key)?,
-            activation: Activation::read(config, activation_key)?,
+            activation: config.activation(activation_key)?,
             gated: true,
             bias: false,
         })

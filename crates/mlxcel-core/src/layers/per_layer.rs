@@ -79,7 +79,7 @@ impl PerLayerGate {
         Ok(Self {
             layer,
             gate: Linear::load(&weights.at("per_layer_input_gate"), model_width, width, false)?,
-            activation: Activation::read(config, "hidden_activation")?,
+            activation: config.activation("hidden_activation")?,
             output: Linear::load(&weights.at("per_layer_projection"), width, model_width, false)?,
             kernels: weights.kernels(),
         })

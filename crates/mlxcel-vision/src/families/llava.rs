@@ -1,7 +1,6 @@
 //! LLaVA 1.5: an inner layer of CLIP, projected into the text.
 
 use mlx_rs::Array;
-use mlxcel_core::layers::Activation;
 use mlxcel_core::ops::narrow;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -172,7 +171,7 @@ pub(super) fn projector(config: &Config, weights: &Weights, inputs: i32) -> Resu
         false => (weights.at(weights.find(&places, "linear_1.weight")), ["linear_1", "linear_2"]),
     };
     let width = text_width(config)?;
-    let activation = Activation::read(config, "projector_hidden_act")?;
+    let activation = config.activation("projector_hidden_act")?;
     Projector::load(
         &weights,
         names,

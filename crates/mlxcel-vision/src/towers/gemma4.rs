@@ -129,7 +129,7 @@ impl Block {
             gate_proj: linear("mlp.gate_proj", width, hidden)?,
             up_proj: linear("mlp.up_proj", width, hidden)?,
             down_proj: linear("mlp.down_proj", hidden, width)?,
-            activation: Activation::read(config, "hidden_activation")?,
+            activation: config.activation("hidden_activation")?,
             functions: Functions::of(weights),
         })
     }

@@ -34,7 +34,7 @@ pub(crate) struct QwenTower {
 impl QwenTower {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         config.only("in_channels", 3)?;
-        let spec = BlockSpec::read(config, Activation::read(config, "hidden_act")?, EPSILON)?;
+        let spec = BlockSpec::read(config, config.activation("hidden_act")?, EPSILON)?;
         let depth = config.count("depth")? as usize;
         let layers = weights.at("blocks").renamed(&NAMES);
         let block = |index| Block::load(&spec, &layers.at(index));

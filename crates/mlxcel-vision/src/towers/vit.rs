@@ -1,7 +1,7 @@
 //! The vision transformer of CLIP and of SigLIP.
 
 use mlx_rs::{Array, ops};
-use mlxcel_core::layers::{Activation, Conv2dSpec, Linear, Norm};
+use mlxcel_core::layers::{Conv2dSpec, Linear, Norm};
 use mlxcel_core::ops::join;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -74,7 +74,7 @@ impl Vit {
             Some(norm(only_if(taps.is_none()).at("post_layernorm"))?).filter(|_| taps.is_none());
         let taps = taps.unwrap_or(vec![shape.layers as usize]);
         let depth = taps.iter().copied().max().unwrap_or(0);
-        let spec = BlockSpec::read(config, Activation::read(config, "hidden_act")?, epsilon)?;
+        let spec = BlockSpec::read(config, config.activation("hidden_act")?, epsilon)?;
         let block = |index: usize| {
             Block::load(
                 &spec,

@@ -1,0 +1,28 @@
+// `mlxcel-core` includes this file where it does not depend on this crate, so it imports nothing.
+
+/// An element-wise function.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// `x · σ(x)`.
+    Silu,
+    /// `x · Φ(x)`.
+    Gelu,
+    /// GELU by its tanh approximation.
+    GeluTanh,
+    /// `x · σ(1.702 x)`.
+    QuickGelu,
+    /// `max(x, 0)`.
+    Relu,
+    /// `max(x, 0)²`.
+    SquaredRelu,
+    /// `σ(x)`.
+    Sigmoid,
+    /// gpt-oss's gate: `x · σ(alpha · x)` with `x` at most `limit`. What it multiplies is kept
+    /// within `±limit`, and then raised by 1.
+    ClampedSwiglu {
+        /// The slope within the sigmoid.
+        alpha: f32,
+        /// The most for `x`, and for the size of the factor.
+        limit: f32,
+    },
+}
