@@ -1,22 +1,20 @@
 //! Continuous batching: each step is planned, run and reported, and sequences come and go between.
 
-use std::rc::Rc;
+mod prepare;
+mod submit;
+
 use std::time::Duration;
 
 use super::caches::{Caches, Draft};
-use super::plan::{Pass, Plan, Snapshot, Start, plan, samples_within};
 use super::prefix_cache::PrefixCache;
-use super::reuse::Reuse;
-use super::run::{Runner, guarded, measured_layout};
+use super::run::Runner;
 use super::task::{Phase, Task, Tasks};
-use super::{Event, FinishReason, Limits, Request, persist};
+use super::{Event, FinishReason, Limits, persist};
 use crate::adapter::{Adapters, Selection};
-use crate::cache::{Content, Place};
+use crate::cache::Content;
 use crate::disk::Removal;
 use crate::distributed::Pipeline;
-use crate::{
-    Cache, Digest, DiskCache, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId,
-};
+use crate::{Cache, Digest, DiskCache, LanguageModel, Layout, Result, SequenceId};
 
 /// How long a step with nothing else to do waits for the disk, before it lets new requests in.
 const DISK_WAIT: Duration = Duration::from_millis(2);
@@ -141,44 +139,6 @@ impl Scheduler {
         self.tasks.is_empty()
     }
 
-    /// Queues `samples`, which differ only in their seeds and so share one prefill.
-    pub fn submit(
-        &mut self,
-        model: &dyn LanguageModel,
-        samples: Vec<Request>,
-    ) -> Result<Vec<SequenceId>> {
-        let Some(first) = samples.first() else {
-            return Ok(Vec::new());
-        };
-        self.meet_models(model, first)?;
-        let tasks = samples.into_iter().map(|request| self.new_task(request));
-        let tasks = tasks.collect::<Result<Vec<_>>>()?;
-
-        // Samples that do not fit at once take turns, and share their prompt through the prefix cache.
-        let draft = self.draft.as_ref().filter(|_| tasks[0].has_draft()).map(|draft| &draft.layout);
-        let together = match self.layout.diffusion() {
-            Some(_) => 1,
-            None => samples_within(
-                self.limits.cache_bytes,
-                &self.layout,
-                draft,
-                tasks[0].len(),
-                tasks[0].max_len,
-                &tasks[0].prompt,
-            ),
-        };
-        let mut ids: Vec<SequenceId> = Vec::new();
-        for (sample, mut task) in tasks.into_iter().enumerate() {
-            if sample % together > 0 {
-                task.phase = Phase::Following(ids[sample - sample % together]);
-            }
-            self.last_id += 1;
-            ids.push(SequenceId::new(self.last_id));
-            self.tasks.insert(ids[sample], task);
-        }
-        Ok(ids)
-    }
-
     /// Ends a sequence before the next step does any work for it.
     pub fn cancel(&mut self, id: SequenceId) {
         if let Some(task) = self.tasks.get_mut(&id) {
@@ -233,42 +193,6 @@ impl Scheduler {
         }
     }
 
-    fn meet_models(&mut self, model: &dyn LanguageModel, request: &Request) -> Result<()> {
-        let uses_slabs = request.options.kernels.kernels().is_mlx();
-        if self.last_id == 0 {
-            self.layout = measured_layout(model, uses_slabs);
-        }
-        match (request.draft_model(), &self.draft) {
-            (Some(model), None) => {
-                let layout = measured_layout(model.as_ref(), uses_slabs);
-                self.draft = Some(Draft { model: model.clone(), layout, cache: Cache::new() });
-            }
-            (Some(model), Some(draft)) if !Rc::ptr_eq(model, &draft.model) => {
-                return Err(Error::input(
-                    "all requests to one model must use the same draft model",
-                ));
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn new_task(&self, request: Request) -> Result<Task> {
-        let budget = self.limits.cache_bytes;
-        let mut task = Task::new(request, &self.layout)?;
-        let needed = self.layout.cache_bytes(task.max_len.min(task.prompt_len + 1));
-        if needed > budget {
-            let message = format!(
-                "the prompt's {} tokens need {needed} bytes of cache, but the memory limit leaves {budget}",
-                task.prompt_len
-            );
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
-        }
-        // An answer ends where the budget does, as it would at a full context.
-        task.max_len = task.max_len.min(self.layout.tokens_within(budget));
-        Ok(task)
-    }
-
     fn runner<'a>(&'a mut self, model: &'a dyn LanguageModel) -> (Runner<'a>, &'a mut PrefixCache) {
         let caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
         let runner = Runner {
@@ -280,97 +204,6 @@ impl Scheduler {
             primitives: None,
         };
         (runner, &mut self.prefixes)
-    }
-
-    fn plan(&mut self, model: &dyn LanguageModel) -> Plan {
-        self.survey(model, |snapshot, reuse| {
-            plan(snapshot, &|id, older| reuse.find_start(id, older))
-        })
-    }
-
-    fn ask_disk(&mut self, model: &dyn LanguageModel) {
-        let is_admitted = |task: &Task| matches!(task.phase, Phase::Admitted);
-        if self.disk.is_none() || !self.tasks.values().any(is_admitted) {
-            return;
-        }
-        for (id, known) in self.survey(model, |_, reuse| reuse.disk_lookups()) {
-            if let (Some(disk), Some(task)) = (&self.disk, self.tasks.get_mut(&id)) {
-                let draft = self.draft.as_ref().map(|draft| &draft.layout);
-                let capacity = self.cache.sequence(id).capacity;
-                persist::look_up(disk, task, known, capacity, &self.layout, draft);
-            }
-        }
-    }
-
-    fn receive_from_disk(&mut self, wait: Duration) {
-        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-        persist::receive(&mut self.tasks, &mut caches, &self.layout, wait);
-    }
-
-    /// Has `decide` look at the tasks, and at what they could reuse.
-    fn survey<T>(
-        &mut self,
-        model: &dyn LanguageModel,
-        decide: impl FnOnce(&Snapshot, &Reuse) -> T,
-    ) -> T {
-        let limits = self.limits;
-        let has_disk = self.disk.is_some();
-        let (runner, prefixes) = self.runner(model);
-        let snapshot = runner.snapshot(limits);
-        let forgets = snapshot.layout.forgets() || snapshot.draft.is_some_and(Layout::forgets);
-        let reuse = Reuse {
-            layout: runner.layout,
-            caches: &runner.caches,
-            tasks: runner.tasks,
-            sources: prefixes
-                .ids()
-                .chain(snapshot.sequences.iter().map(|status| status.id))
-                .collect(),
-            keeps_checkpoints: forgets && (limits.prefix_cache_bytes > 0 || has_disk),
-            has_disk,
-        };
-        decide(&snapshot, &reuse)
-    }
-
-    /// Does all that comes before the passes of `plan`, and returns those.
-    fn prepare(&mut self, model: &dyn LanguageModel, plan: Plan) -> Vec<Pass> {
-        let (mut runner, prefixes) = self.runner(model);
-        let running: Vec<SequenceId> = plan.arrangement.places.keys().copied().collect();
-        let mut arrangement = plan.arrangement;
-        let prepared = guarded(|| {
-            for id in plan.admitted {
-                runner.task(id).enter(Phase::Admitted);
-            }
-            for (id, start) in plan.starts {
-                start.source.inspect(|&source| prefixes.touch(source));
-                begin(&mut runner, id, start)?;
-            }
-            // Only now, since one of these may have been a source.
-            for id in plan.evicted {
-                runner.restart(id, Phase::Waiting);
-            }
-            for id in plan.undrafted {
-                runner.drop_draft(id);
-            }
-            for cache in runner.caches.each().filter(|_| plan.drops_checkpoints) {
-                running.iter().for_each(|&id| cache.drop_checkpoints(id));
-            }
-            prefixes.shrink_to(&mut runner.caches, plan.prefix_cache_bytes);
-            arrangement
-                .places
-                .extend(prefixes.take_uncompacted().into_iter().map(|id| (id, Place::Kept)));
-            runner.caches.arrange(arrangement)
-        });
-        if prepared.is_ok() {
-            return plan.passes;
-        }
-        // With no state left and everyone alone, the next step has nothing to move.
-        prefixes.shrink_to(&mut runner.caches, 0);
-        for id in running {
-            runner.restart(id, Phase::Admitted);
-            runner.task(id).suspect();
-        }
-        Vec::new()
     }
 
     /// Reports what has happened, and lets finished sequences go.
@@ -410,33 +243,4 @@ impl Scheduler {
             }
         }
     }
-}
-
-fn begin(
-    runner: &mut Runner,
-    id: SequenceId,
-    Start { source, reused, continues, checkpoints, .. }: Start,
-) -> Result<()> {
-    match source {
-        // From the disk, in buffers of its own.
-        Some(source) if source == id => runner.caches.restore(id, reused),
-        Some(source) => runner.caches.fork(source, id, reused)?,
-        None => runner.caches.remove(id),
-    }
-    if !continues {
-        let history_len = runner.task(id).history_len;
-        runner.caches.each().for_each(|cache| cache.sequence(id).branch_len = history_len);
-    }
-    if !runner.task(id).has_draft() {
-        runner.caches.remove_draft(id);
-    }
-    let task = runner.task(id);
-    task.enter(Phase::Prefilling);
-    task.prompt.checkpoints = checkpoints;
-    if !task.prompt_is_read {
-        for sample in runner.samples(id) {
-            runner.task(sample).events.push_back(Event::Reused(reused));
-        }
-    }
-    Ok(())
 }
