@@ -1,6 +1,8 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
 mod hosts;
+mod language;
+mod memory;
 mod retrieval;
 pub(super) mod shared;
 
@@ -9,29 +11,18 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mlxcel_core::generate::{Limits, check_draft};
 use mlxcel_core::{
-    Config, Error, ErrorKind, KernelChoice, LanguageModel, PipelineStage, Precision, Result,
-    Weights, device,
+    Config, Error, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights, device,
 };
 
-use super::generation_config::GenerationConfig;
-use super::inspect::WORKING_CONTEXT;
 use super::kind::ModelKind;
 use super::source::{Located, Source};
-use crate::engine::machine::{self, Memory};
-use crate::engine::{
-    CacheClaim, Checkpoint, Claim, DiskSettings, Engine, EngineConfig, Family, Ledger, Settings,
-    cache_pool,
-};
+use crate::engine::machine::Memory;
+use crate::engine::{Checkpoint, Claim, DiskSettings, Family, Ledger, Settings};
 use crate::hub::{Download, Observer, Part};
 use crate::{Inspection, Model, Tokenizer};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
-/// The prefix cache's default share of the memory for caches.
-const PREFIX_CACHE_DIVISOR: u64 = 4;
-/// Stands in for the cache of a working context, where a family does not say how large that is.
-const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
 
 type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
 
@@ -196,95 +187,6 @@ impl Loader {
         self.load_within(&Ledger::of_process())
     }
 
-    /// Downloads what the cache lacks, unless the model could not load.
-    fn fetch(&self, memory: Memory) -> Result<Surveyed> {
-        let settings = self.settings()?;
-        let target = self.survey_own(&settings)?;
-        let of_draft = settings.for_draft_of(&target.checkpoint);
-        let draft = self.draft.as_ref().map(|name| self.survey(name, &of_draft)).transpose()?;
-        self.claim_with_draft(&target, draft.as_ref(), memory)?;
-        self.apply_threads(&settings)?;
-        let target = target.fetch(&Part::ALL, &settings)?;
-        let draft = draft.map(|draft| draft.fetch(&Part::ALL, &of_draft)).transpose()?;
-        // Again, since cached commits may have stood in for those that were surveyed.
-        let claim = self.claim_with_draft(&target, draft.as_ref(), memory)?;
-        Ok(Surveyed { target, draft, claim })
-    }
-
-    fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
-        let surveyed = self.fetch(ledger.memory)?;
-        if self.hosts.is_some() {
-            return self.load_as_first_host(&surveyed, ledger);
-        }
-        let Surveyed { target, draft, claim } = &surveyed;
-        let config = self.engine_config(target, draft.as_ref(), *claim, ledger)?;
-        self.start(config, &surveyed, ledger)
-    }
-
-    fn start(
-        &self,
-        config: EngineConfig,
-        Surveyed { target, draft, .. }: &Surveyed,
-        ledger: &Arc<Ledger>,
-    ) -> Result<Model> {
-        // Both take a while, so the tokenizer loads while the engine reads the weights.
-        let starting = Engine::start(config, ledger)?;
-        let tokenizer = self.read_tokenizer(target, draft.as_ref());
-        let generation_config = GenerationConfig::read(&target.checkpoint.folder, &target.layout);
-        let engine = starting.wait()?;
-        if let Some(folder) = &self.adapter {
-            engine.load_adapter(folder, true)?;
-        }
-        Ok(Model::new(engine, tokenizer?, generation_config?))
-    }
-
-    fn engine_config(
-        &self,
-        target: &Located,
-        draft: Option<&Located>,
-        claim: Claim,
-        ledger: &Ledger,
-    ) -> Result<EngineConfig> {
-        let settings = self.settings()?;
-        Ok(EngineConfig {
-            checkpoint: target.checkpoint.clone(),
-            draft: draft.map(|draft| draft.checkpoint.clone()),
-            context_length: self.context_of(target),
-            settings,
-            limits: self.limits_within(ledger.budget_alone(claim)),
-            disk: self.disk.clone(),
-            claim,
-            ring: None,
-        })
-    }
-
-    fn claim_with_draft(
-        &self,
-        target: &Located,
-        draft: Option<&Located>,
-        memory: Memory,
-    ) -> Result<Claim> {
-        self.disk.check(&target.layout)?;
-        if let Some(draft) = draft {
-            check_draft(&target.layout, Some(&draft.layout))?;
-        }
-        if self.hosts.is_some() {
-            self.check_split(target, draft)?;
-            // Its share is known only once the hosts have met.
-            return Ok(Claim { weight_bytes: 0, caches: CacheClaim::Fixed(0) });
-        }
-        self.claim(target, draft.map_or(0, |draft| draft.weight_bytes), memory)
-    }
-
-    fn read_tokenizer(&self, target: &Located, draft: Option<&Located>) -> Result<Tokenizer> {
-        let tokenizer = Tokenizer::read(&target.checkpoint.folder, self.max_image_tiles)?;
-        // An assistant reads the model's own embeddings, and needs no tokenizer.
-        if let Some(draft) = draft.filter(|draft| draft.layout.prediction().is_none()) {
-            tokenizer.check_draft(&Tokenizer::read(&draft.checkpoint.folder, None)?)?;
-        }
-        Ok(tokenizer)
-    }
-
     /// Loads the tokenizer and the chat template. Needs no weights.
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
         let mut source = self.locate(&self.source)?;
@@ -334,76 +236,6 @@ impl Loader {
             families: self.families.clone(),
             stage: PipelineStage::WHOLE,
         })
-    }
-
-    pub(crate) fn survey_own(&self, settings: &Settings) -> Result<Located> {
-        self.survey(&self.source, settings)
-    }
-
-    fn survey(&self, name: &Path, settings: &Settings) -> Result<Located> {
-        let source = self.locate(name)?;
-        self.kind_in(&source)?.require(ModelKind::Language)?;
-        Located::survey(source, settings)
-    }
-
-    /// The limits of a model that has the machine to itself.
-    pub(crate) fn limits(&self, target: &Located, draft_bytes: u64) -> Result<Limits> {
-        let ledger = Ledger::of_process();
-        let claim = self.claim(target, draft_bytes, ledger.memory)?;
-        Ok(self.limits_within(ledger.budget_alone(claim)))
-    }
-
-    fn limits_within(&self, cache_bytes: u64) -> Limits {
-        Limits {
-            batch_size: self.batch_size.map_or(DEFAULT_BATCH_SIZE, NonZeroUsize::get),
-            cache_bytes,
-            prefix_cache_bytes: self
-                .prefix_cache_bytes
-                .unwrap_or(cache_bytes / PREFIX_CACHE_DIVISOR),
-        }
-    }
-
-    /// Refuses only what could never run. Beyond Metal's working set a model is merely slow.
-    fn claim(&self, target: &Located, draft_bytes: u64, memory: Memory) -> Result<Claim> {
-        let weights = target.weight_bytes.saturating_add(draft_bytes);
-        let needed = weights.saturating_add(target.layout.cache_bytes(1));
-        let limit = self.check_fits(&target.checkpoint.folder, needed, memory)?;
-        let caches = match self.memory_limit {
-            Some(limit) if !self.shares_memory_limit => CacheClaim::Fixed(limit - weights),
-            common_limit => {
-                let tokens = self.context_of(target);
-                let working = match target.layout.cache_bytes(tokens.min(WORKING_CONTEXT)) {
-                    0 => UNSTATED_CACHE_BYTES,
-                    bytes => bytes,
-                };
-                let alone = common_limit.map_or(cache_pool(limit, weights), |all| all - weights);
-                CacheClaim::Shared { at_least: working.min(alone) }
-            }
-        };
-        Ok(Claim { weight_bytes: weights, caches })
-    }
-
-    /// Returns the limit that the model in `folder` stays within.
-    fn check_fits(&self, folder: &Path, needed: u64, memory: Memory) -> Result<u64> {
-        let limit = self.memory_limit.unwrap_or(memory.total_bytes);
-        if needed > limit {
-            let whose = if self.memory_limit.is_some() {
-                "the memory limit is"
-            } else {
-                "this machine has"
-            };
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!(
-                    "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or \
-                     quantised model, split it with --hosts, or pass a higher --memory-limit to try anyway",
-                    folder.join("config.json").display(),
-                    machine::describe_bytes(needed),
-                    machine::describe_bytes(limit),
-                ),
-            ));
-        }
-        Ok(limit)
     }
 
     pub(crate) fn apply_threads(&self, settings: &Settings) -> Result<()> {

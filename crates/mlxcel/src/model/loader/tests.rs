@@ -3,7 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
+use mlxcel_core::ErrorKind;
+
 use super::*;
+use crate::model::inspect::WORKING_CONTEXT;
 use crate::{GenerateOptions, Prompt};
 
 /// The fixture's cache for each token, in `f32`.
