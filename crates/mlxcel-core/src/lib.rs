@@ -15,6 +15,7 @@ mod kernels;
 mod layout;
 mod matrix;
 mod model;
+mod python_json;
 mod sampling;
 mod stage;
 mod text;
@@ -42,9 +43,9 @@ pub use sampling::{LogprobsMode, Sampling};
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    cache::Digest, cache::ImageSpan, config::replace_non_finite, disk::DiskCache, disk::DiskKeys,
-    disk::Removal, layout::Diffusion, layout::Prediction, layout::StateSize, stage::PipelineStage,
-    text::decode_stream, text::decode_text, text::read_text, weights::Conversion,
-    weights::foreign_weights_hint, weights::shard_names, weights::weight_files,
-    weights::whole_shard_set,
+    cache::Digest, cache::ImageSpan, disk::DiskCache, disk::DiskKeys, disk::Removal,
+    layout::Diffusion, layout::Prediction, layout::StateSize, python_json::replace_non_finite,
+    stage::PipelineStage, text::decode_stream, text::decode_text, text::read_text,
+    weights::Conversion, weights::foreign_weights_hint, weights::shard_names,
+    weights::weight_files, weights::whole_shard_set,
 };

@@ -1,0 +1,70 @@
+//! The numbers that Python writes into JSON, and that JSON does not have.
+
+use serde_json::Value;
+
+/// Stands for `Infinity`, which it becomes as an `f32`.
+const HUGE: f64 = f64::MAX;
+
+/// Turns the bare `NaN` and `Infinity` that Python writes into JSON.
+pub fn replace_non_finite(mut text: &str) -> String {
+    let finite = |bare: &str| bare.replace("Infinity", &format!("{HUGE:e}")).replace("NaN", "null");
+    let mut replaced = String::with_capacity(text.len());
+    while let Some(start) = text.find(['"', '/']) {
+        let end = start + string_or_comment_length(&text[start..]).unwrap_or(text.len() - start);
+        replaced += &finite(&text[..start]);
+        replaced += &text[start..end];
+        text = &text[end..];
+    }
+    replaced + &finite(text)
+}
+
+/// Of the one that `text` starts with. `None` if it is neither, or does not end.
+fn string_or_comment_length(text: &str) -> Option<usize> {
+    if text.starts_with("//") {
+        return text.find('\n');
+    }
+    if let Some(comment) = text.strip_prefix("/*") {
+        return Some(comment.find("*/")? + "/**/".len());
+    }
+    let mut is_escaped = false;
+    let length = text.strip_prefix('"')?.bytes().position(|byte| {
+        let closes = byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        closes
+    })?;
+    Some(length + r#""""#.len())
+}
+
+/// transformers 5 writes infinity as `{"__float__": "Infinity"}`, and Python takes `4.0` for 4.
+pub(crate) fn plain_numbers(value: &Value) -> Value {
+    match (value, value["__float__"].as_str()) {
+        (_, Some("Infinity")) => HUGE.into(),
+        (_, Some("-Infinity")) => (-HUGE).into(),
+        (Value::Array(items), _) => items.iter().map(plain_numbers).collect(),
+        (Value::Number(number), _) => match number.as_f64() {
+            Some(float) if float == f64::from(float as i32) => (float as i32).into(),
+            _ => value.clone(),
+        },
+        _ => value.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_text_changes_beside_an_infinity(text in r#"(Infinity|NaN|["\\é ,]){0,8}"#) {
+            let file = format!(r#"{{"a": {}, "b": Infinity, "c": {0}}}"#, json!(text));
+            let fields: Value = serde_json::from_str(&replace_non_finite(&file)).unwrap();
+            prop_assert_eq!(fields, json!({"a": text, "b": HUGE, "c": text}));
+        }
+    }
+}
