@@ -2,7 +2,8 @@
 
 use mlx_rs::{Array, ops};
 
-use super::linear::{Fused, UnreadLinear};
+use super::linear::UnreadLinear;
+use super::linear::fused::Fused;
 use super::{Mlp, MlpSpec};
 use crate::adapter::{Kind, Origin};
 use crate::matrix::Matrix;

@@ -2,7 +2,8 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::linear::{Fused, UnreadLinear};
+use super::linear::UnreadLinear;
+use super::linear::fused::Fused;
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::cache::Recurrence;

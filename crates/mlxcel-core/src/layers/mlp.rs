@@ -2,7 +2,8 @@
 
 use mlx_rs::Array;
 
-use super::linear::{Fused, UnreadLinear};
+use super::linear::UnreadLinear;
+use super::linear::fused::Fused;
 use super::norm::normed;
 use super::{Layer, Linear, Norm};
 use crate::kernels::{Activation, Before, Fusion, Kernels};

@@ -2,7 +2,8 @@
 
 use mlx_rs::Array;
 
-use super::linear::{Fused, UnreadLinear};
+use super::linear::UnreadLinear;
+use super::linear::fused::Fused;
 use super::norm::normed;
 use super::{AttentionSpec, Linear, Norm};
 use crate::cache::Side;
