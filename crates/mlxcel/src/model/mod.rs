@@ -11,6 +11,7 @@ mod loader;
 mod retrieval;
 mod serving;
 mod source;
+mod unload;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;

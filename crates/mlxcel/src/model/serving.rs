@@ -1,15 +1,10 @@
 //! What a server does with a model beyond asking it for answers.
 
-use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
-
 use mlxcel_core::Result;
 
-use crate::engine::{Submission, trim_heap};
+use super::unload::drop_last;
+use crate::engine::Submission;
 use crate::{Answer, GenerateOptions, Model, Prompt};
-
-const UNLOAD_POLL: Duration = Duration::from_millis(2);
 
 /// A prompt that is encoded, and that the engine does not know of yet.
 pub struct PreparedPrompt {
@@ -50,10 +45,6 @@ impl Model {
     /// engine to end, and the memory is free on return.
     #[doc(hidden)]
     pub fn unload(self) {
-        while Arc::strong_count(&self.engine) > 1 {
-            thread::sleep(UNLOAD_POLL);
-        }
-        drop(self);
-        trim_heap();
+        drop_last(self, |model| &model.engine);
     }
 }

@@ -1,16 +1,13 @@
 //! What an embedder and a reranker have in common.
 
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
 
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_models::retrieval::{MODULES_FILE, Purpose, Recipe};
 
-use crate::engine::{Ledger, RetrievalConfig, RetrievalEngine, trim_heap};
+use crate::engine::{Ledger, RetrievalConfig, RetrievalEngine};
 use crate::input::{Passage, PassageTokenizer};
-
-const UNLOAD_POLL: Duration = Duration::from_millis(2);
+use crate::model::unload::drop_last;
 
 /// A loaded retrieval model of either purpose.
 #[derive(Clone)]
@@ -50,11 +47,7 @@ impl Retriever {
 
     /// Waits until every clone is gone, so that the memory is free on return.
     pub fn unload(self) {
-        while Arc::strong_count(&self.parts) > 1 {
-            thread::sleep(UNLOAD_POLL);
-        }
-        drop(self);
-        trim_heap();
+        drop_last(self, |model| &model.parts);
     }
 
     /// The text of the prompt called `name`, or else of the model's default one.
