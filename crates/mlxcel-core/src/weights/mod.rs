@@ -17,5 +17,5 @@ mod writer;
 
 pub use convert::Conversion;
 pub use loader::Weights;
-pub use shards::{foreign_weights_hint, shard_names, weight_files, whole_shard_set};
+pub use shards::{INDEX_FILE, foreign_weights_hint, shard_names, weight_files, whole_shard_set};
 pub(crate) use stacks::has_transposed_experts;

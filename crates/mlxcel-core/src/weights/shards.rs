@@ -7,7 +7,8 @@ use std::path::{Component, Path};
 use crate::{Config, Error, ErrorKind, Result};
 
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
-pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The file that says which shard holds each tensor.
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The names of the weight files in `folder`. An error if one is missing.
 pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {

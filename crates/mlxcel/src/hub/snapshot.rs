@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use mlxcel_core::{Error, ErrorKind, Result, shard_names, weight_files, whole_shard_set};
+use mlxcel_core::{
+    Error, ErrorKind, INDEX_FILE, Result, shard_names, weight_files, whole_shard_set,
+};
 use mlxcel_models::retrieval::MODULES_FILE;
 
 use super::HubName;
@@ -28,7 +30,6 @@ const SETTINGS_FILES: [&str; 9] = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ];
-const INDEX_FILE: &str = "model.safetensors.index.json";
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
 /// How far the download of one file has come.
