@@ -6,12 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use mlx_rs::Array;
 use mlxcel_core::generate::{Drafter, Limits, Options, Request};
-use mlxcel_core::{
-    Config, DiskCache, DiskKeys, KernelChoice, LanguageModel, Layout, Precision, Result, Step,
-    Weights,
-};
+use mlxcel_core::{Config, DiskCache, DiskKeys, KernelChoice, LanguageModel, Precision, Weights};
 use tempfile::TempDir;
 
 use crate::run::{ROOMY, Run};
@@ -145,28 +141,6 @@ fn sequences_that_end_in_a_slab_are_stored_while_the_others_go_on() {
                 tokens.extend(&output.tokens);
             }
         }
-    }
-}
-
-/// Counts the tokens that a model reads.
-struct Counted(Box<dyn LanguageModel>, Cell<i32>);
-
-impl LanguageModel for Counted {
-    fn layout(&self) -> &Layout {
-        self.0.layout()
-    }
-
-    fn embed(&self, ids: &Array) -> Result<Array> {
-        self.1.set(self.1.get() + ids.dim(1));
-        self.0.embed(ids)
-    }
-
-    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        self.0.hidden_states(embeddings, step)
-    }
-
-    fn head(&self, hidden: &Array) -> Result<Array> {
-        self.0.head(hidden)
     }
 }
 

@@ -3,9 +3,8 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use mlx_rs::Array;
+use mlxcel_core::KernelChoice;
 use mlxcel_core::generate::{Drafter, Limits, Request};
-use mlxcel_core::{KernelChoice, LanguageModel, Layout, Result, Step};
 
 use crate::run::{ROOMY, Run};
 use crate::support::*;
@@ -109,28 +108,6 @@ fn requests_that_arrive_together_read_their_common_start_once() {
     let mut run = Run::new(model.as_ref(), ROOMY);
     let ids = [1, 2, 3].map(|last| run.submit(&[&prompt(50)[..], &[last]].concat(), &up_to(3)));
     assert_eq!(ids.map(|id| run.finish(id).reused), [0, 50, 50]);
-}
-
-/// Counts the tokens that a model reads.
-struct Counted(Box<dyn LanguageModel>, Cell<i32>);
-
-impl LanguageModel for Counted {
-    fn layout(&self) -> &Layout {
-        self.0.layout()
-    }
-
-    fn embed(&self, ids: &Array) -> Result<Array> {
-        self.1.set(self.1.get() + ids.dim(1));
-        self.0.embed(ids)
-    }
-
-    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        self.0.hidden_states(embeddings, step)
-    }
-
-    fn head(&self, hidden: &Array) -> Result<Array> {
-        self.0.head(hidden)
-    }
 }
 
 #[test]

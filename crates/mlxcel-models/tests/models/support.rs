@@ -1,6 +1,6 @@
 //! Fixtures, and ways to compare what models make of them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fmt::Debug;
 use std::fs;
@@ -127,6 +127,28 @@ impl LanguageModel for Watched<'_> {
     fn head(&self, hidden: &Array) -> Result<Array> {
         self.head_rows.borrow_mut().push(hidden.dim(1));
         self.model.head(hidden)
+    }
+}
+
+/// Counts the tokens that a model reads.
+pub struct Counted(pub Box<dyn LanguageModel>, pub Cell<i32>);
+
+impl LanguageModel for Counted {
+    fn layout(&self) -> &Layout {
+        self.0.layout()
+    }
+
+    fn embed(&self, ids: &Array) -> Result<Array> {
+        self.1.set(self.1.get() + ids.dim(1));
+        self.0.embed(ids)
+    }
+
+    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        self.0.hidden_states(embeddings, step)
+    }
+
+    fn head(&self, hidden: &Array) -> Result<Array> {
+        self.0.head(hidden)
     }
 }
 
