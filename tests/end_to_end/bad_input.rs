@@ -149,7 +149,7 @@ fn a_closed_pipe_ends_every_command_quietly() {
         [mlxcel("generate -n 2", checkpoint("llama")), bare_mlxcel()];
     batch.arg("--batch").arg(lines.path());
     completions.args(["completions", "zsh"]);
-    let others = ["generate -p x", "inspect", "tokenize -p x"]
+    let others = ["generate -p x", "generate -p hello --ignore-eos", "inspect", "tokenize -p x"]
         .map(|words| mlxcel(words, checkpoint("llama")));
     for mut command in others.into_iter().chain([batch, completions]) {
         let (reader, writer) = std::io::pipe().unwrap();

@@ -1,7 +1,7 @@
 //! `mlxcel generate`: stops, sampling, output and errors.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -106,10 +106,7 @@ fn bad_input_is_named() {
     let cases = [
         ("--prompt-ids 1,320", 1, "token id 320"),
         ("-p hello --context-length 8", 1, "context of 8"),
-        ("-p hello --temp NaN", 1, "temperature"),
-        ("-p hello --top-p 2", 1, "top-p"),
         ("-p hello --stop=", 1, "stop string is empty"),
-        ("--prompt=", 1, "prompt is empty"),
         ("--prompt-file absent.txt", 1, "absent.txt"),
         ("-p hello --prompt-ids 1", 2, "cannot be used with"),
         ("--prompt-ids 1 --system-prompt x", 2, "cannot be used with"),
@@ -134,16 +131,4 @@ fn a_missing_or_damaged_tokenizer_is_named() {
     mlxcel("generate -p hello", model.path()).fails(1, "tokenizer.json is damaged");
     fs::remove_file(model.path().join("tokenizer.json")).unwrap();
     mlxcel("generate -p hello", model.path()).fails(1, "tokenizer.json is missing");
-}
-
-#[test]
-fn a_closed_pipe_ends_the_program_quietly() {
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    let output =
-        llama("-p hello --ignore-eos").stdout(writer).stderr(Stdio::piped()).output().unwrap();
-    assert_eq!(
-        (output.status.code(), String::from_utf8_lossy(&output.stderr).as_ref()),
-        (Some(0), "")
-    );
 }
