@@ -1,8 +1,8 @@
 //! Keeps text that spells a control token from becoming that token.
 //!
 //! A template yields one string, in which a user's `<|im_end|>` looks like its own. So each such
-//! spelling is broken by a [`Mark`] before the template runs. The tokenizer looks for control tokens
-//! with the marks in place, and drops the marks before it reads the rest.
+//! spelling is broken by an [`EscapeMark`] before the template runs. The tokenizer looks for control
+//! tokens with the marks in place, and drops the marks before it reads the rest.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -16,9 +16,9 @@ use crate::input::part::Part;
 
 /// A character that a prompt does not otherwise have.
 #[derive(Clone, Copy)]
-pub(in crate::input) struct Mark(pub char);
+pub(in crate::input) struct EscapeMark(pub char);
 
-impl Mark {
+impl EscapeMark {
     /// Rare ideographs: templates and normalisers leave them alone, as they are ordinary letters.
     pub fn absent_from(text: &str) -> Result<Self> {
         let candidates = '\u{20000}'..='\u{2A6DF}';
@@ -43,7 +43,7 @@ impl Mark {
 
 /// Who may write a control token. Each may write what those before it may.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-pub(in crate::input) enum Standing {
+pub(in crate::input) enum Privilege {
     /// Users and tools, who may write none.
     Outsider,
     /// Any that the model could have generated.
@@ -55,15 +55,15 @@ pub(in crate::input) enum Standing {
 }
 
 pub(in crate::input) struct ControlTokens {
-    /// In alphabetical order, each with the least standing that may write it.
-    tokens: Vec<(String, Standing)>,
+    /// In alphabetical order, each with the least privilege that may write it.
+    tokens: Vec<(String, Privilege)>,
     finder: AhoCorasick,
     longest: usize,
 }
 
 impl ControlTokens {
     /// Of two entries for one token, the later counts.
-    pub fn new(tokens: impl IntoIterator<Item = (String, Standing)>) -> Result<Self> {
+    pub fn new(tokens: impl IntoIterator<Item = (String, Privilege)>) -> Result<Self> {
         let tokens = BTreeMap::from_iter(tokens.into_iter().filter(|(text, _)| !text.is_empty()));
         let finder = AhoCorasick::new(tokens.keys()).map_err(Error::model)?;
         let longest = tokens.keys().map(String::len).max().unwrap_or(0);
@@ -71,16 +71,16 @@ impl ControlTokens {
     }
 
     /// `None` if `chat` spells no token that it may not.
-    pub fn escape(&self, chat: &Chat, mark: Mark) -> Option<Chat> {
+    pub fn escape(&self, chat: &Chat, mark: EscapeMark) -> Option<Chat> {
         let mut escaped = chat.clone();
-        let mut escaper = Escaper { tokens: self, mark, standing: Standing::Outsider, count: 0 };
+        let mut escaper = Escaper { tokens: self, mark, privilege: Privilege::Outsider, count: 0 };
         escaped.tools.iter_mut().flatten().for_each(|tool| escaper.value(tool));
         escaped.variables.get_mut("documents").into_iter().for_each(|all| escaper.value(all));
         for message in &mut escaped.messages {
-            escaper.standing = match message.role {
-                Role::System | Role::Developer => Standing::System,
-                Role::Assistant => Standing::Assistant,
-                _ => Standing::Outsider,
+            escaper.privilege = match message.role {
+                Role::System | Role::Developer => Privilege::System,
+                Role::Assistant => Privilege::Assistant,
+                _ => Privilege::Outsider,
             };
             if let Role::Other(name) = &mut message.role {
                 escaper.text(name);
@@ -91,18 +91,18 @@ impl ControlTokens {
         (escaper.count > 0).then_some(escaped)
     }
 
-    /// Where a token is spelt that `standing` may not write, or begun at the very end: the
+    /// Where a token is spelt that `privilege` may not write, or begun at the very end: the
     /// template may join the text to one that completes it.
-    fn starts_in(&self, text: &str, standing: Standing) -> BTreeSet<usize> {
+    fn starts_in(&self, text: &str, privilege: Privilege) -> BTreeSet<usize> {
         let whole = (self.finder.find_overlapping_iter(text))
-            .filter(|found| standing < self.tokens[found.pattern().as_usize()].1);
+            .filter(|found| privilege < self.tokens[found.pattern().as_usize()].1);
         let text = text.trim_end();
         let begins_one = |&start: &usize| {
             let rest = &text[start..];
             let first = self.tokens.partition_point(|(token, _)| token.as_str() < rest);
             let mut begun =
                 self.tokens[first..].iter().take_while(|(token, _)| token.starts_with(rest));
-            begun.any(|(token, needed)| standing < *needed && token != rest)
+            begun.any(|(token, needed)| privilege < *needed && token != rest)
         };
         let ends = text.char_indices().rev().take(self.longest).map(|(start, _)| start);
         whole.map(|found| found.start()).chain(ends.filter(begins_one)).collect()
@@ -111,8 +111,8 @@ impl ControlTokens {
 
 struct Escaper<'a> {
     tokens: &'a ControlTokens,
-    mark: Mark,
-    standing: Standing,
+    mark: EscapeMark,
+    privilege: Privilege,
     /// The marks that have been set.
     count: usize,
 }
@@ -148,7 +148,7 @@ impl Escaper<'_> {
     }
 
     fn text(&mut self, text: &mut String) {
-        let starts = self.tokens.starts_in(text, self.standing);
+        let starts = self.tokens.starts_in(text, self.privilege);
         if starts.is_empty() {
             return;
         }

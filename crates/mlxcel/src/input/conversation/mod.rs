@@ -20,7 +20,7 @@ mod variables;
 
 pub(super) use continuation::Continuation;
 pub(super) use effort::fit_effort;
-pub(super) use escape::{ControlTokens, Mark, Standing};
+pub(super) use escape::{ControlTokens, EscapeMark, Privilege};
 pub(super) use fit::{Fitted, render_fitted};
 pub(super) use format::{ChatFormat, ChatFormats};
 pub(super) use normalize::normalize;

@@ -7,8 +7,8 @@ use mlxcel_core::{Error, Result};
 use super::text::Tokenizer;
 use crate::Chat;
 use crate::input::conversation::{
-    ChatFormat, Continuation, ControlTokens, Fitted, Mark, Numbers, Profile, Renderer, Standing,
-    check_roles, fit_effort, normalize, render_fitted,
+    ChatFormat, Continuation, ControlTokens, EscapeMark, Fitted, Numbers, Privilege, Profile,
+    Renderer, check_roles, fit_effort, normalize, render_fitted,
 };
 use crate::input::part::ImagePart;
 use crate::markup::Markup;
@@ -20,7 +20,7 @@ pub(super) struct Rendered {
     /// In the order of their markers in `text`.
     pub images: Vec<ImagePart>,
     /// Where `text` has it, it breaks the spelling of a control token.
-    pub mark: Option<Mark>,
+    pub mark: Option<EscapeMark>,
     pub generation_prompt: String,
     /// The token with which the template closes an answer.
     pub turn_end: Option<u32>,
@@ -61,7 +61,7 @@ impl Tokenizer {
             self.ids_of(&rendered.text, None, context)?;
         }
         if !chat.parse_special_tokens {
-            let mark = Mark::absent_from(&rendered.text)?;
+            let mark = EscapeMark::absent_from(&rendered.text)?;
             if let Some(escaped) = control_tokens.escape(chat, mark) {
                 rendered.text = mark.restore(&render(escaped)?.text);
                 rendered.mark = Some(mark);
@@ -108,15 +108,15 @@ impl Tokenizer {
         let turn_end = closing.max_by_key(|(_, text)| text.len()).map(|&(id, _)| id);
         let turn_end = turn_end.filter(|&id| self.has_row_for(id));
 
-        let with_standing = |&(id, text): &(u32, &str)| {
+        let with_privilege = |&(id, text): &(u32, &str)| {
             let is_end = turn_end == Some(id) || self.end_tokens().contains(&id);
-            (text.to_owned(), if is_end { Standing::System } else { Standing::Assistant })
+            (text.to_owned(), if is_end { Privilege::System } else { Privilege::Assistant })
         };
         let of_images = (self.processor.iter())
             .flat_map(|processor| [&processor.marker, &processor.placeholder])
-            .map(|text| (text.clone(), Standing::Template));
+            .map(|text| (text.clone(), Privilege::Template));
         let control_tokens =
-            ControlTokens::new(control.iter().map(with_standing).chain(of_images))?;
+            ControlTokens::new(control.iter().map(with_privilege).chain(of_images))?;
         Ok(ChatFormat { profile, control_tokens, turn_end })
     }
 }

@@ -6,7 +6,7 @@ use mlxcel_core::{Error, ErrorKind, Result};
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
 use super::text::Tokenizer;
-use crate::input::conversation::Mark;
+use crate::input::conversation::EscapeMark;
 
 /// Tokenizing takes some 250 bytes for each of the text, so a long one goes in windows.
 const WINDOW_BYTES: usize = 64 << 10;
@@ -42,7 +42,7 @@ impl Tokenizer {
     pub(super) fn ids_of(
         &self,
         text: &str,
-        mark: Option<Mark>,
+        mark: Option<EscapeMark>,
         context: usize,
     ) -> Result<Vec<u32>> {
         let window = |start: usize| start..text.floor_char_boundary(start + WINDOW_BYTES);
@@ -76,13 +76,13 @@ impl Tokenizer {
         &self,
         text: &str,
         range: Range<usize>,
-        mark: Option<Mark>,
+        mark: Option<EscapeMark>,
     ) -> Result<Vec<Placed>> {
         let steps = || -> tokenizers::Result<_> {
             let added = self.inner.get_added_vocabulary();
             let mut words =
                 added.extract_and_normalize(self.inner.get_normalizer(), &text[range.clone()]);
-            if let Some(Mark(mark)) = mark {
+            if let Some(EscapeMark(mark)) = mark {
                 words.normalize(|word| {
                     word.filter(|character| character != mark);
                     Ok(())

@@ -6,7 +6,7 @@ use mlxcel_vision::Processor;
 use super::chats::Rendered;
 use super::ids::check_length;
 use super::text::{EncodedPrompt, Tokenizer};
-use crate::input::conversation::Mark;
+use crate::input::conversation::EscapeMark;
 use crate::input::part::ImagePart;
 use crate::{Chat, Prompt};
 
@@ -72,7 +72,7 @@ impl Tokenizer {
     fn encode_text(
         &self,
         text: &str,
-        mark: Option<Mark>,
+        mark: Option<EscapeMark>,
         images: &[ImagePart],
         bounds: Bounds,
     ) -> Result<EncodedPrompt> {
@@ -88,7 +88,7 @@ impl Tokenizer {
                 ));
             }
         };
-        if let Some(Mark(mark)) = mark {
+        if let Some(EscapeMark(mark)) = mark {
             encoded.text.retain(|character| character != mark);
         }
         Ok(encoded)
@@ -99,7 +99,7 @@ impl Tokenizer {
         &self,
         processor: &Processor,
         text: &str,
-        mark: Option<Mark>,
+        mark: Option<EscapeMark>,
         images: &[ImagePart],
         bounds: Bounds,
     ) -> Result<EncodedPrompt> {
@@ -148,7 +148,7 @@ impl Tokenizer {
     fn find_placeholders(
         &self,
         text: &str,
-        mark: Option<Mark>,
+        mark: Option<EscapeMark>,
         placeholder: &str,
         context: usize,
     ) -> Result<(Vec<u32>, Vec<usize>)> {
