@@ -91,7 +91,9 @@ impl Config {
 
     /// Reads `key` from `alias` if the file spells it that way.
     pub fn with_alias(mut self, key: &str, alias: &str) -> Self {
-        if let Some(value) = self.raw(alias).filter(|_| self.raw(key).is_none()).cloned() {
+        if self.raw(key).is_none()
+            && let Some(value) = self.raw(alias).cloned()
+        {
             self.fields.insert(key.into(), value);
         }
         self

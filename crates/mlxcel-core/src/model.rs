@@ -146,16 +146,16 @@ fn checked_ids(layout: &Layout, ids: &Array) -> Result<Array> {
     }
     if ffi::is_ready(ids) {
         if let Ok(values) = ids.try_as_slice::<u32>() {
-            return values
-                .iter()
-                .try_for_each(|&id| layout.check_token(id.into()))
-                .map(|()| ids.clone());
+            for &id in values {
+                layout.check_token(id.into())?;
+            }
+            return Ok(ids.clone());
         }
         if let Ok(values) = ids.try_as_slice::<i32>() {
-            return values
-                .iter()
-                .try_for_each(|&id| layout.check_token(id.into()))
-                .map(|()| ids.clone());
+            for &id in values {
+                layout.check_token(id.into())?;
+            }
+            return Ok(ids.clone());
         }
     }
     clamped_ids(layout, ids)

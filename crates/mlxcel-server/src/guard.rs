@@ -37,7 +37,9 @@ pub(crate) async fn check(
             "requests from web pages are refused; name this origin with --allow-origin",
         ));
     }
-    if let Some(key) = settings.api_key.as_ref().filter(|_| request.uri().path() != "/health") {
+    if let Some(key) = &settings.api_key
+        && request.uri().path() != "/health"
+    {
         let mut given = keys_in(headers);
         if !given.any(|given| given.ct_eq(key.as_bytes()).into()) {
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong")

@@ -47,7 +47,9 @@ pub(super) fn receive(tasks: &mut Tasks, caches: &mut Caches, layout: &Layout, m
             continue;
         }
         restore(caches.target, layout, id, &task.content, found);
-        if let Some(draft) = caches.draft.as_mut().filter(|_| task.has_draft()) {
+        if let Some(draft) = &mut caches.draft
+            && task.has_draft()
+        {
             restore(&mut draft.cache, &draft.layout, id, &task.content.tokens_only(), of_draft);
         }
     }

@@ -263,9 +263,11 @@ impl Task {
         }));
         match &mut self.method {
             // A lookup costs so little that it is judged on every token, whether or not it was sent.
-            Method::Lookup(pace) => look_up(&self.content.tokens, 1)
-                .iter()
-                .for_each(|&guess| pace.note_guess(guess == id)),
+            Method::Lookup(pace) => {
+                for &guess in look_up(&self.content.tokens, 1) {
+                    pace.note_guess(guess == id);
+                }
+            }
             Method::Draft(_, pace) => pace.note_token(),
             _ => {}
         }

@@ -92,7 +92,7 @@ pub(crate) async fn reshape_errors(request: Request, next: Next) -> Response {
     let applies = path.starts_with(ROUTE)
         || request.headers().contains_key("anthropic-version") && !is_openais;
     let mut response = next.run(request).await;
-    if let Some(error) = response.extensions().get::<ApiError>().filter(|_| applies) {
+    if applies && let Some(error) = response.extensions().get::<ApiError>() {
         *response.body_mut() = Body::from(error.anthropic_body().to_string());
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }

@@ -99,7 +99,9 @@ impl Blocks {
     }
 
     fn grow(&mut self, text: String, changes: &mut Vec<(usize, Change)>) {
-        if let Some(block) = self.all.last_mut().filter(|_| !text.is_empty()) {
+        if let Some(block) = self.all.last_mut()
+            && !text.is_empty()
+        {
             block.text += &text;
             changes.push((self.all.len() - 1, Change::Grew(text)));
         }

@@ -153,12 +153,14 @@ impl Builder {
             depths = arguments.optional("layers")?.unwrap_or(depths);
             widths = arguments.optional("embed_dims")?.unwrap_or(widths);
         }
-        for stage in (0..STAGES).filter(|_| !self.is_timm) {
-            let [.., blocks] = self.stage(stage);
-            let bias =
-                |index: i32| blocks.at(index).at("mlp").shape_of("fc2.bias")?.first().copied();
-            widths[stage] = bias(0).unwrap_or(widths[stage]);
-            depths[stage] = (1..).find(|&index| bias(index).is_none()).unwrap_or(1);
+        if !self.is_timm {
+            for stage in 0..STAGES {
+                let [.., blocks] = self.stage(stage);
+                let bias =
+                    |index: i32| blocks.at(index).at("mlp").shape_of("fc2.bias")?.first().copied();
+                widths[stage] = bias(0).unwrap_or(widths[stage]);
+                depths[stage] = (1..).find(|&index| bias(index).is_none()).unwrap_or(1);
+            }
         }
         let is_sane = depths.iter().chain(&widths).all(|size| (1..=4096).contains(size))
             && widths.windows(2).all(|pair| pair[1] % pair[0] == 0)

@@ -70,8 +70,8 @@ impl Vit {
         let norm = |weights: Weights| Norm::layer(&weights, width, epsilon, true);
         let only_if = |is_read: bool| if is_read { weights.clone() } else { weights.skipped() };
 
-        let last_norm =
-            Some(norm(only_if(taps.is_none()).at("post_layernorm"))?).filter(|_| taps.is_none());
+        let last_norm = norm(only_if(taps.is_none()).at("post_layernorm"))?;
+        let last_norm = taps.is_none().then_some(last_norm);
         let taps = taps.unwrap_or(vec![shape.layers as usize]);
         let depth = taps.iter().copied().max().unwrap_or(0);
         let spec = BlockSpec::read(config, config.activation("hidden_act")?, epsilon)?;

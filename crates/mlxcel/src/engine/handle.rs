@@ -170,7 +170,9 @@ fn take_steps(
         for job in awaited.into_iter().chain(queue.drain()) {
             match job {
                 Job::Submit(submissions) => {
-                    submissions.into_iter().for_each(|submission| worker.accept(submission));
+                    for submission in submissions {
+                        worker.accept(submission);
+                    }
                 }
                 Job::Install(installation) => worker.install(installation),
                 Job::Forget(adapter, reply) => {

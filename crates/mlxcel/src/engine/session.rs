@@ -97,7 +97,9 @@ impl Session {
                 self.send(Event::Token(token));
                 if self.shows(id) {
                     let piece = self.detokenizer.push(id)?;
-                    self.transcript.push(id, &piece).into_iter().for_each(|event| self.send(event));
+                    for event in self.transcript.push(id, &piece) {
+                        self.send(event);
+                    }
                 }
             }
             _ => {}
@@ -113,8 +115,9 @@ impl Session {
     fn complete(&mut self, reason: FinishReason) -> Result<Completion> {
         let decode_time = self.started.elapsed().saturating_sub(self.prefill_time);
         let rest = self.detokenizer.unshown()?;
-        let last_events = self.transcript.finish(&rest, reason != FinishReason::Stop);
-        last_events.into_iter().for_each(|event| self.send(event));
+        for event in self.transcript.finish(&rest, reason != FinishReason::Stop) {
+            self.send(event);
+        }
         let tokens = &self.tokens;
         let has_logprobs = self.options.logprobs;
         Ok(Completion {

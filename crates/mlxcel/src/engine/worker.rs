@@ -152,7 +152,9 @@ impl Worker {
             Ok(ids) => {
                 for (sample, id) in ids.into_iter().enumerate() {
                     self.sessions.insert(id, Session::new(&submission, sample));
-                    self.held_adapters.extend(adapter.clone().map(|adapter| (id, adapter)));
+                    if let Some(adapter) = &adapter {
+                        self.held_adapters.insert(id, adapter.clone());
+                    }
                 }
             }
             Err(error) => submission.refuse(&error),

@@ -58,7 +58,9 @@ impl Runner<'_> {
             }];
             if matches!(task.method, Method::Lookup(_)) && most > 1 {
                 let mut guesses = look_up(known, most - 1);
-                if let Some(guide) = task.guide.as_mut().filter(|_| !guesses.is_empty()) {
+                if let Some(guide) = &mut task.guide
+                    && !guesses.is_empty()
+                {
                     guesses = guide.plausible(guesses);
                 }
                 tokens.extend(guesses.iter().copied().map(NextToken::Known));

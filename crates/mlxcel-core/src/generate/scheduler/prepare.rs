@@ -29,7 +29,9 @@ impl Scheduler {
                 runner.task(id).enter(Phase::Admitted);
             }
             for (id, start) in plan.starts {
-                start.source.inspect(|&source| prefixes.touch(source));
+                if let Some(source) = start.source {
+                    prefixes.touch(source);
+                }
                 begin(&mut runner, id, start)?;
             }
             // Only now, since one of these may have been a source.
@@ -39,8 +41,12 @@ impl Scheduler {
             for id in plan.undrafted {
                 runner.drop_draft(id);
             }
-            for cache in runner.caches.each().filter(|_| plan.drops_checkpoints) {
-                running.iter().for_each(|&id| cache.drop_checkpoints(id));
+            if plan.drops_checkpoints {
+                for cache in runner.caches.each() {
+                    for &id in &running {
+                        cache.drop_checkpoints(id);
+                    }
+                }
             }
             prefixes.shrink_to(&mut runner.caches, plan.prefix_cache_bytes);
             arrangement

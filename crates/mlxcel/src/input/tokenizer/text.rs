@@ -174,8 +174,10 @@ impl Tokenizer {
         let mut text = self.inner.decode(ids, false).map_err(|error| {
             Error::new(ErrorKind::InvalidModel, format!("the tokenizer cannot decode: {error}"))
         })?;
-        for spaced in TIDIED.iter().filter(|_| self.tidies_spaces) {
-            text = text.replace(spaced, spaced.trim());
+        if self.tidies_spaces {
+            for spaced in TIDIED {
+                text = text.replace(spaced, spaced.trim());
+            }
         }
         Ok(text)
     }

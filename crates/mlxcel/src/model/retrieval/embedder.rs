@@ -119,11 +119,13 @@ impl Embedder {
             )));
         }
         let Outputs { mut vectors, tokens, truncated } = self.model.run(passages, is_abandoned)?;
-        for vector in vectors.iter_mut().filter(|_| dimensions < most) {
-            vector.truncate(dimensions);
-            let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
-            if self.model.parts.recipe.normalizes() && length > 0.0 {
-                vector.iter_mut().for_each(|value| *value /= length);
+        if dimensions < most {
+            for vector in &mut vectors {
+                vector.truncate(dimensions);
+                let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
+                if self.model.parts.recipe.normalizes() && length > 0.0 {
+                    vector.iter_mut().for_each(|value| *value /= length);
+                }
             }
         }
         Ok(Embeddings { vectors, tokens, truncated })

@@ -179,7 +179,10 @@ impl ReplyParser {
             };
             match next {
                 Ok(next) => self.state = next,
-                Err(_) => return self.state = state,
+                Err(_) => {
+                    self.state = state;
+                    return;
+                }
             }
         }
     }
