@@ -98,14 +98,16 @@ pub fn apply_end_think_logit_boost(
     if boost.strength == 0.0 {
         return Ok(logits.clone());
     }
-    let (count, offset) = (boost.sequence.len() as i32, (block_start - generated.start) as i32);
+    let count = boost.sequence.len() as i32;
+    let offset = (block_start - generated.start) as i32;
     let id = |id: u32| Array::from_slice(&[id], &[]);
 
     // A mask in place of the prompt keeps any match from starting there.
     let output = narrow(&cast(tokens, Dtype::Uint32)?, 1, generated.start as i32..length)?;
     let previous = join(&[ops::broadcast_to(id(mask_token), &[batch, 1])?, output.clone()], 1)?;
     // After turn `k`, `ends[i]` says that the sequence's first `k` tokens end just before `output[i]`.
-    let (mut ends, mut next) = (Array::from_bool(true), id(boost.sequence[0]));
+    let mut ends = Array::from_bool(true);
+    let mut next = id(boost.sequence[0]);
     for k in 1..=count {
         let last = previous.eq(id(boost.sequence[k as usize - 1]))?;
         ends = if k == 1 {

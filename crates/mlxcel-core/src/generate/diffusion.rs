@@ -33,10 +33,8 @@ pub(super) struct Denoiser {
 
 impl Denoiser {
     pub fn new(kind: Diffusion, request: &Request, budget: usize) -> Result<Self> {
-        let (options, block_length) = (
-            &request.options,
-            request.options.diffusion.block_length.unwrap_or(DEFAULT_BLOCK_LENGTH),
-        );
+        let options = &request.options;
+        let block_length = options.diffusion.block_length.unwrap_or(DEFAULT_BLOCK_LENGTH);
         refuse_unusable(request)?;
         check_schedule(&options.diffusion, block_length)?;
         let mask = kind.mask_token.or(options.mask_token).ok_or_else(|| {
@@ -184,8 +182,9 @@ impl Denoiser {
 }
 
 fn refuse_unusable(request: &Request) -> Result<()> {
-    let (options, sampling, plain) =
-        (&request.options, &request.options.sampling, Sampling::default());
+    let options = &request.options;
+    let sampling = &options.sampling;
+    let plain = Sampling::default();
     let unusable = [
         ("top-p", sampling.top_p != plain.top_p),
         ("top-k", sampling.top_k != plain.top_k),

@@ -91,7 +91,8 @@ impl Kernels for MlxKernels {
     }
 
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {
-        let (mut x, mut padding) = (x.clone(), weight.dim(1) / 2);
+        let mut x = x.clone();
+        let mut padding = weight.dim(1) / 2;
         // MLX's CPU build writes out of bounds where the padding is wider than the picture.
         if x.dim(1).min(x.dim(2)) <= padding {
             let edges = (padding, padding);
@@ -128,7 +129,8 @@ impl Kernels for MlxKernels {
     }
 
     fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array> {
-        let (shape, size) = ([filters.len() as i32, 1], logprobs.dim(1));
+        let shape = [filters.len() as i32, 1];
+        let size = logprobs.dim(1);
         let ascending = ops::sort_axis(logprobs, -1)?;
         let dropped_by_k = |filter: &Filter| match filter.top_k {
             0 => 0,

@@ -46,7 +46,8 @@ impl Temperature {
 impl AttentionSpec {
     /// Plain causal attention with the config's heads: no biases, positions or window.
     pub fn read(config: &Config) -> Result<Self> {
-        let (width, heads) = (config.size("hidden_size")?, config.count("num_attention_heads")?);
+        let width = config.size("hidden_size")?;
+        let heads = config.count("num_attention_heads")?;
         let kv_heads = config.maybe("num_key_value_heads", Config::count)?.unwrap_or(heads);
         if heads % kv_heads != 0 {
             return Err(config.invalid(

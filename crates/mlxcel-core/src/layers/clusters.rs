@@ -24,7 +24,8 @@ pub(super) struct Clusters {
 impl Clusters {
     /// `table` has a vector for each token.
     pub fn load(config: &Config, weights: &Weights, table: Rc<dyn Projection>) -> Result<Self> {
-        let (tokens, count) = (config.size("vocab_size")?, config.size("num_centroids")?);
+        let tokens = config.size("vocab_size")?;
+        let count = config.size("num_centroids")?;
         let active = config.size("centroid_intermediate_top_k")?;
         if tokens % count != 0 {
             return Err(config.invalid("num_centroids", format!("does not divide {tokens} tokens")));

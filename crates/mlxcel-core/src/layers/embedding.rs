@@ -75,7 +75,8 @@ impl Head {
     pub fn load(config: &Config, weights: &Weights, embedding: &mut Embedding) -> Result<Self> {
         let weights = &weights.on_first_host();
         let is_tied = config.flag("tie_word_embeddings")?;
-        let (width, tokens) = (config.size("hidden_size")?, config.size("vocab_size")?);
+        let width = config.size("hidden_size")?;
+        let tokens = config.size("vocab_size")?;
         let projection = match embedding.stored.take() {
             Some(table) if is_tied && !weights.differs_from(&table)? => {
                 embedding.table = weights.arrange(table)?;
@@ -89,7 +90,8 @@ impl Head {
 
     /// A head that scores a few clusters of tokens. `weights` is the whole checkpoint.
     pub fn clustered(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Self> {
-        let (own, stored) = (weights.at("lm_head"), embedding.stored.as_ref());
+        let own = weights.at("lm_head");
+        let stored = embedding.stored.as_ref();
         let table = match stored {
             Some(table) if config.flag("tie_word_embeddings")? && !own.differs_from(table)? => {
                 embedding.table.clone()

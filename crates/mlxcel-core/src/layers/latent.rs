@@ -60,7 +60,8 @@ impl Shape {
 impl LatentAttention {
     /// `gain` multiplies the usual attention scale.
     pub fn load(config: &Config, weights: &Weights, rope: &Rope, gain: f32) -> Result<Self> {
-        let (width, bias) = (config.size("hidden_size")?, config.flag("attention_bias")?);
+        let width = config.size("hidden_size")?;
+        let bias = config.flag("attention_bias")?;
         let shape @ Shape { heads, rank, content, rotary, value } = Shape {
             heads: config.count("num_attention_heads")?,
             rank: config.count("kv_lora_rank")?,

@@ -250,8 +250,9 @@ impl Layer for Mamba2 {
             epsilon,
             ..
         } = self.spec;
-        let (inner, shared, kernels) =
-            (heads * head_dim, groups * state_size, self.state_space.kernels);
+        let inner = heads * head_dim;
+        let shared = groups * state_size;
+        let kernels = self.state_space.kernels;
         let [gate, xbc, dt] =
             split(&self.input.forward(x)?, -1, [inner, inner + 2 * shared, heads])?;
         let mut dt = softplus(&dt.add(&self.dt_bias)?)?;

@@ -175,7 +175,8 @@ impl RopeSpec {
                 self.parameters.optional::<f32>(key)?.filter(|value| *value != 0.0),
             )
         };
-        let (pairs, original) = (plain.len() as f32, self.original_length()? as f32);
+        let pairs = plain.len() as f32;
+        let original = self.original_length()? as f32;
         let pair_turning = |times: f32| pairs * (original / (times * TAU)).ln() / theta.ln();
         let (mut fast, mut slow) = (
             pair_turning(nonzero("beta_fast")?.unwrap_or(32.0)),

@@ -51,7 +51,9 @@ impl Listing {
             ModelKind::Embedding => "/v1/embeddings",
             ModelKind::Reranking => "/v1/rerank",
         };
-        let (name, own, wanted) = (&entry.name, entry.model.kind().describe(), kind.describe());
+        let name = &entry.name;
+        let own = entry.model.kind().describe();
+        let wanted = kind.describe();
         let message = format!("this route needs {wanted}, but {name} is {own}; use {routes}");
         Err(ApiError::new(StatusCode::BAD_REQUEST, message))
     }

@@ -51,7 +51,8 @@ impl Loader {
     /// Measures prefill and decode speed on random tokens. Needs no tokenizer.
     #[doc(hidden)]
     pub fn bench(&self, options: &BenchOptions) -> Result<BenchReport> {
-        let (settings, options) = (self.settings()?, options.clone());
+        let settings = self.settings()?;
+        let options = options.clone();
         let located = self.survey_own(&settings)?;
         let limits = self.limits(&located, 0)?;
         check(&options, &located.layout, &settings, &limits)?;
@@ -74,12 +75,14 @@ fn run(
     let install = |folder| network.adapters.install(network.adapters.origins().fit(folder)?);
     let _adapter = network.adapters.select(adapter.map(install).transpose()?);
     let model = network.model.as_ref();
-    let (mut rng, vocab_size) = (fastrand::Rng::with_seed(0), model.layout().vocab_size() as u32);
+    let mut rng = fastrand::Rng::with_seed(0);
+    let vocab_size = model.layout().vocab_size() as u32;
     let mut prompt = || (0..options.prompt_tokens).map(|_| rng.u32(..vocab_size)).collect();
     let prompts: Vec<Vec<u32>> = (0..options.batch_size).map(|_| prompt()).collect();
     let mut plain = Options::default();
-    (plain.kernels, plain.context_length, plain.mask_token) =
-        (settings.kernels, settings.context_length, Some(0));
+    plain.kernels = settings.kernels;
+    plain.context_length = settings.context_length;
+    plain.mask_token = Some(0);
     plain.prefill_step_size =
         options.compare_full_logits.then_some(options.prompt_tokens).or(options.prefill_step_size);
     let measure = if options.batch_size == 1 { alone } else { together };
@@ -91,11 +94,9 @@ fn run(
                 .then(|| with_full_logits(model, &prompts[0]))
                 .transpose()
         };
-        let (before, run, after) = (
-            baseline(baseline_first)?,
-            measure(model, &prompts, plain.clone(), options.generation_tokens)?,
-            baseline(!baseline_first)?,
-        );
+        let before = baseline(baseline_first)?;
+        let run = measure(model, &prompts, plain.clone(), options.generation_tokens)?;
+        let after = baseline(!baseline_first)?;
         Ok(BenchRun { full_logits: before.or(after), ..run })
     };
     trial(true)?;

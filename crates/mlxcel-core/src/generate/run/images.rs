@@ -28,7 +28,8 @@ pub(super) fn embed(
     let (length, width, dtype) = (embeddings.dim(1), embeddings.dim(2), embeddings.dtype());
     let mut extra_inputs = None;
     for PlacedImage { span, features } in within(images, chunk) {
-        let (positions, features) = (&span.positions, features()?);
+        let positions = &span.positions;
+        let features = features()?;
         let expected = [1, positions.len() as i32, width];
         if features.ndim() != 3 || features.shape()[1..] != expected[1..] {
             return Err(Error::model(format!(

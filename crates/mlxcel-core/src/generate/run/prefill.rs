@@ -154,7 +154,8 @@ impl Runner<'_> {
         ids: &Array,
         embeddings: Option<Array>,
     ) -> Result<Option<Array>> {
-        let (model, length) = (self.model, chunk.tokens.len());
+        let model = self.model;
+        let length = chunk.tokens.len();
         let inputs = vec![(chunk.id, Input::new(length, 0..length))];
         let hidden = forward::hidden_states(model, self.caches.target, inputs, ids, embeddings)?;
         let head = |first: usize, count: usize| {

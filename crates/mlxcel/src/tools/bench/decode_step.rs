@@ -14,8 +14,11 @@ pub(super) fn decode_step(
     options: &Options,
     batch_size: usize,
 ) -> Result<DecodeStep> {
-    let (id, token, mut cache) = (SequenceId::default(), token_row(&[0]), Cache::new());
-    let (mut times, mut primitives) = (Vec::new(), 0);
+    let id = SequenceId::default();
+    let token = token_row(&[0]);
+    let mut cache = Cache::new();
+    let mut times = Vec::new();
+    let mut primitives = 0;
     for _ in 0..8 {
         let started = Instant::now();
         let logits = model.forward_last_logits(&token, &mut cache, 0)?;

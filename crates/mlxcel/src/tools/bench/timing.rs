@@ -52,13 +52,18 @@ pub(super) fn together(
     for prompt in prompts {
         scheduler.submit(model, vec![Request::new(prompt, &options)])?;
     }
-    let (started, length) = (start_clock()?, prompts[0].len());
-    let (mut read, mut tokens, mut prefill_time, mut failure) = (0, 0, started.elapsed(), None);
+    let started = start_clock()?;
+    let length = prompts[0].len();
+    let mut read = 0;
+    let mut tokens = 0;
+    let mut prefill_time = started.elapsed();
+    let mut failure = None;
     while !scheduler.is_idle() && (read < prompts.len() || tokens < count * prompts.len()) {
         scheduler.step(model, &mut |_, update| match update {
             Update::Event(Event::Prefilled(len)) => {
-                (read, tokens, prefill_time) =
-                    (read + usize::from(len == length), 0, started.elapsed())
+                read += usize::from(len == length);
+                tokens = 0;
+                prefill_time = started.elapsed();
             }
             Update::Event(Event::Token(_)) => tokens += 1,
             Update::Finished(Err(error)) => failure = Some(error),
