@@ -111,7 +111,7 @@ fn guesses_are_counted_and_a_useless_draft_makes_few() {
     };
     let [twin, stranger] = ["llama", "mistral"].map(generate);
     // After the first token, each pass keeps three guesses and adds a token.
-    assert_eq!([&twin["draft_tokens"], &twin["accepted_draft_tokens"]], [150, 150]);
+    assert_eq!([&twin["draft_tokens"], &twin["accepted_tokens"]], [150, 150]);
     assert_eq!(stranger["token_ids"], twin["token_ids"]);
     assert!((3..20).contains(&stranger["draft_tokens"].as_u64().unwrap()), "{stranger}");
 }
