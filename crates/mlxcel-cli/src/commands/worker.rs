@@ -8,6 +8,7 @@ use crate::args::EngineArgs;
 
 #[derive(clap::Args)]
 #[group(skip)]
+#[command(mut_arg("adapter_path", |refused| refused.hide(true)))]
 pub struct Args {
     /// The model, in place of --model
     #[arg(value_name = "MODEL")]
