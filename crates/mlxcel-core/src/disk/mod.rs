@@ -1,4 +1,4 @@
-//! The prefix cache on disk. `docs/memory.md` describes its files.
+//! The prefix cache on disk. `docs/prefix-cache.md` describes its files.
 
 mod entry;
 mod file;
