@@ -10,6 +10,107 @@
 //! }
 //! # Ok::<(), mlxcel::Error>(())
 //! ```
+//!
+//! Build with `--release`. A dependent also needs a `[patch]` for `mlx-sys` and a short build script,
+//! which are in the repository's `docs/library.md`.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Load with other settings | [`Loader`] |
+//! | Learn what a model needs, before its download | [`Loader::inspect`] |
+//! | Ask | [`Model::generate`], with a [`Chat`] or another [`Prompt`] |
+//! | Show an image | [`Message::with_image`] |
+//! | Sample, stop, or hold an answer to a schema | [`GenerateOptions`], [`Sampling`] |
+//! | Get token ids and log-probabilities | [`Answer::finish`], [`Completion`] |
+//! | Stream in async code | [`Answer::into_stream`], [`Event`] |
+//! | Run many requests, or many samples of one | [`Model::generate_batch`], [`Model::sample`] |
+//! | Keep prompts' state across runs | [`Loader::prefix_cache_dir`] |
+//! | Split a model over several machines | [`Loader::hosts`], [`Loader::run_worker`] |
+//! | Tell failures apart | [`Error::kind`] |
+//!
+//! # Tool calls
+//!
+//! Tools are described as in OpenAI's API, whatever format the model writes its calls in.
+//! [`GenerateOptions::tool_choice`] can require a call.
+//!
+//! ```no_run
+//! use mlxcel::{Chat, GenerateOptions, Message, Model, ReplyPart};
+//! use serde_json::json;
+//!
+//! let model = Model::load("Qwen/Qwen3-0.6B")?;
+//! let options = GenerateOptions::default();
+//! let mut chat = Chat::new([Message::user("What is the weather in Paris?")]);
+//! chat.tools = Some(vec![json!({"type": "function", "function": {
+//!     "name": "weather",
+//!     "description": "Tells the weather in a city.",
+//!     "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+//! }})]);
+//!
+//! let reply = model.generate(chat.clone(), &options)?.finish()?;
+//! chat.messages.push(reply.message());
+//! for part in &reply.parts {
+//!     if let ReplyPart::ToolCall { name, arguments, .. } = part {
+//!         println!("{name}({arguments})");
+//!         let result = json!({"role": "tool", "name": name, "content": "Sunny, 21 °C"});
+//!         chat.messages.push(serde_json::from_value(result)?);
+//!     }
+//! }
+//! println!("{}", model.generate(chat, &options)?.finish()?.text);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Adapters
+//!
+//! An [`Adapter`] is a LoRA or DoRA, as PEFT or mlx-lm saved it. Requests with different adapters, or
+//! with none, run in one batch.
+//!
+//! ```no_run
+//! use mlxcel::{GenerateOptions, Model, Prompt};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let mut options = GenerateOptions::default();
+//! options.max_tokens = Some(20);
+//! options.adapter = Some(model.load_adapter("my-lora")?);
+//! let answer = model.generate(Prompt::Text("Paris is".into()), &options)?;
+//! println!("{}", answer.finish()?.text);
+//! # Ok::<(), mlxcel::Error>(())
+//! ```
+//!
+//! # Embeddings and reranking
+//!
+//! An [`Embedder`] turns texts into vectors, and a [`Reranker`] scores documents for a query.
+//!
+//! ```no_run
+//! use mlxcel::{EmbedOptions, Loader};
+//!
+//! let embedder = Loader::new("sentence-transformers/all-MiniLM-L6-v2").load_embedder()?;
+//! let embeddings = embedder.embed(&["A cat sleeps.", "A kitten naps."], &EmbedOptions::default())?;
+//! println!("{:?}", embeddings.vectors[0]);
+//!
+//! let reranker = Loader::new("cross-encoder/ms-marco-MiniLM-L6-v2").load_reranker()?;
+//! let documents = ["Cats purr.", "Paris is in France."];
+//! let best = reranker.score("Where is Paris?", &documents)?.ranking()[0];
+//! println!("{}", documents[best]);
+//! # Ok::<(), mlxcel::Error>(())
+//! ```
+//!
+//! # One row of logits
+//!
+//! Every text and vision family is a [`family::LanguageModel`], and [`Loader::family`] registers one of
+//! your own. The trait's three entry points send only row `last_pos` through the head, and return
+//! `[B, 1, V]`. Each delegates to the next.
+//!
+//! | Entry point | Takes |
+//! |---|---|
+//! | [`forward_last_logits`] | `ids, cache, last_pos` |
+//! | [`forward_last_logits_with_sequence_id`] | `ids, cache, sequence, last_pos` |
+//! | [`forward_last_logits_with_embeddings_and_sequence_id`] | `ids, embeddings, cache, sequence, last_pos` |
+//!
+//! Where the logits of every row exist already, [`family::logits_at_position`] takes one from them.
+//!
+//! [`forward_last_logits`]: family::LanguageModel::forward_last_logits
+//! [`forward_last_logits_with_sequence_id`]: family::LanguageModel::forward_last_logits_with_sequence_id
+//! [`forward_last_logits_with_embeddings_and_sequence_id`]: family::LanguageModel::forward_last_logits_with_embeddings_and_sequence_id
 
 // Each of these uses only those before it: hub, markup, input, output, engine, model, tools.
 mod engine;
@@ -36,6 +137,7 @@ pub use output::{Completion, Event, ReplyParser, ReplyPart};
 /// What a model family of your own needs; see [`Loader::family`]. Only here do MLX's types appear.
 pub mod family {
     pub use mlx_rs;
+    pub use mlxcel_core::generate::logits_at_position;
     pub use mlxcel_core::{Cache, Config, LanguageModel, Layout, SequenceId, Step, Weights};
     pub use mlxcel_models::Llama3Model;
 }
