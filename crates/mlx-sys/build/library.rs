@@ -2,13 +2,23 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::UNIX_EPOCH;
 use std::{env, fs};
 
 use crate::wheel::{VERSION, Wheel};
 use crate::{Result, run};
 
+/// Cargo watches this file, to build again if MLX is replaced or deleted.
+const VERSION_HEADER: &str = "include/mlx/version.h";
+
 /// The folder that holds MLX's `include` and `lib`.
 pub fn locate() -> Result<PathBuf> {
+    let prefix = find_or_unpack()?;
+    println!("cargo::rerun-if-changed={}", prefix.join(VERSION_HEADER).display());
+    Ok(prefix)
+}
+
+fn find_or_unpack() -> Result<PathBuf> {
     println!("cargo::rerun-if-env-changed=MLX_PREFIX");
     if let Some(prefix) = env::var_os("MLX_PREFIX").map(PathBuf::from) {
         check_prefix(&prefix)?;
@@ -32,11 +42,11 @@ pub fn locate() -> Result<PathBuf> {
 /// The wrapper compiles against one version only, and a compiler's complaint would not say so.
 fn check_prefix(prefix: &Path) -> Result<()> {
     let name = prefix.display();
-    let header = match fs::read_to_string(prefix.join("include/mlx/version.h")) {
+    let header = match fs::read_to_string(prefix.join(VERSION_HEADER)) {
         Ok(header) if prefix.is_absolute() => header,
         _ => {
             return Err(format!(
-                "MLX_PREFIX is {name}, but must be an absolute path that holds include/mlx/version.h"
+                "MLX_PREFIX is {name}, but must be an absolute path that holds {VERSION_HEADER}"
             )
             .into());
         }
@@ -95,6 +105,8 @@ fn unpack(wheel: &Wheel, home: &Path, folder: &Path) -> Result<()> {
         .ok_or("pip downloaded no wheel")?;
     let unpacked = staging.path().join("unpacked");
     run(Command::new("python3").args(["-m", "zipfile", "-e"]).arg(archive).arg(&unpacked))?;
+    // Cargo takes a file that is newer than the start of this script for a change.
+    fs::File::open(unpacked.join("mlx").join(VERSION_HEADER))?.set_modified(UNIX_EPOCH)?;
     // The rename publishes a whole folder or none. Losing the race to another build is fine.
     match fs::rename(unpacked, folder) {
         Err(error) if !folder.is_dir() => Err(error.into()),

@@ -24,7 +24,6 @@ fn build() -> Result<()> {
     let source = wrapper::locate()?;
     wrapper::compile(&source, &include)?;
 
-    println!("cargo::rerun-if-changed={}", lib.display());
     println!("cargo::rustc-link-search=native={}", lib.display());
     println!("cargo::rustc-link-lib=dylib=mlx");
     println!("cargo::metadata=lib={}", lib.display());
