@@ -125,3 +125,18 @@ fn main() -> ExitCode {
     }
     ExitCode::FAILURE
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs clap's debug assertions, which .ci/run switches on"]
+    fn the_flags_are_consistent() {
+        let requires_nothing_known = clap::Arg::new("flag").long("flag").requires("missing");
+        let check = || clap::Command::new("wrong").arg(requires_nothing_known).debug_assert();
+        let caught = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
+        assert!(caught.is_err(), "clap's debug assertions are off");
+        Cli::command().debug_assert();
+    }
+}
