@@ -64,10 +64,12 @@ impl Vocabulary {
         }
     }
 
-    /// Whether the grammar allows `text`, cut into its longest tokens.
+    /// Whether the grammar allows `text`, cut at its markers and then into its longest tokens.
     fn allows(&self, mut grammar: Grammar, mut text: &str) -> bool {
         while !text.is_empty() {
-            let fitting = (0..).zip(&self.words).filter(|(_, word)| text.starts_with(*word));
+            let markers = self.tokens.within(text).map(|(start, ..)| start);
+            let piece = &text[..markers.filter(|&start| start > 0).min().unwrap_or(text.len())];
+            let fitting = (0..).zip(&self.words).filter(|(_, word)| piece.starts_with(*word));
             let (id, word) = fitting.max_by_key(|(_, word)| word.len()).unwrap();
             if !grammar.allowed(self.words.len()).unwrap()[id as usize] {
                 return false;
