@@ -139,6 +139,18 @@ fn prompts_and_samples_are_numbered_in_order_and_seeded_in_turn() {
 }
 
 #[test]
+fn a_seed_of_minus_one_is_no_seed() {
+    let server = serve("llama", "");
+    let repeats = |seed: Value| {
+        let body = json!({"prompt": "one", "seed": seed, "max_tokens": 64, "ignore_eos": true});
+        let text = || server.send(TEXT, body.clone()).json()["choices"][0]["text"].take();
+        text() == text()
+    };
+    assert!(!repeats(json!(-1)));
+    assert!(repeats(json!(-2)) && repeats(json!(u64::MAX)));
+}
+
+#[test]
 fn what_cannot_be_honoured_is_a_400() {
     let server = serve("llama", "--max-request-size 100KB");
     for (more, message) in [

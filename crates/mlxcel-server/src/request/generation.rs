@@ -158,8 +158,8 @@ fn take_sampling(fields: &mut Fields, sampling: &mut Sampling) -> Result<()> {
     for name in ["repeat_penalty", "repetition_penalty"] {
         sampling.repetition_penalty = fields.take(name)?.unwrap_or(sampling.repetition_penalty);
     }
-    // A negative seed stands for its bits.
-    sampling.seed = fields.take::<i128>("seed")?.map(|seed| seed as u64);
+    // To vLLM and llama.cpp, -1 is no seed. Any other negative one stands for its bits.
+    sampling.seed = fields.take::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64);
     for (id, bias) in fields.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default() {
         sampling.logit_bias.push((id, in_range("logit_bias", bias, -100.0..=100.0)?));
     }
