@@ -107,6 +107,8 @@ const E4M3_AS_F16: i16 = 0xbf80_u16 as i16;
 /// Every `unsafe` method needs its processor features, and a pointer to `COUNT` values.
 pub(crate) trait Lanes {
     const COUNT: usize;
+    /// How many steps to unroll where many rows meet codes of up to 4 bits.
+    const NIBBLE_STEPS: usize = 4;
     type Floats: Copy;
     type Integers: Copy;
 
@@ -327,6 +329,9 @@ impl Avx2 {
 }
 
 impl Lanes for Avx2 {
+    // Six rows fill all 16 registers. With more steps, the compiler reorders the sums and spills.
+    const NIBBLE_STEPS: usize = 1;
+
     enabled!("avx2,fma,f16c");
     avx2!();
     dot_in_pairs!(_mm256_add_epi16, _mm256_add_epi32, _mm256_maddubs_epi16, _mm256_madd_epi16);

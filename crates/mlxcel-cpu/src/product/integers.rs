@@ -1,5 +1,7 @@
 //! Products of codes with activations that are rounded to bytes. Each block's sum is exact.
 
+use std::hint::black_box;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::codes::{Codes, WithCodes, for_each_step, with_codes};
@@ -16,6 +18,8 @@ pub(super) const FEW_ROWS: usize = 8;
 const ROWS_PER_PASS: [usize; 2] = [4, 6];
 /// The inputs of a piece, which once unpacked fills half of the nearest cache.
 const DEPTH: usize = 512;
+/// What MLX's tools quantise with by default.
+const USUAL_GROUP: usize = 64;
 /// How many bytes ahead codes move on from the second cache to the nearest.
 const NEAR: usize = 1152;
 
@@ -75,8 +79,7 @@ impl Rounded {
             }
             return;
         };
-        let layout =
-            &Layout { mode: Some(Mode::Affine), scalar: Scalar::F32, bits: 8, ..*tiles.layout };
+        let layout = &unpacked(tiles.layout);
         for inputs in tiles.parts(DEPTH) {
             for tile in 0..tiles.count {
                 let stored = tiles.piece(tile, &inputs);
@@ -142,12 +145,12 @@ impl Routines {
             (2, _) => pass::<L, C, 2>,
             (3, _) => pass::<L, C, 3>,
             (4, _) => pass::<L, C, 4>,
-            (5, ..=4) => pass::<L, Unpacked<4>, 5>,
-            (5, 5..8) => pass::<L, Unpacked<6>, 5>,
-            (5, _) => pass::<L, Unpacked<8>, 5>,
-            (_, ..=4) => pass::<L, Unpacked<4>, 6>,
-            (_, 5..8) => pass::<L, Unpacked<6>, 6>,
-            (_, _) => pass::<L, Unpacked<8>, 6>,
+            (5, ..=4) => pass::<L, Unpacked<L, 4>, 5>,
+            (5, 5..8) => pass::<L, Unpacked<L, 6>, 5>,
+            (5, _) => pass::<L, Unpacked<L, 8>, 5>,
+            (_, ..=4) => pass::<L, Unpacked<L, 4>, 6>,
+            (_, 5..8) => pass::<L, Unpacked<L, 6>, 6>,
+            (_, _) => pass::<L, Unpacked<L, 8>, 6>,
         };
         Self {
             pass,
@@ -158,13 +161,19 @@ impl Routines {
     }
 }
 
-/// Codes of at most `BITS` bits, with a byte each and factors in `f32`.
-struct Unpacked<const BITS: usize>;
+/// The layout of [`Unpacked`] codes.
+#[inline(always)]
+fn unpacked(stored: &Layout) -> Layout {
+    Layout { mode: Some(Mode::Affine), scalar: Scalar::F32, bits: 8, ..*stored }
+}
 
-impl<const BITS: usize> Codes for Unpacked<BITS> {
+/// Codes of at most `BITS` bits, with a byte each and factors in `f32`, for the lanes `U`.
+struct Unpacked<U, const BITS: usize>(PhantomData<U>);
+
+impl<U: Lanes, const BITS: usize> Codes for Unpacked<U, BITS> {
     const BITS: usize = 8;
     const DOT_BITS: usize = BITS;
-    const STEPS: usize = 4;
+    const STEPS: usize = if BITS <= 4 { U::NIBBLE_STEPS } else { 4 };
     const IS_STREAMED: bool = false;
 
     #[inline(always)]
@@ -221,14 +230,20 @@ unsafe fn pass<L: Lanes, C: Codes, const R: usize>(mut pass: Pass) {
                 let width = vectors::<L>(R) * L::COUNT;
                 let layout = pass.piece.layout;
                 let per_group = layout.header_bytes().div_ceil(CACHE_LINE)
-                    + requests_before::<C>(layout.group / 4);
+                    + layout.group / (4 * C::STEPS) * requests_before::<C>(C::STEPS);
                 let mut ahead = ReadAhead::new(
                     pass.ahead.0,
                     pass.ahead.1,
                     COLUMNS / width * pass.piece.groups * per_group,
                 );
                 for column in (0..COLUMNS).step_by(width) {
-                    pass.multiply::<L, C, R>(column, &mut ahead);
+                    if C::STEPS == 1 && layout.group == USUAL_GROUP {
+                        // With constants, a group's blocks unroll and spill less: a tenth faster.
+                        let layout = Layout { group: USUAL_GROUP, ..unpacked(layout) };
+                        pass.multiply::<L, C, R>(layout, column, &mut ahead);
+                    } else {
+                        pass.multiply::<L, C, R>(*layout, column, &mut ahead);
+                    }
                 }
             },
         );
@@ -244,15 +259,20 @@ const fn requests_before<C: Codes>(steps: usize) -> usize {
 
 impl Pass<'_> {
     /// # Safety
-    /// As for [`pass`].
+    /// As for [`pass`], and `layout` is the piece's.
     #[inline(always)]
     unsafe fn multiply<L: Lanes, C: Codes, const R: usize>(
         &mut self,
+        layout: Layout,
         column: usize,
         ahead: &mut ReadAhead,
     ) {
-        let (layout, vectors) = (*self.piece.layout, vectors::<L>(R));
-        let runs_per_block = block_size(&layout) / (4 * C::STEPS);
+        let vectors = vectors::<L>(R);
+        let mut runs_per_block = block_size(&layout) / (4 * C::STEPS);
+        if C::STEPS == 1 {
+            // The compiler would unroll a loop whose length it knew.
+            runs_per_block = black_box(runs_per_block);
+        }
         let blocks_per_group = layout.group / block_size(&layout);
         let groups = self.piece.bytes.chunks_exact(layout.group_bytes());
         let x = self.x.as_chunks::<R>().0.chunks_exact(blocks_per_group);
