@@ -54,11 +54,12 @@ def text(record: Record) -> str:
 
 
 def write() -> None:
-    """Prefers a whole record of this code, then a Mac's, then the newest."""
+    """Prefers a whole record of this code, then a Mac's, then the one with most measures, then the newest."""
     digest = code()
 
-    def rank(record: Record) -> tuple[bool, bool, str]:
-        return not page.lacking(record, digest), record.machine["device"] == "metal", record.date
+    def rank(record: Record) -> tuple[bool, bool, int, str]:
+        is_mac = record.machine["device"] == "metal"
+        return not page.lacking(record, digest), is_mac, len(record.measures), record.date
 
     if records := page.records():
         page.replace_between(ROOT / "README.md", START, END, f"\n{text(max(records, key=rank))}\n")
