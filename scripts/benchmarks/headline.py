@@ -13,6 +13,8 @@ LINES = [
     ("Llama 3.2 1B shape", "llama.cpp Q4_0", None),
     ("Llama 3.2 1B shape", "ik_llama.cpp Q4_0", None),
     ("Llama 3.2 1B shape", "mlx-lm", None),
+    ("SmolLM2-135M shape", "llama.cpp Q4_0", None),
+    ("SmolLM2-135M shape", "ik_llama.cpp Q4_0", None),
     ("SmolLM2 in bf16", "mlx-lm", None),
 ]
 
