@@ -26,8 +26,6 @@ mod prompts;
 mod properties;
 mod real_models;
 mod references;
-#[path = "../release/examples/mod.rs"]
-mod release_examples;
 mod resume;
 mod retrieval;
 mod rollouts;
