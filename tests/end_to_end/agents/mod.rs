@@ -1,6 +1,7 @@
 //! What agents need: reasoning, tool calls, and the APIs that they speak.
 
 mod apis;
+mod choices;
 mod clients;
 mod codex;
 mod parameters;

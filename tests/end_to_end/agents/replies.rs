@@ -9,20 +9,25 @@ use crate::support::*;
 
 const OPENS_REASONING: &str =
     "{% for message in messages %}{{ message.content }};{% endfor %}<think>\n";
-const CALL: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>";
+pub(super) const CALL: &str =
+    "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>";
 
-fn question() -> Chat {
+pub(super) fn question() -> Chat {
     Chat::new([Message::user("Go.")])
 }
 
-fn with_tool(function: Value) -> Chat {
+pub(super) fn with_tool(function: Value) -> Chat {
     let mut chat = question();
     chat.tools =
         Some(vec![json!({"type": "function", "function": with(json!({"name": "f"}), function)})]);
     chat
 }
 
-fn answer(script: &Script, chat: Chat, change: impl FnOnce(&mut GenerateOptions)) -> Completion {
+pub(super) fn answer(
+    script: &Script,
+    chat: Chat,
+    change: impl FnOnce(&mut GenerateOptions),
+) -> Completion {
     let mut options = GenerateOptions::default();
     options.max_tokens = Some(300);
     change(&mut options);
@@ -34,7 +39,7 @@ fn answer(script: &Script, chat: Chat, change: impl FnOnce(&mut GenerateOptions)
 }
 
 /// Each part in a few characters.
-fn outline(completion: &Completion) -> Vec<String> {
+pub(super) fn outline(completion: &Completion) -> Vec<String> {
     let describe = |part: &ReplyPart| match part {
         ReplyPart::Reasoning(text) => format!("({text})"),
         ReplyPart::Text(text) => text.clone(),

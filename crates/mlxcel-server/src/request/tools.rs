@@ -140,7 +140,7 @@ impl Tools {
             mode = &allowed["mode"];
         }
         options.tool_choice = match (mode.as_str(), self.name_of(mode)) {
-            (Some("none"), _) if self.stay_when_unused => ToolChoice::None,
+            (Some("none"), _) if self.stay_when_unused => ToolChoice::Unparsed,
             (Some("none"), _) => return Ok(()),
             (Some("auto"), _) => ToolChoice::Auto,
             (Some("required"), _) if !functions.is_empty() => ToolChoice::Required,

@@ -1,5 +1,6 @@
 //! What a request expects of its reply: how to read it, and what to hold it to.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use mlxcel_core::{Error, Result, generate};
@@ -46,7 +47,7 @@ impl Expectation {
                 turn_ends.extend(after_calls.and_then(|marker| tokenizer.token_id(marker)));
                 (Some(reading), grammar)
             }
-            _ if options.tool_choice.forces_call() => {
+            _ if options.tool_choice.forces_call() || options.allowed_tools.is_some() => {
                 return Err(Error::input("only a chat can be made to call a tool"));
             }
             _ => (None, answer_only(options, tokenizer)?),
@@ -85,23 +86,31 @@ fn of_chat(
     tokenizer: &Tokenizer,
 ) -> Result<(Reading, Option<Grammar>)> {
     let markup = tokenizer.markup_of(chat)?;
-    let offered = chat.tools.iter().filter(|_| options.tool_choice != ToolChoice::None);
+    let shown: Vec<Tool> = chat.tools.iter().flatten().filter_map(Tool::read).collect();
+    let is_limited = match options.tool_choice {
+        ToolChoice::Unparsed => false,
+        ToolChoice::None => !shown.is_empty(),
+        _ => !shown.is_empty() && options.allowed_tools.is_some(),
+    };
     let mut reading = Reading {
-        tools: offered.flatten().filter_map(Tool::read).collect(),
+        tools: allowed(shown, options)?.into(),
         formats: markup.likely_call_formats(),
         open_reasoning: ReasoningFormat::opened_by(prompt).or_else(|| continued_reasoning(chat)),
         markup,
     };
     let is_forced = options.tool_choice.forces_call();
     let has_shape = options.json_schema.is_some() || options.regex.is_some();
-    if !is_forced && !has_shape && !reading.tools.iter().any(|tool| tool.is_strict) {
+    let has_strict_tool = reading.tools.iter().any(|tool| tool.is_strict);
+    if !is_forced && !has_shape && !is_limited && !has_strict_tool {
         return Ok((reading, None));
     }
 
     // Whoever asks for JSON, a pattern or a call gets that at once, unless they also ask for thinking.
     let may_reason = asks_for_thinking(chat) || !is_forced && !has_shape;
+    let is_answering = chat.continue_final_message && reading.open_reasoning.is_none();
     let reasoning = match reading.open_reasoning {
         Some(format) if may_reason => ReasoningShape::Open(format),
+        None if is_answering => ReasoningShape::Absent,
         None if may_reason => ReasoningShape::Optional(reading.markup.reasoning),
         Some(format) if is_forced => ReasoningShape::Empty(format),
         _ => {
@@ -117,16 +126,36 @@ fn of_chat(
         markup: reading.markup.clone(),
         reasoning,
         answer: (!is_forced).then_some(answer_shape(options)?),
-        answer_opener: answer_opener.filter(|opener| may_reason && !prompt.ends_with(opener)),
+        answer_opener: answer_opener
+            .filter(|opener| may_reason && !is_answering && !prompt.ends_with(opener)),
         tools: callable(&reading.tools, &options.tool_choice)?,
         allows_several_calls: match options.tool_choice {
             ToolChoice::Auto => options.parallel_tool_calls != Some(false),
             ToolChoice::Required => options.parallel_tool_calls == Some(true),
-            ToolChoice::None | ToolChoice::Named(_) => false,
+            ToolChoice::None | ToolChoice::Unparsed | ToolChoice::Named(_) => false,
         },
     };
     reading.formats = reading.markup.own_call_formats();
     Ok((reading, Some(tokenizer.reply_compiler()?.compile_reply(shape)?)))
+}
+
+/// Those of the tools that the model sees which it may call.
+fn allowed(mut shown: Vec<Tool>, options: &GenerateOptions) -> Result<Vec<Tool>> {
+    if let Some(names) = &options.allowed_tools {
+        let known: HashSet<&String> = shown.iter().map(|tool| &tool.name).collect();
+        if let Some(name) = names.iter().find(|name| !known.contains(name)) {
+            return Err(Error::input(format!("`{name}` is allowed, but there is no such tool")));
+        }
+        let names: HashSet<&String> = names.iter().collect();
+        shown.retain(|tool| names.contains(&tool.name));
+    }
+    match options.tool_choice {
+        ToolChoice::Unparsed if options.allowed_tools.is_some() => {
+            Err(Error::input("calls that are left unparsed cannot be held to the allowed tools"))
+        }
+        ToolChoice::None | ToolChoice::Unparsed => Ok(Vec::new()),
+        _ => Ok(shown),
+    }
 }
 
 fn continued_reasoning(chat: &Chat) -> Option<&'static ReasoningFormat> {
@@ -189,11 +218,11 @@ fn callable(tools: &[Tool], choice: &ToolChoice) -> Result<Vec<(String, Schema)>
     };
     let callable: Vec<_> = tools.iter().filter(is_chosen).map(with_schema).collect();
     match choice {
-        ToolChoice::Named(name) if callable.is_empty() => {
-            Err(Error::input(format!("a call of `{name}` is required, but there is no such tool")))
-        }
+        ToolChoice::Named(name) if callable.is_empty() => Err(Error::input(format!(
+            "a call of `{name}` is required, but there is no such tool to call"
+        ))),
         ToolChoice::Required if callable.is_empty() => {
-            Err(Error::input("a call is required, but there are no tools"))
+            Err(Error::input("a call is required, but there are no tools to call"))
         }
         _ => Ok(callable),
     }

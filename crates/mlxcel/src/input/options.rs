@@ -52,6 +52,8 @@ pub struct GenerateOptions {
     pub best_effort_schema: bool,
     /// Whether a chat must call one of its tools.
     pub tool_choice: ToolChoice,
+    /// The names of the tools that may be called, if not all of them. The model still sees the others.
+    pub allowed_tools: Option<Vec<String>>,
     /// `false` ends the answer after one call. A required call is only one unless this is `true`.
     pub parallel_tool_calls: Option<bool>,
     /// Guesses ahead from text that came before. The answer stays the same.
@@ -80,8 +82,10 @@ pub enum ToolChoice {
     /// The model decides.
     #[default]
     Auto,
-    /// Nothing that it writes is taken for a call. It still sees the tools.
+    /// It cannot open a call. It still sees the tools, so the prompt stays the same.
     None,
+    /// It writes what it likes, and its calls stay in the text, for a caller that parses them itself.
+    Unparsed,
     /// It must call a tool.
     Required,
     /// It must call this one.

@@ -74,9 +74,13 @@ impl Lark {
     /// The terminal `body`, less what would be read as `marker`.
     pub fn without(&self, body: &str, marker: &str) -> String {
         match marker.trim() {
-            marker if self.tokens.within(marker).next().is_some() => body.into(),
+            marker if self.has_token(marker) => body.into(),
             marker => format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", text(marker)),
         }
+    }
+
+    pub fn has_token(&self, marker: &str) -> bool {
+        self.tokens.within(marker).next().is_some()
     }
 
     /// The text before the first token of `marker`, and the grammar of what remains.

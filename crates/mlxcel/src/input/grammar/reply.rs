@@ -14,7 +14,7 @@ const GAP: &str = r"/\n{1,3}/?";
 
 pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
     let mut lark = Lark::new(shape.markup.tokens.clone());
-    let formats = if shape.tools.is_empty() { Vec::new() } else { shape.markup.own_call_formats() };
+    let formats = shape.markup.own_call_formats();
     let is_bare_text =
         matches!(shape.answer, Some(AnswerShape::Text)) && shape.answer_opener.is_none();
     let prose = if is_bare_text { prose(&lark, shape, &formats) } else { ANY_TEXT.into() };
@@ -22,7 +22,12 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
     let mut choices = Vec::new();
     let opener = lark.marker(shape.answer_opener.unwrap_or_default());
     match &shape.answer {
-        Some(AnswerShape::Text) => choices.push(format!("{opener} {}", lark.terminal(&prose))),
+        Some(AnswerShape::Text) => {
+            // A spelt marker is among the text already.
+            let close = shape.markup.reasoning.answer_close.filter(|close| lark.has_token(close));
+            let close = lark.marker(close.unwrap_or_default());
+            choices.push(format!("{opener} {} {close}?", lark.terminal(&prose)));
+        }
         Some(AnswerShape::Json(schema)) => {
             choices.push(format!("{opener} {}", json(&mut lark, schema)))
         }
@@ -31,7 +36,7 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
         }
         None => {}
     }
-    for format in formats {
+    for format in formats.into_iter().filter(|_| !shape.tools.is_empty()) {
         let calls = calls_after_opener(&mut lark, shape, format)?;
         let opener = lark.marker(format.opener());
         let first = match format.place {

@@ -13,7 +13,7 @@ pub(crate) struct ReplyShape {
     pub answer: Option<AnswerShape>,
     /// What the reply opens its answer with, in a family that marks it.
     pub answer_opener: Option<&'static str>,
-    /// The tools that may be called, by name.
+    /// The tools that may be called, by name. With none, a call cannot even be opened.
     pub tools: Vec<(String, Schema)>,
     pub allows_several_calls: bool,
 }
