@@ -5,3 +5,4 @@ mod prefixes;
 mod references;
 mod refusals;
 mod support;
+mod templates;

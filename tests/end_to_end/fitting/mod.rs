@@ -1,6 +1,7 @@
 //! Conversations that agents send, with templates that would fail on them or drop a part.
 
 mod continuing;
+mod for_tools;
 pub mod random;
 mod spellings;
 mod templates;

@@ -1,5 +1,7 @@
 //! `mlxcel tokenize`.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use serde_json::json;
 
@@ -12,6 +14,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Use the chat template of this adapter, if its folder holds one
+    #[arg(long, value_name = "FOLDER")]
+    adapter_path: Option<PathBuf>,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -25,7 +30,10 @@ pub fn run(mut args: Args) -> Result<()> {
     args.prompt.assign_words(&mut args.model, false)?;
     let mut style = args.prompt.style()?;
     let source = args.prompt.source(&mut style)?;
-    let loader = args.images.apply(args.model.loader()?);
+    let mut loader = args.images.apply(args.model.loader()?);
+    if let Some(folder) = &args.adapter_path {
+        loader = loader.adapter(folder);
+    }
     let tokenizer = progress::during("loading the tokenizer", || loader.load_tokenizer())?;
     let encoded = tokenizer.encode(&style.prompt(source, Vec::new(), &tokenizer)?)?;
     if args.json {

@@ -68,7 +68,9 @@ impl UpdateRoot {
                 } else if !file.is_file() {
                     // Reading a pipe might never end.
                     return Err(bad(format!("{} is not a plain file", path.display())));
-                } else if path.extension().is_some_and(|end| end == "safetensors" || end == "json")
+                } else if path
+                    .extension()
+                    .is_some_and(|end| end == "safetensors" || end == "json" || end == "jinja")
                 {
                     stamps.insert(path, (file.len(), file.modified().ok()));
                 }

@@ -71,7 +71,7 @@ pub(crate) async fn prepare<T: Send + 'static>(
     let has_images = has_images(&prompt);
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let _receipt = receipt;
-        work(lease.model(), &prompt, is_abandoned)
+        work(lease.model(), &prompt.for_adapter(lease.defaults().adapter.as_ref()), is_abandoned)
     };
     Ok(in_turn(server, has_images, work).await?.0?)
 }

@@ -6,12 +6,18 @@ use std::sync::{Arc, Weak};
 
 use mlxcel_core::Digest;
 
+use super::template::Templates;
+
 /// A LoRA adapter, from [`Model::load_adapter`](crate::Model::load_adapter). Clones share it.
 ///
 /// A request holds its adapter until it ends. When the last clone goes, the adapter's memory and
 /// its cached prefixes are freed.
 #[derive(Clone)]
-pub struct Adapter(Arc<Loaded>);
+pub struct Adapter {
+    loaded: Arc<Loaded>,
+    /// What its chats are rendered with. Folders with the same weights may differ in these.
+    pub(crate) templates: Option<Arc<Templates>>,
+}
 
 /// Tells whether any handle is left.
 pub(crate) struct WeakAdapter(Weak<Loaded>);
@@ -24,23 +30,24 @@ struct Loaded {
 
 impl Adapter {
     pub(crate) fn new(digest: Digest, on_drop: Box<dyn Fn() + Send + Sync>) -> Self {
-        Self(Arc::new(Loaded { digest, on_drop: AssertUnwindSafe(on_drop) }))
+        let loaded = Arc::new(Loaded { digest, on_drop: AssertUnwindSafe(on_drop) });
+        Self { loaded, templates: None }
     }
 
     /// Of its tensors and its settings, so two adapters with one digest compute the same.
     #[doc(hidden)]
     pub fn digest(&self) -> Digest {
-        self.0.digest
+        self.loaded.digest
     }
 
     pub(crate) fn downgrade(&self) -> WeakAdapter {
-        WeakAdapter(Arc::downgrade(&self.0))
+        WeakAdapter(Arc::downgrade(&self.loaded))
     }
 }
 
 impl WeakAdapter {
     pub fn upgrade(&self) -> Option<Adapter> {
-        self.0.upgrade().map(Adapter)
+        self.0.upgrade().map(|loaded| Adapter { loaded, templates: None })
     }
 
     pub fn is_held(&self) -> bool {
@@ -48,13 +55,14 @@ impl WeakAdapter {
     }
 
     pub fn is(&self, adapter: &Adapter) -> bool {
-        self.0.as_ptr() == Arc::as_ptr(&adapter.0)
+        self.0.as_ptr() == Arc::as_ptr(&adapter.loaded)
     }
 }
 
 impl fmt::Debug for Adapter {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let start: String = self.0.digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let start: String =
+            self.loaded.digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         write!(formatter, "Adapter({start})")
     }
 }

@@ -20,6 +20,7 @@ pub use message::Message;
 pub use options::{GenerateOptions, ToolChoice};
 pub use prompt::{Chat, Prompt};
 pub(crate) use rules::Rules;
+pub(crate) use template::Templates;
 pub use template::template_in;
 pub(crate) use tokenizer::{Bounds, Passage, PassageTokenizer};
 pub use tokenizer::{EncodedPrompt, Tokenizer};

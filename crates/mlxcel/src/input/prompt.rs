@@ -1,8 +1,12 @@
 //! What a model can be asked.
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
-use crate::{Image, Message};
+use super::template::Templates;
+use crate::{Adapter, Image, Message};
 
 /// The input of a generation.
 #[derive(Clone, Debug)]
@@ -19,6 +23,20 @@ pub enum Prompt {
     Tokens(Vec<u32>),
 }
 
+impl Prompt {
+    /// This prompt as a request with `adapter` reads it: a chat gets the adapter's template.
+    /// [`Model::generate`](crate::Model::generate) does this itself, so it is only needed for
+    /// [`Tokenizer::encode`](crate::Tokenizer::encode).
+    pub fn for_adapter(&self, adapter: Option<&Adapter>) -> Cow<'_, Self> {
+        match (self, adapter) {
+            (Self::Chat(chat), Some(adapter)) => {
+                Cow::Owned(Chat { templates: adapter.templates.clone(), ..chat.clone() }.into())
+            }
+            _ => Cow::Borrowed(self),
+        }
+    }
+}
+
 impl From<Chat> for Prompt {
     fn from(chat: Chat) -> Self {
         Self::Chat(chat)
@@ -33,7 +51,7 @@ pub struct Chat {
     pub messages: Vec<Message>,
     /// JSON schemas of the tools that the model may call.
     pub tools: Option<Vec<Value>>,
-    /// A Jinja template to use in place of the model's.
+    /// A Jinja template to use in place of the model's or the adapter's.
     pub template: Option<String>,
     /// More variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
@@ -42,6 +60,8 @@ pub struct Chat {
     pub parse_special_tokens: bool,
     /// Leaves the last message, which must be the assistant's, open for the model to go on with.
     pub continue_final_message: bool,
+    /// Those of the request's adapter.
+    pub(crate) templates: Option<Arc<Templates>>,
 }
 
 impl Chat {

@@ -9,11 +9,14 @@ use crate::{Adapter, Model};
 impl Model {
     /// Loads the LoRA or DoRA adapter that PEFT or mlx-lm saved in `folder`, for requests to name in
     /// [`GenerateOptions::adapter`](crate::GenerateOptions::adapter). One that does not fit this model
-    /// is refused.
+    /// is refused. If the folder holds a chat template, the adapter's requests are rendered with it.
     ///
     /// This blocks, while running answers go on. Once it returns, the folder is no longer needed.
     pub fn load_adapter(&self, folder: impl AsRef<Path>) -> Result<Adapter> {
-        self.engine.load_adapter(folder.as_ref(), false)
+        let templates = self.tokenizer().templates_for_adapter(folder.as_ref())?;
+        let mut adapter = self.engine.load_adapter(folder.as_ref(), false)?;
+        adapter.templates = Some(templates);
+        Ok(adapter)
     }
 
     /// Forgets every cached prefix, and removes this model's files from the prefix cache on disk.

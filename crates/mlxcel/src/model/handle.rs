@@ -103,6 +103,7 @@ impl Model {
             return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
         }
         let mut resolved = options.resolve(&self.tokenizer, count)?;
+        let prompt = &*prompt.for_adapter(options.adapter.as_ref());
         let bounds = Bounds { context: self.context_length(), is_abandoned };
         let encoded = self.tokenizer.encode_within(prompt, bounds)?;
         let Expectation { reading, rules } =

@@ -191,7 +191,11 @@ impl Loader {
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
         let mut source = self.locate(&self.source)?;
         source.fetch(&[Part::Tokenizer])?;
-        Tokenizer::read(&source.folder(), self.max_image_tiles)
+        if let Some(folder) = &self.adapter {
+            folder.read_dir().map_err(|error| Error::reading(folder, error))?;
+        }
+        Tokenizer::read(&source.folder(), self.max_image_tiles)?
+            .with_default_adapter(self.adapter.as_deref())
     }
 
     /// Describes the model. Needs only its `config.json`.

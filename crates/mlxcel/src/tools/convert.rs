@@ -8,6 +8,7 @@ use mlxcel_core::{Conversion, Error, Result};
 use crate::Loader;
 use crate::engine::{self, Checkpoint, Residency, Settings};
 use crate::hub::Part;
+use crate::input::Templates;
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
@@ -57,6 +58,7 @@ impl Loader {
                 Some(adapter) => {
                     let origins = source.origins(&settings)?;
                     Conversion::write_fused(from, config, &folder, adapter, &origins)?;
+                    Templates::adopt(&folder, adapter)?;
                 }
                 None => conversion.write(from, config, &folder)?,
             }

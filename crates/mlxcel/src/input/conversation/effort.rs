@@ -1,6 +1,6 @@
 //! Fits a level of reasoning effort to a template that knows only some.
 
-use super::samples::question;
+use super::samples::{Prober, question};
 use super::variables::{Form, Renderer};
 use crate::Chat;
 
@@ -14,7 +14,8 @@ pub(in crate::input) fn fit_effort(chat: &mut Chat, renderer: Renderer, form: &F
     let Some(asked) = asked.and_then(|asked| LEVELS.iter().position(|level| asked == level)) else {
         return;
     };
-    let mut probe = Chat { variables: chat.variables.clone(), ..Chat::new([question()]) };
+    let mut probe = Prober { renderer, form, variables: &chat.variables, offers_tool: false }
+        .chat([question()]);
     let mut by_nearness = Vec::from_iter((0..LEVELS.len()).rev());
     by_nearness.sort_by_key(|level| level.abs_diff(asked));
     for level in by_nearness {

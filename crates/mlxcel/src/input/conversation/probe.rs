@@ -34,12 +34,13 @@ impl Profile {
         variables: &Map<String, Value>,
         image_marker: Option<&str>,
     ) -> Self {
-        let exchange = Chat { variables: variables.clone(), ..Chat::new([question(), answer()]) };
+        let of_text = Prober { renderer, form: &Form::Text, variables, offers_tool: false };
+        let exchange = of_text.chat([question(), answer()]);
         let form = match image_marker {
             Some(marker) => form_for_images(renderer, exchange, marker),
             None => Form::Text,
         };
-        let bare = Prober { renderer, form: &form, variables, offers_tool: false };
+        let bare = Prober { form: &form, ..of_text };
         let with_tool = bare.with_tool(true);
         let answered = bare.render([question(), answer()]);
         let instructed = bare.render([Message::system("a"), question()]);
@@ -64,8 +65,11 @@ impl Profile {
         let called = with_tool.render(tool_needs.round(""));
         let reasoned = reasoning.as_ref().map_or("", |reasoning| &reasoning.sample);
         Self {
-            // One that fails on this tool has at least looked at it.
-            shows_tools: offered.contains(TOOL) || offered.is_empty(),
+            // One that fails on this tool, or without it, has at least looked at it.
+            shows_tools: renderer.is_for_tools
+                || offered.contains(TOOL)
+                || offered.is_empty()
+                || answered.is_empty() && bare.render([question()]).is_empty(),
             ending: answered.rsplit_once(ANSWER).map_or("", |(_, ending)| ending).into(),
             sample: [&answered, &instructed, &offered, &called, reasoned].concat(),
             form,
@@ -88,8 +92,8 @@ impl Profile {
 
     /// What the template writes after the last message, to open the assistant's turn.
     pub fn generation_prompt(&self, renderer: Renderer, variables: &Map<String, Value>) -> String {
-        let mut probe =
-            Chat { variables: variables.clone(), ..Chat::new([Message::user(QUESTION)]) };
+        let prober = Prober { renderer, form: &self.form, variables, offers_tool: false };
+        let mut probe = prober.chat([question()]);
         let opened = renderer.render(&probe, &self.form).unwrap_or_default();
         probe.variables.insert("add_generation_prompt".into(), false.into());
         let Ok(history) = renderer.render(&probe, &self.form) else {

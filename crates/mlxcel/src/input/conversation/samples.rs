@@ -32,11 +32,17 @@ impl Prober<'_> {
         Self { offers_tool, ..self }
     }
 
+    pub fn chat(self, messages: impl IntoIterator<Item = Message>) -> Chat {
+        Chat {
+            tools: (self.offers_tool || self.renderer.is_for_tools).then(|| vec![tool()]),
+            variables: self.variables.clone(),
+            ..Chat::new(messages)
+        }
+    }
+
     /// Empty if the template fails. The assistant's turn is opened unless it has just spoken.
     pub fn render(self, messages: impl IntoIterator<Item = Message>) -> String {
-        let mut chat = Chat::new(messages);
-        chat.tools = self.offers_tool.then(|| vec![tool()]);
-        chat.variables = self.variables.clone();
+        let mut chat = self.chat(messages);
         if chat.messages.last().is_some_and(|last| last.role == Role::Assistant) {
             chat.variables.insert("add_generation_prompt".into(), false.into());
         }

@@ -1,11 +1,11 @@
 //! A conversation as a template sees it.
 
-use mlxcel_core::{Error, Result};
+use mlxcel_core::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
 use crate::input::message::Content;
 use crate::input::part::Part;
-use crate::input::template;
+use crate::input::template::{self, Templates};
 use crate::{Chat, Message};
 
 /// How a template wants a message's content.
@@ -24,9 +24,27 @@ pub(in crate::input) struct Renderer<'a> {
     pub template: &'a str,
     /// `bos_token` and its kin.
     pub named_tokens: &'a Map<String, Value>,
+    /// It is a model's template for chats with tools, and is never rendered without any.
+    pub is_for_tools: bool,
 }
 
-impl Renderer<'_> {
+impl<'a> Renderer<'a> {
+    /// The template for `chat`: its own, its adapter's, or else one of the model's `templates`.
+    pub fn choose(chat: &'a Chat, templates: &'a Templates) -> Result<Self> {
+        let Templates { default, tool_use, named_tokens } =
+            chat.templates.as_deref().unwrap_or(templates);
+        let for_tools =
+            tool_use.as_ref().filter(|_| chat.tools.is_some() && chat.template.is_none());
+        let template =
+            for_tools.or(chat.template.as_ref()).or(default.as_ref()).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Template,
+                    "this model has no chat template; supply one, or prompt it with plain text",
+                )
+            })?;
+        Ok(Self { template, named_tokens, is_for_tools: for_tools.is_some() })
+    }
+
     /// Renders `chat` as it is. Its own `template` is not looked at.
     pub fn render(self, chat: &Chat, form: &Form) -> Result<String> {
         let messages = chat.messages.iter().map(|message| describe(message, form));

@@ -34,8 +34,7 @@ impl Tokenizer {
         let mut numbers = Numbers::new();
         let mut chat = normalize(original.clone(), &mut numbers);
         let continuation = Continuation::prepare(&mut chat)?;
-        let template = self.templates.source(original)?;
-        let renderer = Renderer { template, named_tokens: &self.special_tokens };
+        let renderer = Renderer::choose(original, &self.templates)?;
         let format = self.chat_format(renderer, &chat)?;
         let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
         fit_effort(&mut chat, renderer, &profile.form);
@@ -72,13 +71,12 @@ impl Tokenizer {
 
     /// How the model marks its reply to `chat`.
     pub(crate) fn markup_of(&self, chat: &Chat) -> Result<Markup> {
-        let template = self.templates.source(chat)?;
-        let renderer = Renderer { template, named_tokens: &self.special_tokens };
+        let renderer = Renderer::choose(chat, &self.templates)?;
         Ok(self.chat_format(renderer, chat)?.profile.markup(self.marker_tokens().clone()))
     }
 
     fn chat_format(&self, renderer: Renderer, chat: &Chat) -> Result<Arc<ChatFormat>> {
-        if let Some(format) = self.chat_formats.get(renderer.template) {
+        if let Some(format) = self.chat_formats.get(renderer) {
             return Ok(format);
         }
         let marker = self.processor.as_ref().map(|processor| processor.marker.as_str());
@@ -88,7 +86,7 @@ impl Tokenizer {
             let profile = Profile::learn(renderer, &chat.variables, marker);
             return self.format_of(profile).map(Arc::new);
         }
-        Ok(self.chat_formats.remember(renderer.template, self.format_of(profile)?))
+        Ok(self.chat_formats.remember(renderer, self.format_of(profile)?))
     }
 
     fn format_of(&self, profile: Profile) -> Result<ChatFormat> {

@@ -56,7 +56,7 @@ impl Tokenizer {
         };
         // A text model's template writes the start token if it wants one. transformers' processors
         // of images add it themselves.
-        let start = self.special_tokens.get("bos_token").and_then(|token| token.as_str());
+        let start = self.templates.named_tokens.get("bos_token").and_then(|token| token.as_str());
         if self.processor.is_none() || start.is_some_and(|start| text.starts_with(start)) {
             return Ok(encoded);
         }

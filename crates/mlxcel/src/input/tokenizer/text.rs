@@ -3,7 +3,7 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use llguidance::toktrie::TokTrie;
 use mlxcel_core::{Config, Error, ErrorKind, Result};
@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 
 use super::files::{self, Loaded};
 use crate::Chat;
-use crate::input::conversation::ChatFormats;
+use crate::input::conversation::{ChatFormats, Renderer};
 use crate::input::grammar::Compiler;
 use crate::input::template::Templates;
 use crate::markup::MarkerTokens;
@@ -21,10 +21,11 @@ use crate::markup::MarkerTokens;
 /// Turns prompts into token ids, and ids into text.
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
-    pub(super) templates: Templates,
+    /// For requests that name no adapter.
+    pub(super) templates: Arc<Templates>,
+    /// The checkpoint's own. They differ if the default adapter brings others.
+    base_templates: Arc<Templates>,
     pub(super) chat_formats: ChatFormats,
-    /// `bos_token` and its kin, as templates see them.
-    pub(super) special_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
     tidies_spaces: bool,
     /// Models often have more rows than their tokenizer has tokens.
@@ -97,10 +98,10 @@ impl Tokenizer {
         let read = |name: &str| Config::read_if_present(&folder.join(name));
         let settings = read("tokenizer_config.json")?;
         let config = read("config.json")?;
-        let Loaded { inner, named_tokens: special_tokens, tidies_spaces } =
+        let Loaded { inner, named_tokens, tidies_spaces } =
             files::load(folder, &settings, &config)?;
         let mut end_tokens = Vec::from_iter(
-            special_tokens.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?)),
+            named_tokens.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?)),
         );
         let text_config = config.maybe("text_config", Config::section)?.unwrap_or(config.clone());
         for config in [&config, &text_config, &read("generation_config.json")?] {
@@ -119,11 +120,12 @@ impl Tokenizer {
                 "the number of image tiles is limited, but this model reads only text",
             ));
         }
+        let templates = Arc::new(Templates::read(folder, &settings, named_tokens)?);
         Ok(Self {
             inner,
-            templates: Templates::read(folder, &settings)?,
+            base_templates: templates.clone(),
+            templates,
             chat_formats: ChatFormats::default(),
-            special_tokens,
             end_tokens,
             tidies_spaces,
             vocab_size,
@@ -134,6 +136,19 @@ impl Tokenizer {
             compiler: OnceLock::new(),
             reply_compiler: OnceLock::new(),
         })
+    }
+
+    /// Takes the templates of the adapter for requests that name none, if there is one.
+    pub(crate) fn with_default_adapter(mut self, folder: Option<&Path>) -> Result<Self> {
+        if let Some(folder) = folder {
+            self.templates = self.templates_for_adapter(folder)?;
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn templates_for_adapter(&self, folder: &Path) -> Result<Arc<Templates>> {
+        let own = self.base_templates.of_adapter(folder)?;
+        Ok(own.map_or_else(|| self.base_templates.clone(), Arc::new))
     }
 
     /// Whether the model comes with a chat template. Base models often do not.
@@ -156,8 +171,9 @@ impl Tokenizer {
     /// `bos_token` and its kin, and the `chat_template` that `chat` would get.
     #[doc(hidden)]
     pub fn describe(&self, chat: &Chat) -> Map<String, Value> {
-        let mut fields = self.special_tokens.clone();
-        fields.insert("chat_template".into(), self.templates.source(chat).ok().into());
+        let mut fields = self.templates.named_tokens.clone();
+        let template = Renderer::choose(chat, &self.templates).map(|renderer| renderer.template);
+        fields.insert("chat_template".into(), template.ok().into());
         fields
     }
 

@@ -87,7 +87,7 @@ impl Loader {
         if let Some(draft) = draft.filter(|draft| draft.layout.prediction().is_none()) {
             tokenizer.check_draft(&Tokenizer::read(&draft.checkpoint.folder, None)?)?;
         }
-        Ok(tokenizer)
+        tokenizer.with_default_adapter(self.adapter.as_deref())
     }
 
     pub(crate) fn survey_own(&self, settings: &Settings) -> Result<Located> {
