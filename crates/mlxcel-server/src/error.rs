@@ -1,6 +1,6 @@
 //! Errors, in the shapes that OpenAI's and Anthropic's clients expect.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -8,37 +8,60 @@ use axum::{Extension, Json};
 use mlxcel::ErrorKind;
 use serde_json::{Value, json};
 
-pub(crate) type Result<T> = std::result::Result<T, ApiError>;
+pub type Result<T> = std::result::Result<T, ApiError>;
 
-#[derive(Clone)]
-pub(crate) struct ApiError {
+#[derive(Clone, Debug)]
+pub struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    /// For the log. Unlike the message, it holds nothing that the client wrote.
+    cause: Option<Box<str>>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string(), param: None, code: None }
+        Self { status, message: message.to_string(), param: None, code: None, cause: None }
     }
 
-    /// A 400 about one parameter, whose name opens the message.
+    /// A 400 about one parameter, whose name opens the message. The name must be ours.
     pub fn invalid(param: &str, complaint: impl Display) -> Self {
-        Self {
-            param: Some(param.into()),
-            ..Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}"))
-        }
+        let error = Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}"));
+        Self { param: Some(param.into()), ..error }.because(format!("`{param}` is invalid"))
+    }
+
+    /// A 400 about a parameter that we do not have, and that may be a slip for one that is `meant`.
+    pub fn unknown(param: &str, meant: Option<&str>) -> Self {
+        let hint = meant.map(|meant| format!("; is `{meant}` meant?")).unwrap_or_default();
+        Self::invalid(param, format!("is not a supported parameter{hint}"))
+            .because("a parameter is not supported")
     }
 
     /// A 429.
-    pub fn busy(reason: &str) -> Self {
+    pub fn busy(reason: &'static str) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{reason}; try again shortly"))
             .with_code("rate_limit_exceeded")
+            .because(reason)
+    }
+
+    /// An error whose message has no word of the client's, so that the log can have it too.
+    pub fn fixed(status: StatusCode, message: &'static str) -> Self {
+        Self::new(status, message).because(message)
     }
 
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
+    }
+
+    /// Says what kind of cause it has, in words that are all ours.
+    pub fn because(self, cause: impl Into<Box<str>>) -> Self {
+        Self { cause: Some(cause.into()), ..self }
+    }
+
+    pub fn cause(&self) -> String {
+        let of_status = || self.status.canonical_reason().unwrap_or("error").to_lowercase();
+        self.cause.as_deref().map_or_else(of_status, String::from)
     }
 
     pub fn body(&self) -> Value {
@@ -65,23 +88,32 @@ impl ApiError {
     }
 }
 
-impl From<mlxcel::Error> for ApiError {
-    fn from(error: mlxcel::Error) -> Self {
-        match error.kind() {
-            ErrorKind::ContextExceeded => {
-                Self::new(StatusCode::BAD_REQUEST, error).with_code("context_length_exceeded")
-            }
-            ErrorKind::InvalidInput
-            | ErrorKind::Template
-            | ErrorKind::Unsupported
-            | ErrorKind::OutOfMemory => Self::new(StatusCode::BAD_REQUEST, error),
-            ErrorKind::Host => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
-            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
-        }
+impl Display for ApiError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
     }
 }
 
-/// The error goes along, for a route that has another shape for it.
+impl std::error::Error for ApiError {}
+
+impl From<mlxcel::Error> for ApiError {
+    fn from(error: mlxcel::Error) -> Self {
+        let kind = error.kind();
+        let (status, cause) = match kind {
+            ErrorKind::ContextExceeded => (StatusCode::BAD_REQUEST, "the prompt is too long"),
+            ErrorKind::InvalidInput => (StatusCode::BAD_REQUEST, "the input is invalid"),
+            ErrorKind::Template => (StatusCode::BAD_REQUEST, "the chat template failed"),
+            ErrorKind::Unsupported => (StatusCode::BAD_REQUEST, "the model does not support it"),
+            ErrorKind::OutOfMemory => (StatusCode::BAD_REQUEST, "it does not fit in memory"),
+            ErrorKind::Host => (StatusCode::SERVICE_UNAVAILABLE, "another host failed"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "the engine failed"),
+        };
+        let code = (kind == ErrorKind::ContextExceeded).then_some("context_length_exceeded");
+        Self { code, ..Self::new(status, error).because(cause) }
+    }
+}
+
+/// The error goes along, for the log and for a route that has another shape for it.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry =

@@ -14,13 +14,14 @@ mod models;
 mod openai;
 mod policy;
 mod reply;
-mod request;
+pub mod request;
 mod responses;
 mod retrieval;
 mod routes;
 mod stamps;
 mod state;
 
+pub use error::ApiError;
 pub use models::{AdapterSource, Defaults, ModelSettings, Models, Source, UpdateRoot};
 pub use routes::serve;
 pub use state::Settings;

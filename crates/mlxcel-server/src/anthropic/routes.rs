@@ -17,7 +17,7 @@ use super::messages::{ends_with_prefill, read_messages};
 use crate::error::{ApiError, Result};
 use crate::reply;
 use crate::request::{
-    Fields, Generation, Tools, conversation, set_format, set_thinking, take_variables,
+    Fields, Generation, Received, Tools, conversation, set_format, set_thinking, take_variables,
 };
 use crate::state::Server;
 
@@ -57,7 +57,7 @@ struct Conversation {
 
 pub(crate) async fn create(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Response> {
     let lease = server.models.acquire(fields.model()).await?;
     let mut options = lease.defaults();
@@ -73,7 +73,7 @@ pub(crate) async fn create(
 
 pub(crate) async fn count_tokens(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let Conversation { chat, .. } = take_conversation(&server, &mut fields, &mut lease.defaults())?;
@@ -107,7 +107,8 @@ fn take_conversation(
     fields.pass_over(&HINTS);
     let turns: Vec<Value> = fields.require("messages")?;
     let is_prefilled = ends_with_prefill(&turns);
-    let mut chat = conversation(server, read_messages(fields.take("system")?, turns)?);
+    let messages = read_messages(fields.take("system")?, turns)?;
+    let mut chat = conversation(server, fields, messages)?;
     chat.continue_final_message = is_prefilled;
 
     let mut shows_reasoning = true;
@@ -134,7 +135,7 @@ fn take_tools(
     for tool in fields.take::<Vec<Value>>("tools")?.unwrap_or_default() {
         match tool["type"].as_str() {
             None | Some("custom") => tools.add_function(&tool, &tool["input_schema"], None)?,
-            Some(_) => tools.leave_out(),
+            Some(kind) => tools.leave_out(kind),
         }
     }
     tools.settle_names();

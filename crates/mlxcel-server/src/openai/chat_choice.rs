@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::choice::{Choice, Logprobs, finish_reason};
 use super::rollout::{PromptFields, Rollout, Wanted};
 use crate::reply::{Block, Blocks, Change, Kind, Written, describe_token, write};
-use crate::request::{Declared, Tools};
+use crate::request::{Declared, ToolKind, Tools};
 
 /// Mistral's templates insist on so many letters and digits in a call's id.
 const ID_LENGTH: usize = 9;
@@ -18,8 +18,7 @@ const ID_LENGTH: usize = 9;
 pub(super) struct Style {
     pub model: Model,
     pub tools: Tools,
-    /// The request had the older `functions`, and gets the older `function_call`.
-    pub has_functions: bool,
+    pub shows_reasoning: bool,
     pub has_logprobs: bool,
     pub is_streamed: bool,
     pub wanted: Wanted,
@@ -65,7 +64,7 @@ impl ChatChoice {
         let block = &self.blocks.all[index];
         let mut call = match (&block.kind, change) {
             (Kind::Text, Change::Grew(text)) => return Some(json!({"content": text})),
-            (Kind::Reasoning, Change::Grew(text)) => {
+            (Kind::Reasoning, Change::Grew(text)) if self.style.shows_reasoning => {
                 return Some(json!({"reasoning_content": text}));
             }
             (Kind::Call(tool), Change::Opened) => {
@@ -78,7 +77,7 @@ impl ChatChoice {
             }
             _ => return None,
         };
-        if self.style.has_functions {
+        if self.style.tools.are_functions {
             return Some(json!({"function_call": call["function"].take()}));
         }
         call["index"] = (self.calls_begun - 1).into();
@@ -106,7 +105,7 @@ impl ChatChoice {
 
     fn finish_reason(&self, plain: &'static str) -> &'static str {
         match plain {
-            "stop" if self.blocks.has_calls() && self.style.has_functions => "function_call",
+            "stop" if self.blocks.has_calls() && self.style.tools.are_functions => "function_call",
             "stop" if self.blocks.has_calls() => "tool_calls",
             plain => plain,
         }
@@ -115,7 +114,7 @@ impl ChatChoice {
 
 /// What a call of `tool` is called, and what it takes.
 fn names_for(tool: &Declared) -> [&'static str; 2] {
-    if tool.is_custom { ["custom", "input"] } else { ["function", "arguments"] }
+    if tool.kind == ToolKind::Custom { ["custom", "input"] } else { ["function", "arguments"] }
 }
 
 fn describe_call(block: &Block, tool: &Declared, text: &str) -> Value {
@@ -171,11 +170,11 @@ impl Choice for ChatChoice {
         }
         let has_content = !content.is_empty() || calls.is_empty();
         let mut message = json!({"role": "assistant", "content": has_content.then_some(content), "refusal": null});
-        if !reasoning.is_empty() {
+        if self.style.shows_reasoning && !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.into();
         }
         match calls.first_mut() {
-            Some(call) if self.style.has_functions => {
+            Some(call) if self.style.tools.are_functions => {
                 message["function_call"] = call["function"].take()
             }
             Some(_) => message["tool_calls"] = calls.into(),

@@ -43,7 +43,7 @@ impl<C: Choice> Choices<C> {
         Self {
             choices: Vec::new(),
             id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
-            request_id: None,
+            request_id: request.request_id.clone(),
             object: C::OBJECTS[usize::from(request.stream)],
             created: now(),
             model: lease.name().into(),
@@ -51,9 +51,10 @@ impl<C: Choice> Choices<C> {
         }
     }
 
-    /// The client's own name for the request, or else ours.
-    pub fn with_request_id(self, id: Option<String>) -> Self {
-        Self { request_id: id.or_else(|| Some(self.id.clone())), ..self }
+    /// Gives the request our own name, if the client gave it none.
+    pub fn with_request_id(mut self) -> Self {
+        self.request_id.get_or_insert_with(|| self.id.clone());
+        self
     }
 
     pub fn of(self, choices: impl Iterator<Item = C>) -> Self {

@@ -14,7 +14,7 @@ use super::choices::Choices;
 use super::rollout::{PromptFields, Rollout, Wanted};
 use crate::error::{ApiError, Result};
 use crate::reply::{self, Written, finite, name_by_id, write};
-use crate::request::{Fields, Generation, count_values, set_format};
+use crate::request::{Generation, Received, count_values, take_format, take_scores};
 use crate::state::Server;
 
 /// OpenAI's, for this route.
@@ -44,23 +44,27 @@ fn read_prompts(json: &RawValue, most: usize) -> Result<Vec<Prompt>> {
 
 pub(crate) async fn complete_text(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Response> {
     let lease = server.models.acquire(fields.model()).await?;
     let prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?, server.capacity)?;
     let echo = fields.flag("echo")?;
-    let top = fields.take("logprobs")?;
     let best_of = fields.take::<usize>("best_of")?;
     let mut options = lease.defaults();
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    options.logprobs = top.is_some();
-    options.prompt_logprobs = echo && top.is_some();
-    options.top_logprobs = top.unwrap_or(0);
+    take_scores(&mut fields, &mut options)?;
+    let top = options.logprobs.then_some(options.top_logprobs);
     fields.only("suffix", &[json!("")])?;
-    set_format(&mut options, "response_format", fields.take("response_format")?)?;
+    take_format(&mut fields, &mut options)?;
     let samples = fields.take("n")?.unwrap_or(1);
     let mut request = Generation::take(&mut fields, options, samples)?;
     let wanted = Wanted::take(&mut fields, &mut request)?;
+    if let Some(top) = top.filter(|_| echo) {
+        let options = &mut request.options;
+        options.prompt_logprobs = true;
+        options.prompt_top_logprobs = options.prompt_top_logprobs.map(|count| count.max(top));
+    }
+    request.options.no_start_token = fields.take("add_special_tokens")? == Some(false);
     let receipt = fields.finish()?;
     if best_of.is_some_and(|best_of| best_of != 1 && best_of != samples) {
         return Err(ApiError::invalid("best_of", "is not supported unless it equals `n`"));

@@ -42,22 +42,20 @@ struct Ranked {
 }
 
 impl Wanted {
+    /// `request` has its scores already. Those of its prompt are then reported, with their ranks.
     pub fn take(fields: &mut Fields, request: &mut Generation) -> Result<Self> {
-        let wanted = Self {
-            token_ids: fields.flag("return_token_ids")?,
-            tokens_as_ids: fields.flag("return_tokens_as_token_ids")?,
-            prompt_logprobs: fields.take("prompt_logprobs")?,
-        };
-        if let Some(count) = wanted.prompt_logprobs {
+        let options = &mut request.options;
+        if options.prompt_logprobs {
             if request.stream {
                 return Err(ApiError::invalid("prompt_logprobs", "cannot be streamed"));
             }
-            let options = &mut request.options;
-            let echoed = if options.prompt_logprobs { options.top_logprobs } else { 0 };
-            options.prompt_top_logprobs = Some(count.max(echoed));
-            options.prompt_logprobs = true;
+            options.prompt_top_logprobs.get_or_insert(0);
         }
-        Ok(wanted)
+        Ok(Self {
+            token_ids: fields.flag("return_token_ids")?,
+            tokens_as_ids: fields.flag("return_tokens_as_token_ids")?,
+            prompt_logprobs: options.prompt_top_logprobs,
+        })
     }
 }
 

@@ -8,10 +8,10 @@ use mlxcel::{GenerateOptions, Model, Prompt};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::chat::{take_chat, take_tools};
+use super::chat::take_conversation;
 use crate::error::{ApiError, Result};
 use crate::reply::{Written, prepare, write};
-use crate::request::Fields;
+use crate::request::{Received, take_template_settings, take_tools};
 use crate::state::Server;
 
 #[derive(Serialize)]
@@ -24,7 +24,7 @@ struct Tokens<'a> {
 
 pub(crate) async fn tokenize(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Json<Written>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let mut is_framed = true;
@@ -34,9 +34,8 @@ pub(crate) async fn tokenize(
             Prompt::Text(text)
         }
         None if fields.has("messages") => {
-            // The template writes them.
-            fields.only("add_special_tokens", &[json!(false)])?;
-            let mut chat = take_chat(&server, &mut fields)?;
+            let mut chat = take_conversation(&server, &mut fields)?;
+            take_template_settings(&mut fields, &mut chat)?;
             take_tools(&mut fields, &mut chat, &mut GenerateOptions::default())?;
             chat.into()
         }
@@ -59,7 +58,7 @@ pub(crate) async fn tokenize(
 
 pub(crate) async fn detokenize(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let ids: Vec<u32> = fields.require("tokens")?;

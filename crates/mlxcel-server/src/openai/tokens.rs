@@ -12,7 +12,7 @@ use super::choices::Choices;
 use super::rollout::{PromptFields, Rollout, Wanted};
 use crate::error::Result;
 use crate::reply::{self, Written, describe_token, write};
-use crate::request::{Fields, Generation};
+use crate::request::{Generation, Received, take_scores};
 use crate::state::Server;
 
 /// These concern output that this route never has.
@@ -20,17 +20,15 @@ const HINTS: [&str; 3] = ["detokenize", "output_kind", "routed_experts_prompt_st
 
 pub(crate) async fn generate_tokens(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Response> {
     let lease = server.models.acquire(fields.model()).await?;
     let prompt = Prompt::Tokens(fields.require("token_ids")?);
     fields.unwrap("sampling_params")?;
     fields.pass_over(&HINTS);
-    let request_id = fields.take("request_id")?;
     let mut options = lease.defaults();
-    let top = fields.take("logprobs")?;
-    options.logprobs = top.is_some();
-    options.top_logprobs = top.unwrap_or(0);
+    take_scores(&mut fields, &mut options)?;
+    let has_logprobs = options.logprobs;
     let samples = fields.take("n")?.unwrap_or(1);
     let mut request = Generation::take(&mut fields, options, samples)?;
     let wanted = Wanted { token_ids: true, ..Wanted::take(&mut fields, &mut request)? };
@@ -43,9 +41,9 @@ pub(crate) async fn generate_tokens(
         is_streamed,
         rollout: Rollout::new(&model, wanted, answer),
         model: model.clone(),
-        logprobs: top.map(|_| Vec::new()),
+        logprobs: has_logprobs.then(Vec::new),
     };
-    let choices = Choices::begin(&lease, &request).with_request_id(request_id);
+    let choices = Choices::begin(&lease, &request).with_request_id();
     let protocol = |answers: &[Answer]| choices.of(answers.iter().enumerate().map(choice));
     reply::respond(server, lease, vec![prompt], request, receipt, protocol).await
 }

@@ -35,7 +35,7 @@ impl Query {
 
     pub fn finish(self) -> Result<()> {
         match self.0.keys().next() {
-            Some(unknown) => Err(ApiError::invalid(unknown, "is not a supported parameter")),
+            Some(unknown) => Err(ApiError::unknown(unknown, None)),
             None => Ok(()),
         }
     }

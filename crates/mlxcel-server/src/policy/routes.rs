@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::query::Query;
 use crate::error::{ApiError, Result};
 use crate::models::{Folder, UpdateRoot};
-use crate::request::Fields;
+use crate::request::{Fields, Received};
 use crate::state::Server;
 
 /// Every 404 lists the names.
@@ -61,7 +61,7 @@ async fn update_weights(
     State(server): State<Arc<Server>>,
     allowed: Allowed,
     query: Query,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Reply {
     let model = fields.model().map(String::from);
     let path = require_text(&mut fields, "weight_dir")?;
@@ -75,7 +75,7 @@ async fn load_adapter(
     State(server): State<Arc<Server>>,
     allowed: Allowed,
     query: Query,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Reply {
     let model = fields.model().map(String::from);
     let name = require_text(&mut fields, "lora_name")?;
@@ -102,7 +102,7 @@ async fn unload_adapter(
     State(server): State<Arc<Server>>,
     _: Allowed,
     query: Query,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Reply {
     let name = require_text(&mut fields, "lora_name")?;
     query.finish()?;
@@ -157,7 +157,7 @@ async fn is_paused(State(server): State<Arc<Server>>, _: Allowed) -> Json<Value>
     Json(json!({"is_paused": server.models.gate().is_paused()}))
 }
 
-fn require_text(fields: &mut Fields, name: &str) -> Result<String> {
+fn require_text(fields: &mut Fields, name: &'static str) -> Result<String> {
     let text = Some(fields.require::<String>(name)?).filter(|text| !text.is_empty());
     text.ok_or_else(|| ApiError::invalid(name, "is empty"))
 }

@@ -3,7 +3,7 @@
 use mlxcel::ReplyPart;
 use serde_json::{Deserializer, Value};
 
-use crate::request::{Declared, Tools};
+use crate::request::{Declared, ToolKind, Tools};
 use crate::stamps::random_id;
 
 /// How the arguments of a custom tool's call begin.
@@ -44,7 +44,7 @@ impl Blocks {
     pub fn take(&mut self, part: ReplyPart, tools: &Tools) -> Vec<(usize, Change)> {
         let mut changes = Vec::new();
         let open = self.all.last().filter(|_| self.is_open).map(|block| &block.kind);
-        let is_custom = matches!(open, Some(Kind::Call(tool)) if tool.is_custom);
+        let is_custom = matches!(open, Some(Kind::Call(tool)) if tool.kind == ToolKind::Custom);
         match (part, open) {
             (ReplyPart::Reasoning(text), Some(Kind::Reasoning))
             | (ReplyPart::Text(text), Some(Kind::Text)) => self.grow(text, &mut changes),

@@ -7,6 +7,9 @@ use super::fields::Fields;
 use crate::error::{ApiError, Result};
 use crate::state::Server;
 
+/// Most templates read the first. DeepSeek's and Granite's read the second.
+const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+
 /// `fields` are those of a message of OpenAI's chat API. Errors call it `place`.
 pub(crate) fn message(mut fields: Map<String, Value>, place: &str) -> Result<Message> {
     // In OpenAI's API, a null is the same as no field.
@@ -32,17 +35,26 @@ pub(crate) fn content_of(parts: impl IntoIterator<Item = Value>) -> Value {
 }
 
 /// `messages`, with the server's template, variables and system message.
-pub(crate) fn conversation(server: &Server, messages: Vec<Message>) -> Chat {
+pub(crate) fn conversation(
+    server: &Server,
+    fields: &mut Fields,
+    messages: Vec<Message>,
+) -> Result<Chat> {
+    for arguments in messages.iter().flat_map(Message::unparsed_arguments) {
+        fields.count_embedded(arguments)?;
+    }
     let mut chat = server.settings.chat.clone();
     if messages.first().is_none_or(Message::is_system) {
         chat.messages.clear();
     }
     chat.messages.extend(messages);
-    chat
+    Ok(chat)
 }
 
 pub(crate) fn set_thinking(chat: &mut Chat, is_on: bool) {
-    chat.variables.insert("enable_thinking".into(), is_on.into());
+    for name in THINKING_SWITCHES {
+        chat.variables.insert(name.into(), is_on.into());
+    }
 }
 
 /// OpenAI's effort also switches thinking on, or off if it is `none`.
@@ -55,6 +67,13 @@ pub(crate) fn set_effort(chat: &mut Chat, effort: Option<String>) {
 
 /// A request's own variables outrank all others.
 pub(crate) fn take_variables(chat: &mut Chat, fields: &mut Fields) -> Result<()> {
-    chat.variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
+    let variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
+    // A switch under one name must not be contradicted by an earlier one under the other.
+    if let Some(switch) = THINKING_SWITCHES.iter().find_map(|name| variables.get(*name)) {
+        for name in THINKING_SWITCHES {
+            chat.variables.entry(name).and_modify(|earlier| earlier.clone_from(switch));
+        }
+    }
+    chat.variables.extend(variables);
     Ok(())
 }

@@ -1,23 +1,18 @@
-//! A request's parameters. Each is taken once, and whatever is left over is refused.
+//! A request's parameters, each of which is taken once.
 
 use std::fmt::Display;
-use std::sync::Arc;
 
-use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use tokio::sync::OwnedSemaphorePermit;
 
-use super::body;
+use super::slips::is_near_miss;
 use crate::error::{ApiError, Result};
-use crate::log::LogLine;
-use crate::state::Server;
 
 /// Parameters that say who asks, or how a provider should bill, rank, cache or keep a request.
-const HINTS: [&str; 15] = [
+const HINTS: [&str; 16] = [
     "cache_control",
     "cache_prompt",
     "client_metadata",
@@ -30,6 +25,7 @@ const HINTS: [&str; 15] = [
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
+    "session_id",
     "store",
     "user",
     "verbosity",
@@ -37,56 +33,198 @@ const HINTS: [&str; 15] = [
 
 /// As a tree, a JSON value takes about a hundred bytes, however short its text is.
 const MAX_VALUES: usize = 250_000;
-/// Parameters that are only ever read as lists of numbers or texts.
+/// Parameters that the server only ever reads as lists of numbers or texts.
 const FLAT: [&str; 5] = ["prompt", "token_ids", "tokens", "stop_token_ids", "logit_bias"];
 
+type Members = IndexMap<String, Box<RawValue>>;
+
 /// Each parameter stays a text until it is taken, and then becomes only the type that is asked for.
-pub(crate) struct Fields {
-    model: Option<String>,
-    unread: IndexMap<String, Box<RawValue>>,
-    body_share: OwnedSemaphorePermit,
-    log_line: Option<Arc<LogLine>>,
+/// A null is the same as no parameter.
+pub struct Fields {
+    unread: Members,
+    /// The names that have been asked for, to tell a slip of the pen from an unknown name.
+    known: Vec<&'static str>,
+    /// A file is read leniently: it may come from a table, and have columns that are not for us.
+    is_lenient: bool,
+    /// The JSON values that are, or may become, trees.
+    values: usize,
 }
 
-/// What a request holds on to once its parameters are read.
-pub(crate) struct Receipt {
-    pub body_share: OwnedSemaphorePermit,
-    pub log_line: Option<Arc<LogLine>>,
-}
-
-impl FromRequest<Arc<Server>> for Fields {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
-        let log_line = request.extensions().get().cloned();
-        let (body, body_share) = body::receive(request.into_body(), server).await?;
-        let bad = |complaint: &dyn Display| {
-            ApiError::new(StatusCode::BAD_REQUEST, format!("the body {complaint}"))
-        };
-        let text = mlxcel::tools::decode_text(&body);
-        let text = text.ok_or_else(|| bad(&"is not a JSON object: it is not UTF-8"))?;
-        drop(body);
-        let too_many = || bad(&format_args!("has more than {MAX_VALUES} JSON values"));
-        if count_values(&text, 1) > MAX_VALUES {
-            return Err(too_many());
+impl Fields {
+    /// Reads the body of an HTTP request.
+    pub(crate) fn strict(json: &str) -> Result<Self> {
+        if count_values(json, 1) > MAX_VALUES {
+            return Err(too_many_values());
         }
-        let mut unread: IndexMap<String, Box<RawValue>> = serde_json::from_str(&text)
-            .map_err(|error| bad(&format_args!("is not a JSON object: {error}")))?;
-        unread.retain(|name, value| is_meant(name, value));
-        // A server with one model takes any value, a text or not.
-        let name = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
-        let model = unread.shift_remove("model").map(|value| name(value.get()));
-        let trees = unread.iter().filter(|(name, _)| !FLAT.contains(&name.as_str()));
-        if trees.map(|(_, value)| count_values(value.get(), usize::MAX)).sum::<usize>() > MAX_VALUES
-        {
-            return Err(too_many());
+        let members = serde_json::from_str(json).map_err(|error| {
+            bad_body(format_args!("is not a JSON object: {error}"))
+                .because("the body is not a JSON object")
+        })?;
+        let mut fields = Self::new(members, false);
+        let is_tree = |name: &str| !FLAT.contains(&name) && !HINTS.contains(&name);
+        let trees = fields.unread.iter().filter(|(name, _)| is_tree(name));
+        let values = trees.map(|(_, value)| count_values(value.get(), usize::MAX)).sum();
+        fields.add_values(values)?;
+        Ok(fields)
+    }
+
+    /// Reads a request that was saved in a file.
+    pub fn lenient(json: &str) -> serde_json::Result<Self> {
+        Ok(Self::new(serde_json::from_str(json)?, true))
+    }
+
+    fn new(mut unread: Members, is_lenient: bool) -> Self {
+        unread.retain(|_, value| value.get() != "null");
+        Self { unread, known: Vec::new(), is_lenient, values: 0 }
+    }
+
+    pub(crate) fn is_lenient(&self) -> bool {
+        self.is_lenient
+    }
+
+    /// Counts JSON that lies inside a string, and will be parsed, against the limit on values.
+    pub(crate) fn count_embedded(&mut self, json: &str) -> Result<()> {
+        self.add_values(count_values(json, usize::MAX))
+    }
+
+    fn add_values(&mut self, count: usize) -> Result<()> {
+        self.values += count;
+        if self.values > MAX_VALUES && !self.is_lenient { Err(too_many_values()) } else { Ok(()) }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.unread.contains_key(name)
+    }
+
+    /// The JSON of a parameter, which stays unread.
+    pub fn peek(&self, name: &str) -> Option<&str> {
+        self.unread.get(name).map(|value| value.get())
+    }
+
+    /// Makes the members of the object `name` parameters themselves.
+    pub fn unwrap(&mut self, name: &'static str) -> Result<()> {
+        let members: Members = self.take(name)?.unwrap_or_default();
+        self.unread.extend(members.into_iter().filter(|(_, value)| value.get() != "null"));
+        Ok(())
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>> {
+        self.known.push(name);
+        let value = self.unread.shift_remove(name);
+        value.map(|value| self.parse(name, value.get())).transpose()
+    }
+
+    /// The parameter that has one of `names`, which all mean the same.
+    pub fn take_any<T>(&mut self, names: &[&'static str]) -> Result<Option<T>>
+    where
+        T: DeserializeOwned + PartialEq,
+    {
+        let mut found = None;
+        for name in names {
+            match (&found, self.take(name)?) {
+                (Some((first, value)), Some(other)) if *value != other => {
+                    let complaint = format!("and `{first}` mean the same, but differ");
+                    return Err(ApiError::invalid(name, complaint));
+                }
+                (None, Some(value)) => found = Some((name, value)),
+                _ => {}
+            }
         }
-        Ok(Self { model, unread, body_share, log_line })
+        Ok(found.map(|(_, value)| value))
+    }
+
+    /// For a name that data sets also give to a column, such as `reasoning`. In a file, a value of
+    /// another type is such a column, and stays unread.
+    pub(crate) fn take_unless_column<T: DeserializeOwned>(
+        &mut self,
+        name: &'static str,
+    ) -> Result<Option<T>> {
+        let is_column = self.peek(name).is_none_or(|json| self.parse::<T>(name, json).is_err());
+        if self.is_lenient && is_column { Ok(None) } else { self.take(name) }
+    }
+
+    /// Takes a hint, to repeat it in the reply.
+    pub(crate) fn take_hint(&mut self, name: &'static str) -> Result<Value> {
+        self.add_values(self.peek(name).map_or(0, |json| count_values(json, usize::MAX)))?;
+        Ok(self.take(name)?.unwrap_or_default())
+    }
+
+    pub(crate) fn require<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T> {
+        self.take(name)?.ok_or_else(|| ApiError::invalid(name, "is missing"))
+    }
+
+    pub(crate) fn flag(&mut self, name: &'static str) -> Result<bool> {
+        Ok(self.take(name)?.unwrap_or(false))
+    }
+
+    /// Accepts a parameter only with one of the values that ask for nothing.
+    pub(crate) fn only(&mut self, name: &'static str, harmless: &[Value]) -> Result<()> {
+        match self.take::<Value>(name)?.map(|value| plain_numbers(value, false)) {
+            Some(value) if !harmless.contains(&value) => {
+                Err(ApiError::invalid(name, format!("is {value}, which is not supported")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Accepts parameters that have no bearing on the answer.
+    pub fn pass_over(&mut self, names: &[&str]) {
+        self.unread.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    /// Refuses any parameter that is left. A file's are returned instead, unless one looks like a
+    /// slip of the pen.
+    pub fn finish(mut self) -> Result<Vec<String>> {
+        self.pass_over(&HINTS);
+        for name in self.unread.keys() {
+            let meant = self.known.iter().find(|known| is_near_miss(name, known));
+            if meant.is_some() || !self.is_lenient {
+                return Err(ApiError::unknown(name, meant.copied()));
+            }
+        }
+        Ok(self.unread.into_keys().collect())
+    }
+
+    fn parse<T: DeserializeOwned>(&self, name: &str, json: &str) -> Result<T> {
+        serde_json::from_str(json).or_else(|error| {
+            let may_be_tree = self.is_lenient || count_values(json, usize::MAX) <= MAX_VALUES;
+            let tree = may_be_tree.then(|| serde_json::from_str(json).ok()).flatten();
+            let plain = tree.map(|tree| plain_numbers(tree, self.is_lenient));
+            plain.and_then(|plain| T::deserialize(plain).ok()).ok_or_else(|| {
+                // The position is within the parameter, and would mislead.
+                let place = format!(" at line {} column {}", error.line(), error.column());
+                ApiError::invalid(name, format!("is wrong: {error}").trim_end_matches(&place))
+            })
+        })
     }
 }
 
-fn is_meant(name: &str, value: &RawValue) -> bool {
-    value.get() != "null" && !HINTS.contains(&name)
+pub(super) fn bad_body(complaint: impl Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, format!("the body {complaint}"))
+}
+
+fn too_many_values() -> ApiError {
+    bad_body(format_args!("has more than {MAX_VALUES} JSON values"))
+        .because("the body has too many JSON values")
+}
+
+/// Many programs write 2.0 for 2, and what comes from a table may have "2".
+fn plain_numbers(value: Value, reads_texts: bool) -> Value {
+    let plain = |value| plain_numbers(value, reads_texts);
+    match value {
+        Value::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
+            Some(float) if float == float as i64 as f64 => (float as i64).into(),
+            _ => number.into(),
+        },
+        Value::Array(items) => items.into_iter().map(plain).collect(),
+        Value::Object(members) => {
+            members.into_iter().map(|(name, value)| (name, plain_numbers(value, false))).collect()
+        }
+        Value::String(text) if reads_texts => {
+            text.trim().parse().map_or(text.as_str().into(), |number| plain(Value::Number(number)))
+        }
+        value => value,
+    }
 }
 
 /// About how many values `json` has within `max_depth` brackets, without building any.
@@ -109,68 +247,4 @@ pub(crate) fn count_values(json: &str, max_depth: usize) -> usize {
         }
     }
     count
-}
-
-impl Fields {
-    pub fn model(&self) -> Option<&str> {
-        self.model.as_deref()
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.unread.contains_key(name)
-    }
-
-    /// Whether a parameter, which stays unread, is this very `json`.
-    pub fn is(&self, name: &str, json: &str) -> bool {
-        self.unread.get(name).is_some_and(|value| value.get() == json)
-    }
-
-    /// Makes the members of the object `name` parameters themselves.
-    pub fn unwrap(&mut self, name: &str) -> Result<()> {
-        let members: IndexMap<String, Box<RawValue>> = self.take(name)?.unwrap_or_default();
-        self.unread.extend(members.into_iter().filter(|(name, value)| is_meant(name, value)));
-        Ok(())
-    }
-
-    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let parse = |value: Box<RawValue>| {
-            serde_json::from_str(value.get()).map_err(|error| {
-                // The position is within the parameter, and would mislead.
-                let place = format!(" at line {} column {}", error.line(), error.column());
-                ApiError::invalid(name, format!("is wrong: {error}").trim_end_matches(&place))
-            })
-        };
-        self.unread.shift_remove(name).map(parse).transpose()
-    }
-
-    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
-        self.take(name)?.ok_or_else(|| ApiError::invalid(name, "is missing"))
-    }
-
-    pub fn flag(&mut self, name: &str) -> Result<bool> {
-        Ok(self.take(name)?.unwrap_or(false))
-    }
-
-    /// Accepts a parameter only with one of the values that ask for nothing.
-    pub fn only(&mut self, name: &str, harmless: &[Value]) -> Result<()> {
-        match self.take::<Value>(name)? {
-            Some(value) if !harmless.contains(&value) => {
-                Err(ApiError::invalid(name, format!("is {value}, which is not supported")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Accepts parameters that have no bearing on the answer.
-    pub fn pass_over(&mut self, names: &[&str]) {
-        self.unread.retain(|name, _| !names.contains(&name.as_str()));
-    }
-
-    /// Refuses any parameter that is left.
-    pub fn finish(self) -> Result<Receipt> {
-        match self.unread.keys().next() {
-            Some(unknown) => Err(ApiError::invalid(unknown, "is not a supported parameter")),
-            None => Ok(Receipt { body_share: self.body_share, log_line: self.log_line }),
-        }
-    }
 }

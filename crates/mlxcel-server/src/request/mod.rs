@@ -1,14 +1,26 @@
-//! What the APIs' requests have in common.
+//! The one reader of requests: what the server's APIs and a batch's lines have in common.
 
 mod body;
+mod chat;
 mod conversation;
 mod fields;
 mod generation;
+mod received;
+mod shape;
+mod slips;
 mod tools;
 
+pub use chat::{ChatRequest, take_messages, take_template_settings, take_tools};
 pub(crate) use conversation::{
     content_of, conversation, message, set_effort, set_thinking, take_variables,
 };
-pub(crate) use fields::{Fields, Receipt, count_values};
-pub(crate) use generation::{Generation, set_format, take_limit};
-pub(crate) use tools::{Declared, Tools};
+pub use fields::Fields;
+pub(crate) use fields::count_values;
+pub use generation::Generation;
+pub(crate) use generation::{take_limit, take_scores};
+pub(crate) use received::{Receipt, Received};
+pub use shape::unwrap_schema;
+pub(crate) use shape::{set_format, take_format};
+pub use slips::is_near_miss;
+pub use tools::Tools;
+pub(crate) use tools::{Declared, ToolKind};

@@ -1,6 +1,6 @@
 //! The tools of a request, each offered to the model as a function.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Once;
 
 use mlxcel::{Chat, GenerateOptions, ToolChoice};
@@ -8,41 +8,97 @@ use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
 
+/// Each tool in a namespace has a copy of its name. OpenAI allows 64 bytes.
+const MAX_NAMESPACE_BYTES: usize = 256;
+/// These have no name but their type.
+const BUILT_IN: [&str; 2] = ["apply_patch", "tool_search"];
+
 /// A tool as the client knows it.
 #[derive(Clone)]
 pub(crate) struct Declared {
     pub name: String,
     pub namespace: Option<String>,
+    pub kind: ToolKind,
+}
+
+/// What a call of a tool is to the client.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ToolKind {
+    Function,
     /// It takes free text, which the model writes as the argument `input`.
-    pub is_custom: bool,
+    Custom,
+    /// The Responses API's `tool_search`, where the client runs it.
+    Search,
+    /// The Responses API's `apply_patch`.
+    Patch,
 }
 
 #[derive(Default)]
-pub(crate) struct Tools {
-    /// Whether the model still sees them if it may call none.
-    pub stay_when_unused: bool,
+pub struct Tools {
+    /// They came as the older `functions`, so a call is the older `function_call`.
+    pub(crate) are_functions: bool,
     /// As a template takes them, until they are offered.
     functions: Vec<(Declared, Value)>,
     /// By the name that the model sees.
     offered: HashMap<String, Declared>,
     /// That name, by the namespace and the name that the client has.
     names: HashMap<(Option<String>, String), String>,
+    has_left_out: bool,
+    /// A provider's search for tools is left out, so nothing would ever find the deferred ones.
+    shows_deferred: bool,
+}
+
+impl Declared {
+    fn function(name: &str) -> Self {
+        Self { name: name.into(), namespace: None, kind: ToolKind::Function }
+    }
 }
 
 impl Tools {
     /// Adds a tool of chat completions, which a template sees as it came.
-    pub fn add_wrapped(&mut self, tool: Value) -> Result<()> {
+    pub(crate) fn add_wrapped(&mut self, tool: Value) -> Result<()> {
         match tool["type"].as_str() {
-            Some("function") => self.push(declare(&tool["function"], None)?, tool),
+            Some("function") => self.functions.push((declare(&tool["function"], None)?, tool)),
             Some("custom") => self.add_custom(&tool["custom"], None)?,
             _ => return Err(ApiError::invalid("tools", "must each be of type function or custom")),
         }
         Ok(())
     }
 
-    /// `tool` has a `name`, and perhaps a `description` and `strict`.
-    pub fn add_function(
+    /// Adds a function of a file's, which may lack its wrapper, or be of a form that only its
+    /// template knows.
+    pub(crate) fn add_as_it_is(&mut self, tool: Value) {
+        let name = tool.get("function").unwrap_or(&tool)["name"].as_str().unwrap_or_default();
+        self.functions.push((Declared::function(name), tool));
+    }
+
+    /// `tool` has a `name`, and perhaps a `description`, `strict` and `defer_loading`.
+    pub(crate) fn add_function(
         &mut self,
+        tool: &Value,
+        parameters: &Value,
+        namespace: Option<&str>,
+    ) -> Result<()> {
+        self.add(ToolKind::Function, tool, parameters, namespace)
+    }
+
+    pub(crate) fn add_custom(&mut self, tool: &Value, namespace: Option<&str>) -> Result<()> {
+        let grammar = tool["format"].get("grammar").unwrap_or(&tool["format"]);
+        let description = match (grammar["syntax"].as_str(), grammar["definition"].as_str()) {
+            (Some(syntax), Some(definition)) => {
+                format!("Text that fits this {syntax} grammar:\n{definition}")
+            }
+            _ => "The tool's input, as free text".into(),
+        };
+        let parameters = json!({"type": "object", "required": ["input"], "additionalProperties": false,
+            "properties": {"input": {"type": "string", "description": description}}});
+        self.add(ToolKind::Custom, tool, &parameters, namespace)
+    }
+
+    /// Adds `tool` as a function with these `parameters`, whatever its `kind`.
+    pub(crate) fn add(
+        &mut self,
+        kind: ToolKind,
         tool: &Value,
         parameters: &Value,
         namespace: Option<&str>,
@@ -53,27 +109,18 @@ impl Tools {
             .as_object_mut()
             .into_iter()
             .for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        self.push(declare(tool, namespace)?, json!({"type": "function", "function": function}));
-        Ok(())
-    }
-
-    pub fn add_custom(&mut self, tool: &Value, namespace: Option<&str>) -> Result<()> {
-        let grammar = tool["format"].get("grammar").unwrap_or(&tool["format"]);
-        let description = match (grammar["syntax"].as_str(), grammar["definition"].as_str()) {
-            (Some(syntax), Some(definition)) => {
-                format!("Text that fits this {syntax} grammar:\n{definition}")
-            }
-            _ => "The tool's input, as free text".into(),
-        };
-        let parameters = json!({"type": "object", "required": ["input"], "additionalProperties": false,
-            "properties": {"input": {"type": "string", "description": description}}});
-        self.add_function(tool, &parameters, namespace)?;
-        self.functions.last_mut().into_iter().for_each(|(declared, _)| declared.is_custom = true);
+        let mut wrapped = json!({"type": "function", "function": function});
+        if tool["defer_loading"] == true {
+            wrapped["defer_loading"] = true.into();
+        }
+        self.functions.push((Declared { kind, ..declare(tool, namespace)? }, wrapped));
         Ok(())
     }
 
     /// For a tool that only a provider can run, such as a web search.
-    pub fn leave_out(&self) {
+    pub(crate) fn leave_out(&mut self, kind: &str) {
+        self.has_left_out = true;
+        self.shows_deferred |= kind.starts_with("tool_search");
         static LOGGED: Once = Once::new();
         LOGGED.call_once(|| {
             tracing::warn!("tools that only a provider can run, such as web_search, are left out");
@@ -81,7 +128,7 @@ impl Tools {
     }
 
     /// Names the tools for the model. One within a namespace keeps its name, unless another has it too.
-    pub fn settle_names(&mut self) {
+    pub(crate) fn settle_names(&mut self) {
         let mut counts = HashMap::<String, usize>::new();
         for (declared, _) in &self.functions {
             *counts.entry(declared.name.clone()).or_default() += 1;
@@ -89,59 +136,61 @@ impl Tools {
         for (declared, function) in &mut self.functions {
             let name = match &declared.namespace {
                 Some(namespace) if counts[&declared.name] > 1 => {
-                    format!("{namespace}__{}", declared.name)
+                    let name = format!("{namespace}__{}", declared.name);
+                    function["function"]["name"] = name.as_str().into();
+                    name
                 }
                 _ => declared.name.clone(),
             };
-            function["function"]["name"] = name.as_str().into();
             self.names.insert((declared.namespace.clone(), declared.name.clone()), name.clone());
             self.offered.insert(name, declared.clone());
         }
     }
 
     /// The model's name for the tool that `reference` names.
-    pub fn name_of(&self, reference: &Value) -> Option<String> {
+    pub(crate) fn name_of(&self, reference: &Value) -> Option<String> {
         let wrapped = ["function", "custom"].iter().find_map(|kind| reference.get(kind));
-        let name = wrapped.unwrap_or(reference)["name"].as_str()?;
+        let built_in = reference["type"].as_str().filter(|kind| BUILT_IN.contains(kind));
+        let name = wrapped.unwrap_or(reference)["name"].as_str().or(built_in)?;
         let key = (reference["namespace"].as_str().map(String::from), name.to_owned());
         Some(self.names.get(&key).cloned().unwrap_or(key.1))
     }
 
     /// The tool that the model calls `name`. It may have made one up.
-    pub fn called(&self, name: &str) -> Declared {
-        let unknown = || Declared { name: name.into(), namespace: None, is_custom: false };
-        self.offered.get(name).cloned().unwrap_or_else(unknown)
+    pub(crate) fn called(&self, name: &str) -> Declared {
+        self.offered.get(name).cloned().unwrap_or_else(|| Declared::function(name))
     }
 
-    /// Hands the tools to `chat`. `choice` is a `tool_choice` of either of OpenAI's APIs.
-    pub fn offer(
+    /// Hands the tools to `chat`. `choice` is a `tool_choice` of either of OpenAI's APIs. The model
+    /// sees every tool whatever the choice, so that the start of its prompt stays in the cache.
+    pub(crate) fn offer(
         &mut self,
         choice: Option<Value>,
         chat: &mut Chat,
         options: &mut GenerateOptions,
     ) -> Result<()> {
-        let mut functions: Vec<Value> =
-            self.functions.drain(..).map(|(_, function)| function).collect();
+        let mut functions = Vec::from_iter(self.functions.drain(..).map(|(_, function)| function));
+        if self.shows_deferred {
+            for function in functions.iter_mut().filter_map(Value::as_object_mut) {
+                function.shift_remove("defer_loading");
+            }
+        }
         let choice = choice.unwrap_or("auto".into());
         let mut mode = &choice;
         if choice["type"] == "allowed_tools" {
             let allowed = choice.get("allowed_tools").unwrap_or(&choice);
-            let listed = allowed["tools"].as_array().into_iter().flatten();
-            let names: HashSet<String> = listed.filter_map(|tool| self.name_of(tool)).collect();
-            if let Some(unknown) = names.iter().find(|name| !self.offered.contains_key(*name)) {
-                return Err(ApiError::invalid(
-                    "tool_choice",
-                    format!("allows `{unknown}`, which is not among `tools`"),
-                ));
-            }
-            functions.retain(|tool| {
-                tool["function"]["name"].as_str().is_some_and(|name| names.contains(name))
-            });
+            options.allowed_tools = Some(self.names_in(&allowed["tools"])?);
             mode = &allowed["mode"];
         }
+        // The client would take the model's own prose for what the provider found.
+        if functions.is_empty() && self.has_left_out && mode != "none" {
+            let complaint = "needs a tool that only a provider can run, such as web_search, and \
+                             this server runs none";
+            let param = if mode == "auto" { "tools" } else { "tool_choice" };
+            return Err(ApiError::invalid(param, complaint));
+        }
         options.tool_choice = match (mode.as_str(), self.name_of(mode)) {
-            (Some("none"), _) if self.stay_when_unused => ToolChoice::Unparsed,
-            (Some("none"), _) => return Ok(()),
+            (Some("none"), _) => ToolChoice::None,
             (Some("auto"), _) => ToolChoice::Auto,
             (Some("required"), _) if !functions.is_empty() => ToolChoice::Required,
             (_, Some(name)) if self.offered.contains_key(&name) => ToolChoice::Named(name),
@@ -155,8 +204,17 @@ impl Tools {
         Ok(())
     }
 
-    fn push(&mut self, declared: Declared, function: Value) {
-        self.functions.push((declared, function));
+    /// The model's names for the tools that a choice allows.
+    fn names_in(&self, allowed: &Value) -> Result<Vec<String>> {
+        let names = allowed.as_array().into_iter().flatten().filter_map(|tool| self.name_of(tool));
+        let check = |name: String| {
+            if self.offered.contains_key(&name) {
+                return Ok(name);
+            }
+            let complaint = format!("allows `{name}`, which is not among `tools`");
+            Err(ApiError::invalid("tool_choice", complaint))
+        };
+        names.map(check).collect()
     }
 }
 
@@ -164,5 +222,9 @@ fn declare(tool: &Value, namespace: Option<&str>) -> Result<Declared> {
     let name = tool["name"].as_str().filter(|name| !name.is_empty());
     let name =
         name.ok_or_else(|| ApiError::invalid("tools", "must each have a function's `name`"))?;
-    Ok(Declared { name: name.into(), namespace: namespace.map(String::from), is_custom: false })
+    if namespace.is_some_and(|namespace| namespace.len() > MAX_NAMESPACE_BYTES) {
+        let complaint = format!("has a namespace whose name is over {MAX_NAMESPACE_BYTES} bytes");
+        return Err(ApiError::invalid("tools", complaint));
+    }
+    Ok(Declared { namespace: namespace.map(String::from), ..Declared::function(name) })
 }

@@ -10,7 +10,7 @@ use crate::reply::{
     Block, Blocks, Change, Frame, Kind, Protocol, Usage, Written, describe_token, named_frame,
     write,
 };
-use crate::request::Tools;
+use crate::request::{ToolKind, Tools};
 use crate::stamps::now;
 
 pub(super) struct ResponseEvents {
@@ -119,7 +119,7 @@ impl ResponseEvents {
                 ("msg", json!({"type": "message", "role": "assistant", "content": content()}))
             }
             Kind::Call(tool) => {
-                let (prefix, kind) = if tool.is_custom {
+                let (prefix, kind) = if tool.kind == ToolKind::Custom {
                     ("ctc", "custom_tool_call")
                 } else {
                     ("fc", "function_call")
@@ -215,7 +215,7 @@ fn names_for(kind: &Kind) -> (&'static str, &'static str) {
     match kind {
         Kind::Reasoning => ("reasoning_text", "text"),
         Kind::Text => ("output_text", "text"),
-        Kind::Call(tool) if tool.is_custom => ("custom_tool_call_input", "input"),
+        Kind::Call(tool) if tool.kind == ToolKind::Custom => ("custom_tool_call_input", "input"),
         Kind::Call(_) => ("function_call_arguments", "arguments"),
     }
 }

@@ -13,7 +13,7 @@ use super::input::{items_of, read_messages};
 use crate::error::{ApiError, Result};
 use crate::reply;
 use crate::request::{
-    Fields, Generation, Tools, conversation, set_effort, set_format, take_limit, take_variables,
+    Generation, Received, Tools, conversation, set_effort, set_format, take_limit, take_variables,
 };
 use crate::stamps::{now, random_id};
 use crate::state::Server;
@@ -34,10 +34,10 @@ struct Text {
 
 pub(crate) async fn create(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Response> {
     for name in STORED {
-        if fields.take::<Value>(name)?.is_some() {
+        if fields.has(name) {
             let complaint =
                 "cannot be used, as nothing is stored; send the whole conversation in `input`";
             return Err(ApiError::invalid(name, complaint));
@@ -60,7 +60,8 @@ pub(crate) async fn create(
     }
     tools.settle_names();
     let instructions: Option<String> = fields.take("instructions")?;
-    let mut chat = conversation(&server, read_messages(instructions.clone(), items, &tools)?);
+    let messages = read_messages(instructions.clone(), items, &tools)?;
+    let mut chat = conversation(&server, &mut fields, messages)?;
     let choice: Option<Value> = fields.take("tool_choice")?;
     tools.offer(choice.clone(), &mut chat, &mut options)?;
     options.parallel_tool_calls = fields.take("parallel_tool_calls")?;
@@ -75,7 +76,7 @@ pub(crate) async fn create(
     options.logprobs = options.top_logprobs > 0
         || included.iter().any(|name| name == "message.output_text.logprobs");
     let mut request = Generation::take(&mut fields, options, 1)?;
-    take_limit(&mut fields, "max_output_tokens", &mut request.options)?;
+    take_limit(&mut fields, &["max_output_tokens"], &mut request.options)?;
     let receipt = fields.finish()?;
 
     let options = &request.options;
@@ -103,8 +104,8 @@ fn add_tool(tools: &mut Tools, tool: &Value, namespace: Option<&str>) -> Result<
             let mut inner = tool["tools"].as_array().into_iter().flatten();
             inner.try_for_each(|inner| add_tool(tools, inner, tool["name"].as_str()))
         }
-        Some(_) => {
-            tools.leave_out();
+        Some(kind) => {
+            tools.leave_out(kind);
             Ok(())
         }
         None => Err(ApiError::invalid("tools", "must each have a `type`")),

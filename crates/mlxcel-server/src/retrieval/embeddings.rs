@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::work::{Reply, check_count, respond};
 use crate::error::Result;
-use crate::request::Fields;
+use crate::request::Received;
 use crate::state::Server;
 
 #[derive(Deserialize)]
@@ -77,7 +77,7 @@ impl Encoding {
 
 pub(crate) async fn embed(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Response> {
     let input: Input = fields.require("input")?;
     check_count("input", input.count())?;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::work::{Reply, check_count, respond};
 use crate::error::Result;
-use crate::request::Fields;
+use crate::request::Received;
 use crate::state::Server;
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ struct Ranked {
 
 pub(crate) async fn rerank(
     State(server): State<Arc<Server>>,
-    mut fields: Fields,
+    mut fields: Received,
 ) -> Result<Response> {
     let query: String = fields.require("query")?;
     let documents: Vec<Given> = fields.require("documents")?;

@@ -207,6 +207,12 @@ impl Message {
         self.images().next().is_some()
     }
 
+    /// The arguments of its calls that came as JSON inside a string.
+    #[doc(hidden)]
+    pub fn unparsed_arguments(&self) -> impl Iterator<Item = &str> {
+        self.tool_calls().iter().filter_map(|call| call["function"]["arguments"].as_str())
+    }
+
     pub(crate) fn with_fields(mut self, fields: Map<String, Value>) -> Self {
         self.fields.extend(fields);
         self

@@ -66,6 +66,10 @@ pub struct GenerateOptions {
     pub end_think_power: Option<f64>,
     /// Settings for a diffusion model. Any other refuses them.
     pub diffusion: DiffusionOptions,
+    /// Gives a [`Prompt::Text`](crate::Prompt::Text) no start token.
+    pub no_start_token: bool,
+    /// Keeps only so many tokens of the prompt's end, and no more than leave room for `max_tokens`.
+    pub truncate_prompt_tokens: Option<usize>,
     /// The most prompt tokens in one forward pass, if not the device's default.
     pub prefill_step_size: Option<usize>,
     /// An adapter that this model has loaded. `None` is the [loader's](crate::Loader::adapter), if it

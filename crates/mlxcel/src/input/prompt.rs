@@ -35,6 +35,14 @@ impl Prompt {
             _ => Cow::Borrowed(self),
         }
     }
+
+    pub(crate) fn has_images(&self) -> bool {
+        match self {
+            Self::Chat(chat) => chat.messages.iter().any(Message::has_images),
+            Self::Illustrated(_, images) => !images.is_empty(),
+            Self::Text(_) | Self::Tokens(_) => false,
+        }
+    }
 }
 
 impl From<Chat> for Prompt {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use mlxcel_core::{Error, Result, Sampling};
 
 use super::generation_config::GenerationConfig;
+use super::truncation::{self, MAX_COUNTED_TOKENS};
 use crate::engine::{Engine, Status, Submission};
 use crate::input::{Bounds, Expectation};
 use crate::{Answer, Canceller, GenerateOptions, Message, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
-const MAX_COUNTED_TOKENS: usize = 1 << 24;
 
 /// A loaded model. Clones share it and work from any thread, and their requests run as one batch.
 ///
@@ -105,7 +105,7 @@ impl Model {
         let mut resolved = options.resolve(&self.tokenizer, count)?;
         let prompt = &*prompt.for_adapter(options.adapter.as_ref());
         let bounds = Bounds { context: self.context_length(), is_abandoned };
-        let encoded = self.tokenizer.encode_within(prompt, bounds)?;
+        let encoded = truncation::encode(&self.tokenizer, prompt, options, bounds)?;
         let Expectation { reading, rules } =
             Expectation::new(prompt, &encoded, options, &self.tokenizer, &mut resolved)?;
         // SentencePiece drops the space that starts a text, which a continuation must keep.

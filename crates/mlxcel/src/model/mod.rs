@@ -11,6 +11,7 @@ mod loader;
 mod retrieval;
 mod serving;
 mod source;
+mod truncation;
 mod unload;
 
 pub use answer::{Answer, AnswerStream};
