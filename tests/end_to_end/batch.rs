@@ -93,3 +93,61 @@ fn more_lines_than_are_read_ahead_stay_in_order() {
     );
     mlxcel("generate -p x --batch-size 2", checkpoint("llama")).fails(2, "--batch-size");
 }
+
+#[test]
+fn an_id_keeps_its_digits() {
+    let ids =
+        ["340282366920938463463374607431768211455", "340282366920938463463374607431768211454"];
+    let lines = ids.map(|id| format!(r#"{{"id": {id}, "prompt": "x", /* a note */}}"#));
+    for input in [lines.join("\n"), format!("[\n{},\n]", lines.join(",\n"))] {
+        let output =
+            mlxcel("generate -n 1 --batch -", checkpoint("llama")).with_stdin(input.as_bytes());
+        let records = String::from_utf8(output.stdout).unwrap();
+        assert_eq!(records.lines().count(), 2);
+        for (record, id) in records.lines().zip(ids) {
+            assert!(record.contains(&format!(r#""id":{id},"#)), "{record}");
+        }
+    }
+}
+
+#[test]
+fn a_table_or_a_list_of_texts_is_told_from_json_lines() {
+    for text in ["id,prompt\n1,Hello\n", "\"id\";\"prompt\"\r\n1;\"a\"", &"Hello\n".repeat(99)] {
+        let file = file_with(text);
+        let mut command = mlxcel("generate", checkpoint("llama"));
+        command.arg("--batch").arg(file.path()).fails(1, "is not JSON Lines");
+    }
+}
+
+#[test]
+fn an_answer_that_is_cut_says_so_and_is_a_failure_if_it_was_to_be_json() {
+    let schema = json!({"const": {"name": "a long enough value"}});
+    let alone = |flags: &str, schema: Option<&Value>| {
+        let mut command = mlxcel(&format!("generate -p x {flags}"), checkpoint("llama"));
+        command.args(schema.iter().flat_map(|schema| ["--json-schema".into(), schema.to_string()]));
+        let output = command.output().unwrap();
+        let notes = String::from_utf8(output.stderr).unwrap();
+        (output.status.code().unwrap(), notes.contains("the answer was cut"))
+    };
+    for flags in ["-n 4", "-n 4 --json"] {
+        assert_eq!(alone(flags, None), (0, true));
+        assert_eq!(alone(flags, Some(&schema)), (1, true));
+    }
+    assert_eq!(alone("--stop long", Some(&schema)), (1, true));
+    assert_eq!(alone("-n 99", Some(&schema)), (0, false));
+    assert_eq!(alone("-n 4 --ignore-eos", None), (0, false));
+
+    for (more, fails) in [
+        (json!({}), false),
+        (json!({"json_schema": schema}), true),
+        (json!({"regex": "a{50}"}), true),
+        (json!({"json_schema": schema, "max_tokens": 99}), false),
+    ] {
+        let (status, records) =
+            run("-n 4", with(json!({"prompt": "x"}), more).to_string().as_bytes());
+        assert_eq!(status, Some(fails.into()));
+        let is_cut =
+            records[0]["incomplete"].as_str().is_some_and(|cause| cause.contains("was cut"));
+        assert!(is_cut == fails && records[0]["text"].is_string(), "{}", records[0]);
+    }
+}

@@ -21,6 +21,7 @@ mod library;
 mod limits;
 mod load;
 mod measure;
+mod one_reader;
 mod policies;
 mod prompts;
 mod properties;

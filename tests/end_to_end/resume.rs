@@ -127,12 +127,99 @@ fn a_file_that_is_not_this_batchs_is_left_alone() {
     refuses(&whole.repeat(2), REQUESTS, "--resume", "sample 0 is there twice");
     refuses(b"my notes", REQUESTS, "--resume", "line 1 is not a record");
     refuses(REQUESTS.as_bytes(), REQUESTS, "--resume", "line 1 is not a record");
-    let later = String::from_utf8_lossy(&whole).replace(r#"print":"1."#, r#"print":"2."#);
+    let later = String::from_utf8_lossy(&whole).replace(r#"print":"2."#, r#"print":"3."#);
     refuses(later.as_bytes(), REQUESTS, "--resume", "version");
     refuses(b"{\"line\":1,\"id\":\"x\",\"sample\":0}\n", REQUESTS, "--resume", "another id");
 
     batch(&job.input, "--resume").fails(2, "--output");
     mlxcel("generate -p x --output x", checkpoint("llama")).fails(2, "--output");
+}
+
+#[test]
+fn whatever_can_change_a_result_stops_a_resume_and_nothing_else_does() {
+    let job = Job::new("{\"prompt\": \"a\"}\n");
+    let resume = |flags: &str, model: &Path| {
+        let mut command = mlxcel(&format!("generate -n 2 --resume {flags}"), model);
+        command.arg("--batch").arg(&job.input).arg("--output").arg(&job.output);
+        command
+    };
+    let llama = checkpoint("llama");
+    resume("", &llama).stdout_text();
+    let first = job.written();
+    fs::write(&job.input, "{\"prompt\":\"a\"}\n{\"prompt\": \"b\"}\n").unwrap();
+
+    let template = file_with("{{ messages[0].content }}");
+    let adapter = fixtures().join("adapters/peft-llama");
+    for (flags, expected) in [
+        ("--system-prompt x", "flags for the prompt"),
+        (&format!("--chat-template {}", template.path().display()), "flags for the prompt"),
+        (r#"--chat-template-config {"a":1}"#, "flags for the prompt"),
+        ("--ignore-chat-template", "flags for the prompt"),
+        ("--parse-special-tokens", "flags for the prompt"),
+        ("--extra-eos-token 77", "flags for sampling"),
+        (&format!("--adapter-path {}", adapter.display()), "another model or adapter"),
+        ("--dtype bf16", "--dtype"),
+        ("--kv-bits 8", "--kv-bits"),
+        ("--context-length 99", "--context-length"),
+    ] {
+        resume(flags, &llama).fails(1, expected);
+    }
+    let trained = copy_of("llama");
+    edit_tensors(&trained, |tensors| {
+        let norm = tensors.get_mut("model.norm.weight").unwrap();
+        *norm = norm.add(&*norm).unwrap();
+    });
+    let retold = copy_of("llama");
+    fs::copy(template.path(), retold.path().join("chat_template.jinja")).unwrap();
+    for model in [&checkpoint("qwen2"), trained.path(), retold.path()] {
+        resume("", model).fails(1, "another model");
+    }
+    assert_eq!(job.written(), first);
+
+    let moved = copy_of("llama");
+    resume("--batch-size 1 --prefill-step-size 4 --prompt-lookup", moved.path()).stdout_text();
+    assert_eq!(results(&job.written()).len(), 2);
+}
+
+#[test]
+fn another_image_or_another_long_id_is_another_request() {
+    let image = file_with(fs::read(checkpoint("llava/wide.png")).unwrap());
+    let line =
+        |id: &str| format!(r#"{{"id": {id}, "prompt": "a", "images": {}}}"#, json!(image.path()));
+    let job = Job::new(&line("1000000000000000000000001"));
+    let mut resume = mlxcel("generate -n 1 --resume", checkpoint("llava"));
+    resume.arg("--batch").arg(&job.input).arg("--output").arg(&job.output);
+    resume.stdout_text();
+    resume.stdout_text();
+    fs::write(&job.input, line("1000000000000000000000002")).unwrap();
+    resume.fails(1, "another request");
+    fs::write(&job.input, line("1000000000000000000000001")).unwrap();
+    fs::copy(fixtures().join("cat.png"), image.path()).unwrap();
+    resume.fails(1, "other images");
+}
+
+/// Release 796924d wrote that file, and was stopped in the middle of a request.
+#[test]
+fn records_with_the_first_kind_of_fingerprint_still_resume() {
+    let job = Job::new(REQUESTS);
+    let expected = results(&batch(&job.input, "").output().unwrap().stdout);
+    let old = fs::read(fixtures().join("batch-output-v1.jsonl")).unwrap();
+    fs::write(&job.output, &old).unwrap();
+    job.command("--resume --top-k 3").fails(1, "other flags");
+    for _ in 0..2 {
+        job.command("--resume").fails(1, "1 of 4 requests failed");
+        assert!(job.written().starts_with(&old));
+        assert_eq!(results(&job.written())[4..], expected[4..]);
+    }
+}
+
+#[test]
+fn json_that_was_cut_stays_a_failure() {
+    let job = Job::new(r#"{"prompt": "a", "json_schema": {"const": "a long enough value"}}"#);
+    for _ in 0..2 {
+        job.command("--resume").fails(1, "1 of 1 requests failed");
+        assert_eq!(results(&job.written()).len(), 1);
+    }
 }
 
 /// A run that has written some of the job's records, and cannot end, as its stdin stays open.

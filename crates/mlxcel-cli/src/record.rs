@@ -4,6 +4,9 @@ use mlxcel::{Completion, FinishReason, ReplyPart};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+/// The likeliest ids at a position, with their log-probabilities.
+type Alternatives = Vec<(u32, f32)>;
+
 #[derive(Serialize)]
 pub struct Record<'a> {
     text: &'a str,
@@ -18,7 +21,10 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<&'a [Option<f32>]>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<&'a [Vec<(u32, f32)>]>,
+    top_logprobs: Option<&'a [Alternatives]>,
+    /// Like `prompt_logprobs`, it has nothing for the first token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_top_logprobs: Option<Vec<Option<&'a Alternatives>>>,
     cached_tokens: usize,
     draft_tokens: usize,
     accepted_tokens: usize,
@@ -66,6 +72,10 @@ impl<'a> Record<'a> {
             logprobs: completion.logprobs.as_deref(),
             prompt_logprobs: completion.prompt_logprobs.as_deref(),
             top_logprobs: completion.top_logprobs.as_deref(),
+            prompt_top_logprobs: completion.prompt_scores.as_ref().map(|tokens| {
+                let scored = tokens.iter().map(|token| Some(&token.top_logprobs));
+                [None].into_iter().chain(scored).collect()
+            }),
             cached_tokens: completion.cached_tokens,
             draft_tokens: completion.draft_tokens,
             accepted_tokens: completion.accepted_draft_tokens,

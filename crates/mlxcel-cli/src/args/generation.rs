@@ -85,6 +85,11 @@ impl GenerationArgs {
         self.sampling.warn_if_unused(sampling);
     }
 
+    /// The tokens of `--extra-eos-token`, as they were typed.
+    pub fn end_tokens(&self) -> &[String] {
+        &self.extra_eos_token
+    }
+
     pub fn stop_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         let id = |token: &String| {
             (tokenizer.token_id(token).or(token.parse().ok())).with_context(|| {

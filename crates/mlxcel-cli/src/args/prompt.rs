@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use mlxcel::tools::{read_text, template_in};
 use mlxcel::{Chat, Image, Message, Prompt, Tokenizer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::ModelArgs;
-use crate::files::{Conversation, has_piped_input, read_input};
+use crate::files::{has_piped_input, parse_json, read_conversation, read_input};
 use crate::{progress, terminal};
 
 #[derive(Args)]
@@ -22,15 +22,11 @@ pub struct TemplateArgs {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// More variables for the template, such as '{"enable_thinking": false}'
-    #[arg(long, value_name = "JSON", value_parser = parse_object, visible_alias = "chat-template-args")]
+    #[arg(long, value_name = "JSON", value_parser = parse_json::<Map<String, Value>>, visible_alias = "chat-template-args")]
     chat_template_config: Option<Map<String, Value>>,
     /// Read control tokens that users and tools type, such as <|im_end|>, as those tokens
     #[arg(long)]
     parse_special_tokens: bool,
-}
-
-fn parse_object(text: &str) -> serde_json_lenient::Result<Map<String, Value>> {
-    serde_json_lenient::from_str(text)
 }
 
 impl TemplateArgs {
@@ -98,7 +94,8 @@ pub struct PromptArgs {
 /// What a prompt is made from.
 pub enum Source {
     Text(String),
-    Conversation(Conversation),
+    /// Its variables are not read: those go into the [`PromptStyle`].
+    Conversation(Chat),
     Tokens(Vec<u32>),
 }
 
@@ -140,10 +137,11 @@ impl PromptArgs {
             return Ok(Source::Tokens(ids.clone()));
         }
         if let Some(path) = &self.messages {
-            let (conversation, mut variables) = Conversation::read(path)?;
-            variables.append(&mut style.opening.variables);
-            style.opening.variables = variables;
-            return Ok(Source::Conversation(conversation));
+            let mut chat = style.blank_chat();
+            read_conversation(path, &mut chat)?;
+            chat.variables.append(&mut style.opening.variables);
+            style.opening.variables = std::mem::take(&mut chat.variables);
+            return Ok(Source::Conversation(chat));
         }
         let reads_stdin = self.prompt.as_deref() == Some("-")
             || self.prompt_file.as_deref().is_some_and(is_stdin);
@@ -159,6 +157,23 @@ impl PromptArgs {
             Vec::from_iter(typed.into_iter().chain(from_file).filter(|text| !text.is_empty()));
         ensure!(!texts.is_empty() || !self.image.is_empty(), "the prompt is empty");
         Ok(Source::Text(texts.join("\n\n")))
+    }
+
+    pub fn images(&self) -> &[PathBuf] {
+        &self.image
+    }
+
+    /// All that these flags, which gave `style`, say about every prompt, apart from its images.
+    pub fn describe(&self, style: &PromptStyle) -> Value {
+        let chat = &style.opening;
+        json!([
+            self.template.system_prompt,
+            chat.template,
+            chat.variables,
+            chat.parse_special_tokens,
+            chat.continue_final_message,
+            style.ignores_template,
+        ])
     }
 
     pub fn style(&self) -> Result<PromptStyle> {
@@ -180,6 +195,13 @@ fn is_stdin(path: &Path) -> bool {
 }
 
 impl PromptStyle {
+    /// What a file's conversation is read into.
+    pub fn blank_chat(&self) -> Chat {
+        let mut chat = Chat::default();
+        chat.continue_final_message = self.opening.continue_final_message;
+        chat
+    }
+
     /// The same with more variables for the template, which outrank the flag's.
     pub fn with_variables(mut self, variables: Map<String, Value>) -> Self {
         self.insists_on_template |= !variables.is_empty();
@@ -223,12 +245,7 @@ impl PromptStyle {
                 );
                 chat.messages.extend(conversation.messages);
                 chat.tools = conversation.tools;
-                if let Some(continues) = conversation.continue_final_message {
-                    chat.continue_final_message = continues;
-                }
-                if let Some(adds) = conversation.add_generation_prompt {
-                    chat.variables.insert("add_generation_prompt".into(), adds.into());
-                }
+                chat.continue_final_message = conversation.continue_final_message;
             }
         }
         for image in images {

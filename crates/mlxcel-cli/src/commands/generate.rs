@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 use indicatif::DecimalBytes;
-use mlxcel::FinishReason;
+use mlxcel::Completion;
 
-use super::batch::Batch;
+use super::batch::{Batch, Flags};
 use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, LogprobsMode, PromptArgs, load};
+use crate::cut::{Cut, Expected};
 use crate::record::Record;
 use crate::{progress, terminal};
 
@@ -77,10 +78,14 @@ pub fn run(mut args: Args) -> Result<()> {
     options.prompt_logprobs = args.prompt_logprobs;
     let mut style = args.prompt.style()?;
     if let Some(path) = &args.batch {
-        let batch = Batch::open(path, args.output.as_deref(), args.resume, &options)?;
-        let model = load(&args.batching.apply(args.decoding.loader()?))?;
+        let end_tokens = args.generation.end_tokens();
+        let flags =
+            Flags::new(&options, end_tokens, args.prompt.describe(&style), args.prompt.images());
+        let batch = Batch::open(path, args.output.as_deref(), args.resume, flags)?;
+        let loader = args.batching.apply(args.decoding.loader()?);
+        let (model, digest) = progress::during("loading the model", || loader.load_with_digest())?;
         options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
-        return batch.run(&model, &style, &options);
+        return batch.run(&model, &digest, &style, &options);
     }
     ensure!(!args.batching.is_used(), "--batch-size and --prefix-cache-size need --batch");
     let source = args.prompt.source(&mut style)?;
@@ -88,26 +93,27 @@ pub fn run(mut args: Args) -> Result<()> {
     options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
     let prompt = style.prompt(source, Vec::new(), model.tokenizer())?;
     let answer = progress::during("preparing the prompt", || model.generate(prompt, &options))?;
-    if args.json {
+    let completion = if args.json {
         let reading = progress::of_prompt(&answer);
         let completion = answer.finish()?;
         drop(reading);
-        return terminal::print_json(&Record::of(&completion));
+        terminal::print_json(&Record::of(&completion))?;
+        completion
+    } else {
+        terminal::stream(answer)?
+    };
+    match Cut::of(&completion, Expected::of(&options), &model) {
+        Some(cut) if cut.is_failure() => bail!("{cut}"),
+        Some(cut) => terminal::note(format_args!("warning: {cut}")),
+        None => {}
     }
+    if !args.json {
+        note_speeds(&completion);
+    }
+    Ok(())
+}
 
-    let completion = terminal::stream(answer)?;
-    let generated = completion.token_ids.len();
-    if completion.finish_reason == FinishReason::Length && options.max_tokens != Some(generated) {
-        terminal::note(
-            match completion.prompt_token_ids.len() + generated >= model.context_length() {
-                true => "warning: the answer stopped because the context is full",
-                false => {
-                    "warning: the answer stopped at the memory limit, or at a diffusion model's \
-                     default of 256 tokens"
-                }
-            },
-        );
-    }
+fn note_speeds(completion: &Completion) {
     let guesses = match completion.draft_tokens {
         0 => String::new(),
         made => format!("; guesses: {} of {made} kept", completion.accepted_draft_tokens),
@@ -120,5 +126,4 @@ pub fn run(mut args: Args) -> Result<()> {
         completion.decode_tps,
         DecimalBytes(completion.peak_memory_bytes),
     ));
-    Ok(())
 }

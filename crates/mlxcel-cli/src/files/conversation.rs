@@ -3,84 +3,54 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use mlxcel::Message;
-use serde_json::{Map, Value};
+use mlxcel::{Chat, GenerateOptions, Message, ToolChoice};
+use mlxcel_server::request::{Fields, take_messages, take_template_settings, take_tools};
+use serde_json::value::RawValue;
 
-use super::json::{self, Fields};
+use super::json;
 use super::text::read_input;
 
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    pub tools: Option<Vec<Value>>,
-    pub continue_final_message: Option<bool>,
-    pub add_generation_prompt: Option<bool>,
-}
-
-impl Conversation {
-    /// Returns the template's variables too.
-    pub fn read(path: &Path) -> Result<(Self, Map<String, Value>)> {
-        let text = read_input(path)?;
-        let read = || {
-            let mut fields = Fields::new(match json::parse(&text)? {
-                Value::Object(fields) => fields,
-                list @ Value::Array(_) => Map::from_iter([("messages".into(), list)]),
-                _ => bail!("expected a list of messages, or an object with `messages` and `tools`"),
-            });
-            let conversation = Self::take(&mut fields)?;
-            let variables = fields.take(&["chat_template_kwargs"])?.unwrap_or_default();
-            fields.pass_over(&["id", "model", "stream", "stream_options", "user", "metadata"]);
-            let others = fields.finish()?;
-            Ok((conversation.context("it has no `messages`")?, variables, others))
+/// Reads the file into `chat`, which comes with what the flags say.
+pub fn read_conversation(path: &Path, chat: &mut Chat) -> Result<()> {
+    let text = read_input(path)?;
+    let mut read = || {
+        let json: Box<RawValue> = json::parse(&text)?;
+        let mut fields = match json.get().as_bytes()[0] {
+            b'{' => Fields::lenient(json.get())?,
+            b'[' => Fields::lenient(&format!(r#"{{"messages": {json}}}"#))?,
+            _ => bail!("expected a list of messages, or an object with `messages` and `tools`"),
         };
-        let (conversation, variables, others) =
-            read().with_context(|| format!("{} is not a conversation", path.display()))?;
-        ensure!(!conversation.messages.is_empty(), "{} has no messages", path.display());
-        if !others.is_empty() {
-            let others = others.join(", ");
-            tracing::warn!(
-                "flags set the options, so these fields of {} are ignored: {others}",
-                path.display()
-            );
+        let messages = take_conversation(&mut fields)?;
+        take_template_settings(&mut fields, chat)?;
+        let mut options = GenerateOptions::default();
+        take_tools(&mut fields, chat, &mut options)?;
+        fields.pass_over(&["id", "model", "stream", "stream_options"]);
+        let mut others = fields.finish()?;
+        if options.tool_choice != ToolChoice::Auto || options.allowed_tools.is_some() {
+            others.push("tool_choice".into());
         }
-        Ok((conversation, variables))
+        others.extend(options.parallel_tool_calls.map(|_| "parallel_tool_calls".into()));
+        chat.messages = messages.context("it has no `messages`")?;
+        Ok(others)
+    };
+    let others = read().with_context(|| format!("{} is not a conversation", path.display()))?;
+    ensure!(!chat.messages.is_empty(), "{} has no messages", path.display());
+    if !others.is_empty() {
+        let others = others.join(", ");
+        tracing::warn!(
+            "flags set the options, so these fields of {} are ignored: {others}",
+            path.display()
+        );
     }
-
-    /// `None` if `fields` has no messages.
-    pub fn take(fields: &mut Fields) -> Result<Option<Self>> {
-        let messages = fields.take(&["messages", "conversations"])?;
-        messages.map(|messages| Self::of(messages, fields)).transpose()
-    }
-
-    /// `fields` may have its tools.
-    pub fn of(messages: Vec<Map<String, Value>>, fields: &mut Fields) -> Result<Self> {
-        let message = |(index, message)| {
-            Message::try_from(from_share_gpt(message))
-                .with_context(|| format!("`messages[{index}]` is wrong"))
-        };
-        let messages = messages.into_iter().enumerate().map(message).collect::<Result<_>>()?;
-        Ok(Self {
-            messages,
-            tools: fields.take(&["tools"])?,
-            continue_final_message: fields.take(&["continue_final_message"])?,
-            add_generation_prompt: fields.take(&["add_generation_prompt"])?,
-        })
-    }
+    Ok(())
 }
 
-/// ShareGPT's data sets have `from` and `value` for `role` and `content`.
-fn from_share_gpt(mut message: Map<String, Value>) -> Map<String, Value> {
-    let role = match message.get("from").and_then(Value::as_str) {
-        _ if message.contains_key("role") => return message,
-        Some("human") => "user",
-        Some("gpt" | "chatgpt" | "bard" | "bing" | "model") => "assistant",
-        Some("observation" | "function_response") => "tool",
-        Some(role) => role,
-        None => return message,
-    };
-    message.insert("role".into(), role.into());
-    message.shift_remove("from");
-    if let Some(content) = message.shift_remove("value") {
-        message.insert("content".into(), content);
+/// Takes `messages`, which ShareGPT's data sets call `conversations`.
+pub fn take_conversation(fields: &mut Fields) -> Result<Option<Vec<Message>>> {
+    match (take_messages(fields, "messages")?, take_messages(fields, "conversations")?) {
+        (Some(one), Some(other)) if one != other => {
+            bail!("`messages` and `conversations` mean the same, but differ")
+        }
+        (one, other) => Ok(one.or(other)),
     }
-    message
 }

@@ -6,8 +6,8 @@ mod requests;
 mod schema;
 mod text;
 
-pub use conversation::Conversation;
-pub use json::Fields;
+pub use conversation::{read_conversation, take_conversation};
+pub use json::parse as parse_json;
 pub use requests::Requests;
-pub use schema::{read_schema, unwrap_schema};
+pub use schema::{doubts_about, read_schema};
 pub use text::{has_piped_input, read_input};

@@ -5,19 +5,22 @@ use std::io::{self, BufRead, BufReader};
 use std::iter;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mlxcel::Error;
-use mlxcel::tools::{decode_stream, replace_non_finite};
-use serde_json::Value;
+use mlxcel::tools::decode_stream;
+use serde_json::value::RawValue;
 
 use super::json;
 use crate::progress;
+
+/// A file is not JSON Lines if none of so many lines at its start looks like JSON.
+const SAMPLED_LINES: usize = 20;
 
 /// A line's number, or a place in an array, and what is there.
 type Numbered<T> = (usize, Result<T>);
 
 pub struct Requests {
-    pub items: Box<dyn Iterator<Item = Numbered<Value>>>,
+    pub items: Box<dyn Iterator<Item = Numbered<Box<RawValue>>>>,
     /// For a progress bar. `None` if none is shown, or they can be read only once.
     pub total: Option<usize>,
 }
@@ -26,16 +29,26 @@ impl Requests {
     /// `path` is a file, or `-` for stdin.
     pub fn open(path: &Path) -> Result<Self> {
         let mut lines = lines_of(path)?;
-        let (number, first) = lines.next().context("the batch has no requests")?;
-        let spans_lines = first.as_ref().is_ok_and(|line| starts_whole_json(line));
-        let lines = iter::once((number, first)).chain(lines);
+        let is_other =
+            |line: &Result<String>| line.as_ref().is_ok_and(|line| !line.starts_with(['{', '[']));
+        // A pipe is not read further ahead than it must be.
+        let mut start = vec![lines.next().context("the batch has no requests")?];
+        while start.iter().all(|(_, line)| is_other(line)) {
+            start.push(lines.next().filter(|_| start.len() < SAMPLED_LINES).context(
+                "the batch is not JSON Lines, which has a JSON object on each line, such as \
+                 {\"prompt\": \"Hello\"}; convert a CSV file or a list of texts to that first",
+            )?);
+        }
+        let spans_lines = start[0].1.as_ref().is_ok_and(|line| starts_whole_json(line));
+        let lines = start.into_iter().chain(lines);
         if spans_lines {
             let items =
                 read_whole(lines).context("the batch is neither JSON Lines nor a JSON array")?;
             let total = Some(items.len());
             return Ok(Self { items: Box::new((1..).zip(items.into_iter().map(Ok))), total });
         }
-        let parse = |line: String| json::parse(line.trim_end_matches(','));
+        let parse =
+            |line: String| json::parse(line.trim_end_matches(',')).context("the line is not JSON");
         let items = Box::new(lines.map(move |(number, line)| (number, line.and_then(parse))));
         let can_count = path != "-" && path.is_file();
         let total = (can_count && progress::is_shown()).then(|| lines_of(path)).transpose()?;
@@ -76,7 +89,7 @@ fn lines_of(path: &Path) -> Result<impl Iterator<Item = Numbered<String>> + use<
 }
 
 /// An array, or objects that each take several lines.
-fn read_whole(lines: impl Iterator<Item = Numbered<String>>) -> Result<Vec<Value>> {
+fn read_whole(lines: impl Iterator<Item = Numbered<String>>) -> Result<Vec<Box<RawValue>>> {
     let mut text = String::new();
     let mut lines_so_far = 1;
     for (number, line) in lines {
@@ -86,13 +99,14 @@ fn read_whole(lines: impl Iterator<Item = Numbered<String>>) -> Result<Vec<Value
         lines_so_far = number;
     }
     let mut items = Vec::new();
-    for value in serde_json_lenient::Deserializer::from_str(&replace_non_finite(&text)).into_iter()
-    {
-        match value? {
-            Value::Array(array) => items.extend(array),
-            other => items.push(other),
+    for value in serde_json::Deserializer::from_str(&json::plain(&text)).into_iter() {
+        let value: Box<RawValue> = value?;
+        if value.get().starts_with('[') {
+            items.extend(serde_json::from_str::<Vec<_>>(value.get())?);
+        } else {
+            items.push(value);
         }
     }
-    anyhow::ensure!(!items.is_empty(), "it has no requests");
+    ensure!(!items.is_empty(), "it has no requests");
     Ok(items)
 }

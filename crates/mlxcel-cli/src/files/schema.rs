@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use mlxcel::tools::read_text;
+use mlxcel_server::request::{is_near_miss, unwrap_schema};
 use serde_json::Value;
 
-use super::json::{self, is_near_miss};
+use super::json;
 
 /// Keywords whose values are schemas, or lists of them.
 const NESTING: [&str; 16] = [
@@ -45,23 +46,15 @@ pub fn read_schema(source: &Path) -> Result<Value> {
         None => json::parse(&read_text(source)?)
             .with_context(|| format!("{} is not JSON", source.display()))?,
     };
-    let (schema, doubts) = unwrap_schema(schema);
-    doubts.iter().for_each(|doubt| tracing::warn!("{doubt}"));
+    let schema = unwrap_schema(schema);
+    doubts_about(&schema).iter().for_each(|doubt| tracing::warn!("{doubt}"));
     Ok(schema)
 }
 
-/// The bare schema, and a warning for each word in it that constrains nothing.
-pub fn unwrap_schema(mut schema: Value) -> (Value, Vec<String>) {
-    for wrapped in ["response_format", "json_schema", "schema"] {
-        if schema[wrapped].is_object() && schema.get("properties").is_none() {
-            schema = schema[wrapped].take();
-        }
-    }
-    if schema["type"] == "json_object" {
-        schema["type"] = "object".into();
-    }
+/// A warning for each word in `schema` that constrains nothing.
+pub fn doubts_about(schema: &Value) -> Vec<String> {
     let mut unknown = BTreeSet::new();
-    find_unknown(&schema, &mut unknown);
+    find_unknown(schema, &mut unknown);
     let doubt = |word: &str| {
         let hint = match keywords().find(|keyword| is_near_miss(word, keyword)) {
             Some(keyword) => format!("is `{keyword}` meant?"),
@@ -69,8 +62,7 @@ pub fn unwrap_schema(mut schema: Value) -> (Value, Vec<String>) {
         };
         format!("`{word}` is not a keyword of JSON Schema, and constrains nothing; {hint}")
     };
-    let doubts = unknown.into_iter().map(doubt).collect();
-    (schema, doubts)
+    unknown.into_iter().map(doubt).collect()
 }
 
 fn keywords() -> impl Iterator<Item = &'static str> {

@@ -14,4 +14,5 @@ pub(crate) use downloads::find_download;
 pub use downloads::{list_downloads, remove_download, whole_downloads};
 pub(crate) use name::HubName;
 pub use snapshot::Download;
+pub(crate) use snapshot::SETTINGS_FILES;
 pub(crate) use snapshot::{Observer, Part, Snapshot};

@@ -19,7 +19,7 @@ use super::name::{DEFAULT_REVISION, is_commit};
 use super::transfer::Transfer;
 
 const CONFIG_FILE: &str = "config.json";
-const SETTINGS_FILES: [&str; 9] = [
+pub(crate) const SETTINGS_FILES: [&str; 9] = [
     "processor_config.json",
     "preprocessor_config.json",
     "generation_config.json",

@@ -3,6 +3,7 @@
 mod adapters;
 mod answer;
 mod batch;
+mod digest;
 mod generation_config;
 mod handle;
 mod inspect;
@@ -16,6 +17,7 @@ mod unload;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;
+pub use digest::ModelDigest;
 pub use handle::Model;
 pub use inspect::Inspection;
 pub use kind::ModelKind;

@@ -1,25 +1,40 @@
-//! What a record in an output file says of its request, so that `--resume` can tell another batch.
+//! What a record says of all that made it, so that `--resume` can tell another batch.
 
-use std::fmt::{self, Display};
+use std::fs::File;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use mlxcel::{GenerateOptions, Sampling};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-const VERSION: &str = "1";
-const DIGITS: usize = 16;
+use super::request::{fields_of, take_images};
 
-/// Written as the version and two digests, joined by dots.
-pub struct Fingerprint {
-    request: String,
-    flags: String,
+const VERSION: &str = "2";
+const DIGITS: usize = 16;
+/// A number with more digits than this may be rounded when it is parsed.
+const EXACT_DIGITS: usize = 15;
+
+/// Digests of the flags. A fingerprint joins its version, a digest of its request, these and a digest
+/// of the model with dots.
+pub struct Flags {
+    generation: String,
+    prompt: String,
+    /// Version 1 had only its request and this.
+    of_version_1: String,
 }
 
-impl Fingerprint {
-    /// `request` is `None` for a line that is not JSON.
-    pub fn new(request: Option<&Value>, defaults: &GenerateOptions) -> Self {
+impl Flags {
+    /// `end_tokens` are as typed. `prompt` describes the flags for the template, and `images` are
+    /// the files of `--image`.
+    pub fn new(
+        defaults: &GenerateOptions,
+        end_tokens: &[String],
+        prompt: Value,
+        images: &[impl AsRef<Path>],
+    ) -> Self {
         let sampling = &defaults.sampling;
-        let flags = json!([
+        let common = json!([
             sampling.seed,
             sampling.temperature,
             sampling.top_p,
@@ -37,29 +52,97 @@ impl Fingerprint {
             defaults.top_logprobs,
             defaults.prompt_logprobs,
         ]);
-        Self { request: digest(request.unwrap_or(&Value::Null)), flags: digest(&flags) }
+        let diffusion = &defaults.diffusion;
+        let generation = json!([
+            common,
+            end_tokens,
+            defaults.end_think_boost,
+            defaults.end_think_power,
+            diffusion.block_length,
+            diffusion.steps_per_block,
+            diffusion.guidance,
+            diffusion.threshold,
+            diffusion.prefix_cache,
+        ]);
+        Self {
+            generation: digest(&generation),
+            prompt: digest(&json!([prompt, digest_files(images)])),
+            of_version_1: digest(&common),
+        }
     }
 
-    /// Says how a record's fingerprint differs from this one.
-    pub fn check(&self, recorded: &str) -> Result<()> {
-        let [VERSION, request, flags] = Vec::from_iter(recorded.split('.'))[..] else {
-            bail!("its fingerprint is of a version that this mlxcel does not know");
+    /// All of the fingerprint but the model's part. `request` is `None` for a line that is not JSON.
+    pub fn begin_fingerprint(&self, request: Option<&RawValue>) -> String {
+        format!("{VERSION}.{}.{}.{}", digest_request(request), self.generation, self.prompt)
+    }
+
+    /// Says how a record's fingerprint differs from that of `request`. If it does not, returns its
+    /// digest of the model, which version 1 lacks.
+    pub fn check<'a>(
+        &self,
+        recorded: &'a str,
+        request: Option<&RawValue>,
+    ) -> Result<Option<&'a str>> {
+        let (requests, generation, model) = match Vec::from_iter(recorded.split('.'))[..] {
+            ["1", own, generation] => {
+                ([own.into(), digest(&tree_of(request))], [generation, &self.of_version_1], None)
+            }
+            [VERSION, own, generation, prompt, model] => {
+                ensure!(
+                    prompt == self.prompt,
+                    "it was made with other flags for the prompt, such as --system-prompt, the \
+                     chat template or --image"
+                );
+                ([own.into(), digest_request(request)], [generation, &self.generation], Some(model))
+            }
+            _ => bail!("its fingerprint is of a version that this mlxcel does not know"),
         };
-        ensure!(request == self.request, "it answers another request than the batch has there");
         ensure!(
-            flags == self.flags,
+            requests[0] == requests[1],
+            "it answers another request than the batch has there, or other images"
+        );
+        ensure!(
+            generation[0] == generation[1],
             "it was made with other flags for sampling, stopping or scores"
         );
-        Ok(())
+        Ok(model)
     }
 }
 
-impl Display for Fingerprint {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{VERSION}.{}.{}", self.request, self.flags)
-    }
+/// The model's part of a fingerprint.
+pub fn shorten(digest: [u8; 32]) -> String {
+    blake3::Hash::from(digest).to_hex()[..DIGITS].into()
+}
+
+/// Whether two JSON texts have the same value, to the last digit.
+pub fn is_same_json(one: &str, other: &str) -> bool {
+    let tree = |json| serde_json::from_str::<Value>(json).ok();
+    tree(one) == tree(other) && long_numbers(one).eq(long_numbers(other))
+}
+
+fn digest_request(request: Option<&RawValue>) -> String {
+    let numbers = Vec::from_iter(request.iter().flat_map(|json| long_numbers(json.get())));
+    let images = request.and_then(|line| take_images(&mut fields_of(line).ok()?).ok());
+    digest(&json!([tree_of(request), numbers, digest_files(&images.unwrap_or_default())]))
+}
+
+fn tree_of(request: Option<&RawValue>) -> Value {
+    request.and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default()
+}
+
+fn long_numbers(json: &str) -> impl Iterator<Item = &str> {
+    json.split(|character: char| !character.is_ascii_digit()).filter(|run| run.len() > EXACT_DIGITS)
+}
+
+/// A file that cannot be read has none, and neither has a pipe, which can be read only once.
+fn digest_files(paths: &[impl AsRef<Path>]) -> Vec<Option<String>> {
+    let of_file = |path: &Path| {
+        let file = path.is_file().then(|| File::open(path))?.ok()?;
+        Some(shorten(blake3::Hasher::new().update_reader(file).ok()?.finalize().into()))
+    };
+    paths.iter().map(|path| of_file(path.as_ref())).collect()
 }
 
 fn digest(value: &Value) -> String {
-    blake3::hash(value.to_string().as_bytes()).to_hex()[..DIGITS].into()
+    shorten(blake3::hash(value.to_string().as_bytes()).into())
 }

@@ -6,4 +6,5 @@ mod request;
 mod resume;
 mod run;
 
+pub use fingerprint::Flags;
 pub use run::Batch;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// How every record starts.
 const OPENING: &[u8] = br#"{"line":"#;
@@ -26,11 +26,12 @@ pub struct OutputFile {
 #[derive(Deserialize)]
 pub struct Written {
     pub line: usize,
-    pub id: Option<Value>,
-    /// `None` in the record of a failure.
+    pub id: Option<Box<RawValue>>,
+    /// `None` in the record of a request that got no answer.
     pub sample: Option<usize>,
     error: Option<IgnoredAny>,
-    /// `None` in a record that was printed to stdout.
+    pub incomplete: Option<IgnoredAny>,
+    /// `None` in a record that an earlier release printed to stdout.
     pub fingerprint: Option<String>,
 }
 

@@ -1,21 +1,25 @@
 //! What is left of a batch, given the records of earlier runs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
-use mlxcel::GenerateOptions;
+use mlxcel_server::request::Fields;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::fingerprint::Fingerprint;
+use super::fingerprint::{Flags, is_same_json};
 use super::output_file::{Records, Written};
-use crate::files::{Fields, Requests};
+use super::request::fields_of;
+use crate::files::Requests;
 
 /// A request that is still to be answered.
 pub struct Pending {
     pub line: usize,
-    pub value: Result<Value>,
+    pub json: Result<Box<RawValue>>,
     /// Its samples that already have a record.
     pub written: HashSet<usize>,
+    /// Whether one of those is `incomplete`.
+    pub has_failed: bool,
 }
 
 pub struct Remainder {
@@ -25,56 +29,69 @@ pub struct Remainder {
     /// The requests that earlier runs dealt with, and those of them that failed.
     pub done: usize,
     pub failures: usize,
+    /// The digest of each model that made a record, with the first such request's line.
+    pub models: BTreeMap<String, usize>,
 }
 
 impl Remainder {
     /// Reads the batch as far as `records` go, so that all are checked before anything is added.
-    pub fn of(batch: Requests, mut records: Records, defaults: &GenerateOptions) -> Result<Self> {
+    pub fn of(batch: Requests, mut records: Records, flags: &Flags) -> Result<Self> {
         let mut items = batch.items;
         let mut gaps = Vec::new();
         let mut done = 0;
         let mut failures = 0;
+        let mut models = BTreeMap::new();
         while let Some(&next) = records.keys().next() {
             let item = items.next().filter(|(line, _)| *line <= next);
-            let (line, value) = item.with_context(|| {
+            let (line, json) = item.with_context(|| {
                 format!("it has a record for line {next}, where the batch has no request")
             })?;
-            let request = value.as_ref().ok();
+            let request = json.as_deref().ok();
             let own = records.remove(&line).unwrap_or_default();
-            let written = check(&own, request, defaults)
+            let written = check(&own, request, flags, &mut models)
                 .with_context(|| format!("its record for line {line}"))?;
-            let has_failed = own.iter().any(|record| record.sample.is_none());
-            if has_failed || !own.is_empty() && written.len() == samples_of(request) {
+            let has_failed = own.iter().any(|record| record.incomplete.is_some());
+            let was_refused = own.iter().any(|record| record.sample.is_none());
+            if was_refused || !own.is_empty() && written.len() == samples_of(request) {
                 done += 1;
-                failures += usize::from(has_failed);
+                failures += usize::from(has_failed || was_refused);
             } else {
-                gaps.push(Pending { line, value, written });
+                gaps.push(Pending { line, json, written, has_failed });
             }
         }
-        let rest = items.map(|(line, value)| Pending { line, value, written: HashSet::new() });
+        let new = |(line, json)| Pending { line, json, written: HashSet::new(), has_failed: false };
         Ok(Self {
-            requests: Box::new(gaps.into_iter().chain(rest)),
+            requests: Box::new(gaps.into_iter().chain(items.map(new))),
             total: batch.total.map(|total| total.saturating_sub(done)),
             done,
             failures,
+            models,
         })
     }
 }
 
-/// Checks that `records` answer `request`, and returns their samples.
+/// Checks that `records` answer `request`, notes their `models`, and returns their samples.
 fn check(
     records: &[Written],
-    request: Option<&Value>,
-    defaults: &GenerateOptions,
+    request: Option<&RawValue>,
+    flags: &Flags,
+    models: &mut BTreeMap<String, usize>,
 ) -> Result<HashSet<usize>> {
-    let fingerprint = Fingerprint::new(request, defaults);
-    let id = request.and_then(id_of).filter(|id| !id.is_null());
     let count = samples_of(request);
     let mut samples = HashSet::new();
+    let mut checked = None;
     for record in records {
         match &record.fingerprint {
-            Some(recorded) => fingerprint.check(recorded)?,
-            None => ensure!(record.id.as_ref() == id, "it has another id than the batch has there"),
+            Some(recorded) if checked == Some(recorded) => {}
+            Some(recorded) => {
+                if let Some(model) = flags.check(recorded, request)? {
+                    models.entry(model.into()).or_insert(record.line);
+                }
+                checked = Some(recorded);
+            }
+            None => {
+                ensure!(has_id_of(record, request), "it has another id than the batch has there")
+            }
         }
         if let Some(sample) = record.sample {
             ensure!(sample < count, "it is of sample {sample}, but the request's `n` is {count}");
@@ -84,14 +101,24 @@ fn check(
     Ok(samples)
 }
 
-/// What a request's records have as their `id`.
-pub fn id_of(request: &Value) -> Option<&Value> {
-    request.get("id").or(request.get("custom_id"))
+/// The `id` and the `custom_id` of a request's records, as the request spells them.
+pub fn ids_of(request: Option<&RawValue>) -> [Option<Box<RawValue>>; 2] {
+    let fields = request.and_then(|json| Fields::lenient(json.get()).ok());
+    // A record is one line. JSON has line breaks only between its tokens.
+    let id =
+        |name| RawValue::from_string(fields.as_ref()?.peek(name)?.replace(['\n', '\r'], "")).ok();
+    [id("id").or_else(|| id("custom_id")), id("custom_id")]
+}
+
+fn has_id_of(record: &Written, request: Option<&RawValue>) -> bool {
+    let [id, _] = ids_of(request);
+    let [recorded, id] = [&record.id, &id].map(|id| id.as_deref().map_or("null", RawValue::get));
+    // The release that wrote no fingerprint rounded a long number.
+    let rounded = serde_json::from_str::<Value>(id).map(|id| id.to_string());
+    is_same_json(recorded, id) || rounded.is_ok_and(|rounded| rounded == recorded)
 }
 
 /// A request's `n`, without the cost of reading its prompt and images.
-fn samples_of(request: Option<&Value>) -> usize {
-    let given = request.and_then(|request| request["body"].get("n").or(request.get("n")));
-    let mut fields = Fields::new(given.map(|n| ("n".into(), n.clone())).into_iter().collect());
-    fields.take(&["n"]).ok().flatten().unwrap_or(1)
+fn samples_of(request: Option<&RawValue>) -> usize {
+    request.and_then(|line| fields_of(line).ok()?.take("n").ok()?).unwrap_or(1)
 }

@@ -9,6 +9,7 @@ use super::{Loader, Surveyed};
 use crate::engine::machine::Memory;
 use crate::engine::{Claim, Engine, EngineConfig, Ledger, Settings};
 use crate::hub::Part;
+use crate::model::digest::ModelDigest;
 use crate::model::generation_config::GenerationConfig;
 use crate::model::kind::ModelKind;
 use crate::model::source::Located;
@@ -16,13 +17,30 @@ use crate::{Model, Tokenizer};
 
 impl Loader {
     pub(super) fn load_within(&self, ledger: &Arc<Ledger>) -> Result<Model> {
+        self.load_fetched(&self.fetch(ledger.memory)?, ledger)
+    }
+
+    /// Loads the model, and begins a digest of its files and of the settings that can change an answer.
+    #[doc(hidden)]
+    pub fn load_with_digest(&self) -> Result<(Model, ModelDigest)> {
+        let ledger = Ledger::of_process();
         let surveyed = self.fetch(ledger.memory)?;
+        let model = self.load_fetched(&surveyed, &ledger)?;
+        let Settings { precision, kernels, kv_bits, .. } = self.settings()?;
+        let limits = (model.context_length(), self.max_image_tiles);
+        // Not the processor: a batch may go on on another machine of the same kind.
+        let settings = format!("{:?}", (precision, kernels.name() == "mlx", kv_bits, limits));
+        let folder = surveyed.target.checkpoint.folder;
+        Ok((model, ModelDigest::begin(settings, folder, self.adapter.clone())))
+    }
+
+    fn load_fetched(&self, surveyed: &Surveyed, ledger: &Arc<Ledger>) -> Result<Model> {
         if self.hosts.is_some() {
-            return self.load_as_first_host(&surveyed, ledger);
+            return self.load_as_first_host(surveyed, ledger);
         }
-        let Surveyed { target, draft, claim } = &surveyed;
+        let Surveyed { target, draft, claim } = surveyed;
         let config = self.engine_config(target, draft.as_ref(), *claim, ledger)?;
-        self.start(config, &surveyed, ledger)
+        self.start(config, surveyed, ledger)
     }
 
     /// Downloads what the cache lacks, unless the model could not load.

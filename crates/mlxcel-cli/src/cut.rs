@@ -1,0 +1,79 @@
+//! Tells an answer that was cut short from a whole one.
+
+use std::fmt::{self, Display};
+
+use mlxcel::{Completion, FinishReason, GenerateOptions, Model, ReplyPart, ToolChoice};
+use serde::de::IgnoredAny;
+
+/// What a request expects of its answer's end.
+#[derive(Clone, Copy, Default)]
+pub struct Expected {
+    max_tokens: Option<usize>,
+    ignores_eos: bool,
+    is_json: bool,
+    /// The answer is held to a schema, a pattern or a call, so a part of it is of no use.
+    has_shape: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Cut {
+    cause: &'static str,
+    has_shape: bool,
+}
+
+impl Expected {
+    pub fn of(options: &GenerateOptions) -> Self {
+        let is_json = options.json_schema.is_some();
+        let is_call = matches!(options.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        Self {
+            max_tokens: options.max_tokens,
+            ignores_eos: options.ignore_eos,
+            is_json,
+            has_shape: is_json || is_call || options.regex.is_some(),
+        }
+    }
+}
+
+impl Cut {
+    /// `None` if the answer is whole, or is as long as was asked for and could end no other way.
+    pub fn of(completion: &Completion, expected: Expected, model: &Model) -> Option<Self> {
+        let Expected { max_tokens, ignores_eos, is_json, has_shape } = expected;
+        let generated = completion.token_ids.len();
+        let cause = if completion.finish_reason != FinishReason::Length {
+            let is_stopped =
+                is_json && completion.stop_string.is_some() && !is_whole_json(completion);
+            is_stopped.then_some("by a stop string")?
+        } else if max_tokens == Some(generated) {
+            let is_as_asked = generated == 0 || ignores_eos && !has_shape;
+            (!is_as_asked).then_some("at the token limit, which --max-tokens sets")?
+        } else if completion.prompt_token_ids.len() + generated >= model.context_length() {
+            "because the context is full"
+        } else {
+            "at the memory limit, or at a diffusion model's default of 256 tokens"
+        };
+        Some(Self { cause, has_shape })
+    }
+
+    pub fn is_failure(&self) -> bool {
+        self.has_shape
+    }
+}
+
+impl Display for Cut {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "the answer was cut {}", self.cause)?;
+        if self.has_shape {
+            out.write_str(", so it lacks the form that was asked for")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn is_whole_json(completion: &Completion) -> bool {
+    let answer = completion.parts.iter().rev().find_map(|part| match part {
+        ReplyPart::Text(text) => Some(text),
+        _ => None,
+    });
+    serde_json::from_str::<IgnoredAny>(answer.unwrap_or(&completion.text)).is_ok()
+}
