@@ -1,15 +1,33 @@
 //! Places that a sequence can go back to although some of its layers forget.
 
+use std::cmp::Reverse;
+
 use mlx_rs::Array;
 
 use super::sequence::{Checkpoint, Sequence, State};
 use crate::Result;
 
-/// The first is usually the end of a system prompt, one starts the branch, and the others belong to
-/// the latest turn.
-const MAX_CHECKPOINTS: usize = 4;
+/// Besides the pinned ones. The first is usually where prompts part, one starts the branch, and the
+/// others belong to the latest turn.
+pub(crate) const MAX_CHECKPOINTS: usize = 4;
+/// The end of the system text, and the four marks that Anthropic's API allows.
+const MAX_PINS: usize = 5;
+/// Fewer shared tokens are not worth a checkpoint, or waiting for another sequence to read them.
+pub(crate) const WORTH_SHARING: usize = 12;
 /// How many tokens a window that is kept for later prompts can still take back.
 pub(crate) const UNDO: i32 = 256;
+
+/// Those of the ascending `points` that are worth a checkpoint: of too many, the first and the last.
+pub(crate) fn pins(points: impl Iterator<Item = usize>) -> Vec<usize> {
+    let mut pins: Vec<usize> = Vec::new();
+    for point in points {
+        if point >= pins.last().unwrap_or(&0) + WORTH_SHARING {
+            pins.truncate(MAX_PINS - 1);
+            pins.push(point);
+        }
+    }
+    pins
+}
 
 impl Sequence {
     /// Keeps the state at the current length. The sequence must not be in a slab.
@@ -28,16 +46,37 @@ impl Sequence {
             return Ok(());
         }
         let layers = self.layers.iter().map(copy).collect::<Result<_>>()?;
-        if self.checkpoints.len() == MAX_CHECKPOINTS {
-            self.checkpoints.remove(if self.checkpoints[1].len == self.branch_len { 2 } else { 1 });
-        }
         self.checkpoints.push(Checkpoint { len: self.len, layers });
         Ok(())
     }
 
+    /// The lengths of up to `count` checkpoints within `len` tokens, those most worth keeping first.
+    pub fn best_checkpoints(&self, len: usize, count: usize) -> Vec<usize> {
+        let mut lens = Vec::from_iter(self.checkpoint_lens().filter(|&at| at <= len));
+        let last = lens.last().copied().unwrap_or(0);
+        let is_pinned = |at: &usize| self.pins.contains(at);
+        let first = lens.iter().copied().find(|at| !is_pinned(at));
+        let most = MAX_CHECKPOINTS + lens.iter().filter(|at| is_pinned(at)).count();
+        let since_pin = |at: usize| at - self.pins.iter().rfind(|&&pin| pin < at).unwrap_or(&0);
+        lens.sort_by_key(|&at| match at {
+            _ if at == last => (0, Reverse(0)),
+            _ if is_pinned(&at) && at + WORTH_SHARING <= last => (1, Reverse(since_pin(at))),
+            // Agents move a mark to the end of each turn, where the last one serves as well.
+            _ if at == self.branch_len || is_pinned(&at) => (2, Reverse(0)),
+            _ if Some(at) == first => (3, Reverse(0)),
+            _ => (4, Reverse(at)),
+        });
+        lens.truncate(count.min(most));
+        lens
+    }
+
+    pub fn checkpoint_lens(&self) -> impl Iterator<Item = usize> {
+        self.checkpoints.iter().map(|checkpoint| checkpoint.len)
+    }
+
     /// Whether a prompt that shares `len` tokens is a later turn, and not another branch.
     pub fn is_continued_by(&self, len: usize) -> bool {
-        self.checkpoints.last().is_some_and(|last| last.len <= len)
+        self.checkpoints.last().is_some_and(|last| last.len.max(self.branch_len) <= len)
     }
 
     pub fn checkpoint_arrays(&self) -> impl Iterator<Item = &Array> {
@@ -51,9 +90,10 @@ impl Sequence {
             + self.checkpoint_arrays().count()
     }
 
-    /// The memory of the checkpoints within the first `len` tokens.
-    pub fn checkpoint_bytes(&self, len: usize) -> u64 {
-        let kept = self.checkpoints.iter().filter(|checkpoint| checkpoint.len <= len);
+    /// The memory of the [best](Self::best_checkpoints) checkpoints.
+    pub fn checkpoint_bytes(&self, len: usize, count: usize) -> u64 {
+        let lens = self.best_checkpoints(len, count);
+        let kept = self.checkpoints.iter().filter(|checkpoint| lens.contains(&checkpoint.len));
         kept.flat_map(|checkpoint| &checkpoint.layers).map(State::bytes).sum()
     }
 
@@ -77,8 +117,9 @@ impl Sequence {
         self.rewind(len);
     }
 
-    /// The most memory that the first `len` tokens take once they are kept for later prompts.
-    pub fn kept_bytes(&self, len: usize) -> u64 {
+    /// The most memory that the first `len` tokens take once they are kept for later prompts, with
+    /// up to `checkpoints` checkpoints.
+    pub fn kept_bytes(&self, len: usize, checkpoints: usize) -> u64 {
         let layer = |state: &State| match state {
             State::History(history) if state.resumes_at(len) => {
                 history.bytes_per_token * history.needed(len as i32, UNDO).len() as u64
@@ -90,7 +131,9 @@ impl Sequence {
             _ => state.bytes(),
         };
         let tokens = (len * size_of::<u32>()) as u64;
-        self.layers.iter().map(layer).sum::<u64>() + self.checkpoint_bytes(len) + tokens
+        self.layers.iter().map(layer).sum::<u64>()
+            + self.checkpoint_bytes(len, checkpoints)
+            + tokens
     }
 
     fn checkpoint_for(&self, len: usize) -> Option<&Checkpoint> {

@@ -27,7 +27,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use checkpoint::UNDO;
+pub(crate) use checkpoint::{MAX_CHECKPOINTS, UNDO, WORTH_SHARING, pins};
 pub(crate) use content::Content;
 pub use content::{Digest, ImageSpan};
 pub(crate) use history::WINDOW_ROOM;

@@ -25,11 +25,8 @@ impl Cache {
                 self.check_restorable(from, len)?;
                 self.fork(from, to, len)?;
             }
-            Edit::AddCheckpoint { id, branch_len } => {
-                self.sequence(id).branch_len = branch_len;
-                self.add_checkpoint(id)?;
-            }
-            Edit::DropCheckpoints(id) => self.drop_checkpoints(id),
+            Edit::AddCheckpoint(id) => self.add_checkpoint(id)?,
+            Edit::KeepCheckpoints { id, ref lens } => self.keep_checkpoints(id, lens),
             Edit::Arrange(ref arrangement) => {
                 check_sizes(arrangement, max_tokens)?;
                 self.arrange(arrangement)?;

@@ -36,6 +36,8 @@ pub(crate) struct Sequence {
     /// Where the first prompt of its branch of a conversation ended. The checkpoint there stays,
     /// since many templates write all that follows a question anew when the next one comes.
     pub branch_len: usize,
+    /// Where its latest prompt asked for checkpoints. Those stay too.
+    pub pins: Vec<usize>,
     pub seat: Option<Seat>,
     /// Whether its guesses are made from `hidden`.
     pub keeps_hidden: bool,

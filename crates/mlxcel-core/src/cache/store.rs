@@ -121,14 +121,22 @@ impl Cache {
     }
 
     pub(crate) fn add_checkpoint(&mut self, id: SequenceId) -> Result<()> {
-        let branch_len = self.sequence(id).branch_len;
-        self.note(|| Edit::AddCheckpoint { id, branch_len });
+        self.note(|| Edit::AddCheckpoint(id));
         self.sequence(id).add_checkpoint()
     }
 
-    pub(crate) fn drop_checkpoints(&mut self, id: SequenceId) {
-        self.note(|| Edit::DropCheckpoints(id));
-        self.sequence(id).checkpoints.clear();
+    /// Keeps at most `count` of a sequence's checkpoints, and no more than any sequence may have.
+    pub(crate) fn thin_checkpoints(&mut self, id: SequenceId, count: usize) {
+        let Some(sequence) = self.get(id) else { return };
+        let lens = sequence.best_checkpoints(usize::MAX, count);
+        if lens.len() < sequence.checkpoints.len() {
+            self.keep_checkpoints(id, &lens);
+        }
+    }
+
+    pub(super) fn keep_checkpoints(&mut self, id: SequenceId, lens: &[usize]) {
+        self.note(|| Edit::KeepCheckpoints { id, lens: lens.to_vec() });
+        self.sequence(id).checkpoints.retain(|checkpoint| lens.contains(&checkpoint.len));
     }
 
     /// The two share their arrays until one of them writes. `from` must not be in a slab.
@@ -203,7 +211,9 @@ impl Cache {
 
     /// The memory of the slabs and of `ids`, with their spare room.
     pub(crate) fn bytes(&self, ids: impl IntoIterator<Item = SequenceId>) -> u64 {
-        let own = |sequence: &Sequence| sequence.bytes() + sequence.checkpoint_bytes(usize::MAX);
+        let own = |sequence: &Sequence| {
+            sequence.bytes() + sequence.checkpoint_bytes(usize::MAX, usize::MAX)
+        };
         let slabs = self.slab_arrays().map(Array::nbytes).sum::<usize>() as u64;
         slabs + ids.into_iter().filter_map(|id| self.get(id)).map(own).sum::<u64>()
     }

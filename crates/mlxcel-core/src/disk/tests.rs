@@ -173,7 +173,10 @@ fn a_disk_that_falls_behind_loses_the_oldest_that_wait() {
         let arrays = vec![vec![mlx_rs::Array::from_slice(&vec![0_u8; bytes as usize], &[bytes])]];
         let history = RawLayers { arrays, shapes: Vec::new() };
         let state = RawState { history, checkpoints: Vec::new() };
-        queue.push(Save { root: ROOT, content: Content::default(), history_len, state }, 100);
+        queue.push(
+            Save { root: ROOT, content: Content::default(), history_len, pins: Vec::new(), state },
+            100,
+        );
     };
     let waiting = || Vec::from_iter(std::iter::from_fn(|| queue.next()).map(|one| one.history_len));
     queue.close();

@@ -11,16 +11,15 @@ use super::folder::{Folder, Names};
 use super::index::{Index, Stored};
 use super::read::is_worth_reading;
 use crate::Digest;
-use crate::cache::{Content, RawCheckpoint, RawState};
-
-/// For one entry. The last two always stay, since the next turn starts from one of them.
-const MAX_CHECKPOINTS: usize = 4;
+use crate::cache::{Content, MAX_CHECKPOINTS, RawCheckpoint, RawState};
 
 pub(crate) struct Save {
     pub root: Digest,
     pub content: Content,
     /// See [`Entry::history_len`].
     pub history_len: usize,
+    /// See [`Sequence::pins`](crate::cache::Sequence::pins).
+    pub pins: Vec<usize>,
     pub state: RawState,
 }
 
@@ -77,7 +76,7 @@ impl Save {
             }
         }
         checkpoints.extend(self.state.checkpoints.iter().map(describe));
-        entry.checkpoints = thin_out(checkpoints, entry.branch_len);
+        entry.checkpoints = thin_out(checkpoints, entry.branch_len, &self.pins);
         if !entry.is_possible() {
             return Err(io::Error::other("the model's state has a form that cannot be stored"));
         }
@@ -145,8 +144,9 @@ fn replaces(new: &Entry, old: &Entry) -> bool {
     new.content.shared_len(&old.content, usize::MAX) >= history_len
 }
 
-/// Drops the checkpoints that others can go back to, and then those that save the fewest tokens.
-fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize) -> Vec<Checkpoint> {
+/// Drops the checkpoints that others can go back to, and then those that save the fewest tokens. The
+/// pinned ones stay, and the last two, since the next turn starts from one of those.
+fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize, pins: &[usize]) -> Vec<Checkpoint> {
     let covers = |a: &Checkpoint, b: &Checkpoint| a.earliest <= b.earliest && b.len <= a.len;
     let mut kept: Vec<Checkpoint> = Vec::new();
     for checkpoint in checkpoints {
@@ -156,11 +156,14 @@ fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize) -> Vec<Checkpoint> 
         }
     }
     kept.sort_by_key(|checkpoint| checkpoint.len);
-    while kept.len() > MAX_CHECKPOINTS {
+    // Of those that reach a pin, only the first counts, so that their number is bounded.
+    let reaching = |pin: &usize| kept.iter().find(|own| (own.earliest..=own.len).contains(pin));
+    let pinned: HashSet<usize> = pins.iter().filter_map(reaching).map(|own| own.len).collect();
+    while kept.len() > MAX_CHECKPOINTS + pinned.len() {
         let before = |index: usize| index.checked_sub(1).map_or(0, |index| kept[index].len);
         let worth = |&index: &usize| {
             let Checkpoint { earliest, len, .. } = kept[index];
-            ((earliest..=len).contains(&branch_len), len - before(index))
+            (pinned.contains(&len), (earliest..=len).contains(&branch_len), len - before(index))
         };
         let least = (0..kept.len() - 2).min_by_key(worth);
         kept.remove(least.unwrap_or(0));

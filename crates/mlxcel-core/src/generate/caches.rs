@@ -47,6 +47,10 @@ impl Caches<'_> {
         }
     }
 
+    pub fn thin_checkpoints(&mut self, id: SequenceId, count: usize) {
+        self.each().for_each(|cache| cache.thin_checkpoints(id, count));
+    }
+
     pub fn copy(&mut self, from: SequenceId, to: SequenceId) {
         self.each().for_each(|cache| cache.copy(from, to));
     }

@@ -82,6 +82,7 @@ pub(super) fn save(
     if !disk::is_worth_reading(len, 0) {
         return;
     }
+    let pins = sequence.pins.clone();
     caches.restore(id, len);
     // Now rather than in the next step, so that the writer and the prefix cache share one copy.
     if guarded(|| caches.each().try_for_each(|cache| cache.compact(id))).is_err() {
@@ -98,7 +99,9 @@ pub(super) fn save(
         let root = disk::root(&key, &content, sequence.long_rope);
         let state: Result<_> = guarded(|| sequence.to_raw());
         match state {
-            Ok(state) => disk.save(Save { root, content, history_len, state }, budget),
+            Ok(state) => {
+                disk.save(Save { root, content, history_len, pins: pins.clone(), state }, budget)
+            }
             Err(error) => tracing::warn!("cannot keep a prefix on the disk: {error}"),
         }
     }

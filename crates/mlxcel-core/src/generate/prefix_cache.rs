@@ -99,18 +99,21 @@ impl PrefixCache {
 }
 
 impl Entry {
-    /// Cuts a sequence down to the longest prefix that fits in `budget`, or removes it.
+    /// Cuts a sequence down to the longest prefix that fits in `budget`, with as many checkpoints
+    /// as then fit, or removes it.
     fn within(caches: &mut Caches, id: SequenceId, budget: u64) -> Option<Self> {
-        let bytes = |caches: &Caches, len: usize| -> u64 {
-            caches.sequences(id).map(|sequence| sequence.kept_bytes(len.min(sequence.len))).sum()
+        let bytes = |caches: &Caches, len: usize, checkpoints: usize| -> u64 {
+            caches.sequences(id).map(|own| own.kept_bytes(len.min(own.len), checkpoints)).sum()
         };
         let len = caches.target.get(id).map_or(0, |sequence| {
+            // One for the next turn, and one for the next conversation.
+            let checkpoints = 1 + usize::from(!sequence.pins.is_empty());
+            let fits = |len: &usize| bytes(caches, *len, checkpoints) <= budget;
             let known = sequence.content.tokens.len();
-            if bytes(caches, known) <= budget {
+            if fits(&known) {
                 return sequence.restorable_len(known);
             }
-            let fitting =
-                Vec::from_iter(1..=known).partition_point(|&len| bytes(caches, len) <= budget);
+            let fitting = Vec::from_iter(1..=known).partition_point(fits);
             sequence.restorable_len(sequence.content.whole_images_in(fitting))
         });
         if len == 0 {
@@ -118,8 +121,11 @@ impl Entry {
             return None;
         }
         caches.restore(id, len);
+        let held = caches.sequences(id).map(|own| own.checkpoint_lens().count()).max().unwrap_or(0);
+        let count = (0..=held).rfind(|&count| bytes(caches, len, count) <= budget).unwrap_or(0);
+        caches.thin_checkpoints(id, count);
         let arrays = caches.sequences(id).map(Sequence::array_count).sum();
-        Some(Self { id, bytes: bytes(caches, len), arrays, is_compact: false })
+        Some(Self { id, bytes: bytes(caches, len, count), arrays, is_compact: false })
     }
 }
 

@@ -13,6 +13,9 @@ pub struct Request {
     pub tokens: Vec<u32>,
     /// How many of the last `tokens` a later turn of the conversation may not repeat.
     pub generation_prompt_len: usize,
+    /// Ascending token counts after which other prompts are likely to go another way. State that
+    /// cannot rewind is kept there.
+    pub snapshot_points: Vec<usize>,
     pub images: Vec<PlacedImage>,
     pub adapter: Option<Digest>,
     /// Only requests with equal salts share cached prefixes.
@@ -29,6 +32,7 @@ impl Request {
         Self {
             tokens: tokens.to_vec(),
             generation_prompt_len: 0,
+            snapshot_points: Vec::new(),
             images: Vec::new(),
             adapter: None,
             cache_salt: None,

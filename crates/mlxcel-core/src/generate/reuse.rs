@@ -3,12 +3,10 @@
 use super::caches::Caches;
 use super::plan::Start;
 use super::task::{DiskLookup, Phase, Task, Tasks};
-use crate::cache::Sequence;
+use crate::cache::{Sequence, WORTH_SHARING};
 use crate::disk::is_worth_reading;
 use crate::{Layout, SequenceId};
 
-/// Fewer shared tokens are not worth a checkpoint, or waiting for another sequence to read them.
-const WORTH_SHARING: usize = 12;
 /// A guess at the most tokens in the question that ends a first prompt.
 const QUESTION: usize = 256;
 
@@ -82,12 +80,13 @@ impl Reuse<'_> {
             return None;
         }
         let inherited = start.source.into_iter().flat_map(|source| self.caches.sequences(source));
-        start.checkpoint_bytes =
-            inherited.map(|sequence| sequence.checkpoint_bytes(start.reused)).sum();
+        let count = |own: &Sequence| own.checkpoint_lens().filter(|&at| at <= start.reused).count();
+        start.inherited_checkpoints = inherited.map(count).max().unwrap_or(0);
         // A later prompt is likely to leave this one where this one left an earlier one, or where
         // its history ends.
         if self.keeps_checkpoints {
             start.checkpoints = vec![start.reused, task.history_len];
+            start.checkpoints.extend(&task.pins);
             start.checkpoints.extend((fork >= start.reused + WORTH_SHARING).then_some(fork));
             // The next process may ask another question after the same text. Only a first prompt
             // gets this, since a checkpoint on the disk is as large as many tokens.

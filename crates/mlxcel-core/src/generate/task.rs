@@ -12,7 +12,7 @@ use super::pace::Pace;
 use super::plan::Prompt;
 use super::request::is_assistant;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
-use crate::cache::Content;
+use crate::cache::{Content, pins};
 use crate::disk::Found;
 use crate::kernels::Kernels;
 use crate::sampling::{Choice, Sampler};
@@ -32,6 +32,10 @@ pub(super) struct Task {
     pub prompt_len: usize,
     /// The start of the prompt that a later turn is sure to repeat.
     pub history_len: usize,
+    /// Where the request asks for checkpoints that outlast later turns.
+    pub pins: Vec<usize>,
+    /// The most checkpoints that the plan has memory for.
+    pub checkpoint_room: usize,
     pub max_len: usize,
     /// Once it is, reading it again after an eviction is not reported.
     pub prompt_is_read: bool,
@@ -126,6 +130,10 @@ impl Task {
             adapter,
             salt: cache_salt.map(|salt| blake3::hash(salt.as_bytes()).into()),
         };
+        let history_len = content
+            .whole_images_in(prompt_len.saturating_sub(request.generation_prompt_len.max(1)));
+        let points = request.snapshot_points.iter();
+        let pins = pins(points.map(|&point| content.whole_images_in(point.min(history_len))));
         Ok(Self {
             phase: Phase::Waiting,
             method,
@@ -138,8 +146,9 @@ impl Task {
                 is_scored: options.prompt_logprobs,
             },
             prompt_len,
-            history_len: content
-                .whole_images_in(prompt_len.saturating_sub(request.generation_prompt_len.max(1))),
+            history_len,
+            pins,
+            checkpoint_room: 0,
             max_len: prompt_len + budget,
             content,
             prompt_is_read: false,

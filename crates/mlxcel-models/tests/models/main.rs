@@ -26,6 +26,7 @@ mod predictions;
 mod retrieval;
 mod reuse;
 mod run;
+mod snapshots;
 mod speculation;
 mod support;
 mod traffic;

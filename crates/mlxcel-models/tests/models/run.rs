@@ -18,6 +18,8 @@ pub struct Output {
     /// The passes that checked guesses.
     pub rounds: usize,
     pub reused: usize,
+    /// The pieces in which the prompt was read.
+    pub chunks: usize,
     pub outcome: Option<Result<FinishReason>>,
 }
 
@@ -69,6 +71,7 @@ impl<'a> Run<'a> {
                     output.rounds += 1;
                 }
                 Update::Event(Event::Reused(count)) => output.reused = count,
+                Update::Event(Event::Prefilled(_)) => output.chunks += 1,
                 Update::Event(_) => {}
                 Update::Finished(outcome) => output.outcome = Some(outcome),
             }

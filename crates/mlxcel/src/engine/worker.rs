@@ -235,6 +235,7 @@ impl Worker {
         request.adapter = adapter.map(Adapter::digest);
         request.cache_salt.clone_from(&submission.options.cache_salt);
         request.generation_prompt_len = submission.prompt.generation_prompt_len;
+        request.snapshot_points.clone_from(&submission.prompt.snapshot_points);
         let options = &mut request.options;
         options.kernels = self.settings.kernels;
         options.context_length = self.settings.context_length;

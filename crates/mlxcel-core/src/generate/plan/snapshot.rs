@@ -44,9 +44,9 @@ pub(crate) struct Status<'a> {
     pub samples: usize,
     pub prompt: &'a Prompt,
     pub place: Option<Place>,
-    /// The memory that it holds outside any slab, and that of its checkpoints.
+    /// The memory that it holds outside any slab, without that of its checkpoints.
     pub bytes: u64,
-    pub checkpoint_bytes: u64,
+    pub checkpoints: usize,
     pub has_draft: bool,
     pub may_guess: bool,
     /// Set for a while after a pass that it shared has failed.
@@ -80,8 +80,8 @@ pub(crate) struct Start {
     /// The sequence whose first `reused` tokens it takes over.
     pub source: Option<SequenceId>,
     pub reused: usize,
-    /// The memory of the checkpoints that come with those.
-    pub checkpoint_bytes: u64,
+    /// How many checkpoints come with those.
+    pub inherited_checkpoints: usize,
     /// Whether it is a later turn of the sequence that it shares the most with.
     pub continues: bool,
     /// See [`Prompt::checkpoints`].

@@ -14,7 +14,8 @@ pub(crate) struct Plan {
     pub admitted: Vec<SequenceId>,
     /// These go on without their draft model, whose cache does not fit.
     pub undrafted: Vec<SequenceId>,
-    pub drops_checkpoints: bool,
+    /// How many checkpoints each running sequence has memory for.
+    pub checkpoint_room: Vec<(SequenceId, usize)>,
     pub starts: Vec<(SequenceId, Start)>,
     /// What is left for the prefix cache.
     pub prefix_cache_bytes: u64,
@@ -62,12 +63,12 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
     }
 
     let readers = prompts::readers(snapshot, &running, find_start);
-    let mut prefills = prompts::passes(snapshot, &readers);
+    let prefills = prompts::passes(snapshot, &readers);
     plan.starts =
         readers.into_iter().filter_map(|reader| Some((reader.status.id, reader.start?))).collect();
 
     // Checkpoints and cached prefixes only save work, so they get what running sequences leave.
-    let spare = plan.fit_checkpoints(snapshot, &running, &mut prefills, memory.spare_bytes());
+    let spare = plan.fit_checkpoints(snapshot, &running, &prefills, memory.spare_bytes());
     plan.prefix_cache_bytes = spare.min(snapshot.limits.prefix_cache_bytes);
 
     plan.passes = decode_passes(snapshot, &running);
@@ -76,28 +77,34 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
 }
 
 impl Plan {
-    /// Gives up the checkpoints, old or new, that `spare` bytes cannot hold. Returns what is left.
+    /// Deals `spare` bytes out for checkpoints, old or new, one to each sequence in turn. Returns
+    /// what is left.
     fn fit_checkpoints(
         &mut self,
         snapshot: &Snapshot,
         running: &[&Status],
-        prefills: &mut [Vec<Chunk>],
+        prefills: &[Vec<Chunk>],
         mut spare: u64,
     ) -> u64 {
-        let samples = |id| {
-            running.iter().find(|status| status.id == id).map_or(1, |status| status.samples as u64)
+        let wanted = |status: &&Status| {
+            let start = self.starts.iter().find(|(id, _)| *id == status.id);
+            let new = prefills.iter().flatten().filter(|own| own.id == status.id && own.checkpoint);
+            start.map_or(status.checkpoints, |(_, start)| start.inherited_checkpoints) + new.count()
         };
-        let held = running.iter().map(|status| (status.id, status.checkpoint_bytes));
-        let inherited = self.starts.iter().map(|(id, start)| (*id, start.checkpoint_bytes));
-        let old: u64 = held.chain(inherited).map(|(id, bytes)| bytes * samples(id)).sum();
-        self.drops_checkpoints = old > spare;
-        spare = spare.checked_sub(old).unwrap_or(spare);
-        for chunk in prefills.iter_mut().flatten().filter(|chunk| chunk.checkpoint) {
-            let each = |layout: &Layout| layout.checkpoint_bytes(chunk.tokens.start, UNDO as usize);
-            let bytes =
-                (each(snapshot.layout) + snapshot.draft.map_or(0, each)) * samples(chunk.id);
-            chunk.checkpoint = bytes <= spare;
-            spare = spare.checked_sub(bytes).unwrap_or(spare);
+        let wanted = Vec::from_iter(running.iter().map(wanted));
+        self.checkpoint_room = running.iter().map(|status| (status.id, 0)).collect();
+        for round in 0..wanted.iter().copied().max().unwrap_or(0) {
+            for (index, status) in running.iter().enumerate().filter(|(at, _)| wanted[*at] > round)
+            {
+                let each = |layout: &Layout| layout.checkpoint_bytes(status.len, UNDO as usize);
+                // The samples of a prompt each count its checkpoints as their own.
+                let bytes = (each(snapshot.layout) + snapshot.draft.map_or(0, each))
+                    * status.samples as u64;
+                if bytes <= spare {
+                    spare -= bytes;
+                    self.checkpoint_room[index].1 += 1;
+                }
+            }
         }
         spare
     }

@@ -31,7 +31,7 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         prompt: &PROMPT,
         place: None,
         bytes: 0,
-        checkpoint_bytes: 0,
+        checkpoints: 0,
         has_draft: false,
         may_guess: false,
         runs_alone: false,

@@ -83,6 +83,7 @@ impl Runner<'_> {
         sequence.content.salt = task.content.salt;
         if chunk.checkpoint {
             self.caches.each().try_for_each(|cache| cache.add_checkpoint(chunk.id))?;
+            self.caches.thin_checkpoints(chunk.id, task.checkpoint_room);
         }
         Ok(())
     }

@@ -64,9 +64,7 @@ impl Runner<'_> {
             prompt: &task.prompt,
             place: self.caches.target.get(id).map(place),
             bytes: sequences().map(Sequence::bytes).sum(),
-            checkpoint_bytes: sequences()
-                .map(|sequence| sequence.checkpoint_bytes(usize::MAX))
-                .sum(),
+            checkpoints: sequences().map(|own| own.checkpoint_lens().count()).max().unwrap_or(0),
             has_draft: task.has_draft(),
             may_guess: task.may_guess(),
             runs_alone: task.solo_passes > 0,

@@ -41,12 +41,9 @@ impl Scheduler {
             for id in plan.undrafted {
                 runner.drop_draft(id);
             }
-            if plan.drops_checkpoints {
-                for cache in runner.caches.each() {
-                    for &id in &running {
-                        cache.drop_checkpoints(id);
-                    }
-                }
+            for (id, count) in plan.checkpoint_room {
+                runner.task(id).checkpoint_room = count;
+                runner.caches.thin_checkpoints(id, count);
             }
             prefixes.shrink_to(&mut runner.caches, plan.prefix_cache_bytes);
             arrangement
@@ -126,6 +123,8 @@ fn begin(
         let history_len = runner.task(id).history_len;
         runner.caches.each().for_each(|cache| cache.sequence(id).branch_len = history_len);
     }
+    let pins = runner.task(id).pins.clone();
+    runner.caches.each().for_each(|cache| cache.sequence(id).pins.clone_from(&pins));
     if !runner.task(id).has_draft() {
         runner.caches.remove_draft(id);
     }

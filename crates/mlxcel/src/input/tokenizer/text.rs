@@ -50,6 +50,8 @@ pub struct EncodedPrompt {
     pub(crate) pieces: Vec<(usize, Piece)>,
     /// The tokens at its end that open the assistant's turn. The history may spell them otherwise.
     pub(crate) generation_prompt_len: usize,
+    /// Ascending token counts after which other prompts are likely to go another way.
+    pub(crate) snapshot_points: Vec<usize>,
     /// Whether the answer is a text of its own, rather than a continuation.
     pub(crate) is_chat: bool,
     /// The token with which the template closes an answer. Configs often leave it out.
@@ -63,6 +65,7 @@ impl EncodedPrompt {
             token_ids,
             pieces: Vec::new(),
             generation_prompt_len: 0,
+            snapshot_points: Vec::new(),
             is_chat: false,
             turn_end: None,
         }
