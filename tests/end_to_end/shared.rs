@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use crate::fitting::growing::round_and;
 use crate::fitting::random::Conversation;
 use crate::fitting::tools::awkward_tools;
 use crate::fitting::{call, calls, chat, result, says, tokenizer};
@@ -253,5 +254,58 @@ fn published_templates_are_continued_as_transformers_continues_them() {
         assert!(expected.contains("One, two,"));
         let expected = serde_json::from_str(&expected).unwrap();
         assert_renderings(&expected, &templates, conversations.path());
+    }
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn with_published_templates_a_reminder_or_a_deferred_tool_only_adds_to_the_prompt() {
+    let tool =
+        |name: &str| json!({"type": "function", "function": {"name": name, "description": "d"}});
+    let mut failures = Vec::new();
+    for (name, template) in published_templates() {
+        let tokenizer = tokenizer(model_for(&name));
+        let render = |more: &[Value]| {
+            let mut chat = chat(&template, round_and(more.to_vec()));
+            let deferred = with(tool("added"), json!({"defer_loading": true}));
+            chat.tools =
+                Some([tool("f")].into_iter().chain(more.first().map(|_| deferred)).collect());
+            chat.messages[3] = serde_json::from_value(result("1", "found")).unwrap();
+            tokenizer.encode(&chat.into()).unwrap().text
+        };
+        let before = render(&[]);
+        let history = &before[..before.find("found").unwrap()];
+        let next_round = [calls("", [call("2", "f", "")]), result("2", "r")];
+        for aside in [
+            says("system", "added"),
+            says("user", "<system-reminder>added</system-reminder>"),
+            says("system", json!([{"type": "tool_reference", "tool_name": "added"}])),
+        ] {
+            let more = [&[aside], &next_round[..]].concat();
+            for after in [render(&more[..1]), render(&more)] {
+                if !after.strip_prefix(history).is_some_and(|rest| rest.contains("added")) {
+                    failures.push(format!("{name}: {before:?}, and then {after:?}"));
+                }
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn deepseek_is_told_of_its_tools_and_keeps_its_own_format() {
+    let templates = BTreeMap::from_iter(published_templates());
+    for name in ["deepseek-ai-DeepSeek-V3.1", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"] {
+        let mut chat = chat(&templates[name], round_and([]));
+        chat.tools = Some(vec![json!({"type": "function", "function": {"name": "offered"}})]);
+        let text = tokenizer("llama").encode(&chat.into()).unwrap().text;
+        let (head, turns) = text.split_once("<｜User｜>").unwrap();
+        assert!(head.contains("offered") && head.contains("<｜tool▁calls▁begin｜>"), "{text}");
+        assert!(turns.contains("<｜tool▁output▁begin｜>r<｜tool▁output▁end｜>"), "{text}");
+        assert!(
+            turns.matches("<｜Assistant｜>").count() == 1 && !text.contains("<tool_"),
+            "{text}"
+        );
     }
 }

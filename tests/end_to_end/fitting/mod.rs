@@ -2,11 +2,13 @@
 
 mod continuing;
 mod for_tools;
+pub mod growing;
 pub mod random;
 mod spellings;
 mod templates;
 pub mod tools;
 mod turns;
+mod unreadable;
 
 use mlxcel::{Chat, EncodedPrompt, Loader, Message, Result, Tokenizer};
 use serde_json::{Value, json};

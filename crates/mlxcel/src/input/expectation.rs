@@ -6,8 +6,8 @@ use std::sync::Arc;
 use mlxcel_core::{Error, Result, generate};
 use serde_json::{Value, json};
 
+use super::content::Content;
 use super::grammar::{AnswerShape, Grammar, ReasoningShape, ReplyShape, Schema};
-use super::message::Content;
 use super::rules::{ReasoningBudget, Rules};
 use crate::markup::{CallFormat, Markup, ReasoningFormat, Tool};
 use crate::{Chat, EncodedPrompt, GenerateOptions, Prompt, Tokenizer, ToolChoice};

@@ -4,8 +4,9 @@ use mlxcel_core::{Error, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::content::{BREAK, Content, Place};
 use super::part::{ImagePart, Part};
-use super::spellings::{REASONING_FIELDS, reasoning_in, respell};
+use super::spellings::{REASONING_FIELDS, reasoning_in, respell, take_cache_mark};
 use crate::Image;
 
 /// Clients send back every field that a reply can have, and templates test for their presence.
@@ -24,9 +25,6 @@ const OPTIONAL_FIELDS: [&str; 12] = [
     "tool_calls",
 ];
 
-/// What stands between two messages that become one.
-const BREAK: &str = "\n\n";
-
 /// One turn of a conversation.
 ///
 /// As JSON it is an object with a `role`, and the template sees all its fields. Its `content` is a
@@ -38,7 +36,10 @@ pub struct Message {
     pub(super) role: Role,
     pub(super) content: Content,
     /// In the order that they came in. `role` and `content` are null here, and keep their places.
+    /// Without `content` here, the template gets null for an empty one.
     pub(super) fields: Map<String, Value>,
+    /// Where the client expects later prompts to part from this one.
+    pub(super) cache_points: Vec<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,12 +52,6 @@ pub(super) enum Role {
     Tool,
     /// One of a template's own, such as `ipython`.
     Other(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Content {
-    Text(String),
-    Parts(Vec<Part>),
 }
 
 impl Role {
@@ -79,80 +74,6 @@ impl Role {
             Self::Assistant => "assistant",
             Self::Tool => "tool",
             Self::Other(name) => name,
-        }
-    }
-}
-
-impl Content {
-    /// Turns a plain text into a list of one part.
-    pub fn parts_mut(&mut self) -> &mut Vec<Part> {
-        match self {
-            Self::Parts(parts) => parts,
-            Self::Text(text) => {
-                *self = Self::Parts(vec![Part::text(std::mem::take(text))]);
-                self.parts_mut()
-            }
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        match self {
-            Self::Text(text) => text.is_empty(),
-            Self::Parts(parts) => parts.iter().rev().all(|part| part.as_text() == Some("")),
-        }
-    }
-
-    /// Adds to the last text rather than making a part, as some templates trim each part.
-    pub fn push_str(&mut self, more: &str) {
-        match self {
-            Self::Text(text) => *text += more,
-            Self::Parts(parts) => match parts.last_mut() {
-                Some(Part::Text { text, .. }) => *text += more,
-                _ => parts.push(Part::text(more.into())),
-            },
-        }
-    }
-
-    /// Adds `other` as a new paragraph.
-    pub fn append(&mut self, other: Self) {
-        if other.is_empty() {
-            return;
-        }
-        if self.is_empty() {
-            *self = other;
-            return;
-        }
-        self.push_str(BREAK);
-        match other {
-            Self::Text(text) => self.push_str(&text),
-            Self::Parts(parts) => {
-                let mut parts = parts.into_iter().peekable();
-                let first = parts.next_if(|part| matches!(part, Part::Text { .. }));
-                if let Some(Part::Text { text, .. }) = first {
-                    self.push_str(&text);
-                }
-                self.parts_mut().extend(parts);
-            }
-        }
-    }
-
-    /// Turns a list that has nothing but texts into one text.
-    pub fn join_texts(&mut self) {
-        if let Self::Parts(parts) = self
-            && let Some(text) = parts.iter().map(Part::as_text).collect()
-        {
-            *self = Self::Text(text);
-        }
-    }
-
-    pub fn surround(&mut self, before: &str, after: &str) {
-        let part = |text: &str| (!text.is_empty()).then(|| Part::text(text.into()));
-        match self {
-            Self::Text(text) => *text = format!("{before}{text}{after}"),
-            Self::Parts(parts) => {
-                parts.splice(..0, part(before));
-                parts.extend(part(after));
-            }
         }
     }
 }
@@ -213,6 +134,18 @@ impl Message {
         self.tool_calls().iter().filter_map(|call| call["function"]["arguments"].as_str())
     }
 
+    /// For the APIs whose parts are blocks, which must not run together.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_paragraphs(mut self) -> Self {
+        let starts = self.content.join_paragraphs();
+        for point in &mut self.cache_points {
+            let start = starts[point.part];
+            *point = Place { part: start.part, byte: start.byte + point.byte };
+        }
+        self
+    }
+
     pub(crate) fn with_fields(mut self, fields: Map<String, Value>) -> Self {
         self.fields.extend(fields);
         self
@@ -220,7 +153,12 @@ impl Message {
 
     pub(super) fn new(role: Role, text: String) -> Self {
         let fields = ["role", "content"].map(|name| (name.to_owned(), Value::Null));
-        Self { role, content: Content::Text(text), fields: Map::from_iter(fields) }
+        Self {
+            role,
+            content: Content::Text(text),
+            fields: Map::from_iter(fields),
+            cache_points: Vec::new(),
+        }
     }
 
     pub(super) fn images(&self) -> impl Iterator<Item = &ImagePart> {
@@ -284,10 +222,19 @@ impl TryFrom<Map<String, Value>> for Message {
             !(is_empty && OPTIONAL_FIELDS.contains(&name.as_str()))
         });
         respell(role.name(), &mut fields)?;
+        let mut cache_points = Vec::new();
+        let read_part = |(index, mut part)| {
+            let is_marked = take_cache_mark(&mut part);
+            let part = Part::read(part);
+            cache_points.extend(is_marked.then(|| Place::after(index, &part)));
+            part
+        };
         let content = match fields.entry("content").or_insert(Value::Null).take() {
             Value::String(text) => Content::Text(text),
             Value::Array(parts) if parts.is_empty() => Content::Text(String::new()),
-            Value::Array(parts) => Content::Parts(parts.into_iter().map(Part::read).collect()),
+            Value::Array(parts) => {
+                Content::Parts(parts.into_iter().enumerate().map(read_part).collect())
+            }
             Value::Null if may_be_empty => Content::Text(String::new()),
             _ => {
                 return Err(Error::input(
@@ -295,6 +242,11 @@ impl TryFrom<Map<String, Value>> for Message {
                 ));
             }
         };
-        Ok(Self { role, content, fields })
+        let mut is_marked =
+            fields.shift_remove("cache_control").is_some_and(|mark| !mark.is_null());
+        let mut message = Self { role, content, fields, cache_points };
+        message.tool_calls_mut().for_each(|call| is_marked |= take_cache_mark(call));
+        message.cache_points.extend(is_marked.then(|| message.content.end()));
+        Ok(message)
     }
 }

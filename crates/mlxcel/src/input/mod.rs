@@ -1,7 +1,9 @@
 //! Text in: from a conversation and its options to token ids.
 
 mod adapter;
+mod content;
 mod conversation;
+mod exact;
 mod expectation;
 mod grammar;
 mod message;
@@ -15,6 +17,7 @@ mod tokenizer;
 
 pub use adapter::Adapter;
 pub(crate) use adapter::WeakAdapter;
+pub use exact::ExactJson;
 pub(crate) use expectation::{Expectation, Reading};
 pub use message::Message;
 pub use options::{GenerateOptions, ToolChoice};

@@ -23,8 +23,15 @@ pub(super) enum Part {
     Image(ImagePart),
     /// Earlier reasoning, for a template that reads it as a part.
     Thinking(String),
-    /// What no model here reads, with its `type` if it has one.
-    Unknown(Option<String>),
+    /// The name of a tool that is available from here on.
+    ToolReference(String),
+    /// What no model here reads.
+    Unreadable {
+        kind: String,
+        /// Words for it, such as "A PDF".
+        description: String,
+    },
+    Malformed,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +43,8 @@ pub(super) enum ImagePart {
         url: Arc<str>,
         is_low_detail: bool,
     },
+    /// It has been cut into tiles, and this is its place among a chat's images.
+    Tiled(usize),
 }
 
 impl Part {
@@ -51,19 +60,43 @@ impl Part {
                 Self::Image(ImagePart::read(&part))
             }
             (Some("text"), Value::Object(mut fields)) => {
-                // Clients move it from turn to turn, which must not change what a template sees.
-                fields.shift_remove("cache_control");
                 match fields.get_mut("text").map(Value::take) {
                     Some(Value::String(text)) => Self::Text { text, fields },
-                    _ => Self::Unknown(None),
+                    _ => Self::Malformed,
                 }
             }
             (Some("input_text" | "output_text" | "refusal"), part) => {
                 let text = part["text"].as_str().or(part["refusal"].as_str());
-                text.map_or(Self::Unknown(None), |text| Self::text(text.into()))
+                text.map_or(Self::Malformed, |text| Self::text(text.into()))
             }
-            _ => Self::Unknown(kind),
+            (Some("tool_reference"), part) => part["tool_name"]
+                .as_str()
+                .map_or(Self::Malformed, |name| Self::ToolReference(name.into())),
+            (Some(kind @ ("document" | "file" | "input_file")), part) => {
+                Self::read_file(kind, part.get("file").or(part.get("source")).unwrap_or(&part))
+            }
+            (Some(kind), _) => Self::Unreadable {
+                kind: kind.into(),
+                description: format!("A part of type `{kind}`"),
+            },
+            (None, _) => Self::Malformed,
         }
+    }
+
+    /// Only a file of plain text can be read.
+    fn read_file(kind: &str, file: &Value) -> Self {
+        let url = file["file_data"].as_str().unwrap_or_default();
+        let name = file["filename"].as_str();
+        if (url.starts_with("data:text/") || url.starts_with("data:application/json"))
+            && let Ok(Ok(text)) = decode_data_url(url).map(String::from_utf8)
+        {
+            return Self::text(name.map(|name| format!("{name}\n\n")).unwrap_or_default() + &text);
+        }
+        let is_pdf =
+            url.starts_with("data:application/pdf") || file["media_type"] == "application/pdf";
+        let noun = if is_pdf { "A PDF document" } else { "A document" };
+        let description = name.map_or(noun.into(), |name| format!("{noun}, {name},"));
+        Self::Unreadable { kind: kind.into(), description }
     }
 
     pub fn as_text(&self) -> Option<&str> {
@@ -104,6 +137,11 @@ impl ImagePart {
         }
     }
 
+    /// `None` until it is tiled.
+    pub fn place(&self) -> Option<usize> {
+        if let Self::Tiled(place) = self { Some(*place) } else { None }
+    }
+
     pub fn is_awaited(&self) -> bool {
         matches!(self, Self::Awaited)
     }
@@ -116,7 +154,7 @@ impl ImagePart {
     ) -> Result<T> {
         static LARGE: Mutex<()> = Mutex::new(());
         let (url, is_low_detail) = match self {
-            Self::Awaited => {
+            Self::Awaited | Self::Tiled(_) => {
                 return Err(Error::input("a message has an image part, but no image for it"));
             }
             Self::Attached(image) => return take(image.clone()),

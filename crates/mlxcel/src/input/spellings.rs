@@ -33,6 +33,14 @@ pub(super) fn reasoning_in(value: &Value) -> Option<String> {
     (!text.is_empty()).then_some(text)
 }
 
+/// Whether a part, a call or a tool asks for the prompt to be cached up to its end. Clients move the
+/// mark from turn to turn, so no template may see it.
+pub(super) fn take_cache_mark(marked: &mut Value) -> bool {
+    let marks = ["cache_control", "prompt_cache_breakpoint"]
+        .map(|name| marked.as_object_mut()?.shift_remove(name));
+    marks.iter().flatten().any(|mark| !mark.is_null())
+}
+
 fn respell_calls(fields: &mut Map<String, Value>) -> Result<()> {
     if !fields.contains_key("tool_calls")
         && let Some(function) = fields.shift_remove("function_call")
@@ -103,10 +111,33 @@ fn respell_result(fields: &mut Map<String, Value>) {
     if let Some(name) = fields.get("tool_name").cloned() {
         fields.entry("name").or_insert(name);
     }
-    if let Some(content @ (Value::Object(_) | Value::Number(_) | Value::Bool(_))) =
-        fields.get_mut("content")
-    {
+    if let Some(content) = fields.get_mut("content").filter(|content| is_data(content)) {
         *content = content.to_string().into();
+    }
+}
+
+/// Whether a tool's result is JSON of the tool's own, and neither a text nor a list of parts.
+pub(super) fn is_data(result: &Value) -> bool {
+    const PARTS: [&str; 9] = [
+        "text",
+        "refusal",
+        "image",
+        "audio",
+        "video",
+        "document",
+        "resource",
+        "tool_reference",
+        "input_",
+    ];
+    let is_part = |item: &Value| match item["type"].as_str() {
+        Some("file") => item["file"].is_object(),
+        Some(kind) => PARTS.iter().any(|part| kind.contains(part)),
+        None => item.is_string(),
+    };
+    match result {
+        Value::Null | Value::String(_) => false,
+        Value::Array(items) => !items.iter().all(is_part),
+        _ => true,
     }
 }
 

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::samples::*;
 use crate::Message;
-use crate::input::message::{Content, Role};
+use crate::input::content::Content;
+use crate::input::message::Role;
 use crate::input::part::{ImagePart, Part};
 use crate::input::template;
 
@@ -18,6 +19,10 @@ pub(super) struct TurnNeeds {
     pub one_system: bool,
     /// The same for one that comes later.
     pub system_first: bool,
+    /// It moves a later one to the start.
+    pub hoists_system: bool,
+    /// The roles whose message behind a result it refuses, or rewrites the turns before it for.
+    pub ends_round: Vec<Role>,
     pub a_user: bool,
     pub user_first: bool,
     pub single_users: bool,
@@ -58,6 +63,8 @@ pub(super) struct ToolNeeds {
     pub short_ids: bool,
     pub names_in_results: bool,
     pub text_beside_calls: TextPlace,
+    /// It makes a turn of its own of an empty text beside calls, but not of null.
+    pub null_beside_calls: bool,
     pub user_before_calls: bool,
     /// A user may not speak right after results.
     pub answer_after_results: bool,
@@ -87,6 +94,7 @@ impl TurnNeeds {
         };
         let lacks = |messages: Vec<Message>| !prober.shows(messages, &[FIRST, SECOND]);
         let second = || Message::system(SECOND);
+        let late_system = vec![system(), question(), answer(), second(), question()];
         let mut plain_text = Vec::new();
         for role in [Role::System, Role::User, Role::Assistant] {
             let mut messages = vec![system(), question(), answer(), question()];
@@ -98,7 +106,9 @@ impl TurnNeeds {
         Self {
             system: place,
             one_system: lacks(vec![system(), second(), question()]),
-            system_first: lacks(vec![system(), question(), answer(), second(), question()]),
+            system_first: lacks(late_system.clone()),
+            hoists_system: has_in_order(&prober.render(late_system), &[SECOND, ANSWER]),
+            ends_round: Vec::new(),
             a_user: !prober.shows([system()], &[FIRST]),
             user_first: lacks(vec![Message::assistant(FIRST), user()]),
             single_users: lacks(vec![Message::user(FIRST), user()]),
@@ -237,6 +247,13 @@ impl ToolNeeds {
         } else {
             TextPlace::Hidden
         };
+
+        let mut round = self.round("");
+        let with_empty = prober.render(round.clone());
+        round[1].fields.shift_remove("content");
+        let with_null = prober.render(round);
+        self.null_beside_calls =
+            has_in_order(&with_null, &[ARGUMENT, RESULT]) && with_null.len() < with_empty.len();
 
         let mut round = self.round("");
         round.extend([answer(), question()]);

@@ -11,7 +11,8 @@ use mlxcel_core::{Error, Result};
 use serde_json::Value;
 
 use crate::Chat;
-use crate::input::message::{Content, Role};
+use crate::input::content::Content;
+use crate::input::message::Role;
 use crate::input::part::Part;
 
 /// A character that a prompt does not otherwise have.
@@ -123,9 +124,18 @@ impl Escaper<'_> {
             Content::Text(text) => self.text(text),
             Content::Parts(parts) => {
                 for part in parts {
-                    if let Part::Text { text, fields } = part {
-                        self.text(text);
-                        fields.values_mut().for_each(|field| self.value(field));
+                    match part {
+                        Part::Text { text, fields } => {
+                            self.text(text);
+                            fields.values_mut().for_each(|field| self.value(field));
+                        }
+                        // As the tool's own name is, so that the two stay equal.
+                        Part::ToolReference(name) => {
+                            let own = std::mem::replace(&mut self.privilege, Privilege::Outsider);
+                            self.text(name);
+                            self.privilege = own;
+                        }
+                        _ => {}
                     }
                 }
             }

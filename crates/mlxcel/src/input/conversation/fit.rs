@@ -2,9 +2,10 @@
 
 use mlxcel_core::{ErrorKind, Result};
 
+use super::offer::offer_tools;
 use super::probe::Profile;
 use super::schemas::SIMPLIFICATIONS;
-use super::tool_use::{Offer, fit_rounds, spell_out_tools};
+use super::tool_use::fit_rounds;
 use super::turns::fit_turns;
 use super::variables::Renderer;
 use crate::input::part::ImagePart;
@@ -12,8 +13,8 @@ use crate::{Chat, Message};
 
 pub(in crate::input) struct Fitted {
     pub text: String,
-    /// In the order of their markers in `text`.
-    pub images: Vec<ImagePart>,
+    /// Their places among the chat's tiled images, in the order of their markers in `text`.
+    pub images: Vec<usize>,
 }
 
 /// It comes after escaping, as the tags that fitting writes are meant.
@@ -23,7 +24,8 @@ pub(in crate::input) fn render_fitted(
     profile: &Profile,
 ) -> Result<Fitted> {
     let mut chat = fit(chat, profile);
-    let images = chat.messages.iter().flat_map(Message::images).cloned().collect();
+    let images =
+        chat.messages.iter().flat_map(Message::images).filter_map(ImagePart::place).collect();
     let error = match renderer.render(&chat, &profile.form) {
         Ok(text) => return Ok(Fitted { text, images }),
         Err(error) => error,
@@ -42,16 +44,9 @@ pub(in crate::input) fn render_fitted(
 }
 
 fn fit(mut chat: Chat, profile: &Profile) -> Chat {
-    let offer = match chat.tools.take_if(|tools| !profile.shows_tools && !tools.is_empty()) {
-        Some(tools) => {
-            spell_out_tools(&mut chat.messages, &tools);
-            Offer::SpeltOut
-        }
-        None if chat.tools.as_ref().is_none_or(Vec::is_empty) => Offer::NoTools,
-        None => Offer::ByTemplate,
-    };
+    let offer = offer_tools(&mut chat, profile.shows_tools, profile.own_call.as_deref());
     let messages = fit_rounds(chat.messages, &profile.tool_needs, offer);
-    chat.messages = fit_turns(messages, &profile.turn_needs, &profile.tool_needs);
+    chat.messages = fit_turns(messages, &profile.turn_needs, &profile.tool_needs, offer);
     for message in &mut chat.messages {
         if profile.turn_needs.plain_text.contains(&message.role) {
             message.content.join_texts();

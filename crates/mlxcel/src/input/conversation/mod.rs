@@ -1,6 +1,8 @@
 //! Fits a conversation to a chat template, for every front end.
 
 mod abilities;
+mod asides;
+mod cache_points;
 mod continuation;
 mod effort;
 mod escape;
@@ -8,6 +10,7 @@ mod fit;
 mod format;
 mod normalize;
 mod numbers;
+mod offer;
 mod probe;
 mod reasoning;
 mod roles;
@@ -18,6 +21,7 @@ mod tool_use;
 mod turns;
 mod variables;
 
+pub(super) use cache_points::CachePoints;
 pub(super) use continuation::Continuation;
 pub(super) use effort::fit_effort;
 pub(super) use escape::{ControlTokens, EscapeMark, Privilege};

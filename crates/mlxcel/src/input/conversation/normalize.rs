@@ -4,11 +4,13 @@ use serde_json::{Value, json};
 
 use super::numbers::Numbers;
 use crate::Chat;
-use crate::input::message::{Content, Role};
+use crate::input::content::{Content, Place};
+use crate::input::message::Role;
 use crate::input::part::Part;
+use crate::input::spellings::take_cache_mark;
 
 /// It comes before escaping, as JSON can hide a token in `\u` escapes.
-pub(in crate::input) fn normalize(mut chat: Chat, numbers: &mut Numbers) -> Chat {
+pub(in crate::input) fn normalize(chat: &mut Chat, numbers: &mut Numbers) {
     for message in &mut chat.messages {
         if message.is_system() {
             message.role = Role::System;
@@ -20,7 +22,11 @@ pub(in crate::input) fn normalize(mut chat: Chat, numbers: &mut Numbers) -> Chat
             parse_arguments(&mut call["function"]["arguments"], numbers);
         }
     }
-    chat
+    let mut are_tools_marked = false;
+    chat.tools.iter_mut().flatten().for_each(|tool| are_tools_marked |= take_cache_mark(tool));
+    if let Some(first) = chat.messages.first_mut().filter(|_| are_tools_marked) {
+        first.cache_points.insert(0, Place::START);
+    }
 }
 
 /// OpenAI's API has a call's arguments as a text of JSON, and templates as an object.

@@ -43,6 +43,10 @@ impl Numbers {
         serde_json::from_str(&(replaced + rest)).ok()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.spellings.is_empty()
+    }
+
     pub fn restore(&self, text: String) -> String {
         if self.spellings.is_empty() {
             return text;

@@ -3,6 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::abilities::{ToolNeeds, TurnNeeds, reads_parts};
+use super::asides::roles_that_end_a_round;
+use super::offer::example_of_call;
 use super::reasoning::ReasoningForm;
 use super::samples::{ANSWER, FIRST, Prober, QUESTION, SECOND, TOOL, answer, question};
 use super::tool_use::TAGS;
@@ -15,6 +17,8 @@ use crate::{Chat, Message};
 pub(in crate::input) struct Profile {
     pub form: Form,
     pub shows_tools: bool,
+    /// An example of a call, if it shows calls without tools, and in a known format.
+    pub(super) own_call: Option<String>,
     /// What follows the assistant's text in a conversation's last message.
     pub ending: String,
     /// Turns of each kind as the template renders them, with a round of tool use and reasoning.
@@ -58,6 +62,8 @@ impl Profile {
             turn_needs = TurnNeeds::learn(plain);
             tool_needs = ToolNeeds::learn(with_tool, image_marker);
             reasoning = ReasoningForm::learn(plain, &tool_needs);
+            turn_needs.ends_round =
+                roles_that_end_a_round(with_tool, &tool_needs, reasoning.as_ref());
             if !reads_parts(with_tool, tool_needs.round(""), &Role::Tool) {
                 turn_needs.plain_text.push(Role::Tool);
             }
@@ -70,6 +76,8 @@ impl Profile {
                 || offered.contains(TOOL)
                 || offered.is_empty()
                 || answered.is_empty() && bare.render([question()]).is_empty(),
+            own_call: example_of_call(&called)
+                .filter(|_| !tool_needs.hides_calls && !tool_needs.tools_for_calls),
             ending: answered.rsplit_once(ANSWER).map_or("", |(_, ending)| ending).into(),
             sample: [&answered, &instructed, &offered, &called, reasoned].concat(),
             form,
@@ -81,13 +89,16 @@ impl Profile {
     }
 
     pub fn markup(&self, tokens: MarkerTokens) -> Markup {
-        Markup::learn(&self.sample, TOOL, self.shows_tools && !self.tool_needs.hides_calls, tokens)
+        Markup::learn(&self.sample, TOOL, !self.spells_out_calls(), tokens)
+    }
+
+    fn spells_out_calls(&self) -> bool {
+        self.tool_needs.hides_calls || !self.shows_tools && self.own_call.is_none()
     }
 
     /// Whether turns are built with `tag`, by the template or in fitting a conversation to it.
     pub fn builds_with(&self, tag: &str) -> bool {
-        let spells_out = !self.shows_tools || self.tool_needs.hides_calls;
-        self.sample.contains(tag) || spells_out && TAGS.contains(&tag)
+        self.sample.contains(tag) || self.spells_out_calls() && TAGS.contains(&tag)
     }
 
     /// What the template writes after the last message, to open the assistant's turn.

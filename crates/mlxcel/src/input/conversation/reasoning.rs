@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::abilities::ToolNeeds;
 use super::samples::{ANSWER, Prober, THOUGHT, answer, question, quotes};
 use crate::Message;
-use crate::input::message::{Content, Role};
+use crate::input::content::Content;
+use crate::input::message::Role;
 use crate::input::part::Part;
 
 #[derive(Clone, Copy)]

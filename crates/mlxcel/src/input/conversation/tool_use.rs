@@ -1,4 +1,4 @@
-//! Fits tools, calls and results to a template.
+//! Fits calls and results to a template.
 //!
 //! What a template would not show is written into the messages' text, in the Qwen/Hermes format.
 
@@ -8,9 +8,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::{Value, json};
 
 use super::abilities::ToolNeeds;
+use super::offer::{Offer, function};
 use super::rounds::{Round, ToolResult, gather, id_in};
 use crate::Message;
-use crate::input::message::{Content, Role};
+use crate::input::content::Content;
+use crate::input::message::Role;
 use crate::input::part::Part;
 use crate::input::template;
 
@@ -18,32 +20,6 @@ use crate::input::template;
 pub(super) const TAGS: [&str; 4] =
     ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 const SHORT_ID_LENGTH: usize = 9;
-
-/// Who is to show the tools.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Offer {
-    NoTools,
-    ByTemplate,
-    SpeltOut,
-}
-
-pub(super) fn spell_out_tools(messages: &mut Vec<Message>, tools: &[Value]) {
-    let listing: String = tools.iter().map(|tool| function(tool) + "\n").collect();
-    let instructions = format!(
-        "You have these tools:\n{listing}To use one, reply with \
-         <tool_call>{{\"name\": NAME, \"arguments\": {{...}}}}</tool_call>\n\n"
-    );
-    match messages.first_mut() {
-        Some(first) if matches!(first.role, Role::System | Role::User) => {
-            first.content.surround(&instructions, "");
-        }
-        _ => messages.insert(0, Message::user(instructions)),
-    }
-}
-
-fn function(entry: &Value) -> String {
-    entry.get("function").unwrap_or(entry).to_string()
-}
 
 /// Afterwards each result stands behind its call.
 pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer) -> Vec<Message> {
@@ -88,6 +64,9 @@ pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
             spell_out_calls(&mut round.message);
         } else {
             round.message.tool_calls_mut().for_each(|call| fit_call(call, needs));
+            if offer == Offer::Described && needs.null_beside_calls {
+                round.message.fields.shift_remove("content");
+            }
             if needs.ids {
                 ids.assign(&mut round);
             }

@@ -4,15 +4,19 @@
 //! keeps its start, and with it its place in the prefix cache.
 
 use super::abilities::{SystemPlace, TextPlace, ToolNeeds, TurnNeeds};
+use super::asides::as_aside;
+use super::offer::Offer;
 use crate::Message;
+use crate::input::content::Content;
 use crate::input::message::Role;
 
 pub(super) fn fit_turns(
     messages: Vec<Message>,
     needs: &TurnNeeds,
     tools: &ToolNeeds,
+    offer: Offer,
 ) -> Vec<Message> {
-    let messages = fit_system(messages, needs);
+    let messages = fit_system(messages, needs, offer);
     let messages = merge_neighbours(messages, needs);
     let messages = separate_text_from_calls(messages, tools.text_beside_calls);
     let mut messages = fill_gaps(messages, needs, tools);
@@ -22,10 +26,13 @@ pub(super) fn fit_turns(
     messages
 }
 
-/// A system message that the template cannot take where it stands becomes the user's.
-fn fit_system(messages: Vec<Message>, needs: &TurnNeeds) -> Vec<Message> {
+/// A system message that the template cannot take where it stands becomes the user's, or joins the
+/// result before it.
+fn fit_system(messages: Vec<Message>, needs: &TurnNeeds, offer: Offer) -> Vec<Message> {
     let is_alone = needs.a_user && messages.iter().all(Message::is_system);
     let mut fitted: Vec<Message> = Vec::new();
+    // An agent sends many, and each that moved to the start would cost it the whole cache.
+    let refuses_late = needs.system_first || needs.hoists_system && offer != Offer::NoTools;
     let mut is_opening = true;
     for mut message in messages {
         is_opening &= message.is_system();
@@ -36,10 +43,17 @@ fn fit_system(messages: Vec<Message>, needs: &TurnNeeds) -> Vec<Message> {
             first.append(message);
             continue;
         }
-        let is_refused = needs.system == SystemPlace::Hidden || !is_opening && needs.system_first;
-        if message.is_system() && (is_refused || is_alone) {
-            message.role = Role::User;
+        let is_refused = needs.system == SystemPlace::Hidden || !is_opening && refuses_late;
+        let is_demoted = message.is_system() && (is_refused || is_alone);
+        let role = if is_demoted { Role::User } else { message.role.clone() };
+        if let Some(result) = fitted.last_mut().filter(|last| last.role == Role::Tool)
+            && needs.ends_round.contains(&role)
+            && let Some(aside) = as_aside(&message)
+        {
+            result.content.append(Content::Text(aside));
+            continue;
         }
+        message.role = role;
         fitted.push(message);
     }
     fitted

@@ -3,7 +3,7 @@
 use mlxcel_core::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
-use crate::input::message::Content;
+use crate::input::content::Content;
 use crate::input::part::Part;
 use crate::input::template::{self, Templates};
 use crate::{Chat, Message};
@@ -60,6 +60,9 @@ impl<'a> Renderer<'a> {
 
 fn describe(message: &Message, form: &Form) -> Result<Value> {
     let content = match (&message.content, form) {
+        (content, _) if content.is_empty() && !message.fields.contains_key("content") => {
+            Value::Null
+        }
         (Content::Text(text), Form::Parts { always: true }) => {
             json!([{"type": "text", "text": text}])
         }
@@ -98,8 +101,9 @@ fn describe_part(part: &Part, form: &Form) -> Result<Value> {
         (Part::Image(_), Form::Parts { .. }) => return Ok(json!({"type": "image"})),
         (Part::Image(_), Form::Marked(marker)) => return Ok(format!("{marker}\n").into()),
         (Part::Image(_), Form::Text) => "image",
-        (Part::Unknown(Some(kind)), _) => kind,
-        (Part::Unknown(None), _) => {
+        (Part::ToolReference(name), _) => return describe_part(&Part::text(name.clone()), form),
+        (Part::Unreadable { kind, .. }, _) => kind,
+        (Part::Malformed, _) => {
             return Err(Error::input(
                 r#"a part of a message must look like {"type": "text", "text": "…"}"#,
             ));

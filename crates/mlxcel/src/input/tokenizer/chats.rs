@@ -7,66 +7,72 @@ use mlxcel_core::{Error, Result};
 use super::text::Tokenizer;
 use crate::Chat;
 use crate::input::conversation::{
-    ChatFormat, Continuation, ControlTokens, EscapeMark, Fitted, Numbers, Privilege, Profile,
-    Renderer, check_roles, fit_effort, normalize, render_fitted,
+    CachePoints, ChatFormat, Continuation, ControlTokens, EscapeMark, Fitted, Numbers, Privilege,
+    Profile, Renderer, check_roles, fit_effort, normalize, render_fitted,
 };
-use crate::input::part::ImagePart;
 use crate::markup::Markup;
 
 const LONG_TOKEN_BYTES: usize = 16;
 
 pub(super) struct Rendered {
     pub text: String,
-    /// In the order of their markers in `text`.
-    pub images: Vec<ImagePart>,
+    /// Their places among the chat's tiled images, in the order of their markers in `text`.
+    pub images: Vec<usize>,
     /// Where `text` has it, it breaks the spelling of a control token.
     pub mark: Option<EscapeMark>,
+    /// Offsets in `text`, up to which later prompts are likely to be the same.
+    pub cache_points: Vec<usize>,
     pub generation_prompt: String,
     /// The token with which the template closes an answer.
     pub turn_end: Option<u32>,
 }
 
 impl Tokenizer {
-    pub(super) fn render(&self, original: &Chat, context: usize) -> Result<Rendered> {
-        if original.messages.is_empty() {
+    pub(super) fn render(
+        &self,
+        mut chat: Chat,
+        renderer: Renderer,
+        context: usize,
+    ) -> Result<Rendered> {
+        if chat.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
         let mut numbers = Numbers::new();
-        let mut chat = normalize(original.clone(), &mut numbers);
+        normalize(&mut chat, &mut numbers);
         let continuation = Continuation::prepare(&mut chat)?;
-        let renderer = Renderer::choose(original, &self.templates)?;
         let format = self.chat_format(renderer, &chat)?;
         let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
         fit_effort(&mut chat, renderer, &profile.form);
-        let chat = &chat;
-        check_roles(chat, renderer, profile)?;
-        let render = |chat: Chat| -> Result<Fitted> {
+        check_roles(&chat, renderer, profile)?;
+        let render = |chat: Chat, mark: Option<EscapeMark>| -> Result<Fitted> {
             let Fitted { mut text, images } = render_fitted(chat, renderer, profile)?;
             if let Some(continuation) = &continuation {
                 continuation.cut(&mut text)?;
             }
-            Ok(Fitted { text: numbers.restore(text), images })
+            text = numbers.restore(text);
+            Ok(Fitted {
+                text: if let Some(mark) = mark { mark.restore(&text) } else { text },
+                images,
+            })
         };
-        let Fitted { text, images } = render(chat.clone())?;
-        let mut rendered = Rendered {
-            text,
-            images,
-            mark: None,
-            generation_prompt: profile.generation_prompt(renderer, &chat.variables),
-            turn_end: *turn_end,
-        };
+        let Fitted { mut text, images } = render(chat.clone(), None)?;
         // Marks only add tokens, so a text that is far too long is refused before it gets any.
-        if rendered.text.len() / LONG_TOKEN_BYTES > context {
-            self.ids_of(&rendered.text, None, context)?;
+        if text.len() / LONG_TOKEN_BYTES > context {
+            self.plain_ids_within(&text, context)?;
         }
+        let mut mark = None;
         if !chat.parse_special_tokens {
-            let mark = EscapeMark::absent_from(&rendered.text)?;
-            if let Some(escaped) = control_tokens.escape(chat, mark) {
-                rendered.text = mark.restore(&render(escaped)?.text);
-                rendered.mark = Some(mark);
+            let absent = EscapeMark::absent_from(&text)?;
+            if let Some(escaped) = control_tokens.escape(&chat, absent) {
+                (chat, mark) = (escaped, Some(absent));
+                text = render(chat.clone(), mark)?.text;
             }
         }
-        Ok(rendered)
+        let generation_prompt = profile.generation_prompt(renderer, &chat.variables);
+        let cache_points = CachePoints::mark(&mut chat)
+            .and_then(|points| Some(points.find(&render(chat, mark).ok()?.text, &text)))
+            .unwrap_or_default();
+        Ok(Rendered { text, images, mark, cache_points, generation_prompt, turn_end: *turn_end })
     }
 
     /// How the model marks its reply to `chat`.

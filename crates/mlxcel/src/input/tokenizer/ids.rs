@@ -16,6 +16,33 @@ const OVERLAP_BYTES: usize = 2 << 10;
 /// A token's first byte in the text, and its id.
 type Placed = (usize, u32);
 
+/// When to give up on a prompt, before it costs much time or memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds<'a> {
+    pub context: usize,
+    /// Asked before each image.
+    pub is_abandoned: &'a dyn Fn() -> bool,
+}
+
+/// The tokens of a text, and how many of them begin before each of some offsets in it.
+pub(super) struct Counted {
+    pub ids: Vec<u32>,
+    pub counts: Vec<usize>,
+}
+
+impl Counted {
+    pub fn new(offsets: &[usize]) -> Self {
+        Self { ids: Vec::new(), counts: vec![0; offsets.len()] }
+    }
+
+    pub fn push(&mut self, (start, id): Placed, offsets: &[usize]) {
+        self.ids.push(id);
+        for (count, &offset) in self.counts.iter_mut().zip(offsets) {
+            *count += usize::from(start < offset);
+        }
+    }
+}
+
 impl Tokenizer {
     /// The tokens of `text` alone, with no start token.
     pub fn plain_ids(&self, text: &str) -> Result<Vec<u32>> {
@@ -23,7 +50,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn plain_ids_within(&self, text: &str, most: usize) -> Result<Vec<u32>> {
-        self.ids_of(text, None, most)
+        Ok(self.ids_of(text, None, &[], most)?.ids)
     }
 
     /// Adds the tokenizer's start token, unless `ids` begins with it, and any that it ends with.
@@ -43,12 +70,13 @@ impl Tokenizer {
         &self,
         text: &str,
         mark: Option<EscapeMark>,
+        offsets: &[usize],
         context: usize,
-    ) -> Result<Vec<u32>> {
+    ) -> Result<Counted> {
         let window = |start: usize| start..text.floor_char_boundary(start + WINDOW_BYTES);
         let mut range = window(0);
         let mut current = self.tokens_in(text, range.clone(), mark)?;
-        let mut ids = Vec::new();
+        let mut counted = Counted::new(offsets);
         let mut is_seamless = true;
         while range.end < text.len() {
             let seam = range.end - OVERLAP_BYTES / 2;
@@ -57,18 +85,19 @@ impl Tokenizer {
             let is_near = |(start, _): &&Placed| start.abs_diff(seam) < OVERLAP_BYTES / 4;
             is_seamless &= current.iter().any(|token| is_near(&token))
                 && current.iter().filter(is_near).eq(next.iter().filter(is_near));
-            ids.extend(current.iter().filter(|(start, _)| *start < seam).map(|(_, id)| id));
-            check_length(ids.len(), context)?;
+            current.retain(|(start, _)| *start < seam);
+            current.into_iter().for_each(|token| counted.push(token, offsets));
+            check_length(counted.ids.len(), context)?;
             next.retain(|(start, _)| *start >= seam);
             current = next;
         }
         // In a very long word, a cut can move every token after it.
         if !is_seamless {
-            ids.clear();
+            counted = Counted::new(offsets);
             current = self.tokens_in(text, 0..text.len(), mark)?;
         }
-        ids.extend(current.iter().map(|(_, id)| id));
-        Ok(ids)
+        current.into_iter().for_each(|token| counted.push(token, offsets));
+        Ok(counted)
     }
 
     /// The steps of `tokenizers`' own encoding, with the marks dropped after added tokens are found.

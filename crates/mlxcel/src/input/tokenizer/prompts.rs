@@ -1,24 +1,44 @@
 //! From a prompt of any kind to its tokens.
 
 use mlxcel_core::{Error, Result};
-use mlxcel_vision::Processor;
+use mlxcel_vision::{Expansion, Processor};
 
 use super::chats::Rendered;
-use super::ids::check_length;
+use super::ids::{Bounds, Counted, check_length};
+use super::media::Tiler;
 use super::text::{EncodedPrompt, Tokenizer};
-use crate::input::conversation::EscapeMark;
+use crate::input::conversation::{EscapeMark, Renderer};
 use crate::input::part::ImagePart;
-use crate::{Chat, Prompt};
+use crate::{Chat, Image, Prompt};
 
 /// Stands in where a tokenizer has no placeholder. Its embedding is never read.
 const ANY_TOKEN: u32 = 0;
 
-/// When to give up on a prompt, before it costs much time or memory.
+/// A text on its way to tokens.
 #[derive(Clone, Copy)]
-pub(crate) struct Bounds<'a> {
-    pub context: usize,
-    /// Asked before each image.
-    pub is_abandoned: &'a dyn Fn() -> bool,
+struct Source<'a> {
+    text: &'a str,
+    mark: Option<EscapeMark>,
+    /// Offsets in `text`, up to which later prompts are likely to be the same.
+    cache_points: &'a [usize],
+}
+
+impl<'a> Source<'a> {
+    fn plain(text: &'a str) -> Self {
+        Self { text, mark: None, cache_points: &[] }
+    }
+
+    fn encoded(self, Counted { ids, counts }: Counted) -> EncodedPrompt {
+        let mut encoded = EncodedPrompt::new(self.text.into(), ids);
+        if let Some(EscapeMark(mark)) = self.mark {
+            encoded.text.retain(|character| character != mark);
+        }
+        // The last token before a point may merge with whatever another prompt has behind it.
+        encoded.snapshot_points =
+            counts.into_iter().filter(|&count| count > 1).map(|count| count - 1).collect();
+        encoded.snapshot_points.dedup();
+        encoded
+    }
 }
 
 impl Tokenizer {
@@ -34,29 +54,45 @@ impl Tokenizer {
                 return self.spell_out(ids);
             }
             Prompt::Chat(chat) => return self.encode_chat(chat, bounds),
-            Prompt::Text(text) => self.encode_text(text, None, &[], bounds)?,
-            Prompt::Illustrated(text, images) => {
-                let marker = self.processor.as_ref().map_or("", |processor| &processor.marker);
-                let markers = if text.contains(marker) { 0 } else { images.len() };
-                let images: Vec<_> = images.iter().cloned().map(ImagePart::Attached).collect();
-                self.encode_text(&(marker.repeat(markers) + text), None, &images, bounds)?
-            }
+            Prompt::Text(text) => self.encode_text(Source::plain(text), &[], bounds.context)?,
+            Prompt::Illustrated(text, images) => self.encode_illustrated(text, images, bounds)?,
         };
         self.framed(unframed)
     }
 
+    fn encode_illustrated(
+        &self,
+        text: &str,
+        images: &[Image],
+        bounds: Bounds,
+    ) -> Result<EncodedPrompt> {
+        let mut tiler = Tiler::new(self, bounds);
+        for image in images {
+            tiler.add(self.image_processor()?, &ImagePart::Attached(image.clone()))?;
+        }
+        let marker = self.processor.as_ref().map_or("", |processor| &processor.marker);
+        let text = marker.repeat(if text.contains(marker) { 0 } else { images.len() }) + text;
+        self.encode_text(Source::plain(&text), &Vec::from_iter(&tiler.expansions), bounds.context)
+    }
+
     fn encode_chat(&self, chat: &Chat, bounds: Bounds) -> Result<EncodedPrompt> {
-        let Rendered { text, images, mark, generation_prompt, turn_end } =
-            self.render(chat, bounds.context)?;
+        let renderer = Renderer::choose(chat, &self.templates)?;
+        let mut tiler = Tiler::new(self, bounds);
+        let mut readable = chat.clone();
+        tiler.read(&mut readable)?;
+        let Rendered { text, images, mark, cache_points, generation_prompt, turn_end } =
+            self.render(readable, renderer, bounds.context)?;
+        let images = Vec::from_iter(images.into_iter().map(|place| &tiler.expansions[place]));
+        let source = Source { text: &text, mark, cache_points: &cache_points };
         let encoded = EncodedPrompt {
             is_chat: !chat.continue_final_message,
             generation_prompt_len: self.plain_ids(&generation_prompt)?.len(),
             turn_end,
-            ..self.encode_text(&text, mark, &images, bounds)?
+            ..self.encode_text(source, &images, bounds.context)?
         };
         // A text model's template writes the start token if it wants one. transformers' processors
         // of images add it themselves.
-        let start = self.templates.named_tokens.get("bos_token").and_then(|token| token.as_str());
+        let start = renderer.named_tokens.get("bos_token").and_then(|token| token.as_str());
         if self.processor.is_none() || start.is_some_and(|start| text.starts_with(start)) {
             return Ok(encoded);
         }
@@ -66,45 +102,27 @@ impl Tokenizer {
     fn framed(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
         let opening = self.frame(&mut prompt.token_ids)?;
         prompt.pieces.iter_mut().for_each(|(start, _)| *start += opening);
+        prompt.snapshot_points.iter_mut().for_each(|point| *point += opening);
         Ok(prompt)
     }
 
-    fn encode_text(
-        &self,
-        text: &str,
-        mark: Option<EscapeMark>,
-        images: &[ImagePart],
-        bounds: Bounds,
-    ) -> Result<EncodedPrompt> {
-        let mut encoded = match &self.processor {
-            _ if images.is_empty() => {
-                let token_ids = self.ids_of(text, mark, bounds.context)?;
-                EncodedPrompt::new(text.into(), token_ids)
-            }
-            Some(processor) => self.encode_with_images(processor, text, mark, images, bounds)?,
-            None => {
-                return Err(Error::input(
-                    "the prompt has an image, but this model reads only text",
-                ));
-            }
-        };
-        if let Some(EscapeMark(mark)) = mark {
-            encoded.text.retain(|character| character != mark);
-        }
-        Ok(encoded)
+    fn image_processor(&self) -> Result<&Processor> {
+        (self.processor.as_ref())
+            .ok_or_else(|| Error::input("the prompt has an image, but this model reads only text"))
     }
 
     /// Each image's marker becomes the runs of placeholders that its tiles will fill.
-    fn encode_with_images(
+    fn encode_text(
         &self,
-        processor: &Processor,
-        text: &str,
-        mark: Option<EscapeMark>,
-        images: &[ImagePart],
-        bounds: Bounds,
+        source: Source,
+        images: &[&Expansion],
+        context: usize,
     ) -> Result<EncodedPrompt> {
-        let marker = &processor.marker;
-        let placeholder = &processor.placeholder;
+        let Source { text, mark, cache_points } = source;
+        if images.is_empty() {
+            return Ok(source.encoded(self.ids_of(text, mark, cache_points, context)?));
+        }
+        let Processor { marker, placeholder, .. } = self.image_processor()?;
         let markers = text.matches(marker).count();
         if markers != images.len() {
             return Err(Error::input(format!(
@@ -112,60 +130,60 @@ impl Tokenizer {
                 images.len()
             )));
         }
-        let mut between = text.split(marker);
-        let mut expanded = between.next().unwrap_or_default().to_owned();
-        let mut pieces = Vec::new();
-        let mut needed = 0;
-        for (image, after) in images.iter().zip(between) {
-            let expansion = image.with_pixels(bounds.is_abandoned, |image| {
-                processor.expand(&image.with_max_tiles(self.max_image_tiles))
-            })?;
-            needed += expansion.pieces.iter().map(|piece| piece.tokens).sum::<usize>();
-            check_length(needed, bounds.context)?;
-            expanded.extend([&expansion.text, after]);
-            pieces.extend(expansion.pieces);
-        }
+        let expand = |text: &str| {
+            let expansions = images.iter().map(|image| image.text.as_str());
+            let pairs = std::iter::once("").chain(expansions).zip(text.split(marker));
+            pairs.flat_map(<[&str; 2]>::from).collect::<String>()
+        };
+        let cache_points =
+            Vec::from_iter(cache_points.iter().map(|&end| expand(&text[..end]).len()));
+        let source = Source { text: &expand(text), mark, cache_points: &cache_points };
 
-        let (token_ids, places) =
-            self.find_placeholders(&expanded, mark, placeholder, bounds.context)?;
+        let (counted, places) = self.find_placeholders(source, placeholder, context)?;
+        let pieces = || images.iter().flat_map(|image| &image.pieces);
+        let needed: usize = pieces().map(|piece| piece.tokens).sum();
         if places.len() != needed {
             return Err(Error::input(format!(
                 "the images need {needed} of the token {placeholder}, but the prompt has {}",
                 places.len()
             )));
         }
-        let mut encoded = EncodedPrompt::new(expanded, token_ids);
+        let mut encoded = source.encoded(counted);
         let mut taken = 0;
-        for piece in pieces {
-            let start = places[taken];
+        for piece in pieces() {
+            encoded.pieces.push((places[taken], piece.clone()));
             taken += piece.tokens;
-            encoded.pieces.push((start, piece));
         }
         Ok(encoded)
     }
 
-    /// The tokens of `text`, and the positions of the placeholders among them.
+    /// The tokens of a text, and the positions of the placeholders among them.
     fn find_placeholders(
         &self,
-        text: &str,
-        mark: Option<EscapeMark>,
+        Source { text, mark, cache_points }: Source,
         placeholder: &str,
         context: usize,
-    ) -> Result<(Vec<u32>, Vec<usize>)> {
+    ) -> Result<(Counted, Vec<usize>)> {
         if let Some(id) = self.inner.token_to_id(placeholder) {
-            let ids = self.ids_of(text, mark, context)?;
-            let places = (0..ids.len()).filter(|&place| ids[place] == id).collect();
-            return Ok((ids, places));
+            let counted = self.ids_of(text, mark, cache_points, context)?;
+            let places = (0..counted.ids.len()).filter(|&place| counted.ids[place] == id).collect();
+            return Ok((counted, places));
         }
-        let mut ids = Vec::new();
+        let mut all = Counted::new(cache_points);
         let mut places = Vec::new();
+        let mut start = 0;
         for (index, run) in text.split(placeholder).enumerate() {
             if index > 0 {
-                places.push(ids.len());
-                ids.push(ANY_TOKEN);
+                places.push(all.ids.len());
+                all.push((start, ANY_TOKEN), cache_points);
+                start += placeholder.len();
             }
-            ids.extend(self.ids_of(run, mark, context)?);
+            let offsets = Vec::from_iter(cache_points.iter().map(|end| end.saturating_sub(start)));
+            let Counted { ids, counts } = self.ids_of(run, mark, &offsets, context)?;
+            all.ids.extend(ids);
+            all.counts.iter_mut().zip(counts).for_each(|(all, count)| *all += count);
+            start += run.len();
         }
-        Ok((ids, places))
+        Ok((all, places))
     }
 }
