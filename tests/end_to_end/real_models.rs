@@ -15,6 +15,7 @@ use crate::hub_mock::{Hub, files_of};
 use crate::support::*;
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const GRANITE: &str = "ibm-granite/granite-4.0-350m";
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
 #[test]
@@ -79,6 +80,25 @@ fn smolvlm_gives_the_tokens_of_transformers() {
             assert_eq!(got[key], expected[key], "{key}");
         }
     }
+}
+
+#[test]
+#[ignore = "downloads 710 MB"]
+fn granite_gives_the_tokens_and_scores_of_transformers() {
+    let mut calls = Vec::new();
+    for expected in read_json(fixtures().join("granite.json")).as_array().unwrap() {
+        let chat = file_with(expected["chat"].to_string());
+        let mut command = mlxcel("generate --dtype f32 --logprobs -n 40", GRANITE);
+        let got = command.arg("--messages").arg(chat.path()).json();
+        for key in ["prompt_token_ids", "token_ids"] {
+            assert_eq!(got[key], expected[key], "{key}");
+        }
+        assert_close(&expected["chat"], &got["logprobs"], &expected["logprobs"], 1e-3);
+        calls.extend(got["tool_calls"].as_array().cloned().unwrap_or_default());
+    }
+    let [call] = &calls[..] else { panic!("{calls:?}") };
+    assert_eq!(call["name"], "get_weather");
+    assert_eq!(call["arguments"], serde_json::json!({"city": "Boston"}));
 }
 
 /// Llama with an entry point that computes every row's logits, and notes how many that were.
@@ -177,6 +197,10 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
         "glm4_moe_lite",
         "gpt_oss",
         "gpt_oss-original",
+        "granite",
+        "granitemoe",
+        "granitemoehybrid",
+        "granitemoehybrid-dense",
         "lfm2",
         "lfm2_moe",
         "minimax_m2",

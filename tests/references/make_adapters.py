@@ -64,12 +64,15 @@ FAMILIES = [
         "qwen3_moe",
         "qwen3_next",
     ),
+    *("granite", "granitemoe"),
     "qwen3_next-other",
     "qwen3_vl_moe",
 ]
 ADAPTERS = {name: Adapter(name) for name in FAMILIES} | {
     "jamba": Adapter("jamba", is_merged=True),
     "nemotron_h": Adapter("nemotron_h", skips="out_proj"),
+    "granitemoehybrid": Adapter("granitemoehybrid", skips="out_proj"),
+    "dora-joined": dora("granitemoehybrid-dense", "out_proj"),
     "dora-biases": dora("qwen2"),
     "dora-interleaved": dora("qwen3_next", "mlp"),
     "dora-latent": dora("deepseek_v3", "mlp"),

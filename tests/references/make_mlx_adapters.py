@@ -28,6 +28,8 @@ ADAPTERS: dict[str, tuple[str, str, list[str] | None]] = {
     "experts": ("qwen3_moe-mlx4", "lora", None),
     "experts-one-by-one": ("mixtral", "lora", None),
     "ungated": ("nemotron_h-mlx4", "lora", None),
+    "granite": ("granitemoehybrid-mlx4", "lora", None),
+    "dora-apart": ("granitemoehybrid-dense", "dora", ["mlp.up_proj", "mlp.down_proj"]),
     "wrapped": ("gemma4-moe-mlx4", "lora", None),
 }
 

@@ -8,6 +8,7 @@ mod gemma4_assistant;
 mod gemma4_config;
 mod glm4_moe;
 mod gpt_oss;
+mod granite;
 mod jamba;
 mod lfm2;
 mod llada;

@@ -84,18 +84,11 @@ fn mixers(config: &Config) -> Result<Vec<Mixer>> {
 
 fn mamba_spec(config: &Config) -> Result<Mamba2Spec> {
     let heads = config.count("mamba_num_heads")?;
-    let groups = config.count("n_groups")?;
-    if heads % groups != 0 {
-        return Err(config.invalid(
-            "n_groups",
-            format!("is {groups}, which does not divide {heads} Mamba heads"),
-        ));
-    }
     Ok(Mamba2Spec {
         width: config.size("hidden_size")?,
         heads,
         head_dim: config.count("mamba_head_dim")?,
-        groups,
+        groups: Mamba2Spec::read_groups(config, "n_groups", heads)?,
         state_size: config.count("ssm_state_size")?,
         conv_size: config.count("conv_kernel")?,
         conv_bias: config.flag("use_conv_bias")?,

@@ -51,6 +51,7 @@ families! {
     glm4_moe::Glm4MoeModel: "glm4_moe";
     glm4_moe::Glm4MoeLiteModel: "glm4_moe_lite";
     gpt_oss::GptOssModel: "gpt_oss";
+    granite::GraniteModel: "granite", "granitemoe", "granitemoehybrid";
     jamba::JambaModel: "jamba";
     lfm2::Lfm2Model: "lfm2", "lfm2_moe";
     llada::ILladaModel: "illada";

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::support::*;
+use crate::convert::{PROMPT, convert};
 use crate::references::check_cases;
 use crate::support::*;
 
@@ -55,6 +56,30 @@ fn with_mlx_operations() {
 fn when_fused() {
     for (base, folder) in all() {
         check_cases(&fuse(&base, &folder).path().join("model"), &folder, "auto");
+    }
+}
+
+/// Granite's gate and up are one module as published, and two in mlx-lm's layout.
+#[test]
+fn one_that_was_trained_on_the_original_fits_its_conversion() {
+    for (base, name) in [
+        ("granitemoehybrid-dense", "peft-dora-joined"),
+        ("granitemoehybrid-dense", "mlx-dora-apart"),
+        ("granitemoe", "peft-granitemoe"),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let converted = folder.path().join("model");
+        convert("-q --q-bits 8 --q-group-size 32 --dtype f32", &checkpoint(base), &converted);
+        let scores = |model: &Path| {
+            let words =
+                format!("generate --dtype f32 -n 0 --prompt-logprobs --prompt-ids {PROMPT}");
+            let mut command = mlxcel(&words, model);
+            command.arg("--adapter-path").arg(adapter(name)).json()["prompt_logprobs"].take()
+        };
+        assert_close(name, &scores(&converted), &scores(&checkpoint(base)), 0.05);
+        let fused = fuse(&converted, &adapter(name));
+        let fused = crate::convert::scores(&fused.path().join("model"));
+        assert_close(name, &fused, &scores(&converted), 2e-3);
     }
 }
 

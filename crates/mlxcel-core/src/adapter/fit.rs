@@ -98,7 +98,7 @@ impl<'a> Fitter<'a> {
         let mut change = Change::default();
         let mut parts = Vec::new();
         let mut start = 0;
-        for piece in &origin.pieces {
+        for piece in &self.pieces_as_adapted(origin) {
             let outputs = start..start + piece.size();
             start = outputs.end;
             let found = if let Kind::Experts { count, alternate } = origin.kind {
@@ -114,6 +114,27 @@ impl<'a> Fitter<'a> {
         }
         // The two halves of a latent's expansion, and a tied head, use tensors a second time.
         Ok((self.used.len() > used || !parts.is_empty()).then_some(change))
+    }
+
+    /// Gate and up may be one module in the model and two in the adapter, or the reverse.
+    fn pieces_as_adapted(&self, origin: &Origin) -> Vec<Piece> {
+        let as_adapted = |piece: &Piece| {
+            let (mlp, projection) = piece.module.rsplit_once('.').unwrap_or_default();
+            let [gate, up, both] =
+                ["gate", "up", "gate_up"].map(|name| format!("{mlp}.{name}_proj"));
+            let has = |module: &String| self.file.modules.contains_key(module);
+            let part =
+                |module, outputs, start, len| Piece { module, outputs, groups: 1, start, len };
+            let size = piece.outputs;
+            match projection {
+                _ if origin.kind != Kind::Linear || has(&piece.module) => vec![piece.clone()],
+                "gate_proj" if has(&both) => vec![part(both, 2 * size, 0, size)],
+                "up_proj" if has(&both) => vec![part(both, 2 * size, size, size)],
+                "gate_up_proj" => [gate, up].map(|half| part(half, size / 2, 0, size / 2)).into(),
+                _ => vec![piece.clone()],
+            }
+        };
+        origin.pieces.iter().flat_map(as_adapted).collect()
     }
 
     fn factors(&mut self, name: &str, kind: Kind, shape: [usize; 2]) -> Result<Option<Factors>> {
@@ -214,7 +235,7 @@ impl<'a> Fitter<'a> {
             self.used.insert(&tensor.name);
         }
         if let Some(weight) = &module.weight {
-            if origin.pieces.len() > 1 || piece.size() != piece.outputs {
+            if outputs.len() != origin.outputs() || piece.size() != piece.outputs {
                 return Err(weight.invalid(
                     "would replace a matrix that shares a product with others; merge this adapter \
                      with PEFT instead",

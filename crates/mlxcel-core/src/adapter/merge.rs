@@ -1,6 +1,7 @@
 //! Adds an adapter to the matrices of a checkpoint, in `f32`.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops};
 
@@ -70,7 +71,6 @@ impl<'a> Merger<'a> {
 }
 
 fn apply(module: &str, stored: &Merged, change: &Change) -> Result<Merged> {
-    let vector = |values: &[f32]| Array::from_slice(values, &[values.len() as i32]);
     let mut weight = match &change.weight {
         Some(own) => cast(&own.to_array(), Dtype::Float32)?,
         None => stored.weight.clone(),
@@ -82,9 +82,10 @@ fn apply(module: &str, stored: &Merged, change: &Change) -> Result<Merged> {
         let up = Array::from_slice(&factors.up, &shape(weight.dim(-2)));
         weight = weight.add(up.swap_axes(-1, -2)?.matmul(down)?)?;
     }
-    if let Some((_, magnitudes)) = change.magnitudes.first() {
+    if !change.magnitudes.is_empty() {
         let lengths = weight.square()?.sum_axis(-1, false)?.sqrt()?;
-        let gains = vector(magnitudes).divide(ops::maximum(lengths, Array::from_f32(1e-30))?)?;
+        let lengths = ops::maximum(lengths, Array::from_f32(1e-30))?;
+        let gains = overwritten(&lengths, &change.magnitudes)?.divide(lengths)?;
         weight = weight.multiply(gains.expand_dims(1)?)?;
     }
     let mut bias = stored.bias.clone();
@@ -97,11 +98,16 @@ fn apply(module: &str, stored: &Merged, change: &Change) -> Result<Merged> {
              --adapter-path instead"
         )));
     };
-    if let Some((_, values)) = change.biases.first() {
-        *sum = vector(values);
-    }
-    if let Some((_, values)) = change.added_biases.first() {
-        *sum = sum.add(vector(values))?;
-    }
+    let added = overwritten(&ops::zeros_like(&*sum)?, &change.added_biases)?;
+    *sum = overwritten(sum, &change.biases)?.add(added)?;
     Ok(Merged { weight, bias })
+}
+
+/// `vector`, with other values for some of its outputs.
+fn overwritten(vector: &Array, parts: &[(Range<usize>, Vec<f32>)]) -> Result<Array> {
+    parts.iter().try_fold(vector.clone(), |vector, (outputs, values)| {
+        let shape = [values.len() as i32];
+        let places = Array::from_iter(outputs.clone().map(|output| output as u32), &shape);
+        Ok(vector.put_along_axis(places, Array::from_slice(values, &shape), 0)?)
+    })
 }

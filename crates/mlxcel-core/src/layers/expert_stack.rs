@@ -15,6 +15,9 @@ pub(super) fn load(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Ml
     if expert.gated && (experts.has("gate_up_proj") || experts.has("gate_up_proj_blocks")) {
         return load_joined(count, expert, &experts);
     }
+    if weights.has("input_linear.weight") {
+        return load_granite(count, expert, weights);
+    }
     Mlp::assemble(expert, weights, |name, inputs, outputs| {
         let (matrix, bias) = load_projection(weights, name, [count, outputs, inputs], expert.bias)?;
         Ok(UnreadLinear { matrix, bias, origin: origin(count, expert, &experts, name) })
@@ -61,6 +64,20 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     };
     let down = load("down_proj", hidden, width, of_down)?.read(experts)?;
     Ok(Mlp::gated(expert, gate_up, down, experts))
+}
+
+/// Granite's layout, which has a module for gate and up and one for down.
+fn load_granite(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Mlp> {
+    let MlpSpec { width, hidden, .. } = *expert;
+    let load = |name: &str, inputs, outputs, origin| {
+        let matrix = weights.at(name).matrix(&[count, outputs, inputs])?;
+        UnreadLinear { matrix, bias: None, origin }.read(weights)
+    };
+    let [of_gate, of_up, of_down] = ["gate_proj", "up_proj", "down_proj"]
+        .map(|name| origin(count, expert, &weights.at("experts"), name));
+    let gate_up = load("input_linear", width, 2 * hidden, Origin::joined([&of_gate, &of_up]))?;
+    let down = load("output_linear", hidden, width, of_down)?;
+    Ok(Mlp::gated(expert, Fused::divide(gate_up, [hidden; 2])?, down, weights))
 }
 
 /// One projection of every expert with its biases, under any of the names that checkpoints give it.

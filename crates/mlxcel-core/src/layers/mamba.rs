@@ -8,7 +8,7 @@ use crate::adapter::Selection;
 use crate::cache::Recurrence;
 use crate::kernels::{Kernels, Scan};
 use crate::ops::{cast, softplus, split};
-use crate::{Result, StateSize, Step, Weights};
+use crate::{Config, Result, StateSize, Step, Weights};
 
 /// What both versions share: the convolution and the scan. Its state is that of the two.
 struct StateSpace {
@@ -190,6 +190,18 @@ pub struct Mamba2Spec {
     pub activation: Activation,
     pub dt_limit: [f32; 2],
     pub epsilon: f32,
+}
+
+impl Mamba2Spec {
+    /// `config[key]`, a number of groups that must divide the `heads`.
+    pub fn read_groups(config: &Config, key: &str, heads: i32) -> Result<i32> {
+        let groups = config.count(key)?;
+        if heads % groups != 0 {
+            let complaint = format!("is {groups}, which does not divide {heads} Mamba heads");
+            return Err(config.invalid(key, complaint));
+        }
+        Ok(groups)
+    }
 }
 
 /// Mamba-2, with one decay a head.

@@ -60,7 +60,7 @@ fn latent_attention_caches_one_latent_a_token() {
 
 #[test]
 fn a_recurrent_prefill_builds_no_node_for_each_token() {
-    for name in ["jamba", "nemotron_h", "qwen3_5_text", "qwen3_next", "lfm2"] {
+    for name in ["jamba", "nemotron_h", "granitemoehybrid", "qwen3_5_text", "qwen3_next", "lfm2"] {
         for kernels in BOTH_KERNELS {
             let model = load(&fixture(name), kernels);
             let nodes = |length: usize| {

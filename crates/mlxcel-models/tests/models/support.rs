@@ -210,7 +210,9 @@ fn reads_ids(model: &dyn LanguageModel) -> bool {
 }
 
 pub fn is_recurrent(name: &str) -> bool {
-    ["jamba", "lfm2", "nemotron_h", "qwen3_5", "qwen3_next"].iter().any(|own| name.starts_with(own))
+    ["granitemoehybrid", "jamba", "lfm2", "nemotron_h", "qwen3_5", "qwen3_next"]
+        .iter()
+        .any(|own| name.starts_with(own))
 }
 
 pub const DIFFUSION: [&str; 2] = ["illada", "llada"];

@@ -23,6 +23,7 @@ pub(super) fn rearrange(tensors: &mut Tensors, config: &Config) -> Result<()> {
     match model_type.as_str() {
         "qwen3_next" => rearrange_qwen3_next(tensors)?,
         "lfm2_moe" => rename_dense_projections(tensors),
+        "granitemoe" | "granitemoehybrid" => rearrange_granite(tensors)?,
         _ => {}
     }
     Ok(())
@@ -106,6 +107,28 @@ fn rename_dense_projections(tensors: &mut Tensors) {
     let rename = |name: String| name.split('.').map(usual_projection).collect::<Vec<_>>().join(".");
     *tensors =
         std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+}
+
+/// mlx-lm keeps gate and up apart, but for an MLP that is shared beside experts.
+fn rearrange_granite(tensors: &mut Tensors) -> Result<()> {
+    let has_experts = tensors.keys().any(|name| name.contains(".block_sparse_moe."));
+    let [stored, wanted] = match has_experts {
+        true => ["block_sparse_moe", "block_sparse_moe.switch_mlp"],
+        false => ["shared_mlp", "mlp"],
+    };
+    let [gate_up, down] = ["input", "output"].map(|end| format!("{stored}.{end}_linear.weight"));
+    for (name, tensor) in std::mem::take(tensors) {
+        if let Some(layer) = name.strip_suffix(&gate_up) {
+            let [gate, up] = split(&tensor.array, -2, [tensor.array.dim(-2) / 2; 2])?;
+            tensors.insert(format!("{layer}{wanted}.gate_proj.weight"), tensor.with(gate));
+            tensors.insert(format!("{layer}{wanted}.up_proj.weight"), tensor.with(up));
+        } else if let Some(layer) = name.strip_suffix(&down) {
+            tensors.insert(format!("{layer}{wanted}.down_proj.weight"), tensor);
+        } else {
+            tensors.insert(name.replace(".router.weight", ".router.layer.weight"), tensor);
+        }
+    }
+    Ok(())
 }
 
 /// mlx-lm takes stacked experts as the sign that all of this has been done.
