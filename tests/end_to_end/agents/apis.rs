@@ -168,7 +168,7 @@ fn a_call_that_is_cut_off_is_never_whole_and_its_text_is_kept() {
         json!({"input": "Go.", "stream": true, "tools": [{"type": "function", "name": "f"}]});
     let output =
         server.send(RESPONSES, request).events().pop().unwrap()["response"]["output"].take();
-    assert_eq!([&output[0]["status"], &output[1]["content"][0]["text"]], ["incomplete", written]);
+    assert_eq!([&output[0]["content"][0]["text"], &output[1]], [&json!(written), &Value::Null]);
 }
 
 #[test]

@@ -157,7 +157,7 @@ impl Protocol for MessageEvents {
     }
 
     fn whole(self, usage: &Usage) -> Written {
-        let content = Vec::from_iter(self.blocks.kept().map(|block| self.whole_block(block)));
+        let content = Vec::from_iter(self.blocks.all.iter().map(|block| self.whole_block(block)));
         with_field(self.message(usage), "content", write(&content))
     }
 }

@@ -161,7 +161,7 @@ impl Choice for ChatChoice {
         let mut content = String::new();
         let mut reasoning = String::new();
         let mut calls = Vec::new();
-        for block in self.blocks.kept() {
+        for block in &self.blocks.all {
             match &block.kind {
                 Kind::Text => content += &block.text,
                 Kind::Reasoning => reasoning += &block.text,

@@ -105,8 +105,8 @@ impl ResponseEvents {
         let is_last = index + 1 == self.blocks.all.len();
         let status = match block.kind {
             _ if !is_done => "in_progress",
-            Kind::Call(_) if !block.is_abandoned => "completed",
-            _ if block.is_abandoned || self.is_cut_off && is_last => "incomplete",
+            Kind::Call(_) => "completed",
+            _ if self.is_cut_off && is_last => "incomplete",
             _ => "completed",
         };
         let logprobs = self.logprobs.get(&index).map_or(&[][..], Vec::as_slice);
@@ -138,11 +138,9 @@ impl ResponseEvents {
         item
     }
 
-    /// A stream has shown the calls that broke off, and keeps their places.
-    fn finished(&mut self, usage: &Usage, is_streamed: bool) -> Value {
-        let shown = (0..self.blocks.all.len())
-            .filter(|&index| is_streamed || !self.blocks.all[index].is_abandoned);
-        let output: Value = shown.map(|index| self.item(index, true)).collect();
+    fn finished(&mut self, usage: &Usage) -> Value {
+        let output: Value =
+            (0..self.blocks.all.len()).map(|index| self.item(index, true)).collect();
         let mut response = self.response.take();
         response["output"] = output;
         response["usage"] = json!({
@@ -192,7 +190,7 @@ impl Protocol for ResponseEvents {
 
     fn close(mut self, outcome: Result<&Usage, &ApiError>) -> Vec<Frame> {
         let response = match outcome {
-            Ok(usage) => self.finished(usage, true),
+            Ok(usage) => self.finished(usage),
             Err(error) => {
                 let mut response = self.response.take();
                 response["status"] = "failed".into();
@@ -206,7 +204,7 @@ impl Protocol for ResponseEvents {
     }
 
     fn whole(mut self, usage: &Usage) -> Written {
-        write(&self.finished(usage, false))
+        write(&self.finished(usage))
     }
 }
 
