@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use mlxcel::family::mlx_rs::Array;
 use mlxcel::family::{Cache, SequenceId};
 use mlxcel::family::{LanguageModel, Layout, Step};
-use mlxcel::{Chat, GenerateOptions, Loader, Model, Prompt, Result};
+use mlxcel::{Chat, GenerateOptions, Loader, Model, Prompt, Result, Tokenizer};
 use mlxcel_server::{ModelSettings, Models, Settings, Source};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -26,18 +26,20 @@ pub const BREAK: char = '¦';
 pub struct Script {
     text: String,
     folder: TempDir,
+    tokens: Arc<Mutex<Vec<u32>>>,
 }
 
 /// A server in this process.
 pub struct ScriptServer {
     server: Server,
     _runtime: Runtime,
-    _script: Script,
+    script: Script,
+    tokenizer: Tokenizer,
 }
 
 struct Scripted {
     layout: Layout,
-    tokens: Vec<u32>,
+    tokens: Arc<Mutex<Vec<u32>>>,
     said: Cell<usize>,
 }
 
@@ -45,7 +47,7 @@ impl Script {
     pub fn new(text: &str) -> Self {
         let folder = copy_of("llama");
         set_field(&folder, "config.json", "vocab_size", VOCABULARY);
-        Self { text: text.into(), folder }
+        Self { text: text.into(), folder, tokens: Arc::default() }
     }
 
     pub fn with_template(self, template: &str) -> Self {
@@ -86,19 +88,33 @@ impl Script {
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap().to_string();
         runtime.spawn(mlxcel_server::serve(listener, models, settings, std::future::pending()));
-        ScriptServer { server: Server { address, process: None }, _runtime: runtime, _script: self }
+        let tokenizer = Loader::new(self.folder.path()).load_tokenizer().unwrap();
+        let server = Server { address, process: None };
+        ScriptServer { server, _runtime: runtime, script: self, tokenizer }
     }
 
     fn loader(&self) -> Loader {
         let loader = Loader::new(self.folder.path()).prefix_cache_bytes(0);
-        let tokenizer = loader.load_tokenizer().unwrap();
-        let encode = |text: &str| tokenizer.encode(&Prompt::Text(text.into())).unwrap().token_ids;
-        let tokens: Vec<u32> =
-            self.text.split(BREAK).flat_map(encode).filter(|&id| id != 1).collect();
+        *self.tokens.lock().unwrap() = tokens_of(&self.text, &loader.load_tokenizer().unwrap());
+        let tokens = self.tokens.clone();
         loader.family("llama", move |_: &_, _: &_| {
             let layout = Layout::new(VOCABULARY as usize, 1 << 16);
             Ok(Box::new(Scripted { layout, tokens: tokens.clone(), said: Cell::new(0) }) as _)
         })
+    }
+}
+
+fn tokens_of(script: &str, tokenizer: &Tokenizer) -> Vec<u32> {
+    let encode = |text: &str| tokenizer.encode(&Prompt::Text(text.into())).unwrap().token_ids;
+    script.split(BREAK).flat_map(encode).filter(|&id| id != 1).collect()
+}
+
+impl ScriptServer {
+    /// From now on the model says this instead. Returns the number of its tokens.
+    pub fn say(&self, text: &str) -> usize {
+        let mut tokens = self.script.tokens.lock().unwrap();
+        *tokens = tokens_of(text, &self.tokenizer);
+        tokens.len()
     }
 }
 
@@ -124,7 +140,8 @@ impl LanguageModel for Scripted {
     }
 
     fn head(&self, _: &Array) -> Result<Array> {
-        let next = self.tokens.get(self.said.replace(self.said.get() + 1)).unwrap_or(&END);
+        let tokens = self.tokens.lock().unwrap();
+        let next = tokens.get(self.said.replace(self.said.get() + 1)).unwrap_or(&END);
         let logits = (0..VOCABULARY).map(|id| f32::from(id == *next));
         Ok(Array::from_iter(logits, &[1, 1, VOCABULARY as i32]))
     }

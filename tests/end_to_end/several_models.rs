@@ -292,3 +292,119 @@ fn with_no_model_named_requests_reach_what_the_cache_holds_and_nothing_else() {
     let log = String::from_utf8(server.stop("TERM").stderr).unwrap();
     assert!(log.contains("loaded test/new") && !log.contains("folder"), "{log}");
 }
+
+#[test]
+fn in_the_download_cache_no_model_answers_to_anothers_name() {
+    let hub = Hub::serving(files_of("llama"));
+    hub.mlxcel("models pull test/one").stdout_text();
+    let server = Server::start(&mut hub.mlxcel("serve --dtype f32"));
+    server.send(TEXT, request("test/two")).fails(404, "the models are test/one");
+    server.send("GET /v1/models/test/two", "").fails(404, "the models are test/one");
+    assert_eq!(ask(&server, Value::Null)[0], "test/one");
+
+    hub.mlxcel("models pull test/two").stdout_text();
+    assert_eq!(ask(&server, "test/two")[0], "test/two");
+    let config = format!("hub/models--test--three/snapshots/{}/config.json", commit(0));
+    hub.mlxcel("models rm test/two").stdout_text();
+    server.send(TEXT, request("test/two")).fails(404, "the models are test/one");
+    hub.mlxcel("models pull test/three").stdout_text();
+    fs::write(hub.home.path().join(config), r#"{"model_type": "unheard_of"}"#).unwrap();
+    server.send(TEXT, request("test/three")).fails(404, "cannot be served");
+}
+
+#[test]
+fn a_finished_answer_holds_no_model_however_slowly_it_is_read() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let flags = format!(
+        "{ROOM_FOR_ONE} --client-timeout 9999 --allow-updates-from {}",
+        folder.path().display()
+    );
+    let server = serve_copies("mistral", &flags, &["a", "b"]);
+    // Far more than the sockets' buffers take.
+    let much = json!({"model": "a", "max_tokens": 4000, "stream": true, "ignore_eos": true,
+        "n": 4, "logprobs": true, "top_logprobs": 20, "messages": [{"role": "user", "content": "x"}]});
+    let unread = server.open(CHAT, "", much);
+    server.await_metric("model_loads_total", 1.0);
+    assert_eq!(ask(&server, "b")[0], "b");
+    assert_eq!(loaded(&server), ["b"]);
+    server.send("POST /pause?mode=wait", "").json();
+    assert!(server.metric("generated_tokens_total") < 16_000.0, "the buffers took all of it");
+    assert_eq!(Reply::read(unread).body.matches(r#""finish_reason":"length""#).count(), 4);
+}
+
+#[test]
+fn the_list_of_models_has_pages_and_says_what_each_is_for() {
+    let retrieval = |name: &str| fixtures().join("retrieval").join(name);
+    let blind = copy_of("llava");
+    edit_tensors(&blind, |tensors| {
+        tensors.retain(|name, _| name.contains("language_model") || name.contains("lm_head"))
+    });
+    let folders = [
+        checkpoint("llama"),
+        checkpoint("llava"),
+        blind.path().into(),
+        retrieval("bert"),
+        retrieval("bert-reranker"),
+    ];
+    let models = Vec::from_iter(
+        ["a", "b", "c", "d", "e"].into_iter().zip(folders.iter().map(|path| &**path)),
+    );
+    let server = Server::start(&mut command("", &models));
+    let list = |query: &str| server.send(&format!("GET /v1/models?{query}"), "");
+    let all = list("").json();
+    let purposes =
+        all["data"].as_array().unwrap().iter().map(|model| {
+            json!([model["purpose"], model["capabilities"]["image_input"]["supported"]])
+        });
+    assert_eq!(
+        Value::from_iter(purposes),
+        json!([
+            ["generation", false],
+            ["generation", true],
+            ["generation", false],
+            ["embedding", false],
+            ["reranking", false]
+        ])
+    );
+    assert_eq!(all["data"][0]["max_input_tokens"], 1024);
+    for (query, ids, has_more) in [
+        ("limit=2", "ab", true),
+        ("limit=2&after_id=c", "de", false),
+        ("limit=2&before_id=e", "cd", true),
+        ("after_id=e", "", false),
+        ("lifecycle[]=retired", "", false),
+        ("lifecycle[]=retired&lifecycle[]=active&beta=true", "abcde", false),
+    ] {
+        let page = list(query).json();
+        assert_eq!(joined(page["data"].as_array().unwrap(), "/id"), ids, "{query}");
+        assert_eq!(page["has_more"], has_more, "{query}");
+        assert_eq!(page["last_id"], json!(ids.chars().last()));
+    }
+    list("limit=0").fails(400, "`limit`");
+    list("after_id=z").fails(400, "`after_id`");
+}
+
+#[test]
+fn the_log_names_the_model_and_the_kind_of_cause_and_nothing_of_the_clients() {
+    let server = serve_copies("llama", "", &["a", "b"]);
+    let cases = [
+        (TEXT, request("secret"), "there is no such model"),
+        (TEXT, with(request("b"), json!({"secret": 1})), "a parameter is not supported, model b"),
+        (TEXT, with(request("a"), json!({"top_p": "secret"})), "`top_p` is invalid, model a"),
+        (
+            TEXT,
+            with(request("a"), json!({"prompt": "secret".repeat(999)})),
+            "the prompt is too long, model a",
+        ),
+        (TEXT, json!("secret"), "the body is not a JSON object"),
+        ("POST /v1/embeddings", json!({"model": "b"}), "the model is of another kind, model b"),
+        ("POST /secret", json!({}), "there is no such route"),
+        ("secret /health", json!({}), "OTHER /health 405"),
+    ];
+    cases.iter().for_each(|(route, body, _)| assert_ne!(server.send(route, body).status, 200));
+    let log = String::from_utf8(server.stop("TERM").stderr).unwrap();
+    assert!(
+        cases.iter().all(|(_, _, cause)| log.contains(cause)) && !log.contains("secret"),
+        "{log}"
+    );
+}

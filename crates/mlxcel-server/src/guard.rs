@@ -32,7 +32,7 @@ pub(crate) async fn check(
         .get(header::ORIGIN)
         .is_some_and(|origin| !is_allowed(&settings.allowed_origins, origin))
     {
-        return Err(ApiError::new(
+        return Err(ApiError::fixed(
             StatusCode::FORBIDDEN,
             "requests from web pages are refused; name this origin with --allow-origin",
         ));
@@ -42,8 +42,11 @@ pub(crate) async fn check(
     {
         let mut given = keys_in(headers);
         if !given.any(|given| given.ct_eq(key.as_bytes()).into()) {
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong")
-                .with_code("invalid_api_key"));
+            return Err(ApiError::fixed(
+                StatusCode::UNAUTHORIZED,
+                "the API key is missing or wrong",
+            )
+            .with_code("invalid_api_key"));
         }
     }
     Ok(next.run(request).await)

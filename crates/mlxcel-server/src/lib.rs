@@ -10,6 +10,7 @@ mod error;
 mod guard;
 mod log;
 mod metrics;
+mod model_list;
 mod models;
 mod openai;
 mod policy;

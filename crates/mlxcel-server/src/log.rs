@@ -5,28 +5,44 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use crate::error::ApiError;
 use crate::stamps::random_id;
 use crate::state::Server;
+
+/// A client may make up any other.
+const METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
+
+tokio::task_local! {
+    /// That of the request which this task is handling.
+    static LINE: Arc<LogLine>;
+}
 
 /// It is written when the last who holds it lets go, which for a stream is at its end.
 pub(crate) struct LogLine {
     /// The client gets it in a header.
     id: String,
-    method: Method,
+    method: &'static str,
     route: String,
     arrived: Instant,
     status: OnceLock<StatusCode>,
+    /// The server's own name for the model.
+    model: OnceLock<Arc<str>>,
     /// What became of a request that reached the model.
     outcome: OnceLock<String>,
+    cause: OnceLock<String>,
 }
 
 impl LogLine {
     pub fn conclude(&self, outcome: String) {
         _ = self.outcome.set(outcome);
+    }
+
+    pub fn blame(&self, error: &ApiError) {
+        _ = self.cause.set(error.cause());
     }
 }
 
@@ -35,11 +51,19 @@ impl Drop for LogLine {
         let status = self.status.get().map_or("unanswered", StatusCode::as_str);
         let seconds = self.arrived.elapsed().as_secs_f64();
         let mut line = format!("{} {} {status} {seconds:.3} s", self.method, self.route);
-        if let Some(outcome) = self.outcome.get() {
-            _ = write!(line, ", {outcome}");
+        for detail in [self.outcome.get(), self.cause.get()].into_iter().flatten() {
+            _ = write!(line, ", {detail}");
+        }
+        if let Some(model) = self.model.get() {
+            _ = write!(line, ", model {model}");
         }
         tracing::info!("{line} [{}]", self.id);
     }
+}
+
+/// Notes which model the current request is for, if there is a request.
+pub(crate) fn note_model(name: &Arc<str>) {
+    _ = LINE.try_with(|line| line.model.set(name.clone()));
 }
 
 /// Logs and counts every request.
@@ -49,16 +73,26 @@ pub(crate) async fn record(
     next: Next,
 ) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str);
+    let method = METHODS.into_iter().find(|known| request.method() == known);
     let line = Arc::new(LogLine {
         id: format!("req_{}", random_id(16)),
-        method: request.method().clone(),
+        method: method.unwrap_or("OTHER"),
         route: route.into(),
         arrived: Instant::now(),
         status: OnceLock::new(),
+        model: OnceLock::new(),
         outcome: OnceLock::new(),
+        cause: OnceLock::new(),
     });
     request.extensions_mut().insert(line.clone());
-    let mut response = next.run(request).await;
+    let mut response = LINE.scope(line.clone(), next.run(request)).await;
+    if let Some(error) = response.extensions().get() {
+        line.blame(error);
+        // A request can fail before it names a model.
+        if let Some(name) = server.models.only_given() {
+            _ = line.model.set(name.clone());
+        }
+    }
     let id = HeaderValue::from_str(&line.id).expect("an id is made of letters and digits");
     // OpenAI's name for it, and Anthropic's.
     for name in ["x-request-id", "request-id"] {

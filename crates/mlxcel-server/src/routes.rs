@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{StatusCode, Uri, header};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
@@ -13,9 +12,9 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use crate::error::ApiError;
-use crate::models::{Listed, Models};
+use crate::models::Models;
 use crate::state::{Server, Settings};
-use crate::{anthropic, connections, guard, log, openai, policy, responses, retrieval};
+use crate::{anthropic, connections, guard, log, model_list, openai, policy, responses, retrieval};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -37,8 +36,8 @@ pub async fn serve(
     let routes = Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .route(MODELS, get(list_models))
-        .route("/v1/models/{*id}", get(model_by_id))
+        .route(MODELS, get(model_list::list))
+        .route("/v1/models/{*id}", get(model_list::retrieve))
         .route(CHAT, post(openai::complete_chat))
         .route(COMPLETIONS, post(openai::complete_text))
         .route("/inference/v1/generate", post(openai::generate_tokens))
@@ -46,14 +45,18 @@ pub async fn serve(
         .route("/detokenize", post(openai::detokenize))
         .route("/tokenizer_info", get(openai::tokenizer_info))
         .route(RESPONSES, post(responses::create))
+        .route("/v1/responses/input_tokens", post(responses::count_tokens))
         .route(MESSAGES, post(anthropic::create))
         .route(COUNT_TOKENS, post(anthropic::count_tokens))
         .route(EMBEDDINGS, post(retrieval::embed))
         .route(RERANK, post(retrieval::rerank))
+        // As vLLM and Cohere spell it.
+        .route("/rerank", post(retrieval::rerank))
+        .route("/v2/rerank", post(retrieval::rerank))
         .merge(policy::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
+            ApiError::fixed(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(middleware::from_fn_with_state(server.clone(), guard::check))
         .layer(middleware::from_fn(anthropic::reshape_errors))
@@ -71,33 +74,9 @@ pub async fn serve(
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
     if server.models.usage().has_stopped_engine {
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"));
+        return Err(ApiError::fixed(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"));
     }
     Ok(Json(json!({"status": "ok"})))
-}
-
-async fn list_models(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
-    let models = server.models.list().await?;
-    let data = Vec::from_iter(models.iter().map(|model| describe_model(&server, model)));
-    Ok(Json(json!({"object": "list", "data": data, "has_more": false})))
-}
-
-async fn model_by_id(
-    State(server): State<Arc<Server>>,
-    id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, ApiError> {
-    // An id that is not UTF-8 is one more name that no model has.
-    let id = id.map(|Path(id)| id).unwrap_or_default();
-    Ok(Json(describe_model(&server, &server.models.find(&id).await?)))
-}
-
-fn describe_model(server: &Server, model: &Listed) -> Value {
-    json!({
-        "id": *model.name, "object": "model", "created": server.started, "owned_by": "mlxcel",
-        "context_length": model.context_length, "loaded": model.is_loaded,
-        "max_model_len": model.context_length, "parent": model.parent.as_deref(),
-        "type": "model", "display_name": *model.name,
-    })
 }
 
 async fn metrics(State(server): State<Arc<Server>>) -> Response {
@@ -139,4 +118,5 @@ async fn unknown_route(uri: Uri) -> ApiError {
         ),
     };
     ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))
+        .because("there is no such route")
 }

@@ -96,6 +96,8 @@ class ToolLoop(unittest.TestCase):
             second = ask([*items, *first.output, result], is_streamed)
             self.assertEqual((second.output_text, second.status), (ANSWER, "completed"))
             self.assertGreater(second.usage.input_tokens_details.cached_tokens, 0)
+        count = gpt.responses.input_tokens.count(model="any", input="Go.")
+        self.assertEqual(count.input_tokens, gpt.responses.create(model="any", input="Go.").usage.input_tokens)
 
     def test_chat_completions(self):
         def ask(messages, is_streamed):
@@ -121,6 +123,13 @@ class ToolLoop(unittest.TestCase):
             self.assertEqual(ask(messages, is_streamed).message.content, ANSWER)
             messages[-1]["content"] = "seven"
             self.assertEqual(ask(messages, is_streamed).message.content, "Something was lost.")
+
+    def test_models_are_listed_as_each_client_types_them(self):
+        (model,) = claude.models.list(limit=1)
+        self.assertEqual((model.lifecycle, model.max_input_tokens), ("active", 100_000))
+        self.assertFalse(claude.models.retrieve("any").capabilities.image_input.supported)
+        (same,) = gpt.models.list()
+        self.assertEqual((same.id, same.created), (model.id, model.created_at.timestamp()))
 
     def test_errors_have_their_types_and_ids(self):
         request = {"model": "any", "max_tokens": 9, "messages": [{"role": "user", "content": "x" * 150_000}]}

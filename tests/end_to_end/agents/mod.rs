@@ -6,5 +6,6 @@ mod clients;
 mod codex;
 mod parameters;
 mod replies;
+mod responses;
 mod rigged;
 mod shared;

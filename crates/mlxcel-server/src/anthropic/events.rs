@@ -1,6 +1,5 @@
 //! An answer as Anthropic's message, whole or in events.
 
-use indexmap::IndexMap;
 use mlxcel::{Completion, Event, FinishReason};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -8,7 +7,7 @@ use serde_json::{Value, json};
 use super::signature::sign;
 use crate::error::ApiError;
 use crate::reply::{
-    Block, Blocks, Change, Frame, Kind, Protocol, Usage, Written, named_frame, write,
+    Block, Blocks, Change, Frame, Kind, Object, Protocol, Usage, Written, named_frame, write,
 };
 use crate::request::Tools;
 use crate::stamps::random_id;
@@ -94,7 +93,7 @@ impl MessageEvents {
             Kind::Call(_) => {
                 let input = RawValue::from_string(block.text.clone())
                     .expect("a whole call's arguments are JSON");
-                return with_field(described, "input", input);
+                return write(&Object::of(described).with("input", input));
             }
         }
         write(&described)
@@ -158,7 +157,7 @@ impl Protocol for MessageEvents {
 
     fn whole(self, usage: &Usage) -> Written {
         let content = Vec::from_iter(self.blocks.all.iter().map(|block| self.whole_block(block)));
-        with_field(self.message(usage), "content", write(&content))
+        write(&Object::of(self.message(usage)).with("content", content))
     }
 }
 
@@ -179,12 +178,4 @@ fn describe_usage(usage: &Usage) -> Value {
         "cache_creation_input_tokens": 0, "output_tokens": usage.generated,
         "output_tokens_details": {"thinking_tokens": usage.reasoning},
     })
-}
-
-fn with_field(object: Value, name: &str, value: Written) -> Written {
-    let fields = object.as_object().into_iter().flatten();
-    let mut fields: IndexMap<&str, Written> =
-        fields.map(|(name, value)| (name.as_str(), write(value))).collect();
-    fields.insert(name, value);
-    write(&fields)
 }

@@ -9,6 +9,7 @@ use mlxcel::ErrorKind;
 use mlxcel::tools::{ModelKind, Servable, SharedLoader, whole_downloads};
 
 use crate::error::{ApiError, Result};
+use crate::log;
 
 /// A model that the server is given.
 pub struct Source {
@@ -30,8 +31,9 @@ pub(super) struct Listing {
     pub entries: Vec<Entry>,
     /// Downloads that cannot be served, each with the reason.
     pub left_out: Vec<(String, mlxcel::Error)>,
-    /// Whether the first of a kind is for requests that name no model.
-    pub has_default: bool,
+    /// Whether `--model` gave them. The first of a kind is then for requests that name no model, and
+    /// the only one of a kind answers to any name. In the download cache, another name is another model.
+    pub is_given: bool,
     /// The names of the adapters, once the server has had any. Every name is then checked.
     pub adapters: Option<Vec<Arc<str>>>,
 }
@@ -45,6 +47,7 @@ impl Listing {
         // With none that fits, the error is about the model that the request would have had.
         let choices = if fitting.is_empty() { self.entries.iter().collect() } else { fitting };
         let entry = self.choose(name, named.map_or(choices, |named| vec![named]))?;
+        log::note_model(&entry.name);
         let routes = match entry.model.kind() {
             own if own == kind => return Ok(entry),
             ModelKind::Language => "/v1/chat/completions or /v1/completions",
@@ -55,7 +58,7 @@ impl Listing {
         let own = entry.model.kind().describe();
         let wanted = kind.describe();
         let message = format!("this route needs {wanted}, but {name} is {own}; use {routes}");
-        Err(ApiError::new(StatusCode::BAD_REQUEST, message))
+        Err(ApiError::new(StatusCode::BAD_REQUEST, message).because("the model is of another kind"))
     }
 
     /// The same for a route that takes every kind.
@@ -65,9 +68,11 @@ impl Listing {
 
     fn choose(&self, name: Option<&str>, choices: Vec<&Entry>) -> Result<Entry> {
         let found = match (name, &choices[..]) {
-            (_, [only]) if name.is_none() || self.adapters.is_none() => Some(*only),
+            (_, [only]) if name.is_none() || self.is_given && self.adapters.is_none() => {
+                Some(*only)
+            }
             (Some(name), _) => choices.into_iter().find(|entry| *entry.name == *name),
-            (None, _) if self.has_default => choices.first().copied(),
+            (None, _) if self.is_given => choices.first().copied(),
             (None, _) => {
                 return Err(ApiError::invalid(
                     "model",
@@ -82,6 +87,7 @@ impl Listing {
             };
             ApiError::new(StatusCode::NOT_FOUND, format!("{cause}; {}", self.list_names()))
                 .with_code("model_not_found")
+                .because("there is no such model")
         })
     }
 

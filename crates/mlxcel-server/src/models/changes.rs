@@ -81,7 +81,10 @@ impl Models {
         let listing = self.listing().await?;
         let earlier = self.adapters().into_iter().find(|adapter| *adapter.name == *name);
         if listing.entries.iter().any(|entry| *entry.name == *name) {
-            return Err(ApiError::new(StatusCode::CONFLICT, "`lora_name` is the name of a model"));
+            return Err(ApiError::fixed(
+                StatusCode::CONFLICT,
+                "`lora_name` is the name of a model",
+            ));
         }
         if earlier.is_some() && !may_replace {
             let message = "an adapter has this `lora_name`, and `load_inplace` is false";
@@ -101,7 +104,8 @@ impl Models {
     pub(crate) async fn unload_adapter(&self, name: &str) -> Result<()> {
         let _change = self.begin_change().await;
         if !self.pool.state.borrow().adapters.contains_key(name) {
-            let error = ApiError::new(StatusCode::NOT_FOUND, "`lora_name` names no loaded adapter");
+            let error =
+                ApiError::fixed(StatusCode::NOT_FOUND, "`lora_name` names no loaded adapter");
             return Err(error.with_code("model_not_found"));
         }
         self.set_adapter(name, None).await;

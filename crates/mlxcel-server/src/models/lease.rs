@@ -18,7 +18,7 @@ const EXPECTED_ANSWER_TOKENS: usize = 2048;
 
 /// Keeps a model in memory until the last clone is dropped.
 ///
-/// Keep one beside every clone of the model and every answer: the next model waits for those too.
+/// Keep one beside every clone of the model and every running answer: the next model waits for those.
 #[derive(Clone)]
 pub(crate) struct Lease {
     loaded: Arc<Loaded>,
@@ -47,6 +47,11 @@ impl Lease {
     /// What replies call the model, or its adapter.
     pub fn name(&self) -> &str {
         self.adapter.as_ref().map_or(&self.loaded.name, |chosen| &chosen.name)
+    }
+
+    /// The model's own name, with or without an adapter.
+    pub(super) fn base_name(&self) -> &Arc<str> {
+        &self.loaded.name
     }
 
     /// What a request starts from.

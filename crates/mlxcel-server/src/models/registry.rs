@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mlxcel::tools::{ModelKind, SharedLoader, Status};
+use mlxcel::tools::{ModelKind, Servable, SharedLoader, Status};
 use mlxcel::{Error, ErrorKind, GenerateOptions};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
 
@@ -14,6 +14,7 @@ use super::gate::Gate;
 use super::lease::{Lease, RetrievalLease, Ticket, lease_at_once};
 use super::pool::{ModelSettings, Phase, Pool, Resident, Slot};
 use crate::error::{ApiError, Result};
+use crate::log;
 
 /// The models of a server, each loaded when a request needs it.
 pub struct Models {
@@ -34,7 +35,7 @@ pub struct Models {
 /// What `/v1/models` says of one.
 pub(crate) struct Listed {
     pub name: Arc<str>,
-    pub context_length: usize,
+    pub model: Servable,
     pub is_loaded: bool,
     /// The model of an adapter.
     pub parent: Option<Arc<str>>,
@@ -58,7 +59,7 @@ impl Models {
         settings: ModelSettings,
     ) -> mlxcel::Result<Self> {
         let mut models = Self::new(settings)?;
-        models.listing.has_default = true;
+        models.listing.is_given = true;
         for Source { name, path } in sources {
             let model = models.pool.loader.fetch_any(path);
             let model = if sources.len() > 1 {
@@ -119,6 +120,14 @@ impl Models {
         self.listing.entries.iter().find(|entry| entry.model.kind() == ModelKind::Language)
     }
 
+    /// The name of the model, if the server was given exactly one.
+    pub(crate) fn only_given(&self) -> Option<&Arc<str>> {
+        match &self.listing.entries[..] {
+            [only] if self.listing.is_given => Some(&only.name),
+            _ => None,
+        }
+    }
+
     /// Loads the model now, if there is only one. Call it on the runtime that will serve.
     pub async fn load_if_alone(&self) -> mlxcel::Result<()> {
         if let [only] = &self.listing.entries[..] {
@@ -142,8 +151,14 @@ impl Models {
 
     /// The same, for a request that runs no weights.
     pub(crate) async fn acquire_despite_pause(&self, name: Option<&str>) -> Result<Lease> {
-        let at_once = |name: &str| lease_at_once(&self.pool, name);
-        if let Some(lease) = name.and_then(at_once) {
+        let at_once = |name: &str| {
+            lease_at_once(&self.pool, name).inspect(|lease| log::note_model(lease.base_name()))
+        };
+        // A model that is still in memory may have been removed from the download cache.
+        let needs_no_listing = |name: &&str| {
+            self.listing.is_given || self.pool.state.borrow().adapters.contains_key(*name)
+        };
+        if let Some(lease) = name.filter(needs_no_listing).and_then(at_once) {
             return Ok(lease);
         }
         let entry = self.entry(name).await?;
@@ -250,7 +265,7 @@ impl Models {
         let is_own = |slot: &Slot| slot.entry.name == entry.name && is_in_memory(slot);
         Listed {
             name: entry.name.clone(),
-            context_length: entry.model.context_length(),
+            model: entry.model.clone(),
             is_loaded: self.pool.state.borrow().slots.values().any(is_own),
             parent: None,
         }
@@ -262,7 +277,7 @@ impl Models {
             let base = &state.slots[&attached.slot].entry;
             Listed {
                 name: name.clone(),
-                context_length: base.model.context_length(),
+                model: base.model.clone(),
                 is_loaded: true,
                 parent: Some(base.name.clone()),
             }
@@ -273,7 +288,9 @@ impl Models {
 
 fn failed_load(entry: &Entry, error: &Error) -> ApiError {
     let message = format!("cannot load {}: {error}", entry.name);
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message).with_code("model_load_failed")
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+        .with_code("model_load_failed")
+        .because("the model failed to load")
 }
 
 fn is_in_memory(slot: &Slot) -> bool {

@@ -81,5 +81,5 @@ fn refusal(error: mlxcel::Error) -> ApiError {
         ErrorKind::Backend | ErrorKind::Io => StatusCode::INTERNAL_SERVER_ERROR,
         _ => StatusCode::BAD_REQUEST,
     };
-    ApiError::new(status, format!("nothing was changed: {error}"))
+    ApiError::new(status, format!("nothing was changed: {error}")).because("the update failed")
 }

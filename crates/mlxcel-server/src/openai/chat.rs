@@ -27,7 +27,7 @@ pub(crate) async fn complete_chat(
     let receipt = fields.finish()?;
 
     let style = Arc::new(Style {
-        model: lease.model().clone(),
+        tokenizer: lease.model().shared_tokenizer(),
         tools,
         shows_reasoning,
         has_logprobs: request.options.logprobs,

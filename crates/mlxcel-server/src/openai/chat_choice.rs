@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mlxcel::{Answer, Event, Model};
+use mlxcel::{Answer, Event, Tokenizer};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ const ID_LENGTH: usize = 9;
 
 /// What the answers of a request share.
 pub(super) struct Style {
-    pub model: Model,
+    pub tokenizer: Arc<Tokenizer>,
     pub tools: Tools,
     pub shows_reasoning: bool,
     pub has_logprobs: bool,
@@ -49,7 +49,7 @@ struct Entry {
 
 impl ChatChoice {
     pub fn new(index: usize, style: Arc<Style>, answer: &Answer) -> Self {
-        let rollout = Rollout::new(&style.model, style.wanted, answer);
+        let rollout = Rollout::new(&style.tokenizer, style.wanted, answer);
         Self {
             index,
             style,
@@ -133,8 +133,8 @@ impl Choice for ChatChoice {
                 Vec::from_iter(self.chunk(json!({"role": "assistant", "content": ""}), None))
             }
             Event::Token(token) if self.style.has_logprobs => {
-                let Style { model, wanted, .. } = &*self.style;
-                self.logprobs.push(write(&describe_token(model, &token, wanted.tokens_as_ids)));
+                let Style { tokenizer, wanted, .. } = &*self.style;
+                self.logprobs.push(describe_token(tokenizer, &token, wanted.tokens_as_ids));
                 Vec::new()
             }
             Event::Part(part) => {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::{Answer, Event, Model, Prompt, Token};
+use mlxcel::{Answer, Event, Prompt, Token, Tokenizer};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, from_str, json};
@@ -70,17 +70,17 @@ pub(crate) async fn complete_text(
         return Err(ApiError::invalid("best_of", "is not supported unless it equals `n`"));
     }
 
-    let model = lease.model().clone();
+    let tokenizer = lease.model().shared_tokenizer();
     let is_streamed = request.stream;
     let choice = |(index, answer): (usize, &Answer)| TextChoice {
         index,
         is_streamed,
-        model: model.clone(),
+        tokenizer: tokenizer.clone(),
         text: if echo { answer.prompt().text.clone() } else { String::new() },
         first_id: answer.prompt().token_ids.first().copied().filter(|_| echo),
         top: top.unwrap_or(0),
         tokens_as_ids: wanted.tokens_as_ids,
-        rollout: Rollout::new(&model, wanted, answer),
+        rollout: Rollout::new(&tokenizer, wanted, answer),
         scores: top.map(|_| Scores::default()),
         offset: answer.prompt().text.chars().count(),
     };
@@ -93,7 +93,7 @@ pub(crate) async fn complete_text(
 struct TextChoice {
     index: usize,
     is_streamed: bool,
-    model: Model,
+    tokenizer: Arc<Tokenizer>,
     text: String,
     /// `None` unless the prompt is echoed.
     first_id: Option<u32>,
@@ -129,7 +129,7 @@ struct Entry {
 impl TextChoice {
     /// A token that is no whole text is written in OpenAI's escaped form.
     fn spell(&self, id: u32) -> String {
-        let bytes = self.model.tokenizer().token_bytes(id);
+        let bytes = self.tokenizer.token_bytes(id);
         let escaped =
             |_| bytes.iter().fold("bytes:".to_owned(), |text, byte| format!("{text}\\x{byte:02x}"));
         String::from_utf8(bytes.to_vec()).unwrap_or_else(escaped)
@@ -161,8 +161,7 @@ impl TextChoice {
         scores.top_logprobs.push(top);
         scores.text_offset.push(self.offset);
         let starts_character = |byte: &&u8| **byte & 0xC0 != 0x80;
-        self.offset +=
-            self.model.tokenizer().token_bytes(id).iter().filter(starts_character).count();
+        self.offset += self.tokenizer.token_bytes(id).iter().filter(starts_character).count();
     }
 
     fn score_prompt(&mut self, rest: &[Token]) {

@@ -1,7 +1,9 @@
 //! What trainers ask for beside the text, in vLLM's names: token ids, and the scores of the prompt.
 
+use std::sync::Arc;
+
 use indexmap::IndexMap;
-use mlxcel::{Answer, Event, Model, Token};
+use mlxcel::{Answer, Event, Token, Tokenizer};
 use serde::Serialize;
 
 use crate::error::{ApiError, Result};
@@ -19,7 +21,7 @@ pub(super) struct Wanted {
 
 /// What is not sent yet of one answer.
 pub(super) struct Rollout {
-    model: Model,
+    tokenizer: Arc<Tokenizer>,
     wanted: Wanted,
     prompt: PromptFields,
     token_ids: Vec<u32>,
@@ -60,12 +62,12 @@ impl Wanted {
 }
 
 impl Rollout {
-    pub fn new(model: &Model, wanted: Wanted, answer: &Answer) -> Self {
+    pub fn new(tokenizer: &Arc<Tokenizer>, wanted: Wanted, answer: &Answer) -> Self {
         let prompt = PromptFields {
             prompt_token_ids: wanted.token_ids.then(|| answer.prompt().token_ids.clone()),
             prompt_logprobs: None,
         };
-        Self { model: model.clone(), wanted, prompt, token_ids: Vec::new() }
+        Self { tokenizer: tokenizer.clone(), wanted, prompt, token_ids: Vec::new() }
     }
 
     pub fn note(&mut self, event: &Event) {
@@ -91,8 +93,7 @@ impl Rollout {
     /// The token itself and the `count` likeliest, by id.
     fn ranked(&self, token: &Token, count: usize) -> Written {
         let entry = |id: u32, logprob: f32, rank| {
-            let decoded_token =
-                String::from_utf8_lossy(self.model.tokenizer().token_bytes(id)).into();
+            let decoded_token = String::from_utf8_lossy(self.tokenizer.token_bytes(id)).into();
             (id, Ranked { logprob: finite(logprob).into(), rank, decoded_token })
         };
         let own = entry(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY), token.rank);

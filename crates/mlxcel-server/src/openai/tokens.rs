@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::{Answer, Event, Model, Prompt};
+use mlxcel::{Answer, Event, Prompt, Tokenizer};
 use serde::Serialize;
 
 use super::choice::{Choice, Logprobs, finish_reason};
@@ -34,13 +34,13 @@ pub(crate) async fn generate_tokens(
     let wanted = Wanted { token_ids: true, ..Wanted::take(&mut fields, &mut request)? };
     let receipt = fields.finish()?;
 
-    let model = lease.model().clone();
+    let tokenizer = lease.model().shared_tokenizer();
     let is_streamed = request.stream;
     let choice = |(index, answer): (usize, &Answer)| TokensChoice {
         index,
         is_streamed,
-        rollout: Rollout::new(&model, wanted, answer),
-        model: model.clone(),
+        rollout: Rollout::new(&tokenizer, wanted, answer),
+        tokenizer: tokenizer.clone(),
         logprobs: has_logprobs.then(Vec::new),
     };
     let choices = Choices::begin(&lease, &request).with_request_id();
@@ -51,7 +51,7 @@ pub(crate) async fn generate_tokens(
 struct TokensChoice {
     index: usize,
     is_streamed: bool,
-    model: Model,
+    tokenizer: Arc<Tokenizer>,
     rollout: Rollout,
     /// Those that are not sent yet.
     logprobs: Option<Vec<Written>>,
@@ -86,7 +86,7 @@ impl Choice for TokensChoice {
         let finish_reason = match event {
             Event::Token(token) => {
                 if let Some(all) = &mut self.logprobs {
-                    all.push(write(&describe_token(&self.model, &token, true)));
+                    all.push(describe_token(&self.tokenizer, &token, true));
                 }
                 None
             }

@@ -1,6 +1,5 @@
 //! The routes by which a trainer hands over a new policy, as vLLM and prime-rl name them.
 
-mod query;
 mod routes;
 
 pub(crate) use routes::routes;

@@ -10,10 +10,9 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use super::query::Query;
 use crate::error::{ApiError, Result};
 use crate::models::{Folder, UpdateRoot};
-use crate::request::{Fields, Received};
+use crate::request::{Fields, Query, Received};
 use crate::state::Server;
 
 /// Every 404 lists the names.
@@ -46,7 +45,7 @@ impl FromRequestParts<Arc<Server>> for Allowed {
     async fn from_request_parts(_: &mut Parts, server: &Arc<Server>) -> Result<Self> {
         let message = "this route is off; start the server with --allow-updates-from FOLDER";
         let root = server.models.update_root().cloned();
-        root.map(Self).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, message))
+        root.map(Self).ok_or_else(|| ApiError::fixed(StatusCode::FORBIDDEN, message))
     }
 }
 
@@ -139,7 +138,10 @@ async fn pause(State(server): State<Arc<Server>>, _: Allowed, mut query: Query) 
     gate.pause();
     let is_paused = if waits { gate.drain().await } else { gate.is_paused() };
     if !is_paused {
-        return Err(ApiError::new(StatusCode::CONFLICT, "the server was resumed, or is stopping"));
+        return Err(ApiError::fixed(
+            StatusCode::CONFLICT,
+            "the server was resumed, or is stopping",
+        ));
     }
     if clears_cache {
         server.models.reset_prefix_caches().await?;

@@ -1,6 +1,7 @@
 //! JSON that several APIs write alike.
 
-use mlxcel::{Model, Token};
+use indexmap::IndexMap;
+use mlxcel::{Token, Tokenizer};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -10,6 +11,30 @@ pub(crate) type Written = Box<RawValue>;
 
 pub(crate) fn write(value: &impl Serialize) -> Written {
     serde_json::value::to_raw_value(value).expect("every key of a reply is a string")
+}
+
+/// An object whose members are each held as text.
+#[derive(Clone, Serialize)]
+pub(crate) struct Object(IndexMap<String, Written>);
+
+impl Object {
+    /// With the members of `object`.
+    pub fn of(object: Value) -> Self {
+        let members = object.as_object().into_iter().flatten();
+        Self(members.map(|(name, value)| (name.clone(), write(value))).collect())
+    }
+
+    /// Adds a member, or replaces it.
+    pub fn with(mut self, name: &str, value: impl Serialize) -> Self {
+        self.0.insert(name.into(), write(&value));
+        self
+    }
+
+    /// Adds the members of `other`.
+    pub fn and(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
 }
 
 /// JSON has no infinity, and OpenAI writes this for a token that is all but impossible.
@@ -23,9 +48,9 @@ pub(crate) fn name_by_id(id: u32) -> String {
 }
 
 /// A token with its log-probability and its alternatives.
-pub(crate) fn describe_token(model: &Model, token: &Token, by_id: bool) -> Value {
+pub(crate) fn describe_token(tokenizer: &Tokenizer, token: &Token, by_id: bool) -> Written {
     let entry = |&(id, logprob): &(u32, f32)| {
-        let bytes = model.tokenizer().token_bytes(id);
+        let bytes = tokenizer.token_bytes(id);
         let mut entry = json!({"token": String::from_utf8_lossy(bytes), "logprob": finite(logprob), "bytes": bytes});
         if by_id {
             entry["token"] = name_by_id(id).into();
@@ -35,5 +60,5 @@ pub(crate) fn describe_token(model: &Model, token: &Token, by_id: bool) -> Value
     };
     let mut own = entry(&(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY)));
     own["top_logprobs"] = token.top_logprobs.iter().map(entry).collect();
-    own
+    write(&own)
 }

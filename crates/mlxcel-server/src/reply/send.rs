@@ -12,7 +12,7 @@ use mlxcel::{Answer, Prompt};
 use super::protocol::{Frame, Protocol};
 use super::start::{Events, start};
 use super::usage::{Tally, Usage};
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::models::Lease;
 use crate::request::{Generation, Receipt};
 use crate::state::Server;
@@ -22,13 +22,14 @@ use crate::state::Server;
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 /// A request's answers. A client that hangs up drops this, which stops them.
+///
+/// It lives for as long as the client takes to read, so nothing in it may hold the model.
 struct Reply<P> {
     protocol: P,
     server: Arc<Server>,
     events: Events,
     samples: usize,
     tally: Tally,
-    _lease: Lease,
 }
 
 pub(crate) async fn respond<P: Protocol>(
@@ -42,6 +43,7 @@ pub(crate) async fn respond<P: Protocol>(
     let Generation { options, samples, stream, .. } = request;
     let arrived = Some(Instant::now());
     let started = start(&server, &lease, prompts, samples, options, receipt.body_share).await?;
+    drop(lease);
     let first_samples = started.answers.iter().step_by(samples);
     let prompt = first_samples.map(|answer| answer.prompt().token_ids.len()).sum();
     let usage = Usage { prompt, ..Usage::default() };
@@ -51,7 +53,6 @@ pub(crate) async fn respond<P: Protocol>(
         server,
         samples,
         tally: Tally { usage, arrived, ending: "the client left", log_line: receipt.log_line },
-        _lease: lease,
     };
     if stream { Ok(reply.stream()) } else { reply.whole().await }
 }
@@ -63,7 +64,8 @@ impl<P: Protocol> Reply<P> {
             self.tally.ending = "finished";
             return Ok(None);
         };
-        let event = event.inspect_err(|_| self.tally.ending = "failed")?;
+        let event = event.map_err(ApiError::from);
+        let event = event.inspect_err(|error| self.tally.fail(error))?;
         self.tally.count(&event, index % self.samples == 0, &self.server.metrics);
         Ok(Some(self.protocol.take(index, event, &self.tally.usage)))
     }

@@ -12,7 +12,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
-use crate::request::Receipt;
 use crate::state::{PROMPT_BYTES, Server};
 
 /// The events of a request's answers, each with its answer's index. Dropping this stops them.
@@ -65,7 +64,7 @@ pub(crate) async fn prepare<T: Send + 'static>(
     server: &Server,
     lease: Lease,
     prompt: Prompt,
-    receipt: Receipt,
+    receipt: impl Send + 'static,
     work: impl FnOnce(&Model, &Prompt, &dyn Fn() -> bool) -> mlxcel::Result<T> + Send + 'static,
 ) -> Result<T> {
     let has_images = has_images(&prompt);

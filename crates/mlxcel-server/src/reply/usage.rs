@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use mlxcel::Event;
 
+use crate::error::ApiError;
 use crate::log::LogLine;
 use crate::metrics::Metrics;
 
@@ -29,6 +30,11 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    pub fn fail(&mut self, error: &ApiError) {
+        self.ending = "failed";
+        self.log_line.iter().for_each(|line| line.blame(error));
+    }
+
     pub fn count(&mut self, event: &Event, is_first_sample: bool, metrics: &Metrics) {
         let usage = &mut self.usage;
         match event {

@@ -44,10 +44,10 @@ pub(crate) async fn receive(
         let frame = tokio::select! {
             biased;
             frame = timeout_at(deadline, body.frame()) => frame.map_err(|_| {
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, "the request's body did not arrive in time")
+                ApiError::fixed(StatusCode::REQUEST_TIMEOUT, "the request's body did not arrive in time")
             })?,
             () = server.stopping.cancelled() => {
-                return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"));
+                return Err(ApiError::fixed(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"));
             }
         };
         let Some(frame) = frame else {
@@ -55,6 +55,7 @@ pub(crate) async fn receive(
         };
         let frame = frame.map_err(|error| {
             ApiError::new(StatusCode::BAD_REQUEST, format!("the request's body broke off: {error}"))
+                .because("the body broke off")
         })?;
         let data = frame.into_data().unwrap_or_default();
         if bytes.len() + data.len() > limit {

@@ -128,7 +128,10 @@ fn take_stopping(fields: &mut Fields, options: &mut GenerateOptions) -> Result<(
 }
 
 /// A count, or -1 for none.
-fn take_count(fields: &mut Fields, names: &[&'static str]) -> Result<Option<Option<usize>>> {
+pub(crate) fn take_count(
+    fields: &mut Fields,
+    names: &[&'static str],
+) -> Result<Option<Option<usize>>> {
     let read = |count: i128| match usize::try_from(count) {
         Ok(count) => Ok(Some(count)),
         Err(_) if count == -1 => Ok(None),

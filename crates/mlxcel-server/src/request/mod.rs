@@ -5,6 +5,7 @@ mod chat;
 mod conversation;
 mod fields;
 mod generation;
+mod query;
 mod received;
 mod shape;
 mod slips;
@@ -17,7 +18,8 @@ pub(crate) use conversation::{
 pub use fields::Fields;
 pub(crate) use fields::count_values;
 pub use generation::Generation;
-pub(crate) use generation::{take_limit, take_scores};
+pub(crate) use generation::{take_count, take_limit, take_scores};
+pub(crate) use query::Query;
 pub(crate) use received::{Receipt, Received};
 pub use shape::unwrap_schema;
 pub(crate) use shape::{set_format, take_format};

@@ -1,177 +1,208 @@
 //! An answer as a response's output items, whole or in events.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use mlxcel::{Event, FinishReason, Model};
-use serde_json::{Value, json};
+use mlxcel::{Event, FinishReason, Tokenizer};
+use serde_json::json;
 
+use super::tools::describe_call;
 use crate::error::ApiError;
 use crate::reply::{
-    Block, Blocks, Change, Frame, Kind, Protocol, Usage, Written, describe_token, named_frame,
-    write,
+    Blocks, Change, Frame, Kind, Object, Protocol, Usage, Written, describe_token, write,
 };
 use crate::request::{ToolKind, Tools};
 use crate::stamps::now;
 
 pub(super) struct ResponseEvents {
     /// As it is while in progress.
-    response: Value,
+    response: Object,
     tools: Tools,
+    is_streamed: bool,
     blocks: Blocks,
     is_cut_off: bool,
     sequence_number: usize,
     /// `None` unless log-probabilities were asked for.
-    model: Option<Model>,
+    tokenizer: Option<Arc<Tokenizer>>,
     /// Those of the tokens since the last piece, and those of each text, by its index.
-    pending_logprobs: Vec<Value>,
-    logprobs: HashMap<usize, Vec<Value>>,
+    pending_logprobs: Vec<Written>,
+    logprobs: HashMap<usize, Vec<Written>>,
 }
 
 impl ResponseEvents {
-    pub fn new(response: Value, tools: Tools, model: Option<Model>) -> Self {
+    pub fn new(
+        response: Object,
+        tools: Tools,
+        is_streamed: bool,
+        tokenizer: Option<Arc<Tokenizer>>,
+    ) -> Self {
         Self {
             response,
             tools,
+            is_streamed,
             blocks: Blocks::default(),
             is_cut_off: false,
             sequence_number: 0,
-            model,
+            tokenizer,
             pending_logprobs: Vec::new(),
             logprobs: HashMap::new(),
         }
     }
 
-    fn frame(&mut self, name: &str, mut data: Value) -> Frame {
-        data["type"] = format!("response.{name}").into();
-        data["sequence_number"] = self.sequence_number.into();
+    fn frame(&mut self, name: &str, data: Object) -> Frame {
+        let name = format!("response.{name}");
+        let data = data.with("type", &name).with("sequence_number", self.sequence_number);
         self.sequence_number += 1;
-        named_frame(&data)
+        Frame::default().event(name).data(write(&data).get())
+    }
+
+    fn frame_with(&mut self, name: &str, response: &Object) -> Frame {
+        self.frame(name, Object::of(json!({})).with("response", response))
     }
 
     fn frames(&mut self, (index, change): (usize, Change)) -> Vec<Frame> {
-        let block = &self.blocks.all[index];
-        let (stream, field) = names_for(&block.kind);
-        let item = self.item(index, matches!(change, Change::Closed));
-        let is_text = matches!(block.kind, Kind::Text);
-        let has_part = is_text || matches!(block.kind, Kind::Reasoning);
-        let mut within = json!({"item_id": item["id"], "output_index": index});
-        if has_part {
-            within["content_index"] = 0.into();
+        let is_text = matches!(self.blocks.all[index].kind, Kind::Text);
+        let earlier = self.logprobs_of(index).len();
+        if let Change::Grew(_) = change {
+            let logprobs = std::mem::take(&mut self.pending_logprobs);
+            if is_text {
+                self.logprobs.entry(index).or_default().extend(logprobs);
+            }
         }
-        let with = |name: &str, value: Value| {
-            let mut data = within.clone();
-            data[name] = value;
-            data
+        if !self.is_streamed {
+            return Vec::new();
+        }
+        let events = self.events(index, change, earlier);
+        events.into_iter().map(|(name, data)| self.frame(&name, data)).collect()
+    }
+
+    /// Each with its name. The block had so many log-probabilities `earlier`.
+    fn events(&self, index: usize, change: Change, earlier: usize) -> Vec<(String, Object)> {
+        let block = &self.blocks.all[index];
+        let has_part = !matches!(block.kind, Kind::Call(_));
+        let mut within = Object::of(json!({"item_id": self.item_id(index), "output_index": index}));
+        if has_part {
+            within = within.with("content_index", 0);
+        }
+        let of_item = |name: &str, is_done| {
+            let data = Object::of(json!({"output_index": index}));
+            (format!("output_item.{name}"), data.with("item", self.item(index, is_done)))
         };
-        let of_item = json!({"output_index": index, "item": item});
-        let mut events = Vec::new();
+        let of_part = |name: &str, is_done| {
+            let data = || within.clone().with("part", self.part(index, is_done));
+            has_part.then(|| (format!("content_part.{name}"), data()))
+        };
+        let with_logprobs = |data: Object, first: usize| match block.kind {
+            Kind::Text => data.with("logprobs", &self.logprobs_of(index)[first..]),
+            _ => data,
+        };
+        let names = stream_of(&block.kind);
         match change {
             Change::Opened => {
-                events.push(("output_item.added".into(), of_item));
-                events
-                    .extend(has_part.then(|| {
-                        ("content_part.added".into(), with("part", part(block, "", &[])))
-                    }));
+                [of_item("added", false)].into_iter().chain(of_part("added", false)).collect()
             }
-            Change::Grew(text) => {
-                let mut data = with("delta", text.into());
-                let logprobs = std::mem::take(&mut self.pending_logprobs);
-                if is_text {
-                    data["logprobs"] = logprobs.clone().into();
-                    self.logprobs.entry(index).or_default().extend(logprobs);
-                }
-                events.push((format!("{stream}.delta"), data));
-            }
+            Change::Grew(text) => Vec::from_iter(names.map(|(stream, _)| {
+                let data = within.clone().with("delta", text);
+                (format!("{stream}.delta"), with_logprobs(data, earlier))
+            })),
             Change::Closed => {
-                let mut data = with(field, block.text.as_str().into());
-                match &block.kind {
-                    Kind::Text => data["logprobs"] = item["content"][0]["logprobs"].clone(),
-                    Kind::Call(tool) => data["name"] = tool.name.as_str().into(),
-                    Kind::Reasoning => {}
-                }
-                events.push((format!("{stream}.done"), data));
-                events.extend(has_part.then(|| {
-                    ("content_part.done".into(), with("part", item["content"][0].clone()))
-                }));
-                events.push(("output_item.done".into(), of_item));
+                let whole = names.map(|(stream, field)| {
+                    let mut data = with_logprobs(within.clone().with(field, &block.text), 0);
+                    if let Kind::Call(tool) = &block.kind {
+                        data = data.with("name", &tool.name);
+                    }
+                    (format!("{stream}.done"), data)
+                });
+                whole
+                    .into_iter()
+                    .chain(of_part("done", true))
+                    .chain([of_item("done", true)])
+                    .collect()
             }
         }
-        events.into_iter().map(|(name, data): (String, _)| self.frame(&name, data)).collect()
+    }
+
+    fn logprobs_of(&self, index: usize) -> &[Written] {
+        self.logprobs.get(&index).map_or(&[], Vec::as_slice)
+    }
+
+    fn item_id(&self, index: usize) -> String {
+        let block = &self.blocks.all[index];
+        let prefix = match &block.kind {
+            Kind::Reasoning => "rs",
+            Kind::Text => "msg",
+            Kind::Call(tool) => match tool.kind {
+                ToolKind::Function => "fc",
+                ToolKind::Custom => "ctc",
+                ToolKind::Search => "tsc",
+                ToolKind::Patch => "apc",
+            },
+        };
+        format!("{prefix}_{}", block.id)
     }
 
     /// The item at `index`: empty as it begins, or whole.
-    fn item(&self, index: usize, is_done: bool) -> Value {
+    fn item(&self, index: usize, is_done: bool) -> Object {
         let block = &self.blocks.all[index];
         let is_last = index + 1 == self.blocks.all.len();
         let status = match block.kind {
             _ if !is_done => "in_progress",
-            Kind::Call(_) => "completed",
-            _ if self.is_cut_off && is_last => "incomplete",
+            Kind::Reasoning | Kind::Text if self.is_cut_off && is_last => "incomplete",
             _ => "completed",
         };
-        let logprobs = self.logprobs.get(&index).map_or(&[][..], Vec::as_slice);
-        let content = || Vec::from_iter(is_done.then(|| part(block, &block.text, logprobs)));
-        let (prefix, mut item) = match &block.kind {
-            Kind::Reasoning => {
-                ("rs", json!({"type": "reasoning", "summary": [], "content": content()}))
-            }
-            Kind::Text => {
-                ("msg", json!({"type": "message", "role": "assistant", "content": content()}))
-            }
-            Kind::Call(tool) => {
-                let (prefix, kind) = if tool.kind == ToolKind::Custom {
-                    ("ctc", "custom_tool_call")
-                } else {
-                    ("fc", "function_call")
-                };
-                let (_, field) = names_for(&block.kind);
-                let mut call = json!({"type": kind, "call_id": format!("call_{}", block.id), "name": tool.name,
-                    field: if is_done { &block.text } else { "" }});
-                if let Some(namespace) = &tool.namespace {
-                    call["namespace"] = namespace.as_str().into();
-                }
-                (prefix, call)
-            }
+        let with_content = |item| {
+            Object::of(item)
+                .with("content", Vec::from_iter(is_done.then(|| self.part(index, true))))
         };
-        item["id"] = format!("{prefix}_{}", block.id).into();
-        item["status"] = status.into();
-        item
+        let item = match &block.kind {
+            Kind::Reasoning => with_content(json!({"type": "reasoning", "summary": []})),
+            Kind::Text => with_content(json!({"type": "message", "role": "assistant"})),
+            Kind::Call(tool) => describe_call(tool, &block.text, is_done)
+                .with("call_id", format!("call_{}", block.id)),
+        };
+        item.with("id", self.item_id(index)).with("status", status)
     }
 
-    fn finished(&mut self, usage: &Usage) -> Value {
-        let output: Value =
-            (0..self.blocks.all.len()).map(|index| self.item(index, true)).collect();
-        let mut response = self.response.take();
-        response["output"] = output;
-        response["usage"] = json!({
+    /// The one part of a text or of reasoning: empty as it begins, or whole.
+    fn part(&self, index: usize, is_done: bool) -> Object {
+        let block = &self.blocks.all[index];
+        let text = if is_done { block.text.as_str() } else { "" };
+        match block.kind {
+            Kind::Reasoning => Object::of(json!({"type": "reasoning_text", "text": text})),
+            _ => Object::of(json!({"type": "output_text", "text": text, "annotations": []}))
+                .with("logprobs", if is_done { self.logprobs_of(index) } else { &[] }),
+        }
+    }
+
+    /// The whole response, and its status.
+    fn finished(&self, usage: &Usage) -> (Object, &'static str) {
+        let output = Vec::from_iter((0..self.blocks.all.len()).map(|index| self.item(index, true)));
+        let usage = json!({
             "input_tokens": usage.prompt, "output_tokens": usage.generated,
             "total_tokens": usage.prompt + usage.generated,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
         });
-        if self.is_cut_off {
-            response["status"] = "incomplete".into();
-            response["incomplete_details"] = json!({"reason": "max_output_tokens"});
+        let response = self.response.clone().with("output", output).with("usage", usage);
+        let (response, status) = if self.is_cut_off {
+            let details = json!({"reason": "max_output_tokens"});
+            (response.with("incomplete_details", details), "incomplete")
         } else {
-            response["status"] = "completed".into();
-            response["completed_at"] = now().into();
-        }
-        response
+            (response.with("completed_at", now()), "completed")
+        };
+        (response.with("status", status), status)
     }
 }
 
 impl Protocol for ResponseEvents {
     fn take(&mut self, _: usize, event: Event, _: &Usage) -> Vec<Frame> {
         let changes = match event {
-            Event::Accepted => {
-                return vec![
-                    self.frame("created", json!({"response": self.response})),
-                    self.keep_alive(),
-                ];
+            Event::Accepted if self.is_streamed => {
+                return vec![self.frame_with("created", &self.response.clone()), self.keep_alive()];
             }
             Event::Token(token) => {
-                self.pending_logprobs
-                    .extend(self.model.as_ref().map(|model| describe_token(model, &token, false)));
+                let describe = |tokenizer| describe_token(tokenizer, &token, false);
+                self.pending_logprobs.extend(self.tokenizer.as_deref().map(describe));
                 Vec::new()
             }
             Event::Part(part) => self.blocks.take(part, &self.tools),
@@ -185,42 +216,35 @@ impl Protocol for ResponseEvents {
     }
 
     fn keep_alive(&mut self) -> Frame {
-        self.frame("in_progress", json!({"response": self.response}))
+        self.frame_with("in_progress", &self.response.clone())
     }
 
     fn close(mut self, outcome: Result<&Usage, &ApiError>) -> Vec<Frame> {
-        let response = match outcome {
+        let (response, status) = match outcome {
             Ok(usage) => self.finished(usage),
             Err(error) => {
-                let mut response = self.response.take();
-                response["status"] = "failed".into();
-                response["error"] =
-                    json!({"code": "server_error", "message": error.body()["error"]["message"]});
-                response
+                let error = json!({"code": "server_error", "message": error.to_string()});
+                (self.response.clone().with("status", "failed").with("error", error), "failed")
             }
         };
-        let status = response["status"].as_str().unwrap_or_default();
-        vec![self.frame(status, json!({"response": response}))]
+        vec![self.frame_with(status, &response)]
     }
 
-    fn whole(mut self, usage: &Usage) -> Written {
-        write(&self.finished(usage))
+    fn whole(self, usage: &Usage) -> Written {
+        write(&self.finished(usage).0)
     }
 }
 
-/// What the events of a block's text are called, and the field that holds all of it.
-fn names_for(kind: &Kind) -> (&'static str, &'static str) {
+/// What the events of a block's text are called, and the field that holds all of it. The calls of
+/// built-in tools have none.
+fn stream_of(kind: &Kind) -> Option<(&'static str, &'static str)> {
     match kind {
-        Kind::Reasoning => ("reasoning_text", "text"),
-        Kind::Text => ("output_text", "text"),
-        Kind::Call(tool) if tool.kind == ToolKind::Custom => ("custom_tool_call_input", "input"),
-        Kind::Call(_) => ("function_call_arguments", "arguments"),
-    }
-}
-
-fn part(block: &Block, text: &str, logprobs: &[Value]) -> Value {
-    match block.kind {
-        Kind::Reasoning => json!({"type": "reasoning_text", "text": text}),
-        _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}),
+        Kind::Reasoning => Some(("reasoning_text", "text")),
+        Kind::Text => Some(("output_text", "text")),
+        Kind::Call(tool) => match tool.kind {
+            ToolKind::Function => Some(("function_call_arguments", "arguments")),
+            ToolKind::Custom => Some(("custom_tool_call_input", "input")),
+            ToolKind::Search | ToolKind::Patch => None,
+        },
     }
 }

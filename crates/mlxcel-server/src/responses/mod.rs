@@ -3,5 +3,6 @@
 mod events;
 mod input;
 mod route;
+mod tools;
 
-pub(crate) use route::create;
+pub(crate) use route::{count_tokens, create};

@@ -1,26 +1,41 @@
-//! `POST /v1/responses`.
+//! `POST /v1/responses` and `/v1/responses/input_tokens`.
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::{Answer, ToolChoice};
+use mlxcel::tools::drop_oldest_turns;
+use mlxcel::{Answer, Chat, GenerateOptions, Model, Prompt, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::events::ResponseEvents;
 use super::input::{items_of, read_messages};
+use super::tools::add_tool;
 use crate::error::{ApiError, Result};
-use crate::reply;
+use crate::models::Lease;
+use crate::reply::{self, Object};
 use crate::request::{
-    Generation, Received, Tools, conversation, set_effort, set_format, take_limit, take_variables,
+    Fields, Generation, Received, Tools, conversation, set_effort, set_format, take_limit,
+    take_variables,
 };
 use crate::stamps::{now, random_id};
 use crate::state::Server;
 
 const STORED: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
-/// These concern a provider's own tools and storage.
-const HINTS: [&str; 2] = ["max_tool_calls", "storage_routing"];
+/// These concern a provider's own programs, storage and models, or how it would compact a
+/// conversation that may well fit as it is.
+const HINTS: [&str; 6] = [
+    "access_programs",
+    "background_options",
+    "context_management",
+    "image",
+    "personality",
+    "storage_routing",
+];
+/// Hints that a response repeats.
+const ECHOED: [&str; 4] = ["max_tool_calls", "prompt_cache_key", "safety_identifier", "user"];
 
 #[derive(Default, Deserialize)]
 struct Reasoning {
@@ -32,87 +47,186 @@ struct Text {
     format: Option<Value>,
 }
 
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Truncation {
+    Auto,
+    #[default]
+    Disabled,
+}
+
+/// What both routes take.
+struct Conversation {
+    chat: Chat,
+    tools: Tools,
+    truncation: Truncation,
+    /// The members of the response that repeat those parameters.
+    echo: Object,
+}
+
 pub(crate) async fn create(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
-    for name in STORED {
-        if fields.has(name) {
-            let complaint =
-                "cannot be used, as nothing is stored; send the whole conversation in `input`";
-            return Err(ApiError::invalid(name, complaint));
-        }
-    }
-    fields.pass_over(&HINTS);
+    refuse_stored(&fields)?;
     fields.only("background", &[json!(false)])?;
-    // Nothing is ever cut: a prompt that is too long is an error that says so.
-    fields.only("truncation", &[json!("disabled"), json!("auto")])?;
     let lease = server.models.acquire(fields.model()).await?;
     let mut options = lease.defaults();
-
-    let items = items_of(fields.require("input")?)?;
-    let described: Vec<Value> = fields.take("tools")?.unwrap_or_default();
-    let mut tools = Tools::default();
-    let added = items.iter().filter(|item| item["type"] == "additional_tools");
-    for tool in described.iter().chain(added.filter_map(|item| item["tools"].as_array()).flatten())
-    {
-        add_tool(&mut tools, tool, None)?;
-    }
-    tools.settle_names();
-    let instructions: Option<String> = fields.take("instructions")?;
-    let messages = read_messages(instructions.clone(), items, &tools)?;
-    let mut chat = conversation(&server, &mut fields, messages)?;
-    let choice: Option<Value> = fields.take("tool_choice")?;
-    tools.offer(choice.clone(), &mut chat, &mut options)?;
-    options.parallel_tool_calls = fields.take("parallel_tool_calls")?;
-
-    let Reasoning { effort } = fields.take("reasoning")?.unwrap_or_default();
-    set_effort(&mut chat, effort.clone());
-    take_variables(&mut chat, &mut fields)?;
-    let Text { format } = fields.take("text")?.unwrap_or_default();
-    set_format(&mut options, "text.format", format.clone())?;
+    let Conversation { chat, tools, truncation, echo } =
+        take_conversation(&server, &mut fields, &mut options)?;
     let included: Vec<String> = fields.take("include")?.unwrap_or_default();
     options.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
     options.logprobs = options.top_logprobs > 0
         || included.iter().any(|name| name == "message.output_text.logprobs");
     let mut request = Generation::take(&mut fields, options, 1)?;
     take_limit(&mut fields, &["max_output_tokens"], &mut request.options)?;
+    if fields.take_hint("prompt_cache_options")?["prewarm"] == true {
+        request.options.max_tokens = Some(0);
+    }
+    let response = begin_response(echo, &lease, &request.options, &mut fields)?;
     let receipt = fields.finish()?;
 
     let options = &request.options;
-    let response = json!({
-        "id": format!("resp_{}", random_id(24)), "object": "response", "created_at": now(),
-        "model": lease.name(), "status": "in_progress", "output": [], "usage": null,
-        "error": null, "incomplete_details": null, "store": false, "previous_response_id": null,
-        "instructions": instructions, "max_output_tokens": options.max_tokens,
-        "temperature": shortest(options.sampling.temperature), "top_p": shortest(options.sampling.top_p),
-        "reasoning": {"effort": effort, "summary": null},
-        "text": {"format": format.unwrap_or(json!({"type": "text"}))},
-        "tools": described, "tool_choice": choice.unwrap_or("auto".into()),
-        "parallel_tool_calls": options.parallel_tool_calls.unwrap_or(options.tool_choice == ToolChoice::Auto),
-    });
-    let events =
-        ResponseEvents::new(response, tools, options.logprobs.then(|| lease.model().clone()));
-    reply::respond(server, lease, vec![chat.into()], request, receipt, |_: &[Answer]| events).await
+    let prompt = fit(&server, &lease, chat, truncation, options.max_tokens).await?;
+    let tokenizer = options.logprobs.then(|| lease.model().shared_tokenizer());
+    let events = ResponseEvents::new(response, tools, request.stream, tokenizer);
+    reply::respond(server, lease, vec![prompt], request, receipt, |_: &[Answer]| events).await
 }
 
-fn add_tool(tools: &mut Tools, tool: &Value, namespace: Option<&str>) -> Result<()> {
-    match tool["type"].as_str() {
-        Some("function") => tools.add_function(tool, &tool["parameters"], namespace),
-        Some("custom") => tools.add_custom(tool, namespace),
-        Some("namespace") => {
-            let mut inner = tool["tools"].as_array().into_iter().flatten();
-            inner.try_for_each(|inner| add_tool(tools, inner, tool["name"].as_str()))
+pub(crate) async fn count_tokens(
+    State(server): State<Arc<Server>>,
+    mut fields: Received,
+) -> Result<Json<Value>> {
+    refuse_stored(&fields)?;
+    let lease = server.models.acquire_despite_pause(fields.model()).await?;
+    let mut options = lease.defaults();
+    let Conversation { chat, truncation, .. } =
+        take_conversation(&server, &mut fields, &mut options)?;
+    let receipt = fields.finish()?;
+    let prompt = fit(&server, &lease, chat, truncation, options.max_tokens).await?;
+    let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
+        Ok(model.tokenize(prompt, true, is_abandoned)?.len())
+    };
+    let count = reply::prepare(&server, lease, prompt, receipt, count).await?;
+    Ok(Json(json!({"object": "response.input_tokens", "input_tokens": count})))
+}
+
+fn refuse_stored(fields: &Fields) -> Result<()> {
+    let complaint = "cannot be used, as nothing is stored; send the whole conversation in `input`";
+    let stored = STORED.into_iter().find(|name| fields.has(name));
+    stored.map_or(Ok(()), |name| Err(ApiError::invalid(name, complaint)))
+}
+
+fn take_conversation(
+    server: &Server,
+    fields: &mut Fields,
+    options: &mut GenerateOptions,
+) -> Result<Conversation> {
+    fields.pass_over(&HINTS);
+    let truncation = fields.take("truncation")?.unwrap_or_default();
+    let items = items_of(fields.require("input")?)?;
+    let mut tools = Tools::default();
+    let mut offered = Vec::new();
+    for tool in fields.take::<Vec<Value>>("tools")?.unwrap_or_default() {
+        if add_tool(&mut tools, &tool, None)? {
+            offered.push(with_defaults(tool));
         }
-        Some(kind) => {
-            tools.leave_out(kind);
-            Ok(())
-        }
-        None => Err(ApiError::invalid("tools", "must each have a `type`")),
     }
+    let added = items.iter().filter(|item| item["type"] == "additional_tools");
+    for tool in added.filter_map(|item| item["tools"].as_array()).flatten() {
+        add_tool(&mut tools, tool, None)?;
+    }
+    tools.settle_names();
+    let instructions: Option<String> = fields.take("instructions")?;
+    let messages = read_messages(instructions.clone(), items, &tools)?;
+    let mut chat = conversation(server, fields, messages)?;
+    let mut choice: Value = fields.take("tool_choice")?.unwrap_or("auto".into());
+    if choice["type"] == "allowed_tools" && choice["mode"].is_null() {
+        choice["mode"] = "auto".into();
+    }
+    tools.offer(Some(choice.clone()), &mut chat, options)?;
+    options.parallel_tool_calls = fields.take("parallel_tool_calls")?;
+
+    let Reasoning { effort } = fields.take("reasoning")?.unwrap_or_default();
+    set_effort(&mut chat, effort.clone());
+    take_variables(&mut chat, fields)?;
+    let Text { format } = fields.take("text")?.unwrap_or_default();
+    set_format(options, "text.format", format.clone())?;
+    let echo = Object::of(json!({
+        "instructions": instructions, "tools": offered, "tool_choice": choice,
+        "truncation": if truncation == Truncation::Auto { "auto" } else { "disabled" },
+        "reasoning": {"effort": effort, "summary": null},
+        "text": {"format": with_defaults(format.unwrap_or(json!({"type": "text"})))},
+    }));
+    Ok(Conversation { chat, tools, truncation, echo })
 }
 
-/// 0.7, and not 0.699999988079071.
-fn shortest(number: f32) -> Option<f64> {
-    number.to_string().parse().ok()
+/// A tool or a format, with the members that a request may leave out and a response may not.
+fn with_defaults(mut described: Value) -> Value {
+    let defaults = match described["type"].as_str() {
+        Some("function") => json!({"description": null, "parameters": null, "strict": false}),
+        Some("json_schema") => {
+            json!({"name": "", "description": null, "schema": {}, "strict": false})
+        }
+        _ => return described,
+    };
+    for (name, default) in defaults.as_object().into_iter().flatten() {
+        if described[name].is_null() {
+            described[name] = default.clone();
+        }
+    }
+    described
+}
+
+/// The response as it is while in progress, with every member that Open Responses requires.
+fn begin_response(
+    mut response: Object,
+    lease: &Lease,
+    options: &GenerateOptions,
+    fields: &mut Fields,
+) -> Result<Object> {
+    for name in ECHOED {
+        response = response.with(name, fields.take_hint(name)?);
+    }
+    let metadata = Some(fields.take_hint("metadata")?).filter(|metadata| !metadata.is_null());
+    let sampling = &options.sampling;
+    let is_parallel =
+        options.parallel_tool_calls.unwrap_or(options.tool_choice == ToolChoice::Auto);
+    let state = Object::of(json!({
+        "id": format!("resp_{}", random_id(24)), "object": "response", "model": lease.name(),
+        "created_at": now(), "completed_at": null, "status": "in_progress", "output": [],
+        "usage": null, "error": null, "incomplete_details": null, "previous_response_id": null,
+        "store": false, "background": false, "service_tier": "default",
+        "metadata": metadata.unwrap_or(json!({})), "parallel_tool_calls": is_parallel,
+        "max_output_tokens": options.max_tokens, "top_logprobs": options.top_logprobs,
+    }));
+    // Not through `json!`, which would write 0.7 as 0.699999988079071.
+    Ok(state
+        .with("temperature", sampling.temperature)
+        .with("top_p", sampling.top_p)
+        .with("presence_penalty", sampling.presence_penalty)
+        .with("frequency_penalty", sampling.frequency_penalty)
+        .and(response))
+}
+
+/// `chat`, without its oldest turns if it is too long and may be truncated.
+async fn fit(
+    server: &Server,
+    lease: &Lease,
+    chat: Chat,
+    truncation: Truncation,
+    max_tokens: Option<usize>,
+) -> Result<Prompt> {
+    if truncation == Truncation::Disabled {
+        return Ok(chat.into());
+    }
+    let shorten = move |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
+        let mut prompt = prompt.clone();
+        if let Prompt::Chat(chat) = &mut prompt {
+            let context = model.context_length();
+            drop_oldest_turns(model.tokenizer(), context, chat, max_tokens, is_abandoned)?;
+        }
+        Ok(prompt)
+    };
+    reply::prepare(server, lease.clone(), chat.into(), (), shorten).await
 }

@@ -132,6 +132,17 @@ impl Checkpoint {
         Ok(weights)
     }
 
+    /// Whether it is of a vision family, and has the weights for images. No tensor is read.
+    pub fn has_tower(&self, settings: &Settings) -> Result<bool> {
+        let model_type = self.config.model_type()?;
+        if mlxcel_vision::model_types().all(|known| known != model_type) {
+            return Ok(false);
+        }
+        let weights =
+            Weights::to_verify(&self.folder, &self.config, settings.precision, settings.kernels)?;
+        Ok(VisionLanguageModel::has_tower(&self.config, &weights))
+    }
+
     /// What an adapter can change in it. No tensor is read.
     pub fn origins(&self, settings: &Settings) -> Result<Origins> {
         let weights =

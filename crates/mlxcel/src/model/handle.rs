@@ -42,6 +42,12 @@ impl Model {
         &self.tokenizer
     }
 
+    /// The same, for a holder that must not keep the weights in memory.
+    #[doc(hidden)]
+    pub fn shared_tokenizer(&self) -> Arc<Tokenizer> {
+        self.tokenizer.clone()
+    }
+
     /// The most tokens that a prompt and its answer can have together.
     pub fn context_length(&self) -> usize {
         self.engine.context_length

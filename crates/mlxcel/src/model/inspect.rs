@@ -4,6 +4,7 @@ use mlxcel_core::Result;
 use mlxcel_core::distributed::Splitter;
 use serde::Serialize;
 
+use super::kind::ModelKind;
 use crate::engine::{Checkpoint, Settings, machine};
 
 /// The context that [`Inspection::fits`] leaves room for, and that a loaded model can always hold.
@@ -58,7 +59,7 @@ impl Inspection {
         let splitter = Splitter::new(layout, measured.weight_bytes, tokens);
         Ok(Self {
             model_type: checkpoint.config.model_type()?,
-            purpose: "generation".into(),
+            purpose: ModelKind::Language.purpose().into(),
             dimensions: None,
             parameters: measured.parameters,
             quantization: measured.quantization,

@@ -23,6 +23,15 @@ impl ModelKind {
         }
     }
 
+    /// As `inspect` and the server's list of models say it.
+    pub fn purpose(self) -> &'static str {
+        match self {
+            Self::Language => "generation",
+            Self::Embedding => "embedding",
+            Self::Reranking => "reranking",
+        }
+    }
+
     /// Such as "an embedding model".
     pub fn describe(self) -> &'static str {
         match self {

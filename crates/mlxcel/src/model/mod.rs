@@ -26,3 +26,4 @@ pub use loader::shared::servable::{LocalRetriever, Servable};
 pub use loader::shared::{LocalModel, SharedLoader};
 pub use retrieval::{EmbedOptions, Embedder, Embeddings, Reranker, Retriever, Scores};
 pub use serving::PreparedPrompt;
+pub use truncation::drop_oldest_turns;

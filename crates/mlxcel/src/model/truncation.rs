@@ -1,12 +1,18 @@
 //! Shortening a prompt, for callers who would rather lose its start than be refused.
 
-use mlxcel_core::{Error, Result};
+use std::ops::Range;
+
+use mlxcel_core::{Error, ErrorKind, Result};
 
 use crate::input::Bounds;
-use crate::{EncodedPrompt, GenerateOptions, Prompt, Tokenizer};
+use crate::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer};
 
 /// The longest prompt that is tokenized, where the context does not bound it.
 pub(super) const MAX_COUNTED_TOKENS: usize = 1 << 24;
+/// Turns go until the answer has this share of the context, or all the tokens that it may have.
+const ANSWER_SHARE: usize = 4;
+/// They go in steps of this share. So the next turns begin in the same place, and find it cached.
+const STEP_SHARE: usize = 8;
 
 /// The tokens of `prompt`, or of as much of its end as `options` keep.
 pub(super) fn encode(
@@ -53,4 +59,62 @@ fn encode_whole(
         }
         _ => tokenizer.encode_within(prompt, bounds),
     }
+}
+
+/// Drops the oldest messages of `chat` until an answer has room in `context`, and returns their number.
+///
+/// The system messages at its start stay, and so does the user's last message, which says what a long
+/// run of calls is for. A call goes together with its result.
+pub fn drop_oldest_turns(
+    tokenizer: &Tokenizer,
+    context: usize,
+    chat: &mut Chat,
+    max_tokens: Option<usize>,
+    is_abandoned: &dyn Fn() -> bool,
+) -> Result<usize> {
+    // `None` beyond `most`.
+    let length = |chat: Chat, most: usize| match tokenizer
+        .encode_within(&chat.into(), Bounds { context: most, is_abandoned })
+    {
+        Err(error) if error.kind() == ErrorKind::ContextExceeded => Ok(None),
+        encoded => encoded.map(|encoded| Some(encoded.token_ids.len())),
+    };
+    let room = context - max_tokens.unwrap_or(context).min(context / ANSWER_SHARE);
+    let has_images = chat.messages.iter().any(Message::has_images);
+    let step = context.div_ceil(STEP_SHARE);
+    let wanted =
+        match length(chat.clone(), if has_images { 2 * context } else { MAX_COUNTED_TOKENS })? {
+            Some(whole) if whole <= room => return Ok(0),
+            Some(whole) => whole.saturating_sub((whole - room).next_multiple_of(step)),
+            None => room,
+        };
+    let cuts = cuts_of(&chat.messages);
+    let without = |ranges: &[Range<usize>; 2]| {
+        let mut shorter = chat.clone();
+        ranges.iter().rev().for_each(|range| drop(shorter.messages.drain(range.clone())));
+        shorter
+    };
+    let mut failure = None;
+    let too_small = cuts.partition_point(|cut| match length(without(cut), context) {
+        Ok(length) => length.is_none_or(|length| length > wanted),
+        Err(error) => failure.replace(error).is_some(),
+    });
+    failure.map_or(Ok(()), Err)?;
+    let Some(cut) = cuts.get(too_small).or(cuts.last()) else {
+        return Ok(0);
+    };
+    *chat = without(cut);
+    Ok(cut[0].len() + cut[1].len())
+}
+
+/// Each way to shorten a conversation, the smallest first: the messages that go before the user's
+/// last, and those after it.
+fn cuts_of(messages: &[Message]) -> Vec<[Range<usize>; 2]> {
+    let first = messages.iter().take_while(|message| message.is_system()).count();
+    let places_of =
+        |role, start| (start..messages.len()).filter(move |&at| messages[at].role() == role);
+    let question = places_of("user", first).next_back().unwrap_or(first);
+    let turns = places_of("user", first + 1).map(|at| [first..at, at..at]);
+    let rounds = places_of("assistant", question + 2).map(|at| [first..question, question + 1..at]);
+    turns.chain(rounds).collect()
 }

@@ -11,5 +11,5 @@ pub use mlxcel_core::{Conversion, decode_stream, decode_text, read_text, replace
 pub use crate::engine::Status;
 pub use crate::hub::{list_downloads, remove_download, whole_downloads};
 pub use crate::input::{ExactJson, template_in};
-pub use crate::model::{LocalModel, ModelDigest, PreparedPrompt, SharedLoader};
+pub use crate::model::{LocalModel, ModelDigest, PreparedPrompt, SharedLoader, drop_oldest_turns};
 pub use crate::model::{LocalRetriever, ModelKind, Retriever, Servable};

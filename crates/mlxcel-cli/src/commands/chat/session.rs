@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
+use mlxcel::tools::drop_oldest_turns;
 use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, Message, Model};
 
 use super::command::{self, Command, HELP};
@@ -14,8 +15,6 @@ use crate::args::{DecodingArgs, GenerationArgs, GenerationConfigArgs, TemplateAr
 use crate::signals::{self, SIGINT};
 use crate::{progress, terminal};
 
-/// The history leaves an answer at least this part of the context, or else what it may use.
-const ANSWER_SHARE: usize = 4;
 const READS_ONLY_TEXT: &str = "this model reads only text";
 
 #[derive(clap::Args)]
@@ -158,18 +157,9 @@ impl Session {
 
     /// Drops the oldest turns until an answer has room, and returns their number.
     fn make_room(&self, chat: &mut Chat) -> Result<usize> {
-        let context = self.model.context_length();
-        let for_answer = self.options.max_tokens.unwrap_or(context).min(context / ANSWER_SHARE);
-        let first = chat.messages.iter().take_while(|message| message.is_system()).count();
-        let length = |chat: &Chat| {
-            anyhow::Ok(self.model.tokenizer().encode(&chat.clone().into())?.token_ids.len())
-        };
-        let mut dropped = 0;
-        while chat.messages.len() > first + 1 && length(chat)? + for_answer > context {
-            chat.messages.drain(first..first + 2);
-            dropped += 1;
-        }
-        Ok(dropped)
+        let Self { model, options, .. } = self;
+        let context = model.context_length();
+        Ok(drop_oldest_turns(model.tokenizer(), context, chat, options.max_tokens, &|| false)? / 2)
     }
 }
 

@@ -122,7 +122,7 @@ impl Loader {
         let is_embedder = recipe.purpose == Purpose::Embedding;
         Ok(Inspection {
             model_type: recipe.config.model_type()?,
-            purpose: if is_embedder { "embedding" } else { "reranking" }.into(),
+            purpose: ModelKind::of(Some(recipe.purpose)).purpose().into(),
             dimensions: is_embedder.then_some(size.dimensions),
             parameters: size.parameters,
             quantization: size.quantization,

@@ -4,13 +4,13 @@ pub(in crate::model) mod servable;
 mod update;
 
 use std::path::{self, Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use mlx_rs::memory;
 use mlxcel_core::{Error, Layout, Result};
 
 use super::{DEFAULT_BATCH_SIZE, Loader, Surveyed};
-use crate::engine::{self, Claim, Ledger};
+use crate::engine::{self, Claim, Ledger, Settings};
 use crate::model::source::Located;
 use crate::{GenerateOptions, Model};
 
@@ -27,6 +27,7 @@ pub struct LocalModel {
     target: Located,
     draft: Option<Located>,
     claim: Claim,
+    takes_images: OnceLock<bool>,
 }
 
 impl SharedLoader {
@@ -47,7 +48,7 @@ impl SharedLoader {
     fn fetch(&self, source: &Path) -> Result<LocalModel> {
         let loader = Loader { source: source.into(), ..self.loader.clone() };
         let Surveyed { target, draft, claim } = loader.fetch(self.ledger.memory)?;
-        Ok(LocalModel { shared: self.clone(), target, draft, claim })
+        Ok(LocalModel { shared: self.clone(), target, draft, claim, takes_images: OnceLock::new() })
     }
 
     /// What MLX holds now, for all models.
@@ -79,6 +80,16 @@ impl LocalModel {
             ..self.shared.loader.clone()
         };
         loader.load_within(&self.shared.ledger)
+    }
+
+    /// A conversion may keep a vision model's config and drop its tower, so this looks at the tensors.
+    fn takes_images(&self) -> bool {
+        *self.takes_images.get_or_init(|| {
+            let checkpoint = self.target.checkpoint.clone();
+            let has_tower =
+                |settings: Settings| engine::run(move || checkpoint.has_tower(&settings));
+            self.shared.loader.settings().and_then(has_tower).unwrap_or(false)
+        })
     }
 
     fn layout(&self) -> &Layout {

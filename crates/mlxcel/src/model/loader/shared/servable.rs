@@ -66,6 +66,11 @@ impl Servable {
         }
     }
 
+    /// Whether it reads images. This may block.
+    pub fn takes_images(&self) -> bool {
+        matches!(self, Self::Language(model) if model.takes_images())
+    }
+
     /// Finds what is wrong with the files, or with `options` for a language model. Reads no weights.
     pub fn check(&self, options: &GenerateOptions) -> Result<()> {
         match self {

@@ -55,7 +55,13 @@ impl LocalModel {
         let survey_draft = |draft| loader.survey(&absolute_folder(draft)?, &of_draft);
         let draft = self.draft.as_ref().map(survey_draft).transpose()?;
         let claim = loader.claim_with_draft(&target, draft.as_ref(), self.shared.ledger.memory)?;
-        Ok(Self { shared: self.shared.clone(), target, draft, claim })
+        Ok(Self {
+            shared: self.shared.clone(),
+            target,
+            draft,
+            claim,
+            takes_images: Default::default(),
+        })
     }
 
     /// Loads the weights, and takes the tokenizer, the context length and the sampling settings from

@@ -3,11 +3,10 @@
 use axum::extract::{self, FromRequestParts};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use indexmap::IndexMap;
 
 use crate::error::{ApiError, Result};
 
-pub(super) struct Query(IndexMap<String, String>);
+pub(crate) struct Query(Vec<(String, String)>);
 
 impl<S: Sync> FromRequestParts<S> for Query {
     type Rejection = ApiError;
@@ -15,13 +14,19 @@ impl<S: Sync> FromRequestParts<S> for Query {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let pairs = extract::Query::<Vec<(String, String)>>::try_from_uri(&parts.uri);
         let pairs = pairs.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
-        Ok(Self(pairs.0.into_iter().collect()))
+        Ok(Self(pairs.0))
     }
 }
 
 impl Query {
     pub fn take(&mut self, name: &str) -> Option<String> {
-        self.0.shift_remove(name)
+        self.take_all(name).pop()
+    }
+
+    /// A list, which clients write as `name=a&name=b` or with `name[]`.
+    pub fn take_all(&mut self, name: &str) -> Vec<String> {
+        let is_own = |(key, _): &mut (String, String)| key.trim_end_matches("[]") == name;
+        self.0.extract_if(.., is_own).map(|(_, value)| value).collect()
     }
 
     /// Python's clients may write `True`.
@@ -34,8 +39,8 @@ impl Query {
     }
 
     pub fn finish(self) -> Result<()> {
-        match self.0.keys().next() {
-            Some(unknown) => Err(ApiError::unknown(unknown, None)),
+        match self.0.first() {
+            Some((unknown, _)) => Err(ApiError::unknown(unknown, None)),
             None => Ok(()),
         }
     }
