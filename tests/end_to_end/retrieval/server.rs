@@ -107,7 +107,7 @@ fn bad_requests_name_their_fault() {
         (EMBED, json!({"input": []}), "`input` is empty"),
         (EMBED, json!({"input": ["a", 1]}), "expected a text"),
         (EMBED, json!({"input": [-1]}), "expected a text"),
-        (EMBED, json!({"input": [[1], []]}), "text 1: a text has no tokens"),
+        (EMBED, json!({"input": [[2, 3], []]}), "text 1: a text has no tokens"),
         (EMBED, json!({"input": [160]}), "outside the model's vocabulary of 160"),
         (EMBED, json!({"input": vec!["a"; 2049]}), "the most is 2048"),
         (EMBED, json!({"input": "a", "encoding_format": "int8"}), "`encoding_format`"),
@@ -118,7 +118,7 @@ fn bad_requests_name_their_fault() {
         (RERANK, json!({"documents": ["a"]}), "`query` is missing"),
         (RERANK, rerank(json!({"documents": []})), "`documents` is empty"),
         (RERANK, rerank(json!({"documents": [{"title": "a"}]})), "only a `text`"),
-        (RERANK, rerank(json!({"top_n": 0})), "`top_n`"),
+        (RERANK, rerank(json!({"top_n": -1})), "`top_n`"),
     ] {
         server.send(route, request).fails(400, expected);
     }
@@ -184,4 +184,47 @@ fn the_download_cache_is_served() {
     let server = Server::start(&mut hub.mlxcel("serve --dtype f32"));
     let got = vectors(&server, json!({"model": "test/model", "input": texts()}));
     assert_vectors("cache", &got, &case_of("gemma3_text")["embeddings"], TOLERANCE);
+    server.send(EMBED, json!({"model": "test/other", "input": "a"})).fails(404, "names no model");
+}
+
+#[test]
+fn another_tokenizers_ids_are_refused_with_langchains_switch() {
+    for name in EMBEDDERS {
+        let server = serve("", &[("own", tiny(name))]);
+        for ids in [json!([[40, 41, 42]]), json!([40]), json!([[99_000, 41]])] {
+            server
+                .send(EMBED, json!({"input": ids}))
+                .fails(400, "check_embedding_ctx_length=False");
+        }
+    }
+}
+
+/// Each of these letters is one token.
+#[test]
+fn texts_are_cut_where_vllms_parameters_say() {
+    let server = serve("", &[("embedder", tiny("bert")), ("reranker", tiny(RERANKER))]);
+    let cut = server.send(EMBED, json!({"input": "a b c d", "truncate_prompt_tokens": 4})).json();
+    assert_eq!(column(&cut["data"], "embedding"), vectors(&server, json!({"input": "a b"})));
+    assert_eq!(cut["truncated"], json!([0]));
+    server.send(EMBED, json!({"input": "a", "truncate_prompt_tokens": 1})).fails(400, "no room");
+
+    let score = |route: &str, request: Value| {
+        server.send(route, request).json()["results"][0]["relevance_score"].as_f64().unwrap()
+    };
+    let whole = json!({"query": "a b", "documents": ["c d e f"]});
+    for (more, query, document) in [
+        (
+            json!({"top_n": 0, "max_tokens_per_doc": 0, "truncate_prompt_tokens": -1}),
+            "a b",
+            "c d e f",
+        ),
+        (json!({"max_tokens_per_doc": 1}), "a b", "c"),
+        (json!({"max_tokens_per_query": 1}), "a", "c d e f"),
+        (json!({"truncate_prompt_tokens": 8}), "a b", "c d e"),
+    ] {
+        let expected = score(RERANK, json!({"query": query, "documents": document}));
+        for route in [RERANK, "POST /rerank", "POST /v2/rerank"] {
+            assert_eq!(score(route, with(whole.clone(), more.clone())), expected, "{more}");
+        }
+    }
 }

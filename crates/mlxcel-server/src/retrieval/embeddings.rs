@@ -10,7 +10,7 @@ use mlxcel::tools::ModelKind;
 use mlxcel::{EmbedOptions, Embeddings};
 use serde::{Deserialize, Serialize};
 
-use super::work::{Reply, check_count, respond};
+use super::work::{Reply, check_count, respond, take_truncation};
 use crate::error::Result;
 use crate::request::Received;
 use crate::state::Server;
@@ -79,15 +79,17 @@ pub(crate) async fn embed(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
+    let lease = server.models.acquire_retriever(fields.model(), ModelKind::Embedding).await?;
     let input: Input = fields.require("input")?;
     check_count("input", input.count())?;
     let encoding: Encoding = fields.take("encoding_format")?.unwrap_or_default();
     let mut options = EmbedOptions::default();
     options.dimensions = fields.take("dimensions")?;
     options.prompt_name = fields.take("prompt_name")?;
-    let name = fields.model().map(String::from);
+    options.max_tokens = take_truncation(&mut fields)?;
+    fields.only("embed_dtype", &["float32".into()])?;
+    fields.only("endianness", &["native".into(), "little".into()])?;
     let receipt = fields.finish()?;
-    let lease = server.models.acquire_retriever(name.as_deref(), ModelKind::Embedding).await?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let embedder = lease.model().as_embedder();
         let Embeddings { vectors, tokens, truncated, .. } = match input {

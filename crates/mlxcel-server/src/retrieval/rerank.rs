@@ -1,16 +1,15 @@
 //! `POST /v1/rerank`, as Cohere, Jina and vLLM have it in common.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::tools::ModelKind;
+use mlxcel::tools::{ModelKind, PairLimits};
 use serde::{Deserialize, Serialize};
 
-use super::work::{Reply, check_count, respond};
+use super::work::{Reply, check_count, respond, take_truncation};
 use crate::error::Result;
-use crate::request::Received;
+use crate::request::{Fields, Received};
 use crate::state::Server;
 
 #[derive(Deserialize)]
@@ -43,18 +42,27 @@ pub(crate) async fn rerank(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
+    let lease = server.models.acquire_retriever(fields.model(), ModelKind::Reranking).await?;
     let query: String = fields.require("query")?;
-    let documents: Vec<Given> = fields.require("documents")?;
+    let documents: Vec<Given> = match fields.peek("documents") {
+        Some(one) if !one.starts_with('[') => vec![fields.require("documents")?],
+        _ => fields.require("documents")?,
+    };
     check_count("documents", documents.len())?;
-    let top_n = fields.take("top_n")?.map_or(usize::MAX, NonZeroUsize::get);
-    let returns_documents = fields.flag("return_documents")?;
-    let name = fields.model().map(String::from);
+    let top_n = take_limit(&mut fields, "top_n")?.unwrap_or(usize::MAX);
+    let limits = PairLimits {
+        query: take_limit(&mut fields, "max_tokens_per_query")?,
+        document: take_limit(&mut fields, "max_tokens_per_doc")?,
+        pair: take_truncation(&mut fields)?,
+    };
+    fields.only("use_activation", &[true.into()])?;
+    let returns_documents = fields.take("return_documents")?.unwrap_or(true);
     let receipt = fields.finish()?;
-    let lease = server.models.acquire_retriever(name.as_deref(), ModelKind::Reranking).await?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let text = |(Given::Text(text) | Given::Object(Document { text }))| text;
         let documents = Vec::from_iter(documents.into_iter().map(text));
-        let scored = lease.model().as_reranker().score_unless(&query, &documents, is_abandoned)?;
+        let scored =
+            lease.model().as_reranker().score_unless(&query, &documents, limits, is_abandoned)?;
         let ranked = |index: usize| Ranked {
             index,
             relevance_score: scored.scores[index],
@@ -64,4 +72,9 @@ pub(crate) async fn rerank(
         Ok(Reply::new(Ranking { results }, &lease, scored.tokens, scored.truncated))
     };
     respond(&server, receipt, work).await
+}
+
+/// To vLLM, 0 is no limit.
+fn take_limit(fields: &mut Fields, name: &'static str) -> Result<Option<usize>> {
+    Ok(fields.take(name)?.filter(|&limit| limit > 0))
 }

@@ -3,11 +3,13 @@
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
 use crate::models::RetrievalLease;
-use crate::request::Receipt;
+use crate::request::{Fields, Receipt, take_count};
+use crate::stamps::random_id;
 use crate::state::Server;
 
 /// The most texts in a request, as at OpenAI.
@@ -16,6 +18,7 @@ const MAX_TEXTS: usize = 2048;
 /// A reply that holds `results`.
 #[derive(Serialize)]
 pub(super) struct Reply<T> {
+    id: String,
     #[serde(flatten)]
     results: T,
     model: String,
@@ -33,8 +36,16 @@ struct Usage {
 impl<T> Reply<T> {
     pub fn new(results: T, lease: &RetrievalLease, tokens: usize, truncated: Vec<usize>) -> Self {
         let usage = Usage { prompt_tokens: tokens, total_tokens: tokens };
-        Self { results, model: lease.name().into(), usage, truncated }
+        Self { id: random_id(24), results, model: lease.name().into(), usage, truncated }
     }
+}
+
+/// Takes vLLM's parameters for both routes, and returns the most tokens that a text may keep.
+pub(super) fn take_truncation(fields: &mut Fields) -> Result<Option<usize>> {
+    fields.only("truncation_side", &[json!("right")])?;
+    fields.only("add_special_tokens", &[json!(true)])?;
+    fields.pass_over(&["cache_salt", "request_id"]);
+    Ok(take_count(fields, &["truncate_prompt_tokens"])?.flatten())
 }
 
 pub(super) fn check_count(param: &str, texts: usize) -> Result<()> {

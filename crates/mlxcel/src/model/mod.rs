@@ -24,6 +24,6 @@ pub use kind::ModelKind;
 pub use loader::Loader;
 pub use loader::shared::servable::{LocalRetriever, Servable};
 pub use loader::shared::{LocalModel, SharedLoader};
-pub use retrieval::{EmbedOptions, Embedder, Embeddings, Reranker, Retriever, Scores};
+pub use retrieval::{EmbedOptions, Embedder, Embeddings, PairLimits, Reranker, Retriever, Scores};
 pub use serving::PreparedPrompt;
 pub use truncation::drop_oldest_turns;

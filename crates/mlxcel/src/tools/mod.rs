@@ -12,4 +12,4 @@ pub use crate::engine::Status;
 pub use crate::hub::{list_downloads, remove_download, whole_downloads};
 pub use crate::input::{ExactJson, template_in};
 pub use crate::model::{LocalModel, ModelDigest, PreparedPrompt, SharedLoader, drop_oldest_turns};
-pub use crate::model::{LocalRetriever, ModelKind, Retriever, Servable};
+pub use crate::model::{LocalRetriever, ModelKind, PairLimits, Retriever, Servable};

@@ -1,5 +1,7 @@
 //! The tokens of texts that a retrieval model reads whole, cut to its limit.
 
+use std::fmt::Display;
+
 use mlxcel_core::{Config, Error, Result};
 use mlxcel_models::retrieval::{Recipe, Text};
 use tokenizers::normalizers::{Lowercase, Sequence};
@@ -74,53 +76,79 @@ impl PassageTokenizer {
         Ok(Self { inner, single, pair, max_tokens: recipe.max_tokens, vocab_size })
     }
 
+    /// Where a text or a pair is cut: at the model's limit, or at a lower one that is `asked` for.
     /// Refuses a limit that the special tokens alone would fill.
-    pub fn check_room(&self, is_for_pairs: bool) -> Result<()> {
+    pub fn limit(&self, asked: Option<usize>, is_for_pairs: bool) -> Result<usize> {
+        let limit = asked.map_or(self.max_tokens, |asked| asked.min(self.max_tokens));
         let least = if is_for_pairs { self.pair.len() } else { self.single.len() };
-        if self.max_tokens >= least {
-            return Ok(());
+        if limit >= least {
+            return Ok(limit);
         }
         Err(Error::input(format!(
-            "a context of {} tokens leaves no room for text; this model needs at least {least}",
-            self.max_tokens
+            "a context of {limit} tokens leaves no room for text; this model needs at least {least}"
         )))
     }
 
     /// The tokens of `prompt` and `text`, read as one.
-    pub fn single(&self, prompt: &str, text: &str) -> Result<Passage> {
-        let room = self.max_tokens + 1 - self.single.len();
+    pub fn single(&self, prompt: &str, text: &str, limit: usize) -> Result<Passage> {
+        let room = limit + 1 - self.single.len();
         let Opening { ids, is_whole } = self.opening(prompt, text, room)?;
         let text = self.framed(&self.single, [&ids[..room.min(ids.len())], &[]])?;
         Ok(Passage { text, is_cut: !is_whole || ids.len() > room })
     }
 
     /// The tokens at a text's start that count as the prompt's, as sentence-transformers counts them.
-    pub fn prompt_tokens(&self, prompt: &str) -> Result<usize> {
+    pub fn prompt_tokens(&self, prompt: &str, limit: usize) -> Result<usize> {
         if prompt.is_empty() {
             return Ok(0);
         }
-        let length = self.single(prompt, "")?.text.ids.len();
+        let length = self.single(prompt, "", limit)?.text.ids.len();
         Ok(length - usize::from(!self.closing().is_empty()))
     }
 
     /// `ids` as they are. If they are cut, they keep the special tokens that close them.
-    pub fn given(&self, ids: &[u32]) -> Result<Passage> {
-        let is_cut = ids.len() > self.max_tokens;
-        let closing = Some(self.closing()).filter(|end| is_cut && ids.ends_with(end));
-        let closing = closing.unwrap_or_default();
-        let ids = [&ids[..ids.len().min(self.max_tokens - closing.len())], &closing].concat();
-        Ok(Passage { text: self.checked(Text { ids, ..Text::default() })?, is_cut })
+    ///
+    /// Ids that lack the model's special tokens are almost surely another tokenizer's, and would give
+    /// a vector that means nothing.
+    pub fn given(&self, ids: &[u32], limit: usize) -> Result<Passage> {
+        let with_advice = |complaint: &dyn Display| {
+            Error::input(format!(
+                "{complaint}; token ids must be the model's own. LangChain sends tiktoken's unless \
+                 you set check_embedding_ctx_length=False"
+            ))
+        };
+        let closing = self.closing();
+        let is_cut = ids.len() > limit;
+        let kept =
+            if is_cut { [&ids[..limit - closing.len()], &closing].concat() } else { ids.into() };
+        let text = self.checked(Text { ids: kept, ..Text::default() });
+        let text = text.map_err(|error| with_advice(&error))?;
+        let frame = self.single.iter().map(|&(id, _)| id);
+        let start = Vec::from_iter(frame.take_while(|&id| id != PLACEHOLDERS[0]));
+        if !ids.starts_with(&start) || !ids.ends_with(&closing) {
+            return Err(with_advice(&format_args!(
+                "the ids lack the model's start and end tokens, {start:?} and {closing:?}"
+            )));
+        }
+        Ok(Passage { text, is_cut })
     }
 
-    /// The first of many pairs.
-    pub fn query(&self, prompt: &str, query: &str) -> Result<Opening> {
-        self.opening(prompt, query, COMPARED_LIMITS * self.max_tokens)
+    /// The first of many pairs, of which at `most` so many tokens are kept.
+    pub fn query(&self, prompt: &str, query: &str, most: usize) -> Result<Opening> {
+        self.opening(prompt, query, most.min(COMPARED_LIMITS * self.max_tokens))
     }
 
-    /// A pair that is too long loses from its longer side.
-    pub fn pair(&self, query: &Opening, document: &str) -> Result<Passage> {
-        let room = self.max_tokens + 2 - self.pair.len();
-        let document = self.opening("", document, room.max(query.ids.len()))?;
+    /// At `most` so many tokens of the document are kept. A pair that is still longer than `limit`
+    /// loses from its longer side.
+    pub fn pair(
+        &self,
+        query: &Opening,
+        document: &str,
+        most: usize,
+        limit: usize,
+    ) -> Result<Passage> {
+        let room = limit + 2 - self.pair.len();
+        let document = self.opening("", document, most.min(room.max(query.ids.len())))?;
         let [first, second] = share_room([query.ids.len(), document.ids.len()], room);
         let is_cut = first + second < query.ids.len() + document.ids.len();
         Ok(Passage {

@@ -33,6 +33,8 @@ pub struct EmbedOptions {
     pub prompt: Option<String>,
     /// Keeps only the first values of each vector, normalised again if the model normalises.
     pub dimensions: Option<usize>,
+    /// Cuts each text at so many tokens, if that is fewer than [`Embedder::max_tokens`].
+    pub max_tokens: Option<usize>,
 }
 
 /// The result of [`Embedder::embed`].
@@ -79,16 +81,17 @@ impl Embedder {
             (None, name) => self.model.prompt(name.as_deref())?,
         };
         let tokenizer = &self.model.parts.tokenizer;
-        let prompt_tokens = tokenizer.prompt_tokens(prompt)?;
+        let limit = tokenizer.limit(options.max_tokens, false)?;
+        let prompt_tokens = tokenizer.prompt_tokens(prompt, limit)?;
         let passages = texts.iter().map(|text| {
-            let mut passage = tokenizer.single(prompt, text.as_ref())?;
+            let mut passage = tokenizer.single(prompt, text.as_ref(), limit)?;
             passage.text.prompt_tokens = prompt_tokens;
             Ok(passage)
         });
         self.run(passages, options.dimensions, is_abandoned)
     }
 
-    /// The same for token ids, which get no prompt and no special token.
+    /// The same for token ids, which get no prompt, and must have their special tokens.
     #[doc(hidden)]
     pub fn embed_ids(
         &self,
@@ -101,7 +104,9 @@ impl Embedder {
                 "a prompt goes before a text, and cannot go before token ids",
             ));
         }
-        let passages = texts.iter().map(|ids| self.model.parts.tokenizer.given(ids));
+        let tokenizer = &self.model.parts.tokenizer;
+        let limit = tokenizer.limit(options.max_tokens, false)?;
+        let passages = texts.iter().map(|ids| tokenizer.given(ids, limit));
         self.run(passages, options.dimensions, is_abandoned)
     }
 

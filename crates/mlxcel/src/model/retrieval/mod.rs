@@ -5,5 +5,5 @@ mod reranker;
 mod retriever;
 
 pub use embedder::{EmbedOptions, Embedder, Embeddings};
-pub use reranker::{Reranker, Scores};
+pub use reranker::{PairLimits, Reranker, Scores};
 pub use retriever::Retriever;

@@ -31,6 +31,17 @@ pub struct Scores {
     pub truncated: Vec<usize>,
 }
 
+/// Where a request wants its texts cut, in tokens, if that is before the model's own limit.
+#[derive(Clone, Copy, Default)]
+pub struct PairLimits {
+    /// The query alone.
+    pub query: Option<usize>,
+    /// A document alone.
+    pub document: Option<usize>,
+    /// Both, with their special tokens.
+    pub pair: Option<usize>,
+}
+
 impl Scores {
     /// The indices of the documents, the best first.
     pub fn ranking(&self) -> Vec<usize> {
@@ -48,7 +59,7 @@ impl Reranker {
 
     /// Scores any number of documents. This blocks.
     pub fn score(&self, query: &str, documents: &[impl AsRef<str>]) -> Result<Scores> {
-        self.score_unless(query, documents, &|| false)
+        self.score_unless(query, documents, PairLimits::default(), &|| false)
     }
 
     /// Gives up between two passes if the request `is_abandoned`.
@@ -57,11 +68,16 @@ impl Reranker {
         &self,
         query: &str,
         documents: &[impl AsRef<str>],
+        limits: PairLimits,
         is_abandoned: &dyn Fn() -> bool,
     ) -> Result<Scores> {
         let tokenizer = &self.model.parts.tokenizer;
-        let query = tokenizer.query(self.model.prompt(None)?, query)?;
-        let pairs = documents.iter().map(|document| tokenizer.pair(&query, document.as_ref()));
+        let limit = tokenizer.limit(limits.pair, true)?;
+        let [of_query, of_document] =
+            [limits.query, limits.document].map(|most| most.unwrap_or(usize::MAX));
+        let query = tokenizer.query(self.model.prompt(None)?, query, of_query)?;
+        let pairs =
+            documents.iter().map(|text| tokenizer.pair(&query, text.as_ref(), of_document, limit));
         let Outputs { vectors, tokens, truncated } = self.model.run(pairs, is_abandoned)?;
         Ok(Scores { scores: vectors.concat(), tokens, truncated })
     }

@@ -35,7 +35,7 @@ impl Retriever {
         let dimensions = config.size.dimensions;
         let (engine, tokenizer) =
             RetrievalEngine::start(config, ledger, || PassageTokenizer::read(&recipe))?;
-        tokenizer.check_room(recipe.purpose == Purpose::Reranking)?;
+        tokenizer.limit(None, recipe.purpose == Purpose::Reranking)?;
         if recipe.purpose == Purpose::Embedding && !recipe.folder.join(MODULES_FILE).exists() {
             tracing::warn!(
                 "{} has no {MODULES_FILE}, so an embedding is the mean over the tokens, not normalised",
