@@ -97,7 +97,9 @@ class ToolLoop(unittest.TestCase):
             self.assertEqual((second.output_text, second.status), (ANSWER, "completed"))
             self.assertGreater(second.usage.input_tokens_details.cached_tokens, 0)
         count = gpt.responses.input_tokens.count(model="any", input="Go.")
-        self.assertEqual(count.input_tokens, gpt.responses.create(model="any", input="Go.").usage.input_tokens)
+        self.assertEqual(
+            count.input_tokens, gpt.responses.create(model="any", input="Go.").usage.input_tokens
+        )
 
     def test_chat_completions(self):
         def ask(messages, is_streamed):

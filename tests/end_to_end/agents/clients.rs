@@ -4,12 +4,24 @@ use super::rigged::rigged_checkpoint;
 use crate::http::Server;
 use crate::support::*;
 
+const GRANITE: &str = "ibm-granite/granite-4.0-350m";
+
 #[test]
 #[ignore = "needs MLXCEL_PYTHON with anthropic and openai"]
 fn the_makers_python_clients_run_a_tool_loop_on_each_api() {
     let model = rigged_checkpoint();
     let server = Server::start(&mut mlxcel("serve --api-key secret", model.path()));
     let mut clients = python("agents/clients.py");
+    clients.arg(format!("http://{}", server.address)).env("NO_PROXY", "127.0.0.1").stdout_text();
+}
+
+#[test]
+#[ignore = "downloads 700 MB, and needs MLXCEL_PYTHON with anthropic and openai"]
+fn granite_runs_a_real_tool_loop_on_each_api() {
+    // Downloads first, as the server's first line must be its address.
+    bare_mlxcel().args(["models", "pull", GRANITE]).stdout_text();
+    let server = Server::start(&mut mlxcel("serve --temp 0", GRANITE));
+    let mut clients = python("agents/clients/real_loop.py");
     clients.arg(format!("http://{}", server.address)).env("NO_PROXY", "127.0.0.1").stdout_text();
 }
 

@@ -39,6 +39,8 @@ pub(super) fn encode(
         encoded.token_ids = encoded.token_ids.split_off(dropped);
         encoded.text = tokenizer.decode(&encoded.token_ids)?;
         encoded.generation_prompt_len = encoded.generation_prompt_len.min(kept);
+        // No other prompt is likely to be cut in the same place.
+        encoded.snapshot_points.clear();
     }
     Ok(encoded)
 }
