@@ -187,3 +187,13 @@ fn json_inside_a_string_counts_against_the_limit_on_values() {
     ];
     server.send(RESPONSES, json!({"input": "a", "tools": tools})).fails(400, "over 256 bytes");
 }
+
+#[test]
+fn a_stream_can_have_the_usage_so_far_in_each_chunk() {
+    let server = Script::new("a¦b").serve();
+    let options = json!({"include_usage": true, "continuous_usage_stats": true});
+    let chunks =
+        server.send(CHAT, chat(json!({"stream": true, "stream_options": options}))).chunks();
+    let counts = chunks.iter().map(|chunk| chunk["usage"]["completion_tokens"].clone());
+    assert_eq!(Value::from_iter(counts), json!([0, 1, 2, 3, 3]));
+}

@@ -21,6 +21,7 @@ pub(super) struct Choices<C> {
     created: u64,
     model: String,
     include_usage: bool,
+    has_running_usage: bool,
 }
 
 #[derive(Serialize)]
@@ -48,6 +49,7 @@ impl<C: Choice> Choices<C> {
             created: now(),
             model: lease.name().into(),
             include_usage: request.include_usage,
+            has_running_usage: request.has_running_usage,
         }
     }
 
@@ -82,13 +84,14 @@ impl<C: Choice> Choices<C> {
 }
 
 impl<C: Choice> Protocol for Choices<C> {
-    fn take(&mut self, index: usize, event: Event, _: &Usage) -> Vec<Frame> {
+    fn take(&mut self, index: usize, event: Event, usage: &Usage) -> Vec<Frame> {
         let (choice, reason) = &mut self.choices[index];
         if let Event::Done(completion) = &event {
             *reason = Some(finish_reason(completion));
         }
         let entries = choice.take(event);
-        let usage = self.include_usage.then_some(Value::Null);
+        let usage =
+            self.include_usage.then(|| self.has_running_usage.then(|| describe(usage)).into());
         let chunk = |entry| {
             let prompt = self.take_shared();
             Frame::default().data(self.wrap(vec![entry], prompt, usage.clone()).get())

@@ -24,6 +24,8 @@ pub struct Generation {
     pub samples: usize,
     pub(crate) stream: bool,
     pub(crate) include_usage: bool,
+    /// Each chunk then has the usage so far.
+    pub(crate) has_running_usage: bool,
     /// The client's own name for the request.
     pub(crate) request_id: Option<String>,
 }
@@ -32,6 +34,8 @@ pub struct Generation {
 #[serde(default, deny_unknown_fields)]
 struct StreamOptions {
     include_usage: Option<bool>,
+    /// vLLM's, which load testers send.
+    continuous_usage_stats: Option<bool>,
     /// Padding against eavesdroppers, which changes no answer.
     #[serde(rename = "include_obfuscation")]
     _padding: Option<IgnoredAny>,
@@ -66,13 +70,14 @@ impl Generation {
 
         let request_id = take_label(fields, "request_id")?;
         let stream = fields.flag("stream")?;
-        let stream_options: Option<StreamOptions> = fields.take("stream_options")?;
-        let include_usage = stream_options.unwrap_or_default().include_usage;
+        let StreamOptions { include_usage, continuous_usage_stats, .. } =
+            fields.take("stream_options")?.unwrap_or_default();
         if include_usage.is_some() && !stream {
             return Err(ApiError::invalid("stream_options", "needs `stream`"));
         }
         let include_usage = include_usage == Some(true);
-        Ok(Self { options, samples, stream, include_usage, request_id })
+        let has_running_usage = include_usage && continuous_usage_stats == Some(true);
+        Ok(Self { options, samples, stream, include_usage, has_running_usage, request_id })
     }
 }
 
