@@ -1,6 +1,6 @@
 //! The body of a chat completion, as the server gets it and as a batch's line holds it.
 
-use mlxcel::{Chat, GenerateOptions, Message};
+use mlxcel::{Chat, GenerateOptions, Message, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -166,6 +166,11 @@ pub fn take_tools(
     tools.settle_names();
     let function_call = fields.take("function_call")?;
     tools.offer(fields.take("tool_choice")?.or(function_call), chat, options)?;
+    // A trainer that reads the tokens itself sends `none` only to keep a server from parsing them.
+    if options.tool_choice == ToolChoice::None && fields.peek("return_token_ids") == Some("true") {
+        options.tool_choice = ToolChoice::Unparsed;
+        options.allowed_tools = None;
+    }
     options.parallel_tool_calls = fields.take("parallel_tool_calls")?;
     if tools.are_functions {
         options.parallel_tool_calls = Some(false);

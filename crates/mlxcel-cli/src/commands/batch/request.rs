@@ -11,9 +11,8 @@ use serde_json::value::RawValue;
 use crate::args::{PromptStyle, Source};
 use crate::files::{doubts_about, take_conversation};
 
-/// Fields that say whose request it is, or how an API would deliver it. A record always has its ids.
-const LABELS: [&str; 8] =
-    ["id", "custom_id", "method", "url", "model", "stream", "stream_options", "return_token_ids"];
+/// Fields that say whose request it is, or how an API would deliver it.
+const LABELS: [&str; 7] = ["id", "custom_id", "method", "url", "model", "stream", "stream_options"];
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a text, a list of messages or a list of token ids")]
@@ -72,6 +71,8 @@ pub fn read(
     let mut chat = style.blank_chat();
     let Generation { options, samples, .. } =
         ChatRequest::take(&mut fields, &mut chat, options)?.generation;
+    // A record always has them.
+    fields.pass_over(&["return_token_ids"]);
     let extra_fields = fields.finish()?;
     let own_schema =
         options.json_schema.as_ref().filter(|_| options.json_schema != defaults.json_schema);
