@@ -56,12 +56,12 @@ fn a_body_gives_the_same_tokens_and_text_from_both() {
         json!({"functions": [{"name": "f"}], "function_call": "none"}),
         json!({"tools": [f, g], "tool_choice": allowed, "max_tokens": 80}),
     ]
-    .map(chat);
+    .map(|more| chat(with(more, json!({"return_token_ids": true}))));
     let server = Server::start(&mut mlxcel(&format!("serve {FLAGS}"), model.path()));
     let records = records(&generate, model.path(), &bodies);
     assert_eq!(records.len(), bodies.len());
     for (body, record) in bodies.into_iter().zip(records) {
-        let reply = server.send(CHAT, with(body.clone(), json!({"return_token_ids": true}))).json();
+        let reply = server.send(CHAT, &body).json();
         let choice = &reply["choices"][0];
         let content = choice["message"]["content"].as_str().unwrap_or_default().into();
         let result = |record: &Value| {
