@@ -71,8 +71,8 @@ impl ControlTokens {
         Ok(Self { tokens: tokens.into_iter().collect(), finder, longest })
     }
 
-    /// `None` if `chat` spells no token that it may not.
-    pub fn escape(&self, chat: &Chat, mark: EscapeMark) -> Option<Chat> {
+    /// `None` if `chat` spells no token that it may not. The assistant has the privilege `of_answers`.
+    pub fn escape(&self, chat: &Chat, mark: EscapeMark, of_answers: Privilege) -> Option<Chat> {
         let mut escaped = chat.clone();
         let mut escaper = Escaper { tokens: self, mark, privilege: Privilege::Outsider, count: 0 };
         escaped.tools.iter_mut().flatten().for_each(|tool| escaper.value(tool));
@@ -80,7 +80,7 @@ impl ControlTokens {
         for message in &mut escaped.messages {
             escaper.privilege = match message.role {
                 Role::System | Role::Developer => Privilege::System,
-                Role::Assistant => Privilege::Assistant,
+                Role::Assistant => of_answers,
                 _ => Privilege::Outsider,
             };
             if let Role::Other(name) = &mut message.role {

@@ -55,7 +55,14 @@ impl Tokenizer {
                 images,
             })
         };
-        let Fitted { mut text, images } = render(chat.clone(), None)?;
+        let mut of_answers = Privilege::Assistant;
+        let Fitted { mut text, images } = render(chat.clone(), None).or_else(|error| {
+            // gpt-oss's template refuses its markers in an earlier answer, unless they are mere text.
+            of_answers = Privilege::Outsider;
+            let escaped = control_tokens.escape(&chat, EscapeMark::absent_from("")?, of_answers);
+            let escaped = escaped.filter(|_| !chat.parse_special_tokens);
+            escaped.and_then(|chat| render(chat, None).ok()).ok_or(error)
+        })?;
         // Marks only add tokens, so a text that is far too long is refused before it gets any.
         if text.len() / LONG_TOKEN_BYTES > context {
             self.plain_ids_within(&text, context)?;
@@ -63,7 +70,7 @@ impl Tokenizer {
         let mut mark = None;
         if !chat.parse_special_tokens {
             let absent = EscapeMark::absent_from(&text)?;
-            if let Some(escaped) = control_tokens.escape(&chat, absent) {
+            if let Some(escaped) = control_tokens.escape(&chat, absent, of_answers) {
                 (chat, mark) = (escaped, Some(absent));
                 text = render(chat.clone(), mark)?.text;
             }
