@@ -2,7 +2,7 @@
 
 use mlxcel::{Completion, FinishReason, ReplyPart};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 
 /// The likeliest ids at a position, with their log-probabilities.
 type Alternatives = Vec<(u32, f32)>;
@@ -37,7 +37,14 @@ pub struct Record<'a> {
 struct Parts {
     reasoning_content: String,
     content: String,
-    tool_calls: Vec<Value>,
+    tool_calls: Vec<Call>,
+}
+
+#[derive(Serialize)]
+struct Call {
+    name: String,
+    /// As the model wrote them, so that a long number keeps its digits.
+    arguments: Option<Box<RawValue>>,
 }
 
 impl Parts {
@@ -47,8 +54,9 @@ impl Parts {
             match part {
                 ReplyPart::Reasoning(text) => parts.reasoning_content += text,
                 ReplyPart::Text(text) => parts.content += text,
-                ReplyPart::ToolCall { name, arguments, .. } => {
-                    parts.tool_calls.push(json!({"name": name, "arguments": arguments}));
+                ReplyPart::ToolCall { name, arguments_json, .. } => {
+                    let arguments = RawValue::from_string(arguments_json.clone()).ok();
+                    parts.tool_calls.push(Call { name: name.clone(), arguments });
                 }
                 _ => {}
             }

@@ -4,6 +4,7 @@ mod apis;
 mod choices;
 mod clients;
 mod codex;
+mod joining;
 mod parameters;
 mod replies;
 mod responses;

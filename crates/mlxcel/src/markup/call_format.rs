@@ -16,6 +16,8 @@ pub(crate) struct CallFormat {
     pub close: &'static [&'static str],
     /// Prose or a plain answer can look like this, so the name must be that of a tool.
     pub needs_known_name: bool,
+    /// A slip that the family's models make, and that no template writes. It too needs a tool's name.
+    pub is_stray: bool,
     /// The token with which the model waits for the results. Not every config calls it an end token.
     pub ends_turn: Option<&'static str>,
 }
@@ -38,7 +40,7 @@ pub(crate) enum Head {
     },
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Arguments {
     /// One object.
     Literal(&'static Syntax),
@@ -48,13 +50,20 @@ pub(crate) enum Arguments {
     Tagged(Tags),
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Tags {
     pub before_key: &'static str,
     pub before_value: &'static str,
     pub after_value: &'static str,
     /// What follows the last argument.
     pub end: &'static str,
+}
+
+impl Tags {
+    /// What stands before a value: the tag or the bracket that closes its key, and the rest.
+    pub fn key_end_and_value_start(&self) -> (&'static str, &'static str) {
+        self.before_value.split_at(self.before_value.find('>').map_or(0, |place| place + 1))
+    }
 }
 
 /// How a reply makes a second call.
@@ -79,11 +88,22 @@ impl CallFormat {
         repeat: Repeat::Whole,
         close: &[],
         needs_known_name: false,
+        is_stray: false,
         ends_turn: None,
     };
 
     pub fn opener(&self) -> &'static str {
         self.open.first().copied().unwrap_or_default()
+    }
+
+    /// The markers that may come right after a call's arguments.
+    pub fn followers(&self) -> impl Iterator<Item = &'static str> {
+        let next = match (self.repeat, self.head.first()) {
+            (Repeat::Listed(""), Some(Head::Marker(marker))) => marker,
+            _ => self.opener(),
+        };
+        let ends = [self.tail, self.close].map(|markers| markers.first().copied());
+        ends.into_iter().flatten().chain(Some(next).filter(|next| !next.is_empty()))
     }
 
     /// The head of a call of `name`, as the family writes it.

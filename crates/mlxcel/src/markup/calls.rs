@@ -2,9 +2,9 @@
 
 use super::call_format::Head::{Filler, Marker, Name};
 use super::call_format::{Arguments, CallFormat, Place, Repeat, Tags};
-use super::syntax::{GEMMA, PYTHON};
+use super::syntax::{GEMMA, GEMMA_IN_PARENTHESES, PYTHON};
 
-pub(crate) static CALL_FORMATS: [CallFormat; 19] = [
+pub(crate) static CALL_FORMATS: [CallFormat; 24] = [
     HERMES,
     QWEN_CODER,
     GLM_4_5,
@@ -24,6 +24,11 @@ pub(crate) static CALL_FORMATS: [CallFormat; 19] = [
     COMMAND_R,
     LLAMA,
     LLAMA_TAGGED,
+    QWEN_CODER_UNWRAPPED,
+    MINIMAX_UNWRAPPED,
+    GEMMA_4_IN_PARENTHESES,
+    MISTRAL_WITHOUT_MARKER,
+    KIMI_WITHOUT_PREFIX,
 ];
 
 /// Also Qwen2.5's and Qwen3's, and what a model is told to write if its template shows no tools.
@@ -217,3 +222,37 @@ const LLAMA_TAGGED: CallFormat = CallFormat {
     needs_known_name: false,
     ..LLAMA
 };
+
+const QWEN_CODER_UNWRAPPED: CallFormat = CallFormat {
+    open: &["<function="],
+    head: &[Name, Marker(">\n")],
+    is_stray: true,
+    ..QWEN_CODER
+};
+
+const MINIMAX_UNWRAPPED: CallFormat = CallFormat {
+    open: &["<invoke name=\""],
+    head: &[Name, Marker("\">\n")],
+    repeat: Repeat::Whole,
+    is_stray: true,
+    ..MINIMAX
+};
+
+const GEMMA_4_IN_PARENTHESES: CallFormat =
+    CallFormat { arguments: Arguments::Literal(&GEMMA_IN_PARENTHESES), is_stray: true, ..GEMMA_4 };
+
+const MISTRAL_WITHOUT_MARKER: CallFormat = CallFormat { head: &[Name], is_stray: true, ..MISTRAL };
+
+const KIMI_WITHOUT_PREFIX: CallFormat = CallFormat {
+    head: &[
+        Marker("<|tool_call_begin|>"),
+        Name,
+        Filler { usual: ":0", until: "<|tool_call_argument_begin|>" },
+    ],
+    is_stray: true,
+    ..KIMI
+};
+
+/// The rest of a call whose header is garbled, from its recipient on.
+pub(crate) static HARMONY_RECIPIENT: CallFormat =
+    CallFormat { open: &["to="], is_stray: true, ..HARMONY_ON_COMMENTARY };

@@ -39,7 +39,7 @@ impl MarkerTokens {
         })
     }
 
-    fn has_any_in(&self, marker: &str) -> bool {
+    pub fn has_any_in(&self, marker: &str) -> bool {
         self.within(marker).next().is_some()
     }
 }
@@ -56,7 +56,7 @@ impl Markup {
     /// `sample` is what the template made of reasoning, and of a call of `tool`. Where it shows
     /// neither, the vocabulary may.
     pub fn learn(sample: &str, tool: &str, shows_calls: bool, tokens: MarkerTokens) -> Self {
-        let of_template = || CALL_FORMATS.iter().filter(|_| shows_calls);
+        let of_template = || CALL_FORMATS.iter().filter(|format| shows_calls && !format.is_stray);
         let calls = (of_template().find(|format| sample.contains(&format.beginning_of(tool))))
             .or_else(|| of_template().find(|format| tokens.has_any_in(format.opener())));
         let reasoning = (REASONING_FORMATS.iter().find(|format| sample.contains(format.open)))

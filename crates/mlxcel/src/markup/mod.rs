@@ -7,13 +7,14 @@
 mod call_format;
 mod calls;
 mod family;
+pub(crate) mod harmony;
 mod reasoning;
 mod syntax;
 mod tool;
 
 pub(crate) use call_format::{Arguments, CallFormat, Head, Place, Repeat, Tags};
-pub(crate) use calls::CALL_FORMATS;
+pub(crate) use calls::{CALL_FORMATS, HARMONY_RECIPIENT};
 pub(crate) use family::{MarkerTokens, Markup};
 pub(crate) use reasoning::{REASONING_FORMATS, ReasoningFormat};
 pub(crate) use syntax::{JSON, PYTHON, Quote, Syntax};
-pub(crate) use tool::Tool;
+pub(crate) use tool::{STRING_KEYWORDS, Tool};

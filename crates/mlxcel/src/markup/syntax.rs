@@ -8,13 +8,13 @@ pub(crate) struct Syntax {
     pub after_argument: &'static str,
     pub after_key: &'static str,
     pub separator: &'static str,
-    /// The family's own comes first.
+    /// The family's own comes first. Its models slip into the others.
     pub quotes: &'static [Quote],
     /// Whether an argument's name goes without quotes, and a key within its value.
     pub has_bare_arguments: bool,
     pub has_bare_keys: bool,
     pub sorts_keys: bool,
-    /// `True`, `False` and `None`, beside JSON's words.
+    /// Whether the family writes `True`, `False` and `None`, tuples and `\x` escapes.
     pub has_python_words: bool,
 }
 
@@ -27,13 +27,14 @@ pub(crate) struct Quote {
 }
 
 const DOUBLE: Quote = Quote { mark: "\"", has_escapes: true, is_ambiguous: false };
+const SINGLE: Quote = Quote { mark: "'", has_escapes: true, is_ambiguous: true };
 
 pub(crate) const JSON: Syntax = Syntax {
     argument_brackets: ["{", "}"],
     after_argument: ": ",
     after_key: ": ",
     separator: ", ",
-    quotes: &[DOUBLE],
+    quotes: &[DOUBLE, Quote { is_ambiguous: false, ..SINGLE }],
     has_bare_arguments: false,
     has_bare_keys: false,
     sorts_keys: false,
@@ -43,7 +44,7 @@ pub(crate) const JSON: Syntax = Syntax {
 pub(crate) const PYTHON: Syntax = Syntax {
     argument_brackets: ["(", ")"],
     after_argument: "=",
-    quotes: &[Quote { mark: "'", has_escapes: true, is_ambiguous: true }, DOUBLE],
+    quotes: &[SINGLE, DOUBLE],
     has_bare_arguments: true,
     has_python_words: true,
     ..JSON
@@ -53,12 +54,15 @@ pub(crate) const GEMMA: Syntax = Syntax {
     after_argument: ":",
     after_key: ":",
     separator: ",",
-    quotes: &[Quote { mark: "<|\"|>", has_escapes: false, is_ambiguous: false }, DOUBLE],
+    quotes: &[Quote { mark: "<|\"|>", has_escapes: false, is_ambiguous: false }, DOUBLE, SINGLE],
     has_bare_arguments: true,
     has_bare_keys: true,
     sorts_keys: true,
     ..JSON
 };
+
+pub(super) const GEMMA_IN_PARENTHESES: Syntax =
+    Syntax { argument_brackets: ["(", ")"], after_argument: "=", ..GEMMA };
 
 impl Syntax {
     /// Whether a tool's name or a bare key can have `character`.

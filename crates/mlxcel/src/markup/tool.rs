@@ -2,6 +2,9 @@
 
 use serde_json::Value;
 
+/// In a schema without a type, these say that a string is meant.
+pub(crate) const STRING_KEYWORDS: [&str; 3] = ["maxLength", "minLength", "pattern"];
+
 #[derive(Clone, Debug)]
 pub(crate) struct Tool {
     pub name: String,

@@ -47,7 +47,8 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// The answer to a chat as its next message, for any template.
+    /// The answer to a chat as its next message, for any template. A call's arguments are an object,
+    /// or their JSON as a string where only that keeps the digits of a number.
     pub fn message(&self) -> Message {
         let mut text = String::new();
         let mut reasoning = String::new();
@@ -56,7 +57,10 @@ impl Completion {
             match part {
                 ReplyPart::Text(piece) => text += piece,
                 ReplyPart::Reasoning(piece) => reasoning += piece,
-                ReplyPart::ToolCall { name, arguments } => {
+                ReplyPart::ToolCall { name, arguments, arguments_json } => {
+                    let printed = arguments.to_string();
+                    let arguments =
+                        if printed == *arguments_json { arguments } else { &json!(arguments_json) };
                     let function = json!({"name": name, "arguments": arguments});
                     calls.push(json!({"type": "function", "function": function}));
                 }

@@ -24,6 +24,7 @@ pub(crate) struct Transcript {
     sent: usize,
     /// The end of the text that `stops` has seen.
     answer_end: usize,
+    pending_break: String,
     has_ended: bool,
     tokens: usize,
     /// Those since the last that brought a part, which may be the marker that opens reasoning.
@@ -50,6 +51,7 @@ impl Transcript {
             safe: 0,
             sent: 0,
             answer_end: 0,
+            pending_break: String::new(),
             has_ended: false,
             tokens: 0,
             silent_tokens: 0,
@@ -128,6 +130,15 @@ impl Transcript {
             if self.has_ended {
                 break;
             }
+            // The break that the parser adds has no bytes. It waits for a text that is not stopped.
+            if let ReplyPart::Text(text) = &part
+                && bytes.is_empty()
+                && self.parser.is_some()
+            {
+                self.release_held_text();
+                self.pending_break.clone_from(text);
+                continue;
+            }
             let is_answer = matches!(part, ReplyPart::Text(_)) && self.tokens > self.min_tokens;
             if !is_answer || bytes.start != self.answer_end {
                 self.release_held_text();
@@ -163,9 +174,12 @@ impl Transcript {
         }
     }
 
-    fn pass(&mut self, part: ReplyPart) {
+    fn pass(&mut self, mut part: ReplyPart) {
         if self.parser.is_none() {
             return;
+        }
+        if let ReplyPart::Text(text) = &mut part {
+            text.insert_str(0, &std::mem::take(&mut self.pending_break));
         }
         match (self.parts.last_mut(), &part) {
             (Some(ReplyPart::Text(all)), ReplyPart::Text(piece))

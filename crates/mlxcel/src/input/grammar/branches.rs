@@ -4,6 +4,7 @@ use mlxcel_core::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use super::shape::Schema;
+use crate::markup::STRING_KEYWORDS;
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 const ANNOTATIONS: [&str; 8] =
@@ -103,6 +104,7 @@ fn by_type(keywords: Keywords) -> Vec<Branch> {
         Some(Value::Array(names)) => names.iter().filter_map(Value::as_str).collect(),
         _ if keywords.contains_key("properties") => vec!["object"],
         _ if keywords.contains_key("items") => vec!["array"],
+        _ if STRING_KEYWORDS.iter().any(|name| keywords.contains_key(*name)) => vec!["string"],
         _ => TYPES.to_vec(),
     };
     let branches_of = |name: &str| match name {

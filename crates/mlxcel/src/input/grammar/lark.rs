@@ -80,7 +80,7 @@ impl Lark {
     }
 
     pub fn has_token(&self, marker: &str) -> bool {
-        self.tokens.within(marker).next().is_some()
+        self.tokens.has_any_in(marker)
     }
 
     /// The text before the first token of `marker`, and the grammar of what remains.

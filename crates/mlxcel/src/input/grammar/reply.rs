@@ -36,8 +36,20 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
         }
         None => {}
     }
-    for format in formats.into_iter().filter(|_| !shape.tools.is_empty()) {
-        let calls = calls_after_opener(&mut lark, shape, format)?;
+    // A model that leaves out its opener in prose is held to the schema from there on.
+    let is_written = |format: &&CallFormat| {
+        !format.is_stray || is_bare_text && format.opener() != shape.markup.calls.opener()
+    };
+    let mut arguments = Vec::new();
+    for format in formats.into_iter().filter(is_written).filter(|_| !shape.tools.is_empty()) {
+        if !arguments.iter().any(|(notation, _)| *notation == &format.arguments) {
+            let of_tool = |(_, schema): &(_, Schema)| arguments_of(&mut lark, schema, format);
+            let rules: Vec<_> = shape.tools.iter().map(of_tool).collect::<Result<_>>()?;
+            arguments.push((&format.arguments, rules));
+        }
+        let rules = arguments.iter().filter(|(notation, _)| *notation == &format.arguments);
+        let calls =
+            calls_after_opener(&mut lark, shape, format, rules.flat_map(|(_, rules)| rules));
         let opener = lark.marker(format.opener());
         let first = match format.place {
             Place::Anywhere if is_bare_text => lark.until(&prose, format.opener()),
@@ -86,23 +98,29 @@ fn prose(lark: &Lark, shape: &ReplyShape, formats: &[&CallFormat]) -> String {
     prose
 }
 
-fn calls_after_opener(
+fn arguments_of(lark: &mut Lark, schema: &Schema, format: &'static CallFormat) -> Result<String> {
+    let body = match &format.arguments {
+        Arguments::Member => format!(r#"{} "}}""#, json(lark, schema)),
+        Arguments::Literal(syntax) if **syntax == JSON => json(lark, schema),
+        Arguments::Literal(syntax) => literal_arguments(lark, schema, syntax)?,
+        Arguments::Tagged(tags) => tagged_arguments(lark, schema, tags)?,
+    };
+    Ok(lark.rule(&body))
+}
+
+/// `arguments` has a rule for each tool.
+fn calls_after_opener<'a>(
     lark: &mut Lark,
     shape: &ReplyShape,
     format: &'static CallFormat,
-) -> Result<String> {
+    arguments: impl Iterator<Item = &'a String>,
+) -> String {
     let mut calls = Vec::new();
-    for (name, schema) in &shape.tools {
-        let (name, arguments) = match &format.arguments {
-            Arguments::Member => {
-                let quoted = Value::from(name.as_str()).to_string();
-                (quoted[1..quoted.len() - 1].to_owned(), format!(r#"{} "}}""#, json(lark, schema)))
-            }
-            Arguments::Literal(syntax) if **syntax == JSON => (name.clone(), json(lark, schema)),
-            Arguments::Literal(syntax) => (name.clone(), literal_arguments(lark, schema, syntax)?),
-            Arguments::Tagged(tags) => (name.clone(), tagged_arguments(lark, schema, tags)?),
-        };
-        calls.push(format!("{} {arguments}", lark.marker(&format.head_of(&name))));
+    for ((name, _), arguments) in shape.tools.iter().zip(arguments) {
+        let quoted = Value::from(name.as_str()).to_string();
+        let name =
+            if format.arguments == Arguments::Member { &quoted[1..quoted.len() - 1] } else { name };
+        calls.push(format!("{} {arguments}", lark.marker(&format.head_of(name))));
     }
     let call = lark.rule(&format!("{} {}", one_of(calls), lark.marker(&format.tail.concat())));
     let more = match format.repeat {
@@ -112,7 +130,7 @@ fn calls_after_opener(
         _ => String::new(),
     };
     let open = lark.marker(&format.open.get(1..).unwrap_or_default().concat());
-    Ok(lark.rule(&format!("{open} {call} {more} {}", lark.marker(&format.close.concat()))))
+    lark.rule(&format!("{open} {call} {more} {}", lark.marker(&format.close.concat())))
 }
 
 fn json(lark: &mut Lark, schema: &Schema) -> String {

@@ -1,97 +1,63 @@
 //! What an argument that is written as bare text stands for, by its tool's schema.
+//!
+//! It is what it looks like, unless the schema allows only the string.
 
-use std::collections::HashSet;
-
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use super::literal::whole_value;
+use super::parameters::{Compare, Parameters};
 use crate::markup::PYTHON;
 
+/// Templates write lists and truth values as Python does, or as JSON.
 const WORDS: [&str; 6] = ["true", "false", "null", "True", "False", "None"];
 
-/// The types other than a string that an argument may have. Whatever is none of them is a string.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Types {
-    number: bool,
-    boolean: bool,
-    null: bool,
-    array: bool,
-    object: bool,
+/// Whether the argument `key` is a string whatever follows `beginning`, which has no leading space.
+pub(super) fn can_only_be_string(beginning: &str, key: &str, parameters: Parameters) -> bool {
+    let example = match beginning {
+        "" => return false,
+        "[" => json!([]),
+        "{" => json!({}),
+        "-" | "0" | "1" | "2" | "3" | "4" | "5" | "6" | "7" | "8" | "9" => json!(0),
+        // The schema was asked at the first character.
+        _ if beginning.starts_with(|c: char| "[{-".contains(c) || c.is_ascii_digit()) => {
+            return false;
+        }
+        _ => {
+            return !WORDS.iter().any(|word| {
+                word.starts_with(beginning)
+                    || beginning.starts_with(word) && beginning.ends_with(char::is_whitespace)
+            });
+        }
+    };
+    let allows = |value| parameters.allow(Map::from_iter([(key.into(), value)]), Compare::Types);
+    !allows(example) && allows(json!(""))
 }
 
-impl Types {
-    const ALL: Self = Self { number: true, boolean: true, null: true, array: true, object: true };
-
-    /// An argument that may not be a string, or that `parameters` leave out, is what it looks like.
-    pub fn of(key: &str, parameters: &Value) -> Self {
-        let objects = alternatives(vec![parameters], parameters);
-        let schemas = objects.iter().filter_map(|object| object["properties"].get(key)).collect();
-        let mut names = HashSet::new();
-        for schema in alternatives(schemas, parameters) {
-            let listed = |keyword: &str| schema[keyword].as_array().into_iter().flatten();
-            names.extend(listed("type").chain([&schema["type"]]).filter_map(Value::as_str));
-            names.extend(
-                listed("enum").chain(schema.get("const")).map(|value| -> &str { type_name(value) }),
-            );
-            names.extend((schema["nullable"] == true).then_some("null"));
-        }
-        let has = |name: &str| names.iter().any(|own| own.eq_ignore_ascii_case(name));
-        if !has("string") {
-            return Self::ALL;
-        }
-        Self {
-            number: has("number") || has("integer"),
-            boolean: has("boolean"),
-            null: has("null"),
-            array: has("array"),
-            object: has("object"),
-        }
-    }
-
-    /// Whether text that begins so may still turn out to be one of these types.
-    pub fn may_fit(self, beginning: &str) -> bool {
-        match beginning.chars().next() {
-            None => self.number || self.boolean || self.null || self.array || self.object,
-            Some('[') => self.array,
-            Some('{') => self.object,
-            Some('-' | '0'..='9') => self.number,
-            Some(_) => WORDS.iter().any(|word| {
-                let is_allowed =
-                    if word.starts_with(['n', 'N']) { self.null } else { self.boolean };
-                is_allowed && (word.starts_with(beginning) || beginning.starts_with(word))
-            }),
-        }
-    }
-
-    /// The JSON of `text`. Templates write lists and truth values as Python does, or as JSON.
-    pub fn json_of(self, text: &str) -> String {
-        let typed = self.may_fit(text.trim_start()).then(|| whole_value(text, &PYTHON));
-        typed.flatten().unwrap_or_else(|| Value::from(text).to_string())
-    }
-}
-
-/// `schemas`, and all those that they combine or refer to.
-fn alternatives<'a>(mut schemas: Vec<&'a Value>, root: &'a Value) -> Vec<&'a Value> {
-    let mut followed = HashSet::new();
-    let mut next = 0;
-    while let Some(&schema) = schemas.get(next) {
-        next += 1;
-        for keyword in ["anyOf", "oneOf", "allOf"] {
-            schemas.extend(schema[keyword].as_array().into_iter().flatten());
-        }
-        let reference = schema["$ref"].as_str().filter(|reference| followed.insert(*reference));
-        schemas.extend(reference.and_then(|reference| root.pointer(reference.strip_prefix('#')?)));
-    }
-    schemas
-}
-
-fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
+/// The JSON of the argument `key`. The `earlier` ones may choose among the schema's alternatives.
+pub(super) fn json_of(
+    text: &str,
+    key: &str,
+    parameters: Parameters,
+    earlier: impl FnOnce() -> Map<String, Value>,
+) -> String {
+    let string = Value::from(text);
+    let typed = whole_value(text, &PYTHON).filter(|json| !json.starts_with('"'));
+    let Some((value, json)) = typed.and_then(|json| Some((json.parse::<Value>().ok()?, json)))
+    else {
+        return string.to_string();
+    };
+    let which_fit = |others: Map<String, Value>| {
+        [&value, &string].map(|reading| {
+            let mut arguments = others.clone();
+            arguments.insert(key.into(), reading.clone());
+            parameters.allow(arguments, Compare::Values)
+        })
+    };
+    let has_alternatives =
+        ["anyOf", "oneOf", "allOf", "$ref"].iter().any(|by| parameters.0.get(by).is_some());
+    let fitting = match which_fit(Map::new()) {
+        [true, true] if has_alternatives => which_fit(earlier()),
+        fitting => fitting,
+    };
+    if fitting == [false, true] { string.to_string() } else { json }
 }

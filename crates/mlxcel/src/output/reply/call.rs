@@ -4,7 +4,9 @@ use serde_json::Value;
 
 use super::literal::LiteralReader;
 use super::member::MemberReader;
+use super::parameters::Parameters;
 use super::part::ReplyPart;
+use super::remains::{arguments_go_on, has_swallowed_more};
 use super::scanner::{Halt, Scan, Scanner};
 use super::tagged::TaggedReader;
 use crate::markup::{Arguments, CallFormat, Head, Syntax, Tool};
@@ -19,6 +21,8 @@ pub(super) struct CallReader {
     needs_known_name: bool,
     name: Option<String>,
     json: String,
+    /// They count only once what follows them has been seen.
+    has_all_arguments: bool,
     /// How much of `json` has been reported, once the call has been.
     reported: Option<usize>,
 }
@@ -43,7 +47,7 @@ impl CallReader {
             }
             Arguments::Member => (&[][..], ArgumentsReader::Member(MemberReader::default())),
             Arguments::Tagged(tags) => {
-                (format.head, ArgumentsReader::Tagged(TaggedReader::new(tags)))
+                (format.head, ArgumentsReader::Tagged(TaggedReader::new(format, tags)))
             }
         };
         Self {
@@ -54,6 +58,7 @@ impl CallReader {
             needs_known_name,
             name: None,
             json: String::new(),
+            has_all_arguments: false,
             reported: None,
         }
     }
@@ -62,16 +67,32 @@ impl CallReader {
     pub fn read(&mut self, scanner: &mut Scanner, tools: &[Tool]) -> Scan<ReplyPart> {
         let outcome =
             self.read_head(scanner, tools).and_then(|()| self.read_arguments(scanner, tools));
-        let is_unknown = |name: &str| !tools.iter().any(|tool| tool.name == name);
-        let is_refused =
-            |name: &mut String| name.is_empty() || self.needs_known_name && is_unknown(name);
-        if self.name.take_if(is_refused).is_some() {
+        let tool = self.name.as_deref().and_then(|name| tool_called(name, tools));
+        if let Some(tool) = tool {
+            self.name = Some(tool.name.clone());
+        } else if self.name.take_if(|name| name.is_empty() || self.needs_known_name).is_some() {
             return Err(Halt::Mismatch);
         }
         outcome?;
         let name = self.name.clone().ok_or(Halt::Mismatch)?;
         let arguments = serde_json::from_str(&self.json).map_err(|_| Halt::Mismatch)?;
-        Ok(ReplyPart::ToolCall { name, arguments })
+        let declared = || parameters_of(tool).names();
+        let has_lost_arguments = match &self.arguments {
+            ArgumentsReader::Literal(reader) => {
+                reader.has_guessed && has_swallowed_more(&self.json, &arguments, &declared(), tools)
+                    || arguments_go_on(scanner, self.format)?
+            }
+            ArgumentsReader::Member(reader) => {
+                let declared = declared();
+                let is_argument = |key: &String| declared.is_empty() || declared.contains(&**key);
+                reader.other_keys.iter().any(is_argument) || arguments_go_on(scanner, self.format)?
+            }
+            ArgumentsReader::Tagged(_) => false,
+        };
+        if has_lost_arguments {
+            return Err(Halt::Mismatch);
+        }
+        Ok(ReplyPart::ToolCall { name, arguments, arguments_json: self.json.clone() })
     }
 
     /// With a name and the start of a value, it is no longer prose that quotes a marker.
@@ -79,7 +100,7 @@ impl CallReader {
         let has_value = match &self.arguments {
             ArgumentsReader::Literal(reader) => reader.has_inner_value,
             ArgumentsReader::Member(reader) => reader.has_value,
-            ArgumentsReader::Tagged(reader) => reader.has_value,
+            ArgumentsReader::Tagged(reader) => reader.has_value(),
         };
         has_value && self.name.is_some()
     }
@@ -92,7 +113,8 @@ impl CallReader {
             parts.extend(self.name.clone().map(ReplyPart::ToolCallStarted));
         }
         let holds_last_brace = !is_whole
-            && matches!(&self.arguments, ArgumentsReader::Member(reader) if reader.has_all_arguments);
+            && (self.has_all_arguments
+                || matches!(&self.arguments, ArgumentsReader::Member(reader) if reader.has_all_arguments));
         let end = self.json.len() - usize::from(holds_last_brace);
         let start = self.reported.replace(end).unwrap_or(0);
         if start < end {
@@ -102,8 +124,12 @@ impl CallReader {
     }
 
     fn read_head(&mut self, scanner: &mut Scanner, tools: &[Tool]) -> Scan<()> {
+        // Before an id, a colon ends the name. Otherwise it ends a namespace.
+        let has_id = self.format.head.iter().any(|part| matches!(part, Head::Filler { .. }));
         let is_in_name = |character| {
-            Syntax::is_in_name(character) || tools.iter().any(|tool| tool.name.contains(character))
+            Syntax::is_in_name(character)
+                || character == ':' && !has_id
+                || tools.iter().any(|tool| tool.name.contains(character))
         };
         while let Some(marker) = self.markers.first() {
             scanner.expect(marker)?;
@@ -113,7 +139,7 @@ impl CallReader {
             match part {
                 Head::Marker(marker) => scanner.expect(marker)?,
                 Head::Name => self.name = Some(scanner.word(is_in_name)?.trim_end().into()),
-                Head::Filler { until, .. } => _ = scanner.until(until)?,
+                Head::Filler { until, .. } => scanner.until(until)?,
             }
             self.head = rest;
         }
@@ -121,21 +147,32 @@ impl CallReader {
     }
 
     fn read_arguments(&mut self, scanner: &mut Scanner, tools: &[Tool]) -> Scan<()> {
+        if self.has_all_arguments {
+            return Ok(());
+        }
         match &mut self.arguments {
-            ArgumentsReader::Literal(reader) => reader.read(scanner, &mut self.json),
+            ArgumentsReader::Literal(reader) => reader.read(scanner, &mut self.json)?,
             ArgumentsReader::Member(reader) => {
                 let outcome = reader.read(scanner, &mut self.json);
                 self.name.clone_from(&reader.name);
-                outcome
+                outcome?;
             }
             ArgumentsReader::Tagged(reader) => {
-                let tool = tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
-                reader.read(
-                    scanner,
-                    tool.map_or(&Value::Null, |tool| &tool.parameters),
-                    &mut self.json,
-                )
+                let tool = self.name.as_deref().and_then(|name| tool_called(name, tools));
+                reader.read(scanner, parameters_of(tool), &mut self.json)?;
             }
         }
+        self.has_all_arguments = true;
+        Ok(())
     }
+}
+
+/// Models put a namespace of their own before a tool's name, as in `functions.f` or `acme:f`.
+fn tool_called<'a>(name: &str, tools: &'a [Tool]) -> Option<&'a Tool> {
+    let ends = name.match_indices([':', '.']).take(8).map(|(place, _)| &name[place + 1..]);
+    [name].into_iter().chain(ends).find_map(|name| tools.iter().find(|tool| tool.name == name))
+}
+
+fn parameters_of(tool: Option<&Tool>) -> Parameters<'_> {
+    Parameters(tool.map_or(&Value::Null, |tool| &tool.parameters))
 }

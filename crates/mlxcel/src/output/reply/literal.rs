@@ -17,6 +17,8 @@ pub(super) struct LiteralReader {
     next: Next,
     /// Whether a value has begun within the outermost one.
     pub has_inner_value: bool,
+    /// Whether a quotation mark without an escape was taken for part of a string.
+    pub has_guessed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,7 +47,14 @@ enum Next {
 impl LiteralReader {
     pub fn of_value(syntax: &'static Syntax) -> Self {
         let next = Next::Value;
-        Self { syntax, reads_arguments: false, open: Vec::new(), next, has_inner_value: false }
+        Self {
+            syntax,
+            reads_arguments: false,
+            open: Vec::new(),
+            next,
+            has_inner_value: false,
+            has_guessed: false,
+        }
     }
 
     pub fn of_arguments(syntax: &'static Syntax) -> Self {
@@ -70,10 +79,12 @@ impl LiteralReader {
                     self.begin_entry(container, is_first, scanner, json)?
                 }
                 (Next::AfterKey, Some(container)) => {
-                    scanner.expect(match container {
-                        Container::Arguments => self.syntax.after_argument,
-                        _ => self.syntax.after_key,
-                    })?;
+                    // Where keys go bare, models mix up the two signs.
+                    let takes_both =
+                        container == Container::Arguments && self.syntax.has_bare_arguments;
+                    if !(takes_both && scanner.accept("=")?) {
+                        scanner.expect(":")?;
+                    }
                     json.push(':');
                     Next::Value
                 }
@@ -101,7 +112,7 @@ impl LiteralReader {
             self.enter(Container::Tuple, json)?
         } else {
             let word = scanner.word(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))?;
-            *json += scalar(word, self.syntax.has_python_words).ok_or(Halt::Mismatch)?;
+            *json += scalar(word).ok_or(Halt::Mismatch)?;
             Next::AfterValue
         };
         self.has_inner_value |= is_inner;
@@ -115,8 +126,8 @@ impl LiteralReader {
         scanner: &mut Scanner,
         json: &mut String,
     ) -> Scan<Next> {
-        // Python allows a comma after the last entry.
-        if (is_first || self.syntax.has_python_words) && scanner.accept(self.closer(container))? {
+        // A comma may follow the last entry.
+        if scanner.accept(self.closer(container))? {
             return Ok(self.leave(container, json));
         }
         let comma = if is_first { "" } else { "," };
@@ -149,14 +160,20 @@ impl LiteralReader {
         Ok(None)
     }
 
-    fn read_characters(&self, quote: &Quote, scanner: &mut Scanner, json: &mut String) -> Scan<()> {
+    fn read_characters(
+        &mut self,
+        quote: &Quote,
+        scanner: &mut Scanner,
+        json: &mut String,
+    ) -> Scan<()> {
         loop {
-            if let Some(end) = matched(scanner.marker_at(scanner.at, quote.mark))?
-                && (!quote.is_ambiguous || self.can_string_end(scanner, end)?)
-            {
-                scanner.at = end;
-                json.push('"');
-                return Ok(());
+            if let Some(end) = matched(scanner.marker_at(scanner.at, quote.mark))? {
+                if !quote.is_ambiguous || self.can_string_end(scanner, end)? {
+                    scanner.at = end;
+                    json.push('"');
+                    return Ok(());
+                }
+                self.has_guessed = true;
             }
             let (character, length) = match scanner.peek()? {
                 '\\' if quote.has_escapes => self.escape(scanner)?,
@@ -177,12 +194,20 @@ impl LiteralReader {
             return Ok(",:]})".contains(next));
         }
         let after = scanner.past_space(place + next.len_utf8());
+        let closer = self.closer(Container::Arguments);
+        if closer.starts_with(next) {
+            return Ok(matched(scanner.char_at(after))?.is_none_or(|next| ",]<".contains(next)));
+        }
         match next {
-            ')' => Ok(matched(scanner.char_at(after))?.is_none_or(|next| ",]".contains(next))),
             ',' => match matched(scanner.word_at(after, Syntax::is_in_name))? {
-                Some(end) => scanner.is_next(end, self.syntax.after_argument),
-                None => scanner.is_next(after, ")"),
+                Some(end) => {
+                    let signs = ["=", self.syntax.after_argument];
+                    Ok(scanner.which_at(scanner.past_space(end), signs)?.is_some())
+                }
+                None => scanner.is_next(after, closer),
             },
+            // The string is a key.
+            ':' | '=' => Ok(matches!(self.next, Next::Characters { is_key: true, .. })),
             _ => Ok(false),
         }
     }
@@ -254,12 +279,11 @@ pub(super) fn whole_value(text: &str, syntax: &'static Syntax) -> Option<String>
 }
 
 /// A number keeps its digits, which a round trip through `f64` would not.
-fn scalar(word: &str, has_python_words: bool) -> Option<&str> {
+fn scalar(word: &str) -> Option<&str> {
     match word {
-        "true" | "false" | "null" => Some(word),
-        "True" if has_python_words => Some("true"),
-        "False" if has_python_words => Some("false"),
-        "None" if has_python_words => Some("null"),
+        "true" | "True" => Some("true"),
+        "false" | "False" => Some("false"),
+        "null" | "None" => Some("null"),
         _ => word.parse::<Number>().is_ok().then_some(word),
     }
 }

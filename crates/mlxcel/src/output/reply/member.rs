@@ -13,6 +13,8 @@ pub(super) struct MemberReader {
     pub has_value: bool,
     /// They count only once the outer object closes too.
     pub has_all_arguments: bool,
+    /// The keys of the members that are neither the name, the arguments nor a label.
+    pub other_keys: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -48,8 +50,16 @@ impl MemberReader {
                     reader.read(scanner, &mut self.current)?;
                     Next::Colon(match self.take_string()?.as_str() {
                         "name" | "tool_name" if self.name.is_none() => Member::Name,
-                        "arguments" | "parameters" if json.is_empty() => Member::Arguments,
-                        _ => Member::Other,
+                        "arguments" | "parameters" | "args" if json.is_empty() => Member::Arguments,
+                        // Two calls have run together.
+                        "name" | "tool_name" | "arguments" | "parameters" => {
+                            return Err(Halt::Mismatch);
+                        }
+                        "id" | "tool_call_id" | "type" => Member::Other,
+                        key => {
+                            self.other_keys.push(key.into());
+                            Member::Other
+                        }
                     })
                 }
                 Next::Colon(member) => {
@@ -89,6 +99,10 @@ impl MemberReader {
                 Next::CommaOrClose => {
                     scanner.expect("}")?;
                     if json.is_empty() {
+                        // They would be the arguments, under another name or under none.
+                        if !self.other_keys.is_empty() {
+                            return Err(Halt::Mismatch);
+                        }
                         *json += "{}";
                     }
                     return Ok(());

@@ -6,11 +6,15 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::call::CallReader;
+use super::header::{Body, read_header};
 use super::part::ReplyPart;
 use super::scanner::{Halt, Scan, Scanner, matched};
 use crate::markup::{
-    CALL_FORMATS, CallFormat, MarkerTokens, Place, REASONING_FORMATS, ReasoningFormat, Repeat, Tool,
+    CALL_FORMATS, CallFormat, HARMONY_RECIPIENT, MarkerTokens, Place, REASONING_FORMATS,
+    ReasoningFormat, Repeat, Tool, harmony,
 };
+
+const BREAK: &str = "\n\n";
 
 /// Splits a reply into [`ReplyPart`]s, whatever pieces it arrives in, in any family's format. A call
 /// that is broken stays in the text as the model wrote it.
@@ -24,14 +28,20 @@ pub struct ReplyParser {
     /// The family whose calls need not name a known tool, where a marker opens them.
     own_family: Option<&'static str>,
     streams_calls: bool,
+    /// Whether the reply is known to be made of messages with headers, as gpt-oss's are.
+    has_headers: bool,
     scanner: Scanner,
     state: State,
     /// What prose is outside every marker.
     plain: Kind,
     /// The text before this has gone into parts, or was markup.
     settled: usize,
+    /// The end of the last marker.
+    prose_start: usize,
     /// The end of the prose that has been read, less white space, which may belong to a marker.
     visible_end: usize,
+    /// Where the reasoning and the text last left off.
+    prose_ends: [Option<usize>; 2],
     /// White space after a marker belongs to the marker.
     is_after_marker: bool,
     /// How many of `formats` do not fit at the scanner's place.
@@ -47,6 +57,10 @@ enum State {
     /// Where reasoning, a call or the answer may begin.
     Opening,
     Prose(Prose),
+    /// A message on no channel that says what it is, searched for its end up to here.
+    Unlabelled(usize),
+    /// A message to a tool that makes no call, and the end of its header.
+    Unanswerable(usize),
     Call(Box<Call>),
     /// The markers after a call, of which the model may leave out any.
     Tail(&'static CallFormat, &'static [&'static str]),
@@ -109,10 +123,15 @@ impl ReplyParser {
             formats: if tools.is_empty() { Vec::new() } else { formats },
             tools,
             streams_calls: true,
+            has_headers: [harmony::CHANNEL, harmony::MESSAGE]
+                .iter()
+                .all(|tag| tokens.has_any_in(tag)),
+            prose_ends: [None; 2],
             scanner: Scanner::new(tokens),
             state: open_reasoning.map_or(State::Opening, reasoning),
             plain: Kind::Text,
             settled: 0,
+            prose_start: 0,
             visible_end: 0,
             is_after_marker: open_reasoning.is_some(),
             ruled_out: 0,
@@ -142,6 +161,7 @@ impl ReplyParser {
     pub(crate) fn end(&mut self, rest: &str, is_cut_off: bool) -> Vec<(ReplyPart, Range<usize>)> {
         self.scanner.text += rest;
         self.scanner.has_ended = true;
+        self.scanner.is_cut_off = is_cut_off;
         self.advance();
         if let Some(start) = self.doubtful_call.take() {
             if is_cut_off {
@@ -172,6 +192,8 @@ impl ReplyParser {
             let next = match &mut state {
                 State::Opening => self.read_opening(),
                 State::Prose(prose) => self.read_prose(*prose),
+                State::Unlabelled(searched) => self.read_unlabelled(searched),
+                State::Unanswerable(header_end) => Ok(self.keep_as_text(*header_end)),
                 State::Call(call) => self.read_call(call),
                 State::Tail(format, markers) => self.read_tail(format, markers),
                 State::Close([]) => Ok(State::Opening),
@@ -194,14 +216,68 @@ impl ReplyParser {
         }
         for format in &REASONING_FORMATS {
             if let Some(state) = self.accept_opener(format)? {
+                self.has_headers |= format.next_message.is_some();
                 self.settle_markup();
                 return Ok(state);
             }
         }
-        match self.find_call(&State::Opening)? {
-            Some(call) => Ok(call),
-            None => Ok(State::Prose(Prose { kind: self.plain, close: None })),
+        if let Some(call) = self.find_call(&State::Opening)? {
+            return Ok(call);
         }
+        if self.has_headers && self.scanner.accept(harmony::END)? {
+            self.settle_markup();
+            return Ok(State::Opening);
+        }
+        Ok(match matched(read_header(&self.scanner))? {
+            Some((end, body)) => self.begin_message(end, body),
+            None => State::Prose(Prose { kind: self.plain, close: None }),
+        })
+    }
+
+    fn begin_message(&mut self, header_end: usize, body: Body) -> State {
+        self.has_headers = true;
+        let state = match body {
+            Body::Absent => State::Opening,
+            Body::Reasoning => Kind::Reasoning.in_message(),
+            Body::Answer => Kind::Text.in_message(),
+            Body::Unlabelled => State::Unlabelled(header_end),
+            Body::Addressed(_) if self.formats.is_empty() => {
+                return State::Unanswerable(header_end);
+            }
+            Body::Addressed(recipient) => {
+                self.scanner.at = recipient;
+                let format = &HARMONY_RECIPIENT;
+                return self.begin_call(format, format.open, State::Unanswerable(header_end));
+            }
+        };
+        self.scanner.at = header_end;
+        self.settle_markup();
+        state
+    }
+
+    /// The answer is the last message, so one that another follows is reasoning.
+    fn read_unlabelled(&self, searched: &mut usize) -> Scan<State> {
+        while self.scanner.which_at(*searched, harmony::BOUNDARIES)?.is_none() {
+            match matched(self.scanner.char_at(*searched))? {
+                Some(character) => *searched += character.len_utf8(),
+                None => return Ok(Kind::Text.in_message()),
+            }
+        }
+        let is_last = self.scanner.text[*searched..].strip_prefix(harmony::END) == Some("");
+        match (is_last, self.scanner.has_ended) {
+            (true, false) => Err(Halt::Incomplete),
+            (true, true) => Ok(Kind::Text.in_message()),
+            (false, _) => Ok(Kind::Reasoning.in_message()),
+        }
+    }
+
+    /// What has not been settled before `end` is prose, and is not searched for markers.
+    fn keep_as_text(&mut self, end: usize) -> State {
+        self.scanner.at = end;
+        self.ruled_out = 0;
+        self.is_after_marker = false;
+        self.visible_end = self.scanner.text[..end].trim_end().len();
+        State::Prose(Prose { kind: self.plain, close: None })
     }
 
     fn accept_opener(&mut self, format: &ReasoningFormat) -> Scan<Option<State>> {
@@ -228,7 +304,9 @@ impl ReplyParser {
     fn read_prose(&mut self, prose: Prose) -> Scan<State> {
         let outcome = self.scan_prose(prose);
         let no_marker_follows = match outcome {
-            Err(Halt::Incomplete) => prose.close.is_none() && self.formats.is_empty(),
+            Err(Halt::Incomplete) => {
+                prose.close.is_none() && self.formats.is_empty() && !self.has_headers
+            }
             Err(Halt::Mismatch) => true,
             Ok(_) => false,
         };
@@ -249,9 +327,7 @@ impl ReplyParser {
         loop {
             let character = self.scanner.peek()?;
             if !character.is_whitespace() {
-                if let Some(close) = prose.close
-                    && self.scanner.accept(close)?
-                {
+                if self.ends_prose(prose)? {
                     self.doubtful_call = None;
                     return Ok(State::Opening);
                 }
@@ -270,6 +346,17 @@ impl ReplyParser {
         }
     }
 
+    /// Passes the marker that closes `prose`, but not a header that ends it too.
+    fn ends_prose(&mut self, prose: Prose) -> Scan<bool> {
+        if let Some(close) = prose.close
+            && self.scanner.accept(close)?
+        {
+            return Ok(true);
+        }
+        Ok(self.has_headers
+            && self.scanner.which_at(self.scanner.at, harmony::BOUNDARIES)?.is_some())
+    }
+
     /// The next format that may fit at the scanner's place.
     fn find_call(&mut self, state: &State) -> Scan<Option<State>> {
         let start = self.scanner.at;
@@ -278,11 +365,25 @@ impl ReplyParser {
             let fits =
                 may_be_here && matched(self.scanner.marker_at(start, format.opener()))?.is_some();
             self.ruled_out += 1;
-            if fits {
+            if fits && !(format.is_stray && self.is_quoted(format)) {
                 return Ok(Some(self.begin_call(format, format.open, state.clone())));
             }
         }
         Ok(None)
+    }
+
+    /// Without the marker that should open it, a call in code or after that marker's mere spelling
+    /// is an example.
+    fn is_quoted(&self, format: &CallFormat) -> bool {
+        let before = &self.scanner.text[self.prose_start..self.scanner.at];
+        let usual = self.formats.iter().find(|other| other.family == format.family);
+        let usual = usual.map_or("", |usual| usual.opener()).trim();
+        let is_unwrapped = usual != format.opener();
+        let is_in_code = || {
+            before.matches("```").count() % 2 == 1
+                || before.ends_with('`') && !before.ends_with("```")
+        };
+        is_unwrapped && (before.trim_end().ends_with(usual) || is_in_code())
     }
 
     fn begin_call(
@@ -292,7 +393,8 @@ impl ReplyParser {
         otherwise: State,
     ) -> State {
         let is_own = self.own_family == Some(format.family) && !format.open.is_empty();
-        let reader = CallReader::new(format, markers, format.needs_known_name && !is_own);
+        let needs_known_name = format.is_stray || format.needs_known_name && !is_own;
+        let reader = CallReader::new(format, markers, needs_known_name);
         State::Call(Box::new(Call { reader, start: self.scanner.at, otherwise }))
     }
 
@@ -316,10 +418,9 @@ impl ReplyParser {
         let Some(whole) = whole else {
             // What it quoted so far is not searched for calls: it may be a file's content.
             self.stream(ReplyPart::ToolCallAbandoned);
-            self.is_after_marker = false;
-            self.visible_end = self.scanner.text[..self.scanner.at].trim_end().len();
-            return Ok(State::Prose(Prose { kind: self.plain, close: None }));
+            return Ok(self.keep_as_text(self.scanner.at));
         };
+        self.has_headers |= call.reader.format.family == HARMONY_RECIPIENT.family;
         self.parts.push((whole, self.settled..self.scanner.at));
         self.settle_markup();
         Ok(State::Tail(call.reader.format, call.reader.format.tail))
@@ -352,12 +453,15 @@ impl ReplyParser {
 
     fn settle_prose(&mut self, kind: Kind, end: usize) {
         if end > self.settled {
-            let text = self.scanner.text[self.settled..end].to_owned();
             let part = match kind {
-                Kind::Reasoning => ReplyPart::Reasoning(text),
-                Kind::Text => ReplyPart::Text(text),
+                Kind::Reasoning => ReplyPart::Reasoning,
+                Kind::Text => ReplyPart::Text,
             };
-            self.parts.push((part, self.settled..end));
+            // The white space around what lay between went with its markers.
+            if self.prose_ends[kind as usize].replace(end).is_some_and(|end| end < self.settled) {
+                self.parts.push((part(BREAK.into()), self.settled..self.settled));
+            }
+            self.parts.push((part(self.scanner.text[self.settled..end].into()), self.settled..end));
             self.settled = end;
         }
     }
@@ -366,6 +470,7 @@ impl ReplyParser {
         self.is_after_marker = true;
         if self.settled < self.scanner.at {
             self.settled = self.scanner.at;
+            self.prose_start = self.scanner.at;
             self.ruled_out = 0;
         }
     }
@@ -374,6 +479,12 @@ impl ReplyParser {
         self.scanner.at = place;
         self.visible_end = self.visible_end.min(self.settled);
         self.ruled_out = 0;
+    }
+}
+
+impl Kind {
+    fn in_message(self) -> State {
+        State::Prose(Prose { kind: self, close: Some(harmony::END) })
     }
 }
 

@@ -8,7 +8,8 @@ use serde_json::Value;
 pub enum ReplyPart {
     /// A piece of the reasoning, such as what stands between `<think>` and `</think>`.
     Reasoning(String),
-    /// A piece of the text for the user.
+    /// A piece of the text for the user. Where that goes on after a call or reasoning, a blank line
+    /// comes first.
     Text(String),
     /// A whole call of a tool.
     #[non_exhaustive]
@@ -17,6 +18,8 @@ pub enum ReplyPart {
         name: String,
         /// A JSON object.
         arguments: Value,
+        /// The same as text, in which a number keeps all its digits. A [`Value`] holds only 64 bits.
+        arguments_json: String,
     },
     /// A call of this tool has begun. Its arguments follow, and then the whole call.
     ToolCallStarted(String),

@@ -22,6 +22,8 @@ pub(super) struct Scanner {
     pub text: String,
     pub at: usize,
     pub has_ended: bool,
+    /// Whether it ended before the model was done.
+    pub is_cut_off: bool,
     tokens: MarkerTokens,
     /// Where `text` has one of `tokens`, and not just its spelling. In rising order.
     token_starts: Vec<usize>,
@@ -60,6 +62,14 @@ impl Scanner {
 
     /// Where `marker` ends, if it starts right at `place`.
     pub fn marker_at(&self, mut place: usize, marker: &str) -> Scan<usize> {
+        // Every character of prose is tried against many markers.
+        if let (Some(own), Some(other)) =
+            (marker.as_bytes().first(), self.text.as_bytes().get(place))
+            && own != other
+            && !own.is_ascii_whitespace()
+        {
+            return Err(Halt::Mismatch);
+        }
         for (index, word) in marker.split_whitespace().enumerate() {
             if index > 0 {
                 place = self.past_space(place);
@@ -83,6 +93,20 @@ impl Scanner {
     /// Whether `marker` comes next after `place`, white space aside.
     pub fn is_next(&self, place: usize, marker: &str) -> Scan<bool> {
         Ok(matched(self.marker_at(self.past_space(place), marker))?.is_some())
+    }
+
+    /// The first of `markers` that starts right at `place`.
+    pub fn which_at<'a>(
+        &self,
+        place: usize,
+        markers: impl IntoIterator<Item = &'a str>,
+    ) -> Scan<Option<&'a str>> {
+        for marker in markers {
+            if matched(self.marker_at(place, marker))?.is_some() {
+                return Ok(Some(marker));
+            }
+        }
+        Ok(None)
     }
 
     /// Passes white space and `marker`.
@@ -117,18 +141,18 @@ impl Scanner {
         Ok(&self.text[start..self.at])
     }
 
-    /// Passes a few characters on one line and `marker`, and returns the characters.
-    pub fn until(&mut self, marker: &str) -> Scan<&str> {
+    /// Passes a few characters on one line, which begin no arguments, and `marker`.
+    pub fn until(&mut self, marker: &str) -> Scan<()> {
         let start = self.at;
         let mut place = start;
         loop {
             if let Some(end) = matched(self.marker_at(place, marker))? {
                 self.at = end;
-                return Ok(&self.text[start..place]);
+                return Ok(());
             }
             let character = self.char_at(place)?;
             place += character.len_utf8();
-            if character == '\n' || place - start > MAX_WORD_BYTES {
+            if matches!(character, '\n' | '{') || place - start > MAX_WORD_BYTES {
                 return Err(Halt::Mismatch);
             }
         }

@@ -1,3 +1,6 @@
+mod damage;
+mod slips;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -39,7 +42,7 @@ fn with_schemas(properties: Value) -> ReplyParser {
 }
 
 fn call(name: &str, arguments: Value) -> ReplyPart {
-    ReplyPart::ToolCall { name: name.into(), arguments }
+    ReplyPart::ToolCall { name: name.into(), arguments_json: arguments.to_string(), arguments }
 }
 
 #[track_caller]
@@ -139,7 +142,8 @@ fn prose_around_calls_is_kept_and_a_quoted_marker_is_text() {
 #[test]
 fn a_call_within_reasoning_counts_only_if_that_never_closes() {
     let written = r#"<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"#;
-    let unclosed = [Reasoning("So:".into()), call("f", json!({"a": 1})), Reasoning("Hm.".into())];
+    let unclosed =
+        [Reasoning("So:".into()), call("f", json!({"a": 1})), Reasoning("\n\nHm.".into())];
     assert_parts("", &["f"], &format!("<think>So: {written} Hm."), &unclosed);
     let closed = [Reasoning(format!("So: {written} No.")), Text("Yes.".into())];
     assert_parts("", &["f"], &format!("<think>So: {written} No.</think>Yes."), &closed);
@@ -272,9 +276,9 @@ proptest! {
         prop_assert_eq!(streamed(size), streamed(1000));
         for pair in streamed(size).windows(2) {
             if let [ToolCallArguments(json), last] = pair {
-                let expected = serde_json::from_str(json).map_or(ToolCallAbandoned, |json| call("f", json));
-                let is_of_another = matches!(last, ReplyPart::ToolCall { name, .. } if name != "f");
-                prop_assert!(*last == expected || is_of_another);
+                let is_whole = matches!(last, ReplyPart::ToolCall { arguments_json, .. } if arguments_json == json);
+                let is_valid = serde_json::from_str::<Value>(json).is_ok();
+                prop_assert_eq!((is_whole, *last == ToolCallAbandoned), (is_valid, !is_valid));
             }
         }
         if !reply.trim_start().starts_with("<think>")
