@@ -7,7 +7,7 @@ use minijinja::{Error, Value};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-use super::floats;
+use super::printing::spell_float;
 use super::strings::invalid;
 
 /// Deeper indentation than this is a mistake, and would cost memory.
@@ -121,7 +121,7 @@ impl Formatter for Python {
     }
 
     fn write_f64<W: Write + ?Sized>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
-        out.write_all(floats::spell(value).as_bytes())
+        out.write_all(spell_float(value).as_bytes())
     }
 
     fn write_string_fragment<W: Write + ?Sized>(

@@ -1,11 +1,16 @@
 //! Chat templates, rendered as transformers renders them.
 
 mod files;
-mod floats;
+mod filters;
+#[cfg(test)]
+mod jinja;
 mod json;
 mod lists;
+mod printing;
 mod python;
 mod strings;
+mod text_filters;
+mod wrapping;
 
 use std::io;
 

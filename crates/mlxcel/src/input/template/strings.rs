@@ -1,6 +1,6 @@
 //! What Python and Jinja can do with a string, and minijinja cannot.
 
-use minijinja::value::{Kwargs, ValueKind, from_args};
+use minijinja::value::{ValueKind, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 
 /// More padding than this is a mistake, and would cost memory.
@@ -10,7 +10,29 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-/// The methods of Python's `str` that minijinja-contrib lacks, then those that it has.
+/// Python's white space, which has the four separators of ASCII too.
+pub(super) fn is_space(character: char) -> bool {
+    character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
+}
+
+/// Python's lines, each with its line break if it `keeps_ends`.
+pub(super) fn lines(mut text: &str, keeps_ends: bool) -> impl Iterator<Item = &str> {
+    const BREAKS: [char; 10] =
+        ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
+    std::iter::from_fn(move || {
+        let (line, rest) = text.split_at(text.find(BREAKS).unwrap_or(text.len()));
+        let length = if rest.starts_with("\r\n") {
+            2
+        } else {
+            rest.chars().next().map_or(0, char::len_utf8)
+        };
+        let whole;
+        (whole, text) = text.split_at(line.len() + length);
+        (!whole.is_empty()).then_some(if keeps_ends { whole } else { line })
+    })
+}
+
+/// The methods of Python's `str` that minijinja-contrib lacks or gets wrong, then its own.
 pub(super) fn method(
     state: &mut State,
     value: &Value,
@@ -19,7 +41,24 @@ pub(super) fn method(
 ) -> Result<Value, Error> {
     let text = value.as_str().filter(|_| value.kind() == ValueKind::String);
     let argument = || from_args::<(&str,)>(arguments).map(|(argument,)| argument);
+    let is_plain = arguments.first().is_none_or(Value::is_none);
     Ok(match (text, name) {
+        (Some(text), "strip") if is_plain => text.trim_matches(is_space).into(),
+        (Some(text), "lstrip") if is_plain => text.trim_start_matches(is_space).into(),
+        (Some(text), "rstrip") if is_plain => text.trim_end_matches(is_space).into(),
+        (Some(text), "split") if is_plain => {
+            let (_, most): (Option<Value>, Option<i64>) = from_args(arguments)?;
+            split_words(text, most.and_then(|most| most.try_into().ok()).unwrap_or(usize::MAX))
+        }
+        (Some(text), "splitlines") => {
+            lines(text, arguments.first().is_some_and(Value::is_true)).collect()
+        }
+        (Some(text), "isspace") => (!text.is_empty() && text.chars().all(is_space)).into(),
+        (Some(text), "title") => {
+            let is_cased = |letter: char| letter.is_lowercase() || letter.is_uppercase();
+            let words = text.split_inclusive(|letter| !is_cased(letter));
+            words.map(capitalize).collect::<String>().into()
+        }
         (Some(text), "removeprefix") => text.strip_prefix(argument()?).unwrap_or(text).into(),
         (Some(text), "removesuffix") => text.strip_suffix(argument()?).unwrap_or(text).into(),
         (Some(text), "partition" | "rpartition") => {
@@ -73,23 +112,26 @@ pub(super) fn method(
     })
 }
 
-/// Jinja spells quotes by number, and leaves slashes alone.
-pub(super) fn escape(value: Value) -> Value {
-    const ENTITIES: [(char, &str); 5] =
-        [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
-    if value.is_safe() {
-        return value;
+/// After `most` words, the rest is one.
+fn split_words(text: &str, most: usize) -> Value {
+    let mut words = Vec::new();
+    let mut rest = text.trim_start_matches(is_space);
+    while !rest.is_empty() {
+        let end = rest.find(is_space).filter(|_| words.len() < most).unwrap_or(rest.len());
+        words.push(&rest[..end]);
+        rest = rest[end..].trim_start_matches(is_space);
     }
-    let replace = |text: String, (character, entity)| text.replace(character, entity);
-    Value::from_safe_string(ENTITIES.into_iter().fold(value.to_string(), replace))
+    words.into_iter().collect()
 }
 
-pub(super) fn center(text: &str, width: Option<i64>) -> Result<String, Error> {
-    pad(text, width.unwrap_or(80), ' ', "center")
+pub(super) fn capitalize(word: &str) -> String {
+    let mut letters = word.chars();
+    let first = letters.next().into_iter().flat_map(char::to_uppercase);
+    first.chain(letters.as_str().to_lowercase().chars()).collect()
 }
 
 /// `method` is Python's name for where the text goes.
-fn pad(text: &str, width: i64, filler: char, method: &str) -> Result<String, Error> {
+pub(super) fn pad(text: &str, width: i64, filler: char, method: &str) -> Result<String, Error> {
     if width > MAX_WIDTH {
         return Err(invalid(format!("a width of {width} is more than {MAX_WIDTH}")));
     }
@@ -103,24 +145,4 @@ fn pad(text: &str, width: i64, filler: char, method: &str) -> Result<String, Err
     };
     let fill = |count: usize| filler.to_string().repeat(count);
     Ok(fill(before) + text + &fill(missing - before))
-}
-
-pub(super) fn truncate(
-    text: &str,
-    length: Option<usize>,
-    splits_words: Option<bool>,
-    end: Option<&str>,
-    options: Kwargs,
-) -> Result<String, Error> {
-    let length = length.or(options.get("length")?).unwrap_or(255);
-    let splits_words = splits_words.or(options.get("killwords")?).unwrap_or(false);
-    let end = end.or(options.get("end")?).unwrap_or("...");
-    let leeway = options.get::<Option<usize>>("leeway")?.unwrap_or(5);
-    options.assert_all_used()?;
-    if text.chars().count() <= length.saturating_add(leeway) {
-        return Ok(text.into());
-    }
-    let kept: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
-    let whole_words = kept.rsplit_once(' ').filter(|_| !splits_words).map(|(words, _)| words);
-    Ok(format!("{}{end}", whole_words.unwrap_or(&kept)))
 }
