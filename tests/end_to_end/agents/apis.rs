@@ -202,12 +202,12 @@ fn errors_name_their_cause_in_each_apis_shape() {
     let saying = |block: Value| json!({"messages": [{"role": "user", "content": [block]}]});
     for (more, message) in [
         (json!({"max_tokens": null}), "`max_tokens` is missing"),
-        (json!({"mcp_servers": []}), "`mcp_servers`"),
+        (json!({"thread": {"type": "create"}}), "nothing is stored"),
         (json!({"thinking": {"type": "hard"}}), "`thinking`"),
         (json!({"tool_choice": {"type": "tool", "name": "f"}}), "`tool_choice`"),
         (json!({"messages": [{"role": "tool", "content": "a"}]}), "`messages[0]` needs the `role`"),
         (saying(json!({"type": "tool_result"})), "`tool_use_id`"),
-        (saying(json!({"type": "document", "source": {"type": "base64"}})), "not plain text"),
+        (saying(json!({"type": "document", "source": {"type": "base64"}})), "reads only text"),
         (saying(json!({"type": "text", "text": "x".repeat(2000)})), "prompt is too long"),
     ] {
         let reply = send(MESSAGES, messages(more));
@@ -221,8 +221,8 @@ fn errors_name_their_cause_in_each_apis_shape() {
     for (more, message) in [
         (json!({"conversation": "a"}), "nothing is stored"),
         (json!({"input": [{"type": "item_reference", "id": "a"}]}), "nothing is stored"),
-        (json!({"input": [{"type": "computer_call"}]}), "`input[0]` is of type `computer_call`"),
-        (json!({"input": [{"type": "function_call_output", "output": "a"}]}), "`call_id`"),
+        (json!({"input": [{"type": "compaction_trigger"}]}), "is of type `compaction_trigger`"),
+        (json!({"input": [{"type": "function_call", "name": "f"}]}), "`call_id`"),
         (json!({"background": true}), "`background`"),
         (json!({"tools": [{"type": "web_search"}], "tool_choice": "required"}), "`tool_choice`"),
     ] {

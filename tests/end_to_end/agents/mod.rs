@@ -5,6 +5,7 @@ mod choices;
 mod clients;
 mod codex;
 mod joining;
+mod histories;
 mod parameters;
 mod replies;
 mod responses;

@@ -1,162 +1,235 @@
-//! From Anthropic's content blocks to messages.
+//! From Anthropic's turns to messages.
 
 use mlxcel::Message;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::blocks::{blocks_of, read_part, read_result, text_field};
 use super::signature;
+use super::tools::add_tool;
 use crate::error::{ApiError, Result};
-use crate::request::{content_of, message};
+use crate::request::{Removed, Tools, Transcript, text_part};
 
 /// Claude Code opens its system text with such a line. It changes from request to request, so nothing
 /// after it would ever come from the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+/// Claude Code writes this beside the result of a search for tools. It is not the user's, and the
+/// result says as much.
+const TOOL_LOADED: &str = "Tool loaded.";
 
-pub(super) fn read_messages(system: Option<Value>, turns: Vec<Value>) -> Result<Vec<Message>> {
-    let mut messages = Vec::new();
-    if let Some(system) = system {
-        read_turn("system", system, "system", &mut messages)?;
+/// A request's `messages`.
+pub(super) struct Turns(Vec<Turn>);
+
+struct Turn {
+    place: String,
+    role: Role,
+    blocks: Vec<Value>,
+    effort: Option<String>,
+    /// Its text is shown only until the user's next message.
+    is_passing: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+impl Turns {
+    pub fn read(turns: impl Iterator<Item = Value>) -> Result<Self> {
+        let read = |(index, turn)| Turn::read(turn, format!("messages[{index}]"));
+        let mut turns: Vec<Turn> = turns.enumerate().map(read).collect::<Result<_>>()?;
+        let last_question = turns.iter().rposition(|turn| turn.role == Role::User).unwrap_or(0);
+        for turn in turns[..last_question].iter_mut().filter(|turn| turn.is_passing) {
+            turn.blocks.retain(|block| block["type"] != "text");
+        }
+        drop_compacted(&mut turns);
+        Ok(Self(turns))
     }
-    for (index, mut turn) in turns.into_iter().enumerate() {
-        let place = format!("messages[{index}]");
-        let content = turn.get_mut("content").map(Value::take).unwrap_or_default();
-        match turn["role"].as_str() {
-            Some(role @ ("user" | "assistant" | "system")) => {
-                read_turn(role, content, &place, &mut messages)?
+
+    /// A conversation that ends with the assistant's text asks for more of that text.
+    pub fn ends_with_prefill(&self) -> bool {
+        self.0.last().is_some_and(|turn| {
+            turn.role == Role::Assistant
+                && turn.blocks.last().is_some_and(|block| block["type"] == "text")
+        })
+    }
+
+    /// The last that a system message has set.
+    pub fn effort(&self) -> Option<String> {
+        self.0.iter().rev().find_map(|turn| turn.effort.clone())
+    }
+
+    /// Adds the tools that system messages define.
+    pub fn add_tools(&self, tools: &mut Tools) -> Result<()> {
+        let blocks = self.0.iter().flat_map(|turn| &turn.blocks);
+        let additions = blocks.filter(|block| block["type"] == "tool_addition");
+        let mut definitions = additions.filter_map(|block| block["tool"].get("definition"));
+        tools.add_deferred(|tools| definitions.try_for_each(|tool| add_tool(tools, tool)))
+    }
+
+    /// `are_tools_marked` says that a tool has `cache_control`.
+    pub fn into_messages(
+        self,
+        system: Option<Value>,
+        tools: &Tools,
+        are_tools_marked: bool,
+    ) -> Result<(Vec<Message>, Removed)> {
+        let mut transcript = Transcript::default();
+        if let Some(system) = system {
+            transcript.place = "system".into();
+            let mut blocks = blocks_of(system, "system")?;
+            if are_tools_marked {
+                blocks.insert(0, json!({"type": "text", "text": "", "cache_control": {}}));
             }
-            _ => {
-                return Err(ApiError::invalid(
-                    &place,
-                    "needs the `role` user, assistant or system",
-                ));
+            read_system(blocks, tools, &mut transcript)?;
+        }
+        for Turn { place, role, blocks, .. } in self.0 {
+            transcript.place = place;
+            match role {
+                Role::System => read_system(blocks, tools, &mut transcript)?,
+                Role::User => read_user(blocks, &mut transcript)?,
+                Role::Assistant => read_assistant(blocks, &mut transcript)?,
             }
         }
+        transcript.finish()
     }
-    Ok(messages)
 }
 
-/// A conversation that ends with the assistant's text asks for more of that text.
-pub(super) fn ends_with_prefill(turns: &[Value]) -> bool {
-    turns.last().is_some_and(|turn| {
-        let last_block = turn["content"].as_array().and_then(|blocks| blocks.last());
-        turn["role"] == "assistant" && last_block.is_none_or(|block| block["type"] == "text")
-    })
+impl Turn {
+    fn read(mut turn: Value, place: String) -> Result<Self> {
+        let wrong = |complaint| Err(ApiError::invalid(&place, complaint));
+        let role = match turn["role"].as_str() {
+            Some("system") => Role::System,
+            Some("user") => Role::User,
+            Some("assistant") => Role::Assistant,
+            _ => return wrong("needs the `role` user, assistant or system"),
+        };
+        let has_settings = !turn["clear_at"].is_null() || !turn["output_config"].is_null();
+        if has_settings && role != Role::System {
+            return wrong(
+                "has `clear_at` or `output_config`, which only a system message may have",
+            );
+        }
+        let is_passing = turn["clear_at"] == "next_user_message";
+        if !is_passing && !turn["clear_at"].is_null() && turn["clear_at"] != "never" {
+            return wrong("has a `clear_at` that is neither next_user_message nor never");
+        }
+        let effort = turn["output_config"]["effort"].as_str().map(String::from);
+        let blocks = match turn["content"].take() {
+            Value::Null if effort.is_some() => Vec::new(),
+            // An empty list is an empty text.
+            Value::Array(blocks) if blocks.is_empty() => blocks_of("".into(), &place)?,
+            content => blocks_of(content, &place)?,
+        };
+        Ok(Self { place, role, blocks, effort, is_passing })
+    }
+
+    fn new(role: Role, blocks: Vec<Value>, place: &str) -> Self {
+        Self { place: place.into(), role, blocks, effort: None, is_passing: false }
+    }
 }
 
-/// A turn is a message for each result of a tool, and one for the rest.
-fn read_turn(role: &str, content: Value, place: &str, messages: &mut Vec<Message>) -> Result<()> {
-    let earlier = messages.len();
+/// The last summary replaces all that stands before it. Changes of tools and of effort stay in force.
+fn drop_compacted(turns: &mut Vec<Turn>) {
+    let is_summary = |block: &Value| block["type"] == "compaction" && block["content"].is_string();
+    let find =
+        |(index, turn): (usize, &Turn)| Some((index, turn.blocks.iter().rposition(is_summary)?));
+    let Some((index, position)) = turns.iter().enumerate().rev().find_map(find) else {
+        return;
+    };
+    let mut summary = turns[index].blocks.drain(..=position).next_back().unwrap_or_default();
+    let changes = summary["tool_changes"].take();
+    for turn in &mut turns[..index] {
+        let is_change =
+            |block: &Value| block["type"] == "tool_addition" || block["type"] == "tool_removal";
+        turn.blocks.retain(|block| is_change(block) && changes.is_null());
+    }
+    let text = summary["content"].as_str().unwrap_or_default();
+    let text = text_part(format!("A summary of the conversation so far:\n\n{text}"), &summary);
+    let changes = if let Value::Array(changes) = changes { changes } else { Vec::new() };
+    let place = &turns[index].place;
+    let standing =
+        [Turn::new(Role::System, changes, place), Turn::new(Role::User, vec![text], place)];
+    turns.splice(index..index, standing);
+}
+
+fn read_system(blocks: Vec<Value>, tools: &Tools, transcript: &mut Transcript) -> Result<()> {
     let mut parts = Vec::new();
-    let mut thoughts = Vec::new();
-    let mut calls = Vec::new();
-    for mut block in blocks_of(content, place)? {
-        match (role, block["type"].as_str()) {
-            ("assistant", Some("thinking")) => {
-                let hidden = block["signature"].as_str().and_then(signature::reasoning_in);
-                thoughts.extend(block["thinking"].as_str().map(Value::from));
-                thoughts.extend(hidden.map(Value::from));
+    for block in blocks {
+        match block["type"].as_str() {
+            Some(kind @ ("tool_addition" | "tool_removal")) => {
+                let tool = block["tool"].get("definition").unwrap_or(&block["tool"]);
+                // The others are tools that only Anthropic can run.
+                let name = tool["name"]
+                    .as_str()
+                    .filter(|name| tools.has(name) && tool["server_name"].is_null());
+                parts.extend(name.and_then(|name| match kind {
+                    "tool_addition" => Some(transcript.removed.restore(name)),
+                    _ => transcript.removed.remove(name),
+                }));
+                parts.push(text_part("", &block));
             }
-            // Only Anthropic can read it.
-            ("assistant", Some("redacted_thinking")) => {}
-            ("assistant", Some("tool_use")) => {
-                let function = json!({"name": text_field(&block, "name", place)?, "arguments": block["input"]});
-                calls.push(json!({"id": text_field(&block, "id", place)?, "type": "function", "function": function}));
+            Some("text") => {
+                let lines = text_field(&block, "text", &transcript.place)?.split_inclusive('\n');
+                let text: String = lines.filter(|line| !line.starts_with(BILLING_HEADER)).collect();
+                parts.push(text_part(text, &block));
             }
-            ("user", Some("tool_result")) => {
-                let mut fields = fields_of("tool", result_of(&mut block, place)?);
-                fields.insert(
-                    "tool_call_id".into(),
-                    text_field(&block, "tool_use_id", place)?.into(),
-                );
-                messages.push(message(fields, place)?);
-            }
-            _ => read_part(block, place, &mut parts)?,
+            _ => read_part(block, &transcript.place, &mut parts)?,
         }
     }
-    if role == "system" {
-        parts.iter_mut().for_each(drop_billing_header);
+    if parts.iter().all(is_blank) { Ok(()) } else { transcript.add("system", parts) }
+}
+
+/// A message for each result of a tool, and one for the rest.
+fn read_user(blocks: Vec<Value>, transcript: &mut Transcript) -> Result<()> {
+    let mut parts = Vec::new();
+    let mut has_result = false;
+    for block in blocks {
+        match block["type"].as_str() {
+            Some("tool_result") => {
+                has_result = true;
+                read_result(block, transcript)?;
+            }
+            // One without a summary has failed, and changes nothing.
+            Some("compaction") => {}
+            Some("text") if has_result && block["text"] == TOOL_LOADED => {}
+            _ => read_part(block, &transcript.place, &mut parts)?,
+        }
     }
-    let content = content_of(parts);
-    if content == "" && (role == "system" || messages.len() > earlier) {
+    if parts.is_empty() || has_result && parts.iter().all(is_blank) {
         return Ok(());
     }
-    let mut fields = fields_of(role, content);
-    let reasoning = content_of(thoughts);
-    fields.extend((reasoning != "").then(|| ("reasoning_content".into(), reasoning)));
-    fields.insert("tool_calls".into(), calls.into());
-    messages.push(message(fields, place)?);
-    Ok(())
+    transcript.add("user", parts)
 }
 
-fn result_of(block: &mut Value, place: &str) -> Result<Value> {
-    let mut parts = Vec::from_iter((block["is_error"] == true).then(|| "The tool failed.".into()));
-    if let Some(content) =
-        block.get_mut("content").map(Value::take).filter(|content| !content.is_null())
-    {
-        read_parts(content, place, &mut parts)?;
+fn read_assistant(blocks: Vec<Value>, transcript: &mut Transcript) -> Result<()> {
+    for mut block in blocks {
+        match block["type"].as_str() {
+            Some("thinking") => {
+                let hidden = block["signature"].as_str().and_then(signature::reasoning_in);
+                transcript.think(block["thinking"].as_str().unwrap_or_default());
+                transcript.think(&hidden.unwrap_or_default());
+            }
+            // These are for Anthropic's servers, or say nothing.
+            Some("redacted_thinking" | "compaction" | "fallback" | "mcp_tool_listing") => {}
+            Some("tool_use" | "server_tool_use" | "mcp_tool_use") => {
+                let arguments = block["input"].take();
+                text_field(&block, "id", &transcript.place)?;
+                let name = text_field(&block, "name", &transcript.place)?;
+                transcript.call(&block["id"], name, arguments, &block["cache_control"]);
+            }
+            Some(kind) if kind.ends_with("_tool_result") => read_result(block, transcript)?,
+            _ => {
+                let mut parts = Vec::new();
+                read_part(block, &transcript.place, &mut parts)?;
+                transcript.say(parts);
+            }
+        }
     }
-    Ok(content_of(parts))
+    transcript.end_turn()
 }
 
-fn read_parts(content: Value, place: &str, parts: &mut Vec<Value>) -> Result<()> {
-    blocks_of(content, place)?.into_iter().try_for_each(|block| read_part(block, place, parts))
-}
-
-fn read_part(mut block: Value, place: &str, parts: &mut Vec<Value>) -> Result<()> {
-    let labels = ["title", "context", "source"].iter().filter_map(|name| block[name].as_str());
-    let heading = Value::from(Vec::from_iter(labels).join("\n"));
-    match (block["type"].as_str(), block["source"]["type"].as_str()) {
-        (Some("text"), _) => parts.push(text_field(&block, "text", place)?.into()),
-        (Some("image"), _) => parts.push(block),
-        (Some("document"), Some("text")) => {
-            parts.extend([heading, text_field(&block["source"], "data", place)?.into()])
-        }
-        (Some("document"), Some("content")) => {
-            parts.push(heading);
-            read_parts(block["source"]["content"].take(), place, parts)?;
-        }
-        (Some("document"), _) => {
-            return Err(ApiError::invalid(
-                place,
-                "has a document that is not plain text, which no model here reads",
-            ));
-        }
-        (Some("search_result"), _) => {
-            parts.push(heading);
-            read_parts(block["content"].take(), place, parts)?;
-        }
-        (Some("tool_reference"), _) => parts.push(text_field(&block, "tool_name", place)?.into()),
-        (Some(kind), _) => {
-            return Err(ApiError::invalid(
-                place,
-                format!("has a block of type `{kind}`, which is not supported there"),
-            ));
-        }
-        (None, _) => return Err(ApiError::invalid(place, "has a block without a `type`")),
-    }
-    Ok(())
-}
-
-fn blocks_of(content: Value, place: &str) -> Result<Vec<Value>> {
-    match content {
-        Value::String(text) => Ok(vec![json!({"type": "text", "text": text})]),
-        Value::Array(blocks) => Ok(blocks),
-        _ => Err(ApiError::invalid(place, "needs content that is a string or a list of blocks")),
-    }
-}
-
-fn text_field<'a>(block: &'a Value, name: &str, place: &str) -> Result<&'a str> {
-    block[name].as_str().ok_or_else(|| {
-        ApiError::invalid(place, format!("has a block that lacks the string `{name}`"))
-    })
-}
-
-fn fields_of(role: &str, content: Value) -> Map<String, Value> {
-    Map::from_iter([("role".into(), role.into()), ("content".into(), content)])
-}
-
-fn drop_billing_header(part: &mut Value) {
-    if let Value::String(text) = part {
-        *text =
-            text.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
-    }
+fn is_blank(part: &Value) -> bool {
+    part["text"] == ""
 }

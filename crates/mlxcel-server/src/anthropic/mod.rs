@@ -1,8 +1,10 @@
 //! Anthropic's Messages API.
 
+mod blocks;
 mod events;
 mod messages;
 mod routes;
 mod signature;
+mod tools;
 
 pub(crate) use routes::{ROUTE, count_tokens, create, reshape_errors};

@@ -8,12 +8,14 @@ use axum::extract::{Request, State};
 use axum::http::header;
 use axum::middleware::Next;
 use axum::response::Response;
+use mlxcel::tools::ExactJson;
 use mlxcel::{Answer, Chat, GenerateOptions, Model, Prompt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::events::MessageEvents;
-use super::messages::{ends_with_prefill, read_messages};
+use super::messages::Turns;
+use super::tools::{add_tool, offer_tools};
 use crate::error::{ApiError, Result};
 use crate::reply;
 use crate::request::{
@@ -22,8 +24,19 @@ use crate::request::{
 use crate::state::Server;
 
 pub(crate) const ROUTE: &str = "/v1/messages";
-/// These tell Anthropic how to route, report on or trim a request that may well fit as it is.
-const HINTS: [&str; 4] = ["context_management", "diagnostics", "inference_geo", "speed"];
+/// These tell Anthropic how to route, bill, report on or trim a request that may well fit as it is.
+const HINTS: [&str; 10] = [
+    "billing_policy",
+    "container",
+    "context_management",
+    "diagnostics",
+    "fallback_credit_token",
+    "fallbacks",
+    "inference_geo",
+    "resumption",
+    "server_timeout_minutes",
+    "speed",
+];
 
 #[derive(Deserialize)]
 struct Thinking {
@@ -59,6 +72,15 @@ pub(crate) async fn create(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
+    if fields.has("thread") {
+        let complaint =
+            "cannot be used, as nothing is stored; send the whole conversation in `messages`";
+        return Err(ApiError::invalid("thread", complaint));
+    }
+    if fields.has("compaction") {
+        let complaint = "is not supported; ask for a summary in a message of the user's";
+        return Err(ApiError::invalid("compaction", complaint));
+    }
     let lease = server.models.acquire(fields.model()).await?;
     let mut options = lease.defaults();
     let Conversation { chat, tools, shows_reasoning } =
@@ -77,7 +99,15 @@ pub(crate) async fn count_tokens(
 ) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let Conversation { chat, .. } = take_conversation(&server, &mut fields, &mut lease.defaults())?;
-    fields.pass_over(&["max_tokens", "stop_sequences", "stream", "temperature", "top_k", "top_p"]);
+    fields.pass_over(&[
+        "compaction",
+        "max_tokens",
+        "stop_sequences",
+        "stream",
+        "temperature",
+        "top_k",
+        "top_p",
+    ]);
     let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
         Ok(model.tokenize(prompt, true, is_abandoned)?.len())
     };
@@ -105,11 +135,26 @@ fn take_conversation(
     options: &mut GenerateOptions,
 ) -> Result<Conversation> {
     fields.pass_over(&HINTS);
-    let turns: Vec<Value> = fields.require("messages")?;
-    let is_prefilled = ends_with_prefill(&turns);
-    let messages = read_messages(fields.take("system")?, turns)?;
+    let turns: Vec<ExactJson> = fields.require("messages")?;
+    let turns = Turns::read(turns.into_iter().map(|ExactJson(turn)| turn))?;
+    let listed: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+    let mut tools = Tools::default();
+    listed.iter().try_for_each(|tool| add_tool(&mut tools, tool))?;
+    if fields.take::<Vec<Value>>("mcp_servers")?.is_some_and(|servers| !servers.is_empty()) {
+        tools.leave_out("mcp_toolset");
+    }
+    turns.add_tools(&mut tools)?;
+    tools.settle_names();
+
+    let is_prefilled = turns.ends_with_prefill();
+    let later_effort = turns.effort();
+    let are_tools_marked = listed.iter().any(|tool| !tool["cache_control"].is_null());
+    let (messages, removed) =
+        turns.into_messages(fields.take("system")?, &tools, are_tools_marked)?;
     let mut chat = conversation(server, fields, messages)?;
     chat.continue_final_message = is_prefilled;
+    offer_tools(&mut tools, fields, &mut chat, options)?;
+    removed.forbid(&tools, options);
 
     let mut shows_reasoning = true;
     if let Some(Thinking { mode, budget_tokens, display }) = fields.take("thinking")? {
@@ -118,41 +163,10 @@ fn take_conversation(
         shows_reasoning = display.as_deref() != Some("omitted");
     }
     let OutputConfig { effort, format } = fields.take("output_config")?.unwrap_or_default();
-    chat.variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+    chat.variables
+        .extend(later_effort.or(effort).map(|effort| ("reasoning_effort".into(), effort.into())));
     let older_format = fields.take("output_format")?;
     set_format(options, "output_config.format", format.or(older_format))?;
     take_variables(&mut chat, fields)?;
-    let tools = take_tools(fields, &mut chat, options)?;
     Ok(Conversation { chat, tools, shows_reasoning })
-}
-
-fn take_tools(
-    fields: &mut Fields,
-    chat: &mut Chat,
-    options: &mut GenerateOptions,
-) -> Result<Tools> {
-    let mut tools = Tools::default();
-    for tool in fields.take::<Vec<Value>>("tools")?.unwrap_or_default() {
-        match tool["type"].as_str() {
-            None | Some("custom") => tools.add_function(&tool, &tool["input_schema"], None)?,
-            Some(kind) => tools.leave_out(kind),
-        }
-    }
-    tools.settle_names();
-    let choice = fields.take("tool_choice")?.unwrap_or(json!({"type": "auto"}));
-    options.parallel_tool_calls =
-        choice["disable_parallel_tool_use"].as_bool().map(|is_off| !is_off);
-    let as_openais = match choice["type"].as_str() {
-        Some(mode @ ("auto" | "none")) => mode.into(),
-        Some("any") => "required".into(),
-        Some("tool") => choice,
-        _ => {
-            return Err(ApiError::invalid(
-                "tool_choice",
-                "must be of type auto, any, tool or none",
-            ));
-        }
-    };
-    tools.offer(Some(as_openais), chat, options)?;
-    Ok(tools)
 }

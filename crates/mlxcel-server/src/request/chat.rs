@@ -1,5 +1,6 @@
 //! The body of a chat completion, as the server gets it and as a batch's line holds it.
 
+use mlxcel::tools::ExactJson;
 use mlxcel::{Chat, GenerateOptions, Message, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -87,11 +88,11 @@ impl ChatRequest {
 /// Takes the list of messages that is called `name`.
 pub fn take_messages(fields: &mut Fields, name: &'static str) -> Result<Option<Vec<Message>>> {
     let is_lenient = fields.is_lenient();
-    let read = |(index, given)| {
+    let read = |(index, ExactJson(given))| {
         let given = if is_lenient { from_share_gpt(given) } else { given };
         message(given, &format!("{name}[{index}]"))
     };
-    let messages: Option<Vec<Map<String, Value>>> = fields.take(name)?;
+    let messages: Option<Vec<ExactJson<Map<String, Value>>>> = fields.take(name)?;
     messages.map(|messages| messages.into_iter().enumerate().map(read).collect()).transpose()
 }
 

@@ -18,22 +18,6 @@ pub(crate) fn message(mut fields: Map<String, Value>, place: &str) -> Result<Mes
         .map_err(|error| ApiError::invalid(place, format!("is wrong: {error}")))
 }
 
-/// A message's content from its parts, of which a text is a string. Each text is a paragraph.
-pub(crate) fn content_of(parts: impl IntoIterator<Item = Value>) -> Value {
-    let mut joined: Vec<Value> = Vec::new();
-    for part in parts.into_iter().filter(|part| part != "") {
-        match (joined.last_mut(), part) {
-            (Some(Value::String(all)), Value::String(text)) => all.extend(["\n\n", &text]),
-            (_, part) => joined.push(part),
-        }
-    }
-    match &mut joined[..] {
-        [] => "".into(),
-        [text @ Value::String(_)] => text.take(),
-        _ => joined.into(),
-    }
-}
-
 /// `messages`, with the server's template, variables and system message.
 pub(crate) fn conversation(
     server: &Server,

@@ -10,11 +10,10 @@ mod received;
 mod shape;
 mod slips;
 mod tools;
+mod transcript;
 
 pub use chat::{ChatRequest, take_messages, take_template_settings, take_tools};
-pub(crate) use conversation::{
-    content_of, conversation, message, set_effort, set_thinking, take_variables,
-};
+pub(crate) use conversation::{conversation, set_effort, set_thinking, take_variables};
 pub use fields::Fields;
 pub(crate) use fields::count_values;
 pub use generation::Generation;
@@ -26,3 +25,4 @@ pub(crate) use shape::{set_format, take_format};
 pub use slips::is_near_miss;
 pub use tools::Tools;
 pub(crate) use tools::{Declared, ToolKind};
+pub(crate) use transcript::{Removed, Transcript, text_part};

@@ -127,6 +127,37 @@ impl Tools {
         });
     }
 
+    /// Adds, with `add`, the tools that a conversation defines on its way. Each is shown where it is
+    /// referred to. A second definition of a tool replaces the first, where that stands.
+    pub(crate) fn add_deferred(&mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let listed = self.functions.len();
+        add(self)?;
+        let added = self.functions.split_off(listed);
+        let key = |declared: &Declared| (declared.namespace.clone(), declared.name.clone());
+        let known = self.functions.iter().map(|(declared, _)| key(declared));
+        let mut places: HashMap<_, _> = known.zip(0..).collect();
+        for (declared, mut tool) in added {
+            let place = *places.entry(key(&declared)).or_insert(self.functions.len());
+            if let Some(first) = self.functions.get_mut(place) {
+                first.0 = declared;
+                first.1["function"] = tool["function"].take();
+            } else {
+                tool["defer_loading"] = true.into();
+                self.functions.push((declared, tool));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.offered.contains_key(name)
+    }
+
+    /// Each tool's name for the model, with its namespace.
+    pub(crate) fn names(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.offered.iter().map(|(name, tool)| (name.as_str(), tool.namespace.as_deref()))
+    }
+
     /// Names the tools for the model. One within a namespace keeps its name, unless another has it too.
     pub(crate) fn settle_names(&mut self) {
         let mut counts = HashMap::<String, usize>::new();

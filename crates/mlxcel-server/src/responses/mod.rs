@@ -2,6 +2,7 @@
 
 mod events;
 mod input;
+mod items;
 mod route;
 mod tools;
 

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::events::ResponseEvents;
-use super::input::{items_of, read_messages};
+use super::input::Input;
 use super::tools::add_tool;
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
@@ -124,7 +124,7 @@ fn take_conversation(
 ) -> Result<Conversation> {
     fields.pass_over(&HINTS);
     let truncation = fields.take("truncation")?.unwrap_or_default();
-    let items = items_of(fields.require("input")?)?;
+    let input = fields.require("input")?;
     let mut tools = Tools::default();
     let mut offered = Vec::new();
     for tool in fields.take::<Vec<Value>>("tools")?.unwrap_or_default() {
@@ -132,25 +132,23 @@ fn take_conversation(
             offered.push(with_defaults(tool));
         }
     }
-    let added = items.iter().filter(|item| item["type"] == "additional_tools");
-    for tool in added.filter_map(|item| item["tools"].as_array()).flatten() {
-        add_tool(&mut tools, tool, None)?;
-    }
-    tools.settle_names();
     let instructions: Option<String> = fields.take("instructions")?;
-    let messages = read_messages(instructions.clone(), items, &tools)?;
-    let mut chat = conversation(server, fields, messages)?;
+    let input = Input::read(instructions.clone(), input, &mut tools)?;
+    let mut chat = conversation(server, fields, input.messages)?;
     let mut choice: Value = fields.take("tool_choice")?.unwrap_or("auto".into());
     if choice["type"] == "allowed_tools" && choice["mode"].is_null() {
         choice["mode"] = "auto".into();
     }
     tools.offer(Some(choice.clone()), &mut chat, options)?;
+    input.removed.forbid(&tools, options);
     options.parallel_tool_calls = fields.take("parallel_tool_calls")?;
 
     let Reasoning { effort } = fields.take("reasoning")?.unwrap_or_default();
+    let effort = input.effort.or(effort);
     set_effort(&mut chat, effort.clone());
     take_variables(&mut chat, fields)?;
     let Text { format } = fields.take("text")?.unwrap_or_default();
+    let format = input.format.or(format);
     set_format(options, "text.format", format.clone())?;
     let echo = Object::of(json!({
         "instructions": instructions, "tools": offered, "tool_choice": choice,

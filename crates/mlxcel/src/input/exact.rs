@@ -1,6 +1,6 @@
 //! Reads a conversation's JSON without rounding the numbers that the model is to see.
 
-use serde::de::Error as _;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -10,26 +10,24 @@ use super::spellings::is_data;
 
 /// JSON with messages of any of the APIs in it. A [`Value`] holds no id of 25 digits, so where a
 /// call's arguments or a tool's result have such a number, they become the text of their JSON.
-pub struct ExactJson(pub Value);
+pub struct ExactJson<T = Value>(pub T);
 
-impl ExactJson {
-    /// Fails as `serde_json::from_str` does.
-    pub fn parse(json: &str) -> serde_json::Result<Self> {
-        let mut numbers = Numbers::new();
-        let Some(mut value) = numbers.parse(json) else {
-            return serde_json::from_str(json).map(Self);
-        };
-        if !numbers.is_empty() {
-            restore(&mut value, &numbers)?;
-        }
-        Ok(Self(value))
+impl<'de, T: DeserializeOwned> Deserialize<'de> for ExactJson<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = Box::<RawValue>::deserialize(deserializer)?;
+        parse(json.get()).and_then(serde_json::from_value).map(Self).map_err(D::Error::custom)
     }
 }
 
-impl<'de> Deserialize<'de> for ExactJson {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::parse(Box::<RawValue>::deserialize(deserializer)?.get()).map_err(D::Error::custom)
+fn parse(json: &str) -> serde_json::Result<Value> {
+    let mut numbers = Numbers::new();
+    let Some(mut value) = numbers.parse(json) else {
+        return serde_json::from_str(json);
+    };
+    if !numbers.is_empty() {
+        restore(&mut value, &numbers)?;
     }
+    Ok(value)
 }
 
 /// Replaces the stand-ins of `numbers`.

@@ -23,8 +23,11 @@ pub(super) enum Part {
     Image(ImagePart),
     /// Earlier reasoning, for a template that reads it as a part.
     Thinking(String),
-    /// The name of a tool that is available from here on.
-    ToolReference(String),
+    /// From here on, the model has this tool, or no longer has it.
+    ToolReference {
+        name: String,
+        is_removed: bool,
+    },
     /// What no model here reads.
     Unreadable {
         kind: String,
@@ -69,9 +72,14 @@ impl Part {
                 let text = part["text"].as_str().or(part["refusal"].as_str());
                 text.map_or(Self::Malformed, |text| Self::text(text.into()))
             }
-            (Some("tool_reference"), part) => part["tool_name"]
+            (Some(kind @ ("tool_reference" | "tool_removal")), part) => match part["tool_name"]
                 .as_str()
-                .map_or(Self::Malformed, |name| Self::ToolReference(name.into())),
+            {
+                Some(name) => {
+                    Self::ToolReference { name: name.into(), is_removed: kind == "tool_removal" }
+                }
+                None => Self::Malformed,
+            },
             (Some(kind @ ("document" | "file" | "input_file")), part) => {
                 Self::read_file(kind, part.get("file").or(part.get("source")).unwrap_or(&part))
             }

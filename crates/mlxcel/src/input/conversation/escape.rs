@@ -11,7 +11,7 @@ use mlxcel_core::{Error, Result};
 use serde_json::Value;
 
 use crate::Chat;
-use crate::input::content::Content;
+use crate::input::content::{Content, Place};
 use crate::input::message::Role;
 use crate::input::part::Part;
 
@@ -87,7 +87,7 @@ impl ControlTokens {
                 escaper.text(name);
             }
             message.fields.values_mut().for_each(|field| escaper.value(field));
-            escaper.content(&mut message.content);
+            escaper.content(&mut message.content, &mut message.cache_points);
         }
         (escaper.count > 0).then_some(escaped)
     }
@@ -119,18 +119,18 @@ struct Escaper<'a> {
 }
 
 impl Escaper<'_> {
-    fn content(&mut self, content: &mut Content) {
+    fn content(&mut self, content: &mut Content, places: &mut [Place]) {
         match content {
-            Content::Text(text) => self.text(text),
+            Content::Text(text) => self.part(text, 0, places),
             Content::Parts(parts) => {
-                for part in parts {
+                for (index, part) in parts.iter_mut().enumerate() {
                     match part {
                         Part::Text { text, fields } => {
-                            self.text(text);
+                            self.part(text, index, places);
                             fields.values_mut().for_each(|field| self.value(field));
                         }
                         // As the tool's own name is, so that the two stay equal.
-                        Part::ToolReference(name) => {
+                        Part::ToolReference { name, .. } => {
                             let own = std::mem::replace(&mut self.privilege, Privilege::Outsider);
                             self.text(name);
                             self.privilege = own;
@@ -140,6 +140,17 @@ impl Escaper<'_> {
                 }
             }
         }
+    }
+
+    /// The `places` in the part at `index` move with its text. They are in rising order.
+    fn part(&mut self, text: &mut String, index: usize, places: &mut [Place]) {
+        let starts = Vec::from_iter(self.tokens.starts_in(text, self.privilege));
+        let first = places.partition_point(|place| place.part < index);
+        for place in places[first..].iter_mut().take_while(|place| place.part == index) {
+            place.byte +=
+                starts.partition_point(|&start| start < place.byte) * self.mark.0.len_utf8();
+        }
+        self.mark_after(text, &starts);
     }
 
     fn value(&mut self, value: &mut Value) {
@@ -158,14 +169,17 @@ impl Escaper<'_> {
     }
 
     fn text(&mut self, text: &mut String) {
-        let starts = self.tokens.starts_in(text, self.privilege);
+        self.part(text, 0, &mut []);
+    }
+
+    fn mark_after(&mut self, text: &mut String, starts: &[usize]) {
         if starts.is_empty() {
             return;
         }
         self.count += starts.len();
         for (place, character) in std::mem::take(text).char_indices() {
             text.push(character);
-            if starts.contains(&place) {
+            if starts.binary_search(&place).is_ok() {
                 text.push(self.mark.0);
             }
         }

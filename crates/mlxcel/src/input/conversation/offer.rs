@@ -111,9 +111,12 @@ fn show_deferred(
 ) {
     for message in messages {
         message.content.replace_parts(|part| {
-            let Part::ToolReference(name) = part else {
+            let Part::ToolReference { name, is_removed } = part else {
                 return None;
             };
+            if *is_removed {
+                return Some(format!("You no longer have the tool `{name}`."));
+            }
             let Some(tool) = deferred.remove(name) else {
                 return Some(format!("You have the tool `{name}`."));
             };

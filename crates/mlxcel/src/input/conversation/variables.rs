@@ -101,7 +101,9 @@ fn describe_part(part: &Part, form: &Form) -> Result<Value> {
         (Part::Image(_), Form::Parts { .. }) => return Ok(json!({"type": "image"})),
         (Part::Image(_), Form::Marked(marker)) => return Ok(format!("{marker}\n").into()),
         (Part::Image(_), Form::Text) => "image",
-        (Part::ToolReference(name), _) => return describe_part(&Part::text(name.clone()), form),
+        (Part::ToolReference { name, .. }, _) => {
+            return describe_part(&Part::text(name.clone()), form);
+        }
         (Part::Unreadable { kind, .. }, _) => kind,
         (Part::Malformed, _) => {
             return Err(Error::input(

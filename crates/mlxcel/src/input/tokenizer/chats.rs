@@ -45,7 +45,8 @@ impl Tokenizer {
         fit_effort(&mut chat, renderer, &profile.form);
         check_roles(&chat, renderer, profile)?;
         let render = |chat: Chat, mark: Option<EscapeMark>| -> Result<Fitted> {
-            let Fitted { mut text, images } = render_fitted(chat, renderer, profile)?;
+            let Fitted { mut text, images } = render_fitted(chat, renderer, profile)
+                .map_err(|error| Error::new(error.kind(), numbers.restore(error.to_string())))?;
             if let Some(continuation) = &continuation {
                 continuation.cut(&mut text)?;
             }
