@@ -2,6 +2,7 @@
 
 mod apis;
 mod choices;
+mod claude_code;
 mod clients;
 mod codex;
 mod joining;

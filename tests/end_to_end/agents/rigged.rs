@@ -1,4 +1,4 @@
-//! A checkpoint whose weights make it call a tool, and then say whether the result came back.
+//! Checkpoints whose weights make them say set things, such as a call of a tool.
 
 use mlxcel::family::mlx_rs::Array;
 use serde_json::{Value, json};
@@ -52,7 +52,12 @@ pub fn rigged_checkpoint() -> TempDir {
         &["<answered>", "The result", " came back."],
         &["<failed>", "Something was lost."],
     ];
+    rig("mistral", TEMPLATE, &chains)
+}
 
+/// A copy of the fixture `family` that goes on from each token of a chain to the next, and then ends.
+/// Its layers add nothing, but keep their state as ever.
+pub fn rig(family: &str, template: &str, chains: &[&[&str]]) -> TempDir {
     // Each of these tokens has a direction of its own, and every other token has the first.
     let mut embeddings = vec![0.0_f32; VOCABULARY * WIDTH];
     let mut head = embeddings.clone();
@@ -70,21 +75,24 @@ pub fn rigged_checkpoint() -> TempDir {
         }
     }
 
-    let folder = copy_of("mistral");
-    map_tensors(&folder, |name, tensor| {
-        let matrix = |values: &[f32]| Array::from_slice(values, &[VOCABULARY as i32, WIDTH as i32]);
-        let filled = |value: f32| Array::from_slice(&vec![value; tensor.size()], tensor.shape());
-        let tensor = match name.as_str() {
-            "model.embed_tokens.weight" => matrix(&embeddings),
-            "lm_head.weight" => matrix(&head),
-            "model.norm.weight" => filled(1.0),
-            _ => filled(0.0),
-        };
-        (name, tensor)
+    let folder = copy_of(family);
+    edit_tensors(&folder, |tensors| {
+        for (name, tensor) in tensors.iter_mut() {
+            let value = f32::from(name == "model.norm.weight");
+            *tensor = Array::from_slice(&vec![value; tensor.size()], tensor.shape());
+        }
+        for (name, values) in [("model.embed_tokens.weight", embeddings), ("lm_head.weight", head)]
+        {
+            tensors.insert(
+                name.into(),
+                Array::from_slice(&values, &[VOCABULARY as i32, WIDTH as i32]),
+            );
+        }
     });
+    set_field(&folder, "config.json", "tie_word_embeddings", false);
     set_field(&folder, "config.json", "vocab_size", VOCABULARY);
     set_field(&folder, "config.json", "max_position_embeddings", 100_000);
     set_field(&folder, "tokenizer_config.json", "added_tokens_decoder", Value::from_iter(added));
-    std::fs::write(folder.path().join("chat_template.jinja"), TEMPLATE).unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
     folder
 }
