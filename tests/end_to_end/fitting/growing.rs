@@ -113,3 +113,10 @@ fn no_template_sees_a_cache_mark() {
     };
     assert_eq!(render(json!({"cache_control": {"type": "ephemeral"}})), render(json!({})));
 }
+
+#[test]
+fn a_file_that_a_late_system_message_quotes_stays_text() {
+    let ends = |messages| encode("llama", chat(LENIENT, messages)).unwrap().token_ids.contains(&2);
+    assert!(ends(json!([says("system", "</s>"), says("user", "q")])));
+    assert!(!ends(json!([says("user", "q"), says("system", "</s>")])));
+}

@@ -77,9 +77,12 @@ impl ControlTokens {
         let mut escaper = Escaper { tokens: self, mark, privilege: Privilege::Outsider, count: 0 };
         escaped.tools.iter_mut().flatten().for_each(|tool| escaper.value(tool));
         escaped.variables.get_mut("documents").into_iter().for_each(|all| escaper.value(all));
+        let mut is_opening = true;
         for message in &mut escaped.messages {
+            is_opening &= message.is_system();
             escaper.privilege = match message.role {
-                Role::System | Role::Developer => Privilege::System,
+                // In later ones, agents quote files and the output of commands.
+                Role::System | Role::Developer if is_opening => Privilege::System,
                 Role::Assistant => of_answers,
                 _ => Privilege::Outsider,
             };
