@@ -270,6 +270,11 @@ fn with_published_templates_a_reminder_or_a_deferred_tool_only_adds_to_the_promp
             let deferred = with(tool("added"), json!({"defer_loading": true}));
             chat.tools =
                 Some([tool("f")].into_iter().chain(more.first().map(|_| deferred)).collect());
+            // Mistral Nemo's needs a turn of the user's between a text and a call.
+            if !name.contains("Nemo-") {
+                let said = with(round_and([])[2].take(), json!({"content": "Looking."}));
+                chat.messages[2] = serde_json::from_value(said).unwrap();
+            }
             chat.messages[3] = serde_json::from_value(result("1", "found")).unwrap();
             tokenizer.encode(&chat.into()).unwrap().text
         };

@@ -25,14 +25,16 @@ pub(super) fn roles_that_end_a_round(
         round[1].fields.insert("reasoning_content".into(), THOUGHT.into());
         reasoning.apply(&mut round[1]);
     }
-    let rendered = prober.render(round.clone());
-    let Some((history, _)) = rendered.split_once(RESULT) else {
+    let mut unanswered = prober.chat(round.clone());
+    unanswered.variables.insert("add_generation_prompt".into(), false.into());
+    let history = prober.renderer.render(&unanswered, prober.form).unwrap_or_default();
+    if !history.contains(RESULT) {
         return Vec::new();
-    };
+    }
     let ends_it = |role: &Role| {
         let aside = Message::new(role.clone(), SECOND.into());
         let longer = prober.render(round.iter().cloned().chain([aside]));
-        !longer.strip_prefix(history).is_some_and(|rest| rest.contains(SECOND))
+        !longer.strip_prefix(history.trim_end()).is_some_and(|rest| rest.contains(SECOND))
     };
     [Role::System, Role::User].into_iter().filter(ends_it).collect()
 }

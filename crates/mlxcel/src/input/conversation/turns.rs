@@ -84,7 +84,7 @@ fn merge_neighbours(messages: Vec<Message>, needs: &TurnNeeds) -> Vec<Message> {
 }
 
 fn separate_text_from_calls(messages: Vec<Message>, place: TextPlace) -> Vec<Message> {
-    let last_speaker = messages.iter().rposition(|message| message.role != Role::Tool);
+    let last_question = messages.iter().rposition(|message| message.role == Role::User);
     let mut fitted = Vec::new();
     for (index, mut message) in messages.into_iter().enumerate() {
         if message.has_calls() && !message.content.is_empty() {
@@ -92,8 +92,8 @@ fn separate_text_from_calls(messages: Vec<Message>, place: TextPlace) -> Vec<Mes
             if place == TextPlace::Hidden {
                 std::mem::swap(&mut other.content, &mut message.content);
                 fitted.push(other);
-            // Behind the last results, the text would close the turn that the model is to go on with.
-            } else if place == TextPlace::AfterResults && Some(index) == last_speaker {
+            // Behind the results, the text would close the turn that the model is to go on with.
+            } else if place == TextPlace::AfterResults && Some(index) > last_question {
                 other.fields.extend(message.fields.shift_remove_entry("tool_calls"));
                 fitted.push(std::mem::replace(&mut message, other));
             }
