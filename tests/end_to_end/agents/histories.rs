@@ -87,6 +87,14 @@ fn long_numbers_keep_their_digits_in_calls_and_results() {
 }
 
 #[test]
+fn other_numbers_in_an_object_print_as_in_python() {
+    let server = serve();
+    for (route, body) in rounds(json!({"x": 1e-7}), [(); 3].map(|()| "r".into())) {
+        assert_eq!(prompt(&server, route, body), r#"user:q|assistant:[f{"x": 1e-07}]|tool:r|"#);
+    }
+}
+
+#[test]
 fn an_image_and_a_pdf_in_a_result_become_notes() {
     let server = serve();
     let [image, pdf] = ["data:image/png;base64,AAAA", "data:application/pdf;base64,AAAA"];

@@ -20,7 +20,7 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for ExactJson<T> {
 }
 
 fn parse(json: &str) -> serde_json::Result<Value> {
-    let mut numbers = Numbers::new();
+    let mut numbers = Numbers::only_long();
     let Some(mut value) = numbers.parse(json) else {
         return serde_json::from_str(json);
     };

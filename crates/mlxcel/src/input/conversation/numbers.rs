@@ -14,12 +14,22 @@ pub(in crate::input) struct Numbers {
     /// What every stand-in begins with. It is random, so that no message can hold one on purpose.
     prefix: String,
     spellings: Vec<String>,
+    needs_stand_in: fn(&str) -> bool,
 }
 
 impl Numbers {
     pub fn new() -> Self {
         let prefix = fastrand::u64(1_000_000_000..9_000_000_000).to_string();
-        Self { prefix, spellings: Vec::new() }
+        Self { prefix, spellings: Vec::new(), needs_stand_in: |number| !keeps_its_spelling(number) }
+    }
+
+    /// Keeps only the numbers that parsing could round. The others print as in Python.
+    pub fn only_long() -> Self {
+        let is_long = |number: &str| {
+            number.bytes().filter(u8::is_ascii_digit).count() > f64::DIGITS as usize
+                && !keeps_its_spelling(number)
+        };
+        Self { needs_stand_in: is_long, ..Self::new() }
     }
 
     /// `None` if `json` is not JSON.
@@ -32,7 +42,7 @@ impl Numbers {
             let token;
             (token, rest) = rest[start..].split_at(token_length(&rest[start..]));
             let has_room = self.spellings.len() < 10_usize.pow(INDEX_DIGITS);
-            if token.starts_with('"') || keeps_its_spelling(token) || !has_room {
+            if token.starts_with('"') || !(self.needs_stand_in)(token) || !has_room {
                 replaced += token;
             } else {
                 let width = INDEX_DIGITS as usize;
