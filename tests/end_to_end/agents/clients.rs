@@ -1,5 +1,7 @@
 //! Anthropic's and OpenAI's own clients against `mlxcel serve`.
 
+mod damaged;
+
 use super::rigged::rigged_checkpoint;
 use crate::http::Server;
 use crate::support::*;

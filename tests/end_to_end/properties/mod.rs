@@ -4,3 +4,5 @@ mod files;
 mod inputs;
 mod requests;
 mod templates;
+
+pub use inputs::check;
