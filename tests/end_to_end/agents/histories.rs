@@ -281,7 +281,13 @@ fn a_tool_that_items_bring_is_shown_there_and_callable_until_it_is_removed() {
         (body(json!([function("f")]), &search), searched),
         (body(json!([function("f"), namespace]), &search), searched),
         (body(json!([function("f")]), &added), "assistant:a|system"),
-        (body(json!([function("f")]), &[update(json!({"add": [function("g")]}))]), "system"),
+        (
+            body(
+                json!([function("f")]),
+                &[update(json!({"add": [{"definition": function("g")}]}))],
+            ),
+            "system",
+        ),
     ] {
         assert_eq!(server.send(RESPONSES, &body).json()["output"][0]["name"], "g");
         assert_eq!(prompt(&server, RESPONSES, body), format!("(f)user:q|{before}:{DEFINITION}|"));
@@ -305,4 +311,21 @@ fn the_last_update_of_a_setting_outranks_the_requests() {
     ]});
     assert_eq!(server.send(RESPONSES, &body).json()["output"][0]["content"][0]["text"], "5");
     assert_eq!(prompt(&server, RESPONSES, body), "noneuser:q|");
+}
+
+mod clients {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs MLXCEL_PYTHON with openai and anthropic"]
+    fn every_block_and_item_that_the_sdks_define_is_read() {
+        let server = serve();
+        let requests = python("agents/typed_requests.py").stdout_text();
+        let requests: Vec<(String, Value)> = serde_json::from_str(&requests).unwrap();
+        assert!(requests.len() > 1000);
+        for (route, body) in requests {
+            let reply = server.send(&route, &body);
+            assert_eq!(reply.status, 200, "{body}: {}", reply.body);
+        }
+    }
 }

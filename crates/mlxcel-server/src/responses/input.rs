@@ -87,6 +87,7 @@ fn tools_added_by(item: &Value) -> impl Iterator<Item = &Value> {
         Some("configuration_update") => tools.get("replace").unwrap_or(&tools["add"]),
         _ => &Value::Null,
     })
+    .map(|entry| entry.get("definition").unwrap_or(entry))
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
