@@ -11,7 +11,6 @@ use axum::response::Response;
 
 use crate::error::ApiError;
 use crate::stamps::random_id;
-use crate::state::Server;
 
 /// A client may make up any other.
 const METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
@@ -66,18 +65,17 @@ pub(crate) fn note_model(name: &Arc<str>) {
     _ = LINE.try_with(|line| line.model.set(name.clone()));
 }
 
-/// Logs and counts every request.
+/// Logs every request. One that fails before it names a model is for the `only_model`, if any.
 pub(crate) async fn record(
-    State(server): State<Arc<Server>>,
+    State(only_model): State<Option<Arc<str>>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str);
     let method = METHODS.into_iter().find(|known| request.method() == known);
     let line = Arc::new(LogLine {
         id: format!("req_{}", random_id(16)),
         method: method.unwrap_or("OTHER"),
-        route: route.into(),
+        route: route_of(&request),
         arrived: Instant::now(),
         status: OnceLock::new(),
         model: OnceLock::new(),
@@ -88,9 +86,8 @@ pub(crate) async fn record(
     let mut response = LINE.scope(line.clone(), next.run(request)).await;
     if let Some(error) = response.extensions().get() {
         line.blame(error);
-        // A request can fail before it names a model.
-        if let Some(name) = server.models.only_given() {
-            _ = line.model.set(name.clone());
+        if let Some(name) = only_model {
+            _ = line.model.set(name);
         }
     }
     let id = HeaderValue::from_str(&line.id).expect("an id is made of letters and digits");
@@ -98,7 +95,11 @@ pub(crate) async fn record(
     for name in ["x-request-id", "request-id"] {
         response.headers_mut().insert(name, id.clone());
     }
-    server.metrics.count_request(line.route.clone(), response.status());
     _ = line.status.set(response.status());
     response
+}
+
+/// Our own name for the route, and never the client's path.
+pub(crate) fn route_of(request: &Request) -> String {
+    request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).into()
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, Uri, header};
-use axum::middleware;
+use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -61,7 +61,8 @@ pub async fn serve(
         .layer(middleware::from_fn_with_state(server.clone(), guard::check))
         .layer(middleware::from_fn(anthropic::reshape_errors))
         .layer(guard::cors(&server.settings.allowed_origins))
-        .layer(middleware::from_fn_with_state(server.clone(), log::record))
+        .layer(middleware::from_fn_with_state(server.clone(), count))
+        .layer(middleware::from_fn_with_state(server.models.only_given().cloned(), log::record))
         .with_state(server.clone());
     let stop = async {
         shutdown.await;
@@ -70,6 +71,13 @@ pub async fn serve(
     };
     tokio::join!(stop, connections::accept_all(listener, routes, server.clone()));
     server.models.settle().await;
+}
+
+async fn count(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
+    let route = log::route_of(&request);
+    let response = next.run(request).await;
+    server.metrics.count_request(route, response.status());
+    response
 }
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
