@@ -11,4 +11,5 @@ mod parameters;
 mod replies;
 mod responses;
 mod rigged;
+mod schemas;
 mod shared;

@@ -56,12 +56,12 @@ fn the_template_gets_the_effort_and_leaves_a_message_open() {
 
 #[test]
 fn a_schema_is_refused_only_if_strict() {
-    let server = Script::new("[1, 1]").serve();
+    let server = Script::new("[1, 2]").serve();
     let ask = |described: Value| {
         server.send(CHAT, chat(json!({"response_format": {"type": "json_schema", "json_schema": described}, "max_tokens": 6})))
     };
     let schema = json!({"type": "array", "uniqueItems": true});
-    assert_eq!(ask(json!({"schema": schema})).json()["choices"][0]["message"]["content"], "[1, 1]");
+    assert_eq!(ask(json!({"schema": schema})).json()["choices"][0]["message"]["content"], "[1, 2]");
     ask(json!({"schema": schema, "strict": true})).fails(400, "`uniqueItems` at #");
     assert!(
         ask(json!({"name": "a"})).json()["choices"][0]["message"]["content"]

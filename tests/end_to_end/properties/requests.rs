@@ -176,7 +176,7 @@ fn so_is_a_body_for_any_other_route() {
                 "{}",
                 reply.body
             );
-            prop_assert!(!reply.body.contains("does not compile"), "{}", reply.body);
+            prop_assert!(!reply.body.contains("takes more than 5 s"), "{}", reply.body);
             Ok(())
         });
     }

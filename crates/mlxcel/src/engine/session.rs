@@ -7,7 +7,8 @@ use mlx_rs::memory;
 use mlxcel_core::{Result, generate};
 
 use super::submission::Submission;
-use crate::output::{Detokenizer, Transcript};
+use crate::input::{Check, Rules};
+use crate::output::{Detokenizer, Transcript, conclude};
 use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token, Tokenizer};
 
 type Decode = Box<dyn Fn(&[u32]) -> Result<String>>;
@@ -19,6 +20,7 @@ pub(super) struct Session {
     options: Arc<generate::Options>,
     detokenizer: Detokenizer<Decode>,
     transcript: Transcript,
+    check: Option<Arc<Check>>,
     includes_stop: bool,
     /// The tokenizer, if its special tokens are left out of the text.
     skipping: Option<Arc<Tokenizer>>,
@@ -47,6 +49,7 @@ impl Session {
             options: submission.resolved.clone(),
             detokenizer: Detokenizer::after(submission.lead_in.clone(), decode),
             transcript: Transcript::new(submission.reading.as_ref(), &submission.options),
+            check: submission.rules.as_ref().and_then(Rules::check),
             includes_stop: submission.options.include_stop,
             skipping: submission.options.skip_special_tokens.then(|| submission.tokenizer.clone()),
             tokens: Vec::new(),
@@ -109,7 +112,7 @@ impl Session {
 
     pub fn close(mut self, outcome: Result<FinishReason>) {
         let completion = outcome.and_then(|reason| self.complete(reason));
-        _ = self.listener.send(completion.map(Event::Done));
+        conclude(completion, self.check, self.listener);
     }
 
     fn complete(&mut self, reason: FinishReason) -> Result<Completion> {

@@ -21,6 +21,15 @@ pub(crate) struct Submission {
 }
 
 impl Submission {
+    /// About the memory that it holds until its answers end, apart from their caches.
+    pub fn bytes(&self) -> usize {
+        let shared = self.prompt.bytes()
+            + self.reading.as_ref().map_or(0, Reading::bytes)
+            + self.rules.as_ref().map_or(0, Rules::bytes);
+        let own = size_of_val(&self.prompt.token_ids[..]) + self.options.bytes();
+        shared + self.listeners.len() * own
+    }
+
     pub fn refuse(&self, error: &Error) {
         for (listener, _) in &self.listeners {
             _ = listener.send(Err(error.clone()));

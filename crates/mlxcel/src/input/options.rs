@@ -48,7 +48,8 @@ pub struct GenerateOptions {
     /// Makes the answer JSON that fits this schema, unless it runs out of tokens first. A chat with
     /// tools may call one instead, and one whose variables ask for thinking reasons first.
     pub json_schema: Option<Value>,
-    /// Passes over the keywords of `json_schema` that cannot be enforced, instead of refusing them.
+    /// Accepts keywords of `json_schema` that cannot be enforced. The finished answer is checked
+    /// against them, and is an error if it breaks one.
     pub best_effort_schema: bool,
     /// Whether a chat must call one of its tools.
     pub tool_choice: ToolChoice,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mlxcel_core::Result;
 use mlxcel_core::generate::Constraint;
 
-use super::grammar::Grammar;
+use super::grammar::{Check, Grammar};
 use crate::Tokenizer;
 use crate::markup::ReasoningFormat;
 
@@ -42,6 +42,16 @@ pub(super) struct ReasoningBudget {
 }
 
 impl Rules {
+    /// What a finished answer must pass, beyond these.
+    pub fn check(&self) -> Option<Arc<Check>> {
+        self.grammar.as_ref()?.check.clone()
+    }
+
+    /// About the memory that all copies share.
+    pub fn bytes(&self) -> usize {
+        self.grammar.as_ref().map_or(0, |grammar| grammar.bytes)
+    }
+
     pub fn start(&self, vocab_size: usize) -> impl Constraint + use<> {
         Progress { rules: self.clone(), vocab_size, generated: 0 }
     }

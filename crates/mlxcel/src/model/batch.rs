@@ -8,7 +8,7 @@ use crate::{Answer, Completion, GenerateOptions, Model, Prompt};
 
 /// Requests under way for each place in the batch, so that one long answer leaves none idle.
 const LOOKAHEAD: usize = 8;
-/// No more are taken ahead while their prompts hold this much, as those with images soon do.
+/// No more are taken ahead while they hold this much, as those with images or grammars soon do.
 const LOOKAHEAD_BYTES: usize = 128 << 20;
 
 /// One request of a batch.
@@ -49,15 +49,16 @@ impl Model {
         let finish =
             |answers: Vec<Answer>| answers.into_iter().map(|answer| Ok(answer.finish()?)).collect();
         let mut requests = requests.into_iter().fuse();
-        let mut started = VecDeque::new();
+        let mut started = VecDeque::<(Result<Vec<Answer>, E>, usize)>::new();
         std::iter::from_fn(move || {
             let lookahead = self.batch_size().saturating_mul(LOOKAHEAD);
             loop {
                 let count = self.batch_size().min(lookahead - started.len());
-                let room = LOOKAHEAD_BYTES.saturating_sub(started.iter().map(prompt_bytes).sum());
+                let room =
+                    LOOKAHEAD_BYTES.saturating_sub(started.iter().map(|(_, bytes)| bytes).sum());
                 let group = self.start_together(requests.by_ref().take(count), room);
                 if group.is_empty() {
-                    return Some(started.pop_front()?.and_then(finish));
+                    return Some(started.pop_front()?.0.and_then(finish));
                 }
                 started.extend(group);
             }
@@ -65,37 +66,35 @@ impl Model {
     }
 
     /// One by one, the first would run ahead alone, and the batch be rearranged for each latecomer.
-    /// Takes requests until their prompts fill `room` bytes.
+    /// Takes requests until they fill `room` bytes, and returns each with its bytes.
     fn start_together<E: From<Error>>(
         &self,
         mut requests: impl Iterator<Item = Result<BatchRequest, E>>,
         mut room: usize,
-    ) -> Vec<Result<Vec<Answer>, E>> {
+    ) -> Vec<(Result<Vec<Answer>, E>, usize)> {
         let mut submissions = Vec::new();
         let mut group = Vec::new();
         while room > 0
             && let Some(request) = requests.next()
         {
+            let mut bytes = 0;
             let answers = request.and_then(|BatchRequest { prompt, options, samples }| {
                 let (submission, answers) = self.prepare(&prompt, samples, &options, &|| false)?;
+                bytes = submission.bytes();
                 submissions.push(submission);
                 Ok(answers)
             });
-            room = room.saturating_sub(prompt_bytes(&answers));
-            group.push(answers);
+            room = room.saturating_sub(bytes);
+            group.push((answers, bytes));
         }
         if !submissions.is_empty()
             && let Err(error) = self.engine.submit(submissions)
         {
             return group
                 .into_iter()
-                .map(|answers| answers.and(Err(error.clone().into())))
+                .map(|(answers, _)| (answers.and(Err(error.clone().into())), 0))
                 .collect();
         }
         group
     }
-}
-
-fn prompt_bytes<E>(answers: &Result<Vec<Answer>, E>) -> usize {
-    answers.iter().flatten().next().map_or(0, |answer| answer.prompt().bytes())
 }

@@ -125,7 +125,13 @@ impl Model {
             reading,
             rules,
             prompt: encoded.into(),
-            options: options.clone(),
+            // The grammar stands for these now.
+            options: GenerateOptions {
+                json_schema: None,
+                regex: None,
+                allowed_tools: None,
+                ..options.clone()
+            },
             tokenizer: self.tokenizer.clone(),
             lead_in,
             listeners: Vec::new(),

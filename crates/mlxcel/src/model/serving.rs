@@ -19,6 +19,12 @@ impl PreparedPrompt {
         self.submission.prompt.token_ids.len()
     }
 
+    /// About the memory that it holds until its answers end, and how much of that is images' tiles.
+    pub fn bytes(&self) -> (usize, usize) {
+        let tiles = self.submission.prompt.pieces.iter().map(|(_, piece)| piece.bytes());
+        (self.submission.bytes(), tiles.sum())
+    }
+
     /// This does not block.
     pub fn submit(self) -> Result<Vec<Answer>> {
         self.model.engine.submit(vec![self.submission])?;

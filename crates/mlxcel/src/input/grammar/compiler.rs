@@ -8,21 +8,35 @@ use llguidance::{Matcher, ParserFactory};
 use mlxcel_core::{Error, ErrorKind, Result};
 use serde_json::Value;
 
+use super::check::Check;
+use super::keywords;
+use super::limits::{self, Lane, MAX_PARTS};
+use super::patterns::whole_match;
 use super::reply::reply_grammar;
 use super::shape::{AnswerShape, ReplyShape, Schema};
-use super::strings::whole_match;
-use super::{keywords, limits};
 use crate::markup::MarkerTokens;
 
 const JSON_SCHEMA: &str = "the JSON schema";
 const PATTERN: &str = "the regular expression";
 const UNFOLLOWABLE: &str = "the JSON schema or regular expression cannot be followed";
 
+/// What llguidance keeps of a grammar beside its lexer, for each byte of its source.
+const BYTES_PER_SOURCE_BYTE: usize = 80;
+/// How llguidance's messages speak of its own limits.
+const SIGNS_OF_LIMITS: [&str; 6] =
+    ["Current row has", "Too many items", "too many expr", "too many states", "fuel", "too big"];
+
 pub(crate) struct Compiler(Arc<ParserFactory>);
 
 /// How far one answer has come within its grammar. Clones share the lexer, which is most of the memory.
 #[derive(Clone)]
-pub(crate) struct Grammar(Matcher);
+pub(crate) struct Grammar {
+    matcher: Matcher,
+    /// About what it takes before it is followed.
+    pub bytes: usize,
+    /// What the finished answer must still pass.
+    pub check: Option<Arc<Check>>,
+}
 
 impl Compiler {
     /// `words` has each token's bytes, with llguidance's mark before a special one.
@@ -48,56 +62,73 @@ impl Compiler {
         let mut factory =
             ParserFactory::new_simple(&environment).map_err(|error| unusable(&error))?;
         factory.quiet();
+        // Any part of a schema may be among the things that can come next.
+        factory.limits_mut().max_items_in_row = 2 * MAX_PARTS;
+        factory.limits_mut().step_max_items = 25 * MAX_PARTS;
+        // Between tags, a pattern is intersected with all that is no tag.
+        factory.limits_mut().step_lexer_fuel *= 10;
         Ok(Self(factory.into()))
     }
 
     /// The grammar of nothing but JSON.
     pub fn compile_json(&self, mut schema: Schema) -> Result<Grammar> {
-        let size = check([&mut schema])?;
-        self.compile(size, JSON_SCHEMA, move || {
+        self.compile(weigh([&mut schema])?, JSON_SCHEMA, move || {
+            let check = Check::of(&schema);
             keywords::restate(&mut schema)?;
-            Ok(TopLevelGrammar::from_json_schema(schema.for_llguidance(&schema.root)))
+            Ok((format!("start: %json {}", schema.for_llguidance(&schema.root)), check))
         })
     }
 
     pub fn compile_pattern(&self, pattern: String) -> Result<Grammar> {
-        self.compile(0, PATTERN, move || {
-            Ok(TopLevelGrammar::from_lark(format!("start: {}", whole_match(&pattern)?)))
+        self.compile((0, Lane::Heavy), PATTERN, move || {
+            Ok((format!("start: {}", whole_match(&pattern)?), None))
         })
     }
 
     pub fn compile_reply(&self, mut shape: ReplyShape) -> Result<Grammar> {
-        let size = check(shape.schemas_mut())?;
-        let subject = if matches!(shape.answer, Some(AnswerShape::Pattern(_))) {
-            PATTERN
-        } else {
-            JSON_SCHEMA
+        let (parts, lane) = weigh(shape.schemas_mut())?;
+        let (subject, lane) = match shape.answer {
+            Some(AnswerShape::Pattern(_)) => (PATTERN, Lane::Heavy),
+            _ => (JSON_SCHEMA, lane),
         };
-        self.compile(size, subject, move || {
+        self.compile((parts, lane), subject, move || {
+            let check = match &shape.answer {
+                Some(AnswerShape::Json(schema)) => Check::of(schema),
+                _ => None,
+            };
             shape.schemas_mut().try_for_each(keywords::restate)?;
-            Ok(TopLevelGrammar::from_lark(reply_grammar(&shape)?))
+            Ok((reply_grammar(&shape)?, check))
         })
     }
 
+    /// `write` gives the grammar in Lark.
     fn compile(
         &self,
-        parts: usize,
+        (parts, lane): (usize, Lane),
         subject: &'static str,
-        write: impl FnOnce() -> Result<TopLevelGrammar> + Send + 'static,
+        write: impl FnOnce() -> Result<(String, Option<Check>)> + Send + 'static,
     ) -> Result<Grammar> {
         let factory = self.0.clone();
-        limits::compile_within(parts, subject, move || {
-            let mut matcher = Matcher::new(factory.create_parser(write()?));
+        limits::run_within(lane, parts, &format!("compiling {subject}"), move || {
+            let (source, check) = write()?;
+            let mut bytes = BYTES_PER_SOURCE_BYTE * source.len();
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(source));
+            bytes += parser.as_ref().map_or(0, |parser| parser.parser.lexer_stats().num_bytes);
+            let mut matcher = Matcher::new(parser);
             matcher
                 .compute_mask()
                 .map_err(|error| failed(&format!("{subject} cannot be used"), &error))?;
-            Ok(Grammar(matcher))
+            // A schema that no answer can be checked against is refused before one is written.
+            if let Some(check) = &check {
+                check.validator()?;
+                bytes += check.bytes();
+            }
+            Ok(Grammar { matcher, bytes, check: check.map(Arc::new) })
         })
     }
 }
 
-/// Returns the number of their parts.
-fn check<'a>(schemas: impl IntoIterator<Item = &'a mut Schema>) -> Result<usize> {
+fn weigh<'a>(schemas: impl IntoIterator<Item = &'a mut Schema>) -> Result<(usize, Lane)> {
     let mut roots = Vec::new();
     for schema in schemas {
         if !matches!(schema.root, Value::Object(_) | Value::Bool(true)) {
@@ -105,24 +136,25 @@ fn check<'a>(schemas: impl IntoIterator<Item = &'a mut Schema>) -> Result<usize>
         }
         roots.push(&schema.root);
     }
-    limits::count_parts(&roots)
+    limits::weigh(&roots)
 }
 
 impl Grammar {
     /// For each token, whether it may come next.
     pub fn allowed(&mut self, vocab_size: usize) -> Result<Vec<bool>> {
-        let mask = self.0.compute_mask_or_eos().map_err(|error| failed(UNFOLLOWABLE, &error))?;
+        let mask =
+            self.matcher.compute_mask_or_eos().map_err(|error| failed(UNFOLLOWABLE, &error))?;
         Ok((0..vocab_size).map(|id| id < mask.len() && mask.is_allowed(id as u32)).collect())
     }
 
     pub fn may_end(&mut self) -> Result<bool> {
-        self.0.is_accepting().map_err(|error| failed(UNFOLLOWABLE, &error))
+        self.matcher.is_accepting().map_err(|error| failed(UNFOLLOWABLE, &error))
     }
 
     /// Takes the next token, and says whether nothing can follow it.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        self.0.consume_token(token).map_err(|error| failed(UNFOLLOWABLE, &error))?;
-        Ok(self.0.is_stopped())
+        self.matcher.consume_token(token).map_err(|error| failed(UNFOLLOWABLE, &error))?;
+        Ok(self.matcher.is_stopped())
     }
 }
 
@@ -137,6 +169,10 @@ fn failed(what: &str, error: &dyn std::fmt::Display) -> Error {
                 .lines()
                 .find(|line| line.starts_with("error:"))
                 .unwrap_or("a pattern is wrong"),
+            reason if SIGNS_OF_LIMITS.iter().any(|sign| reason.contains(sign)) => {
+                "it leaves too many possibilities open at once; give it fewer alternatives, or \
+                 simpler patterns"
+            }
             reason => reason,
         };
     Error::input(format!("{what}: {reason}"))

@@ -5,8 +5,10 @@ use llguidance::{GrammarBuilder, JsonCompileOptions};
 use mlxcel_core::Result;
 use serde_json::{Map, Value, json};
 
+use super::limits::optional_properties;
+use super::patterns::{loosened, search_pattern};
 use super::shape::Schema;
-use super::strings::{is_known_format, search_pattern};
+use super::strings::is_known_format;
 
 const UNENFORCEABLE: [&str; 12] = [
     "$dynamicRef",
@@ -22,12 +24,15 @@ const UNENFORCEABLE: [&str; 12] = [
     "unevaluatedProperties",
     "uniqueItems",
 ];
+const ANNOTATIONS: [&str; 5] = ["$comment", "default", "description", "examples", "title"];
 /// Keywords that hold a schema or a list of them, and those that hold schemas by name.
 const NESTING: [&str; 7] =
     ["additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems"];
 const NAMING: [&str; 4] = ["$defs", "definitions", "patternProperties", "properties"];
 /// Lists without repeats are spelt out, up to this many.
 const MAX_LISTS: usize = 2000;
+/// To count an object's optional properties, llguidance writes the object once for each.
+const MAX_COUNTED_PROPERTIES: usize = 64;
 
 /// A keyword, and the JSON pointer to the schema that has it.
 type Finding = (&'static str, String);
@@ -40,6 +45,7 @@ struct Findings {
 
 pub(super) fn restate(schema: &mut Schema) -> Result<()> {
     let mut findings = Findings::default();
+    remove_annotations(&mut schema.root);
     let original = schema.root.clone();
     visit(&mut schema.root, &original, &mut String::new(), &mut findings);
     if !schema.is_strict {
@@ -53,6 +59,14 @@ pub(super) fn restate(schema: &mut Schema) -> Result<()> {
         return Err(schema.cannot_enforce("oneOf", &findings.one_of_places.join(" or #")));
     }
     Ok(())
+}
+
+/// They only take room, and a validator refuses a schema that is careless with them.
+pub(super) fn remove_annotations(schema: &mut Value) {
+    if let Value::Object(fields) = schema {
+        fields.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
+        children(fields).into_iter().for_each(|(_, child)| remove_annotations(child));
+    }
 }
 
 fn has_overlapping_choices(schema: &Value) -> bool {
@@ -76,30 +90,53 @@ fn visit(schema: &mut Value, root: &Value, place: &mut String, findings: &mut Fi
     }
     findings.one_of_places.extend(fields.contains_key("oneOf").then(|| place.clone()));
     for keyword in unenforceable_in(fields) {
-        fields.shift_remove(keyword);
+        let value = fields.shift_remove(keyword).unwrap_or_default();
+        match keyword {
+            "pattern" => fields.extend(
+                value.as_str().and_then(loosened).map(|looser| (keyword.into(), looser.into())),
+            ),
+            // It would now apply to the keys that the patterns matched.
+            "patternProperties" => _ = fields.shift_remove("additionalProperties"),
+            _ => {}
+        }
         findings.unenforceable.push((keyword, place.clone()));
     }
+    for (step, child) in children(fields) {
+        let length = place.len();
+        *place += &step;
+        visit(child, root, place, findings);
+        place.truncate(length);
+    }
+}
 
+/// The schemas within one, each with the JSON pointer to it.
+fn children(fields: &mut Map<String, Value>) -> Vec<(String, &mut Value)> {
+    let mut children = Vec::new();
     for (keyword, value) in fields {
-        let children: Vec<(String, &mut Value)> = match value {
-            Value::Object(named) if NAMING.contains(&keyword.as_str()) => {
-                named.iter_mut().map(|(name, child)| (format!("/{name}"), child)).collect()
+        if NAMING.contains(&keyword.as_str()) {
+            let named = value.as_object_mut().into_iter().flatten();
+            children.extend(named.map(|(name, child)| (format!("/{keyword}/{name}"), child)));
+            continue;
+        }
+        match value {
+            _ if !NESTING.contains(&keyword.as_str()) => {}
+            Value::Array(listed) => {
+                let listed = listed.iter_mut().enumerate();
+                children
+                    .extend(listed.map(|(index, child)| (format!("/{keyword}/{index}"), child)));
             }
-            _ if !NESTING.contains(&keyword.as_str()) => continue,
-            Value::Array(listed) => listed
-                .iter_mut()
-                .enumerate()
-                .map(|(index, child)| (format!("/{index}"), child))
-                .collect(),
-            child => vec![(String::new(), child)],
-        };
-        for (step, child) in children {
-            let length = place.len();
-            place.extend(["/", keyword, &step]);
-            visit(child, root, place, findings);
-            place.truncate(length);
+            child => children.push((format!("/{keyword}"), child)),
         }
     }
+    children
+}
+
+/// The keywords among `fields` that a grammar may enforce only in part, or not at all.
+pub(super) fn loose_in(fields: &Map<String, Value>) -> impl Iterator<Item = &'static str> {
+    let partly = ["maxProperties", "minProperties", "oneOf"];
+    unenforceable_in(fields)
+        .into_iter()
+        .chain(partly.into_iter().filter(|name| fields.contains_key(*name)))
 }
 
 fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
@@ -114,6 +151,19 @@ fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
     if text("pattern").is_some_and(|pattern| search_pattern(pattern).is_none()) {
         found.push("pattern");
     }
+    let mut key_patterns =
+        fields.get("patternProperties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+    if key_patterns.any(|pattern| search_pattern(pattern).is_none()) {
+        found.push("patternProperties");
+    }
+    // llguidance can count to one among them.
+    let optional = optional_properties(fields);
+    let required = fields.get("required").and_then(Value::as_array).map_or(0, Vec::len) as u64;
+    let is_too_high = |count: u64| optional > MAX_COUNTED_PROPERTIES || count > required + 1;
+    let is_uncountable = |name: &&str| {
+        optional > 0 && fields.get(*name).and_then(Value::as_u64).is_some_and(is_too_high)
+    };
+    found.extend(["maxProperties", "minProperties"].into_iter().filter(is_uncountable));
     found
 }
 

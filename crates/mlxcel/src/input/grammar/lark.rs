@@ -3,6 +3,7 @@
 //! Its lexer takes the longest terminal and never goes back. So free text is one terminal with the
 //! spelling of the marker that ends it.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use serde_json::Value;
@@ -14,6 +15,8 @@ pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 pub(super) struct Lark {
     source: String,
     names: usize,
+    /// By their bodies, since most strings have the same.
+    terminals: HashMap<String, String>,
     tokens: MarkerTokens,
 }
 
@@ -28,7 +31,7 @@ pub(super) fn one_of(choices: impl IntoIterator<Item = String>) -> String {
 
 impl Lark {
     pub fn new(tokens: MarkerTokens) -> Self {
-        Self { source: String::new(), names: 0, tokens }
+        Self { source: String::new(), names: 0, terminals: HashMap::new(), tokens }
     }
 
     /// A rule that is yet to be defined.
@@ -48,8 +51,12 @@ impl Lark {
     }
 
     pub fn terminal(&mut self, body: &str) -> String {
+        if let Some(name) = self.terminals.get(body) {
+            return name.clone();
+        }
         let name = self.declare().to_uppercase();
         self.define(&name, body);
+        self.terminals.insert(body.into(), name.clone());
         name
     }
 
@@ -66,16 +73,29 @@ impl Lark {
 
     /// What matches the terminal `body` and does not hold `marker`, and then `marker`.
     pub fn until(&mut self, body: &str, marker: &str) -> String {
+        self.followed_by(&self.without(body, &[marker]), marker)
+    }
+
+    /// The terminal `body`, which cannot hold `marker`, and then `marker`.
+    pub fn followed_by(&mut self, body: &str, marker: &str) -> String {
         let (spelt, rest) = self.split(marker);
-        let body = self.without(body, marker);
         format!("({}{rest})", self.terminal(&format!("{body} {}", text(spelt))))
     }
 
-    /// The terminal `body`, less what would be read as `marker`.
-    pub fn without(&self, body: &str, marker: &str) -> String {
-        match marker.trim() {
-            marker if self.has_token(marker) => body.into(),
-            marker => format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", text(marker)),
+    /// The shortest text that matches the terminal `body`.
+    pub fn lazy(&mut self, body: &str) -> String {
+        let name = self.declare();
+        self.define(&format!("{name}[lazy]"), body);
+        name
+    }
+
+    /// The terminal `body`, less what would be read as one of `markers`. They are left out together,
+    /// since each negation multiplies the lexer's work.
+    pub fn without(&self, body: &str, markers: &[&str]) -> String {
+        let spelt = markers.iter().filter(|marker| !self.has_token(marker));
+        match Vec::from_iter(spelt.map(|marker| text(marker.trim()))) {
+            spelt if spelt.is_empty() => body.into(),
+            spelt => format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", one_of(spelt)),
         }
     }
 

@@ -6,22 +6,35 @@ use std::thread;
 use std::time::Duration;
 
 use mlxcel_core::{Error, ErrorKind, Result};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// A part is an object, or the `true` or `false` that may stand for one.
-const MAX_PARTS: usize = 20_000;
+pub(super) const MAX_PARTS: usize = 20_000;
 const MAX_BYTES: usize = 4 << 20;
 const MAX_TIME: Duration = Duration::from_secs(5);
-/// Compilers that may run at once in the process, those that have run out of time included.
-const MAX_COMPILERS: usize = 4;
+/// llguidance's time grows with the square of their number.
+const MAX_OPTIONAL_PROPERTIES: usize = 2000;
+/// Jobs that may run at once in a lane, those that have run out of time included.
+const MAX_JOBS: usize = 4;
+const MAX_LIGHT_BYTES: usize = 16 << 10;
 /// llguidance recurses through `$ref`s, so any part may lie within all the others. A stack takes
 /// memory only as far as it is used.
 const STACK_BYTES_PER_PART: usize = 32 << 10;
 const LEAST_STACK_BYTES: usize = 8 << 20;
 
-/// Refuses the schemas of a request if they are too large together.
-pub(super) fn count_parts(schemas: &[&Value]) -> Result<usize> {
-    let bytes: usize = schemas.iter().map(|schema| schema.to_string().len()).sum();
+/// llguidance cannot be stopped, so work that may run out of time must not hold up the rest.
+#[derive(Clone, Copy)]
+pub(super) enum Lane {
+    Light,
+    Heavy,
+    Checks,
+}
+
+/// Refuses the schemas of a request if they are too large together. Returns the number of their
+/// parts, and their lane.
+pub(super) fn weigh(schemas: &[&Value]) -> Result<(usize, Lane)> {
+    let texts = Vec::from_iter(schemas.iter().map(|schema| schema.to_string()));
+    let bytes: usize = texts.iter().map(String::len).sum();
     if bytes > MAX_BYTES {
         return Err(Error::input(format!("the JSON schema has {bytes} bytes; the limit is 4 MiB")));
     }
@@ -35,47 +48,65 @@ pub(super) fn count_parts(schemas: &[&Value]) -> Result<usize> {
     for (schema, parts) in schemas.iter().zip(&parts) {
         check_references(schema, parts)?;
     }
-    Ok(count)
+    let objects = parts.iter().flatten().filter_map(|part| part.as_object());
+    if let Some(most) = objects.map(optional_properties).find(|&own| own > MAX_OPTIONAL_PROPERTIES)
+    {
+        return Err(Error::input(format!(
+            "the JSON schema has an object with {most} optional properties; the limit is \
+             {MAX_OPTIONAL_PROPERTIES}"
+        )));
+    }
+    let may_multiply = |text: &String| text.contains("\"pattern") || text.contains("\"allOf\"");
+    let is_light = bytes <= MAX_LIGHT_BYTES && !texts.iter().any(may_multiply);
+    Ok((count, if is_light { Lane::Light } else { Lane::Heavy }))
 }
 
-/// Runs `compile` on a thread whose stack suits schemas of so many `parts`. Errors name the `subject`.
-pub(super) fn compile_within<T: Send + 'static>(
+pub(super) fn optional_properties(object: &Map<String, Value>) -> usize {
+    let required = object.get("required").and_then(Value::as_array).into_iter().flatten();
+    let required: HashSet<&str> = required.filter_map(Value::as_str).collect();
+    let names = object.get("properties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+    names.filter(|name| !required.contains(name.as_str())).count()
+}
+
+/// Runs `job` on a thread whose stack suits schemas of so many `parts`. Errors name the `subject`.
+pub(super) fn run_within<T: Send + 'static>(
+    lane: Lane,
     parts: usize,
     subject: &str,
-    compile: impl FnOnce() -> Result<T> + Send + 'static,
+    job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    /// Holds a message for each compiler that runs.
-    static RUNNING: LazyLock<(flume::Sender<()>, flume::Receiver<()>)> =
-        LazyLock::new(|| flume::bounded(MAX_COMPILERS));
-    struct Turn;
+    /// Each holds a message for each job that runs in its lane.
+    static RUNNING: LazyLock<[(flume::Sender<()>, flume::Receiver<()>); 3]> =
+        LazyLock::new(|| std::array::from_fn(|_| flume::bounded(MAX_JOBS)));
+    struct Turn(Lane);
     impl Drop for Turn {
         fn drop(&mut self) {
-            _ = RUNNING.1.try_recv();
+            _ = RUNNING[self.0 as usize].1.try_recv();
         }
     }
 
     let stack_bytes = LEAST_STACK_BYTES + parts * STACK_BYTES_PER_PART;
 
     let cannot_start = |reason: &dyn std::fmt::Display| {
-        Error::new(ErrorKind::Backend, format!("cannot compile {subject} now: {reason}"))
+        Error::new(ErrorKind::Backend, format!("cannot start on {subject} now: {reason}"))
     };
-    (RUNNING.0.send_timeout((), 2 * MAX_TIME))
+    (RUNNING[lane as usize].0.send_timeout((), 2 * MAX_TIME))
         .map_err(|_| cannot_start(&"others take too long"))?;
-    let turn = Turn;
+    let turn = Turn(lane);
     let (sender, outcome) = flume::bounded(1);
     let work = move || {
         let _turn = turn;
-        _ = sender.send(compile());
+        _ = sender.send(job());
     };
     let builder = thread::Builder::new().name("mlxcel-schema".into()).stack_size(stack_bytes);
     builder.spawn(work).map_err(|error| cannot_start(&error))?;
     outcome.recv_timeout(MAX_TIME).map_err(|_| {
         let seconds = MAX_TIME.as_secs();
-        Error::input(format!("{subject} does not compile within {seconds} s; simplify it"))
+        Error::input(format!("{subject} takes more than {seconds} s; simplify it"))
     })?
 }
 
-fn parts_of(schema: &Value) -> Vec<&Value> {
+pub(super) fn parts_of(schema: &Value) -> Vec<&Value> {
     let mut parts = Vec::new();
     let mut unvisited = vec![schema];
     while let Some(value) = unvisited.pop() {

@@ -1,16 +1,21 @@
 //! Holds a reply to a JSON schema, or to its tools' schemas in the family's format, through llguidance.
 
 mod branches;
+mod check;
 mod compiler;
 mod keywords;
 mod lark;
 mod limits;
+mod members;
+mod patterns;
 mod reply;
 mod shape;
 mod strings;
+mod tagged;
 #[cfg(test)]
 mod tests;
 mod values;
 
+pub(crate) use check::Check;
 pub(crate) use compiler::{Compiler, Grammar};
 pub(crate) use shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};

@@ -4,9 +4,10 @@ use mlxcel_core::Result;
 use serde_json::Value;
 
 use super::lark::{ANY_TEXT, Lark, one_of, text};
+use super::patterns::whole_match;
 use super::shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};
-use super::strings::whole_match;
-use super::values::{literal_arguments, tagged_arguments};
+use super::tagged::tagged_arguments;
+use super::values::literal_arguments;
 use crate::markup::{Arguments, CallFormat, JSON, Place, ReasoningFormat, Repeat};
 
 /// What may stand between the parts of a reply. More would let a weak model write nothing else.
@@ -40,19 +41,22 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
     let is_written = |format: &&CallFormat| {
         !format.is_stray || is_bare_text && format.opener() != shape.markup.calls.opener()
     };
+    // Formats with one notation share the rules of each tool's arguments.
+    let notation_of =
+        |format: &'static CallFormat| (&format.arguments, closed_with_arguments(format));
     let mut arguments = Vec::new();
     for format in formats.into_iter().filter(is_written).filter(|_| !shape.tools.is_empty()) {
-        if !arguments.iter().any(|(notation, _)| *notation == &format.arguments) {
+        if !arguments.iter().any(|(notation, _)| *notation == notation_of(format)) {
             let of_tool = |(_, schema): &(_, Schema)| arguments_of(&mut lark, schema, format);
             let rules: Vec<_> = shape.tools.iter().map(of_tool).collect::<Result<_>>()?;
-            arguments.push((&format.arguments, rules));
+            arguments.push((notation_of(format), rules));
         }
-        let rules = arguments.iter().filter(|(notation, _)| *notation == &format.arguments);
+        let rules = arguments.iter().filter(|(notation, _)| *notation == notation_of(format));
         let calls =
             calls_after_opener(&mut lark, shape, format, rules.flat_map(|(_, rules)| rules));
         let opener = lark.marker(format.opener());
         let first = match format.place {
-            Place::Anywhere if is_bare_text => lark.until(&prose, format.opener()),
+            Place::Anywhere if is_bare_text => lark.followed_by(&prose, format.opener()),
             _ => opener.clone(),
         };
         let may_reopen = shape.allows_several_calls && format.place == Place::Anywhere;
@@ -85,17 +89,14 @@ fn reasoning(lark: &mut Lark, shape: ReasoningShape) -> String {
 
 /// Text in which the parser finds neither reasoning nor a call.
 fn prose(lark: &Lark, shape: &ReplyShape, formats: &[&CallFormat]) -> String {
-    let mut prose = ANY_TEXT.to_owned();
+    let mut openers = Vec::from_iter(formats.iter().map(|format| format.opener()));
     if let ReasoningShape::Optional(format) = shape.reasoning {
-        prose = lark.without(&prose, format.open);
+        openers.push(format.open);
     }
-    for format in formats {
-        prose = match format.opener() {
-            "" => format!(r"({prose} & ~/\s*\{{(?s:.*)/)"),
-            opener => lark.without(&prose, opener),
-        };
-    }
-    prose
+    let is_json_a_call = openers.contains(&"");
+    openers.retain(|opener| !opener.is_empty());
+    let prose = lark.without(ANY_TEXT, &openers);
+    if is_json_a_call { format!(r"({prose} & ~/\s*\{{(?s:.*)/)") } else { prose }
 }
 
 fn arguments_of(lark: &mut Lark, schema: &Schema, format: &'static CallFormat) -> Result<String> {
@@ -103,7 +104,9 @@ fn arguments_of(lark: &mut Lark, schema: &Schema, format: &'static CallFormat) -
         Arguments::Member => format!(r#"{} "}}""#, json(lark, schema)),
         Arguments::Literal(syntax) if **syntax == JSON => json(lark, schema),
         Arguments::Literal(syntax) => literal_arguments(lark, schema, syntax)?,
-        Arguments::Tagged(tags) => tagged_arguments(lark, schema, tags)?,
+        Arguments::Tagged(tags) => {
+            tagged_arguments(lark, schema, tags, &closed_with_arguments(format))?
+        }
     };
     Ok(lark.rule(&body))
 }
@@ -130,7 +133,14 @@ fn calls_after_opener<'a>(
         _ => String::new(),
     };
     let open = lark.marker(&format.open.get(1..).unwrap_or_default().concat());
-    lark.rule(&format!("{open} {call} {more} {}", lark.marker(&format.close.concat())))
+    let close = format.close.concat().replacen(&closed_with_arguments(format), "", 1);
+    lark.rule(&format!("{open} {call} {more} {}", lark.marker(&close)))
+}
+
+/// Between tags, a value may quote the tag that ends the arguments. Only this marker after it tells.
+fn closed_with_arguments(format: &CallFormat) -> String {
+    let is_tagged = matches!(format.arguments, Arguments::Tagged(_));
+    if is_tagged && format.repeat == Repeat::Whole { format.close.concat() } else { String::new() }
 }
 
 fn json(lark: &mut Lark, schema: &Schema) -> String {

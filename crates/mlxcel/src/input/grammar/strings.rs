@@ -1,9 +1,8 @@
 //! The characters that a schema allows a string, for formats that do not write it as JSON does.
 
-use llguidance::regex_to_lark;
-use mlxcel_core::{Error, Result};
-use regex_syntax::hir::{Hir, HirKind, Look};
 use serde_json::{Map, Value};
+
+use super::patterns::{search_pattern, terminal};
 
 /// What llguidance enforces in JSON.
 const FORMATS: [&str; 10] =
@@ -19,6 +18,11 @@ pub(super) fn is_known_format(format: &str) -> bool {
     FORMATS.contains(&format)
 }
 
+/// Whether `schema` allows any string.
+pub(super) fn is_free(schema: &Map<String, Value>) -> bool {
+    !["minLength", "maxLength", "pattern", "format"].iter().any(|name| schema.contains_key(*name))
+}
+
 /// A terminal of Lark's for the string's characters, each of which matches `character`.
 pub(super) fn characters(schema: &Map<String, Value>, character: &str) -> String {
     let count = |keyword: &str| schema.get(keyword).and_then(Value::as_u64);
@@ -28,7 +32,7 @@ pub(super) fn characters(schema: &Map<String, Value>, character: &str) -> String
         vec![format!("(?s:{character}){{{},{longest}}}", count("minLength").unwrap_or(0))];
     patterns.extend(text("pattern").and_then(search_pattern));
     patterns.extend(text("format").and_then(pattern_of_format));
-    let terminals = patterns.iter().map(|pattern| format!("/{}/", regex_to_lark(pattern, "")));
+    let terminals = patterns.iter().map(|pattern| terminal(pattern));
     format!("({})", Vec::from_iter(terminals).join(" & "))
 }
 
@@ -55,46 +59,4 @@ fn pattern_of_format(format: &str) -> Option<String> {
         "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
         _ => return None,
     })
-}
-
-/// A schema's pattern may match anywhere in a string, and a terminal matches all of it.
-pub(super) fn search_pattern(pattern: &str) -> Option<String> {
-    unanchored(pattern, "(?s:.*)").ok()
-}
-
-/// A terminal of Lark's for the texts that `pattern` matches as a whole.
-pub(super) fn whole_match(pattern: &str) -> Result<String> {
-    Ok(format!("/{}/", regex_to_lark(&unanchored(pattern, "")?, "")))
-}
-
-/// `pattern` without its anchors, and with `padding` at each end that had none.
-fn unanchored(pattern: &str, padding: &'static str) -> Result<String> {
-    let parsed = regex_syntax::parse(&regex_to_lark(pattern, "dw")).map_err(|error| {
-        let error = error.to_string();
-        let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        Error::input(format!("the regular expression cannot be used: {reason}"))
-    })?;
-    let whole = |choice: &Hir| {
-        let mut parts = match choice.kind() {
-            HirKind::Concat(parts) => &parts[..],
-            _ => std::slice::from_ref(choice),
-        };
-        let (mut before, mut after) = (padding, padding);
-        if let [first, rest @ ..] = parts
-            && *first == Hir::look(Look::Start)
-        {
-            (before, parts) = ("", rest);
-        }
-        if let [rest @ .., last] = parts
-            && *last == Hir::look(Look::End)
-        {
-            (after, parts) = ("", rest);
-        }
-        format!("{before}(?:{}){after}", Hir::concat(parts.to_vec()))
-    };
-    let choices = match parsed.kind() {
-        HirKind::Alternation(choices) => &choices[..],
-        _ => std::slice::from_ref(&parsed),
-    };
-    Ok(Vec::from_iter(choices.iter().map(whole)).join("|"))
 }

@@ -1,5 +1,7 @@
 //! Whatever a grammar allows, the parser must read as a call that fits the schema.
 
+mod notations;
+
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! The grammar of a call's arguments, where a family does not write them as JSON.
+//! The grammar of a call's arguments, where a family writes them in Python's or Gemma's notation.
 
 use std::collections::HashMap;
 
@@ -7,28 +7,27 @@ use serde_json::Value;
 
 use super::branches::{Branch, Keywords, branches};
 use super::lark::{Lark, one_of, text};
+use super::members::Members;
 use super::shape::Schema;
-use super::strings::characters;
-use crate::markup::{JSON, Syntax, Tags};
+use super::strings::{characters, is_free};
+use crate::markup::{JSON, Syntax};
 
-const BARE_KEY: &str = "/[a-zA-Z_][a-zA-Z0-9_-]{0,63}/";
-const UNENFORCED_IN_OBJECTS: [&str; 3] = ["maxProperties", "minProperties", "patternProperties"];
+const BARE_KEY: &str = r"/[a-zA-Z0-9_$@.\/-]{1,64}/";
+const QUOTED_KEY: &str = r#"/[^'"\\\x00-\x1f]{1,64}/"#;
 /// Far above what a tool's schema takes, whose parts each become a rule.
 const MAX_RULES: usize = 20_000;
 
 pub(super) struct ValueGrammar<'a> {
-    lark: &'a mut Lark,
-    schema: &'a Schema,
-    /// Between tags, what is no string is JSON.
+    pub lark: &'a mut Lark,
+    pub schema: &'a Schema,
     syntax: &'static Syntax,
     /// By the text of a schema, which also ends a recursive one.
     rules: HashMap<String, String>,
 }
 
-/// How the members of an object are written.
+/// Which object a member is in.
 #[derive(Clone, Copy)]
-enum Members {
-    Tagged(&'static Tags),
+enum Level {
     Arguments,
     Nested,
 }
@@ -39,34 +38,31 @@ pub(super) fn literal_arguments(
     syntax: &'static Syntax,
 ) -> Result<String> {
     let [open, close] = syntax.argument_brackets.map(text);
-    let members = ValueGrammar::new(lark, schema, syntax).arguments(Members::Arguments)?;
-    Ok(format!("{open} {members} {close}"))
-}
-
-pub(super) fn tagged_arguments(
-    lark: &mut Lark,
-    schema: &Schema,
-    tags: &'static Tags,
-) -> Result<String> {
-    let members = ValueGrammar::new(lark, schema, &JSON).arguments(Members::Tagged(tags))?;
-    Ok(format!("{members} {}", lark.marker(tags.end)))
+    let mut grammar = ValueGrammar::new(lark, schema, syntax);
+    let objects = grammar.objects()?.into_iter();
+    let choices = objects.map(|members| grammar.members(members, Level::Arguments, ""));
+    let choices = choices.collect::<Result<_>>()?;
+    Ok(format!("{open} {} {close}", grammar.choose(choices, "")?))
 }
 
 impl<'a> ValueGrammar<'a> {
-    fn new(lark: &'a mut Lark, schema: &'a Schema, syntax: &'static Syntax) -> Self {
+    pub fn new(lark: &'a mut Lark, schema: &'a Schema, syntax: &'static Syntax) -> Self {
         Self { lark, schema, syntax, rules: HashMap::new() }
     }
 
-    fn arguments(&mut self, style: Members) -> Result<String> {
-        let mut choices = Vec::new();
-        for branch in branches(self.schema, &self.schema.root, "")? {
-            if let Branch::Typed(name, keywords) = branch
-                && name == "object"
-            {
-                choices.push(self.members(&keywords, style, "")?);
+    /// The alternatives for a call's arguments.
+    pub fn objects(&self) -> Result<Vec<Members>> {
+        let of_object = |branch| match branch {
+            Branch::Typed(name, keywords) if name == "object" => {
+                Some(self.members_of(&keywords, ""))
             }
-        }
-        self.choose(choices, "")
+            _ => None,
+        };
+        branches(self.schema, &self.schema.root, "")?.into_iter().filter_map(of_object).collect()
+    }
+
+    fn members_of(&self, keywords: &Keywords, place: &str) -> Result<Members> {
+        Members::of(keywords, self.schema, place, self.syntax.sorts_keys)
     }
 
     fn value(&mut self, part: &Value, place: &str) -> Result<String> {
@@ -88,7 +84,7 @@ impl<'a> ValueGrammar<'a> {
         Ok(rule)
     }
 
-    fn branch(&mut self, branch: Branch, place: &str) -> Result<String> {
+    pub fn branch(&mut self, branch: Branch, place: &str) -> Result<String> {
         let (name, keywords) = match branch {
             Branch::Constant(value) => return Ok(self.constant(&value)),
             Branch::Typed(name, keywords) => (name, keywords),
@@ -97,7 +93,8 @@ impl<'a> ValueGrammar<'a> {
         let is_plain_json = *self.syntax == JSON && !part.to_string().contains("\"$ref\"");
         Ok(match name.as_str() {
             "object" if !is_plain_json => {
-                format!(r#""{{" {} "}}""#, self.members(&keywords, Members::Nested, place)?)
+                let members = self.members_of(&keywords, place)?;
+                format!(r#""{{" {} "}}""#, self.members(members, Level::Nested, place)?)
             }
             "array" if !is_plain_json => format!(r#""[" {} "]""#, self.items(&keywords, place)?),
             "string" if *self.syntax != JSON => self.string(&keywords),
@@ -105,42 +102,18 @@ impl<'a> ValueGrammar<'a> {
         })
     }
 
-    /// A value between tags, with the closing one.
-    fn tagged_value(&mut self, part: &Value, tags: &Tags, place: &str) -> Result<String> {
-        let close = self.lark.marker(tags.after_value);
-        let mut choices = Vec::new();
-        for branch in branches(self.schema, part, place)? {
-            choices.push(match branch {
-                Branch::Typed(name, keywords) if name == "string" => {
-                    self.lark.until(&characters(&keywords, "."), tags.after_value)
-                }
-                Branch::Constant(Value::String(string)) => {
-                    self.lark.until(&text(&string), tags.after_value)
-                }
-                Branch::Constant(value) => {
-                    format!("{} {close}", self.word_or_constant(&value, true))
-                }
-                typed => format!("{} {close}", self.branch(typed, place)?),
-            });
-        }
-        self.choose(choices, place)
-    }
-
     fn json(&mut self, part: &Value) -> String {
         self.lark.rule(&format!("%json {}", self.schema.for_llguidance(part)))
     }
 
     fn string(&mut self, keywords: &Keywords) -> String {
-        let is_free = !["minLength", "maxLength", "pattern", "format"]
-            .iter()
-            .any(|name| keywords.contains_key(*name));
         let quote = &self.syntax.quotes[0];
         let open = self.lark.marker(quote.mark);
         if !quote.has_escapes {
             return format!("{open} {}", self.lark.until(&characters(keywords, "."), quote.mark));
         }
         let plain = format!(r"[^{}\\]", quote.mark);
-        let character = if is_free { format!(r#"{plain}|\\[\\'"nrt]"#) } else { plain };
+        let character = if is_free(keywords) { format!(r#"{plain}|\\[\\'"nrt]"#) } else { plain };
         let mark = text(quote.mark);
         let own =
             self.lark.terminal(&format!("{mark} {} {mark}", characters(keywords, &character)));
@@ -151,7 +124,7 @@ impl<'a> ValueGrammar<'a> {
         self.word_or_constant(value, self.syntax.has_python_words)
     }
 
-    fn word_or_constant(&self, value: &Value, has_python_words: bool) -> String {
+    pub fn word_or_constant(&self, value: &Value, has_python_words: bool) -> String {
         let as_json = text(&value.to_string());
         let separator = format!(" {} ", text(self.syntax.separator));
         match value {
@@ -165,7 +138,7 @@ impl<'a> ValueGrammar<'a> {
             }
             Value::Object(fields) => {
                 let member = |(key, value): (&String, &Value)| {
-                    format!("{} {}", self.key(key, Members::Nested), self.constant(value))
+                    format!("{} {}", self.key(key, Level::Nested), self.constant(value))
                 };
                 format!(
                     r#""{{" {} "}}""#,
@@ -188,81 +161,60 @@ impl<'a> ValueGrammar<'a> {
         }
     }
 
+    /// Whether keys go without quotes, and what follows them.
+    fn key_notation(&self, level: Level) -> (bool, &'static str) {
+        match level {
+            Level::Arguments => (self.syntax.has_bare_arguments, self.syntax.after_argument),
+            Level::Nested => (self.syntax.has_bare_keys, self.syntax.after_key),
+        }
+    }
+
     /// A key, with all that stands before its value.
-    fn key(&self, key: &str, style: Members) -> String {
-        let (is_bare, after) = match style {
-            Members::Tagged(tags) => {
-                return self.lark.marker(&format!("{}{key}{}", tags.before_key, tags.before_value));
-            }
-            Members::Arguments => (self.syntax.has_bare_arguments, self.syntax.after_argument),
-            Members::Nested => (self.syntax.has_bare_keys, self.syntax.after_key),
-        };
+    fn key(&self, key: &str, level: Level) -> String {
+        let (is_bare, after) = self.key_notation(level);
         if is_bare && !key.is_empty() && key.chars().all(Syntax::is_in_name) {
             return text(&format!("{key}{after}"));
         }
         format!("{} {}", self.constant_string(key), text(after))
     }
 
-    fn any_key(&mut self, style: Members) -> Result<String> {
-        Ok(match style {
-            Members::Tagged(tags) => {
-                let [before, after] =
-                    [tags.before_key, tags.before_value].map(|tag| self.lark.marker(tag));
-                format!("{before} {BARE_KEY} {after}")
-            }
-            Members::Arguments => format!("{BARE_KEY} {}", text(self.syntax.after_argument)),
-            Members::Nested if self.syntax.has_bare_keys => {
-                format!("{BARE_KEY} {}", text(self.syntax.after_key))
-            }
-            Members::Nested => {
-                let key = self.value(&serde_json::json!({"type": "string"}), "")?;
-                format!("{key} {}", text(self.syntax.after_key))
-            }
-        })
+    fn other_key(&mut self, narrowing: &str, level: Level) -> Result<String> {
+        let (is_bare, after) = self.key_notation(level);
+        let after = text(after);
+        if is_bare {
+            return Ok(self.lark.terminal(&format!("({BARE_KEY}{narrowing}) {after}")));
+        }
+        if narrowing.is_empty() {
+            return Ok(format!(
+                "{} {after}",
+                self.value(&serde_json::json!({"type": "string"}), "")?
+            ));
+        }
+        let quoted = |mark| format!("{0} ({QUOTED_KEY}{narrowing}) {0}", text(mark));
+        let key = one_of([self.syntax.quotes[0].mark, "\""].map(quoted));
+        Ok(format!("{} {after}", self.lark.terminal(&key)))
     }
 
-    fn member_value(&mut self, part: &Value, style: Members, place: &str) -> Result<String> {
-        match style {
-            Members::Tagged(tags) => self.tagged_value(part, tags, place),
-            _ => self.value(part, place),
-        }
-    }
-
-    /// An object has the properties that its schema names, in order, or any if that names none.
-    fn members(&mut self, keywords: &Keywords, style: Members, place: &str) -> Result<String> {
-        if let Some(keyword) =
-            UNENFORCED_IN_OBJECTS.iter().find(|name| keywords.contains_key(**name))
-            && self.schema.is_strict
-        {
-            return Err(self.schema.cannot_enforce(keyword, place));
-        }
-        let separator =
-            text(if matches!(style, Members::Tagged(_)) { "" } else { self.syntax.separator });
-        let others = keywords.get("additionalProperties").unwrap_or(&Value::Bool(true));
-        let required =
-            keywords.get("required").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-        let mut properties =
-            keywords.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
-        for name in required.iter().filter_map(Value::as_str) {
-            properties.entry(name).or_insert_with(|| others.clone());
-        }
-        properties.retain(|name, part| *part != false || required.iter().any(|own| own == name));
-        if properties.is_empty() && *others != false {
-            let value =
-                self.member_value(others, style, &format!("{place}/additionalProperties"))?;
-            let member = format!("{} {value}", self.any_key(style)?);
-            return Ok(format!("({member} ({separator} {member})*)?"));
-        }
-        if self.syntax.sorts_keys {
-            properties.sort_keys();
-        }
+    fn members(&mut self, members: Members, level: Level, place: &str) -> Result<String> {
+        let separator = text(self.syntax.separator);
         // The members from one on: as the first of the object, and after another.
         let mut as_first = text("");
         let mut as_later = text("");
-        for (name, part) in properties.iter().rev() {
-            let value = self.member_value(part, style, &format!("{place}/properties/{name}"))?;
-            let member = self.lark.rule(&format!("{} {value} {as_later}", self.key(name, style)));
-            if required.iter().any(|own| own == name) {
+        let mut others = Vec::new();
+        for kind in &members.others {
+            let value = self.value(&kind.schema, &format!("{place}/additionalProperties"))?;
+            others.push(format!("{} {value}", self.other_key(&kind.narrowing, level)?));
+        }
+        if !others.is_empty() {
+            let other = self.lark.rule(&one_of(others));
+            as_later = self.lark.rule(&format!("({separator} {other})*"));
+            as_first = format!("({other} {as_later})?");
+        }
+        for named in members.named.iter().rev() {
+            let value = self.value(&named.schema, &format!("{place}/properties/{}", named.key))?;
+            let key = self.key(&named.key, level);
+            let member = self.lark.rule(&format!("{key} {value} {as_later}"));
+            if named.is_required {
                 as_later = format!("{separator} {member}");
                 as_first = member;
             } else {
@@ -308,7 +260,7 @@ impl<'a> ValueGrammar<'a> {
         Ok(rest)
     }
 
-    fn choose(&self, choices: Vec<String>, place: &str) -> Result<String> {
+    pub fn choose(&self, choices: Vec<String>, place: &str) -> Result<String> {
         if choices.is_empty() {
             return Err(Error::input(format!("nothing fits {} at #{place}", self.schema.title)));
         }
