@@ -215,3 +215,20 @@ fn max_completion_tokens_outranks_max_tokens() {
     let body = json!({"messages": [{"role": "user", "content": "x"}], "ignore_eos": true, "max_tokens": 20, "max_completion_tokens": 3});
     assert_eq!(serve("llama", "").send(CHAT, body).json()["usage"]["completion_tokens"], 3);
 }
+
+#[test]
+fn large_grammars_wait_for_room_and_small_requests_pass_them() {
+    let server = serve("llama", "--context-length 1000000 --batch-size 64");
+    let words = Vec::from_iter((0..20_000).map(|index| format!("word number {index}")));
+    let schema = json!({"type": "array", "items": {"enum": words}, "minItems": 1000});
+    let large = with(with_schema(schema), json!({"max_tokens": 900_000}));
+    let clients = Vec::from_iter((0..16).map(|_| server.open(TEXT, "", &large)));
+    // Each counts as over 30 MiB: one or two have room, and four have had their turn.
+    let running = || server.metric("running_sequences");
+    while running() < 5.0 {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    server.send(TEXT, with_schema(json!({"const": 1}))).json();
+    assert!(running() <= 7.0, "{}", running());
+    drop(clients);
+}

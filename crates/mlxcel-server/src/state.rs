@@ -14,12 +14,16 @@ use crate::stamps::now;
 /// The bodies that are being received or prepared hold at most this many of the largest.
 const LARGEST_BODIES: usize = 4;
 const LEAST_BODY_BYTES: usize = 64 << 20;
-/// Requests that are prepared at once: so many with images, and so many without.
+/// Requests that are prepared at once: so many with images, so many large ones and so many others.
 const PREPARERS: usize = 4;
 /// Requests that embed or rerank at once. Each holds a thread, and small ones share passes.
 const RETRIEVERS: usize = 16;
-/// What the prompts of running and waiting requests may hold, which is mostly their images' tiles.
-pub(crate) const PROMPT_BYTES: usize = 512 << 20;
+/// What running and waiting requests may hold in images' tiles.
+pub(crate) const TILE_BYTES: usize = 512 << 20;
+/// What they may hold otherwise: texts, tokens, tools, grammars and options.
+pub(crate) const PREPARED_BYTES: usize = 64 << 20;
+/// What those that are yet to be prepared may hold, beyond their bodies' size.
+pub(crate) const UNPREPARED_BYTES: usize = 128 << 20;
 
 pub struct Settings {
     pub api_key: Option<String>,
@@ -39,9 +43,12 @@ pub(crate) struct Server {
     /// A permit for each sequence that may run or wait.
     pub places: Arc<Semaphore>,
     pub capacity: usize,
-    /// These two have a permit for each byte.
+    /// These four have a permit for each byte.
     pub body_bytes: Arc<Semaphore>,
-    pub prompt_bytes: Arc<Semaphore>,
+    pub unprepared_bytes: Arc<Semaphore>,
+    pub prepared_bytes: Arc<Semaphore>,
+    pub tile_bytes: Arc<Semaphore>,
+    pub large_preparers: Arc<Semaphore>,
     pub text_preparers: Arc<Semaphore>,
     pub image_preparers: Arc<Semaphore>,
     pub retrievers: Arc<Semaphore>,
@@ -62,7 +69,10 @@ impl Server {
             places: permits(capacity),
             capacity,
             body_bytes: permits(body_bytes),
-            prompt_bytes: permits(PROMPT_BYTES),
+            unprepared_bytes: permits(UNPREPARED_BYTES),
+            prepared_bytes: permits(PREPARED_BYTES),
+            tile_bytes: permits(TILE_BYTES),
+            large_preparers: permits(PREPARERS),
             text_preparers: permits(PREPARERS),
             image_preparers: permits(PREPARERS),
             retrievers: permits(RETRIEVERS),

@@ -6,6 +6,7 @@ mod protocol;
 mod send;
 mod start;
 mod usage;
+mod waiting;
 
 pub(crate) use blocks::{Block, Blocks, Change, Kind};
 pub(crate) use json::{Object, Written, describe_token, finite, name_by_id, write};

@@ -6,13 +6,17 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use futures_util::stream;
 use mlxcel::tools::PreparedPrompt;
-use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Message, Model, Prompt};
+use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Model, Prompt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
+use super::waiting::{Waiting, share_of};
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
-use crate::state::{PROMPT_BYTES, Server};
+use crate::state::{PREPARED_BYTES, Server, TILE_BYTES};
+
+/// What the prompts of one request may hold once they are prepared, if it has several.
+const MAX_BYTES_OF_PROMPTS: usize = 512 << 20;
 
 /// The events of a request's answers, each with its answer's index. Dropping this stops them.
 pub(crate) type Events = mpsc::UnboundedReceiver<(usize, mlxcel::Result<Event>)>;
@@ -21,7 +25,7 @@ pub(crate) type Events = mpsc::UnboundedReceiver<(usize, mlxcel::Result<Event>)>
 pub(crate) struct Started {
     pub answers: Vec<Answer>,
     places: OwnedSemaphorePermit,
-    prompt_share: OwnedSemaphorePermit,
+    shares: [OwnedSemaphorePermit; 2],
     lease: Lease,
 }
 
@@ -35,28 +39,52 @@ pub(crate) async fn start(
     body_share: OwnedSemaphorePermit,
 ) -> Result<Started> {
     let places = reserve(server, prompts.len().saturating_mul(samples))?;
-    let has_images = prompts.iter().any(has_images);
+    let (waiting, preparers) =
+        Waiting::admit(server, prompts, options.bytes(), body_share.num_permits())?;
     let own_lease = lease.clone();
     let max_tokens = options.max_tokens;
     let prepare = move |is_abandoned: &dyn Fn() -> bool| {
         let _body_share = body_share;
-        let model = own_lease.model();
-        let prepare = |prompt| model.prepare_prompt(&prompt, samples, &options, is_abandoned);
-        let prepared: mlxcel::Result<Vec<_>> = prompts.into_iter().map(prepare).collect();
-        (prepared, places)
+        (prepare_all(own_lease.model(), waiting, samples, &options, is_abandoned), places)
     };
-    let ((prepared, places), _turn) = in_turn(server, has_images, prepare).await?;
+    let ((prepared, places), _turn) = in_turn(preparers, prepare).await?;
     let prepared = prepared?;
     let longest = prepared.iter().map(PreparedPrompt::tokens).max().unwrap_or(0);
     lease.make_room(longest, max_tokens).await?;
+    let sizes = prepared.iter().map(PreparedPrompt::bytes);
+    let (bytes, tiles) = sizes.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
     let answers: Vec<_> =
         prepared.into_iter().map(PreparedPrompt::submit).collect::<mlxcel::Result<_>>()?;
 
-    // While prompts fill their memory, this keeps its turn, and so no more are prepared.
-    let bytes: usize = answers.iter().map(|samples| samples[0].prompt().bytes()).sum();
-    let prompt_share = wait_for(&server.prompt_bytes, bytes.min(PROMPT_BYTES)).await;
+    // While requests fill their memory, this keeps its turn, and so no more of its kind are prepared.
+    let shares = [
+        wait_for(&server.tile_bytes, tiles.min(TILE_BYTES)).await,
+        wait_for(&server.prepared_bytes, share_of(bytes - tiles, PREPARED_BYTES)).await,
+    ];
     let answers = answers.into_iter().flatten().collect();
-    Ok(Started { answers, places, prompt_share, lease: lease.clone() })
+    Ok(Started { answers, places, shares, lease: lease.clone() })
+}
+
+fn prepare_all(
+    model: &Model,
+    waiting: Waiting,
+    samples: usize,
+    options: &GenerateOptions,
+    is_abandoned: &dyn Fn() -> bool,
+) -> Result<Vec<PreparedPrompt>> {
+    let mut prepared = Vec::new();
+    let mut bytes = 0;
+    for prompt in waiting.into_prompts() {
+        if bytes > MAX_BYTES_OF_PROMPTS {
+            let complaint =
+                "has so many that they take over 512 MiB with their grammars and options";
+            return Err(ApiError::invalid("prompt", complaint));
+        }
+        let next = model.prepare_prompt(&prompt?, samples, options, is_abandoned)?;
+        bytes += next.bytes().0;
+        prepared.push(next);
+    }
+    Ok(prepared)
 }
 
 /// Runs `work`, which only tokenizes `prompt`, within the room for preparing prompts.
@@ -67,22 +95,21 @@ pub(crate) async fn prepare<T: Send + 'static>(
     receipt: impl Send + 'static,
     work: impl FnOnce(&Model, &Prompt, &dyn Fn() -> bool) -> mlxcel::Result<T> + Send + 'static,
 ) -> Result<T> {
-    let has_images = has_images(&prompt);
+    let (waiting, preparers) = Waiting::admit(server, vec![prompt], 0, 0)?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let _receipt = receipt;
+        let prompt = waiting.into_prompts().next().expect("one prompt was admitted")?;
         work(lease.model(), &prompt.for_adapter(lease.defaults().adapter.as_ref()), is_abandoned)
     };
-    Ok(in_turn(server, has_images, work).await?.0?)
+    Ok(in_turn(preparers, work).await?.0?)
 }
 
 /// Runs `prepare` when it is its turn, and returns the turn too. Templates, tokenizers and images
 /// take too long for an async thread.
 async fn in_turn<T: Send + 'static>(
-    server: &Server,
-    has_images: bool,
+    preparers: &Arc<Semaphore>,
     prepare: impl FnOnce(&dyn Fn() -> bool) -> T + Send + 'static,
 ) -> Result<(T, OwnedSemaphorePermit)> {
-    let preparers = if has_images { &server.image_preparers } else { &server.text_preparers };
     let turn = wait_for(preparers, 1).await;
     // A client that hangs up drops this future, but not the thread.
     let hung_up = CancellationToken::new();
@@ -90,10 +117,6 @@ async fn in_turn<T: Send + 'static>(
     tokio::task::spawn_blocking(move || (prepare(&|| hung_up.is_cancelled()), turn))
         .await
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
-}
-
-fn has_images(prompt: &Prompt) -> bool {
-    matches!(prompt, Prompt::Chat(chat) if chat.messages.iter().any(Message::has_images))
 }
 
 async fn wait_for(semaphore: &Arc<Semaphore>, permits: usize) -> OwnedSemaphorePermit {
@@ -117,7 +140,7 @@ fn reserve(server: &Server, sequences: usize) -> Result<OwnedSemaphorePermit> {
 impl Started {
     /// Waits for the model to accept or refuse each answer, since the status line depends on that.
     pub async fn into_events(self) -> Result<Events> {
-        let Self { answers, mut places, prompt_share, lease } = self;
+        let Self { answers, mut places, shares, lease } = self;
         let (sender, events) = mpsc::unbounded_channel();
         let mut streams: Vec<AnswerStream> = answers.into_iter().map(Answer::into_stream).collect();
         for (index, stream) in streams.iter_mut().enumerate() {
@@ -130,7 +153,7 @@ impl Started {
         let mut all = stream::select_all(streams.into_iter().enumerate().map(indexed));
         // A place is free when the model is done with it, however slowly the client reads.
         tokio::spawn(async move {
-            let _prompt_share = prompt_share;
+            let _shares = shares;
             let _lease = lease;
             loop {
                 let next = tokio::select!(next = all.next() => next, () = sender.closed() => None);
