@@ -8,10 +8,19 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageOps, TiffImagePlugin
+
+SUBFILE_TYPE, PAGE, PREVIEW = 254, 0, 1
 
 
-def write_files(folder: Path) -> None:
+def write_tiff(path: Path, pictures: list[tuple[Image.Image, int]]) -> None:
+    with TiffImagePlugin.AppendingTiffWriter(path, new=True) as file:
+        for picture, kind in pictures:
+            picture.save(file, "TIFF", tiffinfo={SUBFILE_TYPE: kind})
+            file.newFrame()
+
+
+def write_files(folder: Path, several: Path) -> None:
     down, across = np.mgrid[:24, :40]
     colour = Image.fromarray(np.dstack([across * 6, down * 10, 250 - across * 3 - down * 4]).astype(np.uint8))
     turned = Image.Exif()
@@ -30,11 +39,19 @@ def write_files(folder: Path) -> None:
     Image.fromarray((across * 1600 + down).astype(np.uint16)).save(folder / "16-bit.png")
     text.save(folder / "transparent.png")
     text.save(folder / "lossless.webp", lossless=True)
-    colour.save(folder / "animated.gif", save_all=True, append_images=[ImageOps.invert(colour)])
+    colour.save(folder / "plain.gif")
     colour.save(folder / "plain.bmp")
     colour.save(folder / "plain.tiff")
     colour.convert("CMYK").save(folder / "cmyk.tiff", compression="tiff_lzw")
     colour.quantize(16).save(folder / "palette.bmp")
+
+    # Cameras and scanners add a smaller copy of the picture.
+    preview, other = colour.reduce(4), ImageOps.invert(colour)
+    colour.save(folder / "preview.jpg", "MPO", save_all=True, append_images=[preview], quality=95, subsampling=0)
+    write_tiff(folder / "preview.tiff", [(colour, PAGE), (preview, PREVIEW)])
+    write_tiff(several / "preview-then-page.tiff", [(colour, PAGE), (preview, PREVIEW), (other, PAGE)])
+    for name in ("pages.tiff", "animated.gif", "animated.png", "animated.webp"):
+        colour.save(several / name, save_all=True, append_images=[other])
 
 
 def shown(path: Path) -> Image.Image:
@@ -45,9 +62,9 @@ def shown(path: Path) -> Image.Image:
 
 
 if __name__ == "__main__":
-    files, pictures = (Path(sys.argv[1], "images", name) for name in ("files", "shown"))
-    for made in (files, pictures):
+    files, pictures, several = (Path(sys.argv[1], "images", name) for name in ("files", "shown", "several"))
+    for made in (files, pictures, several):
         made.mkdir(parents=True, exist_ok=True)
-    write_files(files)
+    write_files(files, several)
     for file in files.iterdir():
         shown(file).save(pictures / f"{file.name}.png")

@@ -20,7 +20,7 @@ fn every_kind_of_file_gives_the_picture_that_pillow_shows() {
         assert!(error <= tolerance, "{name} is off by {error}");
         count += 1;
     }
-    assert_eq!(count, 16);
+    assert_eq!(count, 18);
 }
 
 #[test]
@@ -30,7 +30,7 @@ fn a_file_that_is_cut_short_is_refused() {
         "progressive.jpg",
         "palette.png",
         "lossless.webp",
-        "animated.gif",
+        "plain.gif",
         "plain.bmp",
         "plain.tiff",
     ] {
@@ -41,6 +41,22 @@ fn a_file_that_is_cut_short_is_refused() {
         .unwrap_err();
         assert!(error.to_string().starts_with("the image is damaged"), "{name}: {error}");
     }
+}
+
+#[test]
+fn a_file_of_several_pictures_is_refused_by_name() {
+    for (name, expected) in [
+        ("pages.tiff", "is a TIFF of several pages"),
+        ("preview-then-page.tiff", "is a TIFF of several pages"),
+        ("animated.gif", "is an animated GIF"),
+        ("animated.png", "is an animated PNG"),
+        ("animated.webp", "is an animated WebP"),
+    ] {
+        let error = Image::open(fixture("several").join(name)).unwrap_err().to_string();
+        assert!(error.contains(&format!("{name} {expected}")), "{error}");
+    }
+    let error = Image::from_bytes(b"\0\0\0\x18ftypmsf1\0\0\0\0").unwrap_err().to_string();
+    assert!(error.contains("HEIC sequence"), "{error}");
 }
 
 #[test]
