@@ -88,6 +88,13 @@ ADAPTERS = {name: Adapter(name) for name in FAMILIES} | {
     "biases": Adapter(
         "qwen2", {"target_modules": ["q_proj", "v_proj"], "bias": "lora_only", "lora_bias": True}
     ),
+    "tied": Adapter("gemma2", {"target_modules": ["embed_tokens", "o_proj"], "ensure_weight_tying": True}),
+    "tied-saved": Adapter(
+        "qwen2", {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"], "ensure_weight_tying": True}
+    ),
+    "mica": Adapter("llama", {"target_modules": ["o_proj", "v_proj"], "init_lora_weights": "mica"}),
+    "velora": Adapter("llama", {"target_modules": ["o_proj", "v_proj"], "velora_config": {"num_groups": 4}}),
+    "monteclora": Adapter("llama", {"target_modules": ["o_proj", "v_proj"], "monteclora_config": {}}),
     "saved-head": Adapter("qwen3", {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]}),
     "saved-embedding": Adapter("llama", {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens"]}),
 }
@@ -123,6 +130,8 @@ def save(adapter: Adapter, base: Path, folder: Path) -> None:
     model = peft.get_peft_model(model, config)
     for name, p in model.named_parameters():
         if re.search(r"lora_B|lora_embedding", name):
+            p.copy_(0.15 * torch.randn(p.shape))
+        elif "lora_A" in name and not p.any():
             p.copy_(0.15 * torch.randn(p.shape))
         elif p.requires_grad and "lora_A" not in name:
             p.mul_(1 + 0.2 * torch.randn(p.shape))

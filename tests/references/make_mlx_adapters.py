@@ -25,6 +25,7 @@ SCALE = 10.0
 ADAPTERS: dict[str, tuple[str, str, list[str] | None]] = {
     "dora": ("qwen2-mlx4", "dora", None),
     "tied": ("qwen3-mlx4", "lora", ["model.embed_tokens", "self_attn.k_proj"]),
+    "tied-head": ("qwen2-mlx4", "lora", ["model.embed_tokens"]),
     "experts": ("qwen3_moe-mlx4", "lora", None),
     "experts-one-by-one": ("mixtral", "lora", None),
     "ungated": ("nemotron_h-mlx4", "lora", None),

@@ -6,3 +6,4 @@ mod references;
 mod refusals;
 mod support;
 mod templates;
+mod variants;

@@ -45,7 +45,7 @@ fn options_that_would_be_ignored() {
     for (key, value, expected) in [
         ("fine_tune_type", json!("full"), "fine_tune_type"),
         ("fine_tune_type", json!("lora"), "does not ask for DoRA"),
-        ("lora_parameters", json!({"rank": 2, "scale": 1, "alpha": 4}), "alpha"),
+        ("lora_parameters", json!({"rank": 2, "alpha": 4}), "scale"),
     ] {
         let folder = copy_of(adapter("mlx-dora"));
         set_field(&folder, "adapter_config.json", key, value);

@@ -32,6 +32,9 @@ const MLX_ENDINGS: [(&str, Slot); 3] = [
     (".m", |module| &mut module.magnitude),
 ];
 
+/// In the names of what PEFT saves for VeLoRA's backward pass and for MonteCLoRA's sampling.
+const TRAINING_STATE: [&str; 2] = [".lora_velora_", ".lora_monteclora_sampler."];
+
 pub(crate) struct AdapterFile {
     pub(super) library: Library,
     /// By their canonical names.
@@ -49,7 +52,8 @@ impl AdapterFile {
             tensors.iter().any(|tensor| tensor.name.ends_with(&inner))
         };
         let mut modules: BTreeMap<String, Module> = BTreeMap::new();
-        for tensor in &tensors {
+        let is_for_training = |name: &str| TRAINING_STATE.iter().any(|part| name.contains(part));
+        for tensor in tensors.iter().filter(|tensor| !is_for_training(&tensor.name)) {
             let (name, slot) = split_name(tensor, settings.library)?;
             let (name, pattern_key) = resolve_parameter(name, &settings, has_two_stacks);
             let module = modules.entry(canonical(&name)).or_default();

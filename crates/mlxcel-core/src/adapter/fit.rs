@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::file::AdapterFile;
-use super::module::{Factors, Module};
+use super::module::Factors;
 use super::origin::{Kind, Origin, Piece};
 use super::settings::Library;
 use super::tensor::Tensor;
@@ -82,14 +82,23 @@ impl<'a> Fitter<'a> {
         Self { file, used: HashSet::new() }
     }
 
+    /// Training on text leaves factors in a tower, and those change nothing.
     pub fn refuse_unused(&self) -> Result<()> {
-        let mut tensors = self.file.modules.values().flat_map(Module::tensors);
-        match tensors.find(|tensor| !self.used.contains(tensor.name.as_str())) {
-            Some(tensor) => Err(tensor.invalid(
-                "fits nothing that an adapter can change in this model; was it trained on another?",
-            )),
-            None => Ok(()),
+        for module in self.file.modules.values() {
+            let unused = module.tensors().find(|tensor| !self.used.contains(tensor.name.as_str()));
+            let Some(tensor) = unused.filter(|_| !module.is_untrained()) else { continue };
+            let is_for_images = ["vision", "visual", "projector", "connector"]
+                .iter()
+                .any(|part| tensor.name.contains(part));
+            let cause = match is_for_images {
+                true => "towers and projectors cannot be adapted, so merge it with its own library",
+                false => "was it trained on another?",
+            };
+            return Err(tensor.invalid(format!(
+                "fits nothing that an adapter can change in this model; {cause}"
+            )));
         }
+        Ok(())
     }
 
     /// `None` if the adapter leaves the product alone.

@@ -36,6 +36,12 @@ impl Module {
             .flatten()
     }
 
+    /// Whether one factor is still zero, as it starts. No gradient has then reached the module.
+    pub fn is_untrained(&self) -> bool {
+        let is_zero = |tensor: &Tensor| tensor.floats().iter().all(|value| *value == 0.0);
+        self.a.iter().chain(&self.b).any(is_zero) && self.b_bias.iter().all(is_zero)
+    }
+
     /// The factors for matrices of `outputs` by `inputs`. An embedding has an output for each token.
     pub fn factors(
         &self,

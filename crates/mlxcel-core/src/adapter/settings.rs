@@ -6,22 +6,28 @@ use serde_json::Value;
 use crate::{Config, Result};
 
 /// PEFT's options that are read here, that only training reads, or that the tensors show.
-const PEFT_OPTIONS: [&str; 26] = [
+const PEFT_OPTIONS: [&str; 33] = [
     "alpha_pattern",
+    "astra_config",
     "auto_mapping",
     "base_model_name_or_path",
     "bias",
+    "corda_config",
+    "ensure_weight_tying",
     "eva_config",
     "exclude_modules",
     "inference_mode",
     "init_lora_weights",
     "layers_pattern",
     "layers_to_transform",
+    "loftq_config",
     "lora_alpha",
     "lora_bias",
     "lora_dropout",
+    "lora_ga_config",
     "megatron_core",
     "modules_to_save",
+    "monteclora_config",
     "peft_type",
     "peft_version",
     "qalora_group_size",
@@ -33,10 +39,10 @@ const PEFT_OPTIONS: [&str; 26] = [
     "task_type",
     "use_dora",
     "use_rslora",
+    "velora_config",
 ];
-const MLX_OPTIONS: [&str; 4] = ["dropout", "keys", "rank", "scale"];
 /// The others, such as PiSSA, change the base's weights too.
-const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const PLAIN_INITIALISATIONS: [&str; 5] = ["eva", "gaussian", "mica", "nora", "orthogonal"];
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Library {
@@ -74,7 +80,7 @@ impl Settings {
         config.only("peft_type", "LORA")?;
         refuse_others(config, &PEFT_OPTIONS)?;
         if let Some(Value::String(name)) = config.raw("init_lora_weights")
-            && !PLAIN_INITIALISATIONS.contains(&name.as_str())
+            && !PLAIN_INITIALISATIONS.contains(&name.to_lowercase().as_str())
         {
             let complaint = format!(
                 "is `{name}`, which changes the base's weights; have PEFT convert it to a plain LoRA"
@@ -91,7 +97,8 @@ impl Settings {
         })
     }
 
-    /// All else in this file is the record of a training run.
+    /// All else in this file is the record of a training run, or is read by neither mlx-lm's trainer
+    /// nor its loader, as `alpha` is.
     fn of_mlx_lm(config: &Config) -> Result<Self> {
         let is_dora = match config.optional::<String>("fine_tune_type")?.as_deref() {
             None => config.flag("use_dora")?,
@@ -100,7 +107,6 @@ impl Settings {
             Some(_) => return Err(config.unsupported("fine_tune_type")),
         };
         let lora = config.section("lora_parameters")?;
-        refuse_others(&lora, &MLX_OPTIONS)?;
         Ok(Self {
             library: Library::MlxLm,
             is_dora,
