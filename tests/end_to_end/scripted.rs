@@ -110,6 +110,10 @@ fn tokens_of(script: &str, tokenizer: &Tokenizer) -> Vec<u32> {
 }
 
 impl ScriptServer {
+    pub fn folder(&self) -> &std::path::Path {
+        self.script.folder.path()
+    }
+
     /// From now on the model says this instead. Returns the number of its tokens.
     pub fn say(&self, text: &str) -> usize {
         let mut tokens = self.script.tokens.lock().unwrap();

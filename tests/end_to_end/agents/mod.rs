@@ -5,6 +5,7 @@ mod choices;
 mod claude_code;
 mod clients;
 mod codex;
+mod granite;
 mod histories;
 mod joining;
 mod parameters;

@@ -4,7 +4,7 @@ use super::call_format::Head::{Filler, Marker, Name};
 use super::call_format::{Arguments, CallFormat, Place, Repeat, Tags};
 use super::syntax::{GEMMA, GEMMA_IN_PARENTHESES, PYTHON};
 
-pub(crate) static CALL_FORMATS: [CallFormat; 24] = [
+pub(crate) static CALL_FORMATS: [CallFormat; 26] = [
     HERMES,
     QWEN_CODER,
     GLM_4_5,
@@ -22,6 +22,8 @@ pub(crate) static CALL_FORMATS: [CallFormat; 24] = [
     DEEPSEEK_R1,
     KIMI,
     COMMAND_R,
+    GRANITE,
+    GRANITE_IN_TAGS,
     LLAMA,
     LLAMA_TAGGED,
     QWEN_CODER_UNWRAPPED,
@@ -205,6 +207,14 @@ const COMMAND_R: CallFormat = CallFormat {
     ..CallFormat::USUAL
 };
 
+/// Granite 4 writes Hermes's.
+const GRANITE: CallFormat =
+    CallFormat { family: "Granite 3", open: &["<|tool_call|>", "["], ..MISTRAL_LIST };
+
+/// What Granite 3.1 writes, whatever its template asks for.
+const GRANITE_IN_TAGS: CallFormat =
+    CallFormat { open: &["<tool_call>", "["], close: &["]", "</tool_call>"], ..GRANITE };
+
 const LLAMA: CallFormat = CallFormat {
     family: "Llama 3",
     place: Place::First,
@@ -256,3 +266,8 @@ const KIMI_WITHOUT_PREFIX: CallFormat = CallFormat {
 /// The rest of a call whose header is garbled, from its recipient on.
 pub(crate) static HARMONY_RECIPIENT: CallFormat =
     CallFormat { open: &["to="], is_stray: true, ..HARMONY_ON_COMMENTARY };
+
+/// The format that a `prompt` asks for in words, where its template shows no calls.
+pub(crate) fn asked_for_by(prompt: &str) -> Option<&'static CallFormat> {
+    prompt.contains(GRANITE.opener()).then_some(&GRANITE)
+}

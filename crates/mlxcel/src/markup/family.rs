@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::call_format::CallFormat;
-use super::calls::CALL_FORMATS;
+use super::calls::{CALL_FORMATS, asked_for_by};
 use super::reasoning::{REASONING_FORMATS, ReasoningFormat};
 
 /// The tokens of a vocabulary that markers are made of. Only such a token is the marker: its spelling
@@ -58,13 +58,22 @@ impl Markup {
     pub fn learn(sample: &str, tool: &str, shows_calls: bool, tokens: MarkerTokens) -> Self {
         let of_template = || CALL_FORMATS.iter().filter(|format| shows_calls && !format.is_stray);
         let calls = (of_template().find(|format| sample.contains(&format.beginning_of(tool))))
-            .or_else(|| of_template().find(|format| tokens.has_any_in(format.opener())));
+            .or_else(|| of_template().find(|format| tokens.has_any_in(format.opener())))
+            .or_else(|| asked_for_by(sample));
         let reasoning = (REASONING_FORMATS.iter().find(|format| sample.contains(format.open)))
             .or_else(|| REASONING_FORMATS.iter().find(|format| tokens.has_any_in(format.open)));
         Self {
             calls: calls.unwrap_or(&CALL_FORMATS[0]),
             reasoning: reasoning.unwrap_or(&REASONING_FORMATS[0]),
             tokens,
+        }
+    }
+
+    /// For a request that switches `thinking` on, where `template` may then ask for more markers.
+    pub fn when_thinking(self, template: &str) -> Self {
+        Self {
+            reasoning: ReasoningFormat::asked_for_by(template).unwrap_or(self.reasoning),
+            ..self
         }
     }
 

@@ -13,7 +13,7 @@ mod syntax;
 mod tool;
 
 pub(crate) use call_format::{Arguments, CallFormat, Head, Place, Repeat, Tags};
-pub(crate) use calls::{CALL_FORMATS, HARMONY_RECIPIENT};
+pub(crate) use calls::{CALL_FORMATS, HARMONY_RECIPIENT, asked_for_by};
 pub(crate) use family::{MarkerTokens, Markup};
 pub(crate) use reasoning::{REASONING_FORMATS, ReasoningFormat};
 pub(crate) use syntax::{JSON, PYTHON, Quote, Syntax};

@@ -47,7 +47,18 @@ pub(crate) static REASONING_FORMATS: [ReasoningFormat; 5] = [
     },
 ];
 
+/// Granite 3.3's. Another model's answer may well be a `<response>`, so it is no row of the table.
+static THINK_THEN_RESPOND: ReasoningFormat =
+    ReasoningFormat { answer_openers: &["<response>"], answer_close: Some("</response>"), ..THINK };
+
 impl ReasoningFormat {
+    /// The format that a `template` asks for in words.
+    pub(super) fn asked_for_by(template: &str) -> Option<&'static Self> {
+        let format = &THINK_THEN_RESPOND;
+        let mut markers = [format.open, format.close].into_iter().chain(format.answer_close);
+        markers.all(|marker| template.contains(marker)).then_some(format)
+    }
+
     /// The format whose reasoning `prompt` leaves open.
     pub fn opened_by(prompt: &str) -> Option<&'static Self> {
         let prompt = prompt.trim_end();

@@ -39,6 +39,7 @@ impl Transcript {
     pub fn new(reading: Option<&Reading>, options: &GenerateOptions) -> Self {
         let parser = reading.cloned().map(|Reading { markup, tools, formats, open_reasoning }| {
             ReplyParser::of_tokens(open_reasoning, tools, formats, markup.tokens)
+                .with_own_reasoning(markup.reasoning)
         });
         Self {
             parser,

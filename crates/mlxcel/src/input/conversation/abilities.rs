@@ -10,6 +10,7 @@ use crate::input::content::Content;
 use crate::input::message::Role;
 use crate::input::part::{ImagePart, Part};
 use crate::input::template;
+use crate::markup::{CallFormat, asked_for_by};
 
 /// What a template needs of the order of roles, and of their content.
 #[derive(Default)]
@@ -45,6 +46,8 @@ pub(super) enum SystemPlace {
 #[derive(Default)]
 pub(super) struct ToolNeeds {
     pub hides_calls: bool,
+    /// The list of calls that it asks for in words.
+    pub asked_calls: Option<&'static CallFormat>,
     pub hides_results: bool,
     /// It shows calls only if there are tools.
     pub tools_for_calls: bool,
@@ -151,6 +154,7 @@ impl ToolNeeds {
         let plain = if arguments_as_text { &of_text } else { &of_object };
         let mut needs = Self {
             hides_calls: !plain.contains(ARGUMENT),
+            asked_calls: asked_for_by(plain),
             hides_results: !plain.contains(RESULT),
             arguments_as_text,
             refuses_text_arguments: !of_text.contains(ARGUMENT),

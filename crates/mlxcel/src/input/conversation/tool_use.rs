@@ -1,6 +1,7 @@
 //! Fits calls and results to a template.
 //!
-//! What a template would not show is written into the messages' text, in the Qwen/Hermes format.
+//! What a template would not show is written into the messages' text, in the Qwen/Hermes format
+//! unless the template asks for another.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -61,7 +62,7 @@ pub(super) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
             }
         }
         if spells_calls {
-            spell_out_calls(&mut round.message);
+            spell_out_calls(&mut round.message, needs);
         } else {
             round.message.tool_calls_mut().for_each(|call| fit_call(call, needs));
             if offer == Offer::Described && needs.null_beside_calls {
@@ -88,9 +89,16 @@ fn needs_call(result: &Message, needs: &ToolNeeds) -> bool {
     needs.calls_for_results || needs.short_ids || lacks_name
 }
 
-fn spell_out_calls(message: &mut Message) {
+fn spell_out_calls(message: &mut Message, needs: &ToolNeeds) {
     let spell = |call: &Value| format!("<tool_call>{}</tool_call>", function(call));
-    let calls: String = message.tool_calls().iter().map(spell).collect();
+    let listed = |call: &Value| template::dumps(call.get("function").unwrap_or(call));
+    let calls = message.tool_calls().iter();
+    let calls: String = match needs.asked_calls {
+        Some(format) => {
+            format!("{}[{}]", format.opener(), Vec::from_iter(calls.map(listed)).join(", "))
+        }
+        None => calls.map(spell).collect(),
+    };
     message.fields.shift_remove("tool_calls");
     message.content.surround("", &calls);
 }

@@ -86,7 +86,9 @@ impl Tokenizer {
     /// How the model marks its reply to `chat`.
     pub(crate) fn markup_of(&self, chat: &Chat) -> Result<Markup> {
         let renderer = Renderer::choose(chat, &self.templates)?;
-        Ok(self.chat_format(renderer, chat)?.profile.markup(self.marker_tokens().clone()))
+        let markup = self.chat_format(renderer, chat)?.profile.markup(self.marker_tokens().clone());
+        let is_thinking = chat.variables.get("thinking").is_some_and(|switch| *switch == true);
+        Ok(if is_thinking { markup.when_thinking(renderer.template) } else { markup })
     }
 
     fn chat_format(&self, renderer: Renderer, chat: &Chat) -> Result<Arc<ChatFormat>> {

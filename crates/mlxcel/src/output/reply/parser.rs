@@ -27,6 +27,8 @@ pub struct ReplyParser {
     formats: Vec<&'static CallFormat>,
     /// The family whose calls need not name a known tool, where a marker opens them.
     own_family: Option<&'static str>,
+    /// The model's own format of reasoning, which the table of all may lack.
+    own_reasoning: Option<&'static ReasoningFormat>,
     streams_calls: bool,
     /// Whether the reply is known to be made of messages with headers, as gpt-oss's are.
     has_headers: bool,
@@ -122,6 +124,7 @@ impl ReplyParser {
             own_family: formats.first().map(|format| format.family),
             formats: if tools.is_empty() { Vec::new() } else { formats },
             tools,
+            own_reasoning: None,
             streams_calls: true,
             has_headers: [harmony::CHANNEL, harmony::MESSAGE]
                 .iter()
@@ -138,6 +141,10 @@ impl ReplyParser {
             doubtful_call: None,
             parts: Vec::new(),
         }
+    }
+
+    pub(crate) fn with_own_reasoning(self, format: &'static ReasoningFormat) -> Self {
+        Self { own_reasoning: Some(format), ..self }
     }
 
     /// The parts that `piece` settles.
@@ -214,7 +221,7 @@ impl ReplyParser {
         if self.is_after_marker {
             self.settle_markup();
         }
-        for format in &REASONING_FORMATS {
+        for format in self.own_reasoning.into_iter().chain(&REASONING_FORMATS) {
             if let Some(state) = self.accept_opener(format)? {
                 self.has_headers |= format.next_message.is_some();
                 self.settle_markup();
