@@ -61,6 +61,31 @@ fn a_window_grows_past_blanks() {
 }
 
 #[test]
+fn words_out_of_a_windows_reach_are_not_dropped() {
+    let embedder = loader("bert").load_embedder().unwrap();
+    let spaced = format!("the{}cat", " ".repeat(300_000));
+    let error = embedder.embed(&["a", &spaced], &EmbedOptions::default()).unwrap_err().to_string();
+    assert!(error.starts_with("text 1: its first 262144 bytes have only 1 tokens"), "{error}");
+}
+
+#[test]
+fn query_and_document_are_no_prompt_where_the_model_stores_none() {
+    let settings = json!({"prompts": {"empty": "", "own": "a dog "}, "default_prompt_name": "own"});
+    let model = variant("bert", &json!({"config_sentence_transformers.json": settings}));
+    let embed = |name: &str| {
+        let mut options = EmbedOptions::default();
+        options.prompt_name = Some(name.into());
+        let embedder = Loader::new(model.path()).load_embedder().unwrap();
+        embedder.embed(&["the cat"], &options).map(|result| result.vectors)
+    };
+    for name in ["query", "document"] {
+        assert_eq!(embed(name).unwrap(), embed("empty").unwrap());
+        assert_ne!(embed(name).unwrap(), embed("own").unwrap());
+    }
+    assert!(embed("passage").is_err());
+}
+
+#[test]
 fn the_settings_of_generation_are_refused() {
     let own = || loader("bert");
     let one = 1.try_into().unwrap();

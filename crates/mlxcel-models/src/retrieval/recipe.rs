@@ -119,8 +119,12 @@ impl Recipe {
             None => (read("tokenizer_config.json")?.optional::<f64>("model_max_length")?)
                 .map_or(context_length, |tokens| tokens as usize),
         };
-        let prompts: BTreeMap<String, Option<String>> =
+        let mut prompts: BTreeMap<String, Option<String>> =
             settings.optional("prompts")?.unwrap_or_default();
+        // In sentence-transformers every embedder has these two, empty unless it stores them.
+        for name in ["query", "document"] {
+            prompts.entry(name.into()).or_default();
+        }
         let default_prompt_name: Option<String> = settings.optional("default_prompt_name")?;
         if default_prompt_name.as_ref().is_some_and(|name| !prompts.contains_key(name)) {
             return Err(settings.invalid("default_prompt_name", "is not one of the `prompts`"));

@@ -14,8 +14,8 @@ use super::files::{self, Loaded};
 const MARGIN_TOKENS: usize = 128;
 /// A first guess at a token's length.
 const BYTES_PER_TOKEN: usize = 6;
-/// A text with fewer tokens than one in so many bytes is cut there: it is blanks, or one endless
-/// word, and tokenizing takes some 250 bytes for each.
+/// A text with fewer tokens than one in so many bytes is read no further: it is blanks, or one
+/// endless word, and tokenizing takes some 250 bytes for each.
 const MOST_BYTES_PER_TOKEN: usize = 64;
 const LEAST_REACH_BYTES: usize = 256 << 10;
 /// Where both of a pair are cut, the longer keeps an odd token. Beyond this many times the limit,
@@ -170,6 +170,14 @@ impl PassageTokenizer {
                 .map_err(|error| Error::input(format!("cannot tokenize a text: {error}")))?;
             let ids = encoding.get_ids();
             let is_whole = window.len() == prompt.len() + text.len();
+            let has_room = ids.len() < wanted.min(self.max_tokens);
+            if bytes == reach && has_room && !is_whole && has_word_after(text, left) {
+                return Err(Error::input(format!(
+                    "its first {reach} bytes have only {} tokens, and no more of a text is read; \
+                     remove its long runs of blanks or its endless words",
+                    ids.len()
+                )));
+            }
             if is_whole || ids.len() >= wanted + MARGIN_TOKENS || bytes == reach {
                 let kept = ids.len().min(wanted);
                 return Ok(Opening {
@@ -210,6 +218,12 @@ impl PassageTokenizer {
             None => Ok(text),
         }
     }
+}
+
+/// Whether a word begins after the first `bytes` of `text`.
+fn has_word_after(text: &str, bytes: usize) -> bool {
+    let rest = text.as_bytes().get(bytes.saturating_sub(1)..).unwrap_or_default().trim_ascii_end();
+    b" \t\r\n".iter().any(|blank| rest.contains(blank))
 }
 
 fn frame(inner: &tokenizers::Tokenizer, is_pair: bool) -> Result<Frame> {

@@ -57,8 +57,7 @@ impl Retriever {
             return Ok("");
         };
         prompts.get(name).map(String::as_str).ok_or_else(|| {
-            let names = Vec::from_iter(prompts.keys().map(String::as_str));
-            let known = if names.is_empty() { "none".into() } else { names.join(", ") };
+            let known = Vec::from_iter(prompts.keys().map(String::as_str)).join(", ");
             Error::input(format!("the model has no prompt called `{name}`; it has {known}"))
         })
     }
