@@ -28,11 +28,23 @@ pub enum Fault {
     Stalls,
     /// An error page, with a `Retry-After` of so many seconds.
     Busy(Option<u64>),
+    /// A 429 with this `RateLimit`.
+    Limits(&'static str),
     /// Other bytes of the same length.
     Garbles,
     IgnoresRange,
     /// Hangs up halfway, and then `main` moves to a commit in which every file is another.
     Moves,
+}
+
+/// How the redirect to the storage describes a file.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Redirect {
+    #[default]
+    AsTheHub,
+    WithoutSize,
+    /// `ETag` in place of `X-Linked-Etag`, and no size.
+    WithPlainTag,
 }
 
 /// A request for a file's bytes.
@@ -49,6 +61,7 @@ pub struct State {
     pub commits: Vec<Files>,
     /// For each file, what its next downloads suffer.
     pub faults: BTreeMap<&'static str, VecDeque<Fault>>,
+    pub redirect: Redirect,
     pub is_down: bool,
     pub wants_token: bool,
     pub has_token_reached_storage: bool,
@@ -214,9 +227,15 @@ fn answer(head: &[String], state: &mut State, is_storage: bool) -> Reply {
     };
     if file.ends_with(".safetensors") && !is_storage {
         headers.push(format!("Location: {}{path}", state.storage));
-        headers.push(format!("X-Linked-Etag: \"{}\"", etag(file, &bytes)));
-        headers.push(format!("X-Linked-Size: {}", bytes.len()));
+        let tag = if state.redirect == Redirect::WithPlainTag { "ETag" } else { "X-Linked-Etag" };
+        headers.push(format!("{tag}: \"{}\"", etag(file, &bytes)));
+        if state.redirect == Redirect::AsTheHub {
+            headers.push(format!("X-Linked-Size: {}", bytes.len()));
+        }
         return Reply::new(302, headers, "Found");
+    }
+    if is_storage {
+        headers.clear();
     }
     headers.push(format!("ETag: \"{}\"", etag(file, &bytes)));
     if head[0].starts_with("HEAD") {
@@ -232,6 +251,7 @@ fn answer(head: &[String], state: &mut State, is_storage: bool) -> Reply {
         state.commits.push(files);
     }
     match fault {
+        Some(Fault::Limits(limit)) => Reply::new(429, vec![format!("RateLimit: {limit}")], ""),
         Some(Fault::Busy(wait)) => {
             let headers = Vec::from_iter(wait.map(|seconds| format!("Retry-After: {seconds}")));
             Reply::new(503, headers, "<html>Busy</html>")

@@ -16,6 +16,7 @@ mod generate;
 mod hosts;
 mod http;
 mod hub;
+mod hub_answers;
 mod hub_mock;
 mod library;
 mod limits;

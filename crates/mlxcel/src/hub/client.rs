@@ -95,8 +95,18 @@ impl Client {
         };
         match lookup {
             Lookup::Found(metadata) => Ok(metadata.commit),
+            Lookup::Absent { .. } if self.is_adapter() => Err(Error::input(format!(
+                "{} is an adapter, not a model; download its folder, name its base as the model, \
+                 and pass the folder with --adapter-path",
+                self.name
+            ))),
             Lookup::Absent { .. } => Err(self.not_a_model()),
         }
+    }
+
+    fn is_adapter(&self) -> bool {
+        let lookup = self.head(&self.name.revision, "adapter_config.json", self.metadata_timeout);
+        matches!(lookup, Ok(Lookup::Found(_)))
     }
 
     /// Asks under the revision's name while that still means `commit`: a simple mirror has no other.
@@ -178,7 +188,9 @@ impl Client {
         let etag = first_of(["x-linked-etag", "etag"])
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| !etag.is_empty() && !etag.starts_with('.') && !etag.contains('/'));
-        let size = first_of(["x-linked-size", "content-length"]).and_then(|size| size.parse().ok());
+        // A redirect's own length is that of its few words.
+        let length = header(&response, "content-length").filter(|_| response.status().is_success());
+        let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
         match (commit, etag) {
             (Some(commit), Some(etag)) => Ok(Lookup::Found(Metadata {
                 revision: revision.into(),
@@ -227,8 +239,7 @@ impl Client {
                     }
                     other => network_failure(other),
                 })?;
-            let is_described =
-                method == Method::HEAD && header(&response, "x-linked-size").is_some();
+            let is_described = method == Method::HEAD && describes_file(&response, &url);
             match header(&response, "location") {
                 Some(next) if response.status().is_redirection() && !is_described => {
                     location = next.into();
@@ -270,7 +281,9 @@ impl Client {
         let error = match (response.status().as_u16(), header(response, "x-error-code")) {
             (200, _) => return Ok(()),
             (status @ (408 | 429 | 500..), _) => {
-                let retry_after = header(response, "retry-after").and_then(parse_retry_after);
+                let limit = header(response, "ratelimit").filter(|_| status == 429);
+                let retry_after = (limit.and_then(parse_rate_limit))
+                    .or_else(|| header(response, "retry-after").and_then(parse_retry_after));
                 return Err(Failure::Busy { status, retry_after });
             }
             (_, Some("RevisionNotFound")) => Error::new(
@@ -316,6 +329,29 @@ pub(super) fn network_failure(error: ureq::Error) -> Failure {
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// Whether a redirect from `url` says what the file is. Its storage would not know the commit.
+fn describes_file(response: &Response<Body>, url: &UriAbsoluteString) -> bool {
+    let has = |name| header(response, name).is_some();
+    let host = header(response, "location")
+        .and_then(|location| UriReferenceStr::new(location).ok()?.authority_str());
+    let leaves_host = host.is_some() && host != url.authority_str();
+    has("x-repo-commit")
+        && (has("x-linked-etag") || has("etag") && (leaves_host || has("x-linked-size")))
+}
+
+/// How long until the quotas that are used up return. `"api";r=0;t=55` has none left for 55 seconds.
+fn parse_rate_limit(value: &str) -> Option<Duration> {
+    let wait = |quota: &str| {
+        let number = |key: &str| {
+            let mut pairs = quota.split(';').filter_map(|pair| pair.split_once('='));
+            pairs.find(|(name, _)| name.trim() == key)?.1.trim().parse::<u64>().ok()
+        };
+        number("t").filter(|_| number("r") == Some(0))
+    };
+    // The seconds are rounded down.
+    Some(Duration::from_secs(value.split(',').filter_map(wait).max()?.saturating_add(1)))
 }
 
 /// Either seconds or a date.

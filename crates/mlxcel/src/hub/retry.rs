@@ -9,6 +9,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// How many time-outs may pass with no progress.
 const TIMEOUTS: u32 = 3;
+/// How often, and how long each time, a rate limit is waited out. The Hub's last five minutes.
+const RATE_LIMITS: u32 = 5;
+const LONGEST_RATE_LIMIT: Duration = Duration::from_secs(600);
 
 /// Why one attempt failed.
 pub(super) enum Failure {
@@ -52,12 +55,18 @@ pub(super) struct Retries {
     last_progress: Instant,
     pause: Duration,
     network_failures_left: u32,
+    rate_limits_left: u32,
 }
 
 impl Retries {
     pub fn new(timeout: Duration) -> Self {
-        let last_progress = Instant::now();
-        Self { timeout, last_progress, pause: FIRST_PAUSE, network_failures_left: u32::MAX }
+        Self {
+            timeout,
+            last_progress: Instant::now(),
+            pause: FIRST_PAUSE,
+            network_failures_left: u32::MAX,
+            rate_limits_left: RATE_LIMITS,
+        }
     }
 
     /// Until the Hub has answered once, a failure most likely means that there is no network.
@@ -68,6 +77,7 @@ impl Retries {
     pub fn note_progress(&mut self) {
         self.last_progress = Instant::now();
         self.pause = FIRST_PAUSE;
+        self.rate_limits_left = RATE_LIMITS;
     }
 
     /// How long the next attempt may wait for a byte.
@@ -104,10 +114,22 @@ impl Retries {
                 self.network_failures_left = self.network_failures_left.checked_sub(1)?;
                 self.pause
             }
+            Failure::Busy { status: 429, retry_after: Some(asked) } => {
+                return self.wait_out(*asked);
+            }
             Failure::Busy { retry_after: Some(asked), .. } => self.pause.max(*asked),
             Failure::Busy { .. } | Failure::Corrupt(_) => self.pause,
         };
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
         (pause < self.time_left()).then_some(pause)
+    }
+
+    /// The wait for a rate limit is no sign of a stall, so the time-outs start again after it.
+    fn wait_out(&mut self, asked: Duration) -> Option<Duration> {
+        self.rate_limits_left = self.rate_limits_left.checked_sub(1)?;
+        let pause = Some(asked.max(FIRST_PAUSE)).filter(|pause| *pause <= LONGEST_RATE_LIMIT)?;
+        tracing::warn!("the Hub limits the rate of requests; waiting {} s", pause.as_secs());
+        self.last_progress = Instant::now() + pause;
+        Some(pause)
     }
 }
