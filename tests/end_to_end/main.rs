@@ -13,6 +13,7 @@ mod decoding;
 mod engine;
 mod fitting;
 mod generate;
+mod group_sizes;
 mod hosts;
 mod http;
 mod hub;

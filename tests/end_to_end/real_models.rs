@@ -213,6 +213,13 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
         ("llama", "-q --q-mode mxfp4"),
         ("llama", "-q --q-mode nvfp4"),
         ("llama", "--dtype float16"),
+        // Most of these matrices take a smaller group, which the config must name as mlx-lm does.
+        ("llama", "-q --q-group-size 128"),
+        ("gemma4-moe", "-q --q-group-size 128"),
+        ("granitemoehybrid", "-q --q-group-size 128"),
+        ("mistral3", "-q --q-group-size 128"),
+        ("nemotron_h", "-q --q-group-size 128"),
+        ("qwen3_5_moe", "-q --q-group-size 128 --dtype f32"),
         // mlx-lm adds 1 to these norms in the stored type, and bf16 would round the sum.
         ("qwen3_5", "-q --q-group-size 32 --dtype f32"),
         ("qwen3_5_moe", "-q --q-group-size 32 --dtype f32"),

@@ -70,6 +70,13 @@ impl Format {
         })
     }
 
+    /// This format with the largest group, up to its own, that divides rows of `inputs` weights.
+    pub fn fitted_to(self, inputs: i32) -> Option<Self> {
+        let smaller = self.mode.choices().1.iter().filter(|&&group| group <= self.group);
+        let formats = smaller.map(|&group| Self { group, ..self });
+        formats.filter(|format| format.widths(inputs).is_some()).max_by_key(|format| format.group)
+    }
+
     /// The widths of the packed values and of the scales, for rows of `inputs` weights.
     pub fn widths(self, inputs: i32) -> Option<[i32; 2]> {
         let bits = i64::from(inputs) * i64::from(self.bits);

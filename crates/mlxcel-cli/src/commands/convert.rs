@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use mlxcel::Loader;
 use mlxcel::tools::{Conversion, staging_folder};
 
 use crate::args::{Dtype, ModelArgs};
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "BITS", requires = "quantize")]
     q_bits: Option<i32>,
 
-    /// Weights that share a scale [default: 64; 32 for mxfp4 and mxfp8, 16 for nvfp4]
+    /// The most weights that share a scale [default: 64; 32 for mxfp4 and mxfp8, 16 for nvfp4]
     #[arg(long, value_name = "N", requires = "quantize")]
     q_group_size: Option<i32>,
 
@@ -80,6 +81,8 @@ pub fn run(mut args: Args) -> Result<()> {
         loader = loader.adapter(folder);
     }
     progress::during("converting", || loader.convert(&conversion, &args.mlx_path))?;
-    terminal::note(format_args!("wrote {}", args.mlx_path.display()));
+    let bits = Loader::new(&args.mlx_path).inspect()?.bits_per_weight;
+    let bits = bits.map(|bits| format!(", in {bits:.2} bits a weight")).unwrap_or_default();
+    terminal::note(format_args!("wrote {}{bits}", args.mlx_path.display()));
     Ok(())
 }

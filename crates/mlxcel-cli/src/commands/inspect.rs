@@ -42,11 +42,12 @@ pub fn run(mut args: Args) -> Result<()> {
         Some(count) => format!("{count} like this one, with --hosts"),
         None => "no number like this one: it cannot be split into parts that small".into(),
     };
+    let bits = model.bits_per_weight.map(|bits| format!(", stored in {bits:.2} bits a weight"));
     let rows = [
         ("family", model.model_type),
         ("parameters", HumanCount(model.parameters).to_string()),
         ("quantisation", model.quantization.unwrap_or_else(|| "none".into())),
-        ("weights", DecimalBytes(model.weight_bytes).to_string()),
+        ("weights", format!("{}{}", DecimalBytes(model.weight_bytes), bits.unwrap_or_default())),
         use_or_cache,
         ("context", format!("{} tokens", HumanCount(model.context_length as u64))),
         (

@@ -1,11 +1,11 @@
 //! A model's size and needs, from its config alone.
 
-use mlxcel_core::Result;
 use mlxcel_core::distributed::Splitter;
+use mlxcel_core::{KernelChoice, Precision, Result};
 use serde::Serialize;
 
 use super::kind::ModelKind;
-use crate::engine::{Checkpoint, Settings, machine};
+use crate::engine::{self, Checkpoint, Settings, machine};
 
 /// The context that [`Inspection::fits`] leaves room for, and that a loaded model can always hold.
 pub(super) const WORKING_CONTEXT: usize = 4096;
@@ -24,6 +24,9 @@ pub struct Inspection {
     pub parameters: u64,
     /// How the weights are quantised, if they are.
     pub quantization: Option<String>,
+    /// The bits that a weight takes on average as it is stored, scales and unquantised modules
+    /// included. `None` for an embedder or a reranker.
+    pub bits_per_weight: Option<f64>,
     /// The type of activations and caches.
     pub dtype: String,
     /// The memory that the weights take.
@@ -63,6 +66,7 @@ impl Inspection {
             dimensions: None,
             parameters: measured.parameters,
             quantization: measured.quantization,
+            bits_per_weight: Some(bits_per_weight(checkpoint, settings)?),
             dtype: machine::dtype_name(measured.dtype).into(),
             weight_bytes: measured.weight_bytes,
             cache_bytes_per_token: layout.cache_bytes(1) - layout.cache_bytes(0),
@@ -74,4 +78,17 @@ impl Inspection {
             load_error: measured.loadable.err().map(|error| error.to_string()),
         })
     }
+}
+
+/// From the headers of the weights' files. Without those, it is what the config implies.
+fn bits_per_weight(checkpoint: &Checkpoint, settings: &Settings) -> Result<f64> {
+    // With these, every tensor keeps the type that it is stored in.
+    let settings =
+        Settings { precision: Precision::Auto, kernels: KernelChoice::Mlx, ..settings.clone() };
+    let checkpoint = checkpoint.clone();
+    let (bytes, parameters) = engine::run(move || match checkpoint.verify(&settings) {
+        Ok(weights) => Ok((weights.bytes(), weights.parameters())),
+        Err(_) => checkpoint.measure(&settings).map(|size| (size.weight_bytes, size.parameters)),
+    })?;
+    Ok(8.0 * bytes as f64 / parameters as f64)
 }

@@ -29,6 +29,19 @@ pub(super) fn rearrange(tensors: &mut Tensors, config: &Config) -> Result<()> {
     Ok(())
 }
 
+/// The names under which mlx-lm and mlx-vlm may look up the format of `module`. They rename the text
+/// model of a vision model as they load it, and not the keys of its config.
+pub(super) fn names_in_mlx(module: &str, config: &Config) -> Vec<String> {
+    const RENAMED: [(&str, &str); 3] = [
+        ("model.language_model.", "language_model.model."),
+        ("model.text_model.", "language_model."),
+        ("lm_head", "language_model.lm_head"),
+    ];
+    let renamed = (RENAMED.iter().filter(|_| config.raw("text_config").is_some()))
+        .find_map(|(stored, own)| Some(format!("{own}{}", module.strip_prefix(stored)?)));
+    [module.to_owned()].into_iter().chain(renamed).collect()
+}
+
 /// Turns transformers' two stacks, or their biases, blocks or scales, into mlx-lm's three.
 fn divide_stacks(
     tensors: &mut Tensors,

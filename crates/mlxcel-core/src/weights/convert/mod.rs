@@ -9,6 +9,7 @@ use std::path::Path;
 use mlx_rs::Dtype;
 use serde_json::{Value, json};
 
+use self::packing::Formats;
 use super::files::{self, FLOATS};
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned, Tensors};
@@ -50,8 +51,8 @@ impl Conversion {
 
     /// Writes the weights and `config.json` of the model in `source` to `target`.
     pub fn write(&self, source: &Path, config: &Config, target: &Path) -> Result<()> {
-        let tensors = self.plan(source, config)?;
-        let converted_config = self.converted_config(config, &tensors)?;
+        let (tensors, formats) = self.plan(source, config)?;
+        let converted_config = self.converted_config(config, &tensors, &formats)?;
         Self::write_planned(tensors, &converted_config, source, target)
     }
 
@@ -77,13 +78,13 @@ impl Conversion {
         let changes_experts = origins.fit(folder)?.changes_experts(origins);
         let dequantize = !matches!(Quantization::read(config)?, Quantization::None);
         let exact = Self { dequantize, precision: Precision::F32, ..Self::default() };
-        let mut tensors = Tensors::from_iter(exact.plan(source, config)?);
+        let mut tensors = Tensors::from_iter(exact.plan(source, config)?.0);
         if changes_experts && !matches!(Quantization::read(config)?, Quantization::Mxfp4Experts) {
             layout::rearrange(&mut tensors, config)?;
         }
         let is_untied = fuse::fuse(&mut tensors, folder, origins)?;
         let tensors = Named::from_iter(tensors);
-        let mut fused_config = exact.converted_config(config, &tensors)?;
+        let mut fused_config = exact.converted_config(config, &tensors, &Formats::new())?;
         if is_untied {
             fused_config["tie_word_embeddings"] = false.into();
             if let Some(Value::Object(text)) = fused_config.get_mut("text_config") {
@@ -111,7 +112,7 @@ impl Conversion {
     }
 
     /// The converted tensors, with nothing read or computed yet.
-    pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<Named> {
+    pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<(Named, Formats)> {
         let format = self.format()?;
         let dtype = self.dtype().map(|(dtype, _)| dtype);
         let mut tensors = Planned::all_stored(files::open(source)?.tensors);
@@ -132,11 +133,16 @@ impl Conversion {
         }
         match format {
             Some(format) => packing::quantize(tensors, format),
-            None => Ok(tensors.into_iter().collect()),
+            None => Ok((tensors.into_iter().collect(), Formats::new())),
         }
     }
 
-    fn converted_config(&self, config: &Config, tensors: &Named) -> Result<Value> {
+    fn converted_config(
+        &self,
+        config: &Config,
+        tensors: &Named,
+        formats: &Formats,
+    ) -> Result<Value> {
         const KEYS: [&str; 2] = ["quantization", "quantization_config"];
         let describe = |Format { mode, bits, group }| json!({"group_size": group, "bits": bits, "mode": mode.name().to_string_lossy()});
         let quantization = Quantization::read(config)?;
@@ -150,6 +156,11 @@ impl Conversion {
             for module in tensors.iter().filter_map(|(name, _)| name.strip_suffix(".scales")) {
                 if let Some(own) = quantization.of(module) {
                     settings[module] = describe(own);
+                }
+            }
+            for (module, own) in formats.iter().filter(|(_, own)| *own != format) {
+                for name in layout::names_in_mlx(module, config) {
+                    settings[name] = describe(*own);
                 }
             }
             fields.extend(KEYS.map(|key| (key.to_owned(), settings.clone())));

@@ -9,6 +9,9 @@ use crate::weights::quantization::Quantization;
 use crate::weights::writer::{Named, Planned, Tensors};
 use crate::{Error, Result, ffi};
 
+/// By module.
+pub(super) type Formats = Vec<(String, Format)>;
+
 /// Parts of the names of a tower's tensors.
 pub(super) const TOWERS: [&str; 2] = ["vision", "visual"];
 /// The same for the other modules that stay unquantised. Like towers, most are small and sensitive;
@@ -27,33 +30,34 @@ const KEPT_WHOLE: [&str; 9] = [
 /// The tensors of a quantised module.
 const PARTS: [&str; 4] = ["weight", "scales", "biases", "global_scale"];
 
-pub(super) fn quantize(tensors: Tensors, format: Format) -> Result<Named> {
-    let count = tensors.len();
-    let mut converted = Vec::new();
+/// The tensors, and the format of each module that was given one.
+pub(super) fn quantize(tensors: Tensors, wanted: Format) -> Result<(Named, Formats)> {
+    let (mut converted, mut formats) = (Vec::new(), Vec::new());
     for (name, tensor) in tensors {
-        match name.strip_suffix(".weight") {
-            Some(module) if is_quantisable(&name, &tensor.array, format) => {
+        match name.strip_suffix(".weight").zip(format_for(&name, &tensor.array, wanted)) {
+            Some((module, format)) => {
                 for (part, array) in PARTS.into_iter().zip(ffi::quantize(&tensor.array, format)?) {
                     converted.push((format!("{module}.{part}"), tensor.with(array)));
                 }
+                formats.push((module.to_owned(), format));
             }
-            _ => converted.push((name, tensor)),
+            None => converted.push((name, tensor)),
         }
     }
-    if converted.len() == count {
+    if formats.is_empty() {
         return Err(Error::input(format!(
-            "no matrix of this model divides into groups of {}; try a smaller group size",
-            format.group
+            "no matrix of this model divides into groups of {}, or into smaller ones of this mode",
+            wanted.group
         )));
     }
-    Ok(converted)
+    Ok((converted, formats))
 }
 
-fn is_quantisable(name: &str, tensor: &Array, format: Format) -> bool {
-    tensor.ndim() >= 2
+fn format_for(name: &str, tensor: &Array, wanted: Format) -> Option<Format> {
+    let is_quantisable = tensor.ndim() >= 2
         && FLOATS.contains(&tensor.dtype())
-        && format.widths(tensor.dim(-1)).is_some()
-        && !TOWERS.iter().chain(&KEPT_WHOLE).any(|kept| name.contains(kept))
+        && !TOWERS.iter().chain(&KEPT_WHOLE).any(|kept| name.contains(kept));
+    is_quantisable.then(|| wanted.fitted_to(tensor.dim(-1)))?
 }
 
 pub(super) fn dequantize(

@@ -126,6 +126,7 @@ impl Loader {
             dimensions: is_embedder.then_some(size.dimensions),
             parameters: size.parameters,
             quantization: size.quantization,
+            bits_per_weight: None,
             dtype: machine::dtype_name(size.dtype).into(),
             weight_bytes: size.weight_bytes,
             cache_bytes_per_token: 0,
