@@ -40,4 +40,5 @@ mod shared;
 mod support;
 mod tokenizers;
 mod typing;
+mod unread_tensors;
 mod vision;

@@ -54,10 +54,11 @@ impl VisionLanguageModel {
     }
 
     /// False for mlx-lm's conversions, which keep the `model_type` and drop all but the text model.
+    /// Some keep Gemma 4's projector, `embed_vision`, which is no tower.
     #[doc(hidden)]
     pub fn has_tower(config: &Config, weights: &Weights) -> bool {
         !families::has_lost_tower(config)
-            && (weights.mentions("vision") || weights.mentions("visual"))
+            && (weights.mentions("vision_") || weights.mentions("visual"))
     }
 
     #[doc(hidden)]

@@ -13,9 +13,12 @@ mod store;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod unread;
 mod writer;
 
 pub use convert::Conversion;
 pub use loader::Weights;
-pub use shards::{INDEX_FILE, foreign_weights_hint, shard_names, weight_files, whole_shard_set};
+pub use shards::{
+    INDEX_FILE, foreign_weights_hint, shard_names, weight_files, whole_shard_set,
+};
 pub(crate) use stacks::has_transposed_experts;

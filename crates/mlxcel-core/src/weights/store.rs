@@ -9,6 +9,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::files::{self, Contents, FLOATS};
 use super::fp8::Fp8;
+use super::unread::{Unread, part_of};
 use super::writer::Planned;
 use crate::{Error, Result};
 
@@ -19,6 +20,8 @@ pub(super) struct Store {
     unreadable: HashMap<String, safetensors::Dtype>,
     /// The names of tensors that are left here on purpose.
     skipped: RefCell<HashSet<String>>,
+    /// The parts of the model from which a tensor was taken.
+    read_parts: RefCell<HashSet<String>>,
     /// Tensors that have been taken, and are still on the disk.
     queued: RefCell<Vec<Array>>,
 }
@@ -56,6 +59,7 @@ impl Store {
 
     /// Removes a tensor, which must have `shape` and one of the `allowed` types.
     pub fn take(&self, name: &str, shape: &[i32], allowed: &[Dtype]) -> Result<Array> {
+        self.read_parts.borrow_mut().insert(part_of(name).to_owned());
         let complaint = match self.tensors.borrow_mut().remove(name) {
             None => match self.unreadable.get(name) {
                 Some(dtype) => format!("has type {dtype}, which MLX cannot read"),
@@ -102,6 +106,13 @@ impl Store {
         let mut names: Vec<String> =
             left.filter(|name| !skipped.contains(*name)).cloned().collect();
         names.sort();
+        names
+    }
+
+    /// Those of [`Self::unused`] that are of one kind.
+    pub fn unread(&self, kind: Unread) -> Vec<String> {
+        let mut names = self.unused();
+        names.retain(|name| Unread::of(name, &self.read_parts.borrow()) == kind);
         names
     }
 

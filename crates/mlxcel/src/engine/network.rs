@@ -95,9 +95,9 @@ impl Checkpoint {
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
         let network = self.build(&weights, settings)?;
         if settings.stage.hosts == 1 {
-            self.warn_of_unused(&weights);
+            self.check_unused(&weights, settings)?;
         } else if settings.stage.is_first() {
-            self.warn_of_unused(&self.verify(&settings.whole())?);
+            self.check_unused(&self.verify(&settings.whole())?, settings)?;
         }
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
         memory::clear_cache()?;
@@ -108,20 +108,31 @@ impl Checkpoint {
     }
 
     /// A tensor that nothing read may be a part of the model that is not implemented.
-    pub fn warn_of_unused(&self, weights: &Weights) {
-        /// Buffers that follow from the config, or that only training reads.
-        const HARMLESS: [&str; 3] = ["inv_freq", "position_ids", "num_batches_tracked"];
-        let mut names = weights.unused_tensors();
-        names.retain(|name| !HARMLESS.iter().any(|end| name.ends_with(end)));
-        if !names.is_empty() {
-            tracing::warn!(
-                "{} of the tensors in {} are not used, so answers may be wrong: {}{}",
-                names.len(),
-                self.folder.display(),
-                names[..names.len().min(3)].join(", "),
-                if names.len() > 3 { ", …" } else { "" },
-            );
+    pub fn check_unused(&self, weights: &Weights, settings: &Settings) -> Result<()> {
+        let describe = |names: Vec<String>, what: &str| {
+            let first = names[..names.len().min(3)].join(", ");
+            let more = if names.len() > 3 { ", …" } else { "" };
+            let folder = self.folder.display();
+            (!names.is_empty()).then(|| {
+                format!("{} of the tensors in {folder} {what}: {first}{more}", names.len())
+            })
+        };
+        let within = weights.unused_within_model();
+        match describe(within, "have no place in the model that config.json describes") {
+            // A program's own family decides for itself what it reads.
+            Some(message) if !settings.families.is_empty() => tracing::warn!("{message}"),
+            Some(message) => {
+                let advice =
+                    "answers without them could be wrong; correct the config, or remove them";
+                return Err(Error::new(ErrorKind::Unsupported, format!("{message}\n{advice}")));
+            }
+            None => {}
         }
+        let beside = weights.unused_beside_model();
+        if let Some(message) = describe(beside, "are no part of the model, and stay unread") {
+            tracing::warn!("{message}");
+        }
+        Ok(())
     }
 
     /// Checks that every tensor is there with its shape, and reads none.

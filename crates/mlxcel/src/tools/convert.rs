@@ -46,7 +46,7 @@ impl Loader {
         let folder = staging.clone();
         let write = move || {
             let _residency = Residency::new(settings.has_memory_limit)?;
-            source.warn_of_unused(&source.verify(&settings)?);
+            source.check_unused(&source.verify(&settings)?, &settings)?;
             copy_companions(&source.folder, &folder)?;
             if source.folder.join(TEMPLATES).is_dir() {
                 let templates = folder.join(TEMPLATES);

@@ -9,6 +9,7 @@ use super::{Access, Checkpoint, Weights};
 use crate::weights::quantization::Quantization;
 use crate::weights::store::Store;
 use crate::weights::tally::Tally;
+use crate::weights::unread::Unread;
 use crate::{Config, KernelChoice, Precision, Result};
 
 #[doc(hidden)]
@@ -61,6 +62,16 @@ impl Weights {
     /// The names of the tensors that no layer has taken or [skipped](Self::skipped), in order.
     pub fn unused_tensors(&self) -> Vec<String> {
         self.checkpoint.store.unused()
+    }
+
+    /// The unused tensors that the model may have been trained to compute with.
+    pub fn unused_within_model(&self) -> Vec<String> {
+        self.checkpoint.store.unread(Unread::Within)
+    }
+
+    /// The unused tensors that lie outside the model, and are of no known kind.
+    pub fn unused_beside_model(&self) -> Vec<String> {
+        self.checkpoint.store.unread(Unread::Beside)
     }
 
     /// Declares that `module` has no part in this model's predictions. It stays on the disk, and is

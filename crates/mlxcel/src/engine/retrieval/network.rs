@@ -83,7 +83,7 @@ impl RetrievalNetwork {
             build(recipe, |folder, config| Weights::open(folder, config, precision, kernels))?;
         let checkpoint =
             Checkpoint { folder: recipe.folder.clone(), config: recipe.config.clone() };
-        all.iter().for_each(|weights| checkpoint.warn_of_unused(weights));
+        all.iter().try_for_each(|weights| checkpoint.check_unused(weights, settings))?;
         memory::clear_cache()?;
         if settings.wires_weights {
             residency.wire(all.iter().map(Weights::bytes).sum())?;
