@@ -23,6 +23,7 @@ mod library;
 mod limits;
 mod load;
 mod measure;
+mod naming;
 mod one_reader;
 mod policies;
 mod prompts;

@@ -46,6 +46,6 @@ pub use {
     cache::Digest, cache::ImageSpan, disk::DiskCache, disk::DiskKeys, disk::Removal,
     layout::Diffusion, layout::Prediction, layout::StateSize, python_json::replace_non_finite,
     stage::PipelineStage, text::decode_stream, text::decode_text, text::read_text,
-    weights::Conversion, weights::INDEX_FILE, weights::foreign_weights_hint, weights::shard_names,
-    weights::weight_files, weights::whole_shard_set,
+    weights::Conversion, weights::INDEX_FILE, weights::adapter_hint, weights::foreign_weights_hint,
+    weights::shard_names, weights::weight_files, weights::whole_shard_set,
 };

@@ -42,10 +42,18 @@ impl ModelArgs {
     }
 
     pub fn source(&self) -> Result<&Path> {
-        self.model.first().map(PathBuf::as_path).context(
-            "no model was named: pass --model, or set MLXCEL_MODEL, to a folder or a Hub id\n\
-             try HuggingFaceTB/SmolLM2-135M-Instruct (270 MB) or mlx-community/Llama-3.2-1B-Instruct-4bit",
+        self.source_or_suggest(
+            "HuggingFaceTB/SmolLM2-135M-Instruct (270 MB) or mlx-community/Llama-3.2-1B-Instruct-4bit",
         )
+    }
+
+    pub fn source_or_suggest(&self, example: &str) -> Result<&Path> {
+        self.model.first().map(PathBuf::as_path).with_context(|| {
+            format!(
+                "no model was named: pass --model, or set MLXCEL_MODEL, to a folder or a Hub id\n\
+                 try {example}"
+            )
+        })
     }
 
     pub fn loader(&self) -> Result<Loader> {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use super::model::ModelArgs;
 use crate::files::{has_piped_input, read_input};
 
 #[derive(Args)]
@@ -20,6 +21,18 @@ pub struct TextArgs {
 }
 
 impl TextArgs {
+    /// Takes the model from the first of `words`, if nothing else names one or a file has the texts.
+    pub fn take_model(&self, words: &mut Vec<String>, model: &mut ModelArgs) -> Result<()> {
+        let is_named = !model.sources().is_empty();
+        let is_name = |word: &String| {
+            Path::new(word).is_dir() || !is_named && !word.contains(char::is_whitespace)
+        };
+        if (!is_named || self.file.is_some()) && words.first().is_some_and(is_name) {
+            model.set(Some(words.remove(0).into()))?;
+        }
+        Ok(())
+    }
+
     /// `given` are those of the command line. An empty line is a text too, so results line up.
     pub fn read(&self, given: Vec<String>) -> Result<Vec<String>> {
         if !given.is_empty() {

@@ -10,12 +10,13 @@ use crate::{progress, terminal};
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group = clap::ArgGroup::new("text").args(["file", "prompt_file"]).required(true))]
+#[command(group = clap::ArgGroup::new("text").args(["words", "prompt_file"]).required(true).multiple(true))]
 pub struct Args {
-    /// The text to score; `-` reads stdin
-    file: Option<PathBuf>,
+    /// The text to score, perhaps after the model; `-` reads stdin
+    #[arg(value_name = "FILE", num_args = 1..=2)]
+    words: Vec<PathBuf>,
 
-    /// The same, as a flag
+    /// The text to score, as a flag
     #[arg(long, visible_alias = "file", value_name = "FILE")]
     prompt_file: Option<PathBuf>,
 
@@ -31,10 +32,12 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let text = read_input(
-        args.file.as_ref().or(args.prompt_file.as_ref()).expect("one of the two is required"),
-    )?;
+pub fn run(mut args: Args) -> Result<()> {
+    let file = args.prompt_file.or_else(|| args.words.pop()).expect("one of the two is required");
+    for word in args.words {
+        args.engine.model_mut().set(Some(word))?;
+    }
+    let text = read_input(&file)?;
     let model = load(&args.engine.loader()?.prefix_cache_bytes(0))?;
     let score = || model.perplexity(&text, args.sequence_length, args.engine.prefill_step_size());
     let score = progress::during("scoring the text", score)?;

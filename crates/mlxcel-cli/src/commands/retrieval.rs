@@ -18,7 +18,7 @@ const SHOWN_CHARACTERS: usize = 100;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct EmbedArgs {
-    /// The texts
+    /// The texts, after the model unless --model or MLXCEL_MODEL names it
     #[arg(value_name = "TEXT")]
     given: Vec<String>,
 
@@ -48,7 +48,7 @@ pub struct EmbedArgs {
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct RerankArgs {
-    /// The documents
+    /// The documents, after the model unless --model or MLXCEL_MODEL names it
     #[arg(value_name = "DOCUMENT")]
     given: Vec<String>,
 
@@ -85,8 +85,9 @@ enum Results<'a> {
     Scores(&'a [f32]),
 }
 
-pub fn embed(args: EmbedArgs) -> Result<()> {
-    let loader = loader(&args.engine)?;
+pub fn embed(mut args: EmbedArgs) -> Result<()> {
+    args.texts.take_model(&mut args.given, args.engine.model_mut())?;
+    let loader = loader(&mut args.engine, "sentence-transformers/all-MiniLM-L6-v2 (90 MB)")?;
     let texts = args.texts.read(args.given)?;
     let mut options = EmbedOptions::default();
     options.prompt_name = args.prompt_name;
@@ -112,8 +113,9 @@ pub fn embed(args: EmbedArgs) -> Result<()> {
     })
 }
 
-pub fn rerank(args: RerankArgs) -> Result<()> {
-    let loader = loader(&args.engine)?;
+pub fn rerank(mut args: RerankArgs) -> Result<()> {
+    args.texts.take_model(&mut args.given, args.engine.model_mut())?;
+    let loader = loader(&mut args.engine, "cross-encoder/ms-marco-MiniLM-L6-v2 (90 MB)")?;
     let documents = args.texts.read(args.given)?;
     let reranker = progress::during("loading the model", || loader.load_reranker())?;
     let started = Instant::now();
@@ -137,7 +139,8 @@ pub fn rerank(args: RerankArgs) -> Result<()> {
     })
 }
 
-fn loader(engine: &EngineArgs) -> Result<Loader> {
+fn loader(engine: &mut EngineArgs, example: &str) -> Result<Loader> {
+    engine.model_mut().source_or_suggest(example)?;
     let loader = engine.loader()?;
     Ok(match engine.prefill_step_size().and_then(NonZeroUsize::new) {
         Some(tokens) => loader.pass_tokens(tokens),

@@ -19,6 +19,6 @@ mod writer;
 pub use convert::Conversion;
 pub use loader::Weights;
 pub use shards::{
-    INDEX_FILE, foreign_weights_hint, shard_names, weight_files, whole_shard_set,
+    INDEX_FILE, adapter_hint, foreign_weights_hint, shard_names, weight_files, whole_shard_set,
 };
 pub(crate) use stacks::has_transposed_experts;

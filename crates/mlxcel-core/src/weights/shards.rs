@@ -67,11 +67,22 @@ pub fn whole_shard_set(names: &[String]) -> Option<BTreeSet<String>> {
 
 /// The end of a message about a missing file, if `folder` holds weights of another kind.
 pub fn foreign_weights_hint(folder: &Path) -> String {
+    if let Some(hint) = adapter_hint(folder) {
+        return hint.into();
+    }
     let is_foreign =
         |name: &String| [".gguf", ".bin", ".pt", ".pth"].iter().any(|end| name.ends_with(end));
     file_names(folder).into_iter().find(is_foreign).map_or(String::new(), |name| {
         format!("; {name} is a GGUF or PyTorch file, and only safetensors weights are supported")
     })
+}
+
+/// What to add to an error about a missing file, if `folder` is an adapter's.
+pub fn adapter_hint(folder: &Path) -> Option<&'static str> {
+    folder.join("adapter_config.json").exists().then_some(
+        "; this folder holds an adapter, so name its base as the model, and pass the folder with \
+         --adapter-path",
+    )
 }
 
 pub(super) fn shard_name(number: usize, count: usize) -> String {
