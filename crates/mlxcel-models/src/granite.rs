@@ -1,5 +1,6 @@
 //! Granite: Llama with four multipliers, and perhaps with experts and with Mamba-2 layers.
 
+use mlx_rs::Dtype;
 use mlxcel_core::layers::{
     Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layer, Layers, Mamba2, Mamba2Spec,
     Mlp, MlpSpec, Norm, Residual, RopeSpec, Router, layers_of_type,
@@ -33,10 +34,12 @@ impl GraniteModel {
             attention = attention.with_rope(&rope, weights)?;
         }
 
-        // Each block's output should be multiplied by this. Dividing the stream by it instead costs
-        // no operation: only norms read the stream, and a norm sees its scale only in the epsilon.
+        // Each block's output is multiplied by this. Dividing the stream by it instead costs no
+        // operation, since only norms read the stream, and they see its scale only in the epsilon.
+        // But a real model's stream then reaches 39,000, which is too near the limit of `f16`.
         let multiplier = config.positive("residual_multiplier")?;
-        let epsilon = config.positive("rms_norm_eps")? / multiplier.powi(2);
+        let divisor = if weights.dtype() == Dtype::Float16 { 1.0 } else { multiplier };
+        let epsilon = config.positive("rms_norm_eps")? / divisor.powi(2);
         let norm = |weights: Weights| Norm::rms(&weights, attention.width, epsilon);
 
         let mut layers = Layers::new(weights.at("model.layers"));
@@ -47,16 +50,19 @@ impl GraniteModel {
             } else {
                 Box::new(Attention::load(&attention, &layer.at("self_attn"))?)
             };
-            layers.push(Residual::new(norm(layer.at("input_layernorm"))?, mixer));
             let network = feed_forward(config, &model_type, &layer)?;
-            layers.push(Residual::new(norm(layer.at("post_attention_layernorm"))?, network));
+            for (name, body) in [("input_layernorm", mixer), ("post_attention_layernorm", network)]
+            {
+                let block = Residual::new(norm(layer.at(name))?, body);
+                layers.push(block.with_update_scale(multiplier / divisor));
+            }
         }
         let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
         let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
             .scaled_by(config.positive("logits_scaling")?.recip());
         let norm = norm(weights.at("model.norm"))?;
         let decoder = Decoder::new(config, embedding, layers, norm, head, rope.context_length()?)?;
-        Ok(Self(decoder.with_stream_scale(config.positive("embedding_multiplier")? / multiplier)))
+        Ok(Self(decoder.with_stream_scale(config.positive("embedding_multiplier")? / divisor)))
     }
 }
 

@@ -4,6 +4,7 @@ use mlx_rs::Array;
 
 use super::norm::normed;
 use super::{Layer, Norm};
+use crate::ops::scale;
 use crate::{Result, StateSize, Step};
 
 /// `x + body(norm(x))`, perhaps with a second norm after the body.
@@ -11,6 +12,8 @@ pub struct Residual {
     before: Option<Norm>,
     body: Box<dyn Layer>,
     after: Option<Norm>,
+    /// What the body's output is multiplied by.
+    update_scale: f32,
     /// What the sum is multiplied by.
     gain: Option<Array>,
 }
@@ -22,11 +25,15 @@ impl Residual {
 
     /// `x + body(x)`.
     pub fn bare(body: impl Layer + 'static) -> Self {
-        Self { before: None, body: Box::new(body), after: None, gain: None }
+        Self { before: None, body: Box::new(body), after: None, update_scale: 1.0, gain: None }
     }
 
     pub fn with_output_norm(self, after: Norm) -> Self {
         Self { after: Some(after), ..self }
+    }
+
+    pub fn with_update_scale(self, factor: f32) -> Self {
+        Self { update_scale: factor, ..self }
     }
 
     pub fn with_gain(self, gain: Array) -> Self {
@@ -44,10 +51,12 @@ impl Residual {
     /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
     pub(super) fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
         let sum = match (&self.before, &self.after) {
-            (Some(before), None) => self.body.forward_residual(x, before, kept, step)?,
+            (Some(before), None) if self.update_scale == 1.0 => {
+                self.body.forward_residual(x, before, kept, step)?
+            }
             (before, after) => {
                 let update = self.body.forward(&normed(x, before.as_ref())?, step)?;
-                kept.add(normed(&update, after.as_ref())?)?
+                kept.add(scale(&normed(&update, after.as_ref())?, self.update_scale)?)?
             }
         };
         Ok(match &self.gain {

@@ -13,6 +13,7 @@ mod disk;
 mod failures;
 mod families;
 mod generation;
+mod granite;
 mod inputs;
 #[cfg(target_arch = "x86_64")]
 mod invariance;
