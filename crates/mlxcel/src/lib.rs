@@ -124,6 +124,8 @@ pub mod tools;
 
 pub use engine::Canceller;
 pub use hub::Download;
+#[doc(hidden)]
+pub use input::InputGrammar;
 pub use input::{
     Adapter, Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer, ToolChoice,
 };

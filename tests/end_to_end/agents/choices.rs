@@ -4,7 +4,9 @@ use mlxcel::{Chat, GenerateOptions, ToolChoice};
 use serde_json::json;
 
 use super::replies::{CALL, answer, outline, question};
+use crate::http::*;
 use crate::scripted::Script;
+use crate::support::*;
 
 fn with_f_and_g() -> Chat {
     let mut chat = question();
@@ -68,4 +70,36 @@ fn a_choice_that_cannot_be_met_is_refused() {
         let error = model.generate(with_f_and_g(), &options).err().unwrap().to_string();
         assert!(error.contains(complaint), "{error}");
     }
+}
+
+#[test]
+fn a_diffusion_model_is_not_shown_what_it_may_not_call() {
+    let model = mlxcel::Model::load(checkpoint("llada")).unwrap();
+    let mut options = GenerateOptions::default();
+    options.max_tokens = Some(4);
+    let plain = model.generate(question(), &options).unwrap().finish().unwrap();
+    options.tool_choice = ToolChoice::None;
+    let barred = model.generate(with_f_and_g(), &options).unwrap().finish().unwrap();
+    assert_eq!(barred.prompt_token_ids, plain.prompt_token_ids);
+}
+
+#[test]
+fn a_custom_tools_input_is_held_to_its_grammar() {
+    let server = Script::new(&CALL.replace(r#""a": 1"#, r#""input": "a\nc""#)).serve();
+    let ask = |syntax, definition| {
+        let format =
+            json!({"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}});
+        let tool = json!({"type": "custom", "custom": {"name": "f", "format": format}});
+        let messages = json!([{"role": "user", "content": "Go."}]);
+        server.send(CHAT, json!({"messages": messages, "tools": [tool], "max_tokens": 200}))
+    };
+    for (syntax, definition, input) in [
+        ("lark", "start: /.+/ LF \"c\"\n%import common.LF", "a\nc"),
+        ("lark", "start: \"a\" LF \"b\"\n%import common.LF", "a\nb"),
+        ("regex", r"^a\nd$", "a\nd"),
+    ] {
+        let message = ask(syntax, definition).json()["choices"][0]["message"].take();
+        assert_eq!(message["tool_calls"][0]["custom"]["input"], input, "{message}");
+    }
+    ask("lark", "start: other").fails(400, "`other` is not defined");
 }

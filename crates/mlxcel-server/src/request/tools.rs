@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Once;
 
-use mlxcel::{Chat, GenerateOptions, ToolChoice};
+use mlxcel::{Chat, GenerateOptions, InputGrammar, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
@@ -19,6 +19,7 @@ pub(crate) struct Declared {
     pub name: String,
     pub namespace: Option<String>,
     pub kind: ToolKind,
+    grammar: Option<InputGrammar>,
 }
 
 /// What a call of a tool is to the client.
@@ -50,7 +51,7 @@ pub struct Tools {
 
 impl Declared {
     fn function(name: &str) -> Self {
-        Self { name: name.into(), namespace: None, kind: ToolKind::Function }
+        Self { name: name.into(), namespace: None, kind: ToolKind::Function, grammar: None }
     }
 }
 
@@ -92,7 +93,14 @@ impl Tools {
         };
         let parameters = json!({"type": "object", "required": ["input"], "additionalProperties": false,
             "properties": {"input": {"type": "string", "description": description}}});
-        self.add(ToolKind::Custom, tool, &parameters, namespace)
+        self.add(ToolKind::Custom, tool, &parameters, namespace)?;
+        if let (Some((declared, _)), Some(syntax), Some(definition)) =
+            (self.functions.last_mut(), grammar["syntax"].as_str(), grammar["definition"].as_str())
+        {
+            let (syntax, definition) = (syntax.into(), definition.into());
+            declared.grammar = Some(InputGrammar { syntax, definition });
+        }
+        Ok(())
     }
 
     /// Adds `tool` as a function with these `parameters`, whatever its `kind`.
@@ -206,6 +214,11 @@ impl Tools {
                 function.shift_remove("defer_loading");
             }
         }
+        let grammars = self
+            .offered
+            .iter_mut()
+            .filter_map(|(name, tool)| Some((name.clone(), tool.grammar.take()?)));
+        options.input_grammars = grammars.collect();
         let choice = choice.unwrap_or("auto".into());
         let mut mode = &choice;
         if choice["type"] == "allowed_tools" {

@@ -93,7 +93,7 @@ fn of_chat(
         _ => !shown.is_empty() && options.allowed_tools.is_some(),
     };
     let mut reading = Reading {
-        tools: allowed(shown, options)?.into(),
+        tools: with_input_grammars(allowed(shown, options)?, options)?.into(),
         formats: markup.likely_call_formats(),
         open_reasoning: ReasoningFormat::opened_by(prompt).or_else(|| continued_reasoning(chat)),
         markup,
@@ -156,6 +156,24 @@ fn allowed(mut shown: Vec<Tool>, options: &GenerateOptions) -> Result<Vec<Tool>>
         ToolChoice::None | ToolChoice::Unparsed => Ok(Vec::new()),
         _ => Ok(shown),
     }
+}
+
+/// A tool with a grammar for its input becomes a strict one with a pattern.
+fn with_input_grammars(mut tools: Vec<Tool>, options: &GenerateOptions) -> Result<Vec<Tool>> {
+    let mut bytes = 0;
+    for tool in &mut tools {
+        if let Some(grammar) = options.input_grammars.get(&tool.name) {
+            let pattern = grammar.pattern(&tool.name)?;
+            bytes += pattern.len();
+            if bytes > 16 * MAX_PATTERN_BYTES {
+                return Err(Error::input("the tools' grammars are longer than the limit of 1 MiB"));
+            }
+            tool.parameters = json!({"required": ["input"], "additionalProperties": false,
+                "properties": {"input": {"type": "string", "pattern": pattern}}});
+            tool.is_strict = true;
+        }
+    }
+    Ok(tools)
 }
 
 fn continued_reasoning(chat: &Chat) -> Option<&'static ReasoningFormat> {

@@ -32,6 +32,7 @@ impl GenerateOptions {
     pub fn bytes(&self) -> usize {
         let texts = self.stop.iter().chain(&self.regex).chain(&self.cache_salt);
         let texts = texts.chain(self.allowed_tools.iter().flatten());
+        let texts = texts.chain(self.input_grammars.values().map(|grammar| &grammar.definition));
         texts.map(|text| size_of::<String>() + text.len() + OVERHEAD).sum::<usize>()
             + self.json_schema.as_ref().map_or(0, of_value)
             + size_of_val(&self.stop_tokens[..])

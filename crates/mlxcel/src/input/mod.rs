@@ -21,6 +21,7 @@ pub(crate) use adapter::WeakAdapter;
 pub use exact::ExactJson;
 pub(crate) use expectation::{Expectation, Reading};
 pub(crate) use grammar::Check;
+pub use grammar::InputGrammar;
 pub use message::Message;
 pub use options::{GenerateOptions, ToolChoice};
 pub use prompt::{Chat, Prompt};

@@ -1,13 +1,15 @@
 //! The settings of one answer.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mlxcel_core::generate::{self, EndThinkBoost};
 use mlxcel_core::{Error, Result, Sampling};
 use serde_json::Value;
 
 use super::Adapter;
-use crate::{DiffusionOptions, Tokenizer};
+use super::grammar::InputGrammar;
+use crate::markup::Tool;
+use crate::{Chat, DiffusionOptions, Prompt, Tokenizer};
 
 /// Each sample has its own copy of a list of tokens.
 const MAX_LISTED_TOKENS: usize = 1 << 20;
@@ -55,6 +57,9 @@ pub struct GenerateOptions {
     pub tool_choice: ToolChoice,
     /// The names of the tools that may be called, if not all of them. The model still sees the others.
     pub allowed_tools: Option<Vec<String>>,
+    /// By a tool's name, what the free text of its argument `input` is held to.
+    #[doc(hidden)]
+    pub input_grammars: BTreeMap<String, InputGrammar>,
     /// `false` ends the answer after one call. A required call is only one unless this is `true`.
     pub parallel_tool_calls: Option<bool>,
     /// Guesses ahead from text that came before. The answer stays the same.
@@ -104,6 +109,21 @@ impl ToolChoice {
 }
 
 impl GenerateOptions {
+    /// For a model that follows no grammar: `prompt` with only the tools that may be called, and
+    /// options that need not limit them. `None` if these do not.
+    pub(crate) fn hiding_barred_tools(&self, prompt: &Prompt) -> Option<(Prompt, Self)> {
+        let Prompt::Chat(chat) = prompt else { return None };
+        let allowed = match self.tool_choice {
+            ToolChoice::None => &[][..],
+            _ => self.allowed_tools.as_ref()?,
+        };
+        let is_allowed =
+            |tool: &&Value| Tool::read(tool).is_some_and(|tool| allowed.contains(&tool.name));
+        let tools = Vec::from_iter(chat.tools.iter().flatten().filter(is_allowed).cloned());
+        let chat = Chat { tools: (!tools.is_empty()).then_some(tools), ..chat.clone() };
+        Some((chat.into(), Self { allowed_tools: None, ..self.clone() }))
+    }
+
     /// What the generate loop takes, with texts turned into tokens.
     pub(crate) fn resolve(
         &self,

@@ -8,13 +8,13 @@ use serde::de::DeserializeOwned;
 pub(crate) struct GenerationConfig {
     config: Config,
     /// A diffusion model refuses filters and penalties.
-    takes_only_temperature: bool,
+    pub is_diffusion: bool,
 }
 
 impl GenerationConfig {
     pub fn read(folder: &Path, layout: &Layout) -> Result<Self> {
         let config = Config::read_if_present(&folder.join("generation_config.json"))?;
-        Ok(Self { config, takes_only_temperature: layout.diffusion().is_some() })
+        Ok(Self { config, is_diffusion: layout.diffusion().is_some() })
     }
 
     /// Only what the file states counts, as in vLLM: transformers would add a top-k of 50.
@@ -25,7 +25,7 @@ impl GenerationConfig {
             Some(true) => temperature.unwrap_or(1.0),
             None => temperature.unwrap_or(sampling.temperature),
         };
-        if self.takes_only_temperature {
+        if self.is_diffusion {
             return sampling;
         }
         let share = |key| self.number(key, "from 0 to 1", |value| (0.0..=1.0).contains(&value));

@@ -108,6 +108,10 @@ impl Model {
         if !(1..=MAX_SAMPLES).contains(&count) {
             return Err(Error::input(format!("n is {count}, but must be from 1 to {MAX_SAMPLES}")));
         }
+        let is_diffusion = self.generation_config.is_diffusion;
+        let hidden = is_diffusion.then(|| options.hiding_barred_tools(prompt)).flatten();
+        let (prompt, options) =
+            hidden.as_ref().map_or((prompt, options), |(prompt, options)| (prompt, options));
         let mut resolved = options.resolve(&self.tokenizer, count)?;
         let prompt = &*prompt.for_adapter(options.adapter.as_ref());
         let bounds = Bounds { context: self.context_length(), is_abandoned };
@@ -130,6 +134,7 @@ impl Model {
                 json_schema: None,
                 regex: None,
                 allowed_tools: None,
+                input_grammars: Default::default(),
                 ..options.clone()
             },
             tokenizer: self.tokenizer.clone(),

@@ -3,6 +3,7 @@
 mod branches;
 mod check;
 mod compiler;
+mod input_grammar;
 mod keywords;
 mod lark;
 mod limits;
@@ -18,4 +19,5 @@ mod values;
 
 pub(crate) use check::Check;
 pub(crate) use compiler::{Compiler, Grammar};
+pub use input_grammar::InputGrammar;
 pub(crate) use shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};

@@ -57,7 +57,7 @@ fn unanchored(pattern: &str, padding: &'static str) -> Result<String> {
 }
 
 /// There is padding `before` a part that begins the pattern, and `after` one that ends it.
-fn padded(part: &Hir, before: Option<&str>, after: Option<&str>) -> Option<String> {
+fn padded<'a>(part: &Hir, before: Option<&'a str>, after: Option<&'a str>) -> Option<String> {
     let [left, right] = [before, after].map(Option::unwrap_or_default);
     match part.kind() {
         _ if part.properties().look_set().is_empty() => Some(format!("{left}(?:{part}){right}")),
@@ -68,15 +68,18 @@ fn padded(part: &Hir, before: Option<&str>, after: Option<&str>) -> Option<Strin
             let choices = choices.iter().map(|choice| padded(choice, before, after));
             Some(format!("(?:{})", choices.collect::<Option<Vec<_>>>()?.join("|")))
         }
-        HirKind::Concat(parts) => (parts.iter().enumerate())
-            .map(|(index, part)| {
-                padded(
-                    part,
-                    before.filter(|_| index == 0),
-                    after.filter(|_| index + 1 == parts.len()),
-                )
-            })
-            .collect(),
+        HirKind::Concat(parts) => {
+            // Behind one anchor, another needs no padding.
+            let edge = |padding: Option<&'a str>, outer: &[Hir], anchor| match outer {
+                [] => padding,
+                _ => padding.and(outer.iter().all(|part| *part == Hir::look(anchor)).then_some("")),
+            };
+            let of_part = |(index, part)| {
+                let before = edge(before, &parts[..index], Look::Start);
+                padded(part, before, edge(after, &parts[index + 1..], Look::End))
+            };
+            parts.iter().enumerate().map(of_part).collect()
+        }
         _ => None,
     }
 }

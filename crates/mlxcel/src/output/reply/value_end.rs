@@ -12,6 +12,8 @@ use crate::markup::{CallFormat, Head, Tags};
 
 /// How far from a tag its neighbours are looked for.
 const NEAR_BYTES: usize = 64;
+/// For each key in a value that is not balanced, the rest of the call is read.
+const MAX_PASSED_KEYS: usize = 100;
 
 /// A value, in a reply that has ended.
 pub(super) struct TaggedValue<'a> {
@@ -90,6 +92,7 @@ impl<'a> TaggedValue<'a> {
 
     fn end_if_unbalanced(&self) -> Scan<Range<usize>> {
         let mut quoted_keys = 0;
+        let mut passed_keys = 0;
         for (tag, span) in self.tags_from(self.start) {
             match tag {
                 Tag::Close if self.is_followed(&span) => return Ok(self.closed_by(span)),
@@ -98,7 +101,8 @@ impl<'a> TaggedValue<'a> {
                 Tag::Key(key) if self.is_next_key(key, &span) => {
                     return self.unclosed_at(span.start);
                 }
-                Tag::Key(_) => quoted_keys += 1,
+                Tag::Key(_) if passed_keys == MAX_PASSED_KEYS => break,
+                Tag::Key(_) => (quoted_keys, passed_keys) = (quoted_keys + 1, passed_keys + 1),
                 Tag::End if self.ends_call(&span) => return self.unclosed_at(span.start),
                 Tag::Close | Tag::Head => break,
                 Tag::End | Tag::Misspelt => {}
