@@ -72,7 +72,7 @@ pub(super) fn has_swallowed_more(
         rest.is_some_and(|rest| rest.contains('=') && !rest.trim_start().starts_with('\''))
     };
     let is_called = |tool: &Tool| {
-        ["),", "')", "',"].iter().any(|before| json.contains(&format!("{before}{}(", tool.name)))
+        [",", "')"].iter().any(|before| json.contains(&format!("{before}{}(", tool.name)))
     };
     let members = arguments.as_object().into_iter().flatten();
     members.filter_map(|(_, value)| value.as_str()).any(was_closed)

@@ -96,6 +96,7 @@ fn what_is_in_doubt_stays_text() {
         r#"<tool_call>{"name": "f", "arguments": {"a": "x"}, "b": "y"}</tool_call>"#,
         r#"[TOOL_CALLS]f[ARGS]{"a": "x"}, "b": "y"}"#,
         "<|tool_call_start|>[f(a='x, b='y')]<|tool_call_end|>",
+        "<|tool_call_start|>[f(a='x')7, f(a='y', b='z')]<|tool_call_end|>",
         "to=be or not",
     ] {
         assert_eq!(read(&strings(), reply), [Text(reply.into())]);
