@@ -47,7 +47,9 @@ def write_files(folder: Path, several: Path) -> None:
 
     # Cameras and scanners add a smaller copy of the picture.
     preview, other = colour.reduce(4), ImageOps.invert(colour)
-    colour.save(folder / "preview.jpg", "MPO", save_all=True, append_images=[preview], quality=95, subsampling=0)
+    colour.save(
+        folder / "preview.jpg", "MPO", save_all=True, append_images=[preview], quality=95, subsampling=0
+    )
     write_tiff(folder / "preview.tiff", [(colour, PAGE), (preview, PREVIEW)])
     write_tiff(several / "preview-then-page.tiff", [(colour, PAGE), (preview, PREVIEW), (other, PAGE)])
     for name in ("pages.tiff", "animated.gif", "animated.png", "animated.webp"):

@@ -83,7 +83,11 @@ def granite(_fixtures: Path) -> list[Json]:
     call = {"name": "get_weather", "arguments": {"city": "Boston"}}
     loop = [
         {"role": "user", "content": "What is the weather in Boston?"},
-        {"role": "assistant", "content": "", "tool_calls": [{"id": "a", "type": "function", "function": call}]},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "a", "type": "function", "function": call}],
+        },
         {"role": "tool", "tool_call_id": "a", "content": "Rain, 12 degrees."},
     ]
     plain = [{"messages": [{"role": "user", "content": question}]} for question in QUESTIONS]
