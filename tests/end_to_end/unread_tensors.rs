@@ -29,6 +29,7 @@ fn one_within_the_model_is_refused_by_name() {
         ("llama", "model.layers.2.input_layernorm.weight"),
         ("llama", "model.embedding_norm.weight"),
         ("qwen2", "lm_head.bias"),
+        ("gemma3_text", "dense.0.weight"),
         ("gemma4", "model.vision_tower.extra_norm.weight"),
     ] {
         let model = with_tensor(model, name);

@@ -5,6 +5,8 @@ use std::collections::HashSet;
 /// What publishers and converters put around a model's parts.
 const WRAPPERS: [&str; 7] =
     ["model", "language_model", "text_model", "backbone", "transformer", "bert", "roberta"];
+/// What follows the layers: a head, and an embedder's projections where mlx-embeddings puts them.
+const OUTPUT_PARTS: [&str; 2] = ["lm_head", "dense"];
 /// The parts that text can do without.
 const OPTIONAL_PARTS: [&str; 12] = [
     "audio_tower",
@@ -63,7 +65,7 @@ impl Unread {
             return Self::Harmless;
         }
         let is_wrapped_parameter = !name.starts_with(part) && matches!(last, "weight" | "bias");
-        if read_parts.contains(part) || part == "lm_head" || is_wrapped_parameter {
+        if read_parts.contains(part) || OUTPUT_PARTS.contains(&part) || is_wrapped_parameter {
             Self::Within
         } else {
             Self::Beside
