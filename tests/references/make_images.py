@@ -39,7 +39,7 @@ def write_files(folder: Path, several: Path) -> None:
     Image.fromarray((across * 1600 + down).astype(np.uint16)).save(folder / "16-bit.png")
     text.save(folder / "transparent.png")
     text.save(folder / "lossless.webp", lossless=True)
-    colour.save(folder / "plain.gif")
+    colour.save(folder / "animated.gif", save_all=True, append_images=[ImageOps.invert(colour)])
     colour.save(folder / "plain.bmp")
     colour.save(folder / "plain.tiff")
     colour.convert("CMYK").save(folder / "cmyk.tiff", compression="tiff_lzw")
@@ -52,8 +52,7 @@ def write_files(folder: Path, several: Path) -> None:
     )
     write_tiff(folder / "preview.tiff", [(colour, PAGE), (preview, PREVIEW)])
     write_tiff(several / "preview-then-page.tiff", [(colour, PAGE), (preview, PREVIEW), (other, PAGE)])
-    for name in ("pages.tiff", "animated.gif", "animated.png", "animated.webp"):
-        colour.save(several / name, save_all=True, append_images=[other])
+    colour.save(several / "pages.tiff", save_all=True, append_images=[other])
 
 
 def shown(path: Path) -> Image.Image:

@@ -1,6 +1,6 @@
 //! Image files as people have them, decoded to the picture that a viewer shows.
 
-mod several;
+mod pages;
 
 use std::fmt::{self, Display};
 use std::io::Cursor;
@@ -19,8 +19,6 @@ pub(crate) const MAX_PIXELS: u64 = 100_000_000;
 /// Resizing takes memory for each pixel of a side.
 const MAX_SIDE: u32 = 100_000;
 const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
-const HEIC_PICTURES: [&str; 5] = ["heic", "heix", "heim", "heis", "mif1"];
-const HEIC_SEQUENCES: [&str; 3] = ["hevc", "hevx", "msf1"];
 
 /// A picture for a model to look at. Clones share their pixels.
 #[derive(Clone, PartialEq)]
@@ -31,7 +29,7 @@ pub struct Image {
 
 impl Image {
     /// Reads a JPEG, PNG, WebP, GIF, BMP or TIFF file, whatever its name; on macOS HEIC too.
-    /// An animation or a file of several pages is refused.
+    /// An animation gives its first frame, and a TIFF of several pages is refused.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         Self::decode(
@@ -61,12 +59,7 @@ impl Image {
     }
 
     fn decode(bytes: &[u8], name: &dyn Display) -> Result<Self> {
-        if has_brand(bytes, &HEIC_SEQUENCES) {
-            return Err(Error::input(format!(
-                "{name} is a HEIC sequence; convert the frames that matter to images"
-            )));
-        }
-        if has_brand(bytes, &HEIC_PICTURES) {
+        if is_heic(bytes) {
             return Self::decode(&convert_heic(bytes, name)?, name);
         }
         let refuse = |complaint: String| Error::input(format!("{name} {complaint}"));
@@ -93,8 +86,10 @@ impl Image {
         if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {
             return Err(refuse("is damaged: the JPEG data ends early".into()));
         }
-        if let Some(complaint) = several::complaint(bytes, format) {
-            return Err(refuse(complaint));
+        if format == ImageFormat::Tiff && pages::has_second_page(bytes) {
+            return Err(refuse(
+                "is a TIFF of several pages; give each page as an image of its own".into(),
+            ));
         }
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut picture = DynamicImage::from_decoder(decoder).map_err(failed)?;
@@ -139,7 +134,8 @@ fn jpeg_is_whole(bytes: &[u8]) -> bool {
     }
 }
 
-fn has_brand(bytes: &[u8], brands: &[&str]) -> bool {
+fn is_heic(bytes: &[u8]) -> bool {
+    let brands = ["heic", "heix", "hevc", "hevx", "heim", "heis", "mif1", "msf1"];
     let rest = bytes.get(4..).and_then(|rest| rest.strip_prefix(b"ftyp"));
     rest.is_some_and(|rest| brands.iter().any(|brand| rest.starts_with(brand.as_bytes())))
 }

@@ -30,7 +30,7 @@ fn a_file_that_is_cut_short_is_refused() {
         "progressive.jpg",
         "palette.png",
         "lossless.webp",
-        "plain.gif",
+        "animated.gif",
         "plain.bmp",
         "plain.tiff",
     ] {
@@ -44,19 +44,11 @@ fn a_file_that_is_cut_short_is_refused() {
 }
 
 #[test]
-fn a_file_of_several_pictures_is_refused_by_name() {
-    for (name, expected) in [
-        ("pages.tiff", "is a TIFF of several pages"),
-        ("preview-then-page.tiff", "is a TIFF of several pages"),
-        ("animated.gif", "is an animated GIF"),
-        ("animated.png", "is an animated PNG"),
-        ("animated.webp", "is an animated WebP"),
-    ] {
+fn a_tiff_of_several_pages_is_refused_by_name() {
+    for name in ["pages.tiff", "preview-then-page.tiff"] {
         let error = Image::open(fixture("several").join(name)).unwrap_err().to_string();
-        assert!(error.contains(&format!("{name} {expected}")), "{error}");
+        assert!(error.contains(&format!("{name} is a TIFF of several pages")), "{error}");
     }
-    let error = Image::from_bytes(b"\0\0\0\x18ftypmsf1\0\0\0\0").unwrap_err().to_string();
-    assert!(error.contains("HEIC sequence"), "{error}");
 }
 
 #[test]
