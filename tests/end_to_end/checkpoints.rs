@@ -65,7 +65,7 @@ fn prediction_layers_and_audio_towers_are_no_cause_for_a_warning() {
         assert!(tensors.keys().any(|tensor| tensor.contains(part)), "{name}");
         let output = mlxcel("generate -p x -n 1", checkpoint(name)).output().unwrap();
         let notes = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success() && !notes.contains("tensors"), "{name}: {notes}");
+        assert!(output.status.success() && !notes.contains("warning"), "{name}: {notes}");
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Expected {
 pub struct Cut {
     cause: &'static str,
     has_shape: bool,
+    /// The limit that cut it is the request's own.
+    pub is_as_asked: bool,
 }
 
 impl Expected {
@@ -44,14 +46,14 @@ impl Cut {
                 is_json && completion.stop_string.is_some() && !is_whole_json(completion);
             is_stopped.then_some("by a stop string")?
         } else if max_tokens == Some(generated) {
-            let is_as_asked = generated == 0 || ignores_eos && !has_shape;
-            (!is_as_asked).then_some("at the token limit, which --max-tokens sets")?
+            let has_no_other_end = generated == 0 || ignores_eos && !has_shape;
+            (!has_no_other_end).then_some("at the token limit, which --max-tokens sets")?
         } else if completion.prompt_token_ids.len() + generated >= model.context_length() {
             "because the context is full"
         } else {
             "at the memory limit, or at a diffusion model's default of 256 tokens"
         };
-        Some(Self { cause, has_shape })
+        Some(Self { cause, has_shape, is_as_asked: max_tokens == Some(generated) })
     }
 
     pub fn is_failure(&self) -> bool {

@@ -104,6 +104,7 @@ pub fn run(mut args: Args) -> Result<()> {
     };
     match Cut::of(&completion, Expected::of(&options), &model) {
         Some(cut) if cut.is_failure() => bail!("{cut}"),
+        Some(cut) if cut.is_as_asked => terminal::note(cut),
         Some(cut) => terminal::note(format_args!("warning: {cut}")),
         None => {}
     }

@@ -141,7 +141,9 @@ impl Batch {
         }
         file.map(OutputFile::close).transpose()?;
         if cuts > 0 {
-            tracing::warn!("results that were cut short, most often at the token limit: {cuts}");
+            terminal::note(format_args!(
+                "results that were cut short, most often at the token limit: {cuts}"
+            ));
         }
         ensure!(
             failures == 0,
