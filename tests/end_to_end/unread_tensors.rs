@@ -49,6 +49,8 @@ fn optional_parts_and_buffers_pass_without_a_word() {
         ("qwen3_5_text", "model.visual.merger.norm.weight"),
         ("nemotron_h", "mtp.layers.0.enorm.weight"),
         ("llama", "model.layers.0.self_attn.k_scale"),
+        ("ministral3", "model.layers.0.mlp.up_proj.activation_scale"),
+        ("gemma4_text", "model.layers.0.mlp.up_proj.input_max"),
     ] {
         let notes = notes_of(&with_tensor(model, name), model);
         assert!(!notes.contains("tensors"), "{notes}");

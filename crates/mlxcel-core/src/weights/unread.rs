@@ -22,17 +22,22 @@ const OPTIONAL_PARTS: [&str; 12] = [
     "vision_tower",
     "visual",
 ];
-/// Buffers that follow from the config or that only training reads, and the scales with which other
-/// engines round activations.
-const BUFFERS: [&str; 15] = [
+/// Buffers that follow from the config or that only training reads, and the scales and ranges with which
+/// other engines round activations.
+const BUFFERS: [&str; 20] = [
     "_extra_state",
+    "activation_scale",
     "cos_cached",
+    "input_max",
+    "input_min",
     "input_scale",
     "inv_freq",
     "k_scale",
     "kv_scale",
     "num_batches_tracked",
     "original_inv_freq",
+    "output_max",
+    "output_min",
     "position_ids",
     "prob_scale",
     "q_scale",
