@@ -107,3 +107,19 @@ fn older_and_newer_kinds_of_tools_get_their_own_kinds_of_calls() {
     );
     server.send(CHAT, chat(json!({"tools": [f], "tool_choice": only_g}))).fails(400, "allows `g`");
 }
+
+#[test]
+fn a_long_number_among_a_schemas_values_is_never_rounded() {
+    let server = Script::new("").serve();
+    let ask = |said: &str, is_strict: bool| {
+        server.say(said);
+        let schema = json!({"type": "integer", "enum": [9_007_199_254_740_993_u64, 1]});
+        let format =
+            json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": is_strict}});
+        server.send(CHAT, chat(json!({"response_format": format})))
+    };
+    let right = ask("9007199254740993", false).json();
+    assert_eq!(right["choices"][0]["message"]["content"], "9007199254740993");
+    ask("9007199254740992", false).fails(400, "`enum`");
+    ask("9007199254740993", true).fails(400, "`enum` at #");
+}

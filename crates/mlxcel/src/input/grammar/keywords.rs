@@ -147,6 +147,9 @@ fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
     if may_be_string && text("format").is_some_and(|format| !is_known_format(format)) {
         found.push("format");
     }
+    found.extend(
+        ["const", "enum"].into_iter().filter(|name| fields.get(*name).is_some_and(has_long_number)),
+    );
     // Such as one that looks ahead.
     if text("pattern").is_some_and(|pattern| search_pattern(pattern).is_none()) {
         found.push("pattern");
@@ -165,6 +168,16 @@ fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
     };
     found.extend(["maxProperties", "minProperties"].into_iter().filter(is_uncountable));
     found
+}
+
+/// llguidance holds every number as a float, and would write such an id with other digits.
+fn has_long_number(value: &Value) -> bool {
+    const EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    match value {
+        Value::Array(items) => items.iter().any(has_long_number),
+        Value::Object(members) => members.values().any(has_long_number),
+        other => other.as_f64().is_some_and(|number| number.abs() >= EXACT_BELOW),
+    }
 }
 
 fn restate_unique_items(fields: &mut Map<String, Value>, root: &Value) {
