@@ -124,6 +124,26 @@ pub(crate) fn scatter(
     })
 }
 
+/// `x`, which is then not ready before `others` are.
+pub(crate) fn depends(x: &Array, others: &[Array]) -> Result<Array> {
+    let handles = Vec::from_iter(others.iter().map(Array::as_ptr));
+    // SAFETY: the handles are live, the pointer comes with its length, the results are read only if
+    // they were made, and each vector is freed once.
+    make("depends", &[x], |result, _| unsafe {
+        let inputs = mlx_sys::mlx_vector_array_new_value(x.as_ptr());
+        let others = mlx_sys::mlx_vector_array_new_data(handles.as_ptr(), handles.len());
+        let mut results = mlx_sys::mlx_vector_array_new();
+        let status = match mlx_sys::mlx_depends(&mut results, inputs, others) {
+            0 => mlx_sys::mlx_vector_array_get(result, results, 0),
+            failure => failure,
+        };
+        for vector in [inputs, others, results] {
+            mlx_sys::mlx_vector_array_free(vector);
+        }
+        status
+    })
+}
+
 /// `x · weightᵀ`, or `x · weight`, in any quantisation mode.
 pub(crate) fn quantized_matmul(
     x: &Array,

@@ -1,12 +1,19 @@
 //! A model's sizes, and the memory that its sequences take.
 
 use crate::cache::AttentionPattern;
-use crate::{Error, Result};
+use crate::{Error, Result, device};
 
 /// The most memory for one layer's attention scores, where those are stored.
 const MAX_SCORE_BYTES: u64 = 1 << 30;
 /// Below this a chunk would read the weights for too few tokens.
 const MIN_CHUNK: usize = 32;
+/// How many arrays as large as its state, or as its scores, a layer holds at once with MLX's
+/// operations.
+const STATE_COPIES: u64 = 4;
+const UNROLLED_COPIES: u64 = 6;
+const SCORE_COPIES: u64 = 3;
+/// A recurrent layer's inputs and outputs for this many tokens are about as large as its state.
+const TOKENS_TO_A_STATE: u64 = 8;
 
 /// What the engine must know about a model to run it.
 #[derive(Clone, Debug)]
@@ -56,6 +63,8 @@ pub struct StateSize {
     pub(crate) bytes_per_token: u64,
     pub(crate) pattern: AttentionPattern,
     pub(crate) fixed_bytes: u64,
+    /// Whether a pass over several tokens forms that state for each of them.
+    pub(crate) unrolls: bool,
     /// See [`Layout::rope_switch`].
     pub(crate) rope_switch: Option<usize>,
     /// Set if the layer attends with MLX's operations.
@@ -68,6 +77,8 @@ pub(crate) struct MlxAttention {
     pub heads_per_key_head: usize,
     /// The memory for each query and key of a prompt. It is 0 where the scores are never stored.
     pub score_bytes: u64,
+    /// The same on a CPU, where MLX always stores them.
+    pub score_bytes_on_cpu: u64,
 }
 
 impl StateSize {
@@ -163,9 +174,39 @@ impl Layout {
         Self { diffusion: Some(diffusion), ..self }
     }
 
-    /// The memory of the state that has a fixed size. It exists twice while guesses are checked.
-    pub(crate) fn recurrent_bytes(&self) -> u64 {
-        self.states.iter().map(|state| state.fixed_bytes).fold(0, u64::saturating_add)
+    /// What is kept while `guesses` are checked: the recurrent state before them, and their inputs.
+    pub(crate) fn rollback_bytes(&self, guesses: usize) -> u64 {
+        let state = self.states.iter().map(|state| state.fixed_bytes).fold(0, u64::saturating_add);
+        match guesses as u64 {
+            0 => 0,
+            guesses => {
+                state.saturating_add((state / TOKENS_TO_A_STATE).saturating_mul(guesses + 1))
+            }
+        }
+    }
+
+    /// What exists beside a sequence's state while one layer's is replaced, grown or moved.
+    pub(crate) fn copy_bytes(&self, capacity: usize) -> u64 {
+        let copies = |state: &StateSize| match state.fixed_bytes {
+            0 => state.bytes(capacity, |_| 0),
+            bytes => bytes.saturating_mul(STATE_COPIES),
+        };
+        self.states.iter().map(copies).fold(0, u64::max)
+    }
+
+    /// The temporary arrays of one layer for each token of a chunk that ends `len` tokens.
+    pub(crate) fn row_bytes(&self, len: usize, chunk: usize) -> u64 {
+        let row = |state: &StateSize| match state.mlx_attention {
+            Some(MlxAttention { score_bytes, score_bytes_on_cpu, .. }) => {
+                let each = if device::IS_METAL { score_bytes } else { score_bytes_on_cpu };
+                let keys =
+                    state.window().map_or(len, |own| len.min(chunk.saturating_add(own as usize)));
+                each.saturating_mul(keys as u64 * SCORE_COPIES)
+            }
+            None if state.unrolls => state.fixed_bytes.saturating_mul(UNROLLED_COPIES),
+            None => state.fixed_bytes.saturating_mul(2) / TOKENS_TO_A_STATE,
+        };
+        self.states.iter().map(row).fold(0, u64::max)
     }
 
     /// Whether some state may be unable to rewind far.

@@ -10,9 +10,6 @@ use super::{Arrangement, Cache, Edit, Place, SequenceId};
 use crate::ops::{join, narrow, overwrite};
 use crate::{Result, device};
 
-/// Layers are moved a few at a time, so that about this much exists twice.
-const BYTES_AT_ONCE: u64 = 32 << 20;
-
 /// A slab that gains members, or changes its size.
 struct SlabChange {
     class: usize,
@@ -43,33 +40,41 @@ impl Cache {
             .iter()
             .filter_map(|(&class, &slots)| self.change(arrangement, class, slots));
         let changes: Vec<SlabChange> = changes.collect();
-        if moving.is_empty() && changes.is_empty() {
+        let ids = || arrangement.places.keys().copied();
+        let thinned =
+            self.thinned_stacks(ids().filter(|id| moving.iter().all(|(own, _)| own != id)));
+        if moving.is_empty() && changes.is_empty() && thinned.is_empty() {
             self.drop_empty_slabs();
             return Ok(());
         }
 
         // A buffer that the device is still reading would be copied whole by a write.
         device::synchronize()?;
-        let layers =
-            self.sequences.values().map(|sequence| sequence.layers.len()).max().unwrap_or(0);
-        let at_once = layers_at_once(layers, self.bytes(arrangement.places.keys().copied()));
-        for layers in Vec::from_iter(0..layers).chunks(at_once) {
+        for layers in &self.layers_at_once(ids()) {
             self.move_out(layers, &moving)?;
+            self.restack(layers, &thinned)?;
             self.move_in(layers, &changes, arrangement)?;
         }
         self.note_seats(&moving, changes);
         Ok(())
     }
 
-    /// Gives a sequence that has ended its [`Place::Kept`] now, and moves no other. After an error,
-    /// it must be removed.
-    pub(crate) fn compact(&mut self, id: SequenceId) -> Result<()> {
-        let layers = self.sequence(id).layers.len();
-        for layers in Vec::from_iter(0..layers).chunks(layers_at_once(layers, self.bytes([id]))) {
-            self.move_out(layers, &[(id, Place::Kept)])?;
+    /// Gives sequences that have ended their [`Place::Kept`] now. The others stay where they are,
+    /// in slabs with no empty slot if memory `is_short`. An error is as for [`Self::arrange`].
+    pub(crate) fn compact(&mut self, ids: &[SequenceId], is_short: bool) -> Result<()> {
+        let mut arrangement = Arrangement::default();
+        for (&id, sequence) in &self.sequences {
+            if ids.contains(&id) {
+                arrangement.places.insert(id, Place::Kept);
+            } else if let Some(Seat { class, .. }) = sequence.seat {
+                arrangement.places.insert(id, Place::Slab { class });
+                let slots = arrangement.slots.entry(class).or_default();
+                *slots = if is_short { *slots + 1 } else { self.slabs[&class].slots };
+            } else if sequence.stacked_state().is_some() {
+                arrangement.places.insert(id, Place::Own { capacity: sequence.capacity });
+            }
         }
-        self.note_seats(&[(id, Place::Kept)], Vec::new());
-        Ok(())
+        self.arrange(&arrangement)
     }
 
     fn change(&self, arrangement: &Arrangement, class: usize, slots: usize) -> Option<SlabChange> {
@@ -185,10 +190,6 @@ impl Cache {
         }
         self.drop_empty_slabs();
     }
-}
-
-fn layers_at_once(layers: usize, bytes: u64) -> usize {
-    (BYTES_AT_ONCE * layers as u64 / bytes.max(1)).max(1) as usize
 }
 
 impl Sequence {

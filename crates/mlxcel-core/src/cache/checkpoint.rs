@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use mlx_rs::Array;
+use mlx_rs::{Array, transforms};
 
 use super::sequence::{Checkpoint, Sequence, State};
 use crate::Result;
@@ -45,7 +45,9 @@ impl Sequence {
         if self.checkpoints.last().is_some_and(|last| last.len == self.len) {
             return Ok(());
         }
-        let layers = self.layers.iter().map(copy).collect::<Result<_>>()?;
+        let layers: Vec<State> = self.layers.iter().map(copy).collect::<Result<_>>()?;
+        // Copies that waited for the next pass would keep all that it replaces alive.
+        transforms::eval(layers.iter().flat_map(State::arrays))?;
         self.checkpoints.push(Checkpoint { len: self.len, layers });
         Ok(())
     }
@@ -79,7 +81,7 @@ impl Sequence {
         self.checkpoints.last().is_some_and(|last| last.len.max(self.branch_len) <= len)
     }
 
-    pub fn checkpoint_arrays(&self) -> impl Iterator<Item = &Array> {
+    fn checkpoint_arrays(&self) -> impl Iterator<Item = &Array> {
         self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.layers).flat_map(State::arrays)
     }
 

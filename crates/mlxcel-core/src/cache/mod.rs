@@ -21,6 +21,7 @@ mod shapes;
 mod slab;
 mod slab_pass;
 mod span;
+mod stacks;
 mod stand_in;
 mod step;
 mod store;

@@ -8,9 +8,9 @@ use super::recurrent::Recurrent;
 use super::sequence::State;
 use super::span::{Span, foreign_state};
 use super::step::Step;
-use crate::Result;
 use crate::adapter::{Selected, Selection, Share};
 use crate::ops::{join, narrow};
+use crate::{Result, ffi};
 
 /// A layer whose state has a fixed size. Axis 0 of every array is the batch.
 pub(crate) trait Recurrence {
@@ -52,13 +52,21 @@ fn advance(
         *span.sequence.state(index) = State::Recurrent(initial);
     }
     let earlier = spans.iter().map(|span| resume(span, index, layer));
-    let earlier = earlier.collect::<Result<Vec<_>>>()?;
+    let mut earlier = earlier.collect::<Result<Vec<_>>>()?;
+    // These outlive the pass, and must not keep the stacks that they came from alive.
+    if spans.iter().any(|span| span.sequence.is_guessing) {
+        earlier = Recurrent::restacked(&Vec::from_iter(&earlier))?;
+    }
     let stacked = |x: &Array| Ok(narrow(x, 1, rows.clone())?.reshape(&[-1, length, x.dim(2)])?);
     let stacked = inputs.iter().map(stacked).collect::<Result<Vec<_>>>()?;
 
     let _adapters = select_adapters(layer, spans, length);
-    let (outputs, state) =
+    let (mut outputs, state) =
         layer.advance(&stacked, &Recurrent::gather(&Vec::from_iter(&earlier))?)?;
+    // MLX would leave what no later layer needs to the end, and hold its inputs until then.
+    if length > 1 {
+        outputs = ffi::depends(&outputs, &state)?;
+    }
     let lens: Vec<i32> = spans.iter().map(|span| span.positions.end).collect();
     let states = Recurrent::deal(state, &lens).into_iter().zip(earlier);
     for (span, (mut state, earlier)) in spans.iter_mut().zip(states) {

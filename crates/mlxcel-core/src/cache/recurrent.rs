@@ -14,9 +14,9 @@ pub(crate) struct Recurrent {
     pub(super) arrays: Vec<Array>,
     /// The number of tokens that the state has seen.
     pub(super) len: i32,
-    rows: Range<i32>,
+    pub(super) rows: Range<i32>,
     /// The same for all who share the arrays.
-    stack: u64,
+    pub(super) stack: u64,
     /// The layer's inputs for some tokens after those, each `[B, L, _]`. The sequence can resume
     /// after any of them, once the layer has read that far again.
     pub(super) replay: Vec<Array>,
@@ -63,6 +63,33 @@ impl Recurrent {
             |arrays: &[Array]| arrays.iter().map(Array::contiguous).collect::<Result<Vec<_>, _>>();
         let state = Self::deal(copy(&Self::gather(&[self])?)?, &[self.len]).remove(0);
         Ok(Self { replay: copy(&self.replay)?, bytes_elsewhere: self.bytes_elsewhere, ..state })
+    }
+
+    /// The same `states`, in one stack that holds nothing else.
+    pub(super) fn restacked(states: &[&Self]) -> Result<Vec<Self>> {
+        let arrays =
+            Self::gather(states)?.iter().map(Array::contiguous).collect::<Result<_, _>>()?;
+        let dealt = Self::deal(arrays, &Vec::from_iter(states.iter().map(|state| state.len)));
+        let moved = |(Self { arrays, rows, stack, .. }, old): (Self, &&Self)| Self {
+            arrays,
+            rows,
+            stack,
+            ..(*old).clone()
+        };
+        Ok(dealt.into_iter().zip(states).map(moved).collect())
+    }
+
+    pub(super) fn is_alone(&self) -> bool {
+        self.arrays[0].dim(0) as usize == self.rows.len()
+    }
+
+    /// The memory of its stack that so many `members` do not use.
+    pub(super) fn bytes_beyond(&self, members: usize) -> u64 {
+        let unused = (self.arrays[0].dim(0) as usize).saturating_sub(members * self.rows.len());
+        self.arrays
+            .iter()
+            .map(|array| (array.nbytes() / array.dim(0) as usize * unused) as u64)
+            .sum()
     }
 
     pub(super) fn bytes(&self) -> u64 {

@@ -75,7 +75,7 @@ impl Step<'_> {
     /// All state that the step may have written.
     pub(crate) fn state_arrays(&self) -> impl Iterator<Item = &Array> {
         let sequences = self.spans.iter().map(|span| &*span.sequence);
-        let own = sequences.flat_map(|own| own.arrays().chain(own.checkpoint_arrays()));
+        let own = sequences.flat_map(|own| own.arrays());
         own.chain(self.slabs.values().flat_map(SlabPass::arrays))
     }
 }

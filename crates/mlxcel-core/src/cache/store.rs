@@ -72,6 +72,7 @@ impl Cache {
                 embeddings.shape()
             )));
         };
+        self.part_stacks(&[id])?;
         let input = Input::new(length as usize, wanted);
         Step::new(vec![(id, self.sequences.entry(id).or_default(), input)], batch, &mut self.slabs)
     }
@@ -171,6 +172,7 @@ impl Cache {
         inputs: Vec<(SequenceId, Input)>,
         ids: Option<&Array>,
     ) -> Result<Step<'_>> {
+        self.part_stacks(&Vec::from_iter(inputs.iter().map(|(id, _)| *id)))?;
         for (id, _) in &inputs {
             self.sequence(*id);
         }

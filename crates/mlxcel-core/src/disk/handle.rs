@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::folder::{Folder, Names};
 use super::index::Index;
@@ -13,7 +14,7 @@ use super::owner::Owner;
 use super::queue::Queue;
 use super::read::{Found, Lookup};
 use super::write::Save;
-use crate::{Digest, Error, ErrorKind, Result};
+use crate::{Digest, Error, ErrorKind, Result, SequenceId};
 
 /// Each names all that a network's states depend on, besides their requests. Under another key, no
 /// earlier entry is found.
@@ -102,6 +103,14 @@ impl DiskCache {
     /// `budget` is for all the states that wait to be written.
     pub(crate) fn save(&self, save: Save, budget: u64) {
         self.queue.push(save, budget);
+    }
+
+    pub(crate) fn unwritten(&self) -> Vec<(SequenceId, u64)> {
+        self.queue.unwritten()
+    }
+
+    pub(crate) fn wait_for_a_write(&self, most: Duration) {
+        self.queue.wait_for_a_write(most);
     }
 
     fn spawn(

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use super::owner::Owner;
 use super::read::{Lookup, is_worth_reading};
 use super::write::Save;
-use crate::Digest;
 use crate::cache::Content;
+use crate::{Digest, SequenceId};
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -20,6 +21,8 @@ struct State {
     /// The oldest first, each with its bytes.
     waiting: VecDeque<(Save, u64)>,
     writing: Option<(Digest, Content)>,
+    /// Whose that is, and its bytes.
+    in_hand: Option<(SequenceId, u64)>,
     is_closed: bool,
 }
 
@@ -42,12 +45,28 @@ impl Queue {
     pub fn next(&self) -> Option<Save> {
         let mut state = self.lock();
         state.writing = None;
+        state.in_hand = None;
         self.changed.notify_all();
         let state = self.changed.wait_while(state, |own| own.waiting.is_empty() && !own.is_closed);
         let mut state = state.unwrap_or_else(PoisonError::into_inner);
-        let (save, _) = state.waiting.pop_front()?;
+        let (save, bytes) = state.waiting.pop_front()?;
+        state.in_hand = Some((save.id, bytes));
         state.writing = Some((save.root, save.content.clone()));
         Some(save)
+    }
+
+    /// The memory that each sequence holds until it is written.
+    pub fn unwritten(&self) -> Vec<(SequenceId, u64)> {
+        let state = self.lock();
+        state.waiting.iter().map(|(save, bytes)| (save.id, *bytes)).chain(state.in_hand).collect()
+    }
+
+    /// Waits at most this long for the writer to finish one, if it has any.
+    pub fn wait_for_a_write(&self, most: Duration) {
+        let state = self.lock();
+        if state.in_hand.is_some() || !state.waiting.is_empty() {
+            drop(self.changed.wait_timeout(state, most));
+        }
     }
 
     /// Waits until nothing is unwritten that would be of use to `lookup`.

@@ -14,6 +14,7 @@ use super::folder::{Folder, Names, STATE};
 use super::index::{Index, Stored};
 use super::queue::Queue;
 use super::{Lookup, Save};
+use crate::SequenceId;
 use crate::cache::{Content, RawLayers, RawState, Sequence};
 
 const ROOT: [u8; 32] = [7; 32];
@@ -174,7 +175,14 @@ fn a_disk_that_falls_behind_loses_the_oldest_that_wait() {
         let history = RawLayers { arrays, shapes: Vec::new() };
         let state = RawState { history, checkpoints: Vec::new() };
         queue.push(
-            Save { root: ROOT, content: Content::default(), history_len, pins: Vec::new(), state },
+            Save {
+                id: SequenceId::default(),
+                root: ROOT,
+                content: Content::default(),
+                history_len,
+                pins: Vec::new(),
+                state,
+            },
             100,
         );
     };

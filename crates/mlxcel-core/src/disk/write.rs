@@ -10,10 +10,12 @@ use super::entry::{Checkpoint, Entry, Part, to_json};
 use super::folder::{Folder, Names};
 use super::index::{Index, Stored};
 use super::read::is_worth_reading;
-use crate::Digest;
 use crate::cache::{Content, MAX_CHECKPOINTS, RawCheckpoint, RawState};
+use crate::{Digest, SequenceId};
 
 pub(crate) struct Save {
+    /// The sequence whose arrays it shares.
+    pub id: SequenceId,
     pub root: Digest,
     pub content: Content,
     /// See [`Entry::history_len`].

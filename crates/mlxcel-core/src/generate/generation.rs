@@ -1,7 +1,7 @@
 //! One output in a cache of the caller's, with no scheduler.
 
 use super::caches::{Caches, Draft};
-use super::plan::{Start, plan};
+use super::plan::{Extras, Start, plan};
 use super::reuse::shared_len;
 use super::run::Runner;
 use super::task::{Phase, Task, Tasks};
@@ -78,7 +78,7 @@ impl<'a> Generation<'a> {
             tasks: &mut self.tasks,
             primitives: None,
         };
-        let plan = plan(&runner.snapshot(ALONE), &|_, _| Some(Start::default()));
+        let plan = plan(&runner.snapshot(ALONE, Extras::default()), &|_, _| Some(Start::default()));
         if !plan.starts.is_empty() {
             runner.task(ID).enter(Phase::Prefilling);
         }

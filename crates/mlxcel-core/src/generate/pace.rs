@@ -9,7 +9,7 @@ const FIRST_REST: usize = 4;
 const LONGEST_REST: usize = 256;
 
 pub(super) struct Pace {
-    most: usize,
+    pub most: usize,
     /// Recent guesses that were checked, and those of them that were right.
     checked: f32,
     right: f32,

@@ -69,25 +69,43 @@ fn restore(cache: &mut Cache, layout: &Layout, id: SequenceId, prompt: &Content,
     }
 }
 
-/// Hands a finished sequence to the writer. `budget` is for all that wait to be written.
+/// Hands finished sequences, each with its `history_len`, to the writer. `spare` is the memory for
+/// their copies, and `budget` for all that wait to be written. After an error, no state is usable.
 pub(super) fn save(
+    disk: &DiskCache,
+    caches: &mut Caches,
+    finished: &[(SequenceId, usize)],
+    spare: u64,
+    budget: u64,
+) -> Result<()> {
+    let mut saved = Vec::new();
+    let mut bytes = 0;
+    for &(id, history_len) in finished {
+        let Some(sequence) = caches.target.get(id) else { continue };
+        let len = sequence.restorable_len(sequence.content.tokens.len());
+        if disk::is_worth_reading(len, 0) {
+            caches.restore(id, len);
+            bytes += caches.sequences(id).map(|own| own.kept_bytes(own.len, 0)).sum::<u64>();
+            saved.push((id, history_len));
+        }
+    }
+    // Now rather than in the next step, so that the writer and the prefix cache share one copy.
+    let ids = Vec::from_iter(saved.iter().map(|(id, _)| *id));
+    guarded(|| caches.each().try_for_each(|cache| cache.compact(&ids, bytes > spare)))?;
+    for (id, history_len) in saved {
+        hand_over(disk, caches, id, history_len, budget);
+    }
+    Ok(())
+}
+
+fn hand_over(
     disk: &DiskCache,
     caches: &mut Caches,
     id: SequenceId,
     history_len: usize,
     budget: u64,
 ) {
-    let Some(sequence) = caches.target.get(id) else { return };
-    let len = sequence.restorable_len(sequence.content.tokens.len());
-    if !disk::is_worth_reading(len, 0) {
-        return;
-    }
-    let pins = sequence.pins.clone();
-    caches.restore(id, len);
-    // Now rather than in the next step, so that the writer and the prefix cache share one copy.
-    if guarded(|| caches.each().try_for_each(|cache| cache.compact(id))).is_err() {
-        return caches.remove(id);
-    }
+    let pins = caches.target.sequence(id).pins.clone();
     let content = caches.target.sequence(id).content.clone();
     let contents = [content.clone(), content.tokens_only()];
     let keys = [disk.keys.model].into_iter().chain(disk.keys.draft);
@@ -99,9 +117,8 @@ pub(super) fn save(
         let root = disk::root(&key, &content, sequence.long_rope);
         let state: Result<_> = guarded(|| sequence.to_raw());
         match state {
-            Ok(state) => {
-                disk.save(Save { root, content, history_len, pins: pins.clone(), state }, budget)
-            }
+            Ok(state) => disk
+                .save(Save { id, root, content, history_len, pins: pins.clone(), state }, budget),
             Err(error) => tracing::warn!("cannot keep a prefix on the disk: {error}"),
         }
     }

@@ -30,6 +30,10 @@ impl PrefixCache {
         self.0.iter().map(|entry| entry.bytes).sum()
     }
 
+    pub fn bytes_of(&self, id: SequenceId) -> u64 {
+        self.0.iter().rfind(|entry| entry.id == id).map_or(0, |entry| entry.bytes)
+    }
+
     /// What the entries hold now: the bytes of the compact ones, and the ids of the others.
     pub fn held(&self) -> (u64, Vec<SequenceId>) {
         let (compact, others): (Vec<_>, Vec<_>) = self.0.iter().partition(|entry| entry.is_compact);

@@ -46,6 +46,7 @@ type Report<'a> = &'a mut dyn FnMut(SequenceId, Update);
 #[doc(hidden)]
 pub struct Scheduler {
     limits: Limits,
+    scratch_bytes: u64,
     /// Measured when the first request comes.
     layout: Layout,
     cache: Cache,
@@ -62,6 +63,7 @@ impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         Self {
             limits,
+            scratch_bytes: u64::MAX,
             layout: Layout::new(0, 0),
             cache: Cache::new(),
             draft: None,
@@ -76,6 +78,12 @@ impl Scheduler {
     /// Replaces [`Limits::cache_bytes`] from the next step on.
     pub fn set_cache_budget(&mut self, bytes: u64) {
         self.limits.cache_bytes = bytes;
+    }
+
+    /// Lets a layer's temporary arrays take only `bytes` outside that budget. Batches and chunks
+    /// that need more must find it within.
+    pub fn set_scratch_bytes(&mut self, bytes: u64) {
+        self.scratch_bytes = bytes;
     }
 
     /// Keeps finished sequences on the disk too, and starts prompts from what is there.
@@ -179,6 +187,9 @@ impl Scheduler {
         self.ask_disk(model);
         if passes.is_empty() {
             self.receive_from_disk(DISK_WAIT);
+            if let Some(disk) = self.disk.as_ref().filter(|_| self.load().waiting > 0) {
+                disk.wait_for_a_write(DISK_WAIT);
+            }
         }
         for pass in passes {
             self.collect(report);
@@ -215,21 +226,47 @@ impl Scheduler {
                 finished.push((id, outcome.clone(), task.history_len));
             }
         }
+        if finished.is_empty() {
+            return;
+        }
+        let held_bytes = self.load().cache_bytes + self.extras().unwritten_bytes;
+        let mut kept = Vec::new();
         for (id, outcome, history_len) in finished {
-            let is_cacheable = outcome.is_ok() && self.tasks[&id].is_cacheable;
+            if outcome.is_ok() && self.tasks[&id].is_cacheable {
+                kept.push((id, history_len));
+            } else {
+                Caches { target: &mut self.cache, draft: self.draft.as_mut() }.remove(id);
+            }
             report(id, Update::Finished(outcome));
             self.tasks.remove(&id);
             self.appoint_heir(id);
-            let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-            if !is_cacheable {
-                caches.remove(id);
-                continue;
+        }
+        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
+        let Limits { cache_bytes, prefix_cache_bytes, .. } = self.limits;
+        if let Some(disk) = &self.disk {
+            let spare = cache_bytes.saturating_sub(held_bytes);
+            let budget = cache_bytes / UNWRITTEN_DIVISOR;
+            if persist::save(disk, &mut caches, &kept, spare, budget).is_err() {
+                return self.start_afresh(kept.iter().map(|(id, _)| *id));
             }
-            let Limits { cache_bytes, prefix_cache_bytes, .. } = self.limits;
-            if let Some(disk) = &self.disk {
-                persist::save(disk, &mut caches, id, history_len, cache_bytes / UNWRITTEN_DIVISOR);
-            }
+        }
+        for (id, _) in kept {
             self.prefixes.keep(&mut caches, id, prefix_cache_bytes.min(cache_bytes));
+        }
+    }
+
+    /// After a move has failed: forgets `finished`, and has every running sequence read again.
+    /// With no state left and everyone alone, the next step has nothing to move.
+    fn start_afresh(&mut self, finished: impl Iterator<Item = SequenceId>) {
+        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
+        self.prefixes.shrink_to(&mut caches, 0);
+        finished.for_each(|id| caches.remove(id));
+        for (&id, task) in &mut self.tasks {
+            if !matches!(task.phase, Phase::Waiting | Phase::Following(_)) {
+                caches.remove(id);
+                task.restart(Phase::Admitted);
+                task.suspect();
+            }
         }
     }
 

@@ -184,8 +184,11 @@ impl Task {
         matches!(self.method, Method::Draft(Source::PredictionLayers | Source::Assistant(_), _))
     }
 
-    pub fn may_guess(&self) -> bool {
-        !matches!(self.method, Method::OneByOne | Method::Diffusion(_))
+    pub fn most_guesses(&self) -> usize {
+        match &self.method {
+            Method::Lookup(pace) | Method::Draft(_, pace) => pace.most,
+            Method::OneByOne | Method::Diffusion(_) => 0,
+        }
     }
 
     /// The most tokens that it would guess ahead now.
@@ -225,6 +228,12 @@ impl Task {
         if !self.is_finished() {
             self.phase = phase;
         }
+    }
+
+    /// For a task whose state is gone.
+    pub fn restart(&mut self, phase: Phase) {
+        self.disk = DiskLookup::Unasked;
+        self.enter(phase);
     }
 
     pub fn fail(&mut self, error: Error) {

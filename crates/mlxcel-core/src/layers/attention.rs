@@ -27,6 +27,7 @@ impl Attention {
             bytes_per_token: 2 * spec.kv_heads as u64 * entry_bytes,
             pattern: spec.pattern,
             fixed_bytes: 0,
+            unrolls: false,
             rope_switch: spec.rope.as_ref().and_then(Rope::switch),
             mlx_attention: weights.kernels().is_mlx().then(|| spec.on_metal(weights)),
         };

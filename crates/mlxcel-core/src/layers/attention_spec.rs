@@ -96,6 +96,7 @@ impl AttentionSpec {
         MlxAttention {
             heads_per_key_head: (self.heads / self.kv_heads) as usize,
             score_bytes: stored_heads * bytes_per_value(weights.dtype()),
+            score_bytes_on_cpu: self.heads as u64 * bytes_per_value(weights.dtype()),
         }
     }
 

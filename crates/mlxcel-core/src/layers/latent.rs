@@ -108,6 +108,7 @@ impl LatentAttention {
                 mlx_attention: weights.kernels().is_mlx().then_some(MlxAttention {
                     heads_per_key_head: 1,
                     score_bytes: heads as u64 * bytes_per_value(weights.dtype()),
+                    score_bytes_on_cpu: heads as u64 * bytes_per_value(weights.dtype()),
                 }),
                 ..StateSize::default()
             },

@@ -79,6 +79,7 @@ impl StateSpace {
         let scan: u64 = self.state_shape.iter().map(|&size| size as u64).product();
         StateSize {
             fixed_bytes: self.conv.state_bytes() + scan * bytes_per_value(Dtype::Float32),
+            unrolls: self.kernels.is_mlx() && self.rates.dim(1) > 1,
             ..StateSize::default()
         }
     }

@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use mlx_rs::memory;
 use mlxcel_core::{Result, device};
 
+use super::heap::keep_buffers_off_the_heap;
+use super::machine::Memory;
 use super::threads::lock;
 
 /// Freed memory that MLX keeps for reuse. Its own limit on Metal is nearly the machine's.
@@ -17,41 +19,49 @@ const SPARE_UNDER_A_LIMIT: u64 = 32 << 20;
 const WIRING_SLACK: u64 = 64 << 20;
 
 static ALLOCATOR: Mutex<Allocator> = Mutex::new(Allocator {
-    demand: Demand { wired_bytes: 0, limited_networks: 0 },
-    applied: Limits { wired_bytes: 0, spare_bytes: 0 },
+    demand: Demand { wired_bytes: 0, memory_limits: Vec::new() },
+    applied: Limits { wired_bytes: 0, spare_bytes: 0, ceiling_bytes: None },
+    own_ceiling: None,
 });
 
 struct Allocator {
     demand: Demand,
     applied: Limits,
+    /// MLX's default, once it has been replaced.
+    own_ceiling: Option<usize>,
 }
 
 /// What the loaded networks ask for together.
-#[derive(Clone, Copy)]
 struct Demand {
     wired_bytes: u64,
-    limited_networks: usize,
+    /// One for each network.
+    memory_limits: Vec<Option<u64>>,
 }
 
 struct Limits {
     wired_bytes: u64,
     spare_bytes: u64,
+    /// MLX allocates the results of operations as it queues them, far ahead of the device, and so
+    /// holds the old and the new state of many layers at once. Above this it waits for the device.
+    ceiling_bytes: Option<u64>,
 }
 
 impl Demand {
     /// `working_set` is Metal's, and `None` on a CPU.
-    fn limits(self, working_set: Option<u64>) -> Limits {
+    fn limits(&self, working_set: Option<u64>) -> Limits {
         // Weights only: users of other engines report kernel panics when a growing cache is wired.
         let wired_bytes = match working_set {
             Some(most) if self.wired_bytes > 0 => most.min(self.wired_bytes + WIRING_SLACK),
             _ => 0,
         };
+        let largest_limit = self.memory_limits.iter().flatten().copied().max();
         let spare_bytes = match working_set {
-            _ if self.limited_networks > 0 => SPARE_UNDER_A_LIMIT,
+            _ if largest_limit.is_some() => SPARE_UNDER_A_LIMIT,
             Some(_) => SPARE_ON_METAL,
             None => SPARE_ON_CPU,
         };
-        Limits { wired_bytes, spare_bytes }
+        let ceiling_bytes = largest_limit.filter(|_| !self.memory_limits.contains(&None));
+        Limits { wired_bytes, spare_bytes, ceiling_bytes }
     }
 }
 
@@ -59,12 +69,21 @@ impl Demand {
 fn update(change: impl FnOnce(&mut Demand)) -> Result<()> {
     let allocator = &mut *lock(&ALLOCATOR);
     change(&mut allocator.demand);
-    let limits = allocator.demand.limits(device::working_set_bytes());
+    let working_set = device::working_set_bytes();
+    let mut limits = allocator.demand.limits(working_set);
+    if working_set.is_none() {
+        // As MLX's default, which knows nothing of containers.
+        limits.ceiling_bytes.get_or_insert_with(|| Memory::of_machine().usable_bytes / 5 * 4);
+    }
     if limits.spare_bytes != allocator.applied.spare_bytes {
         memory::set_cache_limit(limits.spare_bytes as usize)?;
     }
     if limits.wired_bytes != allocator.applied.wired_bytes {
         memory::set_wired_limit(limits.wired_bytes as usize)?;
+    }
+    if let Some(bytes) = limits.ceiling_bytes.map(|bytes| bytes as usize).or(allocator.own_ceiling)
+    {
+        allocator.own_ceiling.get_or_insert(memory::set_memory_limit(bytes)?);
     }
     allocator.applied = limits;
     Ok(())
@@ -73,13 +92,16 @@ fn update(change: impl FnOnce(&mut Demand)) -> Result<()> {
 /// One network's part of the demand. Drop it after the network.
 pub(crate) struct Residency {
     pub(super) wired_bytes: u64,
-    is_limited: bool,
+    memory_limit: Option<u64>,
 }
 
 impl Residency {
-    pub fn new(is_limited: bool) -> Result<Self> {
-        let residency = Self { wired_bytes: 0, is_limited };
-        update(|demand| demand.limited_networks += usize::from(is_limited))?;
+    pub fn new(memory_limit: Option<u64>) -> Result<Self> {
+        if memory_limit.is_some() {
+            keep_buffers_off_the_heap();
+        }
+        let residency = Self { wired_bytes: 0, memory_limit };
+        update(|demand| demand.memory_limits.push(memory_limit))?;
         Ok(residency)
     }
 
@@ -98,7 +120,10 @@ impl Drop for Residency {
         _ = memory::clear_cache();
         _ = update(|demand| {
             demand.wired_bytes -= self.wired_bytes;
-            demand.limited_networks -= usize::from(self.is_limited);
+            let limits = &mut demand.memory_limits;
+            if let Some(own) = limits.iter().position(|limit| *limit == self.memory_limit) {
+                limits.remove(own);
+            }
         });
     }
 }
@@ -112,7 +137,7 @@ mod tests {
     #[test]
     fn metal_wires_the_weights_within_its_working_set() {
         let wired = |wired_bytes, working_set| {
-            Demand { wired_bytes, limited_networks: 0 }.limits(working_set).wired_bytes
+            Demand { wired_bytes, memory_limits: vec![None] }.limits(working_set).wired_bytes
         };
         assert!((4 * GB..4 * GB + GB / 10).contains(&wired(4 * GB, Some(11 * GB))));
         // MLX refuses any more.
@@ -124,9 +149,18 @@ mod tests {
 
     #[test]
     fn a_memory_limit_leaves_metal_few_spare_buffers() {
-        let spare = |limited_networks| {
-            Demand { wired_bytes: 0, limited_networks }.limits(Some(11 * GB)).spare_bytes
+        let spare = |limit| {
+            Demand { wired_bytes: 0, memory_limits: vec![limit] }.limits(Some(11 * GB)).spare_bytes
         };
-        assert!(spare(0) > GB && spare(1) < GB / 20);
+        assert!(spare(None) > GB && spare(Some(GB)) < GB / 20);
+    }
+
+    #[test]
+    fn one_models_limit_does_not_hold_back_a_model_that_has_none() {
+        let ceiling = |memory_limits| {
+            Demand { wired_bytes: 0, memory_limits }.limits(Some(11 * GB)).ceiling_bytes
+        };
+        assert_eq!(ceiling(vec![Some(GB), Some(2 * GB)]), Some(2 * GB));
+        assert_eq!(ceiling(vec![Some(GB), None]), None);
     }
 }

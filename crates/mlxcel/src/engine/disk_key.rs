@@ -45,7 +45,7 @@ fn describe(settings: &Settings) -> String {
         loads_prediction_layers,
         target,
         context_length: _,
-        has_memory_limit: _,
+        memory_limit: _,
         wires_weights: _,
         accepts_fp8: _,
         families: _,

@@ -24,7 +24,7 @@ pub(crate) struct Settings {
     pub kernels: KernelChoice,
     pub context_length: Option<usize>,
     pub kv_bits: Option<i32>,
-    pub has_memory_limit: bool,
+    pub memory_limit: Option<u64>,
     pub wires_weights: bool,
     /// Whether the files are wanted for a conversion, which takes FP8 too.
     pub accepts_fp8: bool,
@@ -90,7 +90,7 @@ impl Checkpoint {
         if settings.precision == Precision::F32 {
             device::forbid_tf32();
         }
-        let mut residency = Residency::new(settings.has_memory_limit)?;
+        let mut residency = Residency::new(settings.memory_limit)?;
         let weights =
             Weights::open(&self.folder, &self.config, settings.precision, settings.kernels)?;
         let network = self.build(&weights, settings)?;

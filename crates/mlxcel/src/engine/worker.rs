@@ -20,6 +20,8 @@ use crate::{Adapter, GenerateOptions};
 
 const GUESSES_BY_LOOKUP: usize = 8;
 const GUESSES_BY_MODEL: usize = 3;
+/// What a layer's temporary arrays may take beyond a memory limit.
+const SCRATCH_UNDER_A_LIMIT: u64 = 48 << 20;
 
 /// What an engine is started with.
 pub(crate) struct EngineConfig {
@@ -70,6 +72,9 @@ impl Worker {
         let ((mut network, draft), disk) =
             disk.open_around(&checkpoint, draft.as_ref(), &settings, load)?;
         let mut scheduler = Scheduler::new(limits);
+        if settings.memory_limit.is_some() {
+            scheduler.set_scratch_bytes(SCRATCH_UNDER_A_LIMIT);
+        }
         if let Some(disk) = disk {
             scheduler.set_disk_cache(disk);
         }

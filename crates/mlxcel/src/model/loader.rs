@@ -232,7 +232,7 @@ impl Loader {
             kernels: self.kernels.map_or_else(KernelChoice::from_env, Ok)?,
             context_length: self.context_length.map(NonZeroUsize::get),
             kv_bits: self.kv_bits.map(i32::from),
-            has_memory_limit: self.memory_limit.is_some(),
+            memory_limit: self.memory_limit,
             wires_weights: !self.no_wire,
             accepts_fp8: false,
             loads_prediction_layers: self.mtp,

@@ -45,7 +45,7 @@ impl Loader {
         let conversion = conversion.clone();
         let folder = staging.clone();
         let write = move || {
-            let _residency = Residency::new(settings.has_memory_limit)?;
+            let _residency = Residency::new(settings.memory_limit)?;
             source.check_unused(&source.verify(&settings)?, &settings)?;
             copy_companions(&source.folder, &folder)?;
             if source.folder.join(TEMPLATES).is_dir() {

@@ -48,6 +48,10 @@ impl<'a> Memory<'a> {
             if self.reclaim_room() || self.dissolve_slab() {
                 continue;
             }
+            // The disk's writer will give its part back.
+            if self.bytes(0) <= self.snapshot.limits.cache_bytes {
+                break;
+            }
             if self.running.len() < 2 {
                 self.running.iter_mut().for_each(|alone| alone.has_draft = false);
                 break;
@@ -86,7 +90,7 @@ impl<'a> Memory<'a> {
 
     /// Lets sequences in, in order, while the batch and the budget have room. Returns those.
     pub fn admit(&mut self) -> Vec<SequenceId> {
-        let Snapshot { layout, limits, sequences, .. } = self.snapshot;
+        let Snapshot { layout, limits, extras, sequences, .. } = self.snapshot;
         let batch_size = if layout.diffusion().is_some() { 1 } else { limits.batch_size };
         let mut admitted = Vec::new();
         for status in sequences.iter().filter(|status| status.stage == Stage::Waiting) {
@@ -97,7 +101,7 @@ impl<'a> Memory<'a> {
             let mut trial = self.clone();
             trial.add(status);
             while !trial.fits(HEADROOM) && trial.reclaim_room() {}
-            if size == 0 {
+            if size == 0 && extras.unwritten_bytes == 0 {
                 trial.relieve();
             } else if !trial.fits(HEADROOM) {
                 break;
@@ -131,7 +135,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn spare_bytes(&self) -> u64 {
-        self.snapshot.limits.cache_bytes.saturating_sub(self.bytes(0))
+        self.budget().saturating_sub(self.bytes(0))
     }
 
     pub fn arrangement(&self) -> Arrangement {
@@ -171,7 +175,7 @@ impl<'a> Memory<'a> {
         let seated = self.members(class).count();
         let slots = self.slots.get(&class).copied().unwrap_or(0);
         let slot_bytes = self.slot_bytes(class).max(1);
-        let mut spare = self.snapshot.limits.cache_bytes.saturating_sub(self.bytes(0));
+        let mut spare = self.spare_bytes();
         for &index in &candidates {
             spare = spare.saturating_add(self.own_bytes(&self.running[index], 0));
         }
@@ -236,7 +240,11 @@ impl<'a> Memory<'a> {
     }
 
     fn fits(&self, headroom: usize) -> bool {
-        self.bytes(headroom) <= self.snapshot.limits.cache_bytes
+        self.bytes(headroom) <= self.budget()
+    }
+
+    fn budget(&self) -> u64 {
+        self.snapshot.limits.cache_bytes.saturating_sub(self.snapshot.extras.unwritten_bytes)
     }
 
     /// The total, if every sequence outside a slab had room for `headroom` more tokens.
@@ -246,20 +254,27 @@ impl<'a> Memory<'a> {
             .iter()
             .map(|(&class, &slots)| self.slot_bytes(class).saturating_mul(slots as u64));
         let own = self.running.iter().map(|one| self.own_bytes(one, headroom));
-        let guessing = self.running.iter().map(|one| self.rollback_bytes(one));
-        slabs.chain(own).chain(guessing).fold(0, u64::saturating_add)
+        let layouts = |one: &Running| self.snapshot.layouts(one.has_draft);
+        let guessing = self.running.iter().flat_map(|one| {
+            let Status { most_guesses, samples, .. } = *one.status;
+            layouts(one)
+                .map(move |own| own.rollback_bytes(most_guesses).saturating_mul(samples as u64))
+        });
+        let scratch = self.running.iter().map(|one| self.scratch_bytes(one));
+        let scratch = scratch.fold(0, u64::saturating_add);
+        let scratch = scratch.saturating_sub(self.snapshot.extras.scratch_bytes);
+        slabs.chain(own).chain(guessing).fold(scratch, u64::saturating_add)
     }
 
-    fn rollback_bytes(&self, &Running { status, has_draft, .. }: &Running) -> u64 {
-        if !status.may_guess {
-            return 0;
-        }
-        let layouts =
-            [self.snapshot.layout].into_iter().chain(self.snapshot.draft.filter(|_| has_draft));
-        layouts
-            .map(Layout::recurrent_bytes)
-            .fold(0, u64::saturating_add)
-            .saturating_mul(status.samples as u64)
+    /// The temporary arrays of one layer, in a decode pass or a move.
+    fn scratch_bytes(&self, &Running { status, place, has_draft }: &Running) -> u64 {
+        let capacity = match place {
+            Place::Own { capacity } | Place::Slab { class: capacity } => capacity,
+            Place::Kept => 0,
+        };
+        let each = |layout| scratch_bytes(layout, capacity, status.most_guesses);
+        let most = self.snapshot.layouts(has_draft).map(each).fold(0, u64::max);
+        most.saturating_mul(status.samples as u64)
     }
 
     fn slot_bytes(&self, class: usize) -> u64 {
@@ -288,17 +303,32 @@ impl<'a> Memory<'a> {
     }
 }
 
-/// How many samples of a prompt fit in `budget` at once, and at least one.
+/// How many samples of a prompt fit in `budget` at once, and at least one. Their temporary arrays
+/// have `scratch` bytes more.
 pub(crate) fn samples_within(
-    budget: u64,
+    [budget, scratch]: [u64; 2],
     layout: &Layout,
     draft: Option<&Layout>,
-    len: usize,
-    max_len: usize,
+    [len, max_len]: [usize; 2],
+    guesses: usize,
     prompt: &Prompt,
 ) -> usize {
-    let each = sequence_bytes(layout, draft, max_len.min(len + HEADROOM), prompt.chunk);
-    (budget / each.max(1)).max(1) as usize
+    let capacity = max_len.min(len + HEADROOM);
+    let layouts = || [layout].into_iter().chain(draft);
+    let state = layouts().map(|layout| layout.rollback_bytes(guesses));
+    let state =
+        state.fold(sequence_bytes(layout, draft, capacity, prompt.chunk), u64::saturating_add);
+    let temporary =
+        layouts().map(|layout| scratch_bytes(layout, capacity, guesses)).fold(0, u64::max);
+    let with_scratch = budget.saturating_add(scratch) / state.saturating_add(temporary).max(1);
+    (budget / state.max(1)).min(with_scratch).max(1) as usize
+}
+
+/// One sequence's part of a layer's temporary arrays.
+fn scratch_bytes(layout: &Layout, capacity: usize, guesses: usize) -> u64 {
+    let rows = if guesses > 0 { guesses + 1 } else { 0 };
+    let for_rows = layout.row_bytes(capacity, rows).saturating_mul(rows as u64);
+    layout.copy_bytes(capacity).saturating_add(for_rows)
 }
 
 /// The memory of buffers for `capacity` tokens, which are written `chunk` at a time.

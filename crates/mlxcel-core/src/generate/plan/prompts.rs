@@ -9,6 +9,8 @@ use crate::SequenceId;
 /// that are worth a pass of their own.
 const MAX_PIPELINED_STEP: usize = 4096;
 const MIN_PIPELINED_CHUNK: usize = 128;
+/// The fewest prompt tokens that a step reads, however little memory there is.
+const MIN_STEP: u64 = 16;
 
 /// Says how a sequence would begin, given the older ones whose prompts are unread. `None` has it
 /// wait, since one of those is about to read a prefix that it can reuse.
@@ -32,11 +34,13 @@ pub(super) struct Reader<'a> {
 }
 
 /// Deals one chunk's worth of tokens out. The oldest gets at least half, and shorter prompts may
-/// pass it with the rest: so none starves, and a short one never waits for a long one.
+/// pass it with the rest: so none starves, and a short one never waits for a long one. The chunk is
+/// shorter if its temporary arrays would exceed `scratch_bytes`.
 pub(super) fn readers<'a>(
     snapshot: &Snapshot,
     running: &[&'a Status<'a>],
     find_start: FindStart,
+    scratch_bytes: u64,
 ) -> Vec<Reader<'a>> {
     let mut older = Vec::new();
     let mut readers = Vec::new();
@@ -58,6 +62,9 @@ pub(super) fn readers<'a>(
     if snapshot.layout.hosts() > 1 {
         left = left.min(MAX_PIPELINED_STEP);
     }
+    if let Some(rows) = scratch_bytes.checked_div(row_bytes(snapshot, &readers)) {
+        left = left.min(rows.max(MIN_STEP) as usize);
+    }
     let unread = oldest.unread();
     let reserved = unread.min(left.div_ceil(2));
 
@@ -72,6 +79,24 @@ pub(super) fn readers<'a>(
     }
     readers.retain(|reader| reader.share > 0);
     readers
+}
+
+/// What the `readers`' shares take in one layer's temporary arrays.
+pub(super) fn scratch_bytes(snapshot: &Snapshot, readers: &[Reader]) -> u64 {
+    let rows: usize = readers.iter().map(|reader| reader.share).sum();
+    row_bytes(snapshot, readers).saturating_mul(rows as u64)
+}
+
+fn row_bytes(snapshot: &Snapshot, readers: &[Reader]) -> u64 {
+    let each = |reader: &Reader| {
+        let Status { len, prompt, has_draft, .. } = *reader.status;
+        let end = len.min(reader.read().saturating_add(prompt.chunk));
+        snapshot
+            .layouts(has_draft)
+            .map(|layout| layout.row_bytes(end, prompt.chunk))
+            .fold(0, u64::max)
+    };
+    readers.iter().map(each).fold(0, u64::max)
 }
 
 /// Chunks share a pass where they can. A sequence's second chunk comes after everyone's first.

@@ -18,8 +18,26 @@ pub struct Limits {
     pub prefix_cache_bytes: u64,
 }
 
+/// The memory that is no running sequence's state.
+#[derive(Clone, Copy)]
+pub(crate) struct Extras {
+    /// What a layer's temporary arrays may take outside the budget. Any more must fit in it.
+    pub scratch_bytes: u64,
+    /// Finished sequences that wait for the disk, and the part of them that the prefix cache has too.
+    pub unwritten_bytes: u64,
+    pub shared_bytes: u64,
+    pub prefix_cache_bytes: u64,
+}
+
+impl Default for Extras {
+    fn default() -> Self {
+        Self { scratch_bytes: u64::MAX, unwritten_bytes: 0, shared_bytes: 0, prefix_cache_bytes: 0 }
+    }
+}
+
 pub(crate) struct Snapshot<'a> {
     pub limits: Limits,
+    pub extras: Extras,
     pub layout: &'a Layout,
     pub draft: Option<&'a Layout>,
     /// Whether the ends of several prompts may share a pass.
@@ -48,7 +66,8 @@ pub(crate) struct Status<'a> {
     pub bytes: u64,
     pub checkpoints: usize,
     pub has_draft: bool,
-    pub may_guess: bool,
+    /// The most tokens that it may ever guess ahead.
+    pub most_guesses: usize,
     /// Set for a while after a pass that it shared has failed.
     pub runs_alone: bool,
 }
@@ -86,6 +105,13 @@ pub(crate) struct Start {
     pub continues: bool,
     /// See [`Prompt::checkpoints`].
     pub checkpoints: Vec<usize>,
+}
+
+impl Snapshot<'_> {
+    /// The model's, and then its draft's if that is wanted.
+    pub fn layouts(&self, has_draft: bool) -> impl Iterator<Item = &Layout> {
+        [self.layout].into_iter().chain(self.draft.filter(|_| has_draft))
+    }
 }
 
 impl Status<'_> {

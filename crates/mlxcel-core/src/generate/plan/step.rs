@@ -2,7 +2,7 @@
 
 use super::memory::Memory;
 use super::prompts::{self, Chunk, FindStart};
-use super::snapshot::{Snapshot, Stage, Start, Status};
+use super::snapshot::{Extras, Snapshot, Stage, Start, Status};
 use crate::cache::{Arrangement, UNDO};
 use crate::{Layout, SequenceId};
 
@@ -62,14 +62,21 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
         return plan;
     }
 
-    let readers = prompts::readers(snapshot, &running, find_start);
+    // A long chunk is not worth a cached prefix, nor all the room for checkpoints.
+    let Extras { scratch_bytes, shared_bytes, prefix_cache_bytes, .. } = snapshot.extras;
+    let spare = memory.spare_bytes();
+    let unused = spare.saturating_sub(prefix_cache_bytes) / 2;
+    let readers =
+        prompts::readers(snapshot, &running, find_start, scratch_bytes.saturating_add(unused));
+    let borrowed = prompts::scratch_bytes(snapshot, &readers).saturating_sub(scratch_bytes);
     let prefills = prompts::passes(snapshot, &readers);
     plan.starts =
         readers.into_iter().filter_map(|reader| Some((reader.status.id, reader.start?))).collect();
 
     // Checkpoints and cached prefixes only save work, so they get what running sequences leave.
-    let spare = plan.fit_checkpoints(snapshot, &running, &prefills, memory.spare_bytes());
-    plan.prefix_cache_bytes = spare.min(snapshot.limits.prefix_cache_bytes);
+    let spare = plan.fit_checkpoints(snapshot, &running, &prefills, spare.saturating_sub(borrowed));
+    plan.prefix_cache_bytes =
+        spare.saturating_add(shared_bytes).min(snapshot.limits.prefix_cache_bytes);
 
     plan.passes = decode_passes(snapshot, &running);
     plan.passes.extend(prefills.into_iter().map(Pass::Prefill));

@@ -11,7 +11,8 @@ static PROMPT: LazyLock<Prompt> = LazyLock::new(|| Prompt { chunk: 2048, ..Promp
 
 /// One byte a token.
 fn layout(score_bytes: u64) -> Layout {
-    let mlx_attention = Some(MlxAttention { heads_per_key_head: 4, score_bytes });
+    let mlx_attention =
+        Some(MlxAttention { heads_per_key_head: 4, score_bytes, score_bytes_on_cpu: score_bytes });
     let state = StateSize { bytes_per_token: 1, mlx_attention, ..StateSize::default() };
     Layout::new(100, 1 << 20).with_states(vec![state])
 }
@@ -33,7 +34,7 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         bytes: 0,
         checkpoints: 0,
         has_draft: false,
-        may_guess: false,
+        most_guesses: 0,
         runs_alone: false,
     }
 }
@@ -58,6 +59,7 @@ fn plan_for(
 ) -> Plan {
     let snapshot = Snapshot {
         limits: Limits { batch_size: 32, cache_bytes, prefix_cache_bytes: u64::MAX },
+        extras: Extras::default(),
         layout,
         draft: sequences.iter().any(|status| status.has_draft).then_some(layout),
         shares_prompt_ends: true,

@@ -35,8 +35,7 @@ impl Runner<'_> {
         let draw = logits.map(|logits| self.draw(&logits, wanted, true)).transpose()?;
         // Waiting bounds the memory in flight, and lets the caller time or stop the prefill.
         let sequences = chunks.iter().flat_map(|chunk| self.caches.sequences(chunk.id));
-        let states =
-            sequences.flat_map(|sequence| sequence.arrays().chain(sequence.checkpoint_arrays()));
+        let states = sequences.flat_map(|sequence| sequence.arrays());
         transforms::eval(states.chain(draw.iter().flat_map(|draw| draw.arrays())))
             .map_err(crate::Error::from)?;
 
@@ -81,7 +80,7 @@ impl Runner<'_> {
         sequence.content.images.clone_from(&task.content.images);
         sequence.content.adapter = task.content.adapter;
         sequence.content.salt = task.content.salt;
-        if chunk.checkpoint {
+        if chunk.checkpoint && task.checkpoint_room > 0 {
             self.caches.each().try_for_each(|cache| cache.add_checkpoint(chunk.id))?;
             self.caches.thin_checkpoints(chunk.id, task.checkpoint_room);
         }

@@ -8,7 +8,7 @@ use mlx_rs::{Array, transforms};
 use crate::adapter::{Selected, Selection, Share};
 use crate::generate::caches::Caches;
 use crate::generate::draw::Draw;
-use crate::generate::task::{DiskLookup, Phase, Task, Tasks};
+use crate::generate::task::{Phase, Task, Tasks};
 use crate::ops::select_rows;
 use crate::sampling::Choice;
 use crate::{Error, ErrorKind, LanguageModel, Layout, Result, SequenceId, device};
@@ -62,8 +62,7 @@ impl Runner<'_> {
     /// Frees a sequence's state. No token is lost: the same one is chosen when it is read again.
     pub fn restart(&mut self, id: SequenceId, phase: Phase) {
         self.caches.remove(id);
-        self.task(id).disk = DiskLookup::Unasked;
-        self.task(id).enter(phase);
+        self.task(id).restart(phase);
     }
 
     /// Starts the device on `arrays` and on the state of `ids`, and does not wait.

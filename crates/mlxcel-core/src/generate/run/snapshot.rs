@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Runner;
 use crate::cache::{Place, Sequence};
 use crate::generate::Limits;
-use crate::generate::plan::{Snapshot, Stage, Status};
+use crate::generate::plan::{Extras, Snapshot, Stage, Status};
 use crate::generate::task::{Phase, Task};
 use crate::{SequenceId, device};
 
@@ -13,7 +13,7 @@ use crate::{SequenceId, device};
 const BUSY_CHUNK: usize = if device::IS_METAL { 512 } else { usize::MAX };
 
 impl Runner<'_> {
-    pub fn snapshot(&self, limits: Limits) -> Snapshot<'_> {
+    pub fn snapshot(&self, limits: Limits, extras: Extras) -> Snapshot<'_> {
         let mut followers: HashMap<SequenceId, usize> = HashMap::new();
         for task in self.tasks.values() {
             if let Phase::Following(leader) = task.phase {
@@ -38,6 +38,7 @@ impl Runner<'_> {
         }
         Snapshot {
             limits,
+            extras,
             layout: self.layout,
             draft: self.caches.draft.as_ref().map(|draft| &draft.layout),
             shares_prompt_ends: self.model.shares_prompt_ends(),
@@ -66,7 +67,7 @@ impl Runner<'_> {
             bytes: sequences().map(Sequence::bytes).sum(),
             checkpoints: sequences().map(|own| own.checkpoint_lens().count()).max().unwrap_or(0),
             has_draft: task.has_draft(),
-            may_guess: task.may_guess(),
+            most_guesses: task.most_guesses(),
             runs_alone: task.solo_passes > 0,
         }
     }

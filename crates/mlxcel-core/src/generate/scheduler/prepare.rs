@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::Scheduler;
 use crate::cache::Place;
 use crate::generate::caches::Caches;
-use crate::generate::plan::{Pass, Plan, Snapshot, Start, plan};
+use crate::generate::plan::{Extras, Pass, Plan, Snapshot, Start, plan};
 use crate::generate::reuse::Reuse;
 use crate::generate::run::{Runner, guarded};
 use crate::generate::task::{Phase, Task};
 use crate::generate::{Event, persist};
-use crate::{LanguageModel, Layout, Result, SequenceId};
+use crate::{DiskCache, LanguageModel, Layout, Result, SequenceId};
 
 impl Scheduler {
     pub(super) fn plan(&mut self, model: &dyn LanguageModel) -> Plan {
@@ -22,7 +22,6 @@ impl Scheduler {
     /// Does all that comes before the passes of `plan`, and returns those.
     pub(super) fn prepare(&mut self, model: &dyn LanguageModel, plan: Plan) -> Vec<Pass> {
         let (mut runner, prefixes) = self.runner(model);
-        let running: Vec<SequenceId> = plan.arrangement.places.keys().copied().collect();
         let mut arrangement = plan.arrangement;
         let prepared = guarded(|| {
             for id in plan.admitted {
@@ -54,12 +53,7 @@ impl Scheduler {
         if prepared.is_ok() {
             return plan.passes;
         }
-        // With no state left and everyone alone, the next step has nothing to move.
-        prefixes.shrink_to(&mut runner.caches, 0);
-        for id in running {
-            runner.restart(id, Phase::Admitted);
-            runner.task(id).suspect();
-        }
+        self.start_afresh(std::iter::empty());
         Vec::new()
     }
 
@@ -82,6 +76,18 @@ impl Scheduler {
         persist::receive(&mut self.tasks, &mut caches, &self.layout, wait);
     }
 
+    pub(super) fn extras(&self) -> Extras {
+        let unwritten = self.disk.as_ref().map(DiskCache::unwritten).unwrap_or_default();
+        // One that the prefix cache has cut is a copy.
+        let shared = unwritten.iter().filter(|(id, bytes)| self.prefixes.bytes_of(*id) >= *bytes);
+        Extras {
+            scratch_bytes: self.scratch_bytes,
+            unwritten_bytes: unwritten.iter().map(|(_, bytes)| bytes).sum(),
+            shared_bytes: shared.map(|(_, bytes)| bytes).sum(),
+            prefix_cache_bytes: self.prefixes.bytes(),
+        }
+    }
+
     /// Has `decide` look at the tasks, and at what they could reuse.
     fn survey<T>(
         &mut self,
@@ -90,8 +96,9 @@ impl Scheduler {
     ) -> T {
         let limits = self.limits;
         let has_disk = self.disk.is_some();
+        let extras = self.extras();
         let (runner, prefixes) = self.runner(model);
-        let snapshot = runner.snapshot(limits);
+        let snapshot = runner.snapshot(limits, extras);
         let forgets = snapshot.layout.forgets() || snapshot.draft.is_some_and(Layout::forgets);
         let reuse = Reuse {
             layout: runner.layout,

@@ -29,11 +29,11 @@ impl Scheduler {
         let together = match self.layout.diffusion() {
             Some(_) => 1,
             None => samples_within(
-                self.limits.cache_bytes,
+                [self.limits.cache_bytes, self.scratch_bytes],
                 &self.layout,
                 draft,
-                tasks[0].len(),
-                tasks[0].max_len,
+                [tasks[0].len(), tasks[0].max_len],
+                tasks[0].most_guesses(),
                 &tasks[0].prompt,
             ),
         };

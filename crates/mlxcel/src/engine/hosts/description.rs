@@ -13,7 +13,7 @@ use super::Hosts;
 use crate::engine::network::{Checkpoint, Settings};
 
 /// Raised whenever what hosts send each other changes.
-const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 2;
 /// A file is known by so many blocks, evenly spread: to read it all would be to read every layer.
 const SAMPLES: u64 = 1024;
 const SAMPLE_BYTES: u64 = 4096;

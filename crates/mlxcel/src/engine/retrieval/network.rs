@@ -78,7 +78,7 @@ impl RetrievalNetwork {
         if precision == Precision::F32 {
             device::forbid_tf32();
         }
-        let mut residency = Residency::new(settings.has_memory_limit)?;
+        let mut residency = Residency::new(settings.memory_limit)?;
         let (model, all) =
             build(recipe, |folder, config| Weights::open(folder, config, precision, kernels))?;
         let checkpoint =
