@@ -19,6 +19,12 @@ pub(crate) fn install_error_handler() {
     HANDLER.call_once(|| drop(Array::from_int(0).reshape(&[1])));
 }
 
+/// The user that this process runs as.
+pub(crate) fn user_id() -> u32 {
+    // SAFETY: it takes nothing, and cannot fail.
+    unsafe { libc::geteuid() }
+}
+
 fn stream() -> Stream {
     install_error_handler();
     Stream::thread_local_or_default()

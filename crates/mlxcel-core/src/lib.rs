@@ -43,7 +43,7 @@ pub use sampling::{LogprobsMode, Sampling};
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    cache::Digest, cache::ImageSpan, disk::DiskCache, disk::DiskKeys, disk::Removal,
+    cache::Digest, cache::ImageSpan, disk::DiskCache, disk::DiskKey, disk::DiskKeys, disk::Removal,
     layout::Diffusion, layout::Prediction, layout::StateSize, python_json::replace_non_finite,
     stage::PipelineStage, text::decode_stream, text::decode_text, text::read_text,
     weights::Conversion, weights::INDEX_FILE, weights::adapter_hint, weights::foreign_weights_hint,

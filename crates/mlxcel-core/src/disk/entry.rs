@@ -9,7 +9,7 @@ use blake3::Hasher;
 use serde::{Deserialize, Serialize};
 
 use super::file::{OVERHEAD, damaged};
-use super::folder::{Names, STATE};
+use super::folder::STATE;
 use super::owner::Owner;
 use crate::Digest;
 use crate::cache::{AttentionPattern, Content, LayerShape, MAX_LEN, TensorShape};
@@ -20,6 +20,9 @@ const BLOCK: usize = 256;
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(super) struct Entry {
     pub content: Content,
+    /// See [`DiskKey::weights`](crate::DiskKey::weights). Entries of earlier releases have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<Digest>,
     /// The start of it that a later turn is sure to repeat. Such a turn replaces the entry.
     pub history_len: usize,
     /// The `history_len` of the first of the entries that led to this one. See
@@ -72,6 +75,11 @@ impl Entry {
         self.content.tokens.len()
     }
 
+    /// Whether it was made with these weights, as far as it says.
+    pub fn is_of(&self, weights: Option<Digest>) -> bool {
+        self.weights.is_none() || self.weights == weights
+    }
+
     pub fn is_possible(&self) -> bool {
         let len = self.len();
         let remembers = |layer: &LayerShape| match layer {
@@ -95,7 +103,7 @@ impl Entry {
     pub fn parts(&self, root: &Digest) -> Parts {
         let mut blocks = Vec::new();
         if self.history.iter().any(|layer| *layer != LayerShape::Empty) {
-            let mut hasher = hasher_for(root, &self.history);
+            let mut hasher = self.hasher(root, &self.history);
             for start in (0..self.len()).step_by(BLOCK) {
                 let positions = start..self.len().min(start + BLOCK);
                 let slices = self.slices(&positions);
@@ -105,7 +113,7 @@ impl Entry {
         }
         let part = |checkpoint: &Checkpoint| {
             let bytes = checkpoint.tensors().map(|tensor| tensor.bytes()).sum();
-            self.part(&mut hasher_for(root, &checkpoint.layers), 0..checkpoint.len, bytes)
+            self.part(&mut self.hasher(root, &checkpoint.layers), 0..checkpoint.len, bytes)
         };
         let mut checkpoints: Vec<Part> = self.checkpoints.iter().map(part).collect();
         // As an entry's name does, each then tells whose it is.
@@ -132,19 +140,31 @@ impl Entry {
         slices
     }
 
-    /// The most tokens, up to `len`, that the files in `names` restore, and by which checkpoint.
-    pub fn restorable(&self, parts: &Parts, names: &Names, len: usize) -> (usize, Option<usize>) {
-        let missing = parts.blocks.iter().find(|block| !names.contains(&block.name));
+    /// The most tokens, up to `len`, that the files that are there restore, and by which checkpoint.
+    pub fn restorable(
+        &self,
+        parts: &Parts,
+        is_there: impl Fn(&str) -> bool,
+        len: usize,
+    ) -> (usize, Option<usize>) {
+        let missing = parts.blocks.iter().find(|block| !is_there(&block.name));
         let len = missing.map_or(len, |block| len.min(block.positions.start));
         let len = self.content.whole_images_in(len);
         if self.checkpoints.is_empty() {
             return (len, None);
         }
         let usable = self.checkpoints.iter().enumerate().filter(|(index, checkpoint)| {
-            checkpoint.earliest <= len && names.contains(&parts.checkpoints[*index].name)
+            checkpoint.earliest <= len && is_there(&parts.checkpoints[*index].name)
         });
         let reached = usable.map(|(index, checkpoint)| (checkpoint.len.min(len), Some(index)));
         reached.max().unwrap_or((0, None))
+    }
+
+    fn hasher(&self, root: &Digest, layers: &[LayerShape]) -> Hasher {
+        let mut hasher = Hasher::new_keyed(root);
+        hasher.update(blake3::hash(&to_json(&layers)).as_bytes());
+        hasher.update(self.weights.as_slice().as_flattened());
+        hasher
     }
 
     /// `hasher` has seen the tokens before `positions`, and goes on to their end.
@@ -174,10 +194,4 @@ impl Parts {
 
 pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("an entry holds no map, and so is always JSON")
-}
-
-fn hasher_for(root: &Digest, layers: &[LayerShape]) -> Hasher {
-    let mut hasher = Hasher::new_keyed(root);
-    hasher.update(blake3::hash(&to_json(&layers)).as_bytes());
-    hasher
 }

@@ -1,8 +1,10 @@
 //! What every file of the cache has around its payload: a signature, a version and a checksum.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Take, Write};
 
-/// Raise it with any change to the files, or to what a layer's state means.
+use blake3::Hasher;
+
+/// Raise it with any change to the files that an earlier reader would misread.
 pub(super) const VERSION: u32 = 1;
 const SIGNATURE: &[u8; 8] = b"MLXCELPC";
 /// What a file holds besides its payload.
@@ -10,34 +12,64 @@ pub(super) const OVERHEAD: u64 = (SIGNATURE.len() + size_of::<u32>() + blake3::O
 
 /// The checksum covers the file's `name` too, so that no file can stand in for another.
 pub(super) fn write(out: &mut impl Write, name: &str, payload: &[&[u8]]) -> io::Result<()> {
+    let mut hasher = hasher_for(name);
     out.write_all(SIGNATURE)?;
     out.write_all(&VERSION.to_le_bytes())?;
-    payload.iter().try_for_each(|piece| out.write_all(piece))?;
-    out.write_all(checksum(name, payload).as_bytes())
+    for piece in payload {
+        hasher.update(piece);
+        out.write_all(piece)?;
+    }
+    out.write_all(hasher.finalize().as_bytes())
 }
 
-pub(super) fn payload<'a>(file: &'a [u8], name: &str) -> io::Result<&'a [u8]> {
-    let rest = file.strip_prefix(SIGNATURE).ok_or_else(|| damaged("it lacks the signature"))?;
-    let (version, rest) = rest.split_first_chunk().ok_or_else(|| damaged("it is cut short"))?;
-    if u32::from_le_bytes(*version) != VERSION {
+/// Has `take` read what it wants of the payload of a file of `bytes` bytes, piece by piece, since a
+/// file can be as large as a sequence's state. What it made is returned if the whole file is sound.
+pub(super) fn read<T>(
+    mut file: impl Read,
+    bytes: u64,
+    name: &str,
+    take: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+) -> io::Result<T> {
+    let length = bytes.checked_sub(OVERHEAD).ok_or_else(|| damaged("it is cut short"))?;
+    if next(&mut file)? != *SIGNATURE {
+        return Err(damaged("it lacks the signature"));
+    }
+    if u32::from_le_bytes(next(&mut file)?) != VERSION {
         return Err(damaged("it has another version of the format"));
     }
-    let (payload, stated) = rest.split_last_chunk().ok_or_else(|| damaged("it is cut short"))?;
-    if checksum(name, &[payload]) != blake3::Hash::from_bytes(*stated) {
+    let mut payload = Payload { rest: file.take(length), hasher: hasher_for(name) };
+    let made = take(&mut payload)?;
+    io::copy(&mut payload, &mut io::sink())?;
+    if payload.hasher.finalize() != blake3::Hash::from_bytes(next(payload.rest.get_mut())?) {
         return Err(damaged("its checksum is wrong"));
     }
-    Ok(payload)
+    Ok(made)
 }
 
 pub(super) fn damaged(reason: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason)
 }
 
-fn checksum(name: &str, payload: &[&[u8]]) -> blake3::Hash {
-    let mut hasher = blake3::Hasher::new();
-    hasher.update(name.as_bytes());
-    for piece in payload {
-        hasher.update(piece);
+struct Payload<R> {
+    rest: Take<R>,
+    hasher: Hasher,
+}
+
+impl<R: Read> Read for Payload<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.rest.read(buffer)?;
+        self.hasher.update(&buffer[..count]);
+        Ok(count)
     }
-    hasher.finalize()
+}
+
+fn next<const N: usize>(file: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    file.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn hasher_for(name: &str) -> Hasher {
+    let mut hasher = Hasher::new();
+    hasher.update(name.as_bytes());
+    hasher
 }

@@ -3,34 +3,38 @@
 //! Processes share it with no lock. A file appears whole, its name says what it holds, and whoever
 //! finds one missing does without it.
 
-use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::file;
-use crate::{Error, Result};
+use super::listing::{ENTRY, Group, Listing, Names, Stamp};
+use super::space::Space;
+use crate::{Error, Result, ffi};
 
-pub(super) const ENTRY: &str = ".mlxcel-entry";
 pub(super) const STATE: &str = ".mlxcel-state";
 const PARTIAL: &str = ".mlxcel-partial";
 /// A name starts with this many hexadecimal digits.
 const DIGITS: usize = 2 * blake3::OUT_LEN;
+const BUFFER_BYTES: usize = 1 << 20;
 
-/// Every lookup lists the folder, and the first reads every entry.
+/// A process lists the folder when it starts, and keeps its model's entries in memory.
 const MAX_FILES: usize = 1 << 14;
 const MAX_ENTRIES: usize = 1 << 10;
+pub(super) const MAX_ENTRY_BYTES: u64 = 64 << 20;
 /// A partial file that is this old was left by a process that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
-
-pub(super) type Names = HashSet<String>;
 
 pub(super) struct Folder {
     pub path: PathBuf,
     /// The most bytes that our files may have together.
     pub limit: u64,
+    /// Tests have a small disk of their own.
+    pub measure: fn(&Path) -> Space,
+    listing: Mutex<Listing>,
 }
 
 impl Folder {
@@ -44,7 +48,8 @@ impl Folder {
             };
             Error::input(format!("cannot keep the prefix cache in `{}`: {reason}", path.display()))
         };
-        let folder = Self { path: std::path::absolute(path).map_err(refusal)?, limit };
+        let path = std::path::absolute(path).map_err(refusal)?;
+        let folder = Self { path, limit, measure: Space::of, listing: Mutex::default() };
         match folder.create().map_err(|error| (error.kind(), error)) {
             // A folder that holds anything may have other uses, and keeps its permissions.
             Ok(()) => _ = folder.close_if_empty(),
@@ -66,34 +71,73 @@ impl Folder {
         fs::set_permissions(&self.path, Permissions::from_mode(mode & 0o700))
     }
 
-    /// The names of our files. A folder that cannot be read has none.
+    pub fn listing(&self) -> MutexGuard<'_, Listing> {
+        self.listing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Looks for what other processes have done, if it is time to.
+    pub fn catch_up(&self) {
+        if self.listing().is_due(self.limit) {
+            self.list();
+        }
+    }
+
+    /// Lists our files, and returns their names. A folder that cannot be read has none.
     pub fn list(&self) -> Names {
-        let mode = |metadata: fs::Metadata| metadata.permissions().mode();
-        let others_can_write = fs::metadata(&self.path).is_ok_and(|own| mode(own) & 0o022 != 0);
+        let mut listing = self.listing();
+        let started = Instant::now();
+        let is_open = self.is_open_to_others();
         let mut names = Names::new();
         for file in fs::read_dir(&self.path).into_iter().flatten().flatten() {
-            // A file of another user's is either open to others, or cannot be read.
-            let is_private = || file.metadata().is_ok_and(|own| mode(own) & 0o077 == 0);
-            if let Ok(name) = file.file_name().into_string()
-                && is_our_name(&name)
-                && file.file_type().is_ok_and(|kind| kind.is_file())
-                && (!others_can_write || is_private())
-            {
-                names.insert(name);
+            let Some(name) = file.file_name().into_string().ok().filter(|name| is_our_name(name))
+            else {
+                continue;
+            };
+            let is_partial = name.ends_with(PARTIAL);
+            if is_partial || is_open || listing.get(&name).is_none() {
+                let Some(stamp) = file.metadata().ok().and_then(|own| stamp(&own, is_open)) else {
+                    continue;
+                };
+                if is_partial && stamp.used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER) {
+                    _ = fs::remove_file(file.path());
+                    continue;
+                }
+                listing.set(&name, Some(stamp));
             }
+            names.insert(name);
         }
+        let gone = Vec::from_iter(listing.names().filter(|name| !names.contains(*name)).cloned());
+        gone.iter().for_each(|name| listing.set(name, None));
+        listing.note_listing(started.elapsed());
         names
     }
 
-    pub fn size(&self, name: &str) -> io::Result<u64> {
-        Ok(fs::metadata(self.path.join(name))?.len())
+    /// Asks the disk about one file. `None` if it is gone, or is not to be trusted.
+    pub fn look_at(&self, name: &str) -> Option<Stamp> {
+        let metadata = fs::symlink_metadata(self.path.join(name)).ok();
+        let stamp =
+            metadata.and_then(|own| stamp(&own, !is_private(&own) && self.is_open_to_others()));
+        self.listing().set(name, stamp);
+        stamp
     }
 
-    /// The payload of a file, of which at most `most` bytes are read into `buffer`.
-    pub fn read<'a>(&self, name: &str, most: u64, buffer: &'a mut Vec<u8>) -> io::Result<&'a [u8]> {
-        buffer.clear();
-        File::open(self.path.join(name))?.take(most).read_to_end(buffer)?;
-        file::payload(buffer, name)
+    /// See [`file::read`].
+    pub fn read<T>(
+        &self,
+        name: &str,
+        bytes: u64,
+        take: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let file = File::open(self.path.join(name))?;
+        let metadata = file.metadata()?;
+        if !is_private(&metadata) && self.is_open_to_others() {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
+        if metadata.len() != bytes {
+            return Err(file::damaged("it has the wrong size"));
+        }
+        let buffer_bytes = BUFFER_BYTES.min(bytes as usize);
+        file::read(BufReader::with_capacity(buffer_bytes, file), bytes, name, take)
     }
 
     /// There is no sync: what a power cut leaves half written fails its checksum.
@@ -103,16 +147,24 @@ impl Folder {
             .suffix(PARTIAL)
             .permissions(Permissions::from_mode(0o600))
             .tempfile_in(&self.path)?;
-        let mut out = BufWriter::with_capacity(1 << 20, partial.as_file_mut());
+        let bytes = payload.iter().map(|piece| piece.len() as u64).sum::<u64>() + file::OVERHEAD;
+        let buffer_bytes = BUFFER_BYTES.min(bytes as usize);
+        let mut out = BufWriter::with_capacity(buffer_bytes, partial.as_file_mut());
         file::write(&mut out, name, payload)?;
         out.flush()?;
         drop(out);
+        let partial_name = partial.path().file_name().unwrap_or_default().to_owned();
         partial.persist(self.path.join(name))?;
+        let mut listing = self.listing();
+        listing.set(&partial_name.to_string_lossy(), None);
+        listing.set(name, Some(Stamp { used: SystemTime::now(), bytes }));
+        listing.note_write(bytes);
         Ok(())
     }
 
     pub fn remove(&self, name: &str) {
         _ = fs::remove_file(self.path.join(name));
+        self.listing().set(name, None);
     }
 
     /// Removes our files whose names start with `start`, and reports the first that stays.
@@ -129,6 +181,7 @@ impl Folder {
                 outcome = outcome.and(Err(Error::new(crate::ErrorKind::Io, message)));
             }
         }
+        self.list();
         outcome
     }
 
@@ -136,45 +189,74 @@ impl Folder {
     pub fn discard(&self, name: &str, error: &io::Error) {
         if error.kind() == ErrorKind::InvalidData {
             tracing::warn!("not using {}: {error}", self.path.join(name).display());
-            self.remove(name);
+            _ = fs::remove_file(self.path.join(name));
         }
+        self.look_at(name);
     }
 
     /// Marks files as used. The later a file comes in `names`, the sooner it is evicted.
     pub fn touch<'a>(&self, names: impl IntoIterator<Item = &'a str>) {
         let now = SystemTime::now();
         for (place, name) in (0..).zip(names) {
-            let time = now - Duration::from_nanos(100 * place);
-            _ = File::open(self.path.join(name)).and_then(|file| file.set_modified(time));
+            let used = now - Duration::from_nanos(100 * place);
+            _ = File::open(self.path.join(name)).and_then(|file| file.set_modified(used));
+            let mut listing = self.listing();
+            let stamp = listing.get(name).map(|stamp| Stamp { used, ..stamp });
+            listing.set(name, stamp);
         }
     }
 
-    /// Removes the least recently used files, other than `kept`, until `bytes` more would fit.
-    pub fn make_room(&self, bytes: u64, kept: &Names) {
-        let mut files = Vec::new();
-        for name in self.list() {
-            let Ok(metadata) = fs::metadata(self.path.join(&name)) else { continue };
-            let used = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-            if name.ends_with(PARTIAL) && used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER) {
+    pub fn space(&self) -> Space {
+        (self.measure)(&self.path)
+    }
+
+    /// Removes the least recently used files, other than `kept`, until `bytes` more would be within
+    /// the limit, and the disk has got `shortfall` bytes back.
+    pub fn make_room(&self, bytes: u64, mut shortfall: u64, kept: &Names) {
+        let space = self.space();
+        while let Some((used, name)) = self.next_to_go(bytes, shortfall > 0, kept) {
+            // Another process may have used it since.
+            if let Some(stamp) = self.look_at(&name).filter(|stamp| stamp.used <= used) {
                 self.remove(&name);
-            } else {
-                files.push((used, metadata.len(), name));
-            }
-        }
-        files.sort_unstable();
-        let mut total = files.iter().map(|(_, size, _)| *size).fold(bytes, u64::saturating_add);
-        let mut count = files.len();
-        let mut entries = files.iter().filter(|(.., name)| name.ends_with(ENTRY)).count();
-        for (_, size, name) in files.iter().filter(|(.., name)| !kept.contains(name)) {
-            let is_entry = name.ends_with(ENTRY);
-            if total > self.limit || count > MAX_FILES || (is_entry && entries > MAX_ENTRIES) {
-                self.remove(name);
-                total = total.saturating_sub(*size);
-                count -= 1;
-                entries -= usize::from(is_entry);
+                shortfall = shortfall.saturating_sub(space.taken_by([stamp.bytes]));
             }
         }
     }
+
+    /// Holds the folder to its limits, with all that other processes have written.
+    pub fn settle(&self) {
+        self.list();
+        self.make_room(0, self.space().shortfall([]), &Names::new());
+    }
+
+    fn next_to_go(&self, bytes: u64, is_short: bool, kept: &Names) -> Option<(SystemTime, String)> {
+        let listing = self.listing();
+        let Listing { entries, others, .. } = &*listing;
+        let oldest =
+            |group: &Group| group.by_age.iter().find(|(_, own)| !kept.contains(own)).cloned();
+        if is_short
+            || listing.bytes().saturating_add(bytes) > self.limit
+            || listing.len() > MAX_FILES
+        {
+            return oldest(entries).into_iter().chain(oldest(others)).min();
+        }
+        let has_too_many = entries.by_age.len() > MAX_ENTRIES || entries.bytes > MAX_ENTRY_BYTES;
+        has_too_many.then(|| oldest(entries)).flatten()
+    }
+
+    fn is_open_to_others(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|folder| folder.mode() & 0o022 != 0)
+    }
+}
+
+/// `None` for what is no plain file, or may be another user's in a folder that `is_open` to them.
+fn stamp(file: &Metadata, is_open: bool) -> Option<Stamp> {
+    let used = file.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+    (file.is_file() && (!is_open || is_private(file))).then(|| Stamp { used, bytes: file.len() })
+}
+
+fn is_private(file: &Metadata) -> bool {
+    file.mode() & 0o077 == 0 && file.uid() == ffi::user_id()
 }
 
 fn is_our_name(name: &str) -> bool {

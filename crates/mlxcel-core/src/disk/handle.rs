@@ -8,21 +8,37 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::folder::{Folder, Names};
+use super::folder::Folder;
 use super::index::Index;
+use super::listing::STALE_AFTER;
 use super::owner::Owner;
 use super::queue::Queue;
 use super::read::{Found, Lookup};
 use super::write::Save;
 use crate::{Digest, Error, ErrorKind, Result, SequenceId};
 
-/// Each names all that a network's states depend on, besides their requests. Under another key, no
+/// Names all that a network's states depend on, besides their requests. Under another key, no
 /// earlier entry is found.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[doc(hidden)]
+pub struct DiskKey {
+    /// What the names of its files are made from.
+    pub name: Digest,
+    /// The content of any weight files that `name` knows only by their inodes and times.
+    pub weights: Option<Digest>,
+}
+
+impl From<Digest> for DiskKey {
+    fn from(name: Digest) -> Self {
+        Self { name, weights: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[doc(hidden)]
 pub struct DiskKeys {
-    pub model: Digest,
-    pub draft: Option<Digest>,
+    pub model: DiskKey,
+    pub draft: Option<DiskKey>,
 }
 
 /// A folder of prefixes. Dropping it waits for what is still to be written.
@@ -38,14 +54,12 @@ pub struct DiskCache {
 enum Job {
     LookUp {
         lookup: Box<Lookup>,
-        draft_root: Option<Digest>,
+        /// With the root in place of the name.
+        draft: Option<DiskKey>,
         reply: Sender<[Found; 2]>,
     },
     /// The reader does this, so that no later lookup finds the files.
-    Remove {
-        owners: Vec<Owner>,
-        reply: Sender<Result<()>>,
-    },
+    Remove { owners: Vec<Owner>, reply: Sender<Result<()>> },
 }
 
 /// Files on their way out of the folder.
@@ -79,8 +93,9 @@ impl DiskCache {
         draft_root: Option<Digest>,
     ) -> Receiver<[Found; 2]> {
         let (reply, receiver) = mpsc::channel();
+        let draft = draft_root.zip(self.keys.draft).map(|(name, key)| DiskKey { name, ..key });
         if let Some(lookups) = &self.lookups {
-            _ = lookups.send(Job::LookUp { lookup: lookup.into(), draft_root, reply });
+            _ = lookups.send(Job::LookUp { lookup: lookup.into(), draft, reply });
         }
         receiver
     }
@@ -89,8 +104,8 @@ impl DiskCache {
     pub(crate) fn remove(&self, adapter: Option<Digest>) -> Removal {
         let DiskKeys { model, draft } = &self.keys;
         let owners = match adapter {
-            Some(_) => vec![Owner::policy(model, adapter)],
-            None => [model].into_iter().chain(draft).map(Owner::model).collect(),
+            Some(_) => vec![Owner::policy(&model.name, adapter)],
+            None => [model].into_iter().chain(draft).map(|key| Owner::model(&key.name)).collect(),
         };
         owners.iter().for_each(|owner| self.queue.discard(owner));
         let (reply, receiver) = mpsc::channel();
@@ -149,18 +164,18 @@ fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
         index.folder.remove_all(&owner.name_start())
     };
     for job in jobs.iter().take_while(|_| !queue.is_closed()) {
-        let (lookup, draft_root, reply) = match job {
-            Job::LookUp { lookup, draft_root, reply } => (*lookup, draft_root, reply),
+        let (lookup, draft, reply) = match job {
+            Job::LookUp { lookup, draft, reply } => (*lookup, draft, reply),
             Job::Remove { owners, reply } => {
                 _ = reply.send(owners.iter().try_for_each(remove));
                 continue;
             }
         };
         let found = run(&lookup);
-        let of_draft = match (draft_root, &found.state) {
-            (Some(root), &Some((limit, _))) => {
+        let of_draft = match (draft, &found.state) {
+            (Some(DiskKey { name: root, weights }), &Some((limit, _))) => {
                 let content = lookup.content.tokens_only();
-                run(&Lookup { root, content, limit, known: 0, ..lookup })
+                run(&Lookup { root, weights, content, limit, known: 0, ..lookup })
             }
             _ => Found::default(),
         };
@@ -170,7 +185,7 @@ fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
 
 fn write(index: &Index, queue: &Queue) {
     // The limit may be lower than it was.
-    index.folder.make_room(0, &Names::new());
+    index.folder.settle();
     let mut is_failing = false;
     while let Some(save) = queue.next() {
         let outcome = catch_unwind(AssertUnwindSafe(|| save.run(index)));
@@ -181,5 +196,9 @@ fn write(index: &Index, queue: &Queue) {
             tracing::warn!("cannot keep prefixes in {}: {error}", index.folder.path.display());
         }
         is_failing = outcome.is_err();
+        drop(save);
+        if queue.stays_empty(STALE_AFTER) {
+            index.folder.settle();
+        }
     }
 }

@@ -1,16 +1,14 @@
 //! The folder's entries, each read once, whichever process wrote it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::entry::{Entry, Parts, to_json};
-use super::file::OVERHEAD;
-use super::folder::{ENTRY, Folder, Names};
+use super::file::{OVERHEAD, damaged};
+use super::folder::{Folder, MAX_ENTRY_BYTES};
+use super::listing::ENTRY;
 use crate::Digest;
-
-/// Several times what the longest context takes.
-const MAX_ENTRY_BYTES: u64 = 64 << 20;
 
 /// An entry, with its files.
 pub(super) struct Stored {
@@ -37,15 +35,30 @@ impl Stored {
         [self.name.as_str()].into_iter().chain(self.parts.all().map(|part| part.name.as_str()))
     }
 
-    pub fn total_bytes(&self) -> u64 {
-        self.bytes + self.parts.all().map(|part| part.bytes).sum::<u64>()
+    /// Of all its files.
+    pub fn sizes(&self) -> impl Iterator<Item = u64> {
+        [self.bytes].into_iter().chain(self.parts.all().map(|part| part.bytes))
     }
 }
 
 pub(super) struct Index {
     pub folder: Folder,
-    /// By the name of the file. `None` for one that is damaged and could not be removed.
-    known: Mutex<HashMap<String, Option<Arc<Stored>>>>,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// By the name of the file.
+    entries: BTreeMap<String, Reading>,
+    /// How many of the entries that were read need each file.
+    needs: HashMap<String, usize>,
+}
+
+enum Reading {
+    Unread,
+    Read(Arc<Stored>),
+    /// And it could not be removed.
+    Damaged,
 }
 
 impl Index {
@@ -53,34 +66,71 @@ impl Index {
         Self { folder, known: Mutex::default() }
     }
 
-    /// The entries of `root` among `names`, which lists the folder.
-    pub fn entries(&self, root: &Digest, names: &Names) -> Vec<Arc<Stored>> {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        known.retain(|name, _| names.contains(name));
+    /// The entries of `root`.
+    pub fn entries(&self, root: &Digest) -> Vec<Arc<Stored>> {
+        let Known { entries, needs } = &mut *self.known();
         let start = half_of(root);
-        let mut entries = Vec::new();
-        for name in names.iter().filter(|name| name.starts_with(&start) && name.ends_with(ENTRY)) {
-            if !known.contains_key(name) {
+        let mut found = Vec::new();
+        for (name, reading) in entries.range_mut(start.clone()..start + "~") {
+            if matches!(reading, Reading::Unread) {
                 match self.read(root, name) {
-                    Ok(stored) => _ = known.insert(name.clone(), Some(stored.into())),
+                    Ok(stored) => {
+                        stored.names().for_each(|name| *needs.entry(name.into()).or_default() += 1);
+                        *reading = Reading::Read(stored.into());
+                    }
                     Err(error) => {
                         self.folder.discard(name, &error);
-                        if error.kind() == io::ErrorKind::InvalidData
-                            && self.folder.size(name).is_ok()
-                        {
-                            known.insert(name.clone(), None);
+                        if error.kind() == io::ErrorKind::InvalidData {
+                            *reading = Reading::Damaged;
                         }
                     }
                 }
             }
-            entries.extend(known.get(name).cloned().flatten());
+            if let Reading::Read(stored) = reading {
+                found.push(stored.clone());
+            }
         }
-        entries
+        found
+    }
+
+    /// Whether any entry that [`Self::entries`] gave, and that is still there, needs this file.
+    pub fn is_needed(&self, name: &str) -> bool {
+        self.known().needs.contains_key(name)
+    }
+
+    /// With the entries that have come and gone.
+    fn known(&self) -> MutexGuard<'_, Known> {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut listing = self.folder.listing();
+        for name in std::mem::take(&mut listing.changed_entries) {
+            known.forget(&name);
+            if listing.get(&name).is_some() {
+                known.entries.insert(name, Reading::Unread);
+            }
+        }
+        known
     }
 
     fn read(&self, root: &Digest, name: &str) -> io::Result<Stored> {
-        let entry = Entry::parse(self.folder.read(name, MAX_ENTRY_BYTES, &mut Vec::new())?)?;
-        Ok(Stored { name: name.into(), ..Stored::new(root, entry) })
+        let bytes = self.folder.look_at(name).ok_or(io::ErrorKind::NotFound)?.bytes;
+        if bytes > MAX_ENTRY_BYTES {
+            return Err(damaged("it is too long for an entry"));
+        }
+        let mut json = Vec::new();
+        self.folder.read(name, bytes, |payload| payload.read_to_end(&mut json))?;
+        Ok(Stored { name: name.into(), ..Stored::new(root, Entry::parse(&json)?) })
+    }
+}
+
+impl Known {
+    fn forget(&mut self, name: &str) {
+        let Some(Reading::Read(stored)) = self.entries.remove(name) else { return };
+        for name in stored.names() {
+            match self.needs.get_mut(name) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => _ = self.needs.remove(name),
+            }
+        }
     }
 }
 

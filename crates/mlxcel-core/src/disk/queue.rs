@@ -26,6 +26,12 @@ struct State {
     is_closed: bool,
 }
 
+impl State {
+    fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && !self.is_closed
+    }
+}
+
 impl Queue {
     /// Never waits for the disk. If that is more than `budget` bytes behind, the oldest are dropped.
     pub fn push(&self, save: Save, budget: u64) {
@@ -41,13 +47,19 @@ impl Queue {
         self.changed.notify_all();
     }
 
-    /// Notes that the last one is written, and waits for the next. `None` once all is done.
-    pub fn next(&self) -> Option<Save> {
+    /// Notes that the last one is written, and says whether no other comes within `time`.
+    pub fn stays_empty(&self, time: Duration) -> bool {
         let mut state = self.lock();
         state.writing = None;
         state.in_hand = None;
         self.changed.notify_all();
-        let state = self.changed.wait_while(state, |own| own.waiting.is_empty() && !own.is_closed);
+        let waited = self.changed.wait_timeout_while(state, time, |own| own.is_idle());
+        waited.unwrap_or_else(PoisonError::into_inner).0.waiting.is_empty()
+    }
+
+    /// Waits for the next one to write. `None` once all is done.
+    pub fn next(&self) -> Option<Save> {
+        let state = self.changed.wait_while(self.lock(), |own| own.is_idle());
         let mut state = state.unwrap_or_else(PoisonError::into_inner);
         let (save, bytes) = state.waiting.pop_front()?;
         state.in_hand = Some((save.id, bytes));

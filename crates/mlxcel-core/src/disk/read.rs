@@ -1,13 +1,14 @@
 //! Finds the longest stored prefix of a prompt, and reads its state.
 
-use std::io;
+use std::io::{self, Read};
 
 use mlx_rs::Array;
 
 use super::entry::{Checkpoint, Part};
 use super::file::damaged;
-use super::folder::{Folder, Names};
+use super::folder::Folder;
 use super::index::{Index, Stored};
+use super::listing::Names;
 use crate::Digest;
 use crate::cache::{Content, LayerShape, RawCheckpoint, RawLayers, RawState, TensorShape};
 
@@ -23,6 +24,7 @@ pub(crate) fn is_worth_reading(len: usize, known: usize) -> bool {
 
 pub(crate) struct Lookup {
     pub root: Digest,
+    pub weights: Option<Digest>,
     pub content: Content,
     /// The most tokens that are wanted, and how many are in memory.
     pub limit: usize,
@@ -41,14 +43,20 @@ pub(crate) struct Found {
 
 impl Lookup {
     pub(super) fn run(&self, index: &Index) -> Found {
-        let mut names = index.folder.list();
-        let entries = index.entries(&self.root, &names);
+        index.folder.catch_up();
+        let mut entries = index.entries(&self.root);
+        entries.retain(|stored| stored.entry.is_of(self.weights));
         let shared = |stored: &Stored| stored.entry.content.shared_len(&self.content, self.limit);
-        let entries = Vec::from_iter(entries.iter().map(|stored| (stored, shared(stored))));
+        let mut entries = Vec::from_iter(entries.iter().map(|stored| (stored, shared(stored))));
         let shared = entries.iter().map(|(_, shared)| *shared).max().unwrap_or(0);
+        entries.retain(|&(_, shared)| is_worth_reading(shared, self.known));
+        let mut unreadable = Names::new();
         loop {
+            let is_there = |name: &str| {
+                !unreadable.contains(name) && index.folder.listing().get(name).is_some()
+            };
             let offers = entries.iter().map(|&(stored, shared)| {
-                (stored.entry.restorable(&stored.parts, &names, shared), stored)
+                (stored.entry.restorable(&stored.parts, is_there, shared), stored)
             });
             let best = offers.max_by_key(|((len, _), _)| *len);
             let Some(((len, checkpoint), stored)) =
@@ -59,26 +67,25 @@ impl Lookup {
             if let Ok(state) = read_state(&index.folder, stored, len, self.capacity, checkpoint) {
                 return Found { shared, state: Some((len, state)) };
             }
-            if !weed_out(&index.folder, stored, &mut names) {
+            if !weed_out(&index.folder, stored, &mut unreadable) {
                 return Found { shared, state: None };
             }
         }
     }
 }
 
-/// Takes every file of `stored` that cannot be read out of `names`, and says whether there was one.
-fn weed_out(folder: &Folder, stored: &Stored, names: &mut Names) -> bool {
-    let count = names.len();
-    let mut buffer = Vec::new();
+/// Adds every file of `stored` that cannot be read to `unreadable`, and says whether one was new.
+fn weed_out(folder: &Folder, stored: &Stored, unreadable: &mut Names) -> bool {
+    let count = unreadable.len();
     for part in stored.parts.all() {
-        if names.contains(&part.name)
-            && let Err(error) = read_part(folder, part, &mut buffer)
+        if !unreadable.contains(&part.name)
+            && let Err(error) = folder.read(&part.name, part.bytes, |_| Ok(()))
         {
             folder.discard(&part.name, &error);
-            names.remove(&part.name);
+            unreadable.insert(part.name.clone());
         }
     }
-    names.len() < count
+    unreadable.len() > count
 }
 
 fn read_state(
@@ -116,19 +123,21 @@ fn read_history(
     }
     let wholes = entry.slices(&(0..capacity));
     let mut buffers = Vec::from_iter(wholes.iter().map(|all| vec![0; all.heads * all.bytes.end]));
-    let mut file = Vec::new();
     for block in blocks {
-        let mut payload = read_part(folder, block, &mut file)?;
         // The last block may go on beyond `len`.
         let wanted = entry.slices(&(block.positions.start..block.positions.end.min(len)));
         let slices = entry.slices(&block.positions).into_iter().zip(wanted);
-        for ((slice, wanted), buffer) in slices.zip(&mut buffers) {
-            let head_bytes = buffer.len() / slice.heads;
-            for head in buffer.chunks_exact_mut(head_bytes) {
-                head[wanted.bytes.clone()].copy_from_slice(&payload[..wanted.bytes.len()]);
-                payload = &payload[slice.bytes.len()..];
+        folder.read(&block.name, block.bytes, |payload| {
+            for ((slice, wanted), buffer) in slices.zip(&mut buffers) {
+                let head_bytes = buffer.len() / slice.heads;
+                let beyond = (slice.bytes.len() - wanted.bytes.len()) as u64;
+                for head in buffer.chunks_exact_mut(head_bytes) {
+                    payload.read_exact(&mut head[wanted.bytes.clone()])?;
+                    io::copy(&mut (&mut *payload).take(beyond), &mut io::sink())?;
+                }
             }
-        }
+            Ok(())
+        })?;
     }
     let mut buffers = buffers.into_iter();
     let layer = |shape: &LayerShape| {
@@ -147,18 +156,14 @@ fn read_checkpoint(
     part: &Part,
 ) -> io::Result<RawCheckpoint> {
     let Checkpoint { earliest, len, ref layers } = *checkpoint;
-    let mut file = Vec::new();
-    let mut payload = read_part(folder, part, &mut file)?;
-    let mut arrays = Vec::new();
-    for layer in layers {
-        let mut own = Vec::new();
-        for tensor in layer.tensors(len) {
-            let (bytes, rest) = payload.split_at(tensor.bytes() as usize);
-            own.push(array(&tensor, bytes));
-            payload = rest;
-        }
-        arrays.push(own);
-    }
+    let mut bytes = Vec::new();
+    let arrays = folder.read(&part.name, part.bytes, |payload| {
+        let mut next = |tensor: &TensorShape| {
+            bytes.resize(tensor.bytes() as usize, 0);
+            payload.read_exact(&mut bytes).map(|()| array(tensor, &bytes))
+        };
+        layers.iter().map(|layer| layer.tensors(len).iter().map(&mut next).collect()).collect()
+    })?;
     Ok(RawCheckpoint { earliest, len, layers: RawLayers { shapes: layers.clone(), arrays } })
 }
 
@@ -167,15 +172,8 @@ fn array(tensor: &TensorShape, bytes: &[u8]) -> Array {
     Array::from_slice(bytes, &tensor.byte_dims())
 }
 
-fn read_part<'a>(folder: &Folder, part: &Part, buffer: &'a mut Vec<u8>) -> io::Result<&'a [u8]> {
-    check_size(folder, part)?;
-    buffer.clear();
-    buffer.reserve(part.bytes as usize);
-    folder.read(&part.name, part.bytes, buffer)
-}
-
 fn check_size(folder: &Folder, part: &Part) -> io::Result<()> {
-    if folder.size(&part.name)? == part.bytes {
+    if folder.look_at(&part.name).is_some_and(|file| file.bytes == part.bytes) {
         return Ok(());
     }
     Err(damaged("it has the wrong size"))

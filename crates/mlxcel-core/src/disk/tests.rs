@@ -10,8 +10,9 @@ use tempfile::TempDir;
 
 use super::entry::{Entry, to_json};
 use super::file;
-use super::folder::{Folder, Names, STATE};
+use super::folder::{Folder, STATE};
 use super::index::{Index, Stored};
+use super::listing::Names;
 use super::queue::Queue;
 use super::{Lookup, Save};
 use crate::SequenceId;
@@ -23,6 +24,12 @@ fn framed(name: &str, payload: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     file::write(&mut bytes, name, &[payload]).unwrap();
     bytes
+}
+
+fn payload_of(file: &[u8], name: &str) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file::read(file, file.len() as u64, name, |payload| payload.read_to_end(&mut bytes))?;
+    Ok(bytes)
 }
 
 /// It has a layer of every kind, an image, and more than one block.
@@ -74,7 +81,8 @@ fn restore(description: &Value) -> Option<usize> {
     }
     index.folder.write(&stored.name, &[&to_json(&stored.entry)]).unwrap();
 
-    let mut lookup = Lookup { root: ROOT, content, limit: 299, known: 0, capacity: 400 };
+    let mut lookup =
+        Lookup { root: ROOT, weights: None, content, limit: 299, known: 0, capacity: 400 };
     let (len, state) = lookup.run(&index).state?;
     lookup.content.truncate(len);
     Some(Sequence::from_raw(lookup.content, state).unwrap().len)
@@ -95,14 +103,14 @@ proptest! {
         flip in 1..=u8::MAX,
     ) {
         let whole = framed("a", &payload);
-        prop_assert_eq!(file::payload(&whole, "a").unwrap(), &payload[..]);
-        prop_assert!(file::payload(&whole, "b").is_err());
+        prop_assert_eq!(payload_of(&whole, "a").unwrap(), &payload[..]);
+        prop_assert!(payload_of(&whole, "b").is_err());
         let place = place.index(whole.len());
         let mut flipped = whole.clone();
         flipped[place] ^= flip;
         let longer = [&whole[..], &[flip]].concat();
         for other in [&flipped[..], &whole[..place], &longer, &payload] {
-            prop_assert!(file::payload(other, "a").is_err());
+            prop_assert!(payload_of(other, "a").is_err());
         }
     }
 
@@ -132,7 +140,7 @@ fn a_newer_version_is_not_read_even_with_a_checksum_that_is_right() {
     let mut bytes = framed("a", b"state");
     assert_eq!(bytes[..12], *b"MLXCELPC\x01\0\0\0");
     bytes[8] = 2;
-    assert!(file::payload(&bytes, "a").unwrap_err().to_string().contains("another version"));
+    assert!(payload_of(&bytes, "a").unwrap_err().to_string().contains("another version"));
 }
 
 #[test]
@@ -149,7 +157,8 @@ fn room_is_made_from_our_own_files_the_least_recently_used_first() {
         file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(age)).unwrap();
     }
 
-    folder.make_room(1, &Names::from([names[0].clone()]));
+    folder.list();
+    folder.make_room(1, 0, &Names::from([names[0].clone()]));
     assert_eq!(folder.list(), Names::from([names[0].clone(), names[3].clone()]));
     assert!(foreign.iter().all(|name| folder.path.join(name).exists()));
 }
@@ -178,6 +187,7 @@ fn a_disk_that_falls_behind_loses_the_oldest_that_wait() {
             Save {
                 id: SequenceId::default(),
                 root: ROOT,
+                weights: None,
                 content: Content::default(),
                 history_len,
                 pins: Vec::new(),

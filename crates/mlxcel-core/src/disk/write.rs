@@ -1,14 +1,15 @@
 //! Stores a finished sequence: what the folder lacks of it, in place of its earlier turns.
 
 use std::collections::HashSet;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use mlx_rs::Array;
 
 use super::entry::{Checkpoint, Entry, Part, to_json};
-use super::folder::{Folder, Names};
+use super::folder::Folder;
 use super::index::{Index, Stored};
+use super::listing::Names;
 use super::read::is_worth_reading;
 use crate::cache::{Content, MAX_CHECKPOINTS, RawCheckpoint, RawState};
 use crate::{Digest, SequenceId};
@@ -17,6 +18,7 @@ pub(crate) struct Save {
     /// The sequence whose arrays it shares.
     pub id: SequenceId,
     pub root: Digest,
+    pub weights: Option<Digest>,
     pub content: Content,
     /// See [`Entry::history_len`].
     pub history_len: usize,
@@ -29,50 +31,92 @@ impl Save {
     pub(super) fn run(&self, index: &Index) -> io::Result<()> {
         let folder = &index.folder;
         folder.create()?;
-        let mut names = folder.list();
-        let others = index.entries(&self.root, &names);
-        // A file that no entry needs is written again, since it may be as damaged as its entry was.
-        let needed = HashSet::<&str>::from_iter(others.iter().flat_map(|other| other.names()));
-        names.retain(|name| needed.contains(name.as_str()));
-        let Some(stored) = within(folder.limit, &self.root, self.entry(&others, &names)?) else {
+        folder.catch_up();
+        let mut replaced = index.entries(&self.root);
+        replaced.retain(|old| self.replaces(&old.entry));
+        let Some(stored) = self.fitted(folder, self.entry(folder, &replaced)?)? else {
             return Ok(());
         };
         let own = Names::from_iter(stored.names().map(String::from));
-        let missing = Vec::from_iter(stored.parts.all().filter(|part| !names.contains(&part.name)));
-        folder.make_room(stored.bytes + missing.iter().map(|part| part.bytes).sum::<u64>(), &own);
-        for (done, part) in missing.iter().enumerate() {
-            if let Err(error) = self.write_part(folder, &stored, part) {
-                // Without their entry they are of no use, and the disk may be full.
-                missing[..done].iter().for_each(|part| folder.remove(&part.name));
-                return Err(error);
+        // A file that no entry needs is written again, since it may be as damaged as its entry was.
+        let is_stored =
+            |part: &&Part| index.is_needed(&part.name) && folder.look_at(&part.name).is_some();
+        let (present, missing): (Vec<&Part>, Vec<_>) = stored.parts.all().partition(is_stored);
+        folder.touch(present.iter().map(|part| part.name.as_str()));
+        let sizes = || missing.iter().map(|part| part.bytes).chain([stored.bytes]);
+        folder.make_room(sizes().sum(), folder.space().shortfall(sizes()), &own);
+        if let Err(error) = self.write(folder, &stored, &missing) {
+            // Without their entry they are of no use.
+            missing.iter().for_each(|part| folder.remove(&part.name));
+            // The disk does not tell of a quota, so that room is made only now, for the next prompt.
+            if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+                folder.make_room(0, 2 * sizes().sum::<u64>(), &Names::new());
             }
+            return Err(error);
         }
-        folder.write(&stored.name, &[&to_json(&stored.entry)])?;
         folder.touch(stored.names());
-        remove_earlier_turns(index, &self.root, &stored);
         // Another process may have written meanwhile.
-        folder.make_room(0, &own);
+        folder.catch_up();
+        self.remove_earlier_turns(index, &stored);
+        folder.make_room(0, 0, &own);
         Ok(())
     }
 
+    /// Whether it is a later turn of `old`, or another answer to its prompt.
+    fn replaces(&self, old: &Entry) -> bool {
+        let history_len = old.history_len.max(1);
+        self.content.shared_len(&old.content, history_len) == history_len
+    }
+
+    /// As much of `entry` as the limit and the disk allow, if that is worth having.
+    fn fitted(&self, folder: &Folder, entry: Entry) -> io::Result<Option<Stored>> {
+        let space = folder.space();
+        let held = folder.listing().bytes();
+        let is_within_limit = |stored: &Stored| stored.sizes().sum::<u64>() <= folder.limit;
+        let fits =
+            |stored: &Stored| is_within_limit(stored) && space.shortfall(stored.sizes()) <= held;
+        match within(fits, &self.root, &entry) {
+            None if within(is_within_limit, &self.root, &entry).is_some() => {
+                Err(io::Error::new(ErrorKind::StorageFull, "the disk is nearly full"))
+            }
+            stored => Ok(stored),
+        }
+    }
+
+    fn write(&self, folder: &Folder, stored: &Stored, parts: &[&Part]) -> io::Result<()> {
+        parts.iter().try_for_each(|part| self.write_part(folder, stored, part))?;
+        folder.write(&stored.name, &[&to_json(&stored.entry)])
+    }
+
+    /// Removes the entries that `new` replaces, and the files that only they need.
+    fn remove_earlier_turns(&self, index: &Index, new: &Stored) {
+        let mut replaced = index.entries(&self.root);
+        // It may have been cut short of them.
+        let is_reached = |old: &Entry| old.history_len <= new.entry.len() && self.replaces(old);
+        replaced.retain(|old| old.name != new.name && is_reached(&old.entry));
+        replaced.iter().for_each(|old| index.folder.remove(&old.name));
+        let names = replaced.iter().flat_map(|old| old.names());
+        names.filter(|name| !index.is_needed(name)).for_each(|name| index.folder.remove(name));
+    }
+
     /// With its own checkpoints, and those of the entries that it replaces.
-    fn entry(&self, others: &[Arc<Stored>], names: &Names) -> io::Result<Entry> {
+    fn entry(&self, folder: &Folder, replaced: &[Arc<Stored>]) -> io::Result<Entry> {
         let history_len = self.history_len.min(self.content.tokens.len());
         let mut entry = Entry {
             content: self.content.clone(),
+            weights: self.weights,
             history_len,
             branch_len: history_len,
             history: self.state.history.shapes.clone(),
             checkpoints: Vec::new(),
         };
         let mut checkpoints = Vec::new();
-        let replaced = Vec::from_iter(others.iter().filter(|old| replaces(&entry, &old.entry)));
         entry.branch_len =
             replaced.iter().map(|old| old.entry.branch_len).max().unwrap_or(history_len);
-        for old in replaced {
+        for old in replaced.iter().filter(|old| old.entry.weights == self.weights) {
             let shared = entry.content.shared_len(&old.entry.content, usize::MAX);
             for (checkpoint, part) in old.entry.checkpoints.iter().zip(&old.parts.checkpoints) {
-                if checkpoint.len <= shared && names.contains(&part.name) {
+                if checkpoint.len <= shared && folder.look_at(&part.name).is_some() {
                     checkpoints.push(checkpoint.clone());
                 }
             }
@@ -106,13 +150,13 @@ impl Save {
     }
 }
 
-/// As much of `entry` as fits in `limit` bytes, if that is worth having.
-fn within(limit: u64, root: &Digest, entry: Entry) -> Option<Stored> {
+/// As much of `entry` as `fits`, if that is worth having.
+fn within(fits: impl Fn(&Stored) -> bool, root: &Digest, entry: &Entry) -> Option<Stored> {
     let cut = |len: usize, checkpoints: &[Checkpoint]| {
         let mut entry = Entry { checkpoints: checkpoints.to_vec(), ..entry.clone() };
         entry.content.truncate(entry.content.whole_images_in(len));
         entry.history_len = entry.history_len.min(entry.len());
-        Some(Stored::new(root, entry)).filter(|stored| stored.total_bytes() <= limit)
+        Some(Stored::new(root, entry)).filter(&fits)
     };
     let all = &entry.checkpoints[..];
     let sure = all.iter().take_while(|one| one.earliest <= entry.history_len).count();
@@ -140,12 +184,6 @@ fn describe(checkpoint: &RawCheckpoint) -> Checkpoint {
     Checkpoint { earliest, len, layers: layers.shapes.clone() }
 }
 
-/// Whether `new` is a later turn of `old`, or another answer to its prompt.
-fn replaces(new: &Entry, old: &Entry) -> bool {
-    let history_len = old.history_len.max(1);
-    new.content.shared_len(&old.content, usize::MAX) >= history_len
-}
-
 /// Drops the checkpoints that others can go back to, and then those that save the fewest tokens. The
 /// pinned ones stay, and the last two, since the next turn starts from one of those.
 fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize, pins: &[usize]) -> Vec<Checkpoint> {
@@ -171,17 +209,4 @@ fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize, pins: &[usize]) -> 
         kept.remove(least.unwrap_or(0));
     }
     kept
-}
-
-/// Removes the entries that `new` replaces, and the files that only they need.
-fn remove_earlier_turns(index: &Index, root: &Digest, new: &Stored) {
-    let entries = index.entries(root, &index.folder.list());
-    let (replaced, others): (Vec<_>, Vec<_>) =
-        entries.iter().partition(|old| old.name != new.name && replaces(&new.entry, &old.entry));
-    let mut unneeded =
-        Names::from_iter(replaced.iter().flat_map(|old| old.names()).map(String::from));
-    for name in others.iter().flat_map(|other| other.names()).chain(new.names()) {
-        unneeded.remove(name);
-    }
-    unneeded.iter().for_each(|name| index.folder.remove(name));
 }

@@ -23,13 +23,20 @@ pub(super) fn look_up(
     draft: Option<&Layout>,
 ) {
     let len = task.len();
-    let root = disk::root(&disk.keys.model, &task.content, layout.needs_long_rope(len));
+    let root = disk::root(&disk.keys.model.name, &task.content, layout.needs_long_rope(len));
     let draft = draft.filter(|_| task.has_draft()).zip(disk.keys.draft);
     let draft_root = draft.map(|(layout, key)| {
-        disk::root(&key, &task.content.tokens_only(), layout.needs_long_rope(len))
+        disk::root(&key.name, &task.content.tokens_only(), layout.needs_long_rope(len))
     });
     // The last token is always read, since its logits were not kept.
-    let lookup = Lookup { root, content: task.content.clone(), limit: len - 1, known, capacity };
+    let lookup = Lookup {
+        root,
+        weights: disk.keys.model.weights,
+        content: task.content.clone(),
+        limit: len - 1,
+        known,
+        capacity,
+    };
     task.disk = DiskLookup::Pending(disk.look_up(lookup, draft_root));
 }
 
@@ -114,11 +121,21 @@ fn hand_over(
             continue;
         }
         content.truncate(sequence.len);
-        let root = disk::root(&key, &content, sequence.long_rope);
+        let root = disk::root(&key.name, &content, sequence.long_rope);
         let state: Result<_> = guarded(|| sequence.to_raw());
         match state {
-            Ok(state) => disk
-                .save(Save { id, root, content, history_len, pins: pins.clone(), state }, budget),
+            Ok(state) => disk.save(
+                Save {
+                    id,
+                    root,
+                    weights: key.weights,
+                    content,
+                    history_len,
+                    pins: pins.clone(),
+                    state,
+                },
+                budget,
+            ),
             Err(error) => tracing::warn!("cannot keep a prefix on the disk: {error}"),
         }
     }

@@ -7,13 +7,18 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mlxcel_core::generate::{Drafter, Limits, Options, Request};
-use mlxcel_core::{Config, DiskCache, DiskKeys, KernelChoice, LanguageModel, Precision, Weights};
+use mlxcel_core::{
+    Config, DiskCache, DiskKey, DiskKeys, KernelChoice, LanguageModel, Precision, Weights,
+};
 use tempfile::TempDir;
 
 use crate::run::{ROOMY, Run};
 use crate::support::*;
 
-const KEYS: DiskKeys = DiskKeys { model: [1; 32], draft: Some([2; 32]) };
+const KEYS: DiskKeys = DiskKeys {
+    model: DiskKey { name: [1; 32], weights: None },
+    draft: Some(DiskKey { name: [2; 32], weights: Some([3; 32]) }),
+};
 
 fn start_within<'a>(model: &'a dyn LanguageModel, folder: &Path, bytes: u64) -> Run<'a> {
     let mut run = Run::new(model, ROOMY);
@@ -191,7 +196,7 @@ fn no_entry_serves_another_key_adapter_or_rope_table() {
     let folder = TempDir::new().unwrap();
     let ask = |key: u8, adapter: Option<u8>, length: u32| {
         let mut run = Run::new(model, ROOMY);
-        let keys = DiskKeys { model: [key; 32], draft: None };
+        let keys = DiskKeys { model: [key; 32].into(), draft: None };
         run.scheduler.set_disk_cache(DiskCache::open(folder.path(), u64::MAX, keys).unwrap());
         let adapter = adapter.map(|digest| [digest; 32]);
         run.answer(Request { adapter, ..Request::new(&text(0, length), &up_to(1)) }).reused

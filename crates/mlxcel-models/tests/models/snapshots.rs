@@ -65,7 +65,7 @@ fn so_it_does_after_a_restart_before_each_turn() {
         let folder = TempDir::new().unwrap();
         hold_two_conversations(name, |request| {
             let mut run = Run::new(model.as_ref(), ROOMY);
-            let keys = DiskKeys { model: [1; 32], draft: None };
+            let keys = DiskKeys { model: [1; 32].into(), draft: None };
             run.scheduler.set_disk_cache(DiskCache::open(folder.path(), u64::MAX, keys).unwrap());
             reused(&mut run, model.as_ref(), request)
         });

@@ -88,7 +88,7 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
         None => Run::new(model.as_ref(), traffic.limits),
     };
     if let Some((folder, bytes)) = traffic.disk {
-        let keys = DiskKeys { model: [1; 32], draft: Some([2; 32]) };
+        let keys = DiskKeys { model: [1; 32].into(), draft: Some([2; 32].into()) };
         run.scheduler.set_disk_cache(DiskCache::open(folder, bytes, keys).unwrap());
     }
     let mut sent: Vec<Sent> = Vec::new();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use mlxcel_core::{DiskCache, DiskKeys, Error, Layout, Result};
 
-use super::disk_key::disk_key;
+use super::disk_key::{disk_key, key_name};
 use super::network::{Checkpoint, Settings};
 
 const DEFAULT_BYTES: u64 = 10_000_000_000;
@@ -42,14 +42,18 @@ impl DiskSettings {
         let Some(folder) = &self.folder else {
             return Ok((load()?, None));
         };
-        let keys = || -> Result<DiskKeys> {
-            let draft = draft.map(|draft| disk_key(draft, &settings.for_draft_of(target)));
-            Ok(DiskKeys { model: disk_key(target, settings)?, draft: draft.transpose()? })
+        let of_draft = settings.for_draft_of(target);
+        let keys = DiskKeys {
+            model: disk_key(target, settings)?,
+            draft: draft.map(|draft| disk_key(draft, &of_draft)).transpose()?,
         };
-        let cache = DiskCache::open(folder, self.bytes.unwrap_or(DEFAULT_BYTES), keys()?)?;
+        let cache = DiskCache::open(folder, self.bytes.unwrap_or(DEFAULT_BYTES), keys)?;
         let loaded = load()?;
         // Otherwise the states of one set of weights would be stored as those of another.
-        if keys()? != cache.keys {
+        if key_name(target, settings)? != keys.model.name
+            || draft.map(|draft| key_name(draft, &of_draft)).transpose()?
+                != keys.draft.map(|key| key.name)
+        {
             return Err(Error::model(
                 "the model's files changed while they were read; load it again",
             ));

@@ -6,19 +6,35 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use blake3::Hasher;
-use mlxcel_core::{Digest, Error, Precision, Result, device, weight_files};
+use mlxcel_core::{Config, Digest, DiskKey, Error, Precision, Result, device, weight_files};
 use serde_json::Value;
 
+use super::file_digest::file_digest;
 use super::network::{Checkpoint, Settings};
+use super::revision::revision;
 
 /// These say how pixels reach the model. What it sees of an image is in that image's digest.
 const CONFIG_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
-/// A larger file would take too long to read twice.
+/// A larger file is read only once, and not again to see that it has stayed the same.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
 
-pub(super) fn disk_key(checkpoint: &Checkpoint, settings: &Settings) -> Result<Digest> {
+pub(super) fn disk_key(checkpoint: &Checkpoint, settings: &Settings) -> Result<DiskKey> {
+    let name = key_name(checkpoint, settings)?;
+    // Times miss a write through a mapping, and some file systems give all files the same.
+    let mut weights: Option<Hasher> = None;
+    for file in weight_files(&checkpoint.folder)? {
+        let path = checkpoint.folder.join(file);
+        if fs::metadata(&path).is_ok_and(|own| own.len() > MAX_HASHED_BYTES) {
+            weights.get_or_insert_default().update(&file_digest(&path)?);
+        }
+    }
+    Ok(DiskKey { name, weights: weights.map(|hasher| hasher.finalize().into()) })
+}
+
+/// See [`DiskKey::name`].
+pub(super) fn key_name(checkpoint: &Checkpoint, settings: &Settings) -> Result<Digest> {
     let mut hasher = Hasher::new();
-    hasher.update(describe(settings).as_bytes());
+    hasher.update(describe(&checkpoint.config, settings).as_bytes());
     // Not its file, as new weights may come without one.
     hasher.update(Value::from(checkpoint.config.fields().clone()).to_string().as_bytes());
     let folder = &checkpoint.folder;
@@ -27,7 +43,7 @@ pub(super) fn disk_key(checkpoint: &Checkpoint, settings: &Settings) -> Result<D
         hasher.update(name.as_bytes());
         hasher.update(&identify(&folder.join(name))?);
     }
-    // Our version does not tell when an embedder's family has changed.
+    // Our revisions do not tell when an embedder's family has changed.
     if !settings.families.is_empty() {
         let program = std::env::current_exe();
         let program = program.map_err(|error| Error::reading(Path::new("this program"), error))?;
@@ -36,7 +52,7 @@ pub(super) fn disk_key(checkpoint: &Checkpoint, settings: &Settings) -> Result<D
     Ok(hasher.finalize().into())
 }
 
-fn describe(settings: &Settings) -> String {
+fn describe(config: &Config, settings: &Settings) -> String {
     // Every field is named, so that a new one cannot be forgotten.
     let Settings {
         precision,
@@ -52,7 +68,7 @@ fn describe(settings: &Settings) -> String {
         stage: _,
     } = settings;
     let rounds_products = device::IS_METAL && *precision == Precision::F32 && device::allows_tf32();
-    let code = (env!("CARGO_PKG_VERSION"), kernels.name(), device::IS_METAL, rounds_products);
+    let code = (revision(config), kernels.name(), device::IS_METAL, rounds_products);
     format!("{:?}", (code, precision, kv_bits, loads_prediction_layers, target.is_some()))
 }
 
@@ -63,7 +79,7 @@ fn identify(path: &Path) -> Result<Digest> {
         if file.len() <= MAX_HASHED_BYTES {
             hasher.update_reader(File::open(path)?)?;
         } else {
-            // Any write moves the time of the last change, which no program can set back.
+            // No program can set back the time of the last change.
             let times = [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()];
             hasher.update(format!("{:?}", (file.ino(), file.len(), times)).as_bytes());
         }

@@ -1,0 +1,103 @@
+//! What a process knows of the folder's files, so that it need not list them for each prompt.
+//!
+//! It notes its own changes as it makes them, and finds those of others in the next listing.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::{Duration, Instant, SystemTime};
+
+pub(super) const ENTRY: &str = ".mlxcel-entry";
+
+/// A folder of up to this many files is listed whenever it is used.
+const FEW_FILES: usize = 128;
+/// A larger one once it has been used once for this many of its files, so each use costs the same.
+const FILES_FOR_A_USE: usize = 16;
+/// Or once this part of its limit is written, which bounds what processes can overfill it by.
+const LIMIT_DIVISOR: u64 = 16;
+/// Or after this long, if that is also many times what the last listing took.
+pub(super) const STALE_AFTER: Duration = Duration::from_secs(1);
+const REST_FACTOR: u32 = 200;
+
+pub(super) type Names = HashSet<String>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Stamp {
+    pub used: SystemTime,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Listing {
+    files: HashMap<String, Stamp>,
+    pub entries: Group,
+    pub others: Group,
+    /// The entries that have come or gone since the index last asked.
+    pub changed_entries: Names,
+    /// Since the last listing.
+    uses: usize,
+    written_bytes: u64,
+    stale_at: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Group {
+    /// The least recently used first.
+    pub by_age: BTreeSet<(SystemTime, String)>,
+    pub bytes: u64,
+}
+
+impl Listing {
+    pub fn get(&self, name: &str) -> Option<Stamp> {
+        self.files.get(name).copied()
+    }
+
+    pub fn len(&self) -> usize {
+        self.files.len()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.entries.bytes.saturating_add(self.others.bytes)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.files.keys()
+    }
+
+    /// `None` is for a file that is gone.
+    pub fn set(&mut self, name: &str, stamp: Option<Stamp>) {
+        let old = match stamp {
+            Some(stamp) => self.files.insert(name.into(), stamp),
+            None => self.files.remove(name),
+        };
+        let is_entry = name.ends_with(ENTRY);
+        let group = if is_entry { &mut self.entries } else { &mut self.others };
+        if let Some(old) = old {
+            group.by_age.remove(&(old.used, name.into()));
+            group.bytes = group.bytes.saturating_sub(old.bytes);
+        }
+        if let Some(new) = stamp {
+            group.by_age.insert((new.used, name.into()));
+            group.bytes = group.bytes.saturating_add(new.bytes);
+        }
+        if is_entry && old.is_some() != stamp.is_some() {
+            self.changed_entries.insert(name.into());
+        }
+    }
+
+    pub fn note_write(&mut self, bytes: u64) {
+        self.written_bytes = self.written_bytes.saturating_add(bytes);
+    }
+
+    /// Counts a use of a folder of at most `limit` bytes, and says whether to list it first.
+    pub fn is_due(&mut self, limit: u64) -> bool {
+        self.uses += 1;
+        self.len() <= FEW_FILES.max(self.uses * FILES_FOR_A_USE)
+            || self.written_bytes > limit / LIMIT_DIVISOR
+            || self.stale_at.is_none_or(|time| time <= Instant::now())
+    }
+
+    pub fn note_listing(&mut self, took: Duration) {
+        self.uses = 0;
+        self.written_bytes = 0;
+        self.stale_at = Some(Instant::now() + STALE_AFTER.max(took * REST_FACTOR));
+    }
+}
