@@ -56,6 +56,23 @@ fn a_difference_is_named_on_every_host() {
 }
 
 #[test]
+fn one_bit_of_a_large_file_is_a_difference() {
+    let models = [0.0, f32::from_bits(1)].map(|odd| {
+        let model = copy_of("llama");
+        let mut padding = vec![0.0; 1 << 24];
+        padding[1_234_567] = odd;
+        let padding = mlxcel::family::mlx_rs::Array::from_slice(&padding, &[1 << 24]);
+        edit_tensors(&model, |tensors| *tensors = [("padding".into(), padding)].into());
+        model
+    });
+    let hosts = Hosts::new(2);
+    let worker = Process::waiting(&mut hosts.worker(1, "", models[1].path()));
+    let expected = "the hosts differ in the checkpoint's weights";
+    Process::start(&mut hosts.command(GENERATE, models[0].path())).fails(expected);
+    worker.fails(expected);
+}
+
+#[test]
 fn another_version_is_named() {
     let hosts = Hosts::new(2);
     let mut workers = hosts.start_workers("", checkpoint("llama"));

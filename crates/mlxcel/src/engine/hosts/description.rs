@@ -1,22 +1,16 @@
 //! What must be the same on every host.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-
 use mlxcel_core::distributed::Group;
-use mlxcel_core::{Error, Result, weight_files};
+use mlxcel_core::{Result, weight_files};
 use serde::{Deserialize, Serialize};
 
 use super::Hosts;
+use crate::engine::file_digest::file_digest;
 use crate::engine::network::{Checkpoint, Settings};
+use crate::engine::revision::revision;
 
 /// Raised whenever what hosts send each other changes.
 const PROTOCOL_VERSION: u32 = 2;
-/// A file is known by so many blocks, evenly spread: to read it all would be to read every layer.
-const SAMPLES: u64 = 1024;
-const SAMPLE_BYTES: u64 = 4096;
 /// A longer value goes by its digest.
 const MAX_VALUE_BYTES: usize = 200;
 
@@ -49,16 +43,31 @@ impl Description {
             }
             subjects.push((format!("`{key}` in the checkpoint's config.json"), text));
         }
-        for name in weight_files(&checkpoint.folder)? {
-            let path = checkpoint.folder.join(&name);
-            let digest = sample(&path).map_err(|error| Error::reading(&path, error))?;
-            subjects.push((format!("the checkpoint's weights in {name}"), digest));
-        }
+        subjects
+            .push(("the revision of the family's arithmetic".into(), revision(&checkpoint.config)));
         Ok(Self(subjects))
     }
 
+    /// Reads all of the weights, which may take longer than hosts wait to meet.
+    pub fn of_weights(checkpoint: &Checkpoint) -> Result<Self> {
+        let describe = |name: String| {
+            let digest = file_digest(&checkpoint.folder.join(&name))?;
+            Ok((format!("the checkpoint's weights in {name}"), short(digest.into())))
+        };
+        weight_files(&checkpoint.folder)?.into_iter().map(describe).collect::<Result<_>>().map(Self)
+    }
+
+    /// What is wrong, if the host before this one has described itself otherwise.
+    pub fn complaint(&self, previous: &Self, hosts: &Hosts) -> Option<String> {
+        let [subject, theirs, own] = previous.difference(self)?;
+        let [previous, this] = [hosts.previous(), hosts.rank].map(|rank| hosts.describe(rank));
+        Some(format!(
+            "the hosts differ in {subject}: {previous} has {theirs}, and {this} has {own}"
+        ))
+    }
+
     /// The first subject on which the two differ, with the value of each.
-    pub fn difference<'a>(&'a self, other: &'a Self) -> Option<[&'a str; 3]> {
+    fn difference<'a>(&'a self, other: &'a Self) -> Option<[&'a str; 3]> {
         let subjects = self.0.iter().chain(&other.0).map(|(subject, _)| subject.as_str());
         let mut rows = subjects.map(|subject| [subject, self.value(subject), other.value(subject)]);
         rows.find(|[_, own, others]| own != others)
@@ -67,18 +76,6 @@ impl Description {
     fn value(&self, subject: &str) -> &str {
         self.0.iter().find(|(own, _)| own == subject).map_or("none", |(_, value)| value)
     }
-}
-
-fn sample(path: &Path) -> io::Result<String> {
-    let file = File::open(path)?;
-    let len = file.metadata()?.len();
-    let mut hasher = blake3::Hasher::new();
-    for start in (0..len).step_by(len.div_ceil(SAMPLES).max(SAMPLE_BYTES) as usize) {
-        let mut block = vec![0; SAMPLE_BYTES.min(len - start) as usize];
-        file.read_exact_at(&mut block, start)?;
-        hasher.update(&block);
-    }
-    Ok(format!("{len} bytes with {}", short(hasher.finalize())))
 }
 
 fn short(digest: blake3::Hash) -> String {

@@ -100,14 +100,12 @@ fn await_previous(
             _ => thread::sleep(PAUSE),
         }
     };
-    let [previous, this] = [hosts.previous(), hosts.rank].map(|rank| hosts.describe(rank));
+    let previous = hosts.describe(hosts.previous());
     let signals = heartbeat.watch_previous(line);
     let signals =
         signals.map_err(|error| heartbeat.fail(format!("{previous} is gone: {error}")))?;
-    match theirs.difference(own) {
-        Some([subject, theirs, own]) => Err(heartbeat.fail(format!(
-            "the hosts differ in {subject}: {previous} has {theirs}, and {this} has {own}"
-        ))),
+    match own.complaint(&theirs, hosts) {
+        Some(complaint) => Err(heartbeat.fail(complaint)),
         None => Ok(signals),
     }
 }

@@ -62,6 +62,18 @@ impl Ring {
         Ok(Self { heartbeat, outbox: Some(outbox), inbox, threads })
     }
 
+    /// Checks that all hosts fit one more description.
+    pub fn compare(&self, own: &Description) -> Result<()> {
+        // One message goes round, as every other does.
+        if self.hosts().rank == 0 {
+            self.send_value(own)?;
+        }
+        if let Some(complaint) = own.complaint(&self.receive_value()?, self.hosts()) {
+            return Err(self.heartbeat.fail(complaint));
+        }
+        if self.hosts().rank == 0 { Ok(()) } else { self.send_value(own) }
+    }
+
     pub fn hosts(&self) -> &Hosts {
         &self.heartbeat.hosts
     }

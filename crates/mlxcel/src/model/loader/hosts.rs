@@ -1,7 +1,7 @@
 //! Loading one model over several hosts.
 //!
-//! Three messages go round before the first step: each host's memory, the layers that the first
-//! host has dealt out, and word that all are loaded.
+//! Four messages go round before the first step: the weights' digests, each host's memory, the
+//! layers that the first host has dealt out, and word that all are loaded.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -106,7 +106,10 @@ impl Loader {
 
     fn open_ring(&self, hosts: Hosts, target: &Located) -> Result<Ring> {
         let description = Description::new(&hosts, &target.checkpoint, &self.settings()?)?;
-        Ring::open(hosts, &description)
+        let ring = Ring::open(hosts, &description)?;
+        let weights = Description::of_weights(&target.checkpoint);
+        ring.compare(&weights.inspect_err(|error| ring.fail(error))?)?;
+        Ok(ring)
     }
 
     fn lead(&self, ring: &Arc<Ring>, surveyed: &Surveyed, ledger: &Arc<Ledger>) -> Result<Model> {
