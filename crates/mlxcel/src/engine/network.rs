@@ -161,6 +161,16 @@ impl Checkpoint {
         Ok(self.build(&weights, settings)?.adapters.origins())
     }
 
+    /// The layout and the bytes of the weights as their files have them. No tensor is read.
+    pub fn weigh(&self, settings: &Settings) -> Result<(Layout, u64)> {
+        let (checkpoint, settings) = (self.clone(), settings.clone());
+        threads::run(move || {
+            let Self { folder, config } = &checkpoint;
+            let weights = Weights::to_verify(folder, config, settings.precision, settings.kernels)?;
+            Ok((checkpoint.build(&weights, &settings)?.model.layout().clone(), weights.bytes()))
+        })
+    }
+
     /// Runs the code that loads the model on placeholders, which count what it asks for.
     pub fn measure(&self, settings: &Settings) -> Result<Measurement> {
         let checkpoint = self.clone();

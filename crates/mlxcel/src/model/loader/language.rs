@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use mlxcel_core::Result;
 
+use super::memory::weighed;
 use super::{Loader, Surveyed};
 use crate::engine::machine::Memory;
 use crate::engine::{Claim, Engine, EngineConfig, Ledger, Settings};
@@ -51,8 +52,9 @@ impl Loader {
         let draft = self.draft.as_ref().map(|name| self.survey(name, &of_draft)).transpose()?;
         self.claim_with_draft(&target, draft.as_ref(), memory)?;
         self.apply_threads(&settings)?;
-        let target = target.fetch(&Part::ALL, &settings)?;
+        let target = weighed(target.fetch(&Part::ALL, &settings)?, &settings);
         let draft = draft.map(|draft| draft.fetch(&Part::ALL, &of_draft)).transpose()?;
+        let draft = draft.map(|draft| weighed(draft, &of_draft));
         // Again, since cached commits may have stood in for those that were surveyed.
         let claim = self.claim_with_draft(&target, draft.as_ref(), memory)?;
         Ok(Surveyed { target, draft, claim })

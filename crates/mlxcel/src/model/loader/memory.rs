@@ -8,7 +8,7 @@ use mlxcel_core::{Error, ErrorKind, Result};
 
 use super::{DEFAULT_BATCH_SIZE, Loader};
 use crate::engine::machine::{self, Memory};
-use crate::engine::{CacheClaim, Claim, Ledger, cache_pool};
+use crate::engine::{CacheClaim, Claim, Ledger, Settings, cache_pool};
 use crate::model::inspect::WORKING_CONTEXT;
 use crate::model::source::Located;
 
@@ -16,6 +16,19 @@ use crate::model::source::Located;
 const PREFIX_CACHE_DIVISOR: u64 = 4;
 /// Stands in for the cache of a working context, where a family does not say how large that is.
 const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
+
+/// A config may name a narrower type than its files have, and a limit leaves no room for that error.
+/// Files that cannot be weighed are left to the loading, which says what is wrong with them.
+pub(super) fn weighed(mut model: Located, settings: &Settings) -> Located {
+    if settings.memory_limit.is_some()
+        && let Ok((layout, bytes)) = model.checkpoint.weigh(settings)
+        && bytes > model.weight_bytes
+    {
+        model.layout = layout;
+        model.weight_bytes = bytes;
+    }
+    model
+}
 
 impl Loader {
     pub(super) fn claim_with_draft(
