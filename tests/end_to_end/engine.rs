@@ -2,6 +2,10 @@
 
 mod agent_cache;
 mod disk_cache;
+#[cfg(target_os = "linux")]
+mod real_sizes;
+mod resident_memory;
+mod stored_state;
 
 use mlxcel::family::mlx_rs::Array;
 use serde_json::{Value, json};
