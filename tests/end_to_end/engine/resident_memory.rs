@@ -77,8 +77,9 @@ fn quantised_keys_and_values_of_many_samples() {
 }
 
 #[test]
-fn latents_of_many_samples() {
-    check(&real_sizes::latents(), 400, "", &[samples(48, 100)]);
+fn latents_in_many_small_prefixes_and_then_in_large_samples() {
+    let waves = [requests(100, 5, 1), requests(32, 20, 2), requests(32, 22, 2), samples(30, 100)];
+    check(&real_sizes::latents(), 400, "--prefix-cache-size 380MB", &waves);
 }
 
 #[test]

@@ -8,10 +8,20 @@ use crate::cache::{Content, Sequence};
 
 /// Metal allows a process about four times as many buffers, however small.
 const MAX_ARRAYS: usize = 1 << 17;
+/// What an array takes beside its values, in whole pages and in room that a view keeps. That of the
+/// first few is too little to count.
+const ARRAY_OVERHEAD: u64 = 8 << 10;
+const FEW_ARRAYS: usize = 1 << 12;
+const REPORTED_BYTES: u64 = 32 << 20;
 
 /// The sequences of a cache that belong to no request, the least recently used first.
 #[derive(Default)]
-pub(super) struct PrefixCache(VecDeque<Entry>);
+pub(super) struct PrefixCache {
+    entries: VecDeque<Entry>,
+    /// Called whenever [`REPORTED_BYTES`] more have been evicted.
+    pub after_evictions: Option<fn()>,
+    evicted_bytes: u64,
+}
 
 struct Entry {
     id: SequenceId,
@@ -23,20 +33,21 @@ struct Entry {
 
 impl PrefixCache {
     pub fn ids(&self) -> impl Iterator<Item = SequenceId> {
-        self.0.iter().map(|entry| entry.id)
+        self.entries.iter().map(|entry| entry.id)
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.iter().map(|entry| entry.bytes).sum()
+        self.entries.iter().map(|entry| entry.bytes).sum()
     }
 
     pub fn bytes_of(&self, id: SequenceId) -> u64 {
-        self.0.iter().rfind(|entry| entry.id == id).map_or(0, |entry| entry.bytes)
+        self.entries.iter().rfind(|entry| entry.id == id).map_or(0, |entry| entry.bytes)
     }
 
     /// What the entries hold now: the bytes of the compact ones, and the ids of the others.
     pub fn held(&self) -> (u64, Vec<SequenceId>) {
-        let (compact, others): (Vec<_>, Vec<_>) = self.0.iter().partition(|entry| entry.is_compact);
+        let (compact, others): (Vec<_>, Vec<_>) =
+            self.entries.iter().partition(|entry| entry.is_compact);
         (
             compact.iter().map(|entry| entry.bytes).sum(),
             others.iter().map(|entry| entry.id).collect(),
@@ -45,8 +56,8 @@ impl PrefixCache {
 
     pub fn touch(&mut self, id: SequenceId) {
         let place = self.ids().position(|own| own == id);
-        if let Some(entry) = place.and_then(|place| self.0.remove(place)) {
-            self.0.push_back(entry);
+        if let Some(entry) = place.and_then(|place| self.entries.remove(place)) {
+            self.entries.push_back(entry);
         }
     }
 
@@ -59,30 +70,38 @@ impl PrefixCache {
             [Some(new), Some(old)] => covers(new, old),
             _ => true,
         };
-        let (redundant, others): (VecDeque<_>, _) = self.0.drain(..).partition(covers);
+        let (redundant, others): (VecDeque<_>, _) = self.entries.drain(..).partition(covers);
         redundant.iter().for_each(|old| caches.remove(old.id));
-        self.0 = others;
-        self.0.push_back(new);
+        self.entries = others;
+        self.entries.push_back(new);
         self.shrink_to(caches, budget);
     }
 
     pub fn shrink_to(&mut self, caches: &mut Caches, budget: u64) {
         let mut bytes = self.bytes();
-        let mut arrays: usize = self.0.iter().map(|entry| entry.arrays).sum();
-        while (bytes > budget || arrays > MAX_ARRAYS)
-            && let Some(oldest) = self.0.pop_front()
+        let mut arrays: usize = self.entries.iter().map(|entry| entry.arrays).sum();
+        let overhead = |arrays: usize| arrays.saturating_sub(FEW_ARRAYS) as u64 * ARRAY_OVERHEAD;
+        while (bytes + overhead(arrays) > budget || arrays > MAX_ARRAYS)
+            && let Some(oldest) = self.entries.pop_front()
         {
-            if self.0.is_empty() {
-                return self.0.extend(Entry::within(caches, oldest.id, budget));
+            if self.entries.is_empty() {
+                self.entries.extend(Entry::within(caches, oldest.id, budget));
+                break;
             }
             caches.remove(oldest.id);
             bytes -= oldest.bytes;
             arrays -= oldest.arrays;
+            self.evicted_bytes += oldest.bytes;
+        }
+        if let Some(report) = self.after_evictions.filter(|_| self.evicted_bytes >= REPORTED_BYTES)
+        {
+            self.evicted_bytes = 0;
+            report();
         }
     }
 
     pub fn remove_if(&mut self, caches: &mut Caches, is_stale: impl Fn(&Content) -> bool) {
-        self.0.retain(|entry| {
+        self.entries.retain(|entry| {
             let goes = caches.target.get(entry.id).is_none_or(|own| is_stale(&own.content));
             if goes {
                 caches.remove(entry.id);
@@ -93,7 +112,7 @@ impl PrefixCache {
 
     /// The entries that still hold spare room or a seat. The caller must compact them.
     pub fn take_uncompacted(&mut self) -> Vec<SequenceId> {
-        let uncompacted = self.0.iter_mut().filter(|entry| !entry.is_compact);
+        let uncompacted = self.entries.iter_mut().filter(|entry| !entry.is_compact);
         let compact = |entry: &mut Entry| {
             entry.is_compact = true;
             entry.id

@@ -86,6 +86,11 @@ impl Scheduler {
         self.scratch_bytes = bytes;
     }
 
+    /// Calls `action` when the prefix cache has freed much, before anything takes that room.
+    pub fn after_evictions(&mut self, action: fn()) {
+        self.prefixes.after_evictions = Some(action);
+    }
+
     /// Keeps finished sequences on the disk too, and starts prompts from what is there.
     pub fn set_disk_cache(&mut self, disk: DiskCache) {
         self.disk = Some(disk);
@@ -229,7 +234,8 @@ impl Scheduler {
         if finished.is_empty() {
             return;
         }
-        let held_bytes = self.load().cache_bytes + self.extras().unwritten_bytes;
+        let held = |_| self.load().cache_bytes + self.extras().unwritten_bytes;
+        let held_bytes = self.disk.as_ref().map_or(0, held);
         let mut kept = Vec::new();
         for (id, outcome, history_len) in finished {
             if outcome.is_ok() && self.tasks[&id].is_cacheable {

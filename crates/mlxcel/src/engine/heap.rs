@@ -17,7 +17,7 @@ pub(super) fn keep_buffers_off_the_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it takes no pointer, and locks the main arena.
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 10);
         // Half of the mappings that Linux allows a process. Further buffers go on the heap.
         libc::mallopt(libc::M_MMAP_MAX, 1 << 15);
     }

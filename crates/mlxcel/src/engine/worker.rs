@@ -12,6 +12,7 @@ use mlxcel_core::{Digest, Error, Origins, Removal, Result, SequenceId};
 use super::adapters::{Installation, LoadedAdapters};
 use super::budget::{Account, Claim};
 use super::disk_cache::DiskSettings;
+use super::heap::trim_heap;
 use super::hosts::Ring;
 use super::network::{Checkpoint, Network, Settings};
 use super::session::Session;
@@ -74,6 +75,7 @@ impl Worker {
         let mut scheduler = Scheduler::new(limits);
         if settings.memory_limit.is_some() {
             scheduler.set_scratch_bytes(SCRATCH_UNDER_A_LIMIT);
+            scheduler.after_evictions(trim_heap);
         }
         if let Some(disk) = disk {
             scheduler.set_disk_cache(disk);
