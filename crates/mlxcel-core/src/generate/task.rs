@@ -9,7 +9,7 @@ use super::draw::Pending;
 use super::guide::Guide;
 use super::lookup::look_up;
 use super::pace::Pace;
-use super::plan::Prompt;
+use super::plan::{Decoding, Prompt};
 use super::request::is_assistant;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
 use crate::cache::{Content, pins};
@@ -53,6 +53,7 @@ pub(super) struct Task {
     pub solo_passes: u32,
     failures: u32,
     sampler: Sampler,
+    is_sampled: bool,
     /// With the budget that it counts against.
     boost: Option<(EndThinkBoost, usize)>,
     pub guide: Option<Guide>,
@@ -162,6 +163,7 @@ impl Task {
             solo_passes: 0,
             failures: 0,
             sampler: Sampler::new(&options.sampling, prompt_len),
+            is_sampled: options.sampling.temperature > 0.0,
             boost: options.end_think.map(|boost| (boost, budget.max(1))),
             guide: constraint.map(Guide::new),
             stop_tokens: options.stop_tokens,
@@ -184,11 +186,12 @@ impl Task {
         matches!(self.method, Method::Draft(Source::PredictionLayers | Source::Assistant(_), _))
     }
 
-    pub fn most_guesses(&self) -> usize {
-        match &self.method {
+    pub fn decoding(&self) -> Decoding {
+        let most_guesses = match &self.method {
             Method::Lookup(pace) | Method::Draft(_, pace) => pace.most,
             Method::OneByOne | Method::Diffusion(_) => 0,
-        }
+        };
+        Decoding { most_guesses, needs_probabilities: self.logprobs || self.is_sampled }
     }
 
     /// The most tokens that it would guess ahead now.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::{Prompt, Snapshot, Stage, Status};
+use super::snapshot::{Decoding, Prompt, Snapshot, Stage, Status};
 use crate::cache::{Arrangement, MAX_GUESSES, Place, WINDOW_ROOM};
 use crate::{Layout, SequenceId};
 
@@ -12,6 +12,8 @@ const HEADROOM: usize = 256;
 const TIGHT_ROOM: usize = 64;
 /// The choices for the shortest length class. Fewer classes mean fewer launches.
 const SHORTEST_CLASSES: [usize; 5] = [1024, 512, 256, 128, 64];
+/// How many arrays as large as the logits a draw holds at once, without probabilities and with them.
+const LOGIT_COPIES: [usize; 2] = [2, 12];
 
 /// The running sequences' memory, as it will be after this step.
 #[derive(Clone)]
@@ -256,23 +258,31 @@ impl<'a> Memory<'a> {
         let own = self.running.iter().map(|one| self.own_bytes(one, headroom));
         let layouts = |one: &Running| self.snapshot.layouts(one.has_draft);
         let guessing = self.running.iter().flat_map(|one| {
-            let Status { most_guesses, samples, .. } = *one.status;
+            let Status { decoding: Decoding { most_guesses, .. }, samples, .. } = *one.status;
             layouts(one)
                 .map(move |own| own.rollback_bytes(most_guesses).saturating_mul(samples as u64))
         });
-        let scratch = self.running.iter().map(|one| self.scratch_bytes(one));
+        // One draw serves all rows.
+        let needs_probabilities =
+            self.running.iter().any(|one| one.status.decoding.needs_probabilities);
+        let scratch = self.running.iter().map(|one| self.scratch_bytes(one, needs_probabilities));
         let scratch = scratch.fold(0, u64::saturating_add);
         let scratch = scratch.saturating_sub(self.snapshot.extras.scratch_bytes);
         slabs.chain(own).chain(guessing).fold(scratch, u64::saturating_add)
     }
 
-    /// The temporary arrays of one layer, in a decode pass or a move.
-    fn scratch_bytes(&self, &Running { status, place, has_draft }: &Running) -> u64 {
+    /// The temporary arrays of one layer or the draw, in a decode pass or a move.
+    fn scratch_bytes(
+        &self,
+        &Running { status, place, has_draft }: &Running,
+        needs_probabilities: bool,
+    ) -> u64 {
+        let decoding = Decoding { needs_probabilities, ..status.decoding };
         let capacity = match place {
             Place::Own { capacity } | Place::Slab { class: capacity } => capacity,
             Place::Kept => 0,
         };
-        let each = |layout| scratch_bytes(layout, capacity, status.most_guesses);
+        let each = |layout| scratch_bytes(layout, capacity, decoding);
         let most = self.snapshot.layouts(has_draft).map(each).fold(0, u64::max);
         most.saturating_mul(status.samples as u64)
     }
@@ -310,25 +320,27 @@ pub(crate) fn samples_within(
     layout: &Layout,
     draft: Option<&Layout>,
     [len, max_len]: [usize; 2],
-    guesses: usize,
+    decoding: Decoding,
     prompt: &Prompt,
 ) -> usize {
     let capacity = max_len.min(len + HEADROOM);
     let layouts = || [layout].into_iter().chain(draft);
-    let state = layouts().map(|layout| layout.rollback_bytes(guesses));
+    let state = layouts().map(|layout| layout.rollback_bytes(decoding.most_guesses));
     let state =
         state.fold(sequence_bytes(layout, draft, capacity, prompt.chunk), u64::saturating_add);
     let temporary =
-        layouts().map(|layout| scratch_bytes(layout, capacity, guesses)).fold(0, u64::max);
+        layouts().map(|layout| scratch_bytes(layout, capacity, decoding)).fold(0, u64::max);
     let with_scratch = budget.saturating_add(scratch) / state.saturating_add(temporary).max(1);
     (budget / state.max(1)).min(with_scratch).max(1) as usize
 }
 
-/// One sequence's part of a layer's temporary arrays.
-fn scratch_bytes(layout: &Layout, capacity: usize, guesses: usize) -> u64 {
-    let rows = if guesses > 0 { guesses + 1 } else { 0 };
-    let for_rows = layout.row_bytes(capacity, rows).saturating_mul(rows as u64);
-    layout.copy_bytes(capacity).saturating_add(for_rows)
+/// One sequence's part of the temporary arrays of a layer or of the draw, whichever are larger.
+fn scratch_bytes(layout: &Layout, capacity: usize, decoding: Decoding) -> u64 {
+    let rows = decoding.most_guesses + 1;
+    let for_guesses = if rows > 1 { layout.row_bytes(capacity, rows) } else { 0 };
+    let layer = layout.copy_bytes(capacity).saturating_add(for_guesses.saturating_mul(rows as u64));
+    let copies = rows * LOGIT_COPIES[usize::from(decoding.needs_probabilities)];
+    layer.max((copies * layout.vocab_size() * size_of::<f32>()) as u64)
 }
 
 /// The memory of buffers for `capacity` tokens, which are written `chunk` at a time.

@@ -10,5 +10,5 @@ mod tests;
 pub(super) use memory::samples_within;
 pub(super) use prompts::Chunk;
 pub use snapshot::Limits;
-pub(super) use snapshot::{Extras, Prompt, Snapshot, Stage, Start, Status};
+pub(super) use snapshot::{Decoding, Extras, Prompt, Snapshot, Stage, Start, Status};
 pub(super) use step::{Decode, Pass, Plan, plan};

@@ -66,8 +66,7 @@ pub(crate) struct Status<'a> {
     pub bytes: u64,
     pub checkpoints: usize,
     pub has_draft: bool,
-    /// The most tokens that it may ever guess ahead.
-    pub most_guesses: usize,
+    pub decoding: Decoding,
     /// Set for a while after a pass that it shared has failed.
     pub runs_alone: bool,
 }
@@ -79,6 +78,15 @@ pub(crate) enum Stage {
     Prefilling,
     Decoding,
     Speculating { guesses: usize },
+}
+
+/// What decides the memory of a sequence's decode passes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Decoding {
+    /// The most tokens that it may ever guess ahead.
+    pub most_guesses: usize,
+    /// Whether a draw is more than the largest of its logits.
+    pub needs_probabilities: bool,
 }
 
 /// How a prompt may be cut into chunks.

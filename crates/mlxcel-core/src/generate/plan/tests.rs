@@ -34,7 +34,7 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         bytes: 0,
         checkpoints: 0,
         has_draft: false,
-        most_guesses: 0,
+        decoding: Decoding::default(),
         runs_alone: false,
     }
 }
@@ -161,4 +161,30 @@ fn guesses_share_the_decode_pass_and_a_suspect_does_not() {
     let expected = [vec![decode(1, 1), decode(2, 3), decode(4, 0)], vec![decode(3, 1)]];
     assert_eq!(plan.passes, expected.map(Pass::Decode));
     assert_eq!(places(&plan), [slab(1024), slab(1024), own(512), own(10)]);
+}
+
+#[test]
+fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
+    let plan = |layout: &Layout, sequences| {
+        let snapshot = Snapshot {
+            limits: Limits { batch_size: 32, cache_bytes: 20_000, prefix_cache_bytes: 0 },
+            extras: Extras { scratch_bytes: 30_000, ..Extras::default() },
+            layout,
+            draft: None,
+            shares_prompt_ends: true,
+            busy_chunk: 512,
+            sequences,
+            slots: [].into(),
+        };
+        plan(&snapshot, &|_, _| Some(Start::default()))
+    };
+    // Three arrays of 300 scores a token, in the allowance and half of the 19,444 bytes left.
+    assert_eq!(chunk_lengths(&plan(&layout(1), vec![waiting(1, 300)])), [[44]]);
+    let admitted = |needs_probabilities| {
+        let decoding = Decoding { needs_probabilities, most_guesses: 0 };
+        let sequences = (1..=32).map(|number| Status { decoding, ..waiting(number, 10) });
+        plan(&layout(0), sequences.collect()).admitted.len()
+    };
+    // Each takes 266 bytes of cache, and 800 or 4,800 for its 100 logits.
+    assert_eq!([admitted(false), admitted(true)], [32, 9]);
 }

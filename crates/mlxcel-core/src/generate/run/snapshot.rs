@@ -67,7 +67,7 @@ impl Runner<'_> {
             bytes: sequences().map(Sequence::bytes).sum(),
             checkpoints: sequences().map(|own| own.checkpoint_lens().count()).max().unwrap_or(0),
             has_draft: task.has_draft(),
-            most_guesses: task.most_guesses(),
+            decoding: task.decoding(),
             runs_alone: task.solo_passes > 0,
         }
     }

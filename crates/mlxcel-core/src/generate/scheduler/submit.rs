@@ -33,7 +33,7 @@ impl Scheduler {
                 &self.layout,
                 draft,
                 [tasks[0].len(), tasks[0].max_len],
-                tasks[0].most_guesses(),
+                tasks[0].decoding(),
                 &tasks[0].prompt,
             ),
         };
