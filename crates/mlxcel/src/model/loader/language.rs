@@ -74,6 +74,8 @@ impl Loader {
         if let Some(folder) = &self.adapter {
             engine.load_adapter(folder, true)?;
         }
+        // Reading a large tokenizer leaves much of the heap unused.
+        crate::engine::trim_heap();
         Ok(Model::new(engine, tokenizer?, generation_config?))
     }
 
