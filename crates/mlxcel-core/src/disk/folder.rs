@@ -252,7 +252,7 @@ impl Folder {
 /// `None` for what is no plain file, or may be another user's in a folder that `is_open` to them.
 fn stamp(file: &Metadata, is_open: bool) -> Option<Stamp> {
     let used = file.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-    (file.is_file() && (!is_open || is_private(file))).then(|| Stamp { used, bytes: file.len() })
+    (file.is_file() && (!is_open || is_private(file))).then_some(Stamp { used, bytes: file.len() })
 }
 
 fn is_private(file: &Metadata) -> bool {
