@@ -72,6 +72,15 @@ impl Server {
         self.process.take().unwrap().wait_with_output().unwrap()
     }
 
+    /// The most memory that the process has held.
+    #[cfg(target_os = "linux")]
+    pub fn peak_mb(&self) -> u64 {
+        let process = self.process.as_ref().unwrap().id();
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024 / 1_000_000
+    }
+
     pub fn metric(&self, name: &str) -> f64 {
         let text = self.send("GET /metrics", "").body;
         text.lines()

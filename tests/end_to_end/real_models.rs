@@ -15,7 +15,6 @@ use crate::hub_mock::{Hub, files_of};
 use crate::support::*;
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-const GRANITE: &str = "ibm-granite/granite-4.0-350m";
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
 #[test]

@@ -11,6 +11,8 @@ use mlxcel::family::mlx_rs::{self, Array};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
+pub const GRANITE: &str = "ibm-granite/granite-4.0-350m";
+
 pub const VISION_FAMILIES: [&str; 14] = [
     "fast_vlm",
     "gemma3",

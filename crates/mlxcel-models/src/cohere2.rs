@@ -1,8 +1,8 @@
 //! Cohere2: one norm feeds attention and the MLP side by side, and only sliding layers have positions.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Head, Layers, Mlp, MlpSpec, Norm, Parallel,
-    Residual, RopeSpec, sliding_layers,
+    Attention, AttentionSpec, Decoder, Layers, Mlp, MlpSpec, Norm, Parallel, Residual, RopeSpec,
+    sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -37,6 +37,7 @@ impl Cohere2Model {
         };
 
         let period = config.maybe("sliding_window_pattern", Config::count)?.unwrap_or(4);
+        let (embedding, head) = Decoder::load_ends(config, weights)?;
         let mut layers = Layers::new(weights.at("model.layers"));
         for slides in sliding_layers(config, |index| (index + 1) % period != 0)? {
             let layer = layers.begin();
@@ -47,9 +48,7 @@ impl Cohere2Model {
             let both = Parallel(attention, Mlp::load(&mlp, &layer.at("mlp"))?);
             layers.push(Residual::new(norm(layer.at("input_layernorm"))?, both));
         }
-        let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
-            .scaled_by(config.positive("logit_scale")?);
+        let head = head.scaled_by(config.positive("logit_scale")?);
         Decoder::new(
             config,
             embedding,

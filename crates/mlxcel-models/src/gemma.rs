@@ -2,8 +2,8 @@
 
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Head, Layers, Mlp, MlpSpec, Norm, Residual,
-    RopeSpec, sliding_layers,
+    Attention, AttentionSpec, Decoder, Layers, Mlp, MlpSpec, Norm, Residual, RopeSpec,
+    sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -97,6 +97,7 @@ fn gemma_like(
         |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon * shrink * shrink, 1.0);
     let writer = |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon, shrink);
 
+    let (embedding, head) = Decoder::load_ends(config, weights)?;
     let mut layers = Layers::new(weights.at("model.layers"));
     for slides in sliding_layers(config, |index| (index + 1) % period != 0)? {
         let layer = layers.begin();
@@ -113,10 +114,8 @@ fn gemma_like(
             .with_output_norm(writer(layer.at("post_feedforward_layernorm"))?),
         );
     }
-    let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?
-        .scaled_by((mlp.width as f32).sqrt());
-    let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
-        .capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
+    let embedding = embedding.scaled_by((mlp.width as f32).sqrt());
+    let head = head.capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
     let decoder = Decoder::new(
         config,
         embedding,

@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layer, Layers, Mlp, MlpSpec, Norm,
+    Attention, AttentionSpec, Decoder, Experts, Layer, Layers, Mlp, MlpSpec, Norm,
     PerLayerEmbedding, PerLayerGate, Residual, Router, SharedAttention,
 };
 use mlxcel_core::{Config, Result, Step, Weights};
@@ -21,6 +21,7 @@ impl Gemma4TextModel {
         let plan @ Plan { slides, writers, has_own_inputs } = &Plan::read(config)?;
         let width = config.size("hidden_size")?;
 
+        let (embedding, head) = Decoder::load_ends(config, weights)?;
         let mut layers = Layers::new(weights.at("model.layers"));
         for (index, &is_sliding) in slides.iter().enumerate() {
             let layer = layers.begin();
@@ -53,10 +54,8 @@ impl Gemma4TextModel {
 
         let stack = weights.at("model");
         let own_inputs = has_own_inputs.then(|| PerLayerEmbedding::load(config, &stack));
-        let mut embedding =
-            Embedding::load(config, &stack.at("embed_tokens"))?.scaled_by((width as f32).sqrt());
-        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
-            .capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
+        let embedding = embedding.scaled_by((width as f32).sqrt());
+        let head = head.capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
         let norm = rms_norm(config, &stack.at("norm"), width)?;
         let context_length =
             layer_rope(config, "full_attention", "rope_theta")?.context_length()?;

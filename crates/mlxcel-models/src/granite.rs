@@ -2,8 +2,8 @@
 
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layer, Layers, Mamba2, Mamba2Spec,
-    Mlp, MlpSpec, Norm, Residual, RopeSpec, Router, layers_of_type,
+    Attention, AttentionSpec, Decoder, Experts, Layer, Layers, Mamba2, Mamba2Spec, Mlp, MlpSpec,
+    Norm, Residual, RopeSpec, Router, layers_of_type,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -42,6 +42,7 @@ impl GraniteModel {
         let epsilon = config.positive("rms_norm_eps")? / divisor.powi(2);
         let norm = |weights: Weights| Norm::rms(&weights, attention.width, epsilon);
 
+        let (embedding, head) = Decoder::load_ends(config, weights)?;
         let mut layers = Layers::new(weights.at("model.layers"));
         for is_mamba in mamba_layers(config, is_hybrid)? {
             let layer = layers.begin();
@@ -57,9 +58,7 @@ impl GraniteModel {
                 layers.push(block.with_update_scale(multiplier / divisor));
             }
         }
-        let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?
-            .scaled_by(config.positive("logits_scaling")?.recip());
+        let head = head.scaled_by(config.positive("logits_scaling")?.recip());
         let norm = norm(weights.at("model.norm"))?;
         let decoder = Decoder::new(config, embedding, layers, norm, head, rope.context_length()?)?;
         Ok(Self(decoder.with_stream_scale(config.positive("embedding_multiplier")? / divisor)))

@@ -32,6 +32,7 @@ impl JambaModel {
         let has_experts = config.count("num_experts")? > 1;
         let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
 
+        let (embedding, head) = Decoder::load_ends(config, weights)?;
         let mut layers = Layers::new(weights.at("model.layers"));
         for index in 0..config.count("num_hidden_layers")? {
             let layer = layers.begin();
@@ -50,11 +51,13 @@ impl JambaModel {
                 Residual::new(before, Mlp::load(&mlp, &weights)?)
             });
         }
-        Decoder::load(
+        let norm = norm(weights.at("model.final_layernorm"))?;
+        Decoder::new(
             config,
-            weights,
+            embedding,
             layers,
-            norm(weights.at("model.final_layernorm"))?,
+            norm,
+            head,
             config.length("max_position_embeddings")?,
         )
         .map(Self)

@@ -73,6 +73,7 @@ pub(crate) fn llama_like_with_norm<A: Layer + 'static, F: Layer + 'static>(
     norm: impl Fn(Weights) -> Result<Norm>,
     parts: impl Fn(usize, &Weights) -> Result<(A, F)>,
 ) -> Result<Decoder> {
+    let (embedding, head) = Decoder::load_ends(config, weights)?;
     let mut layers = Layers::new(weights.at("model.layers"));
     for index in 0..config.count("num_hidden_layers")? as usize {
         let layer = layers.begin();
@@ -80,7 +81,8 @@ pub(crate) fn llama_like_with_norm<A: Layer + 'static, F: Layer + 'static>(
         layers.push(Residual::new(norm(layer.at("input_layernorm"))?, attention));
         layers.push(Residual::new(norm(layer.at("post_attention_layernorm"))?, feed_forward));
     }
-    Decoder::load(config, weights, layers, norm(weights.at("model.norm"))?, rope.context_length()?)
+    let norm = norm(weights.at("model.norm"))?;
+    Decoder::new(config, embedding, layers, norm, head, rope.context_length()?)
 }
 
 /// Qwen configs always state a window, and use it only if switched on, in the later layers.

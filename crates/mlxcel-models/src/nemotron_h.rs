@@ -35,6 +35,8 @@ impl NemotronHModel {
         // transformers 5 calls the backbone `model`.
         let backbone =
             weights.at(if weights.has("model.norm_f.weight") { "model" } else { "backbone" });
+        let mut embedding = Embedding::load(config, &backbone.at("embeddings"))?;
+        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
         let mut layers = Layers::new(backbone.at("layers"));
         for mixer in mixers(config)? {
             let layer = layers.begin();
@@ -47,8 +49,6 @@ impl NemotronHModel {
                 Mixer::Experts => Residual::new(norm, experts(config, mlp, &weights)?),
             });
         }
-        let mut embedding = Embedding::load(config, &backbone.at("embeddings"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
         Decoder::new(
             config,
             embedding,

@@ -6,8 +6,6 @@ use super::rigged::rigged_checkpoint;
 use crate::http::Server;
 use crate::support::*;
 
-const GRANITE: &str = "ibm-granite/granite-4.0-350m";
-
 #[test]
 #[ignore = "needs MLXCEL_PYTHON with anthropic and openai"]
 fn the_makers_python_clients_run_a_tool_loop_on_each_api() {

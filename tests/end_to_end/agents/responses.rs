@@ -149,18 +149,12 @@ fn no_choice_of_tools_changes_the_prompt() {
 #[cfg(target_os = "linux")]
 fn many_log_probabilities_take_about_the_memory_of_their_json() {
     let server = Server::start(&mut mlxcel("serve --context-length 4000", checkpoint("mistral")));
-    let peak = || {
-        let id = server.process.as_ref().unwrap().id();
-        let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        1024 * line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
-    };
     let request = json!({"input": "Go.", "max_output_tokens": 3000, "ignore_eos": true, "seed": 1});
     server.send(RESPONSES, &request).json();
-    let before = peak();
+    let before = server.peak_mb();
     for is_streamed in [false, true] {
         let more = json!({"top_logprobs": 20, "stream": is_streamed});
         assert!(server.send(RESPONSES, with(request.clone(), more)).body.len() > 3_000_000);
     }
-    assert!(peak() - before < 80_000_000, "{}", peak() - before);
+    assert!(server.peak_mb() < before + 80, "from {before} to {} MB", server.peak_mb());
 }

@@ -2,8 +2,6 @@
 
 #![cfg(target_os = "linux")]
 
-use std::fs;
-
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -28,13 +26,6 @@ fn samples(count: usize, length: usize) -> Vec<Value> {
     requests(1, length, 2).into_iter().map(sampled).collect()
 }
 
-fn peak_mb(server: &Server) -> u64 {
-    let process = server.process.as_ref().unwrap().id();
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024 / 1_000_000
-}
-
 /// The requests of a wave are sent together. `DISK` in `flags` stands for a new folder.
 fn check(model: &TempDir, limit_mb: u64, flags: &str, waves: &[Vec<Value>]) {
     let peaks = ["auto", "mlx"].map(|kernels| {
@@ -49,7 +40,7 @@ fn check(model: &TempDir, limit_mb: u64, flags: &str, waves: &[Vec<Value>]) {
                 assert_eq!(Reply::read(connection).json()["usage"]["completion_tokens"], wanted);
             }
         }
-        peak_mb(&server)
+        server.peak_mb()
     });
     println!("peaks of {peaks:?} MB under a limit of {limit_mb} MB");
     // A load that stays far below the limit would show nothing.
@@ -138,4 +129,18 @@ fn sequences_keep_their_own_recurrent_state_as_others_leave_their_batch() {
     assert_eq!(scores(""), alone);
     assert_eq!(scores(&format!("--prefix-cache-dir {}", folder.path().display())), alone);
     assert_eq!(scores(&format!("--draft-model {}", model.path().display())), alone);
+}
+
+mod real_models {
+    use super::*;
+
+    /// Its tied head takes 206 of its 705 MB.
+    #[test]
+    #[ignore = "downloads 700 MB"]
+    fn a_large_head_is_laid_out_before_the_layers_fill_the_limit() {
+        bare_mlxcel().args(["models", "pull", GRANITE]).stdout_text();
+        let server = Server::start(&mut mlxcel("serve --memory-limit 750MB", GRANITE));
+        server.send(TEXT, json!({"prompt": "Paris is", "max_tokens": 2})).json();
+        assert!(server.peak_mb() <= 750 + ALLOWED_MB, "{}", server.peak_mb());
+    }
 }

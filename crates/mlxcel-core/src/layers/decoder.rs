@@ -28,18 +28,14 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Puts `layers` and the final `norm` between the embedding and the head, where most
-    /// checkpoints keep those.
-    pub fn load(
-        config: &Config,
-        weights: &Weights,
-        layers: Layers,
-        norm: Norm,
-        context_length: i32,
-    ) -> Result<Self> {
+    /// Loads the embedding and the head from where most checkpoints keep them.
+    ///
+    /// Load them before the layers. The CPU kernels briefly hold a second copy of the head, which
+    /// would otherwise come on top of the whole model.
+    pub fn load_ends(config: &Config, weights: &Weights) -> Result<(Embedding, Head)> {
         let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
         let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
-        Self::new(config, embedding, layers, norm, head, context_length)
+        Ok((embedding, head))
     }
 
     pub fn new(
