@@ -12,7 +12,7 @@ use mlxcel_core::{Digest, Error, Result};
 /// Pieces are hashed side by side, since one core is slower than a disk.
 const PIECE_BYTES: u64 = 32 << 20;
 
-pub(super) fn file_digest(path: &Path) -> Result<Digest> {
+pub(crate) fn file_digest(path: &Path) -> Result<Digest> {
     digest(path).map_err(|error| Error::reading(path, error))
 }
 

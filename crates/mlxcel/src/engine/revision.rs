@@ -13,7 +13,7 @@ const OF_ALL_FAMILIES: &str = "0.1.0";
 const BY_FAMILY: &[(&str, u32)] = &[];
 
 /// Of the model's family, and of each family that it has a part of, such as a vision model's text.
-pub(super) fn revision(config: &Config) -> String {
+pub(crate) fn revision(config: &Config) -> String {
     describe(config.fields(), BY_FAMILY)
 }
 

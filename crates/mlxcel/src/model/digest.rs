@@ -1,13 +1,13 @@
 //! A digest of all that a model's answers depend on, whatever its folder is called.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use blake3::Hasher;
-use mlxcel_core::{Digest, Error, Result, weight_files};
+use mlxcel_core::{Digest, Result, weight_files};
 
+use crate::engine::file_digest;
 use crate::hub::SETTINGS_FILES;
 
 /// The first of these sets that is there is the one that a tokenizer is read from.
@@ -56,10 +56,7 @@ fn add_files<'a>(
 ) -> Result<()> {
     for (name, path) in names.map(|name| (name, folder.join(name))) {
         if path.exists() {
-            let read = File::open(&path)
-                .and_then(|file| Ok(Hasher::new().update_reader(file)?.finalize()));
-            let content = read.map_err(|error| Error::reading(&path, error))?;
-            hasher.update(name.as_bytes()).update(content.as_bytes());
+            hasher.update(name.as_bytes()).update(&file_digest(&path)?);
         }
     }
     Ok(())

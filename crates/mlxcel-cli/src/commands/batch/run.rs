@@ -89,7 +89,8 @@ impl Batch {
                 bail!(
                     "cannot resume: the record for line {line} was made with another model or \
                      adapter, or with another --dtype, --kv-bits, --context-length, \
-                     --max-image-tiles or MLXCEL_KERNELS"
+                     --max-image-tiles or MLXCEL_KERNELS, or by a release that computes this model \
+                     otherwise"
                 );
             }
         }

@@ -8,7 +8,7 @@ use mlxcel_core::Result;
 use super::memory::weighed;
 use super::{Loader, Surveyed};
 use crate::engine::machine::Memory;
-use crate::engine::{Claim, Engine, EngineConfig, Ledger, Settings};
+use crate::engine::{Claim, Engine, EngineConfig, Ledger, Settings, revision};
 use crate::hub::Part;
 use crate::model::digest::ModelDigest;
 use crate::model::generation_config::GenerationConfig;
@@ -30,7 +30,8 @@ impl Loader {
         let Settings { precision, kernels, kv_bits, .. } = self.settings()?;
         let limits = (model.context_length(), self.max_image_tiles);
         // Not the processor: a batch may go on on another machine of the same kind.
-        let settings = format!("{:?}", (precision, kernels.name() == "mlx", kv_bits, limits));
+        let code = (revision(&surveyed.target.checkpoint.config), kernels.name() == "mlx");
+        let settings = format!("{:?}", (code, precision, kv_bits, limits));
         let folder = surveyed.target.checkpoint.folder;
         Ok((model, ModelDigest::begin(settings, folder, self.adapter.clone())))
     }
