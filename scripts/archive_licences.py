@@ -21,6 +21,11 @@ BUNDLED = {
     "libgfortran": ("GPL-3.0-or-later WITH GCC-exception-3.1", ["gcc.txt", "GPL-3.0.txt"]),
     "libquadmath": ("LGPL-2.1-or-later", ["gcc.txt", "LGPL-2.1.txt"]),
 }
+# Crates that are published without their repository's licence.
+OF_REPOSITORY = {
+    "https://github.com/Nugine/simd": "simd.txt",
+    "https://github.com/Stranger6667/jsonschema": "jsonschema.txt",
+}
 INSIDE_MLX = ("fmt", "gguf-tools", "nlohmann-json")
 # These headers are other people's work, and hold their terms.
 OTHERS_COPYRIGHT = re.compile(r"Copyright (©|\([cC]\)) (?!.*Apple)")
@@ -54,6 +59,8 @@ def crate(package: dict[str, Any]) -> Library:
     texts = notices(folder) if package["source"] else {"LICENSE": ROOT / "LICENSE"}
     if named := package.get("license_file"):
         texts[Path(named).name] = folder / named
+    if not texts and package["repository"] in OF_REPOSITORY:
+        texts = ours(OF_REPOSITORY[package["repository"]])
     if all(os.sep in path for path in texts):
         # Apache's text names no holder, so it serves any crate that offers it. MIT's would not.
         offered = [] if " AND " in licence else re.split(r"\s*(?:\bOR\b|/)\s*", licence)
