@@ -170,7 +170,7 @@ fn a_config_that_contradicts_itself_or_its_weights_is_refused_by_name() {
             json!(96),
             &["model.layers.0.mlp.gate_proj.weight", "[128, 64]", "[96, 64]"],
         ),
-        ("llama-mlx4", "quantization", json!(null), &["q_proj.weight", "no quantization"]),
+        ("llama-mlx4", "quantization", json!(null), &["embed_tokens.weight", "no quantization"]),
         ("mixtral", "num_experts_per_tok", json!(5), &["num_experts_per_tok"]),
         ("deepseek_v3", "n_group", json!(3), &["n_group"]),
     ];
