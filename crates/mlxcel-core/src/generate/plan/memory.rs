@@ -140,6 +140,14 @@ impl<'a> Memory<'a> {
         self.budget().saturating_sub(self.bytes(0))
     }
 
+    /// The states that wait for the disk and the prefix cache holds too, which cost it nothing,
+    /// less what the running sequences already need of their memory.
+    pub fn shared_bytes(&self) -> u64 {
+        let Snapshot { limits, extras, .. } = self.snapshot;
+        let held = self.bytes(0).saturating_add(extras.unwritten_bytes);
+        extras.shared_bytes.saturating_sub(held.saturating_sub(limits.cache_bytes))
+    }
+
     pub fn arrangement(&self) -> Arrangement {
         let places = self.running.iter().map(|one| (one.status.id, one.place)).collect();
         Arrangement { places, slots: self.slots.clone() }

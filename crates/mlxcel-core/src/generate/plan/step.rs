@@ -63,7 +63,7 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
     }
 
     // A long chunk is not worth a cached prefix, nor all the room for checkpoints.
-    let Extras { scratch_bytes, shared_bytes, prefix_cache_bytes, .. } = snapshot.extras;
+    let Extras { scratch_bytes, prefix_cache_bytes, .. } = snapshot.extras;
     let spare = memory.spare_bytes();
     let unused = spare.saturating_sub(prefix_cache_bytes) / 2;
     let readers =
@@ -76,7 +76,7 @@ pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
     // Checkpoints and cached prefixes only save work, so they get what running sequences leave.
     let spare = plan.fit_checkpoints(snapshot, &running, &prefills, spare.saturating_sub(borrowed));
     plan.prefix_cache_bytes =
-        spare.saturating_add(shared_bytes).min(snapshot.limits.prefix_cache_bytes);
+        spare.saturating_add(memory.shared_bytes()).min(snapshot.limits.prefix_cache_bytes);
 
     plan.passes = decode_passes(snapshot, &running);
     plan.passes.extend(prefills.into_iter().map(Pass::Prefill));

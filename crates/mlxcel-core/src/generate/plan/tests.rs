@@ -164,6 +164,24 @@ fn guesses_share_the_decode_pass_and_a_suspect_does_not() {
 }
 
 #[test]
+fn the_prefix_cache_keeps_an_unwritten_state_only_while_the_running_leave_it_room() {
+    let left_beside = |capacity| {
+        let snapshot = Snapshot {
+            limits: Limits { batch_size: 32, cache_bytes: 1000, prefix_cache_bytes: u64::MAX },
+            extras: Extras { unwritten_bytes: 400, shared_bytes: 400, ..Extras::default() },
+            layout: &layout(0),
+            draft: None,
+            shares_prompt_ends: true,
+            busy_chunk: 512,
+            sequences: vec![decoding(1, capacity - 1, own(capacity))],
+            slots: [].into(),
+        };
+        plan(&snapshot, &|_, _| None).prefix_cache_bytes
+    };
+    assert_eq!([500, 600, 700, 1000].map(left_beside), [500, 400, 300, 0]);
+}
+
+#[test]
 fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
     let plan = |layout: &Layout, sequences| {
         let snapshot = Snapshot {
