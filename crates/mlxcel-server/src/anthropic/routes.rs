@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::middleware::Next;
 use axum::response::Response;
 use mlxcel::tools::ExactJson;
-use mlxcel::{Answer, Chat, GenerateOptions, Model, Prompt};
+use mlxcel::{Answer, Chat, GenerateOptions};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -108,10 +108,7 @@ pub(crate) async fn count_tokens(
         "top_k",
         "top_p",
     ]);
-    let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
-        Ok(model.tokenize(prompt, true, is_abandoned)?.len())
-    };
-    let count = reply::prepare(&server, lease, chat.into(), fields.finish()?, count).await?;
+    let count = reply::count_tokens(&server, lease, chat.into(), fields.finish()?).await?;
     Ok(Json(json!({"input_tokens": count})))
 }
 

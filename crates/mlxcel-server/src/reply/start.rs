@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::waiting::{Waiting, share_of};
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
+use crate::request::Receipt;
 use crate::state::{PREPARED_BYTES, Server, TILE_BYTES};
 
 /// What the prompts of one request may hold once they are prepared, if it has several.
@@ -102,6 +103,18 @@ pub(crate) async fn prepare<T: Send + 'static>(
         work(lease.model(), &prompt.for_adapter(lease.defaults().adapter.as_ref()), is_abandoned)
     };
     Ok(in_turn(preparers, work).await?.0?)
+}
+
+pub(crate) async fn count_tokens(
+    server: &Server,
+    lease: Lease,
+    prompt: Prompt,
+    receipt: Receipt,
+) -> Result<usize> {
+    let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
+        Ok(model.tokenize(prompt, true, is_abandoned)?.len())
+    };
+    prepare(server, lease, prompt, receipt, count).await
 }
 
 /// Runs `prepare` when it is its turn, and returns the turn too. Templates, tokenizers and images

@@ -104,10 +104,7 @@ pub(crate) async fn count_tokens(
         take_conversation(&server, &mut fields, &mut options)?;
     let receipt = fields.finish()?;
     let prompt = fit(&server, &lease, chat, truncation, options.max_tokens).await?;
-    let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
-        Ok(model.tokenize(prompt, true, is_abandoned)?.len())
-    };
-    let count = reply::prepare(&server, lease, prompt, receipt, count).await?;
+    let count = reply::count_tokens(&server, lease, prompt, receipt).await?;
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": count})))
 }
 
