@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mlxcel::{Error, Message, Prompt};
+use mlxcel::{Error, Prompt};
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -29,7 +29,7 @@ impl Waiting {
         counted: usize,
     ) -> Result<(Self, &Arc<Semaphore>)> {
         let preparers = match other_bytes + prompts.iter().map(Prompt::bytes).sum::<usize>() {
-            _ if prompts.iter().any(has_images) => &server.image_preparers,
+            _ if prompts.iter().any(Prompt::has_images) => &server.image_preparers,
             0..=SMALL_BYTES => &server.text_preparers,
             _ => &server.large_preparers,
         };
@@ -66,8 +66,4 @@ fn pack(mut prompt: Prompt) -> (Prompt, Option<String>) {
         _ => None,
     };
     (prompt, tools.map(|tools| Value::from(tools).to_string()))
-}
-
-fn has_images(prompt: &Prompt) -> bool {
-    matches!(prompt, Prompt::Chat(chat) if chat.messages.iter().any(Message::has_images))
 }

@@ -36,7 +36,8 @@ impl Prompt {
         }
     }
 
-    pub(crate) fn has_images(&self) -> bool {
+    #[doc(hidden)]
+    pub fn has_images(&self) -> bool {
         match self {
             Self::Chat(chat) => chat.messages.iter().any(Message::has_images),
             Self::Illustrated(_, images) => !images.is_empty(),
