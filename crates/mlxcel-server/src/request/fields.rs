@@ -139,8 +139,8 @@ impl Fields {
         &mut self,
         name: &'static str,
     ) -> Result<Option<T>> {
-        let is_column = self.peek(name).is_none_or(|json| self.parse::<T>(name, json).is_err());
-        if self.is_lenient && is_column { Ok(None) } else { self.take(name) }
+        let is_column = || self.peek(name).is_none_or(|json| self.parse::<T>(name, json).is_err());
+        if self.is_lenient && is_column() { Ok(None) } else { self.take(name) }
     }
 
     /// Takes a hint, to repeat it in the reply.
