@@ -296,8 +296,8 @@ impl<'a> Memory<'a> {
     }
 
     fn slot_bytes(&self, class: usize) -> u64 {
-        let layouts = [self.snapshot.layout].into_iter().chain(self.snapshot.draft);
-        layouts
+        self.snapshot
+            .layouts(true)
             .map(|layout| layout.allocated_bytes(class, |_| MAX_GUESSES))
             .fold(0, u64::saturating_add)
     }

@@ -105,8 +105,7 @@ impl Plan {
             {
                 let each = |layout: &Layout| layout.checkpoint_bytes(status.len, UNDO as usize);
                 // The samples of a prompt each count its checkpoints as their own.
-                let bytes = (each(snapshot.layout) + snapshot.draft.map_or(0, each))
-                    * status.samples as u64;
+                let bytes = snapshot.layouts(true).map(each).sum::<u64>() * status.samples as u64;
                 if bytes <= spare {
                     spare -= bytes;
                     self.checkpoint_room[index].1 += 1;
