@@ -1,7 +1,8 @@
 //! A model's sizes, and the memory that its sequences take.
 
+use crate::backend::device;
 use crate::cache::AttentionPattern;
-use crate::{Error, Result, device};
+use crate::{Error, Result};
 
 /// The most memory for one layer's attention scores, where those are stored.
 const MAX_SCORE_BYTES: u64 = 1 << 30;

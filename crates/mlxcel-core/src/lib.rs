@@ -4,16 +4,13 @@
 //! programs want the `mlxcel` crate, which owns such a thread.
 
 mod adapter;
+pub mod backend;
 mod cache;
 mod config;
 mod disk;
 mod error;
-mod ffi;
-mod format;
 pub mod generate;
-mod kernels;
 mod layout;
-mod matrix;
 mod model;
 mod python_json;
 mod sampling;
@@ -23,20 +20,16 @@ mod weights;
 
 // Parts that the other crates of this workspace build on. They may change in any release.
 #[doc(hidden)]
-pub mod device;
-#[doc(hidden)]
 pub mod distributed;
 #[doc(hidden)]
 pub mod layers;
-#[doc(hidden)]
-pub mod ops;
 
 #[doc(hidden)]
 pub use adapter::{Adapters, FittedAdapter, Origins, Selected};
+pub use backend::{KernelChoice, Precision};
 pub use cache::{Cache, SequenceId, Step};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
-pub use kernels::{KernelChoice, Precision};
 pub use layout::Layout;
 pub use model::LanguageModel;
 pub use sampling::{LogprobsMode, Sampling};

@@ -2,8 +2,9 @@
 
 use mlx_rs::{Array, Dtype};
 
-use crate::ops::cast;
-use crate::{Cache, Error, Layout, Result, SequenceId, Step, ffi};
+use crate::backend::ffi;
+use crate::backend::ops::cast;
+use crate::{Cache, Error, Layout, Result, SequenceId, Step};
 
 /// A model that predicts the next token.
 ///

@@ -5,8 +5,8 @@ mod support;
 
 use criterion::Criterion;
 use mlx_rs::{Array, ops, transforms};
+use mlxcel_core::backend::ops::{narrow, overwrite, token_row};
 use mlxcel_core::generate::{EndThinkBoost, Generation, Options, apply_end_think_logit_boost};
-use mlxcel_core::ops::{narrow, overwrite, token_row};
 use mlxcel_core::{Cache, KernelChoice};
 use serde_json::json;
 use support::{Result, compare, random_model};

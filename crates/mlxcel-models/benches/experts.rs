@@ -3,7 +3,7 @@
 mod support;
 
 use criterion::Criterion;
-use mlxcel_core::ops::token_row;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::{Cache, SequenceId};
 use serde_json::json;
 use support::{Result, compare, random_model};

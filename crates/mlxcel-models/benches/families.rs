@@ -3,7 +3,7 @@
 mod support;
 
 use criterion::Criterion;
-use mlxcel_core::ops::token_row;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::{Cache, Config};
 use serde_json::{Value, json};
 use support::{Result, Shapes, compare, random_model};

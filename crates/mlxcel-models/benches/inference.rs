@@ -4,8 +4,8 @@ mod support;
 
 use criterion::Criterion;
 use mlx_rs::{Array, random};
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Generation, Limits, Options, Request, Scheduler};
-use mlxcel_core::ops::token_row;
 use mlxcel_core::{Cache, KernelChoice, LanguageModel, Layout, Step};
 use serde_json::json;
 use support::{Result, compare, random_model};
@@ -69,7 +69,7 @@ fn batch(criterion: &mut Criterion, model: &dyn LanguageModel) -> Result<()> {
     }
     compare(criterion, "decode step", ["8 sequences", "1 sequence"], |side| {
         schedulers[side].step(model, &mut |_, _| {});
-        Ok(mlxcel_core::device::synchronize()?)
+        Ok(mlxcel_core::backend::device::synchronize()?)
     });
     Ok(())
 }

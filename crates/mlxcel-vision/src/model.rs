@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_core::backend::ops::{cast, narrow};
 use mlxcel_core::generate::PlacedImage;
-use mlxcel_core::ops::{cast, narrow};
 use mlxcel_core::{
     Cache, Config, Digest, ImageSpan, LanguageModel, Layout, Result, SequenceId, Step, Weights,
 };

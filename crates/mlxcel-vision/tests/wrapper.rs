@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_core::backend::ops::{join, narrow, token_row};
 use mlxcel_core::generate::{Event, Generation, Options, Request, logits_at_position};
-use mlxcel_core::ops::{join, narrow, token_row};
 use mlxcel_core::{
     Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
     Weights,

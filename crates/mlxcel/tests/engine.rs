@@ -9,7 +9,7 @@ use std::time::Duration;
 use mlxcel::family::mlx_rs::{Array, memory};
 use mlxcel::family::{LanguageModel, Layout, Llama3Model, Step};
 use mlxcel::{Answer, ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
-use mlxcel_core::device;
+use mlxcel_core::backend::device;
 
 fn llama() -> Loader {
     Loader::new(

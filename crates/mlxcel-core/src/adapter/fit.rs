@@ -11,7 +11,7 @@ use super::module::Factors;
 use super::origin::{Kind, Origin, Piece};
 use super::settings::Library;
 use super::tensor::Tensor;
-use crate::kernels::Block;
+use crate::backend::Block;
 use crate::{Digest, Result};
 
 /// All that an adapter can change in one model.

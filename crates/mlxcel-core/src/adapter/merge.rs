@@ -9,7 +9,7 @@ use super::file::AdapterFile;
 use super::fit::{Change, Fitter, Origins};
 use super::names::canonical;
 use super::origin::{Kind, Origin};
-use crate::ops::cast;
+use crate::backend::ops::cast;
 use crate::{Error, Result};
 
 pub(crate) struct Merger<'a> {

@@ -10,7 +10,7 @@ use super::origin::Origin;
 use super::selection::{Selected, Selection, Share};
 use super::site::Site;
 use super::update::{Base, Update};
-use crate::kernels::{Kernels, Projection};
+use crate::backend::{Kernels, Projection};
 use crate::{Digest, Result};
 
 /// A model's layers enter their products here as they load.

@@ -13,7 +13,7 @@ use mlx_rs::{Array, ops};
 use super::origin::Kind;
 use super::selection::{Batch, Rows, Selection};
 use super::update::{Base, Update};
-use crate::ops::{cast, narrow};
+use crate::backend::ops::{cast, narrow};
 use crate::{Digest, Result};
 
 pub(crate) struct Site {

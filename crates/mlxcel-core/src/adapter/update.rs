@@ -8,9 +8,8 @@ use mlx_rs::{Array, Dtype, ops, transforms};
 use super::fit::Change;
 use super::origin::{Kind, Origin};
 use crate::Result;
-use crate::kernels::{Kernels, LowRank, Projection};
-use crate::matrix::Matrix;
-use crate::ops::{cast, narrow};
+use crate::backend::ops::{cast, narrow};
+use crate::backend::{Kernels, LowRank, Matrix, Projection};
 
 /// DoRA unpacks the base's weights so many rows at a time.
 const MEASURED_ROWS: usize = 2048;

@@ -7,8 +7,9 @@ use super::history::{TIME, zeros};
 use super::sequence::{Sequence, State};
 use super::slab::{self, Seat};
 use super::{Arrangement, Cache, Edit, Place, SequenceId};
-use crate::ops::{join, narrow, overwrite};
-use crate::{Result, device};
+use crate::Result;
+use crate::backend::device;
+use crate::backend::ops::{join, narrow, overwrite};
 
 /// A slab that gains members, or changes its size.
 struct SlabChange {

@@ -5,9 +5,8 @@ use mlx_rs::Array;
 use super::span::{Attend, Span};
 use super::step::{Side, Step};
 use super::{AttentionPattern, View};
-use crate::kernels::{AttentionOptions, Kernels, MlxKernels};
-use crate::matrix::Matrix;
-use crate::ops::join;
+use crate::backend::ops::join;
+use crate::backend::{AttentionOptions, Kernels, Matrix, MlxKernels};
 use crate::{Error, Result};
 
 impl<'a> Step<'a> {

@@ -9,7 +9,7 @@ use mlx_rs::{Array, ops};
 
 use super::AttentionPattern;
 use crate::Result;
-use crate::ops::{join, narrow, overwrite};
+use crate::backend::ops::{join, narrow, overwrite};
 
 /// The most tokens of room that a window has to write in.
 pub(crate) const WINDOW_ROOM: i32 = 256;

@@ -6,7 +6,7 @@ use super::content::Digest;
 use super::history::zeros;
 use super::span::{Span, by_axis};
 use super::step::Step;
-use crate::ops::{cast, join, narrow};
+use crate::backend::ops::{cast, join, narrow};
 use crate::{Error, Result};
 
 impl Step<'_> {

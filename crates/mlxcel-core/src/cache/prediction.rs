@@ -5,7 +5,7 @@ use mlx_rs::Array;
 use super::sequence::{Hidden, Sequence};
 use super::step::Step;
 use crate::Result;
-use crate::ops::narrow;
+use crate::backend::ops::narrow;
 
 impl Sequence {
     /// `[1, 1, D]`, if the latest pass yielded the last token that is still read.

@@ -8,9 +8,10 @@ use super::recurrent::Recurrent;
 use super::sequence::State;
 use super::span::{Span, foreign_state};
 use super::step::Step;
+use crate::Result;
 use crate::adapter::{Selected, Selection, Share};
-use crate::ops::{join, narrow};
-use crate::{Result, ffi};
+use crate::backend::ffi;
+use crate::backend::ops::{join, narrow};
 
 /// A layer whose state has a fixed size. Axis 0 of every array is the batch.
 pub(crate) trait Recurrence {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use mlx_rs::Array;
 
 use crate::Result;
-use crate::ops::{join, narrow};
+use crate::backend::ops::{join, narrow};
 
 /// One sequence's rows of arrays that others may share.
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use super::AttentionPattern;
 use super::history::{TIME, join_with_room};
 use crate::Result;
-use crate::ops::{join, narrow};
+use crate::backend::ops::{join, narrow};
 
 /// The most guesses in one pass. A ring has this much room beyond its window.
 pub(crate) const MAX_GUESSES: usize = 64;

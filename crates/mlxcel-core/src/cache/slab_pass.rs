@@ -8,9 +8,9 @@ use super::history::TIME;
 use super::slab::Slab;
 use super::span::{Attend, Span};
 use super::{AttentionPattern, View};
-use crate::kernels::Visible;
-use crate::ops::{narrow, select_rows};
-use crate::{Error, Result, ffi};
+use crate::backend::ops::{narrow, select_rows};
+use crate::backend::{Visible, ffi};
+use crate::{Error, Result};
 
 /// It remembers the indices and masks that it has built, since most layers need the same.
 pub(super) struct SlabPass<'a> {

@@ -7,8 +7,8 @@ use mlx_rs::Array;
 use super::history::{History, TIME};
 use super::sequence::{Sequence, State};
 use super::{AttentionPattern, ImageSight, SequenceId, View};
-use crate::kernels::{Positions, Visible};
-use crate::ops::narrow;
+use crate::backend::ops::narrow;
+use crate::backend::{Positions, Visible};
 use crate::{Error, Result};
 
 /// Takes queries `[B, H, L, D]` and the entries that they may see. Returns `[B, L, W]`.

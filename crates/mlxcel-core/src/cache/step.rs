@@ -10,8 +10,8 @@ use super::sequence::{MAX_LEN, Sequence};
 use super::slab::Slab;
 use super::slab_pass::SlabPass;
 use super::span::{Span, grid_positions};
-use crate::kernels::Positions;
-use crate::ops::select_rows;
+use crate::backend::Positions;
+use crate::backend::ops::select_rows;
 use crate::{Error, Result};
 
 /// One forward pass, as a model's layers see it.

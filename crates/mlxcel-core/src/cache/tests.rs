@@ -3,10 +3,9 @@
 use mlx_rs::{Array, transforms};
 
 use super::*;
-use crate::kernels::{AttentionOptions, Kernels, MlxKernels, Visible};
-use crate::matrix::Matrix;
-use crate::ops::{join, narrow};
-use crate::{Result, device};
+use crate::Result;
+use crate::backend::ops::{join, narrow};
+use crate::backend::{AttentionOptions, Kernels, Matrix, MlxKernels, Visible, device};
 
 const CLASS: usize = 128;
 

@@ -13,7 +13,8 @@ use std::time::{Duration, Instant, SystemTime};
 use super::file;
 use super::listing::{ENTRY, Group, Listing, Names, Stamp};
 use super::space::Space;
-use crate::{Error, Result, ffi};
+use crate::backend::ffi;
+use crate::{Error, Result};
 
 pub(super) const STATE: &str = ".mlxcel-state";
 const PARTIAL: &str = ".mlxcel-partial";

@@ -12,7 +12,8 @@ use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::mlx_distributed_group;
 use tempfile::NamedTempFile;
 
-use crate::{Error, ErrorKind, Result, ffi};
+use crate::backend::ffi;
+use crate::{Error, ErrorKind, Result};
 
 /// Names MLX's table of Thunderbolt devices, and so asks for jaccl.
 const DEVICES_VARIABLE: &str = "MLX_IBV_DEVICES";

@@ -3,8 +3,8 @@
 use mlx_rs::{Array, ops};
 use serde::{Deserialize, Serialize};
 
+use crate::backend::ops::{join, narrow, select_rows};
 use crate::cache::Segment;
-use crate::ops::{join, narrow, select_rows};
 use crate::{Cache, Error, PipelineStage, Result, Step};
 
 /// The sizes of a pass.

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use crate::ops::{cast, join, narrow};
+use crate::backend::ops::{cast, join, narrow};
 use crate::{Error, Result};
 
 /// Favours the tokens that end a model's thinking, more strongly as its budget runs out.

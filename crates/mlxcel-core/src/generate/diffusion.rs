@@ -6,9 +6,9 @@ use mlx_rs::{Array, Dtype, ops, transforms};
 
 use super::draw::broken_logits;
 use super::{DiffusionOptions, EndThinkBoost, Request, apply_end_think_logit_boost};
-use crate::kernels::Kernels;
+use crate::backend::Kernels;
+use crate::backend::ops::{cast, overwrite, scale, split, token_row};
 use crate::model::wanted_hidden_states;
-use crate::ops::{cast, overwrite, scale, split, token_row};
 use crate::sampling::draw;
 use crate::{Cache, Diffusion, Error, LanguageModel, Result, Sampling, SequenceId};
 

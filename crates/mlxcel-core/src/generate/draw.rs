@@ -6,8 +6,8 @@ use std::rc::Rc;
 use mlx_rs::Array;
 
 use super::Token;
-use crate::kernels::Kernels;
-use crate::ops::{join, select_rows, token_row, top_indices};
+use crate::backend::Kernels;
+use crate::backend::ops::{join, select_rows, token_row, top_indices};
 use crate::sampling::{Choice, Chosen, choose};
 use crate::{Error, Result};
 

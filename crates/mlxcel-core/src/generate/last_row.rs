@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 
-use crate::ops::narrow;
+use crate::backend::ops::narrow;
 use crate::{Error, Result};
 
 /// Row `position` of `[B, L, W]`, as `[B, 1, W]`.

@@ -12,9 +12,9 @@ use super::pace::Pace;
 use super::plan::{Decoding, Prompt};
 use super::request::is_assistant;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
+use crate::backend::Kernels;
 use crate::cache::{Content, pins};
 use crate::disk::Found;
-use crate::kernels::Kernels;
 use crate::sampling::{Choice, Sampler};
 use crate::{Error, LanguageModel, Layout, Result, SequenceId};
 

@@ -5,10 +5,9 @@ use mlx_rs::Array;
 use super::packing::CachePacking;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
 use super::{Activation, AttentionSpec, Layer, Linear, Norm, Rope, Temperature};
+use crate::backend::ops::{cast, split_heads};
+use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::{Side, View};
-use crate::kernels::{AttentionOptions, Kernels};
-use crate::matrix::Matrix;
-use crate::ops::{cast, split_heads};
 use crate::{Result, StateSize, Step, Weights};
 
 /// Attention that caches its keys and values.

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use mlx_rs::{Array, ops};
 
 use super::Linear;
-use crate::kernels::Projection;
-use crate::ops::{scalar, top_indices};
+use crate::backend::Projection;
+use crate::backend::ops::{scalar, top_indices};
 use crate::{Config, Result, Weights};
 
 /// For every other token. It is finite, so that a schema which allows none of the scored ones still

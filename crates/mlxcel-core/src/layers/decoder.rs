@@ -4,7 +4,7 @@ use mlx_rs::Array;
 
 use super::stack::Block;
 use super::{Assistant, Embedding, Head, Layers, Norm, PerLayerEmbedding, PredictionLayer};
-use crate::ops::scale;
+use crate::backend::ops::scale;
 use crate::{
     Config, Diffusion, Error, LanguageModel, Layout, PipelineStage, Prediction, Result, Step,
     Weights,

@@ -7,9 +7,8 @@ use mlx_rs::{Array, Dtype};
 use super::Linear;
 use super::clusters::Clusters;
 use crate::adapter::{Kind, Origin, Site};
-use crate::kernels::Projection;
-use crate::matrix::Matrix;
-use crate::ops::{cast, scale, soft_cap};
+use crate::backend::ops::{cast, scale, soft_cap};
+use crate::backend::{Matrix, Projection};
 use crate::{Config, Result, Weights};
 
 /// A table with a vector for each token.

@@ -6,7 +6,7 @@ use super::linear::UnreadLinear;
 use super::linear::fused::Fused;
 use super::{Mlp, MlpSpec};
 use crate::adapter::{Kind, Origin};
-use crate::matrix::Matrix;
+use crate::backend::Matrix;
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};
 

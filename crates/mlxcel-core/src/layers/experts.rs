@@ -4,7 +4,7 @@ use mlx_rs::{Array, ops};
 
 use super::{Layer, Linear, Mlp, MlpSpec, Norm, Router, expert_stack};
 use crate::adapter::Choices;
-use crate::ops::cast;
+use crate::backend::ops::cast;
 use crate::{Result, Step, Weights};
 
 /// From this many choices on, sorting them pays: each expert is then read once for all its rows.

@@ -4,8 +4,8 @@ use mlx_rs::Array;
 
 use super::short_conv::ShortConv;
 use super::{Layer, Linear};
+use crate::backend::ops::split;
 use crate::cache::Recurrence;
-use crate::ops::split;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// `output(after · conv(before · x))`, where one projection makes all three.

@@ -6,9 +6,9 @@ use super::linear::UnreadLinear;
 use super::linear::fused::Fused;
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
+use crate::backend::ops::{softplus, split};
+use crate::backend::{Before, Delta, DeltaLayer, Kernels, gated_delta};
 use crate::cache::Recurrence;
-use crate::kernels::{Before, Delta, DeltaLayer, Kernels, gated_delta};
-use crate::ops::{softplus, split};
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// For the lengths of queries and keys, whatever the config says.

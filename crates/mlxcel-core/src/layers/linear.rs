@@ -9,9 +9,8 @@ use mlx_rs::Array;
 
 use super::Norm;
 use crate::adapter::{Choices, InUse, Kind, Origin, Selection, Site};
-use crate::kernels::{Before, Fusion, Projection};
-use crate::matrix::Matrix;
-use crate::ops::{deinterleave, join, narrow};
+use crate::backend::ops::{deinterleave, join, narrow};
+use crate::backend::{Before, Fusion, Matrix, Projection};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.

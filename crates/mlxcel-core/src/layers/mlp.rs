@@ -6,8 +6,8 @@ use super::linear::UnreadLinear;
 use super::linear::fused::Fused;
 use super::norm::normed;
 use super::{Layer, Linear, Norm};
-use crate::kernels::{Activation, Before, Fusion, Kernels};
-use crate::ops::split;
+use crate::backend::ops::split;
+use crate::backend::{Activation, Before, Fusion, Kernels};
 use crate::{Config, Result, Step, Weights};
 
 /// The shape of a feed-forward network.

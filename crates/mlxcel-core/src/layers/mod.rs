@@ -54,4 +54,4 @@ pub use stack::Layers;
 
 pub use crate::cache::{AttentionPattern, ImageSight};
 
-pub use crate::kernels::Activation;
+pub use crate::backend::Activation;

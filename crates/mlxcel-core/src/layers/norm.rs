@@ -2,8 +2,8 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use crate::kernels::{Before, Kernels};
-use crate::ops::{cast, join, scale};
+use crate::backend::ops::{cast, join, scale};
+use crate::backend::{Before, Kernels};
 use crate::{Result, Weights};
 
 /// RMS or layer normalisation.

@@ -3,9 +3,8 @@
 use mlx_rs::{Array, ops};
 
 use super::bytes_per_value;
-use crate::format::{Format, Mode, Packing};
-use crate::matrix::Matrix;
-use crate::ops::{join, narrow};
+use crate::backend::ops::{join, narrow};
+use crate::backend::{Format, Matrix, Mode, Packing};
 use crate::{Result, Weights};
 
 /// MLX's smallest group. Entries are padded with zeros to a multiple of it.

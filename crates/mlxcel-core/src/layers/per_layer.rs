@@ -5,8 +5,8 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use mlx_rs::Array;
 
 use super::{Activation, Embedding, Layer, Linear, Norm};
-use crate::kernels::Kernels;
-use crate::ops::{scale, split_all};
+use crate::backend::Kernels;
+use crate::backend::ops::{scale, split_all};
 use crate::{Config, Error, Result, Step, Weights};
 
 const WIDTH: &str = "hidden_size_per_layer_input";

@@ -3,8 +3,8 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::{Linear, Norm, Residual, bytes_per_value};
+use crate::backend::ops::{join, split};
 use crate::cache::Recurrence;
-use crate::ops::{join, split};
 use crate::{Error, Result, StateSize, Step, Weights};
 
 /// Qwen's multi-token prediction: one more decoder layer, whose entries lie in the model's own cache.

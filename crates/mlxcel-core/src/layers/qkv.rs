@@ -6,8 +6,8 @@ use super::linear::UnreadLinear;
 use super::linear::fused::Fused;
 use super::norm::normed;
 use super::{AttentionSpec, Linear, Norm};
+use crate::backend::ops::{narrow, split, split_heads};
 use crate::cache::Side;
-use crate::ops::{narrow, split, split_heads};
 use crate::{Result, Step, Weights};
 
 pub(super) struct Qkv {

@@ -4,7 +4,7 @@ use mlx_rs::Array;
 
 use super::norm::normed;
 use super::{Layer, Norm};
-use crate::ops::scale;
+use crate::backend::ops::scale;
 use crate::{Result, StateSize, Step};
 
 /// `x + body(norm(x))`, perhaps with a second norm after the body.

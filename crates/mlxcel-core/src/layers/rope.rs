@@ -3,9 +3,9 @@
 use mlx_rs::{Array, ops};
 
 use super::RopeSpec;
+use crate::backend::ops::cast;
+use crate::backend::{Kernels, Positions, Rotation};
 use crate::cache::Side;
-use crate::kernels::{Kernels, Positions, Rotation};
-use crate::ops::cast;
 use crate::{Error, Result, Step, Weights};
 
 /// Rotates queries and keys by their positions.

@@ -4,7 +4,7 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::{Linear, Norm};
 
-use crate::ops::{bottom_indices, cast, scale, top_indices};
+use crate::backend::ops::{bottom_indices, cast, scale, top_indices};
 use crate::{Config, Result, Weights};
 
 /// Scores the experts for each token, and keeps the best.

@@ -3,8 +3,8 @@
 use mlx_rs::{Array, ops};
 
 use super::bytes_per_value;
-use crate::kernels::Kernels;
-use crate::ops::{join, narrow};
+use crate::backend::Kernels;
+use crate::backend::ops::{join, narrow};
 use crate::{Result, Weights};
 
 /// Its state is the last `K − 1` inputs, `[B, K − 1, C]`.

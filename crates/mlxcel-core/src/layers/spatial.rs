@@ -3,8 +3,7 @@
 use mlx_rs::Array;
 
 use super::{Activation, Linear};
-use crate::kernels::{AttentionOptions, Kernels, Positions, Rotation, Visible};
-use crate::matrix::Matrix;
+use crate::backend::{AttentionOptions, Kernels, Matrix, Positions, Rotation, Visible};
 use crate::{Result, Weights};
 
 /// The heavy operations that have no weights, on a model's own kernels.

@@ -5,8 +5,8 @@ use mlx_rs::{Array, Dtype, ops};
 use super::sampler::Edit;
 use super::{Choice, LogprobsMode, draw};
 use crate::Result;
-use crate::kernels::{Filter, Kernels};
-use crate::ops::cast;
+use crate::backend::ops::cast;
+use crate::backend::{Filter, Kernels};
 
 pub(crate) struct Chosen {
     /// `[R, 1]`.

@@ -7,8 +7,8 @@
 use mlx_rs::{Array, ops};
 
 use crate::Result;
-use crate::kernels::Kernels;
-use crate::ops::join;
+use crate::backend::Kernels;
+use crate::backend::ops::join;
 
 const BLOCK: i32 = 512;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{LogprobsMode, Sampling};
-use crate::kernels::Filter;
+use crate::backend::Filter;
 
 /// A token's draw depends on the seed and on its place in the output, and on nothing before it.
 pub(crate) struct Sampler {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::files::FLOATS;
 use super::writer::{Planned, Tensors};
-use crate::ops::{cast, join, select_rows, split_all};
+use crate::backend::ops::{cast, join, select_rows, split_all};
 use crate::{Config, Error, Result};
 
 /// What a weight's name ends in to name its scales. Both kinds multiply.

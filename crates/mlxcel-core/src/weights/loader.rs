@@ -16,7 +16,7 @@ use super::scope::Scope;
 use super::store::Store;
 use super::tally::Tally;
 use crate::adapter::Adapters;
-use crate::kernels::Kernels;
+use crate::backend::Kernels;
 use crate::{Config, KernelChoice, PipelineStage, Precision, Result};
 
 /// The tensors of a checkpoint. Loading a model takes them out, so one `Weights` makes one model.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::fp8::Fp8;
-use crate::format::Format;
+use crate::backend::Format;
 use crate::{Config, Error, ErrorKind, Result};
 
 pub(crate) enum Quantization {

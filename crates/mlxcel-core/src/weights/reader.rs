@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use mlx_rs::{Array, Stream};
 use mlx_sys::{mlx_io_vtable, mlx_map_string_to_array};
 
-use crate::{Error, Result, ffi};
+use crate::backend::ffi;
+use crate::{Error, Result};
 
 /// A file whose first bytes MLX is shown otherwise.
 pub(super) struct Masked {

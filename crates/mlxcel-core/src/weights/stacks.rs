@@ -3,8 +3,7 @@
 use mlx_rs::{Array, Dtype};
 
 use crate::Result;
-use crate::format::{Format, Packing};
-use crate::matrix::Matrix;
+use crate::backend::{Format, Matrix, Packing};
 
 /// Whether stacks of these shapes are `[E, in, out]`. One shape alone may be square; both never are.
 pub(crate) fn has_transposed_experts(gate_up: &[i32], down: &[i32]) -> bool {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use mlx_rs::Array;
 
 use super::{Conversion, Weights};
-use crate::ffi::pending_operations;
+use crate::backend::ffi::pending_operations;
 use crate::{Config, KernelChoice, Precision};
 
 fn fixture(name: &str) -> (PathBuf, Config) {

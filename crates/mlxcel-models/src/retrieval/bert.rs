@@ -1,11 +1,11 @@
 //! BERT and RoBERTa, which XLM-RoBERTa and CamemBERT are in all but their vocabularies.
 
 use mlx_rs::Array;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::layers::{
     AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, Mlp, MlpSpec, Norm,
     NormPlacement, Sight,
 };
-use mlxcel_core::ops::token_row;
 use mlxcel_core::{Config, Error, Result, Weights};
 use serde_json::json;
 

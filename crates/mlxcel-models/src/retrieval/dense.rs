@@ -1,8 +1,8 @@
 //! A projection of pooled vectors: a `Dense` module, or a layer of a classifier.
 
 use mlx_rs::{Array, Dtype, nn, ops};
+use mlxcel_core::backend::ops::cast;
 use mlxcel_core::layers::Linear;
-use mlxcel_core::ops::cast;
 use mlxcel_core::{Config, Result, Weights};
 
 /// A function of PyTorch that a config names.

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype, ops};
+use mlxcel_core::backend::ops::{cast, token_row};
 use mlxcel_core::layers::{Embedding, Encoder, PackedTexts};
-use mlxcel_core::ops::{cast, token_row};
 use mlxcel_core::{Config, Result, Weights};
 
 use super::bert::{self, BertEmbeddings};

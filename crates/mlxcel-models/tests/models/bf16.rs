@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_core::ops::token_row;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::{Cache, Config, KernelChoice, LanguageModel, Precision};
 
 use crate::support::*;

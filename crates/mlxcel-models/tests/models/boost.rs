@@ -1,7 +1,7 @@
 //! The batched end-of-thinking boost, against its specification and a plain version.
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_core::device::pending_operations;
+use mlxcel_core::backend::device::pending_operations;
 use mlxcel_core::generate::{EndThinkBoost, apply_end_think_logit_boost};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -1,9 +1,9 @@
 //! What each kind of state costs.
 
 use mlx_rs::Array;
-use mlxcel_core::device::pending_operations;
+use mlxcel_core::backend::device::pending_operations;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::Generation;
-use mlxcel_core::ops::token_row;
 use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
 use serde_json::json;
 

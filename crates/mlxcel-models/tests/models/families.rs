@@ -1,8 +1,8 @@
 //! One table of checkpoints, and what must hold for each with both kinds of kernels.
 
 use mlx_rs::{Array, Dtype, ops};
+use mlxcel_core::backend::ops::{narrow, token_row};
 use mlxcel_core::generate::Generation;
-use mlxcel_core::ops::{narrow, token_row};
 use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
 
 use crate::support::*;

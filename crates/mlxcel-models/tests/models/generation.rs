@@ -1,8 +1,8 @@
 //! The generate loop.
 
-use mlxcel_core::device::pending_operations;
+use mlxcel_core::backend::device::pending_operations;
+use mlxcel_core::backend::ops::{narrow, token_row};
 use mlxcel_core::generate::{EndThinkBoost, Event, FinishReason, Generation};
-use mlxcel_core::ops::{narrow, token_row};
 use mlxcel_core::{Cache, ErrorKind, KernelChoice};
 
 use crate::support::*;
@@ -126,7 +126,7 @@ fn the_boost_ends_thinking_where_a_plain_loop_would() {
 fn a_decode_step_for_metal_has_no_mask_no_copy_and_four_products_a_layer() {
     let (model, mut cache) = (load(&fixture("qwen3-mlx4"), KernelChoice::Mlx), Cache::new());
     token_ids(&mut Generation::new(model.as_ref(), &mut cache, &prompt(9), &up_to(3)).unwrap());
-    mlxcel_core::device::synchronize().unwrap();
+    mlxcel_core::backend::device::synchronize().unwrap();
     let address = |cache: &Cache| {
         cache.arrays(DEFAULT).map(|buffer| buffer.as_slice::<f32>().as_ptr()).collect::<Vec<_>>()
     };

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use mlx_rs::Array;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{PlacedImage, Request};
-use mlxcel_core::ops::token_row;
 use mlxcel_core::{Cache, Digest, ImageSpan, LanguageModel, Layout, Result, Step};
 
 use crate::own_family::OwnFamily;

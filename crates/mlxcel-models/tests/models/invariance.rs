@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Drafter, Options, Request};
-use mlxcel_core::ops::token_row;
 use mlxcel_core::{Cache, Config, KernelChoice, LanguageModel, Precision, Weights};
 
 use crate::run::{ROOMY, Run};

@@ -1,8 +1,8 @@
 //! The three entry points of `Llama3Model`.
 
 use mlx_rs::Array;
+use mlxcel_core::backend::ops::{narrow, token_row};
 use mlxcel_core::generate::logits_at_position;
-use mlxcel_core::ops::{narrow, token_row};
 use mlxcel_core::{Cache, Config, LanguageModel, Precision, SequenceId, Weights};
 use mlxcel_models::Llama3Model;
 

@@ -1,8 +1,8 @@
 //! A family as an embedder would write it, on `Step::attend`.
 
 use mlx_rs::{Array, ops};
+use mlxcel_core::backend::ops::split_heads;
 use mlxcel_core::generate::Options;
-use mlxcel_core::ops::split_heads;
 use mlxcel_core::{KernelChoice, LanguageModel, Layout, Result, Step};
 
 use crate::run::{ROOMY, Run};

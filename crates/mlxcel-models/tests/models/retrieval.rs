@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use mlxcel_core::{Config, KernelChoice, Precision, Weights, device};
+use mlxcel_core::backend::device;
+use mlxcel_core::{Config, KernelChoice, Precision, Weights};
 use mlxcel_models::retrieval::{Recipe, RetrievalModel, Text};
 
 /// Each with whether its pooling reads one row of a text.

@@ -7,8 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Event, Generation, Options, logits_at_position};
-use mlxcel_core::ops::token_row;
 use mlxcel_core::{
     Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
     Weights,

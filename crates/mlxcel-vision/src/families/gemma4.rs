@@ -1,8 +1,8 @@
 //! Gemma 4: the whole image within a budget of tokens, through a tower or, if unified, a projection.
 
 use mlx_rs::Array;
+use mlxcel_core::backend::ops::cast;
 use mlxcel_core::layers::{Linear, Norm};
-use mlxcel_core::ops::cast;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 

@@ -1,8 +1,8 @@
 //! Llama 4: tiles on the best-fitting canvas, through a tower with two-dimensional RoPE.
 
 use mlx_rs::{Array, ops};
+use mlxcel_core::backend::ops::{cast, join, narrow, split};
 use mlxcel_core::layers::{Activation, Functions, Linear, Norm};
-use mlxcel_core::ops::{cast, join, narrow, split};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 

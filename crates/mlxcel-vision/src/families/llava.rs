@@ -1,7 +1,7 @@
 //! LLaVA 1.5: an inner layer of CLIP, projected into the text.
 
 use mlx_rs::Array;
-use mlxcel_core::ops::narrow;
+use mlxcel_core::backend::ops::narrow;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 

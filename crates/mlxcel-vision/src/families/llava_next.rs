@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use mlx_rs::{Array, ops};
-use mlxcel_core::ops::{join, narrow, split};
+use mlxcel_core::backend::ops::{join, narrow, split};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 

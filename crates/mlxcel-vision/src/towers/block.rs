@@ -1,8 +1,8 @@
 //! One layer of a vision transformer.
 
 use mlx_rs::Array;
+use mlxcel_core::backend::ops::{split, split_heads};
 use mlxcel_core::layers::{Activation, Functions, Linear, Mlp, MlpSpec, Norm};
-use mlxcel_core::ops::{split, split_heads};
 use mlxcel_core::{Config, Result, Weights};
 
 /// What all layers of a tower have in common.

@@ -1,8 +1,8 @@
 //! FastViTHD in its folded form: three stages of convolutions, then two of attention.
 
 use mlx_rs::{Array, Dtype, ops};
+use mlxcel_core::backend::ops::{cast, split, split_heads};
 use mlxcel_core::layers::{Activation, Conv2d, Conv2dSpec, Functions, Linear, Norm};
-use mlxcel_core::ops::{cast, split, split_heads};
 use mlxcel_core::{Config, Result, Weights};
 
 const STAGES: usize = 5;

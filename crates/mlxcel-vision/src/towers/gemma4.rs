@@ -1,8 +1,8 @@
 //! Gemma 4's tower: a Gemma transformer over patches, whose projections may be clamped.
 
 use mlx_rs::{Array, Dtype, ops};
+use mlxcel_core::backend::ops::{cast, narrow, scalar, scale, split_heads};
 use mlxcel_core::layers::{Activation, AttentionSpec, Functions, Linear, Norm, PatchRope};
-use mlxcel_core::ops::{cast, narrow, scalar, scale, split_heads};
 use mlxcel_core::{Config, Error, Result, Weights};
 
 use super::{patch_grid, rope_frequencies, squares};

@@ -1,8 +1,8 @@
 //! Qwen's tower: a learnt grid of positions stretched over the picture, RoPE, and mergers of patches.
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_core::backend::ops::{cast, join};
 use mlxcel_core::layers::{Activation, Functions, Linear, Norm};
-use mlxcel_core::ops::{cast, join};
 use mlxcel_core::{Config, Result, Weights};
 
 use super::{Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares};

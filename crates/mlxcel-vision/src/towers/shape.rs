@@ -1,7 +1,7 @@
 //! A tower's sizes, and how they cut a picture into patches.
 
 use mlx_rs::Array;
-use mlxcel_core::ops::narrow;
+use mlxcel_core::backend::ops::narrow;
 use mlxcel_core::{Config, Result};
 use serde_json::json;
 

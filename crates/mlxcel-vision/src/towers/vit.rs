@@ -1,8 +1,8 @@
 //! The vision transformer of CLIP and of SigLIP.
 
 use mlx_rs::{Array, ops};
+use mlxcel_core::backend::ops::join;
 use mlxcel_core::layers::{Conv2dSpec, Linear, Norm};
-use mlxcel_core::ops::join;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 

@@ -4,7 +4,8 @@
 use std::sync::Mutex;
 
 use mlx_rs::memory;
-use mlxcel_core::{Result, device};
+use mlxcel_core::Result;
+use mlxcel_core::backend::device;
 
 use super::heap::keep_buffers_off_the_heap;
 use super::machine::Memory;

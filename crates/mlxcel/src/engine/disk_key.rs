@@ -6,7 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use blake3::Hasher;
-use mlxcel_core::{Config, Digest, DiskKey, Error, Precision, Result, device, weight_files};
+use mlxcel_core::backend::device;
+use mlxcel_core::{Config, Digest, DiskKey, Error, Precision, Result, weight_files};
 use serde_json::Value;
 
 use super::file_digest::file_digest;

@@ -1,7 +1,8 @@
 //! The computer: its memory, and its description beside a benchmark.
 
 use mlx_rs::Dtype;
-use mlxcel_core::{KernelChoice, device};
+use mlxcel_core::KernelChoice;
+use mlxcel_core::backend::device;
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 

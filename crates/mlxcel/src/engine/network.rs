@@ -6,9 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use mlx_rs::{Dtype, memory};
+use mlxcel_core::backend::device;
 use mlxcel_core::{
     Adapters, Config, Error, ErrorKind, KernelChoice, LanguageModel, Layout, Origins,
-    PipelineStage, Precision, Prediction, Result, Weights, device,
+    PipelineStage, Precision, Prediction, Result, Weights,
 };
 use mlxcel_vision::VisionLanguageModel;
 

@@ -7,7 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use mlxcel_core::{Error, ErrorKind, Result, device};
+use mlxcel_core::backend::device;
+use mlxcel_core::{Error, ErrorKind, Result};
 
 /// MLX walks and frees graphs recursively.
 const STACK_BYTES: usize = 16 << 20;

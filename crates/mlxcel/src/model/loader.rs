@@ -11,8 +11,9 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use mlxcel_core::backend::device;
 use mlxcel_core::{
-    Config, Error, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights, device,
+    Config, Error, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights,
 };
 
 use super::kind::ModelKind;

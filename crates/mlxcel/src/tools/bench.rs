@@ -6,8 +6,9 @@ mod timing;
 
 use std::path::Path;
 
+use mlxcel_core::backend::device;
 use mlxcel_core::generate::{Limits, Options};
-use mlxcel_core::{Error, ErrorKind, Layout, Result, device};
+use mlxcel_core::{Error, ErrorKind, Layout, Result};
 
 use self::decode_step::decode_step;
 use self::report::{BenchReport, BenchRun, FullLogitsRun, median};

@@ -7,13 +7,13 @@ use mlx_rs::{Array, ops, transforms};
 use super::forward;
 use super::guesser::Guesser;
 use super::runner::Runner;
+use crate::backend::ops::{join, narrow, scalar, token_row};
 use crate::cache::{Input, MAX_GUESSES};
 use crate::generate::caches::Draft;
 use crate::generate::draw::{NextToken, pack};
 use crate::generate::plan::Decode;
 use crate::generate::task::Method;
 use crate::model::clamped_ids;
-use crate::ops::{join, narrow, scalar, token_row};
 use crate::{Result, SequenceId};
 
 /// After a round in which every guess was right, the draft has read neither of the last two tokens.

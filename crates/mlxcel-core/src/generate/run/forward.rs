@@ -3,9 +3,9 @@
 use mlx_rs::Array;
 
 use super::guarded;
+use crate::backend::ops::token_row;
 use crate::cache::Input;
 use crate::model::{last_logits, wanted_hidden_states};
-use crate::ops::token_row;
 use crate::{Cache, Error, LanguageModel, Layout, Result, SequenceId};
 
 /// The logits of the wanted rows, `[R, V]`. Those of one row go through an entry point.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use mlx_rs::{Array, ops};
 
+use crate::backend::ops::{cast, narrow, overwrite};
 use crate::generate::PlacedImage;
-use crate::ops::{cast, narrow, overwrite};
 use crate::{Error, Result};
 
 /// The images that lie at least partly within `chunk`.

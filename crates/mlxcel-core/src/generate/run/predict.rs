@@ -10,11 +10,11 @@ use mlx_rs::Array;
 use super::forward;
 use super::guesser::Guesser;
 use super::runner::Runner;
+use crate::backend::ops::{join, select_rows};
 use crate::cache::Input;
 use crate::generate::draw::{NextToken, pack};
 use crate::generate::plan::Decode;
 use crate::generate::task::{Method, Source};
-use crate::ops::{join, select_rows};
 use crate::{Error, LanguageModel, Result, SequenceId};
 
 /// The sequences that one network guesses for, in the order of their seats.

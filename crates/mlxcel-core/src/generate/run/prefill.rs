@@ -4,13 +4,13 @@ use mlx_rs::{Array, transforms};
 
 use super::runner::{Failure, Runner, Wanted, guarded};
 use super::{forward, images};
+use crate::backend::ops::{join, narrow, select_rows, token_row};
 use crate::cache::Input;
 use crate::generate::draw::{Scores, broken_logits, ranks};
 use crate::generate::plan::Chunk;
 use crate::generate::task::Phase;
 use crate::generate::{Event, FinishReason};
 use crate::model::last_logits;
-use crate::ops::{join, narrow, select_rows, token_row};
 use crate::{Result, SequenceId};
 
 /// Rows that go through the head at once when a prompt is scored.

@@ -6,12 +6,13 @@ use std::rc::Rc;
 use mlx_rs::{Array, transforms};
 
 use crate::adapter::{Selected, Selection, Share};
+use crate::backend::device;
+use crate::backend::ops::select_rows;
 use crate::generate::caches::Caches;
 use crate::generate::draw::Draw;
 use crate::generate::task::{Phase, Task, Tasks};
-use crate::ops::select_rows;
 use crate::sampling::Choice;
-use crate::{Error, ErrorKind, LanguageModel, Layout, Result, SequenceId, device};
+use crate::{Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
 pub(crate) struct Runner<'a> {
     pub model: &'a dyn LanguageModel,

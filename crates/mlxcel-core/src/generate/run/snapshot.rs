@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use super::Runner;
+use crate::SequenceId;
+use crate::backend::device;
 use crate::cache::{Place, Sequence};
 use crate::generate::Limits;
 use crate::generate::plan::{Extras, Snapshot, Stage, Status};
 use crate::generate::task::{Phase, Task};
-use crate::{SequenceId, device};
 
 /// A GPU's usual chunk would stall the decoding sequences for long. A processor's is shorter anyway.
 const BUSY_CHUNK: usize = if device::IS_METAL { 512 } else { usize::MAX };

@@ -4,11 +4,11 @@ use mlx_rs::Array;
 
 use super::Sight;
 use super::grouping::Grouping;
-use crate::kernels::{AttentionOptions, Kernels, Positions};
+use crate::backend::ops::{select_rows, split_heads};
+use crate::backend::{AttentionOptions, Kernels, Positions};
 use crate::layers::linear::UnreadLinear;
 use crate::layers::linear::fused::Fused;
 use crate::layers::{AttentionSpec, Linear, Norm};
-use crate::ops::{select_rows, split_heads};
 use crate::{Result, Weights};
 
 /// One layer's attention. Of its spec it takes the shapes, the scale, the biases and the RoPE.

@@ -10,9 +10,8 @@ use mlx_rs::Array;
 
 use super::PackedTexts;
 use crate::Result;
-use crate::kernels::{AttentionOptions, Kernels, Visible};
-use crate::matrix::Matrix;
-use crate::ops::{count_to, join, select_rows};
+use crate::backend::ops::{count_to, join, select_rows};
+use crate::backend::{AttentionOptions, Kernels, Matrix, Visible};
 
 /// The tokens of its own text that a token sees.
 #[derive(Clone, Copy, Eq, PartialEq)]

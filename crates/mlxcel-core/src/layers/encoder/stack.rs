@@ -5,9 +5,9 @@ use mlx_rs::Array;
 use super::attention::Rows;
 use super::grouping::Grouping;
 use super::{EncoderAttention, PackedTexts, Sight};
-use crate::kernels::Positions;
+use crate::backend::Positions;
+use crate::backend::ops::select_rows;
 use crate::layers::{Mlp, MlpSpec, Norm, bytes_per_value};
-use crate::ops::select_rows;
 use crate::{Result, Weights};
 
 /// Where a block's norms are. Each pair is the attention's and the feed-forward network's.

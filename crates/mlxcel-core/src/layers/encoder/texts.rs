@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kernels::Positions;
+use crate::backend::Positions;
 
 /// Where the texts of a pass lie, and which of their rows will be read.
 pub struct PackedTexts {

@@ -3,10 +3,10 @@
 use mlx_rs::Array;
 
 use super::{Linear, UnreadLinear};
+use crate::backend::Matrix;
+use crate::backend::ops::split_all;
 use crate::layers::Norm;
 use crate::layers::norm::normed;
-use crate::matrix::Matrix;
-use crate::ops::split_all;
 use crate::{Result, Weights};
 
 /// Projections of one input, run as a single product if they are stored alike.
@@ -95,7 +95,7 @@ mod tests {
 
     use super::*;
     use crate::adapter::Origin;
-    use crate::ffi::pending_operations;
+    use crate::backend::ffi::pending_operations;
     use crate::{Config, KernelChoice, Precision};
 
     /// Placeholders, so no test allocates these stacks.

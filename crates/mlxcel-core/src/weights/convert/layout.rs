@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, ops};
 
-use crate::ops::{every_other, scalar, split};
+use crate::backend::ops::{every_other, scalar, split};
 use crate::weights::stacks::{has_transposed_experts, mxfp4_values};
 use crate::weights::writer::{Planned, Tensors};
 use crate::{Config, Error, Result};

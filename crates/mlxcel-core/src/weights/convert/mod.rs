@@ -14,8 +14,8 @@ use super::files::{self, FLOATS};
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned, Tensors};
 use crate::adapter::Origins;
-use crate::format::Format;
-use crate::ops::cast;
+use crate::backend::Format;
+use crate::backend::ops::cast;
 use crate::{Config, Error, Precision, Result};
 
 /// Tensors that are never narrowed, since half precision would spoil them.

@@ -2,12 +2,11 @@
 
 use mlx_rs::{Array, Dtype};
 
-use crate::format::{Format, Mode, Packing};
-use crate::matrix::{Matrix, row_scales};
+use crate::backend::{Format, Matrix, Mode, Packing, ffi, row_scales};
 use crate::weights::files::FLOATS;
 use crate::weights::quantization::Quantization;
 use crate::weights::writer::{Named, Planned, Tensors};
-use crate::{Error, Result, ffi};
+use crate::{Error, Result};
 
 /// By module.
 pub(super) type Formats = Vec<(String, Format)>;

@@ -6,10 +6,10 @@ use mlx_rs::{Array, Dtype};
 
 use super::{Access, Weights};
 use crate::Result;
-use crate::format::{Format, Mode, Packing};
-use crate::kernels::{Kernels, MlxKernels, Projection, RowScaled};
-use crate::matrix::{Matrix, row_scales};
-use crate::ops::cast;
+use crate::backend::ops::cast;
+use crate::backend::{
+    Format, Kernels, Matrix, MlxKernels, Mode, Packing, Projection, RowScaled, row_scales,
+};
 use crate::weights::files::FLOATS;
 use crate::weights::quantization::Quantization;
 use crate::weights::stacks::from_mxfp4_blocks;

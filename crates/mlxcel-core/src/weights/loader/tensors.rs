@@ -5,7 +5,7 @@ use std::fmt::Display;
 use mlx_rs::{Array, Dtype};
 
 use super::{Access, Checkpoint, Weights};
-use crate::ops::{cast, count_to};
+use crate::backend::ops::{cast, count_to};
 use crate::weights::files::FLOATS;
 use crate::weights::tally::byte_size;
 use crate::{Error, Result};

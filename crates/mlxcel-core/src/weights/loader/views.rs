@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use super::{Access, Hints, Target, Weights};
 use crate::PipelineStage;
 use crate::adapter::{Adapters, Origin, Site};
-use crate::kernels::{Kernels, Projection};
+use crate::backend::{Kernels, Projection};
 
 #[doc(hidden)]
 impl Weights {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use mlx_rs::{Dtype, memory};
-use mlxcel_core::{Config, Precision, Result, Weights, device};
+use mlxcel_core::backend::device;
+use mlxcel_core::{Config, Precision, Result, Weights};
 use mlxcel_models::retrieval::{Recipe, RetrievalModel};
 
 use super::passes::Extent;

@@ -1,6 +1,7 @@
 //! Which texts share a pass.
 
-use mlxcel_core::{KernelChoice, device};
+use mlxcel_core::KernelChoice;
+use mlxcel_core::backend::device;
 
 /// As for a prompt's chunks: a device wants many rows for each launch, and a processor's caches few.
 pub(crate) fn default_pass_tokens(kernels: KernelChoice) -> usize {

@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use mlx_rs::transforms;
+use mlxcel_core::backend::device;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Event, Limits, Options, Request, Scheduler, Update};
-use mlxcel_core::ops::token_row;
-use mlxcel_core::{Cache, LanguageModel, Result, SequenceId, device};
+use mlxcel_core::{Cache, LanguageModel, Result, SequenceId};
 
 use super::report::{DecodeStep, median};
 

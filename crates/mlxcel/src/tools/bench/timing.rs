@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use mlx_rs::{memory, ops, transforms};
+use mlxcel_core::backend::device;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{
     Event, Generation, Limits, Options, Request, Scheduler, Update, logits_at_position,
 };
-use mlxcel_core::ops::token_row;
-use mlxcel_core::{Cache, LanguageModel, Result, SequenceId, device};
+use mlxcel_core::{Cache, LanguageModel, Result, SequenceId};
 
 use super::report::{BenchRun, FullLogitsRun};
 use crate::engine::rate;

@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::{Activation, LowRank, Projection};
 use crate::Result;
-use crate::matrix::Matrix;
+use crate::backend::Matrix;
 
 /// The angles of a rotary embedding.
 #[derive(Clone)]

@@ -13,9 +13,8 @@ use super::{
     Scan, Visible,
 };
 use crate::Result;
-use crate::format::{Format, Mode, Packing};
-use crate::matrix::Matrix;
-use crate::ops::{join, narrow, softplus, split, split_heads};
+use crate::backend::ops::{join, narrow, softplus, split, split_heads};
+use crate::backend::{Format, Matrix, Mode, Packing};
 
 /// Values from −1 to 1 that depend only on the shape and the seed.
 fn random(shape: &[i32], seed: u64) -> Array {
@@ -210,7 +209,7 @@ fn delta_operands(length: i32, heads: i32, [width, size]: [i32; 2]) -> (Delta, A
 /// Without Metal, MLX's fused operation is the plain recurrence.
 #[track_caller]
 fn assert_follows_the_recurrence(case: impl std::fmt::Debug, delta: &Delta, state: &Array) {
-    for (output, want) in super::delta::fused(delta, state).unwrap().iter().enumerate() {
+    for (output, want) in super::mlx::delta::fused(delta, state).unwrap().iter().enumerate() {
         assert_close((&case, output), &super::gated_delta(delta, state).unwrap()[output], want);
     }
 }
@@ -257,7 +256,7 @@ fn a_fused_delta_layer_agrees_with_its_separate_operations() {
                 log_decay: softplus(&inputs[2].add(&dt_bias)?)?.multiply(&rates)?,
                 beta: ops::sigmoid(&inputs[1])?,
             };
-            let [y, memory] = super::delta::fused(&delta, &state[1])?;
+            let [y, memory] = super::mlx::delta::fused(&delta, &state[1])?;
             let y = MlxKernels.rms_norm(&y, Some(&weight), 0.1)?.flatten(2, 3)?;
             Ok([y, narrow(&padded, 1, length..length + count - 1)?, memory])
         };
@@ -296,7 +295,7 @@ fn the_delta_rule_adds_no_node_for_each_token() {
     let [short, long] = [70, 128].map(|length| {
         let (delta, state) = delta_operands(length, 4, [8, 8]);
         let [y, state] = super::gated_delta(&delta, &state).unwrap();
-        crate::ffi::pending_operations(&[&y, &state]).len()
+        crate::backend::ffi::pending_operations(&[&y, &state]).len()
     });
     assert!(long <= short, "{short} and {long}");
 }

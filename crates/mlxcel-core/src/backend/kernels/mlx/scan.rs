@@ -2,10 +2,10 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::Scan;
 use super::elementwise::Elementwise;
 use crate::Result;
-use crate::ops::{cast, count_to, every_other, join, narrow};
+use crate::backend::Scan;
+use crate::backend::ops::{cast, count_to, every_other, join, narrow};
 
 /// Tokens scanned at once. Temporaries grow with it, or with its square.
 const BLOCK: i32 = 256;

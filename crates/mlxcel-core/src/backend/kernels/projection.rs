@@ -6,9 +6,9 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype, ops};
 
 use super::Activation;
-use crate::matrix::Matrix;
-use crate::ops::{cast, count_to, narrow};
-use crate::{Result, device, ffi};
+use crate::Result;
+use crate::backend::ops::{cast, count_to, narrow};
+use crate::backend::{Matrix, device, ffi};
 
 /// What comes before and after a product.
 #[derive(Clone, Copy, Default)]

@@ -1,8 +1,14 @@
-//! What MLX knows and sets about Metal. These calls work on any device, so that Linux runs them.
+//! The device that MLX computes on. The calls about Metal work on any device, so Linux tests them.
 
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::num::NonZeroUsize;
+
+pub use super::ffi::{peak_resident_bytes, pending_operations, synchronize};
+
+/// Whether arrays are computed by Metal rather than by the processor.
+pub const IS_METAL: bool = cfg!(target_os = "macos");
 
 const TF32: &CStr = c"MLX_ENABLE_TF32";
 
@@ -44,4 +50,12 @@ pub fn working_set_bytes() -> Option<u64> {
         mlx_sys::mlx_device_free(device);
         is_known.then_some(bytes as u64)
     }
+}
+
+/// Sets how many threads the CPU kernels of this process use, where there are such kernels.
+pub fn set_threads(count: NonZeroUsize) {
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    mlxcel_cpu::set_threads(count);
+    #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+    let _ = count;
 }

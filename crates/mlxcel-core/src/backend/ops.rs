@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype};
 
-use crate::{Result, ffi};
+use crate::Result;
+use crate::backend::ffi;
 
 /// `x` in `dtype`.
 pub fn cast(x: &Array, dtype: Dtype) -> Result<Array> {

@@ -12,9 +12,8 @@ use super::{
     Positions, Projection, Rotation, Scan, Visible,
 };
 use crate::Result;
-use crate::format::Mode;
-use crate::matrix::Matrix;
-use crate::ops::{cast, count_to};
+use crate::backend::ops::{cast, count_to};
+use crate::backend::{Matrix, Mode};
 
 /// The most rows for which a product takes in the operations around it.
 const FUSED_ROWS: usize = 8;

@@ -5,13 +5,13 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::elementwise::Elementwise;
-use super::{
-    Activation, AttentionOptions, Filter, Kernels, Positions, Projection, Rotation, Scan, Visible,
-    attention, scan,
-};
+use super::{attention, scan};
 use crate::Result;
-use crate::matrix::Matrix;
-use crate::ops::{cast, merge_heads, narrow};
+use crate::backend::ops::{cast, merge_heads, narrow};
+use crate::backend::{
+    Activation, AttentionOptions, Filter, Kernels, Matrix, Positions, Projection, Rotation, Scan,
+    Visible,
+};
 
 pub(crate) struct MlxKernels;
 

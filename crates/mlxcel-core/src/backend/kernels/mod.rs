@@ -1,26 +1,21 @@
 //! The heavy operations, on MLX or on our CPU kernels.
 
 mod activation;
-mod attention;
 mod choice;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod cpu;
-mod delta;
-mod elementwise;
 mod interface;
 mod low_rank;
 mod mlx;
 mod projection;
-mod scan;
 #[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
 mod tests;
 
 pub use activation::Activation;
 pub use choice::{KernelChoice, Precision};
-pub(crate) use delta::gated_delta;
 pub(crate) use interface::{
     AttentionOptions, Delta, DeltaLayer, Filter, Kernels, Positions, Rotation, Scan, Visible,
 };
 pub(crate) use low_rank::{Block, LowRank};
-pub(crate) use mlx::MlxKernels;
+pub(crate) use mlx::{MlxKernels, gated_delta};
 pub(crate) use projection::{Before, Fusion, Projection, RowScaled};

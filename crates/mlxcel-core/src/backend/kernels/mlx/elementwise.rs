@@ -7,9 +7,9 @@ use mlx_rs::error::Exception;
 use mlx_rs::transforms::compile::compile;
 use mlx_rs::{Array, ops};
 
-use super::Activation;
-use crate::ops::{cast, scalar, scale};
-use crate::{Result, device};
+use crate::Result;
+use crate::backend::ops::{cast, scalar, scale};
+use crate::backend::{Activation, device};
 
 type Compiled = dyn FnMut(&[Array]) -> Result<Vec<Array>, Exception>;
 

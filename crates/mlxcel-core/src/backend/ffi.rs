@@ -8,7 +8,7 @@ use std::ptr;
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 
-use crate::format::{Format, Mode, Packing};
+use crate::backend::{Format, Mode, Packing};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };

@@ -5,10 +5,9 @@ use std::ops::Range;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask as Mask};
 use mlx_rs::{Array, ops};
 
-use super::{AttentionOptions, Visible};
-use crate::matrix::Matrix;
-use crate::ops::{cast, count_to, join, narrow, scalar, scale, soft_cap};
-use crate::{Result, ffi};
+use crate::Result;
+use crate::backend::ops::{cast, count_to, join, narrow, scalar, scale, soft_cap};
+use crate::backend::{AttentionOptions, Matrix, Visible, ffi};
 
 /// With more queries, unpacking a quantised cache takes less memory than all their scores would.
 const FEW_QUERIES: i32 = 16;

@@ -8,11 +8,8 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::{assert_agree, assert_close, each_cpu, gapped, laid_out, random};
-use crate::ffi;
-use crate::format::{Format, Mode, Packing};
-use crate::kernels::{Kernels, Projection};
-use crate::matrix::Matrix;
-use crate::ops::{cast, narrow};
+use crate::backend::ops::{cast, narrow};
+use crate::backend::{Format, Kernels, Matrix, Mode, Packing, Projection, ffi};
 
 const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Bfloat16, Dtype::Float16];
 

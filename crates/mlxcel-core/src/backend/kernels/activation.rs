@@ -6,7 +6,7 @@ use crate::{Config, Result};
 pub use mlxcel_cpu::Activation;
 // Elsewhere that crate is not a dependency.
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
-include!("../../../mlxcel-cpu/src/activation/function.rs");
+include!("../../../../mlxcel-cpu/src/activation/function.rs");
 
 #[doc(hidden)]
 impl Config {

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::Delta;
-use crate::ops::{cast, join, narrow};
-use crate::{Result, ffi};
+use crate::Result;
+use crate::backend::ops::{cast, join, narrow};
+use crate::backend::{Delta, ffi};
 
 /// Tokens whose updates are solved for at once. A power of two.
 const CHUNK: i32 = 64;
@@ -27,7 +27,7 @@ pub(crate) fn gated_delta(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     Ok([y, next.reshape(state.shape())?])
 }
 
-pub(super) fn fused(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
+pub(in crate::backend::kernels) fn fused(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     let Delta { queries, keys, values, log_decay, beta } = delta;
     ffi::gated_delta_update([queries, keys, values, &log_decay.exp()?, beta, state])
 }

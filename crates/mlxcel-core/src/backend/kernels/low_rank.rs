@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mlx_rs::{Array, ops};
 
 use crate::Result;
-use crate::ops::{cast, narrow};
+use crate::backend::ops::{cast, narrow};
 
 /// Turns a product into `gain · (product + x · downᵀ · up) + offset`.
 pub(crate) struct LowRank {

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype};
 
-use crate::format::Packing;
-use crate::ops::{cast, deinterleave, narrow};
-use crate::{Result, ffi};
+use crate::Result;
+use crate::backend::ops::{cast, deinterleave, narrow};
+use crate::backend::{Packing, ffi};
 
 /// `[out, in]`, or a stack `[count, out, in]`.
 #[derive(Clone)]

@@ -1,0 +1,16 @@
+//! Everything that touches MLX or the processor directly. It imports no other folder of this crate.
+
+pub mod device;
+pub(crate) mod ffi;
+mod format;
+mod kernels;
+mod matrix;
+pub mod ops;
+
+pub(crate) use format::{Format, Mode, Packing};
+pub use kernels::{Activation, KernelChoice, Precision};
+pub(crate) use kernels::{
+    AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, Kernels, LowRank,
+    MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, gated_delta,
+};
+pub(crate) use matrix::{Matrix, row_scales};
