@@ -5,18 +5,12 @@
 
 fn main() {
     println!("cargo::rerun-if-env-changed=DEP_MLX_LIB");
-    // The published mlx-sys links statically and names no folder.
     if let Ok(folder) = std::env::var("DEP_MLX_LIB") {
         // A packed archive brings its own copy, which comes first.
         let is_mac = std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos");
-        let own = if is_mac { "@executable_path" } else { "$ORIGIN" };
-        println!("cargo::rustc-link-arg=-Wl,-rpath,{own}/../lib/mlxcel/mlx/lib");
+        let binary_folder = if is_mac { "@executable_path" } else { "$ORIGIN" };
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{binary_folder}/../lib/mlxcel/mlx/lib");
         println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
-    }
-    // The published mlx-sys also lacks the functions that ours adds.
-    println!("cargo::rustc-check-cfg=cfg(mlx_extensions)");
-    if std::env::var_os("DEP_MLX_EXTENSIONS").is_some() {
-        println!("cargo::rustc-cfg=mlx_extensions");
     }
     if let Ok(build) = std::env::var("DEP_MLX_BUILD") {
         println!("cargo::rustc-env=MLXCEL_MLX_BUILD={build}");

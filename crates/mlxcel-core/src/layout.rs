@@ -1,6 +1,6 @@
 //! A model's sizes, and the memory that its sequences take.
 
-use crate::backend::device;
+use crate::backend::Device;
 use crate::cache::AttentionPattern;
 use crate::{Error, Result};
 
@@ -199,7 +199,8 @@ impl Layout {
     pub(crate) fn row_bytes(&self, len: usize, chunk: usize) -> u64 {
         let row = |state: &StateSize| match state.mlx_attention {
             Some(MlxAttention { score_bytes, score_bytes_on_cpu, .. }) => {
-                let each = if device::IS_METAL { score_bytes } else { score_bytes_on_cpu };
+                let each =
+                    if Device::CURRENT.is_metal() { score_bytes } else { score_bytes_on_cpu };
                 let keys =
                     state.window().map_or(len, |own| len.min(chunk.saturating_add(own as usize)));
                 each.saturating_mul(keys as u64 * SCORE_COPIES)

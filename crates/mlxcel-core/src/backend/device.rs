@@ -7,30 +7,51 @@ use std::num::NonZeroUsize;
 
 pub use super::ffi::{peak_resident_bytes, pending_operations, synchronize};
 
-/// Whether arrays are computed by Metal rather than by the processor.
-pub const IS_METAL: bool = cfg!(target_os = "macos");
+/// What computes MLX's arrays.
+///
+/// A decision that depends on the device takes one of these, so that a test on Linux can ask what
+/// a Mac would do.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Device {
+    /// The processor, through mlxcel's kernels or MLX's CPU back end.
+    Cpu,
+    /// The GPU of an Apple Silicon Mac.
+    Metal,
+}
+
+impl Device {
+    /// The device of this build.
+    pub const CURRENT: Self = if cfg!(target_os = "macos") { Self::Metal } else { Self::Cpu };
+
+    /// Whether this is [`Device::Metal`].
+    pub const fn is_metal(self) -> bool {
+        matches!(self, Self::Metal)
+    }
+
+    /// `cpu` or `metal`, as reports spell it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Metal => "metal",
+        }
+    }
+}
 
 const TF32: &CStr = c"MLX_ENABLE_TF32";
 
 /// Has the whole process multiply `f32` matrices exactly, which an M5 otherwise does not. The
-/// user's own `MLX_ENABLE_TF32` wins, and is the only way with the published mlx-sys.
+/// user's own `MLX_ENABLE_TF32` wins.
 pub fn forbid_tf32() {
     if std::env::var_os(&*TF32.to_string_lossy()).is_none() {
         // SAFETY: the name is a C string.
-        #[cfg(mlx_extensions)]
-        unsafe {
-            mlx_sys::mlxcel_config_update(TF32.as_ptr(), 0);
-        }
+        unsafe { mlx_sys::mlxcel_config_update(TF32.as_ptr(), 0) };
     }
 }
 
 /// Whether MLX may round the operands of `f32` products, on a device that can.
 pub fn allows_tf32() -> bool {
     // SAFETY: the name is a C string.
-    #[cfg(mlx_extensions)]
-    return unsafe { mlx_sys::mlxcel_config_get(TF32.as_ptr(), 1) != 0 };
-    #[cfg(not(mlx_extensions))]
-    std::env::var_os(&*TF32.to_string_lossy()).is_none_or(|value| value != "0")
+    unsafe { mlx_sys::mlxcel_config_get(TF32.as_ptr(), 1) != 0 }
 }
 
 /// The memory that Metal can use without swapping: a part of the machine's. `None` on a CPU.

@@ -259,7 +259,6 @@ pub(crate) fn dequantize(values: &Array, packing: &Packing, dtype: Dtype) -> Res
 
 /// MLX's gated delta rule, on queries, keys, values, decays, update rates and a state. Where it has
 /// no kernel for their shapes, it builds a graph for each token.
-#[cfg(mlx_extensions)]
 pub(crate) fn gated_delta_update(operands: [&Array; 6]) -> Result<[Array; 2]> {
     let handles = operands.map(Array::as_ptr);
     let mut state = ABSENT;
@@ -269,11 +268,6 @@ pub(crate) fn gated_delta_update(operands: [&Array; 6]) -> Result<[Array; 2]> {
     })?;
     // SAFETY: on success the handle is a new array that nothing else owns.
     Ok([output, unsafe { Array::from_ptr(state) }])
-}
-
-#[cfg(not(mlx_extensions))]
-pub(crate) fn gated_delta_update(_operands: [&Array; 6]) -> Result<[Array; 2]> {
-    Err(Error::new(ErrorKind::Unsupported, "this mlx-sys does not bind gated_delta_update"))
 }
 
 /// Whether `x` can be read without waiting for the device.

@@ -7,6 +7,7 @@ mod kernels;
 mod matrix;
 pub mod ops;
 
+pub use device::Device;
 pub(crate) use format::{Format, Mode, Packing};
 pub use kernels::{Activation, KernelChoice, Precision};
 pub(crate) use kernels::{

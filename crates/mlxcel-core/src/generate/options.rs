@@ -58,7 +58,11 @@ pub struct DiffusionOptions {
 impl Options {
     pub(super) fn step_size(&self) -> usize {
         // A GPU needs long chunks to be busy; a processor only spends memory on them.
-        self.prefill_step_size.unwrap_or(if crate::backend::device::IS_METAL { 2048 } else { 256 })
+        self.prefill_step_size.unwrap_or(if crate::backend::Device::CURRENT.is_metal() {
+            2048
+        } else {
+            256
+        })
     }
 
     pub(super) fn validate(&self, layout: &Layout) -> Result<()> {

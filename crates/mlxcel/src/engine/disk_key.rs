@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use blake3::Hasher;
-use mlxcel_core::backend::device;
+use mlxcel_core::backend::{Device, device};
 use mlxcel_core::{Config, Digest, DiskKey, Error, Precision, Result, weight_files};
 use serde_json::Value;
 
@@ -68,8 +68,9 @@ fn describe(config: &Config, settings: &Settings) -> String {
         families: _,
         stage: _,
     } = settings;
-    let rounds_products = device::IS_METAL && *precision == Precision::F32 && device::allows_tf32();
-    let code = (revision(config), kernels.name(), device::IS_METAL, rounds_products);
+    let rounds_products =
+        Device::CURRENT.is_metal() && *precision == Precision::F32 && device::allows_tf32();
+    let code = (revision(config), kernels.name(), Device::CURRENT.is_metal(), rounds_products);
     format!("{:?}", (code, precision, kv_bits, loads_prediction_layers, target.is_some()))
 }
 

@@ -2,7 +2,7 @@
 
 use mlx_rs::Dtype;
 use mlxcel_core::KernelChoice;
-use mlxcel_core::backend::device;
+use mlxcel_core::backend::{Device, device};
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -40,7 +40,7 @@ impl Machine {
                 .unwrap_or_default(),
             memory_bytes: memory_bytes(),
             os: System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.into()),
-            device: if device::IS_METAL { "metal" } else { "cpu" }.into(),
+            device: Device::CURRENT.name().into(),
             kernels: kernels.name().into(),
             threads,
             mlx: option_env!("MLXCEL_MLX_BUILD").unwrap_or("built from source").into(),

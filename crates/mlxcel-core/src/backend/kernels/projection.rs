@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::Activation;
 use crate::Result;
 use crate::backend::ops::{cast, count_to, narrow};
-use crate::backend::{Matrix, device, ffi};
+use crate::backend::{Device, Matrix, ffi};
 
 /// What comes before and after a product.
 #[derive(Clone, Copy, Default)]
@@ -76,7 +76,7 @@ impl Projection for Matrix {
             return ffi::gather_qmm(x, &self.values, packing, rows.as_ref(), choices, sorted);
         }
         // MLX's CPU build has this operation in f32 only.
-        let dtype = if device::IS_METAL { x.dtype() } else { Dtype::Float32 };
+        let dtype = if Device::CURRENT.is_metal() { x.dtype() } else { Dtype::Float32 };
         let stack = cast(&self.values, dtype)?.swap_axes(-1, -2)?;
         cast(&ops::gather_mm(cast(x, dtype)?, stack, rows.as_ref(), choices, sorted)?, x.dtype())
     }

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use super::Runner;
 use crate::SequenceId;
-use crate::backend::device;
+use crate::backend::Device;
 use crate::cache::{Place, Sequence};
 use crate::generate::Limits;
 use crate::generate::plan::{Extras, Snapshot, Stage, Status};
 use crate::generate::task::{Phase, Task};
 
 /// A GPU's usual chunk would stall the decoding sequences for long. A processor's is shorter anyway.
-const BUSY_CHUNK: usize = if device::IS_METAL { 512 } else { usize::MAX };
+const BUSY_CHUNK: usize = if Device::CURRENT.is_metal() { 512 } else { usize::MAX };
 
 impl Runner<'_> {
     pub fn snapshot(&self, limits: Limits, extras: Extras) -> Snapshot<'_> {

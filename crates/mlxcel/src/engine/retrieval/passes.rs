@@ -1,11 +1,11 @@
 //! Which texts share a pass.
 
 use mlxcel_core::KernelChoice;
-use mlxcel_core::backend::device;
+use mlxcel_core::backend::Device;
 
 /// As for a prompt's chunks: a device wants many rows for each launch, and a processor's caches few.
 pub(crate) fn default_pass_tokens(kernels: KernelChoice) -> usize {
-    if device::IS_METAL || kernels.threads().is_none() { 2048 } else { 256 }
+    if Device::CURRENT.is_metal() || kernels.threads().is_none() { 2048 } else { 256 }
 }
 
 /// The size of a pass. Each text counts as the longest, since that is what attention may hold.

@@ -9,7 +9,7 @@ use mlx_rs::{Array, ops};
 
 use crate::Result;
 use crate::backend::ops::{cast, scalar, scale};
-use crate::backend::{Activation, device};
+use crate::backend::{Activation, Device};
 
 type Compiled = dyn FnMut(&[Array]) -> Result<Vec<Array>, Exception>;
 
@@ -24,7 +24,7 @@ pub(super) enum Elementwise {
 impl Elementwise {
     /// On a processor, MLX would need a C++ compiler at run time to compile.
     pub fn run(self, inputs: &[Array]) -> Result<Vec<Array>> {
-        if device::IS_METAL { self.compiled(inputs) } else { self.plain(inputs) }
+        if Device::CURRENT.is_metal() { self.compiled(inputs) } else { self.plain(inputs) }
     }
 
     fn compiled(self, inputs: &[Array]) -> Result<Vec<Array>> {
@@ -92,6 +92,7 @@ fn activate(activation: Activation, x: &Array) -> Result<Array> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::device::pending_operations;
 
     fn ramp(shape: &[i32], offset: f32) -> Array {
         let values = (0..shape.iter().product()).map(|at: i32| (at as f32 + offset).sin());
@@ -100,7 +101,7 @@ mod tests {
 
     fn assert_compiles(chain: Elementwise, inputs: &[Array], expected_launches: usize) {
         let compiled = chain.compiled(inputs).unwrap();
-        let launches = device::pending_operations(&compiled.iter().collect::<Vec<_>>());
+        let launches = pending_operations(&compiled.iter().collect::<Vec<_>>());
         assert_eq!(launches.len(), expected_launches, "{launches:?}");
         for (got, want) in compiled.iter().zip(chain.plain(inputs).unwrap()) {
             assert_eq!(got.shape(), want.shape());
