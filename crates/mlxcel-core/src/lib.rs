@@ -6,16 +6,12 @@
 mod adapter;
 pub mod backend;
 mod cache;
-mod config;
 mod disk;
-mod error;
 pub mod generate;
 mod layout;
 mod model;
-mod python_json;
 mod sampling;
 mod stage;
-mod text;
 mod weights;
 
 // Parts that the other crates of this workspace build on. They may change in any release.
@@ -28,17 +24,15 @@ pub mod layers;
 pub use adapter::{Adapters, FittedAdapter, Origins, Selected};
 pub use backend::{KernelChoice, Precision};
 pub use cache::{Cache, SequenceId, Step};
-pub use config::Config;
-pub use error::{Error, ErrorKind, Result};
 pub use layout::Layout;
+pub use mlxcel_base::{Config, Error, ErrorKind, Result};
 pub use model::LanguageModel;
 pub use sampling::{LogprobsMode, Sampling};
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
     cache::Digest, cache::ImageSpan, disk::DiskCache, disk::DiskKey, disk::DiskKeys, disk::Removal,
-    layout::Diffusion, layout::Prediction, layout::StateSize, python_json::replace_non_finite,
-    stage::PipelineStage, text::decode_stream, text::decode_text, text::read_text,
+    layout::Diffusion, layout::Prediction, layout::StateSize, stage::PipelineStage,
     weights::Conversion, weights::INDEX_FILE, weights::adapter_hint, weights::foreign_weights_hint,
     weights::shard_names, weights::weight_files, weights::whole_shard_set,
 };

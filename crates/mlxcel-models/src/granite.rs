@@ -3,7 +3,7 @@
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
     Attention, AttentionSpec, Decoder, Experts, Layer, Layers, Mamba2, Mamba2Spec, Mlp, MlpSpec,
-    Norm, Residual, RopeSpec, Router, layers_of_type,
+    Norm, Residual, RopeSpec, Router, layers_of_type, named_activation,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -90,7 +90,7 @@ fn mamba_spec(config: &Config) -> Result<Mamba2Spec> {
         conv_size: config.count("mamba_d_conv")?,
         conv_bias: config.flag("mamba_conv_bias")?,
         bias: config.flag("mamba_proj_bias")?,
-        activation: config.activation("hidden_act")?,
+        activation: named_activation(&config, "hidden_act")?,
         dt_limit: config.optional("time_step_limit")?.unwrap_or([0.0, f32::INFINITY]),
         epsilon: config.positive("rms_norm_eps")?,
     })

@@ -2,7 +2,7 @@
 
 use mlxcel_core::layers::{
     Attention, AttentionSpec, Decoder, Embedding, Experts, Head, Layers, Linear, Mamba2,
-    Mamba2Spec, Mlp, MlpSpec, Norm, Residual, Router,
+    Mamba2Spec, Mlp, MlpSpec, Norm, Residual, Router, named_activation,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -93,7 +93,7 @@ fn mamba_spec(config: &Config) -> Result<Mamba2Spec> {
         conv_size: config.count("conv_kernel")?,
         conv_bias: config.flag("use_conv_bias")?,
         bias: config.flag("use_bias")?,
-        activation: config.activation("mamba_hidden_act")?,
+        activation: named_activation(config, "mamba_hidden_act")?,
         dt_limit: config.optional("time_step_limit")?.unwrap_or([0.0, f32::INFINITY]),
         epsilon: config.positive("layer_norm_epsilon")?,
     })

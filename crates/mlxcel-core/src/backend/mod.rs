@@ -9,7 +9,7 @@ pub mod ops;
 
 pub use device::Device;
 pub(crate) use format::{Format, Mode, Packing};
-pub use kernels::{Activation, KernelChoice, Precision};
+pub use kernels::{Activation, KernelChoice, Precision, named_activation};
 pub(crate) use kernels::{
     AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, Kernels, LowRank,
     MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, gated_delta,

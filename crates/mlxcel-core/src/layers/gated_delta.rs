@@ -7,7 +7,7 @@ use super::linear::fused::Fused;
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::backend::ops::{softplus, split};
-use crate::backend::{Before, Delta, DeltaLayer, Kernels, gated_delta};
+use crate::backend::{Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation};
 use crate::cache::Recurrence;
 use crate::{Config, Result, StateSize, Step, Weights};
 
@@ -78,7 +78,7 @@ impl GatedDelta {
             shape,
             input: load_input(shape, width, weights)?,
             conv: ShortConv::load(&weights.at("conv1d"), shape.channels(), conv_size, false)?,
-            activation: config.activation("hidden_act")?,
+            activation: named_activation(config, "hidden_act")?,
             unit_length: Norm::unit_length(weights, shape.key_dim, LENGTH_EPSILON)?,
             rates: by_head("A_log")?.exp()?.negative()?,
             dt_bias: by_head("dt_bias")?,

@@ -7,7 +7,7 @@ use super::linear::fused::Fused;
 use super::norm::normed;
 use super::{Layer, Linear, Norm};
 use crate::backend::ops::split;
-use crate::backend::{Activation, Before, Fusion, Kernels};
+use crate::backend::{Activation, Before, Fusion, Kernels, named_activation};
 use crate::{Config, Result, Step, Weights};
 
 /// The shape of a feed-forward network.
@@ -32,7 +32,7 @@ impl MlpSpec {
         Ok(Self {
             width: config.size("hidden_size")?,
             hidden: config.size(size_key)?,
-            activation: config.activation(activation_key)?,
+            activation: named_activation(config, activation_key)?,
             gated: true,
             bias: false,
         })

@@ -54,4 +54,4 @@ pub use stack::Layers;
 
 pub use crate::cache::{AttentionPattern, ImageSight};
 
-pub use crate::backend::Activation;
+pub use crate::backend::{Activation, named_activation};

@@ -5,8 +5,8 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use mlx_rs::Array;
 
 use super::{Activation, Embedding, Layer, Linear, Norm};
-use crate::backend::Kernels;
 use crate::backend::ops::{scale, split_all};
+use crate::backend::{Kernels, named_activation};
 use crate::{Config, Error, Result, Step, Weights};
 
 const WIDTH: &str = "hidden_size_per_layer_input";
@@ -79,7 +79,7 @@ impl PerLayerGate {
         Ok(Self {
             layer,
             gate: Linear::load(&weights.at("per_layer_input_gate"), model_width, width, false)?,
-            activation: config.activation("hidden_activation")?,
+            activation: named_activation(config, "hidden_activation")?,
             output: Linear::load(&weights.at("per_layer_projection"), width, model_width, false)?,
             kernels: weights.kernels(),
         })

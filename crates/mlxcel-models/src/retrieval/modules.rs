@@ -2,7 +2,8 @@
 
 use std::path::{Component, Path};
 
-use mlxcel_core::{Error, Result, read_text};
+use mlxcel_base::read_text;
+use mlxcel_core::{Error, Result};
 use serde_json::Value;
 
 pub const MODULES_FILE: &str = "modules.json";

@@ -2,6 +2,7 @@
 
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::narrow;
+use mlxcel_core::layers::named_activation;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
@@ -171,7 +172,7 @@ pub(super) fn projector(config: &Config, weights: &Weights, inputs: i32) -> Resu
         false => (weights.at(weights.find(&places, "linear_1.weight")), ["linear_1", "linear_2"]),
     };
     let width = text_width(config)?;
-    let activation = config.activation("projector_hidden_act")?;
+    let activation = named_activation(config, "projector_hidden_act")?;
     Projector::load(
         &weights,
         names,

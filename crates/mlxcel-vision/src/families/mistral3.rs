@@ -1,7 +1,7 @@
 //! Mistral 3: the whole image through Pixtral's tower, with a break after each row of tokens.
 
 use mlx_rs::Array;
-use mlxcel_core::layers::{Conv2dSpec, Functions, Linear, MlpSpec, Norm};
+use mlxcel_core::layers::{Conv2dSpec, Functions, Linear, MlpSpec, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
@@ -80,7 +80,7 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
     vision.only("model_type", "pixtral")?;
     vision.only("num_channels", 3)?;
     let weights = root.at(root.find(&PLACES, "ln_pre.weight"));
-    let mut spec = BlockSpec::read(vision, vision.activation("hidden_act")?, EPSILON)?;
+    let mut spec = BlockSpec::read(vision, named_activation(vision, "hidden_act")?, EPSILON)?;
     spec.mlp = MlpSpec { gated: true, bias: false, ..spec.mlp };
     let width = spec.mlp.width;
     let patch = vision.count("patch_size")?;

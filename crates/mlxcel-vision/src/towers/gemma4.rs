@@ -2,7 +2,9 @@
 
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_core::backend::ops::{cast, narrow, scalar, scale, split_heads};
-use mlxcel_core::layers::{Activation, AttentionSpec, Functions, Linear, Norm, PatchRope};
+use mlxcel_core::layers::{
+    Activation, AttentionSpec, Functions, Linear, Norm, PatchRope, named_activation,
+};
 use mlxcel_core::{Config, Error, Result, Weights};
 
 use super::{patch_grid, rope_frequencies, squares};
@@ -129,7 +131,7 @@ impl Block {
             gate_proj: linear("mlp.gate_proj", width, hidden)?,
             up_proj: linear("mlp.up_proj", width, hidden)?,
             down_proj: linear("mlp.down_proj", hidden, width)?,
-            activation: config.activation("hidden_activation")?,
+            activation: named_activation(config, "hidden_activation")?,
             functions: Functions::of(weights),
         })
     }

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{cast, join};
-use mlxcel_core::layers::{Activation, Functions, Linear, Norm};
+use mlxcel_core::layers::{Activation, Functions, Linear, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 
 use super::{Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares};
@@ -34,7 +34,7 @@ pub(crate) struct QwenTower {
 impl QwenTower {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         config.only("in_channels", 3)?;
-        let spec = BlockSpec::read(config, config.activation("hidden_act")?, EPSILON)?;
+        let spec = BlockSpec::read(config, named_activation(config, "hidden_act")?, EPSILON)?;
         let depth = config.count("depth")? as usize;
         let layers = weights.at("blocks").renamed(&NAMES);
         let block = |index| Block::load(&spec, &layers.at(index));

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::join;
-use mlxcel_core::layers::{Conv2dSpec, Linear, Norm};
+use mlxcel_core::layers::{Conv2dSpec, Linear, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
@@ -74,7 +74,7 @@ impl Vit {
         let last_norm = taps.is_none().then_some(last_norm);
         let taps = taps.unwrap_or(vec![shape.layers as usize]);
         let depth = taps.iter().copied().max().unwrap_or(0);
-        let spec = BlockSpec::read(config, config.activation("hidden_act")?, epsilon)?;
+        let spec = BlockSpec::read(config, named_activation(config, "hidden_act")?, epsilon)?;
         let block = |index: usize| {
             Block::load(
                 &spec,

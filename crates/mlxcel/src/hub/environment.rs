@@ -4,7 +4,8 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mlxcel_core::{Error, Result, read_text};
+use mlxcel_base::read_text;
+use mlxcel_core::{Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

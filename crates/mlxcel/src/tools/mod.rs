@@ -6,7 +6,8 @@ mod perplexity;
 
 pub use bench::BenchOptions;
 pub use convert::staging_folder;
-pub use mlxcel_core::{Conversion, decode_stream, decode_text, read_text, replace_non_finite};
+pub use mlxcel_base::{decode_stream, decode_text, read_text, replace_non_finite};
+pub use mlxcel_core::Conversion;
 
 pub use crate::engine::Status;
 pub use crate::hub::{list_downloads, remove_download, whole_downloads};

@@ -11,7 +11,7 @@ mod projection;
 #[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
 mod tests;
 
-pub use activation::Activation;
+pub use activation::{Activation, named_activation};
 pub use choice::{KernelChoice, Precision};
 pub(crate) use interface::{
     AttentionOptions, Delta, DeltaLayer, Filter, Kernels, Positions, Rotation, Scan, Visible,

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use mlxcel_core::{Config, Error, Result, read_text};
+use mlxcel_base::read_text;
+use mlxcel_core::{Config, Error, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 

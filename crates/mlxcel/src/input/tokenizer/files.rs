@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use mlxcel_core::{Config, Error, Result, read_text};
+use mlxcel_base::read_text;
+use mlxcel_core::{Config, Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};

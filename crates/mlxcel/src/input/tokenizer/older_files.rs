@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use mlxcel_core::{Config, Error, ErrorKind, Result, read_text};
+use mlxcel_base::read_text;
+use mlxcel_core::{Config, Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
 use super::class::Class;

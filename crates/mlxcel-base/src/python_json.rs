@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-/// Stands for `Infinity`, which it becomes as an `f32`.
+/// Stands for `Infinity`. Cast to an `f32`, this number is infinite.
 const HUGE: f64 = f64::MAX;
 
-/// Turns the bare `NaN` and `Infinity` that Python writes into JSON.
+/// Replaces Python's bare `NaN` with `null`, and `Infinity` with a huge number, to make valid JSON.
 pub fn replace_non_finite(mut text: &str) -> String {
     let finite = |bare: &str| bare.replace("Infinity", &format!("{HUGE:e}")).replace("NaN", "null");
     let mut replaced = String::with_capacity(text.len());
@@ -18,7 +18,7 @@ pub fn replace_non_finite(mut text: &str) -> String {
     replaced + &finite(text)
 }
 
-/// Of the one that `text` starts with. `None` if it is neither, or does not end.
+/// The length of the string or comment that `text` starts with, if there is one and it ends.
 fn string_or_comment_length(text: &str) -> Option<usize> {
     if text.starts_with("//") {
         return text.find('\n');

@@ -54,17 +54,17 @@ impl Error {
         self.kind
     }
 
-    #[doc(hidden)]
+    /// An [`ErrorKind::InvalidInput`] error.
     pub fn input(message: impl Display) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    #[doc(hidden)]
+    /// An [`ErrorKind::InvalidModel`] error.
     pub fn model(message: impl Display) -> Self {
         Self::new(ErrorKind::InvalidModel, message)
     }
 
-    #[doc(hidden)]
+    /// The error for a failure to read `path`: [`ErrorKind::NotFound`] or [`ErrorKind::Io`].
     pub fn reading(path: &Path, error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::NotFound => {
@@ -74,38 +74,45 @@ impl Error {
         }
     }
 
-    #[doc(hidden)]
+    /// The error for a failure to write `path`.
     pub fn writing(path: &Path, error: io::Error) -> Self {
         Self::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
     }
+}
 
-    fn mlx(message: &str) -> Self {
+#[cfg(feature = "mlx")]
+mod mlx {
+    use mlx_rs::error::{ConversionError, Exception, IoError};
+
+    use super::{Error, ErrorKind};
+
+    fn backend_error(message: &str) -> Error {
         // MLX ends its messages with a source path on the machine that built it.
         let message = message.rsplit_once(" at /").map_or(message, |(text, _)| text);
-        Self::new(ErrorKind::Backend, format!("MLX failed: {message}"))
+        Error::new(ErrorKind::Backend, format!("MLX failed: {message}"))
     }
-}
 
-impl From<mlx_rs::error::Exception> for Error {
-    fn from(error: mlx_rs::error::Exception) -> Self {
-        Self::mlx(error.what())
-    }
-}
-
-impl From<mlx_rs::error::ConversionError> for Error {
-    fn from(error: mlx_rs::error::ConversionError) -> Self {
-        match error {
-            mlx_rs::error::ConversionError::Exception(exception) => exception.into(),
-            other => Self::mlx(&other.to_string()),
+    impl From<Exception> for Error {
+        fn from(error: Exception) -> Self {
+            backend_error(error.what())
         }
     }
-}
 
-impl From<mlx_rs::error::IoError> for Error {
-    fn from(error: mlx_rs::error::IoError) -> Self {
-        match error {
-            mlx_rs::error::IoError::Exception(exception) => exception.into(),
-            other => Self::mlx(&other.to_string()),
+    impl From<ConversionError> for Error {
+        fn from(error: ConversionError) -> Self {
+            match error {
+                ConversionError::Exception(exception) => exception.into(),
+                other => backend_error(&other.to_string()),
+            }
+        }
+    }
+
+    impl From<IoError> for Error {
+        fn from(error: IoError) -> Self {
+            match error {
+                IoError::Exception(exception) => exception.into(),
+                other => backend_error(&other.to_string()),
+            }
         }
     }
 }

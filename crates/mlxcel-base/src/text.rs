@@ -1,4 +1,4 @@
-//! Text files as people save them.
+//! Text files in UTF-8 or UTF-16, which is what Windows' editors and PowerShell may save.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader};
@@ -18,7 +18,7 @@ pub fn decode_text(bytes: &[u8]) -> Option<String> {
     Some(text.into_owned())
 }
 
-/// The same for a text that is read bit by bit. What is not UTF-16 passes as it is.
+/// Decodes a stream of UTF-16 and drops a byte-order mark. Any other bytes pass unchecked.
 pub fn decode_stream(mut source: impl BufRead) -> io::Result<impl BufRead> {
     let start = source.fill_buf()?;
     let guess = guess_encoding(&start[..start.len() & !1]);
@@ -27,7 +27,7 @@ pub fn decode_stream(mut source: impl BufRead) -> io::Result<impl BufRead> {
     Ok(BufReader::new(decoder.strip_bom(true).build(source)))
 }
 
-/// Without a mark, UTF-16 gives itself away by the zero byte in each space and Latin letter.
+/// Without a byte-order mark, UTF-16 gives itself away by the zero byte in each space and Latin letter.
 fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
     let zeros =
         |parity: usize| bytes.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();

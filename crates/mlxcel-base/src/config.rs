@@ -11,13 +11,13 @@ use crate::{Error, ErrorKind, Result, read_text};
 
 /// Above any real width or vocabulary, and low enough that shapes cannot overflow.
 const MAX_SIZE: i32 = 1 << 22;
-/// The same for numbers that multiply each other: layers, heads, experts.
+/// A tighter limit, for numbers that multiply each other: layers, heads, experts.
 const MAX_COUNT: i32 = 1 << 12;
 
 /// A model's `config.json`.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The file and any enclosing fields, ready to go before a field's name.
+    /// What an error puts before a field's name: the file, and any enclosing fields.
     origin: String,
     fields: Map<String, Value>,
 }
@@ -53,10 +53,8 @@ impl Config {
     pub fn model_type(&self) -> Result<String> {
         self.get("model_type")
     }
-}
 
-#[doc(hidden)]
-impl Config {
+    /// A config with the fields of a JSON object. Any other value gives an empty config.
     pub fn from_value(value: Value) -> Self {
         Self { origin: "config.json: ".into(), fields: Map::new() }.with_defaults(value)
     }
@@ -99,10 +97,12 @@ impl Config {
         self
     }
 
+    /// Every field, as the file has it.
     pub fn fields(&self) -> &Map<String, Value> {
         &self.fields
     }
 
+    /// The name of every field.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.fields.keys().map(String::as_str)
     }
@@ -112,7 +112,7 @@ impl Config {
         self.fields.get(key).filter(|value| !value.is_null())
     }
 
-    /// Absent means off.
+    /// A boolean, which is false if the field is absent.
     pub fn flag(&self, key: &str) -> Result<bool> {
         Ok(self.optional(key)?.unwrap_or(false))
     }
@@ -137,6 +137,7 @@ impl Config {
         self.integer(key, 1, 1 << 30)
     }
 
+    /// A finite number above zero.
     pub fn positive(&self, key: &str) -> Result<f32> {
         match self.get::<f32>(key)? {
             value if value > 0.0 && value.is_finite() => Ok(value),
@@ -144,13 +145,13 @@ impl Config {
         }
     }
 
-    /// Applies `read`, one of the getters above, if the field is there.
+    /// Applies a getter, such as [`Self::size`], if the field is there.
     pub fn maybe<T>(
         &self,
         key: &str,
-        read: impl Fn(&Self, &str) -> Result<T>,
+        getter: impl Fn(&Self, &str) -> Result<T>,
     ) -> Result<Option<T>> {
-        self.raw(key).map(|_| read(self, key)).transpose()
+        self.raw(key).map(|_| getter(self, key)).transpose()
     }
 
     /// A nested object.
@@ -158,7 +159,7 @@ impl Config {
         Ok(Self { origin: format!("{}{key}.", self.origin), fields: self.get(key)? })
     }
 
-    /// Refuses a field that would change the maths in a way that is not implemented.
+    /// Refuses any value of the field but `implemented`. An absent field passes.
     pub fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<()> {
         let implemented = implemented.into();
         let same = |value: &Value| {
@@ -167,10 +168,12 @@ impl Config {
         if self.raw(key).is_none_or(same) { Ok(()) } else { Err(self.unsupported(key)) }
     }
 
+    /// The error for a bad field. `complaint` follows the field's name: "is missing".
     pub fn invalid(&self, key: &str, complaint: impl Display) -> Error {
         Error::model(format!("{}{key} {complaint}", self.origin))
     }
 
+    /// The error for a field whose value asks for something that is not implemented.
     pub fn unsupported(&self, key: &str) -> Error {
         let value = self.fields.get(key).unwrap_or(&Value::Null);
         Error::new(

@@ -1,0 +1,18 @@
+//! What every other crate of mlxcel stands on.
+//!
+//! - [`Error`] is the one error type: an [`ErrorKind`], and a message that names the cause.
+//! - [`Config`] is a model's `config.json`, or another JSON file of a model. Its getters check each
+//!   field, and their errors name the file and the field.
+//! - [`read_text`] reads a text file in UTF-8 or UTF-16, with or without a byte-order mark.
+//!
+//! The crate needs no MLX. Its `mlx` feature lets `?` turn MLX's errors into an [`Error`].
+
+mod config;
+mod error;
+mod python_json;
+mod text;
+
+pub use config::Config;
+pub use error::{Error, ErrorKind, Result};
+pub use python_json::replace_non_finite;
+pub use text::{decode_stream, decode_text, read_text};
