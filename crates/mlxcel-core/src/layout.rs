@@ -227,8 +227,8 @@ impl Layout {
         self.states.iter().map(|state| state.bytes(capacity, &room)).fold(0, u64::saturating_add)
     }
 
-    /// The same for the layers that forget, which is what a checkpoint holds.
-    pub(crate) fn checkpoint_bytes(&self, len: usize, room: usize) -> u64 {
+    /// The same for the layers that forget, which is what a snapshot holds.
+    pub(crate) fn snapshot_bytes(&self, len: usize, room: usize) -> u64 {
         let forgetful = self.states.iter().filter(|state| state.forgets());
         forgetful.map(|state| state.bytes(len, |_| room)).sum()
     }
@@ -244,7 +244,7 @@ impl Layout {
 
     /// The most guesses that Metal's kernel for a few queries can check with the token before them.
     #[doc(hidden)]
-    pub fn fast_guesses(&self) -> usize {
+    pub fn fused_draft_tokens(&self) -> usize {
         let layers = self.states.iter().filter_map(|state| state.mlx_attention);
         let queries = layers.map(|layer| (32 / layer.heads_per_key_head.max(1)).clamp(2, 8));
         queries.min().map_or(usize::MAX, |queries| queries - 1)

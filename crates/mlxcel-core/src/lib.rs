@@ -6,10 +6,10 @@
 mod adapter;
 pub mod backend;
 mod cache;
-mod disk;
 pub mod generate;
 mod layout;
 mod model;
+mod prefix_cache;
 mod sampling;
 mod stage;
 mod weights;
@@ -31,8 +31,9 @@ pub use sampling::{LogprobsMode, Sampling};
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    cache::Digest, cache::ImageSpan, disk::DiskCache, disk::DiskKey, disk::DiskKeys, disk::Removal,
-    layout::Diffusion, layout::Prediction, layout::StateSize, stage::PipelineStage,
-    weights::Conversion, weights::INDEX_FILE, weights::adapter_hint, weights::foreign_weights_hint,
-    weights::shard_names, weights::weight_files, weights::whole_shard_set,
+    cache::Digest, cache::ImageSpan, layout::Diffusion, layout::Prediction, layout::StateSize,
+    prefix_cache::disk::DiskCache, prefix_cache::disk::DiskKey, prefix_cache::disk::DiskKeys,
+    prefix_cache::disk::Removal, stage::PipelineStage, weights::Conversion, weights::INDEX_FILE,
+    weights::adapter_hint, weights::foreign_weights_hint, weights::shard_names,
+    weights::weight_files, weights::whole_shard_set,
 };

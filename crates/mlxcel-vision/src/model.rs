@@ -92,7 +92,7 @@ impl VisionLanguageModel {
         let span = ImageSpan {
             digest: piece.digest,
             positions: start..start + piece.tokens,
-            both_ways: self.vision.encoder.attends_both_ways(),
+            bidirectional: self.vision.encoder.attends_both_ways(),
             grid: piece.grid.map(|grid| [1, grid.rows, grid.columns]),
         };
         let vision = self.vision.clone();

@@ -2,10 +2,10 @@
 
 use mlx_rs::{Array, transforms};
 
-use super::checkpoint::UNDO;
-use super::history::{TIME, zeros};
+use super::kv::{TIME, zeros};
 use super::sequence::{Sequence, State};
-use super::slab::{self, Seat};
+use super::slab::{self, Slot};
+use super::snapshot::UNDO;
 use super::{Arrangement, Cache, Edit, Place, SequenceId};
 use crate::Result;
 use crate::backend::device;
@@ -32,7 +32,7 @@ impl Cache {
             }
             match place {
                 Place::Own { capacity } => sequence.capacity = capacity,
-                Place::Kept => sequence.hidden = None,
+                Place::Compact => sequence.hidden = None,
                 Place::Slab { .. } => {}
             }
         }
@@ -60,14 +60,14 @@ impl Cache {
         Ok(())
     }
 
-    /// Gives sequences that have ended their [`Place::Kept`] now. The others stay where they are,
+    /// Gives sequences that have ended their [`Place::Compact`] now. The others stay where they are,
     /// in slabs with no empty slot if memory `is_short`. An error is as for [`Self::arrange`].
     pub(crate) fn compact(&mut self, ids: &[SequenceId], is_short: bool) -> Result<()> {
         let mut arrangement = Arrangement::default();
         for (&id, sequence) in &self.sequences {
             if ids.contains(&id) {
-                arrangement.places.insert(id, Place::Kept);
-            } else if let Some(Seat { class, .. }) = sequence.seat {
+                arrangement.places.insert(id, Place::Compact);
+            } else if let Some(Slot { class, .. }) = sequence.seat {
                 arrangement.places.insert(id, Place::Slab { class });
                 let slots = arrangement.slots.entry(class).or_default();
                 *slots = if is_short { *slots + 1 } else { self.slabs[&class].slots };
@@ -85,7 +85,9 @@ impl Cache {
             arrangement.places.iter().filter(|(_, place)| **place == Place::Slab { class })
         {
             match &self.sequences[id] {
-                Sequence { seat: Some(seat), .. } if seat.class == class => staying.push(seat.slot),
+                Sequence { seat: Some(seat), .. } if seat.class == class => {
+                    staying.push(seat.index)
+                }
                 Sequence { len: 1.., .. } => joining.push(*id),
                 _ => {}
             }
@@ -116,13 +118,13 @@ impl Cache {
             let (undo, capacity) = match place {
                 Place::Own { capacity } => (1, capacity as i32),
                 Place::Slab { .. } => (1, 0),
-                Place::Kept => (UNDO, 0),
+                Place::Compact => (UNDO, 0),
             };
             let copy = match sequence.layers.get(layer) {
-                Some(State::History(history)) => {
-                    let kept = history.needed(sequence.len as i32, undo);
+                Some(State::Kv(kv)) => {
+                    let kept = kv.needed(sequence.len as i32, undo);
                     let entries = self.entries(sequence, layer, kept.clone())?;
-                    State::History(history.with_copy_of(entries, kept, capacity)?)
+                    State::Kv(kv.with_copy_of(entries, kept, capacity)?)
                 }
                 Some(State::Recurrent(recurrent)) => State::Recurrent(recurrent.alone()?),
                 _ => continue,
@@ -162,14 +164,14 @@ impl Cache {
     /// Turns a sequence's own buffers into whole rows for a slab.
     fn take_row(&mut self, id: SequenceId, layer: usize, class: usize) -> Result<Vec<Array>> {
         let Sequence { len, layers, .. } = self.sequence(id);
-        let Some(State::History(history)) = layers.get_mut(layer) else {
+        let Some(State::Kv(kv)) = layers.get_mut(layer) else {
             return Ok(Vec::new());
         };
-        let columns = slab::columns(class, history.pattern);
-        let start = history.start.max(*len as i32 - columns);
-        let entries = history.read(start..*len as i32)?;
-        history.buffers.clear();
-        history.start = start;
+        let columns = slab::columns(class, kv.pattern);
+        let start = kv.start.max(*len as i32 - columns);
+        let entries = kv.read(start..*len as i32)?;
+        kv.buffers.clear();
+        kv.start = start;
         entries.iter().map(|entries| slab::row(entries, start, columns)).collect()
     }
 
@@ -181,11 +183,11 @@ impl Cache {
             let seats = self.sequences.values_mut().filter_map(|sequence| sequence.seat.as_mut());
             for seat in seats.filter(|seat| seat.class == class) {
                 if let Some(old_slots) = &rebuilt_from {
-                    seat.slot = old_slots.partition_point(|&old| old < seat.slot) as i32;
+                    seat.index = old_slots.partition_point(|&old| old < seat.index) as i32;
                 }
             }
             for (id, slot) in joining {
-                self.sequence(id).seat = Some(Seat { class, slot });
+                self.sequence(id).seat = Some(Slot { class, index: slot });
             }
             self.slabs.entry(class).or_default().slots = slots;
         }

@@ -29,19 +29,19 @@ impl<'a> Step<'a> {
             )));
         }
         self.enter_whole(layer);
-        self.remember(&[keys.clone(), values.clone()], AttentionPattern::Causal)?;
+        self.append_kv(&[keys.clone(), values.clone()], AttentionPattern::Causal)?;
         self.attend_to(View::default(), queries, &|queries, seen, visible| {
             let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
             MlxKernels.attention(queries, &seen, &AttentionOptions::scaled(scale), visible)
         })
     }
 
-    /// Adds `entries`, each `[B, Hk, L, D]`, to the running layer's history of each sequence.
-    pub(crate) fn remember(&mut self, entries: &[Array], pattern: AttentionPattern) -> Result<()> {
+    /// Adds `entries`, each `[B, Hk, L, D]`, to the running layer's kv of each sequence.
+    pub(crate) fn append_kv(&mut self, entries: &[Array], pattern: AttentionPattern) -> Result<()> {
         for spans in self.spans.chunk_by_mut(share_a_slab) {
             match spans[0].class().and_then(|class| self.slabs.get_mut(&class)) {
-                Some(slab) => slab.remember(self.layer, spans, entries)?,
-                None => spans[0].remember(self.layer, entries, pattern)?,
+                Some(slab) => slab.append_kv(self.layer, spans, entries)?,
+                None => spans[0].append_kv(self.layer, entries, pattern)?,
             }
         }
         Ok(())

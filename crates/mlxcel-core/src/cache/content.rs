@@ -14,7 +14,8 @@ pub struct ImageSpan {
     pub digest: Digest,
     pub positions: Range<usize>,
     /// Whether those positions see each other both ways. A forward pass then never splits them.
-    pub both_ways: bool,
+    #[serde(rename = "both_ways")]
+    pub bidirectional: bool,
     /// Its frames, rows and columns of tokens, if the model gives positions three axes.
     pub grid: Option<[usize; 3]>,
 }
@@ -49,20 +50,18 @@ impl Content {
 
     /// `len`, or less if that would split a run that sees both ways.
     pub fn whole_images_in(&self, len: usize) -> usize {
-        self.both_ways().find(|run| run.contains(&len)).map_or(len, |run| run.start)
+        self.bidirectional().find(|run| run.contains(&len)).map_or(len, |run| run.start)
     }
 
-    pub fn both_ways(&self) -> impl Iterator<Item = &Range<usize>> {
-        self.images.iter().filter(|image| image.both_ways).map(|image| &image.positions)
+    pub fn bidirectional(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.images.iter().filter(|image| image.bidirectional).map(|image| &image.positions)
     }
 
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
-        self.images.retain(
-            |ImageSpan { positions, both_ways, .. }| {
-                if *both_ways { positions.end <= len } else { positions.start < len }
-            },
-        );
+        self.images.retain(|ImageSpan { positions, bidirectional, .. }| {
+            if *bidirectional { positions.end <= len } else { positions.start < len }
+        });
     }
 
     /// The time, row and column of token `index`. Text counts on from the largest before it, so an
@@ -96,9 +95,13 @@ fn common_prefix(a: &[u32], b: &[u32]) -> usize {
 mod tests {
     use super::*;
 
-    fn with_image(digest: u8, both_ways: bool) -> Content {
-        let image =
-            ImageSpan { digest: [digest; 32], positions: 2..8, both_ways, grid: Some([1, 2, 3]) };
+    fn with_image(digest: u8, bidirectional: bool) -> Content {
+        let image = ImageSpan {
+            digest: [digest; 32],
+            positions: 2..8,
+            bidirectional,
+            grid: Some([1, 2, 3]),
+        };
         Content { tokens: vec![7; 200], images: vec![image], ..Content::default() }
     }
 

@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::content::Digest;
-use super::history::zeros;
+use super::kv::zeros;
 use super::span::{Span, by_axis};
 use super::step::Step;
 use crate::backend::ops::{cast, join, narrow};

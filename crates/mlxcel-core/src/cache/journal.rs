@@ -13,8 +13,8 @@ pub(crate) enum Edit {
     Restore { id: SequenceId, len: usize },
     Copy { from: SequenceId, to: SequenceId },
     Fork { from: SequenceId, to: SequenceId, len: usize },
-    AddCheckpoint(SequenceId),
-    KeepCheckpoints { id: SequenceId, lens: Vec<usize> },
+    AddSnapshot(SequenceId),
+    KeepSnapshots { id: SequenceId, lens: Vec<usize> },
     Arrange(Arrangement),
 }
 

@@ -2,12 +2,11 @@
 
 mod arrange;
 mod attention;
-mod checkpoint;
 mod content;
-mod history;
 mod id;
 mod inputs;
 mod journal;
+mod kv;
 mod pattern;
 mod place;
 mod prediction;
@@ -20,6 +19,7 @@ mod sequence;
 mod shapes;
 mod slab;
 mod slab_pass;
+mod snapshot;
 mod span;
 mod stacks;
 mod stand_in;
@@ -28,21 +28,21 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use checkpoint::{MAX_CHECKPOINTS, UNDO, WORTH_SHARING, pins};
 pub(crate) use content::Content;
 pub use content::{Digest, ImageSpan};
-pub(crate) use history::WINDOW_ROOM;
 pub use id::SequenceId;
 pub(crate) use journal::{Edit, Journal};
+pub(crate) use kv::WINDOW_ROOM;
 pub(crate) use pattern::View;
 pub use pattern::{AttentionPattern, ImageSight};
 pub(crate) use place::{Arrangement, Place};
-pub(crate) use raw::{RawCheckpoint, RawLayers, RawState};
+pub(crate) use raw::{RawLayers, RawSnapshot, RawState};
 pub(crate) use recurrence::Recurrence;
 pub(crate) use segment::Segment;
 pub(crate) use sequence::{MAX_LEN, Sequence};
 pub(crate) use shapes::{LayerShape, TensorShape};
-pub(crate) use slab::MAX_GUESSES;
+pub(crate) use slab::MAX_DRAFT_TOKENS;
+pub(crate) use snapshot::{MAX_SNAPSHOTS, UNDO, WORTH_SHARING, pins};
 pub use step::Step;
 pub(crate) use step::{Input, Side};
 pub use store::Cache;

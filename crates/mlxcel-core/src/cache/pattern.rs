@@ -54,7 +54,7 @@ pub enum ImageSight {
 /// The entries that a layer attends to.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct View {
-    /// The earlier layer whose history it reads, if not its own.
+    /// The earlier layer whose kv it reads, if not its own.
     pub source: Option<usize>,
     pub images: ImageSight,
     /// Whether the queries' own tokens have no entries, since the source has not read them.

@@ -17,7 +17,7 @@ pub(crate) enum Place {
         class: usize,
     },
     /// In buffers with no room, since it has ended.
-    Kept,
+    Compact,
 }
 
 /// Where sequences should be. It names every one that is in a slab now.

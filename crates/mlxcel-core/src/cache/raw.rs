@@ -3,8 +3,8 @@
 use mlx_rs::{Array, Dtype, transforms};
 
 use super::content::Content;
-use super::history::History;
-use super::recurrent::Recurrent;
+use super::kv::KvCache;
+use super::recurrent::RecurrentState;
 use super::sequence::{Sequence, State};
 use super::shapes::{LayerShape, TensorShape};
 use crate::Result;
@@ -14,12 +14,12 @@ use crate::Result;
 pub(crate) struct RawLayers {
     pub shapes: Vec<LayerShape>,
     /// The values of each layer's [`LayerShape::tensors`], as evaluated arrays of bytes. A
-    /// history that was read from a file has room after its entries.
+    /// kv that was read from a file has room after its entries.
     pub arrays: Vec<Vec<Array>>,
 }
 
 /// The layers that forget, as they were after `len` tokens.
-pub(crate) struct RawCheckpoint {
+pub(crate) struct RawSnapshot {
     /// They can go back to this length.
     pub earliest: usize,
     pub len: usize,
@@ -28,15 +28,15 @@ pub(crate) struct RawCheckpoint {
 
 pub(crate) struct RawState {
     /// The layers that remember every token.
-    pub history: RawLayers,
+    pub kv: RawLayers,
     /// The earliest first. There are none if no layer forgets.
-    pub checkpoints: Vec<RawCheckpoint>,
+    pub snapshots: Vec<RawSnapshot>,
 }
 
 impl RawState {
     pub fn bytes(&self) -> u64 {
-        let checkpoints = self.checkpoints.iter().map(|checkpoint| &checkpoint.layers);
-        let arrays = checkpoints.chain([&self.history]).flat_map(|layers| &layers.arrays);
+        let snapshots = self.snapshots.iter().map(|snapshot| &snapshot.layers);
+        let arrays = snapshots.chain([&self.kv]).flat_map(|layers| &layers.arrays);
         arrays.flatten().map(|array| array.nbytes() as u64).sum()
     }
 }
@@ -44,28 +44,28 @@ impl RawState {
 impl Sequence {
     /// Shares the memory of a sequence that has been compacted, and so copies nothing.
     pub fn to_raw(&self) -> Result<RawState> {
-        let history = raw_layers(&self.layers, self.len, |state| !forgets(state))?;
-        let kept = self.checkpoints.iter().map(|checkpoint| (checkpoint.len, &checkpoint.layers));
-        let mut checkpoints = Vec::new();
+        let kv = raw_layers(&self.layers, self.len, |state| !forgets(state))?;
+        let kept = self.snapshots.iter().map(|snapshot| (snapshot.len, &snapshot.layers));
+        let mut snapshots = Vec::new();
         for (len, layers) in kept.chain([(self.len, &self.layers)]) {
             if layers.iter().any(forgets) {
                 let resumes_at = |len: &usize| layers.iter().all(|state| state.resumes_at(*len));
                 let earliest = (1..=len).rev().take_while(resumes_at).last().unwrap_or(len);
                 let layers = raw_layers(layers, len, forgets)?;
-                checkpoints.push(RawCheckpoint { earliest, len, layers });
+                snapshots.push(RawSnapshot { earliest, len, layers });
             }
         }
-        Ok(RawState { history, checkpoints })
+        Ok(RawState { kv, snapshots })
     }
 
     /// The sequence that has read `content`. The `state` must reach that far, and has at most one
-    /// checkpoint, which can go back there.
+    /// snapshot, which can go back there.
     pub fn from_raw(content: Content, state: RawState) -> Result<Self> {
         let len = content.tokens.len();
         let mut sequence = Self { len, content, batch: 1, ..Self::default() };
-        sequence.fill(state.history, len)?;
-        for checkpoint in state.checkpoints {
-            sequence.fill(checkpoint.layers, checkpoint.len)?;
+        sequence.fill(state.kv, len)?;
+        for snapshot in state.snapshots {
+            sequence.fill(snapshot.layers, snapshot.len)?;
         }
         transforms::eval(sequence.arrays())?;
         Ok(sequence)
@@ -79,13 +79,13 @@ impl Sequence {
             }
             *self.state(layer) = match *shape {
                 LayerShape::Empty => continue,
-                LayerShape::History { pattern, start, .. } => {
-                    let empty = History::new(pattern, &arrays);
-                    State::History(History { buffers: arrays, start, ..empty })
+                LayerShape::Kv { pattern, start, .. } => {
+                    let empty = KvCache::new(pattern, &arrays);
+                    State::Kv(KvCache { buffers: arrays, start, ..empty })
                 }
                 LayerShape::Recurrent { len, arrays: ref own, .. } => {
                     let replay = arrays.split_off(own.len());
-                    let mut recurrent = Recurrent::deal(arrays, &[len]).remove(0);
+                    let mut recurrent = RecurrentState::deal(arrays, &[len]).remove(0);
                     recurrent.replay = replay;
                     State::Recurrent(recurrent)
                 }
@@ -98,7 +98,7 @@ impl Sequence {
 fn forgets(state: &State) -> bool {
     match state {
         State::Empty => false,
-        State::History(history) => history.pattern.limit().is_some(),
+        State::Kv(kv) => kv.pattern.limit().is_some(),
         State::Recurrent(_) => true,
     }
 }
@@ -119,15 +119,15 @@ fn raw_layer(state: &State, len: usize) -> Result<(LayerShape, Vec<Array>)> {
     let shapes = |arrays: &[Array]| arrays.iter().map(TensorShape::of).collect::<Result<Vec<_>>>();
     Ok(match state {
         State::Empty => (LayerShape::Empty, Vec::new()),
-        State::History(history) => {
-            let History { pattern, mut start, .. } = *history;
+        State::Kv(kv) => {
+            let KvCache { pattern, mut start, .. } = *kv;
             if pattern.limit().is_none() {
                 // The same for every length, so that blocks of different sequences match.
                 start = pattern.first_visible(len as i32);
             }
-            let arrays = history.read(start..len as i32)?;
+            let arrays = kv.read(start..len as i32)?;
             let token = shapes(&arrays)?.iter().map(|shape| shape.with_tokens(1)).collect();
-            (LayerShape::History { pattern, start, token }, arrays)
+            (LayerShape::Kv { pattern, start, token }, arrays)
         }
         State::Recurrent(recurrent) => {
             let shape = LayerShape::Recurrent {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::recurrent::Recurrent;
+use super::recurrent::RecurrentState;
 use super::sequence::State;
 use super::span::{Span, foreign_state};
 use super::step::Step;
@@ -49,27 +49,27 @@ fn advance(
     let length = spans[0].rows.len() as i32;
     let rows = spans[0].rows.start..spans[spans.len() - 1].rows.end;
     for span in spans.iter_mut().filter(|span| span.positions.start == 0) {
-        let initial = Recurrent::deal(layer.initial(batch)?, &[0]).remove(0);
+        let initial = RecurrentState::deal(layer.initial(batch)?, &[0]).remove(0);
         *span.sequence.state(index) = State::Recurrent(initial);
     }
     let earlier = spans.iter().map(|span| resume(span, index, layer));
     let mut earlier = earlier.collect::<Result<Vec<_>>>()?;
     // These outlive the pass, and must not keep the stacks that they came from alive.
     if spans.iter().any(|span| span.sequence.is_guessing) {
-        earlier = Recurrent::restacked(&Vec::from_iter(&earlier))?;
+        earlier = RecurrentState::restacked(&Vec::from_iter(&earlier))?;
     }
     let stacked = |x: &Array| Ok(narrow(x, 1, rows.clone())?.reshape(&[-1, length, x.dim(2)])?);
     let stacked = inputs.iter().map(stacked).collect::<Result<Vec<_>>>()?;
 
     let _adapters = select_adapters(layer, spans, length);
     let (mut outputs, state) =
-        layer.advance(&stacked, &Recurrent::gather(&Vec::from_iter(&earlier))?)?;
+        layer.advance(&stacked, &RecurrentState::gather(&Vec::from_iter(&earlier))?)?;
     // MLX would leave what no later layer needs to the end, and hold its inputs until then.
     if length > 1 {
         outputs = ffi::depends(&outputs, &state)?;
     }
     let lens: Vec<i32> = spans.iter().map(|span| span.positions.end).collect();
-    let states = Recurrent::deal(state, &lens).into_iter().zip(earlier);
+    let states = RecurrentState::deal(state, &lens).into_iter().zip(earlier);
     for (span, (mut state, earlier)) in spans.iter_mut().zip(states) {
         if span.sequence.is_guessing {
             state = state.after_guesses(earlier, part(inputs, span.rows.clone())?)?;
@@ -80,7 +80,7 @@ fn advance(
 }
 
 /// The state at the start of `span`. After a wrong guess, the right ones before it are read again.
-fn resume(span: &Span, index: usize, layer: &dyn Recurrence) -> Result<Recurrent> {
+fn resume(span: &Span, index: usize, layer: &dyn Recurrence) -> Result<RecurrentState> {
     let Some(State::Recurrent(state)) = span.sequence.layers.get(index) else {
         return Err(foreign_state());
     };
@@ -90,8 +90,8 @@ fn resume(span: &Span, index: usize, layer: &dyn Recurrence) -> Result<Recurrent
     }
     let _adapters = select_adapters(layer, std::slice::from_ref(span), kept);
     let (_, arrays) =
-        layer.advance(&part(&state.replay, 0..kept)?, &Recurrent::gather(&[state])?)?;
-    Ok(Recurrent::deal(arrays, &[span.positions.start]).remove(0))
+        layer.advance(&part(&state.replay, 0..kept)?, &RecurrentState::gather(&[state])?)?;
+    Ok(RecurrentState::deal(arrays, &[span.positions.start]).remove(0))
 }
 
 fn select_adapters(layer: &dyn Recurrence, spans: &[Span], rows_each: i32) -> Option<Selected> {

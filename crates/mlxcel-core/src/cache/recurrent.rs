@@ -10,7 +10,7 @@ use crate::backend::ops::{join, narrow};
 
 /// One sequence's rows of arrays that others may share.
 #[derive(Clone)]
-pub(crate) struct Recurrent {
+pub(crate) struct RecurrentState {
     pub(super) arrays: Vec<Array>,
     /// The number of tokens that the state has seen.
     pub(super) len: i32,
@@ -27,7 +27,7 @@ pub(crate) struct Recurrent {
     pub(super) bytes_elsewhere: Option<u64>,
 }
 
-impl Recurrent {
+impl RecurrentState {
     /// Deals the rows of `arrays` out in equal parts, to sequences of these lengths.
     pub(super) fn deal(arrays: Vec<Array>, lens: &[i32]) -> Vec<Self> {
         static STACKS: AtomicU64 = AtomicU64::new(0);

@@ -25,8 +25,8 @@ impl Cache {
                 self.check_restorable(from, len)?;
                 self.fork(from, to, len)?;
             }
-            Edit::AddCheckpoint(id) => self.add_checkpoint(id)?,
-            Edit::KeepCheckpoints { id, ref lens } => self.keep_checkpoints(id, lens),
+            Edit::AddSnapshot(id) => self.add_snapshot(id)?,
+            Edit::KeepSnapshots { id, ref lens } => self.keep_snapshots(id, lens),
             Edit::Arrange(ref arrangement) => {
                 check_sizes(arrangement, max_tokens)?;
                 self.arrange(arrangement)?;
@@ -48,7 +48,7 @@ fn check_sizes(arrangement: &Arrangement, max_tokens: usize) -> Result<()> {
     let tokens = arrangement.places.values().map(|place| match *place {
         Place::Own { capacity } => capacity,
         Place::Slab { class } => class,
-        Place::Kept => 0,
+        Place::Compact => 0,
     });
     let tokens = tokens.chain(arrangement.slots.keys().copied()).max().unwrap_or(0);
     let slots = arrangement.slots.values().copied().max().unwrap_or(0);

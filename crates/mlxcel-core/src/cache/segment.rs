@@ -40,7 +40,7 @@ impl Segment {
             expected_len: span.sequence.expected_len,
             is_guessing: span.sequence.is_guessing,
             images: images
-                .filter(|image| image.both_ways || image.grid.is_some())
+                .filter(|image| image.bidirectional || image.grid.is_some())
                 .cloned()
                 .collect(),
         }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use super::content::Content;
-use super::history::History;
-use super::recurrent::Recurrent;
-use super::slab::Seat;
+use super::kv::KvCache;
+use super::recurrent::RecurrentState;
+use super::slab::Slot;
 use crate::layout::{MlxAttention, StateSize};
 
 /// Far beyond any context, and low enough that positions cannot overflow.
@@ -33,19 +33,19 @@ pub(crate) struct Sequence {
     pub capacity: usize,
     /// Whether the keys were rotated with LongRoPE's long table.
     pub long_rope: bool,
-    /// Where the first prompt of its branch of a conversation ended. The checkpoint there stays,
+    /// Where the first prompt of its branch of a conversation ended. The snapshot there stays,
     /// since many templates write all that follows a question anew when the next one comes.
     pub branch_len: usize,
-    /// Where its latest prompt asked for checkpoints. Those stay too.
+    /// Where its latest prompt asked for snapshots. Those stay too.
     pub pins: Vec<usize>,
-    pub seat: Option<Seat>,
+    pub seat: Option<Slot>,
     /// Whether its guesses are made from `hidden`.
     pub keeps_hidden: bool,
     pub(super) hidden: Option<Hidden>,
     pub(super) batch: i32,
     pub(super) layers: Vec<State>,
     /// The earliest first.
-    pub(super) checkpoints: Vec<Checkpoint>,
+    pub(super) snapshots: Vec<StateSnapshot>,
 }
 
 /// The final hidden states of the rows that a sequence's latest pass yielded.
@@ -58,7 +58,7 @@ pub(super) struct Hidden {
 
 /// What the layers that forget held after `len` tokens. The others are `Empty` here.
 #[derive(Clone)]
-pub(super) struct Checkpoint {
+pub(super) struct StateSnapshot {
     pub len: usize,
     pub layers: Vec<State>,
 }
@@ -68,15 +68,15 @@ pub(super) struct Checkpoint {
 pub(crate) enum State {
     #[default]
     Empty,
-    History(History),
-    Recurrent(Recurrent),
+    Kv(KvCache),
+    Recurrent(RecurrentState),
 }
 
 impl State {
     pub(super) fn arrays(&self) -> impl Iterator<Item = &Array> {
         let (arrays, replay): (&[Array], &[Array]) = match self {
             Self::Empty => (&[], &[]),
-            Self::History(history) => (&history.buffers, &[]),
+            Self::Kv(kv) => (&kv.buffers, &[]),
             Self::Recurrent(recurrent) => (&recurrent.arrays, &recurrent.replay),
         };
         arrays.iter().chain(replay)
@@ -85,7 +85,7 @@ impl State {
     pub(super) fn bytes(&self) -> u64 {
         match self {
             Self::Empty => 0,
-            Self::History(history) => history.bytes(),
+            Self::Kv(kv) => kv.bytes(),
             Self::Recurrent(recurrent) => recurrent.bytes(),
         }
     }
@@ -93,7 +93,7 @@ impl State {
     pub(super) fn resumes_at(&self, len: usize) -> bool {
         match self {
             Self::Empty => true,
-            Self::History(history) => history.resumes_at(len as i32),
+            Self::Kv(kv) => kv.resumes_at(len as i32),
             Self::Recurrent(recurrent) => recurrent.resumes_at(len as i32),
         }
     }
@@ -118,7 +118,7 @@ impl Sequence {
         } else if self.can_rewind(len) {
             self.len = len;
             self.content.truncate(len);
-            self.checkpoints.retain(|checkpoint| checkpoint.len <= len);
+            self.snapshots.retain(|snapshot| snapshot.len <= len);
             self.is_guessing = false;
             for state in &mut self.layers {
                 if let State::Recurrent(recurrent) = state {
@@ -133,9 +133,9 @@ impl Sequence {
     pub fn state_sizes(&self, uses_slabs: bool) -> Vec<StateSize> {
         let size = |state: &State| match state {
             State::Empty => None,
-            State::History(history) => Some(StateSize {
-                bytes_per_token: history.bytes_per_token,
-                pattern: history.pattern,
+            State::Kv(kv) => Some(StateSize {
+                bytes_per_token: kv.bytes_per_token,
+                pattern: kv.pattern,
                 mlx_attention: uses_slabs.then(MlxAttention::default),
                 ..StateSize::default()
             }),

@@ -4,7 +4,7 @@ use mlx_rs::{Array, Dtype};
 use serde::{Deserialize, Serialize};
 
 use super::AttentionPattern;
-use super::history::TIME;
+use super::kv::TIME;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -12,7 +12,8 @@ pub(crate) enum LayerShape {
     Empty,
     /// It has an entry for each position from `start` on. `token` is one of them, `[1, H, 1, D]`
     /// in each buffer.
-    History {
+    #[serde(rename = "KvCache")]
+    Kv {
         pattern: AttentionPattern,
         start: i32,
         token: Vec<TensorShape>,
@@ -45,7 +46,7 @@ impl LayerShape {
     pub fn tensors(&self, len: usize) -> Vec<TensorShape> {
         match self {
             Self::Empty => Vec::new(),
-            Self::History { start, token, .. } => {
+            Self::Kv { start, token, .. } => {
                 token.iter().map(|token| token.with_tokens(len as i32 - start)).collect()
             }
             Self::Recurrent { arrays, replay, .. } => {
@@ -58,7 +59,7 @@ impl LayerShape {
     pub fn is_possible(&self, earliest: usize, len: usize) -> bool {
         let is_whole = match self {
             Self::Empty => true,
-            Self::History { pattern, start, token } => {
+            Self::Kv { pattern, start, token } => {
                 pattern.limit().is_none_or(|tokens| tokens > 0)
                     && (0..=pattern.first_visible(earliest as i32)).contains(start)
                     && !token.is_empty()

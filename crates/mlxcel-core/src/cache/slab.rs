@@ -5,19 +5,19 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use super::AttentionPattern;
-use super::history::{TIME, join_with_room};
+use super::kv::{TIME, join_with_room};
 use crate::Result;
 use crate::backend::ops::{join, narrow};
 
 /// The most guesses in one pass. A ring has this much room beyond its window.
-pub(crate) const MAX_GUESSES: usize = 64;
+pub(crate) const MAX_DRAFT_TOKENS: usize = 64;
 
 /// Where a sequence's histories lie, if they are in a slab.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Seat {
+pub(crate) struct Slot {
     /// The slab's length class: the most tokens that its sequences have.
     pub class: usize,
-    pub slot: i32,
+    pub index: i32,
 }
 
 /// Position `p` is in column `p` modulo the number of columns, so a window is a ring.
@@ -47,7 +47,7 @@ impl Slab {
 }
 
 pub(super) fn columns(class: usize, pattern: AttentionPattern) -> i32 {
-    pattern.limit().map_or(class, |window| class.min(window as usize + MAX_GUESSES)) as i32
+    pattern.limit().map_or(class, |window| class.min(window as usize + MAX_DRAFT_TOKENS)) as i32
 }
 
 /// A whole row that holds `entries`, the first of which is at position `start`. The rest is zeros,

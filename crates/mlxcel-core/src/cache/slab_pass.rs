@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, ops};
 
-use super::history::TIME;
+use super::kv::TIME;
 use super::slab::Slab;
 use super::span::{Attend, Span};
 use super::{AttentionPattern, View};
@@ -50,20 +50,20 @@ impl<'a> SlabPass<'a> {
     }
 
     /// Writes the rows of `entries` that belong to `spans`.
-    pub fn remember(&mut self, layer: usize, spans: &mut [Span], entries: &[Array]) -> Result<()> {
-        // A seated sequence without this history is refused before the slab is indexed.
-        spans[0].history(layer)?;
+    pub fn append_kv(&mut self, layer: usize, spans: &mut [Span], entries: &[Array]) -> Result<()> {
+        // A seated sequence without this kv is refused before the slab is indexed.
+        spans[0].kv(layer)?;
         let buffers = &mut self.slab.layers[layer];
         let columns = buffers[0].dim(TIME);
         for span in spans.iter_mut() {
             let Range { start, end } = span.positions;
-            let history = span.history_mut(layer)?;
-            if end - columns > history.pattern.first_visible(start) {
+            let kv = span.kv_mut(layer)?;
+            if end - columns > kv.pattern.first_visible(start) {
                 return Err(Error::input(
                     "the step is longer than the room that was planned for it",
                 ));
             }
-            history.start = history.start.max(end - columns);
+            kv.start = kv.start.max(end - columns);
         }
         let rows = spans[0].rows.start..spans[spans.len() - 1].rows.end;
         let target = remembered(&mut self.targets, columns, || {
@@ -92,7 +92,7 @@ impl<'a> SlabPass<'a> {
     ) -> Result<Array> {
         let (heads, width) = (queries.dim(1), queries.dim(3));
         let kind = GridKind {
-            pattern: spans[0].history(layer)?.pattern,
+            pattern: spans[0].kv(layer)?.pattern,
             heads,
             is_narrowed,
             is_ahead_of_source: view.is_ahead_of_source,

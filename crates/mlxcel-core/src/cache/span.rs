@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::history::{History, TIME};
+use super::kv::{KvCache, TIME};
 use super::sequence::{Sequence, State};
 use super::{AttentionPattern, ImageSight, SequenceId, View};
 use crate::backend::ops::narrow;
@@ -49,11 +49,11 @@ impl Span<'_> {
     }
 
     pub fn slot(&self) -> i32 {
-        self.sequence.seat.map_or(0, |seat| seat.slot)
+        self.sequence.seat.map_or(0, |seat| seat.index)
     }
 
     /// Adds this span's rows of `entries` to the sequence's own buffers.
-    pub fn remember(
+    pub fn append_kv(
         &mut self,
         layer: usize,
         entries: &[Array],
@@ -66,24 +66,24 @@ impl Span<'_> {
         let capacity = self.sequence.next_capacity(position as usize);
         let state = self.sequence.state(layer);
         if position == 0 {
-            *state = State::History(History::new(pattern, &entries));
+            *state = State::Kv(KvCache::new(pattern, &entries));
         }
         match state {
-            State::History(history) => history.write(&entries, position, undo, capacity),
+            State::Kv(kv) => kv.write(&entries, position, undo, capacity),
             _ => Err(foreign_state()),
         }
     }
 
-    pub fn history(&self, layer: usize) -> Result<&History> {
+    pub fn kv(&self, layer: usize) -> Result<&KvCache> {
         match self.sequence.layers.get(layer) {
-            Some(State::History(history)) => Ok(history),
+            Some(State::Kv(kv)) => Ok(kv),
             _ => Err(foreign_state()),
         }
     }
 
-    pub fn history_mut(&mut self, layer: usize) -> Result<&mut History> {
+    pub fn kv_mut(&mut self, layer: usize) -> Result<&mut KvCache> {
         match self.sequence.layers.get_mut(layer) {
-            Some(State::History(history)) => Ok(history),
+            Some(State::Kv(kv)) => Ok(kv),
             _ => Err(foreign_state()),
         }
     }
@@ -97,12 +97,12 @@ impl Span<'_> {
         queries: &Array,
         attend: Attend,
     ) -> Result<Array> {
-        let history = self.history(layer)?;
+        let kv = self.kv(layer)?;
         let (positions, rows) = self.outputs(is_narrowed);
         let mut visible: Vec<_> =
-            positions.map(|query| self.seen_by(query, history.pattern, view)).collect();
+            positions.map(|query| self.seen_by(query, kv.pattern, view)).collect();
         let seen = if view.takes_whole_buffers {
-            history.start..history.end_of_room()
+            kv.start..kv.end_of_room()
         } else {
             visible[0].start..visible[visible.len() - 1].end
         };
@@ -110,7 +110,7 @@ impl Span<'_> {
             *keys = keys.start - seen.start..keys.end - seen.start;
         }
         let visible = Visible::Ranges(&visible, seen.start);
-        attend(&narrow(queries, TIME, rows)?, &history.read(seen)?, visible)
+        attend(&narrow(queries, TIME, rows)?, &kv.read(seen)?, visible)
     }
 
     fn seen_by(&self, query: i32, pattern: AttentionPattern, view: View) -> Range<i32> {
@@ -121,7 +121,8 @@ impl Span<'_> {
         if pattern == AttentionPattern::Bidirectional {
             return first..self.positions.end;
         }
-        let image = self.sequence.content.both_ways().find(|run| run.contains(&(query as usize)));
+        let image =
+            self.sequence.content.bidirectional().find(|run| run.contains(&(query as usize)));
         let Some(image) = image else {
             return first..query + 1;
         };

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use mlx_rs::transforms;
 
-use super::recurrent::Recurrent;
+use super::recurrent::RecurrentState;
 use super::sequence::{Sequence, State};
 use super::{Cache, SequenceId};
 use crate::Result;
@@ -65,7 +65,7 @@ impl Cache {
                 let Some(states) = ids.iter().map(state).collect::<Option<Vec<_>>>() else {
                     continue;
                 };
-                let states = Recurrent::restacked(&states)?;
+                let states = RecurrentState::restacked(&states)?;
                 copies.extend_from_slice(&states[0].arrays);
                 for (&id, state) in ids.iter().zip(states) {
                     self.sequence(id).layers[layer] = State::Recurrent(state);
@@ -99,11 +99,11 @@ impl Cache {
 
 impl Sequence {
     /// Its first recurrent state, if that shares its arrays. All its layers are stacked alike.
-    pub(super) fn stacked_state(&self) -> Option<&Recurrent> {
+    pub(super) fn stacked_state(&self) -> Option<&RecurrentState> {
         self.recurrent_states().next().filter(|state| !state.is_alone())
     }
 
-    fn recurrent_states(&self) -> impl Iterator<Item = &Recurrent> {
+    fn recurrent_states(&self) -> impl Iterator<Item = &RecurrentState> {
         self.layers.iter().filter_map(|state| match state {
             State::Recurrent(recurrent) => Some(recurrent),
             _ => None,

@@ -30,14 +30,14 @@ impl Step<'_> {
         if size.is_recurrent() {
             self.recur(&NoRecurrence, &[zeros(&[1, rows, 1])])?;
         } else {
-            self.remember(&[zeros(&[1, 1, rows, 1])], size.pattern)?;
+            self.append_kv(&[zeros(&[1, 1, rows, 1])], size.pattern)?;
         }
         if let Some(limit) = size.rope_switch {
             self.rows_longer_than(limit, Side::Input)?;
         }
         for span in &mut self.spans {
             match span.sequence.state(self.layer) {
-                State::History(history) => history.bytes_per_token = size.bytes_per_token,
+                State::Kv(kv) => kv.bytes_per_token = size.bytes_per_token,
                 State::Recurrent(recurrent) => recurrent.bytes_elsewhere = Some(size.fixed_bytes),
                 State::Empty => {}
             }

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use super::history::History;
+use super::kv::KvCache;
 use super::sequence::{Sequence, State};
-use super::slab::{Seat, Slab};
+use super::slab::{Slab, Slot};
 use super::step::{Input, Step};
 use super::{AttentionPattern, Edit, Journal, SequenceId};
 use crate::{Error, Result};
@@ -111,7 +111,7 @@ impl Cache {
         self.sequences.get(&id)
     }
 
-    pub(crate) fn seat(&self, id: SequenceId) -> Option<Seat> {
+    pub(crate) fn seat(&self, id: SequenceId) -> Option<Slot> {
         self.get(id)?.seat
     }
 
@@ -121,23 +121,23 @@ impl Cache {
         self.sequence(id).restore(len);
     }
 
-    pub(crate) fn add_checkpoint(&mut self, id: SequenceId) -> Result<()> {
-        self.note(|| Edit::AddCheckpoint(id));
-        self.sequence(id).add_checkpoint()
+    pub(crate) fn add_snapshot(&mut self, id: SequenceId) -> Result<()> {
+        self.note(|| Edit::AddSnapshot(id));
+        self.sequence(id).add_snapshot()
     }
 
-    /// Keeps at most `count` of a sequence's checkpoints, and no more than any sequence may have.
-    pub(crate) fn thin_checkpoints(&mut self, id: SequenceId, count: usize) {
+    /// Keeps at most `count` of a sequence's snapshots, and no more than any sequence may have.
+    pub(crate) fn thin_snapshots(&mut self, id: SequenceId, count: usize) {
         let Some(sequence) = self.get(id) else { return };
-        let lens = sequence.best_checkpoints(usize::MAX, count);
-        if lens.len() < sequence.checkpoints.len() {
-            self.keep_checkpoints(id, &lens);
+        let lens = sequence.best_snapshots(usize::MAX, count);
+        if lens.len() < sequence.snapshots.len() {
+            self.keep_snapshots(id, &lens);
         }
     }
 
-    pub(super) fn keep_checkpoints(&mut self, id: SequenceId, lens: &[usize]) {
-        self.note(|| Edit::KeepCheckpoints { id, lens: lens.to_vec() });
-        self.sequence(id).checkpoints.retain(|checkpoint| lens.contains(&checkpoint.len));
+    pub(super) fn keep_snapshots(&mut self, id: SequenceId, lens: &[usize]) {
+        self.note(|| Edit::KeepSnapshots { id, lens: lens.to_vec() });
+        self.sequence(id).snapshots.retain(|snapshot| lens.contains(&snapshot.len));
     }
 
     /// The two share their arrays until one of them writes. `from` must not be in a slab.
@@ -153,9 +153,9 @@ impl Cache {
         let mut fork = self.sequence(from).clone();
         fork.restore(len);
         for layer in 0..fork.layers.len() {
-            if let State::History(history) = &fork.layers[layer] {
-                let buffers = self.entries(&fork, layer, history.start..len as i32)?;
-                fork.layers[layer] = State::History(History { buffers, ..*history });
+            if let State::Kv(kv) = &fork.layers[layer] {
+                let buffers = self.entries(&fork, layer, kv.start..len as i32)?;
+                fork.layers[layer] = State::Kv(KvCache { buffers, ..*kv });
             }
         }
         fork.seat = None;
@@ -199,9 +199,8 @@ impl Cache {
         for sequence in ids.iter().filter_map(|&id| self.get(id)) {
             for (layer, state) in sequence.layers.iter().enumerate() {
                 match (state, sequence.seat) {
-                    (State::History(history), _)
-                        if history.pattern != AttentionPattern::AfterFirst => {}
-                    (State::History(_), Some(seat)) => {
+                    (State::Kv(kv), _) if kv.pattern != AttentionPattern::AfterFirst => {}
+                    (State::Kv(_), Some(seat)) => {
                         arrays.extend(&self.slabs[&seat.class].layers[layer])
                     }
                     _ => arrays.extend(state.arrays()),
@@ -214,7 +213,7 @@ impl Cache {
     /// The memory of the slabs and of `ids`, with their spare room.
     pub(crate) fn bytes(&self, ids: impl IntoIterator<Item = SequenceId>) -> u64 {
         let own = |sequence: &Sequence| {
-            sequence.bytes() + sequence.checkpoint_bytes(usize::MAX, usize::MAX)
+            sequence.bytes() + sequence.snapshot_bytes(usize::MAX, usize::MAX)
         };
         let slabs = self.slab_arrays().map(Array::nbytes).sum::<usize>() as u64;
         slabs + ids.into_iter().filter_map(|id| self.get(id)).map(own).sum::<u64>()
@@ -228,10 +227,10 @@ impl Cache {
         positions: Range<i32>,
     ) -> Result<Vec<Array>> {
         match (&sequence.layers[layer], sequence.seat) {
-            (State::History(history), Some(seat)) if history.buffers.is_empty() => {
-                self.slabs[&seat.class].read(layer, seat.slot, positions)
+            (State::Kv(kv), Some(seat)) if kv.buffers.is_empty() => {
+                self.slabs[&seat.class].read(layer, seat.index, positions)
             }
-            (State::History(history), _) => history.read(positions),
+            (State::Kv(kv), _) => kv.read(positions),
             _ => Ok(Vec::new()),
         }
     }

@@ -41,7 +41,7 @@ fn pass(
     let inputs =
         lengths.iter().map(|&(number, length)| (id(number), Input::new(length, 0..length)));
     let mut step = cache.packed_step(inputs.collect(), None).unwrap();
-    step.remember(&[x.clone(), x.clone()], pattern).unwrap();
+    step.append_kv(&[x.clone(), x.clone()], pattern).unwrap();
     let outputs = step.attend_to(View::default(), &x, &attend).unwrap();
     let mut outputs = outputs.to_vec_exact::<f32>().unwrap().into_iter();
     let mut outputs: Vec<(u64, Vec<f32>)> = lengths
@@ -116,7 +116,7 @@ fn a_later_layer_reads_an_earlier_ones_history_with_the_wanted_rows_only() {
     let mut cache = Cache::new();
     let mut step = cache.step(id(1), &Array::zeros::<f32>(&[1, 9, 1]).unwrap(), 6..8).unwrap();
     step.enter(0, true);
-    step.remember(&[x.clone(), x.clone()], pattern).unwrap();
+    step.append_kv(&[x.clone(), x.clone()], pattern).unwrap();
     step.enter(1, false);
     assert_eq!(*step.positions_of(Side::Input).values, [6, 7]);
     let earlier = View { source: Some(0), ..View::default() };

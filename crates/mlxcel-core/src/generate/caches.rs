@@ -47,8 +47,8 @@ impl Caches<'_> {
         }
     }
 
-    pub fn thin_checkpoints(&mut self, id: SequenceId, count: usize) {
-        self.each().for_each(|cache| cache.thin_checkpoints(id, count));
+    pub fn thin_snapshots(&mut self, id: SequenceId, count: usize) {
+        self.each().for_each(|cache| cache.thin_snapshots(id, count));
     }
 
     pub fn copy(&mut self, from: SequenceId, to: SequenceId) {

@@ -10,7 +10,7 @@ use super::caches::Caches;
 use super::run::guarded;
 use super::task::{DiskLookup, Phase, Task, Tasks};
 use crate::cache::{Content, Sequence};
-use crate::disk::{self, DiskCache, Found, Lookup, Save};
+use crate::prefix_cache::disk::{self, DiskCache, Found, Lookup, Save};
 use crate::{Cache, Layout, Result, SequenceId};
 
 /// Has the disk look for more of a task's prompt than the `known` tokens that are in memory.

@@ -18,7 +18,7 @@ const REPORTED_BYTES: u64 = 32 << 20;
 #[derive(Default)]
 pub(super) struct PrefixCache {
     entries: VecDeque<Entry>,
-    /// Called whenever [`REPORTED_BYTES`] more have been evicted.
+    /// Called whenever [`REPORTED_BYTES`] more have been preempted.
     pub after_evictions: Option<fn()>,
     evicted_bytes: u64,
 }
@@ -122,16 +122,16 @@ impl PrefixCache {
 }
 
 impl Entry {
-    /// Cuts a sequence down to the longest prefix that fits in `budget`, with as many checkpoints
+    /// Cuts a sequence down to the longest prefix that fits in `budget`, with as many snapshots
     /// as then fit, or removes it.
     fn within(caches: &mut Caches, id: SequenceId, budget: u64) -> Option<Self> {
-        let bytes = |caches: &Caches, len: usize, checkpoints: usize| -> u64 {
-            caches.sequences(id).map(|own| own.kept_bytes(len.min(own.len), checkpoints)).sum()
+        let bytes = |caches: &Caches, len: usize, snapshots: usize| -> u64 {
+            caches.sequences(id).map(|own| own.kept_bytes(len.min(own.len), snapshots)).sum()
         };
         let len = caches.target.get(id).map_or(0, |sequence| {
             // One for the next turn, and one for the next conversation.
-            let checkpoints = 1 + usize::from(!sequence.pins.is_empty());
-            let fits = |len: &usize| bytes(caches, *len, checkpoints) <= budget;
+            let snapshots = 1 + usize::from(!sequence.pins.is_empty());
+            let fits = |len: &usize| bytes(caches, *len, snapshots) <= budget;
             let known = sequence.content.tokens.len();
             if fits(&known) {
                 return sequence.restorable_len(known);
@@ -144,9 +144,9 @@ impl Entry {
             return None;
         }
         caches.restore(id, len);
-        let held = caches.sequences(id).map(|own| own.checkpoint_lens().count()).max().unwrap_or(0);
+        let held = caches.sequences(id).map(|own| own.snapshot_lens().count()).max().unwrap_or(0);
         let count = (0..=held).rfind(|&count| bytes(caches, len, count) <= budget).unwrap_or(0);
-        caches.thin_checkpoints(id, count);
+        caches.thin_snapshots(id, count);
         let arrays = caches.sequences(id).map(Sequence::array_count).sum();
         Some(Self { id, bytes: bytes(caches, len, count), arrays, is_compact: false })
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mlx_rs::Array;
 
 use super::Options;
-use crate::cache::MAX_GUESSES;
+use crate::cache::MAX_DRAFT_TOKENS;
 use crate::{Digest, Error, ErrorKind, ImageSpan, LanguageModel, Layout, Prediction, Result};
 
 #[doc(hidden)]
@@ -85,9 +85,9 @@ impl Request {
         {
             return Err(Error::input("the model was loaded without prediction layers"));
         }
-        if !(1..=MAX_GUESSES).contains(&guesses) {
+        if !(1..=MAX_DRAFT_TOKENS).contains(&guesses) {
             return Err(Error::input(format!(
-                "the number of draft tokens is {guesses}, but must be from 1 to {MAX_GUESSES}"
+                "the number of draft tokens is {guesses}, but must be from 1 to {MAX_DRAFT_TOKENS}"
             )));
         }
         Ok(())

@@ -4,7 +4,7 @@ use super::caches::Caches;
 use super::plan::Start;
 use super::task::{DiskLookup, Phase, Task, Tasks};
 use crate::cache::{Sequence, WORTH_SHARING};
-use crate::disk::is_worth_reading;
+use crate::prefix_cache::disk::is_worth_reading;
 use crate::{Layout, SequenceId};
 
 /// A guess at the most tokens in the question that ends a first prompt.
@@ -17,7 +17,7 @@ pub(super) struct Reuse<'a> {
     /// Every sequence that may hold state, finished or not.
     pub sources: Vec<SequenceId>,
     /// Whether state that cannot rewind should be kept for later prompts.
-    pub keeps_checkpoints: bool,
+    pub keeps_snapshots: bool,
     pub has_disk: bool,
 }
 
@@ -80,19 +80,19 @@ impl Reuse<'_> {
             return None;
         }
         let inherited = start.source.into_iter().flat_map(|source| self.caches.sequences(source));
-        let count = |own: &Sequence| own.checkpoint_lens().filter(|&at| at <= start.reused).count();
-        start.inherited_checkpoints = inherited.map(count).max().unwrap_or(0);
+        let count = |own: &Sequence| own.snapshot_lens().filter(|&at| at <= start.reused).count();
+        start.inherited_snapshots = inherited.map(count).max().unwrap_or(0);
         // A later prompt is likely to leave this one where this one left an earlier one, or where
         // its history ends.
-        if self.keeps_checkpoints {
-            start.checkpoints = vec![start.reused, task.history_len];
-            start.checkpoints.extend(&task.pins);
-            start.checkpoints.extend((fork >= start.reused + WORTH_SHARING).then_some(fork));
+        if self.keeps_snapshots {
+            start.snapshots = vec![start.reused, task.history_len];
+            start.snapshots.extend(&task.pins);
+            start.snapshots.extend((fork >= start.reused + WORTH_SHARING).then_some(fork));
             // The next process may ask another question after the same text. Only a first prompt
-            // gets this, since a checkpoint on the disk is as large as many tokens.
+            // gets this, since a snapshot on the disk is as large as many tokens.
             if self.has_disk && task.history_len >= (2 * fork).max(QUESTION / 2) {
                 let text = task.history_len - QUESTION.min(task.history_len / 4);
-                start.checkpoints.push(task.content.whole_images_in(text));
+                start.snapshots.push(task.content.whole_images_in(text));
             }
         }
         Some(start)

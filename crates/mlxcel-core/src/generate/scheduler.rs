@@ -12,8 +12,8 @@ use super::task::{Phase, Task, Tasks};
 use super::{Event, FinishReason, Limits, persist};
 use crate::adapter::{Adapters, Selection};
 use crate::cache::Content;
-use crate::disk::Removal;
 use crate::distributed::Pipeline;
+use crate::prefix_cache::disk::Removal;
 use crate::{Cache, Digest, DiskCache, LanguageModel, Layout, Result, SequenceId};
 
 /// How long a step with nothing else to do waits for the disk, before it lets new requests in.
@@ -245,7 +245,7 @@ impl Scheduler {
             }
             report(id, Update::Finished(outcome));
             self.tasks.remove(&id);
-            self.appoint_heir(id);
+            self.promote_follower(id);
         }
         let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
         let Limits { cache_bytes, prefix_cache_bytes, .. } = self.limits;
@@ -271,13 +271,13 @@ impl Scheduler {
             if !matches!(task.phase, Phase::Waiting | Phase::Following(_)) {
                 caches.remove(id);
                 task.restart(Phase::Admitted);
-                task.suspect();
+                task.isolate();
             }
         }
     }
 
     /// The oldest sample that followed `leader` reads the prompt in its stead.
-    fn appoint_heir(&mut self, leader: SequenceId) {
+    fn promote_follower(&mut self, leader: SequenceId) {
         let mut heir = None;
         for (&id, task) in &mut self.tasks {
             if matches!(task.phase, Phase::Following(own) if own == leader) {

@@ -14,7 +14,7 @@ use super::request::is_assistant;
 use super::{Drafter, EndThinkBoost, Event, FinishReason, PlacedImage, Request, Token};
 use crate::backend::Kernels;
 use crate::cache::{Content, pins};
-use crate::disk::Found;
+use crate::prefix_cache::disk::Found;
 use crate::sampling::{Choice, Sampler};
 use crate::{Error, LanguageModel, Layout, Result, SequenceId};
 
@@ -32,10 +32,10 @@ pub(super) struct Task {
     pub prompt_len: usize,
     /// The start of the prompt that a later turn is sure to repeat.
     pub history_len: usize,
-    /// Where the request asks for checkpoints that outlast later turns.
+    /// Where the request asks for snapshots that outlast later turns.
     pub pins: Vec<usize>,
-    /// The most checkpoints that the plan has memory for.
-    pub checkpoint_room: usize,
+    /// The most snapshots that the plan has memory for.
+    pub snapshot_room: usize,
     pub max_len: usize,
     /// Once it is, reading it again after an eviction is not reported.
     pub prompt_is_read: bool,
@@ -142,14 +142,14 @@ impl Task {
             images,
             prompt: Prompt {
                 chunk: options.step_size(),
-                checkpoints: Vec::new(),
-                both_ways: content.both_ways().cloned().collect(),
+                snapshots: Vec::new(),
+                bidirectional: content.bidirectional().cloned().collect(),
                 is_scored: options.prompt_logprobs,
             },
             prompt_len,
             history_len,
             pins,
-            checkpoint_room: 0,
+            snapshot_room: 0,
             max_len: prompt_len + budget,
             content,
             prompt_is_read: false,
@@ -244,7 +244,7 @@ impl Task {
     }
 
     /// Has it run alone for a while, and for longer each time, so that a culprit shows itself.
-    pub fn suspect(&mut self) {
+    pub fn isolate(&mut self) {
         self.failures += 1;
         self.solo_passes = 1 << self.failures.min(16);
     }

@@ -75,7 +75,7 @@ impl Attention {
             Some(packing) => [packing.pack(&keys)?, packing.pack(&values)?].concat(),
             None => vec![keys, values],
         };
-        step.remember(&entries, self.spec.pattern)?;
+        step.append_kv(&entries, self.spec.pattern)?;
         let mut attended = self.reader.attend(&queries, step)?;
         if let Some(gate) = gate {
             attended = self.reader.kernels.activate(Activation::Sigmoid, &gate, Some(&attended))?;

@@ -183,8 +183,8 @@ impl Layer for LatentAttention {
 
         let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;
         match self.packing {
-            Some(packing) => step.remember(&packing.pack(&entry)?, AttentionPattern::Causal)?,
-            None => step.remember(&[entry], AttentionPattern::Causal)?,
+            Some(packing) => step.append_kv(&packing.pack(&entry)?, AttentionPattern::Causal)?,
+            None => step.append_kv(&[entry], AttentionPattern::Causal)?,
         }
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
         let attended = if let Some(key_map) = &self.key_map

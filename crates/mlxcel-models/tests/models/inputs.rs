@@ -54,7 +54,7 @@ fn image(digest: u8) -> PlacedImage {
     let span = ImageSpan {
         digest: [digest; 32],
         positions: 1..5,
-        both_ways: false,
+        bidirectional: false,
         grid: Some([1, 2, 2]),
     };
     let features = || Ok(Array::from_iter((0..3 * 64).map(|at| (at / 64) as f32), &[3, 4, 16]));

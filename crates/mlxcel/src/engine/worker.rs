@@ -278,7 +278,7 @@ impl Worker {
             }
             None => return Ok(None),
         };
-        let guesses = guesses.min(self.network.model.layout().fast_guesses());
+        let guesses = guesses.min(self.network.model.layout().fused_draft_tokens());
         Ok(Some((drafter, options.num_draft_tokens.unwrap_or(guesses))))
     }
 }

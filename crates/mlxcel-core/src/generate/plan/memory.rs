@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::{Decoding, Prompt, Snapshot, Stage, Status};
-use crate::cache::{Arrangement, MAX_GUESSES, Place, WINDOW_ROOM};
+use super::input::{Decoding, PlanInput, Prompt, Stage, Status};
+use crate::cache::{Arrangement, MAX_DRAFT_TOKENS, Place, WINDOW_ROOM};
 use crate::{Layout, SequenceId};
 
 /// The tokens of output that a sequence must have memory for when it starts.
@@ -18,7 +18,7 @@ const LOGIT_COPIES: [usize; 2] = [2, 12];
 /// The running sequences' memory, as it will be after this step.
 #[derive(Clone)]
 pub(super) struct Memory<'a> {
-    snapshot: &'a Snapshot<'a>,
+    input: &'a PlanInput<'a>,
     /// The oldest first.
     pub running: Vec<Running<'a>>,
     slots: BTreeMap<usize, usize>,
@@ -33,9 +33,9 @@ pub(super) struct Running<'a> {
 
 impl<'a> Memory<'a> {
     /// Everyone stays where they are, or gets the least that lets them take the step.
-    pub fn new(snapshot: &'a Snapshot<'a>) -> Self {
-        let mut memory = Self { snapshot, running: Vec::new(), slots: snapshot.slots.clone() };
-        for status in snapshot.sequences.iter().filter(|status| status.stage != Stage::Waiting) {
+    pub fn new(input: &'a PlanInput<'a>) -> Self {
+        let mut memory = Self { input, running: Vec::new(), slots: input.slots.clone() };
+        for status in input.sequences.iter().filter(|status| status.stage != Stage::Waiting) {
             memory.add(status);
         }
         memory.drop_empty_slabs();
@@ -44,29 +44,29 @@ impl<'a> Memory<'a> {
 
     /// Gives up spare room, then slabs, then the youngest sequences, until the rest fits. Returns
     /// those. A sequence that is alone always runs.
-    pub fn relieve(&mut self) -> Vec<SequenceId> {
-        let mut evicted = Vec::new();
+    pub fn preempt(&mut self) -> Vec<SequenceId> {
+        let mut preempted = Vec::new();
         while !self.fits(0) {
             if self.reclaim_room() || self.dissolve_slab() {
                 continue;
             }
             // The disk's writer will give its part back.
-            if self.bytes(0) <= self.snapshot.limits.cache_bytes {
+            if self.bytes(0) <= self.input.limits.cache_bytes {
                 break;
             }
             if self.running.len() < 2 {
                 self.running.iter_mut().for_each(|alone| alone.has_draft = false);
                 break;
             }
-            evicted.extend(self.running.pop().map(|youngest| youngest.status.id));
+            preempted.extend(self.running.pop().map(|youngest| youngest.status.id));
             self.drop_empty_slabs();
         }
-        evicted
+        preempted
     }
 
     /// Moves decoding sequences of like length into slabs, as far as they fit.
-    pub fn seat(&mut self) {
-        let Snapshot { layout, limits, .. } = self.snapshot;
+    pub fn assign_slots(&mut self) {
+        let PlanInput { layout, limits, .. } = self.input;
         if !layout.uses_slabs() {
             return;
         }
@@ -86,13 +86,13 @@ impl<'a> Memory<'a> {
             }
         }
         for (class, candidates) in classes {
-            self.seat_in(class, candidates);
+            self.assign_slots_in(class, candidates);
         }
     }
 
     /// Lets sequences in, in order, while the batch and the budget have room. Returns those.
     pub fn admit(&mut self) -> Vec<SequenceId> {
-        let Snapshot { layout, limits, extras, sequences, .. } = self.snapshot;
+        let PlanInput { layout, limits, extras, sequences, .. } = self.input;
         let batch_size = if layout.diffusion().is_some() { 1 } else { limits.batch_size };
         let mut admitted = Vec::new();
         for status in sequences.iter().filter(|status| status.stage == Stage::Waiting) {
@@ -104,7 +104,7 @@ impl<'a> Memory<'a> {
             trial.add(status);
             while !trial.fits(HEADROOM) && trial.reclaim_room() {}
             if size == 0 && extras.unwritten_bytes == 0 {
-                trial.relieve();
+                trial.preempt();
             } else if !trial.fits(HEADROOM) {
                 break;
             }
@@ -143,7 +143,7 @@ impl<'a> Memory<'a> {
     /// The states that wait for the disk and the prefix cache holds too, which cost it nothing,
     /// less what the running sequences already need of their memory.
     pub fn shared_bytes(&self) -> u64 {
-        let Snapshot { limits, extras, .. } = self.snapshot;
+        let PlanInput { limits, extras, .. } = self.input;
         let held = self.bytes(0).saturating_add(extras.unwritten_bytes);
         extras.shared_bytes.saturating_sub(held.saturating_sub(limits.cache_bytes))
     }
@@ -171,7 +171,7 @@ impl<'a> Memory<'a> {
     fn needed(&self, status: &Status) -> usize {
         match status.stage {
             Stage::Decoding | Stage::Speculating { .. } => {
-                status.read + status.decode_rows(self.snapshot.layout)
+                status.read + status.decode_rows(self.input.layout)
             }
             _ => status.len,
         }
@@ -181,7 +181,7 @@ impl<'a> Memory<'a> {
         Place::Own { capacity: status.max_len.min(self.needed(status) + room) }
     }
 
-    fn seat_in(&mut self, class: usize, mut candidates: Vec<usize>) {
+    fn assign_slots_in(&mut self, class: usize, mut candidates: Vec<usize>) {
         let seated = self.members(class).count();
         let slots = self.slots.get(&class).copied().unwrap_or(0);
         let slot_bytes = self.slot_bytes(class).max(1);
@@ -254,7 +254,7 @@ impl<'a> Memory<'a> {
     }
 
     fn budget(&self) -> u64 {
-        self.snapshot.limits.cache_bytes.saturating_sub(self.snapshot.extras.unwritten_bytes)
+        self.input.limits.cache_bytes.saturating_sub(self.input.extras.unwritten_bytes)
     }
 
     /// The total, if every sequence outside a slab had room for `headroom` more tokens.
@@ -264,7 +264,7 @@ impl<'a> Memory<'a> {
             .iter()
             .map(|(&class, &slots)| self.slot_bytes(class).saturating_mul(slots as u64));
         let own = self.running.iter().map(|one| self.own_bytes(one, headroom));
-        let layouts = |one: &Running| self.snapshot.layouts(one.has_draft);
+        let layouts = |one: &Running| self.input.layouts(one.has_draft);
         let guessing = self.running.iter().flat_map(|one| {
             let Status { decoding: Decoding { most_guesses, .. }, samples, .. } = *one.status;
             layouts(one)
@@ -275,7 +275,7 @@ impl<'a> Memory<'a> {
             self.running.iter().any(|one| one.status.decoding.needs_probabilities);
         let scratch = self.running.iter().map(|one| self.scratch_bytes(one, needs_probabilities));
         let scratch = scratch.fold(0, u64::saturating_add);
-        let scratch = scratch.saturating_sub(self.snapshot.extras.scratch_bytes);
+        let scratch = scratch.saturating_sub(self.input.extras.scratch_bytes);
         slabs.chain(own).chain(guessing).fold(scratch, u64::saturating_add)
     }
 
@@ -288,17 +288,17 @@ impl<'a> Memory<'a> {
         let decoding = Decoding { needs_probabilities, ..status.decoding };
         let capacity = match place {
             Place::Own { capacity } | Place::Slab { class: capacity } => capacity,
-            Place::Kept => 0,
+            Place::Compact => 0,
         };
         let each = |layout| scratch_bytes(layout, capacity, decoding);
-        let most = self.snapshot.layouts(has_draft).map(each).fold(0, u64::max);
+        let most = self.input.layouts(has_draft).map(each).fold(0, u64::max);
         most.saturating_mul(status.samples as u64)
     }
 
     fn slot_bytes(&self, class: usize) -> u64 {
-        self.snapshot
+        self.input
             .layouts(true)
-            .map(|layout| layout.allocated_bytes(class, |_| MAX_GUESSES))
+            .map(|layout| layout.allocated_bytes(class, |_| MAX_DRAFT_TOKENS))
             .fold(0, u64::saturating_add)
     }
 
@@ -307,10 +307,10 @@ impl<'a> Memory<'a> {
             return 0;
         };
         let capacity = capacity.max(status.max_len.min(status.len + headroom));
-        let rows = status.decode_rows(self.snapshot.layout);
+        let rows = status.decode_rows(self.input.layout);
         let chunk = if status.is_reading() { status.prompt.chunk } else { rows };
-        let draft = self.snapshot.draft.filter(|_| has_draft);
-        let planned = sequence_bytes(self.snapshot.layout, draft, capacity, chunk);
+        let draft = self.input.draft.filter(|_| has_draft);
+        let planned = sequence_bytes(self.input.layout, draft, capacity, chunk);
         // A window keeps its prompt's last chunk until its room is used up.
         let held = if status.place == Some(place) && has_draft == status.has_draft {
             status.bytes

@@ -1,8 +1,8 @@
 //! The plan of one step, and the pure function that makes it.
 
+use super::input::{Extras, PlanInput, Stage, Start, Status};
 use super::memory::Memory;
 use super::prompts::{self, Chunk, FindStart};
-use super::snapshot::{Extras, Snapshot, Stage, Start, Status};
 use crate::cache::{Arrangement, UNDO};
 use crate::{Layout, SequenceId};
 
@@ -10,12 +10,12 @@ use crate::{Layout, SequenceId};
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Plan {
     /// These lose their state and wait again.
-    pub evicted: Vec<SequenceId>,
+    pub preempted: Vec<SequenceId>,
     pub admitted: Vec<SequenceId>,
     /// These go on without their draft model, whose cache does not fit.
     pub undrafted: Vec<SequenceId>,
-    /// How many checkpoints each running sequence has memory for.
-    pub checkpoint_room: Vec<(SequenceId, usize)>,
+    /// How many snapshots each running sequence has memory for.
+    pub snapshot_room: Vec<(SequenceId, usize)>,
     pub starts: Vec<(SequenceId, Start)>,
     /// What is left for the prefix cache.
     pub prefix_cache_bytes: u64,
@@ -39,76 +39,76 @@ pub(crate) struct Decode {
     pub rows: usize,
 }
 
-pub(crate) fn plan(snapshot: &Snapshot, find_start: FindStart) -> Plan {
-    let mut memory = Memory::new(snapshot);
-    let evicted = memory.relieve();
-    memory.seat();
-    let admitted = if evicted.is_empty() { memory.admit() } else { Vec::new() };
+pub(crate) fn plan(input: &PlanInput, find_start: FindStart) -> Plan {
+    let mut memory = Memory::new(input);
+    let preempted = memory.preempt();
+    memory.assign_slots();
+    let admitted = if preempted.is_empty() { memory.admit() } else { Vec::new() };
     memory.widen();
 
     let running: Vec<&Status> = memory.running.iter().map(|one| one.status).collect();
     let undrafted = memory.running.iter().filter(|one| one.status.has_draft && !one.has_draft);
     let mut plan = Plan {
-        evicted,
+        preempted,
         admitted,
         undrafted: undrafted.map(|one| one.status.id).collect(),
         arrangement: memory.arrangement(),
         ..Plan::default()
     };
-    if snapshot.layout.diffusion().is_some() {
+    if input.layout.diffusion().is_some() {
         let unstarted = running.iter().filter(|status| status.stage != Stage::Prefilling);
         plan.starts = unstarted.map(|status| (status.id, Start::default())).collect();
         plan.passes = running.iter().map(|status| Pass::Denoise(status.id)).collect();
         return plan;
     }
 
-    // A long chunk is not worth a cached prefix, nor all the room for checkpoints.
-    let Extras { scratch_bytes, prefix_cache_bytes, .. } = snapshot.extras;
+    // A long chunk is not worth a cached prefix, nor all the room for snapshots.
+    let Extras { scratch_bytes, prefix_cache_bytes, .. } = input.extras;
     let spare = memory.spare_bytes();
     let unused = spare.saturating_sub(prefix_cache_bytes) / 2;
     let readers =
-        prompts::readers(snapshot, &running, find_start, scratch_bytes.saturating_add(unused));
-    let borrowed = prompts::scratch_bytes(snapshot, &readers).saturating_sub(scratch_bytes);
-    let prefills = prompts::passes(snapshot, &readers);
+        prompts::readers(input, &running, find_start, scratch_bytes.saturating_add(unused));
+    let borrowed = prompts::scratch_bytes(input, &readers).saturating_sub(scratch_bytes);
+    let prefills = prompts::passes(input, &readers);
     plan.starts =
         readers.into_iter().filter_map(|reader| Some((reader.status.id, reader.start?))).collect();
 
-    // Checkpoints and cached prefixes only save work, so they get what running sequences leave.
-    let spare = plan.fit_checkpoints(snapshot, &running, &prefills, spare.saturating_sub(borrowed));
+    // Snapshots and cached prefixes only save work, so they get what running sequences leave.
+    let spare = plan.fit_snapshots(input, &running, &prefills, spare.saturating_sub(borrowed));
     plan.prefix_cache_bytes =
-        spare.saturating_add(memory.shared_bytes()).min(snapshot.limits.prefix_cache_bytes);
+        spare.saturating_add(memory.shared_bytes()).min(input.limits.prefix_cache_bytes);
 
-    plan.passes = decode_passes(snapshot, &running);
+    plan.passes = decode_passes(input, &running);
     plan.passes.extend(prefills.into_iter().map(Pass::Prefill));
     plan
 }
 
 impl Plan {
-    /// Deals `spare` bytes out for checkpoints, old or new, one to each sequence in turn. Returns
+    /// Deals `spare` bytes out for snapshots, old or new, one to each sequence in turn. Returns
     /// what is left.
-    fn fit_checkpoints(
+    fn fit_snapshots(
         &mut self,
-        snapshot: &Snapshot,
+        input: &PlanInput,
         running: &[&Status],
         prefills: &[Vec<Chunk>],
         mut spare: u64,
     ) -> u64 {
         let wanted = |status: &&Status| {
             let start = self.starts.iter().find(|(id, _)| *id == status.id);
-            let new = prefills.iter().flatten().filter(|own| own.id == status.id && own.checkpoint);
-            start.map_or(status.checkpoints, |(_, start)| start.inherited_checkpoints) + new.count()
+            let new = prefills.iter().flatten().filter(|own| own.id == status.id && own.snapshot);
+            start.map_or(status.snapshots, |(_, start)| start.inherited_snapshots) + new.count()
         };
         let wanted = Vec::from_iter(running.iter().map(wanted));
-        self.checkpoint_room = running.iter().map(|status| (status.id, 0)).collect();
+        self.snapshot_room = running.iter().map(|status| (status.id, 0)).collect();
         for round in 0..wanted.iter().copied().max().unwrap_or(0) {
             for (index, status) in running.iter().enumerate().filter(|(at, _)| wanted[*at] > round)
             {
-                let each = |layout: &Layout| layout.checkpoint_bytes(status.len, UNDO as usize);
-                // The samples of a prompt each count its checkpoints as their own.
-                let bytes = snapshot.layouts(true).map(each).sum::<u64>() * status.samples as u64;
+                let each = |layout: &Layout| layout.snapshot_bytes(status.len, UNDO as usize);
+                // The samples of a prompt each count its snapshots as their own.
+                let bytes = input.layouts(true).map(each).sum::<u64>() * status.samples as u64;
                 if bytes <= spare {
                     spare -= bytes;
-                    self.checkpoint_room[index].1 += 1;
+                    self.snapshot_room[index].1 += 1;
                 }
             }
         }
@@ -116,13 +116,13 @@ impl Plan {
     }
 }
 
-fn decode_passes(snapshot: &Snapshot, running: &[&Status]) -> Vec<Pass> {
+fn decode_passes(input: &PlanInput, running: &[&Status]) -> Vec<Pass> {
     let decodes =
         |status: &&&Status| matches!(status.stage, Stage::Decoding | Stage::Speculating { .. });
     let (alone, shared): (Vec<&Status>, Vec<_>) =
         running.iter().filter(decodes).partition(|status| status.runs_alone);
     let decode =
-        |status: &&Status| Decode { id: status.id, rows: status.decode_rows(snapshot.layout) };
+        |status: &&Status| Decode { id: status.id, rows: status.decode_rows(input.layout) };
     let passes = [&shared[..]].into_iter().chain(alone.chunks(1)).filter(|pass| !pass.is_empty());
     passes.map(|pass| Pass::Decode(pass.iter().map(decode).collect())).collect()
 }

@@ -32,7 +32,7 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         prompt: &PROMPT,
         place: None,
         bytes: 0,
-        checkpoints: 0,
+        snapshots: 0,
         has_draft: false,
         decoding: Decoding::default(),
         runs_alone: false,
@@ -57,7 +57,7 @@ fn plan_for(
     slots: &[(usize, usize)],
     sequences: Vec<Status>,
 ) -> Plan {
-    let snapshot = Snapshot {
+    let input = PlanInput {
         limits: Limits { batch_size: 32, cache_bytes, prefix_cache_bytes: u64::MAX },
         extras: Extras::default(),
         layout,
@@ -67,7 +67,7 @@ fn plan_for(
         sequences,
         slots: slots.iter().copied().collect(),
     };
-    plan(&snapshot, &|_, _| Some(Start::default()))
+    plan(&input, &|_, _| Some(Start::default()))
 }
 
 fn places(plan: &Plan) -> Vec<Place> {
@@ -114,7 +114,7 @@ fn pressure_takes_empty_slots_then_padding_then_the_youngest() {
     assert_eq!(plan(8192).arrangement.slots, [(1024, 8)].into());
     assert_eq!(plan(8191).arrangement.slots, [(1024, 2)].into());
     assert_eq!(places(&plan(1400)), [own(665); 2]);
-    assert_eq!((plan(1400).evicted, plan(1300).evicted), (vec![], vec![id(2)]));
+    assert_eq!((plan(1400).preempted, plan(1300).preempted), (vec![], vec![id(2)]));
 }
 
 #[test]
@@ -166,7 +166,7 @@ fn guesses_share_the_decode_pass_and_a_suspect_does_not() {
 #[test]
 fn the_prefix_cache_keeps_an_unwritten_state_only_while_the_running_leave_it_room() {
     let left_beside = |capacity| {
-        let snapshot = Snapshot {
+        let input = PlanInput {
             limits: Limits { batch_size: 32, cache_bytes: 1000, prefix_cache_bytes: u64::MAX },
             extras: Extras { unwritten_bytes: 400, shared_bytes: 400, ..Extras::default() },
             layout: &layout(0),
@@ -176,7 +176,7 @@ fn the_prefix_cache_keeps_an_unwritten_state_only_while_the_running_leave_it_roo
             sequences: vec![decoding(1, capacity - 1, own(capacity))],
             slots: [].into(),
         };
-        plan(&snapshot, &|_, _| None).prefix_cache_bytes
+        plan(&input, &|_, _| None).prefix_cache_bytes
     };
     assert_eq!([500, 600, 700, 1000].map(left_beside), [500, 400, 300, 0]);
 }
@@ -184,7 +184,7 @@ fn the_prefix_cache_keeps_an_unwritten_state_only_while_the_running_leave_it_roo
 #[test]
 fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
     let plan = |layout: &Layout, sequences| {
-        let snapshot = Snapshot {
+        let input = PlanInput {
             limits: Limits { batch_size: 32, cache_bytes: 20_000, prefix_cache_bytes: 0 },
             extras: Extras { scratch_bytes: 30_000, ..Extras::default() },
             layout,
@@ -194,7 +194,7 @@ fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
             sequences,
             slots: [].into(),
         };
-        plan(&snapshot, &|_, _| Some(Start::default()))
+        plan(&input, &|_, _| Some(Start::default()))
     };
     // Three arrays of 300 scores a token, in the allowance and half of the 19,444 bytes left.
     assert_eq!(chunk_lengths(&plan(&layout(1), vec![waiting(1, 300)])), [[44]]);

@@ -43,7 +43,7 @@ impl Runner<'_> {
             if !(is_intact && self.caches.rewind(id, len)) {
                 self.restart(id, Phase::Admitted);
             }
-            self.task(id).suspect();
+            self.task(id).isolate();
         }
         if let [culprit] = *ids {
             let (Failure::Building(error) | Failure::Evaluating(error)) = failure;

@@ -8,7 +8,7 @@ use super::forward;
 use super::guesser::Guesser;
 use super::runner::Runner;
 use crate::backend::ops::{join, narrow, scalar, token_row};
-use crate::cache::{Input, MAX_GUESSES};
+use crate::cache::{Input, MAX_DRAFT_TOKENS};
 use crate::generate::caches::Draft;
 use crate::generate::draw::{NextToken, pack};
 use crate::generate::plan::Decode;
@@ -61,7 +61,7 @@ impl Runner<'_> {
         while cache.len(id) < len {
             let start = cache.len(id);
             // A draft that has rested may be far behind, and a slab's rings have little room.
-            let most = if cache.seat(id).is_some() { MAX_GUESSES } else { task.prompt.chunk };
+            let most = if cache.seat(id).is_some() { MAX_DRAFT_TOKENS } else { task.prompt.chunk };
             let length = layout.affordable_chunk(most.min(len - start), start);
             let ids = token_row(&tokens[start..start + length]);
             forward::hidden_states(

@@ -80,9 +80,9 @@ impl Runner<'_> {
         sequence.content.images.clone_from(&task.content.images);
         sequence.content.adapter = task.content.adapter;
         sequence.content.salt = task.content.salt;
-        if chunk.checkpoint && task.checkpoint_room > 0 {
-            self.caches.each().try_for_each(|cache| cache.add_checkpoint(chunk.id))?;
-            self.caches.thin_checkpoints(chunk.id, task.checkpoint_room);
+        if chunk.snapshot && task.snapshot_room > 0 {
+            self.caches.each().try_for_each(|cache| cache.add_snapshot(chunk.id))?;
+            self.caches.thin_snapshots(chunk.id, task.snapshot_room);
         }
         Ok(())
     }

@@ -7,14 +7,14 @@ use crate::SequenceId;
 use crate::backend::Device;
 use crate::cache::{Place, Sequence};
 use crate::generate::Limits;
-use crate::generate::plan::{Extras, Snapshot, Stage, Status};
+use crate::generate::plan::{Extras, PlanInput, Stage, Status};
 use crate::generate::task::{Phase, Task};
 
 /// A GPU's usual chunk would stall the decoding sequences for long. A processor's is shorter anyway.
 const BUSY_CHUNK: usize = if Device::CURRENT.is_metal() { 512 } else { usize::MAX };
 
 impl Runner<'_> {
-    pub fn snapshot(&self, limits: Limits, extras: Extras) -> Snapshot<'_> {
+    pub fn snapshot(&self, limits: Limits, extras: Extras) -> PlanInput<'_> {
         let mut followers: HashMap<SequenceId, usize> = HashMap::new();
         for task in self.tasks.values() {
             if let Phase::Following(leader) = task.phase {
@@ -37,7 +37,7 @@ impl Runner<'_> {
             let samples = 1 + followers.get(&id).unwrap_or(&0);
             sequences.push(Status { stage, samples, ..self.status(id, task) });
         }
-        Snapshot {
+        PlanInput {
             limits,
             extras,
             layout: self.layout,
@@ -66,7 +66,7 @@ impl Runner<'_> {
             prompt: &task.prompt,
             place: self.caches.target.get(id).map(place),
             bytes: sequences().map(Sequence::bytes).sum(),
-            checkpoints: sequences().map(|own| own.checkpoint_lens().count()).max().unwrap_or(0),
+            snapshots: sequences().map(|own| own.snapshot_lens().count()).max().unwrap_or(0),
             has_draft: task.has_draft(),
             decoding: task.decoding(),
             runs_alone: task.solo_passes > 0,

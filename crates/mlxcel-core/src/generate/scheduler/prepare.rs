@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Scheduler;
 use crate::cache::Place;
 use crate::generate::caches::Caches;
-use crate::generate::plan::{Extras, Pass, Plan, Snapshot, Start, plan};
+use crate::generate::plan::{Extras, Pass, Plan, PlanInput, Start, plan};
 use crate::generate::reuse::Reuse;
 use crate::generate::run::{Runner, guarded};
 use crate::generate::task::{Phase, Task};
@@ -34,20 +34,20 @@ impl Scheduler {
                 begin(&mut runner, id, start)?;
             }
             // Only now, since one of these may have been a source.
-            for id in plan.evicted {
+            for id in plan.preempted {
                 runner.restart(id, Phase::Waiting);
             }
             for id in plan.undrafted {
                 runner.drop_draft(id);
             }
-            for (id, count) in plan.checkpoint_room {
-                runner.task(id).checkpoint_room = count;
-                runner.caches.thin_checkpoints(id, count);
+            for (id, count) in plan.snapshot_room {
+                runner.task(id).snapshot_room = count;
+                runner.caches.thin_snapshots(id, count);
             }
             prefixes.shrink_to(&mut runner.caches, plan.prefix_cache_bytes);
             arrangement
                 .places
-                .extend(prefixes.take_uncompacted().into_iter().map(|id| (id, Place::Kept)));
+                .extend(prefixes.take_uncompacted().into_iter().map(|id| (id, Place::Compact)));
             runner.caches.arrange(arrangement)
         });
         if prepared.is_ok() {
@@ -92,7 +92,7 @@ impl Scheduler {
     fn survey<T>(
         &mut self,
         model: &dyn LanguageModel,
-        decide: impl FnOnce(&Snapshot, &Reuse) -> T,
+        decide: impl FnOnce(&PlanInput, &Reuse) -> T,
     ) -> T {
         let limits = self.limits;
         let has_disk = self.disk.is_some();
@@ -108,7 +108,7 @@ impl Scheduler {
                 .ids()
                 .chain(snapshot.sequences.iter().map(|status| status.id))
                 .collect(),
-            keeps_checkpoints: forgets && (limits.prefix_cache_bytes > 0 || has_disk),
+            keeps_snapshots: forgets && (limits.prefix_cache_bytes > 0 || has_disk),
             has_disk,
         };
         decide(&snapshot, &reuse)
@@ -118,7 +118,7 @@ impl Scheduler {
 fn begin(
     runner: &mut Runner,
     id: SequenceId,
-    Start { source, reused, continues, checkpoints, .. }: Start,
+    Start { source, reused, continues, snapshots, .. }: Start,
 ) -> Result<()> {
     match source {
         // From the disk, in buffers of its own.
@@ -137,7 +137,7 @@ fn begin(
     }
     let task = runner.task(id);
     task.enter(Phase::Prefilling);
-    task.prompt.checkpoints = checkpoints;
+    task.prompt.snapshots = snapshots;
     if !task.prompt_is_read {
         for sample in runner.samples(id) {
             runner.task(sample).events.push_back(Event::Reused(reused));

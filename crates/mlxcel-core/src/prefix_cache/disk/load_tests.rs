@@ -37,7 +37,7 @@ fn save(number: u32, len: usize) -> Save {
         content: content(number, len),
         history_len: len,
         pins: Vec::new(),
-        state: RawState { history, checkpoints: Vec::new() },
+        state: RawState { kv: history, snapshots: Vec::new() },
     }
 }
 

@@ -35,7 +35,7 @@ impl Default for Extras {
     }
 }
 
-pub(crate) struct Snapshot<'a> {
+pub(crate) struct PlanInput<'a> {
     pub limits: Limits,
     pub extras: Extras,
     pub layout: &'a Layout,
@@ -62,9 +62,9 @@ pub(crate) struct Status<'a> {
     pub samples: usize,
     pub prompt: &'a Prompt,
     pub place: Option<Place>,
-    /// The memory that it holds outside any slab, without that of its checkpoints.
+    /// The memory that it holds outside any slab, without that of its snapshots.
     pub bytes: u64,
-    pub checkpoints: usize,
+    pub snapshots: usize,
     pub has_draft: bool,
     pub decoding: Decoding,
     /// Set for a while after a pass that it shared has failed.
@@ -95,9 +95,9 @@ pub(crate) struct Prompt {
     /// The most tokens in one.
     pub chunk: usize,
     /// Where one must end, so that the state there can be kept.
-    pub checkpoints: Vec<usize>,
+    pub snapshots: Vec<usize>,
     /// Where none may end.
-    pub both_ways: Vec<Range<usize>>,
+    pub bidirectional: Vec<Range<usize>>,
     pub is_scored: bool,
 }
 
@@ -107,15 +107,15 @@ pub(crate) struct Start {
     /// The sequence whose first `reused` tokens it takes over.
     pub source: Option<SequenceId>,
     pub reused: usize,
-    /// How many checkpoints come with those.
-    pub inherited_checkpoints: usize,
+    /// How many snapshots come with those.
+    pub inherited_snapshots: usize,
     /// Whether it is a later turn of the sequence that it shares the most with.
     pub continues: bool,
-    /// See [`Prompt::checkpoints`].
-    pub checkpoints: Vec<usize>,
+    /// See [`Prompt::snapshots`].
+    pub snapshots: Vec<usize>,
 }
 
-impl Snapshot<'_> {
+impl PlanInput<'_> {
     /// The model's, and then its draft's if that is wanted.
     pub fn layouts(&self, has_draft: bool) -> impl Iterator<Item = &Layout> {
         [self.layout].into_iter().chain(self.draft.filter(|_| has_draft))

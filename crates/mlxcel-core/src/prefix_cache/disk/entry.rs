@@ -84,7 +84,7 @@ impl Entry {
         let len = self.len();
         let remembers = |layer: &LayerShape| match layer {
             LayerShape::Empty => true,
-            LayerShape::History { pattern, .. } => {
+            LayerShape::Kv { pattern, .. } => {
                 matches!(pattern, AttentionPattern::Causal | AttentionPattern::AfterFirst)
             }
             LayerShape::Recurrent { .. } => false,
@@ -128,7 +128,7 @@ impl Entry {
     pub fn slices(&self, positions: &Range<usize>) -> Vec<Slice> {
         let mut slices = Vec::new();
         for (layer, shape) in self.history.iter().enumerate() {
-            let LayerShape::History { start, token, .. } = shape else { continue };
+            let LayerShape::Kv { start, token, .. } = shape else { continue };
             for (buffer, token) in token.iter().enumerate() {
                 let heads = token.dims[1] as usize;
                 let width = token.bytes() as usize / heads;

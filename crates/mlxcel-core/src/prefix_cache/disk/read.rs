@@ -10,7 +10,7 @@ use super::folder::Folder;
 use super::index::{Index, Stored};
 use super::listing::Names;
 use crate::Digest;
-use crate::cache::{Content, LayerShape, RawCheckpoint, RawLayers, RawState, TensorShape};
+use crate::cache::{Content, LayerShape, RawLayers, RawSnapshot, RawState, TensorShape};
 
 /// Fewer tokens are read by the model about as soon as a file is opened.
 const MIN_TOKENS: usize = 12;
@@ -107,7 +107,7 @@ fn read_state(
     let checkpoint = checkpoint.map(|index| {
         read_checkpoint(folder, &stored.entry.checkpoints[index], &stored.parts.checkpoints[index])
     });
-    Ok(RawState { history, checkpoints: Vec::from_iter(checkpoint.transpose()?) })
+    Ok(RawState { kv: history, snapshots: Vec::from_iter(checkpoint.transpose()?) })
 }
 
 fn read_history(
@@ -154,7 +154,7 @@ fn read_checkpoint(
     folder: &Folder,
     checkpoint: &Checkpoint,
     part: &Part,
-) -> io::Result<RawCheckpoint> {
+) -> io::Result<RawSnapshot> {
     let Checkpoint { earliest, len, ref layers } = *checkpoint;
     let mut bytes = Vec::new();
     let arrays = folder.read(&part.name, part.bytes, |payload| {
@@ -164,7 +164,7 @@ fn read_checkpoint(
         };
         layers.iter().map(|layer| layer.tensors(len).iter().map(&mut next).collect()).collect()
     })?;
-    Ok(RawCheckpoint { earliest, len, layers: RawLayers { shapes: layers.clone(), arrays } })
+    Ok(RawSnapshot { earliest, len, layers: RawLayers { shapes: layers.clone(), arrays } })
 }
 
 /// This only allocates and copies, which any thread may do.

@@ -43,7 +43,7 @@ fn described_entry() -> Value {
         "len": 278, "arrays": [tensor("F32", &[1, 3, 4])], "replay": [tensor("Bf16", &[1, 2, 4])],
     }});
     let image = json!({
-        "digest": ROOT, "positions": {"start": 3, "end": 9}, "both_ways": true, "grid": [1, 2, 3],
+        "digest": ROOT, "positions": {"start": 3, "end": 9}, "bidirectional": true, "grid": [1, 2, 3],
     });
     let windows = [history(json!({"Window": 8}), 250), history(json!({"Chunk": 16}), 256)];
     json!({
@@ -182,7 +182,7 @@ fn a_disk_that_falls_behind_loses_the_oldest_that_wait() {
     let push = |history_len: usize, bytes: i32| {
         let arrays = vec![vec![mlx_rs::Array::from_slice(&vec![0_u8; bytes as usize], &[bytes])]];
         let history = RawLayers { arrays, shapes: Vec::new() };
-        let state = RawState { history, checkpoints: Vec::new() };
+        let state = RawState { kv: history, snapshots: Vec::new() };
         queue.push(
             Save {
                 id: SequenceId::default(),

@@ -11,7 +11,7 @@ use super::folder::Folder;
 use super::index::{Index, Stored};
 use super::listing::Names;
 use super::read::is_worth_reading;
-use crate::cache::{Content, MAX_CHECKPOINTS, RawCheckpoint, RawState};
+use crate::cache::{Content, MAX_SNAPSHOTS, RawSnapshot, RawState};
 use crate::{Digest, SequenceId};
 
 pub(crate) struct Save {
@@ -107,7 +107,7 @@ impl Save {
             weights: self.weights,
             history_len,
             branch_len: history_len,
-            history: self.state.history.shapes.clone(),
+            history: self.state.kv.shapes.clone(),
             checkpoints: Vec::new(),
         };
         let mut checkpoints = Vec::new();
@@ -121,7 +121,7 @@ impl Save {
                 }
             }
         }
-        checkpoints.extend(self.state.checkpoints.iter().map(describe));
+        checkpoints.extend(self.state.snapshots.iter().map(describe));
         entry.checkpoints = thin_out(checkpoints, entry.branch_len, &self.pins);
         if !entry.is_possible() {
             return Err(io::Error::other("the model's state has a form that cannot be stored"));
@@ -133,7 +133,7 @@ impl Save {
         let mut payload = Vec::new();
         if let Some(index) = stored.parts.checkpoints.iter().position(|own| own.name == part.name) {
             let wanted = &stored.entry.checkpoints[index];
-            let own = self.state.checkpoints.iter().find(|own| describe(own) == *wanted);
+            let own = self.state.snapshots.iter().find(|own| describe(own) == *wanted);
             // It was inherited, and another process has removed it since.
             let Some(own) = own else { return Ok(()) };
             for array in own.layers.arrays.iter().flatten() {
@@ -141,7 +141,7 @@ impl Save {
             }
         } else {
             for slice in stored.entry.slices(&part.positions) {
-                let bytes = bytes_of(&self.state.history.arrays[slice.layer][slice.buffer])?;
+                let bytes = bytes_of(&self.state.kv.arrays[slice.layer][slice.buffer])?;
                 let heads = bytes.chunks_exact(bytes.len() / slice.heads);
                 payload.extend(heads.map(|head| &head[slice.bytes.clone()]));
             }
@@ -179,8 +179,8 @@ fn bytes_of(array: &Array) -> io::Result<&[u8]> {
     array.try_as_slice().map_err(io::Error::other)
 }
 
-fn describe(checkpoint: &RawCheckpoint) -> Checkpoint {
-    let RawCheckpoint { earliest, len, ref layers } = *checkpoint;
+fn describe(checkpoint: &RawSnapshot) -> Checkpoint {
+    let RawSnapshot { earliest, len, ref layers } = *checkpoint;
     Checkpoint { earliest, len, layers: layers.shapes.clone() }
 }
 
@@ -199,7 +199,7 @@ fn thin_out(checkpoints: Vec<Checkpoint>, branch_len: usize, pins: &[usize]) -> 
     // Of those that reach a pin, only the first counts, so that their number is bounded.
     let reaching = |pin: &usize| kept.iter().find(|own| (own.earliest..=own.len).contains(pin));
     let pinned: HashSet<usize> = pins.iter().filter_map(reaching).map(|own| own.len).collect();
-    while kept.len() > MAX_CHECKPOINTS + pinned.len() {
+    while kept.len() > MAX_SNAPSHOTS + pinned.len() {
         let before = |index: usize| index.checked_sub(1).map_or(0, |index| kept[index].len);
         let worth = |&index: &usize| {
             let Checkpoint { earliest, len, .. } = kept[index];

@@ -16,7 +16,7 @@ pub(crate) const WINDOW_ROOM: i32 = 256;
 pub(super) const TIME: i32 = 2;
 
 #[derive(Clone)]
-pub(crate) struct History {
+pub(crate) struct KvCache {
     /// Each is `[B, H, capacity, D]`. There are none while a slab holds the entries.
     pub(super) buffers: Vec<Array>,
     /// The position of the oldest entry.
@@ -25,8 +25,8 @@ pub(crate) struct History {
     pub(super) bytes_per_token: u64,
 }
 
-impl History {
-    /// An empty history for such `entries`, each `[B, H, L, D]`.
+impl KvCache {
+    /// An empty kv for such `entries`, each `[B, H, L, D]`.
     pub(super) fn new(pattern: AttentionPattern, entries: &[Array]) -> Self {
         let bytes = |entry: &Array| (entry.nbytes() / entry.dim(TIME) as usize) as u64;
         let bytes_per_token = entries.iter().map(bytes).sum();
@@ -46,7 +46,7 @@ impl History {
         self.pattern.first_visible((len - undo).max(0)).max(self.start)..len
     }
 
-    /// Writes `entries` from `position` on. If they do not fit, the history keeps enough to take
+    /// Writes `entries` from `position` on. If they do not fit, the kv keeps enough to take
     /// `undo` earlier tokens back, and makes room for a sequence of `capacity` tokens.
     pub(super) fn write(
         &mut self,
@@ -71,7 +71,7 @@ impl History {
         self.buffers.iter().map(|buffer| narrow(buffer, TIME, columns.clone())).collect()
     }
 
-    /// A history with buffers of its own, for the `entries` at `positions` and for what more a
+    /// A kv with buffers of its own, for the `entries` at `positions` and for what more a
     /// sequence of `capacity` tokens will write.
     pub(super) fn with_copy_of(
         &self,
