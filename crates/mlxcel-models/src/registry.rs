@@ -7,8 +7,8 @@ type Loader = fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>>;
 /// Exports each family, lists it under its model types, and makes it a `LanguageModel` that
 /// forwards to the `Decoder` in its one field.
 macro_rules! families {
-    ($($module:ident::$family:ident: $($model_type:literal),+;)+) => {
-        $(pub use crate::$module::$family;)+
+    ($($($module:ident).+ => $family:ident: $($model_type:literal),+;)+) => {
+        $(pub use crate::families::$($module)::+::$family;)+
 
         const FAMILIES: &[(&str, Loader)] = &[
             $($(($model_type, |config, weights| Ok(Box::new($family::load(config, weights)?))),)+)+
@@ -43,30 +43,30 @@ macro_rules! families {
 }
 
 families! {
-    cohere2::Cohere2Model: "cohere2";
-    deepseek_v3::DeepSeekV3Model: "deepseek_v3";
-    gemma::Gemma2Model: "gemma2";
-    gemma::Gemma3TextModel: "gemma3_text";
-    gemma4::Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
-    glm4_moe::Glm4MoeModel: "glm4_moe";
-    glm4_moe::Glm4MoeLiteModel: "glm4_moe_lite";
-    gpt_oss::GptOssModel: "gpt_oss";
-    granite::GraniteModel: "granite", "granitemoe", "granitemoehybrid";
-    jamba::JambaModel: "jamba";
-    lfm2::Lfm2Model: "lfm2", "lfm2_moe";
-    llada::ILladaModel: "illada";
-    llada::LladaModel: "llada";
-    llama3::Llama3Model: "llama", "mistral", "qwen2";
-    llama4::Llama4TextModel: "llama4_text";
-    minimax_m2::MiniMaxM2Model: "minimax_m2";
-    ministral3::Ministral3Model: "ministral3";
-    mixtral::MixtralModel: "mixtral";
-    nemotron_h::NemotronHModel: "nemotron_h";
-    phi3::Phi3Model: "phi3";
-    qwen3::Qwen3Model: "qwen3";
-    qwen3_5::Qwen35Model: "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next";
-    qwen3_moe::Qwen3MoeModel: "qwen3_moe";
-    qwen3_vl::Qwen3VlTextModel: "qwen3_vl_moe_text", "qwen3_vl_text";
+    cohere2 => Cohere2Model: "cohere2";
+    deepseek_v3 => DeepSeekV3Model: "deepseek_v3";
+    gemma.gemma3 => Gemma2Model: "gemma2";
+    gemma.gemma3 => Gemma3TextModel: "gemma3_text";
+    gemma.gemma4 => Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
+    glm4_moe => Glm4MoeModel: "glm4_moe";
+    glm4_moe => Glm4MoeLiteModel: "glm4_moe_lite";
+    gpt_oss => GptOssModel: "gpt_oss";
+    granite => GraniteModel: "granite", "granitemoe", "granitemoehybrid";
+    jamba => JambaModel: "jamba";
+    lfm2 => Lfm2Model: "lfm2", "lfm2_moe";
+    llada => ILladaModel: "illada";
+    llada => LladaModel: "llada";
+    llama.llama3 => Llama3Model: "llama", "mistral", "qwen2";
+    llama.llama4 => Llama4TextModel: "llama4_text";
+    minimax_m2 => MiniMaxM2Model: "minimax_m2";
+    mistral.ministral3 => Ministral3Model: "ministral3";
+    mistral.mixtral => MixtralModel: "mixtral";
+    nemotron_h => NemotronHModel: "nemotron_h";
+    phi3 => Phi3Model: "phi3";
+    qwen.qwen3 => Qwen3Model: "qwen3";
+    qwen.qwen3_5 => Qwen35Model: "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next";
+    qwen.qwen3_moe => Qwen3MoeModel: "qwen3_moe";
+    qwen.qwen3_vl => Qwen3VlTextModel: "qwen3_vl_moe_text", "qwen3_vl_text";
 }
 
 /// Every `model_type` that [`load`] knows.

@@ -8,14 +8,15 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::{gemma, llama3};
+use crate::families::gemma::gemma3;
+use crate::families::llama::llama3;
 
 pub(super) const MODEL_TYPES: [&str; 2] = ["gemma3_text", "qwen3"];
 
 pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     Ok(match config.model_type()?.as_str() {
         "qwen3" => llama3::with_defaults(config, "qwen2").with_defaults(json!({"head_dim": 128})),
-        _ => gemma::gemma3_defaults(config),
+        _ => gemma3::gemma3_defaults(config),
     })
 }
 
@@ -64,7 +65,7 @@ fn gemma3(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
     let mut spec = AttentionSpec::read(config)?.with_bias(config.flag("attention_bias")?);
     spec.scale = config.positive("query_pre_attn_scalar")?.powf(-0.5);
     let with_rope = |layer_type, theta_key| {
-        spec.with_rope(&gemma::layer_rope(config, layer_type, theta_key)?, weights)
+        spec.with_rope(&gemma3::layer_rope(config, layer_type, theta_key)?, weights)
     };
     let window = config.length("sliding_window")?;
     let [whole, near] = if config.flag("use_bidirectional_attention")? {

@@ -4,7 +4,7 @@ use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, Experts, MlpSpec, R
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::{llama_like, with_defaults};
+use crate::families::llama::llama3::{llama_like, with_defaults};
 
 /// Mixtral.
 pub struct MixtralModel(pub(crate) Decoder);

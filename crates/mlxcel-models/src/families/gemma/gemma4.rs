@@ -7,8 +7,8 @@ use mlxcel_core::layers::{
 };
 use mlxcel_core::{Config, Result, Step, Weights};
 
-use crate::gemma::layer_rope;
-use crate::gemma4_config::{Plan, attention_spec, with_defaults};
+use super::gemma3::layer_rope;
+use super::gemma4_config::{Plan, attention_spec, with_defaults};
 
 /// The text model of Gemma 4, dense or with experts.
 pub struct Gemma4TextModel(pub(crate) Decoder);

@@ -7,7 +7,7 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
+use super::llama::llama3::llama_like;
 
 /// gpt-oss, with its experts in floats or in MXFP4.
 pub struct GptOssModel(pub(crate) Decoder);

@@ -8,8 +8,8 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
-use crate::qwen3::normed_attention;
+use super::llama::llama3::llama_like;
+use super::qwen::qwen3::normed_attention;
 
 /// LFM2 and LFM2.5, dense or with experts.
 pub struct Lfm2Model(pub(crate) Decoder);

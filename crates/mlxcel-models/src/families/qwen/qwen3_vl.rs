@@ -5,9 +5,9 @@ use mlxcel_core::layers::{AttentionSpec, Decoder, RopeSpec};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
-use crate::qwen3::normed_attention;
-use crate::qwen3_moe::feed_forward;
+use super::qwen3::normed_attention;
+use super::qwen3_moe::feed_forward;
+use crate::families::llama::llama3::llama_like;
 
 /// The text model of Qwen3-VL, dense or with experts.
 pub struct Qwen3VlTextModel(pub(crate) Decoder);

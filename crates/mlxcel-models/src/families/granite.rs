@@ -8,7 +8,7 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::with_defaults;
+use super::llama::llama3::with_defaults;
 
 /// Granite 3 and 4: dense, with experts, or hybrid.
 pub struct GraniteModel(pub(crate) Decoder);

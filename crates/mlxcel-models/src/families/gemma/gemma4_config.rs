@@ -4,7 +4,7 @@ use mlxcel_core::layers::{AttentionSpec, ImageSight, sliding_layers};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::{Value, json};
 
-use crate::gemma::layer_rope;
+use super::gemma3::layer_rope;
 
 const UNIFIED: &str = "gemma4_unified_text";
 

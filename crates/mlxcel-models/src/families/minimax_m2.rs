@@ -7,7 +7,7 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
+use super::llama::llama3::llama_like;
 
 /// MiniMax M2 and its successors.
 pub struct MiniMaxM2Model(pub(crate) Decoder);

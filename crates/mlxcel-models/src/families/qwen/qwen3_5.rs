@@ -7,8 +7,8 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Error, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like_with_norm;
-use crate::qwen3_moe::feed_forward;
+use super::qwen3_moe::feed_forward;
+use crate::families::llama::llama3::llama_like_with_norm;
 
 /// Qwen3-Next, and the text models of Qwen3.5 and its successors, dense or with experts.
 pub struct Qwen35Model(pub(crate) Decoder);

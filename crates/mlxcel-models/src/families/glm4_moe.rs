@@ -4,9 +4,9 @@ use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, RopeSpec, layers_of
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::deepseek_v3::{deepseek_like, feed_forward, ignore_prediction_layers};
-use crate::llama3::llama_like;
-use crate::qwen3::normed_attention;
+use super::deepseek_v3::{deepseek_like, feed_forward, ignore_prediction_layers};
+use super::llama::llama3::llama_like;
+use super::qwen::qwen3::normed_attention;
 
 /// GLM-4.5 and its successors. A stored multi-token prediction layer is not loaded.
 pub struct Glm4MoeModel(pub(crate) Decoder);

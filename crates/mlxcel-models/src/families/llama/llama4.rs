@@ -7,7 +7,7 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
+use super::llama3::llama_like;
 
 /// The text model of Llama 4 Scout and Maverick.
 pub struct Llama4TextModel(pub(crate) Decoder);

@@ -6,7 +6,7 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
+use super::llama::llama3::llama_like;
 
 /// DeepSeek V3 and R1. A stored multi-token prediction layer is not loaded.
 pub struct DeepSeekV3Model(pub(crate) Decoder);

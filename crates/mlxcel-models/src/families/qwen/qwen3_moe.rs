@@ -4,8 +4,8 @@ use mlxcel_core::layers::{AttentionSpec, Decoder, Experts, Layer, Mlp, MlpSpec, 
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::{llama_like, qwen_window};
-use crate::qwen3::normed_attention;
+use super::qwen3::normed_attention;
+use crate::families::llama::llama3::{llama_like, qwen_window};
 
 /// The Qwen3 mixtures of experts.
 pub struct Qwen3MoeModel(pub(crate) Decoder);

@@ -6,7 +6,7 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Diffusion, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::{llama_like, with_defaults};
+use super::llama::llama3::{llama_like, with_defaults};
 
 /// LLaDA, which has names of its own and a canvas that holds every mask from the start.
 pub struct LladaModel(pub(crate) Decoder);

@@ -4,7 +4,7 @@ use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, Mlp, MlpSpec, RopeS
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
+use super::llama::llama3::llama_like;
 
 /// The models whose `model_type` is `phi3`.
 pub struct Phi3Model(pub(crate) Decoder);

@@ -4,8 +4,8 @@ use mlxcel_core::layers::{Assistant, Decoder, Embedding, Head, Layers, Residual,
 use mlxcel_core::{Config, Error, LanguageModel, Result, Weights};
 use serde_json::json;
 
-use crate::gemma4::{feed_forward, rms_norm};
-use crate::gemma4_config::{Plan, attention_spec, with_defaults};
+use super::gemma4::{feed_forward, rms_norm};
+use super::gemma4_config::{Plan, attention_spec, with_defaults};
 
 /// Whether `model_type` is that of a model which only guesses for another.
 #[doc(hidden)]

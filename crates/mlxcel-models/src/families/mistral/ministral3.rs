@@ -4,7 +4,7 @@ use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, Mlp, MlpSpec, RopeS
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::llama_like;
+use crate::families::llama::llama3::llama_like;
 
 /// The text model of Ministral 3 and Devstral 2.
 pub struct Ministral3Model(pub(crate) Decoder);

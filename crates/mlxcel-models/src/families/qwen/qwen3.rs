@@ -4,7 +4,7 @@ use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, Mlp, MlpSpec, Norm,
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use crate::llama3::{llama_like, qwen_windows, with_defaults};
+use crate::families::llama::llama3::{llama_like, qwen_windows, with_defaults};
 
 /// The dense Qwen3 models.
 pub struct Qwen3Model(pub(crate) Decoder);

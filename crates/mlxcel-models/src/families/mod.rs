@@ -1,0 +1,17 @@
+//! One file for each text family. A family is a function from a config and weights to a `Decoder`.
+
+pub(crate) mod cohere2;
+pub(crate) mod deepseek_v3;
+pub(crate) mod gemma;
+pub(crate) mod glm4_moe;
+pub(crate) mod gpt_oss;
+pub(crate) mod granite;
+pub(crate) mod jamba;
+pub(crate) mod lfm2;
+pub(crate) mod llada;
+pub(crate) mod llama;
+pub(crate) mod minimax_m2;
+pub(crate) mod mistral;
+pub(crate) mod nemotron_h;
+pub(crate) mod phi3;
+pub(crate) mod qwen;
