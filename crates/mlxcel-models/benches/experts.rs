@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     compare(&mut criterion, "experts", ["64", "8"], |side| {
         let (model, cache) = &mut models[side];
         assert!(cache.rewind(SequenceId::default(), PROMPT.len()));
-        // Another token chooses other experts.
+        // Each step has a different token, so that it is routed to different experts.
         token = (token + 1) % VOCABULARY;
         Ok(model.forward_last_logits(&token_row(&[token]), cache, 0)?.eval()?)
     });

@@ -1,4 +1,4 @@
-//! What two families' own designs cost or save, at their published sizes in 4 bits.
+//! What the designs of Gemma 4 and Qwen3.5 cost or save, at their published sizes in 4 bits.
 
 mod support;
 
@@ -11,7 +11,7 @@ use support::{Result, Shapes, compare, random_model};
 const PROMPT_TOKENS: u32 = 512;
 const DECODED_TOKENS: u32 = 16;
 
-/// The last 20 layers of Gemma 4 E2B keep no keys, so they need only the sampled row.
+/// The last 20 layers of Gemma 4 E2B keep no KV cache, so they need only the sampled row.
 fn gemma4(criterion: &mut Criterion) -> Result<()> {
     let kind = |layer: i32| if layer % 5 == 4 { "full_attention" } else { "sliding_attention" };
     let model = random_model(json!({
@@ -81,8 +81,8 @@ fn qwen3_5(criterion: &mut Criterion) -> Result<()> {
 fn weights_multiplied(config: &Value) -> Result<[u64; 2]> {
     let matrices = Shapes::of(&Config::from_value(config.clone()))?.matrices;
     let count = |in_layers: bool| -> u64 {
-        let own = matrices.iter().filter(|(name, _)| name.contains(".layers.") == in_layers);
-        own.map(|(_, shape)| shape.iter().product::<i32>() as u64).sum()
+        let chosen = matrices.iter().filter(|(name, _)| name.contains(".layers.") == in_layers);
+        chosen.map(|(_, shape)| shape.iter().product::<i32>() as u64).sum()
     };
     let (layers, head) = (count(true), count(false));
     Ok([layers * u64::from(PROMPT_TOKENS) + head, (layers + head) * u64::from(DECODED_TOKENS)])

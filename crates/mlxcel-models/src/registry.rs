@@ -1,73 +1,54 @@
 //! From `model_type` to a family.
 
+use mlxcel_core::layers::Decoder;
 use mlxcel_core::{Config, Error, ErrorKind, LanguageModel, Result, Weights};
 
-type Loader = fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>>;
+use crate::families::gemma::{gemma3, gemma4};
+use crate::families::llama::{llama3, llama4};
+use crate::families::mistral::{ministral3, mixtral};
+use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
+use crate::families::{
+    cohere2, deepseek_v3, glm4_moe, gpt_oss, granite, jamba, lfm2, llada, minimax_m2, nemotron_h,
+    phi3,
+};
 
-/// Exports each family, lists it under its model types, and makes it a `LanguageModel` that
-/// forwards to the `Decoder` in its one field.
-macro_rules! families {
-    ($($($module:ident).+ => $family:ident: $($model_type:literal),+;)+) => {
-        $(pub use crate::families::$($module)::+::$family;)+
+type Family = fn(&Config, &Weights) -> Result<Decoder>;
 
-        const FAMILIES: &[(&str, Loader)] = &[
-            $($(($model_type, |config, weights| Ok(Box::new($family::load(config, weights)?))),)+)+
-        ];
-
-        $(impl mlxcel_core::LanguageModel for $family {
-            fn layout(&self) -> &mlxcel_core::Layout {
-                self.0.layout()
-            }
-
-            fn embed(&self, ids: &mlx_rs::Array) -> mlxcel_core::Result<mlx_rs::Array> {
-                self.0.embed(ids)
-            }
-
-            fn hidden_states(
-                &self,
-                embeddings: &mlx_rs::Array,
-                step: &mut mlxcel_core::Step,
-            ) -> mlxcel_core::Result<mlx_rs::Array> {
-                self.0.hidden_states(embeddings, step)
-            }
-
-            fn head(&self, hidden: &mlx_rs::Array) -> mlxcel_core::Result<mlx_rs::Array> {
-                self.0.head(hidden)
-            }
-
-            fn shares_prompt_ends(&self) -> bool {
-                true
-            }
-        })+
-    };
-}
-
-families! {
-    cohere2 => Cohere2Model: "cohere2";
-    deepseek_v3 => DeepSeekV3Model: "deepseek_v3";
-    gemma.gemma3 => Gemma2Model: "gemma2";
-    gemma.gemma3 => Gemma3TextModel: "gemma3_text";
-    gemma.gemma4 => Gemma4TextModel: "gemma4_text", "gemma4_unified_text";
-    glm4_moe => Glm4MoeModel: "glm4_moe";
-    glm4_moe => Glm4MoeLiteModel: "glm4_moe_lite";
-    gpt_oss => GptOssModel: "gpt_oss";
-    granite => GraniteModel: "granite", "granitemoe", "granitemoehybrid";
-    jamba => JambaModel: "jamba";
-    lfm2 => Lfm2Model: "lfm2", "lfm2_moe";
-    llada => ILladaModel: "illada";
-    llada => LladaModel: "llada";
-    llama.llama3 => Llama3Model: "llama", "mistral", "qwen2";
-    llama.llama4 => Llama4TextModel: "llama4_text";
-    minimax_m2 => MiniMaxM2Model: "minimax_m2";
-    mistral.ministral3 => Ministral3Model: "ministral3";
-    mistral.mixtral => MixtralModel: "mixtral";
-    nemotron_h => NemotronHModel: "nemotron_h";
-    phi3 => Phi3Model: "phi3";
-    qwen.qwen3 => Qwen3Model: "qwen3";
-    qwen.qwen3_5 => Qwen35Model: "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next";
-    qwen.qwen3_moe => Qwen3MoeModel: "qwen3_moe";
-    qwen.qwen3_vl => Qwen3VlTextModel: "qwen3_vl_moe_text", "qwen3_vl_text";
-}
+const FAMILIES: &[(&str, Family)] = &[
+    ("cohere2", cohere2::load),
+    ("deepseek_v3", deepseek_v3::load),
+    ("gemma2", gemma3::load_gemma2),
+    ("gemma3_text", gemma3::load),
+    ("gemma4_text", gemma4::load),
+    ("gemma4_unified_text", gemma4::load),
+    ("glm4_moe", glm4_moe::load),
+    ("glm4_moe_lite", glm4_moe::load_lite),
+    ("gpt_oss", gpt_oss::load),
+    ("granite", granite::load),
+    ("granitemoe", granite::load),
+    ("granitemoehybrid", granite::load),
+    ("jamba", jamba::load),
+    ("lfm2", lfm2::load),
+    ("lfm2_moe", lfm2::load),
+    ("illada", llada::load_illada),
+    ("llada", llada::load),
+    ("llama", llama3::load),
+    ("mistral", llama3::load),
+    ("qwen2", llama3::load),
+    ("llama4_text", llama4::load),
+    ("minimax_m2", minimax_m2::load),
+    ("ministral3", ministral3::load),
+    ("mixtral", mixtral::load),
+    ("nemotron_h", nemotron_h::load),
+    ("phi3", phi3::load),
+    ("qwen3", qwen3::load),
+    ("qwen3_5_moe_text", qwen3_5::load),
+    ("qwen3_5_text", qwen3_5::load),
+    ("qwen3_next", qwen3_5::load),
+    ("qwen3_moe", qwen3_moe::load),
+    ("qwen3_vl_moe_text", qwen3_vl::load),
+    ("qwen3_vl_text", qwen3_vl::load),
+];
 
 /// Every `model_type` that [`load`] knows.
 pub fn model_types() -> impl Iterator<Item = &'static str> {
@@ -95,5 +76,5 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Box<dyn LanguageModel>
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
     };
-    load(config, weights)
+    Ok(Box::new(load(config, weights)?))
 }

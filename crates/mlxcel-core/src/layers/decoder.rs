@@ -172,4 +172,8 @@ impl LanguageModel for Decoder {
     fn head(&self, hidden: &Array) -> Result<Array> {
         self.head.forward(hidden)
     }
+
+    fn shares_prompt_ends(&self) -> bool {
+        true
+    }
 }

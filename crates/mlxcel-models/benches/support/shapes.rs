@@ -8,12 +8,12 @@ type Named = Vec<(String, Vec<i32>)>;
 pub struct Shapes {
     /// Tensors that are never quantised.
     pub floats: Named,
-    /// Modules that are.
+    /// Modules whose weights are quantised.
     pub matrices: Named,
 }
 
 impl Shapes {
-    /// Gemma 4 and Qwen3.5 have their own. Any other family gets Llama's, or Mixtral's.
+    /// Knows the tensors of Gemma 4 and Qwen3.5. Any other family gets Llama's, or Mixtral's.
     pub fn of(config: &Config) -> Result<Self> {
         let mut shapes = Self::default();
         let table = [config.size("vocab_size")?, config.size("hidden_size")?];
@@ -69,9 +69,9 @@ impl Shapes {
         let hidden = config.size("intermediate_size")? * if is_double { 2 } else { 1 };
         self.mlp(&format!("{layer}.mlp"), &[], width, hidden);
 
-        let own = config.count("hidden_size_per_layer_input")?;
-        self.matrix(layer, "per_layer_input_gate", &[own, width]);
-        self.matrix(layer, "per_layer_projection", &[width, own]);
+        let per_layer = config.count("hidden_size_per_layer_input")?;
+        self.matrix(layer, "per_layer_input_gate", &[per_layer, width]);
+        self.matrix(layer, "per_layer_projection", &[width, per_layer]);
         for name in
             ["pre_feedforward_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm"]
         {

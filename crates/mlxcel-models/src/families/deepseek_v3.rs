@@ -8,28 +8,21 @@ use serde_json::json;
 
 use super::llama::llama3::llama_like;
 
-/// DeepSeek V3 and R1. A stored multi-token prediction layer is not loaded.
-pub struct DeepSeekV3Model(pub(crate) Decoder);
-
-impl DeepSeekV3Model {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &config
-            .clone()
-            .with_alias("n_routed_experts", "num_local_experts")
-            .with_defaults(json!({
-                "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
-                "num_hidden_layers": 61, "num_attention_heads": 128, "hidden_act": "silu",
-                "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "rope_interleave": true,
-                "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
-                "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 3,
-                "moe_intermediate_size": 2048, "n_shared_experts": 1, "n_routed_experts": 256,
-                "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
-                "routed_scaling_factor": 2.5,
-            }));
-        let dense_layers = config.index("first_k_dense_replace")? as usize;
-        deepseek_like(config, weights, |index| index < dense_layers).map(Self)
-    }
+/// Loads DeepSeek V3 and R1. A stored multi-token prediction layer is not loaded.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config =
+        &config.clone().with_alias("n_routed_experts", "num_local_experts").with_defaults(json!({
+            "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
+            "num_hidden_layers": 61, "num_attention_heads": 128, "hidden_act": "silu",
+            "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "rope_interleave": true,
+            "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 3,
+            "moe_intermediate_size": 2048, "n_shared_experts": 1, "n_routed_experts": 256,
+            "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+            "routed_scaling_factor": 2.5,
+        }));
+    let dense_layers = config.index("first_k_dense_replace")? as usize;
+    deepseek_like(config, weights, |index| index < dense_layers)
 }
 
 /// Latent attention in every layer, and experts in those that are not dense.
@@ -74,7 +67,7 @@ pub(crate) fn feed_forward(
     Ok(Box::new(Experts::load(router, &expert, weights)?.with_shared(shared)))
 }
 
-/// Multi-token prediction layers are numbered on from the model's own.
+/// Marks the multi-token prediction layers as unused. They are numbered after the decoder's layers.
 pub(crate) fn ignore_prediction_layers(config: &Config, weights: &Weights) -> Result<()> {
     let config = config.clone().with_alias("num_nextn_predict_layers", "num_mtp_layers");
     let first = config.count("num_hidden_layers")?;

@@ -7,64 +7,51 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-/// Jamba.
-pub struct JambaModel(pub(crate) Decoder);
+/// Loads Jamba.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config =
+        &config.clone().with_alias("num_experts", "num_local_experts").with_defaults(json!({
+            "vocab_size": 65536, "hidden_size": 4096, "intermediate_size": 14336,
+            "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+            "hidden_act": "silu", "max_position_embeddings": 262144, "rms_norm_eps": 1e-6,
+            "num_experts": 16, "num_experts_per_tok": 2, "expert_layer_period": 2,
+            "expert_layer_offset": 1, "attn_layer_period": 8, "attn_layer_offset": 4,
+            "mamba_d_state": 16, "mamba_d_conv": 4, "mamba_expand": 2, "mamba_dt_rank": "auto",
+            "mamba_conv_bias": true,
+        }));
+    config.only("sliding_window", ())?;
+    let attention = AttentionSpec::read(config)?;
+    let mlp = MlpSpec::read(config, "hidden_act")?;
+    let mamba = mamba_spec(config, &mlp)?;
+    let attends = schedule(config, "attn")?;
+    let routes = schedule(config, "expert")?;
+    let has_experts = config.count("num_experts")? > 1;
+    let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
 
-impl JambaModel {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config =
-            &config.clone().with_alias("num_experts", "num_local_experts").with_defaults(json!({
-                "vocab_size": 65536, "hidden_size": 4096, "intermediate_size": 14336,
-                "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
-                "hidden_act": "silu", "max_position_embeddings": 262144, "rms_norm_eps": 1e-6,
-                "num_experts": 16, "num_experts_per_tok": 2, "expert_layer_period": 2,
-                "expert_layer_offset": 1, "attn_layer_period": 8, "attn_layer_offset": 4,
-                "mamba_d_state": 16, "mamba_d_conv": 4, "mamba_expand": 2, "mamba_dt_rank": "auto",
-                "mamba_conv_bias": true,
-            }));
-        config.only("sliding_window", ())?;
-        let attention = AttentionSpec::read(config)?;
-        let mlp = MlpSpec::read(config, "hidden_act")?;
-        let mamba = mamba_spec(config, &mlp)?;
-        let attends = schedule(config, "attn")?;
-        let routes = schedule(config, "expert")?;
-        let has_experts = config.count("num_experts")? > 1;
-        let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
-
-        let (embedding, head) = Decoder::load_ends(config, weights)?;
-        let mut layers = Layers::new(weights.at("model.layers"));
-        for index in 0..config.count("num_hidden_layers")? {
-            let layer = layers.begin();
-            let before = norm(layer.at("input_layernorm"))?;
-            layers.push(if attends(index) {
-                Residual::new(before, Attention::load(&attention, &layer.at("self_attn"))?)
-            } else {
-                Residual::new(before, Mamba1::load(&mamba, &layer.at("mamba"))?)
-            });
-            let before = norm(layer.at("pre_ff_layernorm"))?;
-            let weights = layer.at("feed_forward");
-            layers.push(if has_experts && routes(index) {
-                let router = Router::softmax(config, &weights.at("router"), "num_experts", false)?;
-                Residual::new(before, Experts::load(router, &mlp, &weights)?)
-            } else {
-                Residual::new(before, Mlp::load(&mlp, &weights)?)
-            });
-        }
-        let norm = norm(weights.at("model.final_layernorm"))?;
-        Decoder::new(
-            config,
-            embedding,
-            layers,
-            norm,
-            head,
-            config.length("max_position_embeddings")?,
-        )
-        .map(Self)
+    let (embedding, head) = Decoder::load_ends(config, weights)?;
+    let mut layers = Layers::new(weights.at("model.layers"));
+    for index in 0..config.count("num_hidden_layers")? {
+        let layer = layers.begin();
+        let before = norm(layer.at("input_layernorm"))?;
+        layers.push(if attends(index) {
+            Residual::new(before, Attention::load(&attention, &layer.at("self_attn"))?)
+        } else {
+            Residual::new(before, Mamba1::load(&mamba, &layer.at("mamba"))?)
+        });
+        let before = norm(layer.at("pre_ff_layernorm"))?;
+        let weights = layer.at("feed_forward");
+        layers.push(if has_experts && routes(index) {
+            let router = Router::softmax(config, &weights.at("router"), "num_experts", false)?;
+            Residual::new(before, Experts::load(router, &mlp, &weights)?)
+        } else {
+            Residual::new(before, Mlp::load(&mlp, &weights)?)
+        });
     }
+    let norm = norm(weights.at("model.final_layernorm"))?;
+    Decoder::new(config, embedding, layers, norm, head, config.length("max_position_embeddings")?)
 }
 
-/// Tells whether a layer is one of those that recur as `kind`.
+/// A test of whether a layer has `kind` (`attn` or `expert`), which recurs with a period and an offset.
 fn schedule(config: &Config, kind: &str) -> Result<impl Fn(i32) -> bool + use<>> {
     let offset_key = format!("{kind}_layer_offset");
     let period = config.count(&format!("{kind}_layer_period"))?;

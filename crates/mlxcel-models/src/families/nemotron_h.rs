@@ -7,9 +7,6 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-/// Nemotron-H and the Nemotron Nano models built on it.
-pub struct NemotronHModel(pub(crate) Decoder);
-
 enum Mixer {
     Mamba,
     Attention,
@@ -17,48 +14,45 @@ enum Mixer {
     Experts,
 }
 
-impl NemotronHModel {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &with_defaults(config);
-        config.only("attention_bias", false)?;
-        config.only("sliding_window", ())?;
-        let attention = AttentionSpec::read(config)?;
-        let mamba = mamba_spec(config)?;
-        let mlp = MlpSpec {
-            gated: false,
-            bias: config.flag("mlp_bias")?,
-            ..MlpSpec::read(config, "mlp_hidden_act")?
-        };
-        let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
+/// Loads Nemotron-H and the Nemotron Nano models built on it.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config = &with_defaults(config);
+    config.only("attention_bias", false)?;
+    config.only("sliding_window", ())?;
+    let attention = AttentionSpec::read(config)?;
+    let mamba = mamba_spec(config)?;
+    let mlp = MlpSpec {
+        gated: false,
+        bias: config.flag("mlp_bias")?,
+        ..MlpSpec::read(config, "mlp_hidden_act")?
+    };
+    let norm = |weights: Weights| Norm::rms(&weights, mamba.width, mamba.epsilon);
 
-        // transformers 5 calls the backbone `model`.
-        let backbone =
-            weights.at(if weights.has("model.norm_f.weight") { "model" } else { "backbone" });
-        let mut embedding = Embedding::load(config, &backbone.at("embeddings"))?;
-        let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
-        let mut layers = Layers::new(backbone.at("layers"));
-        for mixer in mixers(config)? {
-            let layer = layers.begin();
-            let norm = norm(layer.at("norm"))?;
-            let weights = layer.at("mixer");
-            layers.push(match mixer {
-                Mixer::Mamba => Residual::new(norm, Mamba2::load(&mamba, &weights)?),
-                Mixer::Attention => Residual::new(norm, Attention::load(&attention, &weights)?),
-                Mixer::Mlp => Residual::new(norm, Mlp::load(&mlp, &weights)?),
-                Mixer::Experts => Residual::new(norm, experts(config, mlp, &weights)?),
-            });
-        }
-        Decoder::new(
-            config,
-            embedding,
-            layers,
-            norm(backbone.at("norm_f"))?,
-            head,
-            config.length("max_position_embeddings")?,
-        )
-        .map(Self)
+    // transformers 5 calls the backbone `model`.
+    let backbone =
+        weights.at(if weights.has("model.norm_f.weight") { "model" } else { "backbone" });
+    let mut embedding = Embedding::load(config, &backbone.at("embeddings"))?;
+    let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
+    let mut layers = Layers::new(backbone.at("layers"));
+    for mixer in mixers(config)? {
+        let layer = layers.begin();
+        let norm = norm(layer.at("norm"))?;
+        let weights = layer.at("mixer");
+        layers.push(match mixer {
+            Mixer::Mamba => Residual::new(norm, Mamba2::load(&mamba, &weights)?),
+            Mixer::Attention => Residual::new(norm, Attention::load(&attention, &weights)?),
+            Mixer::Mlp => Residual::new(norm, Mlp::load(&mlp, &weights)?),
+            Mixer::Experts => Residual::new(norm, experts(config, mlp, &weights)?),
+        });
     }
+    Decoder::new(
+        config,
+        embedding,
+        layers,
+        norm(backbone.at("norm_f"))?,
+        head,
+        config.length("max_position_embeddings")?,
+    )
 }
 
 fn mixers(config: &Config) -> Result<Vec<Mixer>> {

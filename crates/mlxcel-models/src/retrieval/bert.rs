@@ -1,4 +1,4 @@
-//! BERT and RoBERTa, which XLM-RoBERTa and CamemBERT are in all but their vocabularies.
+//! BERT and RoBERTa. XLM-RoBERTa and CamemBERT are RoBERTa with other vocabularies.
 
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::token_row;
@@ -23,13 +23,13 @@ const LAYER_NAMES: [(&str, &str); 6] = [
     ("down_proj", "output.dense"),
 ];
 
-/// The normed sum of a vector for the token, one for its position and one for its segment.
+/// The layer norm of the sum of the word, position and token type embeddings.
 pub(super) struct BertEmbeddings {
     words: Embedding,
     positions: Array,
     segments: Array,
     norm: Norm,
-    /// RoBERTa counts positions from after this id, and passes over the token itself.
+    /// RoBERTa's padding id. Positions start just after it, and a padding token takes none.
     padding: Option<u32>,
 }
 
@@ -59,7 +59,7 @@ impl BertEmbeddings {
 
 pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     let is_bert = config.model_type()? == "bert";
-    // Configs that name no type are from the time of `f32` weights, which measuring must know.
+    // Old configs name no dtype and have `f32` weights, which the memory estimate needs to know.
     Ok(config.clone().with_alias("dtype", "torch_dtype").with_defaults(json!({
         "dtype": "float32",
         "vocab_size": 30522, "hidden_size": 768, "intermediate_size": 3072, "hidden_act": "gelu",
@@ -68,7 +68,7 @@ pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     })))
 }
 
-/// The most tokens that have a position.
+/// The longest input that the position embeddings cover.
 pub(super) fn context_length(config: &Config) -> Result<i32> {
     let positions = config.size("max_position_embeddings")?;
     let unused = padding(config)?.map_or(0, |padding| padding as i32 + 1);
@@ -81,7 +81,7 @@ pub(super) fn context_length(config: &Config) -> Result<i32> {
 pub(super) fn load(config: &Config, weights: &Weights) -> Result<(BertEmbeddings, Encoder)> {
     config.only("position_embedding_type", "absolute")?;
     config.only("is_decoder", false)?;
-    // The heads that a checkpoint was trained with.
+    // The pretraining heads are not used.
     for head in ["cls", "lm_head"] {
         weights.ignore(head);
     }
@@ -120,8 +120,8 @@ pub(super) fn load(config: &Config, weights: &Weights) -> Result<(BertEmbeddings
     Ok((embeddings, Encoder::new(blocks, None, &mlp, &weights)))
 }
 
-/// The two layers from the first token's row to a score. Load them before the encoder, whose
-/// embeddings tell where the rest is.
+/// The two linear layers from the first token's hidden state to a score. Load them before the
+/// encoder, since [`body`] looks for the word embeddings among the tensors not yet loaded.
 pub(super) fn classifier(config: &Config, weights: &Weights, last: Function) -> Result<[Dense; 2]> {
     let (hidden, output) = match padding(config)? {
         None => (body(weights).at("pooler.dense"), weights.at("classifier")),
@@ -134,7 +134,7 @@ pub(super) fn classifier(config: &Config, weights: &Weights, last: Function) -> 
     ])
 }
 
-/// A checkpoint with a head has the rest under its family's name.
+/// The encoder's weights. A checkpoint with a head keeps them under `bert.` or `roberta.`.
 fn body(weights: &Weights) -> Weights {
     let mut named = ["bert", "roberta"].map(|name| weights.at(name)).into_iter();
     named.find(|body| body.has("embeddings.word_embeddings.weight")).unwrap_or(weights.clone())

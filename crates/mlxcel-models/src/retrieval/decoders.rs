@@ -1,4 +1,4 @@
-//! Language models that were trained on to embed: Qwen3-Embedding and EmbeddingGemma.
+//! Language models that were fine-tuned for embeddings: Qwen3-Embedding and EmbeddingGemma.
 
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
@@ -77,12 +77,12 @@ fn gemma3(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
     let local = (with_rope("sliding_attention", "rope_local_base_freq")?, near);
     let mlp = MlpSpec::read(config, "hidden_activation")?;
 
-    // As in the language model, the residual stream is carried smaller where it would outgrow f16.
+    // As in the language model, the residual stream is scaled down where it would outgrow f16.
     let shrink = if weights.dtype() == Dtype::Float16 { 1.0 / 64.0 } else { 1.0 };
     let epsilon = config.positive("rms_norm_eps")?;
-    let reader =
+    let input_norm =
         |weights: Weights| Norm::rms_plus_one(&weights, spec.width, epsilon * shrink * shrink, 1.0);
-    let writer = |weights: Weights| Norm::rms_plus_one(&weights, spec.width, epsilon, shrink);
+    let output_norm = |weights: Weights| Norm::rms_plus_one(&weights, spec.width, epsilon, shrink);
     let head_norm = |weights: Weights| Norm::rms_plus_one(&weights, spec.head_dim, epsilon, 1.0);
 
     let period = config.maybe("sliding_window_pattern", Config::count)?.unwrap_or(6);
@@ -90,22 +90,26 @@ fn gemma3(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
     let mut blocks = Vec::new();
     for (index, slides) in sliding.into_iter().enumerate() {
         let layer = weights.at("layers").at(index);
-        let own = layer.at("self_attn");
+        let attention = layer.at("self_attn");
         let (spec, sight) = if slides { &local } else { &global };
-        let inputs =
-            [reader(layer.at("input_layernorm"))?, reader(layer.at("pre_feedforward_layernorm"))?];
+        let inputs = [
+            input_norm(layer.at("input_layernorm"))?,
+            input_norm(layer.at("pre_feedforward_layernorm"))?,
+        ];
         let outputs = [
-            writer(layer.at("post_attention_layernorm"))?,
-            writer(layer.at("post_feedforward_layernorm"))?,
+            output_norm(layer.at("post_attention_layernorm"))?,
+            output_norm(layer.at("post_feedforward_layernorm"))?,
         ];
         blocks.push(EncoderBlock {
-            attention: EncoderAttention::load(spec, *sight, &own)?
-                .with_head_norms(head_norm(own.at("q_norm"))?, head_norm(own.at("k_norm"))?),
+            attention: EncoderAttention::load(spec, *sight, &attention)?.with_head_norms(
+                head_norm(attention.at("q_norm"))?,
+                head_norm(attention.at("k_norm"))?,
+            ),
             mlp: Mlp::load(&mlp, &layer.at("mlp"))?,
             norms: NormPlacement::InputAndOutput(inputs, outputs),
         });
     }
     let embedding = Embedding::load(config, &weights.at("embed_tokens"))?
         .scaled_by((spec.width as f32).sqrt() * shrink);
-    Ok((embedding, Encoder::new(blocks, Some(reader(weights.at("norm"))?), &mlp, weights)))
+    Ok((embedding, Encoder::new(blocks, Some(input_norm(weights.at("norm"))?), &mlp, weights)))
 }

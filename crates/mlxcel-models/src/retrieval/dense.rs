@@ -5,7 +5,7 @@ use mlxcel_core::backend::ops::cast;
 use mlxcel_core::layers::Linear;
 use mlxcel_core::{Config, Result, Weights};
 
-/// A function of PyTorch that a config names.
+/// A PyTorch activation that a config names.
 #[derive(Clone, Copy)]
 pub(super) enum Function {
     Identity,
@@ -16,7 +16,7 @@ pub(super) enum Function {
 }
 
 impl Function {
-    /// The class that `key` names, if it is there.
+    /// The activation whose class `key` names, or `None` if the config lacks `key`.
     pub fn read(config: &Config, key: &str) -> Result<Option<Self>> {
         let Some(class) = config.optional::<String>(key)? else {
             return Ok(None);

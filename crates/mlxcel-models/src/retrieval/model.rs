@@ -1,4 +1,4 @@
-//! An encoder, its pooling, and what follows that.
+//! An encoder, its pooling, and the modules that follow the pooling.
 
 use std::path::Path;
 
@@ -13,8 +13,8 @@ use super::pooling::Pooling;
 use super::recipe::{Recipe, Stage, is_encoder};
 use super::{Text, decoders};
 
-/// The least length that a vector is divided by, as in PyTorch.
-const LEAST_LENGTH: f32 = 1e-12;
+/// The smallest norm that a vector is divided by, as in PyTorch's `normalize`.
+const MIN_NORM: f32 = 1e-12;
 
 enum Input {
     Bert(BertEmbeddings),
@@ -26,7 +26,7 @@ enum Output {
     Normalize,
 }
 
-/// Turns each text into a vector. A reranker's has one value.
+/// Turns each text into a vector. A reranker's vector has one value, the score.
 pub struct RetrievalModel {
     input: Input,
     encoder: Encoder,
@@ -72,7 +72,7 @@ impl RetrievalModel {
         Ok(Self { input, encoder, pooling, outputs, dimensions: width as usize })
     }
 
-    /// The length of its vectors.
+    /// The number of values in each vector.
     pub fn dimensions(&self) -> usize {
         self.dimensions
     }
@@ -82,7 +82,7 @@ impl RetrievalModel {
         self.encoder.working_bytes()
     }
 
-    /// The rows that pooling reads, `[1, rows, D]`, not yet computed. The texts' ids must be in the
+    /// The lazy hidden states that pooling needs, `[1, rows, D]`. The texts' ids must be in the
     /// vocabulary, and their lengths within the context.
     pub fn hidden_states(&self, texts: &[Text]) -> Result<Array> {
         let ids = token_row(&Vec::from_iter(texts.iter().flat_map(|text| &text.ids).copied()));
@@ -104,12 +104,12 @@ impl RetrievalModel {
         let mut pooled = Vec::new();
         for text in texts {
             let is_narrowed = self.pooling.only_row(text).is_some();
-            let own;
-            (own, rows) = rows.split_at(width * if is_narrowed { 1 } else { text.ids.len() });
+            let text_rows;
+            (text_rows, rows) = rows.split_at(width * if is_narrowed { 1 } else { text.ids.len() });
             if is_narrowed {
-                pooled.extend(own);
+                pooled.extend(text_rows);
             } else {
-                self.pooling.pool(text, own, width, &mut pooled);
+                self.pooling.pool(text, text_rows, width, &mut pooled);
             }
         }
         let shape = [texts.len() as i32, (pooled.len() / texts.len()) as i32];
@@ -119,7 +119,7 @@ impl RetrievalModel {
                 Output::Dense(dense) => dense.forward(&vectors)?,
                 Output::Normalize => {
                     let lengths = vectors.square()?.sum_axis(-1, true)?.sqrt()?;
-                    vectors.divide(ops::maximum(lengths, Array::from_f32(LEAST_LENGTH))?)?
+                    vectors.divide(ops::maximum(lengths, Array::from_f32(MIN_NORM))?)?
                 }
             };
         }
@@ -127,7 +127,7 @@ impl RetrievalModel {
     }
 }
 
-/// In `f32`, and ready for the host to read.
+/// `x` evaluated as contiguous `f32`, for the host to read.
 fn computed(x: &Array) -> Result<Array> {
     let x = cast(x, Dtype::Float32)?.contiguous()?;
     x.eval()?;

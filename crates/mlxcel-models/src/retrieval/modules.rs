@@ -6,18 +6,19 @@ use mlxcel_base::read_text;
 use mlxcel_core::{Error, Result};
 use serde_json::Value;
 
+/// The file in which sentence-transformers lists a model's modules.
 pub const MODULES_FILE: &str = "modules.json";
 
-/// One entry of the list.
+/// One entry of `modules.json`.
 pub struct Module {
     /// The class of sentence-transformers without its package, which changes between versions.
     /// Any other class keeps its whole name.
     pub class: String,
-    /// Its folder, within the model's.
+    /// The module's folder, relative to the model's.
     pub path: String,
 }
 
-/// `None` if the folder has no such list.
+/// The modules of the model in `folder`, or `None` if it has no `modules.json`.
 pub fn list_modules(folder: &Path) -> Result<Option<Vec<Module>>> {
     let file = folder.join(MODULES_FILE);
     if !file.exists() {
@@ -33,9 +34,9 @@ pub fn list_modules(folder: &Path) -> Result<Option<Vec<Module>>> {
         if !Path::new(path).components().all(|part| matches!(part, Component::Normal(_))) {
             return Err(damaged(&format!("the path `{path}` is not within the model's folder")));
         }
-        let own =
-            class.strip_prefix("sentence_transformers.").and_then(|own| own.rsplit('.').next());
-        Ok(Module { class: own.unwrap_or(class).into(), path: path.trim_end_matches('/').into() })
+        let short =
+            class.strip_prefix("sentence_transformers.").and_then(|path| path.rsplit('.').next());
+        Ok(Module { class: short.unwrap_or(class).into(), path: path.trim_end_matches('/').into() })
     };
     entries.iter().map(module).collect::<Result<_>>().map(Some)
 }

@@ -1,4 +1,4 @@
-//! From the rows of a text to one vector.
+//! Pooling: from a text's hidden states to one vector.
 //!
 //! This runs on the host and in `f32`. It is a thousandth of a layer's work, and on a device each
 //! text would cost launches.
@@ -14,12 +14,13 @@ pub(super) enum Mode {
     Max,
     Mean,
     MeanSqrtLength,
-    /// By position, from 1.
+    /// A mean weighted by position, counted from 1.
     WeightedMean,
     LastToken,
 }
 
-/// Each mode with its name and its older flag, in the order that older files join them in.
+/// Each mode with its name and the flag that older configs use. Flagged modes are concatenated in
+/// this order.
 const MODES: [(Mode, &str, &str); 6] = [
     (Mode::Cls, "cls", "pooling_mode_cls_token"),
     (Mode::Max, "max", "pooling_mode_max_tokens"),
@@ -29,7 +30,7 @@ const MODES: [(Mode, &str, &str); 6] = [
     (Mode::LastToken, "lasttoken", "pooling_mode_lasttoken"),
 ];
 
-/// The results of several modes lie side by side.
+/// One or more pooling modes, whose vectors are concatenated.
 #[derive(Clone)]
 pub(super) struct Pooling {
     pub modes: Vec<Mode>,
@@ -60,7 +61,7 @@ impl Pooling {
         Ok(Self { modes, includes_prompt: config.optional("include_prompt")?.unwrap_or(true) })
     }
 
-    /// The position of the only row that is read, if there is only one.
+    /// The position of the row that pooling needs, if it needs only one.
     pub fn only_row(&self, text: &Text) -> Option<i32> {
         match self.modes[..] {
             [Mode::Cls] => Some(self.first_row(text) as i32),
@@ -97,13 +98,13 @@ impl Pooling {
         }
     }
 
-    /// A text that is all prompt keeps its last row.
+    /// The first row that is pooled. A text that is all prompt keeps its last row.
     fn first_row(&self, text: &Text) -> usize {
         if self.includes_prompt { 0 } else { text.prompt_tokens.min(text.ids.len() - 1) }
     }
 }
 
-/// A NaN wins, so that an overflow shows.
+/// The maximum of each column. A NaN wins, so that an overflow shows.
 fn largest(rows: &[f32], width: usize) -> Vec<f32> {
     let mut largest = rows[..width].to_vec();
     for row in rows.chunks_exact(width) {

@@ -1,4 +1,4 @@
-//! What the small files of a folder say of a retrieval model.
+//! A retrieval model's configuration, from `config.json` and sentence-transformers' files.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ pub enum Purpose {
     Reranking,
 }
 
-/// What is done to the pooled vector.
+/// One step that follows pooling.
 #[derive(Clone)]
 pub(super) enum Stage {
     Dense {
@@ -28,34 +28,39 @@ pub(super) enum Stage {
         config: Config,
     },
     Normalize,
-    /// The checkpoint's own head, with the function on its score.
+    /// The checkpoint's classification head, with the activation for its score.
     Classifier(Function),
 }
 
-/// All of a retrieval model but its weights and its vocabulary.
+/// Everything about a retrieval model except its weights and its tokenizer.
 #[derive(Clone)]
 pub struct Recipe {
+    /// Whether the model embeds or reranks.
     pub purpose: Purpose,
+    /// The model's folder.
     pub folder: PathBuf,
-    /// With the family's defaults.
+    /// `config.json`, with the family's defaults filled in.
     pub config: Config,
-    /// Where texts are cut.
+    /// The length to which texts are truncated.
     pub max_tokens: usize,
     /// The most tokens that the model has positions for.
     pub context_length: usize,
+    /// Whether texts are lowercased before they are tokenized.
     pub lowercases: bool,
+    /// The prefixes that can be put before a text, by name.
     pub prompts: BTreeMap<String, String>,
+    /// The prompt for a request that names none.
     pub default_prompt_name: Option<String>,
     pub(super) pooling: Pooling,
     pub(super) stages: Vec<Stage>,
 }
 
-/// Whether this family cannot generate.
+/// Whether `model_type` is encoder-only, and so cannot generate.
 pub fn is_encoder(model_type: &str) -> bool {
     bert::MODEL_TYPES.contains(&model_type)
 }
 
-/// Whether any model of this family is a retrieval model.
+/// Whether some models of `model_type` are retrieval models.
 pub fn may_retrieve(model_type: &str) -> bool {
     model_types().any(|known| known == model_type)
 }
@@ -66,7 +71,7 @@ pub fn model_types() -> impl Iterator<Item = &'static str> {
 }
 
 impl Purpose {
-    /// `None` for a language model, and for a family that is not known.
+    /// What the model in `folder` computes. `None` for a language model or an unknown family.
     pub fn of(folder: &Path, config: &Config) -> Result<Option<Self>> {
         let model_type = config.model_type()?;
         if !may_retrieve(&model_type) {
@@ -84,7 +89,7 @@ impl Purpose {
 }
 
 impl Recipe {
-    /// `None` if the folder holds no retrieval model.
+    /// Reads the configuration in `folder`. `None` if that holds no retrieval model.
     pub fn read(folder: &Path, config: &Config) -> Result<Option<Self>> {
         let Some(purpose) = Purpose::of(folder, config)? else {
             return Ok(None);
@@ -121,7 +126,7 @@ impl Recipe {
         };
         let mut prompts: BTreeMap<String, Option<String>> =
             settings.optional("prompts")?.unwrap_or_default();
-        // In sentence-transformers every embedder has these two, empty unless it stores them.
+        // In sentence-transformers every embedding model has these two prompts, empty by default.
         for name in ["query", "document"] {
             prompts.entry(name.into()).or_default();
         }
@@ -144,13 +149,13 @@ impl Recipe {
         }))
     }
 
-    /// Whether its embeddings have the length 1.
+    /// Whether the embeddings are normalised to length 1.
     pub fn normalizes(&self) -> bool {
         matches!(self.stages.last(), Some(Stage::Normalize))
     }
 }
 
-/// Newer settings that would change the tokens or the vectors.
+/// Refuses the newer settings that would change the tokens or the vectors.
 fn refuse_unimplemented(settings: &Config, transformer: &Config) -> Result<()> {
     settings.only("truncate_dim", ())?;
     for key in ["query_length", "document_length", "query_expansion"] {
@@ -197,7 +202,8 @@ fn unsupported(folder: &Path, module: &Module) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
-/// Three versions of sentence-transformers each keep it somewhere else.
+/// The activation on a reranker's score. Three versions of sentence-transformers store it in three
+/// places.
 fn score_function(config: &Config, settings: &Config) -> Result<Function> {
     let labels = match config.optional::<Map<String, Value>>("id2label")? {
         Some(labels) => labels.len(),

@@ -261,3 +261,26 @@ fn a_shard_outside_the_folder_is_refused() {
     fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
     assert_refused(folder.path(), &["../model.safetensors", "outside"]);
 }
+
+#[test]
+fn the_named_families_answer_as_the_registry_does() {
+    fn check<M: mlxcel_core::LanguageModel>(
+        name: &str,
+        load_named: fn(&Config, &Weights) -> mlxcel_core::Result<M>,
+    ) {
+        let folder = fixture(name);
+        let config = Config::read(folder.join("config.json")).unwrap();
+        let weights = Weights::open(&folder, &config, Precision::F32, KernelChoice::Auto).unwrap();
+        let named = load_named(&config, &weights).unwrap();
+        let registered = load(&folder, KernelChoice::Auto);
+        assert!(named.shares_prompt_ends() && registered.shares_prompt_ends(), "{name}");
+        assert_close(
+            name,
+            &full_logits(&named, &prompt(8)),
+            &full_logits(&*registered, &prompt(8)),
+        );
+    }
+    check("cohere2", mlxcel_models::Cohere2Model::load);
+    check("llama", mlxcel_models::Llama3Model::load);
+    check("qwen3", mlxcel_models::Qwen3Model::load);
+}

@@ -8,52 +8,40 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-/// Gemma 2.
-pub struct Gemma2Model(pub(crate) Decoder);
-
-impl Gemma2Model {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &with_defaults(config).with_defaults(json!({
-            "vocab_size": 256000, "max_position_embeddings": 8192,
-            "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0,
-        }));
-        let soft_cap = config.maybe("attn_logit_softcapping", Config::positive)?;
-        let ropes = [RopeSpec::read(config)?, RopeSpec::read(config)?];
-        let decoder = gemma_like(config, weights, ropes, 2, |spec, weights| {
-            Attention::load(&AttentionSpec { soft_cap, ..spec.clone() }, weights)
-        });
-        decoder.map(Self)
-    }
+/// Loads Gemma 2.
+pub(crate) fn load_gemma2(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config = &with_defaults(config).with_defaults(json!({
+        "vocab_size": 256000, "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0,
+    }));
+    let soft_cap = config.maybe("attn_logit_softcapping", Config::positive)?;
+    let ropes = [RopeSpec::read(config)?, RopeSpec::read(config)?];
+    gemma_like(config, weights, ropes, 2, |spec, weights| {
+        Attention::load(&AttentionSpec { soft_cap, ..spec.clone() }, weights)
+    })
 }
 
-/// The text model of Gemma 3.
-pub struct Gemma3TextModel(pub(crate) Decoder);
-
-impl Gemma3TextModel {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &gemma3_defaults(config);
-        // transformers reads this field and then drops it, so neither meaning is safe to assume.
-        config.only("attn_logit_softcapping", ())?;
-        let ropes = [
-            layer_rope(config, "full_attention", "rope_theta")?,
-            layer_rope(config, "sliding_attention", "rope_local_base_freq")?,
-        ];
-        let period = config.maybe("sliding_window_pattern", Config::count)?.unwrap_or(6);
-        let decoder = gemma_like(config, weights, ropes, period, |spec, weights| {
-            let norm = |name: &str| {
-                Norm::rms_plus_one(
-                    &weights.at(name),
-                    spec.head_dim,
-                    config.positive("rms_norm_eps")?,
-                    1.0,
-                )
-            };
-            Attention::load(spec, weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?)
-        });
-        decoder.map(Self)
-    }
+/// Loads the text model of Gemma 3.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config = &gemma3_defaults(config);
+    // transformers reads this field and then drops it, so neither meaning is safe to assume.
+    config.only("attn_logit_softcapping", ())?;
+    let ropes = [
+        layer_rope(config, "full_attention", "rope_theta")?,
+        layer_rope(config, "sliding_attention", "rope_local_base_freq")?,
+    ];
+    let period = config.maybe("sliding_window_pattern", Config::count)?.unwrap_or(6);
+    gemma_like(config, weights, ropes, period, |spec, weights| {
+        let norm = |name: &str| {
+            Norm::rms_plus_one(
+                &weights.at(name),
+                spec.head_dim,
+                config.positive("rms_norm_eps")?,
+                1.0,
+            )
+        };
+        Attention::load(spec, weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?)
+    })
 }
 
 /// The RoPE of one type of layer. `rope_scaling` concerns the global layers only.
@@ -89,13 +77,13 @@ fn gemma_like(
         .with_rope(&ropes[1], weights)?;
     let mlp = MlpSpec::read(config, "hidden_activation")?;
 
-    // The residual stream outgrows f16. Only norms read it, and they ignore its scale, so it can be
-    // carried smaller: whatever writes to it shrinks, and the readers' epsilon with it.
+    // The residual stream outgrows f16. Only RMS norms consume it, and they ignore its scale, so it
+    // is carried scaled down: each block's output shrinks, and so does each input norm's epsilon.
     let shrink = if weights.dtype() == Dtype::Float16 { 1.0 / 64.0 } else { 1.0 };
     let epsilon = config.positive("rms_norm_eps")?;
-    let reader =
+    let input_norm =
         |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon * shrink * shrink, 1.0);
-    let writer = |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon, shrink);
+    let output_norm = |weights: Weights| Norm::rms_plus_one(&weights, mlp.width, epsilon, shrink);
 
     let (embedding, head) = Decoder::load_ends(config, weights)?;
     let mut layers = Layers::new(weights.at("model.layers"));
@@ -103,15 +91,15 @@ fn gemma_like(
         let layer = layers.begin();
         let attention = attention(if slides { &local } else { &global }, &layer.at("self_attn"))?;
         layers.push(
-            Residual::new(reader(layer.at("input_layernorm"))?, attention)
-                .with_output_norm(writer(layer.at("post_attention_layernorm"))?),
+            Residual::new(input_norm(layer.at("input_layernorm"))?, attention)
+                .with_output_norm(output_norm(layer.at("post_attention_layernorm"))?),
         );
         layers.push(
             Residual::new(
-                reader(layer.at("pre_feedforward_layernorm"))?,
+                input_norm(layer.at("pre_feedforward_layernorm"))?,
                 Mlp::load(&mlp, &layer.at("mlp"))?,
             )
-            .with_output_norm(writer(layer.at("post_feedforward_layernorm"))?),
+            .with_output_norm(output_norm(layer.at("post_feedforward_layernorm"))?),
         );
     }
     let embedding = embedding.scaled_by((mlp.width as f32).sqrt());
@@ -120,7 +108,7 @@ fn gemma_like(
         config,
         embedding,
         layers,
-        reader(weights.at("model.norm"))?,
+        input_norm(weights.at("model.norm"))?,
         head,
         ropes[0].context_length()?,
     )?;

@@ -1,4 +1,5 @@
-//! Gemma 4's text model: sliding layers between wider global ones, and late layers that keep nothing.
+//! Gemma 4's text model: sliding layers between wider global ones, and late layers that reuse
+//! the KV cache of earlier ones.
 
 use mlx_rs::Array;
 use mlxcel_core::layers::{
@@ -8,60 +9,54 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Step, Weights};
 
 use super::gemma3::layer_rope;
-use super::gemma4_config::{Plan, attention_spec, with_defaults};
+use super::gemma4_config::{LayerPlan, attention_spec, with_defaults};
 
-/// The text model of Gemma 4, dense or with experts.
-pub struct Gemma4TextModel(pub(crate) Decoder);
+/// Loads the text model of Gemma 4, dense or with experts.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config = &with_defaults(config)?;
+    config.only("use_bidirectional_attention", "vision")?;
+    let plan @ LayerPlan { slides, kv_layers, has_per_layer_inputs } = &LayerPlan::read(config)?;
+    let width = config.size("hidden_size")?;
 
-impl Gemma4TextModel {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &with_defaults(config)?;
-        config.only("use_bidirectional_attention", "vision")?;
-        let plan @ Plan { slides, writers, has_own_inputs } = &Plan::read(config)?;
-        let width = config.size("hidden_size")?;
-
-        let (embedding, head) = Decoder::load_ends(config, weights)?;
-        let mut layers = Layers::new(weights.at("model.layers"));
-        for (index, &is_sliding) in slides.iter().enumerate() {
-            let layer = layers.begin();
-            let norm = |name: &str| rms_norm(config, &layer.at(name), width);
-            let weights = layer.at("self_attn");
-            let attention: Box<dyn Layer> = if index < *writers {
-                Box::new(attention(
-                    config,
-                    &attention_spec(config, &weights, index, is_sliding)?,
-                    &weights,
-                )?)
-            } else {
-                let (source, spec) = plan.source(config, &weights, is_sliding)?;
-                let norm = rms_norm(config, &weights.at("q_norm"), spec.head_dim)?;
-                ["k_proj", "v_proj", "k_norm"].iter().for_each(|name| weights.ignore(name));
-                Box::new(SharedAttention::load(&spec, source, norm, &weights)?)
-            };
-            layers.push(
-                Residual::new(norm("input_layernorm")?, attention)
-                    .with_output_norm(norm("post_attention_layernorm")?),
-            );
-            let mut last = feed_forward(config, &layer, index >= *writers)?;
-            if *has_own_inputs {
-                layers.push(last);
-                last = Residual::bare(PerLayerGate::load(config, &layer, index)?)
-                    .with_output_norm(norm("post_per_layer_input_norm")?);
-            }
-            layers.push(last.with_gain(layer.tensor("layer_scalar", &[1])?));
+    let (embedding, head) = Decoder::load_ends(config, weights)?;
+    let mut layers = Layers::new(weights.at("model.layers"));
+    for (index, &is_sliding) in slides.iter().enumerate() {
+        let layer = layers.begin();
+        let norm = |name: &str| rms_norm(config, &layer.at(name), width);
+        let weights = layer.at("self_attn");
+        let attention: Box<dyn Layer> = if index < *kv_layers {
+            Box::new(attention(
+                config,
+                &attention_spec(config, &weights, index, is_sliding)?,
+                &weights,
+            )?)
+        } else {
+            let (source, spec) = plan.source(config, &weights, is_sliding)?;
+            let norm = rms_norm(config, &weights.at("q_norm"), spec.head_dim)?;
+            ["k_proj", "v_proj", "k_norm"].iter().for_each(|name| weights.ignore(name));
+            Box::new(SharedAttention::load(&spec, source, norm, &weights)?)
+        };
+        layers.push(
+            Residual::new(norm("input_layernorm")?, attention)
+                .with_output_norm(norm("post_attention_layernorm")?),
+        );
+        let mut last = feed_forward(config, &layer, index >= *kv_layers)?;
+        if *has_per_layer_inputs {
+            layers.push(last);
+            last = Residual::bare(PerLayerGate::load(config, &layer, index)?)
+                .with_output_norm(norm("post_per_layer_input_norm")?);
         }
-
-        let stack = weights.at("model");
-        let own_inputs = has_own_inputs.then(|| PerLayerEmbedding::load(config, &stack));
-        let embedding = embedding.scaled_by((width as f32).sqrt());
-        let head = head.capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
-        let norm = rms_norm(config, &stack.at("norm"), width)?;
-        let context_length =
-            layer_rope(config, "full_attention", "rope_theta")?.context_length()?;
-        let decoder = Decoder::new(config, embedding, layers, norm, head, context_length)?;
-        Ok(Self(decoder.with_per_layer_embedding(own_inputs.transpose()?)))
+        layers.push(last.with_gain(layer.tensor("layer_scalar", &[1])?));
     }
+
+    let stack = weights.at("model");
+    let per_layer_inputs = has_per_layer_inputs.then(|| PerLayerEmbedding::load(config, &stack));
+    let embedding = embedding.scaled_by((width as f32).sqrt());
+    let head = head.capped_at(config.maybe("final_logit_softcapping", Config::positive)?);
+    let norm = rms_norm(config, &stack.at("norm"), width)?;
+    let context_length = layer_rope(config, "full_attention", "rope_theta")?.context_length()?;
+    let decoder = Decoder::new(config, embedding, layers, norm, head, context_length)?;
+    Ok(decoder.with_per_layer_embedding(per_layer_inputs.transpose()?))
 }
 
 pub(crate) fn rms_norm(config: &Config, weights: &Weights, width: i32) -> Result<Norm> {
@@ -102,7 +97,7 @@ pub(crate) fn feed_forward(
     Ok(block.with_output_norm(norm("post_feedforward_layernorm")?))
 }
 
-/// Two networks side by side, each between norms of its own.
+/// A dense MLP and a mixture of experts side by side, each between its own norms.
 struct DenseAndExperts {
     before: Norm,
     dense: Mlp,

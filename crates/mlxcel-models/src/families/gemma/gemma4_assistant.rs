@@ -1,20 +1,18 @@
-//! Gemma 4's assistant: a few narrow layers that guess ahead from the model's own keys and values.
+//! Gemma 4's assistant: a small drafter that attends to the target model's KV cache.
 
 use mlxcel_core::layers::{Assistant, Decoder, Embedding, Head, Layers, Residual, SharedAttention};
 use mlxcel_core::{Config, Error, LanguageModel, Result, Weights};
 use serde_json::json;
 
 use super::gemma4::{feed_forward, rms_norm};
-use super::gemma4_config::{Plan, attention_spec, with_defaults};
+use super::gemma4_config::{LayerPlan, attention_spec, with_defaults};
 
-/// Whether `model_type` is that of a model which only guesses for another.
-#[doc(hidden)]
+/// Whether `model_type` names an assistant: a model that only drafts tokens for another.
 pub fn is_assistant(model_type: &str) -> bool {
     ["gemma4_assistant", "gemma4_unified_assistant"].contains(&model_type)
 }
 
 /// Builds the assistant that `outer` describes, for the model whose config is `target`.
-#[doc(hidden)]
 pub fn load_assistant(
     outer: &Config,
     weights: &Weights,
@@ -30,19 +28,19 @@ pub fn load_assistant(
     }
     let target = &text_config(target, "_text")?;
     let (width, target_width) = (config.size("hidden_size")?, target.size("hidden_size")?);
-    agree("hidden size", outer.size("backbone_hidden_size")?, target_width)?;
-    agree("vocabulary", config.size("vocab_size")?, target.size("vocab_size")?)?;
+    require_equal("hidden size", outer.size("backbone_hidden_size")?, target_width)?;
+    require_equal("vocabulary", config.size("vocab_size")?, target.size("vocab_size")?)?;
 
-    let sources = Plan::read(target)?;
+    let sources = LayerPlan::read(target)?;
     let mut layers = Layers::new(weights.at("model.layers"));
-    for (index, is_sliding) in Plan::read(config)?.slides.into_iter().enumerate() {
+    for (index, is_sliding) in LayerPlan::read(config)?.slides.into_iter().enumerate() {
         let layer = layers.begin();
         let norm = |name: &str| rms_norm(config, &layer.at(name), width);
         let weights = layer.at("self_attn");
-        let (source, theirs) = sources.source(target, &weights, is_sliding)?;
+        let (source, target_spec) = sources.source(target, &weights, is_sliding)?;
         let spec = attention_spec(config, &weights, index, is_sliding)?;
-        agree("head size", spec.head_dim, theirs.head_dim)?;
-        agree("number of key heads", spec.kv_heads, theirs.kv_heads)?;
+        require_equal("head size", spec.head_dim, target_spec.head_dim)?;
+        require_equal("number of key heads", spec.kv_heads, target_spec.kv_heads)?;
         let query_norm = rms_norm(config, &weights.at("q_norm"), spec.head_dim)?;
         let attention = SharedAttention::load(&spec, source, query_norm, &weights)?;
         layers.push(
@@ -66,14 +64,14 @@ pub fn load_assistant(
     Ok(Box::new(decoder.into_assistant(Assistant::load(weights, width, target_width)?)))
 }
 
-/// `ending` is what the `model_type` of `outer` may have after its family's name.
-fn text_config(outer: &Config, ending: &str) -> Result<Config> {
-    let model_type = format!("{}_text", outer.model_type()?.trim_end_matches(ending));
+/// The config of the text model within `outer`, whose `model_type` may end in `suffix`.
+fn text_config(outer: &Config, suffix: &str) -> Result<Config> {
+    let model_type = format!("{}_text", outer.model_type()?.trim_end_matches(suffix));
     let text = outer.maybe("text_config", Config::section)?.unwrap_or_else(|| outer.clone());
     with_defaults(&text.with_defaults(json!({"model_type": model_type})))
 }
 
-fn agree(what: &str, expected: i32, found: i32) -> Result<()> {
+fn require_equal(what: &str, expected: i32, found: i32) -> Result<()> {
     if expected == found {
         return Ok(());
     }

@@ -8,37 +8,40 @@ use super::gemma3::layer_rope;
 
 const UNIFIED: &str = "gemma4_unified_text";
 
-/// What each layer is.
-pub(crate) struct Plan {
+/// Which layers slide, and which keep a KV cache.
+pub(crate) struct LayerPlan {
+    /// For each layer, whether it has a sliding window.
     pub slides: Vec<bool>,
-    /// The first this many keep keys and values.
-    pub writers: usize,
-    pub has_own_inputs: bool,
+    /// How many layers, from the first, keep a KV cache. Later layers reuse theirs.
+    pub kv_layers: usize,
+    pub has_per_layer_inputs: bool,
 }
 
-impl Plan {
+impl LayerPlan {
     pub fn read(config: &Config) -> Result<Self> {
         let mut slides = sliding_layers(config, |index| (index + 1) % 6 != 0)?;
         *slides.last_mut().expect("a model has layers") = false;
         Ok(Self {
-            writers: slides.len().saturating_sub(config.index("num_kv_shared_layers")? as usize),
-            has_own_inputs: config.maybe("hidden_size_per_layer_input", Config::index)? > Some(0),
+            kv_layers: slides.len().saturating_sub(config.index("num_kv_shared_layers")? as usize),
+            has_per_layer_inputs: config.maybe("hidden_size_per_layer_input", Config::index)?
+                > Some(0),
             slides,
         })
     }
 
-    /// The block whose keys later layers of this kind reuse, and its shape.
+    /// The index and the spec of the attention block whose KV cache the later sliding (or global)
+    /// layers reuse.
     pub fn source(
         &self,
         config: &Config,
         weights: &Weights,
         is_sliding: bool,
     ) -> Result<(usize, AttentionSpec)> {
-        let layer = self.slides[..self.writers].iter().rposition(|&own| own == is_sliding);
+        let layer = self.slides[..self.kv_layers].iter().rposition(|&slides| slides == is_sliding);
         let layer = layer.ok_or_else(|| {
             config.invalid("num_kv_shared_layers", "leaves a layer with no keys to reuse")
         })?;
-        let blocks_per_layer = if self.has_own_inputs { 3 } else { 2 };
+        let blocks_per_layer = if self.has_per_layer_inputs { 3 } else { 2 };
         Ok((layer * blocks_per_layer, attention_spec(config, weights, layer, is_sliding)?))
     }
 }
@@ -49,7 +52,7 @@ pub(crate) fn attention_spec(
     index: usize,
     is_sliding: bool,
 ) -> Result<AttentionSpec> {
-    let own = AttentionSpec::read(&config.with_fields(head_sizes(config, index, is_sliding)?))?;
+    let base = AttentionSpec::read(&config.with_fields(head_sizes(config, index, is_sliding)?))?;
     let image_sight = match (config.model_type()? == UNIFIED, is_sliding) {
         (true, _) => ImageSight::Whole,
         (false, true) => ImageSight::Ahead,
@@ -57,13 +60,14 @@ pub(crate) fn attention_spec(
     };
     let values_are_keys = config.flag("attention_k_eq_v")? && !is_sliding;
     let layer_type = if is_sliding { "sliding_attention" } else { "full_attention" };
-    AttentionSpec { scale: 1.0, image_sight, values_are_keys, ..own }
+    AttentionSpec { scale: 1.0, image_sight, values_are_keys, ..base }
         .with_bias(config.flag("attention_bias")?)
         .with_window(Some(config.length("sliding_window")?).filter(|_| is_sliding))
         .with_rope(&layer_rope(config, layer_type, "rope_theta")?, weights)
 }
 
-/// The fields that a layer overrides. transformers saves them by layer, and the Hub's configs by type.
+/// The config fields that layer `index` overrides. transformers saves them for each layer, while
+/// configs on the Hub state them for each type of layer.
 fn head_sizes(config: &Config, index: usize, is_sliding: bool) -> Result<Value> {
     if let Some(by_layer) = config.maybe("per_layer_config", Config::section)? {
         let key = by_layer.keys().find(|key| key.parse() == Ok(index));
@@ -81,12 +85,12 @@ fn head_sizes(config: &Config, index: usize, is_sliding: bool) -> Result<Value> 
 }
 
 pub(crate) fn with_defaults(config: &Config) -> Result<Config> {
-    let own = if config.model_type()? == UNIFIED {
+    let by_variant = if config.model_type()? == UNIFIED {
         json!({"max_position_embeddings": 262144, "sliding_window": 1024})
     } else {
         json!({"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256})
     };
-    Ok(config.clone().with_alias("num_experts_per_tok", "top_k_experts").with_defaults(own).with_defaults(json!({
+    Ok(config.clone().with_alias("num_experts_per_tok", "top_k_experts").with_defaults(by_variant).with_defaults(json!({
         "vocab_size": 262144, "vocab_size_per_layer_input": 262144, "hidden_size": 2304,
         "intermediate_size": 9216, "num_hidden_layers": 30, "num_attention_heads": 8,
         "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "rms_norm_eps": 1e-6,

@@ -1,4 +1,4 @@
-//! Llama, and the two families that differ from it only in biases and windows.
+//! Llama, with Mistral and Qwen2, which differ from it only in biases and sliding windows.
 
 use mlxcel_core::layers::{
     Attention, AttentionSpec, Decoder, Layer, Layers, Mlp, MlpSpec, Norm, Residual, RopeSpec,
@@ -7,47 +7,41 @@ use mlxcel_core::layers::{
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-/// Llama 2 and 3, Mistral, Qwen2 and Qwen2.5.
-pub struct Llama3Model(pub(crate) Decoder);
-
-impl Llama3Model {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let model_type = config.model_type()?;
-        let config = &with_defaults(config, &model_type);
-        let rope = RopeSpec::read(config)?;
-        let mut attention = AttentionSpec::read(config)?.with_rope(&rope, weights)?;
-        let mut mlp = MlpSpec::read(config, "hidden_act")?;
-        let windows = match model_type.as_str() {
-            "qwen2" => {
-                attention.qkv_bias = true;
-                qwen_windows(config)?
-            }
-            "mistral" => {
-                let window = config.maybe("sliding_window", Config::length)?;
-                sliding_layers(config, |_| true)?
-                    .into_iter()
-                    .map(|slides| window.filter(|_| slides))
-                    .collect()
-            }
-            _ => {
-                attention = attention.with_bias(config.flag("attention_bias")?);
-                mlp.bias = config.flag("mlp_bias")?;
-                vec![None; config.count("num_hidden_layers")? as usize]
-            }
-        };
-        let decoder = llama_like(config, weights, &rope, |index, layer| {
-            Ok((
-                Attention::load(&attention.with_window(windows[index]), &layer.at("self_attn"))?,
-                Mlp::load(&mlp, &layer.at("mlp"))?,
-            ))
-        });
-        decoder.map(Self)
-    }
+/// Loads Llama 2 and 3, Mistral, Qwen2 and Qwen2.5.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let model_type = config.model_type()?;
+    let config = &with_defaults(config, &model_type);
+    let rope = RopeSpec::read(config)?;
+    let mut attention = AttentionSpec::read(config)?.with_rope(&rope, weights)?;
+    let mut mlp = MlpSpec::read(config, "hidden_act")?;
+    let windows = match model_type.as_str() {
+        "qwen2" => {
+            attention.qkv_bias = true;
+            qwen_windows(config)?
+        }
+        "mistral" => {
+            let window = config.maybe("sliding_window", Config::length)?;
+            sliding_layers(config, |_| true)?
+                .into_iter()
+                .map(|slides| window.filter(|_| slides))
+                .collect()
+        }
+        _ => {
+            attention = attention.with_bias(config.flag("attention_bias")?);
+            mlp.bias = config.flag("mlp_bias")?;
+            vec![None; config.count("num_hidden_layers")? as usize]
+        }
+    };
+    llama_like(config, weights, &rope, |index, layer| {
+        Ok((
+            Attention::load(&attention.with_window(windows[index]), &layer.at("self_attn"))?,
+            Mlp::load(&mlp, &layer.at("mlp"))?,
+        ))
+    })
 }
 
-/// The decoder of Llama's shape, whose layers each hold the attention and the feed-forward network
-/// that `parts` loads from a layer's index and weights.
+/// A decoder of Llama's shape. `parts` loads a layer's attention and feed-forward network, given
+/// the layer's index and weights.
 pub(crate) fn llama_like<A: Layer + 'static, F: Layer + 'static>(
     config: &Config,
     weights: &Weights,
@@ -65,7 +59,7 @@ pub(crate) fn llama_like<A: Layer + 'static, F: Layer + 'static>(
     )
 }
 
-/// The same, with norms that `norm` loads.
+/// Like [`llama_like`], with norms that `norm` loads.
 pub(crate) fn llama_like_with_norm<A: Layer + 'static, F: Layer + 'static>(
     config: &Config,
     weights: &Weights,
@@ -85,7 +79,8 @@ pub(crate) fn llama_like_with_norm<A: Layer + 'static, F: Layer + 'static>(
     Decoder::new(config, embedding, layers, norm, head, rope.context_length()?)
 }
 
-/// Qwen configs always state a window, and use it only if switched on, in the later layers.
+/// Each layer's sliding window. Qwen configs always state one, but it applies only with
+/// `use_sliding_window`, and only from layer `max_window_layers` on.
 pub(crate) fn qwen_windows(config: &Config) -> Result<Vec<Option<i32>>> {
     let window = qwen_window(config)?;
     let first = config.index("max_window_layers")?;
@@ -103,9 +98,9 @@ pub(crate) fn qwen_window(config: &Config) -> Result<Option<i32>> {
     }
 }
 
-/// Fills in what transformers assumes of `model_type`.
+/// Fills in transformers' defaults for `model_type`.
 pub(crate) fn with_defaults(config: &Config, model_type: &str) -> Config {
-    let own = match model_type {
+    let by_variant = match model_type {
         "mistral" => json!({
             "intermediate_size": 14336, "num_key_value_heads": 8,
             "max_position_embeddings": 131072, "sliding_window": 4096,
@@ -116,7 +111,7 @@ pub(crate) fn with_defaults(config: &Config, model_type: &str) -> Config {
         }),
         _ => json!({}),
     };
-    config.with_defaults(own).with_defaults(json!({
+    config.with_defaults(by_variant).with_defaults(json!({
         "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
         "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
         "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,

@@ -1,4 +1,5 @@
-//! Ministral 3: Mistral with queries that grow sharper past the context that it was trained on.
+//! Ministral 3: Mistral with an attention temperature that scales queries up beyond the original
+//! context length.
 
 use mlxcel_core::layers::{Attention, AttentionSpec, Decoder, Mlp, MlpSpec, RopeSpec, Temperature};
 use mlxcel_core::{Config, Result, Weights};
@@ -6,38 +7,32 @@ use serde_json::json;
 
 use crate::families::llama::llama3::llama_like;
 
-/// The text model of Ministral 3 and Devstral 2.
-pub struct Ministral3Model(pub(crate) Decoder);
-
-impl Ministral3Model {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &config.with_defaults(json!({
-            "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 14336,
-            "num_hidden_layers": 34, "num_attention_heads": 32, "num_key_value_heads": 8,
-            "head_dim": 128, "hidden_act": "silu", "max_position_embeddings": 262144,
-            "rms_norm_eps": 1e-5,
-            "rope_parameters": {
-                "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0,
-                "mscale_all_dim": 1.0, "original_max_position_embeddings": 16384,
-                "llama_4_scaling_beta": 0.1,
-            },
-        }));
-        let rope = RopeSpec::read(config)?;
-        let mut attention = AttentionSpec::read(config)?
-            .with_window(config.maybe("sliding_window", Config::length)?)
-            .with_rope(&rope, weights)?;
-        if let Some(strength) = rope.parameters.optional("llama_4_scaling_beta")? {
-            let period = rope.parameters.length("original_max_position_embeddings")? as f32;
-            attention.temperature = Some(Temperature { period, strength, offset: 0 });
-        }
-        let mlp = MlpSpec::read(config, "hidden_act")?;
-        let decoder = llama_like(config, weights, &rope, |_, layer| {
-            Ok((
-                Attention::load(&attention, &layer.at("self_attn"))?,
-                Mlp::load(&mlp, &layer.at("mlp"))?,
-            ))
-        });
-        decoder.map(Self)
+/// Loads the text model of Ministral 3 and Devstral 2.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_hidden_layers": 34, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "head_dim": 128, "hidden_act": "silu", "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0,
+            "mscale_all_dim": 1.0, "original_max_position_embeddings": 16384,
+            "llama_4_scaling_beta": 0.1,
+        },
+    }));
+    let rope = RopeSpec::read(config)?;
+    let mut attention = AttentionSpec::read(config)?
+        .with_window(config.maybe("sliding_window", Config::length)?)
+        .with_rope(&rope, weights)?;
+    if let Some(strength) = rope.parameters.optional("llama_4_scaling_beta")? {
+        let period = rope.parameters.length("original_max_position_embeddings")? as f32;
+        attention.temperature = Some(Temperature { period, strength, offset: 0 });
     }
+    let mlp = MlpSpec::read(config, "hidden_act")?;
+    llama_like(config, weights, &rope, |_, layer| {
+        Ok((
+            Attention::load(&attention, &layer.at("self_attn"))?,
+            Mlp::load(&mlp, &layer.at("mlp"))?,
+        ))
+    })
 }

@@ -6,27 +6,21 @@ use serde_json::json;
 
 use crate::families::llama::llama3::{llama_like, qwen_windows, with_defaults};
 
-/// The dense Qwen3 models.
-pub struct Qwen3Model(pub(crate) Decoder);
-
-impl Qwen3Model {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config = &with_defaults(config, "qwen2").with_defaults(json!({"head_dim": 128}));
-        let rope = RopeSpec::read(config)?;
-        let attention = AttentionSpec::read(config)?
-            .with_bias(config.flag("attention_bias")?)
-            .with_rope(&rope, weights)?;
-        let mlp = MlpSpec::read(config, "hidden_act")?;
-        let windows = qwen_windows(config)?;
-        let decoder = llama_like(config, weights, &rope, |index, layer| {
-            Ok((
-                normed_attention(config, &attention.with_window(windows[index]), layer)?,
-                Mlp::load(&mlp, &layer.at("mlp"))?,
-            ))
-        });
-        decoder.map(Self)
-    }
+/// Loads the dense Qwen3 models.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config = &with_defaults(config, "qwen2").with_defaults(json!({"head_dim": 128}));
+    let rope = RopeSpec::read(config)?;
+    let attention = AttentionSpec::read(config)?
+        .with_bias(config.flag("attention_bias")?)
+        .with_rope(&rope, weights)?;
+    let mlp = MlpSpec::read(config, "hidden_act")?;
+    let windows = qwen_windows(config)?;
+    llama_like(config, weights, &rope, |index, layer| {
+        Ok((
+            normed_attention(config, &attention.with_window(windows[index]), layer)?,
+            Mlp::load(&mlp, &layer.at("mlp"))?,
+        ))
+    })
 }
 
 pub(crate) fn normed_attention(

@@ -10,81 +10,66 @@ use serde_json::json;
 use super::qwen3_moe::feed_forward;
 use crate::families::llama::llama3::llama_like_with_norm;
 
-/// Qwen3-Next, and the text models of Qwen3.5 and its successors, dense or with experts.
-pub struct Qwen35Model(pub(crate) Decoder);
-
-impl Qwen35Model {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let model_type = config.model_type()?;
-        let config = &with_defaults(config, &model_type);
-        config.only("attn_output_gate", true)?;
-        config.only("use_sliding_window", false)?;
-        let mut rope = RopeSpec::read_partial(config)?;
-        if model_type != "qwen3_next" {
-            rope = rope.with_three_axes([11, 11, 10])?;
-        }
-        let spec = AttentionSpec { output_gate: true, ..AttentionSpec::read(config)? }
-            .with_bias(config.flag("attention_bias")?)
-            .with_rope(&rope, weights)?;
-        let period = config.count("full_attention_interval")?;
-        let kinds = ["full_attention", "linear_attention"];
-        let attends =
-            layers_of_type(config, "layer_types", kinds, |index| (index + 1) % period == 0)?;
-
-        let is_converted = is_converted(weights, &attends);
-        let epsilon = config.positive("rms_norm_eps")?;
-        let norm = |weights: Weights, width: i32| {
-            if is_converted {
-                Norm::rms(&weights, width, epsilon)
-            } else {
-                Norm::rms_plus_one(&weights, width, epsilon, 1.0)
-            }
-        };
-        let stream_norm = |weights: Weights| norm(weights, spec.width);
-        let attention = |spec: &AttentionSpec, layer: &Weights| {
-            let weights = layer.at("self_attn");
-            let head_norm = |name: &str| norm(weights.at(name), spec.head_dim);
-            Attention::load(spec, &weights)?
-                .with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
-        };
-        let mlp = |config: &Config, index: usize, layer: &Weights| {
-            let weights = layer.at("mlp");
-            feed_forward(config, &weights, index, |experts| {
-                with_shared_expert(experts, config, &weights)
-            })
-        };
-
-        let decoder = llama_like_with_norm(config, weights, &rope, stream_norm, |index, layer| {
-            let mixer: Box<dyn Layer> = if attends[index] {
-                Box::new(attention(&spec, layer)?)
-            } else {
-                Box::new(GatedDelta::load(config, &layer.at("linear_attn"))?)
-            };
-            Ok((mixer, mlp(config, index, layer)?))
-        })?;
-        if !weights.wants_prediction_layers() {
-            weights.ignore("mtp");
-            return Ok(Self(decoder));
-        }
-        let mtp = prediction_weights(config, weights)?;
-        let layer = mtp.at("layers.0");
-        let spec = AttentionSpec { pattern: AttentionPattern::AfterFirst, ..spec.clone() };
-        let sparse = &config.with_fields(json!({"mlp_only_layers": [], "decoder_sparse_step": 1}));
-        let blocks = [
-            Residual::new(stream_norm(layer.at("input_layernorm"))?, attention(&spec, &layer)?),
-            Residual::new(
-                stream_norm(layer.at("post_attention_layernorm"))?,
-                mlp(sparse, 0, &layer)?,
-            ),
-        ];
-        Ok(Self(decoder.with_prediction_layer(PredictionLayer::load(
-            &mtp,
-            spec.width,
-            stream_norm,
-            blocks,
-        )?)))
+/// Loads Qwen3-Next, and the text models of Qwen3.5 and its successors, dense or with experts.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let model_type = config.model_type()?;
+    let config = &with_defaults(config, &model_type);
+    config.only("attn_output_gate", true)?;
+    config.only("use_sliding_window", false)?;
+    let mut rope = RopeSpec::read_partial(config)?;
+    if model_type != "qwen3_next" {
+        rope = rope.with_three_axes([11, 11, 10])?;
     }
+    let spec = AttentionSpec { output_gate: true, ..AttentionSpec::read(config)? }
+        .with_bias(config.flag("attention_bias")?)
+        .with_rope(&rope, weights)?;
+    let period = config.count("full_attention_interval")?;
+    let kinds = ["full_attention", "linear_attention"];
+    let attends = layers_of_type(config, "layer_types", kinds, |index| (index + 1) % period == 0)?;
+
+    let is_converted = is_converted(weights, &attends);
+    let epsilon = config.positive("rms_norm_eps")?;
+    let norm = |weights: Weights, width: i32| {
+        if is_converted {
+            Norm::rms(&weights, width, epsilon)
+        } else {
+            Norm::rms_plus_one(&weights, width, epsilon, 1.0)
+        }
+    };
+    let stream_norm = |weights: Weights| norm(weights, spec.width);
+    let attention = |spec: &AttentionSpec, layer: &Weights| {
+        let weights = layer.at("self_attn");
+        let head_norm = |name: &str| norm(weights.at(name), spec.head_dim);
+        Attention::load(spec, &weights)?.with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
+    };
+    let mlp = |config: &Config, index: usize, layer: &Weights| {
+        let weights = layer.at("mlp");
+        feed_forward(config, &weights, index, |experts| {
+            with_shared_expert(experts, config, &weights)
+        })
+    };
+
+    let decoder = llama_like_with_norm(config, weights, &rope, stream_norm, |index, layer| {
+        let mixer: Box<dyn Layer> = if attends[index] {
+            Box::new(attention(&spec, layer)?)
+        } else {
+            Box::new(GatedDelta::load(config, &layer.at("linear_attn"))?)
+        };
+        Ok((mixer, mlp(config, index, layer)?))
+    })?;
+    if !weights.wants_prediction_layers() {
+        weights.ignore("mtp");
+        return Ok(decoder);
+    }
+    let mtp = prediction_weights(config, weights)?;
+    let layer = mtp.at("layers.0");
+    let spec = AttentionSpec { pattern: AttentionPattern::AfterFirst, ..spec.clone() };
+    let sparse = &config.with_fields(json!({"mlp_only_layers": [], "decoder_sparse_step": 1}));
+    let blocks = [
+        Residual::new(stream_norm(layer.at("input_layernorm"))?, attention(&spec, &layer)?),
+        Residual::new(stream_norm(layer.at("post_attention_layernorm"))?, mlp(sparse, 0, &layer)?),
+    ];
+    Ok(decoder.with_prediction_layer(PredictionLayer::load(&mtp, spec.width, stream_norm, blocks)?))
 }
 
 fn prediction_weights(config: &Config, weights: &Weights) -> Result<Weights> {
@@ -99,8 +84,8 @@ fn prediction_weights(config: &Config, weights: &Weights) -> Result<Weights> {
     Ok(weights.at(weights.find(&["mtp", "language_model.mtp"], "fc.weight")))
 }
 
-/// Originals store most norms as `w − 1`. MLX's converters add the 1, and also put a convolution's
-/// channels last, which is the only sign of it.
+/// Whether an MLX converter wrote these weights. Originals store most norm weights as `w − 1`, and
+/// the converters add the 1. The only sign of that is that they also transpose `conv1d.weight`.
 fn is_converted(weights: &Weights, attends: &[bool]) -> bool {
     let first_linear = attends.iter().position(|attends| !attends).unwrap_or(0);
     let layer = weights.at("model.layers").at(first_linear);

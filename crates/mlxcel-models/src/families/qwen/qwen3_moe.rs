@@ -7,34 +7,28 @@ use serde_json::json;
 use super::qwen3::normed_attention;
 use crate::families::llama::llama3::{llama_like, qwen_window};
 
-/// The Qwen3 mixtures of experts.
-pub struct Qwen3MoeModel(pub(crate) Decoder);
-
-impl Qwen3MoeModel {
-    /// Builds the model that `config` describes from `weights`.
-    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        let config =
-            &config.clone().with_alias("num_experts", "num_local_experts").with_defaults(json!({
-                "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
-                "num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 4,
-                "hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
-                "sliding_window": 4096, "decoder_sparse_step": 1, "moe_intermediate_size": 768,
-                "num_experts": 128, "num_experts_per_tok": 8,
-            }));
-        let rope = RopeSpec::read(config)?;
-        let attention = AttentionSpec::read(config)?
-            .with_bias(config.flag("attention_bias")?)
-            .with_window(qwen_window(config)?)
-            .with_rope(&rope, weights)?;
-        let decoder = llama_like(config, weights, &rope, |index, layer| {
-            let feed_forward = feed_forward(config, &layer.at("mlp"), index, Ok)?;
-            Ok((normed_attention(config, &attention, layer)?, feed_forward))
-        });
-        decoder.map(Self)
-    }
+/// Loads the Qwen3 mixtures of experts.
+pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let config =
+        &config.clone().with_alias("num_experts", "num_local_experts").with_defaults(json!({
+            "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
+            "num_hidden_layers": 24, "num_attention_heads": 32, "num_key_value_heads": 4,
+            "hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
+            "sliding_window": 4096, "decoder_sparse_step": 1, "moe_intermediate_size": 768,
+            "num_experts": 128, "num_experts_per_tok": 8,
+        }));
+    let rope = RopeSpec::read(config)?;
+    let attention = AttentionSpec::read(config)?
+        .with_bias(config.flag("attention_bias")?)
+        .with_window(qwen_window(config)?)
+        .with_rope(&rope, weights)?;
+    llama_like(config, weights, &rope, |index, layer| {
+        let feed_forward = feed_forward(config, &layer.at("mlp"), index, Ok)?;
+        Ok((normed_attention(config, &attention, layer)?, feed_forward))
+    })
 }
 
-/// The dense network of layer `index`, or its experts as `finish` leaves them.
+/// The MLP of layer `index` if the layer is dense, or else its experts, passed through `finish`.
 pub(crate) fn feed_forward(
     config: &Config,
     weights: &Weights,
