@@ -1,6 +1,6 @@
 //! Which arithmetic a model's states are made by. States of another must not be mixed with them.
 //!
-//! `tests/end_to_end/engine/stored_state.rs` fails when a family's state changes and this does not.
+//! `tests/end_to_end/server/engine/stored_state.rs` fails when a family's state changes and this does not.
 
 use mlxcel_core::Config;
 use serde_json::{Map, Value};

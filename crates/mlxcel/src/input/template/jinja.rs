@@ -10,7 +10,10 @@ use super::render;
 #[ignore = "needs MLXCEL_PYTHON with transformers"]
 fn expressions_render_as_in_transformers() {
     let python = std::env::var_os("MLXCEL_PYTHON").expect("MLXCEL_PYTHON is not set");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/end_to_end/jinja_cases.py");
+    let script = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../tests/end_to_end/support/python/jinja_cases.py"
+    );
     let output = Command::new(python).arg(script).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let cases: Vec<(String, Map<String, Value>, String)> =

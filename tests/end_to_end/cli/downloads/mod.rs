@@ -1,0 +1,4 @@
+//! Downloading from the Hub, against a mock of it.
+
+mod hub;
+mod hub_answers;

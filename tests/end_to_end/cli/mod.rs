@@ -1,0 +1,19 @@
+//! The `mlxcel` command, run as a process.
+
+mod adapters;
+mod bad_input;
+mod batch;
+mod chat;
+mod decoding;
+mod downloads;
+mod generate;
+mod hosts;
+mod measure;
+mod naming;
+mod prompts;
+mod real_models;
+mod resume;
+mod retrieval;
+mod typing;
+mod vision;
+mod weights;

@@ -1,0 +1,6 @@
+//! Embedding and reranking from the command line.
+
+mod commands;
+mod downloads;
+mod real_models;
+mod references;

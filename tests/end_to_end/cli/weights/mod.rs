@@ -1,0 +1,9 @@
+//! Checkpoints: their recorded results, their formats, and converting them.
+
+mod bf16;
+mod checkpoints;
+mod convert;
+mod group_sizes;
+mod properties;
+mod references;
+mod unread_tensors;

@@ -1,0 +1,4 @@
+//! LoRA adapters in a program.
+
+mod life_cycle;
+mod prefixes;

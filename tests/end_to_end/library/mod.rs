@@ -1,0 +1,10 @@
+//! The `mlxcel` crate, and the tokenizers and chat templates that it exposes.
+
+mod adapters;
+mod api;
+mod conversations;
+pub mod fitting;
+mod retrieval;
+mod shared;
+mod template_properties;
+pub mod tokenizers;

@@ -1,0 +1,14 @@
+//! `mlxcel serve`, over HTTP on loopback.
+
+mod agents;
+mod engine;
+mod limits;
+mod load;
+mod one_reader;
+mod policies;
+mod properties;
+mod retrieval;
+mod rollouts;
+mod routes;
+mod sampling_defaults;
+mod several_models;

@@ -1,0 +1,4 @@
+//! Embedding and reranking over HTTP.
+
+mod clients;
+mod routes;

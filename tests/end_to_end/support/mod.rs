@@ -1,0 +1,13 @@
+//! What the tests share: fixtures, the binary, an HTTP client, a mock Hub and a scripted model.
+
+pub mod adapters;
+pub mod arbitrary;
+pub mod convert;
+mod helpers;
+pub mod http;
+pub mod hub_mock;
+pub mod references;
+pub mod retrieval;
+pub mod scripted;
+
+pub use helpers::*;
