@@ -5,7 +5,11 @@
 
 fn main() {
     println!("cargo::rerun-if-env-changed=DEP_MLX_LIB");
-    if let Ok(folder) = std::env::var("DEP_MLX_LIB") {
+    // A crate that needs no MLX still links it in a build of the whole workspace, where cargo turns
+    // on the feature `mlx` of mlxcel-base for every crate. That crate passes the folder on.
+    let folder = std::env::var("DEP_MLX_LIB").or_else(|_| std::env::var("DEP_MLXCEL_BASE_LIB"));
+    if let Ok(folder) = folder {
+        println!("cargo::metadata=lib={folder}");
         // A packed archive brings its own copy, which comes first.
         let is_mac = std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos");
         let binary_folder = if is_mac { "@executable_path" } else { "$ORIGIN" };

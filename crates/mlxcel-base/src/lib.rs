@@ -4,12 +4,16 @@
 //! - [`Config`] is a model's `config.json`, or another JSON file of a model. Its getters check each
 //!   field, and their errors name the file and the field.
 //! - [`read_text`] reads a text file in UTF-8 or UTF-16, with or without a byte-order mark.
+//! - [`shards`] and [`retrieval`] say which files a checkpoint is made of. The Hub client downloads
+//!   by them, and the loaders load by them.
 //!
 //! The crate needs no MLX. Its `mlx` feature lets `?` turn MLX's errors into an [`Error`].
 
 mod config;
 mod error;
 mod python_json;
+pub mod retrieval;
+pub mod shards;
 mod text;
 
 pub use config::Config;

@@ -33,7 +33,5 @@ pub use weights::Weights;
 pub use {
     cache::Digest, cache::ImageSpan, layout::Diffusion, layout::Prediction, layout::StateSize,
     prefix_cache::disk::DiskCache, prefix_cache::disk::DiskKey, prefix_cache::disk::DiskKeys,
-    prefix_cache::disk::Removal, stage::PipelineStage, weights::Conversion, weights::INDEX_FILE,
-    weights::adapter_hint, weights::foreign_weights_hint, weights::shard_names,
-    weights::weight_files, weights::whole_shard_set,
+    prefix_cache::disk::Removal, stage::PipelineStage, weights::Conversion,
 };

@@ -112,9 +112,8 @@
 //! [`forward_last_logits_with_sequence_id`]: family::LanguageModel::forward_last_logits_with_sequence_id
 //! [`forward_last_logits_with_embeddings_and_sequence_id`]: family::LanguageModel::forward_last_logits_with_embeddings_and_sequence_id
 
-// Each of these uses only those before it: hub, markup, input, output, engine, model, tools.
+// Each of these uses only those before it: markup, input, output, engine, model, tools.
 mod engine;
-mod hub;
 mod input;
 mod markup;
 mod model;
@@ -123,7 +122,6 @@ mod output;
 pub mod tools;
 
 pub use engine::Canceller;
-pub use hub::Download;
 #[doc(hidden)]
 pub use input::InputGrammar;
 pub use input::{
@@ -131,6 +129,7 @@ pub use input::{
 };
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
+pub use mlxcel_hub::Download;
 pub use mlxcel_vision::Image;
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};

@@ -6,12 +6,12 @@ use std::io::Read;
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_base::shards::weight_files;
 use safetensors::Dtype as Stored;
 use safetensors::tensor::Metadata;
 use serde_json::json;
 
 use super::reader::{self, Masked};
-use super::shards::weight_files;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];

@@ -7,7 +7,6 @@ mod loader;
 mod quantization;
 mod reader;
 mod scope;
-mod shards;
 mod stacks;
 mod store;
 mod tally;
@@ -18,7 +17,4 @@ mod writer;
 
 pub use convert::Conversion;
 pub use loader::Weights;
-pub use shards::{
-    INDEX_FILE, adapter_hint, foreign_weights_hint, shard_names, weight_files, whole_shard_set,
-};
 pub(crate) use stacks::has_transposed_experts;

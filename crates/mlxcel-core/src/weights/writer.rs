@@ -6,11 +6,11 @@ use std::io::Write;
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
+use mlxcel_base::shards::{INDEX_FILE, SINGLE_FILE, shard_name};
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, json};
 
 use super::files;
-use super::shards::{INDEX_FILE, SINGLE_FILE, shard_name};
 use crate::{Error, Result};
 
 /// As in mlx-lm.

@@ -12,8 +12,6 @@ use serde_json::json;
 use super::Text;
 use super::dense::{Dense, Function};
 
-pub(super) const MODEL_TYPES: [&str; 4] = ["bert", "camembert", "roberta", "xlm-roberta"];
-
 const LAYER_NAMES: [(&str, &str); 6] = [
     ("q_proj", "attention.self.query"),
     ("k_proj", "attention.self.key"),

@@ -11,8 +11,6 @@ use serde_json::json;
 use crate::families::gemma::gemma3;
 use crate::families::llama::llama3;
 
-pub(super) const MODEL_TYPES: [&str; 2] = ["gemma3_text", "qwen3"];
-
 pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     Ok(match config.model_type()?.as_str() {
         "qwen3" => llama3::with_defaults(config, "qwen2").with_defaults(json!({"head_dim": 128})),

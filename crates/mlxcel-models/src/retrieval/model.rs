@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype, ops};
+use mlxcel_base::retrieval::is_encoder;
 use mlxcel_core::backend::ops::{cast, token_row};
 use mlxcel_core::layers::{Embedding, Encoder, PackedTexts};
 use mlxcel_core::{Config, Result, Weights};
@@ -10,7 +11,7 @@ use mlxcel_core::{Config, Result, Weights};
 use super::bert::{self, BertEmbeddings};
 use super::dense::Dense;
 use super::pooling::Pooling;
-use super::recipe::{Recipe, Stage, is_encoder};
+use super::recipe::{Recipe, Stage};
 use super::{Text, decoders};
 
 /// The smallest norm that a vector is divided by, as in PyTorch's `normalize`.

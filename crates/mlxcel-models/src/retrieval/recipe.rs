@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use mlxcel_base::retrieval::{MODULES_FILE, Module, is_encoder, list_modules, may_retrieve};
 use mlxcel_core::{Config, Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 
 use super::dense::Function;
-use super::modules::{MODULES_FILE, Module, list_modules};
 use super::pooling::{Mode, Pooling};
 use super::{bert, decoders};
 
@@ -53,21 +53,6 @@ pub struct Recipe {
     pub default_prompt_name: Option<String>,
     pub(super) pooling: Pooling,
     pub(super) stages: Vec<Stage>,
-}
-
-/// Whether `model_type` is encoder-only, and so cannot generate.
-pub fn is_encoder(model_type: &str) -> bool {
-    bert::MODEL_TYPES.contains(&model_type)
-}
-
-/// Whether some models of `model_type` are retrieval models.
-pub fn may_retrieve(model_type: &str) -> bool {
-    model_types().any(|known| known == model_type)
-}
-
-/// Every `model_type` that a retrieval model can have.
-pub fn model_types() -> impl Iterator<Item = &'static str> {
-    bert::MODEL_TYPES.into_iter().chain(decoders::MODEL_TYPES)
 }
 
 impl Purpose {

@@ -6,8 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use blake3::Hasher;
+use mlxcel_base::shards::weight_files;
 use mlxcel_core::backend::{Device, device};
-use mlxcel_core::{Config, Digest, DiskKey, Error, Precision, Result, weight_files};
+use mlxcel_core::{Config, Digest, DiskKey, Error, Precision, Result};
 use serde_json::Value;
 
 use super::file_digest::file_digest;

@@ -80,7 +80,7 @@ impl Checkpoint {
             Config::read(folder.join("config.json")).map_err(|error| match error.kind() {
                 ErrorKind::NotFound => Error::new(
                     error.kind(),
-                    format!("{error}{}", mlxcel_core::foreign_weights_hint(&folder)),
+                    format!("{error}{}", mlxcel_base::shards::foreign_weights_hint(&folder)),
                 ),
                 _ => error,
             })?;

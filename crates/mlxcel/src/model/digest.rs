@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use blake3::Hasher;
-use mlxcel_core::{Digest, Result, weight_files};
+use mlxcel_base::shards::weight_files;
+use mlxcel_core::{Digest, Result};
+use mlxcel_hub::SETTINGS_FILES;
 
 use crate::engine::file_digest;
-use crate::hub::SETTINGS_FILES;
 
 /// The first of these sets that is there is the one that a tokenizer is read from.
 const TOKENIZER_FILES: [&[&str]; 3] =

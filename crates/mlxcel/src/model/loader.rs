@@ -15,12 +15,12 @@ use mlxcel_core::backend::device;
 use mlxcel_core::{
     Config, Error, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights,
 };
+use mlxcel_hub::{Download, Observer, Part};
 
 use super::kind::ModelKind;
 use super::source::{Located, Source};
 use crate::engine::machine::Memory;
 use crate::engine::{Checkpoint, Claim, DiskSettings, Family, Ledger, Settings};
-use crate::hub::{Download, Observer, Part};
 use crate::{Inspection, Model, Tokenizer};
 
 const DEFAULT_BATCH_SIZE: usize = 32;

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use mlxcel_core::{Error, Layout, Result};
+use mlxcel_hub::{HubName, Observer, Part, Snapshot, find_download};
 
 use crate::engine::{Checkpoint, Measurement, Settings};
-use crate::hub::{HubName, Observer, Part, Snapshot, find_download};
 
 pub(crate) enum Source {
     Folder(PathBuf),

@@ -9,6 +9,7 @@ use std::path::Path;
 use mlxcel_core::backend::device;
 use mlxcel_core::generate::{Limits, Options};
 use mlxcel_core::{Error, ErrorKind, Layout, Result};
+use mlxcel_hub::Part;
 
 use self::decode_step::decode_step;
 use self::report::{BenchReport, BenchRun, FullLogitsRun, median};
@@ -16,7 +17,6 @@ use self::timing::{alone, together, with_full_logits};
 use crate::Loader;
 use crate::engine::machine::{self, Machine};
 use crate::engine::{self, Checkpoint, Settings};
-use crate::hub::Part;
 
 /// What to measure.
 #[derive(Clone, Debug)]

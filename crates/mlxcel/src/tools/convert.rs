@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use mlxcel_core::{Conversion, Error, Result};
+use mlxcel_hub::Part;
 
 use crate::Loader;
 use crate::engine::{self, Checkpoint, Residency, Settings};
-use crate::hub::Part;
 use crate::input::Templates;
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.

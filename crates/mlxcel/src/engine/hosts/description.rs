@@ -1,7 +1,8 @@
 //! What must be the same on every host.
 
+use mlxcel_base::shards::weight_files;
+use mlxcel_core::Result;
 use mlxcel_core::distributed::Group;
-use mlxcel_core::{Result, weight_files};
 use serde::{Deserialize, Serialize};
 
 use super::Hosts;

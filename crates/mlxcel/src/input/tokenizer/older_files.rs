@@ -62,7 +62,7 @@ pub(super) fn assemble(folder: &Path, class: Class, settings: &Config) -> Result
             } else {
                 ""
             };
-            let remedy = mlxcel_core::adapter_hint(folder).unwrap_or(remedy);
+            let remedy = mlxcel_base::shards::adapter_hint(folder).unwrap_or(remedy);
             let message = format!("{} is missing{remedy}", folder.join("tokenizer.json").display());
             Err(Error::new(ErrorKind::NotFound, message))
         }

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use mlxcel_core::Result;
+use mlxcel_hub::Part;
 
 use super::memory::weighed;
 use super::{Loader, Surveyed};
 use crate::engine::machine::Memory;
 use crate::engine::{Claim, Engine, EngineConfig, Ledger, Settings, revision};
-use crate::hub::Part;
 use crate::model::digest::ModelDigest;
 use crate::model::generation_config::GenerationConfig;
 use crate::model::kind::ModelKind;

@@ -3,8 +3,10 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use mlxcel_base::retrieval::may_retrieve;
 use mlxcel_core::{Error, ErrorKind, Result};
-use mlxcel_models::retrieval::{Purpose, Recipe, may_retrieve};
+use mlxcel_hub::Part;
+use mlxcel_models::retrieval::{Purpose, Recipe};
 
 use super::Loader;
 use crate::Inspection;
@@ -12,7 +14,6 @@ use crate::engine::machine::{self, Memory};
 use crate::engine::{
     CacheClaim, Checkpoint, Claim, Ledger, RetrievalConfig, RetrievalSize, default_pass_tokens,
 };
-use crate::hub::Part;
 use crate::model::inspect::WORKING_CONTEXT;
 use crate::model::kind::ModelKind;
 use crate::model::retrieval::{Embedder, Reranker, Retriever};
@@ -69,7 +70,7 @@ impl Loader {
             let message = format!(
                 "the architecture `{model_type}` (model_type in config.json) is not supported\n\
                  supported for retrieval: {}",
-                Vec::from_iter(mlxcel_models::retrieval::model_types()).join(", ")
+                Vec::from_iter(mlxcel_base::retrieval::model_types()).join(", ")
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }

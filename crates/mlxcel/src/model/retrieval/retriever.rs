@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use mlxcel_base::retrieval::MODULES_FILE;
 use mlxcel_core::{Error, ErrorKind, Result};
-use mlxcel_models::retrieval::{MODULES_FILE, Purpose, Recipe};
+use mlxcel_models::retrieval::{Purpose, Recipe};
 
 use crate::engine::{Ledger, RetrievalConfig, RetrievalEngine};
 use crate::input::{Passage, PassageTokenizer};

@@ -6,21 +6,21 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use iri_string::percent_encode::PercentEncodedForUri as Encoded;
 use iri_string::types::{UriAbsoluteString, UriReferenceStr};
-use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_base::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::name::is_commit;
-use super::retry::{Failure, Retries};
-use super::{HubName, environment};
+use crate::name::is_commit;
+use crate::retry::{Failure, Retries};
+use crate::{HubName, environment};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 10;
 
 #[derive(Clone)]
-pub(super) struct Client {
+pub(crate) struct Client {
     agent: Agent,
     endpoint: UriAbsoluteString,
     token: Option<String>,
@@ -30,7 +30,7 @@ pub(super) struct Client {
 }
 
 /// What the Hub says of a file.
-pub(super) struct Metadata {
+pub(crate) struct Metadata {
     /// What it was asked for under, and the commit that this meant.
     pub revision: String,
     pub commit: String,
@@ -39,7 +39,7 @@ pub(super) struct Metadata {
     pub size: Option<u64>,
 }
 
-pub(super) enum Lookup {
+pub(crate) enum Lookup {
     Found(Metadata),
     /// `commit` is the one that is known to lack the file.
     Absent {
@@ -319,7 +319,7 @@ impl Client {
     }
 }
 
-pub(super) fn network_failure(error: ureq::Error) -> Failure {
+pub(crate) fn network_failure(error: ureq::Error) -> Failure {
     Failure::Network(match error {
         ureq::Error::Timeout(_) => "the Hub does not answer".into(),
         ureq::Error::Io(cause) => cause.to_string(),

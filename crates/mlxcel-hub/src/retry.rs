@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_base::{Error, ErrorKind, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
@@ -14,7 +14,7 @@ const RATE_LIMITS: u32 = 5;
 const LONGEST_RATE_LIMIT: Duration = Duration::from_secs(600);
 
 /// Why one attempt failed.
-pub(super) enum Failure {
+pub(crate) enum Failure {
     /// Asking again would change nothing.
     Final(Error),
     /// No answer came, or only a part of one.
@@ -50,7 +50,7 @@ impl Failure {
 }
 
 /// The attempts at one request. They end when too long has passed since any made progress.
-pub(super) struct Retries {
+pub(crate) struct Retries {
     timeout: Duration,
     last_progress: Instant,
     pause: Duration,

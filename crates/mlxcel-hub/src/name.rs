@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_base::{Error, ErrorKind, Result};
 
-pub(super) const DEFAULT_REVISION: &str = "main";
+pub(crate) const DEFAULT_REVISION: &str = "main";
 const WEB_HOSTS: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 
+/// A model on the Hub, at one revision.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct HubName {
+pub struct HubName {
     /// `owner/name`.
     pub id: String,
     /// A branch, a tag or a commit.
@@ -49,6 +50,7 @@ impl HubName {
         Ok(Self { id: id.into(), revision: revision.into() })
     }
 
+    /// Whether the revision is `main`.
     pub fn has_default_revision(&self) -> bool {
         self.revision == DEFAULT_REVISION
     }
@@ -85,11 +87,11 @@ fn is_name(name: &str) -> bool {
         && !name.contains("--")
 }
 
-pub(super) fn is_hex(text: &str, digits: usize) -> bool {
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-pub(super) fn is_commit(text: &str) -> bool {
+pub(crate) fn is_commit(text: &str) -> bool {
     is_hex(text, 40) || is_hex(text, 64)
 }
 

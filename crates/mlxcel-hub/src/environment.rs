@@ -4,30 +4,29 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mlxcel_base::read_text;
-use mlxcel_core::{Error, Result};
+use mlxcel_base::{Error, Result, read_text};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) fn cache_folder() -> PathBuf {
+pub(crate) fn cache_folder() -> PathBuf {
     path("HF_HUB_CACHE")
         .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
         .unwrap_or_else(|| home().join("hub"))
 }
 
-pub(super) fn endpoint() -> String {
+pub(crate) fn endpoint() -> String {
     text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').into()
 }
 
 /// The variable that forbids requests, if one does.
-pub(super) fn offline_variable() -> Option<&'static str> {
+pub(crate) fn offline_variable() -> Option<&'static str> {
     let first_set =
         ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| text(name).is_some());
     first_set.filter(|name| is_true(name))
 }
 
-pub(super) fn token() -> Result<Option<String>> {
+pub(crate) fn token() -> Result<Option<String>> {
     if is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return Ok(None);
     }
@@ -45,12 +44,12 @@ pub(super) fn token() -> Result<Option<String>> {
 }
 
 /// How long the Hub may take to describe a file.
-pub(super) fn metadata_timeout() -> Result<Duration> {
+pub(crate) fn metadata_timeout() -> Result<Duration> {
     timeout("HF_HUB_ETAG_TIMEOUT")
 }
 
 /// How long a download may go without a byte before its connection is replaced.
-pub(super) fn download_timeout() -> Result<Duration> {
+pub(crate) fn download_timeout() -> Result<Duration> {
     timeout("HF_HUB_DOWNLOAD_TIMEOUT")
 }
 

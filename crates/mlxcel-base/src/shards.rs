@@ -6,7 +6,8 @@ use std::path::{Component, Path};
 
 use crate::{Config, Error, ErrorKind, Result};
 
-pub(super) const SINGLE_FILE: &str = "model.safetensors";
+/// The file of a checkpoint whose weights are not cut into shards.
+pub const SINGLE_FILE: &str = "model.safetensors";
 /// The file that says which shard holds each tensor.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
@@ -85,7 +86,8 @@ pub fn adapter_hint(folder: &Path) -> Option<&'static str> {
     )
 }
 
-pub(super) fn shard_name(number: usize, count: usize) -> String {
+/// The file name of shard `number` of `count`. Shards are numbered from 1.
+pub fn shard_name(number: usize, count: usize) -> String {
     format!("model-{number:05}-of-{count:05}.safetensors")
 }
 
@@ -105,7 +107,7 @@ fn is_weights(name: &str) -> bool {
     name.starts_with("model") && name.ends_with(".safetensors")
 }
 
-/// Leaves out links that lead nowhere.
+/// The names in `folder`, without broken symbolic links.
 fn file_names(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let files = entries.filter(|entry| entry.path().exists());

@@ -2,29 +2,29 @@
 
 use std::path::Path;
 
-use mlxcel_core::Config;
-use mlxcel_models::retrieval::{Module, is_encoder, list_modules, may_retrieve};
+use mlxcel_base::Config;
+use mlxcel_base::retrieval::{Module, is_encoder, list_modules, may_retrieve};
 
 /// Read if they are there. The last holds the limit of a model that states no other.
-pub(super) const RETRIEVAL_SETTINGS: [&str; 3] =
+pub(crate) const RETRIEVAL_SETTINGS: [&str; 3] =
     ["config_sentence_transformers.json", "sentence_bert_config.json", "tokenizer_config.json"];
 
 /// Whether `modules.json` is worth asking for. Whoever loads the model reports a damaged config.
-pub(super) fn may_have_modules(folder: &Path) -> bool {
+pub(crate) fn may_have_modules(folder: &Path) -> bool {
     model_type(folder).is_some_and(|model_type| may_retrieve(&model_type))
 }
 
 /// Whether the model in `folder` reads the [`RETRIEVAL_SETTINGS`].
-pub(super) fn is_for_retrieval(folder: &Path) -> bool {
+pub(crate) fn is_for_retrieval(folder: &Path) -> bool {
     model_type(folder).is_some_and(|model_type| is_encoder(&model_type))
         || !modules(folder).is_empty()
 }
 
-pub(super) fn module_configs(folder: &Path) -> Vec<String> {
+pub(crate) fn module_configs(folder: &Path) -> Vec<String> {
     files_of(folder, &["Pooling", "Dense"], "config.json")
 }
 
-pub(super) fn module_weights(folder: &Path) -> Vec<String> {
+pub(crate) fn module_weights(folder: &Path) -> Vec<String> {
     files_of(folder, &["Dense"], "model.safetensors")
 }
 

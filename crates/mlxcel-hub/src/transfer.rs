@@ -5,15 +5,15 @@ use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
-use mlxcel_core::{Error, Result};
+use mlxcel_base::{Error, Result};
 
-use super::client::{Client, Metadata, network_failure};
-use super::name::is_hex;
-use super::retry::{Failure, Retries};
+use crate::client::{Client, Metadata, network_failure};
+use crate::name::is_hex;
+use crate::retry::{Failure, Retries};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-pub(super) struct Transfer<'a> {
+pub(crate) struct Transfer<'a> {
     pub client: &'a Client,
     pub file: &'a str,
     pub metadata: &'a Metadata,

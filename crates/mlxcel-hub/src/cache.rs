@@ -6,18 +6,18 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use mlxcel_core::{Error, Result};
+use mlxcel_base::{Error, Result};
 use walkdir::WalkDir;
 
-use super::environment;
-use super::name::is_commit;
+use crate::environment;
+use crate::name::is_commit;
 
-pub(super) const MODEL_PREFIX: &str = "models--";
+pub(crate) const MODEL_PREFIX: &str = "models--";
 /// Tells backup tools to leave a folder out.
 const CACHE_TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n";
 
 #[derive(Clone)]
-pub(super) struct Repository {
+pub(crate) struct Repository {
     cache: PathBuf,
     folder_name: String,
 }
@@ -132,7 +132,7 @@ impl Repository {
     }
 }
 
-pub(super) fn try_lock(path: &Path) -> io::Result<Option<File>> {
+pub(crate) fn try_lock(path: &Path) -> io::Result<Option<File>> {
     let file = File::options().append(true).create(true).open(path)?;
     match file.try_lock() {
         Ok(()) => {}

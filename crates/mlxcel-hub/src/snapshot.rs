@@ -6,20 +6,21 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use mlxcel_core::{
-    Error, ErrorKind, INDEX_FILE, Result, shard_names, weight_files, whole_shard_set,
-};
-use mlxcel_models::retrieval::MODULES_FILE;
+use mlxcel_base::retrieval::MODULES_FILE;
+use mlxcel_base::shards::{INDEX_FILE, shard_names, weight_files, whole_shard_set};
+use mlxcel_base::{Error, ErrorKind, Result};
 
-use super::HubName;
-use super::cache::Repository;
-use super::client::{Client, Lookup, Metadata};
-use super::modules::{self, RETRIEVAL_SETTINGS};
-use super::name::{DEFAULT_REVISION, is_commit};
-use super::transfer::Transfer;
+use crate::HubName;
+use crate::cache::Repository;
+use crate::client::{Client, Lookup, Metadata};
+use crate::modules::{self, RETRIEVAL_SETTINGS};
+use crate::name::{DEFAULT_REVISION, is_commit};
+use crate::transfer::Transfer;
 
 const CONFIG_FILE: &str = "config.json";
-pub(crate) const SETTINGS_FILES: [&str; 9] = [
+/// The optional files that configure a model's tokenizer, chat template, image processor and
+/// sampling.
+pub const SETTINGS_FILES: [&str; 9] = [
     "processor_config.json",
     "preprocessor_config.json",
     "generation_config.json",
@@ -44,16 +45,22 @@ pub struct Download<'a> {
     pub total: u64,
 }
 
-pub(crate) type Observer = Arc<dyn Fn(Download) + Send + Sync>;
+/// A callback for the progress of downloads.
+pub type Observer = Arc<dyn Fn(Download) + Send + Sync>;
 
+/// A group of a model's files that are downloaded together.
 #[derive(Clone, Copy)]
-pub(crate) enum Part {
+pub enum Part {
+    /// `config.json`, and the other small files that say what the model is.
     Config,
+    /// The vocabulary, and the [`SETTINGS_FILES`].
     Tokenizer,
+    /// The safetensors files.
     Weights,
 }
 
 impl Part {
+    /// Every part, in the order of their download.
     pub const ALL: [Self; 3] = [Self::Config, Self::Tokenizer, Self::Weights];
 }
 
@@ -62,7 +69,7 @@ impl Part {
 /// Files arrive in a fixed order, the optional ones first. So if a required file is in the cache,
 /// every optional one before it was asked for, and an interrupted download cannot pass for whole.
 #[derive(Clone)]
-pub(crate) struct Snapshot {
+pub struct Snapshot {
     name: HubName,
     repository: Repository,
     commit: String,
@@ -109,10 +116,12 @@ impl Snapshot {
         commits.into_iter().map(snapshot).find(is_whole)
     }
 
+    /// The snapshot's folder in the cache, which a loader reads like any local model.
     pub fn folder(&self) -> PathBuf {
         self.repository.snapshot(&self.commit)
     }
 
+    /// Downloads the files of `parts` that the cache lacks.
     pub fn fetch(&self, parts: &[Part]) -> Result<()> {
         parts.iter().try_for_each(|&part| self.fetch_part(part))?;
         // The revision moves on only when the new commit can do offline all that the old one could.

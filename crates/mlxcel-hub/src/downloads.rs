@@ -4,22 +4,26 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_base::{Error, ErrorKind, Result};
 use serde::Serialize;
 use walkdir::WalkDir;
 
-use super::cache::{MODEL_PREFIX, Repository, try_lock};
-use super::{HubName, Snapshot, environment};
+use crate::cache::{MODEL_PREFIX, Repository, try_lock};
+use crate::{HubName, Snapshot, environment};
 
 /// Python marks its cache-wide `blobs` folder with the version of its layout.
 const SHARED_BLOBS_MARKER: (&str, &str) = (".huggingface-shared-blobs", "1\n");
 
+/// A model in the download cache.
 #[derive(Serialize)]
 pub struct Downloaded {
+    /// `owner/name`.
     pub id: String,
+    /// The size of all its revisions on disk.
     pub bytes: u64,
     /// False where only a config or a tokenizer was fetched.
     pub has_weights: bool,
+    /// The repository's folder in the cache.
     pub folder: PathBuf,
 }
 
@@ -49,7 +53,7 @@ pub fn whole_downloads() -> Result<Vec<(String, PathBuf)>> {
 }
 
 /// The id of the one cached model that has `name` after its owner's, in any case.
-pub(crate) fn find_download(name: &str) -> Result<Option<String>> {
+pub fn find_download(name: &str) -> Result<Option<String>> {
     let mut ids = cached_ids()?;
     ids.retain(|id| id.split_once('/').is_some_and(|(_, own)| own.eq_ignore_ascii_case(name)));
     if ids.len() > 1 {
