@@ -10,9 +10,10 @@ use mlxcel_core::generate::PlacedImage;
 use mlxcel_core::{
     Cache, Config, Digest, ImageSpan, LanguageModel, Layout, Result, SequenceId, Step, Weights,
 };
+use mlxcel_image::TileGroup;
 
 use crate::encoder::Encoder;
-use crate::{Piece, families};
+use crate::families;
 
 /// The most memory for the features of recent images.
 const REMEMBERED_BYTES: usize = 128 << 20;
@@ -55,13 +56,12 @@ impl VisionLanguageModel {
 
     /// False for mlx-lm's conversions, which keep the `model_type` and drop all but the text model.
     /// Some keep Gemma 4's projector, `embed_vision`, which is no tower.
-    #[doc(hidden)]
     pub fn has_tower(config: &Config, weights: &Weights) -> bool {
         !families::has_lost_tower(config)
             && (weights.mentions("vision_") || weights.mentions("visual"))
     }
 
-    #[doc(hidden)]
+    /// Builds only the text model of a vision checkpoint, as [`Self::load`] does.
     pub fn load_text_model(
         config: &Config,
         weights: &Weights,
@@ -86,43 +86,45 @@ impl VisionLanguageModel {
         )
     }
 
-    /// `piece` as the generate loop takes it, for the placeholders from `start` on.
-    #[doc(hidden)]
-    pub fn place(&self, piece: &Piece, start: usize) -> PlacedImage {
+    /// `group` as the generate loop takes it, for the placeholders from `start` on.
+    pub fn place(&self, group: &TileGroup, start: usize) -> PlacedImage {
         let span = ImageSpan {
-            digest: piece.digest,
-            positions: start..start + piece.tokens,
+            digest: group.digest,
+            positions: start..start + group.tokens,
             bidirectional: self.vision.encoder.attends_both_ways(),
-            grid: piece.grid.map(|grid| [1, grid.rows, grid.columns]),
+            grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
         };
         let vision = self.vision.clone();
-        let piece = piece.clone();
-        PlacedImage { span, features: Rc::new(move || vision.features(&piece)) }
+        let group = group.clone();
+        PlacedImage { span, features: Rc::new(move || vision.features(&group)) }
     }
 }
 
 impl VisionEncoder {
-    fn features(&self, piece: &Piece) -> Result<Array> {
+    fn features(&self, group: &TileGroup) -> Result<Array> {
         let mut recent = self.recent.borrow_mut();
         let known = recent
             .iter()
-            .position(|(digest, _)| *digest == piece.digest)
+            .position(|(digest, _)| *digest == group.digest)
             .and_then(|place| recent.remove(place));
         let features = match known {
             Some((_, features)) => features,
-            None => self.encoder.encode(&cast(&piece.pixels(), self.dtype)?, piece)?,
+            None => {
+                let pixels = Array::from_iter(group.pixels(), &group.shape());
+                self.encoder.encode(&cast(&pixels, self.dtype)?, group)?
+            }
         };
-        // One piece at a time bounds the tower's memory.
+        // One group at a time bounds the tower's memory.
         features.eval()?;
         while recent.iter().map(|(_, features)| features.nbytes()).sum::<usize>() > REMEMBERED_BYTES
         {
             recent.pop_front();
         }
-        recent.push_back((piece.digest, features.clone()));
-        let Some(row) = piece.row else {
+        recent.push_back((group.digest, features.clone()));
+        let Some(row) = group.row else {
             return Ok(features);
         };
-        narrow(&features, 1, (row * piece.tokens) as i32..((row + 1) * piece.tokens) as i32)
+        narrow(&features, 1, (row * group.tokens) as i32..((row + 1) * group.tokens) as i32)
     }
 }
 

@@ -1,6 +1,7 @@
 //! `VisionLanguageModel` around its text model.
 
 use std::cell::RefCell;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -11,7 +12,8 @@ use mlxcel_core::{
     Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
     Weights,
 };
-use mlxcel_vision::{Image, Processor, VisionLanguageModel};
+use mlxcel_image::Image;
+use mlxcel_vision::{VisionLanguageModel, image_processor};
 
 const FAMILIES: [&str; 11] = [
     "fast_vlm",
@@ -40,13 +42,15 @@ fn open(name: &str, precision: Precision, kernels: KernelChoice) -> (Config, Wei
 /// Three tokens, the wide picture's placeholders, and two more.
 fn request(name: &str, config: &Config, model: &VisionLanguageModel) -> Request {
     let processor =
-        Processor::read(&fixture(name), config, &|_| Some("<image>".into())).unwrap().unwrap();
+        image_processor(&fixture(name), config, &|_| Some("<image>".into())).unwrap().unwrap();
     let mut request = Request::new(&[60, 61, 62], &Options::default());
-    for piece in
-        processor.expand(&Image::open(fixture(name).join("wide.png")).unwrap()).unwrap().pieces
+    for group in processor
+        .expand(&Image::open(fixture(name).join("wide.png")).unwrap(), NonZeroUsize::MAX)
+        .unwrap()
+        .tile_groups
     {
-        request.images.push(model.place(&piece, request.tokens.len()));
-        request.tokens.extend(vec![4; piece.tokens]);
+        request.images.push(model.place(&group, request.tokens.len()));
+        request.tokens.extend(vec![4; group.tokens]);
     }
     request.tokens.extend([63, 64]);
     request.options.max_tokens = Some(6);

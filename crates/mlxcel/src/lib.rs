@@ -130,7 +130,7 @@ pub use input::{
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_hub::Download;
-pub use mlxcel_vision::Image;
+pub use mlxcel_image::Image;
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};
 pub use output::{Completion, Event, ReplyParser, ReplyPart};

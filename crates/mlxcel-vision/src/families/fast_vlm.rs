@@ -2,13 +2,13 @@
 
 use mlx_rs::Array;
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::{ImageProcessor, TileGroup};
 use serde_json::{Map, Value, json};
 
+use super::config::{Speller, with_defaults};
 use super::llava::{self, CentreCrop};
-use super::settings::{Speller, with_defaults};
 use crate::encoder::Encoder;
 use crate::towers::{FastVit, Projector};
-use crate::{Piece, Processor};
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     config.only("vision_feature_layer", -1)?;
@@ -37,7 +37,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     Ok(config.with_fields(json!({"text_config": text})))
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let pads = match config.optional::<String>("image_aspect_ratio")?.as_deref() {
         Some("pad") => true,
         None | Some("square") => false,
@@ -52,7 +56,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
     // Apple's placeholder is −200, which no tokenizer has.
     let id = config.optional::<i64>("image_token_id")?.and_then(|id| u32::try_from(id).ok());
     let marker = id.and_then(spell).unwrap_or("<image>".into());
-    Processor::new(&settings, &marker, &marker, CentreCrop::read(&settings, side, tokens)?)
+    ImageProcessor::new(&settings, &marker, &marker, CentreCrop::read(&settings, side, tokens)?)
 }
 
 pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
@@ -66,7 +70,7 @@ struct FastVlm {
 }
 
 impl Encoder for FastVlm {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         self.projector.forward(&self.tower.forward(pixels)?)
     }
 }

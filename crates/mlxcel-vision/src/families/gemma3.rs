@@ -1,15 +1,15 @@
 //! Gemma 3: SigLIP, pooled to a few tokens that see each other both ways.
 
+use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::layers::{Linear, Norm};
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::settings::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{Speller, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::processor::Tiling;
 use crate::towers::{Shape, Vit};
-use crate::{Expansion, Image, Piece, Processor};
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let config = config
@@ -26,7 +26,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     )
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let side = Shape::read(&Vit::with_defaults(&config.section("vision_config")?)?)?.side;
     check_square(settings, "size", side)?;
     settings.only("do_pan_and_scan", false)?;
@@ -40,7 +44,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
         start: start.clone(),
         end,
     };
-    Processor::new(&settings, &start, &token(config, "image_token_id", spell)?, tiling)
+    ImageProcessor::new(&settings, &start, &token(config, "image_token_id", spell)?, tiling)
 }
 
 struct Squashed {
@@ -51,12 +55,10 @@ struct Squashed {
 }
 
 impl Tiling for Squashed {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
         expansion.text += &format!("\n\n{}", self.start);
-        expansion.add_tile(
-            expansion.resampler().resize(&image.pixels, (self.side, self.side))?,
-            self.tokens,
-        );
+        expansion
+            .add_tile(expansion.resampler().resize(image, (self.side, self.side))?, self.tokens);
         expansion.text += &format!("{}\n\n", self.end);
         Ok(())
     }
@@ -103,7 +105,7 @@ struct Gemma3 {
 }
 
 impl Encoder for Gemma3 {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let pooled = self.pooled;
         let size = self.tower.shape.grid() / self.pooled;
         let means = self

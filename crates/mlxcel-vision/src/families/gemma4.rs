@@ -1,17 +1,16 @@
 //! Gemma 4: the whole image within a budget of tokens, through a tower or, if unified, a projection.
 
+use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::cast;
 use mlxcel_core::layers::{Linear, Norm};
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::settings::{Speller, text_width, token, token_side, with_defaults};
+use super::config::{Speller, text_width, token, token_side, with_defaults};
 use crate::encoder::Encoder;
-use crate::grid::Grid;
-use crate::processor::Tiling;
 use crate::towers::{Gemma4Tower, grid_positions, patch_grid, squares};
-use crate::{Expansion, Image, Piece, Processor};
 
 const UNIFIED: &str = "gemma4_unified";
 
@@ -32,7 +31,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     with_defaults(config, own, text, vision)
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let vision = config.section("vision_config")?;
     let pool = vision.count("pooling_kernel_size")?;
     settings.only("pooling_kernel_size", pool)?;
@@ -46,7 +49,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
         end: token(config, "eoi_token_id", spell)?,
     };
     let placeholder = token(config, "image_token_id", spell)?;
-    Processor::new(&settings, &placeholder, &placeholder, tiling)
+    ImageProcessor::new(&settings, &placeholder, &placeholder, tiling)
 }
 
 /// The largest grid of the image's shape that has at most `tokens`.
@@ -72,8 +75,8 @@ impl WithinBudget {
 }
 
 impl Tiling for WithinBudget {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
-        let grid = self.grid(image.pixels.height(), image.pixels.width()).allowed_by(image);
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
+        let grid = self.grid(image.height(), image.width()).within_tiles(expansion.max_tiles());
         expansion.text += &self.start;
         expansion.add_tile(grid.fill(image, self.side, expansion.resampler())?, grid.tokens());
         expansion.text += &self.end;
@@ -115,7 +118,7 @@ enum Tower {
 }
 
 impl Encoder for Gemma4 {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let features = match &self.tower {
             Tower::Transformer(tower) => tower.forward(pixels)?,
             Tower::Unified(embedder) => embedder.forward(pixels)?,

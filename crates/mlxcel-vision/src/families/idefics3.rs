@@ -1,16 +1,16 @@
 //! Idefics3 and SmolVLM: tagged tiles, then an overview, each shuffled down to a few tokens.
 
+use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::layers::Linear;
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::pixels::{Size, cut};
+use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::settings::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{Speller, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::pixels::{Size, cut};
-use crate::processor::Tiling;
 use crate::towers::{Shape, Vit, squares};
-use crate::{Expansion, Image, Piece, Processor};
 
 const FENCE: &str = "<fake_token_around_image>";
 
@@ -37,7 +37,11 @@ fn tower_config(config: &Config) -> Result<(Config, i32)> {
     Ok((vision, factor))
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let (vision, factor) = tower_config(config)?;
     let marker = token(config, "image_token_id", spell)?;
     let shape = Shape::read(&vision)?;
@@ -52,7 +56,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
         splits: settings.flag("do_image_splitting")?,
         tokens: (shape.grid() / factor).pow(2) as usize,
     };
-    Processor::new(&settings, &marker, &marker, tiling)
+    ImageProcessor::new(&settings, &marker, &marker, tiling)
 }
 
 struct Tagged {
@@ -81,10 +85,10 @@ impl Tagged {
 }
 
 impl Tiling for Tagged {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
-        let sizes_at = |longest| self.sizes(image.pixels.dimensions(), longest);
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
+        let sizes_at = |longest| self.sizes(image.dimensions(), longest);
         let is_allowed = |[_, (width, height)]: &[Size; 2]| {
-            ((width * height / self.side.pow(2)) as usize) < image.max_tiles
+            ((width * height / self.side.pow(2)) as usize) < expansion.max_tiles()
         };
         let smaller =
             (1..self.longest_edge.div_ceil(self.side)).rev().map(|tiles| tiles * self.side);
@@ -92,7 +96,7 @@ impl Tiling for Tagged {
         let [resized, tiled] = allowed.unwrap_or(sizes_at(self.side));
 
         let resampler = expansion.resampler();
-        let mut picture = resampler.resize(&image.pixels, resized)?;
+        let mut picture = resampler.resize(image, resized)?;
         if self.splits && tiled != (self.side, self.side) {
             picture = resampler.resize(&picture, tiled)?;
             for (row, tiles) in (1..).zip(cut(&picture, self.side)) {
@@ -134,7 +138,7 @@ struct Idefics3 {
 }
 
 impl Encoder for Idefics3 {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let grid = self.tower.shape.grid();
         self.projection.forward(&squares(
             &self.tower.forward(pixels)?.reshape(&[1, grid, grid, -1])?,

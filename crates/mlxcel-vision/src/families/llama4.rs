@@ -1,17 +1,17 @@
 //! Llama 4: tiles on the best-fitting canvas, through a tower with two-dimensional RoPE.
 
+use image::RgbImage;
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::{cast, join, narrow, split};
 use mlxcel_core::layers::{Activation, Functions, Linear, Norm};
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::pixels::{Size, cut, pad};
+use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::settings::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{Speller, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::pixels::{Size, cut, levels, pad};
-use crate::processor::Tiling;
 use crate::towers::{Block, BlockSpec, Projector, Shape, squares, squares_by_channel};
-use crate::{Expansion, Image, Piece, Processor};
 
 const MARKER: &str = "<|image|>";
 /// The tower's norms have their own, whatever the config says.
@@ -45,7 +45,11 @@ fn shuffle_factor(vision: &Config) -> Result<i32> {
     }
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let vision = config.section("vision_config")?;
     let shape = Shape::read(&vision)?;
     check_square(settings, "size", shape.side)?;
@@ -58,9 +62,8 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
         max_tiles: settings.count("max_patches")? as usize,
         tokens: (shape.grid() / shuffle_factor(&vision)?).pow(2) as usize,
     };
-    let processor =
-        Processor::new(&settings, MARKER, &token(config, "image_token_id", spell)?, tiling)?;
-    Ok(Processor { levels: levels(&settings, true)?.into(), ..processor })
+    ImageProcessor::new(&settings, MARKER, &token(config, "image_token_id", spell)?, tiling)?
+        .normalizing_in_bf16(&settings)
 }
 
 struct Canvas {
@@ -91,10 +94,11 @@ impl Canvas {
 }
 
 impl Tiling for Canvas {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
         let resampler = expansion.resampler();
-        let (width, height) = image.pixels.dimensions();
-        let canvas = self.best((width, height), self.max_tiles.min(image.max_tiles - 1) as u32);
+        let (width, height) = image.dimensions();
+        let canvas =
+            self.best((width, height), self.max_tiles.min(expansion.max_tiles() - 1) as u32);
         // An image is enlarged no further than one tile.
         let target = (width.max(self.side).min(canvas.0), height.max(self.side).min(canvas.1));
         let scales =
@@ -106,7 +110,7 @@ impl Tiling for Canvas {
         } else {
             (scaled(width, scales.1, target.0), target.1)
         };
-        let mut overview = pad(&resampler.resize(&image.pixels, size)?, canvas, (0, 0), [0; 3]);
+        let mut overview = pad(&resampler.resize(image, size)?, canvas, (0, 0), [0; 3]);
 
         expansion.text += "<|image_start|>";
         if canvas != (self.side, self.side) {
@@ -117,7 +121,7 @@ impl Tiling for Canvas {
                 }
                 expansion.text += "<|tile_y_separator|>";
             }
-            overview = resampler.resize(&image.pixels, (self.side, self.side))?;
+            overview = resampler.resize(image, (self.side, self.side))?;
         }
         expansion.text += MARKER;
         expansion.add_tile(overview, self.tokens);
@@ -219,7 +223,7 @@ impl Llama4 {
 }
 
 impl Encoder for Llama4 {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let grid = self.shape.grid();
         let angles = self.angles();
         let (cos, sin) =

@@ -1,17 +1,19 @@
 //! LLaVA 1.5: an inner layer of CLIP, projected into the text.
 
+use std::borrow::Cow;
+
+use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::narrow;
 use mlxcel_core::layers::named_activation;
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::pixels::{pad, per_channel};
+use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::settings::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{Speller, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::pixels::{pad, per_channel};
-use crate::processor::Tiling;
 use crate::towers::{Projector, Shape, Vit};
-use crate::{Expansion, Image, Piece, Processor};
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let own = json!({
@@ -54,11 +56,15 @@ pub(super) fn tokens_per_tile(config: &Config) -> Result<i32> {
         - i32::from(drops_first(config)?))
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let settings = clip_settings(settings);
     let marker = token(config, "image_token_id", spell)?;
     let side = Shape::read(&tower_config(config)?)?.side;
-    Processor::new(
+    ImageProcessor::new(
         &settings,
         &marker,
         &marker,
@@ -100,11 +106,11 @@ impl CentreCrop {
 }
 
 impl Tiling for CentreCrop {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
         /// Padding a longer edge than this would take a great deal of memory for nothing.
         const LONGEST_PADDED: u32 = 8192;
         let resampler = expansion.resampler();
-        let mut picture = image.pixels.clone();
+        let mut picture = Cow::Borrowed(image);
         let scaled = |edge: u32, to: u32, from: u32| {
             (u64::from(edge) * u64::from(to) / u64::from(from)).clamp(1, u32::MAX.into()) as u32
         };
@@ -114,7 +120,8 @@ impl Tiling for CentreCrop {
             let size =
                 (scaled(picture.width(), side, longest), scaled(picture.height(), side, longest));
             let corner = ((side - size.0) / 2, (side - size.1) / 2);
-            picture = pad(&resampler.resize(&picture, size)?, (side, side), corner, colour).into();
+            picture =
+                Cow::Owned(pad(&resampler.resize(&picture, size)?, (side, side), corner, colour));
         }
         let (width, height) = picture.dimensions();
         let tile = (self.side, self.side);
@@ -183,7 +190,7 @@ pub(super) fn projector(config: &Config, weights: &Weights, inputs: i32) -> Resu
 }
 
 impl Encoder for Llava {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let features = self.tower.forward(pixels)?;
         self.projector.forward(&narrow(&features, 1, i32::from(self.drops_first)..features.dim(1))?)
     }

@@ -2,18 +2,18 @@
 
 use std::cmp::Reverse;
 
+use image::RgbImage;
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::{join, narrow, split};
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::pixels::{Size, cut, pad};
+use mlxcel_image::{Expansion, ImageProcessor, Mosaic, TileGroup, Tiling};
 use serde_json::json;
 
+use super::config::{Speller, check_square, text_width, token};
 use super::llava::{self, Llava};
-use super::settings::{Speller, check_square, text_width, token};
 use crate::encoder::Encoder;
-use crate::pixels::{Size, cut, pad};
-use crate::processor::{Mosaic, Tiling};
 use crate::towers::Shape;
-use crate::{Expansion, Image, Piece, Processor};
 
 const PINPOINTS: &str = "image_grid_pinpoints";
 
@@ -23,7 +23,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     ))
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let shape = Shape::read(&llava::tower_config(config)?)?;
     let marker = token(config, "image_token_id", spell)?;
     check_square(settings, "size", shape.side)?;
@@ -38,7 +42,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
         return Err(config.invalid(PINPOINTS, format!("must hold multiples of {side}, up to 8192")));
     }
     let canvases = pinpoints.into_iter().map(|[height, width]| (width, height)).collect();
-    Processor::new(
+    ImageProcessor::new(
         &llava::clip_settings(settings),
         &marker,
         &marker,
@@ -54,36 +58,35 @@ struct AnyResolution {
 
 impl AnyResolution {
     /// The canvas that keeps the most of the image's pixels, and of those the smallest.
-    fn best_canvas(&self, image: &Image) -> Option<Size> {
-        let (width, height) = (f64::from(image.pixels.width()), f64::from(image.pixels.height()));
+    fn best_canvas(&self, image: &RgbImage, max_tiles: usize) -> Option<Size> {
+        let (width, height) = (f64::from(image.width()), f64::from(image.height()));
         let merit = |&(across, down): &Size| {
             let scale = (f64::from(across) / width).min(f64::from(down) / height);
             let kept = ((width * scale).floor() * (height * scale).floor()).min(width * height);
             (Reverse(kept as u64), across * down)
         };
         let is_allowed =
-            |(across, down): &Size| ((across * down / self.side.pow(2)) as usize) < image.max_tiles;
+            |(across, down): &Size| ((across * down / self.side.pow(2)) as usize) < max_tiles;
         self.canvases.iter().copied().filter(is_allowed).min_by_key(merit)
     }
 }
 
 impl Tiling for AnyResolution {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
         let resampler = expansion.resampler();
         let per_tile = self.grid.pow(2) as usize;
-        let mut tiles = vec![resampler.resize(&image.pixels, (self.side, self.side))?];
-        let Some(canvas) = self.best_canvas(image) else {
-            expansion.add_piece(tiles, None, per_tile + 1);
+        let mut tiles = vec![resampler.resize(image, (self.side, self.side))?];
+        let Some(canvas) = self.best_canvas(image, expansion.max_tiles()) else {
+            expansion.add_group(tiles, None, per_tile + 1);
             return Ok(());
         };
-        let (width, height) = (f64::from(image.pixels.width()), f64::from(image.pixels.height()));
+        let (width, height) = (f64::from(image.width()), f64::from(image.height()));
         let scale = (f64::from(canvas.0) / width).min(f64::from(canvas.1) / height);
         let fitted = |edge: f64, limit: u32| ((edge * scale).ceil() as u32).min(limit);
         let size = (fitted(width, canvas.0), fitted(height, canvas.1));
         let corner = ((canvas.0 - size.0) / 2, (canvas.1 - size.1) / 2);
         tiles.extend(
-            cut(&pad(&resampler.resize(&image.pixels, size)?, canvas, corner, [0; 3]), self.side)
-                .concat(),
+            cut(&pad(&resampler.resize(image, size)?, canvas, corner, [0; 3]), self.side).concat(),
         );
 
         let [across, down] = [canvas.0, canvas.1].map(|edge| (edge / self.side) as i32 * self.grid);
@@ -93,7 +96,7 @@ impl Tiling for AnyResolution {
             margin..patches - margin
         });
         let tokens = per_tile + kept[0].len() * (kept[1].len() + 1);
-        expansion.add_piece(tiles, Some(Mosaic { columns: across / self.grid, kept }), tokens);
+        expansion.add_group(tiles, Some(Mosaic { columns: across / self.grid, kept }), tokens);
         Ok(())
     }
 }
@@ -113,11 +116,11 @@ struct LlavaNext {
 }
 
 impl Encoder for LlavaNext {
-    fn encode(&self, pixels: &Array, piece: &Piece) -> Result<Array> {
-        let features = self.tiles.encode(pixels, piece)?;
+    fn encode(&self, pixels: &Array, group: &TileGroup) -> Result<Array> {
+        let features = self.tiles.encode(pixels, group)?;
         let grid = self.tiles.tower.shape.grid();
         let width = self.newline.dim(0);
-        let Some(Mosaic { columns, kept: [rows, across] }) = piece.mosaic.clone() else {
+        let Some(Mosaic { columns, kept: [rows, across] }) = group.mosaic.clone() else {
             return join(&[features, self.newline.reshape(&[1, 1, width])?], 1);
         };
         let [overview, tiles] = split(&features, 0, [1, features.dim(0) - 1])?;

@@ -1,19 +1,18 @@
 //! Mistral 3: the whole image through Pixtral's tower, with a break after each row of tokens.
 
+use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::layers::{Conv2dSpec, Functions, Linear, MlpSpec, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
+use super::config::{Speller, token, token_side, with_defaults};
 use super::llava::{clip_settings, projector};
-use super::settings::{Speller, token, token_side, with_defaults};
 use crate::encoder::Encoder;
-use crate::grid::Grid;
-use crate::processor::Tiling;
 use crate::towers::{
     Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares, squares_by_channel,
 };
-use crate::{Expansion, Image, Piece, Processor};
 
 /// The tower's norms have their own, whatever the config says.
 const EPSILON: f32 = 1e-5;
@@ -38,7 +37,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     with_defaults(config, own, json!({"model_type": "mistral", "hidden_size": 4096}), vision)
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let settings = clip_settings(settings).with_defaults(json!({"size": {"longest_edge": 1024}}));
     let size = settings.section("size")?;
     let edge = |key: &str| size.clone().with_alias("longest_edge", key).size("longest_edge");
@@ -48,7 +51,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
         most: [edge("height")?, edge("width")?].map(f64::from),
     };
     let placeholder = token(config, "image_token_id", spell)?;
-    Processor::new(&settings, &placeholder, &placeholder, tiling)
+    ImageProcessor::new(&settings, &placeholder, &placeholder, tiling)
 }
 
 /// Shrinks an image that is too high or too wide, and rounds each side up to whole tokens.
@@ -59,12 +62,12 @@ struct WithinEdges {
 }
 
 impl Tiling for WithinEdges {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
-        let edges = [image.pixels.height(), image.pixels.width()].map(f64::from);
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
+        let edges = [image.height(), image.width()].map(f64::from);
         let excess = (edges[0] / self.most[0]).max(edges[1] / self.most[1]).max(1.0);
         let [rows, columns] =
             edges.map(|edge| ((edge / excess) as usize).div_ceil(self.side as usize).max(1));
-        let grid = Grid { rows, columns }.allowed_by(image);
+        let grid = Grid { rows, columns }.within_tiles(expansion.max_tiles());
         expansion.add_rows(
             grid.fill(image, self.side, expansion.resampler())?,
             grid,
@@ -144,7 +147,7 @@ struct Mistral3 {
 }
 
 impl Encoder for Mistral3 {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let [rows, columns] = patch_grid(pixels, self.patch);
         let [down, across] = &self.frequencies;
         let rope = self.functions.axial_rope([down, across], [rows, columns]);

@@ -1,5 +1,6 @@
 //! One file for each vision family, and the registry that picks one by `model_type`.
 
+mod config;
 mod fast_vlm;
 mod gemma3;
 mod gemma4;
@@ -10,7 +11,6 @@ mod llava_next;
 mod mistral3;
 mod qwen3_vl;
 mod registry;
-mod settings;
 
-pub use registry::model_types;
 pub(crate) use registry::{has_lost_tower, of};
+pub use registry::{image_processor, model_types};

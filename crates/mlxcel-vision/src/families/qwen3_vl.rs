@@ -1,17 +1,15 @@
 //! Qwen3-VL and Qwen3.5: the whole image at its own size, with its tokens on a grid of positions.
 
+use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::{Config, Error, Result, Weights};
+use mlxcel_image::{Expansion, Grid, ImageProcessor, MAX_PIXELS, TileGroup, Tiling};
 use serde_json::json;
 
+use super::config::{Speller, token, token_side, with_defaults};
 use super::llava::clip_settings;
-use super::settings::{Speller, token, token_side, with_defaults};
 use crate::encoder::Encoder;
-use crate::grid::Grid;
-use crate::image::MAX_PIXELS;
-use crate::processor::Tiling;
 use crate::towers::QwenTower;
-use crate::{Expansion, Image, Piece, Processor};
 
 /// The longer side may be at most this many times the shorter.
 const MAX_ASPECT_RATIO: f64 = 200.0;
@@ -38,7 +36,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     with_defaults(&config, own, json!({"tie_word_embeddings": false}), vision)
 }
 
-pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> Result<Processor> {
+pub(super) fn processor(
+    config: &Config,
+    settings: &Config,
+    spell: Speller,
+) -> Result<ImageProcessor> {
     let vision = config.section("vision_config")?;
     let merge = vision.count("spatial_merge_size")?;
     settings.only("merge_size", merge)?;
@@ -54,7 +56,7 @@ pub(super) fn processor(config: &Config, settings: &Config, spell: Speller) -> R
     }
     let placeholder = token(config, "image_token_id", spell)?;
     let marker = format!("{}{placeholder}{}", tiling.start, tiling.end);
-    Processor::new(&clip_settings(settings), &marker, &placeholder, tiling)
+    ImageProcessor::new(&clip_settings(settings), &marker, &placeholder, tiling)
 }
 
 /// Despite its name, an edge in `size` counts the pixels of the whole image.
@@ -93,16 +95,16 @@ impl WithinArea {
 }
 
 impl Tiling for WithinArea {
-    fn expand(&self, image: &Image, expansion: &mut Expansion) -> Result<()> {
-        let width = f64::from(image.pixels.width());
-        let height = f64::from(image.pixels.height());
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
+        let width = f64::from(image.width());
+        let height = f64::from(image.height());
         if width.max(height) > MAX_ASPECT_RATIO * width.min(height) {
             return Err(Error::input(format!(
                 "an image has {width} × {height} pixels, but this model takes none with one side \
                  more than {MAX_ASPECT_RATIO} times the other"
             )));
         }
-        let grid = self.grid(height, width).allowed_by(image);
+        let grid = self.grid(height, width).within_tiles(expansion.max_tiles());
         let picture = grid.fill(image, self.side, expansion.resampler())?;
         expansion.text += &self.start;
         expansion.add_grid(picture, grid);
@@ -122,7 +124,7 @@ pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Enco
 }
 
 impl Encoder for QwenTower {
-    fn encode(&self, pixels: &Array, _piece: &Piece) -> Result<Array> {
+    fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         self.forward(pixels)
     }
 }

@@ -3,18 +3,18 @@
 use std::path::Path;
 
 use mlxcel_core::{Config, Result, Weights};
+use mlxcel_image::ImageProcessor;
 use serde_json::json;
 
-use super::settings::Speller;
+use super::config::Speller;
 use super::{fast_vlm, gemma3, gemma4, idefics3, llama4, llava, llava_next, mistral3, qwen3_vl};
-use crate::Processor;
 use crate::encoder::Encoder;
 
 pub(crate) struct Family {
     /// Fills in a config's defaults, so that it has a `text_config` and a `vision_config`.
     defaults: fn(&Config) -> Result<Config>,
     /// Takes the whole config and the image processor's settings.
-    pub processor: fn(&Config, &Config, Speller) -> Result<Processor>,
+    pub processor: fn(&Config, &Config, Speller) -> Result<ImageProcessor>,
     pub encoder: fn(&Config, &Weights) -> Result<Box<dyn Encoder>>,
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn has_lost_tower(config: &Config) -> bool {
     !IMPLYING_A_TOWER.contains(&model_type.as_str()) && config.raw("vision_config").is_none()
 }
 
-#[doc(hidden)]
+/// Every `model_type` of a vision family.
 pub fn model_types() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().map(|(name, _)| *name)
 }
@@ -74,27 +74,25 @@ impl Family {
     }
 }
 
-#[doc(hidden)]
-impl Processor {
-    /// The processor of the model in `folder`, or `None` if that reads only text. `token` spells an id.
-    pub fn read(
-        folder: &Path,
-        config: &Config,
-        token: &dyn Fn(u32) -> Option<String>,
-    ) -> Result<Option<Self>> {
-        let family = config.optional::<String>("model_type")?.and_then(|name| find(&name));
-        let Some(family) = family.filter(|_| !has_lost_tower(config)) else {
-            return Ok(None);
-        };
-        let outer = Config::read_if_present(&folder.join("processor_config.json"))?;
-        let settings = match outer.maybe("image_processor", Config::section)? {
-            Some(nested) => nested,
-            None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
-        };
-        settings.only("do_resize", true)?;
-        let settings = settings.with_defaults(
-            json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
-        );
-        (family.processor)(&family.complete(config)?, &settings, token).map(Some)
-    }
+/// The image processor of the model in `folder`, or `None` if the model takes only text.
+/// `token_name` gives the text of a token id.
+pub fn image_processor(
+    folder: &Path,
+    config: &Config,
+    token_name: &dyn Fn(u32) -> Option<String>,
+) -> Result<Option<ImageProcessor>> {
+    let family = config.optional::<String>("model_type")?.and_then(|name| find(&name));
+    let Some(family) = family.filter(|_| !has_lost_tower(config)) else {
+        return Ok(None);
+    };
+    let outer = Config::read_if_present(&folder.join("processor_config.json"))?;
+    let settings = match outer.maybe("image_processor", Config::section)? {
+        Some(nested) => nested,
+        None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
+    };
+    settings.only("do_resize", true)?;
+    let settings = settings.with_defaults(
+        json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
+    );
+    (family.processor)(&family.complete(config)?, &settings, token_name).map(Some)
 }

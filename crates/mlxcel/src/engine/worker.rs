@@ -247,7 +247,7 @@ impl Worker {
         options.kernels = self.settings.kernels;
         options.context_length = self.settings.context_length;
         options.sampling.seed = options.sampling.seed.map(|seed| seed.wrapping_add(sample));
-        for (start, piece) in &submission.prompt.pieces {
+        for (start, piece) in &submission.prompt.tile_groups {
             let vision = self
                 .network
                 .vision

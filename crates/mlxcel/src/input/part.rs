@@ -1,6 +1,5 @@
 //! The parts of a message: texts and images.
 
-use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use base64::Engine;
@@ -150,6 +149,11 @@ impl ImagePart {
         if let Self::Tiled(place) = self { Some(*place) } else { None }
     }
 
+    /// Whether the client asked for `"detail": "low"`, which allows one tile.
+    pub fn is_low_detail(&self) -> bool {
+        matches!(self, Self::Url { is_low_detail: true, .. })
+    }
+
     pub fn is_awaited(&self) -> bool {
         matches!(self, Self::Awaited)
     }
@@ -161,21 +165,21 @@ impl ImagePart {
         take: impl FnOnce(Image) -> Result<T>,
     ) -> Result<T> {
         static LARGE: Mutex<()> = Mutex::new(());
-        let (url, is_low_detail) = match self {
+        let url = match self {
             Self::Awaited | Self::Tiled(_) => {
                 return Err(Error::input("a message has an image part, but no image for it"));
             }
             Self::Attached(image) => return take(image.clone()),
-            Self::Url { url, is_low_detail } => (url, *is_low_detail),
+            Self::Url { url, .. } => url,
         };
         let bytes = decode_data_url(url)?;
-        let is_large = Image::count_pixels(&bytes).is_none_or(|count| count > LARGE_IMAGE_PIXELS);
+        let is_large =
+            mlxcel_image::count_pixels(&bytes).is_none_or(|count| count > LARGE_IMAGE_PIXELS);
         let _turn = is_large.then(|| LARGE.lock().unwrap_or_else(PoisonError::into_inner));
         if is_abandoned() {
             return Err(Error::input("the request was given up"));
         }
-        let image = Image::from_bytes(&bytes)?;
-        take(if is_low_detail { image.with_max_tiles(NonZeroUsize::MIN) } else { image })
+        take(Image::from_bytes(&bytes)?)
     }
 }
 

@@ -21,7 +21,7 @@ impl PreparedPrompt {
 
     /// About the memory that it holds until its answers end, and how much of that is images' tiles.
     pub fn bytes(&self) -> (usize, usize) {
-        let tiles = self.submission.prompt.pieces.iter().map(|(_, piece)| piece.bytes());
+        let tiles = self.submission.prompt.tile_groups.iter().map(|(_, piece)| piece.bytes());
         (self.submission.bytes(), tiles.sum())
     }
 

@@ -3,8 +3,10 @@
 //! An agent sends its whole history on every turn, so an error for a part of that would end the
 //! conversation for good.
 
+use std::num::NonZeroUsize;
+
 use mlxcel_core::{ErrorKind, Result};
-use mlxcel_vision::{Expansion, Processor};
+use mlxcel_image::{Expansion, ImageProcessor};
 
 use super::ids::{Bounds, check_length};
 use super::text::Tokenizer;
@@ -27,11 +29,12 @@ impl<'a> Tiler<'a> {
     }
 
     /// Returns the image's place among the expansions.
-    pub fn add(&mut self, processor: &'a Processor, image: &ImagePart) -> Result<usize> {
-        let expand =
-            |image: Image| processor.expand(&image.with_max_tiles(self.tokenizer.max_image_tiles));
+    pub fn add(&mut self, processor: &'a ImageProcessor, image: &ImagePart) -> Result<usize> {
+        let max_tiles =
+            if image.is_low_detail() { NonZeroUsize::MIN } else { self.tokenizer.max_image_tiles };
+        let expand = |image: Image| processor.expand(&image, max_tiles);
         let expansion = image.with_pixels(self.bounds.is_abandoned, expand)?;
-        self.tokens += expansion.pieces.iter().map(|piece| piece.tokens).sum::<usize>();
+        self.tokens += expansion.tile_groups.iter().map(|group| group.tokens).sum::<usize>();
         check_length(self.tokens, self.bounds.context)?;
         self.expansions.push(expansion);
         Ok(self.expansions.len() - 1)

@@ -1,7 +1,7 @@
 //! From a prompt of any kind to its tokens.
 
 use mlxcel_core::{Error, Result};
-use mlxcel_vision::{Expansion, Processor};
+use mlxcel_image::{Expansion, ImageProcessor};
 
 use super::chats::Rendered;
 use super::ids::{Bounds, Counted, check_length};
@@ -101,12 +101,12 @@ impl Tokenizer {
 
     fn framed(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
         let opening = self.frame(&mut prompt.token_ids)?;
-        prompt.pieces.iter_mut().for_each(|(start, _)| *start += opening);
+        prompt.tile_groups.iter_mut().for_each(|(start, _)| *start += opening);
         prompt.snapshot_points.iter_mut().for_each(|point| *point += opening);
         Ok(prompt)
     }
 
-    fn image_processor(&self) -> Result<&Processor> {
+    fn image_processor(&self) -> Result<&ImageProcessor> {
         (self.processor.as_ref())
             .ok_or_else(|| Error::input("the prompt has an image, but this model reads only text"))
     }
@@ -122,7 +122,7 @@ impl Tokenizer {
         if images.is_empty() {
             return Ok(source.encoded(self.ids_of(text, mark, cache_points, context)?));
         }
-        let Processor { marker, placeholder, .. } = self.image_processor()?;
+        let ImageProcessor { marker, placeholder, .. } = self.image_processor()?;
         let markers = text.matches(marker).count();
         if markers != images.len() {
             return Err(Error::input(format!(
@@ -140,8 +140,8 @@ impl Tokenizer {
         let source = Source { text: &expand(text), mark, cache_points: &cache_points };
 
         let (counted, places) = self.find_placeholders(source, placeholder, context)?;
-        let pieces = || images.iter().flat_map(|image| &image.pieces);
-        let needed: usize = pieces().map(|piece| piece.tokens).sum();
+        let tile_groups = || images.iter().flat_map(|image| &image.tile_groups);
+        let needed: usize = tile_groups().map(|group| group.tokens).sum();
         if places.len() != needed {
             return Err(Error::input(format!(
                 "the images need {needed} of the token {placeholder}, but the prompt has {}",
@@ -150,9 +150,9 @@ impl Tokenizer {
         }
         let mut encoded = source.encoded(counted);
         let mut taken = 0;
-        for piece in pieces() {
-            encoded.pieces.push((places[taken], piece.clone()));
-            taken += piece.tokens;
+        for group in tile_groups() {
+            encoded.tile_groups.push((places[taken], group.clone()));
+            taken += group.tokens;
         }
         Ok(encoded)
     }

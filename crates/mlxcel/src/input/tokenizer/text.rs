@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use llguidance::toktrie::TokTrie;
 use mlxcel_core::{Config, Error, ErrorKind, Result};
-use mlxcel_vision::{Piece, Processor};
+use mlxcel_image::{ImageProcessor, TileGroup};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -30,7 +30,7 @@ pub struct Tokenizer {
     tidies_spaces: bool,
     /// Models often have more rows than their tokenizer has tokens.
     vocab_size: usize,
-    pub(super) processor: Option<Processor>,
+    pub(super) processor: Option<ImageProcessor>,
     pub(super) max_image_tiles: NonZeroUsize,
     /// Each token's bytes. Few requests need these, and they take a while to work out.
     words: OnceLock<Vec<Vec<u8>>>,
@@ -47,7 +47,7 @@ pub struct EncodedPrompt {
     /// Its tokens, with every placeholder of its images.
     pub token_ids: Vec<u32>,
     /// The parts of its images, each with the position of its first placeholder.
-    pub(crate) pieces: Vec<(usize, Piece)>,
+    pub(crate) tile_groups: Vec<(usize, TileGroup)>,
     /// The tokens at its end that open the assistant's turn. The history may spell them otherwise.
     pub(crate) generation_prompt_len: usize,
     /// Ascending token counts after which other prompts are likely to go another way.
@@ -63,7 +63,7 @@ impl EncodedPrompt {
         Self {
             text,
             token_ids,
-            pieces: Vec::new(),
+            tile_groups: Vec::new(),
             generation_prompt_len: 0,
             snapshot_points: Vec::new(),
             is_chat: false,
@@ -74,7 +74,7 @@ impl EncodedPrompt {
     /// The memory that it holds, which is mostly its images' tiles.
     #[doc(hidden)]
     pub fn bytes(&self) -> usize {
-        let tiles: usize = self.pieces.iter().map(|(_, piece)| piece.bytes()).sum();
+        let tiles: usize = self.tile_groups.iter().map(|(_, group)| group.bytes()).sum();
         tiles + self.text.len() + size_of_val(&self.token_ids[..])
     }
 }
@@ -117,7 +117,8 @@ impl Tokenizer {
         }
         let vocab_size = text_config.optional("vocab_size")?.unwrap_or(0);
         end_tokens.retain(|&id| vocab_size == 0 || (id as usize) < vocab_size);
-        let processor = Processor::read(folder, &config, &|id| inner.id_to_token(id))?;
+        let processor =
+            mlxcel_vision::image_processor(folder, &config, &|id| inner.id_to_token(id))?;
         if processor.is_none() && max_image_tiles.is_some() {
             return Err(Error::input(
                 "the number of image tiles is limited, but this model reads only text",

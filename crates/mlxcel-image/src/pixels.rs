@@ -1,42 +1,45 @@
-//! Resizing and normalisation, as a processor's settings describe them.
+//! Resizing and normalisation, as `preprocessor_config.json` describes them.
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use half::bf16;
 use image::{Rgb, RgbImage, imageops};
-use mlxcel_core::{Config, Error, Result};
+use mlxcel_base::{Config, Error, Result};
 
-/// An image that is taller than this many widths is not widened first, which could take gigabytes.
+/// An image that is this many times taller than wide is resized in one pass. Widening it first
+/// could take gigabytes.
 const MAX_TALLNESS: u32 = 100;
 
 /// Width and height.
-pub(crate) type Size = (u32, u32);
+pub type Size = (u32, u32);
 
-/// What each 8-bit value of each channel becomes.
+/// A lookup table for each channel, from an 8-bit value to its normalised value.
 pub(crate) type Levels = [[f32; 256]; 3];
 
+/// A filter for resizing.
 #[derive(Clone, Copy)]
-pub(crate) struct Resampler(ResizeAlg);
+pub struct Resampler(ResizeAlg);
 
 impl Resampler {
-    /// `resample` is one of Pillow's filter numbers.
-    pub fn read(settings: &Config) -> Result<Self> {
-        Ok(Self(match settings.index("resample")? {
+    /// Reads `resample`, which is one of Pillow's filter numbers.
+    pub fn read(preprocessor: &Config) -> Result<Self> {
+        Ok(Self(match preprocessor.index("resample")? {
             0 => ResizeAlg::Nearest,
             1 => ResizeAlg::Convolution(FilterType::Lanczos3),
             2 => ResizeAlg::Convolution(FilterType::Bilinear),
             3 => ResizeAlg::Convolution(FilterType::CatmullRom),
-            _ => return Err(settings.unsupported("resample")),
+            _ => return Err(preprocessor.unsupported("resample")),
         }))
     }
 
+    /// `image` at `size`, whatever its aspect ratio.
     pub fn resize(self, image: &RgbImage, size: Size) -> Result<RgbImage> {
         self.resize_and_crop(image, size, size)
     }
 
-    /// The middle `crop` of the image at `size`. Nothing outside it is computed, so a very thin
-    /// image costs no more than any other.
+    /// Resizes `image` to `size`, and keeps the `crop` in the middle. Nothing outside the crop is
+    /// computed, so a very thin image costs no more than any other.
     pub fn resize_and_crop(self, image: &RgbImage, size: Size, crop: Size) -> Result<RgbImage> {
         let span = |source: u32, size: u32, crop: u32| {
             let source = f64::from(source);
@@ -49,13 +52,13 @@ impl Resampler {
         if image.height() / MAX_TALLNESS > image.width() {
             return self.resample(image, [across, down], crop);
         }
-        // Each pass rounds to 8 bits, so the order shows. transformers' resizers go across first.
+        // Each pass rounds to 8 bits, so their order matters. transformers' resizers go across first.
         let whole_height = (0.0, f64::from(image.height()));
         let narrowed = self.resample(image, [across, whole_height], (crop.0, image.height()))?;
         self.resample(&narrowed, [(0.0, f64::from(crop.0)), down], crop)
     }
 
-    /// The part of `image` within these starts and lengths, at `size`.
+    /// Resizes one rectangle of `image` to `size`.
     fn resample(
         self,
         image: &RgbImage,
@@ -80,14 +83,14 @@ impl Resampler {
 }
 
 /// `image` on a canvas of one colour, with its top left corner `at`.
-pub(crate) fn pad(image: &RgbImage, canvas: Size, at: Size, colour: [u8; 3]) -> RgbImage {
+pub fn pad(image: &RgbImage, canvas: Size, at: Size, colour: [u8; 3]) -> RgbImage {
     let mut padded = RgbImage::from_pixel(canvas.0, canvas.1, Rgb(colour));
     imageops::replace(&mut padded, image, at.0.into(), at.1.into());
     padded
 }
 
-/// The squares of `image`, row by row.
-pub(crate) fn cut(image: &RgbImage, side: u32) -> Vec<Vec<RgbImage>> {
+/// Cuts `image` into square tiles, row by row.
+pub fn cut(image: &RgbImage, side: u32) -> Vec<Vec<RgbImage>> {
     let tile = |row: u32, column: u32| {
         imageops::crop_imm(image, column * side, row * side, side, side).to_image()
     };
@@ -96,22 +99,26 @@ pub(crate) fn cut(image: &RgbImage, side: u32) -> Vec<Vec<RgbImage>> {
         .collect()
 }
 
-/// A setting with a value for each channel, or one for all.
-pub(crate) fn per_channel(settings: &Config, key: &str) -> Result<[f32; 3]> {
-    settings.get(key).map(|value| [value; 3]).or_else(|_| settings.get(key))
+/// Reads a field that has a value for each channel, or one value for all three.
+pub fn per_channel(preprocessor: &Config, key: &str) -> Result<[f32; 3]> {
+    preprocessor.get(key).map(|value| [value; 3]).or_else(|_| preprocessor.get(key))
 }
 
-/// With `in_bf16`, every intermediate result is rounded to that type.
-pub(crate) fn levels(settings: &Config, in_bf16: bool) -> Result<Levels> {
+/// Builds the table that rescales and normalises pixels. With `in_bf16`, every intermediate result
+/// is rounded to that type.
+pub(crate) fn levels(preprocessor: &Config, in_bf16: bool) -> Result<Levels> {
     let round = |value: f32| if in_bf16 { bf16::from_f32(value).to_f32() } else { value };
-    let factor =
-        if settings.flag("do_rescale")? { settings.positive("rescale_factor")? } else { 1.0 };
-    let (mean, deviation) = match settings.flag("do_normalize")? {
-        true => (per_channel(settings, "image_mean")?, per_channel(settings, "image_std")?),
+    let factor = if preprocessor.flag("do_rescale")? {
+        preprocessor.positive("rescale_factor")?
+    } else {
+        1.0
+    };
+    let (mean, deviation) = match preprocessor.flag("do_normalize")? {
+        true => (per_channel(preprocessor, "image_mean")?, per_channel(preprocessor, "image_std")?),
         false => ([0.0; 3], [1.0; 3]),
     };
     if deviation.contains(&0.0) {
-        return Err(settings.invalid("image_std", "holds a zero"));
+        return Err(preprocessor.invalid("image_std", "holds a zero"));
     }
     Ok(std::array::from_fn(|channel| {
         std::array::from_fn(|value| {

@@ -1,28 +1,32 @@
-//! The tokens of an image that is read whole, at its own aspect ratio.
+//! The tokens of an image that a model takes whole, at its own aspect ratio.
 
 use image::RgbImage;
-use mlxcel_core::Result;
+use mlxcel_base::Result;
 
-use crate::Image;
 use crate::pixels::Resampler;
 
-/// What a limit on tiles means where there are none. It is about what one tile takes elsewhere.
+/// What one tile counts for in a limit on tiles, for a family that cuts none. Tiles of other
+/// families take about as many tokens.
 const TOKENS_PER_TILE: usize = 280;
 
+/// The rows and the columns of an image's tokens.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Grid {
+pub struct Grid {
+    /// Tokens down.
     pub rows: usize,
+    /// Tokens across.
     pub columns: usize,
 }
 
 impl Grid {
+    /// How many tokens the grid has.
     pub fn tokens(self) -> usize {
         self.rows * self.columns
     }
 
-    /// This grid, or a smaller one of the same shape if `image` allows fewer tokens.
-    pub fn allowed_by(self, image: &Image) -> Self {
-        self.within(image.max_tiles.saturating_mul(TOKENS_PER_TILE))
+    /// This grid, shrunk with its aspect ratio if it has more tokens than `max_tiles` allow.
+    pub fn within_tiles(self, max_tiles: usize) -> Self {
+        self.within(max_tiles.saturating_mul(TOKENS_PER_TILE))
     }
 
     fn within(self, tokens: usize) -> Self {
@@ -34,9 +38,9 @@ impl Grid {
         Self { rows: shrunk(self.rows), columns: shrunk(self.columns) }
     }
 
-    /// `image` with a square of `side` pixels for each token.
-    pub fn fill(self, image: &Image, side: u32, resampler: Resampler) -> Result<RgbImage> {
-        resampler.resize(&image.pixels, (self.columns as u32 * side, self.rows as u32 * side))
+    /// Resizes `image` so that each token covers a square of `side` pixels.
+    pub fn fill(self, image: &RgbImage, side: u32, resampler: Resampler) -> Result<RgbImage> {
+        resampler.resize(image, (self.columns as u32 * side, self.rows as u32 * side))
     }
 }
 

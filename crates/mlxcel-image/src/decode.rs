@@ -1,10 +1,7 @@
 //! Image files as people have them, decoded to the picture that a viewer shows.
 
-mod pages;
-
 use std::fmt::{self, Display};
 use std::io::Cursor;
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -13,10 +10,12 @@ use image::metadata::Orientation;
 use image::{
     DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, Rgb, RgbImage,
 };
-use mlxcel_core::{Error, Result};
+use mlxcel_base::{Error, Result};
+use tiff::tags::Tag;
 
-pub(crate) const MAX_PIXELS: u64 = 100_000_000;
-/// Resizing takes memory for each pixel of a side.
+/// The most pixels that an image may have.
+pub const MAX_PIXELS: u64 = 100_000_000;
+/// The longest side. Resizing takes memory for each pixel of a side.
 const MAX_SIDE: u32 = 100_000;
 const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
 
@@ -24,7 +23,6 @@ const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
 #[derive(Clone, PartialEq)]
 pub struct Image {
     pub(crate) pixels: Arc<RgbImage>,
-    pub(crate) max_tiles: usize,
 }
 
 impl Image {
@@ -38,24 +36,9 @@ impl Image {
         )
     }
 
-    /// The same, from the content of such a file.
+    /// Decodes the content of a file that [`Self::open`] would take.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Self::decode(bytes, &"the image")
-    }
-
-    /// Lets a model that cuts images into tiles use at most this many, its overview included.
-    /// Fewer tiles are faster, and show less detail. A model without tiles gets 280 tokens for each.
-    #[doc(hidden)]
-    pub fn with_max_tiles(self, tiles: NonZeroUsize) -> Self {
-        Self { max_tiles: self.max_tiles.min(tiles.get()), ..self }
-    }
-
-    /// From a file's header alone. `None` if that does not tell.
-    #[doc(hidden)]
-    pub fn count_pixels(bytes: &[u8]) -> Option<u64> {
-        let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().ok()?;
-        let (width, height) = reader.into_dimensions().ok()?;
-        Some(u64::from(width) * u64::from(height))
     }
 
     fn decode(bytes: &[u8], name: &dyn Display) -> Result<Self> {
@@ -86,7 +69,7 @@ impl Image {
         if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {
             return Err(refuse("is damaged: the JPEG data ends early".into()));
         }
-        if format == ImageFormat::Tiff && pages::has_second_page(bytes) {
+        if format == ImageFormat::Tiff && has_second_page(bytes) {
             return Err(refuse(
                 "is a TIFF of several pages; give each page as an image of its own".into(),
             ));
@@ -94,7 +77,7 @@ impl Image {
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut picture = DynamicImage::from_decoder(decoder).map_err(failed)?;
         picture.apply_orientation(orientation);
-        Ok(Self { pixels: on_white(picture).into(), max_tiles: usize::MAX })
+        Ok(Self { pixels: on_white(picture).into() })
     }
 }
 
@@ -102,6 +85,13 @@ impl fmt::Debug for Image {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "Image({} × {})", self.pixels.width(), self.pixels.height())
     }
+}
+
+/// How many pixels an image file has, by its header alone. `None` if the header does not say.
+pub fn count_pixels(bytes: &[u8]) -> Option<u64> {
+    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().ok()?;
+    let (width, height) = reader.into_dimensions().ok()?;
+    Some(u64::from(width) * u64::from(height))
 }
 
 fn on_white(picture: DynamicImage) -> RgbImage {
@@ -134,13 +124,34 @@ fn jpeg_is_whole(bytes: &[u8]) -> bool {
     }
 }
 
+/// Whether a TIFF has several pages, of which the decoder would silently give the first. A preview
+/// or a mask is not a page. No pixel is decoded.
+fn has_second_page(bytes: &[u8]) -> bool {
+    /// More previews than a pyramid of the largest image has.
+    const MOST_PREVIEWS: usize = 64;
+    const PREVIEW_OR_MASK: u32 = 0b101;
+    let Ok(mut file) = tiff::decoder::Decoder::new(Cursor::new(bytes)) else {
+        return false;
+    };
+    for _ in 0..MOST_PREVIEWS {
+        if !file.more_images() {
+            return false;
+        }
+        let kind = file.next_image().and_then(|()| file.get_tag_u32(Tag::NewSubfileType));
+        if kind.unwrap_or(0) & PREVIEW_OR_MASK == 0 {
+            break;
+        }
+    }
+    true
+}
+
 fn is_heic(bytes: &[u8]) -> bool {
     let brands = ["heic", "heix", "hevc", "hevx", "heim", "heis", "mif1", "msf1"];
     let rest = bytes.get(4..).and_then(|rest| rest.strip_prefix(b"ftyp"));
     rest.is_some_and(|rest| brands.iter().any(|brand| rest.starts_with(brand.as_bytes())))
 }
 
-/// A JPEG of the best quality, which keeps the orientation tag.
+/// Converts with macOS's `sips` to a JPEG of the best quality, which keeps the orientation tag.
 fn convert_heic(bytes: &[u8], name: &dyn Display) -> Result<Vec<u8>> {
     if !cfg!(target_os = "macos") {
         return Err(Error::input(format!(
