@@ -10,6 +10,7 @@ from pathlib import Path
 
 from harness import (
     IS_MAC,
+    PEER_SCRIPTS,
     ROOT,
     SHAPES,
     WORK,
@@ -26,7 +27,6 @@ from harness import (
     twin,
 )
 
-HERE = Path(__file__).parent
 LLAMA_BENCH = WORK / "llama.cpp/llama-bench"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -56,14 +56,16 @@ def beside_gguf(
     name: str, measure: Callable[[Path], Json], targets: list[tuple[float, float]]
 ) -> Iterator[Row]:
     """`targets` are those of prefill and decode, for each shape."""
-    for (shape, rounds), own in zip([("llama-3.2-1b", 6), ("smollm2-135m", 12)], targets, strict=True):
+    for (shape, rounds), shape_targets in zip(
+        [("llama-3.2-1b", 6), ("smollm2-135m", 12)], targets, strict=True
+    ):
         model = twin(shape)
         ours, theirs = alternate(
             rounds,
             partial(bench, model, 512, 64, "--num-trials 1 --threads 2"),
             partial(measure, model.with_name("q4_0.gguf")),
         )
-        for phase, target in zip(("prefill", "decode"), own, strict=True):
+        for phase, target in zip(("prefill", "decode"), shape_targets, strict=True):
             key = f"{phase}_tps"
             by_setting = zip(*(result[key] for result in theirs), strict=True)
             yield Row(
@@ -78,9 +80,9 @@ def beside_gguf(
 
 
 def llama_cpp() -> Iterator[Row]:
-    # Not between two runs that are to be neighbours.
+    # Built now, so that the build does not fall between two runs that are compared.
     if not LLAMA_BENCH.exists():
-        run("scripts/build_llama_bench.sh", LLAMA_BENCH.parent)
+        run("scripts/bench/peers/build_llama_bench.sh", LLAMA_BENCH.parent)
     return beside_gguf("llama.cpp", llama_bench, [(1.2, 1.2), (1.0, 1.35)])
 
 
@@ -90,7 +92,7 @@ def ik_llama_cpp() -> Iterator[Row]:
 
 
 def mlx_lm_run(model: Path, prompt: int, generated: int, batch: int = 1) -> Json:
-    return json.loads(run(sys.executable, HERE / "with_mlx_lm.py", model, prompt, generated, batch))
+    return json.loads(run(sys.executable, PEER_SCRIPTS / "with_mlx_lm.py", model, prompt, generated, batch))
 
 
 def mlx_lm() -> Iterator[Row]:
@@ -138,7 +140,7 @@ def vision() -> Iterator[Row]:
         return {"seconds": len(answer["prompt_token_ids"]) / answer["prefill_tps"]}
 
     ours, theirs = alternate(
-        6, first_token, lambda: json.loads(run(python, HERE / "with_transformers.py", SMOLVLM, image))
+        6, first_token, lambda: json.loads(run(python, PEER_SCRIPTS / "with_transformers.py", SMOLVLM, image))
     )
     times = column(ours, "seconds"), column(theirs, "seconds")
     yield Row(

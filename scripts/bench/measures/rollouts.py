@@ -3,10 +3,10 @@
 import json
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
-from harness import SMOLLM2, Json, Row, run, torch_python
-from serving import post, server
+from harness import PEER_SCRIPTS, SMOLLM2, Json, Row, run, torch_python
+
+from .serving import post, server
 
 TOLERANCE = 0.002
 
@@ -38,8 +38,8 @@ def draw(address: str) -> list[Json]:
 def differences(rollouts: list[Json], scores: list[list[float]]) -> list[float]:
     return [
         abs(drawn - scored)
-        for rollout, own in zip(rollouts, scores, strict=True)
-        for drawn, scored in zip(reversed(rollout["logprobs"]), reversed(own), strict=False)
+        for rollout, rollout_scores in zip(rollouts, scores, strict=True)
+        for drawn, scored in zip(reversed(rollout["logprobs"]), reversed(rollout_scores), strict=False)
     ]
 
 
@@ -60,9 +60,7 @@ def rollouts_in_transformers() -> Iterator[Row]:
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump([one["ids"] for one in drawn], file)
         file.flush()
-        scores = json.loads(
-            run(python, Path(__file__).with_name("score_with_transformers.py"), SMOLLM2, file.name)
-        )
+        scores = json.loads(run(python, PEER_SCRIPTS / "score_with_transformers.py", SMOLLM2, file.name))
     title = "Their largest difference from transformers', SmolLM2 in f32"
     yield Row(
         title,

@@ -5,7 +5,7 @@ from harness import ROOT, Json
 from record import Record, code
 
 START, END = "<!-- headline -->", "<!-- end of headline -->"
-# The model, as the rows' titles end; the baseline; and the gain in prefill that lablup/mlxcel published.
+# Each line has the end of its rows' titles, their baseline, and the prefill gain that lablup/mlxcel published.
 LINES = [
     ("Llama 3.1 8B shape, 512 tokens", "full logits", "+7.1%"),
     ("Qwen2.5 7B shape, 512 tokens", "full logits", "+7.8%"),

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import mlx.core as mx
 from harness import ROOT, SHAPES, WORK, Json, Row, alternate, column, twin
-from serving import post, server
+
+from .serving import post, server
 
 SHAPE = "llama-3.2-1b"
 FOLDER = WORK / "adapters"
@@ -20,7 +21,7 @@ TOKENS = 64
 
 
 def base() -> Path:
-    """The twin, with a tokenizer so that it can be served."""
+    """A random-weight model, with a tokenizer so that it can be served."""
     folder = FOLDER / "base"
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(ROOT / "tests/fixtures/checkpoints/llama/tokenizer.json", folder)

@@ -1,4 +1,4 @@
-"""Batches of 1, 8 and 32 sequences. As a program, it prints their speeds beside mlx-lm's."""
+"""Batches of 1, 8 and 32 sequences."""
 
 import json
 import os
@@ -7,8 +7,22 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from harness import IS_MAC, ROOT, SHAPES, Json, Row, alternate, column, mlxcel, run, smollm2, twin
-from peers import mlx_lm_run
+from harness import (
+    IS_MAC,
+    PEER_SCRIPTS,
+    ROOT,
+    SHAPES,
+    Json,
+    Row,
+    alternate,
+    column,
+    mlxcel,
+    run,
+    smollm2,
+    twin,
+)
+
+from .peers import mlx_lm_run
 
 SIZES = (1, 8, 32)
 # On Metal these are the only kernels.
@@ -62,16 +76,9 @@ def launches() -> Iterator[Row]:
         ours, baseline = counts[name][size], counts[name][smaller]
         yield Row(title, f"a batch of {smaller}", "", [ours], [baseline], at_most=limit, random_weights=True)
 
-    script = Path(__file__).with_name("count_with_mlx_lm.py")
+    script = PEER_SCRIPTS / "count_with_mlx_lm.py"
     theirs = json.loads(run(sys.executable, script, *text_families()))
     alone = {name: step(CHECKPOINTS / name, "--dtype f32")["primitives"] for name in theirs}
     _, name = max((alone[name] / theirs[name], name) for name in theirs)
     title = f"Primitives in a decode step of one sequence, the worst of {len(theirs)} families (`{name}`)"
     yield Row(title, "mlx-lm", "", [alone[name]], [theirs[name]], at_most=1, random_weights=True)
-
-
-if __name__ == "__main__":
-    for row in mlx_lm_batches():
-        print(f"{row.title}: {row.ratio:.3g} times mlx-lm's speed")
-        for side, samples in [("mlxcel", row.ours), ("mlx-lm", row.baseline)]:
-            print(f"    {side}, tokens/s:", *(f"{sample:.1f}" for sample in samples), flush=True)

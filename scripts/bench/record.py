@@ -11,12 +11,12 @@ from pathlib import Path
 from harness import ROOT, Json, Row, run
 
 RESULTS = ROOT / "benchmark_results"
-# What makes the binary and the criterion benchmarks.
+# The sources of the binary and the criterion benchmarks.
 SOURCES = ["Cargo.toml", "Cargo.lock", "crates", ":(exclude,glob)crates/*/tests/**", ":(exclude)*.md"]
 
 
 def code() -> str:
-    """A digest of the sources, which a commit to the docs, the scripts or the test folders keeps."""
+    """A digest of the sources, unchanged by a commit to the docs, the scripts or the test folders."""
     return hashlib.sha256(run("git", "ls-files", "--stage", "--", *SOURCES).encode()).hexdigest()[:12]
 
 
@@ -39,7 +39,7 @@ class Record:
     machine: Json
     date: str = ""
     versions: Json = dataclasses.field(default_factory=dict)
-    # For each measure, the digest of its code and the commit. One that is not here is of earlier code.
+    # For each measure, the digest of its code and the commit. A measure with no entry is of earlier code.
     sources: Json = dataclasses.field(default_factory=dict)
     measures: dict[str, list[Json]] = dataclasses.field(default_factory=dict)
     command: str = "scripts/benchmark"

@@ -2,18 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-import adapters
-import agents
-import batches
-import engine
-import formats
-import hosts
-import peers
-import releases
-import retrieval
-import rollouts
-import serving
 from harness import Json, Row
+
+from . import adapters, agents, batches, engine, formats, hosts, peers, releases, retrieval, rollouts, serving
 
 Measure = Callable[[], Iterator[Row]]
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-# mlxcel compiles only on Metal, so a count on a CPU is fair only without.
+# mlxcel compiles only on Metal, so a count on a CPU is fair only without compilation.
 mx.disable_compile()
 counts = {}
 for folder in map(Path, sys.argv[1:]):
@@ -20,7 +20,7 @@ for folder in map(Path, sys.argv[1:]):
         model, _ = load_model(folder)
     except ValueError:
         continue
-    # On a CPU its experts run in no other type.
+    # On a CPU mlx-lm's experts run only in f32.
     model.set_dtype(mx.float32)
     cache = make_prompt_cache(model)
     for _ in range(8):

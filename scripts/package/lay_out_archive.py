@@ -10,7 +10,7 @@ from pathlib import Path
 
 import archive_licences as licences
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 # The macOS that each of Apple's builds needs, by its platform tag.
 OLDEST_MACOS = {"macosx_14_0_arm64": "14.0", "macosx_26_0_arm64": "26.2"}
 

@@ -1,4 +1,4 @@
-"""mlxcel against itself: each of its economies, on and off."""
+"""mlxcel against itself: each optimisation, on and off."""
 
 import json
 import shutil
@@ -29,7 +29,8 @@ from harness import (
     smollm2,
     twin,
 )
-from hosts import peak_resident_bytes
+
+from .hosts import peak_resident_bytes
 
 
 def last_row(shape: str, tokens: int, pairs: int, target: float | None) -> Iterator[Row]:
@@ -135,8 +136,8 @@ def useless_guesses() -> Iterator[Row]:
         ("a random 135M draft", ["--draft-model", str(draft)]),
         ("`--prompt-lookup`", ["--prompt-lookup"]),
     ]:
-        guessing, plain = alternate(6, partial(generate, *flags), generate)
-        speeds = column(guessing, "decode_tps"), column(plain, "decode_tps")
+        speculating, plain = alternate(6, partial(generate, *flags), generate)
+        speeds = column(speculating, "decode_tps"), column(plain, "decode_tps")
         yield Row(f"Decode of a story with {title}", "plain decoding", "tokens/s", *speeds, at_least=0.95)
 
 

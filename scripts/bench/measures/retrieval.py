@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import IS_MAC, PAGE, WORK, Row, alternate, column, mlxcel, run, torch_python
+from harness import IS_MAC, PAGE, PEER_SCRIPTS, WORK, Row, alternate, column, mlxcel, run, torch_python
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = 1000
@@ -31,16 +31,18 @@ def embeddings() -> Iterator[Row]:
     python = torch_python()
     file = sentences()
     threads = os.cpu_count() if IS_MAC else len(os.sched_getaffinity(0))
-    # MLX chooses its own on Metal.
+    # On Metal, MLX chooses the number of threads.
     flags = "" if IS_MAC else f"--threads {threads}"
-    script = Path(__file__).with_name("with_sentence_transformers.py")
+    script = PEER_SCRIPTS / "with_sentence_transformers.py"
     ours, theirs = alternate(
         6,
         lambda: mlxcel(f"embed {flags}", MINILM, "--file", file),
         lambda: json.loads(run(python, script, MINILM, file, threads)),
     )
-    for own, other in zip(ours[0]["embeddings"], theirs[0]["embeddings"], strict=True):
-        assert sum(a * b for a, b in zip(own, other, strict=True)) > 0.9999, "the embeddings differ"
+    for ours_vector, theirs_vector in zip(ours[0]["embeddings"], theirs[0]["embeddings"], strict=True):
+        assert sum(a * b for a, b in zip(ours_vector, theirs_vector, strict=True)) > 0.9999, (
+            "the embeddings differ"
+        )
     speeds = [[SENTENCES / seconds for seconds in column(side, "seconds")] for side in (ours, theirs)]
     yield Row(
         "Embedding 1,000 sentences of mixed length, all-MiniLM-L6-v2",

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import MLXCEL, PAGE, ROOT, Json, Row, alternate, column, run
-from serving import post, server
+
+from .serving import post, server
 
 FIXTURES = ROOT / "tests/fixtures"
 FAMILIES = {
@@ -17,12 +18,12 @@ FAMILIES = {
     "gemma3_text": "windows (Gemma 3)",
     "qwen3_5_text": "recurrent state (Qwen3.5)",
 }
-# Those after the first make the template drop the reasoning of the tool calls before them.
+# Each question after the first makes the template drop the reasoning of earlier tool calls.
 QUESTION_TURNS = (0, 4, 9)
 
 
 def turns() -> Iterator[Json]:
-    """Yield ten requests, each the one before with a tool call and its result, or with a new question."""
+    """Yield ten requests, each adding a tool call and its result, or a new question, to the one before."""
     text = PAGE.read_text()
     tools = json.loads((FIXTURES / "conversations/agent.json").read_text())["tools"]
     messages: list[Json] = [{"role": "system", "content": text[:1000]}]
@@ -48,7 +49,7 @@ def token_ids(model: Path, template: Path, request: Json) -> list[int]:
 
 
 def reuse(model: Path, template: Path) -> tuple[int, int]:
-    """The tokens that came from the cache, and those that start a prompt as they did the one before."""
+    """The tokens that came from the cache, and the tokens that each prompt shares with the previous one."""
     cached = seen = 0
     before: list[int] = []
     with server("--chat-template", str(template), "--context-length", "32000", model=model) as (address, _):

@@ -14,6 +14,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / "target/benchmark"
 MLXCEL = ROOT / "target/release/mlxcel"
+# Programs that run or build the other engines.
+PEER_SCRIPTS = ROOT / "scripts/bench/peers"
 IS_MAC = platform.system() == "Darwin"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -27,7 +27,7 @@ def alone() -> tuple[float, float]:
 
 
 def together() -> tuple[float, float]:
-    """As in `mlxcel bench`, nobody stops, and the clock for decoding starts when all have been read."""
+    """As in `mlxcel bench`, no sequence stops early, and decoding is timed once all are prefilled."""
     batch = BatchGenerator(model, max_tokens=sys.maxsize, completion_batch_size=batch_size)
     batch.insert(prompts.tolist())
     started = time.perf_counter()

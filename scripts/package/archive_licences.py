@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-TEXTS = ROOT / "scripts/licenses"
+ROOT = Path(__file__).resolve().parents[2]
+TEXTS = ROOT / "scripts/package/licenses"
 NOTICE = re.compile(r"(un)?licen[cs]e|copying|notice|copyright", re.IGNORECASE)
 SOURCE_SUFFIXES = {".c", ".h", ".py", ".rs"}
 # MLX's own files, and those that its Linux wheels bundle, by the start of their names.
@@ -45,7 +45,7 @@ def ours(*names: str) -> dict[str, Path]:
 
 
 def notices(folder: Path) -> dict[str, Path]:
-    """At any depth, since C code that a crate compiles has its own."""
+    """The licence files at any depth, since C code that a crate compiles has its own."""
     return {
         str(file.relative_to(folder)): file
         for file in sorted(folder.rglob("*"))
@@ -82,14 +82,16 @@ def wrapper(source: Path) -> Library:
 def mlx(wheel: Path, archive: Path) -> Iterator[Library]:
     """Each file under the archive's lib/, and what is compiled into MLX."""
     (described,) = wheel.glob("mlx*.dist-info")
-    own = notices(described / "licenses")
+    mlx_texts = notices(described / "licenses")
     # On Linux this names the packages that the bundled libraries come from, and so their source.
-    own |= {listing.name: listing for listing in described.glob("sboms/*") if own}
+    mlx_texts |= {listing.name: listing for listing in described.glob("sboms/*") if mlx_texts}
     for file in sorted(file for file in (archive / "lib").rglob("*") if file.is_file()):
         name, stem = str(file.relative_to(archive)), re.split(r"[-.]", file.name)[0]
         licence, texts = BUNDLED.get(stem, ("unknown", []))
         yield (
-            Library(name, "MIT", "mlx", own) if stem in OF_MLX else Library(name, licence, stem, ours(*texts))
+            Library(name, "MIT", "mlx", mlx_texts)
+            if stem in OF_MLX
+            else Library(name, licence, stem, ours(*texts))
         )
     for name in INSIDE_MLX:
         yield Library(name, "MIT", name, ours(f"{name}.txt"))
@@ -109,7 +111,7 @@ def copy(libraries: list[Library], folder: Path) -> None:
         if not library.texts or not all(text.is_file() for text in library.texts.values())
     ]
     if bare:
-        advice = "Add each one's text to scripts/licenses, and name it in scripts/archive_licences.py."
+        advice = "Add each one's text to scripts/package/licenses, and name it in scripts/package/archive_licences.py."
         sys.exit("\n".join(["no licence text was found for:", *bare, advice]))
     for library in libraries:
         for path, source in library.texts.items():

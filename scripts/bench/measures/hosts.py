@@ -8,8 +8,9 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from adapters import base
 from harness import IS_MAC, MLXCEL, Json, Row, alternate, column
+
+from .adapters import base
 
 PROMPT = ",".join(map(str, random.Random(0).choices(range(1000, 100_000), k=2048)))
 THREADS = [] if IS_MAC else ["--threads", "1"]
