@@ -3,11 +3,11 @@
 //! Everything here holds MLX arrays, which only the thread that made them can evaluate. Most
 //! programs want the `mlxcel` crate, which owns such a thread.
 
-mod adapter;
 pub mod backend;
 mod cache;
 pub mod generate;
 mod layout;
+mod lora;
 mod model;
 mod prefix_cache;
 mod sampling;
@@ -20,11 +20,11 @@ pub mod distributed;
 #[doc(hidden)]
 pub mod layers;
 
-#[doc(hidden)]
-pub use adapter::{Adapters, FittedAdapter, Origins, Selected};
 pub use backend::{KernelChoice, Precision};
 pub use cache::{Cache, SequenceId, Step};
 pub use layout::Layout;
+#[doc(hidden)]
+pub use lora::{Adapters, FittedAdapter, Origins, Selected};
 pub use mlxcel_base::{Config, Error, ErrorKind, Result};
 pub use model::LanguageModel;
 pub use sampling::{LogprobsMode, Sampling};

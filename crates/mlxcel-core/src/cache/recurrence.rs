@@ -9,9 +9,9 @@ use super::sequence::State;
 use super::span::{Span, foreign_state};
 use super::step::Step;
 use crate::Result;
-use crate::adapter::{Selected, Selection, Share};
 use crate::backend::ffi;
 use crate::backend::ops::{join, narrow};
+use crate::lora::{Selected, Selection, Share};
 
 /// A layer whose state has a fixed size. Axis 0 of every array is the batch.
 pub(crate) trait Recurrence {

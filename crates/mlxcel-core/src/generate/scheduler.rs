@@ -10,9 +10,9 @@ use super::prefix_cache::PrefixCache;
 use super::run::Runner;
 use super::task::{Phase, Task, Tasks};
 use super::{Event, FinishReason, Limits, persist};
-use crate::adapter::{Adapters, Selection};
 use crate::cache::Content;
 use crate::distributed::Pipeline;
+use crate::lora::{Adapters, Selection};
 use crate::prefix_cache::disk::Removal;
 use crate::{Cache, Digest, DiskCache, LanguageModel, Layout, Result, SequenceId};
 

@@ -6,9 +6,9 @@ use mlx_rs::{Array, Dtype};
 
 use super::Linear;
 use super::clusters::Clusters;
-use crate::adapter::{Kind, Origin, Site};
 use crate::backend::ops::{cast, scale, soft_cap};
 use crate::backend::{Matrix, Projection};
+use crate::lora::{Kind, LoraTarget, Origin};
 use crate::{Config, Result, Weights};
 
 /// A table with a vector for each token.
@@ -18,7 +18,7 @@ pub struct Embedding {
     stored: Option<Matrix>,
     /// The module's name, and what adapters do to it.
     name: String,
-    site: Option<Rc<Site>>,
+    site: Option<Rc<LoraTarget>>,
     dtype: Dtype,
     factor: f32,
 }
@@ -49,7 +49,7 @@ impl Embedding {
     /// `[B, L]` ids, which must be in range, to `[B, L, D]`.
     pub fn forward(&self, ids: &Array) -> Result<Array> {
         let mut vectors = self.table.rows(ids, self.dtype)?;
-        if let Some(adapters) = self.site.as_deref().and_then(Site::in_use) {
+        if let Some(adapters) = self.site.as_deref().and_then(LoraTarget::in_use) {
             vectors = adapters.look_up(ids, vectors)?;
         }
         scale(&vectors, self.factor)

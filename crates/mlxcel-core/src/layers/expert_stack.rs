@@ -5,8 +5,8 @@ use mlx_rs::{Array, ops};
 use super::linear::UnreadLinear;
 use super::linear::fused::Fused;
 use super::{Mlp, MlpSpec};
-use crate::adapter::{Kind, Origin};
 use crate::backend::Matrix;
+use crate::lora::{Kind, Origin};
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};
 

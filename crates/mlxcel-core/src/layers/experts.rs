@@ -3,8 +3,8 @@
 use mlx_rs::{Array, ops};
 
 use super::{Layer, Linear, Mlp, MlpSpec, Norm, Router, expert_stack};
-use crate::adapter::Choices;
 use crate::backend::ops::cast;
+use crate::lora::Choices;
 use crate::{Result, Step, Weights};
 
 /// From this many choices on, sorting them pays: each expert is then read once for all its rows.

@@ -7,11 +7,11 @@ use mlx_rs::{Array, ops};
 
 use super::packing::CachePacking;
 use super::{Layer, Linear, Norm, Rope, bytes_per_value};
-use crate::adapter::{Kind, Origin};
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::{AttentionPattern, Side, View};
 use crate::layout::MlxAttention;
+use crate::lora::{Kind, Origin};
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The inner norms have their own, whatever the config says.

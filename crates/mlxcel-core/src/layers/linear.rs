@@ -8,9 +8,9 @@ use std::rc::Rc;
 use mlx_rs::Array;
 
 use super::Norm;
-use crate::adapter::{Choices, InUse, Kind, Origin, Selection, Site};
 use crate::backend::ops::{deinterleave, join, narrow};
 use crate::backend::{Before, Fusion, Matrix, Projection};
+use crate::lora::{Choices, InUse, Kind, LoraTarget, Origin, Selection};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.
@@ -19,7 +19,7 @@ pub struct Linear {
     weight: Rc<dyn Projection>,
     bias: Option<Array>,
     /// What adapters do to the whole product, and which of its outputs these are.
-    site: Option<(Rc<Site>, Range<i32>)>,
+    site: Option<(Rc<LoraTarget>, Range<i32>)>,
 }
 
 impl Linear {

@@ -4,10 +4,10 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::short_conv::ShortConv;
 use super::{Activation, Layer, Linear, Norm, bytes_per_value};
-use crate::adapter::Selection;
 use crate::backend::ops::{cast, softplus, split};
 use crate::backend::{Kernels, Scan};
 use crate::cache::Recurrence;
+use crate::lora::Selection;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// What both versions share: the convolution and the scan. Its state is that of the two.

@@ -15,8 +15,8 @@ use super::quantization::Quantization;
 use super::scope::Scope;
 use super::store::Store;
 use super::tally::Tally;
-use crate::adapter::Adapters;
 use crate::backend::Kernels;
+use crate::lora::Adapters;
 use crate::{Config, KernelChoice, PipelineStage, Precision, Result};
 
 /// The tensors of a checkpoint. Loading a model takes them out, so one `Weights` makes one model.

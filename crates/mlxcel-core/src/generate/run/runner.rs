@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, transforms};
 
-use crate::adapter::{Selected, Selection, Share};
 use crate::backend::device;
 use crate::backend::ops::select_rows;
 use crate::generate::caches::Caches;
 use crate::generate::draw::Draw;
 use crate::generate::task::{Phase, Task, Tasks};
+use crate::lora::{Selected, Selection, Share};
 use crate::sampling::Choice;
 use crate::{Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 

@@ -94,8 +94,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::adapter::Origin;
     use crate::backend::ffi::pending_operations;
+    use crate::lora::Origin;
     use crate::{Config, KernelChoice, Precision};
 
     /// Placeholders, so no test allocates these stacks.

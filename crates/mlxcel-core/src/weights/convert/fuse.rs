@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::Result;
-use crate::adapter::{AdapterFile, Merged, Merger, Origins};
+use crate::lora::{AdapterFile, Merged, Merger, Origins};
 use crate::weights::writer::Tensors;
 
 /// `tensors` are in `f32`, with their experts stacked. Returns whether the head got a matrix of its

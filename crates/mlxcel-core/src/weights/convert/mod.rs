@@ -13,9 +13,9 @@ use self::packing::Formats;
 use super::files::{self, FLOATS};
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned, Tensors};
-use crate::adapter::Origins;
 use crate::backend::Format;
 use crate::backend::ops::cast;
+use crate::lora::Origins;
 use crate::{Config, Error, Precision, Result};
 
 /// Tensors that are never narrowed, since half precision would spoil them.

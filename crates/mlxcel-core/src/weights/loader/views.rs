@@ -6,8 +6,8 @@ use mlx_rs::Array;
 
 use super::{Access, Hints, Target, Weights};
 use crate::PipelineStage;
-use crate::adapter::{Adapters, Origin, Site};
 use crate::backend::{Kernels, Projection};
+use crate::lora::{Adapters, LoraTarget, Origin};
 
 #[doc(hidden)]
 impl Weights {
@@ -56,7 +56,7 @@ impl Weights {
         origin: Origin,
         weight: Option<&Rc<dyn Projection>>,
         bias: Option<&Array>,
-    ) -> Option<Rc<Site>> {
+    ) -> Option<Rc<LoraTarget>> {
         let adapters = self.adapters.as_ref().filter(|_| self.access != Access::Skip)?;
         Some(adapters.enter(origin, weight.cloned(), bias.cloned(), self.kernels(), self.dtype()))
     }

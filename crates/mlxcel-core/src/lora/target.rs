@@ -11,12 +11,12 @@ use std::rc::Rc;
 use mlx_rs::{Array, ops};
 
 use super::origin::Kind;
-use super::selection::{Batch, Rows, Selection};
+use super::rows::{Batch, Rows, Selection};
 use super::update::{Base, Update};
 use crate::backend::ops::{cast, narrow};
 use crate::{Digest, Result};
 
-pub(crate) struct Site {
+pub(crate) struct LoraTarget {
     pub selection: Selection,
     pub(super) base: Base,
     pub(super) updates: RefCell<HashMap<Digest, Rc<Update>>>,
@@ -41,7 +41,7 @@ pub(crate) struct Choices<'a> {
     pub tokens: i32,
 }
 
-impl Site {
+impl LoraTarget {
     pub fn in_use(&self) -> Option<InUse<'_>> {
         let batch = self.selection.batch()?;
         let all = self.updates.borrow();

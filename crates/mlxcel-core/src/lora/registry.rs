@@ -7,8 +7,8 @@ use mlx_rs::{Array, Dtype};
 
 use super::fit::{FittedAdapter, Origins};
 use super::origin::Origin;
-use super::selection::{Selected, Selection, Share};
-use super::site::Site;
+use super::rows::{Selected, Selection, Share};
+use super::target::LoraTarget;
 use super::update::{Base, Update};
 use crate::backend::{Kernels, Projection};
 use crate::{Digest, Result};
@@ -18,7 +18,7 @@ use crate::{Digest, Result};
 #[doc(hidden)]
 pub struct Adapters {
     pub(crate) selection: Selection,
-    sites: Rc<RefCell<Vec<Rc<Site>>>>,
+    sites: Rc<RefCell<Vec<Rc<LoraTarget>>>>,
 }
 
 #[doc(hidden)]
@@ -61,10 +61,10 @@ impl Adapters {
         bias: Option<Array>,
         kernels: &'static dyn Kernels,
         dtype: Dtype,
-    ) -> Rc<Site> {
+    ) -> Rc<LoraTarget> {
         let base = Base { origin, weight, bias, kernels, dtype };
         let selection = self.selection.clone();
-        let site = Rc::new(Site { selection, base, updates: RefCell::default() });
+        let site = Rc::new(LoraTarget { selection, base, updates: RefCell::default() });
         self.sites.borrow_mut().push(site.clone());
         site
     }
