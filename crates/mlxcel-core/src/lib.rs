@@ -5,9 +5,10 @@
 
 pub mod backend;
 mod cache;
+mod digest;
 pub mod generate;
 mod layout;
-mod lora;
+pub mod lora;
 mod model;
 mod prefix_cache;
 mod sampling;
@@ -22,16 +23,16 @@ pub mod layers;
 
 pub use backend::{KernelChoice, Precision};
 pub use cache::{Cache, SequenceId, Step};
+pub use digest::Digest;
 pub use layout::Layout;
-#[doc(hidden)]
-pub use lora::{Adapters, FittedAdapter, Origins, Selected};
+pub use lora::{Adapters, FittedAdapter, Origins};
 pub use mlxcel_base::{Config, Error, ErrorKind, Result};
 pub use model::LanguageModel;
 pub use sampling::{LogprobsMode, Sampling};
 pub use weights::Weights;
 #[doc(hidden)]
 pub use {
-    cache::Digest, cache::ImageSpan, layout::Diffusion, layout::Prediction, layout::StateSize,
+    cache::ImageSpan, layout::Diffusion, layout::Prediction, layout::StateSize,
     prefix_cache::disk::DiskCache, prefix_cache::disk::DiskKey, prefix_cache::disk::DiskKeys,
     prefix_cache::disk::Removal, stage::PipelineStage, weights::Conversion,
 };

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// Names an image or an adapter by its content, the same in every process.
-pub type Digest = [u8; 32];
+use crate::Digest;
 
 /// An image, or one tile of it, that stands in for a run of placeholder tokens.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]

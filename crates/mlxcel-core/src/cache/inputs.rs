@@ -2,12 +2,11 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::content::Digest;
 use super::kv::zeros;
 use super::span::{Span, by_axis};
 use super::step::Step;
 use crate::backend::ops::{cast, join, narrow};
-use crate::{Error, Result};
+use crate::{Digest, Error, Result};
 
 impl Step<'_> {
     /// The id of each packed row, `[B, L]`, for a family that looks tokens up in its layers.

@@ -29,7 +29,7 @@ mod store;
 mod tests;
 
 pub(crate) use content::Content;
-pub use content::{Digest, ImageSpan};
+pub use content::ImageSpan;
 pub use id::SequenceId;
 pub(crate) use journal::{Edit, Journal};
 pub(crate) use kv::WINDOW_ROOM;

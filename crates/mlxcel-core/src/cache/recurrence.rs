@@ -11,7 +11,7 @@ use super::step::Step;
 use crate::Result;
 use crate::backend::ffi;
 use crate::backend::ops::{join, narrow};
-use crate::lora::{Selected, Selection, Share};
+use crate::lora::{LoraRows, LoraRun};
 
 /// A layer whose state has a fixed size. Axis 0 of every array is the batch.
 pub(crate) trait Recurrence {
@@ -19,12 +19,13 @@ pub(crate) trait Recurrence {
     fn initial(&self, batch: i32) -> Result<Vec<Array>>;
 
     /// Takes `inputs`, each `[B, L, _]`. Returns the outputs, `[B, L, ..]`, and the next state.
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)>;
-
-    /// For a layer with products inside [`Self::advance`], where the rows are not the whole step's.
-    fn selection(&self) -> Option<&Selection> {
-        None
-    }
+    /// `lora` covers only the rows of `inputs`.
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)>;
 }
 
 impl Step<'_> {
@@ -61,9 +62,9 @@ fn advance(
     let stacked = |x: &Array| Ok(narrow(x, 1, rows.clone())?.reshape(&[-1, length, x.dim(2)])?);
     let stacked = inputs.iter().map(stacked).collect::<Result<Vec<_>>>()?;
 
-    let _adapters = select_adapters(layer, spans, length);
+    let lora = lora_rows(spans, length);
     let (mut outputs, state) =
-        layer.advance(&stacked, &RecurrentState::gather(&Vec::from_iter(&earlier))?)?;
+        layer.advance(&stacked, &RecurrentState::gather(&Vec::from_iter(&earlier))?, &lora)?;
     // MLX would leave what no later layer needs to the end, and hold its inputs until then.
     if length > 1 {
         outputs = ffi::depends(&outputs, &state)?;
@@ -88,15 +89,16 @@ fn resume(span: &Span, index: usize, layer: &dyn Recurrence) -> Result<Recurrent
     if kept == 0 || state.replay.is_empty() {
         return Ok(state.clone());
     }
-    let _adapters = select_adapters(layer, std::slice::from_ref(span), kept);
+    let lora = lora_rows(std::slice::from_ref(span), kept);
     let (_, arrays) =
-        layer.advance(&part(&state.replay, 0..kept)?, &RecurrentState::gather(&[state])?)?;
+        layer.advance(&part(&state.replay, 0..kept)?, &RecurrentState::gather(&[state])?, &lora)?;
     Ok(RecurrentState::deal(arrays, &[span.positions.start]).remove(0))
 }
 
-fn select_adapters(layer: &dyn Recurrence, spans: &[Span], rows_each: i32) -> Option<Selected> {
-    let share = |span: &Span| Share::whole(span.sequence.content.adapter, rows_each as usize);
-    layer.selection()?.select_part(spans.iter().map(share))
+fn lora_rows(spans: &[Span], rows_each: i32) -> LoraRows {
+    let rows = rows_each as usize;
+    let run = |span: &Span| LoraRun { adapter: span.sequence.content.adapter, rows, wanted: rows };
+    LoraRows::new(spans.iter().map(run))
 }
 
 fn part(inputs: &[Array], rows: Range<i32>) -> Result<Vec<Array>> {

@@ -8,6 +8,7 @@ use mlx_rs::{Array, ops};
 use super::recurrence::Recurrence;
 use super::sequence::State;
 use super::step::{Side, Step};
+use crate::lora::LoraRows;
 use crate::{Result, StateSize};
 
 struct NoRecurrence;
@@ -17,7 +18,12 @@ impl Recurrence for NoRecurrence {
         Ok(vec![ops::zeros::<f32>(&[batch, 1])?])
     }
 
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        _: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
         Ok((inputs[0].clone(), state.to_vec()))
     }
 }

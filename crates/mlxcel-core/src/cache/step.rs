@@ -12,6 +12,7 @@ use super::slab_pass::SlabPass;
 use super::span::{Span, grid_positions};
 use crate::backend::Positions;
 use crate::backend::ops::select_rows;
+use crate::lora::{LoraRows, LoraRun};
 use crate::{Error, Result};
 
 /// One forward pass, as a model's layers see it.
@@ -30,6 +31,7 @@ pub struct Step<'a> {
     /// The running layer, which names its state.
     pub(super) layer: usize,
     rows: Rows,
+    lora: LoraRows,
     positions: Positions,
     wanted_positions: Positions,
     /// For all rows, and for the wanted ones.
@@ -120,7 +122,13 @@ impl<'a> Step<'a> {
         let positions = |is_narrowed| {
             Positions::new(spans.iter().flat_map(|span| span.outputs(is_narrowed).0).collect())
         };
+        let lora_run = |span: &Span| LoraRun {
+            adapter: span.sequence.content.adapter,
+            rows: span.rows.len(),
+            wanted: span.wanted_rows.len(),
+        };
         Ok(Self {
+            lora: LoraRows::new(spans.iter().map(lora_run)),
             positions: positions(false),
             wanted_positions: positions(true),
             grid_positions: [false, true].map(|is_narrowed| grid_positions(&spans, is_narrowed)),
@@ -133,6 +141,11 @@ impl<'a> Step<'a> {
     /// The position of each packed row within its own sequence, as `[L]` integers.
     pub fn positions(&self) -> Array {
         Array::from_slice(&self.positions.values, &[self.positions.values.len() as i32])
+    }
+
+    /// The adapter of each row, for the linear layers.
+    pub fn lora(&self) -> LoraRows {
+        self.lora.clone()
     }
 
     pub(crate) fn row_count(&self) -> i32 {

@@ -10,7 +10,7 @@ use super::sequence::{Sequence, State};
 use super::slab::{Slab, Slot};
 use super::step::{Input, Step};
 use super::{AttentionPattern, Edit, Journal, SequenceId};
-use crate::{Error, Result};
+use crate::{Digest, Error, Result};
 
 /// The state of any number of sequences of one model. A sequence starts when its id is first used.
 #[derive(Default)]
@@ -56,6 +56,11 @@ impl Cache {
     /// once. Phi-3's LongRoPE needs it to rotate the first piece as it will the last.
     pub fn expect_len(&mut self, id: SequenceId, len: usize) {
         self.sequence(id).expected_len = len;
+    }
+
+    /// Has the layers apply `adapter` to a sequence that is still empty.
+    pub fn set_adapter(&mut self, id: SequenceId, adapter: Option<Digest>) {
+        self.sequence(id).content.adapter = adapter;
     }
 
     /// Starts a forward pass over `embeddings`, `[B, L, D]`, of which the rows in `wanted` will be

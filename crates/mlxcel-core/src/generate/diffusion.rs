@@ -10,7 +10,7 @@ use crate::backend::Kernels;
 use crate::backend::ops::{cast, overwrite, scale, split, token_row};
 use crate::model::wanted_hidden_states;
 use crate::sampling::draw;
-use crate::{Cache, Diffusion, Error, LanguageModel, Result, Sampling, SequenceId};
+use crate::{Cache, Diffusion, Digest, Error, LanguageModel, Result, Sampling, SequenceId};
 
 pub(super) const DEFAULT_BUDGET: usize = 256;
 const DEFAULT_BLOCK_LENGTH: usize = 32;
@@ -64,6 +64,7 @@ impl Denoiser {
         model: &dyn LanguageModel,
         cache: &mut Cache,
         id: SequenceId,
+        adapter: Option<Digest>,
         tokens: &[u32],
         max_len: usize,
     ) -> Result<Vec<u32>> {
@@ -77,7 +78,7 @@ impl Denoiser {
             canvas.resize(max_len, self.mask);
         }
         let mut logits =
-            self.block_logits(model, cache, id, &canvas, start..start + self.block.len())?;
+            self.block_logits(model, cache, id, adapter, &canvas, start..start + self.block.len())?;
         self.boost.take_if(|boost| boost.is_spent(&canvas[self.prompt_len..]));
         if let Some(boost) = &self.boost {
             let generated = self.prompt_len..self.prompt_len + self.budget;
@@ -110,12 +111,14 @@ impl Denoiser {
         model: &dyn LanguageModel,
         cache: &mut Cache,
         id: SequenceId,
+        adapter: Option<Digest>,
         canvas: &[u32],
         block: Range<usize>,
     ) -> Result<Array> {
         if !cache.rewind(id, block.start) {
             cache.remove(id);
         }
+        cache.set_adapter(id, adapter);
         let cached = cache.len(id);
         let mut ids = canvas[cached..].to_vec();
         let guided = self.options.guidance > 0.0;

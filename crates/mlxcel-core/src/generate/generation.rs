@@ -71,7 +71,6 @@ impl<'a> Generation<'a> {
     /// Runs the passes of a plan. The caller's cache grows as it would by hand.
     fn advance(&mut self) {
         let mut runner = Runner {
-            adapters: Default::default(),
             model: self.model,
             layout: self.model.layout(),
             caches: Caches { target: self.cache, draft: self.draft.as_mut() },

@@ -12,7 +12,6 @@ use super::task::{Phase, Task, Tasks};
 use super::{Event, FinishReason, Limits, persist};
 use crate::cache::Content;
 use crate::distributed::Pipeline;
-use crate::lora::{Adapters, Selection};
 use crate::prefix_cache::disk::Removal;
 use crate::{Cache, Digest, DiskCache, LanguageModel, Layout, Result, SequenceId};
 
@@ -53,7 +52,6 @@ pub struct Scheduler {
     draft: Option<Draft>,
     prefixes: PrefixCache,
     disk: Option<DiskCache>,
-    adapters: Selection,
     tasks: Tasks,
     last_id: u64,
 }
@@ -69,7 +67,6 @@ impl Scheduler {
             draft: None,
             prefixes: PrefixCache::default(),
             disk: None,
-            adapters: Selection::default(),
             tasks: Tasks::new(),
             last_id: 0,
         }
@@ -94,12 +91,6 @@ impl Scheduler {
     /// Keeps finished sequences on the disk too, and starts prompts from what is there.
     pub fn set_disk_cache(&mut self, disk: DiskCache) {
         self.disk = Some(disk);
-    }
-
-    /// Has the model apply each request's adapter, which must be installed in `adapters` until the
-    /// request has finished.
-    pub fn set_adapters(&mut self, adapters: &Adapters) {
-        self.adapters = adapters.selection.clone();
     }
 
     /// Has the other hosts of `pipeline`, which is the model, follow this cache.
@@ -216,7 +207,6 @@ impl Scheduler {
             layout: &self.layout,
             caches,
             tasks: &mut self.tasks,
-            adapters: self.adapters.clone(),
             primitives: None,
         };
         (runner, &mut self.prefixes)

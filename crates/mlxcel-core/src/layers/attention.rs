@@ -86,7 +86,7 @@ impl Attention {
 
 impl Layer for Attention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        self.output.forward(&self.attend(x, None, step)?)
+        self.output.forward(&self.attend(x, None, step)?, &step.lora())
     }
 
     fn forward_residual(
@@ -96,7 +96,7 @@ impl Layer for Attention {
         kept: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.output.forward_onto(&self.attend(x, Some(norm), step)?, Some(kept))
+        self.output.forward_onto(&self.attend(x, Some(norm), step)?, Some(kept), &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {
@@ -152,11 +152,12 @@ impl SharedAttention {
 
 impl Layer for SharedAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let mut queries = self.norm.forward(&split_heads(&self.query.forward(x)?, self.heads)?)?;
+        let mut queries =
+            self.norm.forward(&split_heads(&self.query.forward(x, &step.lora())?, self.heads)?)?;
         if let Some(rope) = &self.rope {
             queries = rope.forward(&queries, step, Side::Output)?;
         }
-        self.output.forward(&self.reader.attend(&queries, step)?)
+        self.output.forward(&self.reader.attend(&queries, step)?, &step.lora())
     }
 
     fn source(&self) -> Option<usize> {

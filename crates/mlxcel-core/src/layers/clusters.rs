@@ -7,6 +7,7 @@ use mlx_rs::{Array, ops};
 use super::Linear;
 use crate::backend::Projection;
 use crate::backend::ops::{scalar, top_indices};
+use crate::lora::LoraRows;
 use crate::{Config, Result, Weights};
 
 /// For every other token. It is finite, so that a schema which allows none of the scored ones still
@@ -48,8 +49,8 @@ impl Clusters {
     }
 
     /// `[B, R, D]` to `[B, R, V]`.
-    pub fn forward(&self, hidden: &Array) -> Result<Array> {
-        let chosen = top_indices(&self.centroids.forward(hidden)?, self.active)?;
+    pub fn forward(&self, hidden: &Array, lora: &LoraRows) -> Result<Array> {
+        let chosen = top_indices(&self.centroids.forward(hidden, lora)?, self.active)?;
         let tokens = self.members.take_axis(chosen, 0)?.flatten(2, 3)?;
         let vectors = self.table.rows(&tokens, hidden.dtype())?;
         let scores = vectors.matmul(hidden.expand_dims(3)?)?.squeeze_axes(&[3])?;

@@ -5,6 +5,7 @@ use mlx_rs::Array;
 use super::stack::Block;
 use super::{Assistant, Embedding, Head, Layers, Norm, PerLayerEmbedding, PredictionLayer};
 use crate::backend::ops::scale;
+use crate::lora::scoped_rows;
 use crate::{
     Config, Diffusion, Error, LanguageModel, Layout, PipelineStage, Prediction, Result, Step,
     Weights,
@@ -150,7 +151,7 @@ impl LanguageModel for Decoder {
     }
 
     fn embed(&self, ids: &Array) -> Result<Array> {
-        self.embedding.forward(ids)
+        self.embedding.forward(ids, &scoped_rows())
     }
 
     fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
@@ -170,7 +171,7 @@ impl LanguageModel for Decoder {
     }
 
     fn head(&self, hidden: &Array) -> Result<Array> {
-        self.head.forward(hidden)
+        self.head.forward(hidden, &scoped_rows())
     }
 
     fn shares_prompt_ends(&self) -> bool {

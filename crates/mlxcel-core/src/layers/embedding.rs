@@ -8,7 +8,7 @@ use super::Linear;
 use super::clusters::Clusters;
 use crate::backend::ops::{cast, scale, soft_cap};
 use crate::backend::{Matrix, Projection};
-use crate::lora::{Kind, LoraTarget, Origin};
+use crate::lora::{Kind, LoraRows, LoraTarget, Origin};
 use crate::{Config, Result, Weights};
 
 /// A table with a vector for each token.
@@ -18,7 +18,7 @@ pub struct Embedding {
     stored: Option<Matrix>,
     /// The module's name, and what adapters do to it.
     name: String,
-    site: Option<Rc<LoraTarget>>,
+    target: Option<Rc<LoraTarget>>,
     dtype: Dtype,
     factor: f32,
 }
@@ -33,8 +33,9 @@ impl Embedding {
         let stored = weights.matrix(&[tokens, width])?;
         let table = weights.keep_as_stored(stored.clone())?;
         let name = weights.path().to_owned();
-        let site = weights.site(Origin::new(&name, Kind::Embedding, width, tokens), None, None);
-        Ok(Self { table, stored: Some(stored), name, site, dtype: weights.dtype(), factor: 1.0 })
+        let target =
+            weights.lora_target(Origin::new(&name, Kind::Embedding, width, tokens), None, None);
+        Ok(Self { table, stored: Some(stored), name, target, dtype: weights.dtype(), factor: 1.0 })
     }
 
     pub fn scaled_by(self, factor: f32) -> Self {
@@ -47,9 +48,9 @@ impl Embedding {
     }
 
     /// `[B, L]` ids, which must be in range, to `[B, L, D]`.
-    pub fn forward(&self, ids: &Array) -> Result<Array> {
+    pub fn forward(&self, ids: &Array, lora: &LoraRows) -> Result<Array> {
         let mut vectors = self.table.rows(ids, self.dtype)?;
-        if let Some(adapters) = self.site.as_deref().and_then(LoraTarget::in_use) {
+        if let Some(adapters) = self.target.as_ref().and_then(|target| target.active(lora)) {
             vectors = adapters.look_up(ids, vectors)?;
         }
         scale(&vectors, self.factor)
@@ -109,10 +110,10 @@ impl Head {
         Self { cap, ..self }
     }
 
-    pub fn forward(&self, hidden: &Array) -> Result<Array> {
+    pub fn forward(&self, hidden: &Array, lora: &LoraRows) -> Result<Array> {
         let logits = match &self.scorer {
-            Scorer::Every(projection) => projection.forward(hidden)?,
-            Scorer::Clusters(clusters) => clusters.forward(hidden)?,
+            Scorer::Every(projection) => projection.forward(hidden, lora)?,
+            Scorer::Clusters(clusters) => clusters.forward(hidden, lora)?,
         };
         let logits = scale(&logits, self.factor)?;
         match self.cap {

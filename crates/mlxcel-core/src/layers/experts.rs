@@ -4,7 +4,7 @@ use mlx_rs::{Array, ops};
 
 use super::{Layer, Linear, Mlp, MlpSpec, Norm, Router, expert_stack};
 use crate::backend::ops::cast;
-use crate::lora::Choices;
+use crate::lora::{Choices, LoraRows};
 use crate::{Result, Step, Weights};
 
 /// From this many choices on, sorting them pays: each expert is then read once for all its rows.
@@ -62,7 +62,7 @@ impl Experts {
 
     /// `[T, D]`, or `[T · K, D]` with a row for each choice, through the experts in `chosen`,
     /// `[T, K]`, to `[T, K, D]`.
-    fn run_chosen(&self, x: &Array, chosen: &Array) -> Result<Array> {
+    fn run_chosen(&self, x: &Array, chosen: &Array, lora: &LoraRows) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
         let x = x.expand_dims(1)?;
         let chosen = chosen.reshape(&[-1])?;
@@ -74,7 +74,7 @@ impl Experts {
         let run = |rows: Array, sources: &Array, experts: &Array, are_sorted: bool| {
             let rows_per_token = x.dim(0) / tokens;
             let choices = Choices { experts, are_sorted, sources, rows_per_token, tokens };
-            self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, &choices))
+            self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, &choices, lora))
         };
         let outputs = if x.dim(0) == 1 {
             run(ops::broadcast_to(&x, &[active, 1, x.dim(2)])?, &owners, &chosen, false)?
@@ -92,24 +92,29 @@ impl Experts {
 
 impl Layer for Experts {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let lora = &step.lora();
         let tokens = x.reshape(&[-1, x.dim(-1)])?;
-        let (chosen, shares) = self.router.route(&tokens)?;
+        let (chosen, shares) = self.router.route(&tokens, lora)?;
         let shares = cast(&shares, x.dtype())?.expand_dims(2)?;
         let mut inputs = tokens;
         if let Some(norm) = &self.input_norm {
             inputs = norm.forward(&inputs)?;
         }
         if let Some([into_latent, _]) = &self.latent {
-            inputs = into_latent.forward(&inputs)?;
+            inputs = into_latent.forward(&inputs, lora)?;
         }
         let outputs = if self.shares_first {
-            self.run_chosen(&inputs.expand_dims(1)?.multiply(shares)?.flatten(0, 1)?, &chosen)?
+            self.run_chosen(
+                &inputs.expand_dims(1)?.multiply(shares)?.flatten(0, 1)?,
+                &chosen,
+                lora,
+            )?
         } else {
-            self.run_chosen(&inputs, &chosen)?.multiply(shares)?
+            self.run_chosen(&inputs, &chosen, lora)?.multiply(shares)?
         };
         let mut routed = outputs.sum_axis(1, false)?;
         if let Some([_, out_of_latent]) = &self.latent {
-            routed = out_of_latent.forward(&routed)?;
+            routed = out_of_latent.forward(&routed, lora)?;
         }
         let routed = routed.reshape(x.shape())?;
         let Some(shared) = &self.shared else {
@@ -117,7 +122,7 @@ impl Layer for Experts {
         };
         let mut shared = shared.forward(x, step)?;
         if let Some(gate) = &self.shared_gate {
-            shared = shared.multiply(ops::sigmoid(gate.forward(x)?)?)?;
+            shared = shared.multiply(ops::sigmoid(gate.forward(x, lora)?)?)?;
         }
         Ok(routed.add(shared)?)
     }

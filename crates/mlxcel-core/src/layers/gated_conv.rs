@@ -6,6 +6,7 @@ use super::short_conv::ShortConv;
 use super::{Layer, Linear};
 use crate::backend::ops::split;
 use crate::cache::Recurrence;
+use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// `output(after · conv(before · x))`, where one projection makes all three.
@@ -36,7 +37,12 @@ impl Recurrence for GatedConv {
         Ok(vec![self.conv.initial(batch)?])
     }
 
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        _lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
         let [convolved, recent] = self.conv.forward(&inputs[0], &state[0])?;
         Ok((convolved, vec![recent]))
     }
@@ -44,9 +50,10 @@ impl Recurrence for GatedConv {
 
 impl Layer for GatedConv {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let [before, after, values] = split(&self.input.forward(x)?, -1, [x.dim(-1); 3])?;
+        let [before, after, values] =
+            split(&self.input.forward(x, &step.lora())?, -1, [x.dim(-1); 3])?;
         let convolved = step.recur(self, &[before.multiply(values)?])?;
-        self.output.forward(&step.output_rows(&after)?.multiply(convolved)?)
+        self.output.forward(&step.output_rows(&after)?.multiply(convolved)?, &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {

@@ -9,6 +9,7 @@ use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::backend::ops::{softplus, split};
 use crate::backend::{Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation};
 use crate::cache::Recurrence;
+use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// For the lengths of queries and keys, whatever the config says.
@@ -121,7 +122,12 @@ impl Recurrence for GatedDelta {
         Ok(vec![self.conv.initial(batch)?, memory])
     }
 
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        _lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
         if let Some(fused) =
             self.as_fused().and_then(|own| self.kernels.fused_delta(own, inputs, state))
         {
@@ -163,7 +169,7 @@ impl GatedDelta {
 
     /// What the output projection takes, for `norm(x)`.
     fn mix(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
-        let parts = self.input.apply_normed(x, norm)?;
+        let parts = self.input.apply_normed(x, norm, &step.lora())?;
         let [mixed, gate, beta, decay] = parts.try_into().expect("four parts were joined");
 
         let y = step.recur(self, &[mixed, beta, decay])?;
@@ -173,7 +179,7 @@ impl GatedDelta {
 
 impl Layer for GatedDelta {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        self.output.forward(&self.mix(x, None, step)?)
+        self.output.forward(&self.mix(x, None, step)?, &step.lora())
     }
 
     fn forward_residual(
@@ -183,7 +189,7 @@ impl Layer for GatedDelta {
         kept: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.output.forward_onto(&self.mix(x, Some(norm), step)?, Some(kept))
+        self.output.forward_onto(&self.mix(x, Some(norm), step)?, Some(kept), &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {

@@ -116,24 +116,26 @@ impl LatentAttention {
     }
 
     fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
+        let lora = &step.lora();
         let attended = step.attend_to(View::default(), queries, &|queries, seen, visible| {
             let entries = self.unpack(seen, queries)?;
             let latents = narrow(&entries, -1, 0..self.shape.rank)?;
             let seen = [entries, latents].map(Matrix::dense);
             self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
         })?;
-        merge_heads(&self.out_of_latent.forward(&split_heads(&attended, self.shape.heads)?)?)
+        merge_heads(&self.out_of_latent.forward(&split_heads(&attended, self.shape.heads)?, lora)?)
     }
 
     fn attend_expanded(&self, queries: &Array, key_map: &Matrix, step: &mut Step) -> Result<Array> {
         let Shape { heads, rank, rotary, .. } = self.shape;
+        let lora = &step.lora();
         step.attend_to(View::default(), queries, &|queries, seen, visible| {
             let [latents, rotated] = split(&self.unpack(seen, queries)?, -1, [rank, rotary])?;
             let contents = latents.matmul(key_map.to_floats(queries.dtype())?)?;
             let rotated =
                 ops::broadcast_to(rotated, &[latents.dim(0), heads, latents.dim(2), rotary])?;
             let keys = join(&[contents, rotated], -1)?;
-            let seen = [keys, self.out_of_latent.forward(&latents)?].map(Matrix::dense);
+            let seen = [keys, self.out_of_latent.forward(&latents, lora)?].map(Matrix::dense);
             self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
         })
     }
@@ -171,14 +173,18 @@ fn load_head_maps(
 impl Layer for LatentAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let Shape { heads, rank, content, rotary, .. } = self.shape;
+        let lora = &step.lora();
         let mut asking = step.output_rows(x)?;
         if let Some((compression, norm)) = &self.query_compression {
-            asking = norm.forward(&compression.forward(&asking)?)?;
+            asking = norm.forward(&compression.forward(&asking, lora)?)?;
         }
-        let [query_content, query_rotary] =
-            split(&split_heads(&self.query.forward(&asking)?, heads)?, -1, [content, rotary])?;
+        let [query_content, query_rotary] = split(
+            &split_heads(&self.query.forward(&asking, lora)?, heads)?,
+            -1,
+            [content, rotary],
+        )?;
         let [latent, key_rotary] =
-            split(&self.compression.forward(x)?.expand_dims(1)?, -1, [rank, rotary])?;
+            split(&self.compression.forward(x, lora)?.expand_dims(1)?, -1, [rank, rotary])?;
         let latent = self.latent_norm.forward(&latent)?;
 
         let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;
@@ -189,14 +195,14 @@ impl Layer for LatentAttention {
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
         let attended = if let Some(key_map) = &self.key_map
             && self.shape.expanding_pays(step.fewest_outputs())
-            && !self.into_latent.is_adapted()
+            && !self.into_latent.is_adapted(lora)
         {
             self.attend_expanded(&join(&[query_content, query_rotary], -1)?, key_map, step)?
         } else {
-            let query_latent = self.into_latent.forward(&query_content)?;
+            let query_latent = self.into_latent.forward(&query_content, lora)?;
             self.attend_in_latent_space(&join(&[query_latent, query_rotary], -1)?, step)?
         };
-        self.output.forward(&attended)
+        self.output.forward(&attended, lora)
     }
 
     fn state(&self) -> Option<StateSize> {

@@ -10,7 +10,7 @@ use mlx_rs::Array;
 use super::Norm;
 use crate::backend::ops::{deinterleave, join, narrow};
 use crate::backend::{Before, Fusion, Matrix, Projection};
-use crate::lora::{Choices, InUse, Kind, LoraTarget, Origin, Selection};
+use crate::lora::{ActiveLora, Choices, Kind, LoraRows, LoraTarget, Origin};
 use crate::{Result, Weights};
 
 /// `x · Wᵀ + b`.
@@ -19,7 +19,7 @@ pub struct Linear {
     weight: Rc<dyn Projection>,
     bias: Option<Array>,
     /// What adapters do to the whole product, and which of its outputs these are.
-    site: Option<(Rc<LoraTarget>, Range<i32>)>,
+    target: Option<(Rc<LoraTarget>, Range<i32>)>,
 }
 
 impl Linear {
@@ -40,63 +40,82 @@ impl Linear {
         weights: &Weights,
     ) -> Self {
         let outputs = 0..origin.outputs() as i32;
-        let site = weights.site(origin, Some(&weight), bias.as_ref()).map(|site| (site, outputs));
-        Self { weight, bias, site }
+        let target = weights
+            .lora_target(origin, Some(&weight), bias.as_ref())
+            .map(|target| (target, outputs));
+        Self { weight, bias, target }
     }
 
-    /// Whether an adapter changes the product for some row of the running pass.
-    pub(super) fn is_adapted(&self) -> bool {
-        self.adapters().is_some()
+    /// Whether the adapter of any row changes this layer.
+    pub(super) fn is_adapted(&self, lora: &LoraRows) -> bool {
+        self.active_lora(lora).is_some()
     }
 
-    pub(super) fn selection(&self) -> Option<&Selection> {
-        self.site.as_ref().map(|(site, _)| &site.selection)
+    fn active_lora<'a>(&'a self, lora: &'a LoraRows) -> Option<(ActiveLora<'a>, &'a Range<i32>)> {
+        let (target, outputs) = self.target.as_ref()?;
+        Some((target.active(lora)?, outputs))
     }
 
-    fn adapters(&self) -> Option<(InUse<'_>, &Range<i32>)> {
-        let (site, outputs) = self.site.as_ref()?;
-        Some((site.in_use()?, outputs))
-    }
-
-    pub fn forward(&self, x: &Array) -> Result<Array> {
+    /// `[.., in]` to `[.., out]`, with each row's adapter applied.
+    pub fn forward(&self, x: &Array, lora: &LoraRows) -> Result<Array> {
         let product = self.weight.multiply(x, self.bias.as_ref())?;
-        match self.adapters() {
+        match self.active_lora(lora) {
             Some((adapters, outputs)) => adapters.project(x, product, outputs),
             None => Ok(product),
         }
     }
 
     /// The projection of `norm(x)`.
-    pub(super) fn forward_normed(&self, x: &Array, norm: Option<&Norm>) -> Result<Array> {
+    pub(super) fn forward_normed(
+        &self,
+        x: &Array,
+        norm: Option<&Norm>,
+        lora: &LoraRows,
+    ) -> Result<Array> {
         let Some(norm) = norm else {
-            return self.forward(x);
+            return self.forward(x, lora);
         };
-        let fused =
-            norm.as_fused().and_then(|before| self.fused(x, Fusion { before, residual: None }));
-        fused.unwrap_or_else(|| self.forward(&norm.forward(x)?))
+        let fusion = norm.as_fused().map(|before| Fusion { before, residual: None });
+        let fused = fusion.and_then(|fusion| self.fused(x, fusion, lora));
+        fused.unwrap_or_else(|| self.forward(&norm.forward(x)?, lora))
     }
 
     /// The projection of `x`, added to `residual`.
-    pub(super) fn forward_onto(&self, x: &Array, residual: Option<&Array>) -> Result<Array> {
+    pub(super) fn forward_onto(
+        &self,
+        x: &Array,
+        residual: Option<&Array>,
+        lora: &LoraRows,
+    ) -> Result<Array> {
         let Some(kept) = residual else {
-            return self.forward(x);
+            return self.forward(x, lora);
         };
-        let fused = self.fused(x, Fusion { before: Before::Nothing, residual });
-        fused.unwrap_or_else(|| Ok(kept.add(self.forward(x)?)?))
+        let fused = self.fused(x, Fusion { before: Before::Nothing, residual }, lora);
+        fused.unwrap_or_else(|| Ok(kept.add(self.forward(x, lora)?)?))
     }
 
     /// `None` if the kernels want separate operations, or an adapter needs what lies between them.
-    pub(super) fn fused(&self, x: &Array, fusion: Fusion) -> Option<Result<Array>> {
-        if self.is_adapted() {
+    pub(super) fn fused(
+        &self,
+        x: &Array,
+        fusion: Fusion,
+        lora: &LoraRows,
+    ) -> Option<Result<Array>> {
+        if self.is_adapted(lora) {
             return None;
         }
         self.weight.multiply_fused(x, self.bias.as_ref(), fusion)
     }
 
     /// For a stack: row `i` of `x`, `[R, 1, in]`, times the matrix of its expert.
-    pub(crate) fn forward_chosen(&self, x: &Array, choices: &Choices) -> Result<Array> {
+    pub(crate) fn forward_chosen(
+        &self,
+        x: &Array,
+        choices: &Choices,
+        lora: &LoraRows,
+    ) -> Result<Array> {
         let mut product = self.weight.multiply_chosen(x, choices.experts, choices.are_sorted)?;
-        if let Some((adapters, _)) = self.adapters() {
+        if let Some((adapters, _)) = self.active_lora(lora) {
             product = adapters.project_chosen(x, product, choices)?;
         }
         Ok(match &self.bias {
@@ -109,8 +128,8 @@ impl Linear {
     fn outputs(&self, range: Range<i32>) -> Result<Self> {
         let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
         let within = |all: &Range<i32>| all.start + range.start..all.start + range.end;
-        let site = self.site.as_ref().map(|(site, all)| (site.clone(), within(all)));
-        Ok(Self { weight: self.weight.outputs(range)?, bias, site })
+        let target = self.target.as_ref().map(|(target, all)| (target.clone(), within(all)));
+        Ok(Self { weight: self.weight.outputs(range)?, bias, target })
     }
 }
 
@@ -160,5 +179,24 @@ impl UnreadLinear {
             bias: biases.as_ref().map(|biases| biases[part].clone()),
             origin: self.origin.deinterleaved(groups, &sizes, part),
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::lora::{Adapters, NO_LORA};
+    use crate::{Config, KernelChoice, Precision};
+
+    #[test]
+    #[should_panic(expected = "was given NO_LORA")]
+    fn a_layer_that_adapters_can_change_refuses_to_run_without_them() {
+        let config = Config::from_value(json!({}));
+        let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
+        let weights = weights.with_adapters(&Adapters::default());
+        let linear = Linear::load(&weights.at("o_proj"), 2, 2, false).unwrap();
+        let _ = linear.forward(&Array::from_slice(&[1.0f32, 2.0], &[1, 2]), NO_LORA);
     }
 }

@@ -7,7 +7,7 @@ use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::backend::ops::{cast, softplus, split};
 use crate::backend::{Kernels, Scan};
 use crate::cache::Recurrence;
-use crate::lora::Selection;
+use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// What both versions share: the convolution and the scan. Its state is that of the two.
@@ -140,21 +140,22 @@ impl Mamba1 {
 }
 
 impl Recurrence for Mamba1 {
-    fn selection(&self) -> Option<&Selection> {
-        self.dt.selection()
-    }
-
     fn initial(&self, batch: i32) -> Result<Vec<Array>> {
         self.state_space.initial(batch)
     }
 
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
         let Mamba1Spec { state_size, dt_rank, .. } = self.spec;
         let [dt_norm, b_norm, c_norm] = &self.selection_norms;
         self.state_space.advance(&inputs[0], state, |x| {
             let [dt, b, c] =
-                split(&self.selection.forward(x)?, -1, [dt_rank, state_size, state_size])?;
-            let dt = softplus(&self.dt.forward(&dt_norm.forward(&dt)?)?)?;
+                split(&self.selection.forward(x, lora)?, -1, [dt_rank, state_size, state_size])?;
+            let dt = softplus(&self.dt.forward(&dt_norm.forward(&dt)?, lora)?)?;
             Ok([x.clone(), dt, b_norm.forward(&b)?, c_norm.forward(&c)?])
         })
     }
@@ -163,13 +164,12 @@ impl Recurrence for Mamba1 {
 impl Layer for Mamba1 {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let Mamba1Spec { inner, activation, .. } = self.spec;
-        let [x, gate] = split(&self.input.forward(x)?, -1, [inner, inner])?;
+        let [x, gate] = split(&self.input.forward(x, &step.lora())?, -1, [inner, inner])?;
         let y = step.recur(self, &[x])?;
-        self.output.forward(&self.state_space.kernels.activate(
-            activation,
-            &step.output_rows(&gate)?,
-            Some(&y),
-        )?)
+        self.output.forward(
+            &self.state_space.kernels.activate(activation, &step.output_rows(&gate)?, Some(&y))?,
+            &step.lora(),
+        )
     }
 
     fn state(&self) -> Option<StateSize> {
@@ -242,7 +242,12 @@ impl Recurrence for Mamba2 {
         self.state_space.initial(batch)
     }
 
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        _lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
         let inner = self.spec.heads * self.spec.head_dim;
         let shared = self.spec.groups * self.spec.state_size;
         self.state_space.advance(&inputs[0], state, |xbc| {
@@ -267,7 +272,7 @@ impl Layer for Mamba2 {
         let shared = groups * state_size;
         let kernels = self.state_space.kernels;
         let [gate, xbc, dt] =
-            split(&self.input.forward(x)?, -1, [inner, inner + 2 * shared, heads])?;
+            split(&self.input.forward(x, &step.lora())?, -1, [inner, inner + 2 * shared, heads])?;
         let mut dt = softplus(&dt.add(&self.dt_bias)?)?;
         if least > 0.0 || most.is_finite() {
             dt = ops::minimum(ops::maximum(dt, Array::from_f32(least))?, Array::from_f32(most))?;
@@ -276,7 +281,8 @@ impl Layer for Mamba2 {
         // The gate comes first, and each group is normalised on its own.
         let gated = kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
         let normalised = kernels.rms_norm(&gated.reshape(&[-1, inner / groups])?, None, epsilon)?;
-        self.output.forward(&normalised.reshape(gated.shape())?.multiply(&self.norm_weight)?)
+        self.output
+            .forward(&normalised.reshape(gated.shape())?.multiply(&self.norm_weight)?, &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {

@@ -8,6 +8,7 @@ use super::norm::normed;
 use super::{Layer, Linear, Norm};
 use crate::backend::ops::split;
 use crate::backend::{Activation, Before, Fusion, Kernels, named_activation};
+use crate::lora::LoraRows;
 use crate::{Config, Result, Step, Weights};
 
 /// The shape of a feed-forward network.
@@ -89,9 +90,9 @@ impl Mlp {
         Ok(Self { input, down, activation: spec.activation, kernels: weights.kernels() })
     }
 
-    /// Runs the network on rows that belong to no sequence.
-    pub fn run(&self, x: &Array) -> Result<Array> {
-        self.run_between(None, x, None)
+    /// `[.., D]` to `[.., D]`, with each row's adapter applied.
+    pub fn run(&self, x: &Array, lora: &LoraRows) -> Result<Array> {
+        self.run_between(None, x, None, lora)
     }
 
     /// `residual + network(norm(x))`.
@@ -100,21 +101,25 @@ impl Mlp {
         norm: Option<&Norm>,
         x: &Array,
         residual: Option<&Array>,
+        lora: &LoraRows,
     ) -> Result<Array> {
         let whole = match &self.input {
             Input::Gated(gate_up) => gate_up.whole(),
             Input::Plain(_) => None,
         };
         let Some(gate_up) = whole else {
-            let hidden = self.hidden(&normed(x, norm)?, &Linear::forward)?;
-            return self.down.forward_onto(&hidden, residual);
+            let hidden = self.hidden(&normed(x, norm)?, &|linear, x| linear.forward(x, lora))?;
+            return self.down.forward_onto(&hidden, residual, lora);
         };
-        let both = gate_up.forward_normed(x, norm)?;
+        let both = gate_up.forward_normed(x, norm, lora)?;
         let fusion = Fusion { before: Before::Gate(self.activation), residual };
-        self.down.fused(&both, fusion).unwrap_or_else(|| {
+        self.down.fused(&both, fusion, lora).unwrap_or_else(|| {
             let [gate, up] = split(&both, -1, [both.dim(-1) / 2; 2])?;
-            self.down
-                .forward_onto(&self.kernels.activate(self.activation, &gate, Some(&up))?, residual)
+            self.down.forward_onto(
+                &self.kernels.activate(self.activation, &gate, Some(&up))?,
+                residual,
+                lora,
+            )
         })
     }
 
@@ -143,8 +148,8 @@ impl Mlp {
 }
 
 impl Layer for Mlp {
-    fn forward(&self, x: &Array, _step: &mut Step) -> Result<Array> {
-        self.run(x)
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.run(x, &step.lora())
     }
 
     fn forward_residual(
@@ -152,8 +157,8 @@ impl Layer for Mlp {
         x: &Array,
         norm: &Norm,
         kept: &Array,
-        _step: &mut Step,
+        step: &mut Step,
     ) -> Result<Array> {
-        self.run_between(Some(norm), x, Some(kept))
+        self.run_between(Some(norm), x, Some(kept), &step.lora())
     }
 }

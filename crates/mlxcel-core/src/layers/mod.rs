@@ -55,3 +55,4 @@ pub use stack::Layers;
 pub use crate::cache::{AttentionPattern, ImageSight};
 
 pub use crate::backend::{Activation, named_activation};
+pub use crate::lora::NO_LORA;

@@ -54,9 +54,9 @@ impl PerLayerEmbedding {
 
     /// `[B, L, width]` for each layer.
     pub(super) fn forward(&self, embeddings: &Array, step: &Step) -> Result<Vec<Array>> {
-        let looked_up = self.table.forward(&step.text_ids(self.filler)?)?;
+        let looked_up = self.table.forward(&step.text_ids(self.filler)?, &step.lora())?;
         let width = looked_up.dim(-1) / self.layers;
-        let projected = self.projection.forward(embeddings)?;
+        let projected = self.projection.forward(embeddings, &step.lora())?;
         let normed = self.norm.forward(&projected.reshape(&[-1, width])?)?;
         let mixed = scale(&normed.reshape(projected.shape())?.add(looked_up)?, FRAC_1_SQRT_2)?;
         split_all(&mixed, -1, &vec![width; self.layers as usize])
@@ -91,7 +91,11 @@ impl Layer for PerLayerGate {
         let own = step.layer_inputs.get(self.layer);
         let own = own.ok_or_else(|| Error::model("the decoder has no embedding for each layer"))?;
         let own = step.yielded_rows(own)?;
-        let gated = self.kernels.activate(self.activation, &self.gate.forward(x)?, Some(&own))?;
-        self.output.forward(&gated)
+        let gated = self.kernels.activate(
+            self.activation,
+            &self.gate.forward(x, &step.lora())?,
+            Some(&own),
+        )?;
+        self.output.forward(&gated, &step.lora())
     }
 }

@@ -5,6 +5,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::{Linear, Norm, Residual, bytes_per_value};
 use crate::backend::ops::{join, split};
 use crate::cache::Recurrence;
+use crate::lora::{LoraRows, NO_LORA};
 use crate::{Error, Result, StateSize, Step, Weights};
 
 /// Qwen's multi-token prediction: one more decoder layer, whose entries lie in the model's own cache.
@@ -58,7 +59,7 @@ impl PredictionLayer {
     ) -> Result<()> {
         step.enter(index, false);
         let previous = step.recur(&self.delay, std::slice::from_ref(hidden))?;
-        let x = self.mix(embeddings, &previous)?;
+        let x = self.mix(embeddings, &previous, &step.lora())?;
         step.enter(index + 1, true);
         // Nobody reads the result, so only the keys and values are ever computed.
         self.attention.forward(&x, &step.output_rows(&x)?, step).map(drop)
@@ -71,7 +72,7 @@ impl PredictionLayer {
         embeddings: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        let x = self.mix(embeddings, &previous_hidden(step)?)?;
+        let x = self.mix(embeddings, &previous_hidden(step)?, &step.lora())?;
         step.enter(index + 1, false);
         let x = self.attention.forward(&x, &x, step)?;
         let hidden = self.norm.forward(&self.feed_forward.forward(&x, &x, step)?)?;
@@ -79,9 +80,9 @@ impl PredictionLayer {
         Ok(hidden)
     }
 
-    fn mix(&self, embeddings: &Array, previous: &Array) -> Result<Array> {
+    fn mix(&self, embeddings: &Array, previous: &Array, lora: &LoraRows) -> Result<Array> {
         let both = [self.token_norm.forward(embeddings)?, self.hidden_norm.forward(previous)?];
-        self.mix.forward(&join(&both, -1)?)
+        self.mix.forward(&join(&both, -1)?, lora)
     }
 }
 
@@ -96,7 +97,12 @@ impl Recurrence for Delay {
         Ok(vec![ops::zeros_dtype(&[batch, 1, self.width], self.dtype)?])
     }
 
-    fn advance(&self, inputs: &[Array], state: &[Array]) -> Result<(Array, Vec<Array>)> {
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        _lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
         let length = inputs[0].dim(1);
         if length == 1 {
             return Ok((state[0].clone(), inputs.to_vec()));
@@ -130,8 +136,8 @@ impl Assistant {
         blocks: impl FnOnce(&Array, &mut Step) -> Result<Array>,
     ) -> Result<Array> {
         let both = join(&[embeddings.clone(), previous_hidden(step)?], -1)?;
-        let hidden = blocks(&self.input.forward(&both)?, step)?;
-        *step.previous_hidden() = Some(self.output.forward(&hidden)?);
+        let hidden = blocks(&self.input.forward(&both, NO_LORA)?, step)?;
+        *step.previous_hidden() = Some(self.output.forward(&hidden, NO_LORA)?);
         Ok(hidden)
     }
 }

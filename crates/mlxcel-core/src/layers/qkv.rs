@@ -49,11 +49,14 @@ impl Qkv {
 
     /// The heads of `norm(x)`.
     pub fn forward(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Heads> {
+        let lora = &step.lora();
         let whole = self.projections.whole().filter(|_| !step.is_narrowing());
         let mut heads = match (whole, &self.norms) {
-            (Some(whole), None) => self.together(&whole.forward_normed(x, norm)?, None, step)?,
+            (Some(whole), None) => {
+                self.together(&whole.forward_normed(x, norm, lora)?, None, step)?
+            }
             (Some(whole), Some(QueryKeyNorms::EachHead { joint: Some(joint), .. })) => {
-                self.together(&whole.forward_normed(x, norm)?, Some(joint), step)?
+                self.together(&whole.forward_normed(x, norm, lora)?, Some(joint), step)?
             }
             _ => self.apart(self.project_each(x, norm, step)?, step)?,
         };
@@ -120,13 +123,13 @@ impl Qkv {
 
     fn project_each(&self, x: &Array, norm: Option<&Norm>, step: &Step) -> Result<Vec<Array>> {
         if !step.is_narrowing() {
-            return self.projections.apply_normed(x, norm);
+            return self.projections.apply_normed(x, norm, &step.lora());
         }
         let x = &normed(x, norm)?;
         let yielded = step.output_rows(x)?;
         let remembered = if self.spec.values_are_keys { 1..2 } else { 1..3 };
         let project = |(index, linear): (usize, &Linear)| {
-            linear.forward(if remembered.contains(&index) { x } else { &yielded })
+            linear.forward(if remembered.contains(&index) { x } else { &yielded }, &step.lora())
         };
         self.projections.parts.iter().enumerate().map(project).collect()
     }

@@ -5,6 +5,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::{Linear, Norm};
 
 use crate::backend::ops::{bottom_indices, cast, scale, top_indices};
+use crate::lora::LoraRows;
 use crate::{Config, Result, Weights};
 
 /// Scores the experts for each token, and keeps the best.
@@ -140,15 +141,16 @@ impl Router {
     }
 
     /// For `[T, D]`, the chosen experts and their shares, both `[T, active]`.
-    pub(super) fn route(&self, x: &Array) -> Result<(Array, Array)> {
+    pub(super) fn route(&self, x: &Array, lora: &LoraRows) -> Result<(Array, Array)> {
         let x = match &self.input_norm {
             Some(norm) => norm.forward(x)?,
             None => x.clone(),
         };
         if let Scoring::Balanced(balancing) = &self.scoring {
-            return balancing.choose(&self.gate.forward(&cast(&x, Dtype::Float32)?)?, self.active);
+            return balancing
+                .choose(&self.gate.forward(&cast(&x, Dtype::Float32)?, lora)?, self.active);
         }
-        let logits = self.gate.forward(&x)?;
+        let logits = self.gate.forward(&x, lora)?;
         let chosen = top_indices(&logits, self.active)?;
         let of_chosen = |x: &Array| x.take_along_axis(&chosen, -1);
         let mut shares = match self.scoring {

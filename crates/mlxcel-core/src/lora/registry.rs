@@ -1,4 +1,4 @@
-//! The sites of one model, and the adapters that are installed in them.
+//! The targets of one model, and the adapters that are installed in them.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -7,7 +7,6 @@ use mlx_rs::{Array, Dtype};
 
 use super::fit::{FittedAdapter, Origins};
 use super::origin::Origin;
-use super::rows::{Selected, Selection, Share};
 use super::target::LoraTarget;
 use super::update::{Base, Update};
 use crate::backend::{Kernels, Projection};
@@ -17,23 +16,22 @@ use crate::{Digest, Result};
 #[derive(Clone, Default)]
 #[doc(hidden)]
 pub struct Adapters {
-    pub(crate) selection: Selection,
-    sites: Rc<RefCell<Vec<Rc<LoraTarget>>>>,
+    targets: Rc<RefCell<Vec<Rc<LoraTarget>>>>,
 }
 
 #[doc(hidden)]
 impl Adapters {
     pub fn origins(&self) -> Origins {
-        Origins(self.sites.borrow().iter().map(|site| site.base.origin.clone()).collect())
+        Origins(self.targets.borrow().iter().map(|target| target.base.origin.clone()).collect())
     }
 
     /// Installs one product's share of an adapter that was fitted to [`Self::origins`], so that
     /// the model can decode in between. Returns whether that was all.
     pub fn install_next(&self, adapter: &mut FittedAdapter) -> Result<bool> {
         if let Some((index, change)) = adapter.changes.pop() {
-            let site = &self.sites.borrow()[index];
-            let update = Update::new(&site.base, change)?;
-            site.updates.borrow_mut().insert(adapter.digest, update.into());
+            let target = &self.targets.borrow()[index];
+            let update = Update::new(&target.base, change)?;
+            target.updates.borrow_mut().insert(adapter.digest, update.into());
         }
         Ok(adapter.changes.is_empty())
     }
@@ -44,17 +42,12 @@ impl Adapters {
     }
 
     pub fn remove(&self, adapter: Digest) {
-        for site in self.sites.borrow().iter() {
-            site.updates.borrow_mut().remove(&adapter);
+        for target in self.targets.borrow().iter() {
+            target.updates.borrow_mut().remove(&adapter);
         }
     }
 
-    /// Has every row use `adapter`, where no scheduler says otherwise.
-    pub fn select(&self, adapter: Option<Digest>) -> Selected {
-        self.selection.select([Share::whole(adapter, 1)].into_iter())
-    }
-
-    pub(crate) fn enter(
+    pub(crate) fn register(
         &self,
         origin: Origin,
         weight: Option<Rc<dyn Projection>>,
@@ -63,9 +56,8 @@ impl Adapters {
         dtype: Dtype,
     ) -> Rc<LoraTarget> {
         let base = Base { origin, weight, bias, kernels, dtype };
-        let selection = self.selection.clone();
-        let site = Rc::new(LoraTarget { selection, base, updates: RefCell::default() });
-        self.sites.borrow_mut().push(site.clone());
-        site
+        let target = Rc::new(LoraTarget { base, updates: RefCell::default() });
+        self.targets.borrow_mut().push(target.clone());
+        target
     }
 }

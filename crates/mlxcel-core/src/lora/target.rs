@@ -11,21 +11,20 @@ use std::rc::Rc;
 use mlx_rs::{Array, ops};
 
 use super::origin::Kind;
-use super::rows::{Batch, Rows, Selection};
+use super::rows::{AdaptedRows, LoraRows, MixedRows};
 use super::update::{Base, Update};
 use crate::backend::ops::{cast, narrow};
 use crate::{Digest, Result};
 
 pub(crate) struct LoraTarget {
-    pub selection: Selection,
     pub(super) base: Base,
     pub(super) updates: RefCell<HashMap<Digest, Rc<Update>>>,
 }
 
 /// A site that some row of the running pass has an update for.
-pub(crate) struct InUse<'a> {
+pub(crate) struct ActiveLora<'a> {
     base: &'a Base,
-    batch: Rc<Batch>,
+    rows: &'a AdaptedRows,
     /// One for each of the batch's adapters.
     updates: Vec<Option<Rc<Update>>>,
 }
@@ -42,22 +41,26 @@ pub(crate) struct Choices<'a> {
 }
 
 impl LoraTarget {
-    pub fn in_use(&self) -> Option<InUse<'_>> {
-        let batch = self.selection.batch()?;
+    pub fn active<'a>(&'a self, lora: &'a LoraRows) -> Option<ActiveLora<'a>> {
+        let rows = lora.adapted()?;
         let all = self.updates.borrow();
-        let updates = Vec::from_iter(batch.adapters.iter().map(|own| all.get(own).cloned()));
-        updates.iter().any(Option::is_some).then_some(InUse { base: &self.base, batch, updates })
+        let updates = Vec::from_iter(rows.adapters.iter().map(|own| all.get(own).cloned()));
+        updates.iter().any(Option::is_some).then_some(ActiveLora {
+            base: &self.base,
+            rows,
+            updates,
+        })
     }
 }
 
-impl InUse<'_> {
+impl ActiveLora<'_> {
     /// Adapts `product`, which is the base's for `x` and these `outputs`.
     pub fn project(&self, x: &Array, product: Array, outputs: &Range<i32>) -> Result<Array> {
         if self.base.origin.kind != Kind::Linear {
             return self.project_heads(x, product);
         }
         let count = x.size() / x.dim(-1) as usize;
-        let rows = self.batch.rows(count)?;
+        let rows = self.rows.mixed(count)?;
         let like_x = |mask: &Array| Ok(mask.reshape(&[&x.shape()[..x.ndim() - 1], &[1]].concat())?);
         let product = self.each(product, rows, like_x, |update, _| {
             let Some(weight) = &update.weight else { return Ok(None) };
@@ -68,7 +71,7 @@ impl InUse<'_> {
         if all.iter().all(Option::is_none) {
             return Ok(product);
         }
-        let owners = rows.map_or_else(|| vec![Some(0); count].into(), |rows| rows.owners.clone());
+        let owners = rows.map_or_else(|| vec![Some(0); count].into(), |rows| rows.indices.clone());
         let fused = self.base.kernels.add_low_rank(&product, x, &all, owners, outputs);
         fused.unwrap_or_else(|| {
             self.each(product, rows, like_x, |update, product| {
@@ -79,7 +82,7 @@ impl InUse<'_> {
 
     /// For `[B, H, L, _]`, and a matrix for each head.
     fn project_heads(&self, x: &Array, product: Array) -> Result<Array> {
-        let rows = self.batch.rows(x.dim(2) as usize)?;
+        let rows = self.rows.mixed(x.dim(2) as usize)?;
         self.each(product, rows, same, |update, product| {
             let Some([down, up]) = &update.chain else { return Ok(None) };
             let change = |x: &Array| up.multiply(&down.multiply(x, None)?, None);
@@ -103,7 +106,7 @@ impl InUse<'_> {
             let by_source = ops::broadcast_to(mask, &[tokens, rows_per_token])?;
             Ok(by_source.reshape(&[-1, 1, 1])?.take_axis(sources, 0)?)
         };
-        self.each(product, self.batch.rows(tokens as usize)?, by_choice, |update, product| {
+        self.each(product, self.rows.mixed(tokens as usize)?, by_choice, |update, product| {
             let Some([down, up]) = &update.chain else { return Ok(None) };
             let narrowed = down.multiply_chosen(x, experts, are_sorted)?;
             Ok(Some(product.add(up.multiply_chosen(&narrowed, experts, are_sorted)?)?))
@@ -112,7 +115,7 @@ impl InUse<'_> {
 
     /// Adapts the `vectors` that the base's table has for `ids`.
     pub fn look_up(&self, ids: &Array, vectors: Array) -> Result<Array> {
-        self.each(vectors, self.batch.rows(ids.size())?, same, |update, stored| {
+        self.each(vectors, self.rows.mixed(ids.size())?, same, |update, stored| {
             let mut vectors = match &update.weight {
                 Some(table) => table.rows(ids, stored.dtype())?,
                 None => stored.clone(),
@@ -128,7 +131,7 @@ impl InUse<'_> {
     fn each(
         &self,
         product: Array,
-        rows: Option<&Rows>,
+        rows: Option<&MixedRows>,
         shape_mask: impl Fn(&Array) -> Result<Array>,
         adapt: impl Fn(&Update, &Array) -> Result<Option<Array>>,
     ) -> Result<Array> {

@@ -3,7 +3,7 @@
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::layers::{
-    AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, Mlp, MlpSpec, Norm,
+    AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, Mlp, MlpSpec, NO_LORA, Norm,
     NormPlacement, Sight,
 };
 use mlxcel_core::{Config, Error, Result, Weights};
@@ -48,7 +48,7 @@ impl BertEmbeddings {
         if segments.iter().any(|&segment| segment >= self.segments.dim(0) as u32) {
             return Err(Error::model("the tokenizer marks a segment beyond `type_vocab_size`"));
         }
-        let sum = (self.words.forward(ids)?)
+        let sum = (self.words.forward(ids, NO_LORA)?)
             .add(self.segments.take_axis(token_row(&segments), 0)?)?
             .add(self.positions.take_axis(token_row(&positions), 0)?)?;
         self.norm.forward(&sum)

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, nn, ops};
 use mlxcel_core::backend::ops::cast;
-use mlxcel_core::layers::Linear;
+use mlxcel_core::layers::{Linear, NO_LORA};
 use mlxcel_core::{Config, Result, Weights};
 
 /// A PyTorch activation that a config names.
@@ -76,6 +76,7 @@ impl Dense {
 
     /// From `f32` to `f32`: a sigmoid in half precision would tie the best scores.
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        self.function.apply(cast(&self.linear.forward(&cast(x, self.dtype)?)?, Dtype::Float32)?)
+        self.function
+            .apply(cast(&self.linear.forward(&cast(x, self.dtype)?, NO_LORA)?, Dtype::Float32)?)
     }
 }

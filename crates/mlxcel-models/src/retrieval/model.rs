@@ -5,7 +5,7 @@ use std::path::Path;
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_base::retrieval::is_encoder;
 use mlxcel_core::backend::ops::{cast, token_row};
-use mlxcel_core::layers::{Embedding, Encoder, PackedTexts};
+use mlxcel_core::layers::{Embedding, Encoder, NO_LORA, PackedTexts};
 use mlxcel_core::{Config, Result, Weights};
 
 use super::bert::{self, BertEmbeddings};
@@ -89,7 +89,7 @@ impl RetrievalModel {
         let ids = token_row(&Vec::from_iter(texts.iter().flat_map(|text| &text.ids).copied()));
         let embeddings = match &self.input {
             Input::Bert(embeddings) => embeddings.forward(&ids, texts)?,
-            Input::Tokens(embedding) => embedding.forward(&ids)?,
+            Input::Tokens(embedding) => embedding.forward(&ids, NO_LORA)?,
         };
         let wanted = texts.iter().map(|text| self.pooling.only_row(text)).collect();
         let packed = PackedTexts::new(texts.iter().map(|text| text.ids.len()), wanted);

@@ -5,8 +5,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mlx_rs::Array;
+use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Drafter, Limits, Request};
-use mlxcel_core::{Adapters, Config, Digest, KernelChoice, LanguageModel, Precision, Weights};
+use mlxcel_core::lora::{LoraRows, with_rows};
+use mlxcel_core::{
+    Adapters, Cache, Config, Digest, KernelChoice, LanguageModel, Precision, SequenceId, Weights,
+};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -66,9 +70,7 @@ fn for_every_adapter(precision: Precision, kernels: KernelChoice, check: impl Fn
 
 impl Adapted {
     fn run(&self, limits: Limits) -> Run<'_> {
-        let mut run = Run::new(self.model.as_ref(), limits);
-        run.scheduler.set_adapters(&self.adapters);
-        run
+        Run::new(self.model.as_ref(), limits)
     }
 
     fn request(&self, policy: usize, length: usize) -> Request {
@@ -239,8 +241,10 @@ fn our_kernel_agrees_with_mlx_on_wide_products_and_high_ranks() {
         let weights = Weights::open(folder.path(), &config, Precision::F32, kernels).unwrap();
         let model = mlxcel_models::load(&config, &weights.with_adapters(&adapters)).unwrap();
         let digest = adapters.install(adapters.origins().fit(adapter.path()).unwrap()).unwrap();
-        let _selected = adapters.select(Some(digest));
-        full_logits(model.as_ref(), &prompt(11))
+        let mut cache = Cache::new();
+        cache.set_adapter(SequenceId::default(), Some(digest));
+        let forward = || model.forward(&token_row(&prompt(11)), &mut cache).unwrap();
+        with_rows(&LoraRows::uniform(Some(digest)), forward)
     });
     assert_close("a wide adapter", &ours, &of_mlx);
     let base = full_logits(load(folder.path(), KernelChoice::Auto).as_ref(), &prompt(11));

@@ -2,7 +2,7 @@
 
 use image::RgbImage;
 use mlx_rs::Array;
-use mlxcel_core::layers::{Linear, Norm};
+use mlxcel_core::layers::{Linear, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
@@ -113,7 +113,8 @@ impl Encoder for Gemma3 {
             .forward(pixels)?
             .reshape(&[pooled, size, pooled, size, -1])?
             .mean_axes(&[1, 3], false)?;
-        self.projection.forward(&self.norm.forward(&means.reshape(&[1, pooled * pooled, -1])?)?)
+        self.projection
+            .forward(&self.norm.forward(&means.reshape(&[1, pooled * pooled, -1])?)?, NO_LORA)
     }
 
     fn attends_both_ways(&self) -> bool {

@@ -3,7 +3,7 @@
 use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::cast;
-use mlxcel_core::layers::{Linear, Norm};
+use mlxcel_core::layers::{Linear, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
@@ -123,7 +123,7 @@ impl Encoder for Gemma4 {
             Tower::Transformer(tower) => tower.forward(pixels)?,
             Tower::Unified(embedder) => embedder.forward(pixels)?,
         };
-        self.projection.forward(&cast(&self.norm.forward(&features)?, pixels.dtype())?)
+        self.projection.forward(&cast(&self.norm.forward(&features)?, pixels.dtype())?, NO_LORA)
     }
 
     fn attends_both_ways(&self) -> bool {
@@ -164,7 +164,7 @@ impl PatchEmbedder {
 
     fn forward(&self, pixels: &Array) -> Result<Array> {
         let patches = self.pixel_norm.forward(&squares(pixels, self.side)?)?;
-        let patches = self.patch_norm.forward(&self.projection.forward(&patches)?)?;
+        let patches = self.patch_norm.forward(&self.projection.forward(&patches, NO_LORA)?)?;
         let positions = grid_positions(&self.positions, patch_grid(pixels, self.side))?;
         self.last_norm.forward(&patches.add(positions)?)
     }

@@ -2,7 +2,7 @@
 
 use image::RgbImage;
 use mlx_rs::Array;
-use mlxcel_core::layers::Linear;
+use mlxcel_core::layers::{Linear, NO_LORA};
 use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::pixels::{Size, cut};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
@@ -140,9 +140,9 @@ struct Idefics3 {
 impl Encoder for Idefics3 {
     fn encode(&self, pixels: &Array, _group: &TileGroup) -> Result<Array> {
         let grid = self.tower.shape.grid();
-        self.projection.forward(&squares(
-            &self.tower.forward(pixels)?.reshape(&[1, grid, grid, -1])?,
-            self.factor,
-        )?)
+        self.projection.forward(
+            &squares(&self.tower.forward(pixels)?.reshape(&[1, grid, grid, -1])?, self.factor)?,
+            NO_LORA,
+        )
     }
 }

@@ -3,7 +3,7 @@
 use image::RgbImage;
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::{cast, join, narrow, split};
-use mlxcel_core::layers::{Activation, Functions, Linear, Norm};
+use mlxcel_core::layers::{Activation, Functions, Linear, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::pixels::{Size, cut, pad};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
@@ -238,7 +238,7 @@ impl Encoder for Llama4 {
         };
         let channels_first = squares_by_channel(pixels, self.shape.patch)?;
         let class_token = ops::broadcast_to(&self.class_token, &[1, 1, self.shape.width])?;
-        let x = join(&[self.patches.forward(&channels_first)?, class_token], 1)?
+        let x = join(&[self.patches.forward(&channels_first, NO_LORA)?, class_token], 1)?
             .add(&self.positions)?;
         let mut x = self.first_norm.forward(&x)?;
         for block in &self.blocks {
@@ -249,6 +249,6 @@ impl Encoder for Llama4 {
             .forward(&narrow(&x, 1, 0..grid * grid)?)?
             .reshape(&[1, grid, grid, -1])?;
         let adapted = self.adapter.forward(&squares(&patches, self.factor)?)?;
-        self.projection.forward(&self.functions.activate(Activation::Gelu, &adapted)?)
+        self.projection.forward(&self.functions.activate(Activation::Gelu, &adapted)?, NO_LORA)
     }
 }

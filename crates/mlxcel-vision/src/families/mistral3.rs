@@ -2,7 +2,9 @@
 
 use image::RgbImage;
 use mlx_rs::Array;
-use mlxcel_core::layers::{Conv2dSpec, Functions, Linear, MlpSpec, Norm, named_activation};
+use mlxcel_core::layers::{
+    Conv2dSpec, Functions, Linear, MlpSpec, NO_LORA, Norm, named_activation,
+};
 use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
@@ -151,12 +153,14 @@ impl Encoder for Mistral3 {
         let [rows, columns] = patch_grid(pixels, self.patch);
         let [down, across] = &self.frequencies;
         let rope = self.functions.axial_rope([down, across], [rows, columns]);
-        let mut x =
-            self.first_norm.forward(&self.patches.forward(&squares(pixels, self.patch)?)?)?;
+        let mut x = self
+            .first_norm
+            .forward(&self.patches.forward(&squares(pixels, self.patch)?, NO_LORA)?)?;
         for block in &self.blocks {
             x = block.forward(&x, |heads| rope.forward(heads))?;
         }
         let patches = self.last_norm.forward(&x)?.reshape(&[1, rows, columns, -1])?;
-        self.projector.forward(&self.merger.forward(&squares_by_channel(&patches, self.merge)?)?)
+        self.projector
+            .forward(&self.merger.forward(&squares_by_channel(&patches, self.merge)?, NO_LORA)?)
     }
 }

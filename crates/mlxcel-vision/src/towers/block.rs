@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::{split, split_heads};
-use mlxcel_core::layers::{Activation, Functions, Linear, Mlp, MlpSpec, Norm};
+use mlxcel_core::layers::{Activation, Functions, Linear, Mlp, MlpSpec, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
 
 /// What all layers of a tower have in common.
@@ -85,7 +85,7 @@ impl Block {
     /// `rotate` gives queries and keys their positions, if the tower does that here.
     pub fn forward(&self, x: &Array, rotate: impl Fn(Array) -> Result<Array>) -> Result<Array> {
         let normed = self.attention_norm.forward(x)?;
-        let heads = |linear: &Linear, count| split_heads(&linear.forward(&normed)?, count);
+        let heads = |linear: &Linear, count| split_heads(&linear.forward(&normed, NO_LORA)?, count);
         let [queries, keys, values] = match &self.qkv {
             Qkv::Joined(linear) => split(&heads(linear, 3 * self.heads)?, 1, [self.heads; 3])?,
             Qkv::Apart(linears) => {
@@ -95,7 +95,7 @@ impl Block {
         };
         let attended =
             self.functions.full_attention([&rotate(queries)?, &rotate(keys)?, &values])?;
-        let x = x.add(self.o_proj.forward(&attended)?)?;
-        Ok(x.add(self.mlp.run(&self.mlp_norm.forward(&x)?)?)?)
+        let x = x.add(self.o_proj.forward(&attended, NO_LORA)?)?;
+        Ok(x.add(self.mlp.run(&self.mlp_norm.forward(&x)?, NO_LORA)?)?)
     }
 }

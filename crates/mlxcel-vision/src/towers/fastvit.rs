@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_core::backend::ops::{cast, split, split_heads};
-use mlxcel_core::layers::{Activation, Conv2d, Conv2dSpec, Functions, Linear, Norm};
+use mlxcel_core::layers::{Activation, Conv2d, Conv2dSpec, Functions, Linear, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
 
 const STAGES: usize = 5;
@@ -207,8 +207,11 @@ impl Builder {
         let body = move |x: &Array| {
             let heads = width / HEAD_WIDTH;
             let rows = norm.forward(&x.flatten(1, 2)?)?;
-            let qkv = split(&split_heads(&qkv.forward(&rows)?, 3 * heads)?, 1, [heads; 3])?;
-            Ok(output.forward(&functions.full_attention(qkv.each_ref())?)?.reshape(x.shape())?)
+            let qkv =
+                split(&split_heads(&qkv.forward(&rows, NO_LORA)?, 3 * heads)?, 1, [heads; 3])?;
+            Ok(output
+                .forward(&functions.full_attention(qkv.each_ref())?, NO_LORA)?
+                .reshape(x.shape())?)
         };
         self.residual(block, "layer_scale_1", width, Box::new(body))
     }
@@ -244,7 +247,7 @@ fn depthwise(
 fn pointwise(weights: &Weights, [inputs, outputs]: [i32; 2]) -> Result<Layer> {
     let linear = Conv2dSpec { inputs, outputs, size: 1, stride: 1, depthwise: false, bias: true }
         .load_as_linear(weights)?;
-    Ok(Box::new(move |x| linear.forward(x)))
+    Ok(Box::new(move |x| linear.forward(x, NO_LORA)))
 }
 
 fn batch_norm(weights: &Weights, width: i32) -> Result<Layer> {

@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_core::backend::ops::{cast, narrow, scalar, scale, split_heads};
 use mlxcel_core::layers::{
-    Activation, AttentionSpec, Functions, Linear, Norm, PatchRope, named_activation,
+    Activation, AttentionSpec, Functions, Linear, NO_LORA, Norm, PatchRope, named_activation,
 };
 use mlxcel_core::{Config, Error, Result, Weights};
 
@@ -52,7 +52,7 @@ impl Gemma4Tower {
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let [rows, columns] = patch_grid(pixels, self.patch);
         let centred = scale(&pixels.subtract(scalar(0.5, pixels)?)?, 2.0)?;
-        let patches = self.patches.forward(&squares(&centred, self.patch)?)?;
+        let patches = self.patches.forward(&squares(&centred, self.patch)?, NO_LORA)?;
         let mut x = patches.add(grid_positions(&self.positions, [rows, columns])?)?;
         let places = (0..rows * columns).flat_map(|patch| [patch % columns, patch / columns]);
         let rope = self.functions.rope(self.frequencies.clone(), places.collect());
@@ -185,10 +185,10 @@ impl Clamped {
 
     fn forward(&self, x: &Array) -> Result<Array> {
         let Some([input, output]) = &self.ranges else {
-            return self.linear.forward(x);
+            return self.linear.forward(x, NO_LORA);
         };
         let clamp =
             |x: &Array, [least, most]: &[Array; 2]| ops::minimum(ops::maximum(x, least)?, most);
-        Ok(clamp(&self.linear.forward(&clamp(x, input)?)?, output)?)
+        Ok(clamp(&self.linear.forward(&clamp(x, input)?, NO_LORA)?, output)?)
     }
 }

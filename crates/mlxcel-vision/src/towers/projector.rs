@@ -1,7 +1,7 @@
 //! From a tower's features to the text model's embeddings.
 
 use mlx_rs::Array;
-use mlxcel_core::layers::{Activation, Functions, Linear};
+use mlxcel_core::layers::{Activation, Functions, Linear, NO_LORA};
 use mlxcel_core::{Result, Weights};
 
 /// Two projections with an activation between them.
@@ -33,7 +33,7 @@ impl Projector {
     }
 
     pub fn forward(&self, x: &Array) -> Result<Array> {
-        let hidden = self.functions.activate(self.activation, &self.first.forward(x)?)?;
-        self.second.forward(&hidden)
+        let hidden = self.functions.activate(self.activation, &self.first.forward(x, NO_LORA)?)?;
+        self.second.forward(&hidden, NO_LORA)
     }
 }

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{cast, join};
-use mlxcel_core::layers::{Activation, Functions, Linear, Norm, named_activation};
+use mlxcel_core::layers::{Activation, Functions, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 
 use super::{Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares};
@@ -63,7 +63,7 @@ impl QwenTower {
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let grid = patch_grid(pixels, self.patch);
         let rope = self.functions.axial_rope([&self.frequencies; 2], grid);
-        let patches = self.patches.forward(&squares(pixels, self.patch)?)?;
+        let patches = self.patches.forward(&squares(pixels, self.patch)?, NO_LORA)?;
         let mut x = patches.add(cast(&self.stretched_positions(grid)?, patches.dtype())?)?;
         let mut sets = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::join;
-use mlxcel_core::layers::{Conv2dSpec, Linear, Norm, named_activation};
+use mlxcel_core::layers::{Conv2dSpec, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
@@ -114,7 +114,7 @@ impl Vit {
 
     /// `[N, side, side, 3]` to `[N, patches, width · taps]`, with any class token first.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
-        let patches = self.patches.forward(&squares(pixels, self.shape.patch)?)?;
+        let patches = self.patches.forward(&squares(pixels, self.shape.patch)?, NO_LORA)?;
         let mut states = vec![match &self.class {
             Some((token, norm)) => {
                 let tokens = ops::broadcast_to(token, &[pixels.dim(0), 1, self.shape.width])?;

@@ -80,7 +80,6 @@ impl Worker {
         if let Some(disk) = disk {
             scheduler.set_disk_cache(disk);
         }
-        scheduler.set_adapters(&network.adapters);
         let pipeline = ring.map(|ring| {
             let own = network.model.clone();
             let pipeline = Rc::new(Pipeline::new(own, settings.stage.clone(), ring.clone()));

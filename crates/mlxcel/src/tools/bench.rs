@@ -74,7 +74,7 @@ fn run(
 ) -> Result<BenchReport> {
     let network = checkpoint.load(settings)?;
     let install = |folder| network.adapters.install(network.adapters.origins().fit(folder)?);
-    let _adapter = network.adapters.select(adapter.map(install).transpose()?);
+    let adapter = adapter.map(install).transpose()?;
     let model = network.model.as_ref();
     let mut rng = fastrand::Rng::with_seed(0);
     let vocab_size = model.layout().vocab_size() as u32;
@@ -92,11 +92,11 @@ fn run(
     let trial = |baseline_first: bool| -> Result<BenchRun> {
         let baseline = |now: bool| {
             (now && options.compare_full_logits)
-                .then(|| with_full_logits(model, &prompts[0]))
+                .then(|| with_full_logits(model, adapter, &prompts[0]))
                 .transpose()
         };
         let before = baseline(baseline_first)?;
-        let run = measure(model, &prompts, plain.clone(), options.generation_tokens)?;
+        let run = measure(model, adapter, &prompts, plain.clone(), options.generation_tokens)?;
         let after = baseline(!baseline_first)?;
         Ok(BenchRun { full_logits: before.or(after), ..run })
     };
@@ -121,7 +121,7 @@ fn run(
             .layout()
             .diffusion()
             .is_none()
-            .then(|| decode_step(model, &plain, options.batch_size))
+            .then(|| decode_step(model, adapter, &plain, options.batch_size))
             .transpose()?,
         dtype: machine::dtype_name(network.dtype).into(),
         runs,

@@ -13,6 +13,7 @@ use crate::generate::draw::{NextToken, Pending, pack};
 use crate::generate::lookup::look_up;
 use crate::generate::plan::Decode;
 use crate::generate::task::{Method, Phase};
+use crate::lora::with_rows;
 use crate::{Result, SequenceId};
 
 /// What one sequence brings to the pass: its next token, then any guesses.
@@ -81,10 +82,12 @@ impl Runner<'_> {
         }
         let input = |Row { id, tokens }: &Row| (*id, Input::new(tokens.len(), 0..tokens.len()));
         let ids = pack(rows.iter().flat_map(|row| &row.tokens))?;
-        let _adapters = self
-            .select_adapters(rows.iter().map(|row| (row.id, row.tokens.len(), row.tokens.len())));
-        forward::logits(self.model, self.caches.target, rows.iter().map(input).collect(), &ids)
-            .map(Some)
+        let lora =
+            self.lora_rows(rows.iter().map(|row| (row.id, row.tokens.len(), row.tokens.len())));
+        with_rows(&lora, || {
+            forward::logits(self.model, self.caches.target, rows.iter().map(input).collect(), &ids)
+        })
+        .map(Some)
     }
 
     fn choose(&mut self, rows: &[Row], logits: &Array) -> Result<()> {

@@ -4,6 +4,7 @@ use super::runner::{Failure, Runner, guarded};
 use crate::generate::plan::{Chunk, Pass};
 use crate::generate::task::{Method, Phase};
 use crate::generate::{Event, FinishReason, Token};
+use crate::lora::with_rows;
 use crate::{Result, SequenceId};
 
 impl Runner<'_> {
@@ -53,20 +54,23 @@ impl Runner<'_> {
 
     fn denoise(&mut self, id: SequenceId) -> Result<()> {
         let known = self.tasks.contains_key(&id).then_some((id, 1, 1));
-        let _adapters = self.select_adapters(known.into_iter());
+        let lora = self.lora_rows(known.into_iter());
         let Some(task) = self.tasks.get_mut(&id) else {
             return Ok(());
         };
         if task.len() == task.max_len {
             task.enter(Phase::Finished(Ok(FinishReason::Length)));
         } else if let Method::Diffusion(denoiser) = &mut task.method {
-            let block = denoiser.step(
-                self.model,
-                self.caches.target,
-                id,
-                &task.content.tokens,
-                task.max_len,
-            )?;
+            let block = with_rows(&lora, || {
+                denoiser.step(
+                    self.model,
+                    self.caches.target,
+                    id,
+                    task.content.adapter,
+                    &task.content.tokens,
+                    task.max_len,
+                )
+            })?;
             if !std::mem::replace(&mut task.prompt_is_read, true) {
                 task.events.push_back(Event::Prefilled(task.prompt_len));
             }

@@ -15,6 +15,7 @@ use crate::cache::Input;
 use crate::generate::draw::{NextToken, pack};
 use crate::generate::plan::Decode;
 use crate::generate::task::{Method, Source};
+use crate::lora::with_rows;
 use crate::{Error, LanguageModel, Result, SequenceId};
 
 /// The sequences that one network guesses for, in the order of their seats.
@@ -76,16 +77,17 @@ impl Runner<'_> {
         while !guessers.is_empty() {
             let ids = pack(guessers.iter().flat_map(|guesser| &guesser.unread))?;
             let inputs = guessers.iter().map(|guesser| (guesser.id, Input::last_of(1))).collect();
-            let _adapters = self.select_adapters(guessers.iter().map(|guesser| (guesser.id, 1, 1)));
+            let lora = self.lora_rows(guessers.iter().map(|guesser| (guesser.id, 1, 1)));
             let mut step = self.caches.target.packed_step(inputs, Some(&ids))?;
             *step.previous_hidden() = Some(hidden);
-            let own = network.hidden_states(&self.model.embed(&ids)?, &mut step)?;
+            let own =
+                network.hidden_states(&with_rows(&lora, || self.model.embed(&ids))?, &mut step)?;
             let next = step.previous_hidden().take().unwrap_or_else(|| own.clone());
             drop(step);
             if group.assistant.is_some() {
                 self.take_back(&starts)?;
             }
-            self.draw_guesses(&forward::head(network, &own)?, &mut guessers)?;
+            self.draw_guesses(&with_rows(&lora, || forward::head(network, &own))?, &mut guessers)?;
 
             let goes_on = |guesser: &Guesser| guesser.guesses.len() < guesser.count;
             let rows = (0..).zip(&guessers).filter(|(_, guesser)| goes_on(guesser));

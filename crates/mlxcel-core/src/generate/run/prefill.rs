@@ -10,6 +10,7 @@ use crate::generate::draw::{Scores, broken_logits, ranks};
 use crate::generate::plan::Chunk;
 use crate::generate::task::Phase;
 use crate::generate::{Event, FinishReason};
+use crate::lora::with_rows;
 use crate::model::last_logits;
 use crate::{Result, SequenceId};
 
@@ -91,22 +92,17 @@ impl Runner<'_> {
     fn read(&mut self, chunks: &[&Chunk]) -> Result<Option<Array>> {
         let own = |chunk: &&Chunk| &self.tasks[&chunk.id].content.tokens[chunk.tokens.clone()];
         let ids = token_row(&Vec::from_iter(chunks.iter().flat_map(own).copied()));
-        let _adapters =
-            self.select_adapters(chunks.iter().map(|chunk| (chunk.id, chunk.tokens.len(), 1)));
+        let lora = self.lora_rows(chunks.iter().map(|chunk| (chunk.id, chunk.tokens.len(), 1)));
         let embeddings = self.embed_with_images(chunks)?;
         if let [chunk] = chunks {
             let task = &self.tasks[&chunk.id];
             if task.prompt.is_scored && chunk.tokens.start + 1 < task.len() {
-                return self.score(chunk, &ids, embeddings);
+                return with_rows(&lora, || self.score(chunk, &ids, embeddings));
             }
             if self.wants_logits(chunk) {
-                let logits = last_logits(
-                    self.model,
-                    &ids,
-                    embeddings.as_ref(),
-                    self.caches.target,
-                    chunk.id,
-                )?;
+                let logits = with_rows(&lora, || {
+                    last_logits(self.model, &ids, embeddings.as_ref(), self.caches.target, chunk.id)
+                })?;
                 return Ok(Some(logits.squeeze_axes(&[0])?));
             }
         }
@@ -115,16 +111,16 @@ impl Runner<'_> {
             (chunk.id, Input { is_read, ..Input::last_of(chunk.tokens.len()) })
         };
         let inputs = chunks.iter().map(input).collect();
-        let hidden =
-            forward::hidden_states(self.model, self.caches.target, inputs, &ids, embeddings)?;
+        let hidden = with_rows(&lora, || {
+            forward::hidden_states(self.model, self.caches.target, inputs, &ids, embeddings)
+        })?;
         let rows = (0..).zip(chunks).filter(|(_, chunk)| self.wants_logits(chunk));
         let rows: Vec<i32> = rows.map(|(row, _)| row).collect();
         if rows.is_empty() {
             return Ok(None);
         }
-        let _adapters =
-            self.select_adapters(rows.iter().map(|&row| (chunks[row as usize].id, 1, 1)));
-        forward::head(self.model, &select_rows(&hidden, 1, &rows)?).map(Some)
+        let lora = self.lora_rows(rows.iter().map(|&row| (chunks[row as usize].id, 1, 1)));
+        with_rows(&lora, || forward::head(self.model, &select_rows(&hidden, 1, &rows)?)).map(Some)
     }
 
     /// `None` if no chunk holds any part of an image.
@@ -138,8 +134,10 @@ impl Runner<'_> {
         let mut parts = Vec::new();
         for Chunk { id, tokens, .. } in chunks {
             let task = &self.tasks[id];
-            let _adapters = self.select_adapters([(*id, tokens.len(), tokens.len())].into_iter());
-            let text = self.model.embed(&token_row(&task.content.tokens[tokens.clone()]))?;
+            let lora = self.lora_rows([(*id, tokens.len(), tokens.len())].into_iter());
+            let text = with_rows(&lora, || {
+                self.model.embed(&token_row(&task.content.tokens[tokens.clone()]))
+            })?;
             let (embeddings, extra_inputs) = images::embed(&task.images, tokens, text)?;
             self.caches.target.sequence(*id).extra_inputs = extra_inputs;
             parts.push(embeddings);

@@ -10,7 +10,7 @@ use crate::backend::ops::select_rows;
 use crate::generate::caches::Caches;
 use crate::generate::draw::Draw;
 use crate::generate::task::{Phase, Task, Tasks};
-use crate::lora::{Selected, Selection, Share};
+use crate::lora::{LoraRows, LoraRun};
 use crate::sampling::Choice;
 use crate::{Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
@@ -19,7 +19,6 @@ pub(crate) struct Runner<'a> {
     pub layout: &'a Layout,
     pub caches: Caches<'a>,
     pub tasks: &'a mut Tasks,
-    pub adapters: Selection,
     /// Where to count the operations that decode passes launch.
     pub primitives: Option<&'a mut usize>,
 }
@@ -49,15 +48,14 @@ impl Runner<'_> {
         self.tasks.get_mut(&id).expect("a plan names only tasks that exist")
     }
 
-    /// Has the model apply the adapter of each of these sequences, which bring so many rows and
-    /// want so many of them, until the result is dropped.
-    pub(super) fn select_adapters(
+    /// The adapters of these sequences, which bring so many rows and want so many of them.
+    pub(super) fn lora_rows(
         &self,
         rows: impl Iterator<Item = (SequenceId, usize, usize)> + Clone,
-    ) -> Selected {
+    ) -> LoraRows {
         let adapter = |id| self.tasks[&id].content.adapter;
-        let share = |(id, rows, wanted)| Share { adapter: adapter(id), rows, wanted };
-        self.adapters.select(rows.map(share))
+        let run = |(id, rows, wanted)| LoraRun { adapter: adapter(id), rows, wanted };
+        LoraRows::new(rows.map(run))
     }
 
     /// Frees a sequence's state. No token is lost: the same one is chosen when it is read again.

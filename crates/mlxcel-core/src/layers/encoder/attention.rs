@@ -8,7 +8,7 @@ use crate::backend::ops::{select_rows, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Positions};
 use crate::layers::linear::UnreadLinear;
 use crate::layers::linear::fused::Fused;
-use crate::layers::{AttentionSpec, Linear, Norm};
+use crate::layers::{AttentionSpec, Linear, NO_LORA, Norm};
 use crate::{Result, Weights};
 
 /// One layer's attention. Of its spec it takes the shapes, the scale, the biases and the RoPE.
@@ -57,11 +57,11 @@ impl EncoderAttention {
     pub(super) fn forward(&self, x: &Array, rows: Rows) -> Result<Array> {
         let parts = &self.projections.parts;
         let [queries, keys, values] = match rows.yielded {
-            None => self.projections.apply(|linear| linear.forward(x))?,
+            None => self.projections.apply(|linear| linear.forward(x, NO_LORA))?,
             Some((yielded, _)) => [
-                parts[0].forward(&select_rows(x, 1, yielded)?)?,
-                parts[1].forward(x)?,
-                parts[2].forward(x)?,
+                parts[0].forward(&select_rows(x, 1, yielded)?, NO_LORA)?,
+                parts[1].forward(x, NO_LORA)?,
+                parts[2].forward(x, NO_LORA)?,
             ],
         };
         let mut queries = split_heads(&queries, self.spec.heads)?;
@@ -77,6 +77,6 @@ impl EncoderAttention {
         }
         let options = AttentionOptions::scaled(self.spec.scale);
         let mixed = rows.grouping.attend([&queries, &keys, &values], &options, self.kernels)?;
-        self.output.forward(&mixed)
+        self.output.forward(&mixed, NO_LORA)
     }
 }

@@ -7,7 +7,7 @@ use super::grouping::Grouping;
 use super::{EncoderAttention, PackedTexts, Sight};
 use crate::backend::Positions;
 use crate::backend::ops::select_rows;
-use crate::layers::{Mlp, MlpSpec, Norm, bytes_per_value};
+use crate::layers::{Mlp, MlpSpec, NO_LORA, Norm, bytes_per_value};
 use crate::{Result, Weights};
 
 /// Where a block's norms are. Each pair is the attention's and the feed-forward network's.
@@ -34,7 +34,7 @@ impl EncoderBlock {
             None => x.clone(),
         };
         let x = self.residual(0, x, &kept, |x| self.attention.forward(x, rows))?;
-        self.residual(1, &x, &x, |x| self.mlp.run(x))
+        self.residual(1, &x, &x, |x| self.mlp.run(x, NO_LORA))
     }
 
     fn residual(

@@ -7,6 +7,7 @@ use crate::backend::Matrix;
 use crate::backend::ops::split_all;
 use crate::layers::Norm;
 use crate::layers::norm::normed;
+use crate::lora::LoraRows;
 use crate::{Result, Weights};
 
 /// Projections of one input, run as a single product if they are stored alike.
@@ -67,12 +68,17 @@ impl Fused {
     }
 
     /// The output of each part for `norm(x)`.
-    pub fn apply_normed(&self, x: &Array, norm: Option<&Norm>) -> Result<Vec<Array>> {
+    pub fn apply_normed(
+        &self,
+        x: &Array,
+        norm: Option<&Norm>,
+        lora: &LoraRows,
+    ) -> Result<Vec<Array>> {
         if self.whole.is_some() {
-            return self.apply_all(|whole| whole.forward_normed(x, norm));
+            return self.apply_all(|whole| whole.forward_normed(x, norm, lora));
         }
         let x = normed(x, norm)?;
-        self.apply_all(|part| part.forward(&x))
+        self.apply_all(|part| part.forward(&x, lora))
     }
 
     fn apply_all(&self, project: impl Fn(&Linear) -> Result<Array>) -> Result<Vec<Array>> {

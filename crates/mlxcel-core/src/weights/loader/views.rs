@@ -51,14 +51,20 @@ impl Weights {
     }
 
     /// Lets adapters change a product, if this view does.
-    pub(crate) fn site(
+    pub(crate) fn lora_target(
         &self,
         origin: Origin,
         weight: Option<&Rc<dyn Projection>>,
         bias: Option<&Array>,
     ) -> Option<Rc<LoraTarget>> {
         let adapters = self.adapters.as_ref().filter(|_| self.access != Access::Skip)?;
-        Some(adapters.enter(origin, weight.cloned(), bias.cloned(), self.kernels(), self.dtype()))
+        Some(adapters.register(
+            origin,
+            weight.cloned(),
+            bias.cloned(),
+            self.kernels(),
+            self.dtype(),
+        ))
     }
 
     pub fn wants_prediction_layers(&self) -> bool {

@@ -108,7 +108,8 @@ struct DenseAndExperts {
 
 impl Layer for DenseAndExperts {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let dense = self.after_dense.forward(&self.dense.run(&self.before.forward(x)?)?)?;
+        let dense =
+            self.after_dense.forward(&self.dense.run(&self.before.forward(x)?, &step.lora())?)?;
         Ok(dense.add(self.after_experts.forward(&self.experts.forward(x, step)?)?)?)
     }
 }

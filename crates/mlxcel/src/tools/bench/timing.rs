@@ -8,13 +8,15 @@ use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{
     Event, Generation, Limits, Options, Request, Scheduler, Update, logits_at_position,
 };
-use mlxcel_core::{Cache, LanguageModel, Result, SequenceId};
+use mlxcel_core::lora::{LoraRows, with_rows};
+use mlxcel_core::{Cache, Digest, LanguageModel, Result, SequenceId};
 
 use super::report::{BenchRun, FullLogitsRun};
 use crate::engine::rate;
 
 pub(super) fn alone(
     model: &dyn LanguageModel,
+    adapter: Option<Digest>,
     prompts: &[Vec<u32>],
     mut options: Options,
     count: usize,
@@ -24,7 +26,8 @@ pub(super) fn alone(
     let mut cache = Cache::new();
     let started = start_clock()?;
     let mut prefill_time = started.elapsed();
-    for event in Generation::new(model, &mut cache, prompt, &options)? {
+    let request = Request { adapter, ..Request::new(prompt, &options) };
+    for event in Generation::of(model, &mut cache, request)? {
         if let Event::Prefilled(_) = event? {
             prefill_time = started.elapsed();
         }
@@ -41,6 +44,7 @@ pub(super) fn alone(
 /// decoding starts when all are.
 pub(super) fn together(
     model: &dyn LanguageModel,
+    adapter: Option<Digest>,
     prompts: &[Vec<u32>],
     options: Options,
     count: usize,
@@ -51,7 +55,7 @@ pub(super) fn together(
         prefix_cache_bytes: 0,
     });
     for prompt in prompts {
-        scheduler.submit(model, vec![Request::new(prompt, &options)])?;
+        scheduler.submit(model, vec![Request { adapter, ..Request::new(prompt, &options) }])?;
     }
     let started = start_clock()?;
     let length = prompts[0].len();
@@ -82,10 +86,16 @@ pub(super) fn together(
     })
 }
 
-pub(super) fn with_full_logits(model: &dyn LanguageModel, prompt: &[u32]) -> Result<FullLogitsRun> {
+pub(super) fn with_full_logits(
+    model: &dyn LanguageModel,
+    adapter: Option<Digest>,
+    prompt: &[u32],
+) -> Result<FullLogitsRun> {
     let mut cache = Cache::new();
+    cache.set_adapter(SequenceId::default(), adapter);
+    let lora = LoraRows::uniform(adapter);
     let started = start_clock()?;
-    let logits = model.forward(&token_row(prompt), &mut cache)?;
+    let logits = with_rows(&lora, || model.forward(&token_row(prompt), &mut cache))?;
     let token =
         ops::indexing::argmax_axis(logits_at_position(&logits, prompt.len() - 1)?, -1, false)?;
     transforms::eval([&logits, &token].into_iter().chain(cache.arrays(SequenceId::default())))?;
