@@ -1,58 +1,37 @@
-//! The parts that families are assembled from.
+//! The layers that model families are assembled from.
+//!
+//! A text family loads [`Residual`] blocks into [`Layers`], and makes a [`Decoder`] of them. The body of
+//! a block is a [`Layer`]: attention, a feed-forward network, a mixture of experts or a recurrent layer.
+//! Embedding models and rerankers are an [`Encoder`], which keeps no KV cache. Vision towers are built
+//! from [`Linear`], [`Norm`], [`Conv2d`] and [`Functions`].
+//!
+//! A linear layer takes the LoRA adapter of each row as an argument. In a decoder that is
+//! [`step.lora()`](crate::Step::lora), and in any other network it is [`NO_LORA`].
+//!
+//! Shapes are written with `B` for the batch, `L` for tokens, `H` for heads and `D` for a width.
 
 mod attention;
-mod attention_spec;
-mod clusters;
+mod basic;
 mod decoder;
-mod embedding;
 mod encoder;
-mod expert_stack;
-mod experts;
-mod gated_conv;
-mod gated_delta;
-mod latent;
-mod layer;
-mod linear;
-mod mamba;
-mod mlp;
-mod norm;
-mod packing;
-mod per_layer;
-mod prediction;
-mod qkv;
-mod residual;
-mod rope;
-mod rope_spec;
-mod router;
-mod short_conv;
-mod spatial;
-mod stack;
+mod feed_forward;
+mod recurrent;
+mod vision;
 
-pub use attention::{Attention, SharedAttention};
-pub use attention_spec::{AttentionSpec, Temperature, layers_of_type, sliding_layers};
-pub use decoder::Decoder;
-pub use embedding::{Embedding, Head};
+pub use attention::{
+    Attention, AttentionSpec, LatentAttention, Rope, RopeSpec, SharedAttention, Temperature,
+    layers_of_type, sliding_layers,
+};
+pub use basic::{Layer, Linear, Norm};
+pub use decoder::{
+    Assistant, Decoder, Embedding, Head, Layers, Parallel, PerLayerEmbedding, PerLayerGate,
+    PredictionLayer, Residual,
+};
 pub use encoder::{Encoder, EncoderAttention, EncoderBlock, NormPlacement, PackedTexts, Sight};
-pub use experts::Experts;
-pub use gated_conv::GatedConv;
-pub use gated_delta::GatedDelta;
-pub use latent::LatentAttention;
-pub use layer::Layer;
-use layer::bytes_per_value;
-pub use linear::Linear;
-pub use mamba::{Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
-pub use mlp::{Mlp, MlpSpec};
-pub use norm::Norm;
-pub use per_layer::{PerLayerEmbedding, PerLayerGate};
-pub use prediction::{Assistant, PredictionLayer};
-pub use residual::{Parallel, Residual};
-pub use rope::Rope;
-pub use rope_spec::RopeSpec;
-pub use router::{Balancing, Router};
-pub use spatial::{Conv2d, Conv2dSpec, Functions, PatchRope};
-pub use stack::Layers;
-
-pub use crate::cache::{AttentionPattern, ImageSight};
+pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router};
+pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
+pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};
 
 pub use crate::backend::{Activation, named_activation};
+pub use crate::cache::{AttentionPattern, ImageSight};
 pub use crate::lora::NO_LORA;

@@ -6,9 +6,9 @@ use super::Sight;
 use super::grouping::Grouping;
 use crate::backend::ops::{select_rows, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Positions};
-use crate::layers::linear::UnreadLinear;
-use crate::layers::linear::fused::Fused;
-use crate::layers::{AttentionSpec, Linear, NO_LORA, Norm};
+use crate::layers::attention::AttentionSpec;
+use crate::layers::basic::{Fused, Linear, Norm, UnreadLinear};
+use crate::lora::NO_LORA;
 use crate::{Result, Weights};
 
 /// One layer's attention. Of its spec it takes the shapes, the scale, the biases and the RoPE.

@@ -7,7 +7,9 @@ use super::grouping::Grouping;
 use super::{EncoderAttention, PackedTexts, Sight};
 use crate::backend::Positions;
 use crate::backend::ops::select_rows;
-use crate::layers::{Mlp, MlpSpec, NO_LORA, Norm, bytes_per_value};
+use crate::layers::basic::{Norm, bytes_per_value};
+use crate::layers::feed_forward::{Mlp, MlpSpec};
+use crate::lora::NO_LORA;
 use crate::{Result, Weights};
 
 /// Where a block's norms are. Each pair is the attention's and the feed-forward network's.

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, ops};
 
-use super::Linear;
 use crate::backend::Projection;
 use crate::backend::ops::{scalar, top_indices};
+use crate::layers::basic::Linear;
 use crate::lora::LoraRows;
 use crate::{Config, Result, Weights};
 

@@ -27,7 +27,7 @@ impl Norm {
     }
 
     /// `x / |x|`.
-    pub(super) fn unit_length(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
+    pub(crate) fn unit_length(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
         let ones = ops::ones_dtype(&[width], weights.dtype())?;
         let weight = scale(&ones, (width as f32).powf(-0.5))?;
         weights.read([&weight])?;
@@ -47,7 +47,7 @@ impl Norm {
         Ok(Self { bias, centred: true, ..Self::rms(weights, width, epsilon)? })
     }
 
-    pub(super) fn new(weight: Array, epsilon: f32, weights: &Weights) -> Self {
+    pub(crate) fn new(weight: Array, epsilon: f32, weights: &Weights) -> Self {
         Self {
             weight: Some(weight),
             bias: None,
@@ -59,7 +59,7 @@ impl Norm {
 
     /// One norm for `[B, H, L, D]` that does to the first `heads[0]` heads what this one does, and to
     /// the `heads[1]` after them what `other` does. `None` if the two differ in more than weights.
-    pub(super) fn joint(&self, other: &Self, heads: [i32; 2]) -> Result<Option<Self>> {
+    pub(crate) fn joint(&self, other: &Self, heads: [i32; 2]) -> Result<Option<Self>> {
         if self.centred || other.centred || self.epsilon != other.epsilon {
             return Ok(None);
         }
@@ -75,7 +75,7 @@ impl Norm {
     }
 
     /// The same as a part of a product, if it can be one.
-    pub(super) fn as_fused(&self) -> Option<Before<'_>> {
+    pub(crate) fn as_fused(&self) -> Option<Before<'_>> {
         let weight = self.weight.as_ref().filter(|weight| !self.centred && weight.ndim() == 1)?;
         Some(Before::RmsNorm(weight, self.epsilon))
     }
@@ -93,6 +93,6 @@ impl Norm {
     }
 }
 
-pub(super) fn normed(x: &Array, norm: Option<&Norm>) -> Result<Array> {
+pub(crate) fn normed(x: &Array, norm: Option<&Norm>) -> Result<Array> {
     norm.map_or_else(|| Ok(x.clone()), |norm| norm.forward(x))
 }

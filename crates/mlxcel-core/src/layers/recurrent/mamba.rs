@@ -3,10 +3,10 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::short_conv::ShortConv;
-use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::backend::ops::{cast, softplus, split};
-use crate::backend::{Kernels, Scan};
+use crate::backend::{Activation, Kernels, Scan};
 use crate::cache::Recurrence;
+use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
 use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Linear, Norm};
+use crate::layers::basic::{Linear, Norm};
 
 use crate::backend::ops::{bottom_indices, cast, scale, top_indices};
 use crate::lora::LoraRows;

@@ -64,7 +64,7 @@ impl Rope {
     }
 
     /// Rotates `[1, H, L, D]`, whose rows belong to no step.
-    pub(super) fn at(&self, x: &Array, positions: &Positions) -> Result<Array> {
+    pub(crate) fn at(&self, x: &Array, positions: &Positions) -> Result<Array> {
         if self.long.is_some() {
             return Err(Error::model("LongRoPE is supported in language models only"));
         }

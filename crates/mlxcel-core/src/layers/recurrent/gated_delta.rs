@@ -2,13 +2,13 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::linear::UnreadLinear;
-use super::linear::fused::Fused;
 use super::short_conv::ShortConv;
-use super::{Activation, Layer, Linear, Norm, bytes_per_value};
 use crate::backend::ops::{softplus, split};
-use crate::backend::{Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation};
+use crate::backend::{
+    Activation, Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation,
+};
 use crate::cache::Recurrence;
+use crate::layers::basic::{Fused, Layer, Linear, Norm, UnreadLinear, bytes_per_value};
 use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 

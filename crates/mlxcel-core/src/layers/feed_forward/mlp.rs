@@ -2,12 +2,9 @@
 
 use mlx_rs::Array;
 
-use super::linear::UnreadLinear;
-use super::linear::fused::Fused;
-use super::norm::normed;
-use super::{Layer, Linear, Norm};
 use crate::backend::ops::split;
 use crate::backend::{Activation, Before, Fusion, Kernels, named_activation};
+use crate::layers::basic::{Fused, Layer, Linear, Norm, UnreadLinear, normed};
 use crate::lora::LoraRows;
 use crate::{Config, Result, Step, Weights};
 

@@ -2,9 +2,8 @@
 
 use mlx_rs::Array;
 
-use super::norm::normed;
-use super::{Layer, Norm};
 use crate::backend::ops::scale;
+use crate::layers::basic::{Layer, Norm, normed};
 use crate::{Result, StateSize, Step};
 
 /// `x + body(norm(x))`, perhaps with a second norm after the body.

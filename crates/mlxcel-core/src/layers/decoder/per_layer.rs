@@ -4,9 +4,10 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use mlx_rs::Array;
 
-use super::{Activation, Embedding, Layer, Linear, Norm};
+use super::Embedding;
 use crate::backend::ops::{scale, split_all};
-use crate::backend::{Kernels, named_activation};
+use crate::backend::{Activation, Kernels, named_activation};
+use crate::layers::basic::{Layer, Linear, Norm};
 use crate::{Config, Error, Result, Step, Weights};
 
 const WIDTH: &str = "hidden_size_per_layer_input";

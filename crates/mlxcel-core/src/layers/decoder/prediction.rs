@@ -2,9 +2,10 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Linear, Norm, Residual, bytes_per_value};
+use super::Residual;
 use crate::backend::ops::{join, split};
 use crate::cache::Recurrence;
+use crate::layers::basic::{Linear, Norm, bytes_per_value};
 use crate::lora::{LoraRows, NO_LORA};
 use crate::{Error, Result, StateSize, Step, Weights};
 

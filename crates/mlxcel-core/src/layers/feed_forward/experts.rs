@@ -2,8 +2,9 @@
 
 use mlx_rs::{Array, ops};
 
-use super::{Layer, Linear, Mlp, MlpSpec, Norm, Router, expert_stack};
+use super::{Mlp, MlpSpec, Router, expert_stack};
 use crate::backend::ops::cast;
+use crate::layers::basic::{Layer, Linear, Norm};
 use crate::lora::{Choices, LoraRows};
 use crate::{Result, Step, Weights};
 

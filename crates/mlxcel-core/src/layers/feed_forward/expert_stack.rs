@@ -2,10 +2,9 @@
 
 use mlx_rs::{Array, ops};
 
-use super::linear::UnreadLinear;
-use super::linear::fused::Fused;
 use super::{Mlp, MlpSpec};
 use crate::backend::Matrix;
+use crate::layers::basic::{Fused, UnreadLinear};
 use crate::lora::{Kind, Origin};
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};

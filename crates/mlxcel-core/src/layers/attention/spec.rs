@@ -1,7 +1,8 @@
 //! What a config says of its attention layers.
 
-use super::{Rope, RopeSpec, bytes_per_value};
+use super::{Rope, RopeSpec};
 use crate::cache::{AttentionPattern, ImageSight};
+use crate::layers::basic::bytes_per_value;
 use crate::layout::MlxAttention;
 use crate::{Config, Result, Weights};
 
@@ -90,7 +91,7 @@ impl AttentionSpec {
         Ok(Self { rope: Some(Rope::new(rope, self.head_dim, weights)?), ..self.clone() })
     }
 
-    pub(super) fn on_metal(&self, weights: &Weights) -> MlxAttention {
+    pub(crate) fn on_metal(&self, weights: &Weights) -> MlxAttention {
         let is_fused = self.soft_cap.is_none() && FUSED_HEAD_DIMS.contains(&self.head_dim);
         let stored_heads = if is_fused { 0 } else { self.heads as u64 };
         MlxAttention {

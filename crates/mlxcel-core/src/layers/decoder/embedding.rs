@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
 
-use super::Linear;
 use super::clusters::Clusters;
 use crate::backend::ops::{cast, scale, soft_cap};
 use crate::backend::{Matrix, Projection};
+use crate::layers::basic::Linear;
 use crate::lora::{Kind, LoraRows, LoraTarget, Origin};
 use crate::{Config, Result, Weights};
 

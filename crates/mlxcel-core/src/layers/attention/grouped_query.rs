@@ -2,12 +2,13 @@
 
 use mlx_rs::Array;
 
-use super::packing::CachePacking;
+use super::kv_quantization::CachePacking;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
-use super::{Activation, AttentionSpec, Layer, Linear, Norm, Rope, Temperature};
+use super::{AttentionSpec, Rope, Temperature};
 use crate::backend::ops::{cast, split_heads};
-use crate::backend::{AttentionOptions, Kernels, Matrix};
+use crate::backend::{Activation, AttentionOptions, Kernels, Matrix};
 use crate::cache::{Side, View};
+use crate::layers::basic::{Layer, Linear, Norm};
 use crate::{Result, StateSize, Step, Weights};
 
 /// Attention that caches its keys and values.

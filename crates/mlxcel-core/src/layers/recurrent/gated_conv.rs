@@ -3,9 +3,9 @@
 use mlx_rs::Array;
 
 use super::short_conv::ShortConv;
-use super::{Layer, Linear};
 use crate::backend::ops::split;
 use crate::cache::Recurrence;
+use crate::layers::basic::{Layer, Linear};
 use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 

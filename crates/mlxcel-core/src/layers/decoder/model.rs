@@ -3,8 +3,9 @@
 use mlx_rs::Array;
 
 use super::stack::Block;
-use super::{Assistant, Embedding, Head, Layers, Norm, PerLayerEmbedding, PredictionLayer};
+use super::{Assistant, Embedding, Head, Layers, PerLayerEmbedding, PredictionLayer};
 use crate::backend::ops::scale;
+use crate::layers::basic::Norm;
 use crate::lora::scoped_rows;
 use crate::{
     Config, Diffusion, Error, LanguageModel, Layout, PipelineStage, Prediction, Result, Step,

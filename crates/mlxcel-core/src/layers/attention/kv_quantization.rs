@@ -2,9 +2,9 @@
 
 use mlx_rs::{Array, ops};
 
-use super::bytes_per_value;
 use crate::backend::ops::{join, narrow};
 use crate::backend::{Format, Matrix, Mode, Packing};
+use crate::layers::basic::bytes_per_value;
 use crate::{Result, Weights};
 
 /// MLX's smallest group. Entries are padded with zeros to a multiple of it.

@@ -2,12 +2,10 @@
 
 use mlx_rs::Array;
 
-use super::linear::UnreadLinear;
-use super::linear::fused::Fused;
-use super::norm::normed;
-use super::{AttentionSpec, Linear, Norm};
+use super::AttentionSpec;
 use crate::backend::ops::{narrow, split, split_heads};
 use crate::cache::Side;
+use crate::layers::basic::{Fused, Linear, Norm, UnreadLinear, normed};
 use crate::{Result, Step, Weights};
 
 pub(super) struct Qkv {

@@ -2,8 +2,8 @@
 
 use mlx_rs::Array;
 
-use super::{Activation, Linear};
-use crate::backend::{AttentionOptions, Kernels, Matrix, Positions, Rotation, Visible};
+use crate::backend::{Activation, AttentionOptions, Kernels, Matrix, Positions, Rotation, Visible};
+use crate::layers::basic::Linear;
 use crate::{Result, Weights};
 
 /// The heavy operations that have no weights, on a model's own kernels.

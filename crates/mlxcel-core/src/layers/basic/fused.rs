@@ -2,11 +2,9 @@
 
 use mlx_rs::Array;
 
-use super::{Linear, UnreadLinear};
+use super::{Linear, Norm, UnreadLinear, normed};
 use crate::backend::Matrix;
 use crate::backend::ops::split_all;
-use crate::layers::Norm;
-use crate::layers::norm::normed;
 use crate::lora::LoraRows;
 use crate::{Result, Weights};
 

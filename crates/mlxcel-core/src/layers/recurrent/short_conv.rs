@@ -2,9 +2,9 @@
 
 use mlx_rs::{Array, ops};
 
-use super::bytes_per_value;
 use crate::backend::Kernels;
 use crate::backend::ops::{join, narrow};
+use crate::layers::basic::bytes_per_value;
 use crate::{Result, Weights};
 
 /// Its state is the last `K − 1` inputs, `[B, K − 1, C]`.

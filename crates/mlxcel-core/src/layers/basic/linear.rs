@@ -1,7 +1,5 @@
 //! Every projection, dense or quantised.
 
-pub(super) mod fused;
-
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -16,7 +14,7 @@ use crate::{Result, Weights};
 /// `x · Wᵀ + b`.
 #[derive(Clone)]
 pub struct Linear {
-    weight: Rc<dyn Projection>,
+    pub(super) weight: Rc<dyn Projection>,
     bias: Option<Array>,
     /// What adapters do to the whole product, and which of its outputs these are.
     target: Option<(Rc<LoraTarget>, Range<i32>)>,
@@ -33,7 +31,7 @@ impl Linear {
         UnreadLinear { matrix: Matrix::dense(matrix.contiguous()?), bias, origin }.read(weights)
     }
 
-    pub(super) fn new(
+    pub(crate) fn new(
         weight: Rc<dyn Projection>,
         bias: Option<Array>,
         origin: Origin,
@@ -47,7 +45,7 @@ impl Linear {
     }
 
     /// Whether the adapter of any row changes this layer.
-    pub(super) fn is_adapted(&self, lora: &LoraRows) -> bool {
+    pub(crate) fn is_adapted(&self, lora: &LoraRows) -> bool {
         self.active_lora(lora).is_some()
     }
 
@@ -66,7 +64,7 @@ impl Linear {
     }
 
     /// The projection of `norm(x)`.
-    pub(super) fn forward_normed(
+    pub(crate) fn forward_normed(
         &self,
         x: &Array,
         norm: Option<&Norm>,
@@ -81,7 +79,7 @@ impl Linear {
     }
 
     /// The projection of `x`, added to `residual`.
-    pub(super) fn forward_onto(
+    pub(crate) fn forward_onto(
         &self,
         x: &Array,
         residual: Option<&Array>,
@@ -95,7 +93,7 @@ impl Linear {
     }
 
     /// `None` if the kernels want separate operations, or an adapter needs what lies between them.
-    pub(super) fn fused(
+    pub(crate) fn fused(
         &self,
         x: &Array,
         fusion: Fusion,
@@ -125,7 +123,7 @@ impl Linear {
     }
 
     /// The projection onto some of the outputs. It shares this one's memory.
-    fn outputs(&self, range: Range<i32>) -> Result<Self> {
+    pub(super) fn outputs(&self, range: Range<i32>) -> Result<Self> {
         let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
         let within = |all: &Range<i32>| all.start + range.start..all.start + range.end;
         let target = self.target.as_ref().map(|(target, all)| (target.clone(), within(all)));

@@ -5,11 +5,12 @@
 
 use mlx_rs::{Array, ops};
 
-use super::packing::CachePacking;
-use super::{Layer, Linear, Norm, Rope, bytes_per_value};
+use super::Rope;
+use super::kv_quantization::CachePacking;
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::{AttentionPattern, Side, View};
+use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
 use crate::layout::MlxAttention;
 use crate::lora::{Kind, Origin};
 use crate::{Config, Result, StateSize, Step, Weights};

@@ -56,6 +56,6 @@ impl Layer for Box<dyn Layer> {
     }
 }
 
-pub(super) fn bytes_per_value(dtype: mlx_rs::Dtype) -> u64 {
+pub(crate) fn bytes_per_value(dtype: mlx_rs::Dtype) -> u64 {
     if dtype == mlx_rs::Dtype::Float32 { 4 } else { 2 }
 }

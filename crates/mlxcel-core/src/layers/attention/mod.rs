@@ -1,0 +1,15 @@
+//! Attention with a KV cache, and rotary position embedding (RoPE).
+
+mod grouped_query;
+mod kv_quantization;
+mod latent;
+mod qkv;
+mod rope;
+mod rope_spec;
+mod spec;
+
+pub use grouped_query::{Attention, SharedAttention};
+pub use latent::LatentAttention;
+pub use rope::Rope;
+pub use rope_spec::RopeSpec;
+pub use spec::{AttentionSpec, Temperature, layers_of_type, sliding_layers};

@@ -1,0 +1,14 @@
+//! What every other layer is built on: linear layers, norms and the [`Layer`] trait.
+
+mod fused;
+mod layer;
+mod linear;
+mod norm;
+
+pub(super) use fused::Fused;
+pub use layer::Layer;
+pub(super) use layer::bytes_per_value;
+pub use linear::Linear;
+pub(super) use linear::UnreadLinear;
+pub use norm::Norm;
+pub(super) use norm::normed;
