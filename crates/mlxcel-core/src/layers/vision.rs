@@ -125,7 +125,7 @@ impl Conv2d {
     pub fn load(spec: &Conv2dSpec, weights: &Weights) -> Result<Self> {
         let (weight, bias) = spec.load(weights)?;
         let weight = weight.contiguous()?;
-        weights.read([&weight])?;
+        weights.evaluate([&weight])?;
         Ok(Self { weight, bias, stride: spec.stride, kernels: weights.kernels() })
     }
 

@@ -15,10 +15,10 @@ use super::reader::{self, Masked};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
-/// The format's own limit.
+/// The limit that the safetensors format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The types that MLX reads, each with its own. It takes 8-bit floats for bytes.
+/// The stored types that MLX loads, each with the `Dtype` that it becomes. 8-bit floats become bytes.
 pub(super) const TYPES: [(Stored, Dtype); 15] = [
     (Stored::F32, Dtype::Float32),
     (Stored::F16, Dtype::Float16),
@@ -40,9 +40,9 @@ pub(super) const TYPES: [(Stored, Dtype); 15] = [
 /// What a checkpoint's files hold.
 #[derive(Default)]
 pub(super) struct Contents {
-    /// Not yet read from the disk.
+    /// Lazy arrays, whose data is still on the disk.
     pub tensors: HashMap<String, Array>,
-    /// The tensors of other types than [`TYPES`].
+    /// The tensors whose type is not in [`TYPES`].
     pub unreadable: HashMap<String, Stored>,
 }
 
@@ -56,13 +56,14 @@ pub(super) fn open(folder: &Path) -> Result<Contents> {
         if let Some(name) = readable.keys().find(|name| !fits_an_array(&readable[*name].shape)) {
             return Err(damaged(&path, format!("tensor {name} has an impossible shape")));
         }
-        // MLX refuses a whole file for one tensor of a type that it lacks, so it is not shown those.
+        // MLX refuses a whole file for one tensor of a type that it lacks, so such tensors are
+        // left out of the header that it sees.
         let masked = (!others.is_empty()).then(|| {
             let mut header = json!(readable).to_string().into_bytes();
             header.resize(length, b' ');
             Masked::new(file, size, [&(length as u64).to_le_bytes(), &header[..]].concat())
         });
-        let tensors = reader::load(&path, masked, readable.into_keys().collect());
+        let tensors = reader::open(&path, masked, readable.into_keys().collect());
         contents.tensors.extend(tensors.map_err(|error| damaged(&path, error))?);
         contents.unreadable.extend(others.into_iter().map(|(name, tensor)| (name, tensor.dtype)));
     }
@@ -73,13 +74,13 @@ fn fits_an_array(shape: &[usize]) -> bool {
     shape.iter().all(|&size| i32::try_from(size).is_ok())
 }
 
-/// Reads tensors from the disk, which must be done before anything is computed from them. Metal
+/// Loads tensors from the disk. Do this before computing anything from them: otherwise Metal
 /// would wait for the disk inside a command buffer, and macOS ends one that takes too long.
-pub(super) fn read(tensors: Vec<Array>) -> Result<()> {
+pub(super) fn load(tensors: Vec<Array>) -> Result<()> {
     Ok(mlx_rs::transforms::eval(&tensors)?)
 }
 
-/// MLX does not say which file it could not read. This names one that has changed since `open`.
+/// Replaces MLX's load error, which names no file, if a file has been damaged since `open`.
 pub(super) fn explain(folder: &Path, error: Error) -> Error {
     let check_all =
         || weight_files(folder)?.iter().try_for_each(|name| check(&folder.join(name)).map(drop));
@@ -91,13 +92,14 @@ pub(super) fn explain(folder: &Path, error: Error) -> Error {
 
 struct Header {
     file: File,
-    /// The bytes of the file, and those of its JSON.
+    /// The size of the file in bytes.
     size: u64,
+    /// The size of the JSON header in bytes.
     length: usize,
     metadata: Metadata,
 }
 
-/// MLX trusts a header, and would find a short file only in the middle of an evaluation.
+/// Checks a file against its header. MLX would notice a truncated file only during an evaluation.
 fn check(path: &Path) -> Result<Header> {
     let unreadable = |error| Error::reading(path, error);
     let mut file = File::open(path).map_err(unreadable)?;

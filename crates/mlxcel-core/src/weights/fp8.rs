@@ -8,9 +8,9 @@ use super::writer::{Planned, Tensors};
 use crate::backend::ops::{cast, join, select_rows, split_all};
 use crate::{Config, Error, Result};
 
-/// What a weight's name ends in to name its scales. Both kinds multiply.
+/// The suffixes that turn a weight's name into its scales' name. Both kinds of scale multiply.
 const SCALES: [&str; 2] = ["_scale_inv", "_scale"];
-/// The scales of activations and caches, which are not quantised here.
+/// The scales for activations and KV caches, which mlxcel does not keep in FP8.
 const DROPPED: [&str; 4] = ["activation_scale", ".input_scale", ".k_scale", ".v_scale"];
 
 /// FP8 in E4M3, with a scale for each matrix, row or block.
@@ -24,7 +24,7 @@ impl Fp8 {
     /// `None` if `settings`, a `quantization_config`, describe something else.
     pub fn read(method: &str, settings: &Config) -> Result<Option<Self>> {
         const BLOCK: &str = "weight_block_size";
-        let says = |key: &str, value: &str| settings.raw(key).is_some_and(|own| own == value);
+        let says = |key: &str, value: &str| settings.raw(key).is_some_and(|found| found == value);
         let block = match method {
             "fp8" => settings.optional(BLOCK)?,
             "compressed-tensors" if says("format", "float-quantized") => {
@@ -38,7 +38,7 @@ impl Fp8 {
         Ok(Some(Self { block }))
     }
 
-    /// Replaces each matrix and its scales with their product in `dtype`.
+    /// Replaces each matrix and its scales with the dequantised matrix in `dtype`.
     pub(super) fn widen(self, tensors: &mut Tensors, dtype: Dtype) -> Result<()> {
         tensors.retain(|name, _| !DROPPED.iter().any(|ending| name.ends_with(ending)));
         let is_narrow = |name: &&String| tensors[*name].array.dtype() == Dtype::Uint8;
@@ -51,7 +51,7 @@ impl Fp8 {
                     Error::model(format!("tensor {name} is in FP8, but has no scales in floats"))
                 })?;
             let codes = &tensors[&name];
-            let array = self.product(&codes.array, &scales.array, dtype)?.ok_or_else(|| {
+            let array = self.dequantize(&codes.array, &scales.array, dtype)?.ok_or_else(|| {
                 Error::model(format!(
                     "tensor {name} has shape {:?}, which scales of shape {:?} do not cover in the \
                      blocks that quantization_config gives",
@@ -65,8 +65,8 @@ impl Fp8 {
         Ok(())
     }
 
-    /// `None` if the shapes do not agree.
-    fn product(self, codes: &Array, scales: &Array, dtype: Dtype) -> Result<Option<Array>> {
+    /// `codes` times `scales`, or `None` if their shapes do not agree.
+    fn dequantize(self, codes: &Array, scales: &Array, dtype: Dtype) -> Result<Option<Array>> {
         if codes.ndim() < 2 || codes.size() == 0 {
             return Ok(None);
         }
@@ -74,7 +74,7 @@ impl Fp8 {
         let count: i32 = stack.iter().fold(1, |count, &size| count.saturating_mul(size));
         let grid = match *scales.shape() {
             _ if scales.size() == count as usize => [1, 1],
-            [ref own @ .., rows, columns] if own == stack => [rows, columns],
+            [ref leading @ .., rows, columns] if leading == stack => [rows, columns],
             _ => return Ok(None),
         };
         let scale_indices = [0, 1].map(|axis| self.scale_indices(axis, sizes[axis], grid[axis]));
@@ -86,17 +86,18 @@ impl Fp8 {
         let matrices = |all: &Array, [rows, columns]: [i32; 2]| {
             split_all(&all.reshape(&[count, rows, columns])?, 0, &vec![1; count as usize])
         };
-        let mut products = Vec::new();
+        let mut widened = Vec::new();
         for (codes, scales) in
             matrices(codes, [sizes[0], sizes[1]])?.iter().zip(matrices(scales, grid)?)
         {
             let scales = select_rows(&select_rows(&scales, 2, &columns)?, 1, &rows)?;
-            products.push(cast(&codes.from_fp8(Dtype::Float32)?.multiply(scales)?, dtype)?);
+            widened.push(cast(&codes.from_fp8(Dtype::Float32)?.multiply(scales)?, dtype)?);
         }
-        Ok(Some(join(&products, 0)?.reshape(codes.shape())?))
+        Ok(Some(join(&widened, 0)?.reshape(codes.shape())?))
     }
 
-    /// Which of `scales` along `axis` each of `size` weights has. The last block may be short.
+    /// The index of each weight's scale along `axis`, for `size` weights and `scales` scales.
+    /// The last block may be short.
     fn scale_indices(self, axis: usize, size: i32, scales: i32) -> Option<Vec<i32>> {
         let mut blocks = [size, 1].into_iter().chain(self.block.map(|block| block[axis]));
         let block = blocks.find(|&block| block > 0 && (size - 1) / block + 1 == scales)?;

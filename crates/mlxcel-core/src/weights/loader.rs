@@ -1,81 +1,44 @@
 //! Hands a checkpoint's tensors to layers, in the types that their kernels want.
 
-mod matrices;
-mod measure;
-mod tensors;
-mod views;
-
 use std::fmt::Display;
 use std::path::Path;
 use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
 
+use super::checkpoint::Checkpoint;
+use super::files::FLOATS;
+use super::module::{Access, StoredModule};
 use super::quantization::Quantization;
 use super::scope::Scope;
-use super::store::Store;
-use super::tally::Tally;
-use crate::backend::Kernels;
-use crate::lora::Adapters;
-use crate::{Config, KernelChoice, PipelineStage, Precision, Result};
+use super::tally::byte_size;
+use super::unused::Unused;
+use crate::backend::ops::{cast, count_to};
+use crate::backend::{Kernels, Matrix, MlxKernels, Projection, RowScaled};
+use crate::lora::{Adapters, LoraTarget, Origin};
+use crate::{Config, Error, KernelChoice, PipelineStage, Precision, Result};
 
 /// The tensors of a checkpoint. Loading a model takes them out, so one `Weights` makes one model.
+///
+/// A `Weights` is a cheap view of the checkpoint. [`at`](Self::at) narrows it to a module, and the
+/// view of a module inherits every setting of the view that it came from.
 #[derive(Clone)]
 pub struct Weights {
     checkpoint: Rc<Checkpoint>,
     scope: Scope,
     access: Access,
-    target: Target,
-    hints: Hints,
-    /// Where products are entered, if adapters may change them.
-    adapters: Option<Adapters>,
-    stage: PipelineStage,
-}
-
-/// What every view of a checkpoint shares.
-struct Checkpoint {
-    store: Store,
-    tally: Tally,
-    quantization: Quantization,
-    stored_dtype: Dtype,
-}
-
-impl Checkpoint {
-    fn new(store: Store, quantization: Quantization) -> Self {
-        Self { stored_dtype: store.main_dtype(), store, tally: Tally::default(), quantization }
-    }
-}
-
-/// What taking a tensor does.
-#[derive(Clone, Copy, Eq, PartialEq)]
-enum Access {
-    /// Checks it and reads it.
-    Read,
-    /// Checks it and leaves it on the disk.
-    Verify,
-    /// Makes a placeholder, since there are no files.
-    Blueprint,
-    /// Makes a placeholder that takes no memory, for a module that will never run.
-    Skip,
-}
-
-/// How the layers will compute.
-#[derive(Clone, Copy)]
-struct Target {
     kernels: &'static dyn Kernels,
     dtype: Dtype,
     cache_bits: Option<i32>,
     wants_prediction_layers: bool,
-}
-
-/// What a family knows of its tensors, and a config does not say.
-#[derive(Clone, Copy, Default)]
-struct Hints {
     channels_last: bool,
-    /// A placeholder is then not quantised.
     usually_dense: bool,
+    /// Where linear layers register, if LoRA adapters may change them.
+    adapters: Option<Adapters>,
+    stage: PipelineStage,
 }
 
+/// Opening a checkpoint.
 impl Weights {
     /// Opens the safetensors files in `folder`, which `config` describes.
     pub fn open(
@@ -84,30 +47,24 @@ impl Weights {
         precision: Precision,
         kernels: KernelChoice,
     ) -> Result<Self> {
-        let quantization = Quantization::read(config)?;
-        quantization.check_loadable()?;
-        let checkpoint = Checkpoint::new(Store::open(folder.as_ref())?, quantization);
-        Ok(Self::new(checkpoint, Access::Read, precision, kernels))
+        Ok(Self::new(Checkpoint::open(folder.as_ref(), config)?, Access::Load, precision, kernels))
     }
 
-    /// The type of activations.
-    pub fn dtype(&self) -> Dtype {
-        self.target.dtype
+    /// Weights with no files, in which every tensor is a placeholder that is never computed.
+    /// Building a model from them measures it.
+    pub fn blueprint(config: &Config, precision: Precision, kernels: KernelChoice) -> Result<Self> {
+        Ok(Self::new(Checkpoint::without_files(config)?, Access::Blueprint, precision, kernels))
     }
 
-    /// A view of the tensors under `name`.
-    pub fn at(&self, name: impl Display) -> Self {
-        Self { scope: self.scope.at(name), ..self.clone() }
-    }
-
-    /// Whether the files hold `name`.
-    pub fn has(&self, name: &str) -> bool {
-        self.peek(name).is_some()
-    }
-
-    /// Takes the unquantised tensor `name`, which must have `shape`, in the type of activations.
-    pub fn tensor(&self, name: &str, shape: &[i32]) -> Result<Array> {
-        self.tensor_as(name, shape, self.dtype())
+    /// The files in `folder` as a conversion sees them, with FP8 widened. Building a model from
+    /// them checks each tensor's shape, and loads none.
+    pub fn to_verify(
+        folder: &Path,
+        config: &Config,
+        precision: Precision,
+        kernels: KernelChoice,
+    ) -> Result<Self> {
+        Ok(Self::new(Checkpoint::open_widened(folder, config)?, Access::Verify, precision, kernels))
     }
 
     fn new(
@@ -117,15 +74,305 @@ impl Weights {
         kernels: KernelChoice,
     ) -> Self {
         let kernels = kernels.kernels_for(precision);
-        let dtype = precision.dtype(kernels, checkpoint.stored_dtype);
         Self {
+            dtype: precision.dtype(kernels, checkpoint.stored_dtype),
             checkpoint: Rc::new(checkpoint),
             scope: Scope::default(),
             access,
-            target: Target { kernels, dtype, cache_bits: None, wants_prediction_layers: false },
-            hints: Hints::default(),
+            kernels,
+            cache_bits: None,
+            wants_prediction_layers: false,
+            channels_last: false,
+            usually_dense: false,
             adapters: None,
             stage: PipelineStage::WHOLE,
         }
+    }
+}
+
+/// Views, and their settings.
+impl Weights {
+    /// A view of the tensors under `name`.
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { scope: self.scope.at(name), ..self.clone() }
+    }
+
+    /// A view for a checkpoint with other module names. Each pair is the name that layers ask for,
+    /// and the name that the checkpoint has in its place.
+    pub fn renamed(&self, names: &[(&'static str, &str)]) -> Self {
+        Self { scope: self.scope.renamed(names), ..self.clone() }
+    }
+
+    /// A view whose attention layers quantise their KV caches.
+    pub fn with_cache_bits(&self, cache_bits: Option<i32>) -> Self {
+        Self { cache_bits, ..self.clone() }
+    }
+
+    /// A view that says whether to load the multi-token prediction layers, if there are any.
+    pub fn with_prediction_layers(&self, wants_prediction_layers: bool) -> Self {
+        Self { wants_prediction_layers, ..self.clone() }
+    }
+
+    /// A view whose linear layers `adapters` can change.
+    pub fn with_adapters(&self, adapters: &Adapters) -> Self {
+        Self { adapters: Some(adapters.clone()), ..self.clone() }
+    }
+
+    /// A view from which a decoder loads only what `stage` runs.
+    pub fn for_stage(&self, stage: PipelineStage) -> Self {
+        Self { stage, ..self.clone() }
+    }
+
+    /// A view that says whether convolutions are stored in MLX's layout, for shapes that fit both.
+    pub fn with_channels_last(&self, channels_last: bool) -> Self {
+        Self { channels_last, ..self.clone() }
+    }
+
+    /// A view of modules that converters leave unquantised. A config does not list those, so a
+    /// blueprint must be told.
+    pub fn usually_dense(&self) -> Self {
+        Self { usually_dense: true, ..self.clone() }
+    }
+
+    /// A view of modules that will never run. They count as parameters, and take no memory.
+    pub fn skipped(&self) -> Self {
+        Self { access: Access::Skip, ..self.clone() }
+    }
+
+    /// A view of modules that only the first host runs.
+    pub(crate) fn on_first_host(&self) -> Self {
+        if self.stage.is_first() { self.clone() } else { self.skipped() }
+    }
+
+    /// The type of activations.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Whether the multi-token prediction layers are to be loaded.
+    pub fn wants_prediction_layers(&self) -> bool {
+        self.wants_prediction_layers
+    }
+
+    pub(crate) fn kernels(&self) -> &'static dyn Kernels {
+        self.kernels
+    }
+
+    pub(crate) fn cache_bits(&self) -> Option<i32> {
+        self.cache_bits
+    }
+
+    pub(crate) fn has_channels_last(&self) -> bool {
+        self.channels_last
+    }
+
+    pub(crate) fn stage(&self) -> &PipelineStage {
+        &self.stage
+    }
+
+    /// The module's name in the checkpoint.
+    pub(crate) fn path(&self) -> &str {
+        self.scope.path()
+    }
+
+    /// Whether tensors are placeholders.
+    pub(crate) fn is_blueprint(&self) -> bool {
+        self.access.makes_placeholders()
+    }
+
+    /// Registers a linear layer with the LoRA adapters. `None` if this view has none, or is skipped.
+    pub(crate) fn lora_target(
+        &self,
+        origin: Origin,
+        weight: Option<&Rc<dyn Projection>>,
+        bias: Option<&Array>,
+    ) -> Option<Rc<LoraTarget>> {
+        let adapters = self.adapters.as_ref().filter(|_| self.access != Access::Skip)?;
+        Some(adapters.register(
+            origin,
+            weight.cloned(),
+            bias.cloned(),
+            self.kernels(),
+            self.dtype(),
+        ))
+    }
+}
+
+/// Finding and taking tensors.
+impl Weights {
+    /// Whether the files hold `name`.
+    pub fn has(&self, name: &str) -> bool {
+        self.module().peek(name).is_some()
+    }
+
+    /// The shape of the tensor `name`, if the files hold it.
+    pub fn shape_of(&self, name: &str) -> Option<Vec<i32>> {
+        Some(self.module().peek(name)?.shape().to_vec())
+    }
+
+    /// The first of `modules` that holds the tensor `witness`, or `modules[0]` if none does.
+    pub fn find<'a>(&self, modules: &[&'a str], witness: &str) -> &'a str {
+        modules.iter().find(|module| self.at(module).has(witness)).unwrap_or(&modules[0])
+    }
+
+    /// Whether any unused tensor has `part` in its name. Always true of a blueprint.
+    pub fn mentions(&self, part: &str) -> bool {
+        self.is_blueprint() || self.unused_tensors().iter().any(|name| name.contains(part))
+    }
+
+    /// Declares that `module` has no part in this model's predictions. It stays on the disk, and is
+    /// neither counted nor reported as unused.
+    pub fn ignore(&self, module: impl Display) {
+        self.checkpoint.store.skip_module(&self.scope.full_name(&module.to_string()));
+    }
+
+    /// Takes the unquantised tensor `name`, which must have `shape`, in the type of activations.
+    pub fn tensor(&self, name: &str, shape: &[i32]) -> Result<Array> {
+        self.tensor_as(name, shape, self.dtype())
+    }
+
+    /// Like [`Self::tensor`], in `dtype`.
+    pub fn tensor_as(&self, name: &str, shape: &[i32], dtype: Dtype) -> Result<Array> {
+        let tensor = cast(&self.module().take(name, shape, &FLOATS)?, dtype)?;
+        self.module().count(shape, byte_size(&tensor));
+        self.evaluate([&tensor])?;
+        Ok(tensor)
+    }
+
+    /// Takes a tensor that must hold each number below `count` once, as `u32`.
+    pub(crate) fn permutation(&self, name: &str, count: i32) -> Result<Array> {
+        let stored =
+            self.module().take(name, &[count], &[Dtype::Int64, Dtype::Int32, Dtype::Uint32])?;
+        let indices = cast(&stored, Dtype::Uint32)?;
+        self.module().count(&[0], byte_size(&indices));
+        self.evaluate([&indices])?;
+        if self.access == Access::Load
+            && !mlx_rs::ops::sort(&indices)?.eq_values(count_to(count))?
+        {
+            return Err(self.invalid(name, format!("does not hold each number below {count} once")));
+        }
+        Ok(indices)
+    }
+
+    /// Takes a large tensor that is never quantised, in the type of matrices. It stays lazy.
+    pub(crate) fn lazy_floats(&self, name: &str, shape: &[i32]) -> Result<Array> {
+        let floats = self.module().take_floats(name, shape)?;
+        self.module().count(shape, byte_size(&floats));
+        Ok(floats)
+    }
+
+    /// This module's small matrix in the type of activations, unpacked if it is quantised.
+    pub fn table(&self, shape: &[i32]) -> Result<Array> {
+        let table = self.matrix(shape)?.to_floats(self.dtype())?;
+        self.evaluate([&table])?;
+        Ok(table)
+    }
+
+    /// This module's `weight`, quantised if it has `scales`. It stays lazy, so that matrices can be
+    /// joined without holding the whole model twice.
+    pub(crate) fn matrix(&self, shape: &[i32]) -> Result<Matrix> {
+        self.module().matrix(shape)
+    }
+
+    /// gpt-oss's stack of experts `name`, which is stored as `_blocks` and `_scales`. It stays lazy.
+    pub(crate) fn mxfp4_blocks(&self, name: &str, shape: [i32; 3]) -> Result<Matrix> {
+        self.module().mxfp4_blocks(name, shape)
+    }
+
+    /// Whether this module stores a matrix that differs from `matrix`. An equal copy is discarded.
+    pub(crate) fn differs_from(&self, matrix: &Matrix) -> Result<bool> {
+        self.module().differs_from(matrix)
+    }
+
+    /// Loads `matrix` into the form that the kernels multiply.
+    pub(crate) fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        self.load_for(self.kernels(), matrix)
+    }
+
+    /// Loads `matrix` in its stored form, for an embedding whose rows are only looked up.
+    pub(crate) fn keep_as_stored(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        self.load_for(&MlxKernels, matrix)
+    }
+
+    fn load_for(&self, kernels: &dyn Kernels, mut matrix: Matrix) -> Result<Rc<dyn Projection>> {
+        let row_scales = matrix.packing.as_mut().and_then(|packing| packing.row_scales.take());
+        let mut projection = match self.access {
+            Access::Load => kernels.arrange(matrix)?,
+            _ => Rc::new(matrix),
+        };
+        if let Some(scales) = row_scales {
+            projection = Rc::new(RowScaled { inner: projection, scales });
+        }
+        self.evaluate(projection.arrays())?;
+        Ok(projection)
+    }
+
+    /// Loads every tensor taken so far from the disk, and only then computes `arrays` from them.
+    pub(crate) fn evaluate<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+        if self.access == Access::Load {
+            self.checkpoint.store.load_queued()?;
+            mlx_rs::transforms::eval(arrays)?;
+        }
+        Ok(())
+    }
+
+    /// An error about the tensor `name` of this module.
+    pub(crate) fn invalid(&self, name: &str, complaint: impl Display) -> Error {
+        self.module().invalid(name, complaint)
+    }
+
+    fn module(&self) -> StoredModule<'_> {
+        let Self { access, kernels, dtype, usually_dense, .. } = *self;
+        StoredModule {
+            checkpoint: &self.checkpoint,
+            scope: &self.scope,
+            access,
+            kernels,
+            dtype,
+            usually_dense,
+        }
+    }
+}
+
+/// What a model took from the checkpoint, and what it left.
+impl Weights {
+    /// How many parameters have been taken. A packed word counts for each weight in it.
+    pub fn parameters(&self) -> u64 {
+        self.checkpoint.tally.parameters()
+    }
+
+    /// The memory that the weights taken so far occupy.
+    pub fn bytes(&self) -> u64 {
+        self.checkpoint.tally.bytes()
+    }
+
+    /// The names of the tensors that no layer has taken or [skipped](Self::skipped), in order.
+    pub fn unused_tensors(&self) -> Vec<String> {
+        self.checkpoint.store.unused()
+    }
+
+    /// The unused tensors that the model may have been trained to compute with.
+    pub fn unused_within_model(&self) -> Vec<String> {
+        self.checkpoint.store.unused_of_kind(Unused::Within)
+    }
+
+    /// The unused tensors that lie outside the model, and are of no known kind.
+    pub fn unused_beside_model(&self) -> Vec<String> {
+        self.checkpoint.store.unused_of_kind(Unused::Beside)
+    }
+
+    /// The checkpoint's quantisation formats in words, or `None` if it is not quantised.
+    pub fn describe_quantization(&self) -> Option<String> {
+        self.checkpoint.quantization.describe()
+    }
+
+    /// Whether the weights are stored in FP8.
+    pub fn is_fp8(&self) -> bool {
+        matches!(self.checkpoint.quantization, Quantization::Fp8(_))
+    }
+
+    /// Fails if the weights are in a format that MLX cannot compute with.
+    pub fn check_loadable(&self) -> Result<()> {
+        self.checkpoint.quantization.check_loadable()
     }
 }

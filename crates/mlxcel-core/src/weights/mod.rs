@@ -1,9 +1,14 @@
 //! A checkpoint's tensors: from its files to a model's layers, and to a converted copy.
+//!
+//! Layers see only [`Weights`]. Tensors stay lazy until a layer takes them, so a model can be
+//! measured or checked by the code that loads it, with nothing loaded.
 
+mod checkpoint;
 mod convert;
 mod files;
 mod fp8;
 mod loader;
+mod module;
 mod quantization;
 mod reader;
 mod scope;
@@ -12,7 +17,7 @@ mod store;
 mod tally;
 #[cfg(test)]
 mod tests;
-mod unread;
+mod unused;
 mod writer;
 
 pub use convert::Conversion;

@@ -83,11 +83,12 @@ impl Quantization {
         let Self::Mlx { default, modules } = self else {
             return None;
         };
-        let own = modules.iter().find(|(name, _)| name == without_wrappers(module));
-        own.map_or(Some(*default), |(_, format)| *format)
+        let listed = modules.iter().find(|(name, _)| name == without_wrappers(module));
+        listed.map_or(Some(*default), |(_, format)| *format)
     }
 
-    /// What a quantised module may be in, the likeliest first. Converters do not name them all.
+    /// The formats that a quantised `module` may have, the likeliest first. Converters do not list
+    /// every module's format in the config.
     pub fn candidates(&self, module: &str) -> Vec<Format> {
         let Self::Mlx { default, .. } = self else {
             return Vec::from_iter(self.of(module));
@@ -124,7 +125,8 @@ impl Quantization {
     }
 }
 
-/// Converters disagree on these prefixes, even between one checkpoint's config and its tensors.
+/// `module` without its `model.` and `language_model.` prefixes. Converters disagree on those, even
+/// between one checkpoint's config and its tensors.
 fn without_wrappers(mut module: &str) -> &str {
     while let Some(rest) =
         ["model.", "language_model."].iter().find_map(|prefix| module.strip_prefix(prefix))

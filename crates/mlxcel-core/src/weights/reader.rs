@@ -1,4 +1,4 @@
-//! Opens a safetensors file through MLX, which reads each tensor when it is first evaluated.
+//! Opens a safetensors file through MLX, which loads each tensor when it is first evaluated.
 
 #![allow(unsafe_code)]
 
@@ -17,7 +17,7 @@ use mlx_sys::{mlx_io_vtable, mlx_map_string_to_array};
 use crate::backend::ffi;
 use crate::{Error, Result};
 
-/// A file whose first bytes MLX is shown otherwise.
+/// A file that MLX sees with `start` in place of its first bytes, which hold the header.
 pub(super) struct Masked {
     file: File,
     size: u64,
@@ -30,7 +30,7 @@ impl Masked {
         Self { file, size, start, position: AtomicU64::new(0) }
     }
 
-    /// All of `buffer`, or nothing.
+    /// Fills `buffer` and returns its length, or returns 0 on failure.
     fn read_at(&self, buffer: &mut [u8], offset: usize) -> usize {
         if self.file.read_exact_at(buffer, offset as u64).is_err() {
             return 0;
@@ -55,8 +55,9 @@ impl Masked {
     }
 }
 
-/// The tensors `names` of the file at `path`, which need not be UTF-8, or else of `masked`.
-pub(super) fn load(
+/// The lazy tensors `names`, from `masked` if it is given, and otherwise from the file at `path`.
+/// Unlike mlx-rs, this accepts a path that is not UTF-8.
+pub(super) fn open(
     path: &Path,
     masked: Option<Masked>,
     names: Vec<String>,
@@ -109,7 +110,7 @@ unsafe fn find(tensors: mlx_map_string_to_array, name: &str) -> Option<Array> {
     }
 }
 
-/// MLX calls each of these with the `Masked` that `load` gave it, and with a buffer of `count` bytes.
+/// MLX calls each callback with the `Masked` that `open` gave it, and with a buffer of `count` bytes.
 const VTABLE: mlx_io_vtable = mlx_io_vtable {
     is_open: Some(always),
     good: Some(always),

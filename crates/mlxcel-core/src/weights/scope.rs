@@ -7,7 +7,7 @@ use std::rc::Rc;
 pub(super) struct Scope {
     /// The module that names are relative to.
     path: String,
-    /// Each module's usual name, and this checkpoint's.
+    /// Pairs of a module's usual name and its name in this checkpoint.
     renames: Rc<[(&'static str, String)]>,
 }
 
@@ -21,21 +21,21 @@ impl Scope {
     }
 
     pub fn renamed(&self, renames: &[(&'static str, &str)]) -> Self {
-        let renames = renames.iter().map(|&(usual, own)| (usual, own.into())).collect();
+        let renames = renames.iter().map(|&(usual, stored)| (usual, stored.into())).collect();
         Self { path: self.path.clone(), renames }
     }
 
     pub fn full_name(&self, name: &str) -> String {
-        let name = self.own_name(name);
+        let name = self.stored_name(name);
         if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
     }
 
-    fn own_name(&self, name: &str) -> String {
-        for (usual, own) in self.renames.iter() {
+    fn stored_name(&self, name: &str) -> String {
+        for (usual, stored) in self.renames.iter() {
             if let Some(rest) = name.strip_prefix(usual)
                 && (rest.is_empty() || rest.starts_with('.'))
             {
-                return format!("{own}{rest}");
+                return format!("{stored}{rest}");
             }
         }
         name.to_owned()

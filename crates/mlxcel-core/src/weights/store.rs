@@ -9,7 +9,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::files::{self, Contents, FLOATS};
 use super::fp8::Fp8;
-use super::unread::{Unread, part_of};
+use super::unused::{Unused, part_of};
 use super::writer::Planned;
 use crate::{Error, Result};
 
@@ -18,10 +18,10 @@ pub(super) struct Store {
     folder: PathBuf,
     tensors: RefCell<HashMap<String, Array>>,
     unreadable: HashMap<String, safetensors::Dtype>,
-    /// The names of tensors that are left here on purpose.
+    /// The names of tensors that are left unused on purpose.
     skipped: RefCell<HashSet<String>>,
     /// The parts of the model from which a tensor was taken.
-    read_parts: RefCell<HashSet<String>>,
+    used_parts: RefCell<HashSet<String>>,
     /// Tensors that have been taken, and are still on the disk.
     queued: RefCell<Vec<Array>>,
 }
@@ -40,7 +40,8 @@ impl Store {
     pub fn widen(&self, fp8: Fp8) -> Result<()> {
         let mut tensors = Planned::all_stored(self.tensors.take());
         fp8.widen(&mut tensors, Dtype::Bfloat16)?;
-        self.tensors.replace(tensors.into_iter().map(|(name, own)| (name, own.array)).collect());
+        self.tensors
+            .replace(tensors.into_iter().map(|(name, tensor)| (name, tensor.array)).collect());
         Ok(())
     }
 
@@ -59,7 +60,7 @@ impl Store {
 
     /// Removes a tensor, which must have `shape` and one of the `allowed` types.
     pub fn take(&self, name: &str, shape: &[i32], allowed: &[Dtype]) -> Result<Array> {
-        self.read_parts.borrow_mut().insert(part_of(name).to_owned());
+        self.used_parts.borrow_mut().insert(part_of(name).to_owned());
         let complaint = match self.tensors.borrow_mut().remove(name) {
             None => match self.unreadable.get(name) {
                 Some(dtype) => format!("has type {dtype}, which MLX cannot read"),
@@ -109,10 +110,10 @@ impl Store {
         names
     }
 
-    /// Those of [`Self::unused`] that are of one kind.
-    pub fn unread(&self, kind: Unread) -> Vec<String> {
+    /// The [unused](Self::unused) names of one kind.
+    pub fn unused_of_kind(&self, kind: Unused) -> Vec<String> {
         let mut names = self.unused();
-        names.retain(|name| Unread::of(name, &self.read_parts.borrow()) == kind);
+        names.retain(|name| Unused::of(name, &self.used_parts.borrow()) == kind);
         names
     }
 
@@ -120,9 +121,9 @@ impl Store {
         self.queued.borrow_mut().push(tensor);
     }
 
-    /// Reads the queued tensors side by side, and lets go of them.
-    pub fn read_queued(&self) -> Result<()> {
-        files::read(self.queued.take()).map_err(|error| files::explain(&self.folder, error))
+    /// Loads the queued tensors in parallel, and empties the queue.
+    pub fn load_queued(&self) -> Result<()> {
+        files::load(self.queued.take()).map_err(|error| files::explain(&self.folder, error))
     }
 
     pub fn invalid(&self, name: &str, complaint: impl Display) -> Error {

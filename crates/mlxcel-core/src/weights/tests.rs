@@ -1,4 +1,4 @@
-//! When tensors leave the disk, and which never do.
+//! When tensors are loaded from the disk, and which never are.
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,7 @@ fn reading_is_a_step_of_its_own_before_any_cast() {
     let weights = open("llama");
     let widened = weights.at("lm_head").matrix(&[320, 64]).unwrap().values;
     assert_eq!(pending_operations(&[&widened]), ["Load", "AsType"]);
-    weights.read([]).unwrap();
+    weights.evaluate([]).unwrap();
     assert_eq!(pending_operations(&[&widened]), ["AsType"]);
 }
 
@@ -38,7 +38,7 @@ fn verifying_reads_nothing() {
     let (folder, config) = fixture("llama");
     let weights = Weights::to_verify(&folder, &config, Precision::F32, KernelChoice::Mlx).unwrap();
     let norm = weights.tensor("model.norm.weight", &[64]).unwrap();
-    weights.read([]).unwrap();
+    weights.evaluate([]).unwrap();
     assert!(waits_for_the_disk(&norm));
 }
 
@@ -62,7 +62,7 @@ fn a_conversion_reads_each_tensor_before_it_computes_with_it() {
         let plan = conversion.plan(&folder, &config).unwrap().0;
         assert!(plan.iter().all(|(_, tensor)| waits_for_the_disk(&tensor.array)), "{name}");
         for (tensor_name, tensor) in plan {
-            assert!(!waits_for_the_disk(&tensor.read_sources().unwrap()), "{name} {tensor_name}");
+            assert!(!waits_for_the_disk(&tensor.load_sources().unwrap()), "{name} {tensor_name}");
         }
     }
 }

@@ -13,7 +13,7 @@ use serde_json::{Map, json};
 use super::files;
 use crate::{Error, Result};
 
-/// As in mlx-lm.
+/// The largest shard, as in mlx-lm.
 const SHARD_BYTES: usize = 5 << 30;
 
 /// A tensor that has not been computed yet.
@@ -34,9 +34,9 @@ impl Planned {
         Self { array, sources: self.sources.clone() }
     }
 
-    /// The tensor, which no longer waits for the disk.
-    pub fn read_sources(self) -> Result<Array> {
-        files::read(self.sources)?;
+    /// Loads the sources from the disk, and returns the tensor, which is still lazy.
+    pub fn load_sources(self) -> Result<Array> {
+        files::load(self.sources)?;
         Ok(self.array)
     }
 }
@@ -83,8 +83,8 @@ fn write_shard(path: &Path, tensors: Named, format: &str) -> Result<()> {
     let mut file = File::create(path).map_err(failed)?;
     file.write_all(&header).map_err(failed)?;
     for (_, tensor) in tensors.into_iter().filter(|(_, tensor)| tensor.array.size() > 0) {
-        let tensor = tensor.read_sources()?;
-        // Rows, since an axis cannot count the bytes of a large tensor.
+        let tensor = tensor.load_sources()?;
+        // Kept as rows, since a large tensor has more bytes than one axis can hold.
         let rows =
             tensor.reshape(&[-1, tensor.shape().last().copied().unwrap_or(1)])?.contiguous()?;
         let bytes = rows.view_dtype(Dtype::Uint8)?;
@@ -94,7 +94,7 @@ fn write_shard(path: &Path, tensors: Named, format: &str) -> Result<()> {
     file.sync_all().map_err(failed)
 }
 
-/// What comes before the tensors' bytes: its own length, and their names, types and places.
+/// The safetensors header: its length, and each tensor's name, type, shape and offsets.
 fn header(tensors: &Named, format: &str) -> Result<Vec<u8>> {
     let mut descriptions = Vec::new();
     let mut end = 0;
@@ -113,7 +113,8 @@ fn header(tensors: &Named, format: &str) -> Result<Vec<u8>> {
 }
 
 fn stored_type(name: &str, dtype: Dtype) -> Result<safetensors::Dtype> {
-    let stored = files::TYPES.iter().find(|(_, own)| *own == dtype).map(|(stored, _)| *stored);
+    let stored =
+        files::TYPES.iter().find(|(_, loaded)| *loaded == dtype).map(|(stored, _)| *stored);
     stored.ok_or_else(|| {
         Error::model(format!("tensor {name} has type {dtype:?}, which cannot be converted"))
     })

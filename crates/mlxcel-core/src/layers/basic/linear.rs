@@ -153,7 +153,7 @@ impl UnreadLinear {
 
     pub fn read(self, weights: &Weights) -> Result<Linear> {
         let weight = weights.arrange(self.matrix)?;
-        weights.read(&self.bias)?;
+        weights.evaluate(&self.bias)?;
         Ok(Linear::new(weight, self.bias, self.origin, weights))
     }
 

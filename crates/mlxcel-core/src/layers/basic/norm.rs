@@ -30,7 +30,7 @@ impl Norm {
     pub(crate) fn unit_length(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
         let ones = ops::ones_dtype(&[width], weights.dtype())?;
         let weight = scale(&ones, (width as f32).powf(-0.5))?;
-        weights.read([&weight])?;
+        weights.evaluate([&weight])?;
         Ok(Self::new(weight, epsilon / width as f32, weights))
     }
 

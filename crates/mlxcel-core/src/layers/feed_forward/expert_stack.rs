@@ -42,10 +42,10 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
         let matrix = if experts.has(&format!("{name}_blocks")) {
             experts.mxfp4_blocks(name, [count, outputs, inputs])?
         } else if is_transposed {
-            let stored = experts.unread_floats(name, &[count, inputs, outputs])?;
+            let stored = experts.lazy_floats(name, &[count, inputs, outputs])?;
             Matrix::dense(stored.swap_axes(1, 2)?.contiguous()?)
         } else {
-            Matrix::dense(experts.unread_floats(name, &[count, outputs, inputs])?)
+            Matrix::dense(experts.lazy_floats(name, &[count, outputs, inputs])?)
         };
         let bias = expert.bias.then(|| experts.tensor(&format!("{name}_bias"), &[count, outputs]));
         Ok(UnreadLinear { matrix, bias: bias.transpose()?, origin })

@@ -6,8 +6,8 @@ use crate::Result;
 use crate::lora::{AdapterFile, Merged, Merger, Origins};
 use crate::weights::writer::Tensors;
 
-/// `tensors` are in `f32`, with their experts stacked. Returns whether the head got a matrix of its
-/// own, where it had shared the embedding's.
+/// Fuses the adapter in `folder` into `tensors`, which are in `f32` with their experts stacked.
+/// Returns whether that untied the LM head from the embedding.
 pub(super) fn fuse(tensors: &mut Tensors, folder: &Path, origins: &Origins) -> Result<bool> {
     let file = AdapterFile::read(folder)?;
     let mut merger = Merger::new(&file, origins);

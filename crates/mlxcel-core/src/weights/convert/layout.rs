@@ -1,4 +1,5 @@
-//! Lays tensors out as mlx-lm does. It would do so itself on loading, but not once they are quantised.
+//! Lays tensors out as mlx-lm does. mlx-lm rearranges float tensors as it loads them, but not
+//! quantised ones.
 
 use mlx_rs::{Array, ops};
 
@@ -38,7 +39,7 @@ pub(super) fn names_in_mlx(module: &str, config: &Config) -> Vec<String> {
         ("lm_head", "language_model.lm_head"),
     ];
     let renamed = (RENAMED.iter().filter(|_| config.raw("text_config").is_some()))
-        .find_map(|(stored, own)| Some(format!("{own}{}", module.strip_prefix(stored)?)));
+        .find_map(|(stored, in_mlx)| Some(format!("{in_mlx}{}", module.strip_prefix(stored)?)));
     [module.to_owned()].into_iter().chain(renamed).collect()
 }
 
@@ -90,7 +91,7 @@ fn divide_stacks(
     Ok(())
 }
 
-/// Stacks the projection `part` of experts that have a tensor each.
+/// Stacks the projection `part` of experts that are stored one tensor an expert.
 fn stack_experts(tensors: &mut Tensors, module: &str, part: &str) -> Result<()> {
     let experts: Vec<Planned> = (0..)
         .map_while(|expert| tensors.remove(&format!("{module}.experts.{expert}.{part}.weight")))
@@ -122,7 +123,8 @@ fn rename_dense_projections(tensors: &mut Tensors) {
         std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
 }
 
-/// mlx-lm keeps gate and up apart, but for an MLP that is shared beside experts.
+/// Splits Granite's joined gate and up projections, as mlx-lm does everywhere but in the shared
+/// MLP of a model with experts.
 fn rearrange_granite(tensors: &mut Tensors) -> Result<()> {
     let has_experts = tensors.keys().any(|name| name.contains(".block_sparse_moe."));
     let [stored, wanted] = match has_experts {
@@ -144,7 +146,8 @@ fn rearrange_granite(tensors: &mut Tensors) -> Result<()> {
     Ok(())
 }
 
-/// mlx-lm takes stacked experts as the sign that all of this has been done.
+/// Transposes the convolutions and adds 1 to the norm weights. mlx-lm would do that as it loads, but
+/// not once the experts are stacked.
 fn rearrange_qwen3_next(tensors: &mut Tensors) -> Result<()> {
     const STORED_LESS_ONE: [&str; 5] =
         [".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm"];

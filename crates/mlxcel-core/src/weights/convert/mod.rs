@@ -23,14 +23,18 @@ const KEPT_WIDE: [&str; 4] = ["A_log", "e_score_correction_bias", "expert_bias",
 
 /// What to do to a checkpoint.
 #[derive(Clone, Debug, Default)]
-#[doc(hidden)]
 pub struct Conversion {
+    /// Whether to quantise the matrices.
     pub quantize: bool,
+    /// `affine`, `mxfp4`, `mxfp8` or `nvfp4`. `None` is `affine`.
     pub mode: Option<String>,
+    /// The bits of each weight. `None` is the mode's default.
     pub bits: Option<i32>,
+    /// The weights that share a scale. `None` is the mode's default.
     pub group_size: Option<i32>,
+    /// Whether to turn quantised matrices back into floats.
     pub dequantize: bool,
-    /// `Auto` keeps the stored type.
+    /// The type of the floats. `Auto` keeps the stored type.
     pub precision: Precision,
 }
 
@@ -56,7 +60,8 @@ impl Conversion {
         Self::write_planned(tensors, &converted_config, source, target)
     }
 
-    /// Refuses to round what an adapter is fused into: its changes are often smaller than one step.
+    /// Refuses to quantise or narrow a fused model: an adapter's changes are often smaller than one
+    /// rounding step.
     pub fn check_fusing(&self) -> Result<()> {
         if self.quantize || !matches!(self.precision, Precision::Auto | Precision::F32) {
             return Err(Error::input(
@@ -67,7 +72,8 @@ impl Conversion {
         Ok(())
     }
 
-    /// Writes the model in `f32`, with the adapter in `folder`. `origins` are the model's.
+    /// Writes the model in `f32`, with the adapter in `folder` fused in. `origins` describes the
+    /// model's linear layers.
     pub fn write_fused(
         source: &Path,
         config: &Config,
@@ -111,7 +117,7 @@ impl Conversion {
             .map_err(|error| Error::writing(&path, error))
     }
 
-    /// The converted tensors, with nothing read or computed yet.
+    /// The converted tensors, with nothing loaded or computed yet.
     pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<(Named, Formats)> {
         let format = self.format()?;
         let dtype = self.dtype().map(|(dtype, _)| dtype);
@@ -152,15 +158,15 @@ impl Conversion {
         }
         if let Some(format) = self.format()? {
             let mut settings = describe(format);
-            // What came quantised keeps its own format.
+            // A module that was already quantised keeps its format.
             for module in tensors.iter().filter_map(|(name, _)| name.strip_suffix(".scales")) {
-                if let Some(own) = quantization.of(module) {
-                    settings[module] = describe(own);
+                if let Some(stored) = quantization.of(module) {
+                    settings[module] = describe(stored);
                 }
             }
-            for (module, own) in formats.iter().filter(|(_, own)| *own != format) {
+            for (module, fitted) in formats.iter().filter(|(_, fitted)| *fitted != format) {
                 for name in layout::names_in_mlx(module, config) {
-                    settings[name] = describe(*own);
+                    settings[name] = describe(*fitted);
                 }
             }
             fields.extend(KEYS.map(|key| (key.to_owned(), settings.clone())));

@@ -8,13 +8,13 @@ use crate::weights::quantization::Quantization;
 use crate::weights::writer::{Named, Planned, Tensors};
 use crate::{Error, Result};
 
-/// By module.
+/// The format of each module that was quantised.
 pub(super) type Formats = Vec<(String, Format)>;
 
-/// Parts of the names of a tower's tensors.
+/// A tensor with one of these in its name belongs to a vision tower, which stays unquantised.
 pub(super) const TOWERS: [&str; 2] = ["vision", "visual"];
-/// The same for the other modules that stay unquantised. Like towers, most are small and sensitive;
-/// latent attention takes its expansion apart when it loads.
+/// Name fragments of the other modules that stay unquantised. Most are small and sensitive, and
+/// latent attention splits `kv_b_proj` as it loads.
 const KEPT_WHOLE: [&str; 9] = [
     "projector",
     "connector",
@@ -29,7 +29,7 @@ const KEPT_WHOLE: [&str; 9] = [
 /// The tensors of a quantised module.
 const PARTS: [&str; 4] = ["weight", "scales", "biases", "global_scale"];
 
-/// The tensors, and the format of each module that was given one.
+/// Returns all the tensors, and the format of each module that it quantised.
 pub(super) fn quantize(tensors: Tensors, wanted: Format) -> Result<(Named, Formats)> {
     let (mut converted, mut formats) = (Vec::new(), Vec::new());
     for (name, tensor) in tensors {

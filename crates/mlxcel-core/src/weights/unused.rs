@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-/// What publishers and converters put around a model's parts.
+/// The prefixes that publishers and converters put before the names of a model's parts.
 const WRAPPERS: [&str; 7] =
     ["model", "language_model", "text_model", "backbone", "transformer", "bert", "roberta"];
-/// What follows the layers: a head, and an embedder's projections where mlx-embeddings puts them.
+/// The parts after the layers: the LM head, and mlx-embeddings' name for the `Dense` modules.
 const OUTPUT_PARTS: [&str; 2] = ["lm_head", "dense"];
-/// The parts that text can do without.
+/// The parts that plain text generation does not need.
 const OPTIONAL_PARTS: [&str; 12] = [
     "audio_tower",
     "connector",
@@ -22,7 +22,7 @@ const OPTIONAL_PARTS: [&str; 12] = [
     "vision_tower",
     "visual",
 ];
-/// Buffers that follow from the config or that only training reads, and the scales and ranges with which
+/// Buffers that follow from the config or that only training uses, and the scales and ranges with which
 /// other engines round activations.
 const BUFFERS: [&str; 20] = [
     "_extra_state",
@@ -48,29 +48,29 @@ const BUFFERS: [&str; 20] = [
 ];
 
 #[derive(Debug, Eq, PartialEq)]
-pub(super) enum Unread {
+pub(super) enum Unused {
     /// Known to change nothing.
     Harmless,
     /// Outside the model, as a trainer's value head is.
     Beside,
-    /// In the model, which may have been trained to compute with it.
+    /// Inside the model, so the answers may be wrong without it.
     Within,
 }
 
-impl Unread {
-    /// `read_parts` has the [`part_of`] each tensor that was taken.
-    pub fn of(name: &str, read_parts: &HashSet<String>) -> Self {
+impl Unused {
+    /// Classifies the tensor `name`. `used_parts` has [`part_of`] for each tensor that was taken.
+    pub fn of(name: &str, used_parts: &HashSet<String>) -> Self {
         let part = part_of(name);
         let last = name.rsplit('.').next().unwrap_or_default();
         let is_optional = OPTIONAL_PARTS.contains(&part);
         // A tower's `head` pools or classifies its features, which no language model asks for.
         if BUFFERS.contains(&last)
-            || is_optional && (!read_parts.contains(part) || name.contains(".head."))
+            || is_optional && (!used_parts.contains(part) || name.contains(".head."))
         {
             return Self::Harmless;
         }
         let is_wrapped_parameter = !name.starts_with(part) && matches!(last, "weight" | "bias");
-        if read_parts.contains(part) || OUTPUT_PARTS.contains(&part) || is_wrapped_parameter {
+        if used_parts.contains(part) || OUTPUT_PARTS.contains(&part) || is_wrapped_parameter {
             Self::Within
         } else {
             Self::Beside
