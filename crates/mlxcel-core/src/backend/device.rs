@@ -39,8 +39,8 @@ impl Device {
 
 const TF32: &CStr = c"MLX_ENABLE_TF32";
 
-/// Has the whole process multiply `f32` matrices exactly, which an M5 otherwise does not. The
-/// user's own `MLX_ENABLE_TF32` wins.
+/// Turns TF32 off for the whole process, so that an M5 multiplies `f32` matrices exactly. It does
+/// nothing if the user has set `MLX_ENABLE_TF32`.
 pub fn forbid_tf32() {
     if std::env::var_os(&*TF32.to_string_lossy()).is_none() {
         // SAFETY: the name is a C string.
@@ -48,13 +48,13 @@ pub fn forbid_tf32() {
     }
 }
 
-/// Whether MLX may round the operands of `f32` products, on a device that can.
+/// Whether MLX may round the operands of an `f32` matmul to TF32, on a device that has it.
 pub fn allows_tf32() -> bool {
     // SAFETY: the name is a C string.
     unsafe { mlx_sys::mlxcel_config_get(TF32.as_ptr(), 1) != 0 }
 }
 
-/// The memory that Metal can use without swapping: a part of the machine's. `None` on a CPU.
+/// Metal's recommended working set: the memory that it can use without swapping. `None` on a CPU.
 pub fn working_set_bytes() -> Option<u64> {
     // This also installs mlx-rs's error handler, without which a failure ends the process.
     mlx_rs::Device::try_default().ok()?;

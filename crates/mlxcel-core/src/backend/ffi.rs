@@ -11,9 +11,11 @@ use mlx_sys::{mlx_array, mlx_optional_dtype, mlx_optional_int, mlx_stream};
 use crate::backend::{Format, Mode, Packing};
 use crate::{Error, ErrorKind, Result};
 
+/// The null handle, which mlx-c takes for an optional array that is left out.
 pub(crate) const ABSENT: mlx_array = mlx_array { ctx: ptr::null_mut() };
 
-/// Until mlx-rs has made one fallible call, an MLX error ends the process.
+/// Makes MLX's errors recoverable. They end the process until mlx-rs installs its handler, which it
+/// does in its first fallible call.
 pub(crate) fn install_error_handler() {
     static HANDLER: std::sync::Once = std::sync::Once::new();
     HANDLER.call_once(|| drop(Array::from_int(0).reshape(&[1])));
@@ -30,7 +32,7 @@ fn stream() -> Stream {
     Stream::thread_local_or_default()
 }
 
-/// Runs an operation that writes one new array. mlx-rs keeps the message of a failure to itself,
+/// Runs an operation that writes one new array. mlx-rs does not expose MLX's error message,
 /// so the error names the operands instead.
 fn make(
     name: &str,
@@ -40,6 +42,7 @@ fn make(
     make_on(&stream(), name, operands, call)
 }
 
+/// Like [`make`], on `stream`.
 pub(crate) fn make_on(
     stream: &Stream,
     name: &str,
@@ -130,7 +133,7 @@ pub(crate) fn scatter(
     })
 }
 
-/// `x`, which is then not ready before `others` are.
+/// `x`, with `others` as dependencies: evaluating the result evaluates them too.
 pub(crate) fn depends(x: &Array, others: &[Array]) -> Result<Array> {
     let handles = Vec::from_iter(others.iter().map(Array::as_ptr));
     // SAFETY: the handles are live, the pointer comes with its length, the results are read only if
@@ -257,8 +260,8 @@ pub(crate) fn dequantize(values: &Array, packing: &Packing, dtype: Dtype) -> Res
     })
 }
 
-/// MLX's gated delta rule, on queries, keys, values, decays, update rates and a state. Where it has
-/// no kernel for their shapes, it builds a graph for each token.
+/// MLX's gated delta rule, on queries, keys, values, decays, update rates and a state. Where MLX
+/// has no kernel for their shapes, it builds a graph for each token.
 pub(crate) fn gated_delta_update(operands: [&Array; 6]) -> Result<[Array; 2]> {
     let handles = operands.map(Array::as_ptr);
     let mut state = ABSENT;

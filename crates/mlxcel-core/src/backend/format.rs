@@ -7,6 +7,7 @@ use mlx_rs::Array;
 
 use crate::{Config, Result};
 
+/// MLX's quantisation modes.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Mode {
     Affine,
@@ -38,6 +39,7 @@ impl Mode {
     }
 }
 
+/// A quantisation format. `group` is the number of weights that share a scale.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Format {
     pub mode: Mode,
@@ -70,7 +72,7 @@ impl Format {
         })
     }
 
-    /// This format with the largest group, up to its own, that divides rows of `inputs` weights.
+    /// This format with the largest group size, up to its present one, that divides rows of `inputs` weights.
     pub fn fitted_to(self, inputs: i32) -> Option<Self> {
         let smaller = self.mode.choices().1.iter().filter(|&&group| group <= self.group);
         let formats = smaller.map(|&group| Self { group, ..self });
@@ -97,7 +99,7 @@ impl fmt::Display for Format {
     }
 }
 
-/// What turns packed codes back into numbers.
+/// The scales and biases that dequantise packed codes.
 #[derive(Clone)]
 pub(crate) struct Packing {
     pub scales: Array,

@@ -72,7 +72,7 @@ impl Matrix {
         self.map(|array| narrow(array, -2, range.clone()))
     }
 
-    /// Sorts out rows that come as `groups` repeats of one run of each of these sizes.
+    /// Splits rows that are interleaved, as [`deinterleave`] does.
     pub fn deinterleave<const N: usize>(&self, groups: i32, sizes: [i32; N]) -> Result<[Self; N]> {
         let part = |index: usize| {
             self.map(|array| Ok(deinterleave(array, -2, groups, sizes)?[index].clone()))
@@ -81,6 +81,7 @@ impl Matrix {
         Ok(std::array::from_fn(|index| parts[index].clone()))
     }
 
+    /// The dequantised matrix, in `dtype`.
     pub fn to_floats(&self, dtype: Dtype) -> Result<Array> {
         // Scales are widened first, since MLX unpacks in their type.
         let widened = self.map(|array| {
@@ -104,10 +105,10 @@ impl Matrix {
 /// The row scales of `values`, from nvfp4's `global_scale`: each matrix's largest magnitude.
 pub(crate) fn row_scales(global_scale: &Array, values: &Array) -> Result<Array> {
     /// The largest 8-bit scale times the largest 4-bit code.
-    const LARGEST_PRODUCT: f32 = 448.0 * 6.0;
+    const LARGEST_VALUE: f32 = 448.0 * 6.0;
     let rows = &values.shape()[..values.ndim() - 1];
     let by_matrix = [&rows[..rows.len() - 1], &[1, 1]].concat();
-    let factors = cast(global_scale, Dtype::Float32)?.divide(Array::from_f32(LARGEST_PRODUCT))?;
+    let factors = cast(global_scale, Dtype::Float32)?.divide(Array::from_f32(LARGEST_VALUE))?;
     Ok(mlx_rs::ops::broadcast_to(factors.reshape(&by_matrix)?, &[rows, &[1]].concat())?
         .contiguous()?)
 }

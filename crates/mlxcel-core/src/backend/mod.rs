@@ -1,4 +1,6 @@
-//! Everything that touches MLX or the processor directly. It imports no other folder of this crate.
+//! What the layers compute with: the device, array operations, quantised matrices and kernels.
+//!
+//! It imports no other folder of this crate.
 
 pub mod device;
 pub(crate) mod ffi;

@@ -48,7 +48,7 @@ pub fn narrow(x: &Array, axis: i32, range: Range<i32>) -> Result<Array> {
     }
 }
 
-/// The parts of `x` at `indices` along `axis`: a view if they count up, and otherwise one gather.
+/// The parts of `x` at `indices` along `axis`: a view if they are consecutive, and otherwise one gather.
 pub fn select_rows(x: &Array, axis: i32, indices: &[i32]) -> Result<Array> {
     match *indices {
         [first, ..] if indices.iter().copied().eq(first..first + indices.len() as i32) => {
@@ -73,13 +73,14 @@ pub fn split<const N: usize>(x: &Array, axis: i32, sizes: [i32; N]) -> Result<[A
     Ok(split_all(x, axis, &sizes)?.try_into().expect("N − 1 cuts make N parts"))
 }
 
-/// The same for a number of parts that a config decides.
+/// Like [`split`], for a number of parts that is known only at run time.
 pub fn split_all(x: &Array, axis: i32, sizes: &[i32]) -> Result<Vec<Array>> {
     let cuts: Vec<i32> = (1..sizes.len()).map(|part| sizes[..part].iter().sum()).collect();
     Ok(if cuts.is_empty() { vec![x.clone()] } else { x.split_at_indices(&cuts, axis)? })
 }
 
-/// Sorts out an axis that holds `groups` repeats of one run of each of these sizes.
+/// Splits an axis that holds `groups` repeats of a pattern of parts with these `sizes`. With two
+/// groups and sizes `[2, 1]`, `a a b a a b` becomes `a a a a` and `b b`.
 pub fn deinterleave<const N: usize>(
     x: &Array,
     axis: i32,
@@ -112,7 +113,7 @@ pub fn join(parts: &[Array], axis: i32) -> Result<Array> {
 /// `[B, L, H · D]` as `[B, H, L, D]`.
 pub fn split_heads(x: &Array, heads: i32) -> Result<Array> {
     Ok(match x.dim(1) {
-        // One row needs no transpose, which spares a decode step a node.
+        // One row needs no transpose, which saves a graph node in each decode step.
         1 => x.reshape(&[x.dim(0), heads, 1, -1])?,
         length => x.reshape(&[x.dim(0), length, heads, -1])?.swap_axes(1, 2)?,
     })
@@ -139,7 +140,7 @@ pub fn top_indices(x: &Array, k: i32) -> Result<Array> {
     bottom_indices(&x.negative()?, k)
 }
 
-/// The same for the `k` smallest.
+/// The indices of the `k` smallest values along the last axis, in no order.
 pub fn bottom_indices(x: &Array, k: i32) -> Result<Array> {
     narrow(&mlx_rs::ops::argpartition_axis(x, k - 1, -1)?, -1, 0..k)
 }

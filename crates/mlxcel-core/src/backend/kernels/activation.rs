@@ -1,10 +1,10 @@
-//! The element-wise functions between projections.
+//! Activation functions.
 
 use crate::{Config, Result};
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 pub use mlxcel_cpu::Activation;
-// Elsewhere that crate is not a dependency.
+// On other targets `mlxcel-cpu` is not a dependency, so its enum is included as source.
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
 include!("../../../../mlxcel-cpu/src/activation/function.rs");
 

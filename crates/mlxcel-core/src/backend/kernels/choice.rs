@@ -1,4 +1,4 @@
-//! The one place that decides who computes the heavy operations: MLX, or our CPU kernels.
+//! The one place that chooses between MLX's operations and mlxcel's CPU kernels.
 
 use std::env;
 
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub enum Precision {
     /// The checkpoint's type with MLX's operations. With the CPU kernels it is `f32`, rounded to
-    /// 8 bits on its way into a product with quantised weights other than mxfp8.
+    /// 8 bits on its way into a linear layer with quantised weights other than mxfp8.
     #[default]
     Auto,
     /// 32-bit floats: exact, and what references are compared in.
@@ -23,7 +23,7 @@ pub enum Precision {
     F16,
 }
 
-/// Who computes the heavy operations.
+/// Which kernels compute linear layers, attention and the other heavy operations.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum KernelChoice {
@@ -59,14 +59,12 @@ impl KernelChoice {
         &MlxKernels
     }
 
-    /// `mlx`, `avx2` or `avx512`.
-    #[doc(hidden)]
+    /// The name of the kernels that this choice gives here: `mlx`, `avx2` or `avx512`.
     pub fn name(self) -> &'static str {
         self.kernels().name()
     }
 
     /// The threads that these kernels use, or `None` if MLX decides that.
-    #[doc(hidden)]
     pub fn threads(self) -> Option<usize> {
         self.kernels().threads()
     }

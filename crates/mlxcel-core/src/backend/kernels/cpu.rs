@@ -1,4 +1,4 @@
-//! The heavy operations on `mlxcel-cpu`.
+//! [`Kernels`] on top of `mlxcel-cpu`.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -15,18 +15,18 @@ use crate::Result;
 use crate::backend::ops::{cast, count_to};
 use crate::backend::{Matrix, Mode};
 
-/// The most rows for which a product takes in the operations around it.
+/// The most rows for which a matmul is fused with the operations before and after it.
 const FUSED_ROWS: usize = 8;
 
-pub(super) struct OnCpu {
+pub(super) struct CpuKernels {
     pub cpu: Cpu,
-    /// Whether activations may be rounded to 8 bits for a product with quantised weights.
+    /// Whether activations may be rounded to 8 bits for a matmul with quantised weights.
     pub may_round: bool,
 }
 
-pub(super) fn detect(may_round: bool) -> Option<&'static OnCpu> {
-    static DETECTED: LazyLock<Option<[OnCpu; 2]>> = LazyLock::new(|| {
-        Cpu::detect().map(|cpu| [false, true].map(|may_round| OnCpu { cpu, may_round }))
+pub(super) fn detect(may_round: bool) -> Option<&'static CpuKernels> {
+    static DETECTED: LazyLock<Option<[CpuKernels; 2]>> = LazyLock::new(|| {
+        Cpu::detect().map(|cpu| [false, true].map(|may_round| CpuKernels { cpu, may_round }))
     });
     Some(&DETECTED.as_ref()?[usize::from(may_round)])
 }
@@ -47,13 +47,13 @@ fn as_weight(matrix: &Matrix) -> Weight<'_> {
     Weight { values: &matrix.values, packing }
 }
 
-fn as_low_rank(own: &LowRank) -> mlxcel_cpu::LowRank<&Array> {
-    let blocks = own.blocks.iter().map(|block| [block.ranks.clone(), block.outputs.clone()]);
+fn as_low_rank(adapter: &LowRank) -> mlxcel_cpu::LowRank<&Array> {
+    let blocks = adapter.blocks.iter().map(|block| [block.ranks.clone(), block.outputs.clone()]);
     mlxcel_cpu::LowRank {
-        down: &own.down,
-        up: &own.up,
+        down: &adapter.down,
+        up: &adapter.up,
         blocks: blocks.collect(),
-        affine: own.affine.as_ref().map(<[Array; 2]>::each_ref),
+        affine: adapter.affine.as_ref().map(<[Array; 2]>::each_ref),
     }
 }
 
@@ -84,7 +84,8 @@ impl Projection for TiledMatrix {
         bias: Option<&Array>,
         fusion: Fusion,
     ) -> Option<Result<Array>> {
-        // Many rows want all threads for what comes before, and narrower types round between operations.
+        // With many rows, the norm or gate is faster as a node of its own, on all threads. Types
+        // narrower than `f32` round between operations, so fusing would change their results.
         let gains = x.size() <= FUSED_ROWS * x.dim(-1) as usize && x.dtype() == Dtype::Float32;
         let before = match fusion.before {
             Before::Nothing => mlxcel_cpu::Before::Nothing,
@@ -113,7 +114,7 @@ impl Projection for TiledMatrix {
     }
 }
 
-impl Kernels for OnCpu {
+impl Kernels for CpuKernels {
     fn name(&self) -> &'static str {
         self.cpu.name()
     }
@@ -141,14 +142,15 @@ impl Kernels for OnCpu {
 
     fn add_low_rank(
         &self,
-        product: &Array,
+        base: &Array,
         x: &Array,
         adapters: &[Option<&LowRank>],
-        owners: Arc<[Option<usize>]>,
+        row_adapters: Arc<[Option<usize>]>,
         outputs: &Range<i32>,
     ) -> Option<Result<Array>> {
-        let adapters = adapters.iter().map(|own| own.map(as_low_rank)).collect();
-        let adapted = self.cpu.add_low_rank(product, x, adapters, owners, outputs.start as usize);
+        let adapters = adapters.iter().map(|adapter| adapter.map(as_low_rank)).collect();
+        let adapted =
+            self.cpu.add_low_rank(base, x, adapters, row_adapters, outputs.start as usize);
         Some(adapted.map_err(Into::into))
     }
 
@@ -195,7 +197,7 @@ impl Kernels for OnCpu {
     fn attention(
         &self,
         queries: &Array,
-        seen: &[Matrix; 2],
+        kv: &[Matrix; 2],
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array> {
@@ -203,10 +205,10 @@ impl Kernels for OnCpu {
         match visible {
             Visible::Ranges(ranges, origin) => {
                 let visible = mlxcel_cpu::Visible { ranges, origin: origin as usize };
-                let seen = seen.each_ref().map(as_weight);
-                Ok(self.cpu.attention(queries, seen, *scale, *soft_cap, sinks.as_ref(), visible)?)
+                let kv = kv.each_ref().map(as_weight);
+                Ok(self.cpu.attention(queries, kv, *scale, *soft_cap, sinks.as_ref(), visible)?)
             }
-            Visible::Mask(_) => MlxKernels.attention(queries, seen, options, visible),
+            Visible::Mask(_) => MlxKernels.attention(queries, kv, options, visible),
         }
     }
 
@@ -241,7 +243,7 @@ impl Kernels for OnCpu {
                 self.cpu.gated_delta(layer, [x, beta, decay], [recent, memory])?;
             Ok([cast(&y, x.dtype())?, cast(&next, recent.dtype())?, memory])
         };
-        // A kernel takes no empty array, which is the state of a convolution with one tap.
+        // A convolution with one tap has an empty state, and the kernels take no empty array.
         (recent.size() > 0).then(run)
     }
 

@@ -1,4 +1,4 @@
-//! The heavy operations, whoever computes them.
+//! The [`Kernels`] trait, and the operands of its methods.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -13,17 +13,17 @@ use crate::backend::Matrix;
 /// The angles of a rotary embedding.
 #[derive(Clone)]
 pub(crate) struct Rotation {
-    /// Radians a position, for each pair of features.
+    /// The radians that each pair of features turns by for each position.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub frequencies: Arc<[f32]>,
-    /// Their reciprocals, which MLX wants.
+    /// The reciprocals of the frequencies, which MLX takes.
     pub periods: Array,
     /// Whether a pair is two neighbours, rather than one feature from each half.
     pub interleaved: bool,
 }
 
 impl Rotation {
-    /// A pair whose frequency is 0 stays exactly as it is.
+    /// A pair whose frequency is 0 is not rotated.
     pub fn new(frequencies: Vec<f32>, interleaved: bool) -> Self {
         let periods = frequencies.iter().map(|frequency| frequency.recip());
         let periods = Array::from_iter(periods, &[frequencies.len() as i32]);
@@ -35,7 +35,7 @@ impl Rotation {
 #[derive(Clone, Default)]
 pub(crate) struct Positions {
     pub values: Arc<[i32]>,
-    /// The same as `[L]`, unless they simply count up from the first.
+    /// `values` as an array `[L]`, or `None` if they are consecutive.
     pub offsets: Option<Array>,
 }
 
@@ -47,12 +47,12 @@ impl Positions {
     }
 }
 
-/// How scores become weights.
+/// What attention does to its scores before the softmax.
 #[derive(Clone)]
 pub(crate) struct AttentionOptions {
     pub scale: f32,
     pub soft_cap: Option<f32>,
-    /// `[H]`: a score for each head that takes its share of the softmax and has no value.
+    /// Attention sinks, `[H]`: for each head, a score that joins the softmax and has no value.
     pub sinks: Option<Array>,
 }
 
@@ -65,14 +65,15 @@ impl AttentionOptions {
 /// The keys that each query sees.
 #[derive(Clone, Copy)]
 pub(crate) enum Visible<'a> {
-    /// A range for each query, the same in every batch row, and the first key's own position.
+    /// A range of keys for each query, shared by all batch rows, and the first key's position in
+    /// its sequence.
     Ranges(&'a [Range<i32>], #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))] i32),
     /// `[B, H, L, S]` booleans.
     Mask(&'a Array),
 }
 
-/// Keeps the `top_k` likeliest tokens, unless that is 0, and of those no more than the fewest that
-/// hold `top_p` of all the probability.
+/// Top-k and top-p filtering. A token must pass both, and each sees the unfiltered probabilities.
+/// A `top_k` of 0 is no limit.
 #[derive(Clone, Copy)]
 pub(crate) struct Filter {
     pub top_k: usize,
@@ -85,7 +86,7 @@ pub(crate) struct Scan {
     pub x: Array,
     /// `[B, L, H]`.
     pub dt: Array,
-    /// Decay rates: `[H, N]`, or `[H, 1]` where a head has one.
+    /// Decay rates: `[H, N]`, or `[H, 1]` where each head has a single rate.
     pub a: Array,
     /// `[B, L, G, N]`.
     pub b: Array,
@@ -103,16 +104,19 @@ pub(crate) struct Delta {
     pub values: Array,
     /// `[B, L, H]`, in `f32`.
     pub log_decay: Array,
-    /// `[B, L, H]`: how far each token moves what its key recalls towards its value.
+    /// `[B, L, H]`: the update rate, or how far the state moves towards the value for this key.
     pub beta: Array,
 }
 
 /// The weights of a gated delta layer between its projections.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(crate) struct DeltaLayer<'a> {
+    /// The kernel of the short convolution.
     pub taps: &'a Array,
     pub activation: Activation,
+    /// The epsilon of the L2 norm on queries and keys.
     pub length_epsilon: f32,
+    /// The decay rate of each head.
     pub rates: &'a Array,
     pub dt_bias: &'a Array,
     /// The weight and the epsilon of the last norm.
@@ -125,25 +129,28 @@ pub(crate) trait Kernels {
 
     fn threads(&self) -> Option<usize>;
 
-    /// Whether each operation is a launch on a device, so that sequences should share them.
+    /// Whether these are MLX's operations. Each of those is a launch on the device, so a batch
+    /// should use as few as it can.
     fn is_mlx(&self) -> bool;
 
+    /// The type of activations for `Precision::Auto`, given the type of the weights.
     fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype;
 
-    /// The type to keep a matrix in that is stored as `stored` and multiplies `activations`.
+    /// The type in which to keep a matrix, given its `stored` type and that of the `activations`.
     fn weight_dtype(&self, stored: Dtype, activations: Dtype) -> Dtype;
 
-    /// `matrix`, whose row scales are ignored, in the form that these kernels multiply.
+    /// Lays `matrix` out in the form that these kernels multiply. Its row scales are ignored.
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>>;
 
-    /// Adapts each row of the `product` of `x`, which has these `outputs`, if these kernels have that
-    /// as one operation. `owners` has the index of each row's adapter.
+    /// Adds each row's LoRA update to `base`, a linear layer's output for `x`, in one operation.
+    /// `None` if these kernels have no such operation. `row_adapters` indexes `adapters`, and
+    /// `outputs` says which of the layer's outputs `base` has.
     fn add_low_rank(
         &self,
-        _product: &Array,
+        _base: &Array,
         _x: &Array,
         _adapters: &[Option<&LowRank>],
-        _owners: Arc<[Option<usize>]>,
+        _row_adapters: Arc<[Option<usize>]>,
         _outputs: &Range<i32>,
     ) -> Option<Result<Array>> {
         None
@@ -162,11 +169,11 @@ pub(crate) trait Kernels {
     /// `activation(x)`, times `factor` if there is one.
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;
 
-    /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions count up.
+    /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions are consecutive.
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array>;
 
-    /// The rotated queries and keys and the values that lie side by side in `x`, `[B, L, _]`, if
-    /// these kernels have that as one operation. `heads` counts those of queries and of keys.
+    /// Splits a joined QKV output `[B, L, _]` into heads and applies RoPE, in one operation. `None`
+    /// if these kernels have no such operation. `heads` is the number of query and of key heads.
     fn rotated_heads(
         &self,
         _x: &Array,
@@ -182,7 +189,7 @@ pub(crate) trait Kernels {
     fn attention(
         &self,
         queries: &Array,
-        seen: &[Matrix; 2],
+        kv: &[Matrix; 2],
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array>;
@@ -197,9 +204,11 @@ pub(crate) trait Kernels {
     /// `[B, H, P, N]`. Returns `y` and the last state, both in `f32`.
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]>;
 
-    /// All that a gated delta layer does between its projections, if these kernels have that as one
-    /// operation. It takes what is convolved and the logits of beta and of the decay, and then the
-    /// convolution's and the rule's states. It returns the normed outputs and both next states.
+    /// Everything between a gated delta layer's projections, in one operation. `None` if these
+    /// kernels have no such operation.
+    ///
+    /// `inputs` are the convolution's input and the logits of beta and of the decay. `state` is the
+    /// convolution's state and the recurrent state. It returns the normed output and both new states.
     fn fused_delta(
         &self,
         _layer: DeltaLayer,
@@ -224,6 +233,6 @@ pub(crate) trait Kernels {
     /// The result is `f32`.
     fn max(&self, x: &Array) -> Result<Array>;
 
-    /// For each row of `logprobs`, `[R, V]`, the least that its filter keeps: `[R, 1]`.
+    /// For each row of `logprobs`, `[R, V]`, the lowest value that its filter keeps: `[R, 1]`.
     fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array>;
 }

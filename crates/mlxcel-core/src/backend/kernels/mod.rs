@@ -1,4 +1,5 @@
-//! The heavy operations, on MLX or on our CPU kernels.
+//! The [`Kernels`] trait and its two implementations: `mlx`, which is what Metal runs, and `cpu`,
+//! which calls `mlxcel-cpu` on x86-64 Linux.
 
 mod activation;
 mod choice;

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::backend::ops::{cast, count_to, narrow};
 use crate::backend::{Device, Matrix, ffi};
 
-/// What comes before and after a product.
+/// The operations to fuse with a matmul: one on its input, and adding a residual to its output.
 #[derive(Clone, Copy, Default)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(crate) struct Fusion<'a> {
@@ -18,23 +18,25 @@ pub(crate) struct Fusion<'a> {
     pub residual: Option<&'a Array>,
 }
 
+/// The operation on a fused matmul's input.
 #[derive(Clone, Copy, Default)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(crate) enum Before<'a> {
     #[default]
     Nothing,
-    /// With this weight and epsilon.
+    /// An RMS norm with this weight and epsilon.
     RmsNorm(&'a Array, f32),
     /// The activation of a row's first half, times its second.
     Gate(Activation),
 }
 
-/// `[out, in]`, or a stack `[count, out, in]`. A product has the type of its `x`.
+/// The weight of a linear layer: `[out, in]`, or a stack `[count, out, in]`. Results have the type
+/// of `x`.
 pub(crate) trait Projection {
     /// `x · weightᵀ + bias`. A stack takes no bias, and multiplies the heads of `[B, count, L, in]`.
     fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array>;
 
-    /// `before(x) · weightᵀ + bias + residual`, if these kernels gain by making that one operation.
+    /// `before(x) · weightᵀ + bias + residual` in one operation, or `None` if that gains nothing.
     fn multiply_fused(
         &self,
         _x: &Array,
@@ -47,16 +49,17 @@ pub(crate) trait Projection {
     /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array>;
 
-    /// The weights of the outputs `ids`, which must be in range.
+    /// The dequantised rows `ids`, which must be in range. This is the lookup of an embedding.
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array>;
 
-    /// Some of the outputs, in the same memory.
+    /// A view of the rows in `range`, which shares their memory.
     fn outputs(&self, range: Range<i32>) -> Result<Rc<dyn Projection>>;
 
+    /// Every array that it holds.
     fn arrays(&self) -> Vec<&Array>;
 }
 
-/// MLX's operations read a matrix as it is stored. Row scales are left to [`RowScaled`].
+/// MLX's operations multiply a matrix as it is stored. Row scales are left to [`RowScaled`].
 impl Projection for Matrix {
     fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
         let Some(packing) = &self.packing else {
@@ -70,12 +73,12 @@ impl Projection for Matrix {
     }
 
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        // MLX would count the rows in a launch of its own. Its kernel for sorted rows needs none named.
+        // Without row indices, MLX spends a launch on making them, except in its kernel for sorted rows.
         let rows = (!sorted).then(|| count_to(x.dim(0)));
         if let Some(packing) = &self.packing {
             return ffi::gather_qmm(x, &self.values, packing, rows.as_ref(), choices, sorted);
         }
-        // MLX's CPU build has this operation in f32 only.
+        // MLX's CPU build has `gather_mm` in f32 only.
         let dtype = if Device::CURRENT.is_metal() { x.dtype() } else { Dtype::Float32 };
         let stack = cast(&self.values, dtype)?.swap_axes(-1, -2)?;
         cast(&ops::gather_mm(cast(x, dtype)?, stack, rows.as_ref(), choices, sorted)?, x.dtype())
@@ -107,8 +110,8 @@ impl Projection for RowScaled {
     }
 
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        let product = self.inner.multiply_chosen(x, choices, sorted)?;
-        rescale(&product, &self.scales.take_axis(choices, 0)?)
+        let output = self.inner.multiply_chosen(x, choices, sorted)?;
+        rescale(&output, &self.scales.take_axis(choices, 0)?)
     }
 
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
@@ -125,13 +128,13 @@ impl Projection for RowScaled {
     }
 }
 
-fn rescale(product: &Array, row_scales: &Array) -> Result<Array> {
-    cast(&product.multiply(row_scales.swap_axes(-1, -2)?)?, product.dtype())
+fn rescale(output: &Array, row_scales: &Array) -> Result<Array> {
+    cast(&output.multiply(row_scales.swap_axes(-1, -2)?)?, output.dtype())
 }
 
-fn add_bias(product: Array, bias: Option<&Array>) -> Result<Array> {
+fn add_bias(output: Array, bias: Option<&Array>) -> Result<Array> {
     Ok(match bias {
-        Some(bias) => product.add(bias)?,
-        None => product,
+        Some(bias) => output.add(bias)?,
+        None => output,
     })
 }

@@ -9,19 +9,20 @@ use crate::Result;
 use crate::backend::ops::{cast, count_to, join, narrow, scalar, scale, soft_cap};
 use crate::backend::{AttentionOptions, Matrix, Visible, ffi};
 
-/// With more queries, unpacking a quantised cache takes less memory than all their scores would.
+/// The most queries that attend to a quantised KV cache directly. For more, dequantising the cache
+/// takes less memory than their scores would.
 const FEW_QUERIES: i32 = 16;
 
-/// `[B, H, L, Dv]`.
+/// Returns `[B, H, L, Dv]`.
 pub(super) fn run(
     queries: &Array,
-    seen: &[Matrix; 2],
+    kv: &[Matrix; 2],
     options: &AttentionOptions,
     visible: Visible,
 ) -> Result<Array> {
-    let [keys, values] = seen;
+    let [keys, values] = kv;
     if options.soft_cap.is_some() || (keys.packing.is_some() && queries.dim(2) <= FEW_QUERIES) {
-        return unfused(queries, seen, options, visible);
+        return unfused(queries, kv, options, visible);
     }
     let keys = keys.to_floats(queries.dtype())?;
     let values = values.to_floats(queries.dtype())?;
@@ -58,7 +59,7 @@ fn mask(visible: Visible, key_count: i32) -> Result<Option<Array>> {
     Ok(Some(keys.ge(column(|keys| keys.start))?.logical_and(keys.lt(column(|keys| keys.end))?)?))
 }
 
-/// MLX's fused attention has no soft cap, and reads no quantised cache.
+/// MLX's fused attention has no soft cap, and takes no quantised KV cache.
 fn unfused(
     queries: &Array,
     [keys, values]: &[Matrix; 2],
@@ -67,9 +68,9 @@ fn unfused(
 ) -> Result<Array> {
     let (batch, heads, length) = (queries.dim(0), queries.dim(1), queries.dim(2));
     let (key_heads, key_count) = (keys.values.dim(1), keys.values.dim(2));
-    // The heads that share keys become rows of one product.
+    // The query heads that share a key head become rows of one matmul.
     let by_key_head = |x: &Array| x.reshape(&[batch, key_heads, -1, x.dim(3)]);
-    let scores = product(&by_key_head(&scale(queries, options.scale)?)?, keys, true)?;
+    let scores = matmul(&by_key_head(&scale(queries, options.scale)?)?, keys, true)?;
     let mut scores = scores.reshape(&[batch, heads, length, key_count])?;
     if let Some(cap) = options.soft_cap {
         scores = soft_cap(&scores, cap)?;
@@ -81,11 +82,12 @@ fn unfused(
         let sinks = cast(sinks, scores.dtype())?.reshape(&[heads, 1, 1])?;
         scores = join(&[scores, ops::broadcast_to(sinks, &[batch, heads, length, 1])?], -1)?;
     }
-    let shares = narrow(&ops::softmax_axis(scores, -1, true)?, -1, 0..key_count)?;
-    Ok(product(&by_key_head(&shares)?, values, false)?.reshape(&[batch, heads, length, -1])?)
+    let probabilities = narrow(&ops::softmax_axis(scores, -1, true)?, -1, 0..key_count)?;
+    Ok(matmul(&by_key_head(&probabilities)?, values, false)?
+        .reshape(&[batch, heads, length, -1])?)
 }
 
-fn product(x: &Array, matrix: &Matrix, transposed: bool) -> Result<Array> {
+fn matmul(x: &Array, matrix: &Matrix, transposed: bool) -> Result<Array> {
     match &matrix.packing {
         Some(packing) => ffi::quantized_matmul(x, &matrix.values, packing, transposed),
         None if transposed => Ok(x.matmul(matrix.values.swap_axes(-1, -2)?)?),

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::backend::ops::{cast, join, narrow};
 use crate::backend::{Delta, ffi};
 
-/// Tokens whose updates are solved for at once. A power of two.
+/// The number of tokens whose updates are solved for at once. A power of two.
 const CHUNK: i32 = 64;
 
 /// Runs `state = decay · state`, `state += beta · (value − state · key) · keyᵀ` and
@@ -32,7 +32,8 @@ pub(in crate::backend::kernels) fn fused(delta: &Delta, state: &Array) -> Result
     ffi::gated_delta_update([queries, keys, values, &log_decay.exp()?, beta, state])
 }
 
-/// MLX has kernels for a few shapes of heads, and does not say which. The graph of one token shows it.
+/// Whether MLX has a fused kernel for these head shapes. MLX does not say, so this builds the graph
+/// of one token and looks for the kernel in it.
 fn has_fused_kernel(delta: &Delta, state: &Array) -> bool {
     thread_local! {
         static KNOWN: RefCell<HashMap<[i32; 4], bool>> = RefCell::default();
@@ -51,7 +52,7 @@ fn has_fused_kernel(delta: &Delta, state: &Array) -> bool {
     KNOWN.with_borrow_mut(|known| *known.entry(shape).or_insert_with(|| probe().unwrap_or(false)))
 }
 
-/// The heads that share a key become rows of one product.
+/// A decode step. The value heads that share a key head become rows of one matmul.
 fn one_token(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     let (batch, groups, size) = (state.dim(0), delta.keys.dim(2), state.dim(3));
     let by_group = |x: &Array, width: i32| x.reshape(&[batch, groups, -1, width]);
@@ -103,19 +104,23 @@ fn in_chunks(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     let mut state = state.reshape(&[1, batch, groups, -1, width, size])?;
     let mut outputs = Vec::new();
     for index in 0..chunks {
-        let own = |x: &Array| narrow(x, 0, index..index + 1);
+        let of_chunk = |x: &Array| narrow(x, 0, index..index + 1);
         let memory = transposed(&state)?;
-        let updates = own(&from_values)?.subtract(own(&recalling)?.matmul(&memory)?)?;
-        outputs.push(own(&asking)?.matmul(&memory)?.add(own(&attention)?.matmul(&updates)?)?);
-        state =
-            state.multiply(own(&kept)?)?.add(transposed(&updates)?.matmul(own(&surviving)?)?)?;
+        let updates = of_chunk(&from_values)?.subtract(of_chunk(&recalling)?.matmul(&memory)?)?;
+        outputs.push(
+            of_chunk(&asking)?.matmul(&memory)?.add(of_chunk(&attention)?.matmul(&updates)?)?,
+        );
+        state = state
+            .multiply(of_chunk(&kept)?)?
+            .add(transposed(&updates)?.matmul(of_chunk(&surviving)?)?)?;
     }
     let by_token = join(&outputs, 0)?.transpose_axes(&[1, 0, 4, 2, 3, 5])?.flatten(1, 2)?;
     Ok([narrow(&by_token, 1, 0..length)?, state])
 }
 
-/// The inverse of the identity plus what `matrix` has below its diagonal, from the inverses of ever
-/// larger blocks on that diagonal. A power series is shorter, but overflows where keys repeat.
+/// The inverse of `I + L`, where `L` is `matrix` below its diagonal. It doubles the size of the
+/// inverted diagonal blocks at each step.
+/// A power series is shorter, but overflows where keys repeat.
 fn invert_unit_triangle(matrix: &Array) -> Result<Array> {
     let side = matrix.dim(-1);
     let mut inverse = ops::eye::<f32>(side, None, None)?;
@@ -127,7 +132,7 @@ fn invert_unit_triangle(matrix: &Array) -> Result<Array> {
     Ok(inverse)
 }
 
-/// A square of booleans.
+/// A square boolean matrix, true where `is_set(row, column)`.
 fn cells(side: i32, is_set: impl Fn(i32, i32) -> bool) -> Array {
     Array::from_iter((0..side * side).map(|cell| is_set(cell / side, cell % side)), &[side, side])
 }

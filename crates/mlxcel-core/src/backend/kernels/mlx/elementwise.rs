@@ -22,13 +22,13 @@ pub(super) enum Elementwise {
 }
 
 impl Elementwise {
-    /// On a processor, MLX would need a C++ compiler at run time to compile.
-    pub fn run(self, inputs: &[Array]) -> Result<Vec<Array>> {
-        if Device::CURRENT.is_metal() { self.compiled(inputs) } else { self.plain(inputs) }
+    /// Compiles the chain on Metal only. On a CPU, MLX would need a C++ compiler at run time.
+    pub fn run(self, device: Device, inputs: &[Array]) -> Result<Vec<Array>> {
+        if device.is_metal() { self.compiled(inputs) } else { self.plain(inputs) }
     }
 
     fn compiled(self, inputs: &[Array]) -> Result<Vec<Array>> {
-        // Leaked, since MLX's own cache may be gone by the time that a thread drops these.
+        // Leaked, since MLX's own cache may be gone by the time that the thread drops its functions.
         thread_local! {
             static KNOWN: RefCell<Vec<(Elementwise, &'static mut Compiled)>> = RefCell::default();
         }
@@ -100,10 +100,10 @@ mod tests {
     }
 
     fn assert_compiles(chain: Elementwise, inputs: &[Array], expected_launches: usize) {
-        let compiled = chain.compiled(inputs).unwrap();
+        let compiled = chain.run(Device::Metal, inputs).unwrap();
         let launches = pending_operations(&compiled.iter().collect::<Vec<_>>());
         assert_eq!(launches.len(), expected_launches, "{launches:?}");
-        for (got, want) in compiled.iter().zip(chain.plain(inputs).unwrap()) {
+        for (got, want) in compiled.iter().zip(chain.run(Device::Cpu, inputs).unwrap()) {
             assert_eq!(got.shape(), want.shape());
             let error = got.subtract(want).unwrap().abs().unwrap().max(None).unwrap();
             assert!(error.item_exact::<f32>() < 1e-5, "{chain:?}");

@@ -1,4 +1,4 @@
-//! The heavy operations in MLX's own terms. This is what Metal runs.
+//! [`Kernels`] on top of MLX's operations.
 
 use std::rc::Rc;
 
@@ -9,8 +9,8 @@ use super::{attention, scan};
 use crate::Result;
 use crate::backend::ops::{cast, merge_heads, narrow};
 use crate::backend::{
-    Activation, AttentionOptions, Filter, Kernels, Matrix, Positions, Projection, Rotation, Scan,
-    Visible,
+    Activation, AttentionOptions, Device, Filter, Kernels, Matrix, Positions, Projection, Rotation,
+    Scan, Visible,
 };
 
 pub(crate) struct MlxKernels;
@@ -56,7 +56,7 @@ impl Kernels for MlxKernels {
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
         let inputs: Vec<Array> = [x].into_iter().chain(factor).cloned().collect();
-        Ok(Elementwise::Activate(activation).run(&inputs)?.remove(0))
+        Ok(Elementwise::Activate(activation).run(Device::CURRENT, &inputs)?.remove(0))
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {
@@ -73,7 +73,7 @@ impl Kernels for MlxKernels {
                 periods,
             )?);
         };
-        // MLX takes an offset for each batch row, so each token becomes one.
+        // MLX takes an offset for each batch row, so each token becomes a batch row.
         let by_token = x.swap_axes(0, 2)?;
         let rotated =
             fast::rope_dynamic(by_token, width, *interleaved, None, 1.0, offsets, periods)?;
@@ -83,11 +83,11 @@ impl Kernels for MlxKernels {
     fn attention(
         &self,
         queries: &Array,
-        seen: &[Matrix; 2],
+        kv: &[Matrix; 2],
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array> {
-        merge_heads(&attention::run(queries, seen, options, visible)?)
+        merge_heads(&attention::run(queries, kv, options, visible)?)
     }
 
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {

@@ -4,10 +4,10 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::elementwise::Elementwise;
 use crate::Result;
-use crate::backend::Scan;
 use crate::backend::ops::{cast, count_to, every_other, join, narrow};
+use crate::backend::{Device, Scan};
 
-/// Tokens scanned at once. Temporaries grow with it, or with its square.
+/// The number of tokens scanned at once. Temporary arrays grow with it, in Mamba-2 with its square.
 const BLOCK: i32 = 256;
 
 /// One block, with the heads split into `G` groups of `R`.
@@ -33,7 +33,7 @@ pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
     let (b, c) = (grouped(&scan.b, [1, size])?, grouped(&scan.c, [1, size])?);
     let mut carried = state.reshape(&[batch, 1, groups, -1, width, size])?;
     if length == 1 {
-        let next = Elementwise::ScanStep.run(&[x, dt, a, b, carried])?.remove(0);
+        let next = Elementwise::ScanStep.run(Device::CURRENT, &[x, dt, a, b, carried])?.remove(0);
         let by_group = next.reshape(&[batch, groups, -1, size])?;
         let y = by_group.matmul(c.reshape(&[batch, groups, size, 1])?)?;
         return Ok([y.reshape(scan.x.shape())?, next.reshape(state.shape())?]);
@@ -59,7 +59,7 @@ pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
 }
 
 impl Block {
-    /// Computes every state, and reads the outputs from them.
+    /// Computes every state, and the outputs from those states.
     fn by_pairs(&self, initial: &Array) -> Result<[Array; 2]> {
         let states =
             linear_recurrence(&self.log_decay.exp()?, &self.drive.multiply(&self.b)?, initial)?;
@@ -69,7 +69,7 @@ impl Block {
         Ok([states.multiply(&self.c)?.sum_axis(-1, false)?, last])
     }
 
-    /// With one decay a head, the block is attention under a decaying mask, and only the last
+    /// With a single decay rate for each head, the block is attention under a decaying mask, and only the last
     /// state is ever formed (Mamba-2's duality).
     fn as_attention(&self, initial: &Array) -> Result<[Array; 2]> {
         let length = self.drive.dim(1);

@@ -1,13 +1,13 @@
 //! The CPU kernels against MLX's operations, at shapes that reach every tail and branch.
 
-mod products;
+mod matmul;
 
 use mlx_rs::{Array, Dtype, ops};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::cpu::{self, OnCpu};
+use super::cpu::{self, CpuKernels};
 use super::{
     Activation, AttentionOptions, Delta, DeltaLayer, Kernels, MlxKernels, Positions, Rotation,
     Scan, Visible,
@@ -22,7 +22,7 @@ fn random(shape: &[i32], seed: u64) -> Array {
     Array::from_iter((0..shape.iter().product()).map(|_| 2.0 * rng.f32() - 1.0), shape)
 }
 
-/// The same kind of values, as a view with gaps between its rows.
+/// Like [`random`], as a view with gaps between its rows.
 fn gapped(shape: &[i32], seed: u64) -> Array {
     let (&width, leading) = shape.split_last().unwrap();
     narrow(&random(&[leading, &[width + 5]].concat(), seed), -1, 3..3 + width).unwrap()
@@ -44,10 +44,10 @@ fn assert_agree(case: impl std::fmt::Debug, operation: impl Fn(&dyn Kernels) -> 
     }
 }
 
-fn each_cpu(may_round: bool) -> Vec<OnCpu> {
+fn each_cpu(may_round: bool) -> Vec<CpuKernels> {
     let cpus = mlxcel_cpu::Cpu::all();
     assert!(!cpus.is_empty(), "these tests need AVX2");
-    cpus.into_iter().map(|cpu| OnCpu { cpu, may_round }).collect()
+    cpus.into_iter().map(|cpu| CpuKernels { cpu, may_round }).collect()
 }
 
 fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {

@@ -1,4 +1,4 @@
-//! Products in every format, against plain ones by the weights that MLX unpacks.
+//! Matmuls in every format, against plain matmuls with the weights that MLX dequantises.
 
 use std::rc::Rc;
 
@@ -35,7 +35,7 @@ fn on_each_cpu(matrix: &Matrix, may_round: bool) -> Vec<Rc<dyn Projection>> {
     each_cpu(may_round).iter().map(|cpu| cpu.arrange(matrix.clone()).unwrap()).collect()
 }
 
-fn plain_product(x: &Array, matrix: &Matrix) -> Array {
+fn plain_matmul(x: &Array, matrix: &Matrix) -> Array {
     x.matmul(matrix.to_floats(Dtype::Float32).unwrap().swap_axes(-1, -2).unwrap()).unwrap()
 }
 
@@ -50,7 +50,7 @@ fn every_format_multiplies_as_its_unpacked_weights_do() {
             let projections = on_each_cpu(&matrix, false);
             for rows in [1, 2, 5, 9, 37] {
                 let x = gapped(&[1, rows, inputs], 2);
-                let want = plain_product(&x, &matrix);
+                let want = plain_matmul(&x, &matrix);
                 for projection in &projections {
                     let got = projection.multiply(&x, None).unwrap();
                     assert_close((&format, inputs, rows), &got, &want);
@@ -71,7 +71,7 @@ fn activations_that_are_bytes_already_lose_nothing_by_rounding() {
             for rows in [1, 2, 3, 4, 7, 9, 11, 13] {
                 let x = narrow(&all, 0, 0..rows).unwrap();
                 let got = projection.multiply(&x, None).unwrap();
-                assert_close((&format, rows), &got, &plain_product(&x, &matrix));
+                assert_close((&format, rows), &got, &plain_matmul(&x, &matrix));
             }
         }
     }
@@ -103,9 +103,9 @@ fn some_outputs_and_single_rows_can_be_read() {
         let part = matrix.rows(30..70).unwrap();
         let rows = part.to_floats(Dtype::Float32).unwrap().take_axis(&ids, 0).unwrap();
         for projection in on_each_cpu(&matrix, false) {
-            let own = projection.outputs(10..90).unwrap().outputs(20..60).unwrap();
-            assert_close(&format, &own.multiply(&x, None).unwrap(), &plain_product(&x, &part));
-            assert_close(&format, &own.rows(&ids, Dtype::Float32).unwrap(), &rows);
+            let view = projection.outputs(10..90).unwrap().outputs(20..60).unwrap();
+            assert_close(&format, &view.multiply(&x, None).unwrap(), &plain_matmul(&x, &part));
+            assert_close(&format, &view.rows(&ids, Dtype::Float32).unwrap(), &rows);
         }
     }
 }
@@ -120,16 +120,16 @@ fn stacks_multiply_by_head_and_by_choice() {
             for length in [1, 7] {
                 let x = gapped(&[2, 5, length, 64], 2);
                 let got = projection.multiply(&x, None).unwrap();
-                assert_close((&format, length), &got, &plain_product(&x, &matrix));
+                assert_close((&format, length), &got, &plain_matmul(&x, &matrix));
             }
             let got = projection.multiply_chosen(&rows, &choices, false).unwrap();
-            assert_close(&format, &got, &plain_product(&rows, &chosen));
+            assert_close(&format, &got, &plain_matmul(&rows, &chosen));
         }
     }
 }
 
 #[test]
-fn integer_products_do_not_overflow_at_the_extremes() {
+fn integer_matmuls_do_not_overflow_at_the_extremes() {
     let filled = |value: f32, shape: [i32; 2]| {
         Array::from_iter((0..shape[0] * shape[1]).map(|_| value), &shape)
     };
@@ -149,7 +149,7 @@ fn integer_products_do_not_overflow_at_the_extremes() {
                 for (rows, value) in [(1, 2.0), (1, -2.0), (11, 2.0), (11, -2.0)] {
                     let x = filled(value, [rows, 128]);
                     let got = projection.multiply(&x, None).unwrap();
-                    assert_close((format, word, rows, value), &got, &plain_product(&x, &matrix));
+                    assert_close((format, word, rows, value), &got, &plain_matmul(&x, &matrix));
                 }
             }
         }
@@ -165,7 +165,7 @@ proptest! {
     })]
 
     #[test]
-    fn products_at_any_shape(
+    fn matmuls_at_any_shape(
         rows in prop_oneof![1..5, 5..90],
         inputs in 1..600,
         outputs in 1..300,
@@ -179,9 +179,9 @@ proptest! {
     }
 
     #[test]
-    fn integer_products_stay_within_their_rounding(
+    fn integer_matmuls_stay_within_their_rounding(
         rows in prop_oneof![1..4, 4..30],
-        format in select(Vec::from_iter(Format::all().filter(|own| own.mode != Mode::Mxfp8))),
+        format in select(Vec::from_iter(Format::all().filter(|format| format.mode != Mode::Mxfp8))),
         groups in 2..20_i32,
         outputs in 1..200,
         layout in 0..3_usize,
@@ -194,7 +194,7 @@ proptest! {
             &[group * groups],
         );
         let x = laid_out(&[rows, group * groups], layout, 2).multiply(sizes).unwrap();
-        let want = plain_product(&x, &matrix);
+        let want = plain_matmul(&x, &matrix);
         // An activation is off by at most 1/254 of its block's largest, evenly spread,
         // and a weight is below 1.
         let deviation = (0..groups)
