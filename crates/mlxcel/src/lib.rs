@@ -112,28 +112,24 @@
 //! [`forward_last_logits_with_sequence_id`]: family::LanguageModel::forward_last_logits_with_sequence_id
 //! [`forward_last_logits_with_embeddings_and_sequence_id`]: family::LanguageModel::forward_last_logits_with_embeddings_and_sequence_id
 
-// Each of these uses only those before it: markup, input, output, engine, model, tools.
+// Each of these uses only those before it: request, engine, model, tools.
 mod engine;
-mod input;
-mod markup;
 mod model;
-mod output;
+mod request;
 #[doc(hidden)]
 pub mod tools;
 
 pub use engine::Canceller;
-#[doc(hidden)]
-pub use input::InputGrammar;
-pub use input::{
-    Adapter, Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer, ToolChoice,
-};
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_hub::Download;
 pub use mlxcel_image::Image;
+pub use mlxcel_text::grammar::InputGrammar;
+pub use mlxcel_text::reply::ToolChoice;
+pub use mlxcel_text::{Chat, EncodedPrompt, Message, Prompt, ReplyParser, ReplyPart, Tokenizer};
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};
-pub use output::{Completion, Event, ReplyParser, ReplyPart};
+pub use request::{Adapter, Completion, Event, GenerateOptions};
 
 /// What a model family of your own needs; see [`Loader::family`]. Only here do MLX's types appear.
 pub mod family {

@@ -92,7 +92,7 @@ impl GenerationArgs {
 
     pub fn stop_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         let id = |token: &String| {
-            (tokenizer.token_id(token).or(token.parse().ok())).with_context(|| {
+            (tokenizer.vocabulary().token_id(token).or(token.parse().ok())).with_context(|| {
                 format!("`{token}` is not a token of this model; --stop takes any text")
             })
         };

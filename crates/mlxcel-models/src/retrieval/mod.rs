@@ -6,8 +6,7 @@ mod dense;
 mod model;
 mod pooling;
 mod recipe;
-mod text;
 
+pub use mlxcel_base::retrieval::Text;
 pub use model::RetrievalModel;
 pub use recipe::{Purpose, Recipe};
-pub use text::Text;

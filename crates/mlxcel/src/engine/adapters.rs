@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mlxcel_core::{Adapters, Digest, Error, ErrorKind, FittedAdapter, Result};
 
 use super::machine::describe_bytes;
-use crate::input::{Adapter, WeakAdapter};
+use crate::request::{Adapter, WeakAdapter};
 
 /// How long an installation may keep the next decode step waiting, and then one more product's worth.
 const TURN: Duration = Duration::from_millis(20);

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use mlx_rs::memory;
 use mlxcel_core::{Result, generate};
+use mlxcel_text::grammar::Check;
+use mlxcel_text::reply::Transcript;
+use mlxcel_text::tokenizer::Detokenizer;
 
 use super::submission::Submission;
-use crate::input::{Check, Rules};
-use crate::output::{Detokenizer, Transcript, conclude};
+use crate::request::{Rules, conclude};
 use crate::{Canceller, Completion, EncodedPrompt, Event, FinishReason, Token, Tokenizer};
 
 type Decode = Box<dyn Fn(&[u32]) -> Result<String>>;
@@ -48,7 +50,10 @@ impl Session {
             prompt: submission.prompt.clone(),
             options: submission.resolved.clone(),
             detokenizer: Detokenizer::after(submission.lead_in.clone(), decode),
-            transcript: Transcript::new(submission.reading.as_ref(), &submission.options),
+            transcript: Transcript::new(
+                submission.reading.as_ref(),
+                submission.options.for_stops(),
+            ),
             check: submission.rules.as_ref().and_then(Rules::check),
             includes_stop: submission.options.include_stop,
             skipping: submission.options.skip_special_tokens.then(|| submission.tokenizer.clone()),
@@ -100,7 +105,7 @@ impl Session {
                 self.send(Event::Token(token));
                 if self.shows(id) {
                     let piece = self.detokenizer.push(id)?;
-                    for event in self.transcript.push(id, &piece) {
+                    for event in Event::from_delta(self.transcript.push(id, &piece)) {
                         self.send(event);
                     }
                 }
@@ -118,7 +123,8 @@ impl Session {
     fn complete(&mut self, reason: FinishReason) -> Result<Completion> {
         let decode_time = self.started.elapsed().saturating_sub(self.prefill_time);
         let rest = self.detokenizer.unshown()?;
-        for event in self.transcript.finish(&rest, reason != FinishReason::Stop) {
+        for event in Event::from_delta(self.transcript.finish(&rest, reason != FinishReason::Stop))
+        {
             self.send(event);
         }
         let tokens = &self.tokens;
@@ -147,7 +153,8 @@ impl Session {
     }
 
     fn shows(&self, id: u32) -> bool {
-        let is_special = self.skipping.as_ref().is_some_and(|tokenizer| tokenizer.is_special(id));
+        let is_special =
+            self.skipping.as_ref().is_some_and(|tokenizer| tokenizer.vocabulary().is_special(id));
         let is_skipped = is_special && !self.transcript.is_marker(id);
         !is_skipped && (self.includes_stop || !self.options.stop_tokens.contains(&id))
     }

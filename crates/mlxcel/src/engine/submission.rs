@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use mlxcel_core::{Error, Result, generate};
+use mlxcel_text::reply::ReplyFormat;
 
-use crate::input::{Reading, Rules};
+use crate::request::Rules;
 use crate::{Canceller, EncodedPrompt, Event, GenerateOptions, Tokenizer};
 
 /// A prompt, prepared on its caller's thread, and a listener for each sample of it.
@@ -12,7 +13,7 @@ pub(crate) struct Submission {
     pub prompt: Arc<EncodedPrompt>,
     pub options: GenerateOptions,
     pub resolved: Arc<generate::Options>,
-    pub reading: Option<Reading>,
+    pub reading: Option<ReplyFormat>,
     pub rules: Option<Rules>,
     pub tokenizer: Arc<Tokenizer>,
     /// Tokens that an answer is decoded after, and that are not shown.
@@ -24,7 +25,7 @@ impl Submission {
     /// About the memory that it holds until its answers end, apart from their caches.
     pub fn bytes(&self) -> usize {
         let shared = self.prompt.bytes()
-            + self.reading.as_ref().map_or(0, Reading::bytes)
+            + self.reading.as_ref().map_or(0, ReplyFormat::bytes)
             + self.rules.as_ref().map_or(0, Rules::bytes);
         let own = size_of_val(&self.prompt.token_ids[..]) + self.options.bytes();
         shared + self.listeners.len() * own

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use mlxcel_core::{Error, Result, Sampling};
+use mlxcel_text::tokenizer::Bounds;
 
 use super::generation_config::GenerationConfig;
 use super::truncation::{self, MAX_COUNTED_TOKENS};
 use crate::engine::{Engine, Status, Submission};
-use crate::input::{Bounds, Expectation};
+use crate::request::Expectation;
 use crate::{Answer, Canceller, GenerateOptions, Message, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
@@ -162,7 +163,7 @@ impl Model {
     ) -> Result<Vec<u32>> {
         let context = match prompt {
             Prompt::Text(text) if !is_framed => {
-                return self.tokenizer.plain_ids_within(text, MAX_COUNTED_TOKENS);
+                return self.tokenizer.vocabulary().plain_ids_within(text, MAX_COUNTED_TOKENS);
             }
             // Their tiles take memory.
             Prompt::Chat(chat) if chat.messages.iter().any(Message::has_images) => {

@@ -21,6 +21,7 @@ use super::kind::ModelKind;
 use super::source::{Located, Source};
 use crate::engine::machine::Memory;
 use crate::engine::{Checkpoint, Claim, DiskSettings, Family, Ledger, Settings};
+use crate::request::read_tokenizer;
 use crate::{Inspection, Model, Tokenizer};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
@@ -195,7 +196,7 @@ impl Loader {
         if let Some(folder) = &self.adapter {
             folder.read_dir().map_err(|error| Error::reading(folder, error))?;
         }
-        Tokenizer::read(&source.folder(), self.max_image_tiles)?
+        read_tokenizer(&source.folder(), self.max_image_tiles)?
             .with_default_adapter(self.adapter.as_deref())
     }
 

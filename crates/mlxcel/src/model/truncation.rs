@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_text::tokenizer::Bounds;
 
-use crate::input::Bounds;
 use crate::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer};
 
 /// The longest prompt that is tokenized, where the context does not bound it.
@@ -55,9 +55,10 @@ fn encode_whole(
         Prompt::Text(text) | Prompt::Illustrated(text, _)
             if options.no_start_token && !prompt.has_images() =>
         {
-            let ids = tokenizer.plain_ids_within(text, bounds.context)?;
-            let encoded = tokenizer.encode_within(&Prompt::Tokens(ids), bounds)?;
-            Ok(EncodedPrompt { text: text.clone(), ..encoded })
+            let ids = tokenizer.vocabulary().plain_ids_within(text, bounds.context)?;
+            let mut encoded = tokenizer.encode_within(&Prompt::Tokens(ids), bounds)?;
+            encoded.text = text.clone();
+            Ok(encoded)
         }
         _ => tokenizer.encode_within(prompt, bounds),
     }

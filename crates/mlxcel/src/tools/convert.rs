@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use mlxcel_core::{Conversion, Error, Result};
 use mlxcel_hub::Part;
+use mlxcel_text::template::Templates;
 
 use crate::Loader;
 use crate::engine::{self, Checkpoint, Residency, Settings};
-use crate::input::Templates;
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];

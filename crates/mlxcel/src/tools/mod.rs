@@ -11,6 +11,7 @@ pub use mlxcel_core::Conversion;
 pub use mlxcel_hub::{list_downloads, remove_download, whole_downloads};
 
 pub use crate::engine::Status;
-pub use crate::input::{ExactJson, template_in};
 pub use crate::model::{LocalModel, ModelDigest, PreparedPrompt, SharedLoader, drop_oldest_turns};
 pub use crate::model::{LocalRetriever, ModelKind, PairLimits, Retriever, Servable};
+pub use mlxcel_text::ExactJson;
+pub use mlxcel_text::template::template_in;

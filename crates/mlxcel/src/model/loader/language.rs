@@ -14,6 +14,7 @@ use crate::model::digest::ModelDigest;
 use crate::model::generation_config::GenerationConfig;
 use crate::model::kind::ModelKind;
 use crate::model::source::Located;
+use crate::request::read_tokenizer;
 use crate::{Model, Tokenizer};
 
 impl Loader {
@@ -105,10 +106,12 @@ impl Loader {
         target: &Located,
         draft: Option<&Located>,
     ) -> Result<Tokenizer> {
-        let tokenizer = Tokenizer::read(&target.checkpoint.folder, self.max_image_tiles)?;
+        let tokenizer = read_tokenizer(&target.checkpoint.folder, self.max_image_tiles)?;
         // An assistant reads the model's own embeddings, and needs no tokenizer.
         if let Some(draft) = draft.filter(|draft| draft.layout.prediction().is_none()) {
-            tokenizer.check_draft(&Tokenizer::read(&draft.checkpoint.folder, None)?)?;
+            tokenizer
+                .vocabulary()
+                .check_draft(read_tokenizer(&draft.checkpoint.folder, None)?.vocabulary())?;
         }
         tokenizer.with_default_adapter(self.adapter.as_deref())
     }

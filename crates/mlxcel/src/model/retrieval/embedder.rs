@@ -3,9 +3,9 @@
 use std::fmt;
 
 use mlxcel_core::{Error, Result};
+use mlxcel_text::tokenizer::Passage;
 
 use super::retriever::{Outputs, Retriever};
-use crate::input::Passage;
 
 /// A loaded embedding model. Clones share it, and any thread may use one.
 ///

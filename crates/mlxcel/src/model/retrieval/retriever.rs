@@ -5,10 +5,11 @@ use std::sync::Arc;
 use mlxcel_base::retrieval::MODULES_FILE;
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_models::retrieval::{Purpose, Recipe};
+use mlxcel_text::tokenizer::{Passage, PassageTokenizer};
 
 use crate::engine::{Ledger, RetrievalConfig, RetrievalEngine};
-use crate::input::{Passage, PassageTokenizer};
 use crate::model::unload::drop_last;
+use crate::request::read_passage_tokenizer;
 
 /// A loaded retrieval model of either purpose.
 #[derive(Clone)]
@@ -35,7 +36,7 @@ impl Retriever {
         let recipe = config.recipe.clone();
         let dimensions = config.size.dimensions;
         let (engine, tokenizer) =
-            RetrievalEngine::start(config, ledger, || PassageTokenizer::read(&recipe))?;
+            RetrievalEngine::start(config, ledger, || read_passage_tokenizer(&recipe))?;
         tokenizer.limit(None, recipe.purpose == Purpose::Reranking)?;
         if recipe.purpose == Purpose::Embedding && !recipe.folder.join(MODULES_FILE).exists() {
             tracing::warn!(

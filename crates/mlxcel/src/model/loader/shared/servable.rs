@@ -8,8 +8,8 @@ use mlxcel_core::{ErrorKind, Result};
 use super::{LocalModel, SharedLoader};
 use crate::GenerateOptions;
 use crate::engine::{Claim, RetrievalConfig, RetrievalSize};
-use crate::input::PassageTokenizer;
 use crate::model::{ModelKind, Retriever};
+use crate::request::read_passage_tokenizer;
 
 /// A model that is measured and wholly on this disk.
 #[derive(Clone)]
@@ -76,7 +76,7 @@ impl Servable {
         match self {
             Self::Language(model) => model.check(options),
             Self::Retrieval(model) => {
-                PassageTokenizer::read(&model.config.recipe)?;
+                read_passage_tokenizer(&model.config.recipe)?;
                 RetrievalSize::verify(&model.config.recipe, &model.config.settings).map(drop)
             }
         }

@@ -117,7 +117,8 @@ fn check_vocabulary(folder: &Path, served_folder: &Path, served: &Tokenizer) -> 
     let tokenizer = tokenizers::Tokenizer::from_bytes(bytes)
         .map_err(|error| Error::model(format!("{} is damaged: {error}", path.display())))?;
     let vocabulary = tokenizer.get_vocab(true);
-    let differing = vocabulary.iter().filter(|(token, id)| served.token_id(token) != Some(**id));
+    let differing =
+        vocabulary.iter().filter(|(token, id)| served.vocabulary().token_id(token) != Some(**id));
     match differing.map(|(_, id)| id).min() {
         Some(id) => Err(Error::model(format!(
             "the vocabulary in {} differs from the served model's at token {id}",

@@ -1,0 +1,28 @@
+//! Fits a level of reasoning effort to a template that knows only some.
+
+use crate::chat::Chat;
+use crate::chat::probe::{Prober, question};
+use crate::chat::template::{Form, Renderer};
+
+const VARIABLE: &str = "reasoning_effort";
+/// OpenAI's and Anthropic's, in rising order.
+const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
+/// A level that the template refuses becomes the nearest that it takes, and of two the higher.
+pub(crate) fn fit_effort(chat: &mut Chat, renderer: Renderer, form: &Form) {
+    let asked = chat.variables.get(VARIABLE);
+    let Some(asked) = asked.and_then(|asked| LEVELS.iter().position(|level| asked == level)) else {
+        return;
+    };
+    let mut probe = Prober { renderer, form, variables: &chat.variables, offers_tool: false }
+        .chat([question()]);
+    let mut by_nearness = Vec::from_iter((0..LEVELS.len()).rev());
+    by_nearness.sort_by_key(|level| level.abs_diff(asked));
+    for level in by_nearness {
+        probe.variables.insert(VARIABLE.into(), LEVELS[level].into());
+        if renderer.render(&probe, form).is_ok() {
+            chat.variables = probe.variables;
+            return;
+        }
+    }
+}

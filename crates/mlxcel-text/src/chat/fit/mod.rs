@@ -1,0 +1,68 @@
+//! From the conventions of clients to those of one template.
+
+mod effort;
+mod normalize;
+mod offer;
+mod roles;
+mod rounds;
+mod schemas;
+mod tool_use;
+mod turns;
+
+use mlxcel_base::{ErrorKind, Result};
+
+use self::offer::offer_tools;
+use self::schemas::SIMPLIFICATIONS;
+use self::tool_use::fit_rounds;
+use self::turns::fit_turns;
+use crate::chat::Chat;
+use crate::chat::message::{ImagePart, Message};
+use crate::chat::probe::Profile;
+use crate::chat::template::Renderer;
+
+pub(crate) use effort::fit_effort;
+pub(crate) use normalize::normalize;
+pub(crate) use roles::check_roles;
+
+pub(crate) struct Fitted {
+    pub text: String,
+    /// Their places among the chat's tiled images, in the order of their markers in `text`.
+    pub images: Vec<usize>,
+}
+
+/// It comes after escaping, as the tags that fitting writes are meant.
+pub(crate) fn render_fitted(chat: Chat, renderer: Renderer, profile: &Profile) -> Result<Fitted> {
+    let mut chat = fit(chat, profile);
+    let images =
+        chat.messages.iter().flat_map(Message::images).filter_map(ImagePart::place).collect();
+    let error = match renderer.render(&chat, &profile.form) {
+        Ok(text) => return Ok(Fitted { text, images }),
+        Err(error) => error,
+    };
+    // No probe can foresee every schema, so they are made plainer only once they have failed.
+    if error.kind() == ErrorKind::Template && chat.tools.as_ref().is_some_and(|all| !all.is_empty())
+    {
+        for simplify in SIMPLIFICATIONS {
+            chat.tools.iter_mut().flatten().for_each(simplify);
+            if let Ok(text) = renderer.render(&chat, &profile.form) {
+                return Ok(Fitted { text, images });
+            }
+        }
+    }
+    Err(error)
+}
+
+fn fit(mut chat: Chat, profile: &Profile) -> Chat {
+    let offer = offer_tools(&mut chat, profile.shows_tools, profile.own_call.as_deref());
+    let messages = fit_rounds(chat.messages, &profile.tool_needs, offer);
+    chat.messages = fit_turns(messages, &profile.turn_needs, &profile.tool_needs, offer);
+    for message in &mut chat.messages {
+        if profile.turn_needs.plain_text.contains(&message.role) {
+            message.content.join_texts();
+        }
+        if let Some(reasoning) = &profile.reasoning {
+            reasoning.apply(message);
+        }
+    }
+    chat
+}

@@ -1,0 +1,274 @@
+//! One turn of a conversation.
+
+mod content;
+mod part;
+mod spellings;
+
+use mlxcel_base::{Error, Result};
+use mlxcel_image::Image;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use self::content::BREAK;
+use self::spellings::{REASONING_FIELDS, reasoning_in, respell};
+use crate::footprint;
+
+pub(crate) use content::{Content, Place};
+pub(crate) use part::{ImagePart, Part};
+pub(crate) use spellings::{is_data, take_cache_mark};
+
+/// Clients send back every field that a reply can have, and templates test for their presence.
+const OPTIONAL_FIELDS: [&str; 12] = [
+    "annotations",
+    "audio",
+    "function_call",
+    "images",
+    "name",
+    "reasoning",
+    "reasoning_content",
+    "reasoning_details",
+    "refusal",
+    "thinking",
+    "tool_call_id",
+    "tool_calls",
+];
+
+/// One turn of a conversation.
+///
+/// As JSON it is an object with a `role`, and the template sees all its fields. Its `content` is a
+/// string or a list of parts, in which an image is a data URL as in OpenAI's API. Nothing that a
+/// message names is ever fetched or opened.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "Map<String, Value>")]
+pub struct Message {
+    pub(crate) role: Role,
+    pub(crate) content: Content,
+    /// In the order that they came in. `role` and `content` are null here, and keep their places.
+    /// Without `content` here, the template gets null for an empty one.
+    pub(crate) fields: Map<String, Value>,
+    /// Where the client expects later prompts to part from this one.
+    pub(crate) cache_points: Vec<Place>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Role {
+    System,
+    /// OpenAI's newer name for the system.
+    Developer,
+    User,
+    Assistant,
+    Tool,
+    /// One of a template's own, such as `ipython`.
+    Other(String),
+}
+
+impl Role {
+    fn from_name(name: &str) -> Self {
+        match name.trim().to_lowercase().as_str() {
+            "system" => Self::System,
+            "developer" => Self::Developer,
+            "user" | "human" => Self::User,
+            "assistant" | "ai" | "bot" | "chatbot" | "gpt" | "model" => Self::Assistant,
+            "tool" | "function" => Self::Tool,
+            _ => Self::Other(name.into()),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::System => "system",
+            Self::Developer => "developer",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+            Self::Other(name) => name,
+        }
+    }
+}
+
+impl Message {
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new(Role::System, content.into())
+    }
+
+    /// What the user says.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new(Role::User, content.into())
+    }
+
+    /// What the model said.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, content.into())
+    }
+
+    /// Adds an image: for the first image part that has none, or else after the images that open
+    /// the message and before its text.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        let parts = self.content.parts_mut();
+        let attached = Part::Image(ImagePart::Attached(image));
+        match parts.iter().position(|part| part.image().is_some_and(ImagePart::is_awaited)) {
+            Some(place) => parts[place] = attached,
+            None => parts.insert(parts.iter().map_while(Part::image).count(), attached),
+        }
+        self
+    }
+
+    /// Who speaks.
+    pub fn role(&self) -> &str {
+        self.role.name()
+    }
+
+    /// Whether the role is `system`, or `developer`, which is OpenAI's newer name for it.
+    pub fn is_system(&self) -> bool {
+        matches!(self.role, Role::System | Role::Developer)
+    }
+
+    /// Whether an image part still waits for [`Self::with_image`].
+    pub fn lacks_image(&self) -> bool {
+        self.images().any(ImagePart::is_awaited)
+    }
+
+    /// Whether the message has any image part.
+    pub fn has_images(&self) -> bool {
+        self.images().next().is_some()
+    }
+
+    /// The arguments of its calls that came as JSON inside a string.
+    pub fn unparsed_arguments(&self) -> impl Iterator<Item = &str> {
+        self.tool_calls().iter().filter_map(|call| call["function"]["arguments"].as_str())
+    }
+
+    /// For the APIs whose parts are blocks, which must not run together.
+    #[must_use]
+    pub fn in_paragraphs(mut self) -> Self {
+        let starts = self.content.join_paragraphs();
+        for point in &mut self.cache_points {
+            let start = starts[point.part];
+            *point = Place { part: start.part, byte: start.byte + point.byte };
+        }
+        self
+    }
+
+    pub(crate) fn with_fields(mut self, fields: Map<String, Value>) -> Self {
+        self.fields.extend(fields);
+        self
+    }
+
+    pub(crate) fn new(role: Role, text: String) -> Self {
+        let fields = ["role", "content"].map(|name| (name.to_owned(), Value::Null));
+        Self {
+            role,
+            content: Content::Text(text),
+            fields: Map::from_iter(fields),
+            cache_points: Vec::new(),
+        }
+    }
+
+    pub(crate) fn images(&self) -> impl Iterator<Item = &ImagePart> {
+        let parts = match &self.content {
+            Content::Text(_) => &[][..],
+            Content::Parts(parts) => parts,
+        };
+        parts.iter().filter_map(Part::image)
+    }
+
+    /// Its earlier reasoning, under whichever name it came.
+    pub(crate) fn reasoning(&self) -> Option<String> {
+        REASONING_FIELDS.iter().find_map(|name| reasoning_in(self.fields.get(*name)?))
+    }
+
+    /// Takes in the next message of the same speaker.
+    pub(crate) fn append(&mut self, mut next: Self) {
+        let reasoning = match (self.take_reasoning(), next.take_reasoning()) {
+            (Some(first), Some(second)) => Some(first + BREAK + &second),
+            (first, second) => first.or(second),
+        };
+        self.content.append(next.content);
+        self.fields.extend(next.fields);
+        self.fields.extend(reasoning.map(|text| ("reasoning_content".into(), text.into())));
+    }
+
+    fn take_reasoning(&mut self) -> Option<String> {
+        let fields = REASONING_FIELDS.map(|name| self.fields.swap_remove(name));
+        fields.into_iter().flatten().find_map(|field| match field {
+            Value::String(text) if !text.is_empty() => Some(text),
+            other => reasoning_in(&other),
+        })
+    }
+
+    /// About the memory that the message holds, without decoded images.
+    pub(crate) fn bytes(&self) -> usize {
+        let of_part = |part: &Part| match part {
+            Part::Text { text, fields } => text.len() + footprint::of_map(fields),
+            Part::Image(ImagePart::Url { url, .. }) => url.len(),
+            Part::Thinking(text) => text.len(),
+            _ => 0,
+        };
+        let content = match &self.content {
+            Content::Text(text) => text.len(),
+            Content::Parts(parts) => {
+                parts.iter().map(|part| size_of::<Part>() + of_part(part)).sum()
+            }
+        };
+        size_of::<Self>() + content + footprint::of_map(&self.fields)
+    }
+
+    pub(crate) fn has_calls(&self) -> bool {
+        !self.tool_calls().is_empty()
+    }
+
+    /// Each is an object, and so is its `function`.
+    pub(crate) fn tool_calls(&self) -> &[Value] {
+        self.fields.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn tool_calls_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        self.fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten()
+    }
+}
+
+impl TryFrom<Map<String, Value>> for Message {
+    type Error = Error;
+
+    fn try_from(mut fields: Map<String, Value>) -> Result<Self> {
+        let role = match fields.get_mut("role").map(Value::take) {
+            Some(Value::String(name)) => Role::from_name(&name),
+            _ => return Err(Error::input("a message needs a `role` that is a string")),
+        };
+        let may_be_empty =
+            matches!(role, Role::Assistant | Role::Tool) || fields.contains_key("tool_calls");
+        fields.retain(|name, value| {
+            let is_empty = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+            !(is_empty && OPTIONAL_FIELDS.contains(&name.as_str()))
+        });
+        respell(role.name(), &mut fields)?;
+        let mut cache_points = Vec::new();
+        let read_part = |(index, mut part)| {
+            let is_marked = take_cache_mark(&mut part);
+            let part = Part::read(part);
+            cache_points.extend(is_marked.then(|| Place::after(index, &part)));
+            part
+        };
+        let content = match fields.entry("content").or_insert(Value::Null).take() {
+            Value::String(text) => Content::Text(text),
+            Value::Array(parts) if parts.is_empty() => Content::Text(String::new()),
+            Value::Array(parts) => {
+                Content::Parts(parts.into_iter().enumerate().map(read_part).collect())
+            }
+            Value::Null if may_be_empty => Content::Text(String::new()),
+            _ => {
+                return Err(Error::input(
+                    "a message needs a `content` that is a string or a list of parts",
+                ));
+            }
+        };
+        let mut is_marked =
+            fields.shift_remove("cache_control").is_some_and(|mark| !mark.is_null());
+        let mut message = Self { role, content, fields, cache_points };
+        message.tool_calls_mut().for_each(|call| is_marked |= take_cache_mark(call));
+        message.cache_points.extend(is_marked.then(|| message.content.end()));
+        Ok(message)
+    }
+}

@@ -1,0 +1,178 @@
+//! What a template can do, learnt by rendering small conversations.
+
+use serde_json::{Map, Value};
+
+use super::needs::{ToolNeeds, TurnNeeds, reads_parts};
+use super::prober::{
+    ANSWER, FIRST, Prober, QUESTION, RESULT, SECOND, THOUGHT, TOOL, answer, question,
+};
+use super::reasoning::ReasoningForm;
+use crate::chat::Chat;
+use crate::chat::message::{ImagePart, Message, Part, Role};
+use crate::chat::template::{Form, Renderer};
+use crate::formats::{Arguments, CALL_FORMATS, CallFormat, MarkerTokens, Markup};
+
+/// The tags of calls and results that are spelt out.
+const TAGS: [&str; 4] = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+
+pub(crate) struct Profile {
+    pub form: Form,
+    pub shows_tools: bool,
+    /// An example of a call, if it shows calls without tools, and in a known format.
+    pub(crate) own_call: Option<String>,
+    /// What follows the assistant's text in a conversation's last message.
+    pub ending: String,
+    /// Turns of each kind as the template renders them, with a round of tool use and reasoning.
+    /// It has every token that the template builds turns with.
+    pub sample: String,
+    /// Whether it shows a plain conversation. If not, there is no telling what it needs.
+    pub(crate) shows_turns: bool,
+    pub(crate) turn_needs: TurnNeeds,
+    pub(crate) tool_needs: ToolNeeds,
+    pub(crate) reasoning: Option<ReasoningForm>,
+}
+
+impl Profile {
+    /// `image_marker` is `None` for a model that reads only text.
+    pub fn learn(
+        renderer: Renderer,
+        variables: &Map<String, Value>,
+        image_marker: Option<&str>,
+    ) -> Self {
+        let of_text = Prober { renderer, form: &Form::Text, variables, offers_tool: false };
+        let exchange = of_text.chat([question(), answer()]);
+        let form = match image_marker {
+            Some(marker) => form_for_images(renderer, exchange, marker),
+            None => Form::Text,
+        };
+        let bare = Prober { form: &form, ..of_text };
+        let with_tool = bare.with_tool(true);
+        let answered = bare.render([question(), answer()]);
+        let instructed = bare.render([Message::system("a"), question()]);
+        let offered = with_tool.render([question()]);
+
+        // A template that is only for tools may fail without any.
+        let plain = bare.with_tool(answered.is_empty());
+        let turns = [Message::user(FIRST), answer(), Message::user(SECOND)];
+        let shows_turns = !(answered.is_empty() && offered.is_empty())
+            && plain.shows(turns, &[FIRST, ANSWER, SECOND]);
+        let mut turn_needs = TurnNeeds::default();
+        let mut tool_needs = ToolNeeds::default();
+        let mut reasoning = None;
+        if shows_turns {
+            turn_needs = TurnNeeds::learn(plain);
+            tool_needs = ToolNeeds::learn(with_tool, image_marker);
+            reasoning = ReasoningForm::learn(plain, &tool_needs);
+            turn_needs.ends_round =
+                roles_that_end_a_round(with_tool, &tool_needs, reasoning.as_ref());
+            if !reads_parts(with_tool, tool_needs.round(""), &Role::Tool) {
+                turn_needs.plain_text.push(Role::Tool);
+            }
+        }
+        let called = with_tool.render(tool_needs.round(""));
+        let reasoned = reasoning.as_ref().map_or("", |reasoning| &reasoning.sample);
+        Self {
+            // One that fails on this tool, or without it, has at least looked at it.
+            shows_tools: renderer.is_for_tools
+                || offered.contains(TOOL)
+                || offered.is_empty()
+                || answered.is_empty() && bare.render([question()]).is_empty(),
+            own_call: example_of_call(&called)
+                .filter(|_| !tool_needs.hides_calls && !tool_needs.tools_for_calls),
+            ending: answered.rsplit_once(ANSWER).map_or("", |(_, ending)| ending).into(),
+            sample: [&answered, &instructed, &offered, &called, reasoned].concat(),
+            form,
+            shows_turns,
+            turn_needs,
+            tool_needs,
+            reasoning,
+        }
+    }
+
+    pub fn markup(&self, tokens: MarkerTokens) -> Markup {
+        Markup::learn(&self.sample, TOOL, !self.spells_out_calls(), tokens)
+    }
+
+    fn spells_out_calls(&self) -> bool {
+        self.tool_needs.hides_calls || !self.shows_tools && self.own_call.is_none()
+    }
+
+    /// Whether turns are built with `tag`, by the template or in fitting a conversation to it.
+    pub fn builds_with(&self, tag: &str) -> bool {
+        self.sample.contains(tag) || self.spells_out_calls() && TAGS.contains(&tag)
+    }
+
+    /// What the template writes after the last message, to open the assistant's turn.
+    pub fn generation_prompt(&self, renderer: Renderer, variables: &Map<String, Value>) -> String {
+        let prober = Prober { renderer, form: &self.form, variables, offers_tool: false };
+        let mut probe = prober.chat([question()]);
+        let opened = renderer.render(&probe, &self.form).unwrap_or_default();
+        probe.variables.insert("add_generation_prompt".into(), false.into());
+        let Ok(history) = renderer.render(&probe, &self.form) else {
+            return String::new();
+        };
+        let shared = opened.chars().zip(history.chars()).take_while(|(a, b)| a == b).count();
+        opened.chars().skip(shared).collect()
+    }
+}
+
+/// A template that expects parts drops a string without a word, and the reverse prints a list.
+fn form_for_images(renderer: Renderer, mut chat: Chat, marker: &str) -> Form {
+    let render =
+        |chat: &Chat, always| renderer.render(chat, &Form::Parts { always }).unwrap_or_default();
+    let of_strings = render(&chat, false);
+    let takes_strings = of_strings.contains(QUESTION) && of_strings.contains(ANSWER);
+    chat.messages[0].content.parts_mut().insert(0, Part::Image(ImagePart::Awaited));
+    let of_parts = render(&chat, !takes_strings);
+    if of_parts.contains(QUESTION) && of_parts.contains(marker) {
+        Form::Parts { always: !takes_strings }
+    } else {
+        Form::Marked(marker.into())
+    }
+}
+
+/// The roles whose message behind a result the template refuses, or rewrites the turns before it for.
+fn roles_that_end_a_round(
+    prober: Prober,
+    needs: &ToolNeeds,
+    reasoning: Option<&ReasoningForm>,
+) -> Vec<Role> {
+    let mut round = needs.round("");
+    if let Some(reasoning) = reasoning {
+        round[1].fields.insert("reasoning_content".into(), THOUGHT.into());
+        reasoning.apply(&mut round[1]);
+    }
+    let mut unanswered = prober.chat(round.clone());
+    unanswered.variables.insert("add_generation_prompt".into(), false.into());
+    let history = prober.renderer.render(&unanswered, prober.form).unwrap_or_default();
+    if !history.contains(RESULT) {
+        return Vec::new();
+    }
+    let ends_it = |role: &Role| {
+        let aside = Message::new(role.clone(), SECOND.into());
+        let longer = prober.render(round.iter().cloned().chain([aside]));
+        !longer.strip_prefix(history.trim_end()).is_some_and(|rest| rest.contains(SECOND))
+    };
+    [Role::System, Role::User].into_iter().filter(ends_it).collect()
+}
+
+/// A call for the model to imitate, in the format that a template has `rendered` one in.
+fn example_of_call(rendered: &str) -> Option<String> {
+    let opening = |format: &CallFormat, name| format.open.concat() + &format.head_of(name);
+    let format = CALL_FORMATS.iter().find(|format| {
+        let first = match &format.arguments {
+            Arguments::Tagged(tags) => tags.before_key,
+            _ => "",
+        };
+        rendered.contains(&(opening(format, TOOL) + first))
+    })?;
+    let arguments = match &format.arguments {
+        Arguments::Literal(syntax) => syntax.argument_brackets.join("..."),
+        Arguments::Member => "{...}}".into(),
+        Arguments::Tagged(tags) => {
+            [tags.before_key, "KEY", tags.before_value, "VALUE", tags.after_value, tags.end]
+                .concat()
+        }
+    };
+    Some(opening(format, "NAME") + &arguments + &format.tail.concat() + &format.close.concat())
+}

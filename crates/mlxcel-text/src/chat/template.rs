@@ -1,0 +1,117 @@
+//! A conversation as a template sees it.
+
+use mlxcel_base::{Error, ErrorKind, Result};
+use serde_json::{Map, Value, json};
+
+use super::conversation::Chat;
+use super::message::{Content, Message, Part};
+use crate::template::{self, Templates};
+
+/// How a template wants a message's content.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Form {
+    /// One string, for a model that reads only text.
+    Text,
+    /// One string, with this marker for each image.
+    Marked(String),
+    /// A list of parts; if `always`, even in place of a string.
+    Parts { always: bool },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Renderer<'a> {
+    pub template: &'a str,
+    /// `bos_token` and its kin.
+    pub named_tokens: &'a Map<String, Value>,
+    /// It is a model's template for chats with tools, and is never rendered without any.
+    pub is_for_tools: bool,
+}
+
+impl<'a> Renderer<'a> {
+    /// The template for `chat`: its own, its adapter's, or else one of the model's `templates`.
+    pub fn choose(chat: &'a Chat, templates: &'a Templates) -> Result<Self> {
+        let Templates { default, tool_use, named_tokens } =
+            chat.templates.as_deref().unwrap_or(templates);
+        let for_tools =
+            tool_use.as_ref().filter(|_| chat.tools.is_some() && chat.template.is_none());
+        let template =
+            for_tools.or(chat.template.as_ref()).or(default.as_ref()).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Template,
+                    "this model has no chat template; supply one, or prompt it with plain text",
+                )
+            })?;
+        Ok(Self { template, named_tokens, is_for_tools: for_tools.is_some() })
+    }
+
+    /// Renders `chat` as it is. Its own `template` is not looked at.
+    pub fn render(self, chat: &Chat, form: &Form) -> Result<String> {
+        let messages = chat.messages.iter().map(|message| describe(message, form));
+        let mut variables = self.named_tokens.clone();
+        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("documents".into(), Value::Null);
+        variables.insert("tools".into(), chat.tools.clone().into());
+        variables.insert("messages".into(), messages.collect::<Result<_>>()?);
+        variables.extend(chat.variables.clone());
+        template::render(self.template, variables)
+    }
+}
+
+fn describe(message: &Message, form: &Form) -> Result<Value> {
+    let content = match (&message.content, form) {
+        (content, _) if content.is_empty() && !message.fields.contains_key("content") => {
+            Value::Null
+        }
+        (Content::Text(text), Form::Parts { always: true }) => {
+            json!([{"type": "text", "text": text}])
+        }
+        (Content::Text(text), _) => text.as_str().into(),
+        (Content::Parts(parts), _) => {
+            // Reasoning is made a part only for a template that reads it so.
+            let has_reasoning = matches!(parts.first(), Some(Part::Thinking(_)));
+            let form = if has_reasoning && !message.has_images() {
+                &Form::Parts { always: false }
+            } else {
+                form
+            };
+            let parts: Vec<Value> =
+                parts.iter().map(|part| describe_part(part, form)).collect::<Result<_>>()?;
+            match form {
+                Form::Parts { .. } => parts.into(),
+                _ => parts.iter().filter_map(Value::as_str).collect::<String>().into(),
+            }
+        }
+    };
+    let mut fields = message.fields.clone();
+    fields.insert("role".into(), message.role().into());
+    fields.insert("content".into(), content);
+    Ok(fields.into())
+}
+
+fn describe_part(part: &Part, form: &Form) -> Result<Value> {
+    let kind = match (part, form) {
+        (Part::Text { text, fields }, Form::Parts { .. }) => {
+            let mut fields = fields.clone();
+            fields.insert("text".into(), text.as_str().into());
+            return Ok(fields.into());
+        }
+        (Part::Text { text, .. }, _) => return Ok(text.as_str().into()),
+        (Part::Thinking(text), _) => return Ok(json!({"type": "thinking", "thinking": text})),
+        (Part::Image(_), Form::Parts { .. }) => return Ok(json!({"type": "image"})),
+        (Part::Image(_), Form::Marked(marker)) => return Ok(format!("{marker}\n").into()),
+        (Part::Image(_), Form::Text) => "image",
+        (Part::ToolReference { name, .. }, _) => {
+            return describe_part(&Part::text(name.clone()), form);
+        }
+        (Part::Unreadable { kind, .. }, _) => kind,
+        (Part::Malformed, _) => {
+            return Err(Error::input(
+                r#"a part of a message must look like {"type": "text", "text": "…"}"#,
+            ));
+        }
+    };
+    let readable = if *form == Form::Text { "text" } else { "text and images" };
+    Err(Error::input(format!(
+        "a message has a part of type `{kind}`, but this model reads only {readable}"
+    )))
+}

@@ -1,0 +1,33 @@
+//! A tool that a model is offered.
+
+use serde_json::Value;
+
+/// In a schema without a type, these say that a string is meant.
+pub(crate) const STRING_KEYWORDS: [&str; 3] = ["maxLength", "minLength", "pattern"];
+
+/// A function that a model may call.
+#[derive(Clone, Debug)]
+pub struct Tool {
+    /// The name that a call gives.
+    pub name: String,
+    /// A JSON schema, or null.
+    pub parameters: Value,
+    /// Whether a grammar holds every call to `parameters`.
+    pub is_strict: bool,
+}
+
+impl Tool {
+    /// Reads OpenAI's description of a function, with its wrapper or without.
+    pub fn read(description: &Value) -> Option<Self> {
+        let function = description.get("function").unwrap_or(description);
+        Some(Self {
+            name: function["name"].as_str()?.to_owned(),
+            parameters: function["parameters"].clone(),
+            is_strict: function["strict"] == true,
+        })
+    }
+
+    pub(crate) fn named(name: String) -> Self {
+        Self { name, parameters: Value::Null, is_strict: false }
+    }
+}

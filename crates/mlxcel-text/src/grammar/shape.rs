@@ -1,0 +1,74 @@
+//! What a grammar lets a reply be.
+
+use mlxcel_base::Error;
+use serde_json::{Value, json};
+
+use crate::formats::{Markup, ReasoningFormat};
+
+/// Reasoning, and then an answer or calls.
+pub(crate) struct ReplyShape {
+    pub markup: Markup,
+    pub reasoning: ReasoningShape,
+    /// `None` if a call is forced.
+    pub answer: Option<AnswerShape>,
+    /// What the reply opens its answer with, in a family that marks it.
+    pub answer_opener: Option<&'static str>,
+    /// The tools that may be called, by name. With none, a call cannot even be opened.
+    pub tools: Vec<(String, Schema)>,
+    pub allows_several_calls: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ReasoningShape {
+    Absent,
+    Optional(&'static ReasoningFormat),
+    /// The prompt has opened it.
+    Open(&'static ReasoningFormat),
+    /// The prompt has opened it, and it must close at once.
+    Empty(&'static ReasoningFormat),
+}
+
+pub(crate) enum AnswerShape {
+    Text,
+    Json(Schema),
+    /// What matches a regular expression as a whole.
+    Pattern(String),
+}
+
+pub(crate) struct Schema {
+    pub root: Value,
+    /// Whether a keyword that cannot be enforced is an error, or is passed over.
+    pub is_strict: bool,
+    /// What errors call it.
+    pub title: String,
+}
+
+impl ReplyShape {
+    pub(super) fn schemas_mut(&mut self) -> impl Iterator<Item = &mut Schema> {
+        let of_answer = match &mut self.answer {
+            Some(AnswerShape::Json(schema)) => Some(schema),
+            _ => None,
+        };
+        of_answer.into_iter().chain(self.tools.iter_mut().map(|(_, schema)| schema))
+    }
+}
+
+impl Schema {
+    /// `place` is a JSON pointer.
+    pub(super) fn cannot_enforce(&self, keyword: &str, place: &str) -> Error {
+        Error::input(format!(
+            "{} has `{keyword}` at #{place}, which cannot be enforced",
+            self.title
+        ))
+    }
+
+    /// `part` of this schema, with llguidance's settings.
+    pub(super) fn for_llguidance(&self, part: &Value) -> Value {
+        let mut part = part.as_object().cloned().unwrap_or_default();
+        // Free white space lets a weak model write nothing else until its budget ends.
+        let settings = json!({"whitespace_flexible": false, "item_separator": ", ",
+            "key_separator": ": ", "lenient": !self.is_strict});
+        part.insert("x-guidance".into(), settings);
+        part.into()
+    }
+}

@@ -1,0 +1,147 @@
+//! The grammar of arguments that stand as bare text between tags.
+//!
+//! A string is one terminal with all the tags up to the next key, so that it can also end as the parser
+//! reads it when the model leaves out the closing tag.
+
+use mlxcel_base::Result;
+use serde_json::Value;
+
+use super::branches::{Branch, Keywords, branches};
+use super::lark::{ANY_TEXT, Lark, one_of, text};
+use super::members::Members;
+use super::shape::Schema;
+use super::strings::{characters, is_free};
+use super::values::ValueGrammar;
+use crate::formats::{JSON, Tags};
+
+const ANY_KEY: &str = r#"/[^<>"\s]([^<>"\n]{0,62}[^<>"\s])?/"#;
+
+struct TaggedGrammar<'a> {
+    /// What is no string is JSON.
+    values: ValueGrammar<'a>,
+    tags: &'static Tags,
+    end: String,
+}
+
+/// What may follow an argument.
+struct Rest {
+    /// The other arguments, from the first one's key on.
+    keys: Option<String>,
+    may_end: bool,
+}
+
+/// They end with `close`, after the format's own tag.
+pub(super) fn tagged_arguments(
+    lark: &mut Lark,
+    schema: &Schema,
+    tags: &'static Tags,
+    close: &str,
+) -> Result<String> {
+    let values = ValueGrammar::new(lark, schema, &JSON);
+    let mut grammar = TaggedGrammar { values, tags, end: [tags.end, close].concat() };
+    let objects = grammar.values.objects()?.into_iter().map(|members| grammar.arguments(members));
+    let choices = objects.collect::<Result<_>>()?;
+    grammar.values.choose(choices, "")
+}
+
+impl TaggedGrammar<'_> {
+    fn arguments(&mut self, members: Members) -> Result<String> {
+        let Tags { before_key, before_value, .. } = self.tags;
+        let keys = (!members.others.is_empty()).then(|| self.values.lark.declare());
+        let mut rest = Rest { keys, may_end: true };
+        if let Some(rule) = &rest.keys {
+            let mut choices = Vec::new();
+            for others in &members.others {
+                let key = format!("({ANY_KEY}{})", others.narrowing);
+                let key = self.values.lark.followed_by(&key, before_value);
+                choices.push(format!("{key} {}", self.value(&others.schema, &rest, "")?));
+            }
+            self.values.lark.define(rule, &one_of(choices));
+        }
+        for named in members.named.iter().rev() {
+            let key = self.values.lark.marker(&format!("{}{before_value}", named.key));
+            let value = self.value(&named.schema, &rest, &format!("/properties/{}", named.key))?;
+            let skipping = rest.keys.filter(|_| !named.is_required);
+            let keys = one_of([format!("{key} {value}")].into_iter().chain(skipping));
+            let may_end = rest.may_end && !named.is_required;
+            rest = Rest { keys: Some(self.values.lark.rule(&keys)), may_end };
+        }
+        let ways = rest.ways(before_key, &self.end);
+        Ok(one_of(ways.map(|(tag, then)| format!("{} {then}", self.values.lark.marker(tag)))))
+    }
+
+    /// A value, and all that follows it.
+    fn value(&mut self, part: &Value, rest: &Rest, place: &str) -> Result<String> {
+        let Tags { before_key, after_value, .. } = *self.tags;
+        let mut choices = Vec::new();
+        for branch in branches(self.values.schema, part, place)? {
+            let (body, is_string, may_be_unclosed) = match branch {
+                Branch::Typed(name, keywords) if name == "string" && self.needs_lazy(&keywords) => {
+                    choices.extend(self.counted_string(&keywords, rest));
+                    continue;
+                }
+                Branch::Typed(name, keywords) if name == "string" => {
+                    let tags = [after_value, before_key, &self.end];
+                    let body = self.values.lark.without(&characters(&keywords, "."), &tags);
+                    (body, true, is_free(&keywords))
+                }
+                Branch::Constant(Value::String(string)) => (text(&string), true, false),
+                Branch::Constant(value) => {
+                    (self.values.word_or_constant(&value, true), false, false)
+                }
+                typed => (self.values.branch(typed, place)?, false, false),
+            };
+            let lark = &mut self.values.lark;
+            for (tag, then) in rest.ways(before_key, &self.end) {
+                let closed = [after_value, tag].concat();
+                if is_string {
+                    choices.push(format!("{} {then}", lark.followed_by(&body, &closed)));
+                } else {
+                    choices.push(format!("{body} {} {then}", lark.marker(&closed)));
+                }
+                if may_be_unclosed {
+                    choices.push(format!("{} {then}", lark.followed_by(&body, tag)));
+                }
+            }
+        }
+        self.values.choose(choices, place)
+    }
+
+    /// To count characters and look out for a spelt tag at once is more than the lexer can do.
+    fn needs_lazy(&self, keywords: &Keywords) -> bool {
+        let has = |keyword| keywords.contains_key(keyword);
+        has("maxLength")
+            && !has("pattern")
+            && !has("format")
+            && !self.values.lark.has_token(self.tags.after_value)
+    }
+
+    /// It ends at the first closing tag, which cannot come too early.
+    fn counted_string(&mut self, keywords: &Keywords, rest: &Rest) -> Vec<String> {
+        let after_value = self.tags.after_value;
+        let (close, after) = after_value.split_at(after_value.trim_end().len());
+        let line_break = if close.starts_with('\n') { r#""\n"?"# } else { "" };
+        let close = format!("{line_break} {}", text(close.trim()));
+        let mut body = format!("({} {close})", characters(keywords, "."));
+        if let Some(least @ 1..) = keywords.get("minLength").and_then(Value::as_u64) {
+            body += &format!(" & ~(/(?s:.){{0,{}}}/ {close} {ANY_TEXT})", least - 1);
+        }
+        let lark = &mut self.values.lark;
+        let string = lark.lazy(&body);
+        let ways = rest.ways(self.tags.before_key, &self.end);
+        ways.map(|(tag, then)| format!("{string} {} {then}", lark.marker(&[after, tag].concat())))
+            .collect()
+    }
+}
+
+impl Rest {
+    /// Each tag that may come next, with the grammar after it.
+    fn ways<'a>(
+        &'a self,
+        before_key: &'a str,
+        end: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let going_on = self.keys.as_deref().map(|keys| (before_key, keys));
+        going_on.into_iter().chain(self.may_end.then_some((end, "")))
+    }
+}

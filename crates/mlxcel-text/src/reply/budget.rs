@@ -1,0 +1,63 @@
+//! A limit on the tokens of a reply's reasoning.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use mlxcel_base::Result;
+
+use super::format::ReplyFormat;
+use crate::Tokenizer;
+use crate::formats::ReasoningFormat;
+
+/// Closes the reasoning once it has had its tokens.
+#[derive(Clone)]
+pub struct ReasoningBudget {
+    tokens: usize,
+    format: &'static ReasoningFormat,
+    tokenizer: Arc<Tokenizer>,
+    /// What is yet to be written of the closing marker.
+    closer: VecDeque<u32>,
+    is_open: bool,
+    /// The end of the output, in which a marker may be about to complete.
+    recent: Vec<u8>,
+}
+
+impl ReasoningBudget {
+    /// Longer than any marker.
+    const RECENT_BYTES: usize = 64;
+
+    /// Allows `tokens` of reasoning in a reply of this format.
+    pub fn new(tokens: usize, reply: &ReplyFormat, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+        let format = reply.open_reasoning.unwrap_or(reply.markup.reasoning);
+        let closer = tokenizer.plain_ids(format.close)?.into();
+        Ok(Self {
+            tokens,
+            format,
+            tokenizer: tokenizer.clone(),
+            closer,
+            is_open: reply.open_reasoning.is_some(),
+            recent: Vec::new(),
+        })
+    }
+
+    /// The token that must follow `generated` tokens, once the budget is spent.
+    pub fn next_token(&self, generated: usize) -> Option<u32> {
+        self.closer.front().copied().filter(|_| self.is_open && generated >= self.tokens)
+    }
+
+    /// Says whether the reasoning is over, or will not begin.
+    pub fn accept(&mut self, token: u32, generated: usize) -> bool {
+        if self.next_token(generated) == Some(token) {
+            self.closer.pop_front();
+        }
+        self.recent.extend(self.tokenizer.token_bytes(token));
+        let recent = String::from_utf8_lossy(&self.recent);
+        if !self.is_open {
+            self.is_open = recent.trim_start().starts_with(self.format.open);
+            return !self.is_open && !self.format.open.starts_with(recent.trim_start());
+        }
+        let is_closed = recent.contains(self.format.close);
+        self.recent.drain(..self.recent.len().saturating_sub(Self::RECENT_BYTES));
+        is_closed
+    }
+}

@@ -1,0 +1,63 @@
+//! What an argument that is written as bare text stands for, by its tool's schema.
+//!
+//! It is what it looks like, unless the schema allows only the string.
+
+use serde_json::{Map, Value, json};
+
+use super::literal::whole_value;
+use super::parameters::{Compare, Parameters};
+use crate::formats::PYTHON;
+
+/// Templates write lists and truth values as Python does, or as JSON.
+const WORDS: [&str; 6] = ["true", "false", "null", "True", "False", "None"];
+
+/// Whether the argument `key` is a string whatever follows `beginning`, which has no leading space.
+pub(super) fn can_only_be_string(beginning: &str, key: &str, parameters: Parameters) -> bool {
+    let example = match beginning {
+        "" => return false,
+        "[" => json!([]),
+        "{" => json!({}),
+        "-" | "0" | "1" | "2" | "3" | "4" | "5" | "6" | "7" | "8" | "9" => json!(0),
+        // The schema was asked at the first character.
+        _ if beginning.starts_with(|c: char| "[{-".contains(c) || c.is_ascii_digit()) => {
+            return false;
+        }
+        _ => {
+            return !WORDS.iter().any(|word| {
+                word.starts_with(beginning)
+                    || beginning.starts_with(word) && beginning.ends_with(char::is_whitespace)
+            });
+        }
+    };
+    let allows = |value| parameters.allow(Map::from_iter([(key.into(), value)]), Compare::Types);
+    !allows(example) && allows(json!(""))
+}
+
+/// The JSON of the argument `key`. The `earlier` ones may choose among the schema's alternatives.
+pub(super) fn json_of(
+    text: &str,
+    key: &str,
+    parameters: Parameters,
+    earlier: impl FnOnce() -> Map<String, Value>,
+) -> String {
+    let string = Value::from(text);
+    let typed = whole_value(text, &PYTHON).filter(|json| !json.starts_with('"'));
+    let Some((value, json)) = typed.and_then(|json| Some((json.parse::<Value>().ok()?, json)))
+    else {
+        return string.to_string();
+    };
+    let which_fit = |others: Map<String, Value>| {
+        [&value, &string].map(|reading| {
+            let mut arguments = others.clone();
+            arguments.insert(key.into(), reading.clone());
+            parameters.allow(arguments, Compare::Values)
+        })
+    };
+    let has_alternatives =
+        ["anyOf", "oneOf", "allOf", "$ref"].iter().any(|by| parameters.0.get(by).is_some());
+    let fitting = match which_fit(Map::new()) {
+        [true, true] if has_alternatives => which_fit(earlier()),
+        fitting => fitting,
+    };
+    if fitting == [false, true] { string.to_string() } else { json }
+}

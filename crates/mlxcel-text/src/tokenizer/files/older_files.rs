@@ -1,0 +1,69 @@
+//! The `tokenizer.json` that a folder's older files stand for.
+
+use std::path::Path;
+
+use mlxcel_base::{Config, Error, ErrorKind, Result, read_text};
+use serde_json::{Map, Value, json};
+
+use super::class::Class;
+use super::sentencepiece;
+
+/// How Qwen2's tokenizers cut text into words.
+const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+pub(super) fn assemble(folder: &Path, class: Class, settings: &Config) -> Result<Value> {
+    let has = |name: &str| folder.join(name).exists();
+    let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": splits});
+    let byte_pairs = || -> Result<Value> {
+        let merges = read_text(folder.join("merges.txt"))?;
+        let merges =
+            merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+        let vocab = Config::read(folder.join("vocab.json"))?;
+        Ok(json!({"type": "BPE", "vocab": vocab.fields(), "merges": Vec::from_iter(merges)}))
+    };
+    let is_legacy = settings.optional("legacy")?.unwrap_or(true);
+    if has("tokenizer.model")
+        && let Some(described) =
+            sentencepiece::describe(&folder.join("tokenizer.model"), is_legacy)?
+    {
+        return Ok(described);
+    }
+    match class {
+        Class::Gpt2 if has("vocab.json") => Ok(
+            json!({"model": byte_pairs()?, "pre_tokenizer": bytes(true), "decoder": bytes(true)}),
+        ),
+        Class::Qwen2 if has("vocab.json") => {
+            let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS},
+                "behavior": "Isolated", "invert": false});
+            Ok(json!({
+                "model": byte_pairs()?, "normalizer": {"type": "NFC"}, "decoder": bytes(true),
+                "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, bytes(false)]},
+            }))
+        }
+        Class::Bert if has("vocab.txt") => {
+            let words = read_text(folder.join("vocab.txt"))?;
+            let vocab: Map<_, _> = words
+                .lines()
+                .zip(0..)
+                .map(|(word, id)| (word.trim_end().into(), json!(id)))
+                .collect();
+            Ok(json!({
+                "model": {"type": "WordPiece", "vocab": vocab, "unk_token": "[UNK]",
+                    "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+                "pre_tokenizer": {"type": "BertPreTokenizer"},
+                "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
+            }))
+        }
+        _ => {
+            let remedy = if ["tokenizer.model", "vocab.json", "vocab.txt"].into_iter().any(has) {
+                "; transformers' `AutoTokenizer.from_pretrained(folder).save_pretrained(folder)` \
+                 writes it from the files that are there"
+            } else {
+                ""
+            };
+            let remedy = mlxcel_base::shards::adapter_hint(folder).unwrap_or(remedy);
+            let message = format!("{} is missing{remedy}", folder.join("tokenizer.json").display());
+            Err(Error::new(ErrorKind::NotFound, message))
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! From a prompt of any kind to its tokens, and from tokens back to text.
+
+mod chat_renderer;
+mod detokenizer;
+mod files;
+mod images;
+mod passages;
+mod prompt;
+mod vocabulary;
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Arc;
+
+use mlxcel_base::{Config, Error, Result};
+use mlxcel_image::{Expansion, Image, ImageProcessor};
+use serde_json::{Map, Value};
+
+use self::chat_renderer::{ChatFormats, ChatRenderer, Rendered};
+use self::images::Tiler;
+use self::vocabulary::{Counted, check_length};
+use crate::chat::{Chat, EscapeMark, ImagePart, Renderer};
+use crate::formats::Markup;
+use crate::template::Templates;
+
+pub use detokenizer::Detokenizer;
+pub use passages::{Opening, Passage, PassageTokenizer};
+pub use prompt::{Bounds, EncodedPrompt, Prompt};
+pub use vocabulary::Vocabulary;
+
+/// Stands in where a tokenizer has no placeholder. Its embedding is never read.
+const ANY_TOKEN: u32 = 0;
+
+/// A text on its way to tokens.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    text: &'a str,
+    mark: Option<EscapeMark>,
+    /// Offsets in `text`, up to which later prompts are likely to be the same.
+    cache_points: &'a [usize],
+}
+
+impl<'a> Source<'a> {
+    fn plain(text: &'a str) -> Self {
+        Self { text, mark: None, cache_points: &[] }
+    }
+
+    fn encoded(self, Counted { ids, counts }: Counted) -> EncodedPrompt {
+        let mut encoded = EncodedPrompt::new(self.text.into(), ids);
+        if let Some(EscapeMark(mark)) = self.mark {
+            encoded.text.retain(|character| character != mark);
+        }
+        // The last token before a point may merge with whatever another prompt has behind it.
+        encoded.snapshot_points =
+            counts.into_iter().filter(|&count| count > 1).map(|count| count - 1).collect();
+        encoded.snapshot_points.dedup();
+        encoded
+    }
+}
+
+/// Turns prompts into token ids, and ids into text.
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    /// The templates for requests that name no adapter.
+    templates: Arc<Templates>,
+    /// The checkpoint's templates. They differ from `templates` if the default adapter brings others.
+    base_templates: Arc<Templates>,
+    chat_formats: ChatFormats,
+    processor: Option<ImageProcessor>,
+    max_image_tiles: NonZeroUsize,
+}
+
+impl Tokenizer {
+    /// Reads the tokenizer of the checkpoint in `folder`. `read_processor` gives the checkpoint's
+    /// image processor from its config, or `None` for a text model.
+    pub fn read(
+        folder: &Path,
+        max_image_tiles: Option<NonZeroUsize>,
+        read_processor: impl FnOnce(&Config, &Vocabulary) -> Result<Option<ImageProcessor>>,
+    ) -> Result<Self> {
+        let settings = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
+        let config = Config::read_if_present(&folder.join("config.json"))?;
+        let (vocabulary, named_tokens) = Vocabulary::read(folder, &settings, &config)?;
+        let processor = read_processor(&config, &vocabulary)?;
+        if processor.is_none() && max_image_tiles.is_some() {
+            return Err(Error::input(
+                "the number of image tiles is limited, but this model reads only text",
+            ));
+        }
+        let templates = Arc::new(Templates::read(folder, &settings, named_tokens)?);
+        Ok(Self {
+            vocabulary,
+            base_templates: templates.clone(),
+            templates,
+            chat_formats: ChatFormats::default(),
+            processor,
+            max_image_tiles: max_image_tiles.unwrap_or(NonZeroUsize::MAX),
+        })
+    }
+
+    /// Takes the templates of the adapter for requests that name none, if there is one.
+    pub fn with_default_adapter(mut self, folder: Option<&Path>) -> Result<Self> {
+        if let Some(folder) = folder {
+            self.templates = self.templates_for_adapter(folder)?;
+        }
+        Ok(self)
+    }
+
+    /// The chat templates for requests with the adapter in `folder`: the adapter's, or else the
+    /// checkpoint's.
+    pub fn templates_for_adapter(&self, folder: &Path) -> Result<Arc<Templates>> {
+        let own = self.base_templates.of_adapter(folder)?;
+        Ok(own.map_or_else(|| self.base_templates.clone(), Arc::new))
+    }
+
+    /// Whether the model comes with a chat template. Base models often do not.
+    pub fn has_chat_template(&self) -> bool {
+        !self.templates.is_empty()
+    }
+
+    /// `bos_token` and its kin, and the `chat_template` that `chat` would get.
+    pub fn describe(&self, chat: &Chat) -> Map<String, Value> {
+        let mut fields = self.templates.named_tokens.clone();
+        let template = Renderer::choose(chat, &self.templates).map(|renderer| renderer.template);
+        fields.insert("chat_template".into(), template.ok().into());
+        fields
+    }
+
+    /// Whether the model reads images.
+    pub fn takes_images(&self) -> bool {
+        self.processor.is_some()
+    }
+
+    /// The model's tokens, for questions about single ones.
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    /// The tokens of `text` alone, with no start token.
+    pub fn plain_ids(&self, text: &str) -> Result<Vec<u32>> {
+        self.vocabulary.plain_ids(text)
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.vocabulary.decode(ids)
+    }
+
+    /// The bytes of one token, which need not be whole characters. An unused id has none.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.vocabulary.token_bytes(id)
+    }
+
+    /// The text and the tokens that the model would see for `prompt`.
+    pub fn encode(&self, prompt: &Prompt) -> Result<EncodedPrompt> {
+        self.encode_within(prompt, Bounds { context: usize::MAX, is_abandoned: &|| false })
+    }
+
+    /// Like [`Self::encode`], but gives up early on a prompt that is far beyond `bounds`.
+    pub fn encode_within(&self, prompt: &Prompt, bounds: Bounds) -> Result<EncodedPrompt> {
+        let unframed = match prompt {
+            Prompt::Tokens(ids) => {
+                check_length(ids.len(), bounds.context)?;
+                self.vocabulary.check_ids(ids)?;
+                return Ok(EncodedPrompt::new(self.decode(ids)?, ids.clone()));
+            }
+            Prompt::Chat(chat) => return self.encode_chat(chat, bounds),
+            Prompt::Text(text) => self.encode_text(Source::plain(text), &[], bounds.context)?,
+            Prompt::Illustrated(text, images) => self.encode_illustrated(text, images, bounds)?,
+        };
+        self.framed(unframed)
+    }
+
+    /// How the model marks its reply to `chat`.
+    pub(crate) fn markup_of(&self, chat: &Chat) -> Result<Markup> {
+        self.chat_renderer().markup_of(chat, Renderer::choose(chat, &self.templates)?)
+    }
+
+    fn chat_renderer(&self) -> ChatRenderer<'_> {
+        ChatRenderer {
+            vocabulary: &self.vocabulary,
+            processor: self.processor.as_ref(),
+            formats: &self.chat_formats,
+        }
+    }
+
+    fn encode_illustrated(
+        &self,
+        text: &str,
+        images: &[Image],
+        bounds: Bounds,
+    ) -> Result<EncodedPrompt> {
+        let mut tiler = Tiler::new(self.processor.as_ref(), self.max_image_tiles, bounds);
+        for image in images {
+            tiler.add(self.image_processor()?, &ImagePart::Attached(image.clone()))?;
+        }
+        let marker = self.processor.as_ref().map_or("", |processor| &processor.marker);
+        let text = marker.repeat(if text.contains(marker) { 0 } else { images.len() }) + text;
+        self.encode_text(Source::plain(&text), &Vec::from_iter(&tiler.expansions), bounds.context)
+    }
+
+    fn encode_chat(&self, chat: &Chat, bounds: Bounds) -> Result<EncodedPrompt> {
+        let renderer = Renderer::choose(chat, &self.templates)?;
+        let mut tiler = Tiler::new(self.processor.as_ref(), self.max_image_tiles, bounds);
+        let mut readable = chat.clone();
+        tiler.read(&mut readable)?;
+        let Rendered { text, images, mark, cache_points, generation_prompt, turn_end } =
+            self.chat_renderer().render(readable, renderer, bounds.context)?;
+        let images = Vec::from_iter(images.into_iter().map(|place| &tiler.expansions[place]));
+        let source = Source { text: &text, mark, cache_points: &cache_points };
+        let encoded = EncodedPrompt {
+            is_chat: !chat.continue_final_message,
+            generation_prompt_len: self.plain_ids(&generation_prompt)?.len(),
+            turn_end,
+            ..self.encode_text(source, &images, bounds.context)?
+        };
+        // A text model's template writes the start token if it wants one. transformers' processors
+        // of images add it themselves.
+        let start = renderer.named_tokens.get("bos_token").and_then(|token| token.as_str());
+        if self.processor.is_none() || start.is_some_and(|start| text.starts_with(start)) {
+            return Ok(encoded);
+        }
+        self.framed(encoded)
+    }
+
+    fn framed(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
+        let opening = self.vocabulary.frame(&mut prompt.token_ids)?;
+        prompt.tile_groups.iter_mut().for_each(|(start, _)| *start += opening);
+        prompt.snapshot_points.iter_mut().for_each(|point| *point += opening);
+        Ok(prompt)
+    }
+
+    fn image_processor(&self) -> Result<&ImageProcessor> {
+        (self.processor.as_ref())
+            .ok_or_else(|| Error::input("the prompt has an image, but this model reads only text"))
+    }
+
+    /// Each image's marker becomes the runs of placeholders that its tiles will fill.
+    fn encode_text(
+        &self,
+        source: Source,
+        images: &[&Expansion],
+        context: usize,
+    ) -> Result<EncodedPrompt> {
+        let Source { text, mark, cache_points } = source;
+        if images.is_empty() {
+            return Ok(source.encoded(self.vocabulary.ids_of(
+                text,
+                mark,
+                cache_points,
+                context,
+            )?));
+        }
+        let ImageProcessor { marker, placeholder, .. } = self.image_processor()?;
+        let markers = text.matches(marker).count();
+        if markers != images.len() {
+            return Err(Error::input(format!(
+                "the prompt has {} images, but its text has {markers} of the marker {marker}",
+                images.len()
+            )));
+        }
+        let expand = |text: &str| {
+            let expansions = images.iter().map(|image| image.text.as_str());
+            let pairs = std::iter::once("").chain(expansions).zip(text.split(marker));
+            pairs.flat_map(<[&str; 2]>::from).collect::<String>()
+        };
+        let cache_points =
+            Vec::from_iter(cache_points.iter().map(|&end| expand(&text[..end]).len()));
+        let source = Source { text: &expand(text), mark, cache_points: &cache_points };
+
+        let (counted, places) = self.find_placeholders(source, placeholder, context)?;
+        let tile_groups = || images.iter().flat_map(|image| &image.tile_groups);
+        let needed: usize = tile_groups().map(|group| group.tokens).sum();
+        if places.len() != needed {
+            return Err(Error::input(format!(
+                "the images need {needed} of the token {placeholder}, but the prompt has {}",
+                places.len()
+            )));
+        }
+        let mut encoded = source.encoded(counted);
+        let mut taken = 0;
+        for group in tile_groups() {
+            encoded.tile_groups.push((places[taken], group.clone()));
+            taken += group.tokens;
+        }
+        Ok(encoded)
+    }
+
+    /// The tokens of a text, and the positions of the placeholders among them.
+    fn find_placeholders(
+        &self,
+        Source { text, mark, cache_points }: Source,
+        placeholder: &str,
+        context: usize,
+    ) -> Result<(Counted, Vec<usize>)> {
+        if let Some(id) = self.vocabulary.token_id(placeholder) {
+            let counted = self.vocabulary.ids_of(text, mark, cache_points, context)?;
+            let places = (0..counted.ids.len()).filter(|&place| counted.ids[place] == id).collect();
+            return Ok((counted, places));
+        }
+        let mut all = Counted::new(cache_points);
+        let mut places = Vec::new();
+        let mut start = 0;
+        for (index, run) in text.split(placeholder).enumerate() {
+            if index > 0 {
+                places.push(all.ids.len());
+                all.push((start, ANY_TOKEN), cache_points);
+                start += placeholder.len();
+            }
+            let offsets = Vec::from_iter(cache_points.iter().map(|end| end.saturating_sub(start)));
+            let Counted { ids, counts } = self.vocabulary.ids_of(run, mark, &offsets, context)?;
+            all.ids.extend(ids);
+            all.counts.iter_mut().zip(counts).for_each(|(all, count)| *all += count);
+            start += run.len();
+        }
+        Ok((all, places))
+    }
+}

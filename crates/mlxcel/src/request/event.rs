@@ -1,0 +1,80 @@
+//! What an answer reports while it runs, and when it is whole.
+
+use mlxcel_text::reply::Delta;
+
+use crate::{FinishReason, Message, ReplyPart, Token};
+
+/// A whole answer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The text, without the end token or the stop string.
+    pub text: String,
+    /// The same text as reasoning, text for the user and whole calls, if it answers a chat.
+    pub parts: Vec<ReplyPart>,
+    /// The tokens that the model read.
+    pub prompt_token_ids: Vec<u32>,
+    /// The tokens that it wrote, with the end token if one stopped it.
+    pub token_ids: Vec<u32>,
+    /// Why it stopped.
+    pub finish_reason: FinishReason,
+    /// The stop string that it stopped at, if any.
+    pub stop_string: Option<String>,
+    /// How many of `token_ids` are reasoning, with its markers.
+    pub reasoning_tokens: usize,
+    /// For each of `token_ids`, the natural log of its probability, under the raw logits by default.
+    pub logprobs: Option<Vec<f32>>,
+    /// The same for `prompt_token_ids`. Nothing predicts the first.
+    pub prompt_logprobs: Option<Vec<Option<f32>>>,
+    /// With `prompt_top_logprobs`, the prompt's tokens from the second on, each with its rank and its
+    /// alternatives.
+    pub prompt_scores: Option<Vec<Token>>,
+    /// For each of `token_ids`, the likeliest ids there with their log-probabilities, the best first.
+    pub top_logprobs: Option<Vec<Vec<(u32, f32)>>>,
+    /// How many prompt tokens earlier requests had left in the cache.
+    pub cached_tokens: usize,
+    /// How many tokens speculation guessed.
+    pub draft_tokens: usize,
+    /// How many of those were right.
+    pub accepted_draft_tokens: usize,
+    /// The other prompt tokens, a second.
+    pub prefill_tps: f64,
+    /// Generated tokens after the first, a second.
+    pub decode_tps: f64,
+    /// The most memory that MLX held during the answer, weights and other requests included.
+    pub peak_memory_bytes: u64,
+}
+
+impl Completion {
+    /// The answer to a chat as its next message, for any template. A call's arguments are an object,
+    /// or their JSON as a string where only that keeps the digits of a number.
+    pub fn message(&self) -> Message {
+        mlxcel_text::reply::to_message(&self.parts)
+    }
+}
+
+/// A step in the life of an answer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// The request is valid, and runs or waits its turn. This comes first.
+    Accepted,
+    /// The prompt's tokens from the second on, if their log-probabilities were asked for.
+    PromptScores(Vec<Token>),
+    /// A generated token. Its text follows once that is known to be part of the answer.
+    Token(Token),
+    /// The next piece of the text.
+    Text(String),
+    /// The next piece of the same text as reasoning, text for the user or a call, if it answers a chat.
+    Part(ReplyPart),
+    /// The whole answer. This comes last.
+    Done(Completion),
+}
+
+impl Event {
+    /// The events for what a token has added to an answer: its text, then its parts.
+    pub(crate) fn from_delta(Delta { text, parts }: Delta) -> impl Iterator<Item = Self> {
+        let text = (!text.is_empty()).then_some(Self::Text(text));
+        text.into_iter().chain(parts.into_iter().map(Self::Part))
+    }
+}

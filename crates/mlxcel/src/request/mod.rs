@@ -1,0 +1,18 @@
+//! One request to a model: its options, the rules on its tokens, and the events of its answer.
+
+mod adapter;
+mod conclusion;
+mod event;
+mod expectation;
+mod options;
+mod rules;
+mod tokenizers;
+
+pub use adapter::Adapter;
+pub(crate) use adapter::WeakAdapter;
+pub(crate) use conclusion::conclude;
+pub use event::{Completion, Event};
+pub(crate) use expectation::Expectation;
+pub use options::GenerateOptions;
+pub(crate) use rules::Rules;
+pub(crate) use tokenizers::{read_passage_tokenizer, read_tokenizer};

@@ -1,0 +1,24 @@
+//! A checkpoint's tokenizer, joined to what the families of models know of it.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use mlxcel_core::Result;
+use mlxcel_models::retrieval::Recipe;
+use mlxcel_text::Tokenizer;
+use mlxcel_text::tokenizer::PassageTokenizer;
+
+/// The tokenizer of the language model in `folder`, with its image processor if it has one.
+pub(crate) fn read_tokenizer(
+    folder: &Path,
+    max_image_tiles: Option<NonZeroUsize>,
+) -> Result<Tokenizer> {
+    Tokenizer::read(folder, max_image_tiles, |config, vocabulary| {
+        mlxcel_vision::image_processor(folder, config, &|id| vocabulary.token_name(id))
+    })
+}
+
+/// The tokenizer of an embedding or reranking model.
+pub(crate) fn read_passage_tokenizer(recipe: &Recipe) -> Result<PassageTokenizer> {
+    PassageTokenizer::read(&recipe.folder, &recipe.config, recipe.lowercases, recipe.max_tokens)
+}
