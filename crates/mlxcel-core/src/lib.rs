@@ -7,6 +7,7 @@ pub mod backend;
 mod cache;
 mod digest;
 pub mod generate;
+pub mod layers;
 mod layout;
 pub mod lora;
 mod model;
@@ -18,8 +19,6 @@ mod weights;
 // Parts that the other crates of this workspace build on. They may change in any release.
 #[doc(hidden)]
 pub mod distributed;
-#[doc(hidden)]
-pub mod layers;
 
 pub use backend::{KernelChoice, Precision};
 pub use cache::{Cache, SequenceId, Step};

@@ -27,7 +27,9 @@ pub use decoder::{
     Assistant, Decoder, Embedding, Head, Layers, Parallel, PerLayerEmbedding, PerLayerGate,
     PredictionLayer, Residual,
 };
-pub use encoder::{Encoder, EncoderAttention, EncoderBlock, NormPlacement, PackedTexts, Sight};
+pub use encoder::{
+    Encoder, EncoderAttention, EncoderBlock, EncoderPattern, NormPlacement, PackedTexts,
+};
 pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router};
 pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
 pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};

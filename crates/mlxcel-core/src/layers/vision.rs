@@ -1,4 +1,4 @@
-//! What image towers need beyond a text model's layers.
+//! What vision towers need beyond a text model's layers.
 
 use mlx_rs::Array;
 
@@ -6,15 +6,17 @@ use crate::backend::{Activation, AttentionOptions, Kernels, Matrix, Positions, R
 use crate::layers::basic::Linear;
 use crate::{Result, Weights};
 
-/// The heavy operations that have no weights, on a model's own kernels.
+/// Operations without weights, like `torch.nn.functional`, on the kernels that the model uses.
 #[derive(Clone, Copy)]
 pub struct Functions(&'static dyn Kernels);
 
 impl Functions {
+    /// The operations on the kernels that `weights` were opened for.
     pub fn of(weights: &Weights) -> Self {
         Self(weights.kernels())
     }
 
+    /// `activation(x)`.
     pub fn activate(self, activation: Activation, x: &Array) -> Result<Array> {
         self.0.activate(activation, x, None)
     }
@@ -24,21 +26,21 @@ impl Functions {
         self.0.activate(activation, gate, Some(x))
     }
 
-    /// Every query sees every key: three `[B, H, L, D]` to `[B, L, H · D]`.
+    /// Bidirectional attention: queries, keys and values of `[B, H, L, D]` to `[B, L, H · D]`.
     pub fn full_attention(self, heads: [&Array; 3]) -> Result<Array> {
         self.full_attention_scaled(heads, (heads[0].dim(3) as f32).powf(-0.5))
     }
 
-    /// The same, with the scores multiplied by `scale`.
+    /// Like [`Self::full_attention`], with `scale` as the factor on the scores.
     pub fn full_attention_scaled(
         self,
         [queries, keys, values]: [&Array; 3],
         scale: f32,
     ) -> Result<Array> {
         let length = queries.dim(2);
-        let seen = [keys, values].map(|x| Matrix::dense(x.clone()));
+        let kv = [keys, values].map(|x| Matrix::dense(x.clone()));
         let all = vec![0..length; length as usize];
-        self.0.attention(queries, &seen, &AttentionOptions::scaled(scale), Visible::Ranges(&all, 0))
+        self.0.attention(queries, &kv, &AttentionOptions::scaled(scale), Visible::Ranges(&all, 0))
     }
 
     /// RoPE by one position for each row. A pair is one feature from each half of a head.
@@ -59,7 +61,7 @@ impl Functions {
     }
 }
 
-/// The rotations of one picture's patches.
+/// RoPE for the patches of one image.
 pub struct PatchRope {
     turns: Vec<(Rotation, Positions)>,
     kernels: &'static dyn Kernels,
@@ -78,12 +80,17 @@ impl PatchRope {
 /// The shape of a square convolution.
 #[derive(Clone, Copy)]
 pub struct Conv2dSpec {
+    /// The number of input channels.
     pub inputs: i32,
+    /// The number of output channels.
     pub outputs: i32,
+    /// The side of the kernel.
     pub size: i32,
+    /// The stride along both axes.
     pub stride: i32,
-    /// Whether each output reads one input channel rather than all.
+    /// Whether each output channel takes one input channel rather than all.
     pub depthwise: bool,
+    /// Whether the convolution has a bias.
     pub bias: bool,
 }
 
@@ -106,7 +113,8 @@ impl Conv2dSpec {
         Ok((weight, self.bias.then(|| weights.tensor("bias", &[outputs])).transpose()?))
     }
 
-    /// The convolution as a projection of flattened patches, which it is if they do not overlap.
+    /// Loads the convolution as a linear layer over flattened patches, which it is if they do not
+    /// overlap.
     pub fn load_as_linear(&self, weights: &Weights) -> Result<Linear> {
         let (weight, bias) = self.load(weights)?;
         Linear::from_floats(weight.reshape(&[self.outputs, -1])?, bias, weights)
@@ -122,6 +130,7 @@ pub struct Conv2d {
 }
 
 impl Conv2d {
+    /// Loads the weight and the bias, in PyTorch's layout or in MLX's.
     pub fn load(spec: &Conv2dSpec, weights: &Weights) -> Result<Self> {
         let (weight, bias) = spec.load(weights)?;
         let weight = weight.contiguous()?;
@@ -129,6 +138,7 @@ impl Conv2d {
         Ok(Self { weight, bias, stride: spec.stride, kernels: weights.kernels() })
     }
 
+    /// Convolves `[B, H, W, C]`.
     pub fn forward(&self, x: &Array) -> Result<Array> {
         let convolved = self.kernels.conv2d(x, &self.weight, self.stride)?;
         Ok(match &self.bias {

@@ -1,18 +1,19 @@
-//! Reads all of an adapter's folder, and sorts its tensors by module.
+//! Loads an adapter's folder, and sorts its tensors by module.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use super::config::{AdapterConfig, Library};
 use super::module::Module;
-use super::names::canonical;
-use super::settings::{Library, Settings};
+use super::origin::canonical;
 use super::tensor::Tensor;
 use crate::{Config, Digest, Error, ErrorKind, Result};
 
+/// Picks the field of a module that a tensor belongs in.
 type Slot = fn(&mut Module) -> &mut Option<Tensor>;
 
-/// How the names of tensors end. The first that fits counts.
+/// The endings of tensors' names. The first ending that matches is used.
 const PEFT_ENDINGS: [(&str, Slot); 11] = [
     (".lora_A.weight", |module| &mut module.a),
     (".lora_B.weight", |module| &mut module.b),
@@ -32,21 +33,22 @@ const MLX_ENDINGS: [(&str, Slot); 3] = [
     (".m", |module| &mut module.magnitude),
 ];
 
-/// In the names of what PEFT saves for VeLoRA's backward pass and for MonteCLoRA's sampling.
+/// Marks the tensors that PEFT saves for VeLoRA's backward pass and for MonteCLoRA's sampling.
 const TRAINING_STATE: [&str; 2] = [".lora_velora_", ".lora_monteclora_sampler."];
 
+/// An adapter as its folder stores it.
 pub(crate) struct AdapterFile {
     pub(super) library: Library,
-    /// By their canonical names.
+    /// The adapted modules, by their canonical names.
     pub(super) modules: BTreeMap<String, Module>,
 }
 
 impl AdapterFile {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let config = folder.join("adapter_config.json");
-        require_plain_file(&config)?;
-        let settings = Settings::read(&Config::read(config)?)?;
-        let tensors = read_tensors(folder, settings.library)?;
+    pub fn load(folder: &Path) -> Result<Self> {
+        let config_path = folder.join("adapter_config.json");
+        require_plain_file(&config_path)?;
+        let config = AdapterConfig::read(&Config::read(config_path)?)?;
+        let tensors = load_tensors(folder, config.library)?;
         let has_two_stacks = |experts: &str| {
             let inner = format!("{experts}.base_layer.lora_A.weight");
             tensors.iter().any(|tensor| tensor.name.ends_with(&inner))
@@ -54,19 +56,19 @@ impl AdapterFile {
         let mut modules: BTreeMap<String, Module> = BTreeMap::new();
         let is_for_training = |name: &str| TRAINING_STATE.iter().any(|part| name.contains(part));
         for tensor in tensors.iter().filter(|tensor| !is_for_training(&tensor.name)) {
-            let (name, slot) = split_name(tensor, settings.library)?;
-            let (name, pattern_key) = resolve_parameter(name, &settings, has_two_stacks);
+            let (name, slot) = split_name(tensor, config.library)?;
+            let (name, pattern_key) = resolve_parameter(name, &config, has_two_stacks);
             let module = modules.entry(canonical(&name)).or_default();
-            (module.rank, module.scale) = settings.rank_and_scale(&pattern_key);
+            (module.rank, module.scale) = config.rank_and_scale(&pattern_key);
             if let Some(other) = slot(module).replace(tensor.clone()) {
                 return Err(tensor.invalid(format!("is for the same weight as {}", other.name)));
             }
         }
-        modules.values().try_for_each(|module| check_whole(module, settings.is_dora))?;
-        Ok(Self { library: settings.library, modules })
+        modules.values().try_for_each(|module| check_complete(module, config.is_dora))?;
+        Ok(Self { library: config.library, modules })
     }
 
-    /// Of all that decides what the adapter computes.
+    /// A hash of everything that decides what the adapter computes.
     pub fn digest(&self) -> Digest {
         let mut hasher = blake3::Hasher::new();
         for (name, module) in &self.modules {
@@ -88,7 +90,7 @@ fn require_plain_file(path: &Path) -> Result<()> {
     Err(Error::model(format!("{} is not a plain file", path.display())))
 }
 
-fn read_tensors(folder: &Path, library: Library) -> Result<Vec<Tensor>> {
+fn load_tensors(folder: &Path, library: Library) -> Result<Vec<Tensor>> {
     let path = folder.join(match library {
         Library::Peft => "adapter_model.safetensors",
         Library::MlxLm => "adapters.safetensors",
@@ -119,16 +121,17 @@ fn split_name(tensor: &Tensor, library: Library) -> Result<(&str, Slot)> {
     split.ok_or_else(|| tensor.invalid("is no part of a LoRA or a DoRA"))
 }
 
-/// PEFT saves an adapted parameter under the name of its module, and wraps the module once more
-/// for a second one. Returns the name of the matrix, and the name that patterns are matched with.
+/// PEFT saves an adapted parameter under the name of its module, and wraps the module once more for
+/// a second parameter. Returns the name of the matrix, and the name that `rank_pattern` and
+/// `alpha_pattern` are matched against.
 fn resolve_parameter(
     module: &str,
-    settings: &Settings,
+    config: &AdapterConfig,
     has_two_stacks: impl Fn(&str) -> bool,
 ) -> (String, String) {
     let is_target = |parameter: &str| {
         let name = format!(".{parameter}");
-        settings.parameters.iter().any(|target| name.ends_with(&format!(".{target}")))
+        config.parameters.iter().any(|target| name.ends_with(&format!(".{target}")))
     };
     let first_stack = |experts: &str| {
         let ungated = format!("{experts}.up_proj");
@@ -148,7 +151,8 @@ fn resolve_parameter(
     (name.clone(), name)
 }
 
-fn check_whole(module: &Module, is_dora: bool) -> Result<()> {
+/// Refuses a module that lacks a factor, or whose tensors disagree with the config about DoRA.
+fn check_complete(module: &Module, is_dora: bool) -> Result<()> {
     let Module { a, b, magnitude, b_bias, .. } = module;
     if let Some(tensor) = [a, b, magnitude, b_bias].into_iter().flatten().next()
         && (a.is_none() || b.is_none())

@@ -1,69 +1,74 @@
-//! Checks an adapter against a model, and lays it out as the model's products are. No array is made,
-//! so any thread may do this while the model decodes.
+//! Checks an adapter against a model, and lays it out to match the model's linear layers.
+//!
+//! No MLX array is made, so any thread may do this while the model decodes.
 
 use std::collections::HashSet;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::config::Library;
 use super::file::AdapterFile;
 use super::module::Factors;
-use super::origin::{Kind, Origin, Piece};
-use super::settings::Library;
+use super::origin::{Origin, Piece, TargetKind};
 use super::tensor::Tensor;
 use crate::backend::Block;
 use crate::{Digest, Result};
 
-/// All that an adapter can change in one model.
+/// Describes the LoRA targets of one model. Unlike the model, it can be sent to other threads.
 #[derive(Clone, Default)]
-#[doc(hidden)]
 pub struct Origins(pub(super) Arc<[Origin]>);
 
 /// An adapter that fits a model, and no longer needs its files.
-#[doc(hidden)]
 pub struct FittedAdapter {
+    /// Names the adapter by its content.
     pub digest: Digest,
-    /// The memory that it will take, at most.
+    /// The most memory that the installed adapter will take.
     pub bytes: u64,
-    /// Those that are not yet installed, each with the index of its site.
-    pub(super) changes: Vec<(usize, Change)>,
+    /// The updates that are not yet installed, each with the index of its target.
+    pub(super) updates: Vec<(usize, PendingUpdate)>,
 }
 
-/// What an adapter does to one product.
+/// What an adapter does to one LoRA target, in host memory. Installing makes an `Update` of it.
 #[derive(Default)]
-pub(super) struct Change {
+pub(super) struct PendingUpdate {
     /// The factors of all modules, one after another. `up` is zero outside the `blocks`.
     pub factors: Option<Factors>,
     pub blocks: Vec<Block>,
+    /// A weight that replaces the base's.
     pub weight: Option<Tensor>,
-    /// Each has a value for some of the outputs.
+    /// DoRA's magnitudes, each for a range of the outputs.
     pub magnitudes: Vec<(Range<usize>, Vec<f32>)>,
+    /// Biases that replace the base's, each for a range of the outputs.
     pub biases: Vec<(Range<usize>, Vec<f32>)>,
+    /// Biases that are added to the base's, each for a range of the outputs.
     pub added_biases: Vec<(Range<usize>, Vec<f32>)>,
 }
 
-#[doc(hidden)]
 impl Origins {
+    /// Loads the adapter in `folder`, and checks that it fits these targets.
     pub fn fit(&self, folder: &Path) -> Result<FittedAdapter> {
-        let file = AdapterFile::read(folder)?;
+        let file = AdapterFile::load(folder)?;
         let mut fitter = Fitter::new(&file);
-        let mut changes = Vec::new();
-        for (site, origin) in self.0.iter().enumerate() {
-            changes.extend(fitter.change(origin)?.map(|change| (site, change)));
+        let mut updates = Vec::new();
+        for (target, origin) in self.0.iter().enumerate() {
+            updates.extend(fitter.fit(origin)?.map(|pending| (target, pending)));
         }
         fitter.refuse_unused()?;
-        let bytes = changes.iter().map(|(_, change)| change.bytes() as u64).sum();
-        Ok(FittedAdapter { digest: file.digest(), bytes, changes })
+        let bytes = updates.iter().map(|(_, pending)| pending.bytes() as u64).sum();
+        Ok(FittedAdapter { digest: file.digest(), bytes, updates })
     }
 }
 
 impl FittedAdapter {
     pub(crate) fn changes_experts(&self, origins: &Origins) -> bool {
-        self.changes.iter().any(|(site, _)| matches!(origins.0[*site].kind, Kind::Experts { .. }))
+        self.updates
+            .iter()
+            .any(|(target, _)| matches!(origins.0[*target].kind, TargetKind::Experts { .. }))
     }
 }
 
-impl Change {
+impl PendingUpdate {
     fn bytes(&self) -> usize {
         let factors = self.factors.iter().map(|factors| factors.down.len() + factors.up.len());
         let vectors = [&self.magnitudes, &self.biases, &self.added_biases].into_iter().flatten();
@@ -72,6 +77,7 @@ impl Change {
     }
 }
 
+/// Matches an adapter's tensors to targets, and tracks which tensors have been used.
 pub(super) struct Fitter<'a> {
     pub file: &'a AdapterFile,
     used: HashSet<&'a str>,
@@ -82,7 +88,8 @@ impl<'a> Fitter<'a> {
         Self { file, used: HashSet::new() }
     }
 
-    /// Training on text leaves factors in a tower, and those change nothing.
+    /// Refuses an adapter with a tensor that no target has used. Untrained factors are allowed, as
+    /// training on text leaves those in a vision tower, where they change nothing.
     pub fn refuse_unused(&self) -> Result<()> {
         for module in self.file.modules.values() {
             let unused = module.tensors().find(|tensor| !self.used.contains(tensor.name.as_str()));
@@ -101,31 +108,33 @@ impl<'a> Fitter<'a> {
         Ok(())
     }
 
-    /// `None` if the adapter leaves the product alone.
-    pub fn change(&mut self, origin: &Origin) -> Result<Option<Change>> {
+    /// The update for one target, or `None` if the adapter leaves it alone.
+    pub fn fit(&mut self, origin: &Origin) -> Result<Option<PendingUpdate>> {
         let used = self.used.len();
-        let mut change = Change::default();
+        let mut pending = PendingUpdate::default();
         let mut parts = Vec::new();
         let mut start = 0;
         for piece in &self.pieces_as_adapted(origin) {
             let outputs = start..start + piece.size();
             start = outputs.end;
-            let found = if let Kind::Experts { count, alternate } = origin.kind {
+            let found = if let TargetKind::Experts { count, alternate } = origin.kind {
                 self.expert_factors(origin, piece, count, alternate)?
             } else {
-                self.take_rest(origin, piece, &outputs, &mut change)?;
+                self.add_other_tensors(origin, piece, &outputs, &mut pending)?;
                 self.plain_factors(origin, piece)?.map(|factors| (factors, piece.clone()))
             };
             parts.extend(found.map(|(factors, piece)| (factors, piece, outputs)));
         }
         if !parts.is_empty() {
-            change.factors = Some(join(origin, &parts, &mut change.blocks));
+            pending.factors = Some(join(origin, &parts, &mut pending.blocks));
         }
-        // The two halves of a latent's expansion, and a tied head, use tensors a second time.
-        Ok((self.used.len() > used || !parts.is_empty()).then_some(change))
+        // A tied head and the second half of MLA's `kv_b_proj` reuse tensors, so `used` may not
+        // grow.
+        Ok((self.used.len() > used || !parts.is_empty()).then_some(pending))
     }
 
-    /// Gate and up may be one module in the model and two in the adapter, or the reverse.
+    /// The target's pieces, named as the adapter names them: gate and up may be one module in the
+    /// model and two in the adapter, or the reverse.
     fn pieces_as_adapted(&self, origin: &Origin) -> Vec<Piece> {
         let as_adapted = |piece: &Piece| {
             let (mlp, projection) = piece.module.rsplit_once('.').unwrap_or_default();
@@ -136,7 +145,7 @@ impl<'a> Fitter<'a> {
                 |module, outputs, start, len| Piece { module, outputs, groups: 1, start, len };
             let size = piece.outputs;
             match projection {
-                _ if origin.kind != Kind::Linear || has(&piece.module) => vec![piece.clone()],
+                _ if origin.kind != TargetKind::Linear || has(&piece.module) => vec![piece.clone()],
                 "gate_proj" if has(&both) => vec![part(both, 2 * size, 0, size)],
                 "up_proj" if has(&both) => vec![part(both, 2 * size, size, size)],
                 "gate_up_proj" => [gate, up].map(|half| part(half, size / 2, 0, size / 2)).into(),
@@ -146,7 +155,12 @@ impl<'a> Fitter<'a> {
         origin.pieces.iter().flat_map(as_adapted).collect()
     }
 
-    fn factors(&mut self, name: &str, kind: Kind, shape: [usize; 2]) -> Result<Option<Factors>> {
+    fn factors(
+        &mut self,
+        name: &str,
+        kind: TargetKind,
+        shape: [usize; 2],
+    ) -> Result<Option<Factors>> {
         let Some(module) = self.file.modules.get(name) else {
             return Ok(None);
         };
@@ -156,17 +170,18 @@ impl<'a> Fitter<'a> {
 
     fn plain_factors(&mut self, origin: &Origin, piece: &Piece) -> Result<Option<Factors>> {
         let shape = [piece.outputs, origin.inputs];
-        let own = self.factors(&piece.module, origin.kind, shape)?;
-        // In mlx-lm a tied head is the embedding's own module. In PEFT it stays as it was.
+        let factors = self.factors(&piece.module, origin.kind, shape)?;
+        // In mlx-lm, an embedding's adapter also changes a tied head. In PEFT it does not.
         match &origin.tied_to {
-            Some(embedding) if own.is_none() && self.file.library == Library::MlxLm => {
-                self.factors(embedding, Kind::Embedding, shape)
+            Some(embedding) if factors.is_none() && self.file.library == Library::MlxLm => {
+                self.factors(embedding, TargetKind::Embedding, shape)
             }
-            _ => Ok(own),
+            _ => Ok(factors),
         }
     }
 
-    /// The factors of one projection of every expert, and which of their outputs are its own.
+    /// The factors of one projection of every expert, and the piece that says which of their
+    /// outputs belong to that projection.
     fn expert_factors(
         &mut self,
         origin: &Origin,
@@ -193,17 +208,18 @@ impl<'a> Fitter<'a> {
             && let Some(factors) = of_stack(&both, 2 * outputs)?
         {
             let (groups, len) = if alternate { (outputs, 1) } else { (1, outputs) };
-            let own = Piece { module: both, outputs: 2 * outputs, groups, start: half * len, len };
-            return Ok(Some((factors, own)));
+            let piece =
+                Piece { module: both, outputs: 2 * outputs, groups, start: half * len, len };
+            return Ok(Some((factors, piece)));
         }
         let each = (0..count).map(|expert| {
-            self.factors(&format!("{experts}.{expert}.{projection}"), Kind::Linear, shape)
+            self.factors(&format!("{experts}.{expert}.{projection}"), TargetKind::Linear, shape)
         });
         Ok(stack(each.collect::<Result<_>>()?, shape).map(|factors| (factors, piece.clone())))
     }
 
-    /// PEFT takes the axes of some stacks, such as Llama 4's, the other way round. One stack alone
-    /// may be square; both never are.
+    /// Whether PEFT swapped the axes of these experts' stacks, as it does for Llama 4. One stack
+    /// may be square and so not show it, but the two are never both square.
     fn has_transposed_experts(&self, experts: &str, [width, hidden]: [usize; 2]) -> bool {
         let shows_it = |(name, inputs, outputs): (&str, usize, usize)| {
             let module = self.file.modules.get(&format!("{experts}.{name}"));
@@ -218,22 +234,22 @@ impl<'a> Fitter<'a> {
         self.file.library == Library::Peft && stacks.into_iter().any(shows_it)
     }
 
-    /// Takes what a module has besides its factors.
-    fn take_rest(
+    /// Adds a module's other tensors to `pending`: magnitudes, biases and a replaced weight.
+    fn add_other_tensors(
         &mut self,
         origin: &Origin,
         piece: &Piece,
         outputs: &Range<usize>,
-        change: &mut Change,
+        pending: &mut PendingUpdate,
     ) -> Result<()> {
         let Some(module) = self.file.modules.get(&piece.module) else {
             return Ok(());
         };
-        let is_linear = origin.kind == Kind::Linear;
+        let is_linear = origin.kind == TargetKind::Linear;
         let vectors = [
-            (&module.magnitude, origin.kind != Kind::Embedding, 1.0, &mut change.magnitudes),
-            (&module.bias, is_linear, 1.0, &mut change.biases),
-            (&module.b_bias, is_linear, module.scale, &mut change.added_biases),
+            (&module.magnitude, origin.kind != TargetKind::Embedding, 1.0, &mut pending.magnitudes),
+            (&module.bias, is_linear, 1.0, &mut pending.biases),
+            (&module.b_bias, is_linear, module.scale, &mut pending.added_biases),
         ];
         for (tensor, is_possible, scale, list) in vectors {
             let Some(tensor) = tensor.as_ref().filter(|_| is_possible) else { continue };
@@ -250,21 +266,21 @@ impl<'a> Fitter<'a> {
                      with PEFT instead",
                 ));
             }
-            change.weight = Some(weight.expect(&[piece.outputs, origin.inputs])?.clone());
+            pending.weight = Some(weight.expect(&[piece.outputs, origin.inputs])?.clone());
             self.used.insert(&weight.name);
         }
         Ok(())
     }
 }
 
-/// Experts that were adapted one by one, at the largest of their ranks.
+/// Stacks the factors of experts that were adapted one by one, padded to the largest rank.
 fn stack(experts: Vec<Option<Factors>>, [outputs, inputs]: [usize; 2]) -> Option<Factors> {
-    let rank = experts.iter().flatten().map(|own| own.rank).max()?;
+    let rank = experts.iter().flatten().map(|factors| factors.rank).max()?;
     let mut all = Factors { rank, down: Vec::new(), up: Vec::new() };
-    for (count, own) in (1..).zip(experts) {
-        if let Some(own) = own {
-            all.down.extend(own.down);
-            all.up.extend(own.up);
+    for (count, factors) in (1..).zip(experts) {
+        if let Some(factors) = factors {
+            all.down.extend(factors.down);
+            all.up.extend(factors.up);
         }
         all.down.resize(count * rank * inputs, 0.0);
         all.up.resize(count * rank * outputs, 0.0);
@@ -272,26 +288,27 @@ fn stack(experts: Vec<Option<Factors>>, [outputs, inputs]: [usize; 2]) -> Option
     Some(all)
 }
 
-/// The factors of a whole product, from those of the modules behind some of its outputs.
+/// Joins the factors of several modules into those of the fused layer that the modules are parts
+/// of.
 fn join(
     origin: &Origin,
     parts: &[(Factors, Piece, Range<usize>)],
     blocks: &mut Vec<Block>,
 ) -> Factors {
     let (inputs, width) = (origin.inputs, origin.outputs());
-    let count = if let Kind::Experts { count, .. } = origin.kind { count } else { 1 };
-    let rank: usize = parts.iter().map(|(own, ..)| own.rank).sum();
+    let count = if let TargetKind::Experts { count, .. } = origin.kind { count } else { 1 };
+    let rank: usize = parts.iter().map(|(factors, ..)| factors.rank).sum();
     let mut down = vec![0.0; count * rank * inputs];
     let mut up = vec![0.0; count * rank * width];
-    for (own, piece, outputs) in parts {
+    for (factors, piece, outputs) in parts {
         let first = blocks.last().map_or(0, |block| block.ranks.end);
-        let rows = own.down.chunks_exact(inputs).zip(own.up.chunks_exact(piece.outputs));
-        for (index, (own_down, own_up)) in rows.enumerate() {
-            let row = index / own.rank * rank + first + index % own.rank;
-            down[row * inputs..][..inputs].copy_from_slice(own_down);
-            piece.pick(own_up, &mut up[row * width..][outputs.clone()]);
+        let rows = factors.down.chunks_exact(inputs).zip(factors.up.chunks_exact(piece.outputs));
+        for (index, (down_row, up_row)) in rows.enumerate() {
+            let row = index / factors.rank * rank + first + index % factors.rank;
+            down[row * inputs..][..inputs].copy_from_slice(down_row);
+            piece.pick(up_row, &mut up[row * width..][outputs.clone()]);
         }
-        blocks.push(Block { ranks: first..first + own.rank, outputs: outputs.clone() });
+        blocks.push(Block { ranks: first..first + factors.rank, outputs: outputs.clone() });
     }
     Factors { rank, down, up }
 }

@@ -1,4 +1,4 @@
-//! Adds an adapter to the matrices of a checkpoint, in `f32`.
+//! Fuses an adapter into the matrices of a checkpoint, in `f32`.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,15 +6,15 @@ use std::ops::Range;
 use mlx_rs::{Array, Dtype, ops};
 
 use super::file::AdapterFile;
-use super::fit::{Change, Fitter, Origins};
-use super::names::canonical;
-use super::origin::{Kind, Origin};
+use super::fit::{Fitter, Origins, PendingUpdate};
+use super::origin::{Origin, TargetKind, canonical};
 use crate::backend::ops::cast;
 use crate::{Error, Result};
 
+/// Fuses one adapter into a checkpoint, a module at a time.
 pub(crate) struct Merger<'a> {
     fitter: Fitter<'a>,
-    /// For each module of the model, a product that it is a part of.
+    /// For each module of the model, a LoRA target that the module is a part of.
     origins: HashMap<&'a str, &'a Origin>,
 }
 
@@ -32,8 +32,8 @@ impl<'a> Merger<'a> {
         Self { fitter: Fitter::new(file), origins: modules.collect() }
     }
 
-    /// If `module` is an embedding that the head shares, and the two would come to differ: the name
-    /// that the head needs.
+    /// The name under which to store a separate head, if `module` is an embedding with a tied head
+    /// and the adapter changes either of them.
     pub fn head_to_untie(&self, module: &str) -> Option<String> {
         let embedding = canonical(module);
         let mut heads = self.origins.iter();
@@ -48,7 +48,7 @@ impl<'a> Merger<'a> {
         (changes(head) || changes(&embedding)).then(|| format!("{wrappers}{head}"))
     }
 
-    /// `None` if the adapter leaves `module` alone.
+    /// The tensors of `module` with the adapter fused in, or `None` if the adapter leaves it alone.
     pub fn merge(&mut self, module: &str, stored: &Merged) -> Result<Option<Merged>> {
         let (Some(whole), &[.., outputs, inputs]) =
             (self.origins.get(canonical(module).as_str()), stored.weight.shape())
@@ -56,40 +56,41 @@ impl<'a> Merger<'a> {
             return Ok(None);
         };
         let kind = match whole.kind {
-            Kind::LatentKeys { .. } | Kind::LatentValues { .. } => Kind::Linear,
+            TargetKind::LatentKeys { .. } | TargetKind::LatentValues { .. } => TargetKind::Linear,
             kind => kind,
         };
         let tied_to = whole.tied_to.clone();
         let origin = Origin { tied_to, ..Origin::new(module, kind, inputs, outputs) };
-        let change = self.fitter.change(&origin)?;
-        change.map(|change| apply(module, stored, &change)).transpose()
+        let pending = self.fitter.fit(&origin)?;
+        pending.map(|pending| apply(module, stored, &pending)).transpose()
     }
 
+    /// Checks that every tensor of the adapter was used.
     pub fn finish(self) -> Result<()> {
         self.fitter.refuse_unused()
     }
 }
 
-fn apply(module: &str, stored: &Merged, change: &Change) -> Result<Merged> {
-    let mut weight = match &change.weight {
-        Some(own) => cast(&own.to_array(), Dtype::Float32)?,
+fn apply(module: &str, stored: &Merged, pending: &PendingUpdate) -> Result<Merged> {
+    let mut weight = match &pending.weight {
+        Some(replacement) => cast(&replacement.to_array(), Dtype::Float32)?,
         None => stored.weight.clone(),
     };
-    if let Some(factors) = &change.factors {
+    if let Some(factors) = &pending.factors {
         let stack = &weight.shape()[..weight.ndim() - 2];
         let shape = |width| [stack, &[factors.rank as i32, width]].concat();
         let down = Array::from_slice(&factors.down, &shape(weight.dim(-1)));
         let up = Array::from_slice(&factors.up, &shape(weight.dim(-2)));
         weight = weight.add(up.swap_axes(-1, -2)?.matmul(down)?)?;
     }
-    if !change.magnitudes.is_empty() {
+    if !pending.magnitudes.is_empty() {
         let lengths = weight.square()?.sum_axis(-1, false)?.sqrt()?;
         let lengths = ops::maximum(lengths, Array::from_f32(1e-30))?;
-        let gains = overwritten(&lengths, &change.magnitudes)?.divide(lengths)?;
+        let gains = overwritten(&lengths, &pending.magnitudes)?.divide(lengths)?;
         weight = weight.multiply(gains.expand_dims(1)?)?;
     }
     let mut bias = stored.bias.clone();
-    if change.biases.is_empty() && change.added_biases.is_empty() {
+    if pending.biases.is_empty() && pending.added_biases.is_empty() {
         return Ok(Merged { weight, bias });
     }
     let Some(sum) = &mut bias else {
@@ -98,8 +99,8 @@ fn apply(module: &str, stored: &Merged, change: &Change) -> Result<Merged> {
              --adapter-path instead"
         )));
     };
-    let added = overwritten(&ops::zeros_like(&*sum)?, &change.added_biases)?;
-    *sum = overwritten(sum, &change.biases)?.add(added)?;
+    let added = overwritten(&ops::zeros_like(&*sum)?, &pending.added_biases)?;
+    *sum = overwritten(sum, &pending.biases)?.add(added)?;
     Ok(Merged { weight, bias })
 }
 

@@ -1,18 +1,20 @@
-//! LoRA adapters: from their files to the rows of a batch that use them.
+//! LoRA and DoRA adapters, from their files to the rows of a batch that use them.
 //!
-//! Each product of a model is a site that knows which modules of the checkpoint its outputs came
-//! from. An adapter is read and fitted to those on any thread, and then installed on the model's.
-//! The base's weights never change.
+//! As a model loads, each linear layer and embedding registers with [`Adapters`] as a LoRA target.
+//! [`Origins`] describes those targets, so that any thread can load an adapter and fit it to them.
+//! The model's thread then installs the [`FittedAdapter`]. In a forward pass, [`LoraRows`] tells
+//! each layer which adapter each row uses.
+//!
+//! The base model's weights never change, so rows with different adapters share one batch.
 
+mod config;
 mod file;
 mod fit;
 mod merge;
 mod module;
-mod names;
 mod origin;
 mod registry;
 mod rows;
-mod settings;
 mod target;
 mod tensor;
 mod update;
@@ -20,8 +22,8 @@ mod update;
 pub(crate) use file::AdapterFile;
 pub use fit::{FittedAdapter, Origins};
 pub(crate) use merge::{Merged, Merger};
-pub(crate) use origin::{Kind, Origin};
+pub(crate) use origin::{Origin, TargetKind};
 pub use registry::Adapters;
 pub(crate) use rows::scoped_rows;
 pub use rows::{LoraRows, LoraRun, NO_LORA, with_rows};
-pub(crate) use target::{ActiveLora, Choices, LoraTarget};
+pub(crate) use target::{ActiveLora, ExpertRows, LoraTarget};

@@ -1,7 +1,7 @@
 //! What an adapter holds for one module, and the layouts of its two factors.
 
-use super::origin::Kind;
-use super::settings::Library;
+use super::config::Library;
+use super::origin::TargetKind;
 use super::tensor::Tensor;
 use crate::Result;
 
@@ -13,14 +13,16 @@ pub(super) struct Module {
     pub b: Option<Tensor>,
     /// DoRA's length of each row.
     pub magnitude: Option<Tensor>,
-    /// These two replace the base's.
+    /// A weight that replaces the base's, as PEFT's `modules_to_save` stores.
     pub weight: Option<Tensor>,
+    /// A bias that replaces the base's.
     pub bias: Option<Tensor>,
     /// PEFT's `lora_bias`.
     pub b_bias: Option<Tensor>,
 }
 
-/// A change of `upᵀ · down` to each matrix of a stack. One of the two has the scale in it.
+/// The update `upᵀ · down` to each of `count` matrices, where `count` is 1 except for experts. The
+/// scale is multiplied into one of the two.
 pub(super) struct Factors {
     pub rank: usize,
     /// `[count, rank, in]`.
@@ -36,7 +38,8 @@ impl Module {
             .flatten()
     }
 
-    /// Whether one factor is still zero, as it starts. No gradient has then reached the module.
+    /// Whether one factor is still zero, as at the start of training, so that the module changes
+    /// nothing.
     pub fn is_untrained(&self) -> bool {
         let is_zero = |tensor: &Tensor| tensor.floats().iter().all(|value| *value == 0.0);
         self.a.iter().chain(&self.b).any(is_zero) && self.b_bias.iter().all(is_zero)
@@ -46,7 +49,7 @@ impl Module {
     pub fn factors(
         &self,
         library: Library,
-        kind: Kind,
+        kind: TargetKind,
         [outputs, inputs]: [usize; 2],
     ) -> Result<Option<Factors>> {
         let (Some(a), Some(b)) = (&self.a, &self.b) else {
@@ -58,19 +61,21 @@ impl Module {
             Ok(gather(tensor.expect(&[width, rank])?, [1, rank, width], [0, 1, rank]))
         };
         let (down, mut up): (Result<_>, _) = match (library, kind) {
-            (Library::Peft, Kind::Experts { count, .. }) => {
+            (Library::Peft, TargetKind::Experts { count, .. }) => {
                 let all = count * rank;
                 let down = a.expect(&[all, inputs])?.floats();
                 let up = b.expect(&[outputs, all])?;
                 (Ok(down), gather(up, [count, rank, outputs], [1, count, all]))
             }
-            (Library::MlxLm, Kind::Experts { count, .. }) => {
+            (Library::MlxLm, TargetKind::Experts { count, .. }) => {
                 let down = a.expect(&[count, rank, inputs])?.floats();
                 let up = b.expect(&[count, outputs, rank])?;
                 (Ok(down), gather(up, [count, rank, outputs], [outputs * rank, 1, rank]))
             }
-            (Library::Peft, Kind::Embedding) => (by_columns(b, inputs), by_rows(a, outputs)?),
-            (Library::MlxLm, Kind::Embedding) => (by_rows(b, inputs), by_columns(a, outputs)?),
+            (Library::Peft, TargetKind::Embedding) => (by_columns(b, inputs), by_rows(a, outputs)?),
+            (Library::MlxLm, TargetKind::Embedding) => {
+                (by_rows(b, inputs), by_columns(a, outputs)?)
+            }
             (Library::Peft, _) => (Ok(by_rows(a, inputs)?), by_columns(b, outputs)?),
             (Library::MlxLm, _) => (Ok(by_columns(a, inputs)?), by_rows(b, outputs)?),
         };

@@ -1,33 +1,35 @@
-//! Which modules of a checkpoint a product's outputs came from, however they were joined or sorted.
+//! Which modules of a checkpoint a LoRA target's outputs came from.
+//!
+//! Loading fuses and reorders linear layers, while an adapter names the modules as they were
+//! stored.
 
-use super::names::canonical;
-
-/// The default is of a product that no adapter can change.
+/// The modules behind one LoRA target. The default has none, so no adapter can change it.
 #[derive(Clone, Default)]
 pub(crate) struct Origin {
-    pub(super) kind: Kind,
+    pub(super) kind: TargetKind,
     pub(super) inputs: usize,
-    /// In the order of the outputs.
+    /// The modules' rows, in the order of the target's outputs.
     pub(super) pieces: Vec<Piece>,
     /// For a head, the embedding whose table it shares.
     pub(super) tied_to: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum TargetKind {
     #[default]
     Linear,
     Embedding,
-    /// `alternate` says whether the rows of gate and up do, where one tensor holds both.
+    /// A stack of `count` experts. `alternate` says whether the rows of gate and up alternate, if
+    /// one tensor holds both.
     Experts {
         count: usize,
         alternate: bool,
     },
-    /// The keys' rows of a latent's expansion, by head and transposed.
+    /// The keys' half of MLA's `kv_b_proj`, by head and transposed.
     LatentKeys {
         heads: i32,
     },
-    /// The values' rows, by head.
+    /// The values' half of MLA's `kv_b_proj`, by head.
     LatentValues {
         heads: i32,
     },
@@ -37,7 +39,7 @@ pub(crate) enum Kind {
 #[derive(Clone)]
 pub(super) struct Piece {
     pub module: String,
-    /// All that the module has.
+    /// The number of outputs of the whole module.
     pub outputs: usize,
     pub groups: usize,
     pub start: usize,
@@ -49,7 +51,7 @@ impl Piece {
         self.groups * self.len
     }
 
-    /// Its share of `values`, which has one for each output of the module.
+    /// Copies this piece's part of `values`, which has one value for each output of the module.
     pub fn pick(&self, values: &[f32], out: &mut [f32]) {
         let groups = values.chunks_exact(self.outputs / self.groups);
         for (out, group) in out.chunks_exact_mut(self.len).zip(groups) {
@@ -59,8 +61,8 @@ impl Piece {
 }
 
 impl Origin {
-    /// All of one module.
-    pub fn new(module: &str, kind: Kind, inputs: i32, outputs: i32) -> Self {
+    /// The origin of a layer that is one whole module.
+    pub fn new(module: &str, kind: TargetKind, inputs: i32, outputs: i32) -> Self {
         let outputs = outputs as usize;
         let piece = Piece { module: canonical(module), outputs, groups: 1, start: 0, len: outputs };
         Self { kind, inputs: inputs as usize, pieces: vec![piece], tied_to: None }
@@ -70,6 +72,7 @@ impl Origin {
         Self { tied_to: Some(canonical(embedding)), ..self }
     }
 
+    /// The origin of a fused layer that has the outputs of all `parts`.
     pub fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut parts = parts.into_iter();
         let mut whole = parts.next().cloned().unwrap_or_default();
@@ -77,7 +80,8 @@ impl Origin {
         whole
     }
 
-    /// Of a whole module whose outputs are `groups` repeats of one run of each of these sizes.
+    /// The origin of one `part` of a module whose outputs are `groups` groups, each with `sizes[i]`
+    /// outputs of part `i`.
     pub fn deinterleaved(&self, groups: i32, sizes: &[i32], part: usize) -> Self {
         let start = sizes[..part].iter().sum::<i32>() as usize;
         let (groups, len) = (groups as usize, sizes[part] as usize);
@@ -88,4 +92,35 @@ impl Origin {
     pub fn outputs(&self) -> usize {
         self.pieces.iter().map(Piece::size).sum()
     }
+}
+
+/// Outer modules that differ between libraries, and are dropped from the start of a name.
+const WRAPPERS: [&str; 5] = ["base_model", "model", "language_model", "text_model", "backbone"];
+
+/// One spelling for each module, since an adapter and its base may come from different libraries.
+pub(super) fn canonical(module: &str) -> String {
+    let mut parts: Vec<&str> = Vec::new();
+    let mut previous = "";
+    for part in module.split('.').skip_while(|part| WRAPPERS.contains(part)) {
+        let is_expert = parts.contains(&"experts");
+        let parent = std::mem::replace(&mut previous, part);
+        if parent == "block_sparse_moe" && matches!(part, "input_linear" | "output_linear") {
+            parts.push("experts");
+        }
+        parts.push(match part {
+            "layer" if parent == "router" => continue,
+            "switch_glu" => continue,
+            "block_sparse_moe" | "shared_mlp" => "mlp",
+            "input_linear" => "gate_up_proj",
+            "output_linear" => "down_proj",
+            "switch_mlp" => "experts",
+            "w1" => "gate_proj",
+            "w2" => "down_proj",
+            "w3" => "up_proj",
+            "fc1" if is_expert => "up_proj",
+            "fc2" if is_expert => "down_proj",
+            other => other,
+        });
+    }
+    parts.join(".")
 }

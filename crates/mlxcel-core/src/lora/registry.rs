@@ -1,4 +1,4 @@
-//! The targets of one model, and the adapters that are installed in them.
+//! The LoRA targets of one model, and the adapters that are installed in them.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -8,45 +8,47 @@ use mlx_rs::{Array, Dtype};
 use super::fit::{FittedAdapter, Origins};
 use super::origin::Origin;
 use super::target::LoraTarget;
-use super::update::{Base, Update};
+use super::update::{BaseLayer, Update};
 use crate::backend::{Kernels, Projection};
 use crate::{Digest, Result};
 
-/// A model's layers enter their products here as they load.
+/// The adapters of one model. Its layers register here as they load, and a clone shares them.
 #[derive(Clone, Default)]
-#[doc(hidden)]
 pub struct Adapters {
     targets: Rc<RefCell<Vec<Rc<LoraTarget>>>>,
 }
 
-#[doc(hidden)]
 impl Adapters {
+    /// Describes the targets, for fitting an adapter to them.
     pub fn origins(&self) -> Origins {
         Origins(self.targets.borrow().iter().map(|target| target.base.origin.clone()).collect())
     }
 
-    /// Installs one product's share of an adapter that was fitted to [`Self::origins`], so that
-    /// the model can decode in between. Returns whether that was all.
+    /// Installs an adapter in one more target, so that the model can decode between calls. Returns
+    /// whether the adapter is now complete. It must have been fitted to [`Self::origins`].
     pub fn install_next(&self, adapter: &mut FittedAdapter) -> Result<bool> {
-        if let Some((index, change)) = adapter.changes.pop() {
+        if let Some((index, pending)) = adapter.updates.pop() {
             let target = &self.targets.borrow()[index];
-            let update = Update::new(&target.base, change)?;
+            let update = Update::new(&target.base, pending)?;
             target.updates.borrow_mut().insert(adapter.digest, update.into());
         }
-        Ok(adapter.changes.is_empty())
+        Ok(adapter.updates.is_empty())
     }
 
+    /// Installs a whole adapter at once, and returns its digest.
     pub fn install(&self, mut adapter: FittedAdapter) -> Result<Digest> {
         while !self.install_next(&mut adapter)? {}
         Ok(adapter.digest)
     }
 
+    /// Frees an adapter's arrays.
     pub fn remove(&self, adapter: Digest) {
         for target in self.targets.borrow().iter() {
             target.updates.borrow_mut().remove(&adapter);
         }
     }
 
+    /// Makes a layer a LoRA target.
     pub(crate) fn register(
         &self,
         origin: Origin,
@@ -55,7 +57,7 @@ impl Adapters {
         kernels: &'static dyn Kernels,
         dtype: Dtype,
     ) -> Rc<LoraTarget> {
-        let base = Base { origin, weight, bias, kernels, dtype };
+        let base = BaseLayer { origin, weight, bias, kernels, dtype };
         let target = Rc::new(LoraTarget { base, updates: RefCell::default() });
         self.targets.borrow_mut().push(target.clone());
         target

@@ -21,7 +21,7 @@ pub(super) struct Tensor {
 }
 
 impl Tensor {
-    /// The tensors of the file at `path`, which holds `bytes`, by name.
+    /// The tensors in `bytes`, the contents of the file at `path`, sorted by name.
     pub fn all_in(path: &Path, bytes: Vec<u8>) -> Result<Vec<Self>> {
         let (header, metadata) = SafeTensors::read_metadata(&bytes)
             .map_err(|error| Error::model(format!("{} is damaged: {error}", path.display())))?;
@@ -38,7 +38,8 @@ impl Tensor {
         Ok(tensors)
     }
 
-    /// A run that diverged saves such values, and must not replace a policy that works.
+    /// Refuses NaN and infinity. A training run that diverged saves those, and must not replace an
+    /// adapter that works.
     fn check(&self) -> Result<()> {
         let halves = || self.bytes().as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes));
         // No early exit, so that the loops are vectorised.
@@ -55,6 +56,7 @@ impl Tensor {
         Error::model(format!("{}: tensor {} {complaint}", self.file.0.display(), self.name))
     }
 
+    /// Checks the tensor's shape.
     pub fn expect(&self, shape: &[usize]) -> Result<&Self> {
         if self.shape == shape {
             return Ok(self);
@@ -78,13 +80,15 @@ impl Tensor {
         }
     }
 
-    /// In the type that it is stored in. Its shape must have been checked.
+    /// An MLX array in the stored type. The tensor's shape must have been checked.
     pub fn to_array(&self) -> Array {
         let shape = Vec::from_iter(self.shape.iter().map(|&size| size as i32));
         let halves = self.bytes().as_chunks().0.iter();
         match self.dtype {
-            Dtype::BF16 => Array::from_iter(halves.map(|&own| bf16::from_le_bytes(own)), &shape),
-            Dtype::F16 => Array::from_iter(halves.map(|&own| f16::from_le_bytes(own)), &shape),
+            Dtype::BF16 => {
+                Array::from_iter(halves.map(|&bytes| bf16::from_le_bytes(bytes)), &shape)
+            }
+            Dtype::F16 => Array::from_iter(halves.map(|&bytes| f16::from_le_bytes(bytes)), &shape),
             _ => Array::from_iter(self.singles(), &shape),
         }
     }

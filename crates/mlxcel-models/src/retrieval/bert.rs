@@ -3,8 +3,8 @@
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::layers::{
-    AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, Mlp, MlpSpec, NO_LORA, Norm,
-    NormPlacement, Sight,
+    AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, EncoderPattern, Mlp,
+    MlpSpec, NO_LORA, Norm, NormPlacement,
 };
 use mlxcel_core::{Config, Error, Result, Weights};
 use serde_json::json;
@@ -101,7 +101,7 @@ pub(super) fn load(config: &Config, weights: &Weights) -> Result<(BertEmbeddings
         let layer = weights.at("encoder.layer").at(index).renamed(&LAYER_NAMES);
         let norms = [norm(layer.at("attention.output"))?, norm(layer.at("output"))?];
         blocks.push(EncoderBlock {
-            attention: EncoderAttention::load(&spec, Sight::All, &layer)?,
+            attention: EncoderAttention::load(&spec, EncoderPattern::Bidirectional, &layer)?,
             mlp: Mlp::load(&mlp, &layer)?,
             norms: NormPlacement::AfterSum(norms),
         });

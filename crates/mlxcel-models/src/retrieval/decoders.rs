@@ -2,8 +2,8 @@
 
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
-    AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, Mlp, MlpSpec, Norm,
-    NormPlacement, RopeSpec, Sight, sliding_layers,
+    AttentionSpec, Embedding, Encoder, EncoderAttention, EncoderBlock, EncoderPattern, Mlp,
+    MlpSpec, Norm, NormPlacement, RopeSpec, sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -45,7 +45,7 @@ fn qwen3(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
         blocks.push(EncoderBlock {
             attention: EncoderAttention::load(
                 &spec,
-                Sight::Causal(window),
+                EncoderPattern::Causal(window),
                 &layer.at("self_attn"),
             )?
             .with_head_norms(head_norm("self_attn.q_norm")?, head_norm("self_attn.k_norm")?),
@@ -67,9 +67,9 @@ fn gemma3(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
     };
     let window = config.length("sliding_window")?;
     let [whole, near] = if config.flag("use_bidirectional_attention")? {
-        [Sight::All, Sight::Around(window / 2)]
+        [EncoderPattern::Bidirectional, EncoderPattern::Window(window / 2)]
     } else {
-        [Sight::Causal(None), Sight::Causal(Some(window))]
+        [EncoderPattern::Causal(None), EncoderPattern::Causal(Some(window))]
     };
     let global = (with_rope("full_attention", "rope_theta")?, whole);
     let local = (with_rope("sliding_attention", "rope_local_base_freq")?, near);

@@ -2,7 +2,7 @@
 
 use mlx_rs::Array;
 
-use super::kv_quantization::CachePacking;
+use super::kv_quantization::KvQuantization;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
 use super::{AttentionSpec, Rope, Temperature};
 use crate::backend::ops::{cast, split_heads};
@@ -11,18 +11,19 @@ use crate::cache::{Side, View};
 use crate::layers::basic::{Layer, Linear, Norm};
 use crate::{Result, StateSize, Step, Weights};
 
-/// Attention that caches its keys and values.
+/// Grouped-query attention with a KV cache.
 pub struct Attention {
     spec: AttentionSpec,
     qkv: Qkv,
-    reader: CacheReader,
+    reader: KvReader,
     output: Linear,
     state: StateSize,
 }
 
 impl Attention {
+    /// Loads `q_proj`, `k_proj` and `v_proj`, or a fused `qkv_proj`, and `o_proj`.
     pub fn load(spec: &AttentionSpec, weights: &Weights) -> Result<Self> {
-        let (_, entry_bytes) = CachePacking::plan(spec.head_dim, weights);
+        let (_, entry_bytes) = KvQuantization::plan(spec.head_dim, weights);
         let state = StateSize {
             bytes_per_token: 2 * spec.kv_heads as u64 * entry_bytes,
             pattern: spec.pattern,
@@ -34,7 +35,7 @@ impl Attention {
         Ok(Self {
             spec: spec.clone(),
             qkv: Qkv::load(spec, weights)?,
-            reader: CacheReader::new(spec, None, weights),
+            reader: KvReader::new(spec, None, weights),
             output: load_output(spec, weights)?,
             state,
         })
@@ -48,7 +49,7 @@ impl Attention {
         Ok(self)
     }
 
-    /// Normalises all of a token's query heads as one vector, and so its key heads.
+    /// Normalises all of a token's query heads as one vector, and all of its key heads as another.
     pub fn with_norms_over_all_heads(mut self, queries: Norm, keys: Norm) -> Self {
         self.qkv.norms = Some(QueryKeyNorms::AllHeads { queries, keys });
         self
@@ -60,20 +61,24 @@ impl Attention {
         self
     }
 
-    /// Gives each head a score, from `[H]`, that takes part in its softmax and has no value.
+    /// Adds attention sinks, `[H]`: a score for each head that takes part in its softmax and has no
+    /// value.
     pub fn with_sinks(mut self, sinks: Array) -> Self {
         self.reader.options.sinks = Some(sinks);
         self
     }
 
-    /// What the output projection takes, for `norm(x)`.
+    /// Attention over `norm(x)`, before the output projection.
     fn attend(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
         let Heads { mut queries, keys, values, gate } = self.qkv.forward(x, norm, step)?;
         if let Some(temperature) = self.spec.temperature {
-            queries = sharpen(&queries, &step.positions_of(Side::Output).values, temperature)?;
+            queries =
+                apply_temperature(&queries, &step.positions_of(Side::Output).values, temperature)?;
         }
-        let entries = match self.reader.packing {
-            Some(packing) => [packing.pack(&keys)?, packing.pack(&values)?].concat(),
+        let entries = match self.reader.quantization {
+            Some(quantization) => {
+                [quantization.quantize(&keys)?, quantization.quantize(&values)?].concat()
+            }
             None => vec![keys, values],
         };
         step.append_kv(&entries, self.spec.pattern)?;
@@ -94,10 +99,10 @@ impl Layer for Attention {
         &self,
         x: &Array,
         norm: &Norm,
-        kept: &Array,
+        residual: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.output.forward_onto(&self.attend(x, Some(norm), step)?, Some(kept), &step.lora())
+        self.output.forward_onto(&self.attend(x, Some(norm), step)?, Some(residual), &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {
@@ -105,7 +110,12 @@ impl Layer for Attention {
     }
 }
 
-fn sharpen(queries: &Array, positions: &[i32], temperature: Temperature) -> Result<Array> {
+/// Multiplies each query by the gain that `temperature` gives its position.
+fn apply_temperature(
+    queries: &Array,
+    positions: &[i32],
+    temperature: Temperature,
+) -> Result<Array> {
     let gains: Vec<f32> = positions.iter().map(|&position| temperature.gain(position)).collect();
     if gains.iter().all(|&gain| gain == 1.0) {
         return Ok(queries.clone());
@@ -114,19 +124,21 @@ fn sharpen(queries: &Array, positions: &[i32], temperature: Temperature) -> Resu
     Ok(queries.multiply(cast(&gains, queries.dtype())?)?)
 }
 
-/// Attention to the keys and values of an earlier block. It keeps nothing, so after the last block
-/// that does, it runs only for the rows that will be read.
+/// Attention to the keys and values of an earlier block (KV sharing).
+///
+/// It has no state, so after the last block that writes state it runs only for the wanted rows.
 pub struct SharedAttention {
     query: Linear,
     norm: Norm,
     rope: Option<Rope>,
     heads: i32,
-    reader: CacheReader,
+    reader: KvReader,
     output: Linear,
 }
 
 impl SharedAttention {
-    /// `source` counts among the decoder's blocks, and `spec` is that block's own.
+    /// `source` is the index of the block whose keys and values are shared, and `spec` is that
+    /// block's spec. `norm` is for each query head.
     pub fn load(
         spec: &AttentionSpec,
         source: usize,
@@ -139,12 +151,13 @@ impl SharedAttention {
             norm,
             rope: spec.rope.clone(),
             heads: spec.heads,
-            reader: CacheReader::new(spec, Some(source), weights),
+            reader: KvReader::new(spec, Some(source), weights),
             output: load_output(spec, weights)?,
         })
     }
 
-    /// For a layer of another model than its source, whose tokens that one has not read.
+    /// For an assistant's layer, whose source is in the target model. The source has no keys yet
+    /// for the queries' own tokens.
     pub fn ahead_of_source(mut self) -> Self {
         self.reader.view.is_ahead_of_source = true;
         self
@@ -170,17 +183,18 @@ fn load_output(spec: &AttentionSpec, weights: &Weights) -> Result<Linear> {
     Linear::load(&weights.at("o_proj"), spec.heads * spec.head_dim, spec.width, spec.output_bias)
 }
 
-/// Attends queries to cached keys and values, in the form that those are stored in.
-struct CacheReader {
+/// Attends to the KV cache, whether that is quantised or not.
+struct KvReader {
     view: View,
     options: AttentionOptions,
-    packing: Option<CachePacking>,
+    quantization: Option<KvQuantization>,
     kernels: &'static dyn Kernels,
 }
 
-impl CacheReader {
+impl KvReader {
     fn new(spec: &AttentionSpec, source: Option<usize>, weights: &Weights) -> Self {
-        // Our kernels widen all of a half-precision cache that they are given.
+        // The CPU kernels convert all of a half-precision buffer to `f32`, so that is cut to size
+        // first.
         let takes_whole_buffers = !weights.kernels().is_mlx()
             && (weights.dtype() == mlx_rs::Dtype::Float32 || weights.cache_bits().is_some());
         Self {
@@ -191,20 +205,20 @@ impl CacheReader {
                 is_ahead_of_source: false,
             },
             options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },
-            packing: CachePacking::plan(spec.head_dim, weights).0,
+            quantization: KvQuantization::plan(spec.head_dim, weights).0,
             kernels: weights.kernels(),
         }
     }
 
     fn attend(&self, queries: &Array, step: &mut Step) -> Result<Array> {
-        step.attend_to(self.view, queries, &|queries, seen, visible| {
-            let Some(packing) = self.packing else {
-                let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
-                return self.kernels.attention(queries, &seen, &self.options, visible);
+        step.attend_to(self.view, queries, &|queries, kv, visible| {
+            let Some(quantization) = self.quantization else {
+                let kv = [0, 1].map(|side| Matrix::dense(kv[side].clone()));
+                return self.kernels.attention(queries, &kv, &self.options, visible);
             };
-            let seen = [packing.matrix(&seen[..3]), packing.matrix(&seen[3..])];
-            let queries = packing.pad(queries)?;
-            packing.unpad(&self.kernels.attention(&queries, &seen, &self.options, visible)?)
+            let kv = [quantization.matrix(&kv[..3]), quantization.matrix(&kv[3..])];
+            let queries = quantization.pad(queries)?;
+            quantization.unpad(&self.kernels.attention(&queries, &kv, &self.options, visible)?)
         })
     }
 }

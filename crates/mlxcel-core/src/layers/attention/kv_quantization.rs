@@ -1,4 +1,4 @@
-//! Keys and values that are quantised as they enter the cache.
+//! KV cache quantisation.
 
 use mlx_rs::{Array, ops};
 
@@ -10,28 +10,31 @@ use crate::{Result, Weights};
 /// MLX's smallest group. Entries are padded with zeros to a multiple of it.
 const SMALL_GROUP: i32 = 32;
 
-/// How one layer's entries are stored.
+/// How one layer's keys and values are quantised as they enter the cache.
 #[derive(Clone, Copy)]
-pub(super) struct CachePacking {
+pub(super) struct KvQuantization {
     format: Format,
+    /// The width of an entry: one head's key or value.
     width: i32,
     padded: i32,
 }
 
-impl CachePacking {
-    /// The packing that `weights` asks for entries of `width` values, and the bytes that each takes.
+impl KvQuantization {
+    /// The quantisation that `weights` asks for, if any, and the bytes of one entry of `width`
+    /// values.
     pub fn plan(width: i32, weights: &Weights) -> (Option<Self>, u64) {
         let float_bytes = bytes_per_value(weights.dtype());
         let Some(bits) = weights.cache_bits() else {
             return (None, width as u64 * float_bytes);
         };
         let padded = (width as u32).next_multiple_of(SMALL_GROUP as u32) as i32;
-        // With 4 bits, the smaller group keeps far more of a key that has a few large features.
+        // With 4 bits, small groups lose much less of a key that has a few large features.
         let group = if bits == 8 && padded % 64 == 0 { 64 } else { SMALL_GROUP };
         let bytes = (padded * bits / 8) as u64 + 2 * (padded / group) as u64 * float_bytes;
         (Some(Self { format: Format { mode: Mode::Affine, bits, group }, width, padded }), bytes)
     }
 
+    /// Pads the last axis of `[B, H, L, D]` with zeros, to whole groups.
     pub fn pad(self, x: &Array) -> Result<Array> {
         if self.padded == self.width {
             return Ok(x.clone());
@@ -50,19 +53,19 @@ impl CachePacking {
         Ok(narrow(&by_head, -1, 0..self.width)?.flatten(2, 3)?)
     }
 
-    /// `[B, H, L, D]` as codes, scales and biases.
-    pub fn pack(self, x: &Array) -> Result<[Array; 3]> {
+    /// Quantises `[B, H, L, D]` to codes, scales and biases.
+    pub fn quantize(self, x: &Array) -> Result<[Array; 3]> {
         Ok(ops::quantize(self.pad(x)?, self.format.group, self.format.bits)?.into())
     }
 
-    /// The entries that three arrays from [`Self::pack`] stand for.
-    pub fn matrix(self, packed: &[Array]) -> Matrix {
+    /// The quantised matrix of the three arrays that [`Self::quantize`] made.
+    pub fn matrix(self, quantized: &[Array]) -> Matrix {
         let packing = Packing {
-            scales: packed[1].clone(),
-            biases: Some(packed[2].clone()),
+            scales: quantized[1].clone(),
+            biases: Some(quantized[2].clone()),
             row_scales: None,
             format: self.format,
         };
-        Matrix { values: packed[0].clone(), packing: Some(packing) }
+        Matrix { values: quantized[0].clone(), packing: Some(packing) }
     }
 }

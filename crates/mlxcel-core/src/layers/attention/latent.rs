@@ -1,40 +1,42 @@
-//! Multi-head latent attention (DeepSeek), which caches one small vector a token.
+//! Multi-head latent attention (DeepSeek's MLA), which caches one small vector a token.
 //!
-//! A few queries are mapped into the latent space, attend to the latents themselves, and have their
-//! results mapped out again. For many queries, MLX does less work if the latents are expanded instead.
+//! With few queries, as in decode, the queries are mapped into the latent space and attend to the
+//! latents themselves, and the results are mapped out again (weight absorption). With many queries,
+//! MLX does less work if the latents are expanded into keys and values.
 
 use mlx_rs::{Array, ops};
 
 use super::Rope;
-use super::kv_quantization::CachePacking;
+use super::kv_quantization::KvQuantization;
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::{AttentionPattern, Side, View};
 use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
 use crate::layout::MlxAttention;
-use crate::lora::{Kind, Origin};
+use crate::lora::{Origin, TargetKind};
 use crate::{Config, Result, StateSize, Step, Weights};
 
-/// The inner norms have their own, whatever the config says.
+/// The epsilon of the two inner norms, whatever the config says.
 const EPSILON: f32 = 1e-6;
 
-/// Attention over cached latents.
+/// Multi-head latent attention (MLA).
 pub struct LatentAttention {
     query_compression: Option<(Linear, Norm)>,
     query: Linear,
     compression: Linear,
     latent_norm: Norm,
-    /// `[H, rank, content]` and `[H, value, rank]`.
+    /// The keys' half of `kv_b_proj`, `[H, rank, content]`.
     into_latent: Linear,
+    /// The values' half of `kv_b_proj`, `[H, value, rank]`.
     out_of_latent: Linear,
-    /// The matrix of `into_latent`, which read the other way expands latents into keys.
-    /// Only MLX's operations gain from that.
+    /// The matrix of `into_latent`, whose transpose expands latents into keys. It is kept only with
+    /// MLX's operations, as the CPU kernels gain nothing from expanding.
     key_map: Option<Matrix>,
     output: Linear,
     rope: Rope,
     scale: f32,
     shape: Shape,
-    packing: Option<CachePacking>,
+    quantization: Option<KvQuantization>,
     state: StateSize,
     kernels: &'static dyn Kernels,
 }
@@ -43,22 +45,23 @@ pub struct LatentAttention {
 struct Shape {
     heads: i32,
     rank: i32,
-    /// The features of a query head that carry no position, and those that do.
+    /// The features of a query head that RoPE leaves alone.
     content: i32,
+    /// The features of a query head that RoPE rotates.
     rotary: i32,
     value: i32,
 }
 
 impl Shape {
-    /// Compares the multiplications for each key and head.
-    fn expanding_pays(self, queries: usize) -> bool {
+    /// Whether expanding the latents takes fewer multiplications for each key and head.
+    fn should_expand(self, queries: usize) -> bool {
         let (rank, expanded) = (self.rank as usize, (self.content + self.value) as usize);
         rank * expanded + queries * expanded < queries * 2 * rank
     }
 }
 
 impl LatentAttention {
-    /// `gain` multiplies the usual attention scale.
+    /// Loads the layer under `weights`. `gain` multiplies the usual attention scale.
     pub fn load(config: &Config, weights: &Weights, rope: &Rope, gain: f32) -> Result<Self> {
         let width = config.size("hidden_size")?;
         let bias = config.flag("attention_bias")?;
@@ -80,7 +83,7 @@ impl LatentAttention {
             ),
             None => (None, linear("q_proj", width, heads * (content + rotary), false)?),
         };
-        let (packing, bytes_per_token) = CachePacking::plan(rank + rotary, weights);
+        let (quantization, bytes_per_token) = KvQuantization::plan(rank + rotary, weights);
         let [into_latent, out_of_latent] = load_head_maps(shape, weights)?;
         let head_map = |matrix, kind, half| -> Result<Linear> {
             let expansion = weights.at("kv_b_proj");
@@ -94,17 +97,18 @@ impl LatentAttention {
             compression: linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
             latent_norm: norm("kv_a_layernorm", rank)?,
             key_map: weights.kernels().is_mlx().then(|| into_latent.clone()),
-            into_latent: head_map(into_latent, Kind::LatentKeys { heads }, 0)?,
-            out_of_latent: head_map(out_of_latent, Kind::LatentValues { heads }, 1)?,
+            into_latent: head_map(into_latent, TargetKind::LatentKeys { heads }, 0)?,
+            out_of_latent: head_map(out_of_latent, TargetKind::LatentValues { heads }, 1)?,
             output: linear("o_proj", heads * value, width, bias)?,
             rope: rope.clone(),
             scale: gain * ((content + rotary) as f32).powf(-0.5),
             shape,
-            packing,
+            quantization,
             state: StateSize {
                 bytes_per_token,
                 rope_switch: rope.switch(),
-                // No fused kernel takes heads this wide, so their number sets no limit on guesses.
+                // No fused kernel takes heads this wide, so their number does not limit the draft
+                // tokens.
                 mlx_attention: weights.kernels().is_mlx().then_some(MlxAttention {
                     heads_per_key_head: 1,
                     score_bytes: heads as u64 * bytes_per_value(weights.dtype()),
@@ -118,11 +122,11 @@ impl LatentAttention {
 
     fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
         let lora = &step.lora();
-        let attended = step.attend_to(View::default(), queries, &|queries, seen, visible| {
-            let entries = self.unpack(seen, queries)?;
+        let attended = step.attend_to(View::default(), queries, &|queries, kv, visible| {
+            let entries = self.dequantize(kv, queries)?;
             let latents = narrow(&entries, -1, 0..self.shape.rank)?;
-            let seen = [entries, latents].map(Matrix::dense);
-            self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
+            let kv = [entries, latents].map(Matrix::dense);
+            self.kernels.attention(queries, &kv, &AttentionOptions::scaled(self.scale), visible)
         })?;
         merge_heads(&self.out_of_latent.forward(&split_heads(&attended, self.shape.heads)?, lora)?)
     }
@@ -130,28 +134,28 @@ impl LatentAttention {
     fn attend_expanded(&self, queries: &Array, key_map: &Matrix, step: &mut Step) -> Result<Array> {
         let Shape { heads, rank, rotary, .. } = self.shape;
         let lora = &step.lora();
-        step.attend_to(View::default(), queries, &|queries, seen, visible| {
-            let [latents, rotated] = split(&self.unpack(seen, queries)?, -1, [rank, rotary])?;
+        step.attend_to(View::default(), queries, &|queries, kv, visible| {
+            let [latents, rotated] = split(&self.dequantize(kv, queries)?, -1, [rank, rotary])?;
             let contents = latents.matmul(key_map.to_floats(queries.dtype())?)?;
             let rotated =
                 ops::broadcast_to(rotated, &[latents.dim(0), heads, latents.dim(2), rotary])?;
             let keys = join(&[contents, rotated], -1)?;
-            let seen = [keys, self.out_of_latent.forward(&latents, lora)?].map(Matrix::dense);
-            self.kernels.attention(queries, &seen, &AttentionOptions::scaled(self.scale), visible)
+            let kv = [keys, self.out_of_latent.forward(&latents, lora)?].map(Matrix::dense);
+            self.kernels.attention(queries, &kv, &AttentionOptions::scaled(self.scale), visible)
         })
     }
 
     /// The cached latents with their rotated features, `[B, 1, S, _]`, in the type of `like`.
-    fn unpack(&self, seen: &[Array], like: &Array) -> Result<Array> {
-        let Some(packing) = self.packing else {
-            return Ok(seen[0].clone());
+    fn dequantize(&self, kv: &[Array], like: &Array) -> Result<Array> {
+        let Some(quantization) = self.quantization else {
+            return Ok(kv[0].clone());
         };
-        let padded = packing.matrix(seen).to_floats(like.dtype())?;
+        let padded = quantization.matrix(kv).to_floats(like.dtype())?;
         narrow(&padded, -1, 0..self.shape.rank + self.shape.rotary)
     }
 }
 
-/// The two halves of `kv_b_proj`, by head. Recent MLX conversions store them so already.
+/// The two halves of `kv_b_proj`, by head. Recent MLX conversions store them that way already.
 fn load_head_maps(
     Shape { heads, rank, content, value, .. }: Shape,
     weights: &Weights,
@@ -164,7 +168,8 @@ fn load_head_maps(
     }
     let expansion = weights.at("kv_b_proj").matrix(&[heads * (content + value), rank])?;
     let by_head = expansion.map(|array| Ok(array.reshape(&[heads, content + value, -1])?))?;
-    // Quantisation groups run along the other axis, so this half is unpacked rather than rounded again.
+    // The keys' half is transposed, and so would need other quantisation groups. It is dequantised
+    // instead of being rounded a second time.
     let keys = by_head.rows(0..content)?;
     let keys = if keys.packing.is_some() { keys.to_floats(weights.dtype())? } else { keys.values };
     let values = by_head.rows(content..content + value)?.map(|array| Ok(array.contiguous()?))?;
@@ -175,12 +180,12 @@ impl Layer for LatentAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let Shape { heads, rank, content, rotary, .. } = self.shape;
         let lora = &step.lora();
-        let mut asking = step.output_rows(x)?;
+        let mut query_input = step.output_rows(x)?;
         if let Some((compression, norm)) = &self.query_compression {
-            asking = norm.forward(&compression.forward(&asking, lora)?)?;
+            query_input = norm.forward(&compression.forward(&query_input, lora)?)?;
         }
         let [query_content, query_rotary] = split(
-            &split_heads(&self.query.forward(&asking, lora)?, heads)?,
+            &split_heads(&self.query.forward(&query_input, lora)?, heads)?,
             -1,
             [content, rotary],
         )?;
@@ -189,13 +194,15 @@ impl Layer for LatentAttention {
         let latent = self.latent_norm.forward(&latent)?;
 
         let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;
-        match self.packing {
-            Some(packing) => step.append_kv(&packing.pack(&entry)?, AttentionPattern::Causal)?,
+        match self.quantization {
+            Some(quantization) => {
+                step.append_kv(&quantization.quantize(&entry)?, AttentionPattern::Causal)?
+            }
             None => step.append_kv(&[entry], AttentionPattern::Causal)?,
         }
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
         let attended = if let Some(key_map) = &self.key_map
-            && self.shape.expanding_pays(step.fewest_outputs())
+            && self.shape.should_expand(step.fewest_outputs())
             && !self.into_latent.is_adapted(lora)
         {
             self.attend_expanded(&join(&[query_content, query_rotary], -1)?, key_map, step)?

@@ -5,33 +5,28 @@ use mlx_rs::Array;
 use super::AttentionSpec;
 use crate::backend::ops::{narrow, split, split_heads};
 use crate::cache::Side;
-use crate::layers::basic::{Fused, Linear, Norm, UnreadLinear, normed};
+use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed};
 use crate::{Result, Step, Weights};
 
 pub(super) struct Qkv {
     spec: AttentionSpec,
-    /// Queries and keys; then values and the output's gate, if the layer has those.
-    projections: Fused,
+    /// Queries and keys, then the values and the output gate if the layer projects those.
+    projections: FusedLinear,
     pub norms: Option<QueryKeyNorms>,
     pub value_norm: Option<Norm>,
 }
 
 pub(super) enum QueryKeyNorms {
-    /// `joint` is the two as one, where that saves launches.
-    EachHead {
-        queries: Norm,
-        keys: Norm,
-        joint: Option<Norm>,
-    },
-    AllHeads {
-        queries: Norm,
-        keys: Norm,
-    },
+    /// A norm for each head. `joint` is both norms as one, if that saves launches.
+    EachHead { queries: Norm, keys: Norm, joint: Option<Norm> },
+    /// A norm over all heads at once.
+    AllHeads { queries: Norm, keys: Norm },
 }
 
-/// Rows that the layer does not yield have no query and no gate.
+/// The inputs of attention. Keys and values have every row; queries and the gate have only the rows
+/// that the layer returns.
 pub(super) struct Heads {
-    /// Each is `[B, H, L, D]`.
+    /// `[B, H, L, D]`, as are the keys and the values.
     pub queries: Array,
     pub keys: Array,
     pub values: Array,
@@ -51,12 +46,12 @@ impl Qkv {
         let whole = self.projections.whole().filter(|_| !step.is_narrowing());
         let mut heads = match (whole, &self.norms) {
             (Some(whole), None) => {
-                self.together(&whole.forward_normed(x, norm, lora)?, None, step)?
+                self.heads_of_fused(&whole.forward_normed(x, norm, lora)?, None, step)?
             }
             (Some(whole), Some(QueryKeyNorms::EachHead { joint: Some(joint), .. })) => {
-                self.together(&whole.forward_normed(x, norm, lora)?, Some(joint), step)?
+                self.heads_of_fused(&whole.forward_normed(x, norm, lora)?, Some(joint), step)?
             }
-            _ => self.apart(self.project_each(x, norm, step)?, step)?,
+            _ => self.heads_of_parts(self.project_each(x, norm, step)?, step)?,
         };
         if let Some(norm) = &self.value_norm {
             heads.values = norm.forward(&heads.values)?;
@@ -64,8 +59,14 @@ impl Qkv {
         Ok(heads)
     }
 
-    /// Queries and keys lie side by side in `projected`, so each launch serves both.
-    fn together(&self, projected: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Heads> {
+    /// Splits the output of the fused projection. Queries and keys lie side by side in it, so one
+    /// launch of the norm or of RoPE serves both.
+    fn heads_of_fused(
+        &self,
+        projected: &Array,
+        norm: Option<&Norm>,
+        step: &mut Step,
+    ) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;
         let mut projected = projected.clone();
         let mut gate = None;
@@ -96,9 +97,9 @@ impl Qkv {
         Ok(Heads { queries, keys, values, gate })
     }
 
-    fn apart(&self, mut parts: Vec<Array>, step: &mut Step) -> Result<Heads> {
+    /// Makes the heads from a separate output of each projection.
+    fn heads_of_parts(&self, mut parts: Vec<Array>, step: &mut Step) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, .. } = self.spec;
-
         let gate = parts.pop_if(|_| self.spec.output_gate);
         let values = split_heads(&parts[parts.len() - 1], kv_heads)?;
         let [mut queries, mut keys] = match &self.norms {
@@ -119,29 +120,30 @@ impl Qkv {
         Ok(Heads { queries, keys, values, gate })
     }
 
+    /// The output of each projection. If the step narrows here, only keys and values get every row.
     fn project_each(&self, x: &Array, norm: Option<&Norm>, step: &Step) -> Result<Vec<Array>> {
         if !step.is_narrowing() {
             return self.projections.apply_normed(x, norm, &step.lora());
         }
         let x = &normed(x, norm)?;
-        let yielded = step.output_rows(x)?;
-        let remembered = if self.spec.values_are_keys { 1..2 } else { 1..3 };
+        let output_rows = step.output_rows(x)?;
+        let cached = if self.spec.values_are_keys { 1..2 } else { 1..3 };
         let project = |(index, linear): (usize, &Linear)| {
-            linear.forward(if remembered.contains(&index) { x } else { &yielded }, &step.lora())
+            linear.forward(if cached.contains(&index) { x } else { &output_rows }, &step.lora())
         };
         self.projections.parts.iter().enumerate().map(project).collect()
     }
 }
 
-fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<Fused> {
+fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<FusedLinear> {
     let queries = spec.heads * spec.head_dim;
     let keys = spec.kv_heads * spec.head_dim;
     let projection = |name: &str, outputs: i32| {
-        UnreadLinear::take(&weights.at(name), spec.width, outputs, spec.qkv_bias)
+        UnloadedLinear::find(&weights.at(name), spec.width, outputs, spec.qkv_bias)
     };
     if weights.has("qkv_proj.weight") && !spec.output_gate && !spec.values_are_keys {
-        let whole = projection("qkv_proj", queries + 2 * keys)?.read(weights)?;
-        return Fused::divide(whole, [queries, keys, keys]);
+        let whole = projection("qkv_proj", queries + 2 * keys)?.load(weights)?;
+        return FusedLinear::split(whole, [queries, keys, keys]);
     }
     let (query, gate) = if spec.output_gate {
         let both = projection("q_proj", 2 * queries)?;
@@ -155,5 +157,5 @@ fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<Fused> {
         parts.push(projection("v_proj", keys)?);
     }
     parts.extend(gate);
-    Fused::join(parts, weights)
+    FusedLinear::join(parts, weights)
 }

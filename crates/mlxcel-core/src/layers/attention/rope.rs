@@ -12,15 +12,18 @@ use crate::{Error, Result, Step, Weights};
 #[derive(Clone)]
 pub struct Rope {
     rotation: Rotation,
+    /// LongRoPE's second table, for sequences longer than the limit beside it.
     long: Option<(usize, Rotation)>,
-    /// The parts of `rotation` that follow time, rows and columns. Each leaves the others' pairs still.
+    /// For multimodal RoPE: the parts of `rotation` that follow time, rows and columns. Each part
+    /// leaves the other two's pairs unrotated.
     by_axis: Option<[Rotation; 3]>,
-    /// `[D]`: a rule's amplitude on the rotated features, and 1 on the rest.
+    /// `[D]`: the scaling rule's amplitude for the rotated features, and 1 for the rest.
     gain: Option<Array>,
     kernels: &'static dyn Kernels,
 }
 
 impl Rope {
+    /// The rotation that `spec` gives heads of `head_dim` features.
     pub fn new(spec: &RopeSpec, head_dim: i32, weights: &Weights) -> Result<Self> {
         let width = spec.width(head_dim)?;
         if width == 0 || width % 2 != 0 || width > head_dim {
@@ -48,11 +51,13 @@ impl Rope {
         })
     }
 
+    /// The sequence length beyond which LongRoPE uses its second table.
     pub(super) fn switch(&self) -> Option<usize> {
         self.long.as_ref().map(|(limit, _)| *limit)
     }
 
-    /// As [`Kernels::rotated_heads`], where one rotation is all that this does.
+    /// Splits and rotates heads in one kernel, with [`Kernels::rotated_heads`]. `None` unless this
+    /// RoPE is a single plain rotation.
     pub(super) fn rotated_heads(
         &self,
         x: &Array,
@@ -63,7 +68,7 @@ impl Rope {
         self.kernels.rotated_heads(x, heads, &self.rotation, step.positions_of(Side::Input))
     }
 
-    /// Rotates `[1, H, L, D]`, whose rows belong to no step.
+    /// Rotates `[1, H, L, D]` by the given positions, for an encoder, which has no step.
     pub(crate) fn at(&self, x: &Array, positions: &Positions) -> Result<Array> {
         if self.long.is_some() {
             return Err(Error::model("LongRoPE is supported in language models only"));
@@ -75,7 +80,8 @@ impl Rope {
         })
     }
 
-    /// Rotates `[B, H, L, D]`, which holds the rows of one `side` of the running layer.
+    /// Rotates `[B, H, L, D]`. `side` says whether those are the layer's input rows or its output
+    /// rows.
     pub(super) fn forward(&self, x: &Array, step: &mut Step, side: Side) -> Result<Array> {
         let is_long = match self.switch() {
             Some(limit) => step.rows_longer_than(limit, side)?,
@@ -107,7 +113,8 @@ impl Rope {
     }
 }
 
-/// Deals the pairs out to time, rows and columns in turn. Time takes those that the others leave.
+/// Assigns the pairs to time, rows and columns in turn. Time also takes the pairs that are left
+/// over.
 fn by_axis(frequencies: &[f32], [rows, columns]: [usize; 2]) -> [Vec<f32>; 3] {
     let mut axes = [(); 3].map(|()| vec![0.0; frequencies.len()]);
     for (pair, &frequency) in frequencies.iter().enumerate() {

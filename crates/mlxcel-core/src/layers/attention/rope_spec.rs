@@ -1,4 +1,4 @@
-//! A config's RoPE settings, and the rules that stretch them over longer contexts.
+//! A config's RoPE settings, and the scaling rules that stretch them over longer contexts.
 
 use std::f32::consts::TAU;
 
@@ -10,21 +10,23 @@ const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
 /// A config's RoPE settings, in whichever spelling it has them.
 pub struct RopeSpec {
-    /// The rule's own fields, with the top-level ones as defaults.
+    /// The scaling rule's fields, with the config's top-level fields as defaults.
     pub parameters: Config,
+    /// Whether a pair is two neighbouring features, and not one from each half of the head.
     pub interleaved: bool,
-    /// The share of a head that is rotated.
+    /// The fraction of a head that is rotated.
     pub fraction: f32,
-    /// How many pairs turn with an image's rows and how many with its columns, if any do.
+    /// For multimodal RoPE: how many pairs follow an image's rows, and how many its columns.
     pub(super) grid_pairs: Option<[usize; 2]>,
     pub(super) model: Config,
 }
 
-/// Frequencies in radians a position, and what else a rule changes.
+/// What a scaling rule yields. Frequencies are in radians a position.
 pub(super) struct Table {
     pub frequencies: Vec<f32>,
+    /// A factor on the rotated features.
     pub amplitude: f32,
-    /// The frequencies of sequences longer than a limit.
+    /// LongRoPE's limit, and its frequencies for sequences longer than that.
     pub long: Option<(usize, Vec<f32>)>,
 }
 
@@ -69,7 +71,7 @@ impl RopeSpec {
         })
     }
 
-    /// Qwen's multimodal RoPE, in which pairs take turns at following time, rows and columns.
+    /// Qwen's multimodal RoPE (M-RoPE), whose pairs follow time, rows and columns in turn.
     pub fn with_three_axes(self, default_sections: [usize; 3]) -> Result<Self> {
         self.parameters.only("mrope_interleaved", true)?;
         if self.rule()? == "longrope" {
@@ -80,6 +82,7 @@ impl RopeSpec {
         Ok(Self { grid_pairs: Some([rows, columns]), ..self })
     }
 
+    /// The name of the scaling rule: the config's `rope_type`.
     pub fn rule(&self) -> Result<String> {
         let rule: String =
             self.parameters.optional("rope_type")?.unwrap_or_else(|| "default".into());
@@ -89,7 +92,8 @@ impl RopeSpec {
         Ok(if renamed { "longrope".into() } else { rule })
     }
 
-    /// The model's context. YaRN is often switched on without raising `max_position_embeddings`.
+    /// The model's context length. Configs often switch YaRN on without raising
+    /// `max_position_embeddings`.
     pub fn context_length(&self) -> Result<i32> {
         let stated = self.model.length("max_position_embeddings")?;
         if self.rule()? != "yarn" || self.parameters.raw(ORIGINAL_LENGTH).is_none() {
@@ -145,7 +149,7 @@ impl RopeSpec {
         }
     }
 
-    /// Stops the slow pairs of a table for the whole head.
+    /// The table spans the whole head, but only the first `fraction` of its pairs rotate.
     fn proportional(&self, mut plain: Vec<f32>) -> Result<Vec<f32>> {
         let turning = (plain.len() as f32 * self.fraction) as usize;
         let Some(still) = plain.get_mut(turning..) else {

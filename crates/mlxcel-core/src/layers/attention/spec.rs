@@ -6,23 +6,35 @@ use crate::layers::basic::bytes_per_value;
 use crate::layout::MlxAttention;
 use crate::{Config, Result, Weights};
 
-/// The widths for which Metal attends to a prompt without storing its scores.
+/// The head widths for which Metal has a fused prefill kernel, which never stores the scores.
 const FUSED_HEAD_DIMS: [i32; 5] = [64, 72, 80, 96, 128];
 
 /// The shape and the options of one attention layer.
 #[derive(Clone)]
 pub struct AttentionSpec {
+    /// The model's hidden size.
     pub width: i32,
+    /// The number of query heads.
     pub heads: i32,
+    /// The number of key heads, and of value heads.
     pub kv_heads: i32,
+    /// The width of a head.
     pub head_dim: i32,
+    /// The factor on the scores.
     pub scale: f32,
+    /// Whether the query, key and value projections have biases.
     pub qkv_bias: bool,
+    /// Whether the output projection has a bias.
     pub output_bias: bool,
+    /// `None` for a layer without positions (NoPE).
     pub rope: Option<Rope>,
+    /// Which tokens a query attends to.
     pub pattern: AttentionPattern,
+    /// The soft cap on the scores.
     pub soft_cap: Option<f32>,
+    /// A factor on the queries that grows with their position.
     pub temperature: Option<Temperature>,
+    /// What a token of a bidirectional image attends to within that image.
     pub image_sight: ImageSight,
     /// Whether `q_proj` also holds, after each head, the logits of a gate on its output.
     pub output_gate: bool,
@@ -30,11 +42,15 @@ pub struct AttentionSpec {
     pub values_are_keys: bool,
 }
 
-/// Sharpens late queries, by `1 + strength · ln(1 + ⌊(position + offset) / period⌋)`.
+/// Attention temperature tuning, as in Llama 4: a query is multiplied by
+/// `1 + strength · ln(1 + ⌊(position + offset) / period⌋)`.
 #[derive(Clone, Copy)]
 pub struct Temperature {
+    /// The number of positions between two rises of the factor.
     pub period: f32,
+    /// The weight of the logarithm.
     pub strength: f32,
+    /// Added to each position.
     pub offset: i32,
 }
 
@@ -87,10 +103,12 @@ impl AttentionSpec {
         Self { qkv_bias: bias, output_bias: bias, ..self }
     }
 
+    /// A copy that rotates its queries and keys as `rope` says.
     pub fn with_rope(&self, rope: &RopeSpec, weights: &Weights) -> Result<Self> {
         Ok(Self { rope: Some(Rope::new(rope, self.head_dim, weights)?), ..self.clone() })
     }
 
+    /// What the scheduler needs to know of this layer when MLX's operations run it.
     pub(crate) fn on_metal(&self, weights: &Weights) -> MlxAttention {
         let is_fused = self.soft_cap.is_none() && FUSED_HEAD_DIMS.contains(&self.head_dim);
         let stored_heads = if is_fused { 0 } else { self.heads as u64 };
@@ -101,6 +119,7 @@ impl AttentionSpec {
         }
     }
 
+    /// A copy with a sliding window of so many tokens, or with full attention for `None`.
     pub fn with_window(&self, window: Option<i32>) -> Self {
         Self {
             pattern: window.map_or(AttentionPattern::Causal, AttentionPattern::Window),
@@ -109,13 +128,14 @@ impl AttentionSpec {
     }
 }
 
-/// Whether each layer slides: as `layer_types` says, or else as `by_default` does of its index.
+/// Whether each layer has a sliding window. Without `layer_types` in the config, `by_default`
+/// decides from the layer's index.
 pub fn sliding_layers(config: &Config, by_default: impl Fn(i32) -> bool) -> Result<Vec<bool>> {
     layers_of_type(config, "layer_types", ["sliding_attention", "full_attention"], by_default)
 }
 
-/// Whether each layer is of the first of two `kinds`: as the list `config[key]` says, or else as
-/// `by_default` does of its index.
+/// Whether each layer is of the first of two `kinds`, by the list `config[key]`. Without that list,
+/// `by_default` decides from the layer's index.
 pub fn layers_of_type(
     config: &Config,
     key: &str,

@@ -1,47 +1,49 @@
-//! Several projections of one input.
+//! Several linear layers of one input, such as Q, K and V.
 
 use mlx_rs::Array;
 
-use super::{Linear, Norm, UnreadLinear, normed};
+use super::{Linear, Norm, UnloadedLinear, normed};
 use crate::backend::Matrix;
 use crate::backend::ops::split_all;
 use crate::lora::LoraRows;
 use crate::{Result, Weights};
 
-/// Projections of one input, run as a single product if they are stored alike.
-pub(crate) struct Fused {
+/// Linear layers that take the same input. They run as one multiplication if they are stored alike.
+pub(crate) struct FusedLinear {
+    /// All parts as one layer, if they could be joined.
     whole: Option<Linear>,
     pub parts: Vec<Linear>,
-    /// The outputs of each part.
+    /// The number of outputs of each part.
     sizes: Vec<i32>,
 }
 
-impl Fused {
-    pub fn join(parts: impl Into<Vec<UnreadLinear>>, weights: &Weights) -> Result<Self> {
+impl FusedLinear {
+    /// Loads `parts` as one matrix if they can be joined, and separately if not.
+    pub fn join(parts: impl Into<Vec<UnloadedLinear>>, weights: &Weights) -> Result<Self> {
         let parts = parts.into();
         let sizes: Vec<i32> = parts.iter().map(|part| part.matrix.outputs()).collect();
-        match UnreadLinear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix)) {
+        match UnloadedLinear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix)) {
             Some(whole) => {
-                // Or they would outlive the join, beside its arranged copy.
+                // Frees the parts now, or they would stay in memory beside the joined copy.
                 drop(parts);
-                Self::divide(whole.read(weights)?, sizes)
+                Self::split(whole.load(weights)?, sizes)
             }
-            None => Self::apart(parts, weights),
+            None => Self::separate(parts, weights),
         }
     }
 
-    fn apart(parts: Vec<UnreadLinear>, weights: &Weights) -> Result<Self> {
+    fn separate(parts: Vec<UnloadedLinear>, weights: &Weights) -> Result<Self> {
         let sizes = parts.iter().map(|part| part.matrix.outputs()).collect();
-        let read = |UnreadLinear { matrix, bias, origin }| {
-            // A part may be a transposed view, which every product would copy.
-            UnreadLinear { matrix: matrix.map(|array| Ok(array.contiguous()?))?, bias, origin }
-                .read(weights)
+        let load = |UnloadedLinear { matrix, bias, origin }| {
+            // A part may be a transposed view, which every multiplication would copy.
+            UnloadedLinear { matrix: matrix.map(|array| Ok(array.contiguous()?))?, bias, origin }
+                .load(weights)
         };
-        Ok(Self { whole: None, parts: parts.into_iter().map(read).collect::<Result<_>>()?, sizes })
+        Ok(Self { whole: None, parts: parts.into_iter().map(load).collect::<Result<_>>()?, sizes })
     }
 
-    /// Divides one stored projection into parts of the given sizes.
-    pub fn divide(whole: Linear, sizes: impl Into<Vec<i32>>) -> Result<Self> {
+    /// For a checkpoint that stores the parts as one layer already. `sizes` are their outputs.
+    pub fn split(whole: Linear, sizes: impl Into<Vec<i32>>) -> Result<Self> {
         let sizes = sizes.into();
         let mut parts = Vec::new();
         let mut start = 0;
@@ -52,12 +54,12 @@ impl Fused {
         Ok(Self { whole: Some(whole), parts, sizes })
     }
 
-    /// All parts as one projection, if they could be joined.
+    /// All parts as one layer, if they could be joined.
     pub fn whole(&self) -> Option<&Linear> {
         self.whole.as_ref()
     }
 
-    /// The output of each of the `N` parts, given the way to apply a projection.
+    /// The output of each of the `N` parts. `project` runs one linear layer on the input.
     pub fn apply<const N: usize>(
         &self,
         project: impl Fn(&Linear) -> Result<Array>,
@@ -87,8 +89,9 @@ impl Fused {
     }
 }
 
-/// Metal copies each part of a join with 32-bit indices unless that part is itself too large for
-/// them. The parts of a stack interleave, so their indices reach the end of the whole.
+/// Whether Metal can concatenate this matrix correctly. It copies each part with 32-bit indices,
+/// unless that part alone is too large for them. The parts of a stack of experts interleave, so
+/// their indices reach the end of the whole stack.
 fn is_safely_joined(joined: &Matrix) -> bool {
     joined.values.ndim() == 2 || joined.values.size() <= i32::MAX as usize
 }
@@ -102,16 +105,16 @@ mod tests {
     use crate::lora::Origin;
     use crate::{Config, KernelChoice, Precision};
 
-    /// Placeholders, so no test allocates these stacks.
-    fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> Fused {
+    /// A blueprint's tensors are placeholders, so these stacks are never allocated.
+    fn gate_and_up(config: serde_json::Value, shape: [i32; 3]) -> FusedLinear {
         let config = Config::from_value(config);
         let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Mlx).unwrap();
-        let part = |name| UnreadLinear {
+        let part = |name| UnloadedLinear {
             matrix: weights.at(name).matrix(&shape).unwrap(),
             bias: None,
             origin: Origin::default(),
         };
-        Fused::join(["gate_proj", "up_proj"].map(part), &weights).unwrap()
+        FusedLinear::join(["gate_proj", "up_proj"].map(part), &weights).unwrap()
     }
 
     #[test]
@@ -137,12 +140,12 @@ mod tests {
         let config = Config::from_value(json!({}));
         let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
         let stack = Array::from_iter((0..6).map(|value| value as f32), &[1, 2, 3]);
-        let part = UnreadLinear {
+        let part = UnloadedLinear {
             matrix: Matrix::dense(stack.swap_axes(1, 2).unwrap()),
             bias: None,
             origin: Origin::default(),
         };
-        let part = Fused::apart(vec![part], &weights).unwrap().parts.remove(0);
+        let part = FusedLinear::separate(vec![part], &weights).unwrap().parts.remove(0);
         let values = part.weight.arrays()[0];
         values.eval().unwrap();
         assert_eq!(values.strides()[1..], [2, 1]);

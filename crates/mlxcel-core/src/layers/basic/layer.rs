@@ -1,4 +1,4 @@
-//! What every block of a decoder is.
+//! The trait for the body of a decoder's residual block.
 
 use mlx_rs::Array;
 
@@ -7,26 +7,27 @@ use crate::{Result, StateSize, Step};
 
 /// The body of a residual block: `[B, L, D]` to `[B, L, D]`.
 pub trait Layer {
-    /// A layer with state yields the rows that `step` asks of it; any other yields every row.
+    /// A layer with state returns only the rows that `step` asks for. Any other returns every row.
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array>;
 
-    /// `kept + forward(norm(x))`. A layer overrides this if its products can take in both ends.
+    /// `residual + forward(norm(x))`. A layer overrides this to fuse the norm and the sum into its
+    /// linear layers.
     fn forward_residual(
         &self,
         x: &Array,
         norm: &Norm,
-        kept: &Array,
+        residual: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        Ok(kept.add(self.forward(&norm.forward(x)?, step)?)?)
+        Ok(residual.add(self.forward(&norm.forward(x)?, step)?)?)
     }
 
-    /// What the layer keeps of a sequence, or `None` if it treats each row on its own.
+    /// The size of the state that the layer keeps for a sequence, or `None` if it keeps none.
     fn state(&self) -> Option<StateSize> {
         None
     }
 
-    /// The earlier block whose state it reads, if it does.
+    /// The index of the earlier block whose keys and values this layer shares, if it shares any.
     fn source(&self) -> Option<usize> {
         None
     }
@@ -41,10 +42,10 @@ impl Layer for Box<dyn Layer> {
         &self,
         x: &Array,
         norm: &Norm,
-        kept: &Array,
+        residual: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.as_ref().forward_residual(x, norm, kept, step)
+        self.as_ref().forward_residual(x, norm, residual, step)
     }
 
     fn state(&self) -> Option<StateSize> {
@@ -56,6 +57,7 @@ impl Layer for Box<dyn Layer> {
     }
 }
 
+/// The size of one activation, which is `f32` or has half precision.
 pub(crate) fn bytes_per_value(dtype: mlx_rs::Dtype) -> u64 {
     if dtype == mlx_rs::Dtype::Float32 { 4 } else { 2 }
 }

@@ -1,4 +1,4 @@
-//! Every projection, dense or quantised.
+//! The linear layer, with dense or quantised weights.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -8,29 +8,33 @@ use mlx_rs::Array;
 use super::Norm;
 use crate::backend::ops::{deinterleave, join, narrow};
 use crate::backend::{Before, Fusion, Matrix, Projection};
-use crate::lora::{ActiveLora, Choices, Kind, LoraRows, LoraTarget, Origin};
+use crate::lora::{ActiveLora, ExpertRows, LoraRows, LoraTarget, Origin, TargetKind};
 use crate::{Result, Weights};
 
-/// `x · Wᵀ + b`.
+/// A linear layer: `x · Wᵀ + b`. A clone shares the weights.
 #[derive(Clone)]
 pub struct Linear {
     pub(super) weight: Rc<dyn Projection>,
     bias: Option<Array>,
-    /// What adapters do to the whole product, and which of its outputs these are.
+    /// The LoRA target, and the range of its outputs that this layer has. Only a part of a fused
+    /// layer has fewer than all.
     target: Option<(Rc<LoraTarget>, Range<i32>)>,
 }
 
 impl Linear {
+    /// Loads the module's `weight`, `[outputs, inputs]`, and its `bias` if it should have one.
     pub fn load(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
-        UnreadLinear::take(weights, inputs, outputs, bias)?.read(weights)
+        UnloadedLinear::find(weights, inputs, outputs, bias)?.load(weights)
     }
 
-    /// The projection by `matrix`, `[out, in]`.
+    /// The layer with the dense weight `matrix`, `[out, in]`.
     pub fn from_floats(matrix: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
-        let origin = Origin::new(weights.path(), Kind::Linear, matrix.dim(1), matrix.dim(0));
-        UnreadLinear { matrix: Matrix::dense(matrix.contiguous()?), bias, origin }.read(weights)
+        let origin = Origin::new(weights.path(), TargetKind::Linear, matrix.dim(1), matrix.dim(0));
+        UnloadedLinear { matrix: Matrix::dense(matrix.contiguous()?), bias, origin }.load(weights)
     }
 
+    /// A layer of a weight that is loaded already. It becomes a LoRA target if `weights` has
+    /// adapters.
     pub(crate) fn new(
         weight: Rc<dyn Projection>,
         bias: Option<Array>,
@@ -56,14 +60,14 @@ impl Linear {
 
     /// `[.., in]` to `[.., out]`, with each row's adapter applied.
     pub fn forward(&self, x: &Array, lora: &LoraRows) -> Result<Array> {
-        let product = self.weight.multiply(x, self.bias.as_ref())?;
+        let output = self.weight.multiply(x, self.bias.as_ref())?;
         match self.active_lora(lora) {
-            Some((adapters, outputs)) => adapters.project(x, product, outputs),
-            None => Ok(product),
+            Some((active, outputs)) => active.project(x, output, outputs),
+            None => Ok(output),
         }
     }
 
-    /// The projection of `norm(x)`.
+    /// `forward(norm(x))`, in one kernel where possible.
     pub(crate) fn forward_normed(
         &self,
         x: &Array,
@@ -78,21 +82,23 @@ impl Linear {
         fused.unwrap_or_else(|| self.forward(&norm.forward(x)?, lora))
     }
 
-    /// The projection of `x`, added to `residual`.
+    /// `residual + forward(x)`, in one kernel where possible.
     pub(crate) fn forward_onto(
         &self,
         x: &Array,
         residual: Option<&Array>,
         lora: &LoraRows,
     ) -> Result<Array> {
-        let Some(kept) = residual else {
+        let Some(residual) = residual else {
             return self.forward(x, lora);
         };
-        let fused = self.fused(x, Fusion { before: Before::Nothing, residual }, lora);
-        fused.unwrap_or_else(|| Ok(kept.add(self.forward(x, lora)?)?))
+        let fused =
+            self.fused(x, Fusion { before: Before::Nothing, residual: Some(residual) }, lora);
+        fused.unwrap_or_else(|| Ok(residual.add(self.forward(x, lora)?)?))
     }
 
-    /// `None` if the kernels want separate operations, or an adapter needs what lies between them.
+    /// Runs the layer and the operations of `fusion` as one kernel. Returns `None` if the backend
+    /// has no such kernel, or if an adapter needs the intermediate values.
     pub(crate) fn fused(
         &self,
         x: &Array,
@@ -105,24 +111,25 @@ impl Linear {
         self.weight.multiply_fused(x, self.bias.as_ref(), fusion)
     }
 
-    /// For a stack: row `i` of `x`, `[R, 1, in]`, times the matrix of its expert.
+    /// For a stack of experts: multiplies each row of `x`, `[R, 1, in]`, by the matrix of its
+    /// expert.
     pub(crate) fn forward_chosen(
         &self,
         x: &Array,
-        choices: &Choices,
+        choices: &ExpertRows,
         lora: &LoraRows,
     ) -> Result<Array> {
-        let mut product = self.weight.multiply_chosen(x, choices.experts, choices.are_sorted)?;
-        if let Some((adapters, _)) = self.active_lora(lora) {
-            product = adapters.project_chosen(x, product, choices)?;
+        let mut output = self.weight.multiply_chosen(x, choices.experts, choices.are_sorted)?;
+        if let Some((active, _)) = self.active_lora(lora) {
+            output = active.project_chosen(x, output, choices)?;
         }
         Ok(match &self.bias {
-            Some(biases) => product.add(biases.take_axis(choices.experts.expand_dims(1)?, 0)?)?,
-            None => product,
+            Some(biases) => output.add(biases.take_axis(choices.experts.expand_dims(1)?, 0)?)?,
+            None => output,
         })
     }
 
-    /// The projection onto some of the outputs. It shares this one's memory.
+    /// A layer with only a `range` of the outputs. It shares this layer's memory.
     pub(super) fn outputs(&self, range: Range<i32>) -> Result<Self> {
         let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
         let within = |all: &Range<i32>| all.start + range.start..all.start + range.end;
@@ -131,33 +138,36 @@ impl Linear {
     }
 }
 
-/// A projection whose matrix is still on the disk, and so can be joined and sorted out for nothing.
+/// A linear layer whose matrix is still on the disk, so that joining or reordering its rows keeps
+/// no second copy.
 #[derive(Clone)]
-pub(crate) struct UnreadLinear {
+pub(crate) struct UnloadedLinear {
     pub matrix: Matrix,
-    /// A stack has one for each of its matrices.
+    /// A stack of experts has one row of biases for each expert.
     pub bias: Option<Array>,
     pub origin: Origin,
 }
 
-impl UnreadLinear {
-    pub fn take(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
+impl UnloadedLinear {
+    /// Finds the module's tensors and checks their shapes.
+    pub fn find(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
         let matrix = weights.matrix(&[outputs, inputs])?;
         let bias = bias.then(|| weights.tensor("bias", &[outputs])).transpose()?;
         Ok(Self {
             matrix,
             bias,
-            origin: Origin::new(weights.path(), Kind::Linear, inputs, outputs),
+            origin: Origin::new(weights.path(), TargetKind::Linear, inputs, outputs),
         })
     }
 
-    pub fn read(self, weights: &Weights) -> Result<Linear> {
+    /// Loads the matrix, in the layout that the kernels want.
+    pub fn load(self, weights: &Weights) -> Result<Linear> {
         let weight = weights.arrange(self.matrix)?;
         weights.evaluate(&self.bias)?;
         Ok(Linear::new(weight, self.bias, self.origin, weights))
     }
 
-    /// One projection with the outputs of all `parts`. `None` if they are not stored alike.
+    /// One layer with the outputs of all `parts`. `None` if their types or quantisations differ.
     pub fn joined(parts: &[Self]) -> Result<Option<Self>> {
         let matrices: Vec<Matrix> = parts.iter().map(|part| part.matrix.clone()).collect();
         let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
@@ -167,7 +177,8 @@ impl UnreadLinear {
         Ok(matrix.map(|matrix| Self { matrix, bias, origin }))
     }
 
-    /// Sorts out outputs that come as `groups` repeats of one run of each of these sizes.
+    /// Splits the layer into `N` layers, whose outputs are interleaved in it: it has `groups`
+    /// groups, each with `sizes[i]` outputs of layer `i`.
     pub fn deinterleave<const N: usize>(&self, groups: i32, sizes: [i32; N]) -> Result<[Self; N]> {
         let matrices = self.matrix.deinterleave(groups, sizes)?;
         let biases = self.bias.as_ref().map(|bias| deinterleave(bias, -1, groups, sizes));

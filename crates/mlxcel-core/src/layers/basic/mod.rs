@@ -5,10 +5,10 @@ mod layer;
 mod linear;
 mod norm;
 
-pub(super) use fused::Fused;
+pub(super) use fused::FusedLinear;
 pub use layer::Layer;
 pub(super) use layer::bytes_per_value;
 pub use linear::Linear;
-pub(super) use linear::UnreadLinear;
+pub(super) use linear::UnloadedLinear;
 pub use norm::Norm;
 pub(super) use norm::normed;

@@ -6,27 +6,28 @@ use crate::backend::ops::{cast, join, scale};
 use crate::backend::{Before, Kernels};
 use crate::{Result, Weights};
 
-/// RMS or layer normalisation.
+/// RMSNorm or LayerNorm.
 pub struct Norm {
     weight: Option<Array>,
     bias: Option<Array>,
+    /// True for LayerNorm, which subtracts the mean.
     centred: bool,
     epsilon: f32,
     kernels: &'static dyn Kernels,
 }
 
 impl Norm {
-    /// `x / rms(x) · w`.
+    /// RMSNorm: `x / rms(x) · w`.
     pub fn rms(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
         Ok(Self::new(weights.tensor("weight", &[width])?, epsilon, weights))
     }
 
-    /// `x / rms(x)`.
+    /// RMSNorm without a weight: `x / rms(x)`.
     pub fn weightless(weights: &Weights, epsilon: f32) -> Self {
         Self { weight: None, bias: None, centred: false, epsilon, kernels: weights.kernels() }
     }
 
-    /// `x / |x|`.
+    /// L2 normalisation: `x / |x|`.
     pub(crate) fn unit_length(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
         let ones = ops::ones_dtype(&[width], weights.dtype())?;
         let weight = scale(&ones, (width as f32).powf(-0.5))?;
@@ -34,14 +35,14 @@ impl Norm {
         Ok(Self::new(weight, epsilon / width as f32, weights))
     }
 
-    /// `x / rms(x) · (1 + w) · gain`.
+    /// Gemma's RMSNorm: `x / rms(x) · (1 + w) · gain`.
     pub fn rms_plus_one(weights: &Weights, width: i32, epsilon: f32, gain: f32) -> Result<Self> {
         let weight =
             weights.tensor_as("weight", &[width], Dtype::Float32)?.add(Array::from_f32(1.0))?;
         Ok(Self::new(cast(&scale(&weight, gain)?, weights.dtype())?, epsilon, weights))
     }
 
-    /// `(x − mean) / deviation · w + b`.
+    /// LayerNorm: `(x − mean) / deviation · w + b`.
     pub fn layer(weights: &Weights, width: i32, epsilon: f32, bias: bool) -> Result<Self> {
         let bias = bias.then(|| weights.tensor("bias", &[width])).transpose()?;
         Ok(Self { bias, centred: true, ..Self::rms(weights, width, epsilon)? })
@@ -57,8 +58,8 @@ impl Norm {
         }
     }
 
-    /// One norm for `[B, H, L, D]` that does to the first `heads[0]` heads what this one does, and to
-    /// the `heads[1]` after them what `other` does. `None` if the two differ in more than weights.
+    /// Joins two norms into one for `[B, H, L, D]`: `self` for the first `heads[0]` heads, and
+    /// `other` for the next `heads[1]`. `None` if the two differ in more than their weights.
     pub(crate) fn joint(&self, other: &Self, heads: [i32; 2]) -> Result<Option<Self>> {
         if self.centred || other.centred || self.epsilon != other.epsilon {
             return Ok(None);
@@ -74,12 +75,13 @@ impl Norm {
         Ok(Some(Self { weight, bias: None, ..*self }))
     }
 
-    /// The same as a part of a product, if it can be one.
+    /// This norm as the first step of a fused linear layer. Only a plain RMSNorm can be one.
     pub(crate) fn as_fused(&self) -> Option<Before<'_>> {
         let weight = self.weight.as_ref().filter(|weight| !self.centred && weight.ndim() == 1)?;
         Some(Before::RmsNorm(weight, self.epsilon))
     }
 
+    /// Normalises the last axis of `x`.
     pub fn forward(&self, x: &Array) -> Result<Array> {
         match &self.weight {
             Some(weight) if self.centred => {
@@ -93,6 +95,7 @@ impl Norm {
     }
 }
 
+/// `norm(x)`, or `x` if there is no norm.
 pub(crate) fn normed(x: &Array, norm: Option<&Norm>) -> Result<Array> {
     norm.map_or_else(|| Ok(x.clone()), |norm| norm.forward(x))
 }

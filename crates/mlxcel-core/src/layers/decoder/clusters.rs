@@ -10,13 +10,14 @@ use crate::layers::basic::Linear;
 use crate::lora::LoraRows;
 use crate::{Config, Result, Weights};
 
-/// For every other token. It is finite, so that a schema which allows none of the scored ones still
-/// leaves a guess.
+/// The logit of every token that is not scored. It is finite, so that there is still a draft token
+/// if a grammar allows none of the scored tokens.
 const UNLIKELY: f32 = -1e4;
 
+/// The head of Gemma 4's assistants.
 pub(super) struct Clusters {
     centroids: Linear,
-    /// `[clusters, tokens in each]`.
+    /// The token ids of each cluster, `[clusters, tokens in each]`.
     members: Array,
     active: i32,
     table: Rc<dyn Projection>,

@@ -1,4 +1,4 @@
-//! The two ends of a model: ids to vectors, and vectors to logits.
+//! The token embedding and the LM head.
 
 use std::rc::Rc;
 
@@ -8,15 +8,15 @@ use super::clusters::Clusters;
 use crate::backend::ops::{cast, scale, soft_cap};
 use crate::backend::{Matrix, Projection};
 use crate::layers::basic::Linear;
-use crate::lora::{Kind, LoraRows, LoraTarget, Origin};
+use crate::lora::{LoraRows, LoraTarget, Origin, TargetKind};
 use crate::{Config, Result, Weights};
 
 /// A table with a vector for each token.
 pub struct Embedding {
     table: Rc<dyn Projection>,
-    /// The same memory, until a head shares it.
+    /// The table as the checkpoint stores it, in the same memory, until a head is loaded.
     stored: Option<Matrix>,
-    /// The module's name, and what adapters do to it.
+    /// The module's name in the checkpoint.
     name: String,
     target: Option<Rc<LoraTarget>>,
     dtype: Dtype,
@@ -24,6 +24,7 @@ pub struct Embedding {
 }
 
 impl Embedding {
+    /// Loads a table of `vocab_size` vectors of `hidden_size`.
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         Self::sized(weights, config.size("vocab_size")?, config.size("hidden_size")?)
     }
@@ -33,21 +34,26 @@ impl Embedding {
         let stored = weights.matrix(&[tokens, width])?;
         let table = weights.keep_as_stored(stored.clone())?;
         let name = weights.path().to_owned();
-        let target =
-            weights.lora_target(Origin::new(&name, Kind::Embedding, width, tokens), None, None);
+        let target = weights.lora_target(
+            Origin::new(&name, TargetKind::Embedding, width, tokens),
+            None,
+            None,
+        );
         Ok(Self { table, stored: Some(stored), name, target, dtype: weights.dtype(), factor: 1.0 })
     }
 
+    /// Multiplies every vector by `factor`.
     pub fn scaled_by(self, factor: f32) -> Self {
         Self { factor, ..self }
     }
 
-    /// Embeddings from elsewhere, which must not promote the model's activations.
-    pub(super) fn in_own_type(&self, embeddings: &Array) -> Result<Array> {
+    /// Casts a caller's embeddings to the model's type, so that they cannot promote its
+    /// activations.
+    pub(super) fn cast_embeddings(&self, embeddings: &Array) -> Result<Array> {
         cast(embeddings, self.dtype)
     }
 
-    /// `[B, L]` ids, which must be in range, to `[B, L, D]`.
+    /// Looks up `[B, L]` ids, which must be in range, and returns `[B, L, D]`.
     pub fn forward(&self, ids: &Array, lora: &LoraRows) -> Result<Array> {
         let mut vectors = self.table.rows(ids, self.dtype)?;
         if let Some(adapters) = self.target.as_ref().and_then(|target| target.active(lora)) {
@@ -65,13 +71,15 @@ pub struct Head {
 }
 
 enum Scorer {
-    Every(Linear),
+    Full(Linear),
     Clusters(Clusters),
 }
 
 impl Head {
     /// Loads the head from `weights`, or shares the table of `embedding` if the config ties them.
-    /// As in transformers, a stored head that differs wins: fine-tuning often leaves the flag on.
+    ///
+    /// As in transformers, a stored head that differs from the table is used even then, since
+    /// fine-tuning often leaves the flag on.
     pub fn load(config: &Config, weights: &Weights, embedding: &mut Embedding) -> Result<Self> {
         let weights = &weights.on_first_host();
         let is_tied = config.flag("tie_word_embeddings")?;
@@ -80,39 +88,42 @@ impl Head {
         let projection = match embedding.stored.take() {
             Some(table) if is_tied && !weights.differs_from(&table)? => {
                 embedding.table = weights.arrange(table)?;
-                let origin = Origin::new(weights.path(), Kind::Linear, width, tokens);
+                let origin = Origin::new(weights.path(), TargetKind::Linear, width, tokens);
                 Linear::new(embedding.table.clone(), None, origin.tied_to(&embedding.name), weights)
             }
             _ => Linear::load(weights, width, tokens, false)?,
         };
-        Ok(Self { scorer: Scorer::Every(projection), factor: 1.0, cap: None })
+        Ok(Self { scorer: Scorer::Full(projection), factor: 1.0, cap: None })
     }
 
     /// A head that scores a few clusters of tokens. `weights` is the whole checkpoint.
     pub fn clustered(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Self> {
-        let own = weights.at("lm_head");
+        let head = weights.at("lm_head");
         let stored = embedding.stored.as_ref();
         let table = match stored {
-            Some(table) if config.flag("tie_word_embeddings")? && !own.differs_from(table)? => {
+            Some(table) if config.flag("tie_word_embeddings")? && !head.differs_from(table)? => {
                 embedding.table.clone()
             }
-            _ => Embedding::load(config, &own)?.table,
+            _ => Embedding::load(config, &head)?.table,
         };
         let clusters = Clusters::load(config, &weights.at("masked_embedding"), table)?;
         Ok(Self { scorer: Scorer::Clusters(clusters), factor: 1.0, cap: None })
     }
 
+    /// Multiplies the logits by `factor`.
     pub fn scaled_by(self, factor: f32) -> Self {
         Self { factor, ..self }
     }
 
+    /// Puts a soft cap on the logits.
     pub fn capped_at(self, cap: Option<f32>) -> Self {
         Self { cap, ..self }
     }
 
+    /// `[B, R, D]` hidden states to `[B, R, V]` logits.
     pub fn forward(&self, hidden: &Array, lora: &LoraRows) -> Result<Array> {
         let logits = match &self.scorer {
-            Scorer::Every(projection) => projection.forward(hidden, lora)?,
+            Scorer::Full(projection) => projection.forward(hidden, lora)?,
             Scorer::Clusters(clusters) => clusters.forward(hidden, lora)?,
         };
         let logits = scale(&logits, self.factor)?;

@@ -1,4 +1,4 @@
-//! A stack of residual blocks between an embedding and a head: the shape of every text family.
+//! Residual blocks between an embedding and a head: the shape of every text family.
 
 use mlx_rs::Array;
 
@@ -16,6 +16,7 @@ use crate::{
 pub struct Decoder {
     embedding: Embedding,
     blocks: Vec<Block>,
+    /// The index of the last block that writes state.
     last_writer: Option<usize>,
     stage: PipelineStage,
     norm: Norm,
@@ -32,14 +33,15 @@ pub struct Decoder {
 impl Decoder {
     /// Loads the embedding and the head from where most checkpoints keep them.
     ///
-    /// Load them before the layers. The CPU kernels briefly hold a second copy of the head, which
-    /// would otherwise come on top of the whole model.
+    /// Call this before loading the layers. The CPU kernels briefly hold a second copy of the head,
+    /// which would otherwise come on top of the whole model.
     pub fn load_ends(config: &Config, weights: &Weights) -> Result<(Embedding, Head)> {
         let mut embedding = Embedding::load(config, &weights.at("model.embed_tokens"))?;
         let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
         Ok((embedding, head))
     }
 
+    /// Assembles a model. `norm` is the final norm, before the head.
     pub fn new(
         config: &Config,
         embedding: Embedding,
@@ -83,21 +85,21 @@ impl Decoder {
         Self { per_layer_embedding: embedding, ..self }
     }
 
-    /// Adds an image's further sets of features to its rows, one after each of the first layers.
-    /// A layer is two blocks.
+    /// Adds DeepStack features to an image's rows: one set after each of the first layers. A layer
+    /// must be two blocks.
     pub fn with_deepstack(self) -> Self {
         Self { has_deepstack: true, ..self }
     }
 
-    /// Lets the model guess its own next tokens.
+    /// Adds a multi-token prediction (MTP) layer, with which the model drafts its own next tokens.
     pub fn with_prediction_layer(self, layer: PredictionLayer) -> Self {
-        let own = self.layout.layers().iter().flat_map(|layer| layer.states.clone());
-        let states = own.chain(layer.states()).collect();
+        let model_states = self.layout.layers().iter().flat_map(|layer| layer.states.clone());
+        let states = model_states.chain(layer.states()).collect();
         let layout = self.layout.with_states(states).with_prediction(Prediction::OwnLayers);
         Self { layout, prediction_layer: Some(layer), ..self }
     }
 
-    /// Makes it a model that only guesses another's tokens.
+    /// Turns the decoder into an assistant, which only drafts tokens for another model.
     pub fn into_assistant(self, assistant: Assistant) -> Self {
         Self {
             layout: self.layout.with_prediction(Prediction::Assistant),
@@ -106,7 +108,8 @@ impl Decoder {
         }
     }
 
-    /// The blocks and the final norm. A later stage takes what the one before it returned.
+    /// Runs the blocks and the final norm. A later pipeline stage gets the output of the stage
+    /// before it as `embeddings`.
     fn run(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
         if embeddings.shape().last() != Some(&self.width) {
             return Err(Error::input(format!(
@@ -115,9 +118,10 @@ impl Decoder {
                 self.width
             )));
         }
-        // After the last block that writes state, an unread row can affect nothing, so that block drops it.
+        // After the last block that writes state, an unwanted row can affect nothing, so that block
+        // drops it. A prediction layer needs the hidden state of every row.
         let last_writer = self.last_writer.filter(|_| self.prediction_layer.is_none());
-        let mut x = self.embedding.in_own_type(embeddings)?;
+        let mut x = self.embedding.cast_embeddings(embeddings)?;
         if self.stage.is_first() {
             x = scale(&x, self.stream_scale)?;
             if let Some(embedding) = &self.per_layer_embedding {
@@ -127,12 +131,12 @@ impl Decoder {
         for (index, block) in self.blocks.iter().enumerate() {
             step.enter(index, Some(index) == last_writer);
             let block = match block {
-                Block::Own(block) => block,
+                Block::Local(block) => block,
                 Block::StandIn(state) => {
                     step.stand_in(state)?;
                     continue;
                 }
-                Block::Elsewhere => continue,
+                Block::Remote => continue,
             };
             x = block.forward(&x, &step.output_rows(&x)?, step)?;
             if self.has_deepstack
@@ -162,12 +166,12 @@ impl LanguageModel for Decoder {
         let Some(layer) = &self.prediction_layer else {
             return self.run(embeddings, step);
         };
-        let embeddings = &self.embedding.in_own_type(embeddings)?;
+        let embeddings = &self.embedding.cast_embeddings(embeddings)?;
         if step.previous_hidden().is_some() {
             return layer.predict(self.blocks.len(), embeddings, step);
         }
         let hidden = self.run(embeddings, step)?;
-        layer.remember(self.blocks.len(), embeddings, &hidden, step)?;
+        layer.append_kv(self.blocks.len(), embeddings, &hidden, step)?;
         Ok(hidden)
     }
 

@@ -1,4 +1,5 @@
-//! Gemma 4's small embedding of each token for each layer, and the block that takes it in.
+//! Gemma 4's per-layer embeddings: a small vector for each token and layer, and the block that adds
+//! it.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -12,17 +13,18 @@ use crate::{Config, Error, Result, Step, Weights};
 
 const WIDTH: &str = "hidden_size_per_layer_input";
 
-/// Mixes a table, looked up by id, with a projection of the model's input.
+/// Makes each layer's embeddings, from a table of token ids and a projection of the model's input.
 pub struct PerLayerEmbedding {
     table: Embedding,
     projection: Linear,
     norm: Norm,
-    /// The id that an image's rows are looked up by.
+    /// The token id that is looked up for an image's rows.
     filler: u32,
     layers: i32,
 }
 
 impl PerLayerEmbedding {
+    /// Loads the table and the projection. `weights` is the parent of the model's layers.
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         const TOKENS: &str = "vocab_size_per_layer_input";
         let weights = &weights.on_first_host();
@@ -42,7 +44,8 @@ impl PerLayerEmbedding {
         let table =
             Embedding::sized(&weights.at("embed_tokens_per_layer"), tokens, layers * width)?;
         let projection = weights.at("per_layer_model_projection");
-        // The projection should be divided by the root of its inputs. Only this norm would see that.
+        // The reference divides the projection by the root of the model's width. Only the norm
+        // would notice, so its epsilon is scaled instead.
         let epsilon = config.positive("rms_norm_eps")? * model_width as f32;
         Ok(Self {
             table: table.scaled_by((width as f32).sqrt()),
@@ -64,7 +67,7 @@ impl PerLayerEmbedding {
     }
 }
 
-/// Lets the residual stream decide how much of a layer's own embedding to add.
+/// Adds one layer's per-layer embedding, gated by the residual stream.
 pub struct PerLayerGate {
     layer: usize,
     gate: Linear,
@@ -74,6 +77,7 @@ pub struct PerLayerGate {
 }
 
 impl PerLayerGate {
+    /// Loads the gate of the layer with this index.
     pub fn load(config: &Config, weights: &Weights, layer: usize) -> Result<Self> {
         let model_width = config.size("hidden_size")?;
         let width = config.count(WIDTH)?;
@@ -89,13 +93,14 @@ impl PerLayerGate {
 
 impl Layer for PerLayerGate {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let own = step.layer_inputs.get(self.layer);
-        let own = own.ok_or_else(|| Error::model("the decoder has no embedding for each layer"))?;
-        let own = step.yielded_rows(own)?;
+        let embedding = step.layer_inputs.get(self.layer);
+        let embedding =
+            embedding.ok_or_else(|| Error::model("the decoder has no embedding for each layer"))?;
+        let embedding = step.yielded_rows(embedding)?;
         let gated = self.kernels.activate(
             self.activation,
             &self.gate.forward(x, &step.lora())?,
-            Some(&own),
+            Some(&embedding),
         )?;
         self.output.forward(&gated, &step.lora())
     }

@@ -1,4 +1,5 @@
-//! Small networks that guess the token after next, from a model's last hidden state and the next token.
+//! Small networks that draft the token after next, from a model's last hidden state and the next
+//! token.
 
 use mlx_rs::{Array, Dtype, ops};
 
@@ -9,11 +10,12 @@ use crate::layers::basic::{Linear, Norm, bytes_per_value};
 use crate::lora::{LoraRows, NO_LORA};
 use crate::{Error, Result, StateSize, Step, Weights};
 
-/// Qwen's multi-token prediction: one more decoder layer, whose entries lie in the model's own cache.
+/// Qwen's multi-token prediction (MTP): one more decoder layer, whose keys and values lie in the
+/// model's own cache.
 ///
-/// The entry at a position is made from its token and the hidden state before it, so it depends on
-/// no later token, and a cached prefix serves any prompt. The first token has no such state, and
-/// the attention must not see it.
+/// The entry at a position is made from that position's token and the hidden state before it. It
+/// depends on no later token, so a cached prefix serves any prompt. The first token has no hidden
+/// state before it, so the attention must skip the first entry.
 pub struct PredictionLayer {
     token_norm: Norm,
     hidden_norm: Norm,
@@ -25,6 +27,7 @@ pub struct PredictionLayer {
 }
 
 impl PredictionLayer {
+    /// Loads the parts around the layer's two blocks. `norm` loads a norm of the family's kind.
     pub fn load(
         weights: &Weights,
         width: i32,
@@ -50,8 +53,9 @@ impl PredictionLayer {
             .chain([StateSize { fixed_bytes, ..StateSize::default() }])
     }
 
-    /// Adds the entries of rows that the model has just read. Its own states are numbered from `index`.
-    pub(super) fn remember(
+    /// Appends the keys and values of the rows that the model has just run. `index` is the first of
+    /// this layer's two places in the cache.
+    pub(super) fn append_kv(
         &self,
         index: usize,
         embeddings: &Array,
@@ -62,11 +66,11 @@ impl PredictionLayer {
         let previous = step.recur(&self.delay, std::slice::from_ref(hidden))?;
         let x = self.mix(embeddings, &previous, &step.lora())?;
         step.enter(index + 1, true);
-        // Nobody reads the result, so only the keys and values are ever computed.
+        // Nothing uses the attention's output, so MLX computes only the keys and values.
         self.attention.forward(&x, &step.output_rows(&x)?, step).map(drop)
     }
 
-    /// The hidden states from which the model's head guesses.
+    /// The hidden states from which the model's head drafts the next tokens.
     pub(super) fn predict(
         &self,
         index: usize,
@@ -87,7 +91,7 @@ impl PredictionLayer {
     }
 }
 
-/// Yields each row's predecessor.
+/// Shifts hidden states by one position. Its state is the last row that it has seen.
 struct Delay {
     width: i32,
     dtype: Dtype,
@@ -115,13 +119,15 @@ impl Recurrence for Delay {
     }
 }
 
-/// The two ends of Gemma 4's assistant, between its own width and that of the model it guesses for.
+/// The input and output projections of Gemma 4's assistant, between its own width and that of the
+/// target model.
 pub struct Assistant {
     input: Linear,
     output: Linear,
 }
 
 impl Assistant {
+    /// Loads `pre_projection` and `post_projection`.
     pub fn load(weights: &Weights, width: i32, model_width: i32) -> Result<Self> {
         Ok(Self {
             input: Linear::load(&weights.at("pre_projection"), 2 * model_width, width, false)?,
@@ -129,7 +135,8 @@ impl Assistant {
         })
     }
 
-    /// `embeddings` are the model's. Returns the assistant's own hidden states, which `blocks` makes.
+    /// Takes the target model's `embeddings`, and returns the assistant's hidden states. `blocks`
+    /// runs the assistant's layers.
     pub(super) fn predict(
         &self,
         embeddings: &Array,

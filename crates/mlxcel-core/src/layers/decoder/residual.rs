@@ -11,13 +11,14 @@ pub struct Residual {
     before: Option<Norm>,
     body: Box<dyn Layer>,
     after: Option<Norm>,
-    /// What the body's output is multiplied by.
+    /// A factor on the body's output.
     update_scale: f32,
-    /// What the sum is multiplied by.
+    /// A factor on the sum.
     gain: Option<Array>,
 }
 
 impl Residual {
+    /// `x + body(before(x))`.
     pub fn new(before: Norm, body: impl Layer + 'static) -> Self {
         Self { before: Some(before), ..Self::bare(body) }
     }
@@ -27,14 +28,17 @@ impl Residual {
         Self { before: None, body: Box::new(body), after: None, update_scale: 1.0, gain: None }
     }
 
+    /// Normalises the body's output before it is added.
     pub fn with_output_norm(self, after: Norm) -> Self {
         Self { after: Some(after), ..self }
     }
 
+    /// Multiplies the body's output by `factor` before it is added.
     pub fn with_update_scale(self, factor: f32) -> Self {
         Self { update_scale: factor, ..self }
     }
 
+    /// Multiplies the sum by `gain`.
     pub fn with_gain(self, gain: Array) -> Self {
         Self { gain: Some(gain), ..self }
     }
@@ -47,15 +51,16 @@ impl Residual {
         self.body.source()
     }
 
-    /// `x` feeds the body, and `kept`, the rows of it that the body yields, go around.
-    pub(super) fn forward(&self, x: &Array, kept: &Array, step: &mut Step) -> Result<Array> {
+    /// The body takes `x`, and its output is added to `residual`: the rows of `x` that the body
+    /// returns.
+    pub(super) fn forward(&self, x: &Array, residual: &Array, step: &mut Step) -> Result<Array> {
         let sum = match (&self.before, &self.after) {
             (Some(before), None) if self.update_scale == 1.0 => {
-                self.body.forward_residual(x, before, kept, step)?
+                self.body.forward_residual(x, before, residual, step)?
             }
             (before, after) => {
                 let update = self.body.forward(&normed(x, before.as_ref())?, step)?;
-                kept.add(scale(&normed(&update, after.as_ref())?, self.update_scale)?)?
+                residual.add(scale(&normed(&update, after.as_ref())?, self.update_scale)?)?
             }
         };
         Ok(match &self.gain {

@@ -4,21 +4,23 @@ use super::Residual;
 use crate::layout::LayerSize;
 use crate::{PipelineStage, StateSize, Weights};
 
-/// One of a decoder's blocks, as this host sees it.
+/// One of a decoder's blocks. With pipeline parallelism, some run on other hosts.
 pub(super) enum Block {
-    Own(Residual),
-    /// Another host's, which stands in for the state of all such blocks of its kind.
+    Local(Residual),
+    /// A block on another host. Its place in the cache stands in for the state of all remote blocks
+    /// of its kind.
     StandIn(StateSize),
-    Elsewhere,
+    /// A block on another host that needs no place in this host's cache.
+    Remote,
 }
 
 /// Collects the blocks of each layer as a family loads them.
 pub struct Layers {
     weights: Weights,
-    /// Each with the index of its layer.
+    /// Each block, with the index of its layer.
     blocks: Vec<(usize, Residual)>,
     pub(super) sizes: Vec<LayerSize>,
-    /// What the weights had handed out before the latest layer.
+    /// The bytes of weights that were loaded before the current layer.
     bytes_before: u64,
 }
 
@@ -28,7 +30,8 @@ impl Layers {
         Self { weights, blocks: Vec::new(), sizes: Vec::new(), bytes_before: 0 }
     }
 
-    /// Starts the next layer, and returns its weights. Those of another host's layer stay unread.
+    /// Starts the next layer, and returns its weights. The weights of another host's layer are
+    /// never loaded.
     pub fn begin(&mut self) -> Weights {
         self.bytes_before = self.weights.bytes();
         let index = self.sizes.len();
@@ -61,16 +64,17 @@ impl Layers {
         self.blocks.iter().rposition(|(_, block)| block.state().is_some())
     }
 
+    /// Keeps this host's blocks, and replaces the others.
     pub(super) fn into_blocks(self) -> Vec<Block> {
-        let own_layers = self.stage().layers.clone();
+        let local_layers = self.stage().layers.clone();
         let mut blocks = Vec::new();
         for (layer, block) in self.blocks {
-            if own_layers.contains(&layer) {
-                blocks.push(Block::Own(block));
+            if local_layers.contains(&layer) {
+                blocks.push(Block::Local(block));
                 continue;
             }
             let Some(state) = block.state() else {
-                blocks.push(Block::Elsewhere);
+                blocks.push(Block::Remote);
                 continue;
             };
             let stand_in = blocks.iter_mut().find_map(|block| match block {
@@ -81,7 +85,7 @@ impl Layers {
                 Some(sum) => {
                     sum.bytes_per_token += state.bytes_per_token;
                     sum.fixed_bytes += state.fixed_bytes;
-                    Block::Elsewhere
+                    Block::Remote
                 }
                 None => Block::StandIn(state),
             };

@@ -1,8 +1,8 @@
-//! Attention within each text of a pass.
+//! Keeps attention within each text of a pass.
 //!
-//! The CPU kernels take each run of equally long texts by itself, so a text's result is the same
-//! bits in any company. On a device each run would cost launches. There the texts are gathered into
-//! one batch, as long as the longest, for the attention alone.
+//! The CPU kernels make one call for each run of equally long texts, so a text's result has the
+//! same bits in any batch. With MLX's operations each call would cost launches, so the texts are
+//! padded to the longest and attend as one batch. Only the attention sees that padding.
 
 use std::ops::Range;
 
@@ -13,21 +13,22 @@ use crate::Result;
 use crate::backend::ops::{count_to, join, select_rows};
 use crate::backend::{AttentionOptions, Kernels, Matrix, Visible};
 
-/// The tokens of its own text that a token sees.
+/// Which tokens of its own text a token attends to.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Sight {
-    All,
-    /// Itself, and this many on each side.
-    Around(i32),
-    /// Itself and those before it, which are at most this many together.
+pub enum EncoderPattern {
+    /// Every token.
+    Bidirectional,
+    /// Itself, and this many tokens on each side.
+    Window(i32),
+    /// Itself and the tokens before it, within a sliding window if one is given.
     Causal(Option<i32>),
 }
 
-impl Sight {
+impl EncoderPattern {
     fn keys(self, position: i32, length: i32) -> Range<i32> {
         match self {
-            Self::All => 0..length,
-            Self::Around(reach) => {
+            Self::Bidirectional => 0..length,
+            Self::Window(reach) => {
                 (position - reach).max(0)..length.min(position.saturating_add(reach) + 1)
             }
             Self::Causal(window) => {
@@ -37,30 +38,38 @@ impl Sight {
     }
 }
 
-/// The attention calls of a pass, for the layers that share a [`Sight`].
+/// The attention calls of a pass, for the layers that share an [`EncoderPattern`].
 pub(super) struct Grouping {
     groups: Vec<Group>,
-    /// The rows of the groups' outputs that belong to a token.
+    /// The rows of the groups' outputs that are not padding.
     real_rows: Vec<i32>,
 }
 
-/// Texts that attend in one call. A shorter one repeats its last row, which nothing sees.
+/// Texts that attend in one call. A shorter text is padded with copies of its last row, which no
+/// query sees.
 struct Group {
     texts: i32,
     query_rows: Vec<i32>,
     key_rows: Vec<i32>,
-    seen: Seen,
+    visible: VisibleKeys,
 }
 
-enum Seen {
-    /// The same in each text.
+/// The keys that each query of a group sees.
+enum VisibleKeys {
+    /// A range for each query, which is the same in every text.
     Ranges(Vec<Range<i32>>),
     Mask(Array),
 }
 
 impl Grouping {
-    /// If it `narrows`, the queries are only the wanted row of each text.
-    pub fn new(texts: &PackedTexts, sight: Sight, narrows: bool, pads: bool) -> Result<Self> {
+    /// With `narrows`, the only query of a text is its wanted row. With `pads`, all texts form one
+    /// group.
+    pub fn new(
+        texts: &PackedTexts,
+        pattern: EncoderPattern,
+        narrows: bool,
+        pads: bool,
+    ) -> Result<Self> {
         let wanted = texts.wanted.as_deref().filter(|_| narrows);
         let shape = |text: usize| (texts.spans[text].len(), wanted.map(|wanted| wanted[text]));
         let numbers = Vec::from_iter(0..texts.spans.len());
@@ -68,7 +77,7 @@ impl Grouping {
         let mut real_rows = Vec::new();
         let mut start = 0;
         for members in numbers.chunk_by(|&one, &next| pads || shape(one) == shape(next)) {
-            let group = Group::new(texts, members, wanted, sight)?;
+            let group = Group::new(texts, members, wanted, pattern)?;
             let stride = group.query_rows.len() as i32 / group.texts;
             for &text in members {
                 real_rows.extend(start..start + stride.min(texts.spans[text].len() as i32));
@@ -91,13 +100,13 @@ impl Grouping {
                 let shape = [x.dim(1), group.texts, -1, x.dim(3)];
                 Ok(select_rows(x, 2, rows)?.reshape(&shape)?.swap_axes(0, 1)?)
             };
-            let seen = [by_text(keys, &group.key_rows)?, by_text(values, &group.key_rows)?];
-            let visible = match &group.seen {
-                Seen::Ranges(ranges) => Visible::Ranges(ranges, 0),
-                Seen::Mask(mask) => Visible::Mask(mask),
+            let kv = [by_text(keys, &group.key_rows)?, by_text(values, &group.key_rows)?];
+            let visible = match &group.visible {
+                VisibleKeys::Ranges(ranges) => Visible::Ranges(ranges, 0),
+                VisibleKeys::Mask(mask) => Visible::Mask(mask),
             };
             let queries = by_text(queries, &group.query_rows)?;
-            let mixed = kernels.attention(&queries, &seen.map(Matrix::dense), options, visible)?;
+            let mixed = kernels.attention(&queries, &kv.map(Matrix::dense), options, visible)?;
             Ok(mixed.reshape(&[1, -1, mixed.dim(2)])?)
         };
         let outputs = self.groups.iter().map(attend).collect::<Result<Vec<_>>>()?;
@@ -110,7 +119,7 @@ impl Group {
         texts: &PackedTexts,
         members: &[usize],
         wanted: Option<&[i32]>,
-        sight: Sight,
+        pattern: EncoderPattern,
     ) -> Result<Self> {
         let longest = members.iter().map(|&text| texts.spans[text].len()).max().unwrap_or(0) as i32;
         let mut query_rows = Vec::new();
@@ -123,25 +132,25 @@ impl Group {
             key_rows.extend(positions.clone().map(|position| span.start + position));
             if let Some(wanted) = wanted {
                 query_rows.push(text as i32);
-                ranges.push(sight.keys(wanted[text], length));
+                ranges.push(pattern.keys(wanted[text], length));
             } else {
                 query_rows.extend(positions.clone().map(|position| span.start + position));
                 // No token looks ahead to the padding, so causal texts need no mask of their own.
-                match sight {
-                    Sight::Causal(_) => {
-                        ranges.extend((0..longest).map(|at| sight.keys(at, length)))
+                match pattern {
+                    EncoderPattern::Causal(_) => {
+                        ranges.extend((0..longest).map(|at| pattern.keys(at, length)))
                     }
-                    _ => ranges.extend(positions.map(|at| sight.keys(at, length))),
+                    _ => ranges.extend(positions.map(|at| pattern.keys(at, length))),
                 }
             }
         }
-        let seen = Seen::new(ranges, members.len(), longest)?;
-        Ok(Self { texts: members.len() as i32, query_rows, key_rows, seen })
+        let visible = VisibleKeys::new(ranges, members.len(), longest)?;
+        Ok(Self { texts: members.len() as i32, query_rows, key_rows, visible })
     }
 }
 
-impl Seen {
-    /// `ranges` has equally many for each text.
+impl VisibleKeys {
+    /// `ranges` has the keys of each query, with equally many queries for each text.
     fn new(mut ranges: Vec<Range<i32>>, texts: usize, key_count: i32) -> Result<Self> {
         let queries = ranges.len() / texts;
         if ranges.chunks(queries).all(|text| text == &ranges[..queries]) {

@@ -1,4 +1,4 @@
-//! Transformers that read whole texts at once, and keep no cache.
+//! Transformers that take whole texts at once and keep no KV cache: embedding models and rerankers.
 
 mod attention;
 mod grouping;
@@ -6,6 +6,6 @@ mod stack;
 mod texts;
 
 pub use attention::EncoderAttention;
-pub use grouping::Sight;
+pub use grouping::EncoderPattern;
 pub use stack::{Encoder, EncoderBlock, NormPlacement};
 pub use texts::PackedTexts;

@@ -4,7 +4,7 @@ use mlx_rs::Array;
 
 use super::attention::Rows;
 use super::grouping::Grouping;
-use super::{EncoderAttention, PackedTexts, Sight};
+use super::{EncoderAttention, EncoderPattern, PackedTexts};
 use crate::backend::Positions;
 use crate::backend::ops::select_rows;
 use crate::layers::basic::{Norm, bytes_per_value};
@@ -24,70 +24,77 @@ pub enum NormPlacement {
 
 /// Attention, and then a feed-forward network.
 pub struct EncoderBlock {
+    /// The block's first half.
     pub attention: EncoderAttention,
+    /// The block's second half.
     pub mlp: Mlp,
+    /// The norms of both halves.
     pub norms: NormPlacement,
 }
 
 impl EncoderBlock {
     fn forward(&self, x: &Array, rows: Rows) -> Result<Array> {
-        let kept = match rows.yielded {
-            Some((yielded, _)) => select_rows(x, 1, yielded)?,
+        let residual = match rows.outputs {
+            Some((outputs, _)) => select_rows(x, 1, outputs)?,
             None => x.clone(),
         };
-        let x = self.residual(0, x, &kept, |x| self.attention.forward(x, rows))?;
-        self.residual(1, &x, &x, |x| self.mlp.run(x, NO_LORA))
+        let x = self.half_block(0, x, &residual, |x| self.attention.forward(x, rows))?;
+        self.half_block(1, &x, &x, |x| self.mlp.run(x, NO_LORA))
     }
 
-    fn residual(
+    fn half_block(
         &self,
         half: usize,
         x: &Array,
-        kept: &Array,
+        residual: &Array,
         layer: impl Fn(&Array) -> Result<Array>,
     ) -> Result<Array> {
         Ok(match &self.norms {
-            NormPlacement::AfterSum(norms) => norms[half].forward(&kept.add(layer(x)?)?)?,
-            NormPlacement::Input(norms) => kept.add(layer(&norms[half].forward(x)?)?)?,
+            NormPlacement::AfterSum(norms) => norms[half].forward(&residual.add(layer(x)?)?)?,
+            NormPlacement::Input(norms) => residual.add(layer(&norms[half].forward(x)?)?)?,
             NormPlacement::InputAndOutput(inputs, outputs) => {
-                kept.add(outputs[half].forward(&layer(&inputs[half].forward(x)?)?)?)?
+                residual.add(outputs[half].forward(&layer(&inputs[half].forward(x)?)?)?)?
             }
         })
     }
 }
 
-/// Blocks, and a last norm if the family has one.
+/// An encoder's blocks, and a final norm if the family has one.
 pub struct Encoder {
     blocks: Vec<EncoderBlock>,
     norm: Option<Norm>,
-    shares_launches: bool,
-    /// About what one block holds at once for a token, and for a pair of tokens.
+    /// Whether texts of different lengths are padded to attend in one call.
+    pads_texts: bool,
+    /// Roughly the memory that one block needs for a token.
     token_bytes: u64,
+    /// The memory of the attention scores for a pair of tokens.
     score_bytes: u64,
 }
 
 impl Encoder {
+    /// Assembles an encoder. `mlp` is the shape of its feed-forward networks, to estimate memory
+    /// by.
     pub fn new(
         blocks: Vec<EncoderBlock>,
         norm: Option<Norm>,
         mlp: &MlpSpec,
         weights: &Weights,
     ) -> Self {
-        let shares_launches = weights.kernels().is_mlx();
+        let pads_texts = weights.kernels().is_mlx();
         let specs = || blocks.iter().map(|block| &block.attention.spec);
         let heads = specs().map(|spec| (spec.heads + spec.kv_heads) as u64 * spec.head_dim as u64);
         let values = 4 * heads.max().unwrap_or(0) + 4 * mlp.width as u64 + 3 * mlp.hidden as u64;
         let scores = specs().map(|spec| spec.on_metal(weights).score_bytes).max();
         Self {
             token_bytes: values * bytes_per_value(weights.dtype()),
-            score_bytes: scores.filter(|_| shares_launches).unwrap_or(0),
+            score_bytes: scores.filter(|_| pads_texts).unwrap_or(0),
             blocks,
             norm,
-            shares_launches,
+            pads_texts,
         }
     }
 
-    /// About the memory that a pass needs for each token, and for each pair of tokens in a text.
+    /// Roughly the memory that a pass needs for each token, and for each pair of tokens in a text.
     pub fn working_bytes(&self) -> [u64; 2] {
         [self.token_bytes, self.score_bytes]
     }
@@ -99,17 +106,17 @@ impl Encoder {
         let wanted_positions = texts.wanted.as_deref().map(|wanted| Positions::new(wanted.into()));
         let wanted = wanted_rows.as_deref().zip(wanted_positions.as_ref());
 
-        let mut groupings: Vec<((Sight, bool), Grouping)> = Vec::new();
+        let mut groupings: Vec<((EncoderPattern, bool), Grouping)> = Vec::new();
         let mut x = embeddings.clone();
         for (index, block) in self.blocks.iter().enumerate() {
-            let yielded = wanted.filter(|_| index + 1 == self.blocks.len());
-            let kind = (block.attention.sight, yielded.is_some());
+            let outputs = wanted.filter(|_| index + 1 == self.blocks.len());
+            let kind = (block.attention.pattern, outputs.is_some());
             let known = groupings.iter().position(|(known, _)| *known == kind);
             if known.is_none() {
-                groupings.push((kind, Grouping::new(texts, kind.0, kind.1, self.shares_launches)?));
+                groupings.push((kind, Grouping::new(texts, kind.0, kind.1, self.pads_texts)?));
             }
             let (_, grouping) = &groupings[known.unwrap_or(groupings.len() - 1)];
-            x = block.forward(&x, Rows { positions: &positions, yielded, grouping })?;
+            x = block.forward(&x, Rows { positions: &positions, outputs, grouping })?;
         }
         match &self.norm {
             Some(norm) => norm.forward(&x),

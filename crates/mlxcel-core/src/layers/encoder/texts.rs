@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use crate::backend::Positions;
 
-/// Where the texts of a pass lie, and which of their rows will be read.
+/// Where the texts of a pass lie, and which of their rows the pooling needs.
 pub struct PackedTexts {
     pub(super) spans: Vec<Range<i32>>,
-    /// The position of the one row that is read of each text, unless all are.
+    /// For each text, the position of the one row that is needed. `None` if all rows are.
     pub(super) wanted: Option<Vec<i32>>,
 }
 
 impl PackedTexts {
-    /// There must be a text, and none may be empty. Each of `wanted` lies within its text.
+    /// Packs texts of these `lengths`, of which there must be one and none may be 0. `wanted` has a
+    /// position within each text, or is `None` for all rows.
     pub fn new(lengths: impl IntoIterator<Item = usize>, wanted: Option<Vec<i32>>) -> Self {
         let mut spans: Vec<Range<i32>> = Vec::new();
         for length in lengths {

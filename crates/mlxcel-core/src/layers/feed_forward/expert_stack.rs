@@ -4,8 +4,8 @@ use mlx_rs::{Array, ops};
 
 use super::{Mlp, MlpSpec};
 use crate::backend::Matrix;
-use crate::layers::basic::{Fused, UnreadLinear};
-use crate::lora::{Kind, Origin};
+use crate::layers::basic::{FusedLinear, UnloadedLinear};
+use crate::lora::{Origin, TargetKind};
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};
 
@@ -19,16 +19,16 @@ pub(super) fn load(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Ml
     }
     Mlp::assemble(expert, weights, |name, inputs, outputs| {
         let (matrix, bias) = load_projection(weights, name, [count, outputs, inputs], expert.bias)?;
-        Ok(UnreadLinear { matrix, bias, origin: origin(count, expert, &experts, name) })
+        Ok(UnloadedLinear { matrix, bias, origin: origin(count, expert, &experts, name) })
     })
 }
 
-/// Named by its job, whichever layout holds it.
+/// The name by which adapters know a projection, whichever layout the checkpoint has.
 fn origin(count: i32, expert: &MlpSpec, experts: &Weights, projection: &str) -> Origin {
     let MlpSpec { width, hidden, bias, .. } = *expert;
     let (inputs, outputs) =
         if projection == "down_proj" { (hidden, width) } else { (width, hidden) };
-    let kind = Kind::Experts { count: count as usize, alternate: bias };
+    let kind = TargetKind::Experts { count: count as usize, alternate: bias };
     Origin::new(&format!("{}.{projection}", experts.path()), kind, inputs, outputs)
 }
 
@@ -38,7 +38,7 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     let shapes = experts.shape_of("gate_up_proj").zip(experts.shape_of("down_proj"));
     let is_transposed =
         shapes.is_some_and(|(gate_up, down)| has_transposed_experts(&gate_up, &down));
-    let load = |name: &str, inputs: i32, outputs: i32, origin| -> Result<UnreadLinear> {
+    let load = |name: &str, inputs: i32, outputs: i32, origin| -> Result<UnloadedLinear> {
         let matrix = if experts.has(&format!("{name}_blocks")) {
             experts.mxfp4_blocks(name, [count, outputs, inputs])?
         } else if is_transposed {
@@ -48,7 +48,7 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
             Matrix::dense(experts.lazy_floats(name, &[count, outputs, inputs])?)
         };
         let bias = expert.bias.then(|| experts.tensor(&format!("{name}_bias"), &[count, outputs]));
-        Ok(UnreadLinear { matrix, bias: bias.transpose()?, origin })
+        Ok(UnloadedLinear { matrix, bias: bias.transpose()?, origin })
     };
     let [of_gate, of_up, of_down] =
         ["gate_proj", "up_proj", "down_proj"].map(|name| origin(count, expert, experts, name));
@@ -57,11 +57,11 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     let gate_up = if expert.bias {
         let [mut gate, mut up] = gate_up.deinterleave(hidden, [1, 1])?;
         (gate.origin, up.origin) = (of_gate, of_up);
-        Fused::join([gate, up], experts)?
+        FusedLinear::join([gate, up], experts)?
     } else {
-        Fused::divide(gate_up.read(experts)?, [hidden; 2])?
+        FusedLinear::split(gate_up.load(experts)?, [hidden; 2])?
     };
-    let down = load("down_proj", hidden, width, of_down)?.read(experts)?;
+    let down = load("down_proj", hidden, width, of_down)?.load(experts)?;
     Ok(Mlp::gated(expert, gate_up, down, experts))
 }
 
@@ -70,13 +70,13 @@ fn load_granite(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Mlp> 
     let MlpSpec { width, hidden, .. } = *expert;
     let load = |name: &str, inputs, outputs, origin| {
         let matrix = weights.at(name).matrix(&[count, outputs, inputs])?;
-        UnreadLinear { matrix, bias: None, origin }.read(weights)
+        UnloadedLinear { matrix, bias: None, origin }.load(weights)
     };
     let [of_gate, of_up, of_down] = ["gate_proj", "up_proj", "down_proj"]
         .map(|name| origin(count, expert, &weights.at("experts"), name));
     let gate_up = load("input_linear", width, 2 * hidden, Origin::joined([&of_gate, &of_up]))?;
     let down = load("output_linear", hidden, width, of_down)?;
-    Ok(Mlp::gated(expert, Fused::divide(gate_up, [hidden; 2])?, down, weights))
+    Ok(Mlp::gated(expert, FusedLinear::split(gate_up, [hidden; 2])?, down, weights))
 }
 
 /// One projection of every expert with its biases, under any of the names that checkpoints give it.
@@ -110,8 +110,8 @@ fn load_projection(
     })?;
     let mut biases = None;
     if bias {
-        let own = each().map(|one| one.tensor("bias", &shape[1..2]));
-        biases = Some(ops::stack(&own.collect::<Result<Vec<_>>>()?, 0)?);
+        let each_bias = each().map(|one| one.tensor("bias", &shape[1..2]));
+        biases = Some(ops::stack(&each_bias.collect::<Result<Vec<_>>>()?, 0)?);
     }
     Ok((stacked, biases))
 }

@@ -4,18 +4,22 @@ use mlx_rs::Array;
 
 use crate::backend::ops::split;
 use crate::backend::{Activation, Before, Fusion, Kernels, named_activation};
-use crate::layers::basic::{Fused, Layer, Linear, Norm, UnreadLinear, normed};
+use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, UnloadedLinear, normed};
 use crate::lora::LoraRows;
 use crate::{Config, Result, Step, Weights};
 
 /// The shape of a feed-forward network.
 #[derive(Clone, Copy)]
 pub struct MlpSpec {
+    /// The model's hidden size.
     pub width: i32,
+    /// The intermediate size.
     pub hidden: i32,
+    /// The activation function.
     pub activation: Activation,
     /// `down(activation(gate(x)) · up(x))` rather than `down(activation(up(x)))`.
     pub gated: bool,
+    /// Whether the linear layers have biases.
     pub bias: bool,
 }
 
@@ -25,7 +29,7 @@ impl MlpSpec {
         Self::read_sized(config, activation_key, "intermediate_size")
     }
 
-    /// The same, with `config[size_key]` hidden features.
+    /// Like [`Self::read`], with the intermediate size in `config[size_key]`.
     pub fn read_sized(config: &Config, activation_key: &str, size_key: &str) -> Result<Self> {
         Ok(Self {
             width: config.size("hidden_size")?,
@@ -39,10 +43,10 @@ impl MlpSpec {
 
 enum Input {
     Plain(Linear),
-    Gated(Box<Fused>),
+    Gated(Box<FusedLinear>),
 }
 
-/// A feed-forward network.
+/// A feed-forward network (MLP), gated or plain.
 pub struct Mlp {
     input: Input,
     down: Linear,
@@ -51,49 +55,56 @@ pub struct Mlp {
 }
 
 impl Mlp {
+    /// Loads `gate_proj` and `up_proj`, or a fused `gate_up_proj`, and `down_proj`.
     pub fn load(spec: &MlpSpec, weights: &Weights) -> Result<Self> {
         let MlpSpec { width, hidden, bias, .. } = *spec;
         if !(spec.gated && weights.has("gate_up_proj.weight")) {
             return Self::assemble(spec, weights, |name, inputs, outputs| {
-                UnreadLinear::take(&weights.at(name), inputs, outputs, bias)
+                UnloadedLinear::find(&weights.at(name), inputs, outputs, bias)
             });
         }
         let gate_up = Linear::load(&weights.at("gate_up_proj"), width, 2 * hidden, bias)?;
         let down = Linear::load(&weights.at("down_proj"), hidden, width, bias)?;
-        Ok(Self::gated(spec, Fused::divide(gate_up, [hidden; 2])?, down, weights))
+        Ok(Self::gated(spec, FusedLinear::split(gate_up, [hidden; 2])?, down, weights))
     }
 
-    pub(super) fn gated(spec: &MlpSpec, gate_up: Fused, down: Linear, weights: &Weights) -> Self {
+    pub(super) fn gated(
+        spec: &MlpSpec,
+        gate_up: FusedLinear,
+        down: Linear,
+        weights: &Weights,
+    ) -> Self {
         let input = Input::Gated(Box::new(gate_up));
         Self { input, down, activation: spec.activation, kernels: weights.kernels() }
     }
 
-    /// Builds the network from `part`, which takes a projection's usual name, inputs and outputs.
+    /// Builds the network from its linear layers. `part` finds one by its usual name, its inputs
+    /// and its outputs.
     pub(super) fn assemble(
         spec: &MlpSpec,
         weights: &Weights,
-        part: impl Fn(&str, i32, i32) -> Result<UnreadLinear>,
+        part: impl Fn(&str, i32, i32) -> Result<UnloadedLinear>,
     ) -> Result<Self> {
         let widening = |name| part(name, spec.width, spec.hidden);
         let input = if spec.gated {
-            Input::Gated(Box::new(Fused::join(
+            Input::Gated(Box::new(FusedLinear::join(
                 [widening("gate_proj")?, widening("up_proj")?],
                 weights,
             )?))
         } else {
-            Input::Plain(widening("up_proj")?.read(weights)?)
+            Input::Plain(widening("up_proj")?.load(weights)?)
         };
-        let down = part("down_proj", spec.hidden, spec.width)?.read(weights)?;
+        let down = part("down_proj", spec.hidden, spec.width)?.load(weights)?;
         Ok(Self { input, down, activation: spec.activation, kernels: weights.kernels() })
     }
 
     /// `[.., D]` to `[.., D]`, with each row's adapter applied.
     pub fn run(&self, x: &Array, lora: &LoraRows) -> Result<Array> {
-        self.run_between(None, x, None, lora)
+        self.run_fused(None, x, None, lora)
     }
 
     /// `residual + network(norm(x))`.
-    fn run_between(
+    fn run_fused(
         &self,
         norm: Option<&Norm>,
         x: &Array,
@@ -120,7 +131,7 @@ impl Mlp {
         })
     }
 
-    /// Runs the network, given the way to apply a projection.
+    /// Runs the network with `project` in place of `Linear::forward`, as a stack of experts needs.
     pub(super) fn apply(
         &self,
         x: &Array,
@@ -153,9 +164,9 @@ impl Layer for Mlp {
         &self,
         x: &Array,
         norm: &Norm,
-        kept: &Array,
+        residual: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.run_between(Some(norm), x, Some(kept), &step.lora())
+        self.run_fused(Some(norm), x, Some(residual), &step.lora())
     }
 }

@@ -1,4 +1,4 @@
-//! How a mixture chooses its experts, on the device.
+//! The router of a mixture of experts. It runs on the device, so the host never waits for it.
 
 use mlx_rs::{Array, Dtype, ops};
 
@@ -15,7 +15,7 @@ pub struct Router {
     pub(super) active: i32,
     scoring: Scoring,
     input_norm: Option<Norm>,
-    /// `[E]`: a factor for each expert's share.
+    /// `[E]`: a factor on each expert's router weight.
     expert_scales: Option<Array>,
 }
 
@@ -26,14 +26,17 @@ enum Scoring {
     Balanced(Balancing),
 }
 
-/// Sigmoid scores in `f32`, with a bias that steers the choice and has no part in the shares.
+/// Routing as in DeepSeek V3: sigmoid scores in `f32`, with a load-balancing bias.
 pub struct Balancing {
+    /// `[E]`: added to the scores to choose the experts, but not to their router weights.
     pub bias: Option<Array>,
-    /// Experts are chosen from the best `active_groups` of `groups`.
+    /// The number of groups that the experts are divided into.
     pub groups: i32,
+    /// The number of best groups that experts are chosen from.
     pub active_groups: i32,
-    /// If given, the shares are divided by their sum plus this.
+    /// If given, the router weights are divided by their sum plus this.
     pub epsilon: Option<f32>,
+    /// Multiplies the router weights.
     pub factor: f32,
 }
 
@@ -60,7 +63,8 @@ impl Router {
         Ok(Self::new(gate, experts, active_experts(config, experts)?, scoring))
     }
 
-    /// A softmax over all experts, of which there are `config[experts_key]`.
+    /// A softmax over the `config[experts_key]` experts. With `renormalise`, the weights of the
+    /// chosen experts sum to 1.
     pub fn softmax(
         config: &Config,
         weights: &Weights,
@@ -89,11 +93,12 @@ impl Router {
         })
     }
 
-    /// Llama 4's router: each chosen expert's share is the sigmoid of its own score.
+    /// Llama 4's router: each chosen expert's weight is the sigmoid of its score.
     pub fn sigmoid(config: &Config, weights: &Weights, experts_key: &str) -> Result<Self> {
         Self::load(config, weights, experts_key, false, Scoring::SigmoidOfChosen)
     }
 
+    /// A router with sigmoid scores, which `balancing` describes.
     pub fn balanced(
         config: &Config,
         weights: &Weights,
@@ -140,7 +145,7 @@ impl Router {
         Self::balanced(config, weights, experts, balancing)
     }
 
-    /// For `[T, D]`, the chosen experts and their shares, both `[T, active]`.
+    /// For `[T, D]`, the chosen experts and their router weights, both `[T, active]`.
     pub(super) fn route(&self, x: &Array, lora: &LoraRows) -> Result<(Array, Array)> {
         let x = match &self.input_norm {
             Some(norm) => norm.forward(x)?,
@@ -153,32 +158,33 @@ impl Router {
         let logits = self.gate.forward(&x, lora)?;
         let chosen = top_indices(&logits, self.active)?;
         let of_chosen = |x: &Array| x.take_along_axis(&chosen, -1);
-        let mut shares = match self.scoring {
+        let mut router_weights = match self.scoring {
             Scoring::SoftmaxOfAll => of_chosen(&ops::softmax_axis(&logits, -1, true)?)?,
             Scoring::SoftmaxOfChosen => ops::softmax_axis(of_chosen(&logits)?, -1, true)?,
             _ => ops::sigmoid(cast(&of_chosen(&logits)?, Dtype::Float32)?)?,
         };
         if let Some(scales) = &self.expert_scales {
-            shares = shares.multiply(scales.take_axis(&chosen, 0)?)?;
+            router_weights = router_weights.multiply(scales.take_axis(&chosen, 0)?)?;
         }
-        Ok((chosen, shares))
+        Ok((chosen, router_weights))
     }
 }
 
 impl Balancing {
     fn choose(&self, logits: &Array, active: i32) -> Result<(Array, Array)> {
         let scores = ops::sigmoid(logits)?;
-        let steered = match &self.bias {
+        let biased = match &self.bias {
             Some(bias) => scores.add(bias)?,
             None => scores.clone(),
         };
         let chosen =
-            top_indices(&keep_best_groups(steered, self.groups, self.active_groups)?, active)?;
-        let mut shares = scores.take_along_axis(&chosen, -1)?;
+            top_indices(&keep_best_groups(biased, self.groups, self.active_groups)?, active)?;
+        let mut router_weights = scores.take_along_axis(&chosen, -1)?;
         if let Some(epsilon) = self.epsilon {
-            shares = shares.divide(shares.sum_axis(-1, true)?.add(Array::from_f32(epsilon))?)?;
+            router_weights = router_weights
+                .divide(router_weights.sum_axis(-1, true)?.add(Array::from_f32(epsilon))?)?;
         }
-        Ok((chosen, scale(&shares, self.factor)?))
+        Ok((chosen, scale(&router_weights, self.factor)?))
     }
 }
 
@@ -192,14 +198,15 @@ fn active_experts(config: &Config, eligible: i32) -> Result<i32> {
     }
 }
 
-/// Rules out all but `kept` groups of `scores`, `[T, E]`. A group counts as its two best experts.
+/// Rules out all but the best `kept` groups of `scores`, `[T, E]`. A group's score is the sum of
+/// its two best experts' scores.
 fn keep_best_groups(scores: Array, groups: i32, kept: i32) -> Result<Array> {
     if kept == groups {
         return Ok(scores);
     }
     let grouped = scores.reshape(&[scores.dim(0), groups, -1])?;
-    let merit = ops::indexing::topk_axis(&grouped, 2, -1)?.sum_axis(-1, false)?;
-    let dropped = bottom_indices(&merit, groups - kept)?.expand_dims(2)?;
+    let group_scores = ops::indexing::topk_axis(&grouped, 2, -1)?.sum_axis(-1, false)?;
+    let dropped = bottom_indices(&group_scores, groups - kept)?.expand_dims(2)?;
     Ok(grouped
         .put_along_axis(dropped, Array::from_f32(f32::NEG_INFINITY), 1)?
         .reshape(scores.shape())?)

@@ -9,7 +9,8 @@ use crate::layers::basic::{Layer, Linear};
 use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 
-/// `output(after · conv(before · x))`, where one projection makes all three.
+/// LFM2's gated convolution: `output(after · conv(before · values))`. One linear layer makes
+/// `before`, `after` and `values` from the input.
 pub struct GatedConv {
     input: Linear,
     conv: ShortConv,
@@ -17,6 +18,7 @@ pub struct GatedConv {
 }
 
 impl GatedConv {
+    /// Loads `in_proj`, `conv` and `out_proj`.
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         let width = config.size("hidden_size")?;
         let bias = config.flag("conv_bias")?;

@@ -8,22 +8,23 @@ use crate::backend::{
     Activation, Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation,
 };
 use crate::cache::Recurrence;
-use crate::layers::basic::{Fused, Layer, Linear, Norm, UnreadLinear, bytes_per_value};
+use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, UnloadedLinear, bytes_per_value};
 use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 
-/// For the lengths of queries and keys, whatever the config says.
+/// The epsilon of the L2 norm of queries and keys, whatever the config says.
 const LENGTH_EPSILON: f32 = 1e-6;
 
-/// The linear attention of Qwen3-Next and Qwen3.5.
+/// Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5.
 pub struct GatedDelta {
     shape: Shape,
-    /// To what is convolved, the output's gate, and the logits of beta and of the decay.
-    input: Fused,
+    /// Four projections: the convolution's input, the output gate, and the logits of beta and of
+    /// the decay.
+    input: FusedLinear,
     conv: ShortConv,
     activation: Activation,
     unit_length: Norm,
-    /// `[H]`, negative.
+    /// The decay rates, `-exp(A_log)`, `[H]`.
     rates: Array,
     dt_bias: Array,
     norm: Norm,
@@ -68,12 +69,14 @@ impl Shape {
 }
 
 impl GatedDelta {
+    /// Loads the layer under `weights`, in Qwen3-Next's layout or in Qwen3.5's.
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         let shape = Shape::read(config)?;
         let width = config.size("hidden_size")?;
         let conv_size = config.count("linear_conv_kernel_dim")?;
         let by_head = |name| weights.tensor_as(name, &[shape.value_heads], Dtype::Float32);
-        // Queries should be divided by the root of their width. Only this norm would see that.
+        // The reference divides queries by the root of their width. Only the output norm would
+        // notice, so its epsilon is scaled instead.
         let epsilon = config.positive("rms_norm_eps")? * shape.key_dim as f32;
         Ok(Self {
             shape,
@@ -90,9 +93,10 @@ impl GatedDelta {
     }
 }
 
-fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused> {
+fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<FusedLinear> {
     let Shape { key_heads, key_dim, value_heads, .. } = shape;
-    let linear = |name: &str, outputs| UnreadLinear::take(&weights.at(name), width, outputs, false);
+    let linear =
+        |name: &str, outputs| UnloadedLinear::find(&weights.at(name), width, outputs, false);
     if !weights.has("in_proj_qkvz.weight") {
         let parts = [
             linear("in_proj_qkv", shape.channels())?,
@@ -100,16 +104,16 @@ fn load_input(shape: Shape, width: i32, weights: &Weights) -> Result<Fused> {
             linear("in_proj_b", value_heads)?,
             linear("in_proj_a", value_heads)?,
         ];
-        return Fused::join(parts, weights);
+        return FusedLinear::join(parts, weights);
     }
-    // Qwen3-Next keeps together all that belongs to one key head.
+    // Qwen3-Next interleaves its projections, with one group of outputs for each key head.
     let values = shape.values() / key_heads;
     let [queries, keys, values, gate] = linear("in_proj_qkvz", shape.channels() + shape.values())?
         .deinterleave(key_heads, [key_dim, key_dim, values, values])?;
     let [beta, decay] = linear("in_proj_ba", 2 * value_heads)?
         .deinterleave(key_heads, [value_heads / key_heads; 2])?;
-    let convolved = UnreadLinear::joined(&[queries, keys, values])?;
-    Fused::join(
+    let convolved = UnloadedLinear::joined(&[queries, keys, values])?;
+    FusedLinear::join(
         [convolved.expect("parts of one matrix are stored alike"), gate, beta, decay],
         weights,
     )
@@ -129,7 +133,7 @@ impl Recurrence for GatedDelta {
         _lora: &LoraRows,
     ) -> Result<(Array, Vec<Array>)> {
         if let Some(fused) =
-            self.as_fused().and_then(|own| self.kernels.fused_delta(own, inputs, state))
+            self.as_fused().and_then(|layer| self.kernels.fused_delta(layer, inputs, state))
         {
             let [y, recent, memory] = fused?;
             return Ok((y, vec![recent, memory]));
@@ -167,7 +171,7 @@ impl GatedDelta {
         })
     }
 
-    /// What the output projection takes, for `norm(x)`.
+    /// The layer's output for `norm(x)`, before the output projection.
     fn mix(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
         let parts = self.input.apply_normed(x, norm, &step.lora())?;
         let [mixed, gate, beta, decay] = parts.try_into().expect("four parts were joined");
@@ -186,10 +190,10 @@ impl Layer for GatedDelta {
         &self,
         x: &Array,
         norm: &Norm,
-        kept: &Array,
+        residual: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.output.forward_onto(&self.mix(x, Some(norm), step)?, Some(kept), &step.lora())
+        self.output.forward_onto(&self.mix(x, Some(norm), step)?, Some(residual), &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {

@@ -10,11 +10,13 @@ use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
 use crate::lora::LoraRows;
 use crate::{Config, Result, StateSize, Step, Weights};
 
-/// What both versions share: the convolution and the scan. Its state is that of the two.
+/// The convolution and the scan, which both versions share. Each of the two has a state.
+///
+/// `H` is the number of heads, `P` the width of a head, and `N` the state size.
 struct StateSpace {
     conv: ShortConv,
     activation: Activation,
-    /// `[H, N]` or `[H, 1]`, negative.
+    /// The decay rates, `-exp(A_log)`: `[H, N]` in Mamba-1 and `[H, 1]` in Mamba-2.
     rates: Array,
     /// `[H, 1]`: how much of the input bypasses the state.
     skip: Array,
@@ -45,7 +47,8 @@ impl StateSpace {
 
     fn initial(&self, batch: i32) -> Result<Vec<Array>> {
         let [heads, width, size] = self.state_shape;
-        // The scan's state stays in f32: it sums over the whole sequence, where half precision drifts.
+        // The scan's state is `f32`: it sums over the whole sequence, and half precision would
+        // drift.
         Ok(vec![self.conv.initial(batch)?, ops::zeros::<f32>(&[batch, heads, width, size])?])
     }
 
@@ -88,14 +91,23 @@ impl StateSpace {
 /// The shape of a Mamba-1 layer.
 #[derive(Clone, Copy)]
 pub struct Mamba1Spec {
+    /// The model's hidden size.
     pub width: i32,
+    /// The number of channels.
     pub inner: i32,
+    /// The size of each channel's state.
     pub state_size: i32,
+    /// The rank of the projection to the time step.
     pub dt_rank: i32,
+    /// The number of tokens that the convolution spans.
     pub conv_size: i32,
+    /// Whether the convolution has a bias.
     pub conv_bias: bool,
+    /// Whether the input and output projections have biases.
     pub bias: bool,
+    /// The activation after the convolution, and of the gate.
     pub activation: Activation,
+    /// The epsilon of the norms.
     pub epsilon: f32,
 }
 
@@ -103,6 +115,7 @@ pub struct Mamba1Spec {
 pub struct Mamba1 {
     spec: Mamba1Spec,
     input: Linear,
+    /// `x_proj`, which makes the time step, B and C from the convolved input.
     selection: Linear,
     selection_norms: [Norm; 3],
     dt: Linear,
@@ -111,6 +124,7 @@ pub struct Mamba1 {
 }
 
 impl Mamba1 {
+    /// Loads the layer under `weights`.
     pub fn load(spec: &Mamba1Spec, weights: &Weights) -> Result<Self> {
         let Mamba1Spec { width, inner, state_size, dt_rank, bias, .. } = *spec;
         let linear = |name: &str, inputs, outputs, bias| {
@@ -180,16 +194,27 @@ impl Layer for Mamba1 {
 /// The shape of a Mamba-2 layer.
 #[derive(Clone, Copy)]
 pub struct Mamba2Spec {
+    /// The model's hidden size.
     pub width: i32,
+    /// The number of heads.
     pub heads: i32,
+    /// The number of channels in a head.
     pub head_dim: i32,
+    /// The number of groups of heads that share their B and C.
     pub groups: i32,
+    /// The size of each channel's state.
     pub state_size: i32,
+    /// The number of tokens that the convolution spans.
     pub conv_size: i32,
+    /// Whether the convolution has a bias.
     pub conv_bias: bool,
+    /// Whether the input and output projections have biases.
     pub bias: bool,
+    /// The activation after the convolution.
     pub activation: Activation,
+    /// The smallest and the largest time step.
     pub dt_limit: [f32; 2],
+    /// The epsilon of the output norm.
     pub epsilon: f32,
 }
 
@@ -216,6 +241,7 @@ pub struct Mamba2 {
 }
 
 impl Mamba2 {
+    /// Loads the layer under `weights`.
     pub fn load(spec: &Mamba2Spec, weights: &Weights) -> Result<Self> {
         let Mamba2Spec { width, heads, head_dim, state_size, bias, .. } = *spec;
         let inner = heads * head_dim;
@@ -278,7 +304,7 @@ impl Layer for Mamba2 {
             dt = ops::minimum(ops::maximum(dt, Array::from_f32(least))?, Array::from_f32(most))?;
         }
         let y = step.recur(self, &[xbc, dt])?;
-        // The gate comes first, and each group is normalised on its own.
+        // The gate is applied before the norm, and each group is normalised separately.
         let gated = kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
         let normalised = kernels.rms_norm(&gated.reshape(&[-1, inner / groups])?, None, epsilon)?;
         self.output

@@ -7,9 +7,10 @@ use crate::backend::ops::{join, narrow};
 use crate::layers::basic::bytes_per_value;
 use crate::{Result, Weights};
 
-/// Its state is the last `K − 1` inputs, `[B, K − 1, C]`.
+/// A causal depthwise convolution of size `K` over `C` channels. Its state is the last `K − 1`
+/// inputs, `[B, K − 1, C]`.
 pub(super) struct ShortConv {
-    /// `[C, K, 1]`.
+    /// The weights, `[C, K, 1]`.
     pub taps: Array,
     bias: Option<Array>,
     kernels: &'static dyn Kernels,
@@ -32,7 +33,7 @@ impl ShortConv {
         Ok(ops::zeros_dtype(&[batch, self.taps.dim(1) - 1, self.taps.dim(0)], self.taps.dtype())?)
     }
 
-    /// Takes `[B, L, C]`. Returns the same shape, and the next state.
+    /// Convolves `[B, L, C]`. Returns an output of the same shape, and the next state.
     pub fn forward(&self, x: &Array, state: &Array) -> Result<[Array; 2]> {
         let padded = join(&[state.clone(), x.clone()], 1)?;
         let mut convolved = self.kernels.depthwise_conv(&padded, &self.taps)?;
@@ -40,7 +41,7 @@ impl ShortConv {
             convolved = convolved.add(bias)?;
         }
         let recent = x.dim(1)..padded.dim(1);
-        // After many tokens, a view would keep them all alive in the cache.
+        // A view of a long input would keep all of it alive in the cache, so the state is copied.
         let state = match x.dim(1) {
             1 => narrow(&padded, 1, recent)?,
             _ => padded.take_axis(Array::from_iter(recent, &[state.dim(1)]), 1)?,

@@ -9,7 +9,7 @@ use crate::weights::writer::Tensors;
 /// Fuses the adapter in `folder` into `tensors`, which are in `f32` with their experts stacked.
 /// Returns whether that untied the LM head from the embedding.
 pub(super) fn fuse(tensors: &mut Tensors, folder: &Path, origins: &Origins) -> Result<bool> {
-    let file = AdapterFile::read(folder)?;
+    let file = AdapterFile::load(folder)?;
     let mut merger = Merger::new(&file, origins);
     let modules = |tensors: &Tensors| -> Vec<String> {
         tensors.keys().filter_map(|name| Some(name.strip_suffix(".weight")?.into())).collect()

@@ -66,7 +66,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
             let shared = Mlp::load(&expert, &weights.at("shared_expert"))?;
             Box::new(
                 Experts::load(router, &expert, &weights)?
-                    .with_shares_first()
+                    .with_router_weight_on_input()
                     .with_shared(Some(shared)),
             )
         } else {

@@ -5,7 +5,8 @@ use serde_json::Value;
 
 use crate::{Config, Result};
 
-/// PEFT's options that are read here, that only training reads, or that the tensors show.
+/// The options of PEFT that are supported: those that are read here, that only training uses, or
+/// that show in the tensors.
 const PEFT_OPTIONS: [&str; 33] = [
     "alpha_pattern",
     "astra_config",
@@ -41,41 +42,43 @@ const PEFT_OPTIONS: [&str; 33] = [
     "use_rslora",
     "velora_config",
 ];
-/// The others, such as PiSSA, change the base's weights too.
+/// The initialisations that leave the base's weights alone. Others, such as PiSSA, change them.
 const PLAIN_INITIALISATIONS: [&str; 5] = ["eva", "gaussian", "mica", "nora", "orthogonal"];
 
+/// The library that wrote an adapter.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Library {
     Peft,
     MlxLm,
 }
 
-pub(super) struct Settings {
+pub(super) struct AdapterConfig {
     pub library: Library,
     pub is_dora: bool,
     /// The parameters, such as stacks of experts, that PEFT adapted.
     pub parameters: Vec<String>,
     rank: ByModule<usize>,
-    /// mlx-lm's is the scale itself.
+    /// PEFT's `lora_alpha`, or mlx-lm's `scale`.
     alpha: ByModule<f64>,
     is_rank_stabilised: bool,
 }
 
+/// A value that can differ for the modules whose names match a pattern.
 struct ByModule<T> {
     default: T,
     patterns: Vec<(Regex, T)>,
 }
 
-impl Settings {
+impl AdapterConfig {
     pub fn read(config: &Config) -> Result<Self> {
         if config.raw("peft_type").is_none() && config.raw("lora_parameters").is_some() {
-            Self::of_mlx_lm(config)
+            Self::from_mlx_lm(config)
         } else {
-            Self::of_peft(config)
+            Self::from_peft(config)
         }
     }
 
-    fn of_peft(config: &Config) -> Result<Self> {
+    fn from_peft(config: &Config) -> Result<Self> {
         config.get::<String>("peft_type")?;
         config.only("peft_type", "LORA")?;
         refuse_others(config, &PEFT_OPTIONS)?;
@@ -97,9 +100,9 @@ impl Settings {
         })
     }
 
-    /// All else in this file is the record of a training run, or is read by neither mlx-lm's trainer
-    /// nor its loader, as `alpha` is.
-    fn of_mlx_lm(config: &Config) -> Result<Self> {
+    /// The file's other fields are ignored. They record a training run, or, like `alpha`, are used
+    /// by neither mlx-lm's trainer nor its loader.
+    fn from_mlx_lm(config: &Config) -> Result<Self> {
         let is_dora = match config.optional::<String>("fine_tune_type")?.as_deref() {
             None => config.flag("use_dora")?,
             Some("lora") => false,
@@ -117,7 +120,8 @@ impl Settings {
         })
     }
 
-    /// The rank of `module`, as its library names it, and what its product is multiplied by.
+    /// The rank of `module`, and the scale of its update. The name is spelt as the adapter's
+    /// library spells it.
     pub fn rank_and_scale(&self, module: &str) -> (usize, f32) {
         let rank = self.rank.of(module);
         let divisor = match self.library {
@@ -150,8 +154,8 @@ impl<T: Copy> ByModule<T> {
     }
 
     fn of(&self, module: &str) -> T {
-        let own = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module));
-        own.map_or(self.default, |(_, value)| *value)
+        let matched = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module));
+        matched.map_or(self.default, |(_, value)| *value)
     }
 }
 
