@@ -25,20 +25,20 @@ pub struct DecodingArgs {
     #[command(flatten)]
     images: ImageArgs,
 
-    /// A smaller model with the same vocabulary, or Gemma 4's assistant, which guesses ahead; the answer stays the same
-    #[arg(long, value_name = "MODEL", group = "drafter", help_heading = "Speculation")]
+    /// Take draft tokens from a smaller model with the same vocabulary, or from Gemma 4's assistant; the answer stays the same
+    #[arg(long, value_name = "MODEL", group = "drafter", help_heading = "Speculative decoding")]
     draft_model: Option<PathBuf>,
 
-    /// Guess ahead with the model's own multi-token prediction layers; the answer stays the same
-    #[arg(long, group = "drafter", help_heading = "Speculation")]
+    /// Take draft tokens from the model's own multi-token prediction layers; the answer stays the same
+    #[arg(long, group = "drafter", help_heading = "Speculative decoding")]
     mtp: bool,
 
-    /// Guess ahead from text that came before; the answer stays the same
-    #[arg(long, group = "drafter", help_heading = "Speculation")]
+    /// Take draft tokens from earlier text, by n-gram lookup; the answer stays the same
+    #[arg(long, group = "drafter", help_heading = "Speculative decoding")]
     prompt_lookup: bool,
 
-    /// The most tokens to guess at once; fewer where guesses fail [default: 3 from a model, 8 by lookup]
-    #[arg(long, value_name = "N", requires = "drafter", help_heading = "Speculation")]
+    /// The most draft tokens in a step; fewer where they are often rejected [default: 3 from a model, 8 by lookup]
+    #[arg(long, value_name = "N", requires = "drafter", help_heading = "Speculative decoding")]
     num_draft_tokens: Option<usize>,
 
     /// Added to the logit of </think> when the token budget is spent, and less of it before
@@ -77,7 +77,7 @@ pub struct DecodingArgs {
     #[arg(long, value_name = "P", allow_negative_numbers = true, help_heading = "Diffusion")]
     threshold: Option<f32>,
 
-    /// Reuse the keys and values before a block for all its steps; inexact
+    /// Reuse the KV cache of the tokens before a block for all its steps; inexact
     #[arg(long, help_heading = "Diffusion")]
     diffusion_prefix_cache: bool,
 }

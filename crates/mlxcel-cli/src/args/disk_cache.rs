@@ -10,7 +10,7 @@ use super::model::parse_size;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct DiskCacheArgs {
-    /// Keep the state of finished prompts in this folder, so that they outlive a restart
+    /// Keep the prefix cache in this folder, so that it outlives a restart
     #[arg(long, value_name = "FOLDER")]
     prefix_cache_dir: Option<PathBuf>,
 

@@ -123,11 +123,11 @@ pub struct MemoryArgs {
     #[arg(long, value_name = "TOKENS")]
     context_length: Option<NonZeroUsize>,
 
-    /// Quantise the cache's keys and values to 8 or 4 bits; inexact
+    /// Quantise the KV cache to 8 or 4 bits; inexact
     #[arg(long, value_name = "BITS")]
     kv_bits: Option<u8>,
 
-    /// The memory for weights and caches, such as 24GB [default: from the machine's]
+    /// The memory for weights and the KV cache, such as 24GB [default: from the machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory_limit: Option<u64>,
 }
@@ -163,7 +163,7 @@ pub struct EngineArgs {
     /// Threads of the CPU kernels [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     threads: Option<usize>,
-    /// The most prompt tokens in one forward pass [default: 2048 on Metal, 256 on the CPU]
+    /// The chunk size of chunked prefill: the most prompt tokens in one forward pass [default: 2048 on Metal, 256 on the CPU]
     #[arg(long, value_name = "TOKENS")]
     prefill_step_size: Option<NonZeroUsize>,
     /// Let macOS page the weights out, which leaves other programs more memory
@@ -223,12 +223,12 @@ impl ImageArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Batching")]
 pub struct BatchingArgs {
-    /// The most sequences that run at once [default: 32]
+    /// The most sequences that continuous batching runs at once [default: 32]
     #[arg(long, value_name = "N")]
     batch_size: Option<NonZeroUsize>,
 
-    /// The memory for finished prompts that later ones can start from; 0 keeps none
-    /// [default: a quarter of that for caches]
+    /// The memory for prefix caching, which lets a prompt start from an earlier one; 0 keeps none
+    /// [default: a quarter of that for the KV cache]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     prefix_cache_size: Option<u64>,
 }

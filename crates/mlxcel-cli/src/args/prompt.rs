@@ -66,7 +66,7 @@ pub struct PromptArgs {
     /// What the user says; `-` reads it from stdin
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The same from a file, or from stdin for `-`; it goes after any other text
+    /// What the user says, from a file, or from stdin for `-`; it goes after any other text
     #[arg(long, value_name = "FILE", group = "input")]
     prompt_file: Option<PathBuf>,
     /// A JSON list of messages, or an object with `messages` and `tools`

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(value_name = "MODEL", required_unless_present_any = ["model", "hf_path"])]
     named: Option<PathBuf>,
 
-    /// The same, as mlx-lm names it
+    /// The model, under mlx-lm's name for the flag
     #[arg(long, value_name = "MODEL", conflicts_with = "named")]
     hf_path: Option<PathBuf>,
 

@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, visible_alias = "file", value_name = "FILE")]
     prompt_file: Option<PathBuf>,
 
-    /// Tokens that are read together [default: 2048, or the context if that is shorter]
+    /// The tokens in each window that is scored [default: 2048, or the context if that is shorter]
     #[arg(long, value_name = "TOKENS")]
     sequence_length: Option<usize>,
 
