@@ -23,6 +23,7 @@ mod chat;
 pub mod footprint;
 pub mod formats;
 pub mod grammar;
+pub mod json_schema;
 pub mod reply;
 pub mod template;
 pub mod tokenizer;

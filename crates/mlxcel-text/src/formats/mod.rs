@@ -17,5 +17,4 @@ pub(crate) use calls::{CALL_FORMATS, HARMONY_RECIPIENT, asked_for_by};
 pub(crate) use markup::{MarkerTokens, Markup};
 pub(crate) use reasoning::{REASONING_FORMATS, ReasoningFormat};
 pub(crate) use syntax::{JSON, PYTHON, Quote, Syntax};
-pub(crate) use tool::STRING_KEYWORDS;
 pub use tool::Tool;

@@ -2,9 +2,6 @@
 
 use serde_json::Value;
 
-/// In a schema without a type, these say that a string is meant.
-pub(crate) const STRING_KEYWORDS: [&str; 3] = ["maxLength", "minLength", "pattern"];
-
 /// A function that a model may call.
 #[derive(Clone, Debug)]
 pub struct Tool {

@@ -4,11 +4,11 @@ use mlxcel_base::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use super::shape::Schema;
-use crate::formats::STRING_KEYWORDS;
+use crate::json_schema::{STRING_KEYWORDS, is_annotation, resolve};
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
-const ANNOTATIONS: [&str; 8] =
-    ["$comment", "$defs", "$schema", "default", "definitions", "description", "examples", "title"];
+/// Keywords that limit no value, though they are not annotations.
+const STRUCTURAL: [&str; 3] = ["$defs", "$schema", "definitions"];
 /// Combinations multiply, and a reference may lead back to where it stands.
 const MAX_STEPS: usize = 10_000;
 
@@ -48,9 +48,7 @@ pub(super) fn branches(schema: &Schema, part: &Value, place: &str) -> Result<Vec
             pending.extend(all.into_iter().rev());
         }
         if let Some(Value::String(reference)) = next.shift_remove("$ref") {
-            let target =
-                reference.strip_prefix('#').and_then(|pointer| schema.root.pointer(pointer));
-            let Some(Value::Object(target)) = target else {
+            let Some(Value::Object(target)) = resolve(&reference, &schema.root) else {
                 return Err(schema.cannot_enforce("$ref", place));
             };
             pending.push(without_annotations(target).into());
@@ -66,7 +64,9 @@ pub(super) fn branches(schema: &Schema, part: &Value, place: &str) -> Result<Vec
 }
 
 fn without_annotations(keywords: &Keywords) -> Keywords {
-    let limiting = keywords.iter().filter(|(keyword, _)| !ANNOTATIONS.contains(&keyword.as_str()));
+    let limiting = keywords
+        .iter()
+        .filter(|(keyword, _)| !is_annotation(keyword) && !STRUCTURAL.contains(&keyword.as_str()));
     limiting.map(|(keyword, value)| (keyword.clone(), value.clone())).collect()
 }
 

@@ -9,6 +9,7 @@ use super::limits::optional_properties;
 use super::patterns::{loosened, search_pattern};
 use super::shape::Schema;
 use super::strings::is_known_format;
+use crate::json_schema::{NAMING, NESTING, is_annotation, referred_to};
 
 const UNENFORCEABLE: [&str; 12] = [
     "$dynamicRef",
@@ -24,11 +25,8 @@ const UNENFORCEABLE: [&str; 12] = [
     "unevaluatedProperties",
     "uniqueItems",
 ];
-const ANNOTATIONS: [&str; 5] = ["$comment", "default", "description", "examples", "title"];
-/// Keywords that hold a schema or a list of them, and those that hold schemas by name.
-const NESTING: [&str; 7] =
-    ["additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems"];
-const NAMING: [&str; 4] = ["$defs", "definitions", "patternProperties", "properties"];
+/// Keywords whose schemas llguidance never reads.
+const IGNORED: [&str; 3] = ["then", "else", "contentSchema"];
 /// Lists without repeats are spelt out, up to this many.
 const MAX_LISTS: usize = 2000;
 /// To count an object's optional properties, llguidance writes the object once for each.
@@ -64,7 +62,7 @@ pub(super) fn restate(schema: &mut Schema) -> Result<()> {
 /// They only take room, and a validator refuses a schema that is careless with them.
 pub(super) fn remove_annotations(schema: &mut Value) {
     if let Value::Object(fields) = schema {
-        fields.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
+        fields.retain(|keyword, _| !is_annotation(keyword));
         children(fields).into_iter().for_each(|(_, child)| remove_annotations(child));
     }
 }
@@ -113,6 +111,9 @@ fn visit(schema: &mut Value, root: &Value, place: &mut String, findings: &mut Fi
 fn children(fields: &mut Map<String, Value>) -> Vec<(String, &mut Value)> {
     let mut children = Vec::new();
     for (keyword, value) in fields {
+        if UNENFORCEABLE.contains(&keyword.as_str()) || IGNORED.contains(&keyword.as_str()) {
+            continue;
+        }
         if NAMING.contains(&keyword.as_str()) {
             let named = value.as_object_mut().into_iter().flatten();
             children.extend(named.map(|(name, child)| (format!("/{keyword}/{name}"), child)));
@@ -221,11 +222,11 @@ fn restate_property_names(fields: &mut Map<String, Value>, root: &Value) {
     let Some(names) = fields.get("propertyNames").map(|names| resolved(names, root)) else {
         return;
     };
-    let is_annotation =
+    let limits_nothing =
         |keyword: &&String| ["type", "title", "description"].contains(&keyword.as_str());
     let keywords = names.as_object().into_iter().flat_map(Map::keys);
     let limits: Vec<&str> =
-        keywords.filter(|keyword| !is_annotation(keyword)).map(String::as_str).collect();
+        keywords.filter(|keyword| !limits_nothing(keyword)).map(String::as_str).collect();
     let is_map =
         !["properties", "patternProperties"].iter().any(|keyword| fields.contains_key(*keyword));
     let values = fields.get("additionalProperties").cloned().unwrap_or(true.into());
@@ -252,6 +253,5 @@ fn choices_of(schema: &Value, root: &Value) -> Option<Vec<Value>> {
 }
 
 fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    let pointer = schema["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
-    pointer.and_then(|pointer| root.pointer(pointer)).unwrap_or(schema)
+    referred_to(schema, root).unwrap_or(schema)
 }

@@ -8,6 +8,8 @@ use std::time::Duration;
 use mlxcel_base::{Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 
+use crate::json_schema::resolve;
+
 /// A part is an object, or the `true` or `false` that may stand for one.
 pub(super) const MAX_PARTS: usize = 20_000;
 const MAX_BYTES: usize = 4 << 20;
@@ -138,7 +140,7 @@ fn check_references(schema: &Value, parts: &[&Value]) -> Result<()> {
                      no value"
                 )));
             }
-            next = reference.strip_prefix('#').and_then(|pointer| schema.pointer(pointer));
+            next = resolve(reference, schema);
         }
         sound.extend(chain);
     }

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::patterns::{search_pattern, terminal};
+use crate::json_schema::STRING_KEYWORDS;
 
 /// What llguidance enforces in JSON.
 const FORMATS: [&str; 10] =
@@ -20,7 +21,7 @@ pub(super) fn is_known_format(format: &str) -> bool {
 
 /// Whether `schema` allows any string.
 pub(super) fn is_free(schema: &Map<String, Value>) -> bool {
-    !["minLength", "maxLength", "pattern", "format"].iter().any(|name| schema.contains_key(*name))
+    !STRING_KEYWORDS.iter().chain(&["format"]).any(|name| schema.contains_key(*name))
 }
 
 /// A terminal of Lark's for the string's characters, each of which matches `character`.

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::json_schema::COMBINING;
+
 /// From the least change to the most. Each takes a tool that those before it have been through.
 pub(crate) const SIMPLIFICATIONS: [fn(&mut Value); 3] = [complete, give_types, flatten];
 
@@ -55,8 +57,7 @@ fn give_type(schema: &mut Value) {
         let stays = match name.as_str() {
             "type" | "default" => value.is_string(),
             "items" | "properties" => value.is_object(),
-            "anyOf" | "oneOf" | "allOf" => false,
-            _ => true,
+            name => !COMBINING.contains(&name),
         };
         if !stays {
             displaced.insert(name.clone(), value.take());
@@ -107,7 +108,7 @@ fn describe(description: Option<Value>, rest: Map<String, Value>) -> Value {
 fn main_type(schema: &Value) -> &'static str {
     const TYPES: [&str; 6] = ["string", "integer", "number", "boolean", "array", "object"];
     let listed = |value: &'_ Value| value.as_array().cloned().unwrap_or_default();
-    let branches = ["anyOf", "oneOf", "allOf"].iter().filter_map(|name| schema[name].as_array());
+    let branches = COMBINING.iter().filter_map(|name| schema[name].as_array());
     let mut named = [schema].into_iter().chain(branches.flatten()).flat_map(|schema| {
         let implied = ["$ref", "properties"].iter().any(|name| schema.get(name).is_some());
         let own = [schema["type"].clone()].into_iter().chain(listed(&schema["type"]));

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use super::literal::whole_value;
 use super::parameters::{Compare, Parameters};
 use crate::formats::PYTHON;
+use crate::json_schema::is_combined;
 
 /// Templates write lists and truth values as Python does, or as JSON.
 const WORDS: [&str; 6] = ["true", "false", "null", "True", "False", "None"];
@@ -53,10 +54,8 @@ pub(super) fn json_of(
             parameters.allow(arguments, Compare::Values)
         })
     };
-    let has_alternatives =
-        ["anyOf", "oneOf", "allOf", "$ref"].iter().any(|by| parameters.0.get(by).is_some());
     let fitting = match which_fit(Map::new()) {
-        [true, true] if has_alternatives => which_fit(earlier()),
+        [true, true] if is_combined(parameters.0) => which_fit(earlier()),
         fitting => fitting,
     };
     if fitting == [false, true] { string.to_string() } else { json }

@@ -10,7 +10,7 @@ use std::mem::discriminant;
 use fancy_regex::RegexBuilder;
 use serde_json::{Map, Value};
 
-use crate::formats::STRING_KEYWORDS;
+use crate::json_schema::{COMBINING, STRING_KEYWORDS, is_combined, referred_to};
 
 const MAX_STEPS: usize = 20_000;
 const STEPS_PER_PATTERN: usize = 200;
@@ -47,7 +47,7 @@ impl<'a> Parameters<'a> {
             let properties = schema["properties"].as_object().into_iter().flat_map(Map::keys);
             names.extend(properties.map(String::as_str));
             names.extend(listed(schema, "required").filter_map(Value::as_str));
-            schemas.extend(["anyOf", "oneOf", "allOf"].iter().flat_map(|all| listed(schema, all)));
+            schemas.extend(COMBINING.iter().flat_map(|all| listed(schema, all)));
             let is_new = followed.insert(schema["$ref"].as_str());
             schemas.extend(referred_to(schema, self.0).filter(|_| is_new));
         }
@@ -102,9 +102,7 @@ impl Check<'_> {
             .filter(|(pattern, _)| self.spend(STEPS_PER_PATTERN) && is_match(pattern, key))
             .map(|(_, schema)| schema);
         let own = Vec::from_iter(object["properties"].get(key).into_iter().chain(by_pattern));
-        let is_combined =
-            ["allOf", "anyOf", "oneOf", "$ref"].iter().any(|by| object.get(by).is_some());
-        let unevaluated = object.get("unevaluatedProperties").filter(|_| !is_combined);
+        let unevaluated = object.get("unevaluatedProperties").filter(|_| !is_combined(object));
         match own.is_empty() {
             true => Vec::from_iter(object.get("additionalProperties").or(unevaluated)),
             false => own,
@@ -156,8 +154,4 @@ fn is_match(pattern: &str, key: &str) -> bool {
 
 fn listed<'a>(schema: &'a Value, keyword: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
     schema[keyword].as_array().into_iter().flatten()
-}
-
-fn referred_to<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
