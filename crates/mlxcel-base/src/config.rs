@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::python_json::{plain_numbers, replace_non_finite};
+use crate::python_json::{plain_numbers, replace_non_finite, untag_infinities};
 use crate::{Error, ErrorKind, Result, read_text};
 
 /// Above any real width or vocabulary, and low enough that shapes cannot overflow.
@@ -38,7 +38,7 @@ impl Config {
     /// A field, or `None` if it is absent or `null`.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let parse = |value| {
-            serde_json::from_value(plain_numbers(value))
+            serde_json::from_value(plain_numbers(untag_infinities(value)))
                 .map_err(|error| self.invalid(key, format!("is wrong: {error}")))
         };
         self.raw(key).map(parse).transpose()

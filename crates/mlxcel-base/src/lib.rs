@@ -18,5 +18,5 @@ mod text;
 
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
-pub use python_json::replace_non_finite;
+pub use python_json::{json_string_length, plain_numbers, replace_non_finite};
 pub use text::{decode_stream, decode_text, read_text};

@@ -26,6 +26,11 @@ fn string_or_comment_length(text: &str) -> Option<usize> {
     if let Some(comment) = text.strip_prefix("/*") {
         return Some(comment.find("*/")? + "/**/".len());
     }
+    json_string_length(text)
+}
+
+/// The bytes of the JSON string that `text` starts with, quotes included, if there is one and it ends.
+pub fn json_string_length(text: &str) -> Option<usize> {
     let mut is_escaped = false;
     let length = text.strip_prefix('"')?.bytes().position(|byte| {
         let closes = byte == b'"' && !is_escaped;
@@ -35,16 +40,24 @@ fn string_or_comment_length(text: &str) -> Option<usize> {
     Some(length + r#""""#.len())
 }
 
-/// transformers 5 writes infinity as `{"__float__": "Infinity"}`, and Python takes `4.0` for 4.
-pub(crate) fn plain_numbers(value: &Value) -> Value {
+/// Turns `4.0` into 4, alone or in a list, since Python and many clients write one for the other.
+pub fn plain_numbers(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(plain_numbers).collect(),
+        Value::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
+            Some(float) if float == float as i64 as f64 => (float as i64).into(),
+            _ => number.into(),
+        },
+        value => value,
+    }
+}
+
+/// Replaces `{"__float__": "Infinity"}`, as transformers 5 writes infinity, alone or in a list.
+pub(crate) fn untag_infinities(value: &Value) -> Value {
     match (value, value["__float__"].as_str()) {
         (_, Some("Infinity")) => HUGE.into(),
         (_, Some("-Infinity")) => (-HUGE).into(),
-        (Value::Array(items), _) => items.iter().map(plain_numbers).collect(),
-        (Value::Number(number), _) => match number.as_f64() {
-            Some(float) if float == f64::from(float as i32) => (float as i32).into(),
-            _ => value.clone(),
-        },
+        (Value::Array(items), _) => items.iter().map(untag_infinities).collect(),
         _ => value.clone(),
     }
 }

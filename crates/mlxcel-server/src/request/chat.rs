@@ -179,12 +179,12 @@ pub fn take_tools(
     Ok(tools)
 }
 
-/// ShareGPT's data sets have `from` and `value` for `role` and `content`.
+/// ShareGPT's data sets have `from` and `value` for `role` and `content`, and a few roles of their
+/// own. `Message` knows the usual aliases, such as `human` and `gpt`.
 fn from_share_gpt(mut message: Map<String, Value>) -> Map<String, Value> {
     let role = match message.get("from").and_then(Value::as_str) {
         _ if message.contains_key("role") => return message,
-        Some("human") => "user",
-        Some("gpt" | "chatgpt" | "bard" | "bing" | "model") => "assistant",
+        Some("chatgpt" | "bard" | "bing") => "assistant",
         Some("observation" | "function_response") => "tool",
         Some(role) => role,
         None => return message,

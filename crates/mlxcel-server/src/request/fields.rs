@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use axum::http::StatusCode;
 use indexmap::IndexMap;
+use mlxcel_base::plain_numbers;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -159,7 +160,7 @@ impl Fields {
 
     /// Accepts a parameter only with one of the values that ask for nothing.
     pub(crate) fn only(&mut self, name: &'static str, harmless: &[Value]) -> Result<()> {
-        match self.take::<Value>(name)?.map(|value| plain_numbers(value, false)) {
+        match self.take::<Value>(name)?.map(|value| respell_numbers(value, false)) {
             Some(value) if !harmless.contains(&value) => {
                 Err(ApiError::invalid(name, format!("is {value}, which is not supported")))
             }
@@ -189,7 +190,7 @@ impl Fields {
         serde_json::from_str(json).or_else(|error| {
             let may_be_tree = self.is_lenient || count_values(json, usize::MAX) <= MAX_VALUES;
             let tree = may_be_tree.then(|| serde_json::from_str(json).ok()).flatten();
-            let plain = tree.map(|tree| plain_numbers(tree, self.is_lenient));
+            let plain = tree.map(|tree| respell_numbers(tree, self.is_lenient));
             plain.and_then(|plain| T::deserialize(plain).ok()).ok_or_else(|| {
                 // The position is within the parameter, and would mislead.
                 let place = format!(" at line {} column {}", error.line(), error.column());
@@ -209,21 +210,17 @@ fn too_many_values() -> ApiError {
 }
 
 /// Many programs write 2.0 for 2, and what comes from a table may have "2".
-fn plain_numbers(value: Value, reads_texts: bool) -> Value {
-    let plain = |value| plain_numbers(value, reads_texts);
+fn respell_numbers(value: Value, reads_texts: bool) -> Value {
+    let plain = |value| respell_numbers(value, reads_texts);
     match value {
-        Value::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
-            Some(float) if float == float as i64 as f64 => (float as i64).into(),
-            _ => number.into(),
-        },
         Value::Array(items) => items.into_iter().map(plain).collect(),
         Value::Object(members) => {
-            members.into_iter().map(|(name, value)| (name, plain_numbers(value, false))).collect()
+            members.into_iter().map(|(name, value)| (name, respell_numbers(value, false))).collect()
         }
         Value::String(text) if reads_texts => {
             text.trim().parse().map_or(text.as_str().into(), |number| plain(Value::Number(number)))
         }
-        value => value,
+        value => plain_numbers(value),
     }
 }
 

@@ -3,6 +3,7 @@
 //! Parsing and printing would turn `1.50` into `1.5`, and round an id of 25 digits. So the template
 //! gets an integer in place of each such number, which is swapped back in the text that it renders.
 
+use mlxcel_base::json_string_length;
 use serde_json::{Number, Value};
 
 use crate::template;
@@ -84,14 +85,7 @@ fn token_length(json: &str) -> usize {
     if !json.starts_with('"') {
         return json.find(|c| !"+-.eE0123456789".contains(c)).unwrap_or(json.len());
     }
-    let mut is_escaped = false;
-    for (place, byte) in json.bytes().enumerate().skip(1) {
-        if byte == b'"' && !is_escaped {
-            return place + 1;
-        }
-        is_escaped = byte == b'\\' && !is_escaped;
-    }
-    json.len()
+    json_string_length(json).unwrap_or(json.len())
 }
 
 /// Both in a template, which prints as Python does, and in a call that is spelt out.
