@@ -1,6 +1,7 @@
-//! An entry: what one stored sequence has read, and the files that hold its state.
+//! An entry: the tokens of one stored sequence, and the files that hold its state.
 //!
-//! Those are named after all that their state depends on, so entries that start alike share them.
+//! A state file is named after everything that its contents depend on, so entries with a common
+//! prefix share files.
 
 use std::io;
 use std::ops::Range;
@@ -8,60 +9,65 @@ use std::ops::Range;
 use blake3::Hasher;
 use serde::{Deserialize, Serialize};
 
-use super::file::{OVERHEAD, damaged};
+use super::file::{OVERHEAD, damaged, to_json};
 use super::folder::STATE;
-use super::owner::Owner;
+use super::root::Owner;
 use crate::Digest;
 use crate::cache::{AttentionPattern, Content, LayerShape, MAX_LEN, TensorShape};
 
-/// The tokens in one file of keys and values.
+/// The number of tokens in a block: one file of keys and values.
 const BLOCK: usize = 256;
 
+/// One stored sequence. Its JSON is a file's payload and is hashed, so the fields' stored names and
+/// their order must not change.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(super) struct Entry {
     pub content: Content,
     /// See [`DiskKey::weights`](crate::DiskKey::weights). Entries of earlier releases have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights: Option<Digest>,
-    /// The start of it that a later turn is sure to repeat. Such a turn replaces the entry.
+    /// The length of the prefix that the next turn of a conversation is sure to repeat. A sequence
+    /// that repeats it replaces this entry.
     pub history_len: usize,
-    /// The `history_len` of the first of the entries that led to this one. See
+    /// The `history_len` of the conversation's first entry, which each later turn inherits. See
     /// [`Sequence::branch_len`](crate::cache::Sequence::branch_len).
     pub branch_len: usize,
-    /// The layers that remember every token.
-    pub history: Vec<LayerShape>,
-    /// The earliest first. There are none if no layer forgets.
-    pub checkpoints: Vec<Checkpoint>,
+    /// The layers that keep the keys and values of every token.
+    #[serde(rename = "history")]
+    pub kv_layers: Vec<LayerShape>,
+    /// The snapshots of the other layers, earliest first. Empty if the model has no other layers.
+    #[serde(rename = "checkpoints")]
+    pub snapshots: Vec<Snapshot>,
 }
 
-/// The layers that forget, as they were after `len` tokens. They can go back to `earliest`.
+/// The sliding windows and recurrent layers after `len` tokens. They can rewind to `earliest`.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub(super) struct Checkpoint {
+pub(super) struct Snapshot {
     pub earliest: usize,
     pub len: usize,
     pub layers: Vec<LayerShape>,
 }
 
-/// A file of state: a block of the history, or a checkpoint.
-pub(super) struct Part {
+/// A state file: a block of the KV cache, or a snapshot.
+pub(super) struct StateFile {
     pub name: String,
     pub bytes: u64,
-    /// The tokens of a block. For a checkpoint, those that it follows.
+    /// The tokens in a block, or all the tokens before a snapshot.
     pub positions: Range<usize>,
 }
 
-/// An entry's files of state, in order.
-pub(super) struct Parts {
-    pub blocks: Vec<Part>,
-    pub checkpoints: Vec<Part>,
+/// An entry's state files, in the order of their tokens.
+pub(super) struct StateFiles {
+    pub blocks: Vec<StateFile>,
+    pub snapshots: Vec<StateFile>,
 }
 
-/// Where a block lies in one buffer of the history, `[1, heads, tokens, width]`.
+/// Where a block lies in one buffer of the KV cache, `[1, heads, tokens, width]`.
 pub(super) struct Slice {
     pub layer: usize,
     pub buffer: usize,
     pub heads: usize,
-    /// Within each head's bytes.
+    /// The block's range within the bytes of each head.
     pub bytes: Range<usize>,
 }
 
@@ -75,59 +81,65 @@ impl Entry {
         self.content.tokens.len()
     }
 
-    /// Whether it was made with these weights, as far as it says.
+    /// Whether the entry was made with these weights. One that names no weights matches any.
     pub fn is_of(&self, weights: Option<Digest>) -> bool {
         self.weights.is_none() || self.weights == weights
     }
 
+    /// Whether a model could have this state. A file can claim anything, even with a right
+    /// checksum.
     pub fn is_possible(&self) -> bool {
         let len = self.len();
-        let remembers = |layer: &LayerShape| match layer {
+        let keeps_every_token = |layer: &LayerShape| match layer {
             LayerShape::Empty => true,
             LayerShape::Kv { pattern, .. } => {
                 matches!(pattern, AttentionPattern::Causal | AttentionPattern::AfterFirst)
             }
             LayerShape::Recurrent { .. } => false,
         };
-        let fits = |checkpoint: &Checkpoint| {
-            let Checkpoint { earliest, len: own_len, ref layers } = *checkpoint;
-            (1..=own_len).contains(&earliest)
-                && own_len <= len
-                && layers.iter().all(|layer| layer.is_possible(earliest, own_len))
+        let fits = |snapshot: &Snapshot| {
+            let Snapshot { earliest, len: snapshot_len, ref layers } = *snapshot;
+            (1..=snapshot_len).contains(&earliest)
+                && snapshot_len <= len
+                && layers.iter().all(|layer| layer.is_possible(earliest, snapshot_len))
         };
         (1..=MAX_LEN).contains(&len)
-            && self.history.iter().all(|layer| remembers(layer) && layer.is_possible(len, len))
-            && self.checkpoints.iter().all(fits)
+            && self
+                .kv_layers
+                .iter()
+                .all(|layer| keeps_every_token(layer) && layer.is_possible(len, len))
+            && self.snapshots.iter().all(fits)
     }
 
-    pub fn parts(&self, root: &Digest) -> Parts {
+    /// The names and sizes of the entry's state files.
+    pub fn files(&self, root: &Digest) -> StateFiles {
         let mut blocks = Vec::new();
-        if self.history.iter().any(|layer| *layer != LayerShape::Empty) {
-            let mut hasher = self.hasher(root, &self.history);
+        if self.kv_layers.iter().any(|layer| *layer != LayerShape::Empty) {
+            let mut hasher = self.hasher(root, &self.kv_layers);
             for start in (0..self.len()).step_by(BLOCK) {
                 let positions = start..self.len().min(start + BLOCK);
                 let slices = self.slices(&positions);
                 let bytes = slices.iter().map(|slice| (slice.heads * slice.bytes.len()) as u64);
-                blocks.push(self.part(&mut hasher, positions, bytes.sum()));
+                blocks.push(self.file(&mut hasher, positions, bytes.sum()));
             }
         }
-        let part = |checkpoint: &Checkpoint| {
-            let bytes = checkpoint.tensors().map(|tensor| tensor.bytes()).sum();
-            self.part(&mut self.hasher(root, &checkpoint.layers), 0..checkpoint.len, bytes)
+        let file = |snapshot: &Snapshot| {
+            let bytes = snapshot.tensors().map(|tensor| tensor.bytes()).sum();
+            self.file(&mut self.hasher(root, &snapshot.layers), 0..snapshot.len, bytes)
         };
-        let mut checkpoints: Vec<Part> = self.checkpoints.iter().map(part).collect();
-        // As an entry's name does, each then tells whose it is.
+        let mut snapshots: Vec<StateFile> = self.snapshots.iter().map(file).collect();
+        // Every name starts with its owner's tag, so that an owner's files can be removed together.
         let owner = Owner::of(root).name_start();
-        for part in blocks.iter_mut().chain(&mut checkpoints) {
-            part.name.replace_range(..owner.len(), &owner);
+        for file in blocks.iter_mut().chain(&mut snapshots) {
+            file.name.replace_range(..owner.len(), &owner);
         }
-        Parts { blocks, checkpoints }
+        StateFiles { blocks, snapshots }
     }
 
-    /// What a block's file holds, in order, and for each head in turn.
+    /// The contents of a block's file, in order. Each slice is stored one head after another.
     pub fn slices(&self, positions: &Range<usize>) -> Vec<Slice> {
         let mut slices = Vec::new();
-        for (layer, shape) in self.history.iter().enumerate() {
+        for (layer, shape) in self.kv_layers.iter().enumerate() {
             let LayerShape::Kv { start, token, .. } = shape else { continue };
             for (buffer, token) in token.iter().enumerate() {
                 let heads = token.dims[1] as usize;
@@ -140,23 +152,24 @@ impl Entry {
         slices
     }
 
-    /// The most tokens, up to `len`, that the files that are there restore, and by which checkpoint.
+    /// The most tokens, up to `len`, that the existing files can restore, and the index of the
+    /// snapshot that this needs.
     pub fn restorable(
         &self,
-        parts: &Parts,
-        is_there: impl Fn(&str) -> bool,
+        files: &StateFiles,
+        exists: impl Fn(&str) -> bool,
         len: usize,
     ) -> (usize, Option<usize>) {
-        let missing = parts.blocks.iter().find(|block| !is_there(&block.name));
+        let missing = files.blocks.iter().find(|block| !exists(&block.name));
         let len = missing.map_or(len, |block| len.min(block.positions.start));
         let len = self.content.whole_images_in(len);
-        if self.checkpoints.is_empty() {
+        if self.snapshots.is_empty() {
             return (len, None);
         }
-        let usable = self.checkpoints.iter().enumerate().filter(|(index, checkpoint)| {
-            checkpoint.earliest <= len && is_there(&parts.checkpoints[*index].name)
+        let usable = self.snapshots.iter().enumerate().filter(|(index, snapshot)| {
+            snapshot.earliest <= len && exists(&files.snapshots[*index].name)
         });
-        let reached = usable.map(|(index, checkpoint)| (checkpoint.len.min(len), Some(index)));
+        let reached = usable.map(|(index, snapshot)| (snapshot.len.min(len), Some(index)));
         reached.max().unwrap_or((0, None))
     }
 
@@ -167,31 +180,28 @@ impl Entry {
         hasher
     }
 
-    /// `hasher` has seen the tokens before `positions`, and goes on to their end.
-    fn part(&self, hasher: &mut Hasher, positions: Range<usize>, bytes: u64) -> Part {
+    /// The state file for `positions`. `hasher` has seen the tokens before them, and is advanced to
+    /// their end.
+    fn file(&self, hasher: &mut Hasher, positions: Range<usize>, bytes: u64) -> StateFile {
         hasher.update(bytemuck::cast_slice(&self.content.tokens[positions.clone()]));
         let images = self.content.images.iter();
         let images = Vec::from_iter(images.filter(|image| image.positions.start < positions.end));
         let digest = hasher.clone().update(blake3::hash(&to_json(&images)).as_bytes()).finalize();
-        Part { name: format!("{digest}{STATE}"), bytes: bytes + OVERHEAD, positions }
+        StateFile { name: format!("{digest}{STATE}"), bytes: bytes + OVERHEAD, positions }
     }
 }
 
-impl Checkpoint {
+impl Snapshot {
     pub fn tensors(&self) -> impl Iterator<Item = TensorShape> {
         self.layers.iter().flat_map(|layer| layer.tensors(self.len))
     }
 }
 
-impl Parts {
-    /// Those that are of use without the others come first.
-    pub fn all(&self) -> impl Iterator<Item = &Part> {
-        let mut parts = Vec::from_iter(self.blocks.iter().chain(&self.checkpoints));
-        parts.sort_by_key(|part| part.positions.end);
-        parts.into_iter()
+impl StateFiles {
+    /// All files, earliest tokens first, since a file is useless without the blocks before it.
+    pub fn all(&self) -> impl Iterator<Item = &StateFile> {
+        let mut files = Vec::from_iter(self.blocks.iter().chain(&self.snapshots));
+        files.sort_by_key(|file| file.positions.end);
+        files.into_iter()
     }
-}
-
-pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).expect("an entry holds no map, and so is always JSON")
 }

@@ -1,16 +1,17 @@
-//! What every file of the cache has around its payload: a signature, a version and a checksum.
+//! The frame around the payload of every file: a signature, a version and a checksum.
 
 use std::io::{self, Read, Take, Write};
 
 use blake3::Hasher;
+use serde::Serialize;
 
-/// Raise it with any change to the files that an earlier reader would misread.
+/// The format's version. Raise it with any change that an earlier release would misread.
 pub(super) const VERSION: u32 = 1;
 const SIGNATURE: &[u8; 8] = b"MLXCELPC";
-/// What a file holds besides its payload.
+/// The bytes of a file besides its payload.
 pub(super) const OVERHEAD: u64 = (SIGNATURE.len() + size_of::<u32>() + blake3::OUT_LEN) as u64;
 
-/// The checksum covers the file's `name` too, so that no file can stand in for another.
+/// Writes a framed `payload`. The checksum covers `name` too, so that no file can pass for another.
 pub(super) fn write(out: &mut impl Write, name: &str, payload: &[&[u8]]) -> io::Result<()> {
     let mut hasher = hasher_for(name);
     out.write_all(SIGNATURE)?;
@@ -22,13 +23,13 @@ pub(super) fn write(out: &mut impl Write, name: &str, payload: &[&[u8]]) -> io::
     out.write_all(hasher.finalize().as_bytes())
 }
 
-/// Has `take` read what it wants of the payload of a file of `bytes` bytes, piece by piece, since a
-/// file can be as large as a sequence's state. What it made is returned if the whole file is sound.
+/// Streams the payload of a file of `bytes` bytes to `parse`, since a file can be as large as a
+/// sequence's state. Returns the result of `parse` only if the whole file is intact.
 pub(super) fn read<T>(
     mut file: impl Read,
     bytes: u64,
     name: &str,
-    take: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+    parse: impl FnOnce(&mut dyn Read) -> io::Result<T>,
 ) -> io::Result<T> {
     let length = bytes.checked_sub(OVERHEAD).ok_or_else(|| damaged("it is cut short"))?;
     if next(&mut file)? != *SIGNATURE {
@@ -38,18 +39,19 @@ pub(super) fn read<T>(
         return Err(damaged("it has another version of the format"));
     }
     let mut payload = Payload { rest: file.take(length), hasher: hasher_for(name) };
-    let made = take(&mut payload)?;
+    let parsed = parse(&mut payload)?;
     io::copy(&mut payload, &mut io::sink())?;
     if payload.hasher.finalize() != blake3::Hash::from_bytes(next(payload.rest.get_mut())?) {
         return Err(damaged("its checksum is wrong"));
     }
-    Ok(made)
+    Ok(parsed)
 }
 
 pub(super) fn damaged(reason: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason)
 }
 
+/// Hashes the payload as it is read.
 struct Payload<R> {
     rest: Take<R>,
     hasher: Hasher,
@@ -72,4 +74,8 @@ fn hasher_for(name: &str) -> Hasher {
     let mut hasher = Hasher::new();
     hasher.update(name.as_bytes());
     hasher
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("an entry holds no map, and so is always JSON")
 }

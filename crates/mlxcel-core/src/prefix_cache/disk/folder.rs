@@ -1,7 +1,7 @@
-//! The folder: which of its files are ours, and how they come and go.
+//! The cache's folder: listing, reading, writing and evicting its files.
 //!
-//! Processes share it with no lock. A file appears whole, its name says what it holds, and whoever
-//! finds one missing does without it.
+//! Processes share the folder with no lock. A file appears whole, its name says what it holds, and
+//! a process that finds a file missing does without it.
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
@@ -22,7 +22,8 @@ const PARTIAL: &str = ".mlxcel-partial";
 const DIGITS: usize = 2 * blake3::OUT_LEN;
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// A process lists the folder when it starts, and keeps its model's entries in memory.
+/// Limits on the folder, since a process lists it at startup and keeps its model's entries in
+/// memory.
 const MAX_FILES: usize = 1 << 14;
 const MAX_ENTRIES: usize = 1 << 10;
 pub(super) const MAX_ENTRY_BYTES: u64 = 64 << 20;
@@ -31,15 +32,16 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
 pub(super) struct Folder {
     pub path: PathBuf,
-    /// The most bytes that our files may have together.
+    /// The most bytes that the cache's files may take together.
     pub limit: u64,
-    /// Tests have a small disk of their own.
+    /// Measures the disk. Tests replace it to simulate a small one.
     pub measure: fn(&Path) -> Space,
     listing: Mutex<Listing>,
 }
 
 impl Folder {
-    /// Refuses only a path that can never be a folder. A disk may be full or read-only for a while.
+    /// Refuses only a path that can never be a folder, as a disk may be full or read-only for a
+    /// while.
     pub fn open(path: &Path, limit: u64) -> Result<Self> {
         use ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
         let refusal = |error: io::Error| {
@@ -52,8 +54,8 @@ impl Folder {
         let path = std::path::absolute(path).map_err(refusal)?;
         let folder = Self { path, limit, measure: Space::of, listing: Mutex::default() };
         match folder.create().map_err(|error| (error.kind(), error)) {
-            // A folder that holds anything may have other uses, and keeps its permissions.
-            Ok(()) => _ = folder.close_if_empty(),
+            // A folder that is not empty may have other uses, so it keeps its permissions.
+            Ok(()) => _ = folder.make_private_if_empty(),
             Err((PermissionDenied | QuotaExceeded | ReadOnlyFilesystem | StorageFull, _)) => {}
             Err((_, error)) => return Err(refusal(error)),
         }
@@ -64,7 +66,7 @@ impl Folder {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)
     }
 
-    fn close_if_empty(&self) -> io::Result<()> {
+    fn make_private_if_empty(&self) -> io::Result<()> {
         if fs::read_dir(&self.path)?.next().is_some() {
             return Ok(());
         }
@@ -76,14 +78,14 @@ impl Folder {
         self.listing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Looks for what other processes have done, if it is time to.
+    /// Lists the folder again if that is due, to see what other processes have done.
     pub fn catch_up(&self) {
         if self.listing().is_due(self.limit) {
             self.list();
         }
     }
 
-    /// Lists our files, and returns their names. A folder that cannot be read has none.
+    /// Lists the cache's files, and returns their names. A folder that cannot be read has none.
     pub fn list(&self) -> Names {
         let mut listing = self.listing();
         let started = Instant::now();
@@ -96,7 +98,9 @@ impl Folder {
             };
             let is_partial = name.ends_with(PARTIAL);
             if is_partial || is_open || listing.get(&name).is_none() {
-                let Some(stamp) = file.metadata().ok().and_then(|own| stamp(&own, is_open)) else {
+                let Some(stamp) =
+                    file.metadata().ok().and_then(|metadata| stamp(&metadata, is_open))
+                else {
                     continue;
                 };
                 if is_partial && stamp.used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER) {
@@ -113,21 +117,22 @@ impl Folder {
         names
     }
 
-    /// Asks the disk about one file. `None` if it is gone, or is not to be trusted.
-    pub fn look_at(&self, name: &str) -> Option<Stamp> {
+    /// Refreshes one file's stamp from the disk. `None` if the file is gone or cannot be trusted.
+    pub fn stat(&self, name: &str) -> Option<Stamp> {
         let metadata = fs::symlink_metadata(self.path.join(name)).ok();
-        let stamp =
-            metadata.and_then(|own| stamp(&own, !is_private(&own) && self.is_open_to_others()));
+        let stamp = metadata.and_then(|metadata| {
+            stamp(&metadata, !is_private(&metadata) && self.is_open_to_others())
+        });
         self.listing().set(name, stamp);
         stamp
     }
 
-    /// See [`file::read`].
+    /// Opens a file that should have `bytes` bytes, and streams it to `parse` with [`file::read`].
     pub fn read<T>(
         &self,
         name: &str,
         bytes: u64,
-        take: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+        parse: impl FnOnce(&mut dyn Read) -> io::Result<T>,
     ) -> io::Result<T> {
         let file = File::open(self.path.join(name))?;
         let metadata = file.metadata()?;
@@ -138,10 +143,11 @@ impl Folder {
             return Err(file::damaged("it has the wrong size"));
         }
         let buffer_bytes = BUFFER_BYTES.min(bytes as usize);
-        file::read(BufReader::with_capacity(buffer_bytes, file), bytes, name, take)
+        file::read(BufReader::with_capacity(buffer_bytes, file), bytes, name, parse)
     }
 
-    /// There is no sync: what a power cut leaves half written fails its checksum.
+    /// Writes a file under a temporary name, and renames it. No `fsync` is needed: a file that a
+    /// power cut leaves incomplete fails its checksum.
     pub fn write(&self, name: &str, payload: &[&[u8]]) -> io::Result<()> {
         let mut partial = tempfile::Builder::new()
             .prefix(&name[..DIGITS])
@@ -168,12 +174,13 @@ impl Folder {
         self.listing().set(name, None);
     }
 
-    /// Removes our files whose names start with `start`, and reports the first that stays.
+    /// Removes the cache's files whose names begin with `start`. Fails with the first that cannot
+    /// be removed.
     pub fn remove_all(&self, start: &str) -> Result<()> {
         let mut outcome = Ok(());
         for name in self.list().iter().filter(|name| name.starts_with(start)) {
             let path = self.path.join(name);
-            // A partial file is another writer's, or one of a later request.
+            // A partial file belongs to another process, or to a later request.
             if !name.ends_with(PARTIAL)
                 && let Err(error) = fs::remove_file(&path)
                 && error.kind() != ErrorKind::NotFound
@@ -186,13 +193,14 @@ impl Folder {
         outcome
     }
 
-    /// Removes a file that could not be read, if it is damaged, so that it is written again.
+    /// Handles a file that could not be read. A damaged one is removed, so that it is written
+    /// again.
     pub fn discard(&self, name: &str, error: &io::Error) {
         if error.kind() == ErrorKind::InvalidData {
             tracing::warn!("not using {}: {error}", self.path.join(name).display());
             _ = fs::remove_file(self.path.join(name));
         }
-        self.look_at(name);
+        self.stat(name);
     }
 
     /// Marks files as used. The later a file comes in `names`, the sooner it is evicted.
@@ -211,30 +219,36 @@ impl Folder {
         (self.measure)(&self.path)
     }
 
-    /// Removes the least recently used files, other than `kept`, until `bytes` more would be within
-    /// the limit, and the disk has got `shortfall` bytes back.
+    /// Evicts the least recently used files, except `kept`, until `bytes` more would fit within the
+    /// limit and `shortfall` bytes of the disk have been freed.
     pub fn make_room(&self, bytes: u64, mut shortfall: u64, kept: &Names) {
         let space = self.space();
-        while let Some((used, name)) = self.next_to_go(bytes, shortfall > 0, kept) {
-            // Another process may have used it since.
-            if let Some(stamp) = self.look_at(&name).filter(|stamp| stamp.used <= used) {
+        while let Some((used, name)) = self.next_to_evict(bytes, shortfall > 0, kept) {
+            // Another process may have used the file since it was listed.
+            if let Some(stamp) = self.stat(&name).filter(|stamp| stamp.used <= used) {
                 self.remove(&name);
                 shortfall = shortfall.saturating_sub(space.taken_by([stamp.bytes]));
             }
         }
     }
 
-    /// Holds the folder to its limits, with all that other processes have written.
-    pub fn settle(&self) {
+    /// Evicts files until the folder is within its limits, counting what other processes have
+    /// written.
+    pub fn enforce_limits(&self) {
         self.list();
         self.make_room(0, self.space().shortfall([]), &Names::new());
     }
 
-    fn next_to_go(&self, bytes: u64, is_short: bool, kept: &Names) -> Option<(SystemTime, String)> {
+    fn next_to_evict(
+        &self,
+        bytes: u64,
+        is_short: bool,
+        kept: &Names,
+    ) -> Option<(SystemTime, String)> {
         let listing = self.listing();
         let Listing { entries, others, .. } = &*listing;
         let oldest =
-            |group: &Group| group.by_age.iter().find(|(_, own)| !kept.contains(own)).cloned();
+            |group: &Group| group.by_age.iter().find(|(_, name)| !kept.contains(name)).cloned();
         if is_short
             || listing.bytes().saturating_add(bytes) > self.limit
             || listing.len() > MAX_FILES
@@ -250,7 +264,8 @@ impl Folder {
     }
 }
 
-/// `None` for what is no plain file, or may be another user's in a folder that `is_open` to them.
+/// `None` if `file` is not a plain file, or if another user could have written it in a folder that
+/// `is_open` to others.
 fn stamp(file: &Metadata, is_open: bool) -> Option<Stamp> {
     let used = file.modified().unwrap_or(SystemTime::UNIX_EPOCH);
     (file.is_file() && (!is_open || is_private(file))).then_some(Stamp { used, bytes: file.len() })

@@ -1,4 +1,4 @@
-//! The two threads that touch the disk, so that the engine's never does.
+//! The engine's handle on the disk cache, and the two threads that do its reading and writing.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,20 +11,19 @@ use std::time::Duration;
 use super::folder::Folder;
 use super::index::Index;
 use super::listing::STALE_AFTER;
-use super::owner::Owner;
 use super::queue::Queue;
 use super::read::{Found, Lookup};
+use super::root::Owner;
 use super::write::Save;
 use crate::{Digest, Error, ErrorKind, Result, SequenceId};
 
-/// Names all that a network's states depend on, besides their requests. Under another key, no
-/// earlier entry is found.
+/// Names everything that a model's states depend on, besides the requests. Entries that were stored
+/// under another key are never found.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[doc(hidden)]
 pub struct DiskKey {
-    /// What the names of its files are made from.
+    /// The digest that the names of the model's files derive from.
     pub name: Digest,
-    /// The content of any weight files that `name` knows only by their inodes and times.
+    /// A digest of the contents of the weight files that `name` identifies only by inode and time.
     pub weights: Option<Digest>,
 }
 
@@ -34,59 +33,62 @@ impl From<Digest> for DiskKey {
     }
 }
 
+/// The keys of a model and of its draft model, whose states are stored separately.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[doc(hidden)]
 pub struct DiskKeys {
+    /// The model's key.
     pub model: DiskKey,
+    /// The draft model's key, if there is a draft model.
     pub draft: Option<DiskKey>,
 }
 
-/// A folder of prefixes. Dropping it waits for what is still to be written.
-#[doc(hidden)]
+/// The prefix cache on disk. Dropping it waits for the pending writes.
 pub struct DiskCache {
+    /// The models whose states it stores.
     pub keys: DiskKeys,
     queue: Arc<Queue>,
-    /// Taken on drop, which ends the reader.
-    lookups: Option<Sender<Job>>,
+    /// Jobs for the reader thread, which ends when this is dropped.
+    jobs: Option<Sender<Job>>,
     threads: Vec<JoinHandle<()>>,
 }
 
 enum Job {
     LookUp {
         lookup: Box<Lookup>,
-        /// With the root in place of the name.
+        /// The draft model's key, with the sequence's root in place of `name`.
         draft: Option<DiskKey>,
         reply: Sender<[Found; 2]>,
     },
-    /// The reader does this, so that no later lookup finds the files.
+    /// The reader thread removes files, so that no later lookup can find them.
     Remove { owners: Vec<Owner>, reply: Sender<Result<()>> },
 }
 
-/// Files on their way out of the folder.
-#[doc(hidden)]
+/// A removal of files that is in progress.
 pub struct Removal(Receiver<Result<()>>);
 
-#[doc(hidden)]
 impl Removal {
+    /// Waits until the files are gone.
     pub fn wait(self) -> Result<()> {
         self.0.recv().map_err(|_| Error::new(ErrorKind::Backend, "the disk cache has stopped"))?
     }
 }
 
-#[doc(hidden)]
 impl DiskCache {
-    /// Keeps at most `limit` bytes in `folder`, which is made if need be.
+    /// Opens `folder`, creating it if need be, and keeps at most `limit` bytes in it.
     pub fn open(folder: &Path, limit: u64, keys: DiskKeys) -> Result<Self> {
         let index = Arc::new(Index::new(Folder::open(folder, limit)?));
-        let (lookups, jobs) = mpsc::channel();
+        let (jobs, receiver) = mpsc::channel();
         let queue = Arc::default();
-        let mut cache = Self { keys, queue, lookups: Some(lookups), threads: Vec::new() };
-        cache.spawn("mlxcel-disk-read", &index, move |index, queue| read(index, queue, &jobs))?;
-        cache.spawn("mlxcel-disk-write", &index, write)?;
+        let mut cache = Self { keys, queue, jobs: Some(jobs), threads: Vec::new() };
+        cache.spawn("mlxcel-disk-read", &index, move |index, queue| {
+            run_reader(index, queue, &receiver)
+        })?;
+        cache.spawn("mlxcel-disk-write", &index, run_writer)?;
         Ok(cache)
     }
 
-    /// The reply has the model's state, and then as much of the draft's.
+    /// Starts a lookup. The reply has the model's state, and the draft model's for at most as many
+    /// tokens.
     pub(crate) fn look_up(
         &self,
         lookup: Lookup,
@@ -94,38 +96,41 @@ impl DiskCache {
     ) -> Receiver<[Found; 2]> {
         let (reply, receiver) = mpsc::channel();
         let draft = draft_root.zip(self.keys.draft).map(|(name, key)| DiskKey { name, ..key });
-        if let Some(lookups) = &self.lookups {
-            _ = lookups.send(Job::LookUp { lookup: lookup.into(), draft, reply });
+        if let Some(jobs) = &self.jobs {
+            _ = jobs.send(Job::LookUp { lookup: lookup.into(), draft, reply });
         }
         receiver
     }
 
-    /// Removes the files of one adapter, or for `None` all of the model's and its draft's.
+    /// Removes the files of one adapter, or for `None` all files of the model and of its draft
+    /// model.
     pub(crate) fn remove(&self, adapter: Option<Digest>) -> Removal {
         let DiskKeys { model, draft } = &self.keys;
         let owners = match adapter {
-            Some(_) => vec![Owner::policy(&model.name, adapter)],
+            Some(_) => vec![Owner::with_adapter(&model.name, adapter)],
             None => [model].into_iter().chain(draft).map(|key| Owner::model(&key.name)).collect(),
         };
         owners.iter().for_each(|owner| self.queue.discard(owner));
         let (reply, receiver) = mpsc::channel();
-        if let Some(lookups) = &self.lookups {
-            _ = lookups.send(Job::Remove { owners, reply });
+        if let Some(jobs) = &self.jobs {
+            _ = jobs.send(Job::Remove { owners, reply });
         }
         Removal(receiver)
     }
 
-    /// `budget` is for all the states that wait to be written.
+    /// Queues a sequence for writing. `budget` is the most memory for all states that wait.
     pub(crate) fn save(&self, save: Save, budget: u64) {
         self.queue.push(save, budget);
     }
 
+    /// The memory that each sequence holds until it is written.
     pub(crate) fn unwritten(&self) -> Vec<(SequenceId, u64)> {
         self.queue.unwritten()
     }
 
-    pub(crate) fn wait_for_a_write(&self, most: Duration) {
-        self.queue.wait_for_a_write(most);
+    /// Waits until one pending write ends, for at most `timeout`.
+    pub(crate) fn wait_for_a_write(&self, timeout: Duration) {
+        self.queue.wait_for_a_write(timeout);
     }
 
     fn spawn(
@@ -147,14 +152,14 @@ impl DiskCache {
 impl Drop for DiskCache {
     fn drop(&mut self) {
         self.queue.close();
-        self.lookups = None;
+        self.jobs = None;
         for thread in self.threads.drain(..) {
             _ = thread.join();
         }
     }
 }
 
-fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
+fn run_reader(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
     let run = |lookup: &Lookup| {
         queue.wait_for(lookup);
         catch_unwind(AssertUnwindSafe(|| lookup.run(index))).unwrap_or_default()
@@ -172,20 +177,20 @@ fn read(index: &Index, queue: &Queue, jobs: &Receiver<Job>) {
             }
         };
         let found = run(&lookup);
-        let of_draft = match (draft, &found.state) {
+        let draft_found = match (draft, &found.state) {
             (Some(DiskKey { name: root, weights }), &Some((limit, _))) => {
                 let content = lookup.content.tokens_only();
                 run(&Lookup { root, weights, content, limit, known: 0, ..lookup })
             }
             _ => Found::default(),
         };
-        _ = reply.send([found, of_draft]);
+        _ = reply.send([found, draft_found]);
     }
 }
 
-fn write(index: &Index, queue: &Queue) {
-    // The limit may be lower than it was.
-    index.folder.settle();
+fn run_writer(index: &Index, queue: &Queue) {
+    // An earlier process may have had a higher limit.
+    index.folder.enforce_limits();
     let mut is_failing = false;
     while let Some(save) = queue.next() {
         let outcome = catch_unwind(AssertUnwindSafe(|| save.run(index)));
@@ -198,7 +203,7 @@ fn write(index: &Index, queue: &Queue) {
         is_failing = outcome.is_err();
         drop(save);
         if queue.stays_empty(STALE_AFTER) {
-            index.folder.settle();
+            index.folder.enforce_limits();
         }
     }
 }

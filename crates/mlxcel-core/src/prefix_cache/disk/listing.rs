@@ -1,6 +1,7 @@
 //! What a process knows of the folder's files, so that it need not list them for each prompt.
 //!
-//! It notes its own changes as it makes them, and finds those of others in the next listing.
+//! A process records its own changes as it makes them, and finds those of others in the next
+//! listing.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant, SystemTime};
@@ -9,16 +10,20 @@ pub(super) const ENTRY: &str = ".mlxcel-entry";
 
 /// A folder of up to this many files is listed whenever it is used.
 const FEW_FILES: usize = 128;
-/// A larger one once it has been used once for this many of its files, so each use costs the same.
+/// A larger folder is listed after one use for every so many files, so the cost of a use stays
+/// constant.
 const FILES_FOR_A_USE: usize = 16;
-/// Or once this part of its limit is written, which bounds what processes can overfill it by.
+/// The folder is also listed once this fraction of its limit has been written, which bounds how far
+/// several processes can overfill it.
 const LIMIT_DIVISOR: u64 = 16;
-/// Or after this long, if that is also many times what the last listing took.
+/// The folder is also listed after this long, or after `REST_FACTOR` times as long as the last
+/// listing took, if that is longer.
 pub(super) const STALE_AFTER: Duration = Duration::from_secs(1);
 const REST_FACTOR: u32 = 200;
 
 pub(super) type Names = HashSet<String>;
 
+/// When a file was last used, and its size.
 #[derive(Clone, Copy)]
 pub(super) struct Stamp {
     pub used: SystemTime,
@@ -29,18 +34,20 @@ pub(super) struct Stamp {
 pub(super) struct Listing {
     files: HashMap<String, Stamp>,
     pub entries: Group,
+    /// State files and partial files.
     pub others: Group,
-    /// The entries that have come or gone since the index last asked.
+    /// The entries that have come or gone since the index was last updated.
     pub changed_entries: Names,
-    /// Since the last listing.
+    /// The number of uses since the last listing.
     uses: usize,
+    /// The bytes written since the last listing.
     written_bytes: u64,
     stale_at: Option<Instant>,
 }
 
 #[derive(Default)]
 pub(super) struct Group {
-    /// The least recently used first.
+    /// The files' times and names, least recently used first.
     pub by_age: BTreeSet<(SystemTime, String)>,
     pub bytes: u64,
 }
@@ -62,7 +69,7 @@ impl Listing {
         self.files.keys()
     }
 
-    /// `None` is for a file that is gone.
+    /// Records a file's stamp, or with `None` that the file is gone.
     pub fn set(&mut self, name: &str, stamp: Option<Stamp>) {
         let old = match stamp {
             Some(stamp) => self.files.insert(name.into(), stamp),
@@ -87,7 +94,8 @@ impl Listing {
         self.written_bytes = self.written_bytes.saturating_add(bytes);
     }
 
-    /// Counts a use of a folder of at most `limit` bytes, and says whether to list it first.
+    /// Counts a use of the folder, and says whether to list it first. `limit` is its limit in
+    /// bytes.
     pub fn is_due(&mut self, limit: u64) -> bool {
         self.uses += 1;
         self.len() <= FEW_FILES.max(self.uses * FILES_FOR_A_USE)

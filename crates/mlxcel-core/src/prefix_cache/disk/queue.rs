@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::owner::Owner;
 use super::read::{Lookup, is_worth_reading};
+use super::root::Owner;
 use super::write::Save;
 use crate::cache::Content;
 use crate::{Digest, SequenceId};
@@ -18,11 +18,12 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// The oldest first, each with its bytes.
+    /// Each sequence with its bytes, oldest first.
     waiting: VecDeque<(Save, u64)>,
+    /// The root and the content of the sequence that is being written.
     writing: Option<(Digest, Content)>,
-    /// Whose that is, and its bytes.
-    in_hand: Option<(SequenceId, u64)>,
+    /// The id and the bytes of the sequence that is being written.
+    writing_bytes: Option<(SequenceId, u64)>,
     is_closed: bool,
 }
 
@@ -33,7 +34,8 @@ impl State {
 }
 
 impl Queue {
-    /// Never waits for the disk. If that is more than `budget` bytes behind, the oldest are dropped.
+    /// Never waits for the disk. If more than `budget` bytes are queued, the oldest sequences are
+    /// dropped.
     pub fn push(&self, save: Save, budget: u64) {
         let bytes = save.state.bytes();
         let mut state = self.lock();
@@ -47,22 +49,22 @@ impl Queue {
         self.changed.notify_all();
     }
 
-    /// Notes that the last one is written, and says whether no other comes within `time`.
+    /// Marks the current write as done, and says whether the queue then stays empty for `time`.
     pub fn stays_empty(&self, time: Duration) -> bool {
         let mut state = self.lock();
         state.writing = None;
-        state.in_hand = None;
+        state.writing_bytes = None;
         self.changed.notify_all();
-        let waited = self.changed.wait_timeout_while(state, time, |own| own.is_idle());
+        let waited = self.changed.wait_timeout_while(state, time, |state| state.is_idle());
         waited.unwrap_or_else(PoisonError::into_inner).0.waiting.is_empty()
     }
 
-    /// Waits for the next one to write. `None` once all is done.
+    /// Waits for the next sequence to write. `None` once the queue is closed and empty.
     pub fn next(&self) -> Option<Save> {
-        let state = self.changed.wait_while(self.lock(), |own| own.is_idle());
+        let state = self.changed.wait_while(self.lock(), |state| state.is_idle());
         let mut state = state.unwrap_or_else(PoisonError::into_inner);
         let (save, bytes) = state.waiting.pop_front()?;
-        state.in_hand = Some((save.id, bytes));
+        state.writing_bytes = Some((save.id, bytes));
         state.writing = Some((save.root, save.content.clone()));
         Some(save)
     }
@@ -70,18 +72,23 @@ impl Queue {
     /// The memory that each sequence holds until it is written.
     pub fn unwritten(&self) -> Vec<(SequenceId, u64)> {
         let state = self.lock();
-        state.waiting.iter().map(|(save, bytes)| (save.id, *bytes)).chain(state.in_hand).collect()
+        state
+            .waiting
+            .iter()
+            .map(|(save, bytes)| (save.id, *bytes))
+            .chain(state.writing_bytes)
+            .collect()
     }
 
-    /// Waits at most this long for the writer to finish one, if it has any.
-    pub fn wait_for_a_write(&self, most: Duration) {
+    /// Waits until one pending write ends, for at most `timeout`.
+    pub fn wait_for_a_write(&self, timeout: Duration) {
         let state = self.lock();
-        if state.in_hand.is_some() || !state.waiting.is_empty() {
-            drop(self.changed.wait_timeout(state, most));
+        if state.writing_bytes.is_some() || !state.waiting.is_empty() {
+            drop(self.changed.wait_timeout(state, timeout));
         }
     }
 
-    /// Waits until nothing is unwritten that would be of use to `lookup`.
+    /// Waits until every queued sequence that could serve `lookup` has been written.
     pub fn wait_for(&self, lookup: &Lookup) {
         let is_behind = |state: &mut State| {
             let waiting = state.waiting.iter().map(|(save, _)| (&save.root, &save.content));
@@ -94,7 +101,7 @@ impl Queue {
         drop(self.changed.wait_while(self.lock(), is_behind));
     }
 
-    /// Drops what waits to be written for `owner`.
+    /// Drops the queued sequences of `owner`.
     pub fn discard(&self, owner: &Owner) {
         self.lock().waiting.retain(|(save, _)| !owner.owns(&save.root));
         self.changed.notify_all();

@@ -1,43 +1,48 @@
-//! Finds the longest stored prefix of a prompt, and reads its state.
+//! Finds the longest stored prefix of a prompt, and loads its state.
 
 use std::io::{self, Read};
 
 use mlx_rs::Array;
 
-use super::entry::{Checkpoint, Part};
+use super::entry::{Snapshot, StateFile};
 use super::file::damaged;
 use super::folder::Folder;
-use super::index::{Index, Stored};
+use super::index::{Index, StoredEntry};
 use super::listing::Names;
 use crate::Digest;
 use crate::cache::{Content, LayerShape, RawLayers, RawSnapshot, RawState, TensorShape};
 
-/// Fewer tokens are read by the model about as soon as a file is opened.
+/// The model prefills fewer tokens than this about as fast as a file is opened.
 const MIN_TOKENS: usize = 12;
-/// About how many tokens come from the disk in the time that the model takes for one.
+/// Roughly how many tokens load from the disk in the time that the model takes to prefill one.
 const DISK_SPEEDUP: usize = 32;
 
-/// Whether to read `len` tokens from the disk, if the first `known` of them are in memory.
+/// Whether to load the state of `len` tokens from the disk, if the first `known` are in memory.
 pub(crate) fn is_worth_reading(len: usize, known: usize) -> bool {
     len.saturating_sub(known) >= MIN_TOKENS.max(len / DISK_SPEEDUP)
 }
 
+/// A search for the longest stored prefix of a prompt.
 pub(crate) struct Lookup {
     pub root: Digest,
     pub weights: Option<Digest>,
     pub content: Content,
-    /// The most tokens that are wanted, and how many are in memory.
+    /// The most tokens to restore.
     pub limit: usize,
+    /// How many of the tokens the prefix cache in memory has.
     pub known: usize,
-    /// The tokens to allocate for, so that the engine need not copy the state to go on.
+    /// The number of tokens to allocate for, so that the engine can append without copying the
+    /// state.
     pub capacity: usize,
 }
 
+/// The result of a [`Lookup`].
 #[derive(Default)]
 pub(crate) struct Found {
-    /// The most tokens that any entry shares with the prompt, even if it cannot go back there.
+    /// The longest prefix that any entry shares with the prompt, even if its state cannot be
+    /// restored there.
     pub shared: usize,
-    /// The state after this many tokens.
+    /// The number of restored tokens, and their state.
     pub state: Option<(usize, RawState)>,
 }
 
@@ -46,28 +51,29 @@ impl Lookup {
         index.folder.catch_up();
         let mut entries = index.entries(&self.root);
         entries.retain(|stored| stored.entry.is_of(self.weights));
-        let shared = |stored: &Stored| stored.entry.content.shared_len(&self.content, self.limit);
+        let shared =
+            |stored: &StoredEntry| stored.entry.content.shared_len(&self.content, self.limit);
         let mut entries = Vec::from_iter(entries.iter().map(|stored| (stored, shared(stored))));
         let shared = entries.iter().map(|(_, shared)| *shared).max().unwrap_or(0);
         entries.retain(|&(_, shared)| is_worth_reading(shared, self.known));
         let mut unreadable = Names::new();
         loop {
-            let is_there = |name: &str| {
+            let exists = |name: &str| {
                 !unreadable.contains(name) && index.folder.listing().get(name).is_some()
             };
             let offers = entries.iter().map(|&(stored, shared)| {
-                (stored.entry.restorable(&stored.parts, is_there, shared), stored)
+                (stored.entry.restorable(&stored.files, exists, shared), stored)
             });
             let best = offers.max_by_key(|((len, _), _)| *len);
-            let Some(((len, checkpoint), stored)) =
+            let Some(((len, snapshot), stored)) =
                 best.filter(|((len, _), _)| is_worth_reading(*len, self.known))
             else {
                 return Found { shared, state: None };
             };
-            if let Ok(state) = read_state(&index.folder, stored, len, self.capacity, checkpoint) {
+            if let Ok(state) = load_state(&index.folder, stored, len, self.capacity, snapshot) {
                 return Found { shared, state: Some((len, state)) };
             }
-            if !weed_out(&index.folder, stored, &mut unreadable) {
+            if !find_unreadable(&index.folder, stored, &mut unreadable) {
                 return Found { shared, state: None };
             }
         }
@@ -75,56 +81,56 @@ impl Lookup {
 }
 
 /// Adds every file of `stored` that cannot be read to `unreadable`, and says whether one was new.
-fn weed_out(folder: &Folder, stored: &Stored, unreadable: &mut Names) -> bool {
+fn find_unreadable(folder: &Folder, stored: &StoredEntry, unreadable: &mut Names) -> bool {
     let count = unreadable.len();
-    for part in stored.parts.all() {
-        if !unreadable.contains(&part.name)
-            && let Err(error) = folder.read(&part.name, part.bytes, |_| Ok(()))
+    for file in stored.files.all() {
+        if !unreadable.contains(&file.name)
+            && let Err(error) = folder.read(&file.name, file.bytes, |_| Ok(()))
         {
-            folder.discard(&part.name, &error);
-            unreadable.insert(part.name.clone());
+            folder.discard(&file.name, &error);
+            unreadable.insert(file.name.clone());
         }
     }
     unreadable.len() > count
 }
 
-fn read_state(
+fn load_state(
     folder: &Folder,
-    stored: &Stored,
+    stored: &StoredEntry,
     len: usize,
     capacity: usize,
-    checkpoint: Option<usize>,
+    snapshot: Option<usize>,
 ) -> io::Result<RawState> {
-    let blocks = &stored.parts.blocks;
+    let blocks = &stored.files.blocks;
     let blocks = &blocks[..blocks.partition_point(|block| block.positions.start < len)];
     let mut used = Vec::from_iter(blocks);
-    used.extend(checkpoint.map(|index| &stored.parts.checkpoints[index]));
-    // Before any memory is allocated on the entry's word.
-    used.iter().try_for_each(|part| check_size(folder, part))?;
-    folder.touch([stored.name.as_str()].into_iter().chain(used.iter().map(|part| &*part.name)));
+    used.extend(snapshot.map(|index| &stored.files.snapshots[index]));
+    // Checks the sizes that the entry claims before allocating any memory for them.
+    used.iter().try_for_each(|file| check_size(folder, file))?;
+    folder.touch([stored.name.as_str()].into_iter().chain(used.iter().map(|file| &*file.name)));
 
-    let history = read_history(folder, stored, blocks, len, capacity.max(len))?;
-    let checkpoint = checkpoint.map(|index| {
-        read_checkpoint(folder, &stored.entry.checkpoints[index], &stored.parts.checkpoints[index])
+    let kv = load_kv(folder, stored, blocks, len, capacity.max(len))?;
+    let snapshot = snapshot.map(|index| {
+        load_snapshot(folder, &stored.entry.snapshots[index], &stored.files.snapshots[index])
     });
-    Ok(RawState { kv: history, snapshots: Vec::from_iter(checkpoint.transpose()?) })
+    Ok(RawState { kv, snapshots: Vec::from_iter(snapshot.transpose()?) })
 }
 
-fn read_history(
+fn load_kv(
     folder: &Folder,
-    stored: &Stored,
-    blocks: &[Part],
+    stored: &StoredEntry,
+    blocks: &[StateFile],
     len: usize,
     capacity: usize,
 ) -> io::Result<RawLayers> {
     let entry = &stored.entry;
-    if !entry.history.iter().all(|layer| layer.is_possible(capacity, capacity)) {
+    if !entry.kv_layers.iter().all(|layer| layer.is_possible(capacity, capacity)) {
         return Err(io::ErrorKind::OutOfMemory.into());
     }
     let wholes = entry.slices(&(0..capacity));
     let mut buffers = Vec::from_iter(wholes.iter().map(|all| vec![0; all.heads * all.bytes.end]));
     for block in blocks {
-        // The last block may go on beyond `len`.
+        // The last block may extend beyond `len`.
         let wanted = entry.slices(&(block.positions.start..block.positions.end.min(len)));
         let slices = entry.slices(&block.positions).into_iter().zip(wanted);
         folder.read(&block.name, block.bytes, |payload| {
@@ -145,19 +151,19 @@ fn read_history(
         tensors.map(|(tensor, bytes)| array(&tensor, &bytes)).collect()
     };
     Ok(RawLayers {
-        arrays: entry.history.iter().map(layer).collect(),
-        shapes: entry.history.clone(),
+        arrays: entry.kv_layers.iter().map(layer).collect(),
+        shapes: entry.kv_layers.clone(),
     })
 }
 
-fn read_checkpoint(
+fn load_snapshot(
     folder: &Folder,
-    checkpoint: &Checkpoint,
-    part: &Part,
+    snapshot: &Snapshot,
+    file: &StateFile,
 ) -> io::Result<RawSnapshot> {
-    let Checkpoint { earliest, len, ref layers } = *checkpoint;
+    let Snapshot { earliest, len, ref layers } = *snapshot;
     let mut bytes = Vec::new();
-    let arrays = folder.read(&part.name, part.bytes, |payload| {
+    let arrays = folder.read(&file.name, file.bytes, |payload| {
         let mut next = |tensor: &TensorShape| {
             bytes.resize(tensor.bytes() as usize, 0);
             payload.read_exact(&mut bytes).map(|()| array(tensor, &bytes))
@@ -167,13 +173,13 @@ fn read_checkpoint(
     Ok(RawSnapshot { earliest, len, layers: RawLayers { shapes: layers.clone(), arrays } })
 }
 
-/// This only allocates and copies, which any thread may do.
+/// Making an array only allocates and copies, so any thread may do it.
 fn array(tensor: &TensorShape, bytes: &[u8]) -> Array {
     Array::from_slice(bytes, &tensor.byte_dims())
 }
 
-fn check_size(folder: &Folder, part: &Part) -> io::Result<()> {
-    if folder.look_at(&part.name).is_some_and(|file| file.bytes == part.bytes) {
+fn check_size(folder: &Folder, file: &StateFile) -> io::Result<()> {
+    if folder.stat(&file.name).is_some_and(|stamp| stamp.bytes == file.bytes) {
         return Ok(());
     }
     Err(damaged("it has the wrong size"))

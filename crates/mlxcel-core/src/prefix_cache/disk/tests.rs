@@ -8,10 +8,11 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::entry::{Entry, to_json};
+use super::entry::Entry;
 use super::file;
+use super::file::to_json;
 use super::folder::{Folder, STATE};
-use super::index::{Index, Stored};
+use super::index::{Index, StoredEntry};
 use super::listing::Names;
 use super::queue::Queue;
 use super::{Lookup, Save};
@@ -32,10 +33,10 @@ fn payload_of(file: &[u8], name: &str) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// It has a layer of every kind, an image, and more than one block.
+/// An entry with a layer of every kind, an image, and more than one block.
 fn described_entry() -> Value {
     let tensor = |element: &str, dims: &[i32]| json!({"element": element, "dims": dims});
-    let history = |pattern: Value, start: i32| {
+    let kv = |pattern: Value, start: i32| {
         let token = [tensor("U32", &[1, 2, 1, 3]), tensor("F16", &[1, 2, 1, 1])];
         json!({"History": {"pattern": pattern, "start": start, "token": token}})
     };
@@ -45,9 +46,9 @@ fn described_entry() -> Value {
     let image = json!({
         "digest": ROOT, "positions": {"start": 3, "end": 9}, "bidirectional": true, "grid": [1, 2, 3],
     });
-    let windows = [history(json!({"Window": 8}), 250), history(json!({"Chunk": 16}), 256)];
+    let windows = [kv(json!({"Window": 8}), 250), kv(json!({"Chunk": 16}), 256)];
     json!({
-        "history": [history(json!("Causal"), 0), history(json!("AfterFirst"), 1)],
+        "history": [kv(json!("Causal"), 0), kv(json!("AfterFirst"), 1)],
         "checkpoints": [{
             "earliest": 278, "len": 280,
             "layers": ["Empty", "Empty", windows[0], windows[1], recurrent],
@@ -68,16 +69,16 @@ fn numbers(value: &mut Value) -> Vec<&mut Value> {
     }
 }
 
-/// Stores an entry with checksums that are right, and returns how many tokens it restores.
+/// Stores an entry with correct checksums, and returns how many tokens it restores.
 fn restore(description: &Value) -> Option<usize> {
     let entry = Entry::parse(description.to_string().as_bytes()).ok()?;
     let content = entry.content.clone();
-    let stored = Stored::new(&ROOT, entry);
+    let stored = StoredEntry::new(&ROOT, entry);
     let folder = TempDir::new().unwrap();
     let index = Index::new(Folder::open(folder.path(), u64::MAX).unwrap());
-    for part in stored.parts.all() {
-        let payload = vec![0; (part.bytes - file::OVERHEAD).min(1 << 20) as usize];
-        index.folder.write(&part.name, &[&payload]).unwrap();
+    for file in stored.files.all() {
+        let payload = vec![0; (file.bytes - file::OVERHEAD).min(1 << 20) as usize];
+        index.folder.write(&file.name, &[&payload]).unwrap();
     }
     index.folder.write(&stored.name, &[&to_json(&stored.entry)]).unwrap();
 
@@ -89,7 +90,7 @@ fn restore(description: &Value) -> Option<usize> {
 }
 
 #[test]
-fn an_entry_restores_as_far_as_its_checkpoint() {
+fn an_entry_restores_as_far_as_its_snapshot() {
     assert_eq!(restore(&described_entry()), Some(280));
 }
 
@@ -181,8 +182,8 @@ fn a_disk_that_falls_behind_loses_the_oldest_that_wait() {
     let queue = Queue::default();
     let push = |history_len: usize, bytes: i32| {
         let arrays = vec![vec![mlx_rs::Array::from_slice(&vec![0_u8; bytes as usize], &[bytes])]];
-        let history = RawLayers { arrays, shapes: Vec::new() };
-        let state = RawState { kv: history, snapshots: Vec::new() };
+        let kv_layers = RawLayers { arrays, shapes: Vec::new() };
+        let state = RawState { kv: kv_layers, snapshots: Vec::new() };
         queue.push(
             Save {
                 id: SequenceId::default(),

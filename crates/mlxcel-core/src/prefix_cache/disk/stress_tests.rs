@@ -26,7 +26,7 @@ fn save(number: u32, len: usize) -> Save {
     let token = json!({"element": "F32", "dims": [1, 1, 1, TOKEN_BYTES / 4]});
     let shape = json!({"History": {"pattern": "Causal", "start": 0, "token": [token]}});
     let bytes = vec![0_u8; len * TOKEN_BYTES];
-    let history = RawLayers {
+    let kv = RawLayers {
         shapes: vec![serde_json::from_value(shape).unwrap()],
         arrays: vec![vec![Array::from_slice(&bytes, &[bytes.len() as i32])]],
     };
@@ -37,7 +37,7 @@ fn save(number: u32, len: usize) -> Save {
         content: content(number, len),
         history_len: len,
         pins: Vec::new(),
-        state: RawState { kv: history, snapshots: Vec::new() },
+        state: RawState { kv, snapshots: Vec::new() },
     }
 }
 
@@ -118,7 +118,7 @@ fn the_folder_is_listed_ever_less_often_as_two_writers_fill_it() {
     // With a listing for every prompt, it would be a million.
     assert!(listed_files < 200_000, "{listed_files}");
     for index in &indexes {
-        index.folder.settle();
+        index.folder.enforce_limits();
         assert_eq!([998, 999].map(|number| restored(index, number, 20)), [20, 20]);
     }
 }
@@ -132,7 +132,7 @@ fn several_writers_pass_the_limit_by_little_and_not_for_long() {
         save(number, 20).run(&indexes[number as usize % 3]).unwrap();
         assert!(number % 20 > 0 || sizes(folder.path()).sum::<u64>() <= LIMIT + LIMIT / 7);
     }
-    indexes[0].folder.settle();
+    indexes[0].folder.enforce_limits();
     assert!((LIMIT * 3 / 4..=LIMIT).contains(&sizes(folder.path()).sum()));
 }
 
