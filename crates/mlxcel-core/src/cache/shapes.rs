@@ -12,7 +12,7 @@ pub(crate) enum LayerShape {
     Empty,
     /// It has an entry for each position from `start` on. `token` is one of them, `[1, H, 1, D]`
     /// in each buffer.
-    #[serde(rename = "KvCache")]
+    #[serde(rename = "History")]
     Kv {
         pattern: AttentionPattern,
         start: i32,

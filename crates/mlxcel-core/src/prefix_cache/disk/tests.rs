@@ -44,7 +44,7 @@ fn described_entry() -> Value {
         "len": 278, "arrays": [tensor("F32", &[1, 3, 4])], "replay": [tensor("Bf16", &[1, 2, 4])],
     }});
     let image = json!({
-        "digest": ROOT, "positions": {"start": 3, "end": 9}, "bidirectional": true, "grid": [1, 2, 3],
+        "digest": ROOT, "positions": {"start": 3, "end": 9}, "both_ways": true, "grid": [1, 2, 3],
     });
     let windows = [kv(json!({"Window": 8}), 250), kv(json!({"Chunk": 16}), 256)];
     json!({
