@@ -28,7 +28,6 @@ fn build() -> Result<()> {
     println!("cargo::rustc-link-lib=dylib=mlx");
     println!("cargo::metadata=lib={}", lib.display());
     println!("cargo::metadata=include={}", include.display());
-    println!("cargo::metadata=extensions=1");
     println!("cargo::metadata=wrapper={}", source.display());
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Apple's builds of MLX, and which of them a target gets.
 
-/// mlx-rs 0.33 is made for 0.32.2; `prelude.h` bridges the difference.
+/// The version of MLX. mlx-rs 0.33 is made for 0.32.2, and `prelude.h` bridges the difference.
 #[cfg_attr(test, allow(dead_code))]
 pub const VERSION: &str = "0.32.5";
 

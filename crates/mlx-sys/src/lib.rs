@@ -1,7 +1,7 @@
 //! Raw bindings to mlx-c, linked against Apple's published MLX build.
 //!
 //! This crate stands in for the published `mlx-sys` and offers the same items. The few that it
-//! adds start with `mlxcel_`; the crates of this workspace use them under `cfg(mlx_extensions)`.
+//! adds start with `mlxcel_`. `mlxcel-core` needs those, so a dependent must patch this crate in.
 
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 

@@ -1,4 +1,4 @@
-//! The products in each format, and attention, with each kind of vector that this processor has.
+//! The matmul in each format, and attention, with each kind of vector that this processor has.
 
 #[cfg(target_arch = "x86_64")]
 mod on_x86;

@@ -1,4 +1,5 @@
-//! Two-dimensional convolutions that do little work for each output: depthwise ones, and a stem's.
+//! Two-dimensional convolutions that do little work for each output: depthwise ones, and the first
+//! convolution of a vision tower.
 
 use mlx_rs::Array;
 
@@ -31,7 +32,7 @@ fn kernel(&(cpu, stride): &(Cpu, usize), inputs: &[Buffer], outputs: &mut [&mut 
         (height.div_ceil(stride), width.div_ceil(stride), size * size * read);
     let by_tap: Vec<f32> =
         (0..taps).flat_map(|tap| weight[tap..].iter().step_by(taps).copied()).collect();
-    // With a copy of each channel for every output that reads it, the two line up.
+    // Each input channel is repeated for every output that uses it, so inputs and outputs line up.
     let (x, channels) = match count / channels {
         copies @ 2.. if read < channels => {
             (x.iter().flat_map(|&x| std::iter::repeat_n(x, copies)).collect(), count)

@@ -1,7 +1,7 @@
-//! Which weights will be read next, so that a thread with nothing to do can fetch them.
+//! Predicts which weights are multiplied next, so that an idle thread can prefetch them.
 //!
-//! Decoding multiplies the same matrices in the same order at every step, and between two products
-//! memory would stand idle. Addresses here are only ever prefetched, so a stale one does no harm.
+//! Decoding multiplies the same matrices in the same order at every step, and between two matmuls
+//! the memory bus would be idle. Addresses here are only ever prefetched, so a stale one does no harm.
 
 use std::cell::Cell;
 use std::ptr;
@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::read_ahead::{CACHE_LINE, ReadAhead};
 
-/// What a thread fetches between two looks for work.
+/// The cache lines that a thread prefetches between two checks for work.
 const LINES_AT_ONCE: usize = 16;
-/// What it fetches in all, which stays in its second cache.
+/// The most that a thread prefetches of one matrix, so that it all stays in the L2 cache.
 const MOST_BYTES: usize = 512 << 10;
 
 static NEXT: Span = Span { start: AtomicUsize::new(0), len: AtomicUsize::new(0) };
@@ -41,7 +41,7 @@ impl Span {
 pub(crate) struct Successor(Arc<Span>);
 
 impl Successor {
-    /// Notes that its matrix, which is these `weights`, is being multiplied.
+    /// Records that `weights`, the matrix that this belongs to, is being multiplied now.
     pub fn announce(&self, weights: &[u8]) {
         if let Some(last) = LAST.replace(Some(self.clone())) {
             last.0.set([weights.as_ptr().addr(), weights.len()]);
@@ -67,7 +67,7 @@ impl Fetcher {
         }
     }
 
-    /// Fetches a little, unless all is done.
+    /// Prefetches a few lines. False if there were none left.
     pub fn advance(&mut self) -> bool {
         if self.next >= self.end {
             return false;

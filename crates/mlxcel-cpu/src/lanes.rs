@@ -13,7 +13,7 @@ pub struct Cpu {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Vectors {
     Avx2,
-    /// AVX2 with VNNI's product of bytes.
+    /// AVX2 with VNNI's dot product of bytes.
     AvxVnni,
     Avx512,
     Avx512Vnni,
@@ -90,7 +90,7 @@ impl Scalar {
         }
     }
 
-    /// What [`Lanes::load_as`] leaves to its caller, who has a factor to fold it into. E4M3 is read as
+    /// The factor that [`Lanes::load_as`] leaves out, for its caller to fold into a scale. E4M3 is read as
     /// an `f16`, whose exponent has a larger bias.
     #[inline(always)]
     pub const fn gain(self) -> f32 {
@@ -177,7 +177,7 @@ macro_rules! enabled {
     };
 }
 
-/// All that AVX2 does alike with and without VNNI.
+/// The AVX2 operations that do not depend on VNNI.
 macro_rules! avx2 {
     () => {
         const COUNT: usize = 8;
@@ -227,7 +227,7 @@ macro_rules! avx2 {
     };
 }
 
-/// The same for AVX-512.
+/// The AVX-512 operations that do not depend on VNNI.
 macro_rules! avx512 {
     () => {
         const COUNT: usize = 16;
@@ -278,7 +278,7 @@ macro_rules! avx512 {
     };
 }
 
-/// The product of bytes without VNNI. With codes of up to 4 bits, a lane is two wrapping 16-bit
+/// The dot product of bytes without VNNI. With codes of up to 4 bits, a lane is two wrapping 16-bit
 /// sums, each of which must end within its range. That saves an instruction in three.
 macro_rules! dot_in_pairs {
     ($add_halves:ident, $add_words:ident, $multiply_bytes:ident, $multiply_halves:ident) => {

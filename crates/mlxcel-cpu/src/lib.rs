@@ -6,7 +6,6 @@
 //! This crate is a part of `mlxcel-core`, and makes no promise to other callers.
 
 #![cfg(target_arch = "x86_64")]
-#![doc(hidden)]
 
 mod activation;
 mod attention;
@@ -16,11 +15,11 @@ mod delta;
 mod forecast;
 mod lanes;
 mod math;
+mod matmul;
 mod norm;
 mod packed;
 mod pool;
 mod primitive;
-mod product;
 mod read_ahead;
 mod rope;
 mod state_space;
@@ -31,7 +30,7 @@ pub use activation::function::Activation;
 pub use attention::Visible;
 pub use delta::DeltaLayer;
 pub use lanes::Cpu;
+pub use matmul::{Before, LowRank, Mode, Operands, Packing, Tiled, Weight};
 pub use pool::{set_threads, threads};
-pub use product::{Before, LowRank, Mode, Operands, Packing, Tiled, Weight};
 
 use mlx_rs::error::Result;

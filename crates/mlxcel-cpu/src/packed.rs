@@ -1,4 +1,4 @@
-//! Reads quantised keys and values as they are stored.
+//! Unpacks a quantised KV cache as attention goes through it.
 
 #![allow(unsafe_code)]
 

@@ -48,8 +48,8 @@ struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
 }
 
-/// Neighbouring tasks that one thread starts on, so that what it reads ahead is its own. Each has a
-/// pair of cache lines to itself.
+/// Neighbouring tasks that one thread starts on, so that the thread uses what it prefetches. Each
+/// share has a pair of cache lines to itself.
 #[repr(align(128))]
 struct Share {
     next: AtomicUsize,
@@ -80,7 +80,7 @@ impl<'a> Job<'a> {
     }
 }
 
-/// Calls `work` once with each number below `tasks`, and returns when all calls have.
+/// Calls `work` once with each number below `tasks`, and waits for all the calls.
 pub(crate) fn for_each(tasks: usize, work: impl Fn(usize) + Sync) {
     let wanted = threads().min(tasks).saturating_sub(1);
     // If another model has the helpers, the cores are busy anyway.
@@ -166,7 +166,7 @@ pub(crate) fn for_each_row(
     for_each_costly_row(output, width, width, work);
 }
 
-/// The same, for rows that each take as long as `cost` values of an element-wise kernel.
+/// Like [`for_each_row`], for rows that each take as long as `cost` values of an element-wise kernel.
 #[inline]
 pub(crate) fn for_each_costly_row<T: Send>(
     output: &mut [T],
@@ -184,7 +184,7 @@ pub(crate) fn for_each_costly_row<T: Send>(
     });
 }
 
-/// An output that several tasks write separate parts of.
+/// An output of which several tasks write separate parts.
 pub(crate) struct SharedOutput<'a, T> {
     start: *mut T,
     len: usize,

@@ -12,7 +12,7 @@ use mlx_sys::mlx_array;
 use crate::buffer::{Buffer, MAX_RANK};
 use crate::{Cpu, Result};
 
-/// A kernel: settings, inputs, outputs. The pointer is `unsafe` only because the function enables
+/// A kernel, which takes its parameters, its inputs and its outputs. The pointer is `unsafe` only because the function enables
 /// the target features that [`Cpu`] vouches for.
 pub(crate) type Kernel<S> = unsafe fn(&S, &[Buffer], &mut [&mut [f32]]);
 
@@ -44,11 +44,11 @@ impl Cpu {
         self,
         name: &'static CStr,
         kernel: Kernel<S>,
-        settings: S,
+        params: S,
         inputs: &[&Array],
         shape: &[i32],
     ) -> Result<Array> {
-        let [output] = self.launch_many(name, kernel, settings, inputs, [shape])?;
+        let [output] = self.launch_many(name, kernel, params, inputs, [shape])?;
         match inputs[0].dtype() {
             Dtype::Float32 => Ok(output),
             dtype => output.as_dtype(dtype),
@@ -60,7 +60,7 @@ impl Cpu {
         self,
         name: &'static CStr,
         kernel: Kernel<S>,
-        settings: S,
+        params: S,
         inputs: &[&Array],
         shapes: [&[i32]; N],
     ) -> Result<[Array; N]> {
@@ -71,7 +71,7 @@ impl Cpu {
         let handles: Vec<mlx_array> = inputs.iter().map(|input| input.as_ptr()).collect();
         let shapes = shapes.map(|shape| OutputShape { dims: shape.as_ptr(), rank: shape.len() });
         let mut outputs = [mlx_array { ctx: ptr::null_mut() }; N];
-        let closure = Box::into_raw(Box::new((kernel, settings)));
+        let closure = Box::into_raw(Box::new((kernel, params)));
         // SAFETY: each pointer is valid for its count, and `run::<S>` and `release::<S>` expect
         // the type that `closure` points to.
         let launched = unsafe {
@@ -121,13 +121,13 @@ unsafe extern "C" fn run<S>(
     // SAFETY: by the contract above. Outputs are fresh, contiguous `f32` allocations that nothing
     // reads before this task ends, and a `Cpu` was needed to launch the kernel.
     unsafe {
-        let (kernel, settings) = &*closure.cast::<(Kernel<S>, S)>();
+        let (kernel, params) = &*closure.cast::<(Kernel<S>, S)>();
         let (inputs, outputs) = slice::from_raw_parts(buffers, inputs + outputs).split_at(inputs);
         let mut outputs: Vec<&mut [f32]> = outputs
             .iter()
             .map(|output| slice::from_raw_parts_mut(output.address().cast(), output.len()))
             .collect();
-        kernel(settings, inputs, &mut outputs);
+        kernel(params, inputs, &mut outputs);
     }
 }
 

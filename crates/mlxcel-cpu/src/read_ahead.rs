@@ -6,7 +6,7 @@ use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
 pub(crate) const CACHE_LINE: usize = 64;
 
-/// Asks for bytes that will be wanted soon. The processor's own prefetch stops at each page, and
+/// Prefetches bytes that will be needed soon. The processor's own prefetch stops at each page, and
 /// asking for many lines at once stalls it, so the requests are spread evenly among the arithmetic.
 #[derive(Clone, Copy)]
 pub(crate) struct ReadAhead {
@@ -30,6 +30,7 @@ impl ReadAhead {
     }
 }
 
+/// Prefetches one line into the L1 cache.
 #[inline(always)]
 pub(crate) fn bring_nearest(address: *const u8) {
     // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.

@@ -8,7 +8,7 @@ use crate::buffer::Buffer;
 use crate::primitive::{are_floats, require};
 use crate::{Cpu, Result, pool};
 
-struct Settings {
+struct RopeParams {
     frequencies: Arc<[f32]>,
     interleaved: bool,
     positions: Arc<[i32]>,
@@ -31,7 +31,7 @@ impl Cpu {
         self.launch(
             c"Rope",
             kernel,
-            Settings { frequencies, interleaved, positions },
+            RopeParams { frequencies, interleaved, positions },
             &[x],
             x.shape(),
         )
@@ -55,15 +55,15 @@ impl Cpu {
             && (1..=width as usize / 2).contains(&frequencies.len());
         require(c"RotatedHeads", fits, &[x])?;
         let [queries, keys] = [heads, kv_heads].map(|heads| [batch, heads, length, width]);
-        let settings = (Settings { frequencies, interleaved, positions }, width as usize);
-        self.launch_many(c"RotatedHeads", heads_kernel, settings, &[x], [&queries, &keys, &keys])
+        let params = (RopeParams { frequencies, interleaved, positions }, width as usize);
+        self.launch_many(c"RotatedHeads", heads_kernel, params, &[x], [&queries, &keys, &keys])
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn kernel(params: &RopeParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let (x, [_, _, length, width]) = (inputs[0].rows(), inputs[0].dims());
-    let turns = Turns::new(settings);
+    let turns = Turns::new(params);
     pool::for_each_row(outputs[0], width, |row, out| {
         out.copy_from_slice(x.row(row));
         turns.apply(row % length, out);
@@ -71,9 +71,9 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn heads_kernel(settings: &(Settings, usize), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn heads_kernel(params: &(RopeParams, usize), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let (x, [batch, length, _]) = (inputs[0].rows(), inputs[0].dims());
-    let (turns, width) = (Turns::new(&settings.0), settings.1);
+    let (turns, width) = (Turns::new(&params.0), params.1);
     let mut first_head = 0;
     for (output, is_rotated) in outputs.iter_mut().zip([true, true, false]) {
         let heads = output.len() / (batch * length * width);
@@ -97,7 +97,7 @@ struct Turns {
 }
 
 impl Turns {
-    fn new(Settings { frequencies, interleaved, positions }: &Settings) -> Self {
+    fn new(RopeParams { frequencies, interleaved, positions }: &RopeParams) -> Self {
         let pairs = frequencies.len();
         let mut table = vec![0.0; positions.len() * 2 * pairs];
         pool::for_each_row(&mut table, 2 * pairs, |token, turn| {

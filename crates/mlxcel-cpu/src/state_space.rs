@@ -79,15 +79,15 @@ fn scan(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     pool::for_each(batch * tasks_per_sequence, |task| {
         let (sequence, first) =
             (task / tasks_per_sequence, task % tasks_per_sequence * heads_per_task);
-        let own = first..heads.min(first + heads_per_task);
-        let span = (sequence * heads + own.start) * width * size
-            ..(sequence * heads + own.end) * width * size;
+        let task_heads = first..heads.min(first + heads_per_task);
+        let span = (sequence * heads + task_heads.start) * width * size
+            ..(sequence * heads + task_heads.end) * width * size;
         // SAFETY: each sequence and head belongs to one task.
         let state = unsafe { state.part(span.clone()) };
         state.copy_from_slice(&initial[span]);
         let mut decay = vec![0.0; size];
         for step in sequence * length..(sequence + 1) * length {
-            for (head, state) in own.clone().zip(state.chunks_exact_mut(width * size)) {
+            for (head, state) in task_heads.clone().zip(state.chunks_exact_mut(width * size)) {
                 let (at, group) =
                     (step * heads + head, (step * groups + head / (heads / groups)) * size);
                 let (dt, b, c) = (dt[at], &b[group..][..size], &c[group..][..size]);

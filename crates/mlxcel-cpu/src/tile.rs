@@ -1,4 +1,4 @@
-//! The register tile under every many-row product, and the packing that feeds it.
+//! The register tile under every matmul with many rows, and the packing that feeds it.
 
 #![allow(unsafe_code)]
 
@@ -34,7 +34,7 @@ impl<'a, T> Strided<'a, T> {
         Self { values, stride }
     }
 
-    /// The same rows from `row` and `column` on.
+    /// A view that starts at `row` and `column`.
     pub fn from(&self, row: usize, column: usize) -> Self {
         Self::new(&self.values[row * self.stride + column..], self.stride)
     }
@@ -43,7 +43,7 @@ impl<'a, T> Strided<'a, T> {
         self.values.len() >= (rows - 1) * self.stride + columns
     }
 
-    /// Asks for `[rows, columns]` to be brought near, whether or not they exist.
+    /// Prefetches `[rows, columns]`, whether or not they exist.
     #[inline(always)]
     pub fn prefetch(&self, first_row: usize, first_column: usize, rows: usize, columns: usize) {
         for row in first_row..first_row + rows {
@@ -56,18 +56,18 @@ impl<'a, T> Strided<'a, T> {
     }
 }
 
-/// What a product will be followed by.
+/// What to prefetch during a matmul.
 #[derive(Clone, Copy)]
 pub(crate) enum Ahead<'a> {
     Nothing,
-    /// The first [`ROWS_AHEAD`] of these rows, as deep as the product.
+    /// The first [`ROWS_AHEAD`] of these rows, as deep as the matmul.
     Rows(Strided<'a>),
     /// As many values from here on as `b` has, which need not exist. Only few rows wait for memory.
     Stream(*const f32),
 }
 
 /// `c += a · b`, where `a` is `[rows, depth]` at [`STRIDE`], `b` is `[depth, COLUMNS]` and `c` is
-/// `[rows, COLUMNS]`. Meanwhile it asks for what is `ahead`.
+/// `[rows, COLUMNS]`. Meanwhile it prefetches what is `ahead`.
 #[inline(never)]
 pub(crate) fn accumulate(
     cpu: Cpu,
@@ -264,7 +264,7 @@ impl<T: Word> Scratch<T> {
     }
 }
 
-/// Adding zero keeps this from becoming the library's copy, which waits for its stores to finish.
+/// Copies floats. Adding zero keeps the compiler from calling `memcpy`, which waits for its stores.
 #[inline(always)]
 pub(crate) fn copy(out: &mut [f32], from: &[f32]) {
     out.iter_mut().zip(from).for_each(|(out, from)| *out = from + 0.0);

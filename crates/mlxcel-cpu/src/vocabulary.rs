@@ -31,7 +31,7 @@ impl Cpu {
         self.launch_many(c"Max", max, (), &[x], [&shape]).map(|[largest]| largest)
     }
 
-    /// For each row of `logprobs`, `[R, V]`, the least that its `(top_k, top_p)` keeps: `[R, 1]`.
+    /// For each row of `logprobs`, `[R, V]`, the lowest value that its `(top_k, top_p)` keeps: `[R, 1]`.
     pub fn filter_floor(self, logprobs: &Array, filters: Vec<(usize, f32)>) -> Result<Array> {
         let fits = logprobs.ndim() == 2 && logprobs.dim(0) as usize == filters.len();
         require(c"FilterFloor", fits && are_floats(&[logprobs]), &[logprobs])?;
@@ -53,7 +53,7 @@ fn log_sum_exp(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let x = inputs[0].rows();
     pool::for_each_costly_row(outputs[0], 1, inputs[0].width(), |row, out| {
         let (x, mut total) = (x.row(row), 0.0);
-        // Finite even for a row that is ruled out whole, whose sum is then 0.
+        // Finite even for a row that is entirely masked, whose sum is then 0.
         let max = math::max(x).max(f32::MIN);
         // One running f32 sum would round away the unlikely tokens, which together matter.
         for block in x.chunks(256) {
@@ -79,7 +79,7 @@ fn argmax(_: &(), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     });
 }
 
-#[expect(clippy::ptr_arg, reason = "a kernel takes its settings as they were launched")]
+#[expect(clippy::ptr_arg, reason = "a kernel takes its params as they were launched")]
 fn filter_floor(filters: &Vec<(usize, f32)>, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let logprobs = inputs[0].rows();
     pool::for_each_costly_row(outputs[0], 1, inputs[0].width(), |row, out| {

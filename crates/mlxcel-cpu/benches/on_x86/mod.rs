@@ -58,7 +58,7 @@ fn matrices(cpu: Cpu, format: Format, bytes: usize) -> Result<Vec<Tiled>> {
     Ok(copies)
 }
 
-fn products(group: &mut Group, cpu: Cpu) {
+fn matmuls(group: &mut Group, cpu: Cpu) {
     let exact = [("4-bit exact", FORMATS[3].1)];
     for (name, format) in FORMATS.into_iter().chain(exact) {
         for rows in [1, 8, 256] {
@@ -129,7 +129,7 @@ pub fn main() -> Result<()> {
     for cpu in Cpu::all() {
         let vnni = if cpu.has_vnni() { "-vnni" } else { "" };
         let mut group = criterion.benchmark_group(format!("{}{vnni}", cpu.name()));
-        products(&mut group, cpu);
+        matmuls(&mut group, cpu);
         attention(&mut group, cpu);
     }
     criterion.final_summary();

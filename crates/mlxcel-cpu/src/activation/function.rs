@@ -22,7 +22,7 @@ pub enum Activation {
     ClampedSwiglu {
         /// The slope within the sigmoid.
         alpha: f32,
-        /// The most for `x`, and for the size of the factor.
+        /// The upper bound of `x`, and of the factor's magnitude.
         limit: f32,
     },
 }

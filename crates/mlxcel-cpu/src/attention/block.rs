@@ -1,7 +1,7 @@
-//! What some queries make of one block of keys, and how the blocks' results add up.
+//! The attention of some queries to one block of keys, and the merging of blocks (online softmax).
 //!
 //! Blocks start at multiples of [`KEYS_PER_BLOCK`] in the sequence, and are merged in order. So a
-//! query's result is the same bits whatever else is asked with it, and whichever thread takes a block.
+//! query's result is the same bits whatever other queries run with it, and whichever thread takes a block.
 
 use std::ops::Range;
 
@@ -87,7 +87,7 @@ pub(super) struct Queries<'a> {
     /// Scaled, as `[slices of a head, rows, STRIDE]`. Only heads wider than [`DEPTH`] need two.
     pub values: &'a [f32],
     pub visible: &'a [Range<usize>],
-    /// The sequence and the head of their keys.
+    /// The sequence and the key head that the queries attend to.
     pub head: [usize; 2],
 }
 
@@ -119,7 +119,7 @@ impl Seen<'_> {
         let (last_values, working) = working.split_at_mut(COLUMNS * KEYS_PER_BLOCK);
         let (unpacked, panels) = working.split_at_mut(widest * KEYS_PER_BLOCK);
 
-        // With few queries the wait is for memory. So the values arrive while the scores are worked
+        // With few queries, memory is the limit. So the values are prefetched while the scores are worked
         // out, and the next block's keys while the values are weighed.
         let streams = rows < 6 && matches!(self.keys, Entries::Floats(_));
         let stream = |start: *const f32, offset: usize| {
@@ -183,10 +183,10 @@ impl Seen<'_> {
                         scores.chunks_exact_mut(STRIDE).zip(records.chunks_exact_mut(record_len));
                     for (visible, (scores, record)) in visible.iter().zip(by_row) {
                         let within = |key: usize| key.saturating_sub(block.start).min(count);
-                        let own = within(visible.start)..within(visible.end);
+                        let in_block = within(visible.start)..within(visible.end);
                         record[record_len - 2..].copy_from_slice(&weigh(
                             &mut scores[..count],
-                            own,
+                            in_block,
                             self.soft_cap,
                         ));
                     }

@@ -18,7 +18,7 @@ use crate::tile::{DEPTH, ROWS, STRIDE, Scratch};
 use crate::{Cpu, Mode, Result, Weight};
 
 const QUERIES_PER_TASK: usize = 16 * ROWS;
-/// With no more queries for a head of keys, threads share out the keys instead.
+/// Up to this many queries for a key head, threads divide the keys among them, not the queries.
 const FEW_QUERIES: usize = 4 * ROWS;
 
 /// The keys that each query sees.
@@ -30,14 +30,14 @@ pub struct Visible<'a> {
     pub origin: usize,
 }
 
-struct Settings {
+struct AttentionParams {
     scale: f32,
     soft_cap: Option<f32>,
-    /// Whether the last input holds them.
+    /// Whether the last input holds attention sinks.
     has_sinks: bool,
     visible: Vec<Range<usize>>,
     origin: usize,
-    /// Bits and group size.
+    /// The bits and the group size of a quantised KV cache.
     packing: Option<(usize, usize)>,
     cpu: Cpu,
 }
@@ -78,7 +78,7 @@ impl Cpu {
                     && seen
                         .iter()
                         .flat_map(|seen| seen.packing)
-                        .all(|own| own.mode == Mode::Affine)
+                        .all(|packing| packing.mode == Mode::Affine)
                     && keys.inputs() == Some(width)
                     && values.inputs() == Some(value_width)
                     && visible.len() == length as usize
@@ -95,7 +95,7 @@ impl Cpu {
         self.launch(
             c"Attention",
             kernel,
-            Settings {
+            AttentionParams {
                 scale,
                 soft_cap,
                 has_sinks: sinks.is_some(),
@@ -112,46 +112,38 @@ impl Cpu {
 
 thread_local!(static SCRATCH: RefCell<[Scratch; 3]> = RefCell::default());
 
-/// The heads that share keys go through them together: a row is a position and one such head.
+/// The query heads that share a key head are computed together. A row is one such head at one position.
 struct Problem<'a> {
-    settings: &'a Settings,
+    params: &'a AttentionParams,
     queries: Rows<'a>,
     seen: Seen<'a>,
     sinks: Option<&'a [f32]>,
     key_heads: usize,
     sharing: usize,
-    /// For each row.
+    /// The keys that each row sees.
     visible: Vec<Range<usize>>,
     output: SharedOutput<'a, f32>,
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let [batch, heads, length, width] = inputs[0].dims();
     let [_, key_heads, key_count, _] = inputs[1].dims();
     let value_width = outputs[0].len() / (batch * heads * length);
-    let [keys, values] = [0, 1].map(|side| match settings.packing {
+    let [keys, values] = [0, 1].map(|side| match params.packing {
         None => Entries::Floats(inputs[1 + side].rows()),
         Some((bits, group)) => Entries::Packed(
             Packed::new(&inputs[1 + 3 * side..], bits, group),
             [batch, key_heads, key_count, width],
         ),
     });
-    let sinks = settings.has_sinks.then(|| inputs[inputs.len() - 1].dense_f32());
+    let sinks = params.has_sinks.then(|| inputs[inputs.len() - 1].dense_f32());
     let sharing = heads / key_heads;
-    let visible =
-        settings.visible.iter().flat_map(|keys| std::iter::repeat_n(keys.clone(), sharing));
+    let visible = params.visible.iter().flat_map(|keys| std::iter::repeat_n(keys.clone(), sharing));
     let problem = Problem {
-        settings,
+        params,
         queries: inputs[0].rows(),
-        seen: Seen {
-            keys,
-            values,
-            width,
-            value_width,
-            soft_cap: settings.soft_cap,
-            cpu: settings.cpu,
-        },
+        seen: Seen { keys, values, width, value_width, soft_cap: params.soft_cap, cpu: params.cpu },
         sinks: sinks.as_deref(),
         key_heads,
         sharing,
@@ -165,7 +157,7 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     }
 }
 
-/// Each `group` is a sequence and a head of keys.
+/// Each `group` is a sequence and a key head.
 impl Problem<'_> {
     #[target_feature(enable = "avx2,fma,f16c")]
     fn share_queries(&self, groups: usize) {
@@ -234,7 +226,7 @@ impl Problem<'_> {
         let mut blocks = Vec::new();
         let mut start = keys.start;
         while start < keys.end {
-            let room = KEYS_PER_BLOCK - (self.settings.origin + start) % KEYS_PER_BLOCK;
+            let room = KEYS_PER_BLOCK - (self.params.origin + start) % KEYS_PER_BLOCK;
             blocks.push(start..keys.end.min(start + room));
             start += room;
         }
@@ -254,9 +246,7 @@ impl Problem<'_> {
             let query = &self.queries.from(&self.index(group, row))[..width];
             for (slice, query) in query.chunks(DEPTH).enumerate() {
                 let out = &mut scaled[(slice * rows.len() + index) * STRIDE..];
-                out.iter_mut()
-                    .zip(query)
-                    .for_each(|(out, query)| *out = query * self.settings.scale);
+                out.iter_mut().zip(query).for_each(|(out, query)| *out = query * self.params.scale);
             }
         }
         let head = [group / self.key_heads, group % self.key_heads];
@@ -276,7 +266,7 @@ impl Problem<'_> {
     /// Where a row's result goes.
     fn place(&self, group: usize, row: usize) -> Range<usize> {
         let [sequence, head, position] = self.index(group, row);
-        let token = sequence * self.settings.visible.len() + position;
+        let token = sequence * self.params.visible.len() + position;
         let start = (token * self.key_heads * self.sharing + head) * self.seen.value_width;
         start..start + self.seen.value_width
     }

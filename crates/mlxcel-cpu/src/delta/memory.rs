@@ -1,4 +1,4 @@
-//! Some rows of one head's memory, which go through time by the delta rule.
+//! The delta rule on some rows of one head's recurrent state, which is called its memory here.
 
 use crate::tile::{self, COLUMNS, Strided, transpose_into};
 
@@ -17,7 +17,7 @@ pub(super) fn recall(state: &[Cells], key: &[f32]) -> Cells {
     recalled
 }
 
-/// Takes one token in. Returns what the new state recalls for its query, and for the next key.
+/// Updates the state with one token. Returns what the new state recalls for its query, and for the next key.
 #[inline(always)]
 pub(super) fn advance(
     state: &mut [Cells],
@@ -39,7 +39,7 @@ pub(super) fn advance(
     [answer, recalled]
 }
 
-/// From `[rows, size]`. The rows that follow are asked for.
+/// Loads the state from `[rows, size]`, and prefetches the rows that follow.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn load(state: &mut [Cells], rows: &[f32]) {
     let size = state.len();
@@ -48,7 +48,7 @@ pub(super) fn load(state: &mut [Cells], rows: &[f32]) {
     transpose_into(state.as_flattened_mut(), stored, rows.len() / size, size);
 }
 
-/// To `[rows, size]`.
+/// Stores the state as `[rows, size]`.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn store(state: &[Cells], rows: &mut [f32]) {
     let size = state.len();

@@ -1,6 +1,6 @@
-//! All that a gated delta layer does between its projections, as one node however long the input.
+//! Everything that a gated delta layer does between its projections, as one node however long the input.
 //!
-//! A task takes one head of keys through time, a few tokens at once, so that nothing between the
+//! A task takes one key head through time, a few tokens at once, so that nothing between the
 //! convolution and the last norm leaves the cache.
 
 #![allow(unsafe_code)]
@@ -27,7 +27,7 @@ const TOKENS_AT_ONCE: usize = 16;
 pub struct DeltaLayer<'a> {
     /// `[C, K, 1]`, for the queries', the keys' and then the values' channels.
     pub taps: &'a Array,
-    /// What follows the convolution.
+    /// The activation after the convolution.
     pub activation: Activation,
     /// Added to the squared length of each query and key.
     pub length_epsilon: f32,
@@ -39,11 +39,11 @@ pub struct DeltaLayer<'a> {
     pub norm: (&'a Array, f32),
 }
 
-struct Settings {
+struct DeltaParams {
     cpu: Cpu,
     activation: Activation,
     length_epsilon: f32,
-    norm: norm::Settings,
+    norm: norm::NormParams,
 }
 
 impl Cpu {
@@ -77,19 +77,19 @@ impl Cpu {
                     && channels == 2 * groups * size + heads * width
                     && recent.shape() == [batch, count - 1, channels]
                     && [beta, decay].iter().all(|logits| logits.shape() == [batch, length, heads])
-                    && [rates, dt_bias].iter().all(|own| own.shape() == [heads])
+                    && [rates, dt_bias].iter().all(|array| array.shape() == [heads])
                     && weight.shape() == [width]
             }
             _ => false,
         };
         require(c"GatedDelta", fits && activation.is_valid() && are_floats(&inputs), &inputs)?;
-        let norm = norm::Settings { epsilon, centred: false };
-        let settings = Settings { cpu: self, activation, length_epsilon, norm };
+        let norm = norm::NormParams { epsilon, centred: false };
+        let params = DeltaParams { cpu: self, activation, length_epsilon, norm };
         let y = [x.dim(0), x.dim(1), memory.dim(1) * memory.dim(2)];
         self.launch_many(
             c"GatedDelta",
             kernel,
-            settings,
+            params,
             &inputs,
             [&y, recent.shape(), memory.shape()],
         )
@@ -97,7 +97,7 @@ impl Cpu {
 }
 
 struct Operands<'a> {
-    settings: &'a Settings,
+    params: &'a DeltaParams,
     x: Rows<'a>,
     beta: Rows<'a>,
     decay: Rows<'a>,
@@ -125,7 +125,7 @@ struct Shape {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn kernel(params: &DeltaParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
     let [batch, length, channels] = inputs[0].dims();
     let [_, heads, width, size] = inputs[4].dims();
@@ -139,7 +139,7 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let [y, next_recent, next_memory] =
         [y, next_recent, next_memory].map(|output| SharedOutput::new(output));
     let all = &Operands {
-        settings,
+        params,
         x,
         beta,
         decay,
@@ -160,12 +160,12 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     });
 }
 
-/// One sequence's head of keys, with the heads of values that share it. It alone writes their outputs.
+/// One key head of one sequence, with the value heads that share it. No other task writes their outputs.
 struct Task<'a> {
     all: &'a Operands<'a>,
     sequence: usize,
     heads: Range<usize>,
-    /// Of its query, its key and its values, which a row of its own holds in that order.
+    /// The channels of the query, the key and the values, which the task copies into one row in that order.
     channels: [Range<usize>; 3],
     row_len: usize,
 }
@@ -217,7 +217,7 @@ impl<'a> Task<'a> {
             }
             window.copy_within(mixed.len()..mixed.len() + kept, 0);
             for ((head, rows), state) in self.parts().zip(state.chunks_exact_mut(size)) {
-                all.settings.cpu.vectorised(
+                all.params.cpu.vectorised(
                     #[inline(always)]
                     || self.remember(head, rows, times.clone(), mixed, state),
                 );
@@ -249,7 +249,7 @@ impl<'a> Task<'a> {
         start + rows.start..start + rows.end
     }
 
-    /// Copies this task's channels. Each token's lie on another page, so later ones are asked for.
+    /// Copies this task's channels. Each token's lie on another page, so later tokens are prefetched.
     #[inline(always)]
     fn gather(&self, source: &Rows, times: Range<usize>, out: &mut [f32]) {
         for (time, mut out) in times.zip(out.chunks_exact_mut(self.row_len)) {
@@ -258,9 +258,9 @@ impl<'a> Task<'a> {
                 if time + 4 < self.all.shape.length {
                     row.prefetch(4, channels.start, 1, channels.len());
                 }
-                let own;
-                (own, out) = out.split_at_mut(channels.len());
-                tile::copy(own, &row.values[channels.start..]);
+                let part;
+                (part, out) = out.split_at_mut(channels.len());
+                tile::copy(part, &row.values[channels.start..]);
             }
         }
     }
@@ -268,7 +268,7 @@ impl<'a> Task<'a> {
     /// One token's query and key, each of length 1, and its values.
     #[target_feature(enable = "avx2,fma,f16c")]
     fn convolve(&self, window: &[f32], taps: &[f32], sums: &mut [f32], out: &mut [f32]) {
-        let Settings { cpu, activation, length_epsilon, .. } = *self.all.settings;
+        let DeltaParams { cpu, activation, length_epsilon, .. } = *self.all.params;
         sums.fill(0.0);
         for (taps, x) in taps.chunks_exact(self.row_len).zip(window.chunks_exact(self.row_len)) {
             for (sum, (tap, x)) in sums.iter_mut().zip(taps.iter().zip(x)) {
@@ -324,7 +324,7 @@ impl<'a> Task<'a> {
                 // SAFETY: these outputs belong to this task.
                 let y = unsafe { all.y.part(self.place(time, head, 0..width)) };
                 tile::copy(&mut spare[..width], y);
-                norm::normalise(&all.settings.norm, &spare[..width], Some(&all.norm_weight), y);
+                norm::normalise(&all.params.norm, &spare[..width], Some(&all.norm_weight), y);
             }
         }
     }
@@ -344,7 +344,7 @@ impl<'a> Task<'a> {
             }
         }
         for ((head, rows), state) in self.parts().zip(state.chunks_exact(size)) {
-            // SAFETY: as do these heads.
+            // SAFETY: these heads of this sequence belong to this task.
             memory::store(state, unsafe { self.all.next_memory.part(self.span(head, rows)) });
         }
     }

@@ -1,4 +1,4 @@
-//! Products of codes with activations that are rounded to bytes. Each block's sum is exact.
+//! Integer matmuls of codes with activations that are rounded to bytes. Each block's sum is exact.
 
 use std::hint::black_box;
 use std::marker::PhantomData;
@@ -16,11 +16,11 @@ use crate::tile::{COLUMNS, Scratch};
 pub(super) const FEW_ROWS: usize = 8;
 /// The most rows in one pass over a piece, for few rows and for many.
 const ROWS_PER_PASS: [usize; 2] = [4, 6];
-/// The inputs of a piece, which once unpacked fills half of the nearest cache.
+/// The inputs of a piece, which once unpacked fills half of the L1 cache.
 const DEPTH: usize = 512;
-/// What MLX's tools quantise with by default.
+/// The default group size of MLX's tools.
 const USUAL_GROUP: usize = 64;
-/// How many bytes ahead codes move on from the second cache to the nearest.
+/// How many bytes ahead codes are prefetched from the L2 cache into L1.
 const NEAR: usize = 1152;
 
 /// Rows of activations, ready for one format.
@@ -30,7 +30,7 @@ pub(super) struct Rounded {
     routines: Routines,
 }
 
-/// The code for one processor, format and number of rows.
+/// The routines for one processor, format and number of rows.
 struct Routines {
     pass: unsafe fn(Pass),
     unpack: Option<unsafe fn(Piece, &Layout, &mut [u8])>,
@@ -47,12 +47,12 @@ struct Pass<'a> {
     sums: &'a mut [f32],
     stride: usize,
     centre: f32,
-    /// Its share of the bytes that will be wanted next.
+    /// The start and the length of the bytes that this pass prefetches.
     ahead: (*const u8, usize),
 }
 
 impl Rounded {
-    /// `None` if the weights are no codes.
+    /// Rounds the rows of `x`. `None` if the weights have no byte codes.
     pub fn new(cpu: Cpu, layout: &Layout, x: &[f32]) -> Option<Self> {
         let rows = x.len() / layout.inputs;
         let rows_per_pass =
@@ -62,12 +62,12 @@ impl Rounded {
         Some(Self { blocks, rows_per_pass, routines })
     }
 
-    /// The rows, and those of zeros that fill the last pass.
+    /// The number of rows, with the rows of zeros that fill the last pass.
     pub fn padded_rows(&self, layout: &Layout) -> usize {
         self.blocks.len() * block_size(layout) / layout.inputs
     }
 
-    /// Adds the products to `sums`, `[padded rows, outputs of the tiles]`.
+    /// Multiplies, and adds the results to `sums`, `[padded rows, outputs of the tiles]`.
     pub fn multiply(&self, tiles: Tiles, sums: &mut [f32], scratch: &mut Scratch) {
         let Some(unpack) = self.routines.unpack else {
             for tile in 0..tiles.count {
@@ -95,7 +95,7 @@ impl Rounded {
         }
     }
 
-    /// Every pass over `piece`. Meanwhile the bytes of the `next` are asked for.
+    /// Runs every pass over `piece`, and meanwhile prefetches the `next` piece.
     #[inline]
     fn run(
         &self,
@@ -250,7 +250,7 @@ unsafe fn pass<L: Lanes, C: Codes, const R: usize>(mut pass: Pass) {
     }
 }
 
-/// The cache lines to ask for in the first `steps` steps. A stream is fastest with one request for
+/// The cache lines to prefetch in the first `steps` steps. A stream is fastest with one request for
 /// each of its lines, neither fewer nor more.
 #[inline(always)]
 const fn requests_before<C: Codes>(steps: usize) -> usize {

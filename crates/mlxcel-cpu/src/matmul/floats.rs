@@ -1,4 +1,4 @@
-//! Products in `f32`, with weights that are widened on the way.
+//! Matmuls in `f32`, with weights that are widened on the way.
 //!
 //! Each output adds up [`DEPTH`] inputs in order, and then adds that to its sum so far.
 
@@ -16,7 +16,7 @@ use crate::tile::{self, Ahead, COLUMNS, DEPTH, STRIDE, Scratch, Strided};
 pub(super) const FEW_ROWS: usize = 8;
 const ROWS_PER_PASS: usize = 4;
 
-/// The code for one processor and format.
+/// The routines for one processor and format.
 pub(super) struct Floats {
     cpu: Cpu,
     one_row: unsafe fn(Pass),
@@ -33,7 +33,7 @@ struct Pass<'a> {
     /// `COLUMNS` for each row, `stride` apart.
     sums: &'a mut [f32],
     stride: usize,
-    /// Its share of the bytes that will be wanted next.
+    /// The start and the length of the bytes that this pass prefetches.
     ahead: (*const u8, usize),
 }
 
@@ -56,7 +56,7 @@ impl Floats {
         Self { cpu, one_row, few_rows, widen: widen::<L, W> }
     }
 
-    /// Fills `panel`, `[inputs, COLUMNS]`, and meanwhile asks for as many bytes from `next` on.
+    /// Fills `panel`, `[inputs, COLUMNS]`, and meanwhile prefetches as many bytes from `next` on.
     pub fn widen(&self, piece: Piece, next: *const u8, panel: &mut [f32]) {
         assert!(panel.len() >= piece.inputs() * COLUMNS);
 
@@ -64,7 +64,7 @@ impl Floats {
         unsafe { (self.widen)(piece, next, panel) }
     }
 
-    /// Adds the products with a few rows to `sums`, `[rows, outputs of the tiles]`.
+    /// Multiplies a few rows, and adds the results to `sums`, `[rows, outputs of the tiles]`.
     pub fn multiply_few(&self, x: &[f32], tiles: Tiles, sums: &mut [f32]) {
         let (x, stride) = (Strided::new(x, tiles.layout.inputs), tiles.count * COLUMNS);
         let all_rows = x.values.len() / x.stride;
@@ -86,7 +86,7 @@ impl Floats {
         }
     }
 
-    /// The same for many. Rows go to `deliver` as they are finished, while they are still near.
+    /// Multiplies many rows. Each goes to `deliver` when it is finished, while it is still in cache.
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn multiply_many(
         &self,
@@ -105,7 +105,7 @@ impl Floats {
             for (tile, panel) in panels.chunks_exact_mut(PANEL).enumerate() {
                 self.widen(tiles.piece(tile, &inputs), tiles.next_across(tile, &inputs), panel);
             }
-            // A block's rows of `x` stay in the nearest cache while every panel passes.
+            // A block's rows of `x` stay in the L1 cache while every panel passes.
             for first in (0..rows).step_by(tile::ROWS) {
                 let count = tile::ROWS.min(rows - first);
                 for (row, out) in (first..first + count).zip(block.chunks_exact_mut(STRIDE)) {
@@ -145,9 +145,9 @@ struct Columns<'a> {
     vectors: usize,
 }
 
-/// A format, as floats.
+/// How one format is widened to `f32`.
 trait Widen {
-    /// The cache lines to ask for with each input.
+    /// The cache lines to prefetch with each input.
     const REQUESTS: usize = 1;
 
     /// Hands `take` the weights of each input in turn.
@@ -296,7 +296,7 @@ unsafe fn pass<L: Lanes, W: Widen, const R: usize>(pass: Pass) {
                 let vectors = vectors::<L>(R);
                 let requests = COLUMNS / (vectors * L::COUNT) * piece.inputs() * W::REQUESTS;
                 let mut ahead = ReadAhead::new(ahead.0, ahead.1, requests);
-                // A missing row repeats the last one, and nobody reads its sums.
+                // A missing row repeats the last one, and its sums are discarded.
                 let x: [_; R] =
                     std::array::from_fn(|row| x.from(row.min(rows - 1), 0).values.as_ptr());
                 for first in (0..COLUMNS).step_by(vectors * L::COUNT) {

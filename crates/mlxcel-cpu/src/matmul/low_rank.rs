@@ -1,4 +1,4 @@
-//! Adds each row's own adapter to a product, in one node for any number of adapters.
+//! Adds each row's LoRA update to a linear layer's output, in one node for any number of adapters.
 //!
 //! A row's operations and their order depend on no other row, so it has the same bits in any batch.
 
@@ -17,14 +17,14 @@ use crate::{Cpu, Result};
 
 /// The rows of one adapter that share each fetch of its factors.
 const ROWS: usize = 4;
-/// The outputs of a task, which stay in the first cache.
+/// The outputs of a task, which stay in the L1 cache.
 const COLUMNS: usize = 1024;
 /// The ranks that are read side by side. Memory serves several streams twice as fast as one.
 const RANKS: usize = 8;
 /// The values of the widest vector.
 const LANES: usize = 16;
 
-/// Turns a row of a product into `gain · (row + x · downᵀ · up) + offset`.
+/// Turns a row of a linear layer's output into `gain · (row + x · downᵀ · up) + offset`.
 pub struct LowRank<A> {
     /// `[rank, in]`.
     pub down: A,
@@ -36,36 +36,37 @@ pub struct LowRank<A> {
     pub affine: Option<[A; 2]>,
 }
 
-struct Settings {
+struct LowRankParams {
     cpu: Cpu,
-    /// Their arrays are named by their indices among the inputs.
+    /// The adapters' arrays are named by their indices among the inputs.
     adapters: Vec<Option<LowRank<usize>>>,
-    owners: Arc<[Option<usize>]>,
+    row_adapters: Arc<[Option<usize>]>,
     first_output: usize,
 }
 
 impl Cpu {
-    /// Adapts the `product` of `x`, whose outputs start at `first_output`. `owners` has the index of
-    /// each row's adapter.
+    /// Adds the adapters' updates to `base`, a linear layer's output for `x` from `first_output` on.
+    /// `row_adapters` has the index of each row's adapter.
     pub fn add_low_rank(
         self,
-        product: &Array,
+        base: &Array,
         x: &Array,
         adapters: Vec<Option<LowRank<&Array>>>,
-        owners: Arc<[Option<usize>]>,
+        row_adapters: Arc<[Option<usize>]>,
         first_output: usize,
     ) -> Result<Array> {
         let width = |array: &Array| array.shape().last().map_or(0, |&width| width as usize);
-        let mut inputs = vec![product, x];
-        let mut fits = [product, x].iter().all(|own| own.size() == owners.len() * width(own))
-            && owners.iter().flatten().all(|&owner| owner < adapters.len());
+        let mut inputs = vec![base, x];
+        let mut fits =
+            [base, x].iter().all(|array| array.size() == row_adapters.len() * width(array))
+                && row_adapters.iter().flatten().all(|&owner| owner < adapters.len());
         let mut placed = Vec::new();
         for adapter in adapters {
             placed.push(adapter.map(|LowRank { down, up, blocks, affine }| {
                 let rank = down.size() / width(down).max(1);
                 fits &= width(down) == width(x)
                     && up.size() == rank * width(up)
-                    && first_output + width(product) <= width(up)
+                    && first_output + width(base) <= width(up)
                     && blocks.iter().all(|[ranks, _]| ranks.end <= rank)
                     && affine.iter().flatten().all(|vector| vector.size() == width(up));
                 LowRank {
@@ -77,32 +78,33 @@ impl Cpu {
             }));
         }
         require(c"LowRank", fits && are_floats(&inputs), &inputs)?;
-        let settings = Settings { cpu: self, adapters: placed, owners, first_output };
-        self.launch(c"LowRank", kernel, settings, &inputs, product.shape())
+        let params = LowRankParams { cpu: self, adapters: placed, row_adapters, first_output };
+        self.launch(c"LowRank", kernel, params, &inputs, base.shape())
     }
 }
 
-impl Settings {
-    /// The rows that have an adapter, a few of one adapter at a time.
+impl LowRankParams {
+    /// The rows that have an adapter, in groups of up to [`ROWS`] with the same one.
     fn groups(&self) -> Vec<(&LowRank<usize>, Vec<usize>)> {
         let mut groups = Vec::new();
         for (index, adapter) in self.adapters.iter().enumerate() {
             let Some(adapter) = adapter else { continue };
-            let rows = (0..self.owners.len()).filter(|&row| self.owners[row] == Some(index));
+            let rows =
+                (0..self.row_adapters.len()).filter(|&row| self.row_adapters[row] == Some(index));
             groups.extend(Vec::from_iter(rows).chunks(ROWS).map(|rows| (adapter, rows.to_vec())));
         }
         groups
     }
 }
 
-fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
-    let Settings { cpu, first_output, .. } = *settings;
+fn kernel(params: &LowRankParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+    let LowRankParams { cpu, first_output, .. } = *params;
     let values = Vec::from_iter(inputs.iter().map(Buffer::dense_f32));
     let widths = Vec::from_iter(inputs.iter().map(Buffer::width));
     let row_of = |input: usize, row: usize| &values[input][row * widths[input]..][..widths[input]];
     let width = widths[0];
     outputs[0].copy_from_slice(&values[0]);
-    let groups = settings.groups();
+    let groups = params.groups();
     let blocks = groups.iter().flat_map(|(adapter, _)| &adapter.blocks);
     let sets = blocks.map(|[ranks, _]| ranks.end.div_ceil(RANKS)).max().unwrap_or(0);
 
@@ -145,8 +147,8 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
                 let up = from_fn(|offset| &row_of(adapter.up, rank(offset))[shared.clone()]);
                 for (row, out) in outs.iter_mut().enumerate() {
                     let factors = from_fn(|offset| {
-                        let own = first + offset;
-                        if own < ranks.end { factor(group, row, own) } else { 0.0 }
+                        let index = first + offset;
+                        if index < ranks.end { factor(group, row, index) } else { 0.0 }
                     });
                     let out = &mut out[shared.start - columns.start..][..shared.len()];
                     add_scaled(cpu, out, up, factors);

@@ -1,7 +1,7 @@
 //! Where each weight of a tile lies.
 //!
-//! A tile is [`COLUMNS`] outputs. Whatever belongs to one input, or to one group of inputs, lies side
-//! by side for all of them: a group's scales, then its biases, then its weights. So a tile is read
+//! A tile is [`COLUMNS`] outputs. What belongs to one input, or to one group of inputs, lies side
+//! by side for all those outputs: a group's scales, then its biases, then its weights. So a tile is read
 //! front to back, and takes the memory that the checkpoint's rows did.
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use crate::tile::COLUMNS;
 
 /// The bytes of one word for each output.
 pub(super) const LINE: usize = 4 * COLUMNS;
-/// The vectors of AVX2 across a tile.
+/// How many AVX2 vectors span a tile.
 pub(super) const MOST_VECTORS: usize = 4;
 
 /// How many vectors of outputs the registers hold beside those of `rows` rows.
@@ -70,7 +70,7 @@ impl Layout {
 #[derive(Clone, Copy)]
 pub(super) struct Tiles<'a> {
     pub layout: &'a Layout,
-    /// From the first of them to the end of the matrix.
+    /// From the first tile to the end of the matrix.
     pub bytes: &'a [u8],
     pub count: usize,
 }
@@ -82,7 +82,7 @@ impl<'a> Tiles<'a> {
         (0..inputs).step_by(depth).map(move |start| start..inputs.min(start + depth))
     }
 
-    /// `inputs` starts and ends between groups.
+    /// The part of `tile` for `inputs`, which starts and ends on group boundaries.
     #[inline]
     pub fn piece(&self, tile: usize, inputs: &Range<usize>) -> Piece<'a> {
         let (layout, log2) = (self.layout, self.layout.group.ilog2());
@@ -92,7 +92,7 @@ impl<'a> Tiles<'a> {
         Piece { layout, bytes, groups }
     }
 
-    /// Where the piece starts that comes next when each part is taken from all tiles in turn.
+    /// The start of the next piece, when each range of inputs is taken from all tiles in turn.
     pub fn next_across(&self, tile: usize, inputs: &Range<usize>) -> *const u8 {
         let (tile, start) = if tile + 1 < self.count {
             (tile + 1, inputs.start)
@@ -119,7 +119,7 @@ impl Piece<'_> {
         self.groups * self.layout.group
     }
 
-    /// Where the piece starts that comes next when tiles are taken one by one.
+    /// The start of the next piece, when tiles are taken one by one.
     pub fn next(&self) -> *const u8 {
         self.bytes.as_ptr_range().end
     }

@@ -1,4 +1,4 @@
-//! Shares a product out among the threads.
+//! Divides a matmul among the threads.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -15,13 +15,13 @@ use crate::pool::{self, SharedOutput};
 use crate::primitive::{are_floats, require};
 use crate::tile::{self, COLUMNS, Scratch};
 
-/// The least weights that are worth a task, where few rows meet them.
+/// The fewest bytes of weights that are worth a task, when there are few rows.
 const BYTES_PER_TASK: usize = 32 << 10;
-/// The tiles that share each fetch of many rows.
+/// With many rows, the tiles of one task, which share each fetch of those rows.
 const TILES_PER_TASK: usize = 4;
 
 /// Operands are named by their indices among the inputs.
-struct Settings {
+struct LinearParams {
     view: View,
     before: Before<usize>,
     bias: Option<usize>,
@@ -50,7 +50,7 @@ impl Tiled {
             && choices.is_none_or(|choices| {
                 choices.dtype() == Dtype::Uint32 && choices.size() * width as usize == x.size()
             });
-        let settings = Settings {
+        let params = LinearParams {
             view: self.view.clone(),
             before: placed,
             bias: bias_at,
@@ -59,7 +59,7 @@ impl Tiled {
             rounds: may_round,
         };
         require(c"Linear", fits, &inputs)?;
-        cpu.launch(c"Linear", kernel, settings, &inputs, &shape)
+        cpu.launch(c"Linear", kernel, params, &inputs, &shape)
     }
 }
 
@@ -85,17 +85,16 @@ impl Run<'_> {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn kernel(params: &LinearParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
-    let (view, bytes) = (&settings.view, inputs[1].bytes());
-    let x = settings.before.apply(view.cpu, inputs);
-    let [bias, residual] =
-        [settings.bias, settings.residual].map(|at| Some(inputs[at?].dense_f32()));
-    let runs = runs(settings, &x, inputs);
+    let (view, bytes) = (&params.view, inputs[1].bytes());
+    let x = params.before.apply(view.cpu, inputs);
+    let [bias, residual] = [params.bias, params.residual].map(|at| Some(inputs[at?].dense_f32()));
+    let runs = runs(params, &x, inputs);
     let floats = Floats::new(view.cpu, &view.layout);
 
     let all = view.outputs.start / COLUMNS..view.outputs.end.div_ceil(COLUMNS);
-    // Nobody can tell which matrices of a stack the next step will choose.
+    // A stack is not prefetched, since the experts of the next step are not known.
     let foreseeable = if view.stack.is_none() { all.len() * view.layout.tile_bytes() } else { 0 };
     view.successor.announce(&view.tiles(&bytes, 0, all.clone()).bytes[..foreseeable]);
     let most = runs.iter().map(|run| run.tiles_per_task(view)).max().unwrap_or(1);
@@ -137,14 +136,14 @@ fn kernel(settings: &Settings, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     });
 }
 
-fn runs<'a>(settings: &Settings, x: &'a [f32], inputs: &[Buffer]) -> Vec<Run<'a>> {
-    let View { cpu, layout, stack, .. } = settings.view;
+fn runs<'a>(params: &LinearParams, x: &'a [f32], inputs: &[Buffer]) -> Vec<Run<'a>> {
+    let View { cpu, layout, stack, .. } = params.view;
     let run = |rows: Range<usize>, matrix: usize| {
         let x = &x[rows.start * layout.inputs..rows.end * layout.inputs];
-        let rounded = settings.rounds.then(|| Rounded::new(cpu, &layout, x)).flatten();
+        let rounded = params.rounds.then(|| Rounded::new(cpu, &layout, x)).flatten();
         Run { rows, matrix, x, rounded }
     };
-    let Some((count, choices)) = stack.zip(settings.choices) else {
+    let Some((count, choices)) = stack.zip(params.choices) else {
         return vec![run(0..x.len() / layout.inputs, 0)];
     };
     let mut runs: Vec<Run> = Vec::new();

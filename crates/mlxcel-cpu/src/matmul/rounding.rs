@@ -11,10 +11,11 @@ const LANES: usize = 16;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Block {
     pub words: [u32; BLOCK / 4],
-    /// What takes the codes' centre out of a sum. That lets AVX2 add up a whole block in 16 bits.
+    /// The start value that cancels the codes' offset in a sum. It lets AVX2 add up a whole block in 16 bits.
     pub first_sum: u32,
     pub scale: f32,
-    /// Of the group up to here, as it was rounded, so that a bias cancels the error in the codes' mean.
+    /// The sum of the group's rounded activations up to and with this block. Summing the rounded
+    /// values lets the bias cancel the error in the codes' mean.
     pub total: f32,
 }
 
@@ -40,9 +41,9 @@ pub(super) fn round_rows(
             #[inline(always)]
             || {
                 for (row, x) in rows.enumerate() {
-                    let own = blocks[row..].iter_mut().step_by(rows_per_pass);
+                    let row_blocks = blocks[row..].iter_mut().step_by(rows_per_pass);
                     let mut total = 0.0;
-                    for (index, (x, block)) in x.chunks_exact(size).zip(own).enumerate() {
+                    for (index, (x, block)) in x.chunks_exact(size).zip(row_blocks).enumerate() {
                         let sums = block.round(x.as_chunks().0);
                         let before =
                             if (index * size) & (layout.group - 1) == 0 { 0.0 } else { total };
@@ -62,7 +63,7 @@ impl Block {
     fn round(&mut self, x: &[[f32; LANES]]) -> [i32; 2] {
         // Adding this rounds to an integer and leaves it in the low bits.
         const ROUNDER: f32 = 12_582_912.0;
-        // As integers, magnitudes keep their order, and NaN is the largest. So the product shows it.
+        // As integers, magnitudes keep their order, and NaN is the largest. So a NaN reaches the output.
         let largest = x.as_flattened().iter().map(|x| x.abs().to_bits()).fold(0, u32::max);
         self.scale = f32::from_bits(largest) / 127.0;
         let inverse = if self.scale >= f32::MIN_POSITIVE { self.scale.recip() } else { 0.0 };

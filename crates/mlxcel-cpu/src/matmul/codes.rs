@@ -39,12 +39,12 @@ pub(super) trait Codes {
     const BITS: usize;
     /// The width by which [`Lanes::dot_bytes`] must multiply its bytes.
     const DOT_BITS: usize = Self::BITS;
-    /// The steps that every group has at least.
+    /// The fewest steps in a group.
     const STEPS: usize = RUN_STEPS;
     const RUN_BYTES: usize = Self::STEPS * Self::BITS * LINE / RUN_STEPS;
     /// The middle of the bytes' range.
     const CENTRE: u8 = 1 << (Self::BITS - 1);
-    /// Whether the codes come from memory, and not from the nearest cache.
+    /// Whether the codes come from memory, and not from the L1 cache.
     const IS_STREAMED: bool = true;
 
     /// One step of the run at `run`, which points at the first output's word.
@@ -76,7 +76,7 @@ pub(super) trait Codes {
 unsafe fn join_planes<L: Lanes>(bits: usize, run: *const u8, step: usize) -> L::Integers {
     // SAFETY: by the contract.
     unsafe {
-        // A loop would stay one.
+        // Written out, since the compiler would not unroll a loop.
         let wide = L::or(plane::<L, 8>(bits, run, step), plane::<L, 4>(bits, run, step));
         L::or(wide, L::or(plane::<L, 2>(bits, run, step), plane::<L, 1>(bits, run, step)))
     }
@@ -113,7 +113,7 @@ impl<const BITS: usize> Codes for Affine<BITS> {
     const BITS: usize = BITS;
 }
 
-/// E2M1 floats, whose doubles are small integers.
+/// E2M1 floats. Twice each value is a small integer.
 pub(super) struct Fp4;
 
 impl Codes for Fp4 {
@@ -143,14 +143,14 @@ impl Codes for Fp4 {
     }
 }
 
-/// Something to do with a format's type.
+/// Work that is generic over a [`Codes`] type, which [`with_codes`] picks at run time.
 pub(super) trait WithCodes {
     type Output;
 
     fn with<C: Codes>(self) -> Self::Output;
 }
 
-/// `None` if the weights are floats that no byte can stand for.
+/// Runs `work` with the codes of `layout`. `None` for plain floats and mxfp8, which have no byte codes.
 pub(super) fn with_codes<W: WithCodes>(layout: &Layout, work: W) -> Option<W::Output> {
     Some(match (layout.mode?, layout.bits) {
         (Mode::Mxfp8, _) => return None,

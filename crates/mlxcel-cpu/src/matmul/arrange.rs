@@ -11,7 +11,7 @@ use crate::read_ahead::CACHE_LINE;
 use crate::tile::{COLUMNS, Strided, transpose_into};
 use crate::{Cpu, pool};
 
-/// Inputs that are transposed at once, within the nearest cache.
+/// Inputs that are transposed at once, few enough to stay in the L1 cache.
 const DEPTH: usize = 256;
 
 /// The tiles start on the first cache line of their array.
@@ -19,7 +19,7 @@ pub(super) fn first_tile(bytes: &[u8]) -> usize {
     bytes.as_ptr().align_offset(CACHE_LINE)
 }
 
-/// Takes the weights, and then any scales and biases.
+/// The inputs are the weights, and then any scales and biases.
 pub(super) fn kernel(
     &(cpu, layout): &(Cpu, Layout),
     inputs: &[Buffer],
@@ -38,8 +38,8 @@ pub(super) fn kernel(
         let (matrix, first) = (index / tiles_per_matrix, index % tiles_per_matrix * COLUMNS);
         let rows = stored.iter().map(|stored| {
             let row_bytes = stored.len() / all_rows;
-            let own = &stored[(matrix * height + first) * row_bytes..];
-            Strided::new(&own[..COLUMNS.min(height - first) * row_bytes], row_bytes)
+            let tile_rows = &stored[(matrix * height + first) * row_bytes..];
+            Strided::new(&tile_rows[..COLUMNS.min(height - first) * row_bytes], row_bytes)
         });
         tile.fill(0);
         cpu.vectorised(

@@ -1,4 +1,4 @@
-//! A matrix in the layout that products read.
+//! A matrix in the layout that the matmul takes.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -47,7 +47,7 @@ impl<'a> Weight<'a> {
         [self.values].into_iter().chain(factors.into_iter().flatten().flatten())
     }
 
-    /// The weights in a row. `None` if the arrays are not those of any format.
+    /// The number of weights in a row, or `None` if the arrays fit no format.
     pub(crate) fn inputs(&self) -> Option<i32> {
         let (&stored, leading) = self.values.shape().split_last()?;
         let Some(Packing { mode, scales, biases, bits, group }) = self.packing else {
@@ -94,7 +94,7 @@ pub(super) struct View {
 }
 
 impl Cpu {
-    /// Lays `weight` out for products, in as much memory as it takes now.
+    /// Lays `weight` out for matmuls, in as much memory as it takes now.
     pub fn tile(self, weight: Weight) -> Result<Tiled> {
         let stored: Vec<&Array> = weight.arrays().collect();
         let inputs = weight.inputs().filter(|_| matches!(weight.values.ndim(), 2 | 3));
@@ -144,7 +144,7 @@ impl Cpu {
 }
 
 impl Tiled {
-    /// What must be evaluated for the stored arrays to be let go.
+    /// The tiles. Once this array is evaluated, the checkpoint's arrays can be freed.
     pub fn array(&self) -> &Array {
         &self.array
     }
@@ -154,11 +154,11 @@ impl Tiled {
         self.view.stack
     }
 
-    /// Some of the outputs, in the same memory.
+    /// A view of the outputs in `range`, which shares their memory.
     pub fn outputs(&self, range: Range<usize>) -> Result<Self> {
-        let own = &self.view.outputs;
-        require(c"Tile", !range.is_empty() && range.end <= own.len(), &[&self.array])?;
-        let outputs = own.start + range.start..own.start + range.end;
+        let whole = &self.view.outputs;
+        require(c"Tile", !range.is_empty() && range.end <= whole.len(), &[&self.array])?;
+        let outputs = whole.start + range.start..whole.start + range.end;
         Ok(Self {
             array: self.array.clone(),
             view: View { outputs, successor: Successor::default(), ..self.view },
@@ -189,7 +189,7 @@ fn read_rows(view: &View, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     let floats = Floats::new(view.cpu, &view.layout);
     let width = view.layout.inputs;
     let output = |id: &u32| (view.outputs.start + *id as usize).min(view.outputs.end - 1);
-    // Neighbours in one tile share its unpacking, which is most of the work.
+    // Neighbouring ids in one tile share its unpacking, which is most of the work.
     let mut runs: Vec<Range<usize>> = Vec::new();
     for same in ids.chunk_by(|a, b| output(a) / COLUMNS == output(b) / COLUMNS) {
         let start = runs.last().map_or(0, |run| run.end);
@@ -210,7 +210,10 @@ fn read_rows(view: &View, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
                 for (row, id) in rows.chunks_exact_mut(width).zip(&ids[run.clone()]) {
                     let column = output(id) % COLUMNS;
                     let weights = panel.chunks_exact(COLUMNS).map(|weights| weights[column]);
-                    row[inputs.clone()].iter_mut().zip(weights).for_each(|(out, own)| *out = own);
+                    row[inputs.clone()]
+                        .iter_mut()
+                        .zip(weights)
+                        .for_each(|(out, weight)| *out = weight);
                 }
             }
         });

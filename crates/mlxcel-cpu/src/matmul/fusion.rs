@@ -1,7 +1,7 @@
-//! The small operations before and after a product, as a part of its node.
+//! The small operations before and after a matmul, fused into its node.
 //!
-//! With few rows, a node costs more in MLX's graph than its arithmetic does. The bits are those that
-//! separate nodes give.
+//! With few rows, a node costs more in MLX's graph than its arithmetic does. The results are bit for bit
+//! those of separate nodes.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use mlx_rs::Array;
 use crate::buffer::Buffer;
 use crate::{Activation, Cpu, norm};
 
-/// All that a product takes besides `x` and its weights.
+/// Everything that a matmul takes besides `x` and its weights.
 #[derive(Clone, Copy, Default)]
 pub struct Operands<'a> {
     /// What is done to `x` first.
@@ -25,10 +25,10 @@ pub struct Operands<'a> {
     pub may_round: bool,
 }
 
-/// What is done to each row on its way into a product.
+/// What is done to each row on its way into a matmul.
 #[derive(Clone, Copy, Default)]
 pub enum Before<W> {
-    /// It goes in as it is.
+    /// The row is left as it is.
     #[default]
     Nothing,
     /// An RMS norm with this weight and epsilon.
@@ -38,7 +38,7 @@ pub enum Before<W> {
 }
 
 impl Before<&Array> {
-    /// The same, with its array among a kernel's `inputs`.
+    /// Adds the norm's weight to a kernel's `inputs`, and names it by its index there.
     pub(super) fn placed<'a>(self, inputs: &mut Vec<&'a Array>) -> Before<usize>
     where
         Self: 'a,
@@ -63,7 +63,7 @@ impl Before<&Array> {
 }
 
 impl Before<usize> {
-    /// The rows of `inputs[0]`, as the product takes them.
+    /// The rows of `inputs[0]`, after this operation.
     #[target_feature(enable = "avx2,fma,f16c")]
     pub(super) fn apply(self, cpu: Cpu, inputs: &[Buffer]) -> Cow<'_, [f32]> {
         let (x, width) = (inputs[0].dense_f32(), inputs[0].width());
@@ -78,8 +78,8 @@ impl Before<usize> {
             Self::Nothing => x,
             Self::RmsNorm(weight, epsilon) => {
                 let weight = inputs[weight].dense_f32();
-                let settings = norm::Settings { epsilon, centred: false };
-                by_row(width, &|x, out| norm::normalise(&settings, x, Some(&weight), out))
+                let params = norm::NormParams { epsilon, centred: false };
+                by_row(width, &|x, out| norm::normalise(&params, x, Some(&weight), out))
             }
             Self::Gate(activation) => by_row(width / 2, &|x, out| {
                 let (gate, factor) = x.split_at(width / 2);

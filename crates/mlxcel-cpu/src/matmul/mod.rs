@@ -1,4 +1,4 @@
-//! Products with weights, in one design for every format and any number of rows.
+//! The matmul of a linear layer, in one design for every format and any number of rows.
 //!
 //! A matrix is laid out once in [tiles](layout) of 32 outputs, so that each lane of a vector works
 //! for an output of its own. An output is then one chain of operations along the inputs, which
