@@ -61,7 +61,7 @@ pub fn of_prompt(answer: &Answer) -> Bar {
     let total = answer.prompt().token_ids.len();
     let answer = answer.canceller();
     let stage = move |_: &ProgressState, text: &mut dyn Write| {
-        _ = match answer.prompt_tokens_read() {
+        _ = match answer.prefilled_tokens() {
             read if read < total => write!(text, "reading the prompt: {read}/{total} tokens"),
             _ => write!(text, "answering"),
         };

@@ -83,7 +83,7 @@ impl Metrics {
             ("running_sequences", "Sequences in the batch", status.running as u64),
             ("waiting_sequences", "Sequences in the queue", status.waiting as u64),
             ("prefix_cache_bytes", "Memory of the prefix cache", status.prefix_cache_bytes),
-            ("memory_bytes", "Memory in use by MLX", status.memory_bytes),
+            ("memory_bytes", "Memory in use by MLX", usage.memory_bytes),
         ] {
             registry.register(name, help, ConstGauge::new(value as i64));
         }

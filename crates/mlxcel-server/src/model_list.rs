@@ -8,7 +8,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use chrono::{DateTime, SecondsFormat};
-use mlxcel::tools::ModelKind;
+use mlxcel::serving::ModelKind;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};

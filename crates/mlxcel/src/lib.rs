@@ -112,11 +112,16 @@
 //! [`forward_last_logits_with_sequence_id`]: family::LanguageModel::forward_last_logits_with_sequence_id
 //! [`forward_last_logits_with_embeddings_and_sequence_id`]: family::LanguageModel::forward_last_logits_with_embeddings_and_sequence_id
 
-// Each of these uses only those before it: request, engine, model, tools.
+// Each of these uses only those before it: threads, memory, hosts, load, request, engine, model,
+// serving, tools.
 mod engine;
+mod hosts;
+mod load;
+mod memory;
 mod model;
 mod request;
-#[doc(hidden)]
+pub mod serving;
+mod threads;
 pub mod tools;
 
 pub use engine::Canceller;

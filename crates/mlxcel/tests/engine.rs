@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use mlxcel::family::mlx_rs::{Array, memory};
 use mlxcel::family::{LanguageModel, Layout, Llama3Model, Step};
+use mlxcel::serving::LoadedModel;
 use mlxcel::{Answer, ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
 use mlxcel_core::backend::device;
 
@@ -94,7 +95,7 @@ fn requests_that_are_queued_when_the_engine_panics_get_an_error() {
     let outcome = outcome.recv_timeout(Duration::from_secs(60)).expect("the request hangs");
     assert!(outcome.unwrap_err().to_string().contains("broken on purpose"));
     assert_eq!(first.finish().unwrap_err().kind(), ErrorKind::Backend);
-    assert!(ask(&model).is_err() && model.status().is_none());
+    assert!(ask(&model).is_err() && LoadedModel::Language(model.clone()).status().is_none());
     drop(model);
     ask(&llama().load().unwrap()).unwrap().finish().unwrap();
 }

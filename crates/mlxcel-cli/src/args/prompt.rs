@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
-use mlxcel::tools::{read_text, template_in};
 use mlxcel::{Chat, Image, Message, Prompt, Tokenizer};
+use mlxcel_base::read_text;
+use mlxcel_text::template::template_in;
 use serde_json::{Map, Value, json};
 
 use super::ModelArgs;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use mlxcel::tools::BenchOptions;
+use mlxcel::tools::{BenchOptions, bench};
 
 use crate::args::EngineArgs;
 use crate::progress;
@@ -50,7 +50,7 @@ pub fn run(mut args: Args) -> Result<()> {
         prefill_step_size: args.engine.prefill_step_size(),
         compare_full_logits: args.compare_full_logits,
     };
-    let report = progress::during("measuring", || loader.bench(&options))?;
+    let report = progress::during("measuring", || bench(&loader, &options))?;
     if args.json {
         return terminal::print_json(&report);
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use mlxcel::Loader;
-use mlxcel::tools::{Conversion, staging_folder};
+use mlxcel::tools::{Conversion, convert, staging_folder};
 
 use crate::args::{Dtype, ModelArgs};
 use crate::signals::{self, SIGINT, SIGTERM};
@@ -80,7 +80,7 @@ pub fn run(mut args: Args) -> Result<()> {
     if let Some(folder) = &args.adapter_path {
         loader = loader.adapter(folder);
     }
-    progress::during("converting", || loader.convert(&conversion, &args.mlx_path))?;
+    progress::during("converting", || convert(&loader, &conversion, &args.mlx_path))?;
     let bits = Loader::new(&args.mlx_path).inspect()?.bits_per_weight;
     let bits = bits.map(|bits| format!(", in {bits:.2} bits a weight")).unwrap_or_default();
     terminal::note(format_args!("wrote {}{bits}", args.mlx_path.display()));

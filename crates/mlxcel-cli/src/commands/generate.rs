@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 use indicatif::DecimalBytes;
 use mlxcel::Completion;
+use mlxcel::tools::load_with_digest;
 
 use super::batch::{Batch, Flags};
 use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, LogprobsMode, PromptArgs, load};
@@ -83,7 +84,7 @@ pub fn run(mut args: Args) -> Result<()> {
             Flags::new(&options, end_tokens, args.prompt.describe(&style), args.prompt.images());
         let batch = Batch::open(path, args.output.as_deref(), args.resume, flags)?;
         let loader = args.batching.apply(args.decoding.loader()?);
-        let (model, digest) = progress::during("loading the model", || loader.load_with_digest())?;
+        let (model, digest) = progress::during("loading the model", || load_with_digest(&loader))?;
         options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
         return batch.run(&model, &digest, &style, &options);
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use indicatif::DecimalBytes;
-use mlxcel::tools::{list_downloads, remove_download};
+use mlxcel_hub::{list_downloads, remove_download};
 
 use crate::args::loader_for;
 use crate::{progress, terminal};

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use mlxcel::tools::perplexity;
 
 use crate::args::{EngineArgs, load};
 use crate::files::read_input;
@@ -39,7 +40,7 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let text = read_input(&file)?;
     let model = load(&args.engine.loader()?.prefix_cache_bytes(0))?;
-    let score = || model.perplexity(&text, args.sequence_length, args.engine.prefill_step_size());
+    let score = || perplexity(&model, &text, args.sequence_length, args.engine.prefill_step_size());
     let score = progress::during("scoring the text", score)?;
     if args.json {
         return terminal::print_json(&score);

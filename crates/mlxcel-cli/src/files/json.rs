@@ -1,6 +1,6 @@
 //! JSON that may have comments and trailing commas.
 
-use mlxcel::tools::replace_non_finite;
+use mlxcel_base::replace_non_finite;
 use serde::de::DeserializeOwned;
 
 /// The same text as plain JSON, in which numbers keep their digits. A `NaN`, which is how data frames

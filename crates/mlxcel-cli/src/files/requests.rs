@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use mlxcel::Error;
-use mlxcel::tools::decode_stream;
+use mlxcel_base::decode_stream;
 use serde_json::value::RawValue;
 
 use super::json;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use mlxcel::tools::read_text;
+use mlxcel_base::read_text;
 use mlxcel_server::request::{is_near_miss, unwrap_schema};
 use mlxcel_text::json_schema::{keywords, unknown_words};
 use serde_json::Value;

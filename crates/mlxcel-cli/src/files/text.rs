@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use mlxcel::tools::{decode_text, read_text};
+use mlxcel_base::{decode_text, read_text};
 
 pub fn read_input(path: &Path) -> Result<String> {
     if path != "-" {

@@ -8,8 +8,8 @@ use axum::extract::{Request, State};
 use axum::http::header;
 use axum::middleware::Next;
 use axum::response::Response;
-use mlxcel::tools::ExactJson;
 use mlxcel::{Answer, Chat, GenerateOptions};
+use mlxcel_text::ExactJson;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::http::StatusCode;
 use mlxcel::ErrorKind;
-use mlxcel::tools::{ModelKind, Servable, SharedLoader, whole_downloads};
+use mlxcel::serving::{LocalModel, ModelKind, SharedLoader};
+use mlxcel_hub::whole_downloads;
 
 use crate::error::{ApiError, Result};
 use crate::log;
@@ -22,7 +23,7 @@ pub struct Source {
 #[derive(Clone)]
 pub(super) struct Entry {
     pub name: Arc<str>,
-    pub model: Servable,
+    pub model: LocalModel,
 }
 
 /// What there is at one moment.
@@ -106,7 +107,7 @@ impl Listing {
 pub(super) struct Downloads {
     loader: SharedLoader,
     /// By folder, which stands for one commit.
-    measured: Mutex<HashMap<PathBuf, mlxcel::Result<Servable>>>,
+    measured: Mutex<HashMap<PathBuf, mlxcel::Result<LocalModel>>>,
 }
 
 impl Downloads {
@@ -119,7 +120,7 @@ impl Downloads {
         let mut measured = self.measured.lock().unwrap_or_else(PoisonError::into_inner);
         let mut listing = Listing::default();
         for (id, folder) in whole_downloads()? {
-            let measure = |folder: &PathBuf| self.loader.fetch_any(folder);
+            let measure = |folder: &PathBuf| self.loader.fetch(folder);
             match measured.entry(folder.clone()).or_insert_with_key(measure).clone() {
                 Ok(model) => listing.entries.push(Entry { name: id.into(), model }),
                 Err(error) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mlxcel::tools::ModelKind;
+use mlxcel::serving::{ModelKind, forget_prefixes_of};
 use mlxcel::{Adapter, Error};
 use tokio::sync::MutexGuard;
 use tokio::task::{block_in_place, spawn_blocking};
@@ -59,7 +59,7 @@ impl Models {
         let Some(first) = self.first_language_model().filter(|_| !sources.is_empty()) else {
             return Ok(());
         };
-        let base = Ticket::take(&self.pool, first, false).await.into_lease().await?;
+        let base: Lease = Ticket::take(&self.pool, first, false).await.into_lease().await?;
         for AdapterSource { name, folder } in sources {
             let adapter = block_in_place(|| base.model().load_adapter(folder));
             let adapter = adapter
@@ -91,7 +91,7 @@ impl Models {
             return Err(ApiError::new(StatusCode::CONFLICT, message));
         }
         let parent = earlier.and_then(|adapter| adapter.parent);
-        let base =
+        let base: Lease =
             self.load(&listing.find(model.or(parent.as_deref()), ModelKind::Language)?).await?;
         change.pin(&base);
         let model = base.model().clone();
@@ -167,6 +167,6 @@ async fn retire(pool: Arc<Pool>, base: Lease, old: Attached) {
     let still_serves = pool.state.borrow().adapters.values().any(is_same);
     if !still_serves {
         // A stopped engine cannot, but no other adapter would match its prefixes.
-        _ = spawn_blocking(move || base.model().forget_prefixes_of(&old.adapter)).await;
+        _ = spawn_blocking(move || forget_prefixes_of(base.model(), &old.adapter)).await;
     }
 }

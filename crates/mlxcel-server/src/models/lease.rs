@@ -2,34 +2,60 @@
 
 use std::sync::Arc;
 
-use mlxcel::tools::Retriever;
-use mlxcel::{GenerateOptions, Model};
+use mlxcel::serving::LoadedModel;
+use mlxcel::{Embedder, GenerateOptions, Model, Reranker};
 use tokio::time::Instant;
 
 use super::adapters::Chosen;
 use super::catalog::Entry;
 use super::gate::Pass;
 use super::lifecycle;
-use super::pool::{Loaded, Phase, Pool, Resident, Role, Slot, State};
+use super::pool::{Phase, Pool, Resident, Role, Slot, State};
 use crate::error::{ApiError, Result};
 
 /// The most of an answer that other models are dropped for. Few are longer, and budgets often are.
 const EXPECTED_ANSWER_TOKENS: usize = 2048;
 
+/// The handle to one kind of model.
+pub(crate) trait Handle: Clone {
+    /// `None` if `model` is of another kind.
+    fn of(model: &LoadedModel) -> Option<&Self>;
+}
+
+impl Handle for Model {
+    fn of(model: &LoadedModel) -> Option<&Self> {
+        if let LoadedModel::Language(model) = model { Some(model) } else { None }
+    }
+}
+
+impl Handle for Embedder {
+    fn of(model: &LoadedModel) -> Option<&Self> {
+        if let LoadedModel::Embedding(model) = model { Some(model) } else { None }
+    }
+}
+
+impl Handle for Reranker {
+    fn of(model: &LoadedModel) -> Option<&Self> {
+        if let LoadedModel::Reranking(model) = model { Some(model) } else { None }
+    }
+}
+
 /// Keeps a model in memory until the last clone is dropped.
 ///
-/// Keep one beside every clone of the model and every running answer: the next model waits for those.
+/// Keep a lease beside every clone of the model and every running answer. Without one the model could
+/// be chosen for unloading, which would then wait for that clone or answer.
 #[derive(Clone)]
-pub(crate) struct Lease {
-    loaded: Arc<Loaded>,
+pub(crate) struct Lease<M = Model> {
+    model: M,
+    resident: Arc<Resident>,
     adapter: Option<Chosen>,
     ticket: Arc<Ticket>,
     _pass: Option<Arc<Pass>>,
 }
 
-impl Lease {
-    fn new(loaded: Arc<Loaded>, ticket: Ticket) -> Self {
-        Self { loaded, adapter: None, ticket: ticket.into(), _pass: None }
+impl<M> Lease<M> {
+    fn new(model: M, resident: Arc<Resident>, ticket: Ticket) -> Self {
+        Self { model, resident, adapter: None, ticket: ticket.into(), _pass: None }
     }
 
     pub(super) fn with_pass(self, pass: Pass) -> Self {
@@ -40,23 +66,25 @@ impl Lease {
         self.ticket.id
     }
 
-    pub fn model(&self) -> &Model {
-        &self.loaded.model
+    pub fn model(&self) -> &M {
+        &self.model
     }
 
     /// What replies call the model, or its adapter.
     pub fn name(&self) -> &str {
-        self.adapter.as_ref().map_or(&self.loaded.name, |chosen| &chosen.name)
+        self.adapter.as_ref().map_or(&self.resident.name, |chosen| &chosen.name)
     }
 
-    /// The model's own name, with or without an adapter.
+    /// The model's own name, even if the lease is for an adapter.
     pub(super) fn base_name(&self) -> &Arc<str> {
-        &self.loaded.name
+        &self.resident.name
     }
+}
 
+impl Lease {
     /// What a request starts from.
     pub fn defaults(&self) -> GenerateOptions {
-        let mut options = self.loaded.defaults.clone();
+        let mut options = self.resident.defaults.clone();
         options.adapter = self.adapter.as_ref().map(|chosen| chosen.adapter.clone());
         options
     }
@@ -82,24 +110,6 @@ impl Lease {
     }
 }
 
-/// The same hold on an embedder or a reranker.
-pub(crate) struct RetrievalLease {
-    model: Retriever,
-    name: Arc<str>,
-    _ticket: Ticket,
-}
-
-impl RetrievalLease {
-    pub fn model(&self) -> &Retriever {
-        &self.model
-    }
-
-    /// What replies call the model.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-}
-
 /// Counts as one user of a slot.
 pub(super) struct Ticket {
     pool: Arc<Pool>,
@@ -115,13 +125,9 @@ impl Ticket {
         };
         let (id, is_new) = pool.when(join).await;
         if is_new {
-            tokio::spawn(lifecycle::run(
-                pool.clone(),
-                id,
-                entry.clone(),
-                is_logged,
-                lifecycle::load,
-            ));
+            let model = entry.model.clone();
+            let load = move || model.load();
+            tokio::spawn(lifecycle::run(pool.clone(), id, entry.name.clone(), is_logged, load));
         }
         Self { pool: pool.clone(), id }
     }
@@ -134,9 +140,9 @@ impl Ticket {
     ) -> Self {
         let mut id = 0;
         pool.state.send_modify(|state| id = add_slot(state, entry.clone(), Role::Arriving));
-        let load = |pool: &Pool, entry: &Entry| lifecycle::with_defaults(pool, entry, load()?);
+        let load = || load().map(LoadedModel::Language);
         // Its errors hold a path that the client wrote, so they are not logged.
-        tokio::spawn(lifecycle::run(pool.clone(), id, entry, false, load));
+        tokio::spawn(lifecycle::run(pool.clone(), id, entry.name, false, load));
         Self { pool: pool.clone(), id }
     }
 
@@ -144,24 +150,15 @@ impl Ticket {
         self.id
     }
 
-    /// Waits for the language model to be loaded.
-    pub async fn into_lease(self) -> mlxcel::Result<Lease> {
-        match self.resident().await? {
-            Resident::Language(loaded) => Ok(Lease::new(loaded, self)),
-            Resident::Retrieval(_) => Err(changed_kind()),
-        }
+    /// Waits for the model to be loaded.
+    pub async fn into_lease<M: Handle>(self) -> mlxcel::Result<Lease<M>> {
+        let resident = self.resident().await?;
+        let model = M::of(&resident.model).ok_or_else(changed_kind)?.clone();
+        Ok(Lease::new(model, resident, self))
     }
 
-    /// Waits for the embedder or the reranker to be loaded.
-    pub async fn into_retrieval_lease(self, name: Arc<str>) -> mlxcel::Result<RetrievalLease> {
-        match self.resident().await? {
-            Resident::Retrieval(model) => Ok(RetrievalLease { model, name, _ticket: self }),
-            Resident::Language(_) => Err(changed_kind()),
-        }
-    }
-
-    /// Waits for a model of any kind. Drop it before the ticket.
-    pub async fn resident(&self) -> mlxcel::Result<Resident> {
+    /// Waits for a model of any kind to be loaded. Drop the result before the ticket.
+    pub async fn resident(&self) -> mlxcel::Result<Arc<Resident>> {
         let outcome = |state: &mut State| match &state.slots[&self.id].phase {
             Phase::Ready(resident) => Some(Ok(resident.clone())),
             Phase::Failed(error) => Some(Err(error.clone())),
@@ -209,11 +206,12 @@ pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
 /// A lease on a language model that is ready, even if it takes no more requests.
 pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut State, id: u64) -> Option<Lease> {
     let slot = &mut state.slots[&id];
-    let Phase::Ready(Resident::Language(loaded)) = &slot.phase else {
+    let Phase::Ready(resident) = &slot.phase else {
         return None;
     };
+    let model = Model::of(&resident.model)?.clone();
     slot.users += 1;
-    Some(Lease::new(loaded.clone(), Ticket { pool: pool.clone(), id }))
+    Some(Lease::new(model, resident.clone(), Ticket { pool: pool.clone(), id }))
 }
 
 /// A failed slot does not count, so the next request tries again.

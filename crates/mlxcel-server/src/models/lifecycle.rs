@@ -5,20 +5,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mlxcel::tools::Servable;
-use mlxcel::{Error, ErrorKind, Model, Prompt};
+use mlxcel::serving::LoadedModel;
+use mlxcel::{Error, ErrorKind, GenerateOptions, Prompt};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
-use super::catalog::Entry;
-use super::pool::{Loaded, Phase, Pool, Resident, Role, State};
+use super::pool::{Phase, Pool, Resident, Role, State};
 
 pub(super) async fn run(
     pool: Arc<Pool>,
     id: u64,
-    entry: Entry,
+    name: Arc<str>,
     is_logged: bool,
-    load: impl FnOnce(&Pool, &Entry) -> mlxcel::Result<Resident> + Send + 'static,
+    load: impl FnOnce() -> mlxcel::Result<LoadedModel> + Send + 'static,
 ) {
     let room = tokio::select! {
         biased;
@@ -26,12 +25,13 @@ pub(super) async fn run(
         () = pool.when(|state| (!state.slots.contains_key(&id)).then_some(())) => return,
         room = async { pool.make_room(pool.turn.lock().await, id, 0).await } => room,
     };
-    let name = entry.name.clone();
     let started = Instant::now();
-    let own_pool = pool.clone();
-    let outcome = spawn_blocking(move || {
-        room?;
-        load(&own_pool, &entry)
+    let outcome = spawn_blocking({
+        let (pool, name) = (pool.clone(), name.clone());
+        move || {
+            room?;
+            make_resident(&pool, name, load()?)
+        }
     });
     let outcome = outcome.await;
     match outcome.unwrap_or_else(|panic| Err(Error::new(ErrorKind::Backend, panic.to_string()))) {
@@ -69,36 +69,26 @@ pub(super) async fn run(
     pool.state.send_modify(|state| drop(state.slots.shift_remove(&id)));
 }
 
-/// The model as the server was given it.
-pub(super) fn load(pool: &Pool, entry: &Entry) -> mlxcel::Result<Resident> {
-    match &entry.model {
-        Servable::Language(model) => with_defaults(pool, entry, model.load()?),
-        Servable::Retrieval(model) => model.load().map(Resident::Retrieval),
+fn make_resident(pool: &Pool, name: Arc<str>, model: LoadedModel) -> mlxcel::Result<Arc<Resident>> {
+    let mut defaults = GenerateOptions::default();
+    if let LoadedModel::Language(model) = &model {
+        defaults = (pool.defaults)(model);
+        // An empty request finds flags that the model would refuse with every request.
+        let mut probe = defaults.clone();
+        probe.max_tokens = Some(0);
+        model.generate(Prompt::Tokens(vec![0]), &probe)?.finish()?;
     }
+    Ok(Arc::new(Resident { name, model, defaults }))
 }
 
-fn unload(resident: Resident, is_retired: bool) {
-    match resident {
-        Resident::Language(loaded) => {
-            let model = loaded.model.clone();
-            drop(loaded);
-            // A stopped engine cannot, but no other weights would match its prefixes.
-            if is_retired {
-                _ = model.reset_prefix_cache();
-            }
-            model.unload();
-        }
-        Resident::Retrieval(model) => model.unload(),
+fn unload(resident: Arc<Resident>, is_retired: bool) {
+    let model = resident.model.clone();
+    drop(resident);
+    if is_retired && let LoadedModel::Language(model) = &model {
+        // This fails if the engine has stopped, which is harmless: no other weights match its prefixes.
+        _ = model.reset_prefix_cache();
     }
-}
-
-pub(super) fn with_defaults(pool: &Pool, entry: &Entry, model: Model) -> mlxcel::Result<Resident> {
-    let defaults = (pool.defaults)(&model);
-    // Flags that the model would refuse with every request are refused now.
-    let mut probe = defaults.clone();
-    probe.max_tokens = Some(0);
-    model.generate(Prompt::Tokens(vec![0]), &probe)?.finish()?;
-    Ok(Resident::Language(Loaded { name: entry.name.clone(), model, defaults }.into()))
+    model.unload();
 }
 
 /// Waits until the slot is unloading, and says why it is.

@@ -16,7 +16,7 @@ pub use adapters::AdapterSource;
 pub use catalog::Source;
 pub(crate) use folder::Folder;
 pub use folder::UpdateRoot;
-pub(crate) use lease::{Lease, RetrievalLease};
+pub(crate) use lease::Lease;
 pub use pool::{Defaults, ModelSettings};
 pub use registry::Models;
 pub(crate) use registry::{Listed, Usage};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use mlxcel::tools::{Retriever, SharedLoader};
+use mlxcel::serving::{LoadedModel, SharedLoader};
 use mlxcel::{Error, ErrorKind, GenerateOptions, Loader, Model};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::Instant;
@@ -30,24 +30,19 @@ pub struct ModelSettings {
     pub update_root: Option<UpdateRoot>,
 }
 
-pub(super) struct Loaded {
-    pub name: Arc<str>,
-    pub model: Model,
-    pub defaults: GenerateOptions,
-}
-
 /// A model in memory.
-#[derive(Clone)]
-pub(super) enum Resident {
-    Language(Arc<Loaded>),
-    Retrieval(Retriever),
+pub(super) struct Resident {
+    pub name: Arc<str>,
+    pub model: LoadedModel,
+    /// The options that a request to a language model starts from.
+    pub defaults: GenerateOptions,
 }
 
 pub(super) enum Phase {
     /// It waits for room.
     Queued,
     Loading,
-    Ready(Resident),
+    Ready(Arc<Resident>),
     /// It stays until the requests that waited for it have the error.
     Failed(mlxcel::Error),
     Unloading,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mlxcel::tools::{ModelKind, Servable, SharedLoader, Status};
+use mlxcel::serving::{LocalModel, ModelKind, SharedLoader, Status};
 use mlxcel::{Error, ErrorKind, GenerateOptions};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
 
@@ -11,8 +11,8 @@ use super::adapters::Attached;
 use super::catalog::{Downloads, Entry, Listing, Source};
 use super::folder::UpdateRoot;
 use super::gate::Gate;
-use super::lease::{Lease, RetrievalLease, Ticket, lease_at_once};
-use super::pool::{ModelSettings, Phase, Pool, Resident, Slot};
+use super::lease::{Handle, Lease, Ticket, lease_at_once};
+use super::pool::{ModelSettings, Phase, Pool, Slot};
 use crate::error::{ApiError, Result};
 use crate::log;
 
@@ -35,7 +35,7 @@ pub struct Models {
 /// What `/v1/models` says of one.
 pub(crate) struct Listed {
     pub name: Arc<str>,
-    pub model: Servable,
+    pub model: LocalModel,
     pub is_loaded: bool,
     /// The model of an adapter.
     pub parent: Option<Arc<str>>,
@@ -45,6 +45,7 @@ pub(crate) struct Listed {
 #[derive(Default)]
 pub(crate) struct Usage {
     pub engines: Status,
+    pub memory_bytes: u64,
     pub loaded_models: usize,
     pub loads: u64,
     pub waiting_requests: usize,
@@ -61,7 +62,7 @@ impl Models {
         let mut models = Self::new(settings)?;
         models.listing.is_given = true;
         for Source { name, path } in sources {
-            let model = models.pool.loader.fetch_any(path);
+            let model = models.pool.loader.fetch(path);
             let model = if sources.len() > 1 {
                 model
                     .and_then(|model| model.check(options).map(|()| model))
@@ -170,18 +171,14 @@ impl Models {
     }
 
     /// The embedder or the reranker that `name` means. A pause is for a policy, and does not hold it.
-    pub(crate) async fn acquire_retriever(
+    pub(crate) async fn acquire_retriever<M: Handle>(
         &self,
         name: Option<&str>,
         kind: ModelKind,
-    ) -> Result<RetrievalLease> {
+    ) -> Result<Lease<M>> {
         let entry = self.listing().await?.find(name, kind)?;
         let _place = self.take_place()?;
-        let ticket = Ticket::take(&self.pool, &entry, true).await;
-        ticket
-            .into_retrieval_lease(entry.name.clone())
-            .await
-            .map_err(|error| failed_load(&entry, &error))
+        self.load(&entry).await
     }
 
     fn take_place(&self) -> Result<SemaphorePermit<'_>> {
@@ -192,7 +189,7 @@ impl Models {
         self.listing().await?.find(name, ModelKind::Language)
     }
 
-    pub(super) async fn load(&self, entry: &Entry) -> Result<Lease> {
+    pub(super) async fn load<M: Handle>(&self, entry: &Entry) -> Result<Lease<M>> {
         let ticket = Ticket::take(&self.pool, entry, true).await;
         ticket.into_lease().await.map_err(|error| failed_load(entry, &error))
     }
@@ -225,15 +222,14 @@ impl Models {
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        let mut usage = Usage::default();
-        usage.engines.memory_bytes = self.pool.loader.memory_bytes();
+        let mut usage = Usage { memory_bytes: self.pool.loader.memory_bytes(), ..Usage::default() };
         usage.waiting_requests = self.capacity - self.waiting.available_permits();
         let state = self.pool.state.borrow();
         usage.loads = state.loads;
         for slot in state.slots.values() {
             usage.loaded_models += usize::from(is_in_memory(slot));
-            let Phase::Ready(Resident::Language(loaded)) = &slot.phase else { continue };
-            let Some(status) = loaded.model.status() else {
+            let Phase::Ready(resident) = &slot.phase else { continue };
+            let Some(status) = resident.model.status() else {
                 usage.has_stopped_engine = true;
                 continue;
             };

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mlxcel::tools::Servable;
 use mlxcel::{ErrorKind, GenerateOptions, Model, Prompt};
 
 use super::catalog::Entry;
@@ -19,19 +18,17 @@ pub(super) async fn replace_weights(
     served: Lease,
     folder: Arc<Folder>,
 ) -> Result<()> {
-    let Entry { name, model: Servable::Language(original) } = original else {
-        return Err(ApiError::invalid("model", "is not a language model"));
-    };
+    let Entry { name, model: original } = original;
     let model = served.model().clone();
     let survey = move |folder: &Folder| original.with_weights(folder.path(), model.tokenizer());
-    let updated = Arc::new(read(&folder, survey).await?);
-    let entry = Entry { name, model: Servable::Language(updated.clone()) };
+    let updated = read(&folder, survey).await?;
+    let entry = Entry { name, model: updated.clone() };
 
     let model = served.model().clone();
     let load = move || updated.load_to_replace(&model).and_then(try_out);
     let ticket = Ticket::for_update(pool, entry, load);
     let new = ticket.slot();
-    let loaded = ticket.into_lease().await;
+    let loaded = ticket.into_lease::<Model>().await;
     let outcome = read(&folder, |_| loaded).await;
 
     let old = served.slot();

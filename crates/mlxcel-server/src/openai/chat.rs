@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use mlxcel::serving::shared_tokenizer;
 use mlxcel::{Answer, Chat};
 
 use super::chat_choice::{ChatChoice, Style};
@@ -27,7 +28,7 @@ pub(crate) async fn complete_chat(
     let receipt = fields.finish()?;
 
     let style = Arc::new(Style {
-        tokenizer: lease.model().shared_tokenizer(),
+        tokenizer: shared_tokenizer(lease.model()),
         tools,
         shows_reasoning,
         has_logprobs: request.options.logprobs,

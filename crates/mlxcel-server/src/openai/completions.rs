@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use mlxcel::serving::shared_tokenizer;
 use mlxcel::{Answer, Event, Prompt, Token, Tokenizer};
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -70,7 +71,7 @@ pub(crate) async fn complete_text(
         return Err(ApiError::invalid("best_of", "is not supported unless it equals `n`"));
     }
 
-    let tokenizer = lease.model().shared_tokenizer();
+    let tokenizer = shared_tokenizer(lease.model());
     let is_streamed = request.stream;
     let choice = |(index, answer): (usize, &Answer)| TextChoice {
         index,

@@ -43,7 +43,7 @@ pub(crate) async fn tokenize(
     };
     let has_spellings = fields.flag("return_token_strs")?;
     let work = move |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
-        let tokens = &model.tokenize(prompt, is_framed, is_abandoned)?;
+        let tokens = &mlxcel::serving::tokenize(model, prompt, is_framed, is_abandoned)?;
         let spell = |&id: &u32| model.tokenizer().vocabulary().token_name(id).unwrap_or_default();
         let token_strs = has_spellings.then(|| tokens.iter().map(spell).collect());
         Ok(write(&Tokens {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use mlxcel::serving::shared_tokenizer;
 use mlxcel::{Answer, Event, Prompt, Tokenizer};
 use serde::Serialize;
 
@@ -34,7 +35,7 @@ pub(crate) async fn generate_tokens(
     let wanted = Wanted { token_ids: true, ..Wanted::take(&mut fields, &mut request)? };
     let receipt = fields.finish()?;
 
-    let tokenizer = lease.model().shared_tokenizer();
+    let tokenizer = shared_tokenizer(lease.model());
     let is_streamed = request.stream;
     let choice = |(index, answer): (usize, &Answer)| TokensChoice {
         index,

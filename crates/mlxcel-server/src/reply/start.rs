@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use futures_util::stream;
-use mlxcel::tools::PreparedPrompt;
+use mlxcel::serving::{self, PreparedRequest};
 use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Model, Prompt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -50,12 +50,12 @@ pub(crate) async fn start(
     };
     let ((prepared, places), _turn) = in_turn(preparers, prepare).await?;
     let prepared = prepared?;
-    let longest = prepared.iter().map(PreparedPrompt::tokens).max().unwrap_or(0);
+    let longest = prepared.iter().map(PreparedRequest::prompt_tokens).max().unwrap_or(0);
     lease.make_room(longest, max_tokens).await?;
-    let sizes = prepared.iter().map(PreparedPrompt::bytes);
-    let (bytes, tiles) = sizes.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
+    let bytes: usize = prepared.iter().map(PreparedRequest::bytes).sum();
+    let tiles: usize = prepared.iter().map(PreparedRequest::tile_bytes).sum();
     let answers: Vec<_> =
-        prepared.into_iter().map(PreparedPrompt::submit).collect::<mlxcel::Result<_>>()?;
+        prepared.into_iter().map(PreparedRequest::submit).collect::<mlxcel::Result<_>>()?;
 
     // While requests fill their memory, this keeps its turn, and so no more of its kind are prepared.
     let shares = [
@@ -72,7 +72,7 @@ fn prepare_all(
     samples: usize,
     options: &GenerateOptions,
     is_abandoned: &dyn Fn() -> bool,
-) -> Result<Vec<PreparedPrompt>> {
+) -> Result<Vec<PreparedRequest>> {
     let mut prepared = Vec::new();
     let mut bytes = 0;
     for prompt in waiting.into_prompts() {
@@ -81,8 +81,8 @@ fn prepare_all(
                 "has so many that they take over 512 MiB with their grammars and options";
             return Err(ApiError::invalid("prompt", complaint));
         }
-        let next = model.prepare_prompt(&prompt?, samples, options, is_abandoned)?;
-        bytes += next.bytes().0;
+        let next = serving::prepare(model, &prompt?, samples, options, is_abandoned)?;
+        bytes += next.bytes();
         prepared.push(next);
     }
     Ok(prepared)
@@ -112,7 +112,7 @@ pub(crate) async fn count_tokens(
     receipt: Receipt,
 ) -> Result<usize> {
     let count = |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
-        Ok(model.tokenize(prompt, true, is_abandoned)?.len())
+        Ok(serving::tokenize(model, prompt, true, is_abandoned)?.len())
     };
     prepare(server, lease, prompt, receipt, count).await
 }

@@ -1,7 +1,7 @@
 //! The body of a chat completion, as the server gets it and as a batch's line holds it.
 
-use mlxcel::tools::ExactJson;
 use mlxcel::{Chat, GenerateOptions, Message, ToolChoice};
+use mlxcel_text::ExactJson;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

@@ -32,7 +32,7 @@ impl FromRequest<Arc<Server>> for Received {
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
         let log_line = request.extensions().get().cloned();
         let (body, body_share) = body::receive(request.into_body(), server).await?;
-        let text = mlxcel::tools::decode_text(&body).ok_or_else(|| {
+        let text = mlxcel_base::decode_text(&body).ok_or_else(|| {
             bad_body("is not a JSON object: it is not UTF-8").because("the body is not UTF-8")
         })?;
         drop(body);

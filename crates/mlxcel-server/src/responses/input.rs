@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use mlxcel::Message;
-use mlxcel::tools::ExactJson;
+use mlxcel_text::ExactJson;
 use serde_json::{Value, json};
 
 use super::items::{Call, built_in_call, result_in};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::tools::drop_oldest_turns;
+use mlxcel::serving::drop_oldest_turns;
+use mlxcel::serving::shared_tokenizer;
 use mlxcel::{Answer, Chat, GenerateOptions, Model, Prompt, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -88,7 +89,7 @@ pub(crate) async fn create(
 
     let options = &request.options;
     let prompt = fit(&server, &lease, chat, truncation, options.max_tokens).await?;
-    let tokenizer = options.logprobs.then(|| lease.model().shared_tokenizer());
+    let tokenizer = options.logprobs.then(|| shared_tokenizer(lease.model()));
     let events = ResponseEvents::new(response, tools, request.stream, tokenizer);
     reply::respond(server, lease, vec![prompt], request, receipt, |_: &[Answer]| events).await
 }

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::response::Response;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use mlxcel::tools::ModelKind;
+use mlxcel::serving::{ModelKind, embed_texts, embed_token_ids};
 use mlxcel::{EmbedOptions, Embeddings};
 use serde::{Deserialize, Serialize};
 
@@ -91,12 +91,12 @@ pub(crate) async fn embed(
     fields.only("endianness", &["native".into(), "little".into()])?;
     let receipt = fields.finish()?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {
-        let embedder = lease.model().as_embedder();
+        let embedder = lease.model();
         let Embeddings { vectors, tokens, truncated, .. } = match input {
-            Input::Text(text) => embedder.embed_unless(&[text], &options, is_abandoned),
-            Input::Texts(texts) => embedder.embed_unless(&texts, &options, is_abandoned),
-            Input::Ids(ids) => embedder.embed_ids(&[ids], &options, is_abandoned),
-            Input::IdLists(lists) => embedder.embed_ids(&lists, &options, is_abandoned),
+            Input::Text(text) => embed_texts(embedder, &[text], &options, is_abandoned),
+            Input::Texts(texts) => embed_texts(embedder, &texts, &options, is_abandoned),
+            Input::Ids(ids) => embed_token_ids(embedder, &[ids], &options, is_abandoned),
+            Input::IdLists(lists) => embed_token_ids(embedder, &lists, &options, is_abandoned),
         }?;
         let item = |(index, vector)| Item {
             object: "embedding",
@@ -104,7 +104,7 @@ pub(crate) async fn embed(
             embedding: encoding.apply(vector),
         };
         let data = vectors.into_iter().enumerate().map(item).collect();
-        Ok(Reply::new(List { object: "list", data }, &lease, tokens, truncated))
+        Ok(Reply::new(List { object: "list", data }, lease.name(), tokens, truncated))
     };
     respond(&server, receipt, work).await
 }

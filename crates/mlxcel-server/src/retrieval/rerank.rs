@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::tools::{ModelKind, PairLimits};
+use mlxcel::serving::{ModelKind, PairLimits, score_pairs};
 use serde::{Deserialize, Serialize};
 
 use super::work::{Reply, check_count, respond, take_truncation};
@@ -61,15 +61,14 @@ pub(crate) async fn rerank(
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let text = |(Given::Text(text) | Given::Object(Document { text }))| text;
         let documents = Vec::from_iter(documents.into_iter().map(text));
-        let scored =
-            lease.model().as_reranker().score_unless(&query, &documents, limits, is_abandoned)?;
+        let scored = score_pairs(lease.model(), &query, &documents, limits, is_abandoned)?;
         let ranked = |index: usize| Ranked {
             index,
             relevance_score: scored.scores[index],
             document: returns_documents.then(|| Document { text: documents[index].clone() }),
         };
         let results = scored.ranking().into_iter().take(top_n).map(ranked).collect();
-        Ok(Reply::new(Ranking { results }, &lease, scored.tokens, scored.truncated))
+        Ok(Reply::new(Ranking { results }, lease.name(), scored.tokens, scored.truncated))
     };
     respond(&server, receipt, work).await
 }

@@ -7,7 +7,6 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
-use crate::models::RetrievalLease;
 use crate::request::{Fields, Receipt, take_count};
 use crate::stamps::random_id;
 use crate::state::Server;
@@ -34,9 +33,9 @@ struct Usage {
 }
 
 impl<T> Reply<T> {
-    pub fn new(results: T, lease: &RetrievalLease, tokens: usize, truncated: Vec<usize>) -> Self {
+    pub fn new(results: T, model: &str, tokens: usize, truncated: Vec<usize>) -> Self {
         let usage = Usage { prompt_tokens: tokens, total_tokens: tokens };
-        Self { id: random_id(24), results, model: lease.name().into(), usage, truncated }
+        Self { id: random_id(24), results, model: model.into(), usage, truncated }
     }
 }
 

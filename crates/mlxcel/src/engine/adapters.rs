@@ -1,37 +1,38 @@
-//! The adapters of an engine: installed a little at a time, and freed when nobody holds them.
+//! The LoRA adapters of an engine: installed between steps, and freed when nobody holds them.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use mlxcel_core::{Adapters, Digest, Error, ErrorKind, FittedAdapter, Result};
 
-use super::machine::describe_bytes;
+use super::handle::Waker;
+use crate::memory::describe_bytes;
 use crate::request::{Adapter, WeakAdapter};
 
-/// How long an installation may keep the next decode step waiting, and then one more product's worth.
-const TURN: Duration = Duration::from_millis(20);
+/// How long installing may delay the next decode step. The linear layer under way is finished first.
+const TIME_SLICE: Duration = Duration::from_millis(20);
 
 /// An adapter on its way into the model.
-pub(crate) struct Installation {
+pub(super) struct Installation {
     pub fitted: FittedAdapter,
-    /// Whether requests that name none get it.
+    /// Whether requests that name no adapter get this one.
     pub is_default: bool,
-    /// Wakes the engine.
-    pub on_drop: Box<dyn Fn() + Send + Sync>,
     pub reply: flume::Sender<Result<Adapter>>,
 }
 
 pub(super) struct LoadedAdapters {
     model: Adapters,
-    /// Each with its bytes.
+    /// The installed adapters, each with the bytes that it takes.
     loaded: HashMap<Digest, (WeakAdapter, u64)>,
     waiting: VecDeque<Installation>,
     default: Option<Adapter>,
+    /// Called when an adapter's last handle is dropped, so that even an idle engine frees it.
+    wake: Waker,
 }
 
 impl LoadedAdapters {
-    pub fn new(model: Adapters) -> Self {
-        Self { model, loaded: HashMap::new(), waiting: VecDeque::new(), default: None }
+    pub fn new(model: Adapters, wake: Waker) -> Self {
+        Self { model, loaded: HashMap::new(), waiting: VecDeque::new(), default: None, wake }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -39,7 +40,7 @@ impl LoadedAdapters {
     }
 
     pub fn bytes(&self) -> u64 {
-        let waiting = self.waiting.iter().map(|own| own.fitted.bytes);
+        let waiting = self.waiting.iter().map(|installation| installation.fitted.bytes);
         self.loaded.values().map(|(_, bytes)| *bytes).chain(waiting).sum()
     }
 
@@ -58,13 +59,13 @@ impl LoadedAdapters {
         }
     }
 
-    pub fn take_turn(&mut self) {
+    pub fn continue_installing(&mut self) {
         let started = Instant::now();
-        while started.elapsed() < TURN
+        while started.elapsed() < TIME_SLICE
             && let Some(mut installation) = self.waiting.pop_front()
         {
             let digest = installation.fitted.digest;
-            // The same content may have been ahead of it in the queue.
+            // An adapter with the same content may have been installed while this one waited.
             if self.loaded.contains_key(&digest) {
                 self.finish(installation);
                 continue;
@@ -80,9 +81,10 @@ impl LoadedAdapters {
         }
     }
 
-    fn finish(&mut self, Installation { fitted, is_default, on_drop, reply }: Installation) {
+    fn finish(&mut self, Installation { fitted, is_default, reply }: Installation) {
         let held = self.loaded.get(&fitted.digest).and_then(|(adapter, _)| adapter.upgrade());
-        let adapter = held.unwrap_or_else(|| Adapter::new(fitted.digest, on_drop));
+        let wake = self.wake.clone();
+        let adapter = held.unwrap_or_else(|| Adapter::new(fitted.digest, Box::new(move || wake())));
         self.loaded.insert(fitted.digest, (adapter.downgrade(), fitted.bytes));
         if is_default {
             self.default = Some(adapter.clone());
@@ -90,11 +92,11 @@ impl LoadedAdapters {
         _ = reply.send(Ok(adapter));
     }
 
-    /// The adapter of a request that `named` this one.
+    /// The adapter for a request: the one that it `named`, or else the default one.
     pub fn resolve(&self, named: Option<&Adapter>) -> Result<Option<Adapter>> {
         match named {
             None => Ok(self.default.clone()),
-            Some(adapter) if self.loaded.values().any(|(own, _)| own.is(adapter)) => {
+            Some(adapter) if self.loaded.values().any(|(loaded, _)| loaded.is(adapter)) => {
                 Ok(Some(adapter.clone()))
             }
             Some(_) => Err(Error::input(
@@ -103,7 +105,7 @@ impl LoadedAdapters {
         }
     }
 
-    /// Frees those that no handle is left of, and returns their digests.
+    /// Frees the adapters that have no handle left, and returns their digests.
     pub fn free_unheld(&mut self) -> Vec<Digest> {
         let unheld = self.loaded.extract_if(|_, (adapter, _)| !adapter.is_held());
         let digests = Vec::from_iter(unheld.map(|(digest, _)| digest));

@@ -1,4 +1,4 @@
-//! What a caller and the engine share of an answer under way.
+//! The state that a caller shares with the engine while an answer is under way.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -10,7 +10,7 @@ pub struct Canceller(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     is_cancelled: AtomicBool,
-    prompt_tokens_read: AtomicUsize,
+    prefilled_tokens: AtomicUsize,
 }
 
 impl Canceller {
@@ -25,9 +25,9 @@ impl Canceller {
         self.0.is_cancelled.store(true, Relaxed);
     }
 
-    #[doc(hidden)]
-    pub fn prompt_tokens_read(&self) -> usize {
-        self.0.prompt_tokens_read.load(Relaxed)
+    /// How many of the prompt's tokens are prefilled or were cached, for a progress bar.
+    pub fn prefilled_tokens(&self) -> usize {
+        self.0.prefilled_tokens.load(Relaxed)
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
@@ -35,6 +35,6 @@ impl Canceller {
     }
 
     pub(crate) fn record_progress(&self, prompt_tokens: usize) {
-        self.0.prompt_tokens_read.store(prompt_tokens, Relaxed);
+        self.0.prefilled_tokens.store(prompt_tokens, Relaxed);
     }
 }

@@ -1,187 +1,168 @@
-//! The handle to an engine's thread, and the loop that the thread runs.
+//! The life of a model's thread, which is the same for every kind of model.
 
-use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use mlxcel_core::{Digest, Error, ErrorKind, Origins, Removal, Result};
+use mlxcel_core::{Error, Result};
+use parking_lot::Mutex;
 
-use super::adapters::Installation;
-use super::budget::Ledger;
-use super::submission::Submission;
-use super::threads::{Running, catch_panic, lock, spawn, stopped};
-use super::worker::{EngineConfig, Status, Worker};
-use crate::Adapter;
+use crate::load::Fetched;
+use crate::memory::Account;
+use crate::threads::{Running, catch_panic, spawn, stopped};
 
-enum Job {
-    /// These reach the scheduler before the same step.
-    Submit(Vec<Submission>),
-    Install(Installation),
-    /// The prefixes of one adapter, or all.
-    Forget(Option<Digest>, flume::Sender<Result<Option<Removal>>>),
-    /// Another model needs room, an adapter's last handle is gone, or a host has failed.
-    Wake,
+/// A loaded model on its thread. Between two steps, the thread runs the calls that have arrived.
+pub(crate) trait Worker: Sized + 'static {
+    /// Does a short piece of work. After an error, the worker fails and takes no more steps.
+    ///
+    /// This is also called once before each sleep, so that an idle worker can give back memory.
+    fn step(&mut self) -> Result<()>;
+
+    /// Whether the thread may sleep until the next call.
+    fn is_idle(&self) -> bool;
+
+    fn status(&self) -> Status {
+        Status::default()
+    }
+
+    /// Called when the last handle is gone.
+    fn finish(&mut self) {}
+
+    /// Called after an error or a panic. Ends the requests under way with `error`.
+    fn fail(self, _error: &Error) {}
 }
 
-pub(crate) struct Engine {
-    pub context_length: usize,
-    pub batch_size: usize,
-    has_other_hosts: bool,
-    /// What adapters are fitted to.
-    origins: Origins,
-    /// An error once the thread has panicked, or another host has failed.
+/// What an engine was doing after its latest step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Status {
+    /// The sequences in the batch.
+    pub running: usize,
+    /// The sequences that wait for a place in it.
+    pub waiting: usize,
+    /// The memory that the prefix cache holds.
+    pub prefix_cache_bytes: u64,
+}
+
+/// Makes an idle worker take a step. It does not keep the engine alive.
+pub(crate) type Waker = Arc<dyn Fn() + Send + Sync>;
+
+/// Runs on the engine's thread. It gets the worker, or else the error that ended the worker.
+type Call<W> = Box<dyn FnOnce(Result<&mut W>) + Send>;
+
+/// The handle to a worker's thread. Dropping it ends the worker, and waits until its memory is free.
+pub(crate) struct Engine<W> {
+    /// An error once the worker has failed.
     status: Arc<Mutex<Result<Status>>>,
     /// Taken on drop, to close the queue and wait for the thread.
-    running: Option<(flume::Sender<Job>, Running<()>)>,
+    running: Option<(flume::Sender<Call<W>>, Running<()>)>,
 }
 
-/// An engine that is still reading its weights.
-pub(crate) struct Starting {
-    engine: Engine,
-    loaded: flume::Receiver<Result<Origins>>,
-}
-
-impl Starting {
-    pub fn wait(mut self) -> Result<Engine> {
-        self.engine.origins = self.loaded.recv().map_err(|_| stopped())??;
-        Ok(self.engine)
-    }
-}
-
-impl Engine {
-    pub fn start(config: EngineConfig, ledger: &Arc<Ledger>) -> Result<Starting> {
-        let context_length = config.context_length;
-        let batch_size = config.limits.batch_size;
-        let (jobs, queue) = flume::unbounded();
-        let account = ledger.open(config.claim, waker(&jobs));
-        let has_other_hosts = config.ring.is_some();
-        if let Some(ring) = &config.ring {
-            let wake = waker(&jobs);
-            ring.on_failure(move |_| wake());
-        }
-        let (report, loaded) = flume::unbounded();
+impl<W: Worker> Engine<W> {
+    /// Enters the model's claim in the ledger, and runs `load` on a thread of its own.
+    ///
+    /// Returns once the weights are loaded. Until then the caller's thread runs `meanwhile`, which is
+    /// for other slow work such as loading a tokenizer.
+    pub fn start<S: Clone + Send + 'static, T>(
+        model: &Fetched<S>,
+        load: impl FnOnce(Fetched<S>, Account, Waker) -> Result<W> + Send + 'static,
+        meanwhile: impl FnOnce() -> T,
+    ) -> Result<(Self, T)> {
+        let (calls, queue) = flume::unbounded();
+        let wake = waker(&calls);
+        let wake_for_room = wake.clone();
+        let account = model.ledger.open(model.claim, move || wake_for_room());
         let status = Arc::new(Mutex::new(Ok(Status::default())));
-        let published = status.clone();
-        let thread =
-            spawn(move || match catch_panic(|| Worker::load(config, account)).flatten() {
-                Ok(worker) => {
-                    _ = report.send(Ok(worker.origins()));
-                    serve(worker, &queue, &published);
-                }
-                Err(error) => _ = report.send(Err(error)),
-            })?;
-        let engine = Self {
-            context_length,
-            batch_size,
-            has_other_hosts,
-            origins: Origins::default(),
-            status,
-            running: Some((jobs, thread)),
-        };
-        Ok(Starting { engine, loaded })
+        let (report, loaded) = flume::unbounded();
+        let (model, published) = (model.clone(), status.clone());
+        let thread = spawn(move || match catch_panic(|| load(model, account, wake)).flatten() {
+            Ok(worker) => {
+                _ = report.send(Ok(()));
+                serve(worker, &queue, &published);
+            }
+            Err(error) => _ = report.send(Err(error)),
+        })?;
+        let engine = Self { status, running: Some((calls, thread)) };
+        let outcome = meanwhile();
+        loaded.recv().map_err(|_| stopped())??;
+        Ok((engine, outcome))
     }
 
-    pub fn submit(&self, submissions: Vec<Submission>) -> Result<()> {
-        self.jobs()?.send(Job::Submit(submissions)).map_err(|_| stopped())
-    }
-
-    /// The files are read and checked on this thread, and only the arrays are made on the engine's.
-    pub fn load_adapter(&self, folder: &Path, is_default: bool) -> Result<Adapter> {
-        if self.has_other_hosts {
-            return Err(no_adapters_over_hosts());
-        }
-        let fitted = self.origins.fit(folder)?;
-        let on_drop = Box::new(waker(self.jobs()?));
-        self.ask(|reply| Job::Install(Installation { fitted, is_default, on_drop, reply }))
-    }
-
-    /// Those of one adapter, or all for `None`.
-    pub fn forget_prefixes(&self, adapter: Option<Digest>) -> Result<()> {
-        self.ask(|reply| Job::Forget(adapter, reply))?.map_or(Ok(()), Removal::wait)
-    }
-
-    fn ask<T>(&self, job: impl FnOnce(flume::Sender<Result<T>>) -> Job) -> Result<T> {
-        let (reply, answer) = flume::bounded(1);
-        self.jobs()?.send(job(reply)).map_err(|_| stopped())?;
-        answer.recv().map_err(|_| stopped())?
-    }
-
-    fn jobs(&self) -> Result<&flume::Sender<Job>> {
+    /// Has `call` run before the worker's next step. This does not block.
+    pub fn send(&self, call: impl FnOnce(Result<&mut W>) + Send + 'static) -> Result<()> {
         self.status()?;
-        self.running.as_ref().map(|(jobs, _)| jobs).ok_or_else(stopped)
+        let (calls, _) = self.running.as_ref().ok_or_else(stopped)?;
+        calls.send(Box::new(call)).map_err(|_| stopped())
+    }
+
+    /// Has `call` run before the worker's next step, and waits for its result. On return,
+    /// [`Self::status`] shows what the call changed.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut W) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = flume::bounded(1);
+        let status = self.status.clone();
+        self.send(move |worker| {
+            _ = reply.send(worker.map(|worker| {
+                let outcome = call(worker);
+                *status.lock() = Ok(worker.status());
+                outcome
+            }));
+        })?;
+        outcome.recv().map_err(|_| stopped())?
     }
 
     pub fn status(&self) -> Result<Status> {
-        lock(&self.status).clone()
+        self.status.lock().clone()
     }
 }
 
-impl Drop for Engine {
+impl<W> Drop for Engine<W> {
     fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.running.take() {
-            drop(jobs);
+        if let Some((calls, thread)) = self.running.take() {
+            drop(calls);
             _ = thread.join();
         }
     }
 }
 
-pub(crate) fn no_adapters_over_hosts() -> Error {
-    Error::new(
-        ErrorKind::Unsupported,
-        "an adapter cannot be used with --hosts; fuse it with `mlxcel convert --adapter-path`",
-    )
-}
-
-/// It holds the queue weakly, since the engine ends when its last sender does.
-fn waker(jobs: &flume::Sender<Job>) -> impl Fn() + Send + Sync + use<> {
-    let jobs = jobs.downgrade();
-    move || {
-        if let Some(jobs) = jobs.upgrade() {
-            _ = jobs.send(Job::Wake);
+/// The waker holds the queue weakly, because the engine ends when the queue's last sender is gone.
+fn waker<W: Worker>(calls: &flume::Sender<Call<W>>) -> Waker {
+    let calls = calls.downgrade();
+    Arc::new(move || {
+        if let Some(calls) = calls.upgrade() {
+            _ = calls.send(Box::new(|_| {}));
         }
-    }
+    })
 }
 
-/// Answers every job until the engine is dropped: after a panic or a failure, with that as an error.
-fn serve(mut worker: Worker, queue: &flume::Receiver<Job>, status: &Mutex<Result<Status>>) {
+/// Runs every call until the engine is dropped. Once the worker has failed, calls get its error.
+fn serve<W: Worker>(
+    mut worker: W,
+    queue: &flume::Receiver<Call<W>>,
+    status: &Mutex<Result<Status>>,
+) {
     let Err(error) = catch_panic(|| take_steps(&mut worker, queue, status)).flatten() else {
         return;
     };
-    *lock(status) = Err(error.clone());
+    *status.lock() = Err(error.clone());
     _ = catch_panic(|| worker.fail(&error));
     // A channel keeps its messages while it has a sender, so their callers would wait for ever.
-    for job in queue {
-        if let Job::Submit(submissions) = job {
-            submissions.iter().for_each(|submission| submission.refuse(&error));
-        }
+    for call in queue {
+        call(Err(error.clone()));
     }
 }
 
-/// Takes new jobs between steps. Before each sleep, a step with no work gives back borrowed memory.
-fn take_steps(
-    worker: &mut Worker,
-    queue: &flume::Receiver<Job>,
+fn take_steps<W: Worker>(
+    worker: &mut W,
+    queue: &flume::Receiver<Call<W>>,
     status: &Mutex<Result<Status>>,
 ) -> Result<()> {
     while !queue.is_disconnected() {
         let was_idle = worker.is_idle();
         worker.step()?;
-        *lock(status) = Ok(worker.status());
+        *status.lock() = Ok(worker.status());
         let awaited = if was_idle { queue.recv().ok() } else { None };
-        for job in awaited.into_iter().chain(queue.drain()) {
-            match job {
-                Job::Submit(submissions) => {
-                    for submission in submissions {
-                        worker.accept(submission);
-                    }
-                }
-                Job::Install(installation) => worker.install(installation),
-                Job::Forget(adapter, reply) => {
-                    let removal = worker.forget_prefixes(adapter);
-                    *lock(status) = Ok(worker.status());
-                    _ = reply.send(Ok(removal));
-                }
-                Job::Wake => {}
-            }
+        for call in awaited.into_iter().chain(queue.drain()) {
+            call(Ok(worker));
         }
     }
     worker.finish();

@@ -1,37 +1,23 @@
-//! The thread that owns a model. MLX arrays cannot be evaluated on any other.
+//! The thread that owns a model, since MLX evaluates an array only on the thread that made it.
+//!
+//! [`Engine`] starts the thread, carries calls to it, publishes its status and ends it. What runs
+//! there is a [`Worker`](handle::Worker): [`LanguageWorker`] drives core's scheduler (continuous
+//! batching), and [`RetrievalWorker`] runs the passes of an embedder or a reranker.
 
 mod adapters;
-mod allocator;
-mod budget;
 mod canceller;
-mod disk_cache;
-mod disk_key;
-mod file_digest;
 mod handle;
-mod heap;
-mod hosts;
-pub(crate) mod machine;
-mod network;
+mod language;
+mod passes;
 mod retrieval;
-mod revision;
 mod session;
 mod submission;
-mod threads;
-mod worker;
 
-pub(crate) use allocator::Residency;
-pub(crate) use budget::{CacheClaim, Claim, Ledger, cache_pool};
 pub use canceller::Canceller;
-pub(crate) use disk_cache::DiskSettings;
-pub(crate) use file_digest::file_digest;
-pub(crate) use handle::{Engine, no_adapters_over_hosts};
-pub(crate) use heap::trim_heap;
-pub(crate) use hosts::{Description, Hosts, Ring};
-pub(crate) use network::{Checkpoint, Family, Measurement, Settings};
-pub(crate) use retrieval::{RetrievalConfig, RetrievalEngine, RetrievalSize, default_pass_tokens};
-pub(crate) use revision::revision;
+pub(crate) use handle::Engine;
+pub use handle::Status;
+pub(crate) use language::LanguageWorker;
+pub(crate) use passes::{default_pass_tokens, plan_passes};
+pub(crate) use retrieval::{Pass, RetrievalWorker};
 pub(crate) use session::rate;
 pub(crate) use submission::Submission;
-pub(crate) use threads::{run, spawn, stopped};
-pub(crate) use worker::EngineConfig;
-pub use worker::Status;

@@ -7,7 +7,8 @@ use std::task::{Context, Poll, ready};
 use futures_util::{Stream, StreamExt};
 use mlxcel_core::Result;
 
-use crate::engine::{self, Engine};
+use crate::engine::{Engine, LanguageWorker};
+use crate::threads::stopped;
 use crate::{Canceller, Completion, EncodedPrompt, Event};
 
 /// An answer in the making: an iterator over the pieces of its text, which blocks for each.
@@ -16,20 +17,20 @@ pub struct Answer {
     events: flume::Receiver<Result<Event>>,
     prompt: Arc<EncodedPrompt>,
     outcome: Option<Result<Completion>>,
-    lease: Lease,
+    guard: AnswerGuard,
 }
 
 /// An answer in the making, for async code on any runtime. Dropping it stops the work.
 pub struct AnswerStream {
     /// `None` after the last event.
     events: Option<flume::r#async::RecvStream<'static, Result<Event>>>,
-    _lease: Lease,
+    _guard: AnswerGuard,
 }
 
 /// Keeps the engine alive for an answer, and cancels the answer when dropped.
-struct Lease {
+struct AnswerGuard {
     canceller: Canceller,
-    _engine: Arc<Engine>,
+    _engine: Arc<Engine<LanguageWorker>>,
 }
 
 impl Answer {
@@ -37,9 +38,9 @@ impl Answer {
         events: flume::Receiver<Result<Event>>,
         prompt: Arc<EncodedPrompt>,
         canceller: Canceller,
-        engine: Arc<Engine>,
+        engine: Arc<Engine<LanguageWorker>>,
     ) -> Self {
-        Self { events, prompt, outcome: None, lease: Lease { canceller, _engine: engine } }
+        Self { events, prompt, outcome: None, guard: AnswerGuard { canceller, _engine: engine } }
     }
 
     /// The prompt as the model sees it.
@@ -49,13 +50,13 @@ impl Answer {
 
     /// A handle that stops this answer.
     pub fn canceller(&self) -> Canceller {
-        self.lease.canceller.clone()
+        self.guard.canceller.clone()
     }
 
     /// Waits for the end, and returns everything, the text already streamed included.
     pub fn finish(mut self) -> Result<Completion> {
         self.by_ref().for_each(drop);
-        self.outcome.unwrap_or_else(|| Err(engine::stopped()))
+        self.outcome.unwrap_or_else(|| Err(stopped()))
     }
 
     /// The events that are still to come, without blocking.
@@ -65,7 +66,7 @@ impl Answer {
             _ = sender.send(outcome.map(Event::Done));
             last
         });
-        AnswerStream { events: Some(events.into_stream()), _lease: self.lease }
+        AnswerStream { events: Some(events.into_stream()), _guard: self.guard }
     }
 }
 
@@ -74,7 +75,7 @@ impl Iterator for Answer {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.outcome.is_none() {
-            match self.events.recv().unwrap_or_else(|_| Err(engine::stopped())) {
+            match self.events.recv().unwrap_or_else(|_| Err(stopped())) {
                 Ok(Event::Text(text)) => return Some(Ok(text)),
                 Ok(Event::Done(completion)) => self.outcome = Some(Ok(completion)),
                 Ok(_) => {}
@@ -107,8 +108,7 @@ impl Stream for AnswerStream {
         let Some(events) = &mut self.events else {
             return Poll::Ready(None);
         };
-        let event =
-            ready!(events.poll_next_unpin(context)).unwrap_or_else(|| Err(engine::stopped()));
+        let event = ready!(events.poll_next_unpin(context)).unwrap_or_else(|| Err(stopped()));
         if matches!(event, Ok(Event::Done(_)) | Err(_)) {
             self.events = None;
         }
@@ -116,7 +116,7 @@ impl Stream for AnswerStream {
     }
 }
 
-impl Drop for Lease {
+impl Drop for AnswerGuard {
     fn drop(&mut self) {
         self.canceller.cancel();
     }

@@ -4,11 +4,11 @@ use mlxcel_core::distributed::Splitter;
 use mlxcel_core::{KernelChoice, Precision, Result};
 use serde::Serialize;
 
-use super::kind::ModelKind;
-use crate::engine::{self, Checkpoint, Settings, machine};
-
-/// The context that [`Inspection::fits`] leaves room for, and that a loaded model can always hold.
-pub(super) const WORKING_CONTEXT: usize = 4096;
+use crate::load::{
+    Checkpoint, Depth, LoadOptions, MeasuredModel, ModelKind, ModelSpec, NetworkSettings,
+    RetrievalSpec, Sources, WORKING_CONTEXT, WeightSummary, dtype_name,
+};
+use crate::memory::Memory;
 
 /// What a model is, and how much memory it needs with the loader's settings.
 #[derive(Clone, Debug, Serialize)]
@@ -39,9 +39,9 @@ pub struct Inspection {
     pub context_length: usize,
     /// The memory limit: by default Metal's working set, or else the machine's or container's memory.
     pub memory_bytes: u64,
-    /// Whether that holds the weights and a cache of 4096 tokens.
+    /// Whether that memory holds the weights and a KV cache of 4096 tokens.
     pub fits: bool,
-    /// How many machines with that memory would hold those, as [`Loader::hosts`](crate::Loader::hosts)
+    /// How many machines with that memory would hold both, as [`Loader::hosts`](crate::Loader::hosts)
     /// splits them. `None` if no number would.
     pub machines: Option<usize>,
     /// Why the weights cannot be loaded as they are, if they cannot.
@@ -49,46 +49,94 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    pub(crate) fn new(
-        checkpoint: &Checkpoint,
-        settings: &Settings,
+    pub(super) fn new(options: &LoadOptions) -> Result<Self> {
+        let checkpoint = Sources::new(options).checkpoint(&options.source)?;
+        let memory_bytes =
+            options.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
+        if ModelKind::of(&checkpoint, options)? == ModelKind::Language {
+            Self::of_language_model(checkpoint, options, memory_bytes)
+        } else {
+            Self::of_retrieval_model(&checkpoint, options, memory_bytes)
+        }
+    }
+
+    fn of_language_model(
+        checkpoint: Checkpoint,
+        options: &LoadOptions,
         memory_bytes: u64,
     ) -> Result<Self> {
-        let measured = checkpoint.measure(settings)?;
-        let layout = &measured.layout;
-        let context_length = settings.context_length.unwrap_or(layout.context_length());
+        let model = MeasuredModel::new(checkpoint, options.settings()?, Depth::Config)?;
+        let MeasuredModel { checkpoint, layout, weights, .. } = &model;
+        let context_length = model.context_length();
         let tokens = context_length.min(WORKING_CONTEXT);
-        let fits = measured.weight_bytes.saturating_add(layout.cache_bytes(tokens)) <= memory_bytes;
-        let splitter = Splitter::new(layout, measured.weight_bytes, tokens);
+        let common =
+            Self::of_weights(checkpoint, weights, layout.cache_bytes(tokens), memory_bytes)?;
+        let splitter = Splitter::new(layout, weights.bytes, tokens);
         Ok(Self {
-            model_type: checkpoint.config.model_type()?,
             purpose: ModelKind::Language.purpose().into(),
-            dimensions: None,
-            parameters: measured.parameters,
-            quantization: measured.quantization,
-            bits_per_weight: Some(bits_per_weight(checkpoint, settings)?),
-            dtype: machine::dtype_name(measured.dtype).into(),
-            weight_bytes: measured.weight_bytes,
+            bits_per_weight: Some(bits_per_weight(&model)?),
             cache_bytes_per_token: layout.cache_bytes(1) - layout.cache_bytes(0),
             cache_bytes_at_full_context: layout.cache_bytes(context_length),
             context_length,
+            machines: common.machines.or_else(|| splitter?.hosts_needed(memory_bytes)),
+            ..common
+        })
+    }
+
+    fn of_retrieval_model(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        options.refuse_generation_options()?;
+        let spec = RetrievalSpec::from_config(checkpoint, options)?;
+        let working_bytes = spec.memory_need().working_bytes;
+        Ok(Self {
+            model_type: spec.recipe.config.model_type()?,
+            purpose: spec.kind().purpose().into(),
+            dimensions: (spec.kind() == ModelKind::Embedding).then_some(spec.dimensions),
+            context_length: spec.context_length(),
+            ..Self::of_weights(checkpoint, &spec.weights, working_bytes, memory_bytes)?
+        })
+    }
+
+    /// Fills in what every kind of model has, and leaves the other fields empty.
+    fn of_weights(
+        checkpoint: &Checkpoint,
+        weights: &WeightSummary,
+        working_bytes: u64,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        let fits = weights.bytes.saturating_add(working_bytes) <= memory_bytes;
+        Ok(Self {
+            model_type: checkpoint.config.model_type()?,
+            purpose: String::new(),
+            dimensions: None,
+            parameters: weights.parameters,
+            quantization: weights.quantization.clone(),
+            bits_per_weight: None,
+            dtype: dtype_name(weights.dtype).into(),
+            weight_bytes: weights.bytes,
+            cache_bytes_per_token: 0,
+            cache_bytes_at_full_context: 0,
+            context_length: 0,
             memory_bytes,
             fits,
-            machines: fits.then_some(1).or_else(|| splitter?.hosts_needed(memory_bytes)),
-            load_error: measured.loadable.err().map(|error| error.to_string()),
+            machines: fits.then_some(1),
+            load_error: weights.loadable.as_ref().err().map(ToString::to_string),
         })
     }
 }
 
-/// From the headers of the weights' files. Without those, it is what the config implies.
-fn bits_per_weight(checkpoint: &Checkpoint, settings: &Settings) -> Result<f64> {
-    // With these, every tensor keeps the type that it is stored in.
-    let settings =
-        Settings { precision: Precision::Auto, kernels: KernelChoice::Mlx, ..settings.clone() };
-    let checkpoint = checkpoint.clone();
-    let (bytes, parameters) = engine::run(move || match checkpoint.verify(&settings) {
-        Ok(weights) => Ok((weights.bytes(), weights.parameters())),
-        Err(_) => checkpoint.measure(&settings).map(|size| (size.weight_bytes, size.parameters)),
-    })?;
-    Ok(8.0 * bytes as f64 / parameters as f64)
+/// Measured from the headers of the weights' files, or from the config if they are not there.
+fn bits_per_weight(model: &MeasuredModel) -> Result<f64> {
+    // With these settings, every tensor keeps the type that it is stored in.
+    let settings = NetworkSettings {
+        precision: Precision::Auto,
+        kernels: KernelChoice::Mlx,
+        ..model.settings.clone()
+    };
+    let measure = |depth| MeasuredModel::new(model.checkpoint.clone(), settings.clone(), depth);
+    let weights = measure(Depth::Headers).or_else(|_| measure(Depth::Config))?.weights;
+    Ok(8.0 * weights.bytes as f64 / weights.parameters as f64)
 }

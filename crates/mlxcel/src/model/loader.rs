@@ -1,173 +1,144 @@
 //! From a folder or a Hub id to a model, a tokenizer or a description.
 
-mod hosts;
-mod language;
-mod memory;
-mod retrieval;
-pub(super) mod shared;
-
-use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mlxcel_core::backend::device;
-use mlxcel_core::{
-    Config, Error, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights,
+use mlxcel_core::{Config, Error, KernelChoice, LanguageModel, Precision, Result, Weights};
+use mlxcel_hub::{Download, Part};
+
+use super::embedder::Embedder;
+use super::inspect::Inspection;
+use super::language::Model;
+use super::reranker::Reranker;
+use super::retriever::Retriever;
+use crate::Tokenizer;
+use crate::load::{
+    self, LoadOptions, MeasuredModel, ModelKind, ModelSpec, NetworkSettings, RetrievalSpec,
+    Sources, read_tokenizer, split,
 };
-use mlxcel_hub::{Download, Observer, Part};
-
-use super::kind::ModelKind;
-use super::source::{Located, Source};
-use crate::engine::machine::Memory;
-use crate::engine::{Checkpoint, Claim, DiskSettings, Family, Ledger, Settings};
-use crate::request::read_tokenizer;
-use crate::{Inspection, Model, Tokenizer};
-
-const DEFAULT_BATCH_SIZE: usize = 32;
-
-type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
+use crate::memory::Ledger;
 
 /// Loads a model, or a part of one, with settings other than the defaults.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Loader {
-    source: PathBuf,
-    draft: Option<PathBuf>,
-    pub(crate) adapter: Option<PathBuf>,
-    mtp: bool,
-    precision: Precision,
-    kernels: Option<KernelChoice>,
-    threads: Option<NonZeroUsize>,
-    context_length: Option<NonZeroUsize>,
-    kv_bits: Option<u8>,
-    max_image_tiles: Option<NonZeroUsize>,
-    batch_size: Option<NonZeroUsize>,
-    pass_tokens: Option<NonZeroUsize>,
-    memory_limit: Option<u64>,
-    /// Whether the limit is that of a ledger with other models in it.
-    shares_memory_limit: bool,
-    prefix_cache_bytes: Option<u64>,
-    disk: DiskSettings,
-    no_wire: bool,
-    families: HashMap<String, Family>,
-    observer: Option<Observer>,
-    hosts: Option<Vec<String>>,
-    host_observer: Option<FailureObserver>,
-}
-
-/// A model and its draft, and the memory that they ask for.
-struct Surveyed {
-    target: Located,
-    draft: Option<Located>,
-    claim: Claim,
-}
-
-impl Model {
-    /// Loads a folder or a Hub id with the default settings. [`Loader`] offers others.
-    pub fn load(source: impl AsRef<Path>) -> Result<Self> {
-        Loader::new(source).load()
-    }
+    pub(crate) options: LoadOptions,
 }
 
 impl Loader {
     /// `source` is a folder, or else a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, which
     /// may end in `@` and a branch, a tag or a commit.
     pub fn new(source: impl AsRef<Path>) -> Self {
-        Self { source: source.as_ref().into(), ..Self::default() }
+        Self { options: LoadOptions { source: source.as_ref().into(), ..LoadOptions::default() } }
     }
 
     /// Sets the type of activations and caches. Loading with [`Precision::F32`] also switches TF32
     /// off for the whole process, unless `MLX_ENABLE_TF32` is set.
-    pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.options.precision = precision;
+        self
     }
 
     /// Chooses the kernels, in place of the environment variable `MLXCEL_KERNELS`.
-    pub fn kernels(self, kernels: KernelChoice) -> Self {
-        Self { kernels: Some(kernels), ..self }
+    pub fn kernels(mut self, kernels: KernelChoice) -> Self {
+        self.options.kernels = Some(kernels);
+        self
     }
 
     /// Sets the threads of the CPU kernels, for the whole process. Loading fails if the model would
     /// not use those kernels.
-    pub fn threads(self, threads: NonZeroUsize) -> Self {
-        Self { threads: Some(threads), ..self }
+    pub fn threads(mut self, threads: NonZeroUsize) -> Self {
+        self.options.threads = Some(threads);
+        self
     }
 
     /// Replaces the context length that the model's config states.
-    pub fn context_length(self, tokens: NonZeroUsize) -> Self {
-        Self { context_length: Some(tokens), ..self }
+    pub fn context_length(mut self, tokens: NonZeroUsize) -> Self {
+        self.options.context_length = Some(tokens);
+        self
     }
 
     /// Calls `observer`, from any thread, as files download.
-    pub fn on_download(self, observer: impl Fn(Download) + Send + Sync + 'static) -> Self {
-        Self { observer: Some(Arc::new(observer)), ..self }
+    pub fn on_download(mut self, observer: impl Fn(Download) + Send + Sync + 'static) -> Self {
+        self.options.on_download = Some(Arc::new(observer));
+        self
     }
 
     /// Quantises cached keys and values to 8 or 4 bits, which saves memory and is inexact.
-    pub fn kv_bits(self, bits: u8) -> Self {
-        Self { kv_bits: Some(bits), ..self }
+    pub fn kv_bits(mut self, bits: u8) -> Self {
+        self.options.kv_bits = Some(bits);
+        self
     }
 
-    /// Loads a smaller model with the same vocabulary, or a Gemma 4 model's assistant, to guess ahead.
-    /// Answers stay the same.
-    pub fn draft_model(self, source: impl AsRef<Path>) -> Self {
-        Self { draft: Some(source.as_ref().into()), ..self }
+    /// Loads a smaller model with the same vocabulary, or a Gemma 4 model's assistant, for speculative
+    /// decoding. Answers stay the same.
+    pub fn draft_model(mut self, source: impl AsRef<Path>) -> Self {
+        self.options.draft = Some(source.as_ref().into());
+        self
     }
 
-    /// Loads the LoRA or DoRA adapter in `folder`, for the requests that name none.
-    pub fn adapter(self, folder: impl AsRef<Path>) -> Self {
-        Self { adapter: Some(folder.as_ref().into()), ..self }
+    /// Loads the LoRA or DoRA adapter in `folder`, for the requests that name no adapter.
+    pub fn adapter(mut self, folder: impl AsRef<Path>) -> Self {
+        self.options.adapter = Some(folder.as_ref().into());
+        self
     }
 
-    /// Loads the model's own multi-token prediction layers to guess ahead. Answers stay the same.
-    pub fn mtp(self) -> Self {
-        Self { mtp: true, ..self }
+    /// Loads the model's own multi-token prediction layers, for speculative decoding. Answers stay the
+    /// same.
+    pub fn mtp(mut self) -> Self {
+        self.options.mtp = true;
+        self
     }
 
     /// Lets a model that cuts images into tiles use at most this many for each, the overview
     /// included. Fewer tiles are faster, and show less detail.
-    pub fn max_image_tiles(self, tiles: NonZeroUsize) -> Self {
-        Self { max_image_tiles: Some(tiles), ..self }
+    pub fn max_image_tiles(mut self, tiles: NonZeroUsize) -> Self {
+        self.options.max_image_tiles = Some(tiles);
+        self
     }
 
     /// Sets how many sequences run at once; 32 by default. The rest wait their turn.
-    pub fn batch_size(self, sequences: NonZeroUsize) -> Self {
-        Self { batch_size: Some(sequences), ..self }
+    pub fn batch_size(mut self, sequences: NonZeroUsize) -> Self {
+        self.options.batch_size = Some(sequences);
+        self
     }
 
     /// Sets the memory for this model's weights and caches, whatever other models take.
     ///
     /// By default the weights must fit in the machine's memory, and the models of a process share
     /// three quarters of what all their weights leave of it, or on Metal of its working set.
-    pub fn memory_limit(self, bytes: u64) -> Self {
-        Self { memory_limit: Some(bytes), ..self }
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.options.memory_limit = Some(bytes);
+        self
     }
 
     /// Sets how much of the memory for caches may hold finished requests for later prompts to start
     /// from; a quarter by default.
-    pub fn prefix_cache_bytes(self, bytes: u64) -> Self {
-        Self { prefix_cache_bytes: Some(bytes), ..self }
+    pub fn prefix_cache_bytes(mut self, bytes: u64) -> Self {
+        self.options.prefix_cache_bytes = Some(bytes);
+        self
     }
 
-    /// Keeps finished requests in `folder` too, so that a later process need not read their prompts
-    /// again. Models and processes may share it. Dropping the model waits for the last writes.
+    /// Keeps finished requests in `folder` too, so that a later process need not prefill their
+    /// prompts again. Models and processes may share it. Dropping the model waits for the last writes.
     pub fn prefix_cache_dir(mut self, folder: impl AsRef<Path>) -> Self {
-        self.disk.folder = Some(folder.as_ref().into());
+        self.options.prefix_cache_dir = Some(folder.as_ref().into());
         self
     }
 
     /// Sets the most that the files in the [`prefix_cache_dir`](Self::prefix_cache_dir) may take; 10 GB
     /// by default. The least recently used go first.
     pub fn prefix_cache_dir_bytes(mut self, bytes: u64) -> Self {
-        self.disk.bytes = Some(bytes);
+        self.options.prefix_cache_dir_bytes = Some(bytes);
         self
     }
 
     /// Lets macOS page the weights out. By default they are wired from macOS 15 on, which keeps a
     /// model that fills the memory fast and leaves other programs less. On a CPU they never are.
-    pub fn no_wire(self) -> Self {
-        Self { no_wire: true, ..self }
+    pub fn no_wire(mut self) -> Self {
+        self.options.no_wire = true;
+        self
     }
 
     /// Has `load` build the models of `model_type`, also inside a vision model, in place of any
@@ -180,91 +151,94 @@ impl Loader {
         model_type: impl Into<String>,
         load: impl Fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>> + Send + Sync + 'static,
     ) -> Self {
-        self.families.insert(model_type.into(), Arc::new(load));
+        self.options.families.insert(model_type.into(), Arc::new(load));
+        self
+    }
+
+    /// Sets the most tokens in one pass of an embedder or a reranker. A longer text goes alone.
+    pub fn pass_tokens(mut self, tokens: NonZeroUsize) -> Self {
+        self.options.pass_tokens = Some(tokens);
+        self
+    }
+
+    /// Splits the model by layers over the machines at these addresses, each a host and a port.
+    /// The first is this one's, and each other one must be in [`run_worker`](Self::run_worker) within
+    /// 30 seconds. Nothing between them is authenticated or encrypted.
+    ///
+    /// A process can do this once. It sets environment variables for MLX, so while it loads, no other
+    /// thread may read the environment through C. Once a host has failed, every request is an
+    /// [`ErrorKind::Host`](crate::ErrorKind::Host).
+    pub fn hosts(mut self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.hosts = Some(addresses.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Calls `observer`, from any thread, if one of the [`hosts`](Self::hosts) fails.
+    pub fn on_host_failure(mut self, observer: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        self.options.on_host_failure = Some(Arc::new(observer));
         self
     }
 
     /// Loads the model, downloading what the cache lacks. This blocks.
     pub fn load(&self) -> Result<Model> {
-        self.load_within(&Ledger::of_process())
+        Model::load_within(&self.options, &Ledger::of_process())
+    }
+
+    /// Loads an embedding model, downloading what the cache lacks. This blocks.
+    ///
+    /// [`context_length`](Self::context_length) sets where texts are cut. The settings that only
+    /// generation has are refused.
+    pub fn load_embedder(&self) -> Result<Embedder> {
+        Ok(Embedder { model: self.load_retriever(ModelKind::Embedding)? })
+    }
+
+    /// Loads a cross-encoder, as [`load_embedder`](Self::load_embedder) loads an embedding model.
+    pub fn load_reranker(&self) -> Result<Reranker> {
+        Ok(Reranker { model: self.load_retriever(ModelKind::Reranking)? })
     }
 
     /// Loads the tokenizer and the chat template. Needs no weights.
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
-        let mut source = self.locate(&self.source)?;
-        source.fetch(&[Part::Tokenizer])?;
-        if let Some(folder) = &self.adapter {
-            folder.read_dir().map_err(|error| Error::reading(folder, error))?;
+        let LoadOptions { source, adapter, max_image_tiles, .. } = &self.options;
+        let folder = Sources::new(&self.options)
+            .check_and_fetch(&[Part::Tokenizer], |sources| sources.folder(source))?;
+        if let Some(adapter) = adapter {
+            adapter.read_dir().map_err(|error| Error::reading(adapter, error))?;
         }
-        read_tokenizer(&source.folder(), self.max_image_tiles)?
-            .with_default_adapter(self.adapter.as_deref())
+        read_tokenizer(&folder, *max_image_tiles)?.with_default_adapter(adapter.as_deref())
     }
 
     /// Describes the model. Needs only its `config.json`.
     pub fn inspect(&self) -> Result<Inspection> {
-        let source = self.locate(&self.source)?;
-        let memory_bytes = self.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
-        if self.kind_in(&source)? != ModelKind::Language {
-            return self.inspect_retriever(&source, memory_bytes);
-        }
-        Inspection::new(&Checkpoint::read(source.folder())?, &self.settings()?, memory_bytes)
+        Inspection::new(&self.options)
     }
 
     /// Downloads what loading would, and returns the folder that holds it.
     pub fn download(&self) -> Result<PathBuf> {
-        let settings = Settings { accepts_fp8: true, ..self.settings()? };
-        let source = self.locate(&self.source)?;
-        if self.kind_in(&source)? != ModelKind::Language {
-            return self.download_retriever(source);
+        let options = &self.options;
+        let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
+        let mut sources = Sources::new(options);
+        // Measuring refuses a model that could not load, before its weights are downloaded.
+        if ModelKind::of(&sources.checkpoint(&options.source)?, options)? == ModelKind::Language {
+            MeasuredModel::find(&mut sources, &options.source, options, settings)?;
+        } else {
+            RetrievalSpec::measure(&mut sources, options)?;
         }
-        Located::survey(source, &settings)?.download()
+        sources.fetch_exactly()?;
+        sources.folder(&options.source)
     }
 
-    pub(crate) fn settings(&self) -> Result<Settings> {
-        if let Some(bits) = self.kv_bits.filter(|bits| ![4, 8].contains(bits)) {
-            return Err(Error::input(format!("kv-bits is {bits}, but must be 4 or 8")));
-        }
-        if self.mtp && self.draft.is_some() {
-            return Err(Error::input(
-                "prediction layers and a draft model cannot both guess; choose one",
-            ));
-        }
-        Ok(Settings {
-            precision: self.precision,
-            kernels: self.kernels.map_or_else(KernelChoice::from_env, Ok)?,
-            context_length: self.context_length.map(NonZeroUsize::get),
-            kv_bits: self.kv_bits.map(i32::from),
-            memory_limit: self.memory_limit,
-            wires_weights: !self.no_wire,
-            accepts_fp8: false,
-            loads_prediction_layers: self.mtp,
-            target: None,
-            families: self.families.clone(),
-            stage: PipelineStage::WHOLE,
-        })
+    /// Runs the layers of the host at `rank`, from 1, among the [`hosts`](Self::hosts). It waits for
+    /// the first host, and returns when that one drops its model.
+    pub fn run_worker(&self, rank: usize) -> Result<()> {
+        split::run_worker(&self.options, rank)
     }
 
-    pub(crate) fn apply_threads(&self, settings: &Settings) -> Result<()> {
-        if self.threads.is_some() && settings.kernels.threads().is_none() {
-            return Err(Error::input(
-                "the thread count applies to mlxcel's CPU kernels only, and MLX's own operations \
-                 are in use",
-            ));
-        }
-        if let Some(threads) = self.threads {
-            device::set_threads(threads);
-        }
-        Ok(())
-    }
-
-    fn context_of(&self, target: &Located) -> usize {
-        self.context_length.map_or(target.layout.context_length(), Into::into)
-    }
-
-    fn locate(&self, name: &Path) -> Result<Source> {
-        Source::locate(name, self.observer.clone())
+    fn load_retriever(&self, wanted: ModelKind) -> Result<Arc<Retriever>> {
+        let options = &self.options;
+        options.refuse_generation_options()?;
+        let mut sources = Sources::new(options);
+        RetrievalSpec::require(&sources.checkpoint(&options.source)?, wanted)?;
+        Retriever::start(&load::fetch(sources, options, &Ledger::of_process())?)
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,29 +1,27 @@
-//! What a program holds: a loader, the model that it loads, and that model's answers.
+//! What an application holds: a loader, the models that it loads, and their answers.
 
-mod adapters;
 mod answer;
 mod batch;
-mod digest;
+mod embedder;
 mod generation_config;
-mod handle;
 mod inspect;
-mod kind;
+mod language;
 mod loader;
-mod retrieval;
-mod serving;
-mod source;
+mod prepared;
+mod reranker;
+mod retriever;
+#[cfg(test)]
+mod tests;
 mod truncation;
-mod unload;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;
-pub use digest::ModelDigest;
-pub use handle::Model;
+pub use embedder::{EmbedOptions, Embedder, Embeddings, embed_texts, embed_token_ids};
 pub use inspect::Inspection;
-pub use kind::ModelKind;
+pub use language::Model;
 pub use loader::Loader;
-pub use loader::shared::servable::{LocalRetriever, Servable};
-pub use loader::shared::{LocalModel, SharedLoader};
-pub use retrieval::{EmbedOptions, Embedder, Embeddings, PairLimits, Reranker, Retriever, Scores};
-pub use serving::PreparedPrompt;
+pub use prepared::PreparedRequest;
+pub use reranker::{PairLimits, Reranker, Scores, score_pairs};
+pub(crate) use retriever::Retriever;
+pub(crate) use truncation::MAX_COUNTED_TOKENS;
 pub use truncation::drop_oldest_turns;

@@ -8,7 +8,7 @@ use mlxcel_text::tokenizer::Bounds;
 use crate::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer};
 
 /// The longest prompt that is tokenized, where the context does not bound it.
-pub(super) const MAX_COUNTED_TOKENS: usize = 1 << 24;
+pub(crate) const MAX_COUNTED_TOKENS: usize = 1 << 24;
 /// Turns go until the answer has this share of the context, or all the tokens that it may have.
 const ANSWER_SHARE: usize = 4;
 /// They go in steps of this share. So the next turns begin in the same place, and find it cached.

@@ -6,7 +6,6 @@ mod event;
 mod expectation;
 mod options;
 mod rules;
-mod tokenizers;
 
 pub use adapter::Adapter;
 pub(crate) use adapter::WeakAdapter;
@@ -15,4 +14,3 @@ pub use event::{Completion, Event};
 pub(crate) use expectation::Expectation;
 pub use options::GenerateOptions;
 pub(crate) use rules::Rules;
-pub(crate) use tokenizers::{read_passage_tokenizer, read_tokenizer};

@@ -7,70 +7,73 @@ use mlxcel_core::{Conversion, Error, Result};
 use mlxcel_hub::Part;
 use mlxcel_text::template::Templates;
 
-use crate::Loader;
-use crate::engine::{self, Checkpoint, Residency, Settings};
+use crate::load::{Checkpoint, Depth, MeasuredModel, Network, NetworkSettings, Sources};
+use crate::memory::Residency;
+use crate::{Loader, threads};
 
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
 const TEMPLATES: &str = "additional_chat_templates";
 
-impl Loader {
-    /// Converts the model into the new folder `target`, and fuses the loader's adapter into it.
-    #[doc(hidden)]
-    pub fn convert(&self, conversion: &Conversion, target: &Path) -> Result<()> {
-        let refuse_existing = || match target.symlink_metadata() {
-            Ok(_) => {
-                Err(Error::input(format!("{} exists already; name a new folder", target.display())))
-            }
-            Err(_) => Ok(()),
-        };
-        refuse_existing()?;
-        let adapter = self.adapter.clone();
-        if adapter.is_some() {
-            conversion.check_fusing()?;
+/// Converts the model into the new folder `target`, and fuses the loader's adapter into it.
+pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Result<()> {
+    let refuse_existing = || match target.symlink_metadata() {
+        Ok(_) => {
+            Err(Error::input(format!("{} exists already; name a new folder", target.display())))
         }
-        let settings = Settings { accepts_fp8: true, ..self.settings()? };
-        let located = self.survey_own(&settings)?;
-        conversion.check(&located.checkpoint.config)?;
-        let located = located.fetch(&Part::ALL, &settings)?;
-
-        let failed = |error| Error::writing(target, error);
-        let staging = staging_folder(target);
-        remove_abandoned(target);
-        fs::create_dir_all(&staging).map_err(failed)?;
-        let in_use = File::open(&staging).map_err(failed)?;
-        // Where there are no locks, nothing counts as abandoned.
-        _ = in_use.try_lock();
-        let source = located.checkpoint;
-        let conversion = conversion.clone();
-        let folder = staging.clone();
-        let write = move || {
-            let _residency = Residency::new(settings.memory_limit)?;
-            source.check_unused(&source.verify(&settings)?, &settings)?;
-            copy_companions(&source.folder, &folder)?;
-            if source.folder.join(TEMPLATES).is_dir() {
-                let templates = folder.join(TEMPLATES);
-                fs::create_dir(&templates).map_err(|error| Error::writing(&templates, error))?;
-                copy_companions(&source.folder.join(TEMPLATES), &templates)?;
-            }
-            let Checkpoint { folder: from, config } = &source;
-            match &adapter {
-                Some(adapter) => {
-                    let origins = source.origins(&settings)?;
-                    Conversion::write_fused(from, config, &folder, adapter, &origins)?;
-                    Templates::adopt(&folder, adapter)?;
-                }
-                None => conversion.write(from, config, &folder)?,
-            }
-            Checkpoint::read(folder)?.verify(&settings).map(drop)
-        };
-        let publish = || {
-            engine::run(write)?;
-            refuse_existing()?;
-            fs::rename(&staging, target).map_err(failed)
-        };
-        publish().inspect_err(|_| _ = fs::remove_dir_all(&staging))
+        Err(_) => Ok(()),
+    };
+    refuse_existing()?;
+    let options = &loader.options;
+    let adapter = options.adapter.clone();
+    if adapter.is_some() {
+        conversion.check_fusing()?;
     }
+    let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
+    let source = Sources::new(options).check_and_fetch(&Part::ALL, |sources| {
+        let model = MeasuredModel::find(sources, &options.source, options, settings.clone())?;
+        conversion.check(&model.checkpoint.config)?;
+        Ok(model.checkpoint)
+    })?;
+
+    let failed = |error| Error::writing(target, error);
+    let staging = staging_folder(target);
+    remove_abandoned(target);
+    fs::create_dir_all(&staging).map_err(failed)?;
+    let in_use = File::open(&staging).map_err(failed)?;
+    // The lock tells other conversions that this folder is in use. On a file system without locks,
+    // no folder counts as abandoned.
+    _ = in_use.try_lock();
+    let conversion = conversion.clone();
+    let folder = staging.clone();
+    let write = move || {
+        let _residency = Residency::new(settings.memory_limit)?;
+        let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
+        source.check_unused(&weights, &settings)?;
+        let origins = network.adapters.origins();
+        drop((network, weights));
+        copy_companions(&source.folder, &folder)?;
+        if source.folder.join(TEMPLATES).is_dir() {
+            let templates = folder.join(TEMPLATES);
+            fs::create_dir(&templates).map_err(|error| Error::writing(&templates, error))?;
+            copy_companions(&source.folder.join(TEMPLATES), &templates)?;
+        }
+        let Checkpoint { folder: from, config } = &source;
+        match &adapter {
+            Some(adapter) => {
+                Conversion::write_fused(from, config, &folder, adapter, &origins)?;
+                Templates::adopt(&folder, adapter)?;
+            }
+            None => conversion.write(from, config, &folder)?,
+        }
+        Network::open(&Checkpoint::read(folder)?, &settings, Depth::Headers).map(drop)
+    };
+    let publish = || {
+        threads::run(write)?;
+        refuse_existing()?;
+        fs::rename(&staging, target).map_err(failed)
+    };
+    publish().inspect_err(|_| _ = fs::remove_dir_all(&staging))
 }
 
 /// Where this process writes `target` until it is whole: beside it, so that a rename publishes it.
@@ -82,7 +85,7 @@ fn staging_prefix(target: &Path) -> String {
     format!(".{}.partial-", target.file_name().unwrap_or_default().display())
 }
 
-/// Removes what conversions to `target` left when they were killed. A live one locks its folder.
+/// Removes what conversions to `target` left when they were killed. A running one locks its folder.
 fn remove_abandoned(target: &Path) {
     let prefix = staging_prefix(target);
     let parent = target.with_file_name(".");

@@ -1,17 +1,15 @@
-//! The command line's tools. They may change in any release.
+//! The command line's tools: `bench`, `convert`, `perplexity`, and the digest that ties a batch's
+//! records to its model.
+//!
+//! This module exists for the `mlxcel` binary, and may change in any release.
 
 mod bench;
 mod convert;
+mod digest;
 mod perplexity;
 
-pub use bench::BenchOptions;
-pub use convert::staging_folder;
-pub use mlxcel_base::{decode_stream, decode_text, read_text, replace_non_finite};
+pub use bench::{BenchOptions, BenchReport, BenchRun, DecodeStep, FullLogitsRun, Machine, bench};
+pub use convert::{convert, staging_folder};
+pub use digest::{ModelDigest, load_with_digest};
 pub use mlxcel_core::Conversion;
-pub use mlxcel_hub::{list_downloads, remove_download, whole_downloads};
-
-pub use crate::engine::Status;
-pub use crate::model::{LocalModel, ModelDigest, PreparedPrompt, SharedLoader, drop_oldest_turns};
-pub use crate::model::{LocalRetriever, ModelKind, PairLimits, Retriever, Servable};
-pub use mlxcel_text::ExactJson;
-pub use mlxcel_text::template::template_in;
+pub use perplexity::{Perplexity, perplexity};

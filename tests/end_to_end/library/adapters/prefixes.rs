@@ -84,6 +84,10 @@ fn a_retired_adapters_files_go_and_the_bases_stay() {
     assert!(files(&folder).len() > of_base.len());
 
     let model = load();
-    model.forget_prefixes_of(&model.load_adapter(adapter("peft-llama")).unwrap()).unwrap();
+    mlxcel::serving::forget_prefixes_of(
+        &model,
+        &model.load_adapter(adapter("peft-llama")).unwrap(),
+    )
+    .unwrap();
     assert_eq!(files(&folder), of_base);
 }

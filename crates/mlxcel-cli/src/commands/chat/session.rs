@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
-use mlxcel::tools::drop_oldest_turns;
+use mlxcel::serving::drop_oldest_turns;
 use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, Message, Model};
 
 use super::command::{self, Command, HELP};

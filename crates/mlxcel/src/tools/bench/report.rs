@@ -1,8 +1,11 @@
 //! What a benchmark reports.
 
+use mlxcel_core::KernelChoice;
+use mlxcel_core::backend::Device;
 use serde::Serialize;
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
-use crate::engine::machine::Machine;
+use crate::memory::Memory;
 
 /// One trial, or the medians of all.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -54,6 +57,49 @@ pub struct DecodeStep {
     pub batch_primitives: usize,
     /// The median time to build the graph of one sequence.
     pub build_seconds: f64,
+}
+
+/// The hardware and the software under a benchmark.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Machine {
+    /// The processor's name.
+    pub cpu: String,
+    /// The machine's memory, or its container's limit.
+    pub memory_bytes: u64,
+    /// The operating system and its version.
+    pub os: String,
+    /// `metal` or `cpu`.
+    pub device: String,
+    /// `mlx`, `avx2` or `avx512`.
+    pub kernels: String,
+    /// The threads of the CPU kernels.
+    pub threads: Option<usize>,
+    /// Which published build of MLX is linked.
+    pub mlx: String,
+    /// This crate's version.
+    pub mlxcel: String,
+}
+
+impl Machine {
+    pub(super) fn describe(kernels: KernelChoice) -> Self {
+        let system =
+            System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+        let threads = kernels.threads();
+        Self {
+            cpu: system
+                .ok()
+                .and_then(|system| Some(system.cpus().first()?.brand().trim().into()))
+                .unwrap_or_default(),
+            memory_bytes: Memory::of_machine().total_bytes,
+            os: System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.into()),
+            device: Device::CURRENT.name().into(),
+            kernels: kernels.name().into(),
+            threads,
+            mlx: option_env!("MLXCEL_MLX_BUILD").unwrap_or("built from source").into(),
+            mlxcel: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
 }
 
 pub(super) fn median<T>(runs: &[T], figure: impl Fn(&T) -> f64) -> f64 {

@@ -1,0 +1,75 @@
+//! What a model is for, and the error for one that is asked to do something else.
+
+use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_models::retrieval::Purpose;
+
+use super::checkpoint::Checkpoint;
+use super::options::LoadOptions;
+
+/// What a checkpoint is for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ModelKind {
+    /// It generates text.
+    Language,
+    /// It turns a text into a vector.
+    Embedding,
+    /// It scores a query and a document.
+    Reranking,
+}
+
+impl ModelKind {
+    /// A family that the application has registered generates text, whatever its config says.
+    pub(crate) fn of(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+        if options.families.contains_key(&checkpoint.config.model_type()?) {
+            return Ok(Self::Language);
+        }
+        Purpose::of(&checkpoint.folder, &checkpoint.config).map(Self::from_purpose)
+    }
+
+    pub(crate) fn from_purpose(purpose: Option<Purpose>) -> Self {
+        match purpose {
+            None => Self::Language,
+            Some(Purpose::Embedding) => Self::Embedding,
+            Some(Purpose::Reranking) => Self::Reranking,
+        }
+    }
+
+    /// The word for this kind in `inspect` and in the server's list of models.
+    pub fn purpose(self) -> &'static str {
+        match self {
+            Self::Language => "generation",
+            Self::Embedding => "embedding",
+            Self::Reranking => "reranking",
+        }
+    }
+
+    /// This kind in a sentence, such as "an embedding model".
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Language => "a language model",
+            Self::Embedding => "an embedding model",
+            Self::Reranking => "a reranker",
+        }
+    }
+
+    /// Refuses a model of this kind where another is `wanted`.
+    pub(crate) fn require(self, wanted: Self) -> Result<()> {
+        let lack = match (wanted, self) {
+            _ if wanted == self => return Ok(()),
+            (Self::Language, _) => "which generates no text",
+            (Self::Embedding, Self::Language) => "with no Pooling module in a modules.json",
+            (Self::Embedding, _) => "which scores pairs of texts",
+            (Self::Reranking, _) => "not a cross-encoder",
+        };
+        let (command, method) = match self {
+            Self::Language => ("`mlxcel generate` or `mlxcel chat`", "load"),
+            Self::Embedding => ("`mlxcel embed`", "load_embedder"),
+            Self::Reranking => ("`mlxcel rerank`", "load_reranker"),
+        };
+        let message = format!(
+            "this is {}, {lack}; use {command}, or in the library `Loader::{method}`",
+            self.describe()
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}

@@ -1,0 +1,206 @@
+//! A language model and its draft model, as their configs describe them.
+
+use std::path::Path;
+
+use mlxcel_core::generate::check_draft;
+use mlxcel_core::{Error, ErrorKind, Layout, Prediction, Result};
+
+use super::checkpoint::{Checkpoint, WeightSummary};
+use super::disk_cache::check_disk_cache;
+use super::kind::ModelKind;
+use super::network::Network;
+use super::options::{Depth, LoadOptions, NetworkSettings};
+use super::source::Sources;
+use super::spec::{MemoryNeed, ModelSpec, WORKING_CONTEXT};
+use super::tokenizers::read_tokenizer;
+use crate::hosts::Hosts;
+use crate::{Tokenizer, threads};
+
+/// Stands in for the KV cache of a working context, if a family does not state its cache's size.
+const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
+
+#[derive(Clone)]
+pub(crate) struct LanguageSpec {
+    pub target: MeasuredModel,
+    pub draft: Option<MeasuredModel>,
+}
+
+/// One checkpoint of a language model, and its size with these settings.
+#[derive(Clone)]
+pub(crate) struct MeasuredModel {
+    pub checkpoint: Checkpoint,
+    pub settings: NetworkSettings,
+    pub layout: Layout,
+    pub weights: WeightSummary,
+}
+
+impl ModelSpec for LanguageSpec {
+    fn measure(sources: &mut Sources, options: &LoadOptions) -> Result<Self> {
+        let target = MeasuredModel::find(sources, &options.source, options, options.settings()?)?;
+        Self::with_target(target, sources, options)
+    }
+
+    fn remeasure(&mut self) {
+        self.draft.iter_mut().chain([&mut self.target]).for_each(MeasuredModel::remeasure);
+    }
+
+    fn kind(&self) -> ModelKind {
+        ModelKind::Language
+    }
+
+    fn context_length(&self) -> usize {
+        self.target.context_length()
+    }
+
+    fn memory_need(&self) -> MemoryNeed<'_> {
+        let draft_bytes = self.draft.as_ref().map_or(0, |draft| draft.weights.bytes);
+        let working_bytes = self.cache_bytes(WORKING_CONTEXT);
+        MemoryNeed {
+            folder: &self.target.checkpoint.folder,
+            weight_bytes: self.target.weights.bytes.saturating_add(draft_bytes),
+            least_bytes: self.cache_bytes(1),
+            working_bytes: if working_bytes == 0 { UNSTATED_CACHE_BYTES } else { working_bytes },
+            includes_activations: false,
+        }
+    }
+
+    fn cache_bytes(&self, tokens: usize) -> u64 {
+        self.target.layout.cache_bytes(tokens.min(self.context_length()))
+    }
+}
+
+impl LanguageSpec {
+    /// Measures the draft model that `options` name, and refuses options that `target` cannot take.
+    pub fn with_target(
+        target: MeasuredModel,
+        sources: &mut Sources,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let settings = target.settings.for_draft_of(&target.checkpoint.config);
+        let find = |name| MeasuredModel::find(sources, name, options, settings);
+        let draft = options.draft.as_deref().map(find).transpose()?;
+        check_disk_cache(options, &target.layout)?;
+        if let Some(draft) = &draft {
+            check_draft(&target.layout, Some(&draft.layout))?;
+        }
+        let spec = Self { target, draft };
+        if let Some(hosts) = &options.hosts {
+            Hosts::resolve(hosts, 0)?;
+            spec.check_splittable(options)?;
+        }
+        Ok(spec)
+    }
+
+    /// Loads the tokenizer and the chat template, and checks that a draft model has the same tokens.
+    pub fn load_tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
+        let tokenizer = read_tokenizer(&self.target.checkpoint.folder, options.max_image_tiles)?;
+        // An assistant uses the model's own embeddings, and has no tokenizer.
+        if let Some(draft) = self.draft.as_ref().filter(|draft| draft.layout.prediction().is_none())
+        {
+            let draft = read_tokenizer(&draft.checkpoint.folder, None)?;
+            tokenizer.vocabulary().check_draft(draft.vocabulary())?;
+        }
+        tokenizer.with_default_adapter(options.adapter.as_deref())
+    }
+
+    /// Refuses what cannot work over several hosts.
+    fn check_splittable(&self, options: &LoadOptions) -> Result<()> {
+        if options.adapter.is_some() {
+            return Err(no_adapters_over_hosts());
+        }
+        let prediction = self.draft.as_ref().and_then(|draft| draft.layout.prediction());
+        let obstacles = [
+            (self.target.layout.diffusion().is_some(), "a diffusion model"),
+            (options.mtp, "--mtp"),
+            (prediction == Some(Prediction::Assistant), "an assistant as --draft-model"),
+            (options.prefix_cache_dir.is_some(), "--prefix-cache-dir"),
+            (!options.families.is_empty(), "a family of your own"),
+        ];
+        match obstacles.into_iter().find(|(is_there, _)| *is_there) {
+            Some((_, name)) => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("{name} cannot be used with --hosts"),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn no_adapters_over_hosts() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "an adapter cannot be used with --hosts; fuse it with `mlxcel convert --adapter-path`",
+    )
+}
+
+impl MeasuredModel {
+    /// Measures the model called `name`. Refuses one of another kind, or whose weights cannot load.
+    pub fn find(
+        sources: &mut Sources,
+        name: &Path,
+        options: &LoadOptions,
+        settings: NetworkSettings,
+    ) -> Result<Self> {
+        let checkpoint = sources.checkpoint(name)?;
+        ModelKind::of(&checkpoint, options)?.require(ModelKind::Language)?;
+        let model = Self::new(checkpoint, settings, Depth::Config)?;
+        model.weights.loadable.clone()?;
+        Ok(model)
+    }
+
+    /// Builds the network at `depth`, and keeps only its size.
+    pub fn new(checkpoint: Checkpoint, settings: NetworkSettings, depth: Depth) -> Result<Self> {
+        // Even placeholders would leave one of MLX's streams behind on the caller's thread.
+        let model = threads::run(move || {
+            let (network, opened) = Network::open(&checkpoint, &settings, depth)?;
+            let mut weights = WeightSummary::of(&opened, &[]);
+            if settings.accepts_fp8 && opened.is_fp8() {
+                weights.loadable = Ok(());
+            }
+            Ok(Self { layout: network.model.layout().clone(), weights, checkpoint, settings })
+        })?;
+        model.check_settings()?;
+        Ok(model)
+    }
+
+    /// Measures this model again from the headers of its files, which checks each tensor's shape.
+    pub fn verify(&self) -> Result<Self> {
+        Self::new(self.checkpoint.clone(), self.settings.clone(), Depth::Headers)
+    }
+
+    pub fn context_length(&self) -> usize {
+        self.settings.context_length.unwrap_or(self.layout.context_length())
+    }
+
+    /// A config may name a narrower type than its files have, and a memory limit leaves no room for
+    /// that mistake. Files that fail here are left for the load to report.
+    fn remeasure(&mut self) {
+        if self.settings.memory_limit.is_some()
+            && let Ok(stored) = self.verify()
+            && stored.weights.bytes > self.weights.bytes
+        {
+            self.layout = stored.layout;
+            self.weights.bytes = stored.weights.bytes;
+        }
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        let Self { settings, layout, .. } = self;
+        if settings.loads_prediction_layers && layout.prediction().is_none() {
+            let message = format!(
+                "`{}` has no prediction layers that mlxcel can use; Qwen3.5 and Qwen3-Next do",
+                self.checkpoint.config.model_type()?
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if settings.kv_bits.is_some()
+            && layout.prediction() != Some(Prediction::Assistant)
+            && (layout.diffusion().is_some() || layout.cache_bytes(1) == layout.cache_bytes(0))
+        {
+            return Err(Error::input(
+                "kv-bits is set, but this model keeps no cache that could be quantised",
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Builds the network of a language model: text or vision, built in or an application's own.
+
+use std::rc::Rc;
+
+use mlx_rs::Dtype;
+use mlxcel_core::{Adapters, Config, Error, ErrorKind, LanguageModel, Result, Weights};
+use mlxcel_vision::VisionLanguageModel;
+
+use super::checkpoint::{Checkpoint, Resident};
+use super::options::{Depth, NetworkSettings};
+
+/// A language model's layers. They stay on the thread that built them.
+pub(crate) struct Network {
+    pub model: Rc<dyn LanguageModel>,
+    /// `model` again, if it takes images.
+    pub vision: Option<Rc<VisionLanguageModel>>,
+    /// Adapters apply to the text model only, since image features are cached by content alone.
+    pub adapters: Adapters,
+    pub dtype: Dtype,
+}
+
+impl Network {
+    pub fn load(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Resident<Self>> {
+        Resident::load(settings, || {
+            let (network, weights) = Self::open(checkpoint, settings, Depth::Tensors)?;
+            if settings.stage.hosts == 1 {
+                checkpoint.check_unused(&weights, settings)?;
+            } else if settings.stage.is_first() {
+                // One host uses only some tensors, so the first checks the whole model's headers.
+                let (_, whole) = Self::open(checkpoint, &settings.unsplit(), Depth::Headers)?;
+                checkpoint.check_unused(&whole, settings)?;
+            }
+            Ok((network, weights.bytes()))
+        })
+    }
+
+    /// Builds the network, and returns it with the weights, which record what it asked for.
+    pub fn open(
+        checkpoint: &Checkpoint,
+        settings: &NetworkSettings,
+        depth: Depth,
+    ) -> Result<(Self, Weights)> {
+        let weights = checkpoint.open(settings, depth)?;
+        Ok((Self::build(&checkpoint.config, &weights, settings)?, weights))
+    }
+
+    /// Whether the checkpoint is of a vision family and has its tower's weights. Loads no tensor.
+    pub fn has_tower(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<bool> {
+        let model_type = checkpoint.config.model_type()?;
+        if mlxcel_vision::model_types().all(|known| known != model_type) {
+            return Ok(false);
+        }
+        let weights = checkpoint.open(settings, Depth::Headers)?;
+        Ok(VisionLanguageModel::has_tower(&checkpoint.config, &weights))
+    }
+
+    fn build(config: &Config, weights: &Weights, settings: &NetworkSettings) -> Result<Self> {
+        let weights = weights
+            .for_stage(settings.stage.clone())
+            .with_cache_bits(settings.kv_bits)
+            .with_prediction_layers(settings.loads_prediction_layers);
+        let model_type = config.model_type()?;
+        let dtype = weights.dtype();
+        let adapters = Adapters::default();
+        let load_text = |config: &Config, weights: &Weights| {
+            let weights = &weights.with_adapters(&adapters);
+            match settings.families.get(&config.model_type()?) {
+                Some(family) => family(config, weights),
+                None => mlxcel_models::load(config, weights),
+            }
+        };
+        let text_only = |model: Box<dyn LanguageModel>| Self {
+            model: model.into(),
+            vision: None,
+            adapters: adapters.clone(),
+            dtype,
+        };
+        if settings.families.contains_key(&model_type)
+            || mlxcel_models::model_types().any(|known| known == model_type)
+        {
+            return Ok(text_only(load_text(config, &weights)?));
+        }
+        if mlxcel_models::is_assistant(&model_type) {
+            let target = settings.target.as_ref().ok_or_else(|| Error::input("this is an assistant, which only guesses for a Gemma 4 model; pass it as that model's --draft-model"))?;
+            return mlxcel_models::load_assistant(config, &weights, target).map(text_only);
+        }
+        if mlxcel_vision::model_types().any(|known| known == model_type) {
+            if !settings.stage.is_first() || !VisionLanguageModel::has_tower(config, &weights) {
+                let text = VisionLanguageModel::load_text_model(config, &weights, load_text);
+                return text.map(text_only);
+            }
+            let vision = Rc::new(VisionLanguageModel::load(config, &weights, load_text)?);
+            let model = vision.clone();
+            return Ok(Self { model, vision: Some(vision), adapters, dtype });
+        }
+        let known = mlxcel_models::model_types()
+            .chain(mlxcel_vision::model_types())
+            .collect::<Vec<_>>()
+            .join(", ");
+        let message = format!(
+            "the architecture `{model_type}` (model_type in config.json) is not \
+             supported\nsupported: {known}"
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::{Loader, Precision};
+
+    #[test]
+    fn a_network_asks_to_wire_its_weights_unless_told_not_to() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+        let folder = fixtures.join("checkpoints/llama");
+        let wired_bytes = |loader: Loader| {
+            let checkpoint = Checkpoint::read(folder.clone()).unwrap();
+            let network = Network::load(&checkpoint, &loader.options.settings().unwrap());
+            network.unwrap()._residency.wired_bytes
+        };
+        let loader = Loader::new(&folder).precision(Precision::Bf16);
+        assert_eq!(wired_bytes(loader.clone()), loader.inspect().unwrap().weight_bytes);
+        assert_eq!(wired_bytes(loader.no_wire()), 0);
+    }
+}

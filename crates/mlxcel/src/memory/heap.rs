@@ -1,0 +1,24 @@
+//! Gives freed memory back to the system.
+
+#![allow(unsafe_code)]
+
+/// glibc keeps freed blocks of up to 32 MiB for reuse, which covers most tensors of a small model.
+pub(crate) fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` takes no pointer, and locks each arena that it works on.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Has glibc map each buffer on its own, from now on, so that one that is freed leaves no resident
+/// hole. Otherwise caches that change their sizes can take twice their memory.
+pub(super) fn keep_buffers_off_the_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes no pointer, and locks the main arena.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 10);
+        // Half of the mappings that Linux allows a process. Further buffers go on the heap.
+        libc::mallopt(libc::M_MMAP_MAX, 1 << 15);
+    }
+}

@@ -1,0 +1,82 @@
+//! Real engines, on machines of a made-up size.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crate::load::WORKING_CONTEXT;
+use crate::memory::{Ledger, Memory};
+use crate::{ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
+
+/// The fixture's cache for each token, in `f32`.
+const TOKEN: u64 = 512;
+
+fn llama() -> Loader {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    Loader::new(fixtures.join("checkpoints/llama"))
+        .precision(Precision::F32)
+        .context_length(NonZeroUsize::MAX)
+}
+
+fn weight_bytes() -> u64 {
+    llama().inspect().unwrap().weight_bytes
+}
+
+/// A Mac with plenty of memory beyond its working set.
+fn mac(usable_bytes: u64) -> Arc<Ledger> {
+    Ledger::new(Memory { total_bytes: 1 << 30, usable_bytes })
+}
+
+fn prefill(model: &Model, token: u32, count: usize) -> Result<()> {
+    let options = GenerateOptions { max_tokens: Some(1), ..GenerateOptions::default() };
+    model.generate(Prompt::Tokens(vec![token; count]), &options)?.finish().map(drop)
+}
+
+fn await_prefix_bytes(model: &Model, is_awaited: impl Fn(u64) -> bool) {
+    for _ in 0..6000 {
+        if is_awaited(model.engine.status().unwrap().prefix_cache_bytes) {
+            return;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    panic!("the prefix cache stays as it is: {:?}", model.engine.status());
+}
+
+#[test]
+fn a_model_beyond_the_working_set_loads_with_room_for_a_working_context() {
+    let model = Model::load_within(&llama().options, &mac(weight_bytes() / 2)).unwrap();
+    prefill(&model, 60, 100).unwrap();
+    let refusal = prefill(&model, 60, 2 * WORKING_CONTEXT).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
+}
+
+#[test]
+fn a_memory_limit_holds_whatever_the_working_set() {
+    let limited = llama().memory_limit(weight_bytes() + 300 * TOKEN);
+    for usable_bytes in [1, 1 << 30] {
+        let model = Model::load_within(&limited.options, &mac(usable_bytes)).unwrap();
+        prefill(&model, 60, 299).unwrap();
+        assert_eq!(prefill(&model, 60, 400).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    }
+}
+
+#[test]
+fn an_idle_model_makes_room_for_another_and_has_it_back_afterwards() {
+    // Alone it has room for over 2,048 tokens; beside another, for half of them.
+    let ledger = mac(2 * weight_bytes() + 2048 * TOKEN / 3 * 4);
+    let loader = llama().prefix_cache_bytes(u64::MAX);
+    let first = Model::load_within(&loader.options, &ledger).unwrap();
+    let fill = || {
+        for token in 60..68 {
+            prefill(&first, token, 200).unwrap();
+        }
+        await_prefix_bytes(&first, |bytes| bytes > 1024 * TOKEN);
+    };
+    fill();
+    let second = Model::load_within(&loader.options, &ledger).unwrap();
+    await_prefix_bytes(&first, |bytes| (1..=1024 * TOKEN).contains(&bytes));
+    drop(second);
+    fill();
+}

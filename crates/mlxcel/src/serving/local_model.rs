@@ -1,0 +1,160 @@
+//! Models that are on this disk, and are loaded and dropped within one memory budget.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use mlx_rs::memory;
+use mlxcel_core::{Error, Result};
+
+use super::loaded_model::LoadedModel;
+use super::update::{measure_update, with_absolute_folders};
+use crate::load::{
+    self, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelKind, ModelSpec, Network,
+    RetrievalSpec, Sources, read_passage_tokenizer,
+};
+use crate::memory::{Claim, Ledger};
+use crate::model::Retriever;
+use crate::{Embedder, GenerateOptions, Loader, Model, Reranker, Tokenizer, threads};
+
+/// Loads models with the same settings. Its memory limit covers them all together.
+#[derive(Clone)]
+pub struct SharedLoader {
+    options: LoadOptions,
+    ledger: Arc<Ledger>,
+}
+
+impl SharedLoader {
+    /// Takes the settings of `loader`, but not its source. The settings that only generation has
+    /// apply to the language models alone.
+    pub fn new(loader: Loader) -> Result<Self> {
+        let options = LoadOptions { is_shared: true, ..loader.options };
+        options.apply_threads()?;
+        let ledger = options.memory_limit.map_or_else(Ledger::of_process, Ledger::with_limit);
+        Ok(Self { options, ledger })
+    }
+
+    /// Downloads what the cache lacks of a model of any kind, unless it could not load even alone.
+    pub fn fetch(&self, source: &Path) -> Result<LocalModel> {
+        let options = &LoadOptions { source: source.into(), ..self.options.clone() };
+        let mut sources = Sources::new(options);
+        Ok(LocalModel::new(match ModelKind::of(&sources.checkpoint(source)?, options)? {
+            ModelKind::Language => AnyModel::Language(load::fetch(sources, options, &self.ledger)?),
+            _ => AnyModel::Retrieval(load::fetch(sources, options, &self.ledger)?),
+        }))
+    }
+
+    /// Whether these models can be loaded at once, each with a KV cache for the given tokens.
+    pub fn has_room(&self, models: &[(&LocalModel, usize)]) -> bool {
+        let need = |(model, tokens): &(&LocalModel, usize)| {
+            let (spec, claim) = model.spec_and_claim();
+            (claim, spec.cache_bytes(*tokens))
+        };
+        self.ledger.has_room(&Vec::from_iter(models.iter().map(need)))
+    }
+
+    /// The most sequences that each model runs at once.
+    pub fn batch_size(&self) -> usize {
+        self.options.batch_size()
+    }
+
+    /// The memory that MLX holds now, for all models.
+    pub fn memory_bytes(&self) -> u64 {
+        memory::active_memory().unwrap_or(0) as u64
+    }
+}
+
+/// A model of any kind that is measured and wholly on this disk, so loading it downloads nothing.
+#[derive(Clone)]
+pub struct LocalModel {
+    model: Arc<AnyModel>,
+    takes_images: Arc<OnceLock<bool>>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is only ever held in an `Arc`")]
+enum AnyModel {
+    Language(Fetched<LanguageSpec>),
+    Retrieval(Fetched<RetrievalSpec>),
+}
+
+impl LocalModel {
+    /// What the model is for.
+    pub fn kind(&self) -> ModelKind {
+        self.spec_and_claim().0.kind()
+    }
+
+    /// The most tokens that a sequence or a text can have.
+    pub fn context_length(&self) -> usize {
+        self.spec_and_claim().0.context_length()
+    }
+
+    /// Whether the model takes images. The first call blocks to read the headers of its files,
+    /// because a conversion may keep a vision model's config and drop its tower.
+    pub fn takes_images(&self) -> bool {
+        *self.takes_images.get_or_init(|| {
+            let Ok(model) = self.language() else { return false };
+            let MeasuredModel { checkpoint, settings, .. } = model.spec.target.clone();
+            threads::run(move || Network::has_tower(&checkpoint, &settings)).unwrap_or(false)
+        })
+    }
+
+    /// Finds what is wrong with the files, or with `options` for a language model. Loads no weights.
+    pub fn check(&self, options: &GenerateOptions) -> Result<()> {
+        match &*self.model {
+            AnyModel::Language(model) => {
+                options.resolve(&model.spec.load_tokenizer(&model.options)?, 1)?;
+                model.spec.target.verify().map(drop)
+            }
+            AnyModel::Retrieval(model) => {
+                read_passage_tokenizer(&model.spec.recipe)?;
+                model.spec.verify()
+            }
+        }
+    }
+
+    /// Loads the model beside the others, whether or not there is room. This blocks.
+    pub fn load(&self) -> Result<LoadedModel> {
+        Ok(match &*self.model {
+            // It is measured afresh, since its files may have changed while the server ran.
+            AnyModel::Language(model) => LoadedModel::Language(Model::load_within(
+                &with_absolute_folders(model)?,
+                &model.ledger,
+            )?),
+            AnyModel::Retrieval(model) if self.kind() == ModelKind::Embedding => {
+                LoadedModel::Embedding(Embedder { model: Retriever::start(model)? })
+            }
+            AnyModel::Retrieval(model) => {
+                LoadedModel::Reranking(Reranker { model: Retriever::start(model)? })
+            }
+        })
+    }
+
+    /// This language model with the weights in `folder`, unless they are another model's. Loads none
+    /// of them. If the folder has no config, as a trainer's may not, this model's is used.
+    pub fn with_weights(&self, folder: &Path, tokenizer: &Tokenizer) -> Result<Self> {
+        Ok(Self::new(AnyModel::Language(measure_update(self.language()?, folder, tokenizer)?)))
+    }
+
+    /// Loads the weights, and takes the tokenizer, the context length and the sampling settings from
+    /// `served`, which stays as it is. This blocks until the files are no longer needed.
+    pub fn load_to_replace(&self, served: &Model) -> Result<Model> {
+        served.with_weights(self.language()?.clone())
+    }
+
+    fn new(model: AnyModel) -> Self {
+        Self { model: model.into(), takes_images: Arc::default() }
+    }
+
+    fn spec_and_claim(&self) -> (&dyn ModelSpec, Claim) {
+        match &*self.model {
+            AnyModel::Language(model) => (&model.spec, model.claim),
+            AnyModel::Retrieval(model) => (&model.spec, model.claim),
+        }
+    }
+
+    fn language(&self) -> Result<&Fetched<LanguageSpec>> {
+        match &*self.model {
+            AnyModel::Language(model) => Ok(model),
+            AnyModel::Retrieval(_) => Err(Error::input("this is not a language model")),
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Prefill and decode speed, measured on random tokens.
+
+mod decode_step;
+mod report;
+mod run;
+mod timing;
+
+pub use report::{BenchReport, BenchRun, DecodeStep, FullLogitsRun, Machine};
+pub use run::{BenchOptions, bench};
