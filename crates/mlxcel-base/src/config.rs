@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 use crate::python_json::{plain_numbers, replace_non_finite, untag_infinities};
 use crate::{Error, ErrorKind, Result, read_text};
 
-/// Above any real width or vocabulary, and low enough that shapes cannot overflow.
+/// The limit for sizes: above any real width or vocabulary, and low enough that shapes cannot
+/// overflow.
 const MAX_SIZE: i32 = 1 << 22;
 /// A tighter limit, for numbers that multiply each other: layers, heads, experts.
 const MAX_COUNT: i32 = 1 << 12;
@@ -67,7 +68,8 @@ impl Config {
         }
     }
 
-    /// Fills in the fields that are absent. An explicit `null` stays: it often means "off".
+    /// Fills in absent fields from `defaults`. An explicit `null` stays, since it often means
+    /// "off".
     pub fn with_defaults(&self, defaults: Value) -> Self {
         let mut config = self.clone();
         if let Value::Object(defaults) = defaults {
@@ -78,7 +80,7 @@ impl Config {
         config
     }
 
-    /// Sets fields, whatever they were.
+    /// Sets `fields`, replacing any present values.
     pub fn with_fields(&self, fields: Value) -> Self {
         let mut config = self.clone();
         if let Value::Object(fields) = fields {
@@ -87,7 +89,7 @@ impl Config {
         config
     }
 
-    /// Reads `key` from `alias` if the file spells it that way.
+    /// Takes `key` from the field `alias`, if the file has only that spelling.
     pub fn with_alias(mut self, key: &str, alias: &str) -> Self {
         if self.raw(key).is_none()
             && let Some(value) = self.raw(alias).cloned()

@@ -17,8 +17,8 @@ const DECODER_TYPES: [&str; 2] = ["gemma3_text", "qwen3"];
 
 /// One entry of `modules.json`.
 pub struct Module {
-    /// The class of sentence-transformers without its package, which changes between versions.
-    /// Any other class keeps its whole name.
+    /// The module's class. A class of sentence-transformers loses its package, which changes
+    /// between versions. Any other keeps its whole name.
     pub class: String,
     /// The module's folder, within the model's.
     pub path: String,

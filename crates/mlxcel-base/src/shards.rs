@@ -13,7 +13,8 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The names of the weight files in `folder`. An error if one is missing.
 pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
-    // As in transformers, a single file wins: conversions often keep the original's stale index.
+    // As in transformers, a single file wins over an index: converted checkpoints often keep the
+    // original's stale index.
     if folder.join(SINGLE_FILE).exists() {
         return Ok([SINGLE_FILE.to_owned()].into());
     }
@@ -66,7 +67,8 @@ pub fn whole_shard_set(names: &[String]) -> Option<BTreeSet<String>> {
     sets.pop_first().filter(|_| sets.is_empty()).map(|(_, shards)| shards)
 }
 
-/// The end of a message about a missing file, if `folder` holds weights of another kind.
+/// What to add to an error about missing weights, if `folder` holds an adapter or weights in
+/// another format. Otherwise empty.
 pub fn foreign_weights_hint(folder: &Path) -> String {
     if let Some(hint) = adapter_hint(folder) {
         return hint.into();

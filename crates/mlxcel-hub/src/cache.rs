@@ -44,7 +44,7 @@ impl Repository {
         self.blob(&format!("{etag}.incomplete"))
     }
 
-    /// The commit that the cache takes `revision` to mean.
+    /// The commit that the cache has recorded for `revision`.
     pub fn commit_of(&self, revision: &str) -> Option<String> {
         if is_commit(revision) {
             return Some(revision.into());
@@ -53,7 +53,7 @@ impl Repository {
         is_commit(commit.trim()).then(|| commit.trim().into())
     }
 
-    /// The commits that no revision names, the one that last gained a file first.
+    /// The cached commits that no branch or tag points to, the most recently changed first.
     pub fn unnamed_commits(&self) -> Vec<String> {
         let references = WalkDir::new(self.folder().join("refs")).into_iter().flatten();
         let named: Vec<String> =
@@ -63,7 +63,7 @@ impl Repository {
         commits
     }
 
-    /// Every commit with a snapshot, the one that last gained a file first.
+    /// Every commit that has a snapshot, the most recently changed first.
     pub fn commits(&self) -> Vec<String> {
         let snapshots =
             fs::read_dir(self.folder().join("snapshots")).into_iter().flatten().flatten();
@@ -78,7 +78,7 @@ impl Repository {
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
         let reference = self.folder().join("refs").join(revision);
-        // Outside `refs`, where Python would take a leftover for a revision.
+        // The file is staged outside `refs`, where Python would take a leftover for a revision.
         let staged = self.folder().join(format!(".ref-{:x}", fastrand::u64(..)));
         create_parent(&reference)?;
         fs::write(&staged, commit)?;
@@ -111,13 +111,14 @@ impl Repository {
         Ok(())
     }
 
-    /// The right to write a blob, until the file is dropped. `None` while another process has it.
+    /// Locks a blob for writing, until the returned file is dropped. `None` while another process
+    /// holds the lock.
     pub fn try_lock(&self, etag: &str) -> Result<Option<File>> {
         let path = self.cache.join(".locks").join(&self.folder_name).join(format!("{etag}.lock"));
         try_lock(&path).map_err(|error| Error::writing(&path, error))
     }
 
-    /// Shows a blob in a snapshot as `file`.
+    /// Links `file` in a commit's snapshot to its blob.
     pub fn publish(&self, etag: &str, commit: &str, file: &str) -> Result<()> {
         let pointer = self.snapshot(commit).join(file);
         let link = || {
@@ -141,7 +142,8 @@ pub(crate) fn try_lock(path: &Path) -> io::Result<Option<File>> {
         Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => {}
         Err(TryLockError::Error(error)) => return Err(error),
     }
-    // Python may delete the file as it lets go, and a lock on a deleted one keeps nobody out.
+    // Python may delete a lock file as it unlocks it, and a lock on a deleted file keeps nobody
+    // out.
     let is_deleted = file.metadata()?.nlink() == 0;
     Ok((!is_deleted).then_some(file))
 }

@@ -29,9 +29,9 @@ pub(crate) struct Client {
     pub download_timeout: Duration,
 }
 
-/// What the Hub says of a file.
+/// The Hub's answer to a HEAD request for a file.
 pub(crate) struct Metadata {
-    /// What it was asked for under, and the commit that this meant.
+    /// The revision that was asked for, and the commit that the Hub resolved it to.
     pub revision: String,
     pub commit: String,
     /// The file's name among the cache's blobs. On the Hub it is a hash of the content.
@@ -41,14 +41,14 @@ pub(crate) struct Metadata {
 
 pub(crate) enum Lookup {
     Found(Metadata),
-    /// `commit` is the one that is known to lack the file.
+    /// The file does not exist. `commit` is the commit that lacks it, if the Hub says.
     Absent {
         commit: Option<String>,
     },
 }
 
 impl Client {
-    /// An error if requests are forbidden.
+    /// Fails if the environment forbids requests.
     pub fn new(name: &HubName) -> Result<Self> {
         if let Some(variable) = environment::offline_variable() {
             let message = format!("{name} is not wholly in the cache, and {variable} is set");
@@ -83,7 +83,8 @@ impl Client {
         })
     }
 
-    /// The commit that the revision names today. Asks only once if a cached copy `can_stand_in`.
+    /// The commit that the revision points to now. There are no retries if a cached copy
+    /// `can_stand_in`.
     pub fn current_commit(&self, can_stand_in: bool) -> Result<String> {
         let subject = self.name.to_string();
         let ask = |timeout| self.head(&self.name.revision, "config.json", timeout);
@@ -109,7 +110,8 @@ impl Client {
         matches!(lookup, Ok(Lookup::Found(_)))
     }
 
-    /// Asks under the revision's name while that still means `commit`: a simple mirror has no other.
+    /// Asks for a file of `commit`. The revision's name is tried first, because a simple mirror
+    /// knows no commit hashes.
     pub fn look_up(&self, commit: &str, file: &str) -> Result<Lookup> {
         let ask = |revision: &str| {
             Retries::new(self.metadata_timeout)
@@ -188,7 +190,7 @@ impl Client {
         let etag = first_of(["x-linked-etag", "etag"])
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| !etag.is_empty() && !etag.starts_with('.') && !etag.contains('/'));
-        // A redirect's own length is that of its few words.
+        // A redirect's content length is that of its own short body, not of the file.
         let length = header(&response, "content-length").filter(|_| response.status().is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
         match (commit, etag) {
@@ -210,8 +212,8 @@ impl Client {
         format!("{}/resolve/{revision}/{}", self.name.id, Encoded::from_path(file))
     }
 
-    /// Follows redirects itself, as the token is for the Hub alone, and as the Hub describes a
-    /// large file in the redirect to its storage.
+    /// Sends a request and follows its redirects. ureq cannot be left to do that: the token must go
+    /// to the Hub alone, and the Hub describes a large file in the redirect to its storage.
     fn send(
         &self,
         method: &Method,
@@ -331,7 +333,8 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// Whether a redirect from `url` says what the file is. Its storage would not know the commit.
+/// Whether a redirect from `url` already has the file's commit and hash. The storage server that it
+/// leads to would not know the commit.
 fn describes_file(response: &Response<Body>, url: &UriAbsoluteString) -> bool {
     let has = |name| header(response, name).is_some();
     let host = header(response, "location")
@@ -341,7 +344,8 @@ fn describes_file(response: &Response<Body>, url: &UriAbsoluteString) -> bool {
         && (has("x-linked-etag") || has("etag") && (leaves_host || has("x-linked-size")))
 }
 
-/// How long until the quotas that are used up return. `"api";r=0;t=55` has none left for 55 seconds.
+/// How long until every used-up quota is renewed. `"api";r=0;t=55` has no request left for 55
+/// seconds.
 fn parse_rate_limit(value: &str) -> Option<Duration> {
     let wait = |quota: &str| {
         let number = |key: &str| {
@@ -350,11 +354,11 @@ fn parse_rate_limit(value: &str) -> Option<Duration> {
         };
         number("t").filter(|_| number("r") == Some(0))
     };
-    // The seconds are rounded down.
+    // The Hub rounds the seconds down, so one more is added.
     Some(Duration::from_secs(value.split(',').filter_map(wait).max()?.saturating_add(1)))
 }
 
-/// Either seconds or a date.
+/// `Retry-After` is a number of seconds or a date.
 fn parse_retry_after(value: &str) -> Option<Duration> {
     value
         .parse()

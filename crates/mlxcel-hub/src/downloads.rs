@@ -21,13 +21,13 @@ pub struct Downloaded {
     pub id: String,
     /// The size of all its revisions on disk.
     pub bytes: u64,
-    /// False where only a config or a tokenizer was fetched.
+    /// False if only a config or a tokenizer was downloaded.
     pub has_weights: bool,
     /// The repository's folder in the cache.
     pub folder: PathBuf,
 }
 
-/// Every model in the cache, whichever program put it there, by id.
+/// Every model in the cache, whichever program put it there, sorted by id.
 pub fn list_downloads() -> Result<Vec<Downloaded>> {
     let describe = |id: String| {
         let folder = Repository::new(&id).folder();
@@ -52,10 +52,12 @@ pub fn whole_downloads() -> Result<Vec<(String, PathBuf)>> {
     Ok(cached_ids()?.into_iter().filter_map(with_folder).collect())
 }
 
-/// The id of the one cached model that has `name` after its owner's, in any case.
+/// The id of the one cached model whose name, without its owner, is `name` in any letter case.
 pub fn find_download(name: &str) -> Result<Option<String>> {
     let mut ids = cached_ids()?;
-    ids.retain(|id| id.split_once('/').is_some_and(|(_, own)| own.eq_ignore_ascii_case(name)));
+    ids.retain(|id| {
+        id.split_once('/').is_some_and(|(_, short_name)| short_name.eq_ignore_ascii_case(name))
+    });
     if ids.len() > 1 {
         return Err(Error::input(format!("`{name}` could be {}; name one", ids.join(" or "))));
     }
@@ -107,7 +109,7 @@ fn remove_if_shared_and_unused(file: &Path) -> io::Result<()> {
     if !file.starts_with(&store) || !is_known_layout {
         return Ok(());
     }
-    // Whoever holds the lock is about to link to the file.
+    // A process that holds the lock is about to link to the file.
     let Some(_lock) = try_lock(&file.with_extension("lock"))? else {
         return Ok(());
     };
@@ -134,7 +136,7 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
     WalkDir::new(folder).into_iter().flatten().map(walkdir::DirEntry::into_path).collect()
 }
 
-/// The files that `paths` lead to, each once, with their sizes.
+/// The size of each file that `paths` lead to. Links to one file count once.
 fn real_files(paths: impl IntoIterator<Item = PathBuf>) -> HashMap<PathBuf, u64> {
     let resolve = |path: PathBuf| {
         let size = path.metadata().ok().filter(fs::Metadata::is_file)?.len();

@@ -1,4 +1,4 @@
-//! The variables that `huggingface_hub` reads, with the meanings that it gives them.
+//! The environment variables of `huggingface_hub`, with the meanings that it gives them.
 
 use std::env;
 use std::path::PathBuf;
@@ -77,7 +77,8 @@ fn is_true(name: &str) -> bool {
     text(name).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
 }
 
-/// A path with `~` and `$VARIABLE` filled in, since `.env` files and launchd leave them as they are.
+/// The path in the variable `name`. `~` and `$VARIABLE` are expanded here, since `.env` files and
+/// launchd do not expand them.
 fn path(name: &str) -> Option<PathBuf> {
     let value = env::var_os(name).filter(|value| !value.is_empty())?;
     let Some(value) = value.to_str() else {

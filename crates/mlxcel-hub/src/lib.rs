@@ -22,4 +22,4 @@ mod transfer;
 
 pub use downloads::{Downloaded, find_download, list_downloads, remove_download, whole_downloads};
 pub use name::HubName;
-pub use snapshot::{Download, Observer, Part, SETTINGS_FILES, Snapshot};
+pub use snapshot::{Download, OPTIONAL_CONFIGS, Observer, Part, Snapshot};

@@ -5,16 +5,17 @@ use std::path::Path;
 use mlxcel_base::Config;
 use mlxcel_base::retrieval::{Module, is_encoder, list_modules, may_retrieve};
 
-/// Read if they are there. The last holds the limit of a model that states no other.
-pub(crate) const RETRIEVAL_SETTINGS: [&str; 3] =
+/// Optional files of an embedding or reranking model. `tokenizer_config.json` has the token limit
+/// of a model that states no other.
+pub(crate) const RETRIEVAL_CONFIGS: [&str; 3] =
     ["config_sentence_transformers.json", "sentence_bert_config.json", "tokenizer_config.json"];
 
-/// Whether `modules.json` is worth asking for. Whoever loads the model reports a damaged config.
+/// Whether `modules.json` is worth asking for. A damaged config is left for the loader to report.
 pub(crate) fn may_have_modules(folder: &Path) -> bool {
     model_type(folder).is_some_and(|model_type| may_retrieve(&model_type))
 }
 
-/// Whether the model in `folder` reads the [`RETRIEVAL_SETTINGS`].
+/// Whether the model in `folder` needs the [`RETRIEVAL_CONFIGS`].
 pub(crate) fn is_for_retrieval(folder: &Path) -> bool {
     model_type(folder).is_some_and(|model_type| is_encoder(&model_type))
         || !modules(folder).is_empty()

@@ -17,7 +17,7 @@ pub struct HubName {
 }
 
 impl HubName {
-    /// Reads `owner/name`, `owner/name@revision`, or the address of a model's page.
+    /// Parses `owner/name`, `owner/name@revision`, or the address of a model's page.
     pub fn parse(text: &str) -> Result<Self> {
         let address = text.trim_start_matches("https://").trim_start_matches("http://");
         let (id, revision) = match WEB_HOSTS.iter().find_map(|host| address.strip_prefix(host)) {
@@ -36,7 +36,7 @@ impl HubName {
                 format!("`{text}` is neither a folder nor a Hub id of the form owner/name{hint}"),
             ));
         }
-        // A revision becomes a path in the cache.
+        // A revision becomes a path in the cache, so it must not lead out of its folder.
         let is_part = |part: &str| {
             !part.is_empty()
                 && !part.starts_with('.')

@@ -7,9 +7,10 @@ use mlxcel_base::{Error, ErrorKind, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
-/// How many time-outs may pass with no progress.
+/// Retries end after this many timeouts' worth of time without progress.
 const TIMEOUTS: u32 = 3;
-/// How often, and how long each time, a rate limit is waited out. The Hub's last five minutes.
+/// How often a rate limit is waited out, and for how long at most. The Hub's limits last five
+/// minutes.
 const RATE_LIMITS: u32 = 5;
 const LONGEST_RATE_LIMIT: Duration = Duration::from_secs(600);
 
@@ -19,7 +20,7 @@ pub(crate) enum Failure {
     Final(Error),
     /// No answer came, or only a part of one.
     Network(String),
-    /// The answer was that the Hub cannot help just now.
+    /// The Hub answered that it cannot serve the request now.
     Busy { status: u16, retry_after: Option<Duration> },
     /// What arrived is not the file.
     Corrupt(String),
@@ -49,7 +50,7 @@ impl Failure {
     }
 }
 
-/// The attempts at one request. They end when too long has passed since any made progress.
+/// The retries of one request. They end when too much time has passed without progress.
 pub(crate) struct Retries {
     timeout: Duration,
     last_progress: Instant,
@@ -69,7 +70,8 @@ impl Retries {
         }
     }
 
-    /// Until the Hub has answered once, a failure most likely means that there is no network.
+    /// Gives up sooner on network failures. Until the Hub has answered once, they most likely mean
+    /// that the machine is offline.
     pub fn for_first_request(timeout: Duration) -> Self {
         Self { network_failures_left: 2, ..Self::new(timeout) }
     }
@@ -124,7 +126,8 @@ impl Retries {
         (pause < self.time_left()).then_some(pause)
     }
 
-    /// The wait for a rate limit is no sign of a stall, so the time-outs start again after it.
+    /// The pause for a rate limit. Such a wait is no stall, so the time without progress starts
+    /// again after it.
     fn wait_out(&mut self, asked: Duration) -> Option<Duration> {
         self.rate_limits_left = self.rate_limits_left.checked_sub(1)?;
         let pause = Some(asked.max(FIRST_PAUSE)).filter(|pause| *pause <= LONGEST_RATE_LIMIT)?;

@@ -13,14 +13,14 @@ use mlxcel_base::{Error, ErrorKind, Result};
 use crate::HubName;
 use crate::cache::Repository;
 use crate::client::{Client, Lookup, Metadata};
-use crate::modules::{self, RETRIEVAL_SETTINGS};
+use crate::modules::{self, RETRIEVAL_CONFIGS};
 use crate::name::{DEFAULT_REVISION, is_commit};
 use crate::transfer::Transfer;
 
 const CONFIG_FILE: &str = "config.json";
 /// The optional files that configure a model's tokenizer, chat template, image processor and
 /// sampling.
-pub const SETTINGS_FILES: [&str; 9] = [
+pub const OPTIONAL_CONFIGS: [&str; 9] = [
     "processor_config.json",
     "preprocessor_config.json",
     "generation_config.json",
@@ -53,7 +53,7 @@ pub type Observer = Arc<dyn Fn(Download) + Send + Sync>;
 pub enum Part {
     /// `config.json`, and the other small files that say what the model is.
     Config,
-    /// The vocabulary, and the [`SETTINGS_FILES`].
+    /// The vocabulary, and the [`OPTIONAL_CONFIGS`].
     Tokenizer,
     /// The safetensors files.
     Weights,
@@ -66,14 +66,15 @@ impl Part {
 
 /// One commit of a model's repository.
 ///
-/// Files arrive in a fixed order, the optional ones first. So if a required file is in the cache,
-/// every optional one before it was asked for, and an interrupted download cannot pass for whole.
+/// Files are downloaded in a fixed order, the optional ones first. So a required file in the cache
+/// proves that every optional file before it was asked for, and an interrupted download cannot pass
+/// for a complete one.
 #[derive(Clone)]
 pub struct Snapshot {
     name: HubName,
     repository: Repository,
     commit: String,
-    /// The error says why nothing can be downloaded.
+    /// An error here says why nothing can be downloaded. The cache can still be used.
     client: Result<Client>,
     observer: Option<Observer>,
 }
@@ -100,7 +101,8 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// The commit of `id` that the cache holds whole: `main`, or else the latest. Asks no server.
+    /// A commit of `id` that is completely in the cache: `main`, or else the latest. No server is
+    /// asked.
     pub fn whole_in_cache(id: &str) -> Option<Self> {
         let repository = Repository::new(id);
         let mut commits = Vec::from_iter(repository.commit_of(DEFAULT_REVISION));
@@ -124,25 +126,28 @@ impl Snapshot {
     /// Downloads the files of `parts` that the cache lacks.
     pub fn fetch(&self, parts: &[Part]) -> Result<()> {
         parts.iter().try_for_each(|&part| self.fetch_part(part))?;
-        // The revision moves on only when the new commit can do offline all that the old one could.
+        // The cached revision moves to this commit only when this commit has every part that the
+        // old one has, so that offline use keeps working.
         let replaces = |cached: Self| {
             cached.commit != self.commit
                 && Part::ALL.into_iter().all(|part| self.holds(part) || !cached.holds(part))
         };
         if self.client.is_ok() && self.cached().is_none_or(replaces) {
-            // A cache that cannot be written is still worth reading.
+            // A read-only cache is still usable, so a failure here is ignored.
             _ = self.repository.set_commit(&self.name.revision, &self.commit);
         }
         Ok(())
     }
 
-    /// If the download fails and a cached commit has `parts`, this becomes that commit.
+    /// Like [`Self::fetch`]. If the download fails and another cached commit has `parts`, this
+    /// snapshot switches to that commit.
     pub fn fetch_or_use_cached(&mut self, parts: &[Part]) -> Result<()> {
         let Err(error) = self.fetch(parts) else {
             return Ok(());
         };
         let mut candidates = Vec::from_iter(self.cached());
-        // Python moves `main` to a commit as soon as it has that commit's config.
+        // Python moves `main` to a commit as soon as it has that commit's config, so an older
+        // commit may be the only complete one.
         if self.name.has_default_revision() && !candidates.is_empty() {
             let older = self.repository.unnamed_commits().into_iter();
             candidates.extend(older.map(|commit| Self { commit, ..self.clone() }));
@@ -162,7 +167,7 @@ impl Snapshot {
         Ok(())
     }
 
-    /// The commit that the cache has under this revision.
+    /// The snapshot of the commit that the cache has recorded for this revision.
     fn cached(&self) -> Option<Self> {
         Some(Self { commit: self.repository.commit_of(&self.name.revision)?, ..self.clone() })
     }
@@ -179,7 +184,7 @@ impl Snapshot {
         }
     }
 
-    /// All that says what the model is.
+    /// Fetches the small files that say what the model is.
     fn fetch_configs(&self) -> Result<()> {
         self.require(CONFIG_FILE)?;
         let folder = self.folder();
@@ -187,7 +192,7 @@ impl Snapshot {
             self.fetch_file(MODULES_FILE)?;
         }
         if modules::is_for_retrieval(&folder) {
-            for file in RETRIEVAL_SETTINGS {
+            for file in RETRIEVAL_CONFIGS {
                 self.fetch_file(file)?;
             }
         }
@@ -195,7 +200,7 @@ impl Snapshot {
     }
 
     fn fetch_tokenizer(&self) -> Result<()> {
-        for file in SETTINGS_FILES {
+        for file in OPTIONAL_CONFIGS {
             self.fetch_file(file)?;
         }
         let is_found = self.fetch_file("tokenizer.json")?
@@ -219,7 +224,8 @@ impl Snapshot {
                 None => return Ok(()),
             }
         }
-        // Conversions often keep the original's index, or none, beside shards of their own.
+        // Converted checkpoints often have a stale index or none, so the shards are taken from the
+        // repository's list of files.
         let listing = self.client.as_ref().ok().and_then(|client| client.list(&self.commit).ok());
         match listing.and_then(|files| whole_shard_set(&files)) {
             Some(shards) => shards.iter().try_for_each(|shard| self.require(shard)),
@@ -227,7 +233,8 @@ impl Snapshot {
         }
     }
 
-    /// Stops at the first file that the repository lacks, and returns it.
+    /// Fetches `files` in order. Stops at the first that the repository lacks, and returns its
+    /// name.
     fn fetch_all(&self, files: impl IntoIterator<Item = String>) -> Result<Option<String>> {
         for file in files {
             if !self.fetch_file(&file)? {
@@ -248,7 +255,8 @@ impl Snapshot {
         }
     }
 
-    /// Whether `file` is in the folder, after an attempt to put it there.
+    /// Downloads `file` unless it is cached. Returns false if the repository lacks it, or cannot be
+    /// asked.
     fn fetch_file(&self, file: &str) -> Result<bool> {
         if self.folder().join(file).exists() {
             return Ok(true);
@@ -292,7 +300,8 @@ impl Snapshot {
         self.repository.publish(&metadata.etag, &self.commit, file)
     }
 
-    /// Waits for any other process that downloads the same blob, and reports its progress.
+    /// Takes the blob's lock. While another process downloads the blob, this waits and reports that
+    /// process's progress.
     fn lock(&self, etag: &str, report: &dyn Fn(u64)) -> Result<File> {
         loop {
             if let Some(lock) = self.repository.try_lock(etag)? {

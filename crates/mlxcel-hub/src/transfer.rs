@@ -1,4 +1,4 @@
-//! One file's bytes, from the Hub into a partial file that outlives a failure.
+//! The download of one file, into a partial file from which a later attempt can resume.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -18,16 +18,18 @@ pub(crate) struct Transfer<'a> {
     pub file: &'a str,
     pub metadata: &'a Metadata,
     pub partial: &'a Path,
-    /// Takes the number of bytes that are on the disk.
+    /// Called with the number of bytes that are on disk.
     pub report: &'a dyn Fn(u64),
 }
 
 impl Transfer<'_> {
-    /// Goes on from what the partial file holds. After success it has the stated size and hash.
+    /// Resumes from what the partial file holds. After success, that file has the size and hash
+    /// that the Hub states.
     pub fn run(&self) -> Result<()> {
         let open = File::options().read(true).append(true).create(true).open(self.partial);
         let mut output = open.map_err(|error| self.unwritable(error))?;
-        // Only a byte that never arrived before is progress, or a server could keep us for ever.
+        // Only a byte that never arrived before counts as progress. Otherwise a server could keep a
+        // download going for ever.
         let mut furthest = 0;
         let mut revision = &self.metadata.revision;
         let subject = self.client.describe(self.file);
@@ -102,7 +104,8 @@ impl Transfer<'_> {
     }
 }
 
-/// The Hub's tag is a large file's SHA-256, and Git's id of a small one. `None` for a mirror's own.
+/// Hashes `file` in the way that `etag` was made: SHA-256 for a large file, and Git's blob id for a
+/// small one. `None` if the tag is neither, as a mirror's may be.
 fn hash_like(etag: &str, file: &mut File, size: u64) -> io::Result<Option<String>> {
     let mut context = if is_hex(etag, 64) {
         Context::new(&SHA256)

@@ -106,11 +106,12 @@ fn on_white(picture: DynamicImage) -> RgbImage {
     })
 }
 
-/// The decoder would fill the missing part of a JPEG with grey, and say nothing.
+/// Whether a JPEG has its end marker. The decoder would silently fill a missing part with grey.
 fn jpeg_is_whole(bytes: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xDA;
     const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];
-    // Segments are skipped by their lengths, since one may hold a whole thumbnail.
+    // Segments are skipped by their lengths, since one may hold a whole thumbnail with markers of
+    // its own.
     let mut rest = bytes.get(2..).unwrap_or_default();
     loop {
         rest = match *rest {

@@ -1,4 +1,5 @@
-//! From an image to the tiles that a tower sees, and the text that stands for them in a prompt.
+//! From an image to the tiles that a vision tower encodes, and the text that stands for them in a
+//! prompt.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -33,7 +34,7 @@ pub struct ImageProcessor {
 pub struct Expansion<'a> {
     /// The placeholder tokens, with the family's tags around them.
     pub text: String,
-    /// One for each run of placeholders in `text`.
+    /// One group for each run of placeholders in `text`.
     pub tile_groups: Vec<TileGroup>,
     processor: &'a ImageProcessor,
     max_tiles: usize,
@@ -60,7 +61,7 @@ pub struct TileGroup {
 /// How the tiles after the first, which is an overview, are put together again.
 #[derive(Clone)]
 pub struct Mosaic {
-    /// Tiles across.
+    /// How many tiles make a row.
     pub columns: i32,
     /// The rows and the columns of patches that are not padding.
     pub kept: [Range<i32>; 2],
@@ -155,7 +156,8 @@ impl Expansion<'_> {
     }
 }
 
-/// Tiles are of one size, so their count, their width and their bytes fix their shape.
+/// Hashes the tiles and their layout. Tiles are all of one size, so their count, their width and
+/// their bytes fix their shape.
 fn digest(tiles: &[RgbImage], mosaic: Option<&Mosaic>) -> [u8; 32] {
     let layout = mosaic.map_or([0; 5], |Mosaic { columns, kept: [down, across] }| {
         [*columns, down.start, down.end, across.start, across.end]

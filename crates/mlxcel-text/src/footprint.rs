@@ -1,4 +1,4 @@
-//! About how much memory a request holds while it waits.
+//! Estimates of the memory that a request's texts and JSON hold while it waits.
 
 use serde_json::{Map, Value};
 
@@ -21,7 +21,8 @@ pub fn of_value(value: &Value) -> usize {
         }
 }
 
-/// Its table has room for at least three members, each with a hash and an index.
+/// The memory of a JSON object. Its table has room for at least three members, each with a hash and
+/// an index.
 pub(crate) fn of_map(members: &Map<String, Value>) -> usize {
     let spare = 3_usize.saturating_sub(members.len()) * size_of::<(String, Value)>();
     let of_member = |(key, value): (&String, &Value)| {

@@ -1,17 +1,17 @@
-//! What each family computes of an image.
+//! The part of a vision family that turns pixels into embeddings.
 
 use mlx_rs::Array;
 use mlxcel_core::Result;
 use mlxcel_image::TileGroup;
 
-/// A tower and its projector.
+/// A vision tower, and the projector that maps its features into the text model's embedding space.
 pub(crate) trait Encoder {
-    /// The `pixels` of `group` to `[1, tokens, D]`, in the text model's embedding space. Any
-    /// further sets of features, for the text model's first layers, follow along axis 0.
+    /// Encodes the `pixels` of `group` as `[1, tokens, D]`. A family that also feeds features to
+    /// the text model's first layers (DeepStack) stacks those along axis 0.
     fn encode(&self, pixels: &Array, group: &TileGroup) -> Result<Array>;
 
-    /// Whether a group's tokens see each other both ways in the text model.
-    fn attends_both_ways(&self) -> bool {
+    /// Whether an image's tokens attend to each other bidirectionally in the text model.
+    fn is_bidirectional(&self) -> bool {
         false
     }
 }

@@ -15,8 +15,8 @@ use mlxcel_image::TileGroup;
 use crate::encoder::Encoder;
 use crate::families;
 
-/// The most memory for the features of recent images.
-const REMEMBERED_BYTES: usize = 128 << 20;
+/// The size limit of the cache of image features.
+const FEATURE_CACHE_BYTES: usize = 128 << 20;
 
 /// A text model with an image encoder.
 ///
@@ -24,20 +24,20 @@ const REMEMBERED_BYTES: usize = 128 << 20;
 /// skipped. Images reach it as embeddings.
 pub struct VisionLanguageModel {
     text: Box<dyn LanguageModel>,
-    vision: Rc<VisionEncoder>,
+    vision: Rc<CachingEncoder>,
 }
 
-struct VisionEncoder {
+struct CachingEncoder {
     encoder: Box<dyn Encoder>,
     dtype: Dtype,
-    /// Features by content, the least recently used first. They spare the tower where the text
-    /// model's cache cannot, as when the words before an image change.
+    /// Features by their pixels' digest, the least recently used first. This cache spares the tower
+    /// where the prefix cache cannot, as when the words before an image change.
     recent: RefCell<VecDeque<(Digest, Array)>>,
 }
 
 impl VisionLanguageModel {
-    /// Builds the vision model that `config` describes. `load_text` gets the text model's own
-    /// config and weights, as `mlxcel_models::load` takes them.
+    /// Builds the vision model that `config` describes. `load_text` builds the text model from its
+    /// config and weights, as `mlxcel_models::load` does.
     pub fn load(
         config: &Config,
         weights: &Weights,
@@ -49,13 +49,14 @@ impl VisionLanguageModel {
         let encoder = (family.encoder)(&config, &weights.usually_dense())?;
         Ok(Self {
             text,
-            vision: VisionEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }
+            vision: CachingEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }
                 .into(),
         })
     }
 
-    /// False for mlx-lm's conversions, which keep the `model_type` and drop all but the text model.
-    /// Some keep Gemma 4's projector, `embed_vision`, which is no tower.
+    /// Whether a checkpoint has its vision tower. mlx-lm's conversions keep the `model_type`, but
+    /// drop everything except the text model. Some keep Gemma 4's projector, `embed_vision`, which
+    /// is not a tower.
     pub fn has_tower(config: &Config, weights: &Weights) -> bool {
         !families::has_lost_tower(config)
             && (weights.mentions("vision_") || weights.mentions("visual"))
@@ -86,12 +87,13 @@ impl VisionLanguageModel {
         )
     }
 
-    /// `group` as the generate loop takes it, for the placeholders from `start` on.
+    /// Prepares `group` for the generate loop, to fill the placeholders from position `start` on.
+    /// The tower runs only if the loop asks for the features.
     pub fn place(&self, group: &TileGroup, start: usize) -> PlacedImage {
         let span = ImageSpan {
             digest: group.digest,
             positions: start..start + group.tokens,
-            bidirectional: self.vision.encoder.attends_both_ways(),
+            bidirectional: self.vision.encoder.is_bidirectional(),
             grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
         };
         let vision = self.vision.clone();
@@ -100,7 +102,7 @@ impl VisionLanguageModel {
     }
 }
 
-impl VisionEncoder {
+impl CachingEncoder {
     fn features(&self, group: &TileGroup) -> Result<Array> {
         let mut recent = self.recent.borrow_mut();
         let known = recent
@@ -114,9 +116,10 @@ impl VisionEncoder {
                 self.encoder.encode(&cast(&pixels, self.dtype)?, group)?
             }
         };
-        // One group at a time bounds the tower's memory.
+        // Evaluating one group at a time bounds the tower's memory.
         features.eval()?;
-        while recent.iter().map(|(_, features)| features.nbytes()).sum::<usize>() > REMEMBERED_BYTES
+        while recent.iter().map(|(_, features)| features.nbytes()).sum::<usize>()
+            > FEATURE_CACHE_BYTES
         {
             recent.pop_front();
         }

@@ -19,12 +19,12 @@ pub struct Chat {
     pub template: Option<String>,
     /// More variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
-    /// Reads control tokens that are typed in messages, such as `<|im_end|>`, as those tokens. By
-    /// default what users and tools write stays text.
+    /// Tokenizes control tokens that are typed in messages, such as `<|im_end|>`, as those tokens.
+    /// By default, what users and tools write stays text.
     pub parse_special_tokens: bool,
     /// Leaves the last message, which must be the assistant's, open for the model to go on with.
     pub continue_final_message: bool,
-    /// Those of the request's adapter.
+    /// The templates of the request's adapter, which replace the model's.
     pub(crate) templates: Option<Arc<Templates>>,
 }
 

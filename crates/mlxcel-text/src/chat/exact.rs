@@ -1,15 +1,17 @@
-//! Reads a conversation's JSON without rounding the numbers that the model is to see.
+//! Parses a conversation's JSON without rounding the numbers that the model is to see.
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::marks::Numbers;
+use super::marks::NumberSpellings;
 use super::message::is_data;
 
-/// JSON with messages of any of the APIs in it. A [`Value`] holds no id of 25 digits, so where a
-/// call's arguments or a tool's result have such a number, they become the text of their JSON.
+/// Deserialises JSON that holds messages of any of the APIs, and keeps the digits of long numbers.
+///
+/// A [`Value`] cannot hold an id of 25 digits. So a call's arguments or a tool's result with such a
+/// number become a string of their exact JSON.
 pub struct ExactJson<T = Value>(pub T);
 
 impl<'de, T: DeserializeOwned> Deserialize<'de> for ExactJson<T> {
@@ -20,7 +22,7 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for ExactJson<T> {
 }
 
 fn parse(json: &str) -> serde_json::Result<Value> {
-    let mut numbers = Numbers::only_long();
+    let mut numbers = NumberSpellings::only_long();
     let Some(mut value) = numbers.parse(json) else {
         return serde_json::from_str(json);
     };
@@ -30,8 +32,8 @@ fn parse(json: &str) -> serde_json::Result<Value> {
     Ok(value)
 }
 
-/// Replaces the stand-ins of `numbers`.
-fn restore(value: &mut Value, numbers: &Numbers) -> serde_json::Result<()> {
+/// Puts the original numbers back in place of their stand-ins.
+fn restore(value: &mut Value, numbers: &NumberSpellings) -> serde_json::Result<()> {
     match value {
         Value::Number(number) => *value = numbers.restore(number.to_string()).parse()?,
         Value::Array(items) => items.iter_mut().try_for_each(|item| restore(item, numbers))?,

@@ -15,8 +15,10 @@ mod template;
 pub use conversation::Chat;
 pub use exact::ExactJson;
 pub(crate) use fit::{Fitted, check_roles, fit_effort, normalize, render_fitted};
-pub(crate) use marks::{CachePoints, Continuation, ControlTokens, EscapeMark, Numbers, Privilege};
+pub(crate) use marks::{
+    CachePoints, Continuation, ControlTokens, EscapeMark, NumberSpellings, Privilege,
+};
 pub use message::Message;
 pub(crate) use message::{Content, ImagePart, Part, Role};
-pub(crate) use probe::Profile;
-pub(crate) use template::Renderer;
+pub(crate) use probe::TemplateProfile;
+pub(crate) use template::ChatTemplate;

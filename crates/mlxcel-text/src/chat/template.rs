@@ -1,4 +1,4 @@
-//! A conversation as a template sees it.
+//! One chat template, and a conversation as the variables that it is rendered with.
 
 use mlxcel_base::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
@@ -9,26 +9,29 @@ use crate::template::{self, Templates};
 
 /// How a template wants a message's content.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Form {
+pub(crate) enum ContentForm {
     /// One string, for a model that reads only text.
     Text,
     /// One string, with this marker for each image.
     Marked(String),
-    /// A list of parts; if `always`, even in place of a string.
+    /// A list of parts. With `always`, a plain string becomes a list too.
     Parts { always: bool },
 }
 
+/// The Jinja template that renders one chat.
 #[derive(Clone, Copy)]
-pub(crate) struct Renderer<'a> {
-    pub template: &'a str,
-    /// `bos_token` and its kin.
+pub(crate) struct ChatTemplate<'a> {
+    pub source: &'a str,
+    /// `bos_token`, `eos_token` and the other named tokens, which the template gets as variables.
     pub named_tokens: &'a Map<String, Value>,
-    /// It is a model's template for chats with tools, and is never rendered without any.
+    /// Whether this is the model's separate template for chats with tools, which is never rendered
+    /// without any.
     pub is_for_tools: bool,
 }
 
-impl<'a> Renderer<'a> {
-    /// The template for `chat`: its own, its adapter's, or else one of the model's `templates`.
+impl<'a> ChatTemplate<'a> {
+    /// The template for `chat`: the one that it carries, or its adapter's, or else one of the
+    /// model's `templates`.
     pub fn choose(chat: &'a Chat, templates: &'a Templates) -> Result<Self> {
         let Templates { default, tool_use, named_tokens } =
             chat.templates.as_deref().unwrap_or(templates);
@@ -41,11 +44,11 @@ impl<'a> Renderer<'a> {
                     "this model has no chat template; supply one, or prompt it with plain text",
                 )
             })?;
-        Ok(Self { template, named_tokens, is_for_tools: for_tools.is_some() })
+        Ok(Self { source: template, named_tokens, is_for_tools: for_tools.is_some() })
     }
 
-    /// Renders `chat` as it is. Its own `template` is not looked at.
-    pub fn render(self, chat: &Chat, form: &Form) -> Result<String> {
+    /// Renders `chat` with no fitting. The field `chat.template` is not looked at.
+    pub fn render(self, chat: &Chat, form: &ContentForm) -> Result<String> {
         let messages = chat.messages.iter().map(|message| describe(message, form));
         let mut variables = self.named_tokens.clone();
         variables.insert("add_generation_prompt".into(), true.into());
@@ -53,31 +56,33 @@ impl<'a> Renderer<'a> {
         variables.insert("tools".into(), chat.tools.clone().into());
         variables.insert("messages".into(), messages.collect::<Result<_>>()?);
         variables.extend(chat.variables.clone());
-        template::render(self.template, variables)
+        template::render(self.source, variables)
     }
 }
 
-fn describe(message: &Message, form: &Form) -> Result<Value> {
+/// `message` as the template sees it.
+fn describe(message: &Message, form: &ContentForm) -> Result<Value> {
     let content = match (&message.content, form) {
         (content, _) if content.is_empty() && !message.fields.contains_key("content") => {
             Value::Null
         }
-        (Content::Text(text), Form::Parts { always: true }) => {
+        (Content::Text(text), ContentForm::Parts { always: true }) => {
             json!([{"type": "text", "text": text}])
         }
         (Content::Text(text), _) => text.as_str().into(),
         (Content::Parts(parts), _) => {
-            // Reasoning is made a part only for a template that reads it so.
+            // A reasoning part exists only if the template wants one, and then the content must
+            // stay a list.
             let has_reasoning = matches!(parts.first(), Some(Part::Thinking(_)));
             let form = if has_reasoning && !message.has_images() {
-                &Form::Parts { always: false }
+                &ContentForm::Parts { always: false }
             } else {
                 form
             };
             let parts: Vec<Value> =
                 parts.iter().map(|part| describe_part(part, form)).collect::<Result<_>>()?;
             match form {
-                Form::Parts { .. } => parts.into(),
+                ContentForm::Parts { .. } => parts.into(),
                 _ => parts.iter().filter_map(Value::as_str).collect::<String>().into(),
             }
         }
@@ -88,18 +93,18 @@ fn describe(message: &Message, form: &Form) -> Result<Value> {
     Ok(fields.into())
 }
 
-fn describe_part(part: &Part, form: &Form) -> Result<Value> {
+fn describe_part(part: &Part, form: &ContentForm) -> Result<Value> {
     let kind = match (part, form) {
-        (Part::Text { text, fields }, Form::Parts { .. }) => {
+        (Part::Text { text, fields }, ContentForm::Parts { .. }) => {
             let mut fields = fields.clone();
             fields.insert("text".into(), text.as_str().into());
             return Ok(fields.into());
         }
         (Part::Text { text, .. }, _) => return Ok(text.as_str().into()),
         (Part::Thinking(text), _) => return Ok(json!({"type": "thinking", "thinking": text})),
-        (Part::Image(_), Form::Parts { .. }) => return Ok(json!({"type": "image"})),
-        (Part::Image(_), Form::Marked(marker)) => return Ok(format!("{marker}\n").into()),
-        (Part::Image(_), Form::Text) => "image",
+        (Part::Image(_), ContentForm::Parts { .. }) => return Ok(json!({"type": "image"})),
+        (Part::Image(_), ContentForm::Marked(marker)) => return Ok(format!("{marker}\n").into()),
+        (Part::Image(_), ContentForm::Text) => "image",
         (Part::ToolReference { name, .. }, _) => {
             return describe_part(&Part::text(name.clone()), form);
         }
@@ -110,7 +115,7 @@ fn describe_part(part: &Part, form: &Form) -> Result<Value> {
             ));
         }
     };
-    let readable = if *form == Form::Text { "text" } else { "text and images" };
+    let readable = if *form == ContentForm::Text { "text" } else { "text and images" };
     Err(Error::input(format!(
         "a message has a part of type `{kind}`, but this model reads only {readable}"
     )))

@@ -2,51 +2,59 @@
 
 use super::syntax::{JSON, Syntax};
 
-/// `open`, then one call or a list of them, then `close`. A call is `head`, `arguments` and `tail`.
+/// One way to write tool calls: the markers `open`, then one call or a list of calls, then the
+/// markers `close`. Each call is its `head`, its `arguments` and its `tail`.
 #[derive(Debug)]
 pub(crate) struct CallFormat {
-    /// Formats with the same family are ways in which one model writes.
+    /// The name of the family. A family's models may write any of its formats.
     pub family: &'static str,
-    pub place: Place,
+    pub place: CallPlace,
     pub open: &'static [&'static str],
     pub head: &'static [Head],
     pub arguments: Arguments,
     pub tail: &'static [&'static str],
     pub repeat: Repeat,
     pub close: &'static [&'static str],
-    /// Prose or a plain answer can look like this, so the name must be that of a tool.
+    /// Ordinary text can look like this format, so a call counts only if it names one of the tools.
     pub needs_known_name: bool,
-    /// A slip that the family's models make, and that no template writes. It too needs a tool's name.
+    /// This format is a mistake that the family's models make, and that no template writes. Such a
+    /// call counts only if it names one of the tools.
     pub is_stray: bool,
-    /// The token with which the model waits for the results. Not every config calls it an end token.
+    /// The token with which the model waits for the results. Not every config lists it as an end
+    /// token.
     pub ends_turn: Option<&'static str>,
 }
 
+/// Where in a reply a call may start.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Place {
+pub(crate) enum CallPlace {
     Anywhere,
     /// Only where the answer could begin.
     First,
 }
 
+/// A piece of what comes before a call's arguments.
 #[derive(Debug)]
 pub(crate) enum Head {
     Marker(&'static str),
     Name,
-    /// A few characters that nobody reads, such as an id, and the marker after them.
+    /// A few characters that the parser skips, such as an id, up to the marker `until`. A grammar
+    /// writes `usual` for them.
     Filler {
         usual: &'static str,
         until: &'static str,
     },
 }
 
+/// How a call's arguments are written.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Arguments {
-    /// One object.
+    /// One object in this notation.
     Literal(&'static Syntax),
-    /// The head opens a JSON object that also holds the arguments. It is read in any order.
+    /// A member of a JSON object that the head opens, beside the tool's name. The parser takes the
+    /// members in any order.
     Member,
-    /// Bare text between tags, which only the tool's schema gives a type.
+    /// Bare text between tags. Only the tool's schema gives each value a type.
     Tagged(Tags),
 }
 
@@ -60,7 +68,7 @@ pub(crate) struct Tags {
 }
 
 impl Tags {
-    /// What stands before a value: the tag or the bracket that closes its key, and the rest.
+    /// Splits `before_value` into the tag or bracket that closes a key, and the rest.
     pub fn key_end_and_value_start(&self) -> (&'static str, &'static str) {
         self.before_value.split_at(self.before_value.find('>').map_or(0, |place| place + 1))
     }
@@ -70,17 +78,17 @@ impl Tags {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Repeat {
     Never,
-    /// It opens and closes the format again.
+    /// The reply opens and closes the format again.
     Whole,
-    /// Within one list, after this separator.
+    /// The reply lists the call after this separator, before the format closes.
     Listed(&'static str),
 }
 
 impl CallFormat {
-    /// What a row of the table leaves unsaid.
+    /// The defaults for a row of the table.
     pub(super) const USUAL: Self = Self {
         family: "",
-        place: Place::Anywhere,
+        place: CallPlace::Anywhere,
         open: &[],
         head: &[],
         arguments: Arguments::Literal(&JSON),
@@ -126,7 +134,7 @@ impl CallFormat {
         self.open.concat() + &self.head_of(name) + first
     }
 
-    /// All the fixed text that the format can have.
+    /// All the fixed text that the format can have, in which to look for marker tokens.
     pub(super) fn spellings(&self) -> String {
         let of_arguments = match &self.arguments {
             Arguments::Literal(syntax) => syntax.quotes.iter().map(|quote| quote.mark).collect(),

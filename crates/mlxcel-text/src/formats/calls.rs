@@ -1,7 +1,7 @@
 //! The formats of tool calls. Where several open alike, a reply is tried against them in this order.
 
 use super::call_format::Head::{Filler, Marker, Name};
-use super::call_format::{Arguments, CallFormat, Place, Repeat, Tags};
+use super::call_format::{Arguments, CallFormat, CallPlace, Repeat, Tags};
 use super::syntax::{GEMMA, GEMMA_IN_PARENTHESES, PYTHON};
 
 pub(crate) static CALL_FORMATS: [CallFormat; 26] = [
@@ -33,7 +33,8 @@ pub(crate) static CALL_FORMATS: [CallFormat; 26] = [
     KIMI_WITHOUT_PREFIX,
 ];
 
-/// Also Qwen2.5's and Qwen3's, and what a model is told to write if its template shows no tools.
+/// Qwen2.5 and Qwen3 write this too. So does any model whose template shows no tools, since it is
+/// told to.
 const HERMES: CallFormat = CallFormat {
     family: "Hermes",
     open: &["<tool_call>\n"],
@@ -43,7 +44,7 @@ const HERMES: CallFormat = CallFormat {
     ..CallFormat::USUAL
 };
 
-/// Also Qwen3.5's and later, and Nemotron 3's.
+/// Qwen3.5 and later, and Nemotron 3, write this too.
 const QWEN_CODER: CallFormat = CallFormat {
     family: "Qwen3-Coder",
     open: &["<tool_call>\n"],
@@ -144,7 +145,7 @@ const MISTRAL_LIST: CallFormat = CallFormat {
 /// gpt-oss names the tool before the channel or after it.
 const HARMONY: CallFormat = CallFormat {
     family: "Harmony",
-    place: Place::First,
+    place: CallPlace::First,
     open: &[" to=functions."],
     head: &[Name, Marker("<|channel|>"), Filler { usual: "commentary json", until: "<|message|>" }],
     repeat: Repeat::Never,
@@ -207,7 +208,7 @@ const COMMAND_R: CallFormat = CallFormat {
     ..CallFormat::USUAL
 };
 
-/// Granite 4 writes Hermes's.
+/// Granite 3's format. Granite 4 writes [`HERMES`].
 const GRANITE: CallFormat =
     CallFormat { family: "Granite 3", open: &["<|tool_call|>", "["], ..MISTRAL_LIST };
 
@@ -217,7 +218,7 @@ const GRANITE_IN_TAGS: CallFormat =
 
 const LLAMA: CallFormat = CallFormat {
     family: "Llama 3",
-    place: Place::First,
+    place: CallPlace::First,
     head: &[Marker(r#"{"name": ""#), Name, Marker(r#"", "parameters": "#)],
     arguments: Arguments::Member,
     repeat: Repeat::Listed("; "),
@@ -227,7 +228,7 @@ const LLAMA: CallFormat = CallFormat {
 };
 
 const LLAMA_TAGGED: CallFormat = CallFormat {
-    place: Place::Anywhere,
+    place: CallPlace::Anywhere,
     open: &["<|python_tag|>"],
     needs_known_name: false,
     ..LLAMA
@@ -263,11 +264,11 @@ const KIMI_WITHOUT_PREFIX: CallFormat = CallFormat {
     ..KIMI
 };
 
-/// The rest of a call whose header is garbled, from its recipient on.
+/// The rest of a gpt-oss call whose header is garbled, from its recipient on.
 pub(crate) static HARMONY_RECIPIENT: CallFormat =
     CallFormat { open: &["to="], is_stray: true, ..HARMONY_ON_COMMENTARY };
 
-/// The format that a `prompt` asks for in words, where its template shows no calls.
+/// The format that the instructions in `prompt` ask for, for a template that shows no calls.
 pub(crate) fn asked_for_by(prompt: &str) -> Option<&'static CallFormat> {
     prompt.contains(GRANITE.opener()).then_some(&GRANITE)
 }

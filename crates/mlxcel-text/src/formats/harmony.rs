@@ -1,4 +1,5 @@
-//! The pieces of a message's header in gpt-oss's format, for reading one that is not as the tables have it.
+//! The pieces of a message's header in gpt-oss's Harmony format, for parsing a header that the
+//! tables do not match.
 
 pub(crate) const START: &str = "<|start|>";
 pub(crate) const CHANNEL: &str = "<|channel|>";
@@ -9,12 +10,12 @@ pub(crate) const RECIPIENT: &str = "to=";
 
 pub(crate) const REASONING_CHANNEL: &str = "analysis";
 pub(crate) const ANSWER_CHANNEL: &str = "final";
-/// It has calls, and what the model tells the user before them.
+/// The channel for calls, and for what the model tells the user before them.
 pub(crate) const COMMENTARY_CHANNEL: &str = "commentary";
 
-/// Recipients that are no tools.
+/// Recipients that are not tools.
 pub(crate) const ROLES: [&str; 5] = ["all", "assistant", "developer", "system", "user"];
 
-/// What ends a message. A model that forgets the first goes on with one of the others.
+/// What ends a message. A model that forgets `<|end|>` goes on with one of the others.
 pub(crate) const BOUNDARIES: [&str; 5] =
     [END, "<|start|>assistant", "<|channel|>analysis", "<|channel|>commentary", "<|channel|>final"];

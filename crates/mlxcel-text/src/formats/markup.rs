@@ -1,4 +1,4 @@
-//! Which formats are one model's own, and which of their markers are tokens.
+//! Which formats one model writes, and which of their markers are tokens of its vocabulary.
 
 use std::sync::Arc;
 
@@ -6,12 +6,13 @@ use super::call_format::CallFormat;
 use super::calls::{CALL_FORMATS, asked_for_by};
 use super::reasoning::{REASONING_FORMATS, ReasoningFormat};
 
-/// The tokens of a vocabulary that markers are made of. Only such a token is the marker: its spelling
-/// in other tokens is text.
+/// The tokens of a vocabulary that markers are made of. Where such a token exists, only the token
+/// is the marker. The same characters in other tokens are plain text.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct MarkerTokens(Arc<[(u32, String)]>);
 
 impl MarkerTokens {
+    /// Picks the marker tokens out of a vocabulary's added tokens.
     pub fn among<'a>(added_tokens: impl IntoIterator<Item = (u32, &'a str)>) -> Self {
         let of_calls = CALL_FORMATS.iter().map(CallFormat::spellings);
         let of_reasoning = REASONING_FORMATS.iter().map(ReasoningFormat::spellings);
@@ -29,7 +30,7 @@ impl MarkerTokens {
     }
 
     pub fn spelling(&self, id: u32) -> Option<&str> {
-        self.0.iter().find(|(own, _)| *own == id).map(|(_, text)| text.as_str())
+        self.0.iter().find(|(known, _)| *known == id).map(|(_, text)| text.as_str())
     }
 
     /// Each token in `marker`: where it starts, its id and its spelling.
@@ -53,8 +54,8 @@ pub(crate) struct Markup {
 }
 
 impl Markup {
-    /// `sample` is what the template made of reasoning, and of a call of `tool`. Where it shows
-    /// neither, the vocabulary may.
+    /// Recognises a model's formats. `sample` is its template's rendering of reasoning and of a
+    /// call of `tool`. If that shows no known format, the vocabulary's marker tokens decide.
     pub fn learn(sample: &str, tool: &str, shows_calls: bool, tokens: MarkerTokens) -> Self {
         let of_template = || CALL_FORMATS.iter().filter(|format| shows_calls && !format.is_stray);
         let calls = (of_template().find(|format| sample.contains(&format.beginning_of(tool))))
@@ -69,7 +70,8 @@ impl Markup {
         }
     }
 
-    /// For a request that switches `thinking` on, where `template` may then ask for more markers.
+    /// The markup for a request that switches `thinking` on, for which `template` may ask the model
+    /// for more markers.
     pub fn when_thinking(self, template: &str) -> Self {
         Self {
             reasoning: ReasoningFormat::asked_for_by(template).unwrap_or(self.reasoning),
@@ -77,19 +79,24 @@ impl Markup {
         }
     }
 
-    pub fn own_call_formats(&self) -> Vec<&'static CallFormat> {
+    /// The call formats of the model's family.
+    pub fn family_call_formats(&self) -> Vec<&'static CallFormat> {
         CALL_FORMATS.iter().filter(|format| format.family == self.calls.family).collect()
     }
 
-    /// Models stray into other families' formats. But one that has a token to open a call with only
-    /// quotes those that it has to spell.
+    /// The call formats to look for: the family's, and then the others, into which models stray. If
+    /// the model has a token to open a call with, an opener that it can only spell out is a
+    /// quotation, and that format is left out.
     pub fn likely_call_formats(&self) -> Vec<&'static CallFormat> {
         let is_spelt = |format: &CallFormat| {
             !format.open.is_empty() && !self.tokens.has_any_in(format.opener())
         };
-        let own = self.own_call_formats();
-        let has_token = own.iter().any(|format| self.tokens.has_any_in(format.opener()));
+        let of_family = self.family_call_formats();
+        let has_token = of_family.iter().any(|format| self.tokens.has_any_in(format.opener()));
         let others = CALL_FORMATS.iter().filter(|format| format.family != self.calls.family);
-        own.into_iter().chain(others.filter(|format| !(has_token && is_spelt(format)))).collect()
+        of_family
+            .into_iter()
+            .chain(others.filter(|format| !(has_token && is_spelt(format))))
+            .collect()
     }
 }

@@ -1,8 +1,8 @@
-//! How each family marks its reasoning and its tool calls. A reply's parser and its grammar both
+//! How each family marks its reasoning and its tool calls. The reply parser and the grammar both
 //! follow these tables.
 //!
-//! A marker is spelt as the family's template writes it. A reply may have any white space, or none,
-//! around it and where it has some.
+//! A marker is a fixed text such as `<tool_call>`, spelt here as the family's template writes it. A
+//! reply may have any white space, or none, around a marker and wherever the marker has some.
 
 mod call_format;
 mod calls;
@@ -12,7 +12,7 @@ mod reasoning;
 mod syntax;
 mod tool;
 
-pub(crate) use call_format::{Arguments, CallFormat, Head, Place, Repeat, Tags};
+pub(crate) use call_format::{Arguments, CallFormat, CallPlace, Head, Repeat, Tags};
 pub(crate) use calls::{CALL_FORMATS, HARMONY_RECIPIENT, asked_for_by};
 pub(crate) use markup::{MarkerTokens, Markup};
 pub(crate) use reasoning::{REASONING_FORMATS, ReasoningFormat};

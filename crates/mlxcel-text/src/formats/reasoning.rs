@@ -1,12 +1,13 @@
 //! The formats of reasoning.
 
+/// The markers around a model's reasoning, and around its answer if it has any.
 #[derive(Debug)]
 pub(crate) struct ReasoningFormat {
     pub open: &'static str,
     pub close: &'static str,
     /// What opens the next message, where a reply is made of several.
     pub next_message: Option<&'static str>,
-    /// What opens text for the user, if anything does. The first is the usual one.
+    /// The markers that open the answer, if the family has any. The first is the usual one.
     pub answer_openers: &'static [&'static str],
     pub answer_close: Option<&'static str>,
 }
@@ -47,12 +48,13 @@ pub(crate) static REASONING_FORMATS: [ReasoningFormat; 5] = [
     },
 ];
 
-/// Granite 3.3's. Another model's answer may well be a `<response>`, so it is no row of the table.
+/// Granite 3.3's format. It is not in the table, since another model's answer may well be a
+/// `<response>` element.
 static THINK_THEN_RESPOND: ReasoningFormat =
     ReasoningFormat { answer_openers: &["<response>"], answer_close: Some("</response>"), ..THINK };
 
 impl ReasoningFormat {
-    /// The format that a `template` asks for in words.
+    /// The format that the instructions in `template` ask for.
     pub(super) fn asked_for_by(template: &str) -> Option<&'static Self> {
         let format = &THINK_THEN_RESPOND;
         let mut markers = [format.open, format.close].into_iter().chain(format.answer_close);
@@ -65,14 +67,15 @@ impl ReasoningFormat {
         REASONING_FORMATS.iter().find(|format| prompt.ends_with(format.open))
     }
 
-    /// The format whose reasoning the beginning of a reply opens and does not close.
+    /// The format of the reasoning that `beginning`, the start of a reply, opens and does not
+    /// close.
     pub fn left_open_by(beginning: &str) -> Option<&'static Self> {
         let beginning = beginning.trim_start();
         (REASONING_FORMATS.iter())
             .find(|format| beginning.starts_with(format.open) && !beginning.contains(format.close))
     }
 
-    /// All the fixed text that the format can have.
+    /// All the fixed text that the format can have, in which to look for marker tokens.
     pub(super) fn spellings(&self) -> String {
         let optional = [self.next_message, self.answer_close].map(Option::unwrap_or_default);
         [&[self.open, self.close], &optional, self.answer_openers].concat().join(" ")

@@ -1,17 +1,20 @@
 //! The notations in which arguments are written.
 
+/// One notation for values: JSON's, Python's or Gemma's.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Syntax {
-    /// Around all the arguments of a call.
+    /// The brackets around all the arguments of a call.
     pub argument_brackets: [&'static str; 2],
-    /// After an argument's name, and after a key within its value.
+    /// What follows an argument's name.
     pub after_argument: &'static str,
+    /// What follows a key in a nested object.
     pub after_key: &'static str,
     pub separator: &'static str,
-    /// The family's own comes first. Its models slip into the others.
+    /// The ways to quote a string. The family's is first, and its models slip into the others.
     pub quotes: &'static [Quote],
-    /// Whether an argument's name goes without quotes, and a key within its value.
+    /// Whether an argument's name goes without quotes.
     pub has_bare_arguments: bool,
+    /// Whether a key in a nested object goes without quotes.
     pub has_bare_keys: bool,
     pub sorts_keys: bool,
     /// Whether the family writes `True`, `False` and `None`, tuples and `\x` escapes.
@@ -22,7 +25,8 @@ pub(crate) struct Syntax {
 pub(crate) struct Quote {
     pub mark: &'static str,
     pub has_escapes: bool,
-    /// The family leaves the mark unescaped within a string, so only what follows tells the end.
+    /// Models leave this mark unescaped within a string, so only the text after a mark shows
+    /// whether it ends the string.
     pub is_ambiguous: bool,
 }
 

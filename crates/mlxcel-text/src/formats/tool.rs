@@ -7,7 +7,7 @@ use serde_json::Value;
 pub struct Tool {
     /// The name that a call gives.
     pub name: String,
-    /// A JSON schema, or null.
+    /// The JSON schema of the arguments, or null.
     pub parameters: Value,
     /// Whether a grammar holds every call to `parameters`.
     pub is_strict: bool,

@@ -9,7 +9,7 @@ use crate::json_schema::{STRING_KEYWORDS, is_annotation, resolve};
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 /// Keywords that limit no value, though they are not annotations.
 const STRUCTURAL: [&str; 3] = ["$defs", "$schema", "definitions"];
-/// Combinations multiply, and a reference may lead back to where it stands.
+/// A limit on the work, since combinations multiply and a `$ref` may lead back to itself.
 const MAX_STEPS: usize = 10_000;
 
 pub(super) type Keywords = Map<String, Value>;
@@ -19,10 +19,11 @@ pub(super) enum Branch {
     Typed(String, Keywords),
 }
 
-/// `part` is that of `schema` at `place`.
+/// The alternatives of `part`, which is the subschema of `schema` at the JSON pointer `place`.
 pub(super) fn branches(schema: &Schema, part: &Value, place: &str) -> Result<Vec<Branch>> {
     let mut found = Vec::new();
-    // What is settled about an alternative, and the schemas that it must also fit.
+    // Each open alternative has the keywords that are settled, and the schemas that it must still
+    // be merged with.
     let mut open = vec![(Keywords::new(), vec![part.clone()])];
     for _ in 0..MAX_STEPS {
         let Some((mut settled, mut pending)) = open.pop() else {
@@ -70,7 +71,8 @@ fn without_annotations(keywords: &Keywords) -> Keywords {
     limiting.map(|(keyword, value)| (keyword.clone(), value.clone())).collect()
 }
 
-/// Says whether `settled` could take on the further limit.
+/// Adds a keyword to `settled`. Returns false if the keyword is there with another value that
+/// cannot be merged.
 fn merge(settled: &mut Keywords, keyword: &str, value: Value) -> bool {
     let value = match value {
         Value::String(name) if keyword == "type" => json!([name]),

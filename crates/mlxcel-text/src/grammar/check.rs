@@ -12,14 +12,16 @@ use super::keywords::{loose_in, remove_annotations};
 use super::limits::{Lane, parts_of, run_within};
 use super::shape::Schema;
 
-/// Schemas rarely say which they follow. The older ones have lists as `items`, and flags as bounds.
+/// The drafts to try, since schemas rarely name theirs. Older drafts allow a list as `items`, and
+/// booleans as exclusive bounds.
 const DRAFTS: [Draft; 3] = [Draft::Draft202012, Draft::Draft201909, Draft::Draft4];
 
-/// It holds the schema as text, which is far smaller than a validator.
+/// The check of a finished answer against the keywords that its grammar could not enforce.
 pub struct Check {
+    /// The schema as text, which is far smaller than a validator.
     schema: String,
     parts: usize,
-    /// The keywords that make it needed.
+    /// The keywords that the grammar could not enforce.
     keywords: BTreeSet<&'static str>,
 }
 
@@ -41,7 +43,7 @@ impl Check {
         self.schema.len()
     }
 
-    /// `answer` begins with the JSON. This may take seconds.
+    /// Validates the JSON that `answer` begins with. This may take seconds.
     pub fn run(self: Arc<Self>, answer: String) -> Result<()> {
         run_within(
             Lane::Checks,
@@ -53,7 +55,8 @@ impl Check {
                     Some(Err(error)) if !error.is_eof() => {
                         return Err(Error::input(format!("the answer cannot be checked: {error}")));
                     }
-                    // The budget or a stop string has cut it, which its caller is told.
+                    // `max_tokens` or a stop string cut the answer short, which the finish reason
+                    // tells the caller.
                     _ => return Ok(()),
                 };
                 self.validator()?.validate(&answer).map_err(|error| {
@@ -69,7 +72,7 @@ impl Check {
         )
     }
 
-    /// It opens no file and no connection.
+    /// Builds a validator, which opens no file and no connection for a `$ref`.
     pub(super) fn validator(&self) -> Result<Validator> {
         let unusable = |reason: &dyn std::fmt::Display| {
             Error::input(format!("an answer cannot be checked against the JSON schema: {reason}"))
@@ -87,7 +90,8 @@ impl Check {
         })
     }
 
-    /// Where no alternative fits, one did until a loose keyword broke it.
+    /// The error that names an unenforced keyword. If no alternative fits, the grammar followed one
+    /// of them, and only such keywords broke it.
     fn cause_of<'a>(&self, error: &'a ValidationError<'a>) -> Option<&'a ValidationError<'a>> {
         match error.kind() {
             ValidationErrorKind::AnyOf { context }
@@ -100,7 +104,8 @@ impl Check {
     }
 }
 
-/// The validator calls a missing dependency `required`.
+/// The keyword that `error` is about. The validator reports a missing dependency as `required`,
+/// which is corrected here.
 fn keyword_of<'a>(error: &'a ValidationError) -> &'a str {
     let mut steps = error.schema_path().as_str().split('/');
     let dependent = steps.find(|step| ["dependencies", "dependentRequired"].contains(step));

@@ -20,26 +20,30 @@ const JSON_SCHEMA: &str = "the JSON schema";
 const PATTERN: &str = "the regular expression";
 const UNFOLLOWABLE: &str = "the JSON schema or regular expression cannot be followed";
 
-/// What llguidance keeps of a grammar beside its lexer, for each byte of its source.
+/// About the memory that llguidance keeps for each byte of a grammar's source, apart from the
+/// lexer.
 const BYTES_PER_SOURCE_BYTE: usize = 80;
-/// How llguidance's messages speak of its own limits.
+/// Phrases in llguidance's errors that mean one of its limits was reached.
 const SIGNS_OF_LIMITS: [&str; 6] =
     ["Current row has", "Too many items", "too many expr", "too many states", "fuel", "too big"];
 
-pub(crate) struct Compiler(Arc<ParserFactory>);
+/// Compiles grammars for one vocabulary.
+pub(crate) struct GrammarCompiler(Arc<ParserFactory>);
 
-/// How far one answer has come within its grammar. Clones share the lexer, which is most of the memory.
+/// A compiled grammar, and how far one answer has come within it. Clones share the lexer, which is
+/// most of the memory.
 #[derive(Clone)]
 pub struct Grammar {
     matcher: Matcher,
-    /// About what it takes before it is followed.
+    /// About the grammar's memory before its first token.
     pub bytes: usize,
-    /// What the finished answer must still pass.
+    /// The check that the finished answer must still pass, if the grammar cannot enforce its whole
+    /// schema.
     pub check: Option<Arc<Check>>,
 }
 
-impl Compiler {
-    /// `words` has each token's bytes, with llguidance's mark before a special one.
+impl GrammarCompiler {
+    /// `words` has each token's bytes. A special token's bytes begin with llguidance's marker byte.
     pub fn new(words: &[Vec<u8>], end_tokens: &[u32], markers: &MarkerTokens) -> Result<Self> {
         let unusable = |reason: &dyn std::fmt::Display| {
             Error::new(
@@ -47,7 +51,7 @@ impl Compiler {
                 format!("this tokenizer cannot follow a JSON schema: {reason}"),
             )
         };
-        // A marker's token must not pass for text.
+        // A marker's token is made special, so that it cannot pass for text.
         let with_mark = |(id, word): (u32, &Vec<u8>)| match markers.spelling(id) {
             Some(marker) => [&[TokTrie::SPECIAL_TOKEN_MARKER], marker.as_bytes()].concat(),
             None => word.clone(),
@@ -62,15 +66,17 @@ impl Compiler {
         let mut factory =
             ParserFactory::new_simple(&environment).map_err(|error| unusable(&error))?;
         factory.quiet();
-        // Any part of a schema may be among the things that can come next.
+        // llguidance's limits are raised, since any part of a schema may be among the things that
+        // can come next.
         factory.limits_mut().max_items_in_row = 2 * MAX_PARTS;
         factory.limits_mut().step_max_items = 25 * MAX_PARTS;
-        // Between tags, a pattern is intersected with all that is no tag.
+        // A pattern between tags is intersected with "contains no tag", which takes more lexer
+        // fuel.
         factory.limits_mut().step_lexer_fuel *= 10;
         Ok(Self(factory.into()))
     }
 
-    /// The grammar of nothing but JSON.
+    /// Compiles the grammar of a reply that is only JSON.
     pub fn compile_json(&self, mut schema: Schema) -> Result<Grammar> {
         self.compile(weigh([&mut schema])?, JSON_SCHEMA, move || {
             let check = Check::of(&schema);
@@ -101,7 +107,8 @@ impl Compiler {
         })
     }
 
-    /// `write` gives the grammar in Lark.
+    /// Compiles the Lark source that `write` returns, within the limits on time and stack. Errors
+    /// name the `subject`.
     fn compile(
         &self,
         (parts, lane): (usize, Lane),
@@ -162,7 +169,8 @@ impl Grammar {
 fn failed(what: &str, error: &dyn std::fmt::Display) -> Error {
     let error = error.to_string();
     let first_line = error.lines().next().unwrap_or_default();
-    // What comes before this is a place in our own grammar.
+    // The start of llguidance's message is a position in the generated grammar, which would mean
+    // nothing to the user.
     let reason =
         match first_line.rsplit("failed to compile JSON schema: ").next().unwrap_or(first_line) {
             "NoExtensionBias" => "nothing that this model can write fits it",

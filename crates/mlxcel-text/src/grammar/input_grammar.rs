@@ -1,7 +1,8 @@
-//! The grammar of a custom tool's input, as a pattern.
+//! The grammar of a custom tool's input, as a regular expression.
 //!
-//! The input stands in a string, whose escapes differ by family. A pattern can be held to within any of
-//! them, and a nested grammar cannot. So Lark's rules are written out, the recursive ones to some depth.
+//! The input stands in a string, whose escapes differ by family. A regular expression can be
+//! enforced within any such string, and a nested grammar cannot. So Lark's rules are expanded, the
+//! recursive ones to a limited depth.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -10,7 +11,7 @@ use fancy_regex::Regex;
 use mlxcel_base::{Error, Result};
 
 const MAX_BYTES: usize = 64 << 10;
-/// How often a rule may stand within itself, if the pattern has room for that.
+/// How deep a rule may be nested within itself, if the pattern stays small enough.
 const MAX_RECURSION: usize = 6;
 const MAX_DEPTH: usize = 100;
 const MAX_STEPS: usize = 200_000;
@@ -39,13 +40,13 @@ LF: /\n/
 NEWLINE: (CR? LF)+
 "#;
 
-/// A comment, a string, a pattern, a name, a count, or a sign.
+/// Matches one token of Lark: a comment, a string, a pattern, a name, a count or a sign.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?://|#).*|"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\]|\\.)+/[ims]*|%?[A-Za-z_][\w.]*|\d+|->|\.\.|\n|\S"#;
     Regex::new(pattern).expect("it is a valid pattern")
 });
 
-/// What the free text of a tool's argument `input` must be.
+/// A grammar for the free text of a custom tool's argument `input`.
 #[derive(Clone, Debug)]
 pub struct InputGrammar {
     /// `lark` or `regex`.
@@ -55,16 +56,17 @@ pub struct InputGrammar {
 }
 
 type Rules<'a> = HashMap<&'a str, Vec<&'a str>>;
-/// `None` where nothing fits.
+/// A regular expression, or `None` if no text can match.
 type Pattern = Option<String>;
 type Outcome<T> = Result<T, String>;
 
+/// Expands Lark's rules into one regular expression.
 struct Writer<'a> {
     rules: &'a Rules<'a>,
-    /// What may stand before each terminal.
+    /// The pattern of `%ignore`, which may stand before each terminal.
     ignored: String,
     recursion: usize,
-    /// The rules that are being written, and an empty name for each bracket.
+    /// The stack of rules that are being expanded, with an empty name for each open bracket.
     open: Vec<&'a str>,
     steps: usize,
 }
@@ -111,7 +113,7 @@ fn pattern_of(grammar: &str) -> Outcome<String> {
     deepest.ok_or_else(|| "no text fits it".into())
 }
 
-/// The tokens of each rule's body.
+/// Parses `grammar` into the tokens of each rule's body.
 fn read(grammar: &str) -> Outcome<Rules<'_>> {
     let tokens = TOKEN.find_iter(grammar).flatten().map(|found| found.as_str());
     let tokens =
@@ -163,7 +165,7 @@ impl<'a> Writer<'a> {
         tokens.first().map_or(Ok(pattern), |token| Err(unread(token)))
     }
 
-    /// Reads up to a closing bracket, or the end.
+    /// Expands alternatives, up to a closing bracket or the end.
     fn choices(&mut self, tokens: &mut &[&'a str]) -> Outcome<Pattern> {
         let mut choices = vec![Some(String::new())];
         let mut bytes = 0;
@@ -232,7 +234,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// `item` as often as the first of `tokens` say.
+/// Applies a repetition such as `*` or `~2..3` to `item`, if `tokens` start with one.
 fn repeated(item: Pattern, tokens: &mut &[&str]) -> Pattern {
     let (least, most, rest) = match *tokens {
         ["?", rest @ ..] => ("0", "1", rest),

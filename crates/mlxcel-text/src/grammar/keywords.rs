@@ -1,4 +1,5 @@
-//! Restates the keywords that llguidance lacks in those that it has, and finds those that remain.
+//! Rewrites the keywords that llguidance lacks in terms of those that it has, and finds the ones
+//! that cannot be rewritten.
 
 use llguidance::api::ParserLimits;
 use llguidance::{GrammarBuilder, JsonCompileOptions};
@@ -27,9 +28,10 @@ const UNENFORCEABLE: [&str; 12] = [
 ];
 /// Keywords whose schemas llguidance never reads.
 const IGNORED: [&str; 3] = ["then", "else", "contentSchema"];
-/// Lists without repeats are spelt out, up to this many.
+/// `uniqueItems` is enforced by listing every allowed array, if there are at most this many.
 const MAX_LISTS: usize = 2000;
-/// To count an object's optional properties, llguidance writes the object once for each.
+/// The most optional properties that `minProperties` and `maxProperties` work with. llguidance
+/// writes the object once for each.
 const MAX_COUNTED_PROPERTIES: usize = 64;
 
 /// A keyword, and the JSON pointer to the schema that has it.
@@ -41,6 +43,8 @@ struct Findings {
     one_of_places: Vec<String>,
 }
 
+/// Rewrites `schema` for llguidance. A keyword that cannot be enforced is removed, or refused if
+/// the schema is strict.
 pub(super) fn restate(schema: &mut Schema) -> Result<()> {
     let mut findings = Findings::default();
     remove_annotations(&mut schema.root);
@@ -59,7 +63,8 @@ pub(super) fn restate(schema: &mut Schema) -> Result<()> {
     Ok(())
 }
 
-/// They only take room, and a validator refuses a schema that is careless with them.
+/// Removes annotations. They only take room, and a validator refuses a schema whose annotations
+/// have the wrong type.
 pub(super) fn remove_annotations(schema: &mut Value) {
     if let Value::Object(fields) = schema {
         fields.retain(|keyword, _| !is_annotation(keyword));
@@ -93,7 +98,8 @@ fn visit(schema: &mut Value, root: &Value, place: &mut String, findings: &mut Fi
             "pattern" => fields.extend(
                 value.as_str().and_then(loosened).map(|looser| (keyword.into(), looser.into())),
             ),
-            // It would now apply to the keys that the patterns matched.
+            // Without the patterns, `additionalProperties` would apply to the keys that they
+            // matched.
             "patternProperties" => _ = fields.shift_remove("additionalProperties"),
             _ => {}
         }
@@ -107,7 +113,7 @@ fn visit(schema: &mut Value, root: &Value, place: &mut String, findings: &mut Fi
     }
 }
 
-/// The schemas within one, each with the JSON pointer to it.
+/// The subschemas that a grammar follows, each with its JSON pointer from this schema.
 fn children(fields: &mut Map<String, Value>) -> Vec<(String, &mut Value)> {
     let mut children = Vec::new();
     for (keyword, value) in fields {
@@ -151,7 +157,7 @@ fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
     found.extend(
         ["const", "enum"].into_iter().filter(|name| fields.get(*name).is_some_and(has_long_number)),
     );
-    // Such as one that looks ahead.
+    // A grammar cannot follow some patterns, such as one that looks ahead.
     if text("pattern").is_some_and(|pattern| search_pattern(pattern).is_none()) {
         found.push("pattern");
     }
@@ -160,7 +166,7 @@ fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
     if key_patterns.any(|pattern| search_pattern(pattern).is_none()) {
         found.push("patternProperties");
     }
-    // llguidance can count to one among them.
+    // llguidance can count only up to one optional property.
     let optional = optional_properties(fields);
     let required = fields.get("required").and_then(Value::as_array).map_or(0, Vec::len) as u64;
     let is_too_high = |count: u64| optional > MAX_COUNTED_PROPERTIES || count > required + 1;
@@ -171,7 +177,8 @@ fn unenforceable_in(fields: &Map<String, Value>) -> Vec<&'static str> {
     found
 }
 
-/// llguidance holds every number as a float, and would write such an id with other digits.
+/// Whether `value` has a number beyond a float's exact range. llguidance holds every number as a
+/// float, and would write such an id with other digits.
 fn has_long_number(value: &Value) -> bool {
     const EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
     match value {

@@ -1,7 +1,7 @@
 //! Writes a grammar in llguidance's dialect of Lark.
 //!
-//! Its lexer takes the longest terminal and never goes back. So free text is one terminal with the
-//! spelling of the marker that ends it.
+//! llguidance's lexer takes the longest terminal and never backtracks. So free text and the
+//! spelling of the marker that ends it must be one terminal.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -15,12 +15,13 @@ pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 pub(super) struct Lark {
     source: String,
     names: usize,
-    /// By their bodies, since most strings have the same.
+    /// The name of each terminal by its body. Most strings have the same body, and share one
+    /// terminal.
     terminals: HashMap<String, String>,
     tokens: MarkerTokens,
 }
 
-/// Exactly these characters, in any tokens but a marker's.
+/// A literal for exactly these characters, in any tokens except a marker's.
 pub(super) fn text(characters: &str) -> String {
     Value::from(characters).to_string()
 }
@@ -34,7 +35,7 @@ impl Lark {
         Self { source: String::new(), names: 0, terminals: HashMap::new(), tokens }
     }
 
-    /// A rule that is yet to be defined.
+    /// Returns the name of a new rule, to be defined later.
     pub fn declare(&mut self) -> String {
         self.names += 1;
         format!("rule{}", self.names)
@@ -65,32 +66,33 @@ impl Lark {
         self.source
     }
 
-    /// `marker`, with tokens wherever the vocabulary has them.
+    /// An expression for `marker`, made of marker tokens wherever the vocabulary has them.
     pub fn marker(&self, marker: &str) -> String {
         let (spelt, rest) = self.split(marker);
         format!("({}{rest})", text(spelt))
     }
 
-    /// What matches the terminal `body` and does not hold `marker`, and then `marker`.
+    /// An expression for a match of `body` that does not contain `marker`, followed by `marker`.
     pub fn until(&mut self, body: &str, marker: &str) -> String {
         self.followed_by(&self.without(body, &[marker]), marker)
     }
 
-    /// The terminal `body`, which cannot hold `marker`, and then `marker`.
+    /// An expression for `body` followed by `marker`, where `body` is known not to contain
+    /// `marker`.
     pub fn followed_by(&mut self, body: &str, marker: &str) -> String {
         let (spelt, rest) = self.split(marker);
         format!("({}{rest})", self.terminal(&format!("{body} {}", text(spelt))))
     }
 
-    /// The shortest text that matches the terminal `body`.
+    /// A rule for the shortest text that matches the terminal `body`.
     pub fn lazy(&mut self, body: &str) -> String {
         let name = self.declare();
         self.define(&format!("{name}[lazy]"), body);
         name
     }
 
-    /// The terminal `body`, less what would be read as one of `markers`. They are left out together,
-    /// since each negation multiplies the lexer's work.
+    /// The terminal `body`, without the texts that contain one of `markers`. The markers share one
+    /// negation, since each negation multiplies the lexer's work.
     pub fn without(&self, body: &str, markers: &[&str]) -> String {
         let spelt = markers.iter().filter(|marker| !self.has_token(marker));
         match Vec::from_iter(spelt.map(|marker| text(marker.trim()))) {
@@ -103,7 +105,7 @@ impl Lark {
         self.tokens.has_any_in(marker)
     }
 
-    /// The text before the first token of `marker`, and the grammar of what remains.
+    /// Splits `marker` into the text before its first marker token, and an expression for the rest.
     fn split<'a>(&self, marker: &'a str) -> (&'a str, String) {
         let mut tokens: Vec<_> = self.tokens.within(marker).collect();
         tokens.sort_unstable();

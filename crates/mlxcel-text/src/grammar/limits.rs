@@ -10,13 +10,15 @@ use serde_json::{Map, Value};
 
 use crate::json_schema::resolve;
 
-/// A part is an object, or the `true` or `false` that may stand for one.
+/// The most parts in a request's schemas. A part is an object, or a `true` or `false` that may
+/// stand for one.
 pub(super) const MAX_PARTS: usize = 20_000;
 const MAX_BYTES: usize = 4 << 20;
 const MAX_TIME: Duration = Duration::from_secs(5);
-/// llguidance's time grows with the square of their number.
+/// A limit for one object, since llguidance's time grows with the square of its optional
+/// properties.
 const MAX_OPTIONAL_PROPERTIES: usize = 2000;
-/// Jobs that may run at once in a lane, those that have run out of time included.
+/// How many jobs may run at once in a lane, including those that have timed out but still run.
 const MAX_JOBS: usize = 4;
 const MAX_LIGHT_BYTES: usize = 16 << 10;
 /// llguidance recurses through `$ref`s, so any part may lie within all the others. A stack takes
@@ -24,7 +26,8 @@ const MAX_LIGHT_BYTES: usize = 16 << 10;
 const STACK_BYTES_PER_PART: usize = 32 << 10;
 const LEAST_STACK_BYTES: usize = 8 << 20;
 
-/// llguidance cannot be stopped, so work that may run out of time must not hold up the rest.
+/// A queue for jobs of one kind. llguidance cannot be interrupted, so jobs that may time out are
+/// kept from holding up the others.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
     Light,
@@ -51,7 +54,8 @@ pub(super) fn weigh(schemas: &[&Value]) -> Result<(usize, Lane)> {
         check_references(schema, parts)?;
     }
     let objects = parts.iter().flatten().filter_map(|part| part.as_object());
-    if let Some(most) = objects.map(optional_properties).find(|&own| own > MAX_OPTIONAL_PROPERTIES)
+    if let Some(most) =
+        objects.map(optional_properties).find(|&count| count > MAX_OPTIONAL_PROPERTIES)
     {
         return Err(Error::input(format!(
             "the JSON schema has an object with {most} optional properties; the limit is \
@@ -77,7 +81,7 @@ pub(super) fn run_within<T: Send + 'static>(
     subject: &str,
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    /// Each holds a message for each job that runs in its lane.
+    /// A semaphore for each lane: a bounded channel that holds a message for each running job.
     static RUNNING: LazyLock<[(flume::Sender<()>, flume::Receiver<()>); 3]> =
         LazyLock::new(|| std::array::from_fn(|_| flume::bounded(MAX_JOBS)));
     struct Turn(Lane);

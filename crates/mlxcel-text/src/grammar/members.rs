@@ -1,4 +1,4 @@
-//! The members that a schema allows an object, where a family does not write that as JSON.
+//! The members that a schema allows an object, for notations other than JSON.
 
 use fancy_regex::Regex;
 use mlxcel_base::Result;
@@ -11,7 +11,7 @@ use super::shape::Schema;
 
 const UNENFORCED: [&str; 2] = ["maxProperties", "minProperties"];
 
-/// The named ones come in order, and then any number of the others.
+/// An object's members. The named ones come in order, and then any number of the others.
 pub(super) struct Members {
     pub named: Vec<Named>,
     pub others: Vec<Others>,
@@ -23,14 +23,18 @@ pub(super) struct Named {
     pub is_required: bool,
 }
 
+/// Members whose keys the schema does not name: those of one key pattern, or the additional
+/// properties.
 pub(super) struct Others {
-    /// What narrows a terminal for any key down to theirs. It may be empty.
+    /// A suffix such as ` & ~"a"` that narrows a terminal for any key to these members' keys. It
+    /// may be empty.
     pub narrowing: String,
     pub schema: Value,
 }
 
 impl Members {
-    /// A schema that names properties gets others only if it says so.
+    /// The members that `keywords` allow. A schema that names properties gets other members only if
+    /// it allows them explicitly.
     pub fn of(keywords: &Keywords, schema: &Schema, place: &str, sorts_keys: bool) -> Result<Self> {
         if let Some(keyword) = UNENFORCED.iter().find(|name| keywords.contains_key(**name))
             && schema.is_strict
@@ -55,9 +59,9 @@ impl Members {
             patterns.iter().filter_map(|(key, schema)| Some((Regex::new(key).ok()?, schema)));
         let regexes = Vec::from_iter(regexes);
         let mut named = Vec::new();
-        for (key, own) in &properties {
+        for (key, declared) in &properties {
             let matching = regexes.iter().filter(|(regex, _)| regex.is_match(key).unwrap_or(true));
-            let all = Some(own).filter(|own| !own.is_null()).into_iter();
+            let all = Some(declared).filter(|declared| !declared.is_null()).into_iter();
             let schema = match Vec::from_iter(all.chain(matching.map(|(_, schema)| *schema)))[..] {
                 [] => additional.cloned().unwrap_or(true.into()),
                 [only] => only.clone(),
@@ -78,10 +82,11 @@ impl Members {
             true => String::new(),
             false => format!(" & ~{}", one_of(properties.keys().map(|key| text(key)))),
         };
-        // A key that two patterns match would have to fit both schemas.
-        let only = |own: Option<usize>| {
+        // A key that two patterns match would have to fit both schemas, so such keys are not
+        // allowed.
+        let only = |pattern: Option<usize>| {
             let narrow = |(index, terminal)| {
-                format!(" & {}{terminal}", if Some(index) == own { "" } else { "~" })
+                format!(" & {}{terminal}", if Some(index) == pattern { "" } else { "~" })
             };
             unnamed.clone() + &String::from_iter(terminals.iter().enumerate().map(narrow))
         };

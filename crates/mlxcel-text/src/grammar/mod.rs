@@ -1,4 +1,5 @@
-//! Holds a reply to a JSON schema, or to its tools' schemas in the family's format, through llguidance.
+//! Structured output: grammars that hold a reply to a JSON schema, a regular expression, or its
+//! tools' schemas in the family's format. llguidance computes their token masks.
 
 mod branches;
 mod check;
@@ -18,7 +19,7 @@ mod tests;
 mod values;
 
 pub use check::Check;
-pub(crate) use compiler::Compiler;
 pub use compiler::Grammar;
+pub(crate) use compiler::GrammarCompiler;
 pub use input_grammar::InputGrammar;
 pub(crate) use shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};

@@ -7,12 +7,13 @@ use regex_syntax::hir::{Hir, HirKind, Look};
 
 const ANYTHING: &str = "(?s:.*)";
 
-/// `pattern` as a terminal of Lark's.
+/// `pattern` as a Lark terminal.
 pub(super) fn terminal(pattern: &str) -> String {
     format!("/{}/", regex_to_lark(pattern, ""))
 }
 
-/// A schema's pattern may match anywhere in a string, and a terminal matches all of it.
+/// Turns a schema's `pattern`, which may match anywhere in a string, into a pattern for the whole
+/// string. `None` if a grammar cannot follow it.
 pub(super) fn search_pattern(pattern: &str) -> Option<String> {
     unanchored(pattern, ANYTHING).ok()
 }
@@ -22,7 +23,7 @@ pub(super) fn whole_match(pattern: &str) -> Result<String> {
     Ok(terminal(&unanchored(pattern, "")?))
 }
 
-/// A pattern that a grammar can follow, and that matches all that `pattern` does.
+/// A looser pattern that a grammar can follow, and that matches every text that `pattern` matches.
 pub(super) fn loosened(pattern: &str) -> Option<String> {
     let mut tree = Expr::parse_tree(pattern).ok()?.expr;
     loosen(&mut tree);
@@ -39,7 +40,7 @@ fn loosen(part: &mut Expr) {
         Expr::Concat(_) | Expr::Alt(_) | Expr::Group(_) | Expr::Repeat { .. } => {
             part.children_iter_mut().for_each(loosen);
         }
-        // Such as a back-reference.
+        // Anything else, such as a back-reference, may match any text.
         _ => *part = Expr::Delegate { inner: ANYTHING.into(), casei: false },
     }
 }
@@ -56,7 +57,8 @@ fn unanchored(pattern: &str, padding: &'static str) -> Result<String> {
     })
 }
 
-/// There is padding `before` a part that begins the pattern, and `after` one that ends it.
+/// Rewrites `part` without anchors. `before` is the padding to use if `part` begins the pattern,
+/// and `after` if it ends the pattern. `None` for an anchor anywhere else.
 fn padded<'a>(part: &Hir, before: Option<&'a str>, after: Option<&'a str>) -> Option<String> {
     let [left, right] = [before, after].map(Option::unwrap_or_default);
     match part.kind() {
@@ -69,7 +71,8 @@ fn padded<'a>(part: &Hir, before: Option<&'a str>, after: Option<&'a str>) -> Op
             Some(format!("(?:{})", choices.collect::<Option<Vec<_>>>()?.join("|")))
         }
         HirKind::Concat(parts) => {
-            // Behind one anchor, another needs no padding.
+            // An anchor that follows another anchor is still at the pattern's edge, and needs no
+            // padding.
             let edge = |padding: Option<&'a str>, outer: &[Hir], anchor| match outer {
                 [] => padding,
                 _ => padding.and(outer.iter().all(|part| *part == Hir::look(anchor)).then_some("")),

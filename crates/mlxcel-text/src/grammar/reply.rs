@@ -8,14 +8,15 @@ use super::patterns::whole_match;
 use super::shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};
 use super::tagged::tagged_arguments;
 use super::values::literal_arguments;
-use crate::formats::{Arguments, CallFormat, JSON, Place, ReasoningFormat, Repeat};
+use crate::formats::{Arguments, CallFormat, CallPlace, JSON, ReasoningFormat, Repeat};
 
-/// What may stand between the parts of a reply. More would let a weak model write nothing else.
+/// The line breaks that may stand between the parts of a reply. More would let a weak model write
+/// nothing else.
 const GAP: &str = r"/\n{1,3}/?";
 
 pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
     let mut lark = Lark::new(shape.markup.tokens.clone());
-    let formats = shape.markup.own_call_formats();
+    let formats = shape.markup.family_call_formats();
     let is_bare_text =
         matches!(shape.answer, Some(AnswerShape::Text)) && shape.answer_opener.is_none();
     let prose = if is_bare_text { prose(&lark, shape, &formats) } else { ANY_TEXT.into() };
@@ -24,7 +25,7 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
     let opener = lark.marker(shape.answer_opener.unwrap_or_default());
     match &shape.answer {
         Some(AnswerShape::Text) => {
-            // A spelt marker is among the text already.
+            // A closing marker that has no token is matched as text already.
             let close = shape.markup.reasoning.answer_close.filter(|close| lark.has_token(close));
             let close = lark.marker(close.unwrap_or_default());
             choices.push(format!("{opener} {} {close}?", lark.terminal(&prose)));
@@ -37,7 +38,8 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
         }
         None => {}
     }
-    // A model that leaves out its opener in prose is held to the schema from there on.
+    // A stray format is included if prose could open it, so that a call without the usual opener is
+    // held to its schema too.
     let is_written = |format: &&CallFormat| {
         !format.is_stray || is_bare_text && format.opener() != shape.markup.calls.opener()
     };
@@ -56,10 +58,10 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
             calls_after_opener(&mut lark, shape, format, rules.flat_map(|(_, rules)| rules));
         let opener = lark.marker(format.opener());
         let first = match format.place {
-            Place::Anywhere if is_bare_text => lark.followed_by(&prose, format.opener()),
+            CallPlace::Anywhere if is_bare_text => lark.followed_by(&prose, format.opener()),
             _ => opener.clone(),
         };
-        let may_reopen = shape.allows_several_calls && format.place == Place::Anywhere;
+        let may_reopen = shape.allows_several_calls && format.place == CallPlace::Anywhere;
         let more =
             if may_reopen { format!("({GAP} {opener} {calls})* {GAP}") } else { String::new() };
         choices.push(format!("{first} {calls} {more}"));
@@ -87,7 +89,7 @@ fn reasoning(lark: &mut Lark, shape: ReasoningShape) -> String {
     }
 }
 
-/// Text in which the parser finds neither reasoning nor a call.
+/// A terminal for text in which the parser would find neither reasoning nor a call.
 fn prose(lark: &Lark, shape: &ReplyShape, formats: &[&CallFormat]) -> String {
     let mut openers = Vec::from_iter(formats.iter().map(|format| format.opener()));
     if let ReasoningShape::Optional(format) = shape.reasoning {
@@ -111,7 +113,7 @@ fn arguments_of(lark: &mut Lark, schema: &Schema, format: &'static CallFormat) -
     Ok(lark.rule(&body))
 }
 
-/// `arguments` has a rule for each tool.
+/// The rule for a format's calls, after its first marker. `arguments` has a rule for each tool.
 fn calls_after_opener<'a>(
     lark: &mut Lark,
     shape: &ReplyShape,
@@ -137,7 +139,8 @@ fn calls_after_opener<'a>(
     lark.rule(&format!("{open} {call} {more} {}", lark.marker(&close)))
 }
 
-/// Between tags, a value may quote the tag that ends the arguments. Only this marker after it tells.
+/// The closing markers that belong in the arguments' rule. A tagged value may quote the tag that
+/// ends the arguments, and only these markers after that tag show the real end.
 fn closed_with_arguments(format: &CallFormat) -> String {
     let is_tagged = matches!(format.arguments, Arguments::Tagged(_));
     if is_tagged && format.repeat == Repeat::Whole { format.close.concat() } else { String::new() }

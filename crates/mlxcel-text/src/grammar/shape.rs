@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 
 use crate::formats::{Markup, ReasoningFormat};
 
-/// Reasoning, and then an answer or calls.
+/// The shape of a whole reply: reasoning, and then an answer or tool calls.
 pub(crate) struct ReplyShape {
     pub markup: Markup,
     pub reasoning: ReasoningShape,
-    /// `None` if a call is forced.
+    /// The shape of the answer, or `None` if a call is forced.
     pub answer: Option<AnswerShape>,
-    /// What the reply opens its answer with, in a family that marks it.
+    /// The marker that the reply must open its answer with, in a family that has one.
     pub answer_opener: Option<&'static str>,
     /// The tools that may be called, by name. With none, a call cannot even be opened.
     pub tools: Vec<(String, Schema)>,
@@ -22,16 +22,16 @@ pub(crate) struct ReplyShape {
 pub(crate) enum ReasoningShape {
     Absent,
     Optional(&'static ReasoningFormat),
-    /// The prompt has opened it.
+    /// The prompt has opened the reasoning.
     Open(&'static ReasoningFormat),
-    /// The prompt has opened it, and it must close at once.
+    /// The prompt has opened the reasoning, and the reply must close it at once.
     Empty(&'static ReasoningFormat),
 }
 
 pub(crate) enum AnswerShape {
     Text,
     Json(Schema),
-    /// What matches a regular expression as a whole.
+    /// A text that a regular expression matches as a whole.
     Pattern(String),
 }
 
@@ -39,7 +39,7 @@ pub(crate) struct Schema {
     pub root: Value,
     /// Whether a keyword that cannot be enforced is an error, or is passed over.
     pub is_strict: bool,
-    /// What errors call it.
+    /// What error messages call this schema.
     pub title: String,
 }
 
@@ -54,7 +54,7 @@ impl ReplyShape {
 }
 
 impl Schema {
-    /// `place` is a JSON pointer.
+    /// The error for `keyword` in the subschema at the JSON pointer `place`.
     pub(super) fn cannot_enforce(&self, keyword: &str, place: &str) -> Error {
         Error::input(format!(
             "{} has `{keyword}` at #{place}, which cannot be enforced",
@@ -62,13 +62,13 @@ impl Schema {
         ))
     }
 
-    /// `part` of this schema, with llguidance's settings.
+    /// A `part` of this schema, with llguidance's options added.
     pub(super) fn for_llguidance(&self, part: &Value) -> Value {
         let mut part = part.as_object().cloned().unwrap_or_default();
         // Free white space lets a weak model write nothing else until its budget ends.
-        let settings = json!({"whitespace_flexible": false, "item_separator": ", ",
+        let options = json!({"whitespace_flexible": false, "item_separator": ", ",
             "key_separator": ": ", "lenient": !self.is_strict});
-        part.insert("x-guidance".into(), settings);
+        part.insert("x-guidance".into(), options);
         part.into()
     }
 }

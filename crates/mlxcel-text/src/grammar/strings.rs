@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::patterns::{search_pattern, terminal};
 use crate::json_schema::STRING_KEYWORDS;
 
-/// What llguidance enforces in JSON.
+/// The values of `format` that llguidance enforces in JSON.
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
 const DATE: &str = "([0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)\
@@ -24,7 +24,8 @@ pub(super) fn is_free(schema: &Map<String, Value>) -> bool {
     !STRING_KEYWORDS.iter().chain(&["format"]).any(|name| schema.contains_key(*name))
 }
 
-/// A terminal of Lark's for the string's characters, each of which matches `character`.
+/// A Lark terminal for the characters of a string that fits `schema`. Each must also match the
+/// pattern `character`.
 pub(super) fn characters(schema: &Map<String, Value>, character: &str) -> String {
     let count = |keyword: &str| schema.get(keyword).and_then(Value::as_u64);
     let text = |keyword: &str| schema.get(keyword).and_then(Value::as_str);
@@ -37,7 +38,7 @@ pub(super) fn characters(schema: &Map<String, Value>, character: &str) -> String
     format!("({})", Vec::from_iter(terminals).join(" & "))
 }
 
-/// The usual ways to write each format. `ipv6` goes without `::`.
+/// A pattern for the usual ways to write `format`. For `ipv6`, that leaves out `::`.
 fn pattern_of_format(format: &str) -> Option<String> {
     Some(match format {
         "date" => DATE.into(),

@@ -1,7 +1,7 @@
 //! The grammar of arguments that stand as bare text between tags.
 //!
-//! A string is one terminal with all the tags up to the next key, so that it can also end as the parser
-//! reads it when the model leaves out the closing tag.
+//! A string and all the tags up to the next key are one terminal. That way the string can also end
+//! without its closing tag, which models leave out and the parser accepts.
 
 use mlxcel_base::Result;
 use serde_json::Value;
@@ -17,7 +17,7 @@ use crate::formats::{JSON, Tags};
 const ANY_KEY: &str = r#"/[^<>"\s]([^<>"\n]{0,62}[^<>"\s])?/"#;
 
 struct TaggedGrammar<'a> {
-    /// What is no string is JSON.
+    /// The grammar of values other than strings, which are written as JSON.
     values: ValueGrammar<'a>,
     tags: &'static Tags,
     end: String,
@@ -25,12 +25,12 @@ struct TaggedGrammar<'a> {
 
 /// What may follow an argument.
 struct Rest {
-    /// The other arguments, from the first one's key on.
+    /// The rule for the remaining arguments, starting at the first one's key.
     keys: Option<String>,
     may_end: bool,
 }
 
-/// They end with `close`, after the format's own tag.
+/// The grammar of one call's arguments. They end with `tags.end` and then `close`.
 pub(super) fn tagged_arguments(
     lark: &mut Lark,
     schema: &Schema,
@@ -70,7 +70,7 @@ impl TaggedGrammar<'_> {
         Ok(one_of(ways.map(|(tag, then)| format!("{} {then}", self.values.lark.marker(tag)))))
     }
 
-    /// A value, and all that follows it.
+    /// The grammar of a value and of the `rest` of the arguments after it.
     fn value(&mut self, part: &Value, rest: &Rest, place: &str) -> Result<String> {
         let Tags { before_key, after_value, .. } = *self.tags;
         let mut choices = Vec::new();
@@ -107,7 +107,8 @@ impl TaggedGrammar<'_> {
         self.values.choose(choices, place)
     }
 
-    /// To count characters and look out for a spelt tag at once is more than the lexer can do.
+    /// Whether a string needs a lazy terminal. The lexer cannot both count characters and exclude a
+    /// tag that has no token.
     fn needs_lazy(&self, keywords: &Keywords) -> bool {
         let has = |keyword| keywords.contains_key(keyword);
         has("maxLength")
@@ -116,7 +117,8 @@ impl TaggedGrammar<'_> {
             && !self.values.lark.has_token(self.tags.after_value)
     }
 
-    /// It ends at the first closing tag, which cannot come too early.
+    /// The alternatives for a string with a `maxLength`. The string ends at the first closing tag,
+    /// which may not come before `minLength`.
     fn counted_string(&mut self, keywords: &Keywords, rest: &Rest) -> Vec<String> {
         let after_value = self.tags.after_value;
         let (close, after) = after_value.split_at(after_value.trim_end().len());
@@ -135,7 +137,7 @@ impl TaggedGrammar<'_> {
 }
 
 impl Rest {
-    /// Each tag that may come next, with the grammar after it.
+    /// Each tag that may come next, with the grammar that follows that tag.
     fn ways<'a>(
         &'a self,
         before_key: &'a str,

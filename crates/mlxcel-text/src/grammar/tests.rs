@@ -20,7 +20,7 @@ const TAGS: &str = r#"<think> </think> <tool_call> </tool_call> <arg_key> </arg_
 struct Vocabulary {
     words: Vec<String>,
     tokens: MarkerTokens,
-    compiler: Compiler,
+    compiler: GrammarCompiler,
 }
 
 impl Vocabulary {
@@ -33,7 +33,7 @@ impl Vocabulary {
             MarkerTokens::among((0..).zip(words.iter().map(String::as_str)).skip(first_tag));
         let mut bytes = Vec::from_iter(words.iter().map(|word| word.as_bytes().to_vec()));
         bytes[END as usize] = b"\xFF<end>".into();
-        Self { compiler: Compiler::new(&bytes, &[END], &tokens).unwrap(), words, tokens }
+        Self { compiler: GrammarCompiler::new(&bytes, &[END], &tokens).unwrap(), words, tokens }
     }
 
     fn forced_call(&self, calls: &'static CallFormat, root: &Value) -> ReplyShape {
@@ -90,7 +90,7 @@ impl Vocabulary {
     fn arguments(&self, markup: &Markup, parameters: &Value, ids: &[u32]) -> Vec<Value> {
         let tools = [Tool { parameters: parameters.clone(), ..Tool::named("f".into()) }].into();
         let mut parser =
-            ReplyParser::of_tokens(None, tools, markup.own_call_formats(), self.tokens.clone());
+            ReplyParser::of_tokens(None, tools, markup.family_call_formats(), self.tokens.clone());
         let mut parts: Vec<_> =
             ids.iter().flat_map(|&id| parser.push_token(id, &self.words[id as usize])).collect();
         parts.extend(parser.end("", false));

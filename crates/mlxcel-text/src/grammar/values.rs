@@ -14,18 +14,19 @@ use crate::formats::{JSON, Syntax};
 
 const BARE_KEY: &str = r"/[a-zA-Z0-9_$@.\/-]{1,64}/";
 const QUOTED_KEY: &str = r#"/[^'"\\\x00-\x1f]{1,64}/"#;
-/// Far above what a tool's schema takes, whose parts each become a rule.
+/// The most rules: far more than a real tool's schema takes, with one rule for each part.
 const MAX_RULES: usize = 20_000;
 
 pub(super) struct ValueGrammar<'a> {
     pub lark: &'a mut Lark,
     pub schema: &'a Schema,
     syntax: &'static Syntax,
-    /// By the text of a schema, which also ends a recursive one.
+    /// The rule for each subschema, by its JSON. Finding a rule here also ends the recursion of a
+    /// recursive schema.
     rules: HashMap<String, String>,
 }
 
-/// Which object a member is in.
+/// Whether a member is one of the call's arguments, or lies in a nested object.
 #[derive(Clone, Copy)]
 enum Level {
     Arguments,
@@ -115,9 +116,9 @@ impl<'a> ValueGrammar<'a> {
         let plain = format!(r"[^{}\\]", quote.mark);
         let character = if is_free(keywords) { format!(r#"{plain}|\\[\\'"nrt]"#) } else { plain };
         let mark = text(quote.mark);
-        let own =
+        let in_family_quotes =
             self.lark.terminal(&format!("{mark} {} {mark}", characters(keywords, &character)));
-        one_of([own, self.json(&keywords.clone().into())])
+        one_of([in_family_quotes, self.json(&keywords.clone().into())])
     }
 
     fn constant(&self, value: &Value) -> String {
@@ -197,7 +198,8 @@ impl<'a> ValueGrammar<'a> {
 
     fn members(&mut self, members: Members, level: Level, place: &str) -> Result<String> {
         let separator = text(self.syntax.separator);
-        // The members from one on: as the first of the object, and after another.
+        // Built from the last member backwards: the rule for the remaining members at the object's
+        // start, and the rule for them after an earlier member.
         let mut as_first = text("");
         let mut as_later = text("");
         let mut others = Vec::new();
@@ -241,7 +243,7 @@ impl<'a> ValueGrammar<'a> {
         if most.is_some_and(|most| most < fewest) {
             return self.choose(Vec::new(), place);
         }
-        // The first item has no separator, so it counts among the leading ones.
+        // The first item has no separator before it, so it is written out like the `prefixItems`.
         let spelt_out = leading.len().max(1).min(most.unwrap_or(usize::MAX));
         let separator = text(self.syntax.separator);
         let mut rest = text("");

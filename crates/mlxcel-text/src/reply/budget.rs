@@ -9,13 +9,14 @@ use super::format::ReplyFormat;
 use crate::Tokenizer;
 use crate::formats::ReasoningFormat;
 
-/// Closes the reasoning once it has had its tokens.
+/// Follows a reply's tokens, and forces the marker that closes the reasoning once the budget is
+/// spent.
 #[derive(Clone)]
 pub struct ReasoningBudget {
     tokens: usize,
     format: &'static ReasoningFormat,
     tokenizer: Arc<Tokenizer>,
-    /// What is yet to be written of the closing marker.
+    /// The tokens of the closing marker that are yet to be forced.
     closer: VecDeque<u32>,
     is_open: bool,
     /// The end of the output, in which a marker may be about to complete.
@@ -23,7 +24,7 @@ pub struct ReasoningBudget {
 }
 
 impl ReasoningBudget {
-    /// Longer than any marker.
+    /// How much of the output's end is kept, which is more than any marker's length.
     const RECENT_BYTES: usize = 64;
 
     /// Allows `tokens` of reasoning in a reply of this format.
@@ -45,7 +46,8 @@ impl ReasoningBudget {
         self.closer.front().copied().filter(|_| self.is_open && generated >= self.tokens)
     }
 
-    /// Says whether the reasoning is over, or will not begin.
+    /// Takes the token that follows `generated` tokens. Returns true once the reasoning is over, or
+    /// can no longer begin.
     pub fn accept(&mut self, token: u32, generated: usize) -> bool {
         if self.next_token(generated) == Some(token) {
             self.closer.pop_front();

@@ -33,6 +33,6 @@ impl ReplyFormat {
     pub(super) fn parser(&self) -> ReplyParser {
         let Self { markup, tools, formats, open_reasoning } = self.clone();
         ReplyParser::of_tokens(open_reasoning, tools, formats, markup.tokens)
-            .with_own_reasoning(markup.reasoning)
+            .with_model_reasoning(markup.reasoning)
     }
 }

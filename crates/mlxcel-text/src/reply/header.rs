@@ -1,4 +1,4 @@
-//! Reads the header of one of gpt-oss's messages, where the model has garbled it.
+//! Parses the header of one of gpt-oss's messages, where the model has garbled it.
 
 use super::scanner::{Halt, Scan, Scanner, matched};
 use crate::formats::Syntax;
@@ -7,19 +7,20 @@ use crate::formats::harmony::{
     RECIPIENT, ROLES, START,
 };
 
-/// What goes on for longer is a message's body, whose marker the model left out.
+/// The longest header. Anything longer is a message's body whose marker the model left out.
 const MAX_BYTES: usize = 256;
-/// A header that leads to no body has no more words, or else they are the body.
+/// The most words after the channel's name. If there are more, they are the message's body.
 const MAX_WORDS: usize = 3;
 
+/// What follows a header.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Body {
     Absent,
     Reasoning,
     Answer,
-    /// The header names no channel that says what it is.
+    /// The header names no channel that says whether the body is reasoning or an answer.
     Unlabelled,
-    /// It is addressed to a tool, whose name comes at this place.
+    /// The message is addressed to a tool, whose `to=` is at this offset.
     Addressed(usize),
 }
 

@@ -1,4 +1,4 @@
-//! What a request expects of its reply: how to read it, and what to hold it to.
+//! What a request asks of its reply, turned into a format for the parser and a grammar.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -13,20 +13,22 @@ use crate::grammar::{AnswerShape, Grammar, InputGrammar, ReasoningShape, ReplySh
 
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 
-/// A call that is required is held to its tool's schema, as is any call of a tool that is `strict`.
+/// Whether the model may or must call a tool. A required call is held to its tool's schema, as is
+/// any call of a `strict` tool.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum ToolChoice {
     /// The model decides.
     #[default]
     Auto,
-    /// It cannot open a call. It still sees the tools, so the prompt stays the same.
+    /// The model cannot open a call. It still sees the tools, so the prompt stays the same.
     None,
-    /// It writes what it likes, and its calls stay in the text, for a caller that parses them itself.
+    /// The model writes what it likes, and its calls stay in the text, for a caller that parses
+    /// them itself.
     Unparsed,
-    /// It must call a tool.
+    /// The model must call a tool.
     Required,
-    /// It must call this one.
+    /// The model must call this tool.
     Named(String),
 }
 
@@ -94,7 +96,8 @@ pub fn expect_reply(
         return Ok((expected, None));
     }
 
-    // Whoever asks for JSON, a pattern or a call gets that at once, unless they also ask for thinking.
+    // A request for JSON, a pattern or a call gets that at once, with no reasoning, unless it also
+    // asks for thinking.
     let may_reason = asks_for_thinking(chat) || !is_forced && !has_shape;
     let is_answering = chat.continue_final_message && expected.open_reasoning.is_none();
     let reasoning = match expected.open_reasoning {
@@ -124,11 +127,11 @@ pub fn expect_reply(
             ToolChoice::None | ToolChoice::Unparsed | ToolChoice::Named(_) => false,
         },
     };
-    expected.formats = expected.markup.own_call_formats();
+    expected.formats = expected.markup.family_call_formats();
     Ok((expected, Some(tokenizer.vocabulary().reply_compiler()?.compile_reply(shape)?)))
 }
 
-/// Those of the tools that the model sees which it may call.
+/// The tools among those `shown` to the model that it may call.
 fn allowed(mut shown: Vec<Tool>, options: ReplyOptions) -> Result<Vec<Tool>> {
     if let Some(names) = options.allowed_tools {
         let known: HashSet<&String> = shown.iter().map(|tool| &tool.name).collect();
@@ -147,7 +150,7 @@ fn allowed(mut shown: Vec<Tool>, options: ReplyOptions) -> Result<Vec<Tool>> {
     }
 }
 
-/// A tool with a grammar for its input becomes a strict one with a pattern.
+/// Makes each tool that has a grammar for its input a strict tool, whose `input` has that pattern.
 fn with_input_grammars(mut tools: Vec<Tool>, options: ReplyOptions) -> Result<Vec<Tool>> {
     let mut bytes = 0;
     for tool in &mut tools {
@@ -165,6 +168,7 @@ fn with_input_grammars(mut tools: Vec<Tool>, options: ReplyOptions) -> Result<Ve
     Ok(tools)
 }
 
+/// The format of the reasoning that a continued last message leaves open.
 fn continued_reasoning(chat: &Chat) -> Option<&'static ReasoningFormat> {
     let mut content = chat.messages.last().filter(|_| chat.continue_final_message)?.content.clone();
     content.join_texts();
@@ -182,7 +186,7 @@ fn asks_for_thinking(chat: &Chat) -> bool {
     }
 }
 
-/// The grammar of a reply that is nothing but its answer.
+/// The grammar of a reply with no reasoning and no calls.
 fn answer_only(options: ReplyOptions, tokenizer: &Tokenizer) -> Result<Option<Grammar>> {
     match answer_shape(options)? {
         AnswerShape::Text => Ok(None),
@@ -213,6 +217,7 @@ fn answer_shape(options: ReplyOptions) -> Result<AnswerShape> {
     }
 }
 
+/// The name and the schema of each tool that `choice` lets the grammar call.
 fn callable(tools: &[Tool], choice: &ToolChoice) -> Result<Vec<(String, Schema)>> {
     let is_chosen = |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if *name != tool.name);
     let with_schema = |tool: &Tool| {

@@ -10,7 +10,7 @@ use super::header::{Body, read_header};
 use super::part::ReplyPart;
 use super::scanner::{Halt, Scan, Scanner, matched};
 use crate::formats::{
-    CALL_FORMATS, CallFormat, HARMONY_RECIPIENT, MarkerTokens, Place, REASONING_FORMATS,
+    CALL_FORMATS, CallFormat, CallPlace, HARMONY_RECIPIENT, MarkerTokens, REASONING_FORMATS,
     ReasoningFormat, Repeat, Tool, harmony,
 };
 
@@ -25,32 +25,35 @@ const BREAK: &str = "\n\n";
 pub struct ReplyParser {
     tools: Arc<[Tool]>,
     formats: Vec<&'static CallFormat>,
-    /// The family whose calls need not name a known tool, where a marker opens them.
-    own_family: Option<&'static str>,
-    /// The model's own format of reasoning, which the table of all may lack.
-    own_reasoning: Option<&'static ReasoningFormat>,
+    /// The model's family, if known. Its calls need not name a known tool where a marker opens
+    /// them.
+    model_family: Option<&'static str>,
+    /// The model's format of reasoning, which `REASONING_FORMATS` may lack.
+    model_reasoning: Option<&'static ReasoningFormat>,
     streams_calls: bool,
     /// Whether the reply is known to be made of messages with headers, as gpt-oss's are.
     has_headers: bool,
     scanner: Scanner,
     state: State,
-    /// What prose is outside every marker.
-    plain: Kind,
-    /// The text before this has gone into parts, or was markup.
+    /// The kind of prose that stands outside every marker.
+    plain: ProseKind,
+    /// The text before this offset has been reported in parts, or was markup.
     settled: usize,
     /// The end of the last marker.
     prose_start: usize,
-    /// The end of the prose that has been read, less white space, which may belong to a marker.
+    /// The end of the prose that has been scanned, without trailing white space, which may belong
+    /// to a marker.
     visible_end: usize,
-    /// Where the reasoning and the text last left off.
+    /// Where the reasoning and the text last left off, indexed by [`ProseKind`].
     prose_ends: [Option<usize>; 2],
-    /// White space after a marker belongs to the marker.
+    /// Whether only white space has come since a marker. That white space belongs to the marker.
     is_after_marker: bool,
     /// How many of `formats` do not fit at the scanner's place.
     ruled_out: usize,
-    /// The start of a call within reasoning. It is one only if the reasoning never closes.
+    /// The start of a call within reasoning. It counts as a call only if the reasoning never
+    /// closes.
     doubtful_call: Option<usize>,
-    /// Each with the bytes of the reply that it settles.
+    /// The parts that are ready, each with the bytes of the reply that it covers.
     parts: Vec<(ReplyPart, Range<usize>)>,
 }
 
@@ -59,24 +62,25 @@ enum State {
     /// Where reasoning, a call or the answer may begin.
     Opening,
     Prose(Prose),
-    /// A message on no channel that says what it is, searched for its end up to here.
+    /// A gpt-oss message whose channel does not say what it is. Its end has been searched for up to
+    /// this offset.
     Unlabelled(usize),
-    /// A message to a tool that makes no call, and the end of its header.
+    /// A gpt-oss message to a tool that is not a valid call, and the end of its header.
     Unanswerable(usize),
     Call(Box<Call>),
-    /// The markers after a call, of which the model may leave out any.
+    /// The remaining markers of a call's tail. The model may leave out any of them.
     Tail(&'static CallFormat, &'static [&'static str]),
     Close(&'static [&'static str]),
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Prose {
-    kind: Kind,
+    kind: ProseKind,
     close: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum ProseKind {
     Reasoning,
     Text,
 }
@@ -85,20 +89,20 @@ enum Kind {
 struct Call {
     reader: CallReader,
     start: usize,
-    /// Where to go on from if it is no call.
+    /// The state to return to if this turns out not to be a call.
     otherwise: State,
 }
 
 impl ReplyParser {
-    /// `prompt` is the text that the reply continues, which may have opened the reasoning. Calls are
-    /// recognised only if there are `tools`, which are names. Each is held back until it is whole, and
-    /// an argument that is written as bare text has the type that it looks like.
+    /// A parser for the reply to `prompt`, which may have opened the reasoning. Calls are
+    /// recognised only if there are `tools`, given by name. Each call is held back until it is
+    /// whole, and an argument that is written as bare text has the type that it looks like.
     pub fn new(prompt: &str, tools: impl IntoIterator<Item = String>) -> Self {
         Self { streams_calls: false, ..Self::of_text(prompt, tools.into_iter().map(Tool::named)) }
     }
 
-    /// The same for `tools` as [`Chat::tools`](crate::Chat::tools) has them, whose schemas give bare
-    /// arguments their types. Calls are also reported while they are written.
+    /// Like [`Self::new`], for `tools` as [`Chat::tools`](crate::Chat::tools) has them. Their
+    /// schemas give bare arguments their types, and calls are also reported while they are written.
     pub fn with_tools(prompt: &str, tools: &[Value]) -> Self {
         Self::of_text(prompt, tools.iter().filter_map(Tool::read))
     }
@@ -107,10 +111,11 @@ impl ReplyParser {
         let formats = CALL_FORMATS.iter().collect();
         let opened = ReasoningFormat::opened_by(prompt);
         let parser = Self::of_tokens(opened, tools.collect(), formats, MarkerTokens::default());
-        Self { own_family: None, ..parser }
+        Self { model_family: None, ..parser }
     }
 
-    /// The first of `formats` is the model's own.
+    /// A parser that is fed tokens, and so tells a marker's token from its spelling. The first of
+    /// `formats` is the model's.
     pub(crate) fn of_tokens(
         open_reasoning: Option<&'static ReasoningFormat>,
         tools: Arc<[Tool]>,
@@ -118,13 +123,13 @@ impl ReplyParser {
         tokens: MarkerTokens,
     ) -> Self {
         let reasoning = |format: &ReasoningFormat| {
-            State::Prose(Prose { kind: Kind::Reasoning, close: Some(format.close) })
+            State::Prose(Prose { kind: ProseKind::Reasoning, close: Some(format.close) })
         };
         Self {
-            own_family: formats.first().map(|format| format.family),
+            model_family: formats.first().map(|format| format.family),
             formats: if tools.is_empty() { Vec::new() } else { formats },
             tools,
-            own_reasoning: None,
+            model_reasoning: None,
             streams_calls: true,
             has_headers: [harmony::CHANNEL, harmony::MESSAGE]
                 .iter()
@@ -132,7 +137,7 @@ impl ReplyParser {
             prose_ends: [None; 2],
             scanner: Scanner::new(tokens),
             state: open_reasoning.map_or(State::Opening, reasoning),
-            plain: Kind::Text,
+            plain: ProseKind::Text,
             settled: 0,
             prose_start: 0,
             visible_end: 0,
@@ -143,28 +148,30 @@ impl ReplyParser {
         }
     }
 
-    pub(crate) fn with_own_reasoning(self, format: &'static ReasoningFormat) -> Self {
-        Self { own_reasoning: Some(format), ..self }
+    pub(crate) fn with_model_reasoning(self, format: &'static ReasoningFormat) -> Self {
+        Self { model_reasoning: Some(format), ..self }
     }
 
-    /// The parts that `piece` settles.
+    /// Takes the next piece of the reply, and returns the parts that are now certain.
     pub fn push(&mut self, piece: &str) -> Vec<ReplyPart> {
         self.scanner.text += piece;
         self.drain().into_iter().map(|(part, _)| part).collect()
     }
 
-    /// The parts that were held back, for when the reply has ended.
+    /// Ends the reply, and returns the parts that were held back.
     pub fn finish(&mut self) -> Vec<ReplyPart> {
         self.end("", false).into_iter().map(|(part, _)| part).collect()
     }
 
-    /// `piece` is the text that the token `id` completes.
+    /// Like [`Self::push`], for the `piece` of text that the token `id` completes. Each part comes
+    /// with the bytes that it covers.
     pub(crate) fn push_token(&mut self, id: u32, piece: &str) -> Vec<(ReplyPart, Range<usize>)> {
         self.scanner.push_token(id, piece);
         self.drain()
     }
 
-    /// Reasoning that `is_cut_off` might yet have closed, so a call within it is none.
+    /// Ends the reply with the text `rest`. If the reply `is_cut_off`, open reasoning might yet
+    /// have closed, so a call within that reasoning does not count.
     pub(crate) fn end(&mut self, rest: &str, is_cut_off: bool) -> Vec<(ReplyPart, Range<usize>)> {
         self.scanner.text += rest;
         self.scanner.has_ended = true;
@@ -175,8 +182,8 @@ impl ReplyParser {
                 self.formats.clear();
             }
             self.go_back_to(start);
-            self.plain = Kind::Reasoning;
-            self.state = State::Prose(Prose { kind: Kind::Reasoning, close: None });
+            self.plain = ProseKind::Reasoning;
+            self.state = State::Prose(Prose { kind: ProseKind::Reasoning, close: None });
         }
         self.drain()
     }
@@ -184,7 +191,7 @@ impl ReplyParser {
     pub(crate) fn is_reasoning(&self) -> bool {
         match &self.state {
             State::Call(call) => call.is_within_reasoning(),
-            state => matches!(state, State::Prose(Prose { kind: Kind::Reasoning, .. })),
+            state => matches!(state, State::Prose(Prose { kind: ProseKind::Reasoning, .. })),
         }
     }
 
@@ -221,7 +228,7 @@ impl ReplyParser {
         if self.is_after_marker {
             self.settle_markup();
         }
-        for format in self.own_reasoning.into_iter().chain(&REASONING_FORMATS) {
+        for format in self.model_reasoning.into_iter().chain(&REASONING_FORMATS) {
             if let Some(state) = self.accept_opener(format)? {
                 self.has_headers |= format.next_message.is_some();
                 self.settle_markup();
@@ -245,8 +252,8 @@ impl ReplyParser {
         self.has_headers = true;
         let state = match body {
             Body::Absent => State::Opening,
-            Body::Reasoning => Kind::Reasoning.in_message(),
-            Body::Answer => Kind::Text.in_message(),
+            Body::Reasoning => ProseKind::Reasoning.in_message(),
+            Body::Answer => ProseKind::Text.in_message(),
             Body::Unlabelled => State::Unlabelled(header_end),
             Body::Addressed(_) if self.formats.is_empty() => {
                 return State::Unanswerable(header_end);
@@ -262,23 +269,24 @@ impl ReplyParser {
         state
     }
 
-    /// The answer is the last message, so one that another follows is reasoning.
+    /// Decides what an unlabelled message is. The answer is the last message, so a message that
+    /// another follows is reasoning.
     fn read_unlabelled(&self, searched: &mut usize) -> Scan<State> {
         while self.scanner.which_at(*searched, harmony::BOUNDARIES)?.is_none() {
             match matched(self.scanner.char_at(*searched))? {
                 Some(character) => *searched += character.len_utf8(),
-                None => return Ok(Kind::Text.in_message()),
+                None => return Ok(ProseKind::Text.in_message()),
             }
         }
         let is_last = self.scanner.text[*searched..].strip_prefix(harmony::END) == Some("");
         match (is_last, self.scanner.has_ended) {
             (true, false) => Err(Halt::Incomplete),
-            (true, true) => Ok(Kind::Text.in_message()),
-            (false, _) => Ok(Kind::Reasoning.in_message()),
+            (true, true) => Ok(ProseKind::Text.in_message()),
+            (false, _) => Ok(ProseKind::Reasoning.in_message()),
         }
     }
 
-    /// What has not been settled before `end` is prose, and is not searched for markers.
+    /// Treats the unsettled text before `end` as prose, without searching it for markers.
     fn keep_as_text(&mut self, end: usize) -> State {
         self.scanner.at = end;
         self.ruled_out = 0;
@@ -290,14 +298,14 @@ impl ReplyParser {
     fn accept_opener(&mut self, format: &ReasoningFormat) -> Scan<Option<State>> {
         if self.scanner.accept(format.open)? {
             return Ok(Some(State::Prose(Prose {
-                kind: Kind::Reasoning,
+                kind: ProseKind::Reasoning,
                 close: Some(format.close),
             })));
         }
         for opener in format.answer_openers {
             if self.scanner.accept(opener)? {
                 return Ok(Some(State::Prose(Prose {
-                    kind: Kind::Text,
+                    kind: ProseKind::Text,
                     close: format.answer_close,
                 })));
             }
@@ -353,7 +361,8 @@ impl ReplyParser {
         }
     }
 
-    /// Passes the marker that closes `prose`, but not a header that ends it too.
+    /// Whether `prose` ends here. A closing marker is consumed, but the header of a next message is
+    /// not.
     fn ends_prose(&mut self, prose: Prose) -> Scan<bool> {
         if let Some(close) = prose.close
             && self.scanner.accept(close)?
@@ -364,11 +373,12 @@ impl ReplyParser {
             && self.scanner.which_at(self.scanner.at, harmony::BOUNDARIES)?.is_some())
     }
 
-    /// The next format that may fit at the scanner's place.
+    /// Begins a call in the next format that may fit at the scanner's position.
     fn find_call(&mut self, state: &State) -> Scan<Option<State>> {
         let start = self.scanner.at;
         while let Some(&format) = self.formats.get(self.ruled_out) {
-            let may_be_here = format.place == Place::Anywhere || matches!(state, State::Opening);
+            let may_be_here =
+                format.place == CallPlace::Anywhere || matches!(state, State::Opening);
             let fits =
                 may_be_here && matched(self.scanner.marker_at(start, format.opener()))?.is_some();
             self.ruled_out += 1;
@@ -379,8 +389,8 @@ impl ReplyParser {
         Ok(None)
     }
 
-    /// Without the marker that should open it, a call in code or after that marker's mere spelling
-    /// is an example.
+    /// Whether a call that lacks its usual opener is only an example: it stands in code, or after
+    /// the mere spelling of that opener.
     fn is_quoted(&self, format: &CallFormat) -> bool {
         let before = &self.scanner.text[self.prose_start..self.scanner.at];
         let usual = self.formats.iter().find(|other| other.family == format.family);
@@ -399,8 +409,8 @@ impl ReplyParser {
         markers: &[&'static str],
         otherwise: State,
     ) -> State {
-        let is_own = self.own_family == Some(format.family) && !format.open.is_empty();
-        let needs_known_name = format.is_stray || format.needs_known_name && !is_own;
+        let is_model_family = self.model_family == Some(format.family) && !format.open.is_empty();
+        let needs_known_name = format.is_stray || format.needs_known_name && !is_model_family;
         let reader = CallReader::new(format, markers, needs_known_name);
         State::Call(Box::new(Call { reader, start: self.scanner.at, otherwise }))
     }
@@ -423,7 +433,8 @@ impl ReplyParser {
         let whole = matched(outcome)?;
         self.ruled_out = 0;
         let Some(whole) = whole else {
-            // What it quoted so far is not searched for calls: it may be a file's content.
+            // The broken call's text so far is not searched for calls, since it may quote a file's
+            // content.
             self.stream(ReplyPart::ToolCallAbandoned);
             return Ok(self.keep_as_text(self.scanner.at));
         };
@@ -458,13 +469,14 @@ impl ReplyParser {
         }
     }
 
-    fn settle_prose(&mut self, kind: Kind, end: usize) {
+    fn settle_prose(&mut self, kind: ProseKind, end: usize) {
         if end > self.settled {
             let part = match kind {
-                Kind::Reasoning => ReplyPart::Reasoning,
-                Kind::Text => ReplyPart::Text,
+                ProseKind::Reasoning => ReplyPart::Reasoning,
+                ProseKind::Text => ReplyPart::Text,
             };
-            // The white space around what lay between went with its markers.
+            // Prose that resumes gets a paragraph break, since the white space around the
+            // interruption went with its markers.
             if self.prose_ends[kind as usize].replace(end).is_some_and(|end| end < self.settled) {
                 self.parts.push((part(BREAK.into()), self.settled..self.settled));
             }
@@ -489,7 +501,7 @@ impl ReplyParser {
     }
 }
 
-impl Kind {
+impl ProseKind {
     fn in_message(self) -> State {
         State::Prose(Prose { kind: self, close: Some(harmony::END) })
     }
@@ -497,6 +509,6 @@ impl Kind {
 
 impl Call {
     fn is_within_reasoning(&self) -> bool {
-        matches!(self.otherwise, State::Prose(Prose { kind: Kind::Reasoning, close: Some(_) }))
+        matches!(self.otherwise, State::Prose(Prose { kind: ProseKind::Reasoning, close: Some(_) }))
     }
 }

@@ -16,16 +16,18 @@ pub enum ReplyPart {
     /// A whole call of a tool.
     #[non_exhaustive]
     ToolCall {
-        /// The tool.
+        /// The tool's name.
         name: String,
-        /// A JSON object.
+        /// The arguments, as a JSON object.
         arguments: Value,
-        /// The same as text, in which a number keeps all its digits. A [`Value`] holds only 64 bits.
+        /// The arguments as text, in which a number keeps all its digits. A [`Value`] holds only 64
+        /// bits.
         arguments_json: String,
     },
     /// A call of this tool has begun. Its arguments follow, and then the whole call.
     ToolCallStarted(String),
-    /// The next piece of its arguments, as JSON in which numbers stand as the model wrote them.
+    /// The next piece of the started call's arguments, as JSON in which numbers stand as the model
+    /// wrote them.
     ToolCallArguments(String),
     /// The call that had begun is broken or cut off. What the model wrote of it follows as text.
     ToolCallAbandoned,

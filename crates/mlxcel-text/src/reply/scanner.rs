@@ -1,17 +1,18 @@
-//! A place in a reply that is still being written.
+//! A cursor in a reply that is still being written.
 
 use crate::formats::MarkerTokens;
 
-/// Looking ahead passes no more white space than this, and a word has no more bytes, so that no
-/// piece of a reply makes much of it be read again.
+/// Limits on looking ahead, over white space and over a word. They keep a new piece of a reply from
+/// making the parser rescan much of the text.
 const MAX_BLANKS: usize = 64;
 const MAX_WORD_BYTES: usize = 512;
 
-/// Why reading stopped.
+/// Why scanning stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Halt {
-    /// It depends on text to come.
+    /// The outcome depends on text that has not arrived yet.
     Incomplete,
+    /// The text is not what was expected.
     Mismatch,
 }
 
@@ -22,10 +23,10 @@ pub(super) struct Scanner {
     pub text: String,
     pub at: usize,
     pub has_ended: bool,
-    /// Whether it ended before the model was done.
+    /// Whether the reply ended before the model was done.
     pub is_cut_off: bool,
     tokens: MarkerTokens,
-    /// Where `text` has one of `tokens`, and not just its spelling. In rising order.
+    /// The ascending offsets at which `text` has a marker's token, and not just its spelling.
     token_starts: Vec<usize>,
 }
 
@@ -34,7 +35,7 @@ impl Scanner {
         Self { tokens, ..Self::default() }
     }
 
-    /// `piece` is the text that the token `id` completes.
+    /// Appends the `piece` of text that the token `id` completes.
     pub fn push_token(&mut self, id: u32, piece: &str) {
         self.text += piece;
         if let Some(marker) = self.tokens.spelling(id).filter(|marker| piece.ends_with(marker)) {
@@ -62,11 +63,11 @@ impl Scanner {
 
     /// Where `marker` ends, if it starts right at `place`.
     pub fn marker_at(&self, mut place: usize, marker: &str) -> Scan<usize> {
-        // Every character of prose is tried against many markers.
-        if let (Some(own), Some(other)) =
+        // This shortcut matters, since every character of prose is tried against many markers.
+        if let (Some(expected), Some(found)) =
             (marker.as_bytes().first(), self.text.as_bytes().get(place))
-            && own != other
-            && !own.is_ascii_whitespace()
+            && expected != found
+            && !expected.is_ascii_whitespace()
         {
             return Err(Halt::Mismatch);
         }
@@ -109,19 +110,20 @@ impl Scanner {
         Ok(None)
     }
 
-    /// Passes white space and `marker`.
+    /// Consumes white space and `marker`.
     pub fn expect(&mut self, marker: &str) -> Scan<()> {
         self.skip_space();
         self.at = self.marker_at(self.at, marker)?;
         Ok(())
     }
 
-    /// Passes white space, and `marker` if that comes next.
+    /// Consumes white space, and `marker` if that comes next.
     pub fn accept(&mut self, marker: &str) -> Scan<bool> {
         Ok(matched(self.expect(marker))?.is_some())
     }
 
-    /// Where the run of characters that `belong` ends, which starts at `place` and is not empty.
+    /// The end of the run of characters that `belong`, which must start at `place` and not be
+    /// empty.
     pub fn word_at(&self, place: usize, belong: impl Fn(char) -> bool) -> Scan<usize> {
         let within_limit = &self.text[place..self.text.floor_char_boundary(place + MAX_WORD_BYTES)];
         match within_limit.find(|character| !belong(character)) {
@@ -133,7 +135,7 @@ impl Scanner {
         }
     }
 
-    /// Passes white space and a word.
+    /// Consumes white space and a word, and returns the word.
     pub fn word(&mut self, belong: impl Fn(char) -> bool) -> Scan<&str> {
         self.skip_space();
         let start = self.at;
@@ -141,7 +143,8 @@ impl Scanner {
         Ok(&self.text[start..self.at])
     }
 
-    /// Passes a few characters on one line, which begin no arguments, and `marker`.
+    /// Consumes text up to and including `marker`. The text must be short, on one line, and without
+    /// a `{`.
     pub fn until(&mut self, marker: &str) -> Scan<()> {
         let start = self.at;
         let mut place = start;
@@ -167,6 +170,6 @@ impl Scanner {
 pub(super) fn matched<T>(scan: Scan<T>) -> Scan<Option<T>> {
     match scan {
         Err(Halt::Mismatch) => Ok(None),
-        other => other.map(Some),
+        found => found.map(Some),
     }
 }

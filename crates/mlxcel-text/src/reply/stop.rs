@@ -22,7 +22,7 @@ impl StopStrings {
         self.found.map(|index| self.strings[index].as_str())
     }
 
-    /// The text that is now safe to show.
+    /// Takes the next piece, and returns the text that is now safe to show.
     pub fn push(&mut self, piece: &str) -> String {
         if self.found.is_some() {
             return String::new();
@@ -44,7 +44,7 @@ impl StopStrings {
         self.held.drain(..safe).collect()
     }
 
-    /// What was held back, for when no more text will come.
+    /// Returns the text that was held back, for when no more will come.
     pub fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

@@ -30,7 +30,7 @@ pub struct Delta {
 
 /// A reply's text as it arrives, split into parts and cut at a stop string.
 pub struct Transcript {
-    /// `None` where a text is continued. All of that counts as its answer.
+    /// `None` for the continuation of a plain text, all of which counts as the answer.
     parser: Option<ReplyParser>,
     markers: MarkerTokens,
     stops: StopStrings,
@@ -39,18 +39,21 @@ pub struct Transcript {
     ends_after_call: bool,
     /// All that the model wrote.
     text: String,
-    /// No stop string can cut `text` before `safe`, and it has been sent up to `sent`.
+    /// No stop string can cut `text` before the offset `safe`.
     safe: usize,
+    /// How much of `text` has been returned.
     sent: usize,
     /// The end of the text that `stops` has seen.
     answer_end: usize,
+    /// A paragraph break from the parser. It waits for more text that no stop string cuts.
     pending_break: String,
     has_ended: bool,
     tokens: usize,
-    /// Those since the last that brought a part, which may be the marker that opens reasoning.
+    /// The tokens since the last one that brought a part. They may be the marker that opens
+    /// reasoning, and then count as reasoning.
     silent_tokens: usize,
     unsent_parts: Vec<ReplyPart>,
-    /// Whole parts, with neighbouring pieces joined.
+    /// The reply's parts so far, with neighbouring pieces joined.
     pub parts: Vec<ReplyPart>,
     /// How many tokens were reasoning, with its markers.
     pub reasoning_tokens: usize,
@@ -90,7 +93,7 @@ impl Transcript {
         self.stops.found()
     }
 
-    /// The text that has been sent.
+    /// All the text that has been returned so far.
     pub fn text(&self) -> &str {
         &self.text[..self.sent]
     }
@@ -100,7 +103,7 @@ impl Transcript {
         self.markers.spelling(id).is_some()
     }
 
-    /// `piece` is the text that the token `id` completes.
+    /// Takes the token `id`, and the `piece` of text that it completes.
     pub fn push(&mut self, id: u32, piece: &str) -> Delta {
         self.tokens += 1;
         self.silent_tokens += 1;
@@ -124,7 +127,8 @@ impl Transcript {
         self.drain()
     }
 
-    /// `rest` is the text that no token completed. An answer `is_cut_off` unless the model ended it.
+    /// Ends the reply. `rest` is the text that no token completed. A reply `is_cut_off` unless the
+    /// model ended it.
     pub fn finish(&mut self, rest: &str, is_cut_off: bool) -> Delta {
         if !self.has_ended {
             let parts = match &mut self.parser {
@@ -150,7 +154,8 @@ impl Transcript {
             if self.has_ended {
                 break;
             }
-            // The break that the parser adds has no bytes. It waits for a text that is not stopped.
+            // The paragraph break that the parser adds covers no bytes. It is sent only if more
+            // text follows.
             if let ReplyPart::Text(text) = &part
                 && bytes.is_empty()
                 && self.parser.is_some()

@@ -1,4 +1,4 @@
-//! Where minijinja differs from the Jinja environment that transformers builds.
+//! A minijinja environment that behaves like the Jinja environment of transformers.
 
 use std::fmt::Write;
 
@@ -32,7 +32,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     Ok(environment)
 }
 
-/// Rewrites what minijinja cannot parse, keeping every line where it is.
+/// Rewrites what minijinja cannot parse. Line numbers stay the same, for error messages.
 pub(super) fn translate(source: &str) -> String {
     // transformers' `generation` block marks text for training, and renders it unchanged.
     let rewrite = |piece: &str| match piece

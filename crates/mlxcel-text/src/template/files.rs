@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
-const SETTINGS_FILE: &str = "tokenizer_config.json";
+const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const DEFAULT_FILE: &str = "chat_template.jinja";
 const PROCESSOR_FILE: &str = "chat_template.json";
 
@@ -18,7 +18,7 @@ const PROCESSOR_FILE: &str = "chat_template.json";
 pub struct Templates {
     pub(crate) default: Option<String>,
     pub(crate) tool_use: Option<String>,
-    /// `bos_token` and its kin.
+    /// `bos_token`, `eos_token` and the other named tokens, which templates get as variables.
     pub(crate) named_tokens: Map<String, Value>,
 }
 
@@ -63,10 +63,11 @@ pub fn template_in(text: String) -> Result<String> {
 }
 
 impl Templates {
-    /// `settings` is `tokenizer_config.json`, which a template file overrides.
+    /// Reads the templates in `folder`. A template file overrides the template in
+    /// `tokenizer_config`.
     pub(crate) fn read(
         folder: &Path,
-        settings: &Config,
+        tokenizer_config: &Config,
         named_tokens: Map<String, Value>,
     ) -> Result<Self> {
         let file = folder.join(DEFAULT_FILE);
@@ -74,7 +75,7 @@ impl Templates {
             Some(Stored::One(read_text(file)?))
         } else {
             let processor = Config::read_if_present(&folder.join(PROCESSOR_FILE))?;
-            processor.optional("chat_template")?.or(settings.optional("chat_template")?)
+            processor.optional("chat_template")?.or(tokenizer_config.optional("chat_template")?)
         };
         let stored = stored.map_or(Vec::new(), Stored::into_named);
         let find = |name: &str| {
@@ -87,20 +88,22 @@ impl Templates {
         Ok(Self { default: find(DEFAULT)?, tool_use: find(TOOL_USE)?, named_tokens })
     }
 
-    /// What the adapter in `folder` was trained with, on the model that has these templates. `None`
-    /// if it brings no template.
+    /// The templates that the adapter in `folder` was trained with, given the model's templates in
+    /// `self`. `None` if the adapter brings no template.
     pub(crate) fn of_adapter(&self, folder: &Path) -> Result<Option<Self>> {
-        let settings = Config::read_if_present(&folder.join(SETTINGS_FILE))?;
+        let tokenizer_config = Config::read_if_present(&folder.join(TOKENIZER_CONFIG_FILE))?;
         let mut named_tokens = self.named_tokens.clone();
-        // Tuning a base model for chats often makes the end of a turn its `eos_token`.
+        // Tuning a base model for chat often makes the end-of-turn token its `eos_token`.
         for name in ["bos_token", "eos_token"] {
-            let token = settings.raw(name).map(|token| token.get("content").unwrap_or(token));
+            let token =
+                tokenizer_config.raw(name).map(|token| token.get("content").unwrap_or(token));
             named_tokens.extend(
                 token.filter(|text| text.is_string()).map(|text| (name.into(), text.clone())),
             );
         }
-        let own = Self::read(folder, &settings, named_tokens)?;
-        Ok((!own.is_empty()).then(|| Self { default: own.default.or(self.default.clone()), ..own }))
+        let adapter = Self::read(folder, &tokenizer_config, named_tokens)?;
+        Ok((!adapter.is_empty())
+            .then(|| Self { default: adapter.default.or(self.default.clone()), ..adapter }))
     }
 
     /// Replaces the templates in the folder `model` with any that the folder `adapter` has.
@@ -112,8 +115,10 @@ impl Templates {
                 .and_then(|()| fs::write(&path, text))
                 .map_err(|error| Error::writing(&path, error))
         };
-        let settings = Config::read_if_present(&model.join(SETTINGS_FILE))?;
-        let Some(adopted) = Self::read(model, &settings, Map::new())?.of_adapter(adapter)? else {
+        let tokenizer_config = Config::read_if_present(&model.join(TOKENIZER_CONFIG_FILE))?;
+        let Some(adopted) =
+            Self::read(model, &tokenizer_config, Map::new())?.of_adapter(adapter)?
+        else {
             return Ok(());
         };
         for name in [PROCESSOR_FILE, &additional_file(DEFAULT), &additional_file(TOOL_USE)] {
@@ -122,8 +127,8 @@ impl Templates {
                 fs::remove_file(&path).map_err(|error| Error::writing(&path, error))?;
             }
         }
-        for name in [SETTINGS_FILE, "special_tokens_map.json"] {
-            if name == SETTINGS_FILE || model.join(name).exists() {
+        for name in [TOKENIZER_CONFIG_FILE, "special_tokens_map.json"] {
+            if name == TOKENIZER_CONFIG_FILE || model.join(name).exists() {
                 let mut fields = Config::read_if_present(&model.join(name))?.fields().clone();
                 fields.shift_remove("chat_template");
                 fields.extend(adopted.named_tokens.clone());

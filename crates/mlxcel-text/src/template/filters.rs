@@ -6,7 +6,7 @@ use minijinja::{Environment, Error, State, Value, filters};
 use super::printing::{as_text, pprint};
 use super::strings::{invalid, is_space};
 
-/// A filter's arguments after its value, of which the last may hold those with keywords.
+/// A filter's arguments after its value. The last may hold the keyword arguments.
 pub(super) type Arguments = Rest<ValueOrKwargs>;
 
 pub(super) fn register(environment: &mut Environment) {
@@ -22,7 +22,7 @@ pub(super) fn register(environment: &mut Environment) {
             Ok::<_, Error>(if is_missing { default.unwrap_or("".into()) } else { value })
         });
     }
-    // minijinja takes these arguments only with their keywords.
+    // minijinja takes these filters' arguments only by keyword, and Jinja by position too.
     let by_attribute = ["case_sensitive", "attribute"];
     add_with_keywords(environment, "min", Value::from_function(filters::min), by_attribute);
     add_with_keywords(environment, "max", Value::from_function(filters::max), by_attribute);
@@ -55,7 +55,7 @@ pub(super) fn register(environment: &mut Environment) {
     );
 }
 
-/// The argument for each of `names`, whether it came in its place or with its keyword.
+/// The argument for each of `names`, whether it was passed by position or by keyword.
 pub(super) fn bind<const N: usize>(
     arguments: Arguments,
     names: [&'static str; N],
@@ -113,7 +113,8 @@ fn join(state: &mut State, value: &Value, arguments: Arguments) -> Result<Value,
     Value::from_function(filters::join).call(state, &[texts, as_text(&joiner.unwrap_or_default())])
 }
 
-/// Python allows blanks around a number, and an underscore between two digits.
+/// Rewrites a numeric string for minijinja. Python allows white space around a number, and an
+/// underscore between two digits.
 fn numeral(value: &Value) -> Value {
     let Some(text) = value.as_str().map(|text| text.trim_matches(is_space)) else {
         return value.clone();

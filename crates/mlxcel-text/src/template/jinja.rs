@@ -1,4 +1,4 @@
-//! Holds filters, tests, operators and methods against Jinja's, on generated input.
+//! Compares filters, tests, operators and methods with Python's Jinja, on generated input.
 
 use std::process::Command;
 
@@ -20,7 +20,7 @@ fn expressions_render_as_in_transformers() {
         serde_json::from_slice(&output.stdout).unwrap();
     assert!(cases.len() > 10_000);
 
-    // The shortest of each expression.
+    // Only the shortest failure of each expression is reported.
     let mut failures = Vec::new();
     for cases in cases.chunk_by(|a, b| a.0 == b.0) {
         let check = |(source, variables, expected): &(String, Map<String, Value>, String)| {

@@ -35,24 +35,28 @@ pub(super) fn tojson(
         value.sort_all_objects();
     }
     options.assert_all_used()?;
-    Ok(write(&value, Python { indent, separators, ascii, depth: 0, is_empty: true }))
+    Ok(write(&value, PythonFormatter { indent, separators, ascii, depth: 0, is_empty: true }))
 }
 
 /// What `tojson` writes without options.
 pub(crate) fn dumps(value: &serde_json::Value) -> String {
     let separators = [", ".into(), ": ".into()];
-    write(value, Python { indent: None, separators, ascii: false, depth: 0, is_empty: true })
+    write(
+        value,
+        PythonFormatter { indent: None, separators, ascii: false, depth: 0, is_empty: true },
+    )
 }
 
-fn write(value: &serde_json::Value, format: Python) -> String {
+fn write(value: &serde_json::Value, format: PythonFormatter) -> String {
     let mut serializer = Serializer::with_formatter(Vec::new(), format);
     value.serialize(&mut serializer).expect("JSON can be written to memory");
     String::from_utf8_lossy(&serializer.into_inner()).into()
 }
 
-struct Python {
+/// Formats JSON as Python's `json.dumps` does.
+struct PythonFormatter {
     indent: Option<String>,
-    /// Between items, and after a key.
+    /// The separator between items, and the one after a key.
     separators: [String; 2],
     ascii: bool,
     depth: usize,
@@ -60,7 +64,7 @@ struct Python {
     is_empty: bool,
 }
 
-impl Python {
+impl PythonFormatter {
     fn new_line(&self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
         self.indent.as_ref().map_or(Ok(()), |indent| write!(out, "\n{}", indent.repeat(self.depth)))
     }
@@ -87,7 +91,7 @@ impl Python {
     }
 }
 
-impl Formatter for Python {
+impl Formatter for PythonFormatter {
     fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
         self.open(out, '[')
     }

@@ -1,4 +1,4 @@
-//! Lists that a template grows and shrinks in place, as Kimi's does. minijinja's cannot change.
+//! Lists that a template changes in place, as Kimi's does. minijinja's lists are immutable.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

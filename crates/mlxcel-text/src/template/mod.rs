@@ -21,6 +21,7 @@ use serde_json::{Map, Value};
 pub use files::{Templates, template_in};
 pub(crate) use json::dumps;
 
+/// Renders the Jinja template `source` with `variables`.
 pub(crate) fn render(source: &str, variables: Map<String, Value>) -> Result<String> {
     let source = environment::translate(source);
     let mut text = Bounded(Vec::new());
@@ -44,7 +45,7 @@ pub(crate) fn render(source: &str, variables: Map<String, Value>) -> Result<Stri
     })
 }
 
-/// Output that fails before a runaway template fills the memory.
+/// A buffer that fails before a runaway template fills the memory.
 struct Bounded(Vec<u8>);
 
 impl io::Write for Bounded {

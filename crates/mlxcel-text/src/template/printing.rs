@@ -1,4 +1,4 @@
-//! Values as Python prints them. minijinja spells floats and unprintable characters otherwise.
+//! Values as Python prints them. minijinja spells floats and unprintable characters differently.
 
 use std::sync::LazyLock;
 
@@ -6,14 +6,16 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 use regex_syntax::hir::{Class, ClassUnicode, HirKind};
 
-/// Deeper than any schema. A namespace can hold itself, which also needs the limit on bytes.
+/// Deeper than any schema. A namespace can contain itself, so printing needs limits on both depth
+/// and size.
 const MAX_DEPTH: usize = 128;
 const MAX_BYTES: usize = 64 << 20;
-/// That of Python's `pprint`.
+/// The line width of Python's `pprint`.
 const LINE_WIDTH: usize = 80;
 
 pub(super) fn spell_float(value: f64) -> String {
-    // Rust turns to an exponent where Python does, but gives it no sign and no second digit.
+    // Rust switches to an exponent at the same sizes as Python, but writes it with no plus sign and
+    // no second digit.
     let text = format!("{value:?}").to_lowercase();
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
         Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
@@ -51,7 +53,7 @@ struct Printer {
 }
 
 impl Printer {
-    /// `following` characters will come behind `value` on its line.
+    /// Prints `value`. `following` is how many characters will come after it on its line.
     fn print(&mut self, value: &Value, following: usize, depth: usize) {
         if depth == 0 || self.text.len() > MAX_BYTES {
             return self.text.push_str("...");

@@ -10,12 +10,12 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-/// Python's white space, which has the four separators of ASCII too.
+/// Whether Python counts `character` as white space, which includes ASCII's four separators.
 pub(super) fn is_space(character: char) -> bool {
     character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
 
-/// Python's lines, each with its line break if it `keeps_ends`.
+/// Splits `text` as Python's `splitlines` does.
 pub(super) fn lines(mut text: &str, keeps_ends: bool) -> impl Iterator<Item = &str> {
     const BREAKS: [char; 10] =
         ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
@@ -32,7 +32,8 @@ pub(super) fn lines(mut text: &str, keeps_ends: bool) -> impl Iterator<Item = &s
     })
 }
 
-/// The methods of Python's `str` that minijinja-contrib lacks or gets wrong, then its own.
+/// Calls a method on `value`. The methods of Python's `str` that minijinja-contrib lacks or gets
+/// wrong are here, and all others go to minijinja-contrib.
 pub(super) fn method(
     state: &mut State,
     value: &Value,
@@ -112,7 +113,7 @@ pub(super) fn method(
     })
 }
 
-/// After `most` words, the rest is one.
+/// Python's `split` on white space. After `most` words, the rest of the text is one item.
 fn split_words(text: &str, most: usize) -> Value {
     let mut words = Vec::new();
     let mut rest = text.trim_start_matches(is_space);
@@ -130,7 +131,7 @@ pub(super) fn capitalize(word: &str) -> String {
     first.chain(letters.as_str().to_lowercase().chars()).collect()
 }
 
-/// `method` is Python's name for where the text goes.
+/// Pads `text` to `width`. `method` is `ljust`, `rjust` or `center`, as in Python.
 pub(super) fn pad(text: &str, width: i64, filler: char, method: &str) -> Result<String, Error> {
     if width > MAX_WIDTH {
         return Err(invalid(format!("a width of {width} is more than {MAX_WIDTH}")));
@@ -140,7 +141,7 @@ pub(super) fn pad(text: &str, width: i64, filler: char, method: &str) -> Result<
     let before = match method {
         "ljust" => 0,
         "rjust" => missing,
-        // An odd filler goes in front if the width is odd too.
+        // As in Python, a leftover filler character goes in front if the width is odd.
         _ => missing / 2 + missing % 2 * (width % 2),
     };
     let fill = |count: usize| filler.to_string().repeat(count);

@@ -54,7 +54,7 @@ fn number_or<T: TryFrom<Value, Error = Error>>(
     value.filter(|value| !value.is_none()).map_or(Ok(default), T::try_from)
 }
 
-/// Jinja spells quotes by number, and leaves slashes alone.
+/// HTML escaping as in Jinja, which writes quotes as numeric entities and leaves slashes alone.
 fn escape(value: &Value) -> Value {
     const ENTITIES: [(char, &str); 5] =
         [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
@@ -67,7 +67,8 @@ fn center(value: &Value, arguments: Arguments) -> Result<String, Error> {
     pad(&text_of(value), number_or(width, 80)?, ' ', "center")
 }
 
-/// Python's `%`. Numbers are left to minijinja, which measures a text in bytes and has no `%r`.
+/// Python's `%` formatting. Only numbers are left to minijinja, which pads a text by its bytes and
+/// has no `%r`.
 fn format(state: &mut State, value: &Value, arguments: Arguments) -> Result<String, Error> {
     let arguments = arguments.into_values();
     let (placed, named): (&[Value], Kwargs) = from_args(&arguments)?;
@@ -104,7 +105,8 @@ fn format(state: &mut State, value: &Value, arguments: Arguments) -> Result<Stri
     Ok(formatted + rest)
 }
 
-/// `size` is a width, negative for padding on the right, and perhaps a dot and the most characters.
+/// Pads and cuts `text` for `%s`. `size` is a width, which is negative for padding on the right,
+/// and perhaps a dot and the most characters.
 fn fit(text: &str, size: &str) -> Result<String, Error> {
     let (width, most) = size.split_once('.').unwrap_or((size, ""));
     let text: String = text.chars().take(most.parse().unwrap_or(usize::MAX)).collect();
@@ -118,7 +120,7 @@ fn indent(value: &Value, arguments: Arguments) -> Result<String, Error> {
         Some(margin) => margin.into(),
         None => pad("", number_or(width, 4)?, ' ', "ljust")?,
     };
-    // The added line break keeps one that the text ends with.
+    // An added line break makes `lines` keep the empty line after a final line break.
     let text = text_of(value) + "\n";
     check_size(lines(&text, false).count(), &margin)?;
     let indented = lines(&text, false).enumerate().map(|(index, line)| {

@@ -2,7 +2,7 @@
 
 use super::strings::is_space;
 
-/// `width` is above zero.
+/// Wraps one line to `width` characters, which must be above zero.
 pub(super) fn wrap(
     line: &str,
     width: usize,
@@ -11,7 +11,7 @@ pub(super) fn wrap(
 ) -> Vec<String> {
     let characters = Vec::from_iter(line.chars());
     let is_blank = |chunk: &&[char]| chunk.iter().copied().all(is_space);
-    // The next is the last.
+    // The chunks are reversed, so that `pop` gives the next one.
     let mut chunks = chunks_of(&characters, splits_at_hyphens);
     chunks.reverse();
     let mut lines = Vec::new();
@@ -43,7 +43,7 @@ pub(super) fn wrap(
     lines
 }
 
-/// Runs of blanks, and words or their pieces.
+/// Cuts `line` into runs of white space, and words or their hyphenated pieces.
 fn chunks_of(line: &[char], splits_at_hyphens: bool) -> Vec<&[char]> {
     let is_blank = |at: usize| matches!(line[at], ' ' | '\t');
     let is = |at: Option<usize>, test: fn(char) -> bool| {

@@ -9,57 +9,63 @@ use serde_json::{Map, Value};
 
 use super::vocabulary::Vocabulary;
 use crate::chat::{
-    CachePoints, Chat, Continuation, ControlTokens, EscapeMark, Fitted, Numbers, Privilege,
-    Profile, Renderer, check_roles, fit_effort, normalize, render_fitted,
+    CachePoints, Chat, ChatTemplate, Continuation, ControlTokens, EscapeMark, Fitted,
+    NumberSpellings, Privilege, TemplateProfile, check_roles, fit_effort, normalize, render_fitted,
 };
 use crate::formats::Markup;
 
+/// Far above a token's average length. A text with more bytes than this for each token of the
+/// context is probably too long.
 const LONG_TOKEN_BYTES: usize = 16;
 
 pub(super) struct Rendered {
     pub text: String,
-    /// Their places among the chat's tiled images, in the order of their markers in `text`.
+    /// The indices of the chat's tiled images, in the order of their markers in `text`.
     pub images: Vec<usize>,
-    /// Where `text` has it, it breaks the spelling of a control token.
+    /// The character that breaks the spellings of control tokens in `text`, if any had to be
+    /// broken.
     pub mark: Option<EscapeMark>,
-    /// Offsets in `text`, up to which later prompts are likely to be the same.
+    /// Byte offsets in `text` where later prompts are likely to diverge.
     pub cache_points: Vec<usize>,
     pub generation_prompt: String,
     /// The token with which the template closes an answer.
     pub turn_end: Option<u32>,
 }
 
-/// More than a model and its adapters have, and a bound on what a caller's own leave behind.
+/// The size of the cache of templates. It is more than a model and its adapters have, and bounds
+/// what requests with their own templates leave behind.
 const REMEMBERED_TEMPLATES: usize = 32;
 
+/// What has been learnt of one template, for one vocabulary.
 struct ChatFormat {
-    profile: Profile,
+    profile: TemplateProfile,
     control_tokens: ControlTokens,
     /// The token with which the template closes an answer.
     turn_end: Option<u32>,
 }
 
+/// A cache of [`ChatFormat`]s, since probing a template takes dozens of renderings.
 #[derive(Default)]
 pub(super) struct ChatFormats(Mutex<HashMap<Key, Arc<ChatFormat>>>);
 
-/// All that a [`Renderer`] holds.
+/// The fields of a [`ChatTemplate`], owned.
 type Key = (String, Map<String, Value>, bool);
 
-fn key_of(Renderer { template, named_tokens, is_for_tools }: Renderer) -> Key {
-    (template.into(), named_tokens.clone(), is_for_tools)
+fn key_of(ChatTemplate { source, named_tokens, is_for_tools }: ChatTemplate) -> Key {
+    (source.into(), named_tokens.clone(), is_for_tools)
 }
 
 impl ChatFormats {
-    fn get(&self, renderer: Renderer) -> Option<Arc<ChatFormat>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key_of(renderer)).cloned()
+    fn get(&self, template: ChatTemplate) -> Option<Arc<ChatFormat>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key_of(template)).cloned()
     }
 
-    fn remember(&self, renderer: Renderer, format: ChatFormat) -> Arc<ChatFormat> {
+    fn remember(&self, template: ChatTemplate, format: ChatFormat) -> Arc<ChatFormat> {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if known.len() >= REMEMBERED_TEMPLATES {
             known.clear();
         }
-        known.entry(key_of(renderer)).or_insert(format.into()).clone()
+        known.entry(key_of(template)).or_insert(format.into()).clone()
     }
 }
 
@@ -71,19 +77,26 @@ pub(super) struct ChatRenderer<'a> {
 }
 
 impl ChatRenderer<'_> {
-    pub fn render(&self, mut chat: Chat, renderer: Renderer, context: usize) -> Result<Rendered> {
+    /// Fits, escapes and renders `chat`. A text that is far longer than `context` tokens is refused
+    /// early.
+    pub fn render(
+        &self,
+        mut chat: Chat,
+        template: ChatTemplate,
+        context: usize,
+    ) -> Result<Rendered> {
         if chat.messages.is_empty() {
             return Err(Error::input("the conversation has no messages"));
         }
-        let mut numbers = Numbers::new();
+        let mut numbers = NumberSpellings::new();
         normalize(&mut chat, &mut numbers);
         let continuation = Continuation::prepare(&mut chat)?;
-        let format = self.chat_format(renderer, &chat)?;
+        let format = self.chat_format(template, &chat)?;
         let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
-        fit_effort(&mut chat, renderer, &profile.form);
-        check_roles(&chat, renderer, profile)?;
+        fit_effort(&mut chat, template, &profile.form);
+        check_roles(&chat, template, profile)?;
         let render = |chat: Chat, mark: Option<EscapeMark>| -> Result<Fitted> {
-            let Fitted { mut text, images } = render_fitted(chat, renderer, profile)
+            let Fitted { mut text, images } = render_fitted(chat, template, profile)
                 .map_err(|error| Error::new(error.kind(), numbers.restore(error.to_string())))?;
             if let Some(continuation) = &continuation {
                 continuation.cut(&mut text)?;
@@ -96,13 +109,14 @@ impl ChatRenderer<'_> {
         };
         let mut of_answers = Privilege::Assistant;
         let Fitted { mut text, images } = render(chat.clone(), None).or_else(|error| {
-            // gpt-oss's template refuses its markers in an earlier answer, unless they are mere text.
+            // gpt-oss's template refuses its markers in an earlier answer, so a failure is retried
+            // with those markers escaped.
             of_answers = Privilege::Outsider;
             let escaped = control_tokens.escape(&chat, EscapeMark::absent_from("")?, of_answers);
             let escaped = escaped.filter(|_| !chat.parse_special_tokens);
             escaped.and_then(|chat| render(chat, None).ok()).ok_or(error)
         })?;
-        // Marks only add tokens, so a text that is far too long is refused before it gets any.
+        // Escaping only adds tokens, so a text that is far too long is refused before that work.
         if text.len() / LONG_TOKEN_BYTES > context {
             self.vocabulary.plain_ids_within(&text, context)?;
         }
@@ -114,7 +128,7 @@ impl ChatRenderer<'_> {
                 text = render(chat.clone(), mark)?.text;
             }
         }
-        let generation_prompt = profile.generation_prompt(renderer, &chat.variables);
+        let generation_prompt = profile.generation_prompt(template, &chat.variables);
         let cache_points = CachePoints::mark(&mut chat)
             .and_then(|points| Some(points.find(&render(chat, mark).ok()?.text, &text)))
             .unwrap_or_default();
@@ -122,31 +136,34 @@ impl ChatRenderer<'_> {
     }
 
     /// How the model marks its reply to `chat`.
-    pub fn markup_of(&self, chat: &Chat, renderer: Renderer) -> Result<Markup> {
+    pub fn markup_of(&self, chat: &Chat, template: ChatTemplate) -> Result<Markup> {
         let markup = self
-            .chat_format(renderer, chat)?
+            .chat_format(template, chat)?
             .profile
             .markup(self.vocabulary.marker_tokens().clone());
         let is_thinking = chat.variables.get("thinking").is_some_and(|switch| *switch == true);
-        Ok(if is_thinking { markup.when_thinking(renderer.template) } else { markup })
+        Ok(if is_thinking { markup.when_thinking(template.source) } else { markup })
     }
 
-    fn chat_format(&self, renderer: Renderer, chat: &Chat) -> Result<Arc<ChatFormat>> {
-        if let Some(format) = self.formats.get(renderer) {
+    fn chat_format(&self, template: ChatTemplate, chat: &Chat) -> Result<Arc<ChatFormat>> {
+        if let Some(format) = self.formats.get(template) {
             return Ok(format);
         }
         let marker = self.processor.map(|processor| processor.marker.as_str());
-        let profile = Profile::learn(renderer, &Default::default(), marker);
-        // What one request's variables show must not hold for the next.
+        let profile = TemplateProfile::learn(template, &Default::default(), marker);
+        // This template renders only with the request's variables. What they reveal may not hold
+        // for the next request, so it is not cached.
         if profile.sample.is_empty() {
-            let profile = Profile::learn(renderer, &chat.variables, marker);
+            let profile = TemplateProfile::learn(template, &chat.variables, marker);
             return self.format_of(profile).map(Arc::new);
         }
-        Ok(self.formats.remember(renderer, self.format_of(profile)?))
+        Ok(self.formats.remember(template, self.format_of(profile)?))
     }
 
-    fn format_of(&self, profile: Profile) -> Result<ChatFormat> {
-        // Some models do not call their turn tokens special, and some add `<b>` or blanks as words.
+    fn format_of(&self, profile: TemplateProfile) -> Result<ChatFormat> {
+        // A tag that the template builds turns with counts too, since some models do not flag their
+        // turn tokens as special. Other added tokens, such as `<b>` or runs of spaces, are ordinary
+        // words.
         let is_control = |token: &tokenizers::AddedToken| {
             let text = &token.content;
             let is_tag = text.contains(char::is_alphabetic) && text.contains(['<', '[']);

@@ -8,15 +8,17 @@ use mlxcel_base::Result;
 /// Turns a stream of token ids into a stream of text. `D` decodes a run of ids.
 pub struct Detokenizer<D> {
     decode: D,
-    /// Tokens that were shown and give context, then those that were not.
+    /// The tokens whose text was last returned, as context, and then those whose text is still held
+    /// back.
     window: Vec<u32>,
+    /// How many tokens of `window` are context.
     context: usize,
     /// The text of the context.
     shown: String,
 }
 
 impl<D: Fn(&[u32]) -> Result<String>> Detokenizer<D> {
-    /// For text that follows the tokens `context`.
+    /// A detokenizer for text that follows the tokens `context`.
     pub fn after(context: Vec<u32>, decode: D) -> Self {
         let shown = decode(&context).unwrap_or_default();
         Self { decode, context: context.len(), window: context, shown }
@@ -24,7 +26,8 @@ impl<D: Fn(&[u32]) -> Result<String>> Detokenizer<D> {
 
     /// The text that `id` completes. Half a character waits for its other half.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        /// A character has four bytes at most, but a run of tokens can each end inside one.
+        /// The most tokens to hold back. A character has four bytes at most, but each of a run of
+        /// tokens can end inside one.
         const MOST_HELD: usize = 32;
         self.window.push(id);
         let text = self.unshown()?;
@@ -39,11 +42,12 @@ impl<D: Fn(&[u32]) -> Result<String>> Detokenizer<D> {
         Ok(text)
     }
 
-    /// Whatever still waits, with a replacement character for one that never ended.
+    /// The text that is still held back, with a replacement character for an incomplete one.
     pub fn unshown(&self) -> Result<String> {
         match (self.decode)(&self.window)?.strip_prefix(&self.shown) {
             Some(text) => Ok(text.into()),
-            // One bad byte makes a byte-fallback decoder spoil the good ones before it.
+            // One bad byte makes a byte-fallback decoder replace the good bytes before it too, so
+            // the new tokens are decoded alone.
             None => (self.decode)(&self.window[self.context..]),
         }
     }

@@ -1,6 +1,6 @@
-//! Reads a chat's images, and tells the model of whatever it cannot be shown.
+//! Tiles a chat's images, and replaces what the model cannot be shown with a note.
 //!
-//! An agent sends its whole history on every turn, so an error for a part of that would end the
+//! An agent sends its whole history on every turn, so an error for an old part would end the
 //! conversation for good.
 
 use std::num::NonZeroUsize;
@@ -30,7 +30,7 @@ impl<'a> Tiler<'a> {
         Self { processor, max_tiles, bounds, expansions: Vec::new(), tokens: 0 }
     }
 
-    /// Returns the image's place among the expansions.
+    /// Tiles one image, and returns its index among the expansions.
     pub fn add(&mut self, processor: &'a ImageProcessor, image: &ImagePart) -> Result<usize> {
         let max_tiles = if image.is_low_detail() { NonZeroUsize::MIN } else { self.max_tiles };
         let expand = |image: Image| processor.expand(&image, max_tiles);
@@ -41,9 +41,10 @@ impl<'a> Tiler<'a> {
         Ok(self.expansions.len() - 1)
     }
 
-    /// Afterwards an image is tiled or a note. What the caller can still mend is an error, here or
-    /// in rendering: the user's last message, and the system's before the first answer.
-    pub fn read(&mut self, chat: &mut Chat) -> Result<()> {
+    /// Tiles each image of `chat`, or replaces it with a note. No note is made in a message that
+    /// the caller can still mend: the user's last, and the system prompt before the first answer.
+    /// There, a bad part is an error, here or in rendering.
+    pub fn tile_chat(&mut self, chat: &mut Chat) -> Result<()> {
         let last_question = chat.messages.iter().rposition(|message| message.role == Role::User);
         let has_answer = chat.messages.iter().any(|message| message.role == Role::Assistant);
         for (index, message) in chat.messages.iter_mut().enumerate() {

@@ -18,8 +18,8 @@ use serde_json::{Map, Value};
 
 use self::chat_renderer::{ChatFormats, ChatRenderer, Rendered};
 use self::images::Tiler;
-use self::vocabulary::{Counted, check_length};
-use crate::chat::{Chat, EscapeMark, ImagePart, Renderer};
+use self::vocabulary::{CountedTokens, check_length};
+use crate::chat::{Chat, ChatTemplate, EscapeMark, ImagePart};
 use crate::formats::Markup;
 use crate::template::Templates;
 
@@ -28,15 +28,16 @@ pub use passages::{Opening, Passage, PassageTokenizer};
 pub use prompt::{Bounds, EncodedPrompt, Prompt};
 pub use vocabulary::Vocabulary;
 
-/// Stands in where a tokenizer has no placeholder. Its embedding is never read.
+/// The id for an image's positions if the tokenizer has no placeholder token. The image's features
+/// replace its embedding.
 const ANY_TOKEN: u32 = 0;
 
-/// A text on its way to tokens.
+/// A rendered text, with what the tokenizer must know of it.
 #[derive(Clone, Copy)]
 struct Source<'a> {
     text: &'a str,
     mark: Option<EscapeMark>,
-    /// Offsets in `text`, up to which later prompts are likely to be the same.
+    /// Byte offsets in `text` where later prompts are likely to diverge.
     cache_points: &'a [usize],
 }
 
@@ -45,12 +46,13 @@ impl<'a> Source<'a> {
         Self { text, mark: None, cache_points: &[] }
     }
 
-    fn encoded(self, Counted { ids, counts }: Counted) -> EncodedPrompt {
+    fn encoded(self, CountedTokens { ids, counts }: CountedTokens) -> EncodedPrompt {
         let mut encoded = EncodedPrompt::new(self.text.into(), ids);
         if let Some(EscapeMark(mark)) = self.mark {
             encoded.text.retain(|character| character != mark);
         }
-        // The last token before a point may merge with whatever another prompt has behind it.
+        // The last token before a point is left out, since it may merge with whatever follows in
+        // another prompt.
         encoded.snapshot_points =
             counts.into_iter().filter(|&count| count > 1).map(|count| count - 1).collect();
         encoded.snapshot_points.dedup();
@@ -78,16 +80,16 @@ impl Tokenizer {
         max_image_tiles: Option<NonZeroUsize>,
         read_processor: impl FnOnce(&Config, &Vocabulary) -> Result<Option<ImageProcessor>>,
     ) -> Result<Self> {
-        let settings = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
+        let tokenizer_config = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
         let config = Config::read_if_present(&folder.join("config.json"))?;
-        let (vocabulary, named_tokens) = Vocabulary::read(folder, &settings, &config)?;
+        let (vocabulary, named_tokens) = Vocabulary::read(folder, &tokenizer_config, &config)?;
         let processor = read_processor(&config, &vocabulary)?;
         if processor.is_none() && max_image_tiles.is_some() {
             return Err(Error::input(
                 "the number of image tiles is limited, but this model reads only text",
             ));
         }
-        let templates = Arc::new(Templates::read(folder, &settings, named_tokens)?);
+        let templates = Arc::new(Templates::read(folder, &tokenizer_config, named_tokens)?);
         Ok(Self {
             vocabulary,
             base_templates: templates.clone(),
@@ -98,7 +100,8 @@ impl Tokenizer {
         })
     }
 
-    /// Takes the templates of the adapter for requests that name none, if there is one.
+    /// Uses the templates of the adapter in `folder`, if there is one, for requests that name no
+    /// adapter.
     pub fn with_default_adapter(mut self, folder: Option<&Path>) -> Result<Self> {
         if let Some(folder) = folder {
             self.templates = self.templates_for_adapter(folder)?;
@@ -109,8 +112,8 @@ impl Tokenizer {
     /// The chat templates for requests with the adapter in `folder`: the adapter's, or else the
     /// checkpoint's.
     pub fn templates_for_adapter(&self, folder: &Path) -> Result<Arc<Templates>> {
-        let own = self.base_templates.of_adapter(folder)?;
-        Ok(own.map_or_else(|| self.base_templates.clone(), Arc::new))
+        let of_adapter = self.base_templates.of_adapter(folder)?;
+        Ok(of_adapter.map_or_else(|| self.base_templates.clone(), Arc::new))
     }
 
     /// Whether the model comes with a chat template. Base models often do not.
@@ -118,15 +121,15 @@ impl Tokenizer {
         !self.templates.is_empty()
     }
 
-    /// `bos_token` and its kin, and the `chat_template` that `chat` would get.
+    /// The named tokens, such as `bos_token`, and the `chat_template` that `chat` would get.
     pub fn describe(&self, chat: &Chat) -> Map<String, Value> {
         let mut fields = self.templates.named_tokens.clone();
-        let template = Renderer::choose(chat, &self.templates).map(|renderer| renderer.template);
+        let template = ChatTemplate::choose(chat, &self.templates).map(|template| template.source);
         fields.insert("chat_template".into(), template.ok().into());
         fields
     }
 
-    /// Whether the model reads images.
+    /// Whether the model takes images.
     pub fn takes_images(&self) -> bool {
         self.processor.is_some()
     }
@@ -158,7 +161,7 @@ impl Tokenizer {
 
     /// Like [`Self::encode`], but gives up early on a prompt that is far beyond `bounds`.
     pub fn encode_within(&self, prompt: &Prompt, bounds: Bounds) -> Result<EncodedPrompt> {
-        let unframed = match prompt {
+        let bare = match prompt {
             Prompt::Tokens(ids) => {
                 check_length(ids.len(), bounds.context)?;
                 self.vocabulary.check_ids(ids)?;
@@ -168,12 +171,12 @@ impl Tokenizer {
             Prompt::Text(text) => self.encode_text(Source::plain(text), &[], bounds.context)?,
             Prompt::Illustrated(text, images) => self.encode_illustrated(text, images, bounds)?,
         };
-        self.framed(unframed)
+        self.with_special_tokens(bare)
     }
 
     /// How the model marks its reply to `chat`.
     pub(crate) fn markup_of(&self, chat: &Chat) -> Result<Markup> {
-        self.chat_renderer().markup_of(chat, Renderer::choose(chat, &self.templates)?)
+        self.chat_renderer().markup_of(chat, ChatTemplate::choose(chat, &self.templates)?)
     }
 
     fn chat_renderer(&self) -> ChatRenderer<'_> {
@@ -200,12 +203,12 @@ impl Tokenizer {
     }
 
     fn encode_chat(&self, chat: &Chat, bounds: Bounds) -> Result<EncodedPrompt> {
-        let renderer = Renderer::choose(chat, &self.templates)?;
+        let template = ChatTemplate::choose(chat, &self.templates)?;
         let mut tiler = Tiler::new(self.processor.as_ref(), self.max_image_tiles, bounds);
-        let mut readable = chat.clone();
-        tiler.read(&mut readable)?;
+        let mut tiled = chat.clone();
+        tiler.tile_chat(&mut tiled)?;
         let Rendered { text, images, mark, cache_points, generation_prompt, turn_end } =
-            self.chat_renderer().render(readable, renderer, bounds.context)?;
+            self.chat_renderer().render(tiled, template, bounds.context)?;
         let images = Vec::from_iter(images.into_iter().map(|place| &tiler.expansions[place]));
         let source = Source { text: &text, mark, cache_points: &cache_points };
         let encoded = EncodedPrompt {
@@ -214,17 +217,17 @@ impl Tokenizer {
             turn_end,
             ..self.encode_text(source, &images, bounds.context)?
         };
-        // A text model's template writes the start token if it wants one. transformers' processors
-        // of images add it themselves.
-        let start = renderer.named_tokens.get("bos_token").and_then(|token| token.as_str());
+        // A text model's template writes the start token if the model wants one. For a vision
+        // model, transformers' processor adds it.
+        let start = template.named_tokens.get("bos_token").and_then(|token| token.as_str());
         if self.processor.is_none() || start.is_some_and(|start| text.starts_with(start)) {
             return Ok(encoded);
         }
-        self.framed(encoded)
+        self.with_special_tokens(encoded)
     }
 
-    fn framed(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
-        let opening = self.vocabulary.frame(&mut prompt.token_ids)?;
+    fn with_special_tokens(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
+        let opening = self.vocabulary.add_special_tokens(&mut prompt.token_ids)?;
         prompt.tile_groups.iter_mut().for_each(|(start, _)| *start += opening);
         prompt.snapshot_points.iter_mut().for_each(|point| *point += opening);
         Ok(prompt)
@@ -235,7 +238,8 @@ impl Tokenizer {
             .ok_or_else(|| Error::input("the prompt has an image, but this model reads only text"))
     }
 
-    /// Each image's marker becomes the runs of placeholders that its tiles will fill.
+    /// Tokenizes a text, in which each image's marker becomes the runs of placeholders that its
+    /// tiles will fill.
     fn encode_text(
         &self,
         source: Source,
@@ -244,7 +248,7 @@ impl Tokenizer {
     ) -> Result<EncodedPrompt> {
         let Source { text, mark, cache_points } = source;
         if images.is_empty() {
-            return Ok(source.encoded(self.vocabulary.ids_of(
+            return Ok(source.encoded(self.vocabulary.tokenize(
                 text,
                 mark,
                 cache_points,
@@ -292,13 +296,13 @@ impl Tokenizer {
         Source { text, mark, cache_points }: Source,
         placeholder: &str,
         context: usize,
-    ) -> Result<(Counted, Vec<usize>)> {
+    ) -> Result<(CountedTokens, Vec<usize>)> {
         if let Some(id) = self.vocabulary.token_id(placeholder) {
-            let counted = self.vocabulary.ids_of(text, mark, cache_points, context)?;
+            let counted = self.vocabulary.tokenize(text, mark, cache_points, context)?;
             let places = (0..counted.ids.len()).filter(|&place| counted.ids[place] == id).collect();
             return Ok((counted, places));
         }
-        let mut all = Counted::new(cache_points);
+        let mut all = CountedTokens::new(cache_points);
         let mut places = Vec::new();
         let mut start = 0;
         for (index, run) in text.split(placeholder).enumerate() {
@@ -308,7 +312,8 @@ impl Tokenizer {
                 start += placeholder.len();
             }
             let offsets = Vec::from_iter(cache_points.iter().map(|end| end.saturating_sub(start)));
-            let Counted { ids, counts } = self.vocabulary.ids_of(run, mark, &offsets, context)?;
+            let CountedTokens { ids, counts } =
+                self.vocabulary.tokenize(run, mark, &offsets, context)?;
             all.ids.extend(ids);
             all.counts.iter_mut().zip(counts).for_each(|(all, count)| *all += count);
             start += run.len();

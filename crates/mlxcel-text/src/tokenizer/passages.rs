@@ -1,4 +1,4 @@
-//! The tokens of texts that a retrieval model reads whole, cut to its limit.
+//! Tokenizes texts for embedding and reranking models, and truncates them to the model's limit.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -8,20 +8,20 @@ use mlxcel_base::{Config, Error, Result};
 use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{Encoding, NormalizerWrapper, Token};
 
-use super::files::{self, Class, Loaded};
+use super::files::{self, LoadedTokenizer, TokenizerClass};
 
-/// The end of a window changes only the tokens near it, so this many more are read.
+/// Cutting a text changes the tokens near the cut, so this many extra tokens are made and dropped.
 const MARGIN_TOKENS: usize = 128;
-/// A first guess at a token's length.
+/// A first estimate of a token's length.
 const BYTES_PER_TOKEN: usize = 6;
-/// A text with fewer tokens than one in so many bytes is read no further: it is blanks, or one
-/// endless word, and tokenizing takes some 250 bytes for each.
+/// Tokenizing stops after this many bytes for each wanted token. Such a text is white space or one
+/// endless word, and each byte takes some 250 bytes of memory.
 const MOST_BYTES_PER_TOKEN: usize = 64;
 const LEAST_REACH_BYTES: usize = 256 << 10;
-/// Where both of a pair are cut, the longer keeps an odd token. Beyond this many times the limit,
-/// they count as equally long.
+/// When both texts of a pair are truncated, the longer keeps the odd token. Texts beyond this many
+/// times the limit count as equally long.
 const COMPARED_LIMITS: usize = 8;
-/// Ids that stand for the first and the second text while the frame is found out.
+/// Ids that stand for the first and the second text in a [`Frame`].
 const PLACEHOLDERS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 
 /// A text's tokens, and whether it had more.
@@ -38,7 +38,8 @@ pub struct Opening {
     is_whole: bool,
 }
 
-/// Ids and segments: the special tokens, with a placeholder for each text.
+/// The special tokens that the tokenizer puts around one text or a pair, with a placeholder for
+/// each text, as token ids and segment ids.
 type Frame = Vec<(u32, u32)>;
 
 /// The tokenizer of an embedding or reranking model.
@@ -58,9 +59,10 @@ impl PassageTokenizer {
         lowercases: bool,
         max_tokens: usize,
     ) -> Result<Self> {
-        let settings = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
-        settings.only("truncation_side", "right")?;
-        let Loaded { mut inner, named_tokens, .. } = files::load(folder, &settings, config)?;
+        let tokenizer_config = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
+        tokenizer_config.only("truncation_side", "right")?;
+        let LoadedTokenizer { mut inner, named_tokens, .. } =
+            files::load(folder, &tokenizer_config, config)?;
         if lowercases {
             let mut steps = vec![NormalizerWrapper::from(Lowercase)];
             steps.extend(inner.get_normalizer().cloned());
@@ -69,23 +71,25 @@ impl PassageTokenizer {
         let single = frame(&inner, false)?;
         let separator =
             named_tokens.get("sep_token").and_then(|name| inner.token_to_id(name.as_str()?));
-        let pair = match (Class::of(&settings, config)?, separator) {
-            (Class::Bert, Some(end)) => [&single[..], &[(PLACEHOLDERS[1], 1), (end, 1)]].concat(),
+        let pair = match (TokenizerClass::of(&tokenizer_config, config)?, separator) {
+            (TokenizerClass::Bert, Some(end)) => {
+                [&single[..], &[(PLACEHOLDERS[1], 1), (end, 1)]].concat()
+            }
             _ => {
                 // transformers hands a model the segments only if the tokenizer says so.
                 let inputs: Vec<String> =
-                    settings.optional("model_input_names")?.unwrap_or_default();
+                    tokenizer_config.optional("model_input_names")?.unwrap_or_default();
                 let has_segments = inputs.iter().any(|input| input == "token_type_ids");
-                let own = |(id, segment)| (id, if has_segments { segment } else { 0 });
-                frame(&inner, true)?.into_iter().map(own).collect()
+                let with_segment = |(id, segment)| (id, if has_segments { segment } else { 0 });
+                frame(&inner, true)?.into_iter().map(with_segment).collect()
             }
         };
         let vocab_size = config.size("vocab_size")? as u32;
         Ok(Self { inner, single, pair, max_tokens, vocab_size })
     }
 
-    /// Where a text or a pair is cut: at the model's limit, or at a lower one that is `asked` for.
-    /// Refuses a limit that the special tokens alone would fill.
+    /// The length at which a text or a pair is truncated: the model's limit, or a lower one that is
+    /// `asked` for. Refuses a limit that the special tokens alone would fill.
     pub fn limit(&self, asked: Option<usize>, is_for_pairs: bool) -> Result<usize> {
         let limit = asked.map_or(self.max_tokens, |asked| asked.min(self.max_tokens));
         let least = if is_for_pairs { self.pair.len() } else { self.single.len() };
@@ -97,7 +101,7 @@ impl PassageTokenizer {
         )))
     }
 
-    /// The tokens of `prompt` and `text`, read as one.
+    /// Tokenizes `prompt` and `text` as one text.
     pub fn single(&self, prompt: &str, text: &str, limit: usize) -> Result<Passage> {
         let room = limit + 1 - self.single.len();
         let Opening { ids, is_whole } = self.opening(prompt, text, room)?;
@@ -105,7 +109,7 @@ impl PassageTokenizer {
         Ok(Passage { text, is_cut: !is_whole || ids.len() > room })
     }
 
-    /// The tokens at a text's start that count as the prompt's, as sentence-transformers counts them.
+    /// How many tokens at a text's start belong to `prompt`, as sentence-transformers counts them.
     pub fn prompt_tokens(&self, prompt: &str, limit: usize) -> Result<usize> {
         if prompt.is_empty() {
             return Ok(0);
@@ -114,10 +118,11 @@ impl PassageTokenizer {
         Ok(length - usize::from(!self.closing().is_empty()))
     }
 
-    /// `ids` as they are. If they are cut, they keep the special tokens that close them.
+    /// A passage of the caller's token ids. If they are truncated, they keep their closing special
+    /// tokens.
     ///
-    /// Ids that lack the model's special tokens are almost surely another tokenizer's, and would give
-    /// a vector that means nothing.
+    /// Ids that lack the model's special tokens are refused. They are almost surely another
+    /// tokenizer's, and would give a vector that means nothing.
     pub fn given(&self, ids: &[u32], limit: usize) -> Result<Passage> {
         let with_advice = |complaint: &dyn Display| {
             Error::input(format!(
@@ -141,13 +146,13 @@ impl PassageTokenizer {
         Ok(Passage { text, is_cut })
     }
 
-    /// The first of many pairs, of which at `most` so many tokens are kept.
+    /// Tokenizes a query once for all its documents, and keeps at `most` so many tokens.
     pub fn query(&self, prompt: &str, query: &str, most: usize) -> Result<Opening> {
         self.opening(prompt, query, most.min(COMPARED_LIMITS * self.max_tokens))
     }
 
-    /// At `most` so many tokens of the document are kept. A pair that is still longer than `limit`
-    /// loses from its longer side.
+    /// Pairs `query` with a document, of which at `most` so many tokens are kept. A pair that is
+    /// still longer than `limit` loses tokens from its longer text.
     pub fn pair(
         &self,
         query: &Opening,
@@ -165,7 +170,8 @@ impl PassageTokenizer {
         })
     }
 
-    /// Reads a window that doubles until it holds the first `wanted` tokens.
+    /// The first `wanted` tokens of `prompt` and `text`. A window on the text doubles until it
+    /// holds them, so a long text is not tokenized whole.
     fn opening(&self, prompt: &str, text: &str, wanted: usize) -> Result<Opening> {
         let reach = LEAST_REACH_BYTES.max(wanted * MOST_BYTES_PER_TOKEN);
         let mut bytes = reach.min((wanted + MARGIN_TOKENS) * BYTES_PER_TOKEN);
@@ -249,7 +255,8 @@ fn frame(inner: &tokenizers::Tokenizer, is_pair: bool) -> Result<Frame> {
     Ok(ids.iter().copied().zip(framed.get_type_ids().iter().copied()).collect())
 }
 
-/// What each of a pair keeps. The shorter may keep half of the room, rounded down.
+/// How many tokens each text of a pair keeps. The shorter text may keep half of the room, rounded
+/// down.
 fn share_room([first, second]: [usize; 2], room: usize) -> [usize; 2] {
     let shorter = first.min(second).min(room / 2);
     let longer = first.max(second).min(room - shorter);

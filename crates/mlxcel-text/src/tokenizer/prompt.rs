@@ -1,4 +1,4 @@
-//! What a model can be asked.
+//! A prompt before and after tokenizing.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -41,7 +41,7 @@ impl Prompt {
         }
     }
 
-    /// The memory that it holds, but for images that are decoded.
+    /// About the memory that the prompt holds, without decoded images.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Text(text) | Self::Illustrated(text, _) => text.len(),
@@ -76,17 +76,19 @@ impl From<Chat> for Prompt {
 pub struct EncodedPrompt {
     /// The text, after any chat template.
     pub text: String,
-    /// Its tokens, with every placeholder of its images.
+    /// The token ids, including the images' placeholders.
     pub token_ids: Vec<u32>,
-    /// The parts of its images, each with the position of its first placeholder.
+    /// The images' groups of tiles, each with the position of its first placeholder.
     pub tile_groups: Vec<(usize, TileGroup)>,
-    /// The tokens at its end that open the assistant's turn. The history may spell them otherwise.
+    /// How many tokens at the end open the assistant's turn. The next prompt may render that turn
+    /// differently.
     pub generation_prompt_len: usize,
-    /// Ascending token counts after which other prompts are likely to go another way.
+    /// Ascending token counts at which later prompts are likely to diverge.
     pub snapshot_points: Vec<usize>,
-    /// Whether the answer is a text of its own, rather than a continuation.
+    /// Whether the answer starts a new message, and does not continue a text.
     pub is_chat: bool,
-    /// The token with which the template closes an answer. Configs often leave it out.
+    /// The token with which the template closes an answer. Configs often leave it out of their end
+    /// tokens.
     pub turn_end: Option<u32>,
 }
 
@@ -103,7 +105,7 @@ impl EncodedPrompt {
         }
     }
 
-    /// The memory that it holds, which is mostly its images' tiles.
+    /// About the memory that the prompt holds, which is mostly its images' tiles.
     pub fn bytes(&self) -> usize {
         let tiles: usize = self.tile_groups.iter().map(|(_, group)| group.bytes()).sum();
         tiles + self.text.len() + size_of_val(&self.token_ids[..])

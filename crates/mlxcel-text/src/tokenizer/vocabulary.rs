@@ -10,26 +10,27 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::{AddedToken, Model, OffsetType, PreTokenizer, Token};
 
-use super::files::{self, Loaded};
+use super::files::{self, LoadedTokenizer};
 use crate::chat::EscapeMark;
 use crate::formats::MarkerTokens;
-use crate::grammar::Compiler;
+use crate::grammar::GrammarCompiler;
 
-/// Tokenizing takes some 250 bytes for each of the text, so a long one goes in windows.
+/// Tokenizing takes some 250 bytes of memory for each byte of text, so a long text is tokenized in
+/// windows of this size.
 const WINDOW_BYTES: usize = 64 << 10;
-/// Neighbouring windows share this much. A cut changes only the tokens near it.
+/// Neighbouring windows overlap by this much. Cutting a text changes only the tokens near the cut.
 const OVERLAP_BYTES: usize = 2 << 10;
 
 /// A token's first byte in the text, and its id.
 type Placed = (usize, u32);
 
-/// The tokens of a text, and how many of them begin before each of some offsets in it.
-pub(super) struct Counted {
+/// The tokens of a text, and for each of some byte offsets, how many tokens begin before it.
+pub(super) struct CountedTokens {
     pub ids: Vec<u32>,
     pub counts: Vec<usize>,
 }
 
-impl Counted {
+impl CountedTokens {
     pub fn new(offsets: &[usize]) -> Self {
         Self { ids: Vec::new(), counts: vec![0; offsets.len()] }
     }
@@ -47,13 +48,15 @@ pub struct Vocabulary {
     inner: tokenizers::Tokenizer,
     end_tokens: Vec<u32>,
     tidies_spaces: bool,
-    /// Models often have more rows than their tokenizer has tokens.
+    /// The rows of the model's embedding, or 0 if the config does not say. It often exceeds the
+    /// tokenizer's size.
     vocab_size: usize,
-    /// Each token's bytes. Few requests need these, and they take a while to work out.
+    /// Each token's bytes. They are computed on first use, since that is slow and few requests need
+    /// them.
     words: OnceLock<Vec<Vec<u8>>>,
     marker_tokens: OnceLock<MarkerTokens>,
-    compiler: OnceLock<Result<Compiler>>,
-    reply_compiler: OnceLock<Result<Compiler>>,
+    compiler: OnceLock<Result<GrammarCompiler>>,
+    reply_compiler: OnceLock<Result<GrammarCompiler>>,
 }
 
 #[derive(Deserialize)]
@@ -67,10 +70,11 @@ impl Vocabulary {
     /// Also returns `bos_token` and the other named tokens, for the chat template.
     pub(super) fn read(
         folder: &Path,
-        settings: &Config,
+        tokenizer_config: &Config,
         config: &Config,
     ) -> Result<(Self, Map<String, Value>)> {
-        let Loaded { inner, named_tokens, tidies_spaces } = files::load(folder, settings, config)?;
+        let LoadedTokenizer { inner, named_tokens, tidies_spaces } =
+            files::load(folder, tokenizer_config, config)?;
         let mut end_tokens = Vec::from_iter(
             named_tokens.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?)),
         );
@@ -99,12 +103,12 @@ impl Vocabulary {
         Ok((vocabulary, named_tokens))
     }
 
-    /// The id of the token that the vocabulary spells so.
+    /// The id of the token with this name in the vocabulary.
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }
 
-    /// How the vocabulary spells a token.
+    /// A token's name in the vocabulary, which may differ from its text, as `Ġthe` does.
     pub fn token_name(&self, id: u32) -> Option<String> {
         self.inner.id_to_token(id)
     }
@@ -117,12 +121,12 @@ impl Vocabulary {
     /// Like [`Self::plain_ids`], but fails as soon as a long text is sure to have more than `most`
     /// tokens.
     pub fn plain_ids_within(&self, text: &str, most: usize) -> Result<Vec<u32>> {
-        Ok(self.ids_of(text, None, &[], most)?.ids)
+        Ok(self.tokenize(text, None, &[], most)?.ids)
     }
 
-    /// Adds the tokenizer's start token, unless `ids` begins with it, and any that it ends with.
-    /// Returns how many went in front.
-    pub(super) fn frame(&self, ids: &mut Vec<u32>) -> Result<usize> {
+    /// Adds the special tokens that the tokenizer puts around a text. Start tokens that `ids` has
+    /// already are not doubled. Returns how many tokens were added in front.
+    pub(super) fn add_special_tokens(&self, ids: &mut Vec<u32>) -> Result<usize> {
         let framed = self.inner.encode_fast("a", true).map_err(failed)?;
         let (all, added) = (framed.get_ids(), framed.get_special_tokens_mask());
         let first = added.iter().position(|&flag| flag == 0).unwrap_or(all.len());
@@ -132,18 +136,19 @@ impl Vocabulary {
         Ok(opening.len())
     }
 
-    /// Gives up as soon as the tokens are sure to exceed `context`.
-    pub(super) fn ids_of(
+    /// Tokenizes `text` window by window, and counts the tokens before each of `offsets`. Gives up
+    /// as soon as the tokens are sure to exceed `context`.
+    pub(super) fn tokenize(
         &self,
         text: &str,
         mark: Option<EscapeMark>,
         offsets: &[usize],
         context: usize,
-    ) -> Result<Counted> {
+    ) -> Result<CountedTokens> {
         let window = |start: usize| start..text.floor_char_boundary(start + WINDOW_BYTES);
         let mut range = window(0);
         let mut current = self.tokens_in(text, range.clone(), mark)?;
-        let mut counted = Counted::new(offsets);
+        let mut counted = CountedTokens::new(offsets);
         let mut is_seamless = true;
         while range.end < text.len() {
             let seam = range.end - OVERLAP_BYTES / 2;
@@ -158,16 +163,18 @@ impl Vocabulary {
             next.retain(|(start, _)| *start >= seam);
             current = next;
         }
-        // In a very long word, a cut can move every token after it.
+        // In a very long word a cut can move every later token. Two windows then disagree, and the
+        // text is tokenized whole.
         if !is_seamless {
-            counted = Counted::new(offsets);
+            counted = CountedTokens::new(offsets);
             current = self.tokens_in(text, 0..text.len(), mark)?;
         }
         current.into_iter().for_each(|token| counted.push(token, offsets));
         Ok(counted)
     }
 
-    /// The steps of `tokenizers`' own encoding, with the marks dropped after added tokens are found.
+    /// Tokenizes `text[range]` in the same steps as `tokenizers`, but drops the escape marks once
+    /// added tokens have been found.
     fn tokens_in(
         &self,
         text: &str,
@@ -198,7 +205,8 @@ impl Vocabulary {
         Ok(starts.zip(encoding.get_ids().iter().copied()).collect())
     }
 
-    /// A vocabulary may be able to build an added token from its letters, which then stay apart.
+    /// Tokenizes an escaped word. If the merges would rebuild an added token from its letters, the
+    /// letters stay apart.
     fn tokenize_as_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
         let model = self.inner.get_model();
         let added = self.inner.get_added_vocabulary().get_vocab();
@@ -252,7 +260,9 @@ impl Vocabulary {
         self.words.get_or_init(|| {
             let file = serde_json::to_value(&self.inner).unwrap_or_default();
             llguidance::token_bytes_from_tokenizer_json(&file).unwrap_or_else(|_| {
-                // Any other kind of decoder works in whole characters. A token before shows a leading space.
+                // llguidance knows only byte-level and byte-fallback decoders. Any other works in
+                // whole characters, so each token is decoded, after another token that keeps its
+                // leading space.
                 let alone = self.plain_ids("a").unwrap_or_default();
                 let word = |id: u32| {
                     let text = self.decode(&[&alone[..], &[id]].concat()).ok()?;
@@ -272,15 +282,17 @@ impl Vocabulary {
         })
     }
 
-    /// For grammars in which a marker's token is text like any other.
-    pub(crate) fn compiler(&self) -> Result<&Compiler> {
-        let build = || Compiler::new(self.words(), &self.end_tokens, &MarkerTokens::default());
+    /// The compiler for grammars of a bare answer, in which a marker's token is text like any
+    /// other.
+    pub(crate) fn compiler(&self) -> Result<&GrammarCompiler> {
+        let build =
+            || GrammarCompiler::new(self.words(), &self.end_tokens, &MarkerTokens::default());
         self.compiler.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
-    /// For grammars with reasoning or calls.
-    pub(crate) fn reply_compiler(&self) -> Result<&Compiler> {
-        let build = || Compiler::new(self.words(), &self.end_tokens, self.marker_tokens());
+    /// The compiler for grammars with reasoning or tool calls.
+    pub(crate) fn reply_compiler(&self) -> Result<&GrammarCompiler> {
+        let build = || GrammarCompiler::new(self.words(), &self.end_tokens, self.marker_tokens());
         self.reply_compiler.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
@@ -300,15 +312,16 @@ impl Vocabulary {
         self.vocab_size == 0 || (id as usize) < self.vocab_size
     }
 
-    /// Refuses a draft model that means something else by any id that both know.
+    /// Refuses a draft model whose vocabulary has another size, or another token for any id that
+    /// both have.
     pub fn check_draft(&self, draft: &Self) -> Result<()> {
-        let own = self.inner.get_vocab_size(false);
+        let size = self.inner.get_vocab_size(false);
         let other = draft.inner.get_vocab_size(false);
         let differs = |&id: &u32| {
             self.inner.id_to_token(id).zip(draft.inner.id_to_token(id)).is_some_and(|(a, b)| a != b)
         };
         let difference = match (0..self.inner.get_vocab_size(true) as u32).find(differs) {
-            _ if own != other => format!("it has {other} tokens, and the model {own}"),
+            _ if size != other => format!("it has {other} tokens, and the model {size}"),
             Some(id) => format!("they disagree on token {id}"),
             None => return Ok(()),
         };

@@ -1,15 +1,15 @@
-//! What every family reads from its config and its processor's settings.
+//! Helpers for reading a vision model's `config.json` and its `preprocessor_config.json`.
 
 use mlxcel_core::{Config, Result};
 use serde_json::{Value, json};
 
-/// Spells a token id.
-pub(crate) type Speller<'a> = &'a dyn Fn(u32) -> Option<String>;
+/// Gives the text of a token id.
+pub(crate) type TokenNames<'a> = &'a dyn Fn(u32) -> Option<String>;
 
-/// `config` with defaults for its own fields and for those of its two sections.
+/// `config` with defaults for its top-level fields, its `text_config` and its `vision_config`.
 pub(super) fn with_defaults(
     config: &Config,
-    own: Value,
+    top_level: Value,
     text: Value,
     vision: Value,
 ) -> Result<Config> {
@@ -18,7 +18,7 @@ pub(super) fn with_defaults(
         fields.extend(config.optional::<serde_json::Map<_, _>>(key)?.unwrap_or_default());
         Ok(fields.into())
     };
-    let config = config.with_defaults(own);
+    let config = config.with_defaults(top_level);
     let mut text = section("text_config", text)?;
     if config.flag("tie_word_embeddings")? {
         text["tie_word_embeddings"] = true.into();
@@ -32,37 +32,37 @@ pub(super) fn text_width(config: &Config) -> Result<i32> {
     config.section("text_config")?.size("hidden_size")
 }
 
-/// The token that `config[key]` names.
-pub(super) fn token(config: &Config, key: &str, spell: Speller) -> Result<String> {
+/// The text of the token whose id is `config[key]`.
+pub(super) fn token(config: &Config, key: &str, token_name: TokenNames) -> Result<String> {
     let id = config.get(key)?;
-    spell(id)
+    token_name(id)
         .ok_or_else(|| config.invalid(key, format!("is {id}, which the tokenizer does not have")))
 }
 
-/// Refuses a processor whose `key`, if it has one, is not the tower's square.
-pub(super) fn check_square(settings: &Config, key: &str, side: i32) -> Result<()> {
+/// Refuses a preprocessor whose size `key`, if it has one, is not the square of `side` pixels that
+/// the tower takes.
+pub(super) fn check_square(preprocessor: &Config, key: &str, side: i32) -> Result<()> {
     let fits = |size: &Value| {
         *size == side
             || size
                 .as_object()
                 .is_some_and(|edges| edges.values().all(|edge| edge.is_null() || *edge == side))
     };
-    match settings.raw(key) {
-        Some(size) if !fits(size) => {
-            Err(settings
-                .invalid(key, format!("is {size}, but the tower takes {side} × {side} pixels")))
-        }
+    match preprocessor.raw(key) {
+        Some(size) if !fits(size) => Err(preprocessor
+            .invalid(key, format!("is {size}, but the tower takes {side} × {side} pixels"))),
         _ => Ok(()),
     }
 }
 
-/// The pixels along one token: `merge` of the tower's patches. A processor's own
-/// `patch_size`, if it has one, must agree.
-pub(super) fn token_side(vision: &Config, merge: i32, settings: &Config) -> Result<u32> {
-    /// Far above any real model's, and low enough that a picture cannot overflow.
+/// The side in pixels of the square that one token covers, which is `merge` patches. The
+/// preprocessor's `patch_size`, if it has one, must agree with the tower's.
+pub(super) fn token_side(vision: &Config, merge: i32, preprocessor: &Config) -> Result<u32> {
+    /// The largest side: far above any real model's, and low enough that a picture's size cannot
+    /// overflow.
     const MOST: i32 = 256;
     let patch = vision.count("patch_size")?;
-    check_square(settings, "patch_size", patch)?;
+    check_square(preprocessor, "patch_size", patch)?;
     match patch * merge {
         side @ ..=MOST => Ok(side as u32),
         side => Err(vision.invalid("patch_size", format!("makes tokens of {side} pixels a side"))),

@@ -5,7 +5,7 @@ use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{ImageProcessor, TileGroup};
 use serde_json::{Map, Value, json};
 
-use super::config::{Speller, with_defaults};
+use super::config::{TokenNames, with_defaults};
 use super::llava::{self, CentreCrop};
 use crate::encoder::Encoder;
 use crate::towers::{FastVit, Projector};
@@ -28,8 +28,8 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     }
     text.insert("model_type".into(), "qwen2".into());
     text.entry("hidden_size").or_insert(4096.into());
-    let own = json!({"projector_hidden_act": "gelu", "multimodal_projector_bias": true});
-    let config = with_defaults(config, own, text.into(), json!({}))?;
+    let top_level = json!({"projector_hidden_act": "gelu", "multimodal_projector_bias": true});
+    let config = with_defaults(config, top_level, text.into(), json!({}))?;
     let mut text: Value = config.get("text_config")?;
     if text["model_type"] == "llava_qwen2" {
         text["model_type"] = "qwen2".into();
@@ -39,24 +39,31 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
     let pads = match config.optional::<String>("image_aspect_ratio")?.as_deref() {
         Some("pad") => true,
         None | Some("square") => false,
         Some(_) => return Err(config.unsupported("image_aspect_ratio")),
     };
-    let settings = settings
+    let preprocessor = preprocessor
         .with_defaults(json!({"resample": 3, "image_mean": 0, "image_std": 1, "crop_size": 1024}));
-    let settings = if pads { settings.with_fields(json!({"do_pad": true})) } else { settings };
-    let side =
-        settings.count("crop_size").or_else(|_| settings.section("crop_size")?.count("height"))?;
+    let preprocessor =
+        if pads { preprocessor.with_fields(json!({"do_pad": true})) } else { preprocessor };
+    let side = preprocessor
+        .count("crop_size")
+        .or_else(|_| preprocessor.section("crop_size")?.count("height"))?;
     let tokens = (side as u32).div_ceil(FastVit::PATCH as u32).pow(2) as i32;
-    // Apple's placeholder is −200, which no tokenizer has.
+    // Apple's config gives the placeholder the id −200, which no tokenizer has.
     let id = config.optional::<i64>("image_token_id")?.and_then(|id| u32::try_from(id).ok());
-    let marker = id.and_then(spell).unwrap_or("<image>".into());
-    ImageProcessor::new(&settings, &marker, &marker, CentreCrop::read(&settings, side, tokens)?)
+    let marker = id.and_then(token_name).unwrap_or("<image>".into());
+    ImageProcessor::new(
+        &preprocessor,
+        &marker,
+        &marker,
+        CentreCrop::read(&preprocessor, side, tokens)?,
+    )
 }
 
 pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {

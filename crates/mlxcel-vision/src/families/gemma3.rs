@@ -1,4 +1,4 @@
-//! Gemma 3: SigLIP, pooled to a few tokens that see each other both ways.
+//! Gemma 3: SigLIP, pooled to a few tokens that attend bidirectionally.
 
 use image::RgbImage;
 use mlx_rs::Array;
@@ -7,20 +7,20 @@ use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{TokenNames, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::towers::{Shape, Vit};
+use crate::towers::{TowerShape, Vit};
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let config = config
         .clone()
         .with_alias("boi_token_id", "boi_token_index")
         .with_alias("eoi_token_id", "eoi_token_index");
-    let own = json!({"mm_tokens_per_image": 256, "boi_token_id": 255999, "eoi_token_id": 256000,
+    let top_level = json!({"mm_tokens_per_image": 256, "boi_token_id": 255999, "eoi_token_id": 256000,
         "image_token_id": 262144});
     with_defaults(
         &config,
-        own,
+        top_level,
         json!({"model_type": "gemma3_text", "hidden_size": 2304}),
         json!({"model_type": "siglip_vision_model"}),
     )
@@ -28,25 +28,31 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let side = Shape::read(&Vit::with_defaults(&config.section("vision_config")?)?)?.side;
-    check_square(settings, "size", side)?;
-    settings.only("do_pan_and_scan", false)?;
-    let settings =
-        settings.with_defaults(json!({"resample": 2, "image_mean": 0.5, "image_std": 0.5}));
+    let side = TowerShape::read(&Vit::with_defaults(&config.section("vision_config")?)?)?.side;
+    check_square(preprocessor, "size", side)?;
+    preprocessor.only("do_pan_and_scan", false)?;
+    let preprocessor =
+        preprocessor.with_defaults(json!({"resample": 2, "image_mean": 0.5, "image_std": 0.5}));
     let (start, end) =
-        (token(config, "boi_token_id", spell)?, token(config, "eoi_token_id", spell)?);
+        (token(config, "boi_token_id", token_name)?, token(config, "eoi_token_id", token_name)?);
     let tiling = Squashed {
         side: side as u32,
         tokens: config.count("mm_tokens_per_image")? as usize,
         start: start.clone(),
         end,
     };
-    ImageProcessor::new(&settings, &start, &token(config, "image_token_id", spell)?, tiling)
+    ImageProcessor::new(
+        &preprocessor,
+        &start,
+        &token(config, "image_token_id", token_name)?,
+        tiling,
+    )
 }
 
+/// Squashes the whole image into one square tile.
 struct Squashed {
     side: u32,
     tokens: usize,
@@ -98,7 +104,7 @@ pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Enco
 
 struct Gemma3 {
     tower: Vit,
-    /// Tokens along a side.
+    /// Tokens along a side of the image, after pooling.
     pooled: i32,
     norm: Norm,
     projection: Linear,
@@ -117,7 +123,7 @@ impl Encoder for Gemma3 {
             .forward(&self.norm.forward(&means.reshape(&[1, pooled * pooled, -1])?)?, NO_LORA)
     }
 
-    fn attends_both_ways(&self) -> bool {
+    fn is_bidirectional(&self) -> bool {
         true
     }
 }

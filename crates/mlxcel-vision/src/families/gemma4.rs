@@ -1,4 +1,5 @@
-//! Gemma 4: the whole image within a budget of tokens, through a tower or, if unified, a projection.
+//! Gemma 4: the whole image within a budget of tokens. The unified models have a linear patch
+//! embedding in place of a tower.
 
 use image::RgbImage;
 use mlx_rs::Array;
@@ -8,7 +9,7 @@ use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, text_width, token, token_side, with_defaults};
+use super::config::{TokenNames, text_width, token, token_side, with_defaults};
 use crate::encoder::Encoder;
 use crate::towers::{Gemma4Tower, grid_positions, patch_grid, squares};
 
@@ -16,7 +17,8 @@ const UNIFIED: &str = "gemma4_unified";
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let model_type = config.model_type()?;
-    let own = json!({"boi_token_id": 255999, "eoi_token_id": 258882, "image_token_id": 258880});
+    let top_level =
+        json!({"boi_token_id": 255999, "eoi_token_id": 258882, "image_token_id": 258880});
     let text = json!({
         "model_type": format!("{model_type}_text"), "hidden_size": 2304,
         "use_bidirectional_attention": (model_type == UNIFIED).then_some("vision"),
@@ -28,31 +30,31 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
         "hidden_activation": "gelu_pytorch_tanh", "position_embedding_size": 10240,
         "mm_embed_dim": 3840, "mm_posemb_size": 1120,
     });
-    with_defaults(config, own, text, vision)
+    with_defaults(config, top_level, text, vision)
 }
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
     let vision = config.section("vision_config")?;
     let pool = vision.count("pooling_kernel_size")?;
-    settings.only("pooling_kernel_size", pool)?;
-    let settings = settings.with_defaults(
+    preprocessor.only("pooling_kernel_size", pool)?;
+    let preprocessor = preprocessor.with_defaults(
         json!({"resample": 3, "image_mean": 0.0, "image_std": 1.0, "max_soft_tokens": 280}),
     );
     let tiling = WithinBudget {
-        side: token_side(&vision, pool, &settings)?,
-        tokens: settings.count("max_soft_tokens")? as usize,
-        start: token(config, "boi_token_id", spell)?,
-        end: token(config, "eoi_token_id", spell)?,
+        side: token_side(&vision, pool, &preprocessor)?,
+        tokens: preprocessor.count("max_soft_tokens")? as usize,
+        start: token(config, "boi_token_id", token_name)?,
+        end: token(config, "eoi_token_id", token_name)?,
     };
-    let placeholder = token(config, "image_token_id", spell)?;
-    ImageProcessor::new(&settings, &placeholder, &placeholder, tiling)
+    let placeholder = token(config, "image_token_id", token_name)?;
+    ImageProcessor::new(&preprocessor, &placeholder, &placeholder, tiling)
 }
 
-/// The largest grid of the image's shape that has at most `tokens`.
+/// Resizes an image to the largest grid with its aspect ratio and at most `tokens`.
 struct WithinBudget {
     side: u32,
     tokens: usize,
@@ -96,12 +98,13 @@ pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Enco
         let tower = Gemma4Tower::load(vision, &weights.at("vision_tower"))?;
         (Tower::Transformer(tower), vision.size("hidden_size")?)
     };
-    let sight = config.section("text_config")?.optional::<String>("use_bidirectional_attention")?;
+    let bidirectional =
+        config.section("text_config")?.optional::<String>("use_bidirectional_attention")?;
     Ok(Box::new(Gemma4 {
         tower,
         norm: Norm::weightless(&weights, vision.positive("rms_norm_eps")?),
         projection: Linear::load(&weights.at(PROJECTION), width, text_width(config)?, false)?,
-        attends_both_ways: sight.is_some(),
+        is_bidirectional: bidirectional.is_some(),
     }))
 }
 
@@ -109,7 +112,7 @@ struct Gemma4 {
     tower: Tower,
     norm: Norm,
     projection: Linear,
-    attends_both_ways: bool,
+    is_bidirectional: bool,
 }
 
 enum Tower {
@@ -126,24 +129,24 @@ impl Encoder for Gemma4 {
         self.projection.forward(&cast(&self.norm.forward(&features)?, pixels.dtype())?, NO_LORA)
     }
 
-    fn attends_both_ways(&self) -> bool {
-        self.attends_both_ways
+    fn is_bidirectional(&self) -> bool {
+        self.is_bidirectional
     }
 }
 
-/// All that the unified models do to pixels before the text model reads them.
+/// The patch embedding that the unified models have in place of a tower.
 struct PatchEmbedder {
     side: i32,
     pixel_norm: Norm,
     projection: Linear,
     patch_norm: Norm,
-    /// `[2, positions, width]`: for columns, and for rows.
+    /// Position embeddings, `[2, positions, width]`: a table for columns, and one for rows.
     positions: Array,
     last_norm: Norm,
 }
 
 impl PatchEmbedder {
-    /// The norms have their own, whatever the config says.
+    /// The norms' epsilon is fixed, whatever the config says.
     const EPSILON: f32 = 1e-5;
 
     fn load(config: &Config, weights: &Weights) -> Result<Self> {

@@ -1,4 +1,5 @@
-//! Idefics3 and SmolVLM: tagged tiles, then an overview, each shuffled down to a few tokens.
+//! Idefics3 and SmolVLM: tagged tiles and then an overview, each reduced to a few tokens by pixel
+//! shuffle.
 
 use image::RgbImage;
 use mlx_rs::Array;
@@ -8,17 +9,17 @@ use mlxcel_image::pixels::{Size, cut};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{TokenNames, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::towers::{Shape, Vit, squares};
+use crate::towers::{TowerShape, Vit, squares};
 
 const FENCE: &str = "<fake_token_around_image>";
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
-    let own = json!({"image_token_id": 128257, "scale_factor": 2});
+    let top_level = json!({"image_token_id": 128257, "scale_factor": 2});
     with_defaults(
         config,
-        own,
+        top_level,
         json!({"model_type": "llama", "hidden_size": 4096}),
         json!({"model_type": "idefics3_vision"}),
     )
@@ -28,7 +29,7 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
 fn tower_config(config: &Config) -> Result<(Config, i32)> {
     let vision = Vit::with_defaults(&config.section("vision_config")?)?;
     let factor = config.count("scale_factor")?;
-    if Shape::read(&vision)?.grid() % factor != 0 {
+    if TowerShape::read(&vision)?.grid() % factor != 0 {
         return Err(config.invalid(
             "scale_factor",
             format!("is {factor}, which does not divide the tower's patches"),
@@ -39,26 +40,27 @@ fn tower_config(config: &Config) -> Result<(Config, i32)> {
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
     let (vision, factor) = tower_config(config)?;
-    let marker = token(config, "image_token_id", spell)?;
-    let shape = Shape::read(&vision)?;
-    check_square(settings, "max_image_size", shape.side)?;
-    let settings = settings.with_defaults(json!({
+    let marker = token(config, "image_token_id", token_name)?;
+    let shape = TowerShape::read(&vision)?;
+    check_square(preprocessor, "max_image_size", shape.side)?;
+    let preprocessor = preprocessor.with_defaults(json!({
         "resample": 1, "image_mean": 0.5, "image_std": 0.5, "do_image_splitting": true,
         "size": {"longest_edge": 4 * shape.side},
     }));
     let tiling = Tagged {
         side: shape.side as u32,
-        longest_edge: settings.section("size")?.count("longest_edge")? as u32,
-        splits: settings.flag("do_image_splitting")?,
+        longest_edge: preprocessor.section("size")?.count("longest_edge")? as u32,
+        splits: preprocessor.flag("do_image_splitting")?,
         tokens: (shape.grid() / factor).pow(2) as usize,
     };
-    ImageProcessor::new(&settings, &marker, &marker, tiling)
+    ImageProcessor::new(&preprocessor, &marker, &marker, tiling)
 }
 
+/// Cuts an image into tiles that are each tagged with their row and column, and adds an overview.
 struct Tagged {
     side: u32,
     longest_edge: u32,

@@ -9,12 +9,12 @@ use mlxcel_image::pixels::{Size, cut, pad};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{TokenNames, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::towers::{Block, BlockSpec, Projector, Shape, squares, squares_by_channel};
+use crate::towers::{Block, BlockSpec, Projector, TowerShape, squares, squares_by_channel};
 
 const MARKER: &str = "<|image|>";
-/// The tower's norms have their own, whatever the config says.
+/// The epsilon of the tower's norms is fixed, whatever the config says.
 const EPSILON: f32 = 1e-5;
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
@@ -37,7 +37,7 @@ fn shuffle_factor(vision: &Config) -> Result<i32> {
         factor
             if factor.fract() == 0.0
                 && factor >= 1.0
-                && Shape::read(vision)?.grid() % factor as i32 == 0 =>
+                && TowerShape::read(vision)?.grid() % factor as i32 == 0 =>
         {
             Ok(factor as i32)
         }
@@ -47,25 +47,31 @@ fn shuffle_factor(vision: &Config) -> Result<i32> {
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
     let vision = config.section("vision_config")?;
-    let shape = Shape::read(&vision)?;
-    check_square(settings, "size", shape.side)?;
-    settings.only("resize_to_max_canvas", false)?;
-    let settings = settings.with_defaults(
+    let shape = TowerShape::read(&vision)?;
+    check_square(preprocessor, "size", shape.side)?;
+    preprocessor.only("resize_to_max_canvas", false)?;
+    let preprocessor = preprocessor.with_defaults(
         json!({"resample": 2, "image_mean": 0.5, "image_std": 0.5, "max_patches": 16}),
     );
     let tiling = Canvas {
         side: shape.side as u32,
-        max_tiles: settings.count("max_patches")? as usize,
+        max_tiles: preprocessor.count("max_patches")? as usize,
         tokens: (shape.grid() / shuffle_factor(&vision)?).pow(2) as usize,
     };
-    ImageProcessor::new(&settings, MARKER, &token(config, "image_token_id", spell)?, tiling)?
-        .normalizing_in_bf16(&settings)
+    ImageProcessor::new(
+        &preprocessor,
+        MARKER,
+        &token(config, "image_token_id", token_name)?,
+        tiling,
+    )?
+    .normalizing_in_bf16(&preprocessor)
 }
 
+/// Pads an image onto a canvas of whole tiles, and adds an overview if there are several.
 struct Canvas {
     side: u32,
     max_tiles: usize,
@@ -73,7 +79,8 @@ struct Canvas {
 }
 
 impl Canvas {
-    /// The canvas that enlarges the image least, or else shrinks it least; of those the smallest.
+    /// The canvas that enlarges the image least, or else shrinks it least. The smallest canvas wins
+    /// a tie.
     fn best(&self, (width, height): Size, tiles: u32) -> Size {
         let grids =
             (1..=tiles).flat_map(|down| (1..=tiles / down).map(move |across| (across, down)));
@@ -133,7 +140,7 @@ impl Tiling for Canvas {
 pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder>> {
     let vision = &config.section("vision_config")?;
     let weights = root.at("vision_model");
-    let shape @ Shape { width, patch, .. } = Shape::read(vision)?;
+    let shape @ TowerShape { width, patch, .. } = TowerShape::read(vision)?;
     let factor = shuffle_factor(vision)?;
     let norm = |name: &str| Norm::layer(&weights.at(name), width, EPSILON, true);
     let spec = BlockSpec::read(vision, Activation::Gelu, EPSILON)?;
@@ -176,7 +183,7 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
     }))
 }
 
-fn rope_theta(vision: &Config, shape: Shape) -> Result<f32> {
+fn rope_theta(vision: &Config, shape: TowerShape) -> Result<f32> {
     if shape.width / shape.heads % 4 != 0 {
         return Err(
             vision.invalid("num_attention_heads", "leaves heads whose width is no multiple of 4")
@@ -188,7 +195,7 @@ fn rope_theta(vision: &Config, shape: Shape) -> Result<f32> {
 }
 
 struct Llama4 {
-    shape: Shape,
+    shape: TowerShape,
     patches: Linear,
     class_token: Array,
     positions: Array,
@@ -203,8 +210,8 @@ struct Llama4 {
 }
 
 impl Llama4 {
-    /// `[patches + 1, pairs, 1]`. Half of the pairs turn with the column and half with the row; the
-    /// class token does not turn.
+    /// RoPE's angles, `[patches + 1, pairs, 1]`. Half of the pairs rotate with the column, and half
+    /// with the row. The class token does not rotate.
     fn angles(&self) -> Array {
         let grid = self.shape.grid();
         let half = self.shape.width / self.shape.heads / 4;

@@ -1,4 +1,4 @@
-//! LLaVA 1.5: an inner layer of CLIP, projected into the text.
+//! LLaVA 1.5: an inner layer of CLIP, projected into the text model's embedding space.
 
 use std::borrow::Cow;
 
@@ -11,12 +11,12 @@ use mlxcel_image::pixels::{pad, per_channel};
 use mlxcel_image::{Expansion, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, check_square, text_width, token, with_defaults};
+use super::config::{TokenNames, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
-use crate::towers::{Projector, Shape, Vit};
+use crate::towers::{Projector, TowerShape, Vit};
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
-    let own = json!({
+    let top_level = json!({
         "image_token_id": 32000, "projector_hidden_act": "gelu", "multimodal_projector_bias": true,
         "vision_feature_layer": -2, "vision_feature_select_strategy": "default",
     });
@@ -27,21 +27,22 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
             "num_hidden_layers": 24, "num_attention_heads": 16, "image_size": 336, "patch_size": 14,
         }),
     };
-    with_defaults(config, own, json!({"model_type": "llama", "hidden_size": 4096}), vision)
+    with_defaults(config, top_level, json!({"model_type": "llama", "hidden_size": 4096}), vision)
 }
 
 pub(super) fn tower_config(config: &Config) -> Result<Config> {
     Vit::with_defaults(&config.section("vision_config")?)
 }
 
-pub(super) fn clip_settings(settings: &Config) -> Config {
-    settings.with_defaults(json!({
+pub(super) fn with_clip_defaults(preprocessor: &Config) -> Config {
+    preprocessor.with_defaults(json!({
         "resample": 3, "do_center_crop": true,
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     }))
 }
 
+/// Whether the tower's first output, which is CLIP's class token, is dropped.
 fn drops_first(config: &Config) -> Result<bool> {
     match config.get::<String>("vision_feature_select_strategy")?.as_str() {
         "default" => Ok(true),
@@ -52,23 +53,23 @@ fn drops_first(config: &Config) -> Result<bool> {
 
 pub(super) fn tokens_per_tile(config: &Config) -> Result<i32> {
     let tower = tower_config(config)?;
-    Ok(Shape::read(&tower)?.grid().pow(2) + i32::from(Vit::has_class_token(&tower)?)
+    Ok(TowerShape::read(&tower)?.grid().pow(2) + i32::from(Vit::has_class_token(&tower)?)
         - i32::from(drops_first(config)?))
 }
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let settings = clip_settings(settings);
-    let marker = token(config, "image_token_id", spell)?;
-    let side = Shape::read(&tower_config(config)?)?.side;
+    let preprocessor = with_clip_defaults(preprocessor);
+    let marker = token(config, "image_token_id", token_name)?;
+    let side = TowerShape::read(&tower_config(config)?)?.side;
     ImageProcessor::new(
-        &settings,
+        &preprocessor,
         &marker,
         &marker,
-        CentreCrop::read(&settings, side, tokens_per_tile(config)?)?,
+        CentreCrop::read(&preprocessor, side, tokens_per_tile(config)?)?,
     )
 }
 
@@ -77,29 +78,29 @@ pub(super) struct CentreCrop {
     side: u32,
     /// What the shorter edge is resized to, or `None` to squash the image into the tile.
     shortest_edge: Option<u32>,
-    /// The colour that first pads the image to a square, so that nothing is cropped.
+    /// If set, the image is first padded to a square in this colour, so that nothing is cropped.
     padding: Option<[u8; 3]>,
     tokens: usize,
 }
 
 impl CentreCrop {
-    pub fn read(settings: &Config, side: i32, tokens: i32) -> Result<Self> {
-        check_square(settings, "crop_size", side)?;
-        let shortest_edge = match settings.raw("size") {
+    pub fn read(preprocessor: &Config, side: i32, tokens: i32) -> Result<Self> {
+        check_square(preprocessor, "crop_size", side)?;
+        let shortest_edge = match preprocessor.raw("size") {
             None => Some(side),
-            Some(size) if size.is_number() => Some(settings.count("size")?),
-            Some(_) => settings.section("size")?.maybe("shortest_edge", Config::count)?,
+            Some(size) if size.is_number() => Some(preprocessor.count("size")?),
+            Some(_) => preprocessor.section("size")?.maybe("shortest_edge", Config::count)?,
         };
         match shortest_edge {
-            Some(edge) if edge < side => return Err(settings.unsupported("size")),
-            Some(_) => settings.only("do_center_crop", true)?,
-            None => check_square(settings, "size", side)?,
+            Some(edge) if edge < side => return Err(preprocessor.unsupported("size")),
+            Some(_) => preprocessor.only("do_center_crop", true)?,
+            None => check_square(preprocessor, "size", side)?,
         }
-        let mean = per_channel(settings, "image_mean")?.map(|mean| (mean * 255.0) as u8);
+        let mean = per_channel(preprocessor, "image_mean")?.map(|mean| (mean * 255.0) as u8);
         Ok(Self {
             side: side as u32,
             shortest_edge: shortest_edge.map(|edge| edge as u32),
-            padding: settings.flag("do_pad")?.then_some(mean),
+            padding: preprocessor.flag("do_pad")?.then_some(mean),
             tokens: tokens as usize,
         })
     }
@@ -107,7 +108,8 @@ impl CentreCrop {
 
 impl Tiling for CentreCrop {
     fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
-        /// Padding a longer edge than this would take a great deal of memory for nothing.
+        /// A longer image is shrunk before it is padded, which would otherwise take a great deal of
+        /// memory.
         const LONGEST_PADDED: u32 = 8192;
         let resampler = expansion.resampler();
         let mut picture = Cow::Borrowed(image);
@@ -147,7 +149,7 @@ impl Llava {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
         const KEY: &str = "vision_feature_layer";
         let tower = tower_config(config)?;
-        let Shape { width, layers, .. } = Shape::read(&tower)?;
+        let TowerShape { width, layers, .. } = TowerShape::read(&tower)?;
         let indices: Vec<i32> =
             config.get(KEY).map(|one| vec![one]).or_else(|_| config.get(KEY))?;
         if !(1..=64).contains(&indices.len())

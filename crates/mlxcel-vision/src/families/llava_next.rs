@@ -10,10 +10,10 @@ use mlxcel_image::pixels::{Size, cut, pad};
 use mlxcel_image::{Expansion, ImageProcessor, Mosaic, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, check_square, text_width, token};
+use super::config::{TokenNames, check_square, text_width, token};
 use super::llava::{self, Llava};
 use crate::encoder::Encoder;
-use crate::towers::Shape;
+use crate::towers::TowerShape;
 
 const PINPOINTS: &str = "image_grid_pinpoints";
 
@@ -25,13 +25,13 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let shape = Shape::read(&llava::tower_config(config)?)?;
-    let marker = token(config, "image_token_id", spell)?;
-    check_square(settings, "size", shape.side)?;
-    check_square(settings, "crop_size", shape.side)?;
+    let shape = TowerShape::read(&llava::tower_config(config)?)?;
+    let marker = token(config, "image_token_id", token_name)?;
+    check_square(preprocessor, "size", shape.side)?;
+    check_square(preprocessor, "crop_size", shape.side)?;
     if llava::tokens_per_tile(config)? != shape.grid().pow(2) {
         return Err(config.unsupported("vision_feature_select_strategy"));
     }
@@ -43,13 +43,14 @@ pub(super) fn processor(
     }
     let canvases = pinpoints.into_iter().map(|[height, width]| (width, height)).collect();
     ImageProcessor::new(
-        &llava::clip_settings(settings),
+        &llava::with_clip_defaults(preprocessor),
         &marker,
         &marker,
         AnyResolution { side, grid: shape.grid(), canvases },
     )
 }
 
+/// Tiles an image on the best of the config's canvases, after an overview.
 struct AnyResolution {
     side: u32,
     grid: i32,
@@ -57,7 +58,7 @@ struct AnyResolution {
 }
 
 impl AnyResolution {
-    /// The canvas that keeps the most of the image's pixels, and of those the smallest.
+    /// The canvas that keeps the most of the image's pixels. The smallest canvas wins a tie.
     fn best_canvas(&self, image: &RgbImage, max_tiles: usize) -> Option<Size> {
         let (width, height) = (f64::from(image.width()), f64::from(image.height()));
         let merit = |&(across, down): &Size| {

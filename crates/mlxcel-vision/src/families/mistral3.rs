@@ -9,14 +9,14 @@ use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, token, token_side, with_defaults};
-use super::llava::{clip_settings, projector};
+use super::config::{TokenNames, token, token_side, with_defaults};
+use super::llava::{projector, with_clip_defaults};
 use crate::encoder::Encoder;
 use crate::towers::{
     Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares, squares_by_channel,
 };
 
-/// The tower's norms have their own, whatever the config says.
+/// The epsilon of the tower's norms is fixed, whatever the config says.
 const EPSILON: f32 = 1e-5;
 const PLACES: [&str; 3] = ["vision_tower", "vision_tower.vision_model", "model.vision_tower"];
 const NAMES: [(&str, &str); 4] = [
@@ -27,7 +27,7 @@ const NAMES: [(&str, &str); 4] = [
 ];
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
-    let own = json!({
+    let top_level = json!({
         "image_token_id": 10, "projector_hidden_act": "gelu", "vision_feature_layer": -1,
         "spatial_merge_size": 2,
     });
@@ -36,30 +36,31 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
         "num_hidden_layers": 24, "num_attention_heads": 16, "patch_size": 16, "hidden_act": "gelu",
         "rope_theta": 10000,
     });
-    with_defaults(config, own, json!({"model_type": "mistral", "hidden_size": 4096}), vision)
+    with_defaults(config, top_level, json!({"model_type": "mistral", "hidden_size": 4096}), vision)
 }
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let settings = clip_settings(settings).with_defaults(json!({"size": {"longest_edge": 1024}}));
-    let size = settings.section("size")?;
+    let preprocessor =
+        with_clip_defaults(preprocessor).with_defaults(json!({"size": {"longest_edge": 1024}}));
+    let size = preprocessor.section("size")?;
     let edge = |key: &str| size.clone().with_alias("longest_edge", key).size("longest_edge");
     let merge = config.count("spatial_merge_size")?;
     let tiling = WithinEdges {
-        side: token_side(&config.section("vision_config")?, merge, &settings)?,
+        side: token_side(&config.section("vision_config")?, merge, &preprocessor)?,
         most: [edge("height")?, edge("width")?].map(f64::from),
     };
-    let placeholder = token(config, "image_token_id", spell)?;
-    ImageProcessor::new(&settings, &placeholder, &placeholder, tiling)
+    let placeholder = token(config, "image_token_id", token_name)?;
+    ImageProcessor::new(&preprocessor, &placeholder, &placeholder, tiling)
 }
 
 /// Shrinks an image that is too high or too wide, and rounds each side up to whole tokens.
 struct WithinEdges {
     side: u32,
-    /// The height and the width.
+    /// The largest height and width.
     most: [f64; 2],
 }
 
@@ -118,7 +119,7 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
     }))
 }
 
-/// The layers up to the one whose features the text model reads.
+/// Loads the layers up to `vision_feature_layer`. Later layers would not be used.
 fn load_blocks(config: &Config, spec: &BlockSpec, weights: &Weights) -> Result<Vec<Block>> {
     const KEY: &str = "vision_feature_layer";
     let layers = config.section("vision_config")?.count("num_hidden_layers")?;
@@ -127,8 +128,8 @@ fn load_blocks(config: &Config, spec: &BlockSpec, weights: &Weights) -> Result<V
         return Err(config.invalid(KEY, format!("is {index}, but the tower has {layers} layers")));
     }
     let depth = index.rem_euclid(layers + 1);
-    for unread in depth..layers {
-        Block::load(spec, &weights.at(unread).skipped())?;
+    for unused in depth..layers {
+        Block::load(spec, &weights.at(unused).skipped())?;
     }
     (0..depth).map(|index| Block::load(spec, &weights.at(index))).collect()
 }
@@ -137,11 +138,11 @@ struct Mistral3 {
     patch: i32,
     patches: Linear,
     first_norm: Norm,
-    /// For rows, and for columns.
+    /// RoPE's frequencies for rows, and for columns.
     frequencies: [Vec<f32>; 2],
     blocks: Vec<Block>,
     last_norm: Norm,
-    /// Patches along a token.
+    /// How many patches along a side make one token.
     merge: i32,
     merger: Linear,
     projector: Projector,

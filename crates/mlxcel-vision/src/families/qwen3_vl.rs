@@ -6,8 +6,8 @@ use mlxcel_core::{Config, Error, Result, Weights};
 use mlxcel_image::{Expansion, Grid, ImageProcessor, MAX_PIXELS, TileGroup, Tiling};
 use serde_json::json;
 
-use super::config::{Speller, token, token_side, with_defaults};
-use super::llava::clip_settings;
+use super::config::{TokenNames, token, token_side, with_defaults};
+use super::llava::with_clip_defaults;
 use crate::encoder::Encoder;
 use crate::towers::QwenTower;
 
@@ -19,8 +19,8 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     let is_qwen3_5 = model_type.starts_with("qwen3_5");
     let [start, end, image] =
         if is_qwen3_5 { [248053, 248054, 248056] } else { [151652, 151653, 151655] };
-    let own = json!({"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image});
-    // A conversion of the text alone may have that model's fields at the top.
+    let top_level = json!({"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image});
+    // A text-only conversion may have the text model's fields at the top level.
     let text = config.maybe("text_config", Config::section)?.unwrap_or_else(|| config.clone());
     let mut text = text.fields().clone();
     if text.get("model_type").is_none_or(|name| *name == model_type) {
@@ -33,42 +33,44 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
         "deepstack_visual_indexes": [8, 16, 24], "rope_theta": 10000,
     });
     let config = config.with_fields(json!({"text_config": text}));
-    with_defaults(&config, own, json!({"tie_word_embeddings": false}), vision)
+    with_defaults(&config, top_level, json!({"tie_word_embeddings": false}), vision)
 }
 
 pub(super) fn processor(
     config: &Config,
-    settings: &Config,
-    spell: Speller,
+    preprocessor: &Config,
+    token_name: TokenNames,
 ) -> Result<ImageProcessor> {
     let vision = config.section("vision_config")?;
     let merge = vision.count("spatial_merge_size")?;
-    settings.only("merge_size", merge)?;
+    preprocessor.only("merge_size", merge)?;
     let tiling = WithinArea {
-        side: token_side(&vision, merge, settings)?,
-        least: pixel_bound(settings, ["min_pixels", "shortest_edge"], 56 * 56)?,
-        most: pixel_bound(settings, ["max_pixels", "longest_edge"], 28 * 28 * 1280)?,
-        start: token(config, "vision_start_token_id", spell)?,
-        end: token(config, "vision_end_token_id", spell)?,
+        side: token_side(&vision, merge, preprocessor)?,
+        least: pixel_bound(preprocessor, ["min_pixels", "shortest_edge"], 56 * 56)?,
+        most: pixel_bound(preprocessor, ["max_pixels", "longest_edge"], 28 * 28 * 1280)?,
+        start: token(config, "vision_start_token_id", token_name)?,
+        end: token(config, "vision_end_token_id", token_name)?,
     };
     if tiling.least > MAX_PIXELS as f64 {
-        return Err(settings.invalid("size", "would enlarge every image past 100 megapixels"));
+        return Err(preprocessor.invalid("size", "would enlarge every image past 100 megapixels"));
     }
-    let placeholder = token(config, "image_token_id", spell)?;
+    let placeholder = token(config, "image_token_id", token_name)?;
     let marker = format!("{}{placeholder}{}", tiling.start, tiling.end);
-    ImageProcessor::new(&clip_settings(settings), &marker, &placeholder, tiling)
+    ImageProcessor::new(&with_clip_defaults(preprocessor), &marker, &placeholder, tiling)
 }
 
-/// Despite its name, an edge in `size` counts the pixels of the whole image.
-fn pixel_bound(settings: &Config, [key, edge]: [&str; 2], default: i32) -> Result<f64> {
-    let mut bound = settings.maybe(key, Config::length)?;
-    if let (None, Some(size)) = (bound, settings.maybe("size", Config::section)?) {
+/// A bound on an image's pixels, from `key` or else from `size`. Despite its name, an `edge` in
+/// `size` counts the pixels of the whole image.
+fn pixel_bound(preprocessor: &Config, [key, edge]: [&str; 2], default: i32) -> Result<f64> {
+    let mut bound = preprocessor.maybe(key, Config::length)?;
+    if let (None, Some(size)) = (bound, preprocessor.maybe("size", Config::section)?) {
         bound = size.with_alias(edge, key).maybe(edge, Config::length)?;
     }
     Ok(bound.unwrap_or(default).into())
 }
 
-/// The nearest whole number of tokens a side, unless that leaves too few pixels or too many.
+/// Rounds each side to the nearest whole number of tokens, and rescales an image that would have
+/// too few pixels or too many.
 struct WithinArea {
     side: u32,
     least: f64,

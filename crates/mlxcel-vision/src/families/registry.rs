@@ -6,15 +6,15 @@ use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::ImageProcessor;
 use serde_json::json;
 
-use super::config::Speller;
+use super::config::TokenNames;
 use super::{fast_vlm, gemma3, gemma4, idefics3, llama4, llava, llava_next, mistral3, qwen3_vl};
 use crate::encoder::Encoder;
 
 pub(crate) struct Family {
     /// Fills in a config's defaults, so that it has a `text_config` and a `vision_config`.
     defaults: fn(&Config) -> Result<Config>,
-    /// Takes the whole config and the image processor's settings.
-    pub processor: fn(&Config, &Config, Speller) -> Result<ImageProcessor>,
+    /// Builds the image processor from the model's config and the preprocessor's.
+    pub processor: fn(&Config, &Config, TokenNames) -> Result<ImageProcessor>,
     pub encoder: fn(&Config, &Weights) -> Result<Box<dyn Encoder>>,
 }
 
@@ -54,9 +54,10 @@ pub(crate) fn of(config: &Config) -> Result<&'static Family> {
     find(&config.model_type()?).ok_or_else(|| config.unsupported("model_type"))
 }
 
-/// mlx-lm reads most families as text models, and writes their configs without the tower's.
+/// Whether `config` is that of a text-only conversion. mlx-lm converts most families as text
+/// models, and leaves out `vision_config`.
 pub(crate) fn has_lost_tower(config: &Config) -> bool {
-    /// Their published configs may leave the tower to its defaults, or describe it elsewhere.
+    /// Families whose published configs may have no `vision_config`, though they have a tower.
     const IMPLYING_A_TOWER: [&str; 6] =
         ["fast_vlm", "idefics3", "llava", "llava_next", "llava_qwen2", "smolvlm"];
     let model_type = config.model_type().unwrap_or_default();
@@ -86,13 +87,13 @@ pub fn image_processor(
         return Ok(None);
     };
     let outer = Config::read_if_present(&folder.join("processor_config.json"))?;
-    let settings = match outer.maybe("image_processor", Config::section)? {
+    let preprocessor = match outer.maybe("image_processor", Config::section)? {
         Some(nested) => nested,
         None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
     };
-    settings.only("do_resize", true)?;
-    let settings = settings.with_defaults(
+    preprocessor.only("do_resize", true)?;
+    let preprocessor = preprocessor.with_defaults(
         json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
     );
-    (family.processor)(&family.complete(config)?, &settings, token_name).map(Some)
+    (family.processor)(&family.complete(config)?, &preprocessor, token_name).map(Some)
 }

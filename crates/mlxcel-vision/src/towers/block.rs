@@ -15,7 +15,7 @@ pub(crate) struct BlockSpec {
 }
 
 impl BlockSpec {
-    /// With biases, and a feed-forward network that has no gate.
+    /// Reads the spec of a tower with biases, and with a feed-forward network that has no gate.
     pub fn read(config: &Config, activation: Activation, epsilon: f32) -> Result<Self> {
         let width = config.size("hidden_size")?;
         let heads = config.count("num_attention_heads")?;
@@ -57,7 +57,8 @@ enum Qkv {
 }
 
 impl Block {
-    /// It asks for a Llama layer's names, so a tower passes `weights` renamed to its own.
+    /// Loads by the tensor names of a Llama layer. A tower with other names passes renamed
+    /// `weights`.
     pub fn load(spec: &BlockSpec, weights: &Weights) -> Result<Self> {
         let MlpSpec { width, bias, .. } = spec.mlp;
         let attention = weights.at("self_attn");
@@ -82,7 +83,7 @@ impl Block {
         })
     }
 
-    /// `rotate` gives queries and keys their positions, if the tower does that here.
+    /// `rotate` applies RoPE to queries and keys. A tower without RoPE passes `Ok`.
     pub fn forward(&self, x: &Array, rotate: impl Fn(Array) -> Result<Array>) -> Result<Array> {
         let normed = self.attention_norm.forward(x)?;
         let heads = |linear: &Linear, count| split_heads(&linear.forward(&normed, NO_LORA)?, count);

@@ -1,4 +1,4 @@
-//! FastViTHD in its folded form: three stages of convolutions, then two of attention.
+//! FastViTHD in its reparameterised form: three stages of convolutions, then two of attention.
 
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_core::backend::ops::{cast, split, split_heads};
@@ -10,16 +10,17 @@ const FIRST_ATTENTION_STAGE: usize = 3;
 const HEAD_WIDTH: i32 = 32;
 const EPSILON: f32 = 1e-5;
 
-/// `[N, H, W, C]` to the same or a smaller picture.
+/// Maps features `[N, H, W, C]` to features of the same or a smaller height and width.
 type Layer = Box<dyn Fn(&Array) -> Result<Array>>;
 
 pub(crate) struct FastVit {
     layers: Vec<Layer>,
-    /// Of the output.
+    /// The width of the output features.
     pub width: i32,
 }
 
-/// Builds layers from timm's names, which [`Self::open`] maps to Apple's where those are in use.
+/// Builds layers by timm's tensor names. For Apple's checkpoints, [`Self::open`] maps these to
+/// Apple's names.
 struct Builder {
     weights: Weights,
     is_timm: bool,
@@ -27,7 +28,7 @@ struct Builder {
 }
 
 impl FastVit {
-    /// Pixels along the square that one output covers.
+    /// The side in pixels of the square that one output feature covers.
     pub const PATCH: i32 = 64;
 
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
@@ -119,14 +120,16 @@ impl Builder {
             ("se.fc2", "se.expand"),
         ];
         let weights = if is_timm { timm } else { apple.renamed(&names) };
-        // The first convolution is 3 × 3 × 3 in either layout, so the second must tell.
+        // The first convolution is 3 × 3 × 3 whether channels come first or last, so the second
+        // shows the layout.
         let channels_last = weights
             .shape_of("stem.1.reparam_conv.weight")
             .is_some_and(|shape| shape.last() == Some(&1));
         Self { weights: weights.with_channels_last(channels_last), is_timm, functions }
     }
 
-    /// A stage's downsampling, its position encoding and its blocks. Apple numbers them all in one list.
+    /// The weights of a stage's downsampling, position encoding and blocks. Apple's checkpoints
+    /// number these in one list.
     fn stage(&self, stage: usize) -> [Weights; 3] {
         if self.is_timm {
             return ["downsample", "pos_emb", "blocks"]
@@ -138,7 +141,8 @@ impl Builder {
             .map(|index| self.weights.at("network").at(index))
     }
 
-    /// Each stage's depth and width. Apple's config states neither, so its tensors must.
+    /// Each stage's depth and width. Apple's config states neither, so they are taken from its
+    /// tensors.
     fn sizes(&self, config: &Config) -> Result<([i32; STAGES], [i32; STAGES])> {
         let (mut depths, mut widths) = ([2, 12, 24, 4, 2], [96, 192, 384, 768, 1536]);
         let arguments = config.maybe("model_args", Config::section)?;

@@ -12,11 +12,11 @@ use super::{patch_grid, rope_frequencies, squares};
 pub(crate) struct Gemma4Tower {
     patch: i32,
     patches: Linear,
-    /// `[2, positions, width]`: for columns, and for rows.
+    /// Position embeddings, `[2, positions, width]`: a table for columns, and one for rows.
     positions: Array,
     frequencies: Vec<f32>,
     blocks: Vec<Block>,
-    /// Patches along a token.
+    /// How many patches along a side are pooled into one token.
     pool: i32,
     /// The mean of each feature, and the reciprocal of its deviation.
     standard: Option<[Array; 2]>,
@@ -48,7 +48,8 @@ impl Gemma4Tower {
         })
     }
 
-    /// `[1, H, W, 3]` to `[1, tokens, width]`, in `f32` since they outgrow `f16`.
+    /// `[1, H, W, 3]` to `[1, tokens, width]`. The output is `f32`, since its values overflow
+    /// `f16`.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let [rows, columns] = patch_grid(pixels, self.patch);
         let centred = scale(&pixels.subtract(scalar(0.5, pixels)?)?, 2.0)?;
@@ -70,7 +71,8 @@ impl Gemma4Tower {
     }
 }
 
-/// `[1, rows · columns, width]`, from tables `[2, positions, width]` for columns and for rows.
+/// The position embedding of each patch, `[1, rows · columns, width]`: the sum of its column's and
+/// its row's entry in `tables`.
 pub(crate) fn grid_positions(tables: &Array, [rows, columns]: [i32; 2]) -> Result<Array> {
     if rows.max(columns) > tables.dim(1) {
         return Err(Error::input(format!(
@@ -84,7 +86,7 @@ pub(crate) fn grid_positions(tables: &Array, [rows, columns]: [i32; 2]) -> Resul
 }
 
 struct Block {
-    /// Before and after the attention, and before and after the feed-forward network.
+    /// The norms before and after attention, and before and after the feed-forward network.
     norms: [Norm; 4],
     q_proj: Clamped,
     k_proj: Clamped,
@@ -152,7 +154,8 @@ impl Block {
             let projected = linear.forward(x)?;
             norm.forward(&split_heads(&projected, projected.dim(2) / self.head_dim)?)
         };
-        // One half of a head turns with the column and one with the row, so each becomes a row.
+        // One half of a head rotates with the column and one with the row, so RoPE gets each half
+        // as a position of its own.
         let rotate = |x: Array| -> Result<Array> {
             let halves = x.reshape(&[1, x.dim(1), -1, self.head_dim / 2])?;
             Ok(rope.forward(halves)?.reshape(x.shape())?)
@@ -167,7 +170,7 @@ impl Block {
 /// A projection whose input and output stay within the ranges that training saw.
 struct Clamped {
     linear: Linear,
-    /// The least and the most, of the input and of the output.
+    /// The minimum and the maximum, for the input and for the output.
     ranges: Option<[[Array; 2]; 2]>,
 }
 

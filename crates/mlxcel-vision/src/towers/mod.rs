@@ -13,5 +13,5 @@ pub(crate) use fastvit::FastVit;
 pub(crate) use gemma4::{Gemma4Tower, grid_positions};
 pub(crate) use projector::Projector;
 pub(crate) use qwen::QwenTower;
-pub(crate) use shape::{Shape, patch_grid, rope_frequencies, squares, squares_by_channel};
+pub(crate) use shape::{TowerShape, patch_grid, rope_frequencies, squares, squares_by_channel};
 pub(crate) use vit::Vit;

@@ -4,7 +4,7 @@ use mlx_rs::Array;
 use mlxcel_core::layers::{Activation, Functions, Linear, NO_LORA};
 use mlxcel_core::{Result, Weights};
 
-/// Two projections with an activation between them.
+/// Two linear layers with an activation between them.
 pub(crate) struct Projector {
     first: Linear,
     second: Linear,

@@ -7,7 +7,7 @@ use mlxcel_core::{Config, Result, Weights};
 
 use super::{Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares};
 
-/// The norms have their own, whatever the config says.
+/// The norms' epsilon is fixed, whatever the config says.
 const EPSILON: f32 = 1e-6;
 const NAMES: [(&str, &str); 6] = [
     ("input_layernorm", "norm1"),
@@ -21,7 +21,7 @@ const NAMES: [(&str, &str); 6] = [
 pub(crate) struct QwenTower {
     patch: i32,
     patches: Linear,
-    /// `[side, side, width]`.
+    /// Learnt position embeddings, `[side, side, width]`.
     positions: Array,
     frequencies: Vec<f32>,
     blocks: Vec<Block>,
@@ -59,7 +59,8 @@ impl QwenTower {
         })
     }
 
-    /// `[1, H, W, 3]` to `[sets, tokens, D]`. The first set is the tower's output.
+    /// `[1, H, W, 3]` to `[sets, tokens, D]`. The first set is the tower's output, and the others
+    /// are DeepStack's.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let grid = patch_grid(pixels, self.patch);
         let rope = self.functions.axial_rope([&self.frequencies; 2], grid);
@@ -76,7 +77,8 @@ impl QwenTower {
         join(&sets, 0)
     }
 
-    /// `[1, rows · columns, width]`, by bilinear interpolation from corner to corner.
+    /// The position embeddings for a grid, `[1, rows · columns, width]`, by bilinear interpolation
+    /// with aligned corners.
     fn stretched_positions(&self, [rows, columns]: [i32; 2]) -> Result<Array> {
         let side = self.positions.dim(0);
         let table = cast(&self.positions, Dtype::Float32)?.flatten(1, 2)?;
@@ -85,7 +87,8 @@ impl QwenTower {
     }
 }
 
-/// `[to, from]`: the share of each of `from` points in each of `to` that span the same line.
+/// The matrix `[to, from]` that resamples `from` points on a line to `to` points, by linear
+/// interpolation.
 fn interpolation(to: i32, from: i32) -> Array {
     let step = (from - 1) as f32 / (to - 1).max(1) as f32;
     let shares = |point: i32| {
@@ -94,7 +97,8 @@ fn interpolation(to: i32, from: i32) -> Array {
     Array::from_iter((0..to).flat_map(shares), &[to, from])
 }
 
-/// A convolution over a few frames. A still picture is repeated in each, so their weights add up.
+/// Loads the patch embedding, a convolution over a few video frames, as a linear layer. A still
+/// picture is repeated in every frame, so the frames' weights are summed.
 fn load_patches(config: &Config, weights: &Weights) -> Result<Linear> {
     let width = config.size("hidden_size")?;
     let patch = config.count("patch_size")?;
@@ -128,7 +132,7 @@ struct Merger {
     projector: Projector,
 }
 
-/// What a merger normalises.
+/// Whether a merger normalises each patch before merging, or each square after it.
 #[derive(Clone, Copy, PartialEq)]
 enum Normed {
     Patches,

@@ -7,16 +7,16 @@ use serde_json::json;
 
 /// The sizes that every vision transformer's config states.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct TowerShape {
     pub width: i32,
     pub heads: i32,
     pub layers: i32,
-    /// Pixels along a tile and along a patch.
+    /// The sides of a tile and of a patch, in pixels.
     pub side: i32,
     pub patch: i32,
 }
 
-impl Shape {
+impl TowerShape {
     pub fn read(config: &Config) -> Result<Self> {
         config.only("num_channels", 3)?;
         let shape = Self {
@@ -37,7 +37,7 @@ impl Shape {
         Ok(shape)
     }
 
-    /// Patches along a tile.
+    /// How many patches lie along a side of a tile.
     pub fn grid(self) -> i32 {
         self.side / self.patch
     }
@@ -53,18 +53,18 @@ pub(crate) fn squares(x: &Array, size: i32) -> Result<Array> {
     Ok(by_square.swap_axes(2, 3)?.reshape(&[count, rows * columns, -1])?)
 }
 
-/// The same, with each square flattened one channel after another.
+/// Like [`squares`], but each square is flattened one channel after another.
 pub(crate) fn squares_by_channel(x: &Array, size: i32) -> Result<Array> {
     let by_pixel = squares(x, size)?.reshape(&[x.dim(0), -1, size * size, x.dim(3)])?;
     Ok(by_pixel.swap_axes(2, 3)?.flatten(2, 3)?)
 }
 
-/// The rows and the columns of such squares.
+/// How many rows and columns of squares of `size` fit in `x`, which is `[N, H, W, C]`.
 pub(crate) fn patch_grid(x: &Array, size: i32) -> [i32; 2] {
     [x.dim(1) / size, x.dim(2) / size]
 }
 
-/// The frequencies of `pairs` pairs, which fall from 1 towards the reciprocal of the config's base.
+/// RoPE's frequencies for `pairs` pairs. They fall from 1 towards the reciprocal of `rope_theta`.
 pub(crate) fn rope_frequencies(config: &Config, head_dim: i32, pairs: i32) -> Result<Vec<f32>> {
     if head_dim % 4 != 0 {
         let complaint = format!("is {head_dim}, but RoPE on two axes needs a multiple of 4");

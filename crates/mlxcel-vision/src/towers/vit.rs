@@ -6,7 +6,7 @@ use mlxcel_core::layers::{Conv2dSpec, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Block, BlockSpec, Shape, squares};
+use super::{Block, BlockSpec, TowerShape, squares};
 
 /// Where checkpoints keep the tower.
 const PLACES: [&str; 6] = [
@@ -27,7 +27,7 @@ const NAMES: [(&str, &str); 5] = [
 ];
 
 pub(crate) struct Vit {
-    pub shape: Shape,
+    pub shape: TowerShape,
     patches: Linear,
     positions: Array,
     /// CLIP's class token, and its norm before the first layer.
@@ -39,9 +39,9 @@ pub(crate) struct Vit {
 }
 
 impl Vit {
-    /// Fills in what transformers assumes of the tower's `model_type`.
+    /// Fills in transformers' defaults for the tower's `model_type`.
     pub fn with_defaults(config: &Config) -> Result<Config> {
-        let own = match config.model_type()?.as_str() {
+        let of_family = match config.model_type()?.as_str() {
             "clip_vision_model" => json!({"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}),
             "siglip_vision_model" => json!({"patch_size": 16}),
             "idefics3" | "idefics3_vision" | "smolvlm" | "smolvlm_vision" => {
@@ -49,7 +49,7 @@ impl Vit {
             }
             _ => return Err(config.unsupported("model_type")),
         };
-        Ok(config.with_defaults(own).with_defaults(json!({
+        Ok(config.with_defaults(of_family).with_defaults(json!({
             "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12,
             "num_attention_heads": 12,
             "image_size": 224, "patch_size": 32, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
@@ -60,15 +60,15 @@ impl Vit {
         Ok(config.model_type()? == "clip_vision_model")
     }
 
-    /// A tower that gives the hidden states at the depths in `taps`, or else its normed output.
-    /// The layers that follow the deepest tap are not loaded.
+    /// Loads a tower whose output is its hidden states at the depths in `taps`, or else its
+    /// normalised last hidden state. Layers after the deepest tap are not loaded.
     pub fn load(config: &Config, weights: &Weights, taps: Option<Vec<usize>>) -> Result<Self> {
         let weights = weights.at(weights.find(&PLACES, "embeddings.patch_embedding.weight"));
-        let shape @ Shape { width, patch, .. } = Shape::read(config)?;
+        let shape @ TowerShape { width, patch, .. } = TowerShape::read(config)?;
         let is_clip = Self::has_class_token(config)?;
         let epsilon = config.positive("layer_norm_eps")?;
         let norm = |weights: Weights| Norm::layer(&weights, width, epsilon, true);
-        let only_if = |is_read: bool| if is_read { weights.clone() } else { weights.skipped() };
+        let only_if = |is_used: bool| if is_used { weights.clone() } else { weights.skipped() };
 
         let last_norm = norm(only_if(taps.is_none()).at("post_layernorm"))?;
         let last_norm = taps.is_none().then_some(last_norm);

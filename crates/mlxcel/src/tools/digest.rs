@@ -7,7 +7,7 @@ use std::thread;
 use blake3::Hasher;
 use mlxcel_base::shards::weight_files;
 use mlxcel_core::{Digest, Result};
-use mlxcel_hub::SETTINGS_FILES;
+use mlxcel_hub::OPTIONAL_CONFIGS;
 
 use crate::load::{self, Fetched, LanguageSpec, MeasuredModel, Sources, file_digest, revision};
 use crate::memory::Ledger;
@@ -58,11 +58,11 @@ fn compute(settings: &str, folder: &Path, adapter: Option<&Path>) -> Result<Dige
     let is_there = |names: &&[&str]| names.iter().all(|name| folder.join(name).exists());
     let tokenizer = TOKENIZER_FILES.into_iter().find(is_there).unwrap_or_default();
     let weights = weight_files(folder)?;
-    let names = ["config.json"].iter().chain(&SETTINGS_FILES).chain(tokenizer).copied();
+    let names = ["config.json"].iter().chain(&OPTIONAL_CONFIGS).chain(tokenizer).copied();
     add_files(&mut hasher, folder, names.chain(weights.iter().map(String::as_str)))?;
     if let Some(folder) = adapter {
         // An adapter may bring the template that it was trained with.
-        add_files(&mut hasher, folder, ADAPTER_FILES.into_iter().chain(SETTINGS_FILES))?;
+        add_files(&mut hasher, folder, ADAPTER_FILES.into_iter().chain(OPTIONAL_CONFIGS))?;
     }
     Ok(hasher.finalize().into())
 }

@@ -1,4 +1,4 @@
-//! From the conventions of clients to those of one template.
+//! Rewrites a conversation, as clients send it, into the shape that one template can show.
 
 mod effort;
 mod normalize;
@@ -17,8 +17,8 @@ use self::tool_use::fit_rounds;
 use self::turns::fit_turns;
 use crate::chat::Chat;
 use crate::chat::message::{ImagePart, Message};
-use crate::chat::probe::Profile;
-use crate::chat::template::Renderer;
+use crate::chat::probe::TemplateProfile;
+use crate::chat::template::ChatTemplate;
 
 pub(crate) use effort::fit_effort;
 pub(crate) use normalize::normalize;
@@ -26,25 +26,31 @@ pub(crate) use roles::check_roles;
 
 pub(crate) struct Fitted {
     pub text: String,
-    /// Their places among the chat's tiled images, in the order of their markers in `text`.
+    /// The indices of the chat's tiled images, in the order of their markers in `text`.
     pub images: Vec<usize>,
 }
 
-/// It comes after escaping, as the tags that fitting writes are meant.
-pub(crate) fn render_fitted(chat: Chat, renderer: Renderer, profile: &Profile) -> Result<Fitted> {
+/// Fits `chat` to the template and renders it. This must come after escaping, since the tags that
+/// fitting writes are meant as tokens.
+pub(crate) fn render_fitted(
+    chat: Chat,
+    template: ChatTemplate,
+    profile: &TemplateProfile,
+) -> Result<Fitted> {
     let mut chat = fit(chat, profile);
     let images =
         chat.messages.iter().flat_map(Message::images).filter_map(ImagePart::place).collect();
-    let error = match renderer.render(&chat, &profile.form) {
+    let error = match template.render(&chat, &profile.form) {
         Ok(text) => return Ok(Fitted { text, images }),
         Err(error) => error,
     };
-    // No probe can foresee every schema, so they are made plainer only once they have failed.
+    // No probe can foresee every schema, so the tools' schemas are simplified only after rendering
+    // has failed.
     if error.kind() == ErrorKind::Template && chat.tools.as_ref().is_some_and(|all| !all.is_empty())
     {
         for simplify in SIMPLIFICATIONS {
             chat.tools.iter_mut().flatten().for_each(simplify);
-            if let Ok(text) = renderer.render(&chat, &profile.form) {
+            if let Ok(text) = template.render(&chat, &profile.form) {
                 return Ok(Fitted { text, images });
             }
         }
@@ -52,8 +58,8 @@ pub(crate) fn render_fitted(chat: Chat, renderer: Renderer, profile: &Profile) -
     Err(error)
 }
 
-fn fit(mut chat: Chat, profile: &Profile) -> Chat {
-    let offer = offer_tools(&mut chat, profile.shows_tools, profile.own_call.as_deref());
+fn fit(mut chat: Chat, profile: &TemplateProfile) -> Chat {
+    let offer = offer_tools(&mut chat, profile.shows_tools, profile.call_example.as_deref());
     let messages = fit_rounds(chat.messages, &profile.tool_needs, offer);
     chat.messages = fit_turns(messages, &profile.turn_needs, &profile.tool_needs, offer);
     for message in &mut chat.messages {

@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use crate::chat::Chat;
-use crate::chat::marks::Numbers;
-use crate::chat::message::{Content, Part, Place, Role, take_cache_mark};
+use crate::chat::marks::NumberSpellings;
+use crate::chat::message::{Content, Part, Position, Role, take_cache_mark};
 
-/// It comes before escaping, as JSON can hide a token in `\u` escapes.
-pub(crate) fn normalize(chat: &mut Chat, numbers: &mut Numbers) {
+/// Rewrites `chat` in the form that templates expect. This must come before escaping, since it
+/// parses JSON whose `\u` escapes can hide a token.
+pub(crate) fn normalize(chat: &mut Chat, numbers: &mut NumberSpellings) {
     for message in &mut chat.messages {
         if message.is_system() {
             message.role = Role::System;
@@ -22,12 +23,12 @@ pub(crate) fn normalize(chat: &mut Chat, numbers: &mut Numbers) {
     let mut are_tools_marked = false;
     chat.tools.iter_mut().flatten().for_each(|tool| are_tools_marked |= take_cache_mark(tool));
     if let Some(first) = chat.messages.first_mut().filter(|_| are_tools_marked) {
-        first.cache_points.insert(0, Place::START);
+        first.cache_points.insert(0, Position::START);
     }
 }
 
-/// OpenAI's API has a call's arguments as a text of JSON, and templates as an object.
-fn parse_arguments(arguments: &mut Value, numbers: &mut Numbers) {
+/// OpenAI's API has a call's arguments as a string of JSON, but templates expect an object.
+fn parse_arguments(arguments: &mut Value, numbers: &mut NumberSpellings) {
     if let Some(parsed) = arguments.as_str().and_then(|text| numbers.parse(text)) {
         *arguments = parsed;
     }
@@ -36,7 +37,8 @@ fn parse_arguments(arguments: &mut Value, numbers: &mut Numbers) {
     }
 }
 
-/// Templates join parts with nothing between, but agents send whole blocks of instructions as parts.
+/// Ends a part with a line break if a new block of instructions follows. Agents send such blocks as
+/// parts, and templates join parts with nothing between them.
 fn separate_blocks(parts: &mut [Part]) {
     let mut next_is_tag = None;
     for part in parts.iter_mut().rev() {

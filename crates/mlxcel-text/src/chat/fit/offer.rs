@@ -9,30 +9,36 @@ use crate::chat::message::{Content, Message, Part, Role};
 
 const HERMES_CALL: &str = r#"<tool_call>{"name": NAME, "arguments": {...}}</tool_call>"#;
 
-/// Who shows the tools and the calls.
+/// How the model is told of its tools, and how earlier calls are shown.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Offer {
+pub(crate) enum ToolOffer {
     NoTools,
+    /// The template shows both the tools and the calls.
     ByTemplate,
     /// The tools are described in a message, and the template shows the calls.
     Described,
-    /// Calls and results are written into messages too.
+    /// The tools are described in a message, and calls and results are written into messages' text
+    /// too.
     SpeltOut,
 }
 
-/// Leaves in `chat.tools` those that the template is to show. `own_call` is an example of a call,
-/// if the template shows calls in a known format.
-pub(crate) fn offer_tools(chat: &mut Chat, shows_tools: bool, own_call: Option<&str>) -> Offer {
-    let how_to_call = format!("To use one, reply with {}", own_call.unwrap_or(HERMES_CALL));
+/// Describes in a message the tools that the template would not show, and leaves the others in
+/// `chat.tools`. `call_example` is set if the template shows calls in a known format.
+pub(crate) fn offer_tools(
+    chat: &mut Chat,
+    shows_tools: bool,
+    call_example: Option<&str>,
+) -> ToolOffer {
+    let how_to_call = format!("To use one, reply with {}", call_example.unwrap_or(HERMES_CALL));
     let deferred = take_deferred(chat.tools.as_mut());
     let has_deferred = !deferred.is_empty();
     let has_listed = chat.tools.as_ref().is_some_and(|tools| !tools.is_empty());
     show_deferred(&mut chat.messages, deferred, (!has_listed).then_some(&how_to_call));
-    let offer = match (shows_tools && has_listed, own_call) {
-        _ if !has_listed && !has_deferred => return Offer::NoTools,
-        (true, _) => return Offer::ByTemplate,
-        (false, Some(_)) => Offer::Described,
-        (false, None) => Offer::SpeltOut,
+    let offer = match (shows_tools && has_listed, call_example) {
+        _ if !has_listed && !has_deferred => return ToolOffer::NoTools,
+        (true, _) => return ToolOffer::ByTemplate,
+        (false, Some(_)) => ToolOffer::Described,
+        (false, None) => ToolOffer::SpeltOut,
     };
     if let Some(tools) = chat.tools.take_if(|_| has_listed) {
         let listing: String = tools.iter().map(|tool| function(tool) + "\n").collect();
@@ -47,13 +53,13 @@ pub(crate) fn function(entry: &Value) -> String {
     entry.get("function").unwrap_or(entry).to_string()
 }
 
-fn describe(messages: &mut Vec<Message>, instructions: String, offer: Offer) {
+fn describe(messages: &mut Vec<Message>, instructions: String, offer: ToolOffer) {
     match (offer, messages.first_mut()) {
-        // DeepSeek's models were trained with the tools behind the system's text.
-        (Offer::Described, Some(first)) if first.is_system() => {
+        // DeepSeek's models were trained with the tools after the system prompt.
+        (ToolOffer::Described, Some(first)) if first.is_system() => {
             first.content.append(Content::Text(instructions));
         }
-        (Offer::Described, _) => messages.insert(0, Message::system(instructions)),
+        (ToolOffer::Described, _) => messages.insert(0, Message::system(instructions)),
         (_, Some(first)) if matches!(first.role, Role::System | Role::User) => {
             first.content.surround(&(instructions + "\n\n"), "");
         }
@@ -61,8 +67,8 @@ fn describe(messages: &mut Vec<Message>, instructions: String, offer: Offer) {
     }
 }
 
-/// The tools with `defer_loading`, by name. In the prompt's head, each that an agent adds would
-/// make the model read the whole conversation again.
+/// Removes the tools that have `defer_loading`, and returns them by name. Listed at the prompt's
+/// start, each tool that an agent adds would invalidate the cached conversation.
 fn take_deferred(tools: Option<&mut Vec<Value>>) -> HashMap<String, Value> {
     let is_deferred = |tool: &mut Value| {
         let flag = tool.as_object_mut().and_then(|tool| tool.shift_remove("defer_loading"));
@@ -78,7 +84,8 @@ fn take_deferred(tools: Option<&mut Vec<Value>>) -> HashMap<String, Value> {
         .collect()
 }
 
-/// The first reference to a deferred tool becomes its definition.
+/// Turns references to tools into text. The first reference to a deferred tool becomes its
+/// definition.
 fn show_deferred(
     messages: &mut [Message],
     mut deferred: HashMap<String, Value>,

@@ -1,4 +1,4 @@
-//! Tells a template's own roles from slips of the pen.
+//! Tells a template's extra roles from typing mistakes.
 
 use std::collections::BTreeSet;
 
@@ -6,8 +6,8 @@ use mlxcel_base::{Error, Result};
 
 use crate::chat::Chat;
 use crate::chat::message::{Message, Role};
-use crate::chat::probe::{FIRST, Prober, Profile, answer, question};
-use crate::chat::template::Renderer;
+use crate::chat::probe::{FIRST, Prober, TemplateProfile, answer, question};
+use crate::chat::template::ChatTemplate;
 
 /// Roles that models have been trained with, though their templates print any role alike.
 const TRAINED_ROLES: [&str; 8] = [
@@ -20,21 +20,27 @@ const TRAINED_ROLES: [&str; 8] = [
     "observation",
     "tool_results",
 ];
+/// A role that no template knows.
 const NO_ROLE: &str = "probe0role";
-/// Each costs several renderings.
-const MAX_OWN_ROLES: usize = 16;
+/// The most unusual roles in one chat, since checking each takes several renderings.
+const MAX_EXTRA_ROLES: usize = 16;
 
-pub(crate) fn check_roles(chat: &Chat, renderer: Renderer, profile: &Profile) -> Result<()> {
+/// Refuses a message whose role is not a standard one, unless the template knows that role.
+pub(crate) fn check_roles(
+    chat: &Chat,
+    template: ChatTemplate,
+    profile: &TemplateProfile,
+) -> Result<()> {
     if !profile.shows_turns {
         return Ok(());
     }
     let offers_tool = chat.tools.is_some();
-    let prober = Prober { renderer, form: &profile.form, variables: &chat.variables, offers_tool };
+    let prober = Prober { template, form: &profile.form, variables: &chat.variables, offers_tool };
     let mut checked = BTreeSet::new();
     for message in &chat.messages {
         if let Role::Other(name) = &message.role
             && checked.insert(name)
-            && (checked.len() > MAX_OWN_ROLES || !is_own(prober, message))
+            && (checked.len() > MAX_EXTRA_ROLES || !is_known(prober, message))
         {
             let name: String = name.chars().take(40).collect();
             return Err(Error::input(format!(
@@ -47,7 +53,7 @@ pub(crate) fn check_roles(chat: &Chat, renderer: Renderer, profile: &Profile) ->
 }
 
 /// Whether the template shows the role of `message`, and does more with it than print its name.
-fn is_own(prober: Prober, message: &Message) -> bool {
+fn is_known(prober: Prober, message: &Message) -> bool {
     let name = message.role();
     let render = |role: &str, place: usize| {
         let mut probe = Message::new(Role::Other(role.into()), FIRST.into());

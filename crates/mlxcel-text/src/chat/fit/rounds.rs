@@ -13,11 +13,13 @@ pub(crate) struct Round {
 }
 
 pub(crate) struct ToolResult {
-    /// The place of its call in the round's message. `None` if it answers none of them.
+    /// The index of the call that this answers, in the round's message. `None` if it answers none
+    /// of them.
     pub call: Option<usize>,
     pub message: Message,
 }
 
+/// A way in which a result can name its call.
 #[derive(Eq, Hash, PartialEq)]
 enum Key {
     Id(String),
@@ -29,7 +31,7 @@ enum Key {
 /// The calls that have no result yet.
 #[derive(Default)]
 struct OpenCalls {
-    /// The last round that has calls with a key, and their places in it.
+    /// For each key, the last round that has such calls, and their indices in that round.
     by_key: HashMap<Key, (usize, VecDeque<usize>)>,
     answered: HashSet<(usize, usize)>,
 }
@@ -49,7 +51,7 @@ impl OpenCalls {
         }
     }
 
-    /// The round and the place of the call that `result` answers. Only an id can name a call from
+    /// The round and the index of the call that `result` answers. Only an id can name a call from
     /// before `last_round`.
     fn answer(&mut self, result: &Message, last_round: usize) -> Option<(usize, usize)> {
         let name = result.fields.get("name").and_then(Value::as_str);
@@ -76,7 +78,8 @@ pub(crate) fn id_in(field: Option<&Value>) -> Option<String> {
     }
 }
 
-/// A result that follows no call is a round of its own.
+/// Groups each message with the results of its calls. A result that follows no call is a round of
+/// its own.
 pub(crate) fn gather(messages: Vec<Message>) -> Vec<Round> {
     let mut rounds: Vec<Round> = Vec::new();
     let mut open = OpenCalls::default();

@@ -4,7 +4,8 @@ use serde_json::{Map, Value, json};
 
 use crate::json_schema::COMBINING;
 
-/// From the least change to the most. Each takes a tool that those before it have been through.
+/// The steps, from the smallest change to the largest. Each expects a tool that has been through
+/// the earlier steps.
 pub(crate) const SIMPLIFICATIONS: [fn(&mut Value); 3] = [complete, give_types, flatten];
 
 /// Adds what OpenAI's API lets a tool leave out.
@@ -36,7 +37,8 @@ fn complete(tool: &mut Value) {
     }
 }
 
-/// Gives every property one `type` and a `description`, in which goes what has to make way.
+/// Gives every property a single `type` and a `description`. Keywords that have to be removed go
+/// into the description as JSON.
 fn give_types(tool: &mut Value) {
     if let Some(parameters) = tool.pointer_mut("/function/parameters") {
         type_members(parameters);
@@ -91,7 +93,7 @@ fn flatten(tool: &mut Value) {
     }
 }
 
-/// `true` is a schema too, and has no fields.
+/// Takes a schema's keywords. The schema `true` has none.
 fn take_fields(schema: &mut Value) -> Map<String, Value> {
     schema.as_object_mut().map(std::mem::take).unwrap_or_default()
 }
@@ -111,8 +113,8 @@ fn main_type(schema: &Value) -> &'static str {
     let branches = COMBINING.iter().filter_map(|name| schema[name].as_array());
     let mut named = [schema].into_iter().chain(branches.flatten()).flat_map(|schema| {
         let implied = ["$ref", "properties"].iter().any(|name| schema.get(name).is_some());
-        let own = [schema["type"].clone()].into_iter().chain(listed(&schema["type"]));
-        own.chain(implied.then(|| "object".into()))
+        let declared = [schema["type"].clone()].into_iter().chain(listed(&schema["type"]));
+        declared.chain(implied.then(|| "object".into()))
     });
     named.find_map(|name| TYPES.into_iter().find(|kind| name == *kind)).unwrap_or("string")
 }

@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Value, json};
 
-use super::offer::{Offer, function};
+use super::offer::{ToolOffer, function};
 use super::rounds::{Round, ToolResult, gather, id_in};
 use crate::chat::message::{Content, Message, Part, Role};
 use crate::chat::probe::ToolNeeds;
@@ -16,9 +16,14 @@ use crate::template;
 
 const SHORT_ID_LENGTH: usize = 9;
 
-/// Afterwards each result stands behind its call.
-pub(crate) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer) -> Vec<Message> {
-    let spells_all = offer == Offer::SpeltOut || offer == Offer::NoTools && needs.tools_for_calls;
+/// Fits every round of tool use. Afterwards each result directly follows the message with its call.
+pub(crate) fn fit_rounds(
+    messages: Vec<Message>,
+    needs: &ToolNeeds,
+    offer: ToolOffer,
+) -> Vec<Message> {
+    let spells_all =
+        offer == ToolOffer::SpeltOut || offer == ToolOffer::NoTools && needs.tools_for_calls;
     let spells_calls = spells_all || needs.hides_calls;
     let spells_results = spells_all || needs.hides_results;
     let mut fitted = Vec::new();
@@ -59,7 +64,7 @@ pub(crate) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
             spell_out_calls(&mut round.message, needs);
         } else {
             round.message.tool_calls_mut().for_each(|call| fit_call(call, needs));
-            if offer == Offer::Described && needs.null_beside_calls {
+            if offer == ToolOffer::Described && needs.null_beside_calls {
                 round.message.fields.shift_remove("content");
             }
             if needs.ids {
@@ -77,7 +82,7 @@ pub(crate) fn fit_rounds(messages: Vec<Message>, needs: &ToolNeeds, offer: Offer
     fitted
 }
 
-/// Whether the template can show `result` only with what its call would supply.
+/// Whether the template can show `result` only together with its call.
 fn needs_call(result: &Message, needs: &ToolNeeds) -> bool {
     let lacks_name = needs.names_in_results && !result.fields.contains_key("name");
     needs.calls_for_results || needs.short_ids || lacks_name
@@ -111,12 +116,13 @@ fn take_images(result: &mut Message, images: &mut Vec<Part>) {
     }
 }
 
+/// A user's message with `images`, for a template that shows none in a result.
 fn showing(images: Vec<Part>) -> Option<Message> {
     let is_needed = !images.is_empty();
     is_needed.then(|| Message { content: Content::Parts(images), ..Message::user("") })
 }
 
-/// Results with unknown ids are taken for those of the unanswered calls, in order.
+/// Pairs results whose ids match no call with the unanswered calls, in order.
 fn pair_leftovers(round: &mut Round) {
     let answered: HashSet<usize> = round.results.iter().filter_map(|result| result.call).collect();
     let mut open = (0..round.message.tool_calls().len()).filter(|call| !answered.contains(call));
@@ -150,7 +156,8 @@ fn fit_call(call: &mut Value, needs: &ToolNeeds) {
     }
 }
 
-/// Gives each call a message of its own, with its result behind it. The results are in order.
+/// Gives each call a message of its own, followed by its result. The results must be in the order
+/// of the calls.
 fn split_calls(mut round: Round, fitted: &mut Vec<Message>) {
     let calls: Vec<Value> = round.message.tool_calls_mut().map(Value::take).collect();
     let mut first = Some(round.message);
@@ -164,13 +171,14 @@ fn split_calls(mut round: Round, fitted: &mut Vec<Message>) {
     fitted.extend(results.map(|result| result.message));
 }
 
+/// The call ids that a conversation has used so far.
 struct Ids {
     taken: HashSet<String>,
     are_short: bool,
 }
 
 impl Ids {
-    /// Gives each call an id that no earlier one has, and its result the same.
+    /// Gives each call an id that no earlier call has, and gives its result the same id.
     fn assign(&mut self, round: &mut Round) {
         for call in round.message.tool_calls_mut() {
             call["id"] = self.claim(id_in(call.get("id"))).into();
@@ -184,7 +192,8 @@ impl Ids {
         }
     }
 
-    /// A new id depends only on what came before it, so it is the same on every turn.
+    /// Returns `given` if it is usable, or else a new id. A new id depends only on the calls before
+    /// it, so every turn of a conversation gets the same prefix.
     fn claim(&mut self, given: Option<String>) -> String {
         let is_short = |id: &String| {
             id.len() == SHORT_ID_LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric())

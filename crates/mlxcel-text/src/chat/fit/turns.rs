@@ -3,7 +3,7 @@
 //! Each change depends only on a message and those before it, so that a conversation that grows
 //! keeps its start, and with it its place in the prefix cache.
 
-use super::offer::Offer;
+use super::offer::ToolOffer;
 use crate::chat::message::{Content, Message, Role};
 use crate::chat::probe::{SystemPlace, TextPlace, ToolNeeds, TurnNeeds};
 
@@ -15,7 +15,7 @@ pub(crate) fn fit_turns(
     messages: Vec<Message>,
     needs: &TurnNeeds,
     tools: &ToolNeeds,
-    offer: Offer,
+    offer: ToolOffer,
 ) -> Vec<Message> {
     let messages = fit_system(messages, needs, offer);
     let messages = merge_neighbours(messages, needs);
@@ -27,13 +27,14 @@ pub(crate) fn fit_turns(
     messages
 }
 
-/// A system message that the template cannot take where it stands becomes the user's, or joins the
-/// result before it.
-fn fit_system(messages: Vec<Message>, needs: &TurnNeeds, offer: Offer) -> Vec<Message> {
-    let is_alone = needs.a_user && messages.iter().all(Message::is_system);
+/// Fits system messages. One that the template cannot take where it stands becomes the user's, or
+/// joins the tool's result before it.
+fn fit_system(messages: Vec<Message>, needs: &TurnNeeds, offer: ToolOffer) -> Vec<Message> {
+    let is_alone = needs.any_user && messages.iter().all(Message::is_system);
     let mut fitted: Vec<Message> = Vec::new();
-    // An agent sends many, and each that moved to the start would cost it the whole cache.
-    let refuses_late = needs.system_first || needs.hoists_system && offer != Offer::NoTools;
+    // An agent sends many late system messages, and each that the template moved to the start would
+    // invalidate the whole cached prefix.
+    let refuses_late = needs.system_first || needs.hoists_system && offer != ToolOffer::NoTools;
     let mut is_opening = true;
     for mut message in messages {
         is_opening &= message.is_system();
@@ -93,7 +94,7 @@ fn separate_text_from_calls(messages: Vec<Message>, place: TextPlace) -> Vec<Mes
             if place == TextPlace::Hidden {
                 std::mem::swap(&mut other.content, &mut message.content);
                 fitted.push(other);
-            // Behind the results, the text would close the turn that the model is to go on with.
+            // After the results, the text would close the turn that the model is to go on with.
             } else if place == TextPlace::AfterResults && Some(index) > last_question {
                 other.fields.extend(message.fields.shift_remove_entry("tool_calls"));
                 fitted.push(std::mem::replace(&mut message, other));
@@ -104,7 +105,7 @@ fn separate_text_from_calls(messages: Vec<Message>, place: TextPlace) -> Vec<Mes
     fitted
 }
 
-/// The last who spoke, apart from the system.
+/// The kind of a turn. System messages do not count as turns.
 #[derive(Clone, Copy, PartialEq)]
 enum Speaker {
     Nobody,
@@ -115,9 +116,9 @@ enum Speaker {
     Other,
 }
 
-/// Puts in a short turn where the template insists on one that nobody took.
+/// Inserts a short filler turn wherever the template insists on a turn that is missing.
 fn fill_gaps(messages: Vec<Message>, needs: &TurnNeeds, tools: &ToolNeeds) -> Vec<Message> {
-    let lacks_user = needs.a_user && messages.iter().all(|message| message.role != Role::User);
+    let lacks_user = needs.any_user && messages.iter().all(|message| message.role != Role::User);
     let mut fitted = Vec::new();
     let mut last = Speaker::Nobody;
     for message in messages {
@@ -147,7 +148,8 @@ fn fill_gaps(messages: Vec<Message>, needs: &TurnNeeds, tools: &ToolNeeds) -> Ve
                 Speaker::User => Message::assistant("Noted."),
                 _ => Message::user("Continue."),
             };
-            // Mistral's templates list the tools before every message that equals the user's last.
+            // Mistral's templates list the tools before every message that equals the user's last
+            // one, so each filler is made unique.
             filler.fields.insert("position".into(), fitted.len().into());
             fitted.push(filler);
         }
@@ -157,7 +159,8 @@ fn fill_gaps(messages: Vec<Message>, needs: &TurnNeeds, tools: &ToolNeeds) -> Ve
     fitted
 }
 
-/// Puts the system's text where the template had it when the user's last message was the last of all.
+/// Moves the system prompt into the user's last message, for a template that shows it there only
+/// while no other message follows.
 fn keep_system_in_view(messages: &mut Vec<Message>) {
     if let Some(user) = messages.iter().rposition(|message| message.role == Role::User)
         && user + 1 < messages.len()
@@ -165,8 +168,8 @@ fn keep_system_in_view(messages: &mut Vec<Message>) {
     {
         let system = messages.remove(0);
         let user = &mut messages[user - 1].content;
-        let own = std::mem::replace(user, system.content);
-        user.append(own);
+        let question = std::mem::replace(user, system.content);
+        user.append(question);
     }
 }
 

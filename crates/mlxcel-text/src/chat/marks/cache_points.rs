@@ -1,33 +1,35 @@
-//! Finds where later prompts are likely to part from this one, for models whose state cannot rewind.
+//! Finds where later prompts are likely to diverge from this one. A model whose state cannot rewind
+//! takes snapshots there.
 //!
-//! A copy of the conversation is rendered with a word at each such point, so the prompt itself is
-//! rendered from what the client sent.
+//! A copy of the conversation is rendered with a random word at each such point. The prompt itself
+//! is rendered from what the client sent.
 
 use crate::chat::Chat;
-use crate::chat::message::{Content, Part, Place};
+use crate::chat::message::{Content, Part, Position};
 
-/// As many as Anthropic's API takes. Of more, the last count.
+/// The most cache marks that count, as in Anthropic's API. If there are more, the last ones count.
 const MAX_MARKED: usize = 4;
 
 /// The word that marks the points.
 pub(crate) struct CachePoints(String);
 
 impl CachePoints {
-    /// Marks where the system's text and the tools end, and each `cache_control`. `None` if `chat`
-    /// has no such point.
+    /// Plants the word where the system prompt and the tools end, and at each `cache_control`.
+    /// `None` if `chat` has no such point.
     pub fn mark(chat: &mut Chat) -> Option<Self> {
         let mut points = Vec::new();
         for (index, message) in chat.messages.iter().enumerate() {
             points.extend(message.cache_points.iter().map(|&place| {
-                // Calls come behind a message's text.
+                // A message's calls are rendered after its text, so a mark on them goes to the next
+                // message.
                 let is_behind_calls = message.has_calls() && place >= message.content.end();
-                if is_behind_calls { (index + 1, Place::START) } else { (index, place) }
+                if is_behind_calls { (index + 1, Position::START) } else { (index, place) }
             }));
         }
         points.drain(..points.len().saturating_sub(MAX_MARKED));
         let first_turn = chat.messages.iter().take_while(|message| message.is_system()).count();
         if first_turn > 0 || chat.tools.is_some() {
-            points.push((first_turn, Place::START));
+            points.push((first_turn, Position::START));
         }
         points.retain(|(index, _)| *index < chat.messages.len());
         points.sort();
@@ -39,9 +41,12 @@ impl CachePoints {
         (!points.is_empty()).then_some(Self(word))
     }
 
-    /// The points as offsets in `text`, in rising order. `marked` is the marked chat's text.
+    /// The points as ascending byte offsets in `text`. `marked` is the rendering of the marked
+    /// chat.
     pub fn find(&self, marked: &str, text: &str) -> Vec<usize> {
-        // A word can change more than its own place, as where a template leaves out empty messages.
+        // The word can change the rendering elsewhere, as when a template leaves out empty
+        // messages. So a point counts only where the two texts agree from their start or from their
+        // end.
         let unmarked = marked.replace(&self.0, "");
         let is_same = |(a, b): &(u8, u8)| a == b;
         let same_start = unmarked.bytes().zip(text.bytes()).take_while(is_same).count();
@@ -63,8 +68,9 @@ impl CachePoints {
     }
 }
 
-/// Blanks at a text's ends stay there, for a template that trims them.
-fn insert(content: &mut Content, Place { part, byte }: Place, word: &str) {
+/// Inserts `word` at a position. White space at a text's ends stays outside the word, so that a
+/// template that trims still trims it.
+fn insert(content: &mut Content, Position { part, byte }: Position, word: &str) {
     let text = match content {
         Content::Text(text) => text,
         Content::Parts(parts) => match parts.get_mut(part) {

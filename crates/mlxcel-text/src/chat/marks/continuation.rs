@@ -5,11 +5,12 @@ use mlxcel_base::{Error, ErrorKind, Result};
 use crate::chat::Chat;
 use crate::chat::message::Role;
 
-/// A word that is put behind the last message, and finds its end in the rendered text.
+/// A random word that is appended to the last message, to find that message's end in the rendered
+/// text.
 pub(crate) struct Continuation(String);
 
 impl Continuation {
-    /// `None` if `chat` asks for a new message.
+    /// Appends the word to the last message. `None` if `chat` asks for a new message.
     pub fn prepare(chat: &mut Chat) -> Result<Option<Self>> {
         let Some(last) = chat.messages.last_mut().filter(|_| chat.continue_final_message) else {
             return Ok(None);
@@ -33,12 +34,13 @@ impl Continuation {
             ));
         }
         let word = format!("end{}", fastrand::u64(..));
-        // The blank shows whether the template trims.
+        // The space after the word shows whether the template trims messages.
         last.content.push_str(&format!("{word} "));
         Ok(Some(Self(word)))
     }
 
-    /// As in transformers, blanks at the message's end stay unless the template trims messages.
+    /// Cuts `text` at the end of the last message. As in transformers, white space there stays
+    /// unless the template trims messages.
     pub fn cut(&self, text: &mut String) -> Result<()> {
         let (before, after) = text.rsplit_once(&self.0).ok_or_else(|| {
             Error::new(

@@ -1,8 +1,8 @@
 //! Keeps text that spells a control token from becoming that token.
 //!
-//! A template yields one string, in which a user's `<|im_end|>` looks like its own. So each such
-//! spelling is broken by an [`EscapeMark`] before the template runs. The tokenizer looks for control
-//! tokens with the marks in place, and drops the marks before it reads the rest.
+//! A template yields one string, in which a user's `<|im_end|>` looks like the template's. So each
+//! such spelling is broken by an [`EscapeMark`] before the template runs. The tokenizer looks for
+//! control tokens with the marks in place, and drops the marks before it tokenizes the rest.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -11,14 +11,15 @@ use mlxcel_base::{Error, Result};
 use serde_json::Value;
 
 use crate::chat::Chat;
-use crate::chat::message::{Content, Part, Place, Role};
+use crate::chat::message::{Content, Part, Position, Role};
 
 /// A character that a prompt does not otherwise have.
 #[derive(Clone, Copy)]
 pub(crate) struct EscapeMark(pub char);
 
 impl EscapeMark {
-    /// Rare ideographs: templates and normalisers leave them alone, as they are ordinary letters.
+    /// Picks a mark that `text` lacks, even as a JSON escape. Marks are rare ideographs, which
+    /// templates and normalisers leave alone as ordinary letters.
     pub fn absent_from(text: &str) -> Result<Self> {
         let candidates = '\u{20000}'..='\u{2A6DF}';
         let mut used: HashSet<char> = text.chars().filter(|c| candidates.contains(c)).collect();
@@ -40,21 +41,23 @@ impl EscapeMark {
     }
 }
 
-/// Who may write a control token. Each may write what those before it may.
+/// Who wrote a text, which decides the control tokens that it may contain. Each level includes
+/// those before it.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Privilege {
-    /// Users and tools, who may write none.
+    /// Users and tools may write no control token.
     Outsider,
-    /// Any that the model could have generated.
+    /// The assistant may write any control token that the model could have generated within a turn.
     Assistant,
-    /// End tokens too.
+    /// The opening system prompt may also write end tokens.
     System,
-    /// Image markers too.
+    /// Only the template may write image markers.
     Template,
 }
 
+/// A model's control tokens, and who may write each.
 pub(crate) struct ControlTokens {
-    /// In alphabetical order, each with the least privilege that may write it.
+    /// The tokens in alphabetical order, each with the least privilege that may write it.
     tokens: Vec<(String, Privilege)>,
     finder: AhoCorasick,
     longest: usize,
@@ -69,7 +72,8 @@ impl ControlTokens {
         Ok(Self { tokens: tokens.into_iter().collect(), finder, longest })
     }
 
-    /// `None` if `chat` spells no token that it may not. The assistant has the privilege `of_answers`.
+    /// A copy of `chat` with a mark in each token that its author may not write, or `None` if there
+    /// is no such token. The assistant's messages have the privilege `of_answers`.
     pub fn escape(&self, chat: &Chat, mark: EscapeMark, of_answers: Privilege) -> Option<Chat> {
         let mut escaped = chat.clone();
         let mut escaper = Escaper { tokens: self, mark, privilege: Privilege::Outsider, count: 0 };
@@ -79,7 +83,8 @@ impl ControlTokens {
         for message in &mut escaped.messages {
             is_opening &= message.is_system();
             escaper.privilege = match message.role {
-                // In later ones, agents quote files and the output of commands.
+                // Only the opening system messages are trusted. In later ones, agents quote files
+                // and the output of commands.
                 Role::System | Role::Developer if is_opening => Privilege::System,
                 Role::Assistant => of_answers,
                 _ => Privilege::Outsider,
@@ -93,8 +98,8 @@ impl ControlTokens {
         (escaper.count > 0).then_some(escaped)
     }
 
-    /// Where a token is spelt that `privilege` may not write, or begun at the very end: the
-    /// template may join the text to one that completes it.
+    /// The offsets in `text` of the tokens that `privilege` may not write. A token's beginning at
+    /// the very end counts too, since the template may join the text to one that completes it.
     fn starts_in(&self, text: &str, privilege: Privilege) -> BTreeSet<usize> {
         let whole = (self.finder.find_overlapping_iter(text))
             .filter(|found| privilege < self.tokens[found.pattern().as_usize()].1);
@@ -115,12 +120,12 @@ struct Escaper<'a> {
     tokens: &'a ControlTokens,
     mark: EscapeMark,
     privilege: Privilege,
-    /// The marks that have been set.
+    /// How many marks have been inserted.
     count: usize,
 }
 
 impl Escaper<'_> {
-    fn content(&mut self, content: &mut Content, places: &mut [Place]) {
+    fn content(&mut self, content: &mut Content, places: &mut [Position]) {
         match content {
             Content::Text(text) => self.part(text, 0, places),
             Content::Parts(parts) => {
@@ -130,11 +135,13 @@ impl Escaper<'_> {
                             self.part(text, index, places);
                             fields.values_mut().for_each(|field| self.value(field));
                         }
-                        // As the tool's own name is, so that the two stay equal.
+                        // The name is escaped as it is in the tool's definition, so that the two
+                        // stay equal.
                         Part::ToolReference { name, .. } => {
-                            let own = std::mem::replace(&mut self.privilege, Privilege::Outsider);
+                            let of_message =
+                                std::mem::replace(&mut self.privilege, Privilege::Outsider);
                             self.text(name);
-                            self.privilege = own;
+                            self.privilege = of_message;
                         }
                         _ => {}
                     }
@@ -143,8 +150,9 @@ impl Escaper<'_> {
         }
     }
 
-    /// The `places` in the part at `index` move with its text. They are in rising order.
-    fn part(&mut self, text: &mut String, index: usize, places: &mut [Place]) {
+    /// Escapes the text of the part at `index`, and shifts the `places` within that part to match.
+    /// `places` are in ascending order.
+    fn part(&mut self, text: &mut String, index: usize, places: &mut [Position]) {
         let starts = Vec::from_iter(self.tokens.starts_in(text, self.privilege));
         let first = places.partition_point(|place| place.part < index);
         for place in places[first..].iter_mut().take_while(|place| place.part == index) {

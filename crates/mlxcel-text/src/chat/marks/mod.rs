@@ -8,4 +8,4 @@ mod numbers;
 pub(crate) use cache_points::CachePoints;
 pub(crate) use continuation::Continuation;
 pub(crate) use escape::{ControlTokens, EscapeMark, Privilege};
-pub(crate) use numbers::Numbers;
+pub(crate) use numbers::NumberSpellings;

@@ -1,30 +1,32 @@
-//! Keeps the spelling of numbers in earlier calls.
+//! Keeps the spelling of numbers in earlier tool calls.
 //!
 //! Parsing and printing would turn `1.50` into `1.5`, and round an id of 25 digits. So the template
-//! gets an integer in place of each such number, which is swapped back in the text that it renders.
+//! gets an integer as a stand-in for each such number, and the number is put back in the rendered
+//! text.
 
 use mlxcel_base::json_string_length;
 use serde_json::{Number, Value};
 
 use crate::template;
 
-/// With the prefix's ten, as many digits as an `i64` always holds.
+/// A stand-in is a prefix of ten digits and an index of this many. An `i64` holds any 18 digits.
 const INDEX_DIGITS: u32 = 8;
 
-pub(crate) struct Numbers {
-    /// What every stand-in begins with. It is random, so that no message can hold one on purpose.
+pub(crate) struct NumberSpellings {
+    /// What every stand-in begins with. The prefix is random, so that no message can hold a
+    /// stand-in on purpose.
     prefix: String,
     spellings: Vec<String>,
     needs_stand_in: fn(&str) -> bool,
 }
 
-impl Numbers {
+impl NumberSpellings {
     pub fn new() -> Self {
         let prefix = fastrand::u64(1_000_000_000..9_000_000_000).to_string();
         Self { prefix, spellings: Vec::new(), needs_stand_in: |number| !keeps_its_spelling(number) }
     }
 
-    /// Keeps only the numbers that parsing could round. The others print as in Python.
+    /// Replaces only the numbers that parsing could round. The others will print as in Python.
     pub fn only_long() -> Self {
         let is_long = |number: &str| {
             number.bytes().filter(u8::is_ascii_digit).count() > f64::DIGITS as usize
@@ -33,7 +35,7 @@ impl Numbers {
         Self { needs_stand_in: is_long, ..Self::new() }
     }
 
-    /// `None` if `json` is not JSON.
+    /// Parses `json`, with stand-ins for its numbers. `None` if it is not JSON.
     pub fn parse(&mut self, json: &str) -> Option<Value> {
         serde_json::from_str::<serde::de::IgnoredAny>(json).ok()?;
         let mut replaced = String::with_capacity(json.len());
@@ -58,6 +60,7 @@ impl Numbers {
         self.spellings.is_empty()
     }
 
+    /// Replaces each stand-in in `text` with the number as it was spelt.
     pub fn restore(&self, text: String) -> String {
         if self.spellings.is_empty() {
             return text;
@@ -80,7 +83,7 @@ impl Numbers {
     }
 }
 
-/// Of the string or number that `json` begins with.
+/// The length of the string or number that `json` begins with.
 fn token_length(json: &str) -> usize {
     if !json.starts_with('"') {
         return json.find(|c| !"+-.eE0123456789".contains(c)).unwrap_or(json.len());
@@ -88,7 +91,8 @@ fn token_length(json: &str) -> usize {
     json_string_length(json).unwrap_or(json.len())
 }
 
-/// Both in a template, which prints as Python does, and in a call that is spelt out.
+/// Whether a number prints as it was written, both by a template, which prints as Python does, and
+/// by serde_json.
 fn keeps_its_spelling(text: &str) -> bool {
     text.parse::<Number>()
         .is_ok_and(|number| number.to_string() == text && template::dumps(&number.into()) == text)

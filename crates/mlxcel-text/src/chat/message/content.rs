@@ -11,17 +11,17 @@ pub(crate) enum Content {
     Parts(Vec<Part>),
 }
 
-/// A place between two characters or parts. A plain text counts as one part.
+/// A position between two characters or parts of a message. A plain text counts as one part.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Place {
+pub(crate) struct Position {
     pub part: usize,
     pub byte: usize,
 }
 
-impl Place {
+impl Position {
     pub const START: Self = Self { part: 0, byte: 0 };
 
-    /// The end of `part`, which has this `index`.
+    /// The position at the end of `part`, which is at `index` in its message.
     pub fn after(index: usize, part: &Part) -> Self {
         match part.as_text() {
             Some(text) => Self { part: index, byte: text.len() },
@@ -31,7 +31,7 @@ impl Place {
 }
 
 impl Content {
-    /// Turns a plain text into a list of one part.
+    /// The parts. A plain text first becomes a list of one part.
     pub fn parts_mut(&mut self) -> &mut Vec<Part> {
         match self {
             Self::Parts(parts) => parts,
@@ -49,7 +49,7 @@ impl Content {
         }
     }
 
-    /// Adds to the last text rather than making a part, as some templates trim each part.
+    /// Appends to the last text part, and makes no new one, because some templates trim each part.
     pub fn push_str(&mut self, more: &str) {
         match self {
             Self::Text(text) => *text += more,
@@ -103,16 +103,16 @@ impl Content {
         }
     }
 
-    pub fn end(&self) -> Place {
+    pub fn end(&self) -> Position {
         match self {
-            Self::Text(text) => Place { part: 0, byte: text.len() },
+            Self::Text(text) => Position { part: 0, byte: text.len() },
             Self::Parts(parts) => {
-                parts.last().map_or(Place::START, |last| Place::after(parts.len() - 1, last))
+                parts.last().map_or(Position::START, |last| Position::after(parts.len() - 1, last))
             }
         }
     }
 
-    /// Puts a paragraph in place of each part for which `text_for` has one.
+    /// Replaces each part for which `text_for` returns a text with that text, as a paragraph.
     pub fn replace_parts(&mut self, mut text_for: impl FnMut(&Part) -> Option<String>) {
         let Self::Parts(parts) = self else {
             return;
@@ -129,8 +129,9 @@ impl Content {
         }
     }
 
-    /// Makes neighbouring texts the paragraphs of one. Returns where each part now begins.
-    pub fn join_paragraphs(&mut self) -> Vec<Place> {
+    /// Joins neighbouring texts as the paragraphs of one text. Returns the new position of each old
+    /// part's start, and then of the end.
+    pub fn join_paragraphs(&mut self) -> Vec<Position> {
         let mut joined = Self::Parts(Vec::new());
         let mut starts = Vec::new();
         for part in std::mem::take(self.parts_mut()) {

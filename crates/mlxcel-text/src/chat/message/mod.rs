@@ -13,11 +13,12 @@ use self::content::BREAK;
 use self::spellings::{REASONING_FIELDS, reasoning_in, respell};
 use crate::footprint;
 
-pub(crate) use content::{Content, Place};
+pub(crate) use content::{Content, Position};
 pub(crate) use part::{ImagePart, Part};
 pub(crate) use spellings::{is_data, take_cache_mark};
 
-/// Clients send back every field that a reply can have, and templates test for their presence.
+/// Fields that are dropped if they are null or empty. Clients send back every field that a reply
+/// can have, and templates test only whether a field is present.
 const OPTIONAL_FIELDS: [&str; 12] = [
     "annotations",
     "audio",
@@ -43,22 +44,22 @@ const OPTIONAL_FIELDS: [&str; 12] = [
 pub struct Message {
     pub(crate) role: Role,
     pub(crate) content: Content,
-    /// In the order that they came in. `role` and `content` are null here, and keep their places.
-    /// Without `content` here, the template gets null for an empty one.
+    /// Every field of the JSON, in its order. `role` and `content` are null here, only to keep
+    /// their places. If `content` is absent here, the template gets null for empty content.
     pub(crate) fields: Map<String, Value>,
-    /// Where the client expects later prompts to part from this one.
-    pub(crate) cache_points: Vec<Place>,
+    /// The positions that the client marked for caching, where later prompts are likely to diverge.
+    pub(crate) cache_points: Vec<Position>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Role {
     System,
-    /// OpenAI's newer name for the system.
+    /// OpenAI's newer name for the system role.
     Developer,
     User,
     Assistant,
     Tool,
-    /// One of a template's own, such as `ipython`.
+    /// A role that only some templates know, such as `ipython`.
     Other(String),
 }
 
@@ -102,8 +103,8 @@ impl Message {
         Self::new(Role::Assistant, content.into())
     }
 
-    /// Adds an image: for the first image part that has none, or else after the images that open
-    /// the message and before its text.
+    /// Adds an image. It fills the first image part that lacks one. If there is no such part, it
+    /// goes after any images that open the message, and before the text.
     #[must_use]
     pub fn with_image(mut self, image: Image) -> Self {
         let parts = self.content.parts_mut();
@@ -135,18 +136,19 @@ impl Message {
         self.images().next().is_some()
     }
 
-    /// The arguments of its calls that came as JSON inside a string.
+    /// The arguments of the message's tool calls that are still JSON inside a string.
     pub fn unparsed_arguments(&self) -> impl Iterator<Item = &str> {
         self.tool_calls().iter().filter_map(|call| call["function"]["arguments"].as_str())
     }
 
-    /// For the APIs whose parts are blocks, which must not run together.
+    /// Joins neighbouring text parts as paragraphs. This is for APIs whose parts are separate
+    /// blocks, which must not run together.
     #[must_use]
     pub fn in_paragraphs(mut self) -> Self {
         let starts = self.content.join_paragraphs();
         for point in &mut self.cache_points {
             let start = starts[point.part];
-            *point = Place { part: start.part, byte: start.byte + point.byte };
+            *point = Position { part: start.part, byte: start.byte + point.byte };
         }
         self
     }
@@ -174,12 +176,12 @@ impl Message {
         parts.iter().filter_map(Part::image)
     }
 
-    /// Its earlier reasoning, under whichever name it came.
+    /// The message's reasoning, from whichever field holds it.
     pub(crate) fn reasoning(&self) -> Option<String> {
         REASONING_FIELDS.iter().find_map(|name| reasoning_in(self.fields.get(*name)?))
     }
 
-    /// Takes in the next message of the same speaker.
+    /// Merges the same speaker's next message into this one.
     pub(crate) fn append(&mut self, mut next: Self) {
         let reasoning = match (self.take_reasoning(), next.take_reasoning()) {
             (Some(first), Some(second)) => Some(first + BREAK + &second),
@@ -219,7 +221,7 @@ impl Message {
         !self.tool_calls().is_empty()
     }
 
-    /// Each is an object, and so is its `function`.
+    /// The message's tool calls. Each is an object, and so is its `function`.
     pub(crate) fn tool_calls(&self) -> &[Value] {
         self.fields.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
@@ -248,7 +250,7 @@ impl TryFrom<Map<String, Value>> for Message {
         let read_part = |(index, mut part)| {
             let is_marked = take_cache_mark(&mut part);
             let part = Part::read(part);
-            cache_points.extend(is_marked.then(|| Place::after(index, &part)));
+            cache_points.extend(is_marked.then(|| Position::after(index, &part)));
             part
         };
         let content = match fields.entry("content").or_insert(Value::Null).take() {

@@ -8,28 +8,29 @@ use mlxcel_base::{Error, Result};
 use mlxcel_image::Image;
 use serde_json::{Map, Value};
 
-/// Above a phone's usual photo. Decoding takes up to 11 bytes a pixel.
+/// Images with more pixels are decoded one at a time, since decoding takes up to 11 bytes a pixel.
+/// A phone's usual photo has fewer.
 const LARGE_IMAGE_PIXELS: u64 = 16_000_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Part {
-    /// `fields` are all that the part came with. Its `text` is null there.
+    /// `fields` has every field of the part's JSON, with a null in the place of `text`.
     Text {
         text: String,
         fields: Map<String, Value>,
     },
     Image(ImagePart),
-    /// Earlier reasoning, for a template that reads it as a part.
+    /// Earlier reasoning, for a template that expects it as a part.
     Thinking(String),
-    /// From here on, the model has this tool, or no longer has it.
+    /// A note that the model has this tool from here on, or no longer has it.
     ToolReference {
         name: String,
         is_removed: bool,
     },
-    /// What no model here reads.
+    /// A kind of part that no supported model takes, such as audio.
     Unreadable {
         kind: String,
-        /// Words for it, such as "A PDF".
+        /// What to call the part in a note to the model, such as "A PDF document".
         description: String,
     },
     Malformed,
@@ -37,14 +38,15 @@ pub(crate) enum Part {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ImagePart {
+    /// An image part that waits for [`Message::with_image`](super::Message::with_image).
     Awaited,
     Attached(Image),
-    /// It stays encoded until it is needed.
+    /// An image in a URL, which stays encoded until it is tiled.
     Url {
         url: Arc<str>,
         is_low_detail: bool,
     },
-    /// It has been cut into tiles, and this is its place among a chat's images.
+    /// An image that has been tiled, with its index among the chat's tiled images.
     Tiled(usize),
 }
 
@@ -89,7 +91,7 @@ impl Part {
         }
     }
 
-    /// Only a file of plain text can be read.
+    /// A file of plain text or JSON becomes a text part. Any other file is unreadable.
     fn read_file(kind: &str, file: &Value) -> Self {
         let url = file["file_data"].as_str().unwrap_or_default();
         let name = file["filename"].as_str();
@@ -124,7 +126,7 @@ impl ImagePart {
     fn read(part: &Value) -> Self {
         let described = &part["image_url"];
         let is_low_detail = described["detail"] == "low" || part["detail"] == "low";
-        // Anthropic's.
+        // Anthropic's API has the image in `source`.
         let source = &part["source"];
         if let Some(data) = source["data"].as_str() {
             return Self::Url { url: format!("data:image;base64,{data}").into(), is_low_detail };
@@ -143,7 +145,7 @@ impl ImagePart {
         }
     }
 
-    /// `None` until it is tiled.
+    /// The image's index among the chat's tiled images, or `None` until it is tiled.
     pub fn place(&self) -> Option<usize> {
         if let Self::Tiled(place) = self { Some(*place) } else { None }
     }
@@ -157,7 +159,8 @@ impl ImagePart {
         matches!(self, Self::Awaited)
     }
 
-    /// Hands the pixels to `take`. The whole process holds those of one large image at a time.
+    /// Decodes the image and hands it to `take`. The whole process holds only one large decoded
+    /// image at a time.
     pub fn with_pixels<T>(
         &self,
         is_abandoned: &dyn Fn() -> bool,

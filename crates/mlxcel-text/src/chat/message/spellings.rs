@@ -3,11 +3,11 @@
 use mlxcel_base::{Error, Result};
 use serde_json::{Map, Value, json};
 
-/// The fields that hold earlier reasoning. Of several, the first that has a text counts.
+/// The fields that can hold a message's reasoning. The first that has a text counts.
 pub(crate) const REASONING_FIELDS: [&str; 4] =
     ["reasoning_content", "reasoning", "thinking", "reasoning_details"];
 
-/// `role` is the usual name of the message's role.
+/// Rewrites a message's `fields` in OpenAI's form. `role` is the role's canonical name.
 pub(crate) fn respell(role: &str, fields: &mut Map<String, Value>) -> Result<()> {
     respell_calls(fields)?;
     if role == "assistant" {
@@ -20,7 +20,8 @@ pub(crate) fn respell(role: &str, fields: &mut Map<String, Value>) -> Result<()>
     attach_images(fields)
 }
 
-/// Reasoning may be a text, an object that holds one, or a list of those. Encrypted items have none.
+/// The reasoning in `value`: a text, an object that holds one, or a list of those. Encrypted items
+/// have none.
 pub(crate) fn reasoning_in(value: &Value) -> Option<String> {
     let text = match value {
         Value::String(text) => text.clone(),
@@ -33,8 +34,8 @@ pub(crate) fn reasoning_in(value: &Value) -> Option<String> {
     (!text.is_empty()).then_some(text)
 }
 
-/// Whether a part, a call or a tool asks for the prompt to be cached up to its end. Clients move the
-/// mark from turn to turn, so no template may see it.
+/// Removes the cache mark of a part, a call or a tool, and says whether it had one. Clients move
+/// the mark from turn to turn, so a template that printed it would spoil the prefix.
 pub(crate) fn take_cache_mark(marked: &mut Value) -> bool {
     let marks = ["cache_control", "prompt_cache_breakpoint"]
         .map(|name| marked.as_object_mut()?.shift_remove(name));
@@ -66,7 +67,8 @@ fn respell_calls(fields: &mut Map<String, Value>) -> Result<()> {
     Ok(())
 }
 
-/// From the call of a custom tool, or from one that has its name and arguments at the top.
+/// Builds a call's `function` from a custom tool's call, or from a call that has its name and
+/// arguments at the top level.
 fn take_function(call: &mut Map<String, Value>) -> Option<Value> {
     if let Some(custom) = call.shift_remove("custom").filter(Value::is_object) {
         let name = custom["name"].as_str()?;
@@ -77,6 +79,7 @@ fn take_function(call: &mut Map<String, Value>) -> Option<Value> {
     Some(json!({"name": name, "arguments": arguments}))
 }
 
+/// Moves reasoning from the content's parts to `reasoning_content`.
 fn lift_reasoning(fields: &mut Map<String, Value>) {
     let Some(Value::Array(parts)) = fields.get_mut("content") else {
         return;
@@ -92,7 +95,7 @@ fn lift_reasoning(fields: &mut Map<String, Value>) {
     }
 }
 
-/// A refusal is what the assistant said, and no template reads the field.
+/// Adds a `refusal` to the content. The assistant said it, and no template shows that field.
 fn show_refusal(fields: &mut Map<String, Value>) {
     let Some(Value::String(refusal)) = fields.get("refusal").cloned() else {
         return;
@@ -107,7 +110,7 @@ fn show_refusal(fields: &mut Map<String, Value>) {
 }
 
 fn respell_result(fields: &mut Map<String, Value>) {
-    // Ollama's.
+    // Ollama calls the field `tool_name`.
     if let Some(name) = fields.get("tool_name").cloned() {
         fields.entry("name").or_insert(name);
     }
@@ -116,7 +119,7 @@ fn respell_result(fields: &mut Map<String, Value>) {
     }
 }
 
-/// Whether a tool's result is JSON of the tool's own, and neither a text nor a list of parts.
+/// Whether a tool's result is arbitrary JSON, and neither a text nor a list of parts.
 pub(crate) fn is_data(result: &Value) -> bool {
     const PARTS: [&str; 9] = [
         "text",
@@ -149,7 +152,8 @@ fn attach_images(fields: &mut Map<String, Value>) -> Result<()> {
     let images: Vec<String> = serde_json::from_value(images)
         .map_err(|_| Error::input("`images` must be a list of images in base64"))?;
     let part = |image: String| {
-        // Base64 has neither, so this is a data URL already, or a name that will be refused.
+        // Base64 has no colon or dot, so a string with one is a data URL already, or a file name
+        // that will be refused.
         let url =
             if image.contains([':', '.']) { image } else { format!("data:image;base64,{image}") };
         json!({"type": "image", "url": url})

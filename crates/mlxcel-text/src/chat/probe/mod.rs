@@ -7,4 +7,4 @@ mod reasoning;
 
 pub(crate) use needs::{SystemPlace, TextPlace, ToolNeeds, TurnNeeds};
 pub(crate) use prober::{FIRST, Prober, answer, question};
-pub(crate) use profile::Profile;
+pub(crate) use profile::TemplateProfile;

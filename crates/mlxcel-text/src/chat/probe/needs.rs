@@ -1,6 +1,6 @@
-//! Which conversations a template renders whole, learnt by rendering small ones.
+//! What a template needs of a conversation in order to show all of it.
 //!
-//! Every default says that it can, so that a conversation is left as it is.
+//! Every default means "no special need", so that a conversation is left as it is.
 
 use serde_json::{Value, json};
 
@@ -12,21 +12,28 @@ use crate::template;
 /// What a template needs of the order of roles, and of their content.
 #[derive(Default)]
 pub(crate) struct TurnNeeds {
+    /// Where the template shows the system prompt.
     pub system: SystemPlace,
-    /// It fails on a second system message at the start, or drops one.
+    /// The template fails on a second opening system message, or drops one of the two.
     pub one_system: bool,
-    /// The same for one that comes later.
+    /// The template fails on a system message later in the conversation, or drops it.
     pub system_first: bool,
-    /// It moves a later one to the start.
+    /// The template moves a later system message to the start.
     pub hoists_system: bool,
-    /// The roles whose message behind a result it refuses, or rewrites the turns before it for.
+    /// The roles that may not follow a tool's result: the template refuses such a message, or
+    /// rewrites the turns before it.
     pub ends_round: Vec<Role>,
-    pub a_user: bool,
+    /// The conversation must have a user's message.
+    pub any_user: bool,
+    /// The user must speak before the assistant.
     pub user_first: bool,
+    /// Two of the user's messages may not follow each other.
     pub single_users: bool,
+    /// Two of the assistant's messages may not follow each other.
     pub single_assistants: bool,
+    /// An assistant's message may not be empty.
     pub text_in_answers: bool,
-    /// The roles for which it does not read a list of several texts.
+    /// The roles whose content must be one string, not a list of text parts.
     pub plain_text: Vec<Role>,
 }
 
@@ -34,7 +41,7 @@ pub(crate) struct TurnNeeds {
 pub(crate) enum SystemPlace {
     #[default]
     Shown,
-    /// Only as a part of the last message, and only if that is the user's.
+    /// The system prompt is shown within the last message, and only if that is the user's.
     InLastMessage,
     Hidden,
 }
@@ -42,29 +49,37 @@ pub(crate) enum SystemPlace {
 /// What a template needs of calls and results.
 #[derive(Default)]
 pub(crate) struct ToolNeeds {
+    /// The template does not show tool calls.
     pub hides_calls: bool,
-    /// The list of calls that it asks for in words.
+    /// The format of calls that the template's instructions ask the model for, if any.
     pub asked_calls: Option<&'static CallFormat>,
+    /// The template does not show tools' results.
     pub hides_results: bool,
-    /// It shows calls only if there are tools.
+    /// The template shows calls only if the chat has tools.
     pub tools_for_calls: bool,
-    /// It shows a result only behind a call.
+    /// The template shows a result only after a call.
     pub calls_for_results: bool,
     pub hides_images_in_results: bool,
+    /// A call's arguments must be a string of JSON, not an object.
     pub arguments_as_text: bool,
     pub refuses_text_arguments: bool,
     pub refuses_list_arguments: bool,
+    /// A message may have only one call.
     pub single_calls: bool,
-    /// It finds a result's call by its id.
+    /// Calls and results must have matching ids.
     pub ids: bool,
-    /// The model can tell which call a result answers, wherever it stands.
+    /// The rendering shows which call a result answers, so results may come in any order.
     pub shows_ids: bool,
-    /// Nine letters or digits.
+    /// Ids must be nine letters or digits, as Mistral's templates demand.
     pub short_ids: bool,
+    /// A result must have its tool's `name`.
     pub names_in_results: bool,
+    /// Where the template shows the text of a message that also has calls.
     pub text_beside_calls: TextPlace,
-    /// It makes a turn of its own of an empty text beside calls, but not of null.
+    /// A message with calls and no text must have null content. For an empty string, the template
+    /// adds an empty turn.
     pub null_beside_calls: bool,
+    /// The user must speak before the first call.
     pub user_before_calls: bool,
     /// A user may not speak right after results.
     pub answer_after_results: bool,
@@ -76,7 +91,7 @@ pub(crate) struct ToolNeeds {
 pub(crate) enum TextPlace {
     #[default]
     Shown,
-    /// Behind the results, where it closes the assistant's turn.
+    /// After the results, where the text closes the assistant's turn.
     AfterResults,
     Hidden,
 }
@@ -99,7 +114,7 @@ impl TurnNeeds {
         for role in [Role::System, Role::User, Role::Assistant] {
             let mut messages = vec![system(), question(), answer(), question()];
             messages.retain(|message| !message.is_system() || role == Role::System);
-            if !reads_parts(prober, messages, &role) {
+            if !shows_parts(prober, messages, &role) {
                 plain_text.push(role);
             }
         }
@@ -109,7 +124,7 @@ impl TurnNeeds {
             system_first: lacks(late_system.clone()),
             hoists_system: has_in_order(&prober.render(late_system), &[SECOND, ANSWER]),
             ends_round: Vec::new(),
-            a_user: !prober.shows([system()], &[FIRST]),
+            any_user: !prober.shows([system()], &[FIRST]),
             user_first: lacks(vec![Message::assistant(FIRST), user()]),
             single_users: lacks(vec![Message::user(FIRST), user()]),
             single_assistants: !prober
@@ -120,8 +135,9 @@ impl TurnNeeds {
     }
 }
 
-/// With two texts as the content of the first message that has `role`.
-pub(crate) fn reads_parts(prober: Prober, mut messages: Vec<Message>, role: &Role) -> bool {
+/// Whether the template shows a list of two text parts properly, as the content of the first
+/// message that has `role`.
+pub(crate) fn shows_parts(prober: Prober, mut messages: Vec<Message>, role: &Role) -> bool {
     if let Some(message) = messages.iter_mut().find(|message| message.role == *role) {
         message.content =
             Content::Parts([FIRST, SECOND].map(|text| Part::text(text.into())).into());
@@ -131,7 +147,7 @@ pub(crate) fn reads_parts(prober: Prober, mut messages: Vec<Message>, role: &Rol
 }
 
 impl ToolNeeds {
-    /// `prober` offers a tool. `image_marker` is `None` for a model that reads only text.
+    /// `prober` must offer a tool. `image_marker` is `None` for a text model.
     pub fn learn(prober: Prober, image_marker: Option<&str>) -> Self {
         let with_arguments = |arguments: Value| {
             prober.render([
@@ -144,7 +160,8 @@ impl ToolNeeds {
         let json = template::dumps(&object);
         let of_object = with_arguments(object);
         let of_text = with_arguments(json.as_str().into());
-        // One that prints the arguments as they come shows an object in Python's spelling.
+        // A template that prints the arguments as they come shows an object in Python's spelling,
+        // which is not JSON.
         let takes_objects =
             of_object.contains(ARGUMENT) && !of_object.contains(&format!("{{'a': '{ARGUMENT}'}}"));
         let arguments_as_text = !takes_objects && of_text.contains(&json);
@@ -158,7 +175,8 @@ impl ToolNeeds {
             refuses_list_arguments: !with_arguments(json!([ARGUMENT])).contains(ARGUMENT),
             ..Self::default()
         };
-        // A call in the template's own form would be left without a result.
+        // If results are hidden, calls must be spelt out too. A call in the template's form would
+        // be left without a result.
         needs.hides_calls |= needs.hides_results;
         if !needs.hides_results {
             needs.learn_results(prober, image_marker);
@@ -169,7 +187,7 @@ impl ToolNeeds {
         needs
     }
 
-    /// A question, a call beside `text`, and its result.
+    /// One round of tool use: a question, a message with `text` and a call, and the call's result.
     pub fn round(&self, text: &str) -> Vec<Message> {
         vec![question(), calling(text, [self.call(ID, TOOL, ARGUMENT)]), result(ID, RESULT)]
     }

@@ -4,9 +4,10 @@ use serde_json::{Map, Value, json};
 
 use crate::chat::Chat;
 use crate::chat::message::{Message, Role};
-use crate::chat::template::{Form, Renderer};
+use crate::chat::template::{ChatTemplate, ContentForm};
 
-/// Texts that no template writes itself.
+/// Texts that no template writes by itself, so finding one in a rendering shows that its part was
+/// shown.
 pub(crate) const QUESTION: &str = "probe0question";
 pub(crate) const ANSWER: &str = "probe0answer";
 pub(crate) const TOOL: &str = "probe0tool";
@@ -15,14 +16,15 @@ pub(crate) const RESULT: &str = "probe0result";
 pub(crate) const THOUGHT: &str = "probe0thought";
 pub(crate) const FIRST: &str = "probe0first";
 pub(crate) const SECOND: &str = "probe0second";
-/// Of the kind that the strictest templates take.
+/// Call ids of the kind that the strictest templates accept.
 pub(crate) const ID: &str = "abcdefghi";
 pub(crate) const OTHER_ID: &str = "jklmnopqr";
 
+/// Renders probe conversations with one template.
 #[derive(Clone, Copy)]
 pub(crate) struct Prober<'a> {
-    pub renderer: Renderer<'a>,
-    pub form: &'a Form,
+    pub template: ChatTemplate<'a>,
+    pub form: &'a ContentForm,
     pub variables: &'a Map<String, Value>,
     pub offers_tool: bool,
 }
@@ -34,33 +36,36 @@ impl Prober<'_> {
 
     pub fn chat(self, messages: impl IntoIterator<Item = Message>) -> Chat {
         Chat {
-            tools: (self.offers_tool || self.renderer.is_for_tools).then(|| vec![tool()]),
+            tools: (self.offers_tool || self.template.is_for_tools).then(|| vec![tool()]),
             variables: self.variables.clone(),
             ..Chat::new(messages)
         }
     }
 
-    /// Empty if the template fails. The assistant's turn is opened unless it has just spoken.
+    /// Renders `messages`, or returns an empty string if the template fails. The assistant's turn
+    /// is opened unless the assistant spoke last.
     pub fn render(self, messages: impl IntoIterator<Item = Message>) -> String {
         let mut chat = self.chat(messages);
         if chat.messages.last().is_some_and(|last| last.role == Role::Assistant) {
             chat.variables.insert("add_generation_prompt".into(), false.into());
         }
-        self.renderer.render(&chat, self.form).unwrap_or_default()
+        self.template.render(&chat, self.form).unwrap_or_default()
     }
 
+    /// Whether the rendering of `messages` has all of `texts`.
     pub fn shows(self, messages: impl IntoIterator<Item = Message>, texts: &[&str]) -> bool {
         let rendered = self.render(messages);
         texts.iter().all(|text| rendered.contains(text))
     }
 }
 
-/// Whether `rendered` has each of `texts` behind the one before it.
+/// Whether `rendered` has all of `texts`, in their order.
 pub(crate) fn has_in_order(mut rendered: &str, texts: &[&str]) -> bool {
     texts.iter().all(|text| rendered.split_once(text).map(|(_, rest)| rendered = rest).is_some())
 }
 
-/// Whether `rendered` has `word` as Python or JSON would print it, as a sign of a printed list.
+/// Whether `rendered` has `word` in quotes, which is a sign that the template printed a list of
+/// parts as it came.
 pub(crate) fn quotes(rendered: &str, word: &str) -> bool {
     rendered.contains(&format!("'{word}'")) || rendered.contains(&format!("\"{word}\""))
 }

@@ -1,49 +1,53 @@
-//! What a template can do, learnt by rendering small conversations.
+//! All that probing has learnt of one template.
 
 use serde_json::{Map, Value};
 
-use super::needs::{ToolNeeds, TurnNeeds, reads_parts};
+use super::needs::{ToolNeeds, TurnNeeds, shows_parts};
 use super::prober::{
     ANSWER, FIRST, Prober, QUESTION, RESULT, SECOND, THOUGHT, TOOL, answer, question,
 };
 use super::reasoning::ReasoningForm;
 use crate::chat::Chat;
 use crate::chat::message::{ImagePart, Message, Part, Role};
-use crate::chat::template::{Form, Renderer};
+use crate::chat::template::{ChatTemplate, ContentForm};
 use crate::formats::{Arguments, CALL_FORMATS, CallFormat, MarkerTokens, Markup};
 
-/// The tags of calls and results that are spelt out.
+/// The tags that fitting writes around calls and results that the template would not show.
 const TAGS: [&str; 4] = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 
-pub(crate) struct Profile {
-    pub form: Form,
+/// What one template can show, and what it needs of a conversation.
+pub(crate) struct TemplateProfile {
+    pub form: ContentForm,
+    /// Whether the template lists the chat's tools.
     pub shows_tools: bool,
-    /// An example of a call, if it shows calls without tools, and in a known format.
-    pub(crate) own_call: Option<String>,
+    /// An example of a call, if the template shows calls in a known format even when the chat has
+    /// no tools.
+    pub(crate) call_example: Option<String>,
     /// What follows the assistant's text in a conversation's last message.
     pub ending: String,
-    /// Turns of each kind as the template renders them, with a round of tool use and reasoning.
-    /// It has every token that the template builds turns with.
+    /// A rendering of turns of each kind, with tool use and reasoning. It contains every token that
+    /// the template builds turns with.
     pub sample: String,
-    /// Whether it shows a plain conversation. If not, there is no telling what it needs.
+    /// Whether the template shows a plain conversation. If not, probing can tell nothing of its
+    /// needs.
     pub(crate) shows_turns: bool,
     pub(crate) turn_needs: TurnNeeds,
     pub(crate) tool_needs: ToolNeeds,
     pub(crate) reasoning: Option<ReasoningForm>,
 }
 
-impl Profile {
-    /// `image_marker` is `None` for a model that reads only text.
+impl TemplateProfile {
+    /// Probes `template`. `image_marker` is `None` for a text model.
     pub fn learn(
-        renderer: Renderer,
+        template: ChatTemplate,
         variables: &Map<String, Value>,
         image_marker: Option<&str>,
     ) -> Self {
-        let of_text = Prober { renderer, form: &Form::Text, variables, offers_tool: false };
+        let of_text = Prober { template, form: &ContentForm::Text, variables, offers_tool: false };
         let exchange = of_text.chat([question(), answer()]);
         let form = match image_marker {
-            Some(marker) => form_for_images(renderer, exchange, marker),
-            None => Form::Text,
+            Some(marker) => form_for_images(template, exchange, marker),
+            None => ContentForm::Text,
         };
         let bare = Prober { form: &form, ..of_text };
         let with_tool = bare.with_tool(true);
@@ -65,19 +69,20 @@ impl Profile {
             reasoning = ReasoningForm::learn(plain, &tool_needs);
             turn_needs.ends_round =
                 roles_that_end_a_round(with_tool, &tool_needs, reasoning.as_ref());
-            if !reads_parts(with_tool, tool_needs.round(""), &Role::Tool) {
+            if !shows_parts(with_tool, tool_needs.round(""), &Role::Tool) {
                 turn_needs.plain_text.push(Role::Tool);
             }
         }
         let called = with_tool.render(tool_needs.round(""));
         let reasoned = reasoning.as_ref().map_or("", |reasoning| &reasoning.sample);
         Self {
-            // One that fails on this tool, or without it, has at least looked at it.
-            shows_tools: renderer.is_for_tools
+            // A template that fails with the probe's tool, or without any, has at least looked at
+            // the tools.
+            shows_tools: template.is_for_tools
                 || offered.contains(TOOL)
                 || offered.is_empty()
                 || answered.is_empty() && bare.render([question()]).is_empty(),
-            own_call: example_of_call(&called)
+            call_example: example_of_call(&called)
                 .filter(|_| !tool_needs.hides_calls && !tool_needs.tools_for_calls),
             ending: answered.rsplit_once(ANSWER).map_or("", |(_, ending)| ending).into(),
             sample: [&answered, &instructed, &offered, &called, reasoned].concat(),
@@ -94,21 +99,25 @@ impl Profile {
     }
 
     fn spells_out_calls(&self) -> bool {
-        self.tool_needs.hides_calls || !self.shows_tools && self.own_call.is_none()
+        self.tool_needs.hides_calls || !self.shows_tools && self.call_example.is_none()
     }
 
-    /// Whether turns are built with `tag`, by the template or in fitting a conversation to it.
+    /// Whether `tag` is part of a turn's structure, written by the template or by fitting.
     pub fn builds_with(&self, tag: &str) -> bool {
         self.sample.contains(tag) || self.spells_out_calls() && TAGS.contains(&tag)
     }
 
     /// What the template writes after the last message, to open the assistant's turn.
-    pub fn generation_prompt(&self, renderer: Renderer, variables: &Map<String, Value>) -> String {
-        let prober = Prober { renderer, form: &self.form, variables, offers_tool: false };
+    pub fn generation_prompt(
+        &self,
+        template: ChatTemplate,
+        variables: &Map<String, Value>,
+    ) -> String {
+        let prober = Prober { template, form: &self.form, variables, offers_tool: false };
         let mut probe = prober.chat([question()]);
-        let opened = renderer.render(&probe, &self.form).unwrap_or_default();
+        let opened = template.render(&probe, &self.form).unwrap_or_default();
         probe.variables.insert("add_generation_prompt".into(), false.into());
-        let Ok(history) = renderer.render(&probe, &self.form) else {
+        let Ok(history) = template.render(&probe, &self.form) else {
             return String::new();
         };
         let shared = opened.chars().zip(history.chars()).take_while(|(a, b)| a == b).count();
@@ -116,22 +125,25 @@ impl Profile {
     }
 }
 
-/// A template that expects parts drops a string without a word, and the reverse prints a list.
-fn form_for_images(renderer: Renderer, mut chat: Chat, marker: &str) -> Form {
-    let render =
-        |chat: &Chat, always| renderer.render(chat, &Form::Parts { always }).unwrap_or_default();
+/// How a vision model's template wants content. This must be probed: a template that expects parts
+/// silently drops a string, and one that expects a string prints the list.
+fn form_for_images(template: ChatTemplate, mut chat: Chat, marker: &str) -> ContentForm {
+    let render = |chat: &Chat, always| {
+        template.render(chat, &ContentForm::Parts { always }).unwrap_or_default()
+    };
     let of_strings = render(&chat, false);
     let takes_strings = of_strings.contains(QUESTION) && of_strings.contains(ANSWER);
     chat.messages[0].content.parts_mut().insert(0, Part::Image(ImagePart::Awaited));
     let of_parts = render(&chat, !takes_strings);
     if of_parts.contains(QUESTION) && of_parts.contains(marker) {
-        Form::Parts { always: !takes_strings }
+        ContentForm::Parts { always: !takes_strings }
     } else {
-        Form::Marked(marker.into())
+        ContentForm::Marked(marker.into())
     }
 }
 
-/// The roles whose message behind a result the template refuses, or rewrites the turns before it for.
+/// The roles that may not follow a tool's result: the template refuses such a message, or rewrites
+/// the turns before it.
 fn roles_that_end_a_round(
     prober: Prober,
     needs: &ToolNeeds,
@@ -144,7 +156,7 @@ fn roles_that_end_a_round(
     }
     let mut unanswered = prober.chat(round.clone());
     unanswered.variables.insert("add_generation_prompt".into(), false.into());
-    let history = prober.renderer.render(&unanswered, prober.form).unwrap_or_default();
+    let history = prober.template.render(&unanswered, prober.form).unwrap_or_default();
     if !history.contains(RESULT) {
         return Vec::new();
     }
@@ -156,7 +168,8 @@ fn roles_that_end_a_round(
     [Role::System, Role::User].into_iter().filter(ends_it).collect()
 }
 
-/// A call for the model to imitate, in the format that a template has `rendered` one in.
+/// A call for the model to imitate, in the format of the call in `rendered`. `None` if that format
+/// is not known.
 fn example_of_call(rendered: &str) -> Option<String> {
     let opening = |format: &CallFormat, name| format.open.concat() + &format.head_of(name);
     let format = CALL_FORMATS.iter().find(|format| {

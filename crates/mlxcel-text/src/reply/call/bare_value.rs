@@ -1,6 +1,6 @@
-//! What an argument that is written as bare text stands for, by its tool's schema.
+//! The type of an argument that is written as bare text.
 //!
-//! It is what it looks like, unless the schema allows only the string.
+//! A value has the type that it looks like, unless the tool's schema allows only a string.
 
 use serde_json::{Map, Value, json};
 
@@ -9,17 +9,18 @@ use super::parameters::{Compare, Parameters};
 use crate::formats::PYTHON;
 use crate::json_schema::is_combined;
 
-/// Templates write lists and truth values as Python does, or as JSON.
+/// The words that are not strings. Templates write them as JSON does, or as Python does.
 const WORDS: [&str; 6] = ["true", "false", "null", "True", "False", "None"];
 
-/// Whether the argument `key` is a string whatever follows `beginning`, which has no leading space.
+/// Whether the argument `key` must be a string, whatever follows its `beginning`. A string can be
+/// streamed at once. `beginning` has no leading white space.
 pub(super) fn can_only_be_string(beginning: &str, key: &str, parameters: Parameters) -> bool {
     let example = match beginning {
         "" => return false,
         "[" => json!([]),
         "{" => json!({}),
         "-" | "0" | "1" | "2" | "3" | "4" | "5" | "6" | "7" | "8" | "9" => json!(0),
-        // The schema was asked at the first character.
+        // The schema was consulted at the first character, and left the type open.
         _ if beginning.starts_with(|c: char| "[{-".contains(c) || c.is_ascii_digit()) => {
             return false;
         }
@@ -34,7 +35,8 @@ pub(super) fn can_only_be_string(beginning: &str, key: &str, parameters: Paramet
     !allows(example) && allows(json!(""))
 }
 
-/// The JSON of the argument `key`. The `earlier` ones may choose among the schema's alternatives.
+/// The JSON for the bare `text` of the argument `key`. The `earlier` arguments may choose among the
+/// schema's alternatives.
 pub(super) fn json_of(
     text: &str,
     key: &str,

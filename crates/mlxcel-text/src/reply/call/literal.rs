@@ -1,11 +1,11 @@
-//! Turns a value in JSON's, Python's or Gemma's notation into compact JSON, as it is written.
+//! Turns a value in JSON's, Python's or Gemma's notation into compact JSON, as it streams.
 
 use serde_json::{Number, Value};
 
 use crate::formats::{Quote, Syntax};
 use crate::reply::scanner::{Halt, Scan, Scanner, matched};
 
-/// serde_json reads no more than 128.
+/// The deepest nesting, which is below serde_json's limit of 128.
 const MAX_DEPTH: usize = 100;
 
 #[derive(Clone, Debug)]
@@ -17,8 +17,8 @@ pub(super) struct LiteralReader {
     next: Next,
     /// Whether a value has begun within the outermost one.
     pub has_inner_value: bool,
-    /// Whether a quotation mark without an escape was taken for part of a string.
-    pub has_guessed: bool,
+    /// Whether an unescaped quotation mark was taken for part of a string, which may be wrong.
+    pub has_ambiguous_quote: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,7 +53,7 @@ impl LiteralReader {
             open: Vec::new(),
             next,
             has_inner_value: false,
-            has_guessed: false,
+            has_ambiguous_quote: false,
         }
     }
 
@@ -79,7 +79,7 @@ impl LiteralReader {
                     self.begin_entry(container, is_first, scanner, json)?
                 }
                 (Next::AfterKey, Some(container)) => {
-                    // Where keys go bare, models mix up the two signs.
+                    // Where argument names have no quotes, models mix up `=` and `:`.
                     let takes_both =
                         container == Container::Arguments && self.syntax.has_bare_arguments;
                     if !(takes_both && scanner.accept("=")?) {
@@ -173,7 +173,7 @@ impl LiteralReader {
                     json.push('"');
                     return Ok(());
                 }
-                self.has_guessed = true;
+                self.has_ambiguous_quote = true;
             }
             let (character, length) = match scanner.peek()? {
                 '\\' if quote.has_escapes => self.escape(scanner)?,
@@ -184,7 +184,8 @@ impl LiteralReader {
         }
     }
 
-    /// Whether what stands at `place` can follow a string, and is not the rest of one like `it's`.
+    /// Whether the text at `place` can follow a string's end. If not, the quotation mark before it
+    /// is an apostrophe, as in `it's`.
     fn can_string_end(&self, scanner: &Scanner, place: usize) -> Scan<bool> {
         let place = scanner.past_space(place);
         let Some(next) = matched(scanner.char_at(place))? else {
@@ -206,7 +207,7 @@ impl LiteralReader {
                 }
                 None => scanner.is_next(after, closer),
             },
-            // The string is a key.
+            // These signs can follow only a key.
             ':' | '=' => Ok(matches!(self.next, Next::Characters { is_key: true, .. })),
             _ => Ok(false),
         }
@@ -236,8 +237,8 @@ impl LiteralReader {
             't' => return Ok(('\t', 2)),
             'b' => return Ok(('\u{8}', 2)),
             'f' => return Ok(('\u{c}', 2)),
-            own @ ('"' | '\'' | '\\' | '/') => return Ok((own, 2)),
-            // As in a pattern's `\d`, the backslash is meant.
+            escaped @ ('"' | '\'' | '\\' | '/') => return Ok((escaped, 2)),
+            // An unknown escape, such as a pattern's `\d`, keeps its backslash.
             _ => return Ok(('\\', 1)),
         };
         Ok((char::from_u32(code).ok_or(Halt::Mismatch)?, length))
@@ -278,7 +279,7 @@ pub(super) fn whole_value(text: &str, syntax: &'static Syntax) -> Option<String>
     (scanner.at == scanner.text.len()).then_some(json)
 }
 
-/// A number keeps its digits, which a round trip through `f64` would not.
+/// The JSON of a bare word. A number keeps its digits, which a round trip through `f64` would not.
 fn scalar(word: &str) -> Option<&str> {
     match word {
         "true" | "True" => Some("true"),

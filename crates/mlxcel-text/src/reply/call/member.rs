@@ -1,4 +1,4 @@
-//! Reads a call that is one JSON object, with the tool's name and its arguments among the members.
+//! Parses a call that is one JSON object, with the tool's name and its arguments among the members.
 
 use super::literal::{LiteralReader, whole_value};
 use crate::formats::JSON;
@@ -11,9 +11,9 @@ pub(super) struct MemberReader {
     current: String,
     pub name: Option<String>,
     pub has_value: bool,
-    /// They count only once the outer object closes too.
+    /// Whether the arguments have closed. The call counts only once the outer object closes too.
     pub has_all_arguments: bool,
-    /// The keys of the members that are neither the name, the arguments nor a label.
+    /// The keys of the members other than the name, the arguments, an id and a type.
     pub other_keys: Vec<String>,
 }
 
@@ -77,7 +77,7 @@ impl MemberReader {
                     reader.read(scanner, &mut self.current)?;
                     match *member {
                         Member::Name => self.name = Some(self.take_string()?),
-                        // Some models write them as OpenAI's API does, in a string.
+                        // Some models write the arguments in a string, as OpenAI's API does.
                         Member::Arguments => {
                             let object = whole_value(&self.take_string()?, &JSON);
                             *json = object
@@ -99,7 +99,8 @@ impl MemberReader {
                 Next::CommaOrClose => {
                     scanner.expect("}")?;
                     if json.is_empty() {
-                        // They would be the arguments, under another name or under none.
+                        // The unknown members were probably meant as the arguments, so the call is
+                        // broken, not empty.
                         if !self.other_keys.is_empty() {
                             return Err(Halt::Mismatch);
                         }

@@ -1,4 +1,4 @@
-//! Reads one tool call in a given format, as it is written.
+//! Parses one tool call in a given format, as it streams.
 
 mod bare_value;
 mod literal;
@@ -22,16 +22,17 @@ use crate::reply::scanner::{Halt, Scan, Scanner};
 #[derive(Clone, Debug)]
 pub(super) struct CallReader {
     pub format: &'static CallFormat,
-    /// What is yet to be read before the arguments.
+    /// The markers and the head that remain to be parsed before the arguments.
     markers: Vec<&'static str>,
     head: &'static [Head],
     arguments: ArgumentsReader,
     needs_known_name: bool,
     name: Option<String>,
     json: String,
-    /// They count only once what follows them has been seen.
+    /// Whether the arguments have closed. The call counts only once the text after them has been
+    /// seen.
     has_all_arguments: bool,
-    /// How much of `json` has been reported, once the call has been.
+    /// How much of `json` has been reported. `None` until the call's start has been reported.
     reported: Option<usize>,
 }
 
@@ -71,7 +72,7 @@ impl CallReader {
         }
     }
 
-    /// Reads as far as the text goes, and returns the call once it is whole.
+    /// Parses as far as the text goes, and returns the call once it is whole.
     pub fn read(&mut self, scanner: &mut Scanner, tools: &[Tool]) -> Scan<ReplyPart> {
         let outcome =
             self.read_head(scanner, tools).and_then(|()| self.read_arguments(scanner, tools));
@@ -87,7 +88,8 @@ impl CallReader {
         let declared = || parameters_of(tool).names();
         let has_lost_arguments = match &self.arguments {
             ArgumentsReader::Literal(reader) => {
-                reader.has_guessed && has_swallowed_more(&self.json, &arguments, &declared(), tools)
+                reader.has_ambiguous_quote
+                    && has_swallowed_more(&self.json, &arguments, &declared(), tools)
                     || arguments_go_on(scanner, self.format)?
             }
             ArgumentsReader::Member(reader) => {
@@ -103,7 +105,8 @@ impl CallReader {
         Ok(ReplyPart::ToolCall { name, arguments, arguments_json: self.json.clone() })
     }
 
-    /// With a name and the start of a value, it is no longer prose that quotes a marker.
+    /// Whether this is surely a call. With a name and the start of a value, it is no longer prose
+    /// that quotes a marker.
     pub fn is_certain(&self) -> bool {
         let has_value = match &self.arguments {
             ArgumentsReader::Literal(reader) => reader.has_inner_value,
@@ -113,8 +116,8 @@ impl CallReader {
         has_value && self.name.is_some()
     }
 
-    /// What has been read since the last report. The arguments become valid JSON only once the call
-    /// `is_whole`, so that nobody runs one that breaks.
+    /// The parts for what has been parsed since the last report. The last brace is held back until
+    /// the call `is_whole`, so that no client can run a call that then breaks.
     pub fn report(&mut self, is_whole: bool) -> Vec<ReplyPart> {
         let mut parts = Vec::new();
         if self.reported.is_none() {
@@ -132,7 +135,8 @@ impl CallReader {
     }
 
     fn read_head(&mut self, scanner: &mut Scanner, tools: &[Tool]) -> Scan<()> {
-        // Before an id, a colon ends the name. Otherwise it ends a namespace.
+        // In a format with an id after the name, a colon ends the name. In other formats it ends a
+        // namespace within the name.
         let has_id = self.format.head.iter().any(|part| matches!(part, Head::Filler { .. }));
         let is_in_name = |character| {
             Syntax::is_in_name(character)
@@ -175,7 +179,8 @@ impl CallReader {
     }
 }
 
-/// Models put a namespace of their own before a tool's name, as in `functions.f` or `acme:f`.
+/// The tool that `name` means. Models invent a namespace before a tool's name, as in `functions.f`
+/// or `acme:f`.
 fn tool_called<'a>(name: &str, tools: &'a [Tool]) -> Option<&'a Tool> {
     let ends = name.match_indices([':', '.']).take(8).map(|(place, _)| &name[place + 1..]);
     [name].into_iter().chain(ends).find_map(|name| tools.iter().find(|tool| tool.name == name))

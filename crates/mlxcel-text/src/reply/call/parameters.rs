@@ -1,7 +1,7 @@
-//! What a tool's schema says of an argument.
+//! What a tool's schema says of an argument's type.
 //!
-//! This runs between a model's steps, so it reads only the keywords that tell one type from another,
-//! and gives up on a schema that takes long. What it does not read, it allows.
+//! This runs between a model's steps. So it looks only at the keywords that tell one type from
+//! another, and gives up on a schema that takes long. Whatever it does not check, it allows.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -26,16 +26,16 @@ pub(super) enum Compare {
     Values,
 }
 
-struct Check<'a> {
+struct TypeCheck<'a> {
     root: &'a Value,
     compare: Compare,
     steps: Cell<usize>,
 }
 
 impl<'a> Parameters<'a> {
-    /// Whether `arguments` may be some of those of a call.
+    /// Whether the schema allows a call that has `arguments`, and perhaps others.
     pub fn allow(self, arguments: Map<String, Value>, compare: Compare) -> bool {
-        Check { root: self.0, compare, steps: Cell::new(0) }.fits(&arguments.into(), self.0, 0)
+        TypeCheck { root: self.0, compare, steps: Cell::new(0) }.fits(&arguments.into(), self.0, 0)
     }
 
     /// The names that the schema gives arguments, in any of its alternatives.
@@ -55,7 +55,7 @@ impl<'a> Parameters<'a> {
     }
 }
 
-impl Check<'_> {
+impl TypeCheck<'_> {
     fn fits(&self, value: &Value, schema: &Value, depth: usize) -> bool {
         if !schema.is_object() || depth > MAX_DEPTH || !self.spend(1) {
             return *schema != false;
@@ -91,7 +91,9 @@ impl Check<'_> {
                 items.iter().all(|item| self.fits(item, &schema["items"], depth))
             }
             Value::Object(members) => members.iter().all(|(key, member)| {
-                self.schemas_of(key, schema).into_iter().all(|own| self.fits(member, own, depth))
+                self.schemas_of(key, schema)
+                    .into_iter()
+                    .all(|schema| self.fits(member, schema, depth))
             }),
             _ => true,
         }
@@ -101,11 +103,11 @@ impl Check<'_> {
         let by_pattern = (object["patternProperties"].as_object().into_iter().flatten())
             .filter(|(pattern, _)| self.spend(STEPS_PER_PATTERN) && is_match(pattern, key))
             .map(|(_, schema)| schema);
-        let own = Vec::from_iter(object["properties"].get(key).into_iter().chain(by_pattern));
+        let schemas = Vec::from_iter(object["properties"].get(key).into_iter().chain(by_pattern));
         let unevaluated = object.get("unevaluatedProperties").filter(|_| !is_combined(object));
-        match own.is_empty() {
+        match schemas.is_empty() {
             true => Vec::from_iter(object.get("additionalProperties").or(unevaluated)),
-            false => own,
+            false => schemas,
         }
     }
 
@@ -129,7 +131,7 @@ fn has_type(value: &Value, schema: &Value) -> bool {
     match &schema["type"] {
         Value::String(name) => is(name),
         Value::Array(names) => names.iter().filter_map(Value::as_str).any(is),
-        // Nobody limits the characters of what may be a number.
+        // With no `type`, a limit on characters shows that a string is meant.
         _ => value.is_string() || STRING_KEYWORDS.iter().all(|name| schema.get(name).is_none()),
     }
 }

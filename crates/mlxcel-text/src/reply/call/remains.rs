@@ -1,4 +1,4 @@
-//! Signs that a call which reads as whole is not what the model meant.
+//! Signs that a call which parses as whole is not what the model meant.
 
 use std::collections::HashSet;
 
@@ -9,8 +9,8 @@ use crate::reply::scanner::{Halt, Scan, Scanner, matched};
 
 const MAX_SURPLUS_BRACES: usize = 8;
 
-/// Whether more arguments follow the bracket that has closed them. If not, this passes the braces
-/// that models write too many of.
+/// Whether more arguments follow the bracket that closed them. If not, this consumes any surplus
+/// closing braces, which models often write.
 pub(super) fn arguments_go_on(scanner: &mut Scanner, format: &CallFormat) -> Scan<bool> {
     let mut end = scanner.at;
     for _ in 0..MAX_SURPLUS_BRACES {
@@ -53,8 +53,9 @@ fn is_rest_of_arguments(scanner: &Scanner, end: usize, format: &CallFormat) -> S
     }
 }
 
-/// Whether a string whose end was guessed has run on into another argument, such as a `declared` one
-/// that the call lacks, or into the call of one of the `tools`. `json` is the text of `arguments`.
+/// Whether a string with an ambiguous end has swallowed more of the call: another argument, such as
+/// a `declared` one that the call lacks, or a call of one of the `tools`. `json` is the text of
+/// `arguments`.
 pub(super) fn has_swallowed_more(
     json: &str,
     arguments: &Value,
@@ -66,7 +67,8 @@ pub(super) fn has_swallowed_more(
         let spellings = [",_=", ",_:", ",_'", "'_=", "'_:"].map(|form| form.replace('_', key));
         arguments.get(key).is_none() && spellings.iter().any(|spelling| json.contains(spelling))
     };
-    // Within a string, the first quotation mark opens a quotation. This one closes the string.
+    // A string's first inner quotation mark would open a quotation. One that is followed by `,
+    // name=` was the string's real end.
     let was_closed = |string: &str| {
         let rest = string.split_once('\'').and_then(|(_, rest)| rest.strip_prefix(','));
         rest.is_some_and(|rest| rest.contains('=') && !rest.trim_start().starts_with('\''))

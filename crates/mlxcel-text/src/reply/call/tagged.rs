@@ -1,4 +1,4 @@
-//! Turns arguments that stand as bare text between tags into JSON, as they are written.
+//! Turns arguments that stand as bare text between tags into JSON, as they stream.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use super::value_end::{TaggedValue, can_follow_value, has_likeness_of, is_tag_at
 use crate::formats::{CallFormat, Tags};
 use crate::reply::scanner::{Halt, Scan, Scanner, matched};
 
-/// Values of one call that have tags in them, for each of which the rest of the reply is read.
+/// The most values with tags in them, in one call. For each, the rest of the reply is scanned.
 const MAX_DOUBTS: usize = 100;
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,8 @@ pub(super) struct TaggedReader {
     tags: &'static Tags,
     next: Next,
     keys: HashSet<String>,
-    /// The argument that is being read: its key, where its value starts, and what ends that, if known.
+    /// The current argument: its key, the start of its value, and the span of what ends the value,
+    /// once that is known.
     key: String,
     start: usize,
     end: Option<Range<usize>>,
@@ -69,7 +70,8 @@ impl TaggedReader {
             self.next = match self.next {
                 Next::ArgumentOrEnd if scanner.accept(self.tags.before_key)? => Next::Key,
                 Next::ArgumentOrEnd => {
-                    // Models go straight on to the marker that closes the call.
+                    // Models sometimes skip the tag that ends the arguments, and go straight on to
+                    // the marker that closes the call.
                     let close = self.format.close.first().copied().filter(|_| self.has_value());
                     if scanner.which_at(scanner.at, close)?.is_none() {
                         scanner.expect(self.tags.end)?;
@@ -111,7 +113,8 @@ impl TaggedReader {
 
     fn read_key(&mut self, scanner: &mut Scanner, parameters: Parameters) -> Scan<()> {
         let (key, end) = key_at(scanner, scanner.at, self.tags)?;
-        // Without its bracket, a key may have run into its value.
+        // A key without its closing bracket may have run into its value, so it must be one that the
+        // schema names.
         if !scanner.text[..end].ends_with('>') && !parameters.names().contains(key) {
             return Err(Halt::Mismatch);
         }
@@ -120,7 +123,7 @@ impl TaggedReader {
         Ok(())
     }
 
-    /// The line break or the tag that a family writes before a value is no part of it.
+    /// Where the value starts, after the line break or tag that the family writes before it.
     fn value_start(&self, scanner: &Scanner) -> Scan<usize> {
         let tag = match self.tags.key_end_and_value_start().1 {
             "" => return Ok(scanner.at),
@@ -131,7 +134,8 @@ impl TaggedReader {
         if let Some(end) = matched(scanner.marker_at(place, tag))? {
             return Ok(end);
         }
-        // Models drop the tag, but what is left of a damaged one must not pass for the value.
+        // Models sometimes drop that tag, which is accepted. But the remains of a damaged tag must
+        // not pass for the value.
         let near = place + 2 * tag.len();
         if scanner.text.len() < near && !scanner.has_ended {
             return Err(Halt::Incomplete);
@@ -142,7 +146,7 @@ impl TaggedReader {
         if is_damaged { Err(Halt::Mismatch) } else { Ok(place) }
     }
 
-    /// Takes one more character of a value whose type is open, or its end.
+    /// Consumes one more character of a value whose type is undecided, or the value's end.
     fn decide(
         &mut self,
         mut first_visible: usize,
@@ -171,7 +175,7 @@ impl TaggedReader {
         Ok(Next::Undecided { first_visible })
     }
 
-    /// Where the call goes on, if the value ends here.
+    /// The offset at which the call goes on, if the value ends at the scanner's position.
     fn end_of_value(
         &mut self,
         scanner: &mut Scanner,
@@ -200,7 +204,8 @@ impl TaggedReader {
             let (declared, given) = (parameters.names(), &self.keys);
             self.end = TaggedValue { scanner, format, tags, start, declared, given }.end().ok();
             if self.end.is_none() || self.doubts > MAX_DOUBTS {
-                // The calls that the value quotes are none either.
+                // The rest of the reply is skipped, so that calls which the value quotes do not
+                // count either.
                 scanner.at = scanner.text.len();
                 return Err(Halt::Mismatch);
             }

@@ -1,8 +1,8 @@
-//! Where a value between tags ends, if it has tags in it.
+//! Where a value between tags ends, if the value itself has tags in it.
 //!
-//! These formats have no escapes. So a tag in a value is either quoted, or belongs to the call because
-//! the model left out the closing one. Only the rest of the reply tells which, and where that leaves a
-//! doubt, the call is broken.
+//! These formats have no escapes. So a tag in a value is either quoted, or belongs to the call
+//! because the model left out the value's closing tag. Only the rest of the reply tells which. If
+//! that leaves a doubt, the call counts as broken.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -12,24 +12,26 @@ use crate::reply::scanner::{Halt, Scan, Scanner, matched};
 
 /// How far from a tag its neighbours are looked for.
 const NEAR_BYTES: usize = 64;
-/// For each key in a value that is not balanced, the rest of the call is read.
+/// The most quoted keys in a value whose tags do not balance. For each, the rest of the call is
+/// scanned.
 const MAX_PASSED_KEYS: usize = 100;
 
-/// A value, in a reply that has ended.
+/// A value with tags in it, in a reply that has ended.
 pub(super) struct TaggedValue<'a> {
     pub scanner: &'a Scanner,
     pub format: &'static CallFormat,
     pub tags: &'static Tags,
     pub start: usize,
-    /// The keys that the tool's schema names, and those that the call has had, with this value's.
+    /// The keys that the tool's schema names.
     pub declared: HashSet<&'a str>,
+    /// The keys that the call has had so far, including this value's.
     pub given: &'a HashSet<String>,
 }
 
 enum Tag<'a> {
     Key(&'a str),
     Close,
-    /// One that only begins like the closing tag.
+    /// A tag that only begins like the closing tag.
     Misspelt,
     End,
     /// The beginning of another call.
@@ -52,7 +54,7 @@ pub(super) fn can_follow_value(
     Ok(scanner.which_at(scanner.past_space(place), markers)?.is_some())
 }
 
-/// Whether a piece of `text` is `tag`, but for a slip of the pen.
+/// Whether `text` contains `tag`, allowing for two wrong characters.
 pub(super) fn has_likeness_of(text: &str, tag: &str) -> bool {
     let (text, tag) = (Vec::from_iter(text.chars()), Vec::from_iter(tag.trim().chars()));
     let mut pieces = (tag.len() - 2..=tag.len() + 2).flat_map(|length| text.windows(length));
@@ -65,7 +67,7 @@ fn stem(tags: &Tags) -> &'static str {
 }
 
 impl<'a> TaggedValue<'a> {
-    /// What lies between the value and the next tag of the call.
+    /// The span between the value's end and the next tag of the call.
     pub fn end(&self) -> Scan<Range<usize>> {
         match self.end_if_balanced()? {
             Some(end) => Ok(end),
@@ -148,18 +150,21 @@ impl<'a> TaggedValue<'a> {
         !self.given.contains(key) && (self.declared.is_empty() || self.declared.contains(key))
     }
 
-    /// A key that the call gives again further on is only quoted here.
+    /// Whether the key at `tag` starts the call's next argument. A key that the call gives again
+    /// further on is only quoted here.
     fn is_next_key(&self, key: &str, tag: &Range<usize>) -> bool {
         let later = self.tags_from(tag.end).map(|(tag, _)| tag);
         let mut in_call = later.take_while(|tag| !matches!(tag, Tag::End));
         let is_in_line = |place: usize| !self.scanner.text[..place].ends_with('\n');
-        let has_own_lines = self.tags.after_value.starts_with('\n') && !is_in_line(self.start);
+        let is_on_separate_lines =
+            self.tags.after_value.starts_with('\n') && !is_in_line(self.start);
         self.may_come(key)
-            && !(has_own_lines && is_in_line(tag.start))
+            && !(is_on_separate_lines && is_in_line(tag.start))
             && !in_call.any(|tag| matches!(tag, Tag::Key(again) if again == key))
     }
 
-    /// Whether what follows `tag` is what follows a call, or else the value is never closed.
+    /// Whether the end tag at `tag` really ends the call: the markers after a call follow it, or no
+    /// later tag could close the value.
     fn ends_call(&self, tag: &Range<usize>) -> bool {
         let next = self.scanner.past_space(tag.end);
         matches!(self.scanner.which_at(next, self.format.followers()), Ok(Some(_)))
@@ -189,7 +194,8 @@ impl<'a> TaggedValue<'a> {
         self.before_line_break(tag.start, self.tags.after_value.starts_with('\n'))..tag.end
     }
 
-    /// What is left of a closing tag must not pass for the end of the value.
+    /// Ends the value at `place`, with no closing tag. Fails if the value ends in the remains of a
+    /// damaged closing tag.
     fn unclosed_at(&self, place: usize) -> Scan<Range<usize>> {
         let closer = self.tags.after_value.trim();
         let value = self.scanner.text[self.start..place].trim_end();

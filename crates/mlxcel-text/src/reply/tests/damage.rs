@@ -22,7 +22,7 @@ struct Reply {
 
 struct Call {
     name: &'static str,
-    /// With the places of each one's key and value.
+    /// Each argument, with the spans of its key and of its value.
     arguments: Vec<(&'static str, Value, [Range<usize>; 2])>,
 }
 

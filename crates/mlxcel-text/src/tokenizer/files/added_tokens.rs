@@ -9,9 +9,9 @@ use serde_json::{Map, Value};
 use tokenizers::{AddedToken, Tokenizer};
 
 pub(super) struct AddedTokens {
-    /// What the tokenizer lacks or has otherwise, in the order of the ids.
+    /// The tokens to add to the tokenizer or to redefine, in the order of their ids.
     pub tokens: Vec<AddedToken>,
-    /// The text of `bos_token` and its kin.
+    /// The texts of `bos_token`, `eos_token` and the other named tokens.
     pub named: Map<String, Value>,
 }
 
@@ -50,23 +50,26 @@ impl AddedTokens {
     /// `defaults` are the named tokens of the tokenizer's class.
     pub fn read(
         folder: &Path,
-        settings: &Config,
+        tokenizer_config: &Config,
         defaults: Value,
-        own: &Tokenizer,
+        tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let listed: Option<BTreeMap<u32, Stored>> = settings.optional("added_tokens_decoder")?;
-        // That list replaced two files, which count only without it and then outrank the settings.
+        let listed: Option<BTreeMap<u32, Stored>> =
+            tokenizer_config.optional("added_tokens_decoder")?;
+        // `added_tokens_decoder` replaced two older files. They count only without it, and then
+        // outrank `tokenizer_config.json`.
         let older = |name: &str| match listed {
             Some(_) => Ok(Config::from_value(Value::Null)),
             None => Config::read_if_present(&folder.join(name)),
         };
-        let roles = settings.with_fields(older("special_tokens_map.json")?.fields().clone().into());
-        let (named, specials) = special_tokens(&roles, defaults, own)?;
+        let roles =
+            tokenizer_config.with_fields(older("special_tokens_map.json")?.fields().clone().into());
+        let (named, specials) = special_tokens(&roles, defaults, tokenizer)?;
         let is_special = |text: &str| specials.iter().any(|token| token.content == text);
 
         let mut by_id = BTreeMap::new();
         let unlisted = older("added_tokens.json")?;
-        for text in unlisted.keys().filter(|text| !is_added(own, text)) {
+        for text in unlisted.keys().filter(|text| !is_added(tokenizer, text)) {
             by_id.insert(unlisted.get::<u32>(text)?, AddedToken::from(text, is_special(text)));
         }
         for (id, stored) in listed.unwrap_or_default() {
@@ -78,7 +81,7 @@ impl AddedTokens {
         }
         let mut tokens: Vec<AddedToken> = by_id.into_values().collect();
         for token in specials {
-            if !is_added(own, &token.content)
+            if !is_added(tokenizer, &token.content)
                 && tokens.iter().all(|known| known.content != token.content)
             {
                 tokens.push(token);
@@ -92,11 +95,11 @@ fn is_added(tokenizer: &Tokenizer, text: &str) -> bool {
     tokenizer.get_added_vocabulary().get_vocab().contains_key(text)
 }
 
-/// The texts of the named ones, and then all.
+/// Returns the texts of the named special tokens, and the list of all special tokens.
 fn special_tokens(
     roles: &Config,
     defaults: Value,
-    own: &Tokenizer,
+    tokenizer: &Tokenizer,
 ) -> Result<(Map<String, Value>, Vec<AddedToken>)> {
     /// Tokens that are new get their ids in this order.
     const USUAL: [&str; 7] = [
@@ -109,7 +112,8 @@ fn special_tokens(
         "mask_token",
     ];
     let mut defaults = defaults.as_object().cloned().unwrap_or_default();
-    defaults.retain(|_, text| text.as_str().is_some_and(|text| own.token_to_id(text).is_some()));
+    defaults
+        .retain(|_, text| text.as_str().is_some_and(|text| tokenizer.token_to_id(text).is_some()));
     let mut roles = roles.with_defaults(defaults.into());
     let mut unnamed: Vec<Stored> = roles.optional("additional_special_tokens")?.unwrap_or_default();
     match roles.raw("extra_special_tokens") {
@@ -121,7 +125,8 @@ fn special_tokens(
     let mut named = Map::new();
     let mut tokens = Vec::new();
     for name in USUAL.into_iter().chain(unusual) {
-        // `add_bos_token` ends like the name of a token too.
+        // A flag such as `add_bos_token` also ends in `_token`, and is skipped here because it does
+        // not parse.
         if let Ok(Some(stored)) = roles.optional::<Stored>(name) {
             let token = stored.token(true);
             named.insert(name.into(), token.content.clone().into());

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 const TAKEN_AS_WRITTEN: [&str; 7] =
     ["jamba", "llava", "llava_next", "mistral", "mixtral", "phi3", "smolvlm"];
 
-/// The classes of transformers whose settings lie outside `tokenizer.json`.
+/// The tokenizer classes of transformers that add behaviour beyond `tokenizer.json`.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(crate) enum Class {
+pub(crate) enum TokenizerClass {
     Bert,
     Gpt2,
     Llama,
@@ -17,10 +17,10 @@ pub(crate) enum Class {
     Other,
 }
 
-impl Class {
-    pub fn of(settings: &Config, config: &Config) -> Result<Self> {
+impl TokenizerClass {
+    pub fn of(tokenizer_config: &Config, config: &Config) -> Result<Self> {
         let declared: Option<String> =
-            settings.optional("tokenizer_class")?.or(config.optional("tokenizer_class")?);
+            tokenizer_config.optional("tokenizer_class")?.or(config.optional("tokenizer_class")?);
         let model_type: String = config.optional("model_type")?.unwrap_or_default();
         Ok(match (declared.as_deref().map(|name| name.trim_end_matches("Fast")), &*model_type) {
             (_, name) if TAKEN_AS_WRITTEN.contains(&name) => Self::Other,

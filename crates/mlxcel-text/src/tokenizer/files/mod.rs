@@ -16,19 +16,23 @@ use self::added_tokens::AddedTokens;
 use self::older_files::assemble;
 use self::sentencepiece::space_handling;
 
-pub(super) use class::Class;
+pub(super) use class::TokenizerClass;
 
-pub(super) struct Loaded {
+pub(super) struct LoadedTokenizer {
     pub inner: Tokenizer,
-    /// `bos_token` and its kin, as templates see them.
+    /// `bos_token`, `eos_token` and the other named tokens, as templates see them.
     pub named_tokens: Map<String, Value>,
-    /// Whether decoding takes the space before punctuation away.
+    /// Whether decoding removes the space before punctuation (`clean_up_tokenization_spaces`).
     pub tidies_spaces: bool,
 }
 
-/// `settings` is `tokenizer_config.json`, and `config` the model's.
-pub(super) fn load(folder: &Path, settings: &Config, config: &Config) -> Result<Loaded> {
-    let class = Class::of(settings, config)?;
+/// Loads the tokenizer in `folder`. `config` is the model's `config.json`.
+pub(super) fn load(
+    folder: &Path,
+    tokenizer_config: &Config,
+    config: &Config,
+) -> Result<LoadedTokenizer> {
+    let class = TokenizerClass::of(tokenizer_config, config)?;
     let path = folder.join("tokenizer.json");
     let is_whole = path.exists();
     let damaged = |error: tokenizers::Error| {
@@ -39,58 +43,66 @@ pub(super) fn load(folder: &Path, settings: &Config, config: &Config) -> Result<
         };
         Error::model(format!("{name} is damaged: {error}"))
     };
-    let text =
-        if is_whole { read_text(&path)? } else { assemble(folder, class, settings)?.to_string() };
+    let text = if is_whole {
+        read_text(&path)?
+    } else {
+        assemble(folder, class, tokenizer_config)?.to_string()
+    };
     let mut inner: Tokenizer = text.parse().map_err(damaged)?;
-    // Some files keep the settings that they were trained with.
+    // Some files keep the padding and truncation that they were trained with.
     inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-    apply_class(&mut inner, class, settings)?;
+    apply_class(&mut inner, class, tokenizer_config)?;
 
-    let added = AddedTokens::read(folder, settings, class.default_tokens(), &inner)?;
+    let added = AddedTokens::read(folder, tokenizer_config, class.default_tokens(), &inner)?;
     inner.add_tokens(added.tokens).map_err(damaged)?;
-    inner.set_encode_special_tokens(settings.flag("split_special_tokens")?);
+    inner.set_encode_special_tokens(tokenizer_config.flag("split_special_tokens")?);
     // Beside a `tokenizer.json`, transformers ignores `add_bos_token` and `add_eos_token`.
     let ends = match class {
-        Class::Bert => Some([Some("cls_token"), Some("sep_token")]),
+        TokenizerClass::Bert => Some([Some("cls_token"), Some("sep_token")]),
         _ if is_whole => None,
         _ => Some([
-            settings.flag("add_bos_token")?.then_some("bos_token"),
-            settings.flag("add_eos_token")?.then_some("eos_token"),
+            tokenizer_config.flag("add_bos_token")?.then_some("bos_token"),
+            tokenizer_config.flag("add_eos_token")?.then_some("eos_token"),
         ]),
     };
     if let Some(ends) = ends {
         surround(&mut inner, ends.map(|name| added.named.get(name?)?.as_str()))?;
     }
     let is_bpe = matches!(inner.get_model(), tokenizers::ModelWrapper::BPE(_));
-    let tidies_spaces = !is_bpe && settings.flag("clean_up_tokenization_spaces")?;
-    Ok(Loaded { inner, named_tokens: added.named, tidies_spaces })
+    let tidies_spaces = !is_bpe && tokenizer_config.flag("clean_up_tokenization_spaces")?;
+    Ok(LoadedTokenizer { inner, named_tokens: added.named, tidies_spaces })
 }
 
-fn apply_class(inner: &mut Tokenizer, class: Class, settings: &Config) -> Result<()> {
-    let prefix_space: Option<bool> = settings.optional("add_prefix_space")?;
+fn apply_class(
+    inner: &mut Tokenizer,
+    class: TokenizerClass,
+    tokenizer_config: &Config,
+) -> Result<()> {
+    let prefix_space: Option<bool> = tokenizer_config.optional("add_prefix_space")?;
     let is_byte_level = json!(inner.get_decoder()).to_string().contains("ByteLevel");
     match class {
         // DeepSeek and others name this class for tokenizers of another kind.
-        Class::Llama if !is_byte_level => {
+        TokenizerClass::Llama if !is_byte_level => {
             let (spaces, decoder) =
-                space_handling(prefix_space.unwrap_or(true), settings.flag("legacy")?);
+                space_handling(prefix_space.unwrap_or(true), tokenizer_config.flag("legacy")?);
             inner.with_normalizer(None::<NormalizerWrapper>).map_err(Error::model)?;
             inner.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(spaces)?));
             inner.with_decoder(Some(component::<DecoderWrapper>(decoder)?));
         }
-        Class::Bert => {
+        TokenizerClass::Bert => {
             let normalizer = json!({
                 "type": "BertNormalizer", "clean_text": true,
-                "handle_chinese_chars": settings.optional("tokenize_chinese_chars")?.unwrap_or(true),
-                "strip_accents": settings.optional::<bool>("strip_accents")?,
-                "lowercase": settings.optional("do_lower_case")?.unwrap_or(true),
+                "handle_chinese_chars": tokenizer_config.optional("tokenize_chinese_chars")?.unwrap_or(true),
+                "strip_accents": tokenizer_config.optional::<bool>("strip_accents")?,
+                "lowercase": tokenizer_config.optional("do_lower_case")?.unwrap_or(true),
             });
             let normalizer: NormalizerWrapper = component(normalizer)?;
             inner.with_normalizer(Some(normalizer)).map_err(Error::model)?;
         }
-        Class::Gpt2 | Class::Qwen2 if prefix_space == Some(true) => {
-            let own = json!(inner.get_pre_tokenizer()).to_string();
-            let spaced = own.replace(r#""add_prefix_space":false"#, r#""add_prefix_space":true"#);
+        TokenizerClass::Gpt2 | TokenizerClass::Qwen2 if prefix_space == Some(true) => {
+            let unspaced = json!(inner.get_pre_tokenizer()).to_string();
+            let spaced =
+                unspaced.replace(r#""add_prefix_space":false"#, r#""add_prefix_space":true"#);
             let spaced: Option<PreTokenizerWrapper> = component(spaced)?;
             inner.with_pre_tokenizer(spaced);
         }
@@ -99,7 +111,7 @@ fn apply_class(inner: &mut Tokenizer, class: Class, settings: &Config) -> Result
     Ok(())
 }
 
-/// Has every text start and end with these tokens.
+/// Makes the tokenizer put the tokens `first` and `last` around every text.
 fn surround(inner: &mut Tokenizer, [first, last]: [Option<&str>; 2]) -> Result<()> {
     let known = |token: &str| Some((token.to_owned(), inner.token_to_id(token)?));
     let [first, last] = [first, last].map(|token| known(token?));
@@ -116,7 +128,8 @@ fn surround(inner: &mut Tokenizer, [first, last]: [Option<&str>; 2]) -> Result<(
     Ok(())
 }
 
-/// From text, since some components borrow from their JSON as they are read.
+/// Parses one component of a tokenizer. This goes through a string, since some components borrow
+/// from their JSON as they are deserialised.
 fn component<T: DeserializeOwned>(description: impl ToString) -> Result<T> {
     serde_json::from_str(&description.to_string()).map_err(Error::model)
 }

@@ -1,17 +1,21 @@
-//! The `tokenizer.json` that a folder's older files stand for.
+//! Builds the equivalent of `tokenizer.json` for a folder that has only older tokenizer files.
 
 use std::path::Path;
 
 use mlxcel_base::{Config, Error, ErrorKind, Result, read_text};
 use serde_json::{Map, Value, json};
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use super::sentencepiece;
 
 /// How Qwen2's tokenizers cut text into words.
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-pub(super) fn assemble(folder: &Path, class: Class, settings: &Config) -> Result<Value> {
+pub(super) fn assemble(
+    folder: &Path,
+    class: TokenizerClass,
+    tokenizer_config: &Config,
+) -> Result<Value> {
     let has = |name: &str| folder.join(name).exists();
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": splits});
     let byte_pairs = || -> Result<Value> {
@@ -21,7 +25,7 @@ pub(super) fn assemble(folder: &Path, class: Class, settings: &Config) -> Result
         let vocab = Config::read(folder.join("vocab.json"))?;
         Ok(json!({"type": "BPE", "vocab": vocab.fields(), "merges": Vec::from_iter(merges)}))
     };
-    let is_legacy = settings.optional("legacy")?.unwrap_or(true);
+    let is_legacy = tokenizer_config.optional("legacy")?.unwrap_or(true);
     if has("tokenizer.model")
         && let Some(described) =
             sentencepiece::describe(&folder.join("tokenizer.model"), is_legacy)?
@@ -29,10 +33,10 @@ pub(super) fn assemble(folder: &Path, class: Class, settings: &Config) -> Result
         return Ok(described);
     }
     match class {
-        Class::Gpt2 if has("vocab.json") => Ok(
+        TokenizerClass::Gpt2 if has("vocab.json") => Ok(
             json!({"model": byte_pairs()?, "pre_tokenizer": bytes(true), "decoder": bytes(true)}),
         ),
-        Class::Qwen2 if has("vocab.json") => {
+        TokenizerClass::Qwen2 if has("vocab.json") => {
             let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS},
                 "behavior": "Isolated", "invert": false});
             Ok(json!({
@@ -40,7 +44,7 @@ pub(super) fn assemble(folder: &Path, class: Class, settings: &Config) -> Result
                 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, bytes(false)]},
             }))
         }
-        Class::Bert if has("vocab.txt") => {
+        TokenizerClass::Bert if has("vocab.txt") => {
             let words = read_text(folder.join("vocab.txt"))?;
             let vocab: Map<_, _> = words
                 .lines()

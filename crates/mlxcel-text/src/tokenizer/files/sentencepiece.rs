@@ -54,8 +54,8 @@ struct Normalizer {
     drops_extra_spaces: Option<bool>,
 }
 
-/// The `tokenizer.json` that the file stands for, or `None` if it is of another kind. With
-/// `is_legacy`, a space goes after each special token as well as at the start.
+/// The equivalent `tokenizer.json`, or `None` if the file is not a plain byte-pair model. With
+/// `is_legacy`, a space is added after each special token as well as at the start.
 pub(super) fn describe(path: &Path, is_legacy: bool) -> Result<Option<Value>> {
     let bytes = fs::read(path).map_err(|error| Error::reading(path, error))?;
     let Ok(File { pieces, trainer, normalizer }) = File::decode(&bytes[..]) else {
@@ -76,7 +76,8 @@ pub(super) fn describe(path: &Path, is_legacy: bool) -> Result<Option<Value>> {
     });
     let adds_space = normalizer.adds_space();
     let (spaces, decoder) = space_handling(adds_space, is_legacy);
-    // Here, unlike in the `Metaspace`, a space is added before a space too.
+    // SentencePiece adds its space even before a leading space. `Metaspace` does not, so a
+    // normaliser doubles that space.
     let doubled = json!({"type": "Replace", "pattern": {"Regex": r"\A[ ▁]"}, "content": "  "});
     Ok(Some(json!({
         "model": {"type": "BPE", "vocab": vocab, "merges": merges(&pieces), "fuse_unk": true,
