@@ -104,20 +104,20 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
 }
 
 #[test]
-fn guesses_are_counted_and_a_useless_draft_makes_few() {
+fn draft_tokens_are_counted_and_a_useless_draft_makes_few() {
     let generate = |draft: &str| {
         let words = "generate --dtype f32 -p x -n 201 --ignore-eos --temp 0.05 --seed 1 --frequency-penalty 2";
         mlxcel(words, checkpoint("llama")).arg("--draft-model").arg(checkpoint(draft)).json()
     };
     let [twin, stranger] = ["llama", "mistral"].map(generate);
-    // After the first token, each pass keeps three guesses and adds a token.
+    // After the first token, each pass accepts three draft tokens and adds a token.
     assert_eq!([&twin["draft_tokens"], &twin["accepted_tokens"]], [150, 150]);
     assert_eq!(stranger["token_ids"], twin["token_ids"]);
     assert!((3..20).contains(&stranger["draft_tokens"].as_u64().unwrap()), "{stranger}");
 }
 
 #[test]
-fn prediction_layers_and_assistants_guess_and_change_no_token() {
+fn prediction_layers_and_assistants_draft_and_change_no_token() {
     let assistant = checkpoint("../predictions/gemma4_text-assistant");
     let generate = |name: &str, flags: &str| {
         mlxcel(

@@ -87,15 +87,15 @@ fn query_and_document_are_no_prompt_where_the_model_stores_none() {
 
 #[test]
 fn the_settings_of_generation_are_refused() {
-    let own = || loader("bert");
+    let bert = || loader("bert");
     let one = 1.try_into().unwrap();
     for loader in [
-        own().mtp(),
-        own().draft_model(checkpoint("llama")),
-        own().batch_size(one),
-        own().max_image_tiles(one),
-        own().prefix_cache_bytes(0),
-        own().prefix_cache_dir("unused"),
+        bert().mtp(),
+        bert().draft_model(checkpoint("llama")),
+        bert().batch_size(one),
+        bert().max_image_tiles(one),
+        bert().prefix_cache_bytes(0),
+        bert().prefix_cache_dir("unused"),
     ] {
         assert_eq!(loader.load_embedder().unwrap_err().kind(), ErrorKind::InvalidInput);
     }

@@ -104,15 +104,15 @@ fn other_bodies() -> Vec<(&'static str, Value)> {
 }
 
 /// The JSON pointer of `value`, which is `own`, and of everything in it.
-fn pointers(value: &Value, own: String) -> Vec<String> {
+fn pointers(value: &Value, prefix: String) -> Vec<String> {
     let children: Vec<(String, &Value)> = match value {
         Value::Object(fields) => fields.iter().map(|(key, child)| (key.clone(), child)).collect(),
         Value::Array(items) => (0..).map(|index: u32| index.to_string()).zip(items).collect(),
         _ => Vec::new(),
     };
-    let mut all = vec![own.clone()];
+    let mut all = vec![prefix.clone()];
     for (key, child) in children {
-        all.extend(pointers(child, format!("{own}/{key}")));
+        all.extend(pointers(child, format!("{prefix}/{key}")));
     }
     all
 }
@@ -195,8 +195,8 @@ fn a_body_that_is_cut_short_is_refused() {
 /// The strings at `pointer` in every choice numbered `index`, joined.
 fn joined(parts: &[Value], index: usize, pointer: &str) -> String {
     let choices = parts.iter().flat_map(|part| part["choices"].as_array().unwrap());
-    let own = choices.filter(|choice| choice["index"] == index);
-    own.filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
+    let matching = choices.filter(|choice| choice["index"] == index);
+    matching.filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
 }
 
 #[test]

@@ -31,8 +31,8 @@ fn each(values: &Value, field: &str) -> Value {
 /// The log-probability of each of `ids` in `prompt_logprobs`, from the second on.
 fn own_scores(prompt_logprobs: &Value, ids: &[Value]) -> Vec<Value> {
     assert!(prompt_logprobs[0].is_null() && list(prompt_logprobs).len() == ids.len());
-    let own = |(scores, id): (&Value, &Value)| scores[id.to_string()]["logprob"].clone();
-    list(prompt_logprobs).iter().zip(ids).skip(1).map(own).collect()
+    let logprob_of = |(scores, id): (&Value, &Value)| scores[id.to_string()]["logprob"].clone();
+    list(prompt_logprobs).iter().zip(ids).skip(1).map(logprob_of).collect()
 }
 
 #[test]
@@ -84,9 +84,9 @@ fn a_rollout_scores_as_the_same_tokens_do_in_a_prompt() {
         assert_eq!(chunks[0]["prompt_token_ids"], reply["prompt_token_ids"]);
         for choice in list(&reply["choices"]) {
             let entries = chunks.iter().map(|chunk| &chunk["choices"][0]);
-            let own = entries.filter(|entry| entry["index"] == choice["index"]);
+            let of_choice = entries.filter(|entry| entry["index"] == choice["index"]);
             assert_eq!(
-                own.flat_map(|entry| list(&entry["token_ids"]).to_vec()).collect::<Value>(),
+                of_choice.flat_map(|entry| list(&entry["token_ids"]).to_vec()).collect::<Value>(),
                 choice["token_ids"]
             );
 

@@ -289,7 +289,7 @@ fn sigterm_lets_a_running_request_finish() {
 }
 
 #[test]
-fn usage_and_metrics_count_the_guesses() {
+fn usage_and_metrics_count_the_draft_tokens() {
     let server = serve("llama", &format!("--draft-model {}", checkpoint("llama").display()));
     let request = json!({"prompt": "x", "max_tokens": 9, "n": 2, "ignore_eos": true, "seed": 1});
     assert_eq!(

@@ -36,12 +36,12 @@ pub fn case_of(name: &str) -> Value {
 pub fn files_below(name: &str) -> BTreeMap<String, Vec<u8>> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(tiny(name)).unwrap().flatten() {
-        let own = entry.file_name().into_string().unwrap();
+        let entry_name = entry.file_name().into_string().unwrap();
         if entry.path().is_dir() {
-            let below = files_below(&format!("{name}/{own}")).into_iter();
-            files.extend(below.map(|(file, bytes)| (format!("{own}/{file}"), bytes)));
+            let below = files_below(&format!("{name}/{entry_name}")).into_iter();
+            files.extend(below.map(|(file, bytes)| (format!("{entry_name}/{file}"), bytes)));
         } else {
-            files.insert(own, fs::read(entry.path()).unwrap());
+            files.insert(entry_name, fs::read(entry.path()).unwrap());
         }
     }
     files

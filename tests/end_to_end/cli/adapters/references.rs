@@ -16,8 +16,9 @@ use crate::support::*;
 /// Each with its base.
 fn all() -> Vec<(PathBuf, PathBuf)> {
     let folders = fs::read_dir(adapter("")).unwrap().map(|entry| entry.unwrap().path());
-    let base =
-        |own: &Path| own.join(read_json(own.join("cases.json"))[0]["base"].as_str().unwrap());
+    let base = |folder: &Path| {
+        folder.join(read_json(folder.join("cases.json"))[0]["base"].as_str().unwrap())
+    };
     folders.map(|folder| (base(&folder), folder)).collect()
 }
 

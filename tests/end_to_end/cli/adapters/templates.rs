@@ -49,9 +49,9 @@ fn each_request_is_rendered_with_its_own_adapters_template() {
             assert_eq!(prompt_of(&model, hi(), Some(adapter)), *expected);
             let encoded = model.tokenizer().encode(&Prompt::from(hi()).for_adapter(Some(adapter)));
             assert_eq!(encoded.unwrap().text, *expected);
-            let mut own = hi();
-            own.template = Some("own".into());
-            assert_eq!(prompt_of(&model, own, Some(adapter)), "own");
+            let mut with_template = hi();
+            with_template.template = Some("own".into());
+            assert_eq!(prompt_of(&model, with_template, Some(adapter)), "own");
         }
         assert_eq!(prompt_of(&model, hi(), None), unnamed);
     }

@@ -62,7 +62,7 @@ fn on_one_and_three(words: &str, loading: &str, model: &str, input: &str) -> [St
 }
 
 #[test]
-fn a_batch_has_its_scores_samples_schemas_and_guesses() {
+fn a_batch_has_its_scores_samples_schemas_and_draft_tokens() {
     let schema = json!({"type": "array", "items": {"enum": [1, 22]}, "minItems": 2, "maxItems": 3});
     let lines = [
         json!({"prompt": "one two one two one two", "max_tokens": 30, "ignore_eos": true}),

@@ -21,7 +21,8 @@ impl Hosts {
             let offset = process::id() % 20 * 1000 + TAKEN.fetch_add(1, Ordering::Relaxed);
             format!("127.0.0.1:{}", 10_000 + offset % 20_000)
         };
-        let free = std::iter::repeat_with(next).filter(|own| TcpListener::bind(own).is_ok());
+        let free =
+            std::iter::repeat_with(next).filter(|address| TcpListener::bind(address).is_ok());
         Self(free.take(count).collect())
     }
 

@@ -42,7 +42,8 @@ fn a_request_finishes_on_its_adapter_after_the_last_handle_is_dropped() {
 #[test]
 fn one_of_another_model_is_an_error_even_if_this_one_has_its_like() {
     let models = [(); 2].map(|()| llama().load().unwrap());
-    let adapters = models.each_ref().map(|own| own.load_adapter(adapter("peft-llama")).unwrap());
+    let adapters =
+        models.each_ref().map(|model| model.load_adapter(adapter("peft-llama")).unwrap());
     let answer = models[0].generate(tokens(3), &options(Some(&adapters[1]), 1)).unwrap();
     assert!(answer.finish().unwrap_err().to_string().contains("loaded by another model"));
 }

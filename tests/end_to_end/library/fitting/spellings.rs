@@ -16,9 +16,10 @@ fn other_names_for_roles_are_read() {
 
 #[test]
 fn a_role_that_the_template_does_not_know_is_refused() {
-    let own = "{% for m in messages %}{{ '*' if m.role == 'narrator' else m.role }}:{{ m.content }}|{% endfor %}";
-    assert_eq!(render(own, json!([says("narrator", "a")])), "*:a|");
-    for (template, role) in [(own, "usr"), (NO_CALLS, "narrator"), (HOISTING, "ipython"), (own, "")]
+    let with_narrator = "{% for m in messages %}{{ '*' if m.role == 'narrator' else m.role }}:{{ m.content }}|{% endfor %}";
+    assert_eq!(render(with_narrator, json!([says("narrator", "a")])), "*:a|");
+    for (template, role) in
+        [(with_narrator, "usr"), (NO_CALLS, "narrator"), (HOISTING, "ipython"), (with_narrator, "")]
     {
         let error = encode("llama", chat(template, json!([says(role, "a")]))).unwrap_err();
         assert!(error.to_string().contains(&format!("has the role `{role}`")), "{error}");

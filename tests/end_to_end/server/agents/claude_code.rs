@@ -141,15 +141,15 @@ fn a_prompt_is_cached_up_to_each_cache_control() {
     let document = || marked("A page. ".repeat(100));
     let tools = json!([{"name": "f", "description": "Does it. ".repeat(100), "input_schema": {}, "cache_control": {}}]);
     let plain = |text: &str| json!({"type": "text", "text": text});
-    let bodies = |own: &str| {
+    let bodies = |ending: &str| {
         let question = [says("user", "Go.")];
         [
-            (MESSAGES, json!({"messages": [says("user", [document(), plain(own)])]})),
-            (MESSAGES, json!({"system": [document(), plain(own)], "messages": question})),
-            (MESSAGES, json!({"tools": tools, "system": own, "messages": question})),
+            (MESSAGES, json!({"messages": [says("user", [document(), plain(ending)])]})),
+            (MESSAGES, json!({"system": [document(), plain(ending)], "messages": question})),
+            (MESSAGES, json!({"tools": tools, "system": ending, "messages": question})),
             (
                 CHAT,
-                json!({"messages": [says("user", [marked("Another </s> page. ".repeat(60)), plain(own)])]}),
+                json!({"messages": [says("user", [marked("Another </s> page. ".repeat(60)), plain(ending)])]}),
             ),
         ]
     };

@@ -120,8 +120,9 @@ fn sequences_keep_their_own_recurrent_state_as_others_leave_their_batch() {
         let scored = |body| with(body, json!({"logprobs": 1, "temperature": 1, "seed": 1}));
         let bodies = requests(6, 12, 3).into_iter().map(scored);
         let connections = Vec::from_iter(bodies.map(|body| server.open(TEXT, "", body)));
-        let scores =
-            |own| floats(&Reply::read(own).json()["choices"][0]["logprobs"]["token_logprobs"]);
+        let scores = |connection| {
+            floats(&Reply::read(connection).json()["choices"][0]["logprobs"]["token_logprobs"])
+        };
         Vec::from_iter(connections.into_iter().flat_map(scores))
     };
     let alone = scores("--batch-size 1");

@@ -26,7 +26,7 @@ const FRAME: [usize; 2] = [12, 32];
 
 /// Each is a fixture and its flags, where a path is from the fixtures' folder.
 fn cases() -> Vec<String> {
-    let names = fs::read_dir(checkpoint("")).unwrap().map(|own| own.unwrap().file_name());
+    let names = fs::read_dir(checkpoint("")).unwrap().map(|entry| entry.unwrap().file_name());
     let names = names.map(|name| name.into_string().unwrap());
     let plain = names.filter(|name| !name.ends_with("llada") && !name.ends_with("-mlxvlm"));
     let mut cases = Vec::from_iter(plain.map(|name| format!("{name} --dtype f32")));
@@ -73,7 +73,7 @@ impl Tensor {
         match self.element.as_str() {
             "F32" => bytes.chunks(4).map(float).collect(),
             "F16" => bytes.chunks(2).map(half).collect(),
-            "Bf16" => bytes.chunks(2).map(|own| float(&[0, 0, own[0], own[1]])).collect(),
+            "Bf16" => bytes.chunks(2).map(|pair| float(&[0, 0, pair[0], pair[1]])).collect(),
             "U32" => bytes.iter().map(|&byte| byte.into()).collect(),
             other => panic!("no case has {other}"),
         }
@@ -93,7 +93,7 @@ fn tensors(layers: &Value, first: u64, end: u64) -> Vec<Tensor> {
         ];
         for (shapes, tokens) in lists {
             tensors.extend(
-                shapes.as_array().into_iter().flatten().map(|own| Tensor::new(own, tokens)),
+                shapes.as_array().into_iter().flatten().map(|shape| Tensor::new(shape, tokens)),
             );
         }
     }

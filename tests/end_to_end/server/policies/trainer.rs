@@ -45,7 +45,7 @@ impl Policy {
         let flags = format!("generate --dtype f32 -n 0 --prompt-logprobs --prompt-ids {ids}");
         let logprobs = mlxcel(&flags, model).json()["prompt_logprobs"].take();
         let pairs = floats(&logprobs).into_iter().zip(floats(&self.logprobs));
-        assert!(pairs.into_iter().any(|(other, own)| (other - own).abs() > 0.1));
+        assert!(pairs.into_iter().any(|(other, score)| (other - score).abs() > 0.1));
         Self { prompt: self.prompt.clone(), logprobs }
     }
 

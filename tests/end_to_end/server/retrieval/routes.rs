@@ -165,7 +165,7 @@ fn each_route_takes_a_model_of_its_own_kind() {
 
 #[test]
 fn an_embedder_and_a_language_model_make_room_for_each_other() {
-    // The language model's weights take 280 kB, and the embedder's with a pass at least 100 kB.
+    // The language model's weights take 280 kB, and the embedding model's with a pass at least 100 kB.
     let models = [("chat", checkpoint("mistral")), ("embedder", tiny("bert"))];
     let server = serve("--memory-limit 350kB", &models);
     for _ in 0..2 {
