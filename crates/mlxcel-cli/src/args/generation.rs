@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use mlxcel::serving::SamplingOverrides;
 use mlxcel::{GenerateOptions, Sampling, Tokenizer};
 
 use super::{DecodingArgs, SamplingArgs};
@@ -65,20 +66,18 @@ impl GenerationArgs {
         options.stop = self.stop.clone();
         options.ignore_eos = self.ignore_eos;
         options.json_schema = self.json_schema.as_deref().map(read_schema).transpose()?;
-        options.sampling = self.apply(options.sampling);
-        options.sampling.validate()?;
+        options.sampling = self.overrides().resolve(options.sampling)?;
         Ok(options)
     }
 
-    /// `defaults`, with what the flags say.
-    pub fn apply(&self, defaults: Sampling) -> Sampling {
-        let mut sampling = self.sampling.apply(defaults);
-        sampling.repetition_penalty =
-            self.repetition_penalty.unwrap_or(sampling.repetition_penalty);
-        sampling.presence_penalty = self.presence_penalty;
-        sampling.frequency_penalty = self.frequency_penalty;
-        sampling.seed = self.seed;
-        sampling
+    pub fn overrides(&self) -> SamplingOverrides {
+        SamplingOverrides {
+            repetition_penalty: self.repetition_penalty,
+            presence_penalty: Some(self.presence_penalty),
+            frequency_penalty: Some(self.frequency_penalty),
+            seed: self.seed.map(Some),
+            ..self.sampling.overrides()
+        }
     }
 
     pub fn warn_if_unused(&self, sampling: &Sampling) {

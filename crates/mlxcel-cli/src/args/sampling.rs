@@ -1,6 +1,7 @@
 //! The flags for the temperature and the filters, which outrank a checkpoint's own settings.
 
 use clap::Args;
+use mlxcel::serving::{SamplingOverrides, checkpoint_sampling};
 use mlxcel::{Model, Sampling};
 
 #[derive(Args, Clone, Copy)]
@@ -21,17 +22,16 @@ pub struct SamplingArgs {
 }
 
 impl SamplingArgs {
-    pub fn apply(&self, mut sampling: Sampling) -> Sampling {
-        sampling.temperature = self.temp.unwrap_or(sampling.temperature);
-        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
-        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
-        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
-        sampling
+    pub fn overrides(&self) -> SamplingOverrides {
+        let Self { temp: temperature, top_p, top_k, min_p } = *self;
+        SamplingOverrides { temperature, top_p, top_k, min_p, ..SamplingOverrides::default() }
     }
 
+    /// Warns of a filter among these flags, if `sampling` is greedy.
     pub fn warn_if_unused(&self, sampling: &Sampling) {
-        let own = self.apply(Sampling::default());
-        if sampling.temperature == 0.0 && (own.top_p < 1.0 || own.top_k > 0 || own.min_p > 0.0) {
+        let flags = self.overrides().apply_to(Sampling::default());
+        let has_filter = flags.top_p < 1.0 || flags.top_k > 0 || flags.min_p > 0.0;
+        if sampling.temperature == 0.0 && has_filter {
             crate::terminal::note(
                 "warning: --top-p, --top-k and --min-p change nothing unless --temp is above 0",
             );
@@ -48,7 +48,11 @@ pub struct GenerationConfigArgs {
 }
 
 impl GenerationConfigArgs {
-    pub fn apply(&self, model: &Model, fallback: Sampling) -> Sampling {
-        if self.ignore_generation_config { fallback } else { model.recommended_sampling(fallback) }
+    /// What the checkpoint states, unless it is to be ignored.
+    pub fn overrides(&self, model: &Model) -> SamplingOverrides {
+        if self.ignore_generation_config {
+            return SamplingOverrides::default();
+        }
+        checkpoint_sampling(model)
     }
 }

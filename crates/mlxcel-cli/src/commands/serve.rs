@@ -233,13 +233,15 @@ fn find_models(
     options.max_tokens = args.max_tokens.and_then(|limit| limit.0);
     options.sampling.temperature = DEFAULT_TEMPERATURE;
     options.sampling.logprobs_mode = args.logprobs_mode.into();
-    let flags = args.sampling;
-    flags.apply(options.sampling.clone()).validate()?;
+    let flags = args.sampling.overrides();
+    // A flag that is out of range is refused before any model loads.
+    flags.clone().resolve(options.sampling.clone())?;
     let generation_config = args.generation_config;
     let common = options.clone();
     let defaults = move |model: &Model| {
         let mut options = common.clone();
-        options.sampling = flags.apply(generation_config.apply(model, options.sampling));
+        let checkpoint = generation_config.overrides(model);
+        options.sampling = flags.clone().or(checkpoint).apply_to(options.sampling);
         options
     };
     let update_root = args.allow_updates_from.as_deref().map(|folder| {

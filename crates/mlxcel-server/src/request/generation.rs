@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use mlxcel::{GenerateOptions, Sampling};
+use mlxcel::GenerateOptions;
+use mlxcel::serving::SamplingOverrides;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -55,7 +56,7 @@ impl Generation {
         samples: usize,
     ) -> Result<Self> {
         take_stopping(fields, &mut options)?;
-        take_sampling(fields, &mut options.sampling)?;
+        options.sampling = take_sampling(fields)?.resolve(options.sampling)?;
         take_structure(fields, &mut options)?;
         options.cache_salt = take_label(fields, "cache_salt")?;
         // To vLLM, -1 is as many as fit.
@@ -172,7 +173,7 @@ fn take_stops(fields: &mut Fields, name: &'static str) -> Result<Option<Vec<Stri
     Ok(Some(stops))
 }
 
-fn take_sampling(fields: &mut Fields, sampling: &mut Sampling) -> Result<()> {
+fn take_sampling(fields: &mut Fields) -> Result<SamplingOverrides> {
     // The server keeps to OpenAI's ranges. A file may hold whatever the flags may.
     let is_lenient = fields.is_lenient();
     let check = |name: &str, value: f32, range: RangeInclusive<f32>| {
@@ -183,28 +184,26 @@ fn take_sampling(fields: &mut Fields, sampling: &mut Sampling) -> Result<()> {
             format!("is {value}, but must be from {} to {}", range.start(), range.end());
         Err(ApiError::invalid(name, complaint))
     };
-    for (names, range, setting) in [
-        (&["temperature", "temp"][..], 0.0..=2.0, &mut sampling.temperature),
-        (&["top_p"], 0.0..=1.0, &mut sampling.top_p),
-        (&["min_p"], 0.0..=1.0, &mut sampling.min_p),
-        (&["presence_penalty"], -2.0..=2.0, &mut sampling.presence_penalty),
-        (&["frequency_penalty"], -2.0..=2.0, &mut sampling.frequency_penalty),
-    ] {
-        if let Some(value) = fields.take_any(names)? {
-            *setting = check(names[0], value, range)?;
-        }
-    }
-    set(&mut sampling.top_k, take_count(fields, &["top_k"])?.map(Option::unwrap_or_default));
-    // vLLM's name, and llama.cpp's.
-    let penalty = fields.take_any(&["repetition_penalty", "repeat_penalty"])?;
-    set(&mut sampling.repetition_penalty, penalty);
-    // To vLLM and llama.cpp, -1 is no seed. Any other negative one stands for its bits.
-    let seed = fields.take::<i128>("seed")?;
-    set(&mut sampling.seed, seed.map(|seed| (seed != -1).then_some(seed as u64)));
-    for (id, bias) in fields.take::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default() {
-        sampling.logit_bias.push((id, check("logit_bias", bias, -100.0..=100.0)?));
-    }
-    Ok(())
+    let take_within = |fields: &mut Fields, names: &[&'static str], range| {
+        fields.take_any(names)?.map(|value| check(names[0], value, range)).transpose()
+    };
+    let check_biases = |biases: BTreeMap<u32, f32>| {
+        let check_bias = |(id, bias)| Ok((id, check("logit_bias", bias, -100.0..=100.0)?));
+        biases.into_iter().map(check_bias).collect::<Result<_>>()
+    };
+    Ok(SamplingOverrides {
+        temperature: take_within(fields, &["temperature", "temp"], 0.0..=2.0)?,
+        top_p: take_within(fields, &["top_p"], 0.0..=1.0)?,
+        min_p: take_within(fields, &["min_p"], 0.0..=1.0)?,
+        presence_penalty: take_within(fields, &["presence_penalty"], -2.0..=2.0)?,
+        frequency_penalty: take_within(fields, &["frequency_penalty"], -2.0..=2.0)?,
+        top_k: take_count(fields, &["top_k"])?.map(Option::unwrap_or_default),
+        // The first name is vLLM's, and the second llama.cpp's.
+        repetition_penalty: fields.take_any(&["repetition_penalty", "repeat_penalty"])?,
+        // To vLLM and llama.cpp, -1 is no seed. Any other negative seed stands for its bits.
+        seed: fields.take::<i128>("seed")?.map(|seed| (seed != -1).then_some(seed as u64)),
+        logit_bias: fields.take("logit_bias")?.map(check_biases).transpose()?,
+    })
 }
 
 fn set<T>(setting: &mut T, given: Option<T>) {

@@ -8,16 +8,14 @@ use mlxcel_text::tokenizer::Bounds;
 
 use super::answer::Answer;
 use super::batch::{BatchRequest, run_batch};
-use super::generation_config::GenerationConfig;
 use super::prepared::PreparedRequest;
-use super::truncation;
 use crate::engine::{Engine, LanguageWorker, Submission};
 use crate::hosts::Ring;
 use crate::load::{
     self, Fetched, LanguageSpec, LoadOptions, ModelSpec, Sources, no_adapters_over_hosts, split,
 };
 use crate::memory::{Ledger, trim_heap};
-use crate::request::Expectation;
+use crate::request::{Expectation, GenerationConfig, truncation};
 use crate::threads::stopped;
 use crate::{Adapter, Canceller, Completion, GenerateOptions, Prompt, Tokenizer};
 
@@ -31,7 +29,7 @@ const MAX_SAMPLES: usize = 128;
 pub struct Model {
     pub(crate) engine: Arc<Engine<LanguageWorker>>,
     pub(crate) tokenizer: Arc<Tokenizer>,
-    generation_config: Arc<GenerationConfig>,
+    pub(crate) generation_config: Arc<GenerationConfig>,
     context_length: usize,
     /// The most sequences that run at once.
     batch_size: usize,
@@ -65,7 +63,7 @@ impl Model {
     /// # Ok::<(), mlxcel::Error>(())
     /// ```
     pub fn recommended_sampling(&self, fallback: Sampling) -> Sampling {
-        self.generation_config.apply(fallback)
+        self.generation_config.sampling().apply_to(fallback)
     }
 
     /// Starts an answer to `prompt`. This prepares the prompt, and does not wait for the model; what

@@ -3,7 +3,6 @@
 mod answer;
 mod batch;
 mod embedder;
-mod generation_config;
 mod inspect;
 mod language;
 mod loader;
@@ -12,7 +11,6 @@ mod reranker;
 mod retriever;
 #[cfg(test)]
 mod tests;
-mod truncation;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;
@@ -23,5 +21,3 @@ pub use loader::Loader;
 pub use prepared::PreparedRequest;
 pub use reranker::{PairLimits, Reranker, Scores, score_pairs};
 pub(crate) use retriever::Retriever;
-pub(crate) use truncation::MAX_COUNTED_TOKENS;
-pub use truncation::drop_oldest_turns;

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use mlxcel_text::tokenizer::Bounds;
 
-use crate::model::{MAX_COUNTED_TOKENS, PreparedRequest};
+use crate::model::PreparedRequest;
+use crate::request::SamplingOverrides;
+use crate::request::truncation::MAX_COUNTED_TOKENS;
 use crate::{Adapter, GenerateOptions, Model, Prompt, Result, Tokenizer};
 
 /// The slow half of [`Model::sample`]. Gives up between two images if the request `is_abandoned`.
@@ -35,6 +37,11 @@ pub fn tokenize(
         _ => MAX_COUNTED_TOKENS,
     };
     Ok(model.tokenizer.encode_within(prompt, Bounds { context, is_abandoned })?.token_ids)
+}
+
+/// The sampling settings that the checkpoint's `generation_config.json` states.
+pub fn checkpoint_sampling(model: &Model) -> SamplingOverrides {
+    model.generation_config.sampling()
 }
 
 /// The model's tokenizer, for a holder that must not keep the weights in memory.

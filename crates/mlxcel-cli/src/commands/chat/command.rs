@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use mlxcel::GenerateOptions;
+use mlxcel::serving::SamplingOverrides;
 
 use crate::args::TokenLimit;
 
@@ -59,25 +60,26 @@ impl<'a> Command<'a> {
     }
 }
 
+/// `options` after `/set name value`.
 pub fn set(options: &GenerateOptions, name: &str, value: &str) -> Result<GenerateOptions> {
     let mut options = options.clone();
-    let sampling = &mut options.sampling;
+    let mut stated = SamplingOverrides::default();
     let wrong = || format!("{name} cannot be `{value}`");
     match name.replace('-', "_").as_str() {
-        "temp" | "temperature" => sampling.temperature = value.parse().with_context(wrong)?,
-        "top_p" => sampling.top_p = value.parse().with_context(wrong)?,
-        "top_k" => sampling.top_k = value.parse().with_context(wrong)?,
-        "min_p" => sampling.min_p = value.parse().with_context(wrong)?,
+        "temp" | "temperature" => stated.temperature = Some(value.parse().with_context(wrong)?),
+        "top_p" => stated.top_p = Some(value.parse().with_context(wrong)?),
+        "top_k" => stated.top_k = Some(value.parse().with_context(wrong)?),
+        "min_p" => stated.min_p = Some(value.parse().with_context(wrong)?),
         "repeat_penalty" | "repetition_penalty" => {
-            sampling.repetition_penalty = value.parse().with_context(wrong)?
+            stated.repetition_penalty = Some(value.parse().with_context(wrong)?)
         }
-        "seed" => sampling.seed = Some(value.parse().with_context(wrong)?),
+        "seed" => stated.seed = Some(Some(value.parse().with_context(wrong)?)),
         "max_tokens" | "num_predict" => {
             options.max_tokens = value.parse::<TokenLimit>().with_context(wrong)?.0
         }
         _ => bail!("{name} cannot be set; /help lists what can"),
     }
-    options.sampling.validate()?;
+    options.sampling = stated.resolve(options.sampling)?;
     Ok(options)
 }
 

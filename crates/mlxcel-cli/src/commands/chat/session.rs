@@ -48,8 +48,8 @@ pub fn run(mut args: Args) -> Result<()> {
         chat.template.is_some() || model.tokenizer().has_chat_template(),
         "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
     );
-    options.sampling =
-        args.generation.apply(args.generation_config.apply(&model, options.sampling));
+    let checkpoint = args.generation_config.overrides(&model);
+    options.sampling = args.generation.overrides().or(checkpoint).resolve(options.sampling)?;
     args.generation.warn_if_unused(&options.sampling);
     options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
     let mut editor = Editor::new()?;

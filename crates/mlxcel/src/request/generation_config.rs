@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
-use mlxcel_core::{Config, Layout, Result, Sampling};
+use mlxcel_core::{Config, Layout, Result};
 use serde::de::DeserializeOwned;
+
+use super::sampling::SamplingOverrides;
 
 pub(crate) struct GenerationConfig {
     config: Config,
@@ -17,29 +19,30 @@ impl GenerationConfig {
         Ok(Self { config, is_diffusion: layout.diffusion().is_some() })
     }
 
-    /// Only what the file states counts, as in vLLM: transformers would add a top-k of 50.
-    pub fn apply(&self, mut sampling: Sampling) -> Sampling {
-        let temperature = self.number("temperature", "0 or more", |value| value >= 0.0);
-        sampling.temperature = match self.field("do_sample") {
-            Some(false) => 0.0,
-            Some(true) => temperature.unwrap_or(1.0),
-            None => temperature.unwrap_or(sampling.temperature),
+    /// The settings that the file states. As in vLLM there are no others, whereas transformers would
+    /// add a top-k of 50.
+    pub fn sampling(&self) -> SamplingOverrides {
+        let stated = self.number("temperature", "0 or more", |value| value >= 0.0);
+        let temperature = match self.field("do_sample") {
+            Some(false) => Some(0.0),
+            Some(true) => stated.or(Some(1.0)),
+            None => stated,
         };
         if self.is_diffusion {
-            return sampling;
+            return SamplingOverrides { temperature, ..SamplingOverrides::default() };
         }
-        let share = |key| self.number(key, "from 0 to 1", |value| (0.0..=1.0).contains(&value));
-        sampling.top_p = share("top_p").unwrap_or(sampling.top_p);
-        sampling.min_p = share("min_p").unwrap_or(sampling.min_p);
+        let fraction = |key| self.number(key, "from 0 to 1", |value| (0.0..=1.0).contains(&value));
         // Files that are written for vLLM have -1 for no limit.
         let is_count = |value: f32| value >= -1.0 && value.fract() == 0.0;
-        if let Some(count) = self.number("top_k", "a whole number from -1 up", is_count) {
-            sampling.top_k = count.max(0.0) as usize;
+        let count = |key| self.number(key, "a whole number from -1 up", is_count);
+        SamplingOverrides {
+            temperature,
+            top_p: fraction("top_p"),
+            min_p: fraction("min_p"),
+            top_k: count("top_k").map(|count| count.max(0.0) as usize),
+            repetition_penalty: self.number("repetition_penalty", "above 0", |value| value > 0.0),
+            ..SamplingOverrides::default()
         }
-        if let Some(penalty) = self.number("repetition_penalty", "above 0", |value| value > 0.0) {
-            sampling.repetition_penalty = penalty;
-        }
-        sampling
     }
 
     fn number(&self, key: &str, range: &str, is_valid: impl Fn(f32) -> bool) -> Option<f32> {
@@ -52,7 +55,7 @@ impl GenerationConfig {
         None
     }
 
-    /// A model with an odd value here is still worth running.
+    /// A value of the wrong type is only a warning, since the model can still run.
     fn field<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         let value = self.config.optional(key);
         value.inspect_err(|error| tracing::warn!("{error}; it is not used")).ok()?

@@ -15,7 +15,7 @@ const ANSWER_SHARE: usize = 4;
 const STEP_SHARE: usize = 8;
 
 /// The tokens of `prompt`, or of as much of its end as `options` keep.
-pub(super) fn encode(
+pub(crate) fn encode(
     tokenizer: &Tokenizer,
     prompt: &Prompt,
     options: &GenerateOptions,
