@@ -1,10 +1,10 @@
-//! Accepts connections, and closes those that only take up room.
+//! Accepts connections, and closes idle ones when the process runs out of file descriptors.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -14,6 +14,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -21,22 +22,23 @@ use tokio_io_timeout::TimeoutWriter;
 
 use crate::state::Server;
 
-/// How long accepting rests after it has failed, which gives a closed connection time to go.
+/// The pause after `accept` has failed, which gives a closed connection time to free its descriptor.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
-/// A connection that is newer may be about to send its request.
+/// A connection that has been idle for less than this may be about to send its request.
 const LEAST_IDLE_TIME: Duration = Duration::from_millis(250);
-/// What an idle connection gets to send the end of its last reply.
+/// The time that a closing connection gets to send the end of its last reply.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The connections on which no request is under way, each with since when, and a way to close it.
+/// The connections with no request under way. Each has the time when it became idle, and a signal
+/// that closes it.
 #[derive(Clone, Default)]
 struct Idle(Arc<Mutex<IdleById>>);
 type IdleById = HashMap<u64, (Instant, Arc<Notify>)>;
 
 impl Idle {
     fn lock(&self) -> MutexGuard<'_, IdleById> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     fn close_oldest(&self) {
@@ -45,7 +47,7 @@ impl Idle {
         if let Some((since, close)) = oldest.filter(|(since, _)| since.elapsed() >= LEAST_IDLE_TIME)
         {
             close.notify_one();
-            // It may take a moment to go, and the next should not wait for that.
+            // Closing may take a moment. Meanwhile the next call should pick another connection.
             *since = Instant::now();
         }
     }
@@ -58,15 +60,15 @@ struct Connection {
     close: Arc<Notify>,
 }
 
-/// Lives as long as a request and the body of its reply.
+/// Marks a connection as busy, from a request's arrival until its reply's body is sent.
 struct Busy(Connection);
 
 impl Connection {
-    fn rest(&self) {
+    fn mark_idle(&self) {
         self.idle.lock().insert(self.id, (Instant::now(), self.close.clone()));
     }
 
-    fn work(&self) -> Busy {
+    fn mark_busy(&self) -> Busy {
         self.idle.lock().remove(&self.id);
         Busy(self.clone())
     }
@@ -74,7 +76,7 @@ impl Connection {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.rest();
+        self.0.mark_idle();
     }
 }
 
@@ -94,7 +96,7 @@ pub(crate) async fn accept_all(listener: TcpListener, routes: Router, server: Ar
                 connections.spawn(serve(stream, connection, routes.clone(), server.clone()));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            // The process has run out of files.
+            // The process has run out of file descriptors.
             Err(error) => {
                 if last_warning.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) {
                     tracing::warn!("closing idle connections to accept new ones: {error}");
@@ -111,15 +113,15 @@ pub(crate) async fn accept_all(listener: TcpListener, routes: Router, server: Ar
 }
 
 async fn serve(stream: TcpStream, connection: Connection, routes: Router, server: Arc<Server>) {
-    let patience = server.settings.client_timeout;
+    let timeout = server.config.client_timeout;
     // A token must not wait for the packet before it to be acknowledged.
     _ = stream.set_nodelay(true);
     let mut stream = TimeoutWriter::new(stream);
-    stream.set_timeout(Some(patience));
+    stream.set_timeout(Some(timeout));
     let routes = TowerToHyperService::new(routes);
-    let own = connection.clone();
+    let served = connection.clone();
     let service = service_fn(move |request| {
-        let busy = own.work();
+        let busy = served.mark_busy();
         let reply = routes.call(request);
         async move {
             let until_sent = |body: Body| {
@@ -131,10 +133,10 @@ async fn serve(stream: TcpStream, connection: Connection, routes: Router, server
             Ok::<_, Infallible>(reply.await?.map(until_sent))
         }
     });
-    connection.rest();
+    connection.mark_idle();
     {
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(patience);
+        builder.timer(TokioTimer::new()).header_read_timeout(timeout);
         let mut http = pin!(builder.serve_connection(TokioIo::new(Box::pin(stream)), service));
         let is_open = tokio::select! {
             _ = &mut http => false,

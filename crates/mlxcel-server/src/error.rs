@@ -8,63 +8,65 @@ use axum::{Extension, Json};
 use mlxcel::ErrorKind;
 use serde_json::{Value, json};
 
-pub type Result<T> = std::result::Result<T, ApiError>;
+pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
+/// Why a request was refused or failed, with its HTTP status.
 #[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
-    /// For the log. Unlike the message, it holds nothing that the client wrote.
+    /// The cause as the log gives it. Unlike the message, it holds nothing that the client wrote.
     cause: Option<Box<str>>,
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, message: impl Display) -> Self {
+    pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string(), param: None, code: None, cause: None }
     }
 
-    /// A 400 about one parameter, whose name opens the message. The name must be ours.
-    pub fn invalid(param: &str, complaint: impl Display) -> Self {
+    /// A 400 about one parameter, whose name opens the message. The name is logged, so it must not be
+    /// the client's own text.
+    pub(crate) fn invalid(param: &str, complaint: impl Display) -> Self {
         let error = Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}"));
         Self { param: Some(param.into()), ..error }.because(format!("`{param}` is invalid"))
     }
 
-    /// A 400 about a parameter that we do not have, and that may be a slip for one that is `meant`.
-    pub fn unknown(param: &str, meant: Option<&str>) -> Self {
+    /// A 400 about an unknown parameter, which may be a typo for the one that is `meant`.
+    pub(crate) fn unknown(param: &str, meant: Option<&str>) -> Self {
         let hint = meant.map(|meant| format!("; is `{meant}` meant?")).unwrap_or_default();
         Self::invalid(param, format!("is not a supported parameter{hint}"))
             .because("a parameter is not supported")
     }
 
     /// A 429.
-    pub fn busy(reason: &'static str) -> Self {
+    pub(crate) fn busy(reason: &'static str) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{reason}; try again shortly"))
             .with_code("rate_limit_exceeded")
             .because(reason)
     }
 
-    /// An error whose message has no word of the client's, so that the log can have it too.
-    pub fn fixed(status: StatusCode, message: &'static str) -> Self {
+    /// An error whose message holds nothing that the client wrote, and so is also logged.
+    pub(crate) fn fixed(status: StatusCode, message: &'static str) -> Self {
         Self::new(status, message).because(message)
     }
 
-    pub fn with_code(self, code: &'static str) -> Self {
+    pub(crate) fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }
 
-    /// Says what kind of cause it has, in words that are all ours.
-    pub fn because(self, cause: impl Into<Box<str>>) -> Self {
+    /// Sets the cause for the log. It must hold nothing that the client wrote.
+    pub(crate) fn because(self, cause: impl Into<Box<str>>) -> Self {
         Self { cause: Some(cause.into()), ..self }
     }
 
-    pub fn cause(&self) -> String {
+    pub(crate) fn cause(&self) -> String {
         let of_status = || self.status.canonical_reason().unwrap_or("error").to_lowercase();
         self.cause.as_deref().map_or_else(of_status, String::from)
     }
 
-    pub fn body(&self) -> Value {
+    pub(crate) fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
@@ -73,7 +75,7 @@ impl ApiError {
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 
-    pub fn anthropic_body(&self) -> Value {
+    pub(crate) fn anthropic_body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
@@ -113,7 +115,7 @@ impl From<mlxcel::Error> for ApiError {
     }
 }
 
-/// The error goes along, for the log and for a route that has another shape for it.
+/// The response carries the error as an extension, for the log and for Anthropic's shape of errors.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry =

@@ -25,19 +25,19 @@ pub(crate) async fn check(
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    let settings = &server.settings;
+    let config = &server.config;
     let headers = request.headers();
     // CORS only hides the reply from a page. The request itself must not run either.
     if headers
         .get(header::ORIGIN)
-        .is_some_and(|origin| !is_allowed(&settings.allowed_origins, origin))
+        .is_some_and(|origin| !is_allowed(&config.allowed_origins, origin))
     {
         return Err(ApiError::fixed(
             StatusCode::FORBIDDEN,
             "requests from web pages are refused; name this origin with --allow-origin",
         ));
     }
-    if let Some(key) = &settings.api_key
+    if let Some(key) = &config.api_key
         && request.uri().path() != "/health"
     {
         let mut given = keys_in(headers);
@@ -52,7 +52,7 @@ pub(crate) async fn check(
     Ok(next.run(request).await)
 }
 
-/// OpenAI's clients send a bearer token, and Anthropic's either that or `x-api-key`.
+/// OpenAI's clients send a bearer token, and Anthropic's send a bearer token or `x-api-key`.
 fn keys_in(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;

@@ -1,8 +1,16 @@
 //! OpenAI's and Anthropic's APIs over one [`Model`](mlxcel::Model) or several.
 //!
-//! This crate is a part of the `mlxcel` binary, and makes no promise to other callers.
-
-#![doc(hidden)]
+//! This crate exists for the `mlxcel` binary, and may change in any release. [`serve`] runs the server
+//! on a set of [`Models`], and a batch's lines go through the same [`request`] reader.
+//!
+//! A request passes through these modules:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `connections`, `guard`, `routes` | Accept the connection, check the key and the origin, and pick a handler |
+//! | `models` | Find the model by its name, load it if need be, and lease it to the request |
+//! | `request`, and one of `openai`, `responses` and `anthropic` | Turn the body into a prompt and its options |
+//! | `reply` | Queue the request, submit it, and send its events in the API's shape |
 
 mod anthropic;
 mod connections;
@@ -23,6 +31,8 @@ mod stamps;
 mod state;
 
 pub use error::ApiError;
-pub use models::{AdapterSource, Defaults, ModelSettings, Models, Source, UpdateRoot};
+pub use models::{
+    AdapterSource, Defaults, ModelSettings, ModelSource, Models, UpdateRoot, load_given_adapters,
+};
 pub use routes::serve;
-pub use state::Settings;
+pub use state::ServerConfig;

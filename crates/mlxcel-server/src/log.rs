@@ -12,17 +12,17 @@ use axum::response::Response;
 use crate::error::ApiError;
 use crate::stamps::random_id;
 
-/// A client may make up any other.
+/// The methods that are logged by name. Any other would be the client's own text.
 const METHODS: [&str; 7] = ["DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT"];
 
 tokio::task_local! {
-    /// That of the request which this task is handling.
+    /// The log line of the request that this task is handling.
     static LINE: Arc<LogLine>;
 }
 
-/// It is written when the last who holds it lets go, which for a stream is at its end.
+/// A request's line in the log. It is written when its last holder drops it, so for a stream at the end.
 pub(crate) struct LogLine {
-    /// The client gets it in a header.
+    /// The request's id, which the client gets in a header.
     id: String,
     method: &'static str,
     route: String,
@@ -36,11 +36,11 @@ pub(crate) struct LogLine {
 }
 
 impl LogLine {
-    pub fn conclude(&self, outcome: String) {
+    pub fn set_outcome(&self, outcome: String) {
         _ = self.outcome.set(outcome);
     }
 
-    pub fn blame(&self, error: &ApiError) {
+    pub fn set_cause(&self, error: &ApiError) {
         _ = self.cause.set(error.cause());
     }
 }
@@ -65,7 +65,7 @@ pub(crate) fn note_model(name: &Arc<str>) {
     _ = LINE.try_with(|line| line.model.set(name.clone()));
 }
 
-/// Logs every request. One that fails before it names a model is for the `only_model`, if any.
+/// Logs every request. One that fails before it names a model is logged under `only_model`, if any.
 pub(crate) async fn record(
     State(only_model): State<Option<Arc<str>>>,
     mut request: Request,
@@ -85,13 +85,13 @@ pub(crate) async fn record(
     request.extensions_mut().insert(line.clone());
     let mut response = LINE.scope(line.clone(), next.run(request)).await;
     if let Some(error) = response.extensions().get() {
-        line.blame(error);
+        line.set_cause(error);
         if let Some(name) = only_model {
             _ = line.model.set(name);
         }
     }
     let id = HeaderValue::from_str(&line.id).expect("an id is made of letters and digits");
-    // OpenAI's name for it, and Anthropic's.
+    // The first header is OpenAI's, and the second Anthropic's.
     for name in ["x-request-id", "request-id"] {
         response.headers_mut().insert(name, id.clone());
     }
@@ -99,7 +99,7 @@ pub(crate) async fn record(
     response
 }
 
-/// Our own name for the route, and never the client's path.
+/// The route's pattern, and never the path that the client sent.
 pub(crate) fn route_of(request: &Request) -> String {
     request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).into()
 }

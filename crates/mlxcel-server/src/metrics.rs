@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::models::Usage;
+use crate::models::ModelStats;
 
 pub(crate) struct Metrics {
     requests: Family<[(&'static str, String); 2], Counter>,
@@ -38,8 +38,8 @@ impl Metrics {
     }
 
     /// These counters and the models' gauges, in OpenMetrics' text format.
-    pub fn report(&self, usage: &Usage) -> String {
-        let status = &usage.engines;
+    pub fn report(&self, stats: &ModelStats) -> String {
+        let status = &stats.engines;
         let mut registry = Registry::with_prefix("mlxcel");
         registry.register("requests", "Requests by route and status", self.requests.clone());
         registry.register(
@@ -71,19 +71,19 @@ impl Metrics {
         registry.register(
             "model_loads",
             "Times a model was loaded",
-            ConstCounter::new(usage.loads),
+            ConstCounter::new(stats.loads),
         );
         for (name, help, value) in [
-            ("loaded_models", "Models in memory", usage.loaded_models as u64),
+            ("loaded_models", "Models in memory", stats.loaded_models as u64),
             (
                 "requests_awaiting_model",
                 "Requests that wait for a load",
-                usage.waiting_requests as u64,
+                stats.waiting_requests as u64,
             ),
             ("running_sequences", "Sequences in the batch", status.running as u64),
             ("waiting_sequences", "Sequences in the queue", status.waiting as u64),
             ("prefix_cache_bytes", "Memory of the prefix cache", status.prefix_cache_bytes),
-            ("memory_bytes", "Memory in use by MLX", usage.memory_bytes),
+            ("memory_bytes", "Memory in use by MLX", stats.memory_bytes),
         ] {
             registry.register(name, help, ConstGauge::new(value as i64));
         }

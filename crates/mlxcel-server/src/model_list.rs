@@ -12,11 +12,11 @@ use mlxcel::serving::ModelKind;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::models::Listed;
+use crate::models::ModelInfo;
 use crate::request::Query;
 use crate::state::Server;
 
-/// Pages are Anthropic's. Without a `limit`, the list is whole, as OpenAI's clients expect.
+/// Paging follows Anthropic's API. Without a `limit`, the list is whole, as OpenAI's clients expect.
 pub(crate) async fn list(
     State(server): State<Arc<Server>>,
     mut query: Query,
@@ -24,15 +24,15 @@ pub(crate) async fn list(
     let mut models = server.models.list().await?;
     let limit = query.take("limit").map(|limit| limit.parse().map(NonZeroUsize::get)).transpose();
     let limit = limit.map_err(|_| ApiError::invalid("limit", "must be a number from 1 up"))?;
-    let mut place_of = |name| {
-        let place = |id: String| models.iter().position(|model| *model.name == *id);
-        let found = query.take(name).map(place);
+    let mut index_of = |name| {
+        let index = |id: String| models.iter().position(|model| *model.name == *id);
+        let found = query.take(name).map(index);
         found
             .map(|found| found.ok_or_else(|| ApiError::invalid(name, "names no model")))
             .transpose()
     };
-    let after = place_of("after_id")?;
-    let before = place_of("before_id")?;
+    let after = index_of("after_id")?;
+    let before = index_of("before_id")?;
     models.truncate(before.unwrap_or(models.len()));
     models.drain(..after.map_or(0, |after| after + 1).min(models.len()));
     let stages = query.take_all("lifecycle");
@@ -62,16 +62,16 @@ pub(crate) async fn retrieve(
     Ok(Json(describe_all(&server, vec![model]).await?.remove(0)))
 }
 
-/// The first description of a vision model reads the headers of its files.
-async fn describe_all(server: &Server, models: Vec<Listed>) -> Result<Vec<Value>> {
+/// Runs off the async threads, since the first description of a vision model reads its files' headers.
+async fn describe_all(server: &Server, models: Vec<ModelInfo>) -> Result<Vec<Value>> {
     let started = server.started;
     let work = move || models.iter().map(|model| describe(model, started)).collect();
     let described = tokio::task::spawn_blocking(work).await;
     described.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
 }
 
-fn describe(listed: &Listed, created: u64) -> Value {
-    let Listed { name, model, is_loaded, parent } = listed;
+fn describe(listed: &ModelInfo, created: u64) -> Value {
+    let ModelInfo { name, model, is_loaded, parent } = listed;
     let context = model.context_length();
     let generates = model.kind() == ModelKind::Language;
     let created_at = DateTime::from_timestamp(created as i64, 0).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The table of routes, and those that are answered without the engine.
+//! The table of routes, and the handlers that need no model.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 
 use crate::error::ApiError;
 use crate::models::Models;
-use crate::state::{Server, Settings};
+use crate::state::{Server, ServerConfig};
 use crate::{anthropic, connections, guard, log, model_list, openai, policy, responses, retrieval};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -29,10 +29,10 @@ const MODELS: &str = "/v1/models";
 pub async fn serve(
     listener: TcpListener,
     models: Models,
-    settings: Settings,
+    config: ServerConfig,
     shutdown: impl Future<Output = ()>,
 ) {
-    let server = Arc::new(Server::new(models, settings));
+    let server = Arc::new(Server::new(models, config));
     let routes = Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
@@ -60,7 +60,7 @@ pub async fn serve(
         })
         .layer(middleware::from_fn_with_state(server.clone(), guard::check))
         .layer(middleware::from_fn(anthropic::reshape_errors))
-        .layer(guard::cors(&server.settings.allowed_origins))
+        .layer(guard::cors(&server.config.allowed_origins))
         .layer(middleware::from_fn_with_state(server.clone(), count))
         .layer(middleware::from_fn_with_state(server.models.only_given().cloned(), log::record))
         .with_state(server.clone());
@@ -81,19 +81,19 @@ async fn count(State(server): State<Arc<Server>>, request: Request, next: Next) 
 }
 
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
-    if server.models.usage().has_stopped_engine {
+    if server.models.stats().has_stopped_engine {
         return Err(ApiError::fixed(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"));
     }
     Ok(Json(json!({"status": "ok"})))
 }
 
 async fn metrics(State(server): State<Arc<Server>>) -> Response {
-    let text = server.metrics.report(&server.models.usage());
+    let text = server.metrics.report(&server.models.stats());
     ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
         .into_response()
 }
 
-/// Names the route that a client with another base address, or of ollama's API, is after.
+/// A 404 that suggests the right route to a client with a wrong base URL, or one that speaks ollama's API.
 async fn unknown_route(uri: Uri) -> ApiError {
     let path = uri.path().trim_end_matches('/');
     let endings = [

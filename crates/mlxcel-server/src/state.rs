@@ -11,26 +11,29 @@ use crate::metrics::Metrics;
 use crate::models::Models;
 use crate::stamps::now;
 
-/// The bodies that are being received or prepared hold at most this many of the largest.
+/// The bodies that are being received or prepared share the memory of this many largest requests.
 const LARGEST_BODIES: usize = 4;
 const LEAST_BODY_BYTES: usize = 64 << 20;
-/// Requests that are prepared at once: so many with images, so many large ones and so many others.
+/// How many requests of each class are prepared at once. The classes are: with images, large and small.
 const PREPARERS: usize = 4;
 /// Requests that embed or rerank at once. Each holds a thread, and small ones share passes.
 const RETRIEVERS: usize = 16;
-/// What running and waiting requests may hold in images' tiles.
+/// The memory that running and waiting requests may hold in the tiles of images.
 pub(crate) const TILE_BYTES: usize = 512 << 20;
-/// What they may hold otherwise: texts, tokens, tools, grammars and options.
+/// The other memory that running and waiting requests may hold: texts, tokens, tools, grammars and options.
 pub(crate) const PREPARED_BYTES: usize = 64 << 20;
-/// What those that are yet to be prepared may hold, beyond their bodies' size.
+/// The memory that requests may hold before they are prepared, beyond the size of their bodies.
 pub(crate) const UNPREPARED_BYTES: usize = 128 << 20;
 
-pub struct Settings {
+/// The server's settings, apart from those of its models.
+pub struct ServerConfig {
+    /// The key that every request but `/health` must carry.
     pub api_key: Option<String>,
     /// The web pages that may call the API; `*` is any.
     pub allowed_origins: Vec<String>,
+    /// The largest body that is accepted.
     pub max_request_bytes: usize,
-    /// How long a client may neither send what it owes nor read what it asked for.
+    /// How long a client may stall while it sends a request or reads a reply.
     pub client_timeout: Duration,
     /// The template and its variables, and a system message for chats that have none.
     pub chat: Chat,
@@ -38,12 +41,13 @@ pub struct Settings {
 
 pub(crate) struct Server {
     pub models: Models,
-    pub settings: Settings,
+    pub config: ServerConfig,
     pub metrics: Metrics,
     /// A permit for each sequence that may run or wait.
-    pub places: Arc<Semaphore>,
+    pub sequence_permits: Arc<Semaphore>,
+    /// The sequences that may run or wait, over all models.
     pub capacity: usize,
-    /// These four have a permit for each byte.
+    /// This semaphore and the next three have a permit for each byte.
     pub body_bytes: Arc<Semaphore>,
     pub unprepared_bytes: Arc<Semaphore>,
     pub prepared_bytes: Arc<Semaphore>,
@@ -53,20 +57,21 @@ pub(crate) struct Server {
     pub image_preparers: Arc<Semaphore>,
     pub retrievers: Arc<Semaphore>,
     pub stopping: CancellationToken,
+    /// When the server started, in Unix seconds.
     pub started: u64,
 }
 
 impl Server {
-    pub fn new(models: Models, settings: Settings) -> Self {
+    pub fn new(models: Models, config: ServerConfig) -> Self {
         let capacity = models.capacity();
         let body_bytes =
-            settings.max_request_bytes.saturating_mul(LARGEST_BODIES).max(LEAST_BODY_BYTES);
+            config.max_request_bytes.saturating_mul(LARGEST_BODIES).max(LEAST_BODY_BYTES);
         let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         Self {
             models,
-            settings,
+            config,
             metrics: Metrics::new(),
-            places: permits(capacity),
+            sequence_permits: permits(capacity),
             capacity,
             body_bytes: permits(body_bytes),
             unprepared_bytes: permits(UNPREPARED_BYTES),

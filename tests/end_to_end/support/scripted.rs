@@ -9,7 +9,7 @@ use mlxcel::family::mlx_rs::Array;
 use mlxcel::family::{Cache, SequenceId};
 use mlxcel::family::{LanguageModel, Layout, Step};
 use mlxcel::{Chat, GenerateOptions, Loader, Model, Prompt, Result, Tokenizer};
-use mlxcel_server::{ModelSettings, Models, Settings, Source};
+use mlxcel_server::{ModelSettings, ModelSource, Models, ServerConfig};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -68,7 +68,7 @@ impl Script {
     }
 
     pub fn serve(self) -> ScriptServer {
-        let settings = Settings {
+        let settings = ServerConfig {
             api_key: None,
             allowed_origins: Vec::new(),
             max_request_bytes: 1 << 20,
@@ -82,7 +82,7 @@ impl Script {
             max_queue: 1,
             update_root: None,
         };
-        let source = Source { name: "script".into(), path: self.folder.path().into() };
+        let source = ModelSource { name: "script".into(), path: self.folder.path().into() };
         let models = Models::given(&[source], &GenerateOptions::default(), model_settings).unwrap();
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();

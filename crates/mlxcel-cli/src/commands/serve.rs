@@ -11,7 +11,10 @@ use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
 use clap::parser::ValueSource;
 use mlxcel::{Error, Model};
-use mlxcel_server::{AdapterSource, ModelSettings, Models, Settings, Source, UpdateRoot};
+use mlxcel_server::{
+    AdapterSource, ModelSettings, ModelSource, Models, ServerConfig, UpdateRoot,
+    load_given_adapters,
+};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 
@@ -128,7 +131,7 @@ pub fn run(mut args: Args) -> Result<()> {
     // Each client takes a file, and macOS starts with fewer than may run and wait. Should this
     // fail, idle connections make way for new ones.
     _ = rlimit::increase_nofile_limit(u64::MAX);
-    let settings = Settings {
+    let settings = ServerConfig {
         api_key: args.api_key.clone(),
         allowed_origins: args.allow_origin.clone(),
         max_request_bytes: args.max_request_size as usize,
@@ -145,7 +148,7 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let runtime = tokio::runtime::Runtime::new()?;
     progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
-    let load_adapters = || runtime.block_on(models.load_given_adapters(&args.adapter));
+    let load_adapters = || runtime.block_on(load_given_adapters(&models, &args.adapter));
     progress::during("loading the adapters", load_adapters)?;
     runtime.block_on(listen(&args, models, settings, host_failure))
 }
@@ -173,7 +176,7 @@ fn parse_adapter(text: &str) -> Result<AdapterSource, &'static str> {
     Ok(AdapterSource { name: name.into(), folder: folder.into() })
 }
 
-fn check_adapters(adapters: &[AdapterSource], models: &[Source]) -> Result<()> {
+fn check_adapters(adapters: &[AdapterSource], models: &[ModelSource]) -> Result<()> {
     ensure!(
         adapters.is_empty() || !models.is_empty(),
         "--adapter needs the --model that it adapts"
@@ -185,7 +188,7 @@ fn check_adapters(adapters: &[AdapterSource], models: &[Source]) -> Result<()> {
     Ok(())
 }
 
-fn check_hosts(args: &Args, models: &[Source]) -> Result<()> {
+fn check_hosts(args: &Args, models: &[ModelSource]) -> Result<()> {
     if !args.decoding.has_hosts() {
         return Ok(());
     }
@@ -201,28 +204,28 @@ fn check_hosts(args: &Args, models: &[Source]) -> Result<()> {
     Ok(())
 }
 
-fn name_models(paths: &[PathBuf], names: &[String]) -> Result<Vec<Source>> {
+fn name_models(paths: &[PathBuf], names: &[String]) -> Result<Vec<ModelSource>> {
     ensure!(
         names.is_empty() || names.len() == paths.len(),
         "pass one --served-model-name for each --model, or none; there are {} for {}",
         names.len(),
         paths.len()
     );
-    let mut sources = Vec::<Source>::new();
+    let mut sources = Vec::<ModelSource>::new();
     for (index, path) in paths.iter().enumerate() {
         let name = names.get(index).cloned().unwrap_or_else(|| path.display().to_string());
         ensure!(
             sources.iter().all(|earlier| earlier.name != name),
             "two models are called `{name}`; give each its own --served-model-name"
         );
-        sources.push(Source { name, path: path.clone() });
+        sources.push(ModelSource { name, path: path.clone() });
     }
     Ok(sources)
 }
 
 fn find_models(
     args: &Args,
-    sources: &[Source],
+    sources: &[ModelSource],
     host_failure: watch::Sender<Option<Error>>,
 ) -> Result<Models> {
     ensure!(
@@ -274,7 +277,7 @@ fn find_models(
 async fn listen(
     args: &Args,
     models: Models,
-    settings: Settings,
+    settings: ServerConfig,
     mut host_failure: watch::Receiver<Option<Error>>,
 ) -> Result<()> {
     let host = args.host.as_str();

@@ -24,7 +24,7 @@ pub fn read_conversation(path: &Path, chat: &mut Chat) -> Result<()> {
         take_template_settings(&mut fields, chat)?;
         let mut options = GenerateOptions::default();
         take_tools(&mut fields, chat, &mut options)?;
-        fields.pass_over(&["id", "model", "stream", "stream_options"]);
+        fields.ignore(&["id", "model", "stream", "stream_options"]);
         let mut others = fields.finish()?;
         if options.tool_choice != ToolChoice::Auto || options.allowed_tools.is_some() {
             others.push("tool_choice".into());

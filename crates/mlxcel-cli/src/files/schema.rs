@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use mlxcel_base::read_text;
-use mlxcel_server::request::{is_near_miss, unwrap_schema};
+use mlxcel_server::request::{is_typo_of, unwrap_schema};
 use mlxcel_text::json_schema::{keywords, unknown_words};
 use serde_json::Value;
 
@@ -27,7 +27,7 @@ pub fn read_schema(source: &Path) -> Result<Value> {
 /// A warning for each word in `schema` that constrains nothing.
 pub fn doubts_about(schema: &Value) -> Vec<String> {
     let doubt = |word: &str| {
-        let hint = match keywords().find(|keyword| is_near_miss(word, keyword)) {
+        let hint = match keywords().find(|keyword| is_typo_of(word, keyword)) {
             Some(keyword) => format!("is `{keyword}` meant?"),
             None => "an object's fields go under `properties`".into(),
         };

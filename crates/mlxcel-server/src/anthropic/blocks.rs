@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::request::{Transcript, text_part};
+use crate::request::{MessageBuilder, text_part};
 
-/// Each belongs to one role's turn.
+/// Block types that are valid only at the top level of one role's turn.
 const OF_TURNS: [&str; 5] =
     ["thinking", "tool_addition", "tool_removal", "tool_result", "tool_use"];
 
@@ -23,9 +23,9 @@ pub(super) fn text_field<'a>(block: &'a Value, name: &str, place: &str) -> Resul
     })
 }
 
-/// Adds the result of a tool, whether the client ran that or Anthropic did.
-pub(super) fn read_result(mut block: Value, transcript: &mut Transcript) -> Result<()> {
-    let place = &transcript.place;
+/// Adds the result of a tool, whether the client or Anthropic ran it.
+pub(super) fn read_result(mut block: Value, builder: &mut MessageBuilder) -> Result<()> {
+    let place = &builder.place;
     let id = text_field(&block, "tool_use_id", place)?;
     let fields = json!({"tool_call_id": id, "cache_control": block["cache_control"]});
     let state = match block["status"].as_str() {
@@ -39,10 +39,10 @@ pub(super) fn read_result(mut block: Value, transcript: &mut Transcript) -> Resu
         found @ Value::Object(_) => read_found(found, place, &mut parts)?,
         content => read_parts(content, place, &mut parts)?,
     }
-    transcript.add_result(parts.into(), fields)
+    builder.add_result(parts.into(), fields)
 }
 
-/// What one of Anthropic's own tools gave.
+/// Adds the result of one of Anthropic's server tools.
 fn read_found(mut found: Value, place: &str, parts: &mut Vec<Value>) -> Result<()> {
     match found["type"].as_str() {
         Some("tool_search_tool_search_result") => {
@@ -63,7 +63,8 @@ fn read_parts(content: Value, place: &str, parts: &mut Vec<Value>) -> Result<()>
     blocks_of(content, place)?.into_iter().try_for_each(|block| read_part(block, place, parts))
 }
 
-/// The library reads, notes or refuses any block that is left as it is.
+/// Adds the parts for `block`. A block that is not converted here goes unchanged to `Message`, which
+/// accepts it, replaces it with a note or refuses it.
 pub(super) fn read_part(mut block: Value, place: &str, parts: &mut Vec<Value>) -> Result<()> {
     let labels = ["title", "context", "source"].iter().filter_map(|name| block[name].as_str());
     let heading = Value::from(Vec::from_iter(labels).join("\n"));

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::signature::sign;
 use crate::error::ApiError;
 use crate::reply::{
-    Block, Blocks, Change, Frame, Kind, Object, Protocol, Usage, Written, named_frame, write,
+    Block, BlockChange, BlockKind, Blocks, Frame, JsonObject, Protocol, RawJson, Usage,
+    named_frame, to_raw_json,
 };
 use crate::request::Tools;
 use crate::stamps::random_id;
@@ -46,34 +47,34 @@ impl MessageEvents {
         })
     }
 
-    fn event(&self, (index, change): (usize, Change)) -> Vec<Value> {
+    fn event(&self, (index, change): (usize, BlockChange)) -> Vec<Value> {
         let block = &self.blocks.all[index];
         let delta =
             |delta: Value| json!({"type": "content_block_delta", "index": index, "delta": delta});
         let stop = json!({"type": "content_block_stop", "index": index});
         match (change, &block.kind) {
-            (Change::Opened, _) => {
+            (BlockChange::Opened, _) => {
                 vec![
                     json!({"type": "content_block_start", "index": index, "content_block": empty(block)}),
                 ]
             }
-            (Change::Grew(text), Kind::Text) => {
+            (BlockChange::Grew(text), BlockKind::Text) => {
                 vec![delta(json!({"type": "text_delta", "text": text}))]
             }
-            (Change::Grew(_), Kind::Reasoning) if !self.shows_reasoning => Vec::new(),
-            (Change::Grew(text), Kind::Reasoning) => {
+            (BlockChange::Grew(_), BlockKind::Reasoning) if !self.shows_reasoning => Vec::new(),
+            (BlockChange::Grew(text), BlockKind::Reasoning) => {
                 vec![delta(json!({"type": "thinking_delta", "thinking": text}))]
             }
-            (Change::Grew(json), Kind::Call(_)) => {
+            (BlockChange::Grew(json), BlockKind::Call(_)) => {
                 vec![delta(json!({"type": "input_json_delta", "partial_json": json}))]
             }
-            (Change::Closed, Kind::Reasoning) => {
+            (BlockChange::Closed, BlockKind::Reasoning) => {
                 vec![
                     delta(json!({"type": "signature_delta", "signature": self.signature(block)})),
                     stop,
                 ]
             }
-            (Change::Closed, _) => vec![stop],
+            (BlockChange::Closed, _) => vec![stop],
         }
     }
 
@@ -81,22 +82,22 @@ impl MessageEvents {
         sign(if self.shows_reasoning { "" } else { &block.text })
     }
 
-    fn whole_block(&self, block: &Block) -> Written {
+    fn whole_block(&self, block: &Block) -> RawJson {
         let mut described = empty(block);
         match &block.kind {
-            Kind::Text => described["text"] = block.text.as_str().into(),
-            Kind::Reasoning => {
+            BlockKind::Text => described["text"] = block.text.as_str().into(),
+            BlockKind::Reasoning => {
                 described["thinking"] = if self.shows_reasoning { &block.text } else { "" }.into();
                 described["signature"] = self.signature(block).into();
             }
             // As text, so that numbers keep their digits.
-            Kind::Call(_) => {
+            BlockKind::Call(_) => {
                 let input = RawValue::from_string(block.text.clone())
                     .expect("a whole call's arguments are JSON");
-                return write(&Object::of(described).with("input", input));
+                return to_raw_json(&JsonObject::of(described).with("input", input));
             }
         }
-        write(&described)
+        to_raw_json(&described)
     }
 
     fn stop(&mut self, completion: Completion) {
@@ -155,17 +156,17 @@ impl Protocol for MessageEvents {
         events.iter().map(named_frame).collect()
     }
 
-    fn whole(self, usage: &Usage) -> Written {
+    fn whole(self, usage: &Usage) -> RawJson {
         let content = Vec::from_iter(self.blocks.all.iter().map(|block| self.whole_block(block)));
-        write(&Object::of(self.message(usage)).with("content", content))
+        to_raw_json(&JsonObject::of(self.message(usage)).with("content", content))
     }
 }
 
 fn empty(block: &Block) -> Value {
     match &block.kind {
-        Kind::Text => json!({"type": "text", "text": ""}),
-        Kind::Reasoning => json!({"type": "thinking", "thinking": "", "signature": ""}),
-        Kind::Call(tool) => {
+        BlockKind::Text => json!({"type": "text", "text": ""}),
+        BlockKind::Reasoning => json!({"type": "thinking", "thinking": "", "signature": ""}),
+        BlockKind::Call(tool) => {
             json!({"type": "tool_use", "id": format!("toolu_{}", block.id), "name": tool.name, "input": {}})
         }
     }

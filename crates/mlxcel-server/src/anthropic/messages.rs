@@ -7,7 +7,7 @@ use super::blocks::{blocks_of, read_part, read_result, text_field};
 use super::signature;
 use super::tools::add_tool;
 use crate::error::{ApiError, Result};
-use crate::request::{Removed, Tools, Transcript, text_part};
+use crate::request::{MessageBuilder, RemovedTools, Tools, text_part};
 
 /// Claude Code opens its system text with such a line. It changes from request to request, so nothing
 /// after it would ever come from the prefix cache.
@@ -24,8 +24,8 @@ struct Turn {
     role: Role,
     blocks: Vec<Value>,
     effort: Option<String>,
-    /// Its text is shown only until the user's next message.
-    is_passing: bool,
+    /// Whether the turn's text is shown only until the user's next message.
+    is_transient: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +40,7 @@ impl Turns {
         let read = |(index, turn)| Turn::read(turn, format!("messages[{index}]"));
         let mut turns: Vec<Turn> = turns.enumerate().map(read).collect::<Result<_>>()?;
         let last_question = turns.iter().rposition(|turn| turn.role == Role::User).unwrap_or(0);
-        for turn in turns[..last_question].iter_mut().filter(|turn| turn.is_passing) {
+        for turn in turns[..last_question].iter_mut().filter(|turn| turn.is_transient) {
             turn.blocks.retain(|block| block["type"] != "text");
         }
         drop_compacted(&mut turns);
@@ -55,7 +55,7 @@ impl Turns {
         })
     }
 
-    /// The last that a system message has set.
+    /// The last effort that a system message has set.
     pub fn effort(&self) -> Option<String> {
         self.0.iter().rev().find_map(|turn| turn.effort.clone())
     }
@@ -74,25 +74,25 @@ impl Turns {
         system: Option<Value>,
         tools: &Tools,
         are_tools_marked: bool,
-    ) -> Result<(Vec<Message>, Removed)> {
-        let mut transcript = Transcript::default();
+    ) -> Result<(Vec<Message>, RemovedTools)> {
+        let mut builder = MessageBuilder::default();
         if let Some(system) = system {
-            transcript.place = "system".into();
+            builder.place = "system".into();
             let mut blocks = blocks_of(system, "system")?;
             if are_tools_marked {
                 blocks.insert(0, json!({"type": "text", "text": "", "cache_control": {}}));
             }
-            read_system(blocks, tools, &mut transcript)?;
+            read_system(blocks, tools, &mut builder)?;
         }
         for Turn { place, role, blocks, .. } in self.0 {
-            transcript.place = place;
+            builder.place = place;
             match role {
-                Role::System => read_system(blocks, tools, &mut transcript)?,
-                Role::User => read_user(blocks, &mut transcript)?,
-                Role::Assistant => read_assistant(blocks, &mut transcript)?,
+                Role::System => read_system(blocks, tools, &mut builder)?,
+                Role::User => read_user(blocks, &mut builder)?,
+                Role::Assistant => read_assistant(blocks, &mut builder)?,
             }
         }
-        transcript.finish()
+        builder.finish()
     }
 }
 
@@ -111,8 +111,8 @@ impl Turn {
                 "has `clear_at` or `output_config`, which only a system message may have",
             );
         }
-        let is_passing = turn["clear_at"] == "next_user_message";
-        if !is_passing && !turn["clear_at"].is_null() && turn["clear_at"] != "never" {
+        let is_transient = turn["clear_at"] == "next_user_message";
+        if !is_transient && !turn["clear_at"].is_null() && turn["clear_at"] != "never" {
             return wrong("has a `clear_at` that is neither next_user_message nor never");
         }
         let effort = turn["output_config"]["effort"].as_str().map(String::from);
@@ -122,11 +122,11 @@ impl Turn {
             Value::Array(blocks) if blocks.is_empty() => blocks_of("".into(), &place)?,
             content => blocks_of(content, &place)?,
         };
-        Ok(Self { place, role, blocks, effort, is_passing })
+        Ok(Self { place, role, blocks, effort, is_transient })
     }
 
     fn new(role: Role, blocks: Vec<Value>, place: &str) -> Self {
-        Self { place: place.into(), role, blocks, effort: None, is_passing: false }
+        Self { place: place.into(), role, blocks, effort: None, is_transient: false }
     }
 }
 
@@ -154,80 +154,80 @@ fn drop_compacted(turns: &mut Vec<Turn>) {
     turns.splice(index..index, standing);
 }
 
-fn read_system(blocks: Vec<Value>, tools: &Tools, transcript: &mut Transcript) -> Result<()> {
+fn read_system(blocks: Vec<Value>, tools: &Tools, builder: &mut MessageBuilder) -> Result<()> {
     let mut parts = Vec::new();
     for block in blocks {
         match block["type"].as_str() {
             Some(kind @ ("tool_addition" | "tool_removal")) => {
                 let tool = block["tool"].get("definition").unwrap_or(&block["tool"]);
-                // The others are tools that only Anthropic can run.
+                // A tool that is not offered to the model is one that only Anthropic can run.
                 let name = tool["name"]
                     .as_str()
                     .filter(|name| tools.has(name) && tool["server_name"].is_null());
                 parts.extend(name.and_then(|name| match kind {
-                    "tool_addition" => Some(transcript.removed.restore(name)),
-                    _ => transcript.removed.remove(name),
+                    "tool_addition" => Some(builder.removed.restore(name)),
+                    _ => builder.removed.remove(name),
                 }));
                 parts.push(text_part("", &block));
             }
             Some("text") => {
-                let lines = text_field(&block, "text", &transcript.place)?.split_inclusive('\n');
+                let lines = text_field(&block, "text", &builder.place)?.split_inclusive('\n');
                 let text: String = lines.filter(|line| !line.starts_with(BILLING_HEADER)).collect();
                 parts.push(text_part(text, &block));
             }
-            _ => read_part(block, &transcript.place, &mut parts)?,
+            _ => read_part(block, &builder.place, &mut parts)?,
         }
     }
-    if parts.iter().all(is_blank) { Ok(()) } else { transcript.add("system", parts) }
+    if parts.iter().all(is_blank) { Ok(()) } else { builder.add("system", parts) }
 }
 
 /// A message for each result of a tool, and one for the rest.
-fn read_user(blocks: Vec<Value>, transcript: &mut Transcript) -> Result<()> {
+fn read_user(blocks: Vec<Value>, builder: &mut MessageBuilder) -> Result<()> {
     let mut parts = Vec::new();
     let mut has_result = false;
     for block in blocks {
         match block["type"].as_str() {
             Some("tool_result") => {
                 has_result = true;
-                read_result(block, transcript)?;
+                read_result(block, builder)?;
             }
-            // One without a summary has failed, and changes nothing.
+            // A compaction that is still here has no summary: it failed, and changes nothing.
             Some("compaction") => {}
             Some("text") if has_result && block["text"] == TOOL_LOADED => {}
-            _ => read_part(block, &transcript.place, &mut parts)?,
+            _ => read_part(block, &builder.place, &mut parts)?,
         }
     }
     if parts.is_empty() || has_result && parts.iter().all(is_blank) {
         return Ok(());
     }
-    transcript.add("user", parts)
+    builder.add("user", parts)
 }
 
-fn read_assistant(blocks: Vec<Value>, transcript: &mut Transcript) -> Result<()> {
+fn read_assistant(blocks: Vec<Value>, builder: &mut MessageBuilder) -> Result<()> {
     for mut block in blocks {
         match block["type"].as_str() {
             Some("thinking") => {
                 let hidden = block["signature"].as_str().and_then(signature::reasoning_in);
-                transcript.think(block["thinking"].as_str().unwrap_or_default());
-                transcript.think(&hidden.unwrap_or_default());
+                builder.add_reasoning(block["thinking"].as_str().unwrap_or_default());
+                builder.add_reasoning(&hidden.unwrap_or_default());
             }
-            // These are for Anthropic's servers, or say nothing.
+            // These blocks are for Anthropic's servers, or say nothing.
             Some("redacted_thinking" | "compaction" | "fallback" | "mcp_tool_listing") => {}
             Some("tool_use" | "server_tool_use" | "mcp_tool_use") => {
                 let arguments = block["input"].take();
-                text_field(&block, "id", &transcript.place)?;
-                let name = text_field(&block, "name", &transcript.place)?;
-                transcript.call(&block["id"], name, arguments, &block["cache_control"]);
+                text_field(&block, "id", &builder.place)?;
+                let name = text_field(&block, "name", &builder.place)?;
+                builder.add_call(&block["id"], name, arguments, &block["cache_control"]);
             }
-            Some(kind) if kind.ends_with("_tool_result") => read_result(block, transcript)?,
+            Some(kind) if kind.ends_with("_tool_result") => read_result(block, builder)?,
             _ => {
                 let mut parts = Vec::new();
-                read_part(block, &transcript.place, &mut parts)?;
-                transcript.say(parts);
+                read_part(block, &builder.place, &mut parts)?;
+                builder.add_text(parts);
             }
         }
     }
-    transcript.end_turn()
+    builder.end_turn()
 }
 
 fn is_blank(part: &Value) -> bool {

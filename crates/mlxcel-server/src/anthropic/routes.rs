@@ -19,12 +19,13 @@ use super::tools::{add_tool, offer_tools};
 use crate::error::{ApiError, Result};
 use crate::reply;
 use crate::request::{
-    Fields, Generation, Received, Tools, conversation, set_format, set_thinking, take_variables,
+    Fields, GenerationParams, Received, Tools, conversation, set_format, set_thinking,
+    take_variables,
 };
 use crate::state::Server;
 
 pub(crate) const ROUTE: &str = "/v1/messages";
-/// These tell Anthropic how to route, bill, report on or trim a request that may well fit as it is.
+/// Parameters that tell Anthropic how to route, bill, report on or trim a request. They are ignored.
 const HINTS: [&str; 10] = [
     "billing_policy",
     "container",
@@ -87,7 +88,7 @@ pub(crate) async fn create(
         take_conversation(&server, &mut fields, &mut options)?;
     let max_tokens = fields.require("max_tokens")?;
     options.max_tokens = Some(max_tokens);
-    let request = Generation::take(&mut fields, options, 1)?;
+    let request = GenerationParams::take(&mut fields, options, 1)?;
     let receipt = fields.finish()?;
     let events = MessageEvents::new(lease.name(), tools, max_tokens, shows_reasoning);
     reply::respond(server, lease, vec![chat.into()], request, receipt, |_: &[Answer]| events).await
@@ -99,7 +100,7 @@ pub(crate) async fn count_tokens(
 ) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let Conversation { chat, .. } = take_conversation(&server, &mut fields, &mut lease.defaults())?;
-    fields.pass_over(&[
+    fields.ignore(&[
         "compaction",
         "max_tokens",
         "stop_sequences",
@@ -112,7 +113,7 @@ pub(crate) async fn count_tokens(
     Ok(Json(json!({"input_tokens": count})))
 }
 
-/// Gives Anthropic's shape to any error on its routes or for its clients, whoever raised that.
+/// Gives Anthropic's shape to any error on Anthropic's routes or for Anthropic's clients.
 pub(crate) async fn reshape_errors(request: Request, next: Next) -> Response {
     let path = request.uri().path();
     let is_openais = path.ends_with("/completions") || path.ends_with("/responses");
@@ -131,7 +132,7 @@ fn take_conversation(
     fields: &mut Fields,
     options: &mut GenerateOptions,
 ) -> Result<Conversation> {
-    fields.pass_over(&HINTS);
+    fields.ignore(&HINTS);
     let turns: Vec<ExactJson> = fields.require("messages")?;
     let turns = Turns::read(turns.into_iter().map(|ExactJson(turn)| turn))?;
     let listed: Vec<Value> = fields.take("tools")?.unwrap_or_default();

@@ -4,7 +4,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-/// With the format's version.
+/// Marks a signature as mlxcel's, and gives the version of its format.
 const PREFIX: &str = "mlxcel.1.";
 
 pub(super) fn sign(hidden_reasoning: &str) -> String {

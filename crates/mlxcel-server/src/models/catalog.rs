@@ -2,18 +2,19 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use axum::http::StatusCode;
 use mlxcel::ErrorKind;
 use mlxcel::serving::{LocalModel, ModelKind, SharedLoader};
 use mlxcel_hub::whole_downloads;
+use parking_lot::Mutex;
 
 use crate::error::{ApiError, Result};
 use crate::log;
 
 /// A model that the server is given.
-pub struct Source {
+pub struct ModelSource {
     /// What requests and replies call it.
     pub name: String,
     /// A folder or a Hub id.
@@ -26,16 +27,16 @@ pub(super) struct Entry {
     pub model: LocalModel,
 }
 
-/// What there is at one moment.
+/// The models that can be named at one moment.
 #[derive(Clone, Default)]
 pub(super) struct Listing {
     pub entries: Vec<Entry>,
     /// Downloads that cannot be served, each with the reason.
     pub left_out: Vec<(String, mlxcel::Error)>,
-    /// Whether `--model` gave them. The first of a kind is then for requests that name no model, and
-    /// the only one of a kind answers to any name. In the download cache, another name is another model.
+    /// Whether the models came from `--model`, and not from the download cache. If so, the first model
+    /// of a kind serves requests that name none, and the only model of a kind answers to any name.
     pub is_given: bool,
-    /// The names of the adapters, once the server has had any. Every name is then checked.
+    /// The names of the adapters, once the server has had any. From then on an unknown name is refused.
     pub adapters: Option<Vec<Arc<str>>>,
 }
 
@@ -45,24 +46,24 @@ impl Listing {
         let named = self.entries.iter().find(|entry| Some(&*entry.name) == name);
         let fitting =
             Vec::from_iter(self.entries.iter().filter(|entry| entry.model.kind() == kind));
-        // With none that fits, the error is about the model that the request would have had.
+        // If no model is of this kind, choose among all, so that the error can name one.
         let choices = if fitting.is_empty() { self.entries.iter().collect() } else { fitting };
         let entry = self.choose(name, named.map_or(choices, |named| vec![named]))?;
         log::note_model(&entry.name);
         let routes = match entry.model.kind() {
-            own if own == kind => return Ok(entry),
+            actual if actual == kind => return Ok(entry),
             ModelKind::Language => "/v1/chat/completions or /v1/completions",
             ModelKind::Embedding => "/v1/embeddings",
             ModelKind::Reranking => "/v1/rerank",
         };
         let name = &entry.name;
-        let own = entry.model.kind().describe();
+        let actual = entry.model.kind().describe();
         let wanted = kind.describe();
-        let message = format!("this route needs {wanted}, but {name} is {own}; use {routes}");
+        let message = format!("this route needs {wanted}, but {name} is {actual}; use {routes}");
         Err(ApiError::new(StatusCode::BAD_REQUEST, message).because("the model is of another kind"))
     }
 
-    /// The same for a route that takes every kind.
+    /// The model that `name` means on a route that takes every kind.
     pub fn find_any(&self, name: &str) -> Result<Entry> {
         self.choose(Some(name), self.entries.iter().collect())
     }
@@ -106,7 +107,7 @@ impl Listing {
 /// The download cache, which may change while the server runs.
 pub(super) struct Downloads {
     loader: SharedLoader,
-    /// By folder, which stands for one commit.
+    /// The models that have been measured, by folder. Each commit has its own folder.
     measured: Mutex<HashMap<PathBuf, mlxcel::Result<LocalModel>>>,
 }
 
@@ -115,16 +116,16 @@ impl Downloads {
         Self { loader, measured: Mutex::default() }
     }
 
-    /// This blocks.
+    /// Measures the downloads that are new since the last call. This blocks.
     pub fn list(&self) -> mlxcel::Result<Listing> {
-        let mut measured = self.measured.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut measured = self.measured.lock();
         let mut listing = Listing::default();
         for (id, folder) in whole_downloads()? {
             let measure = |folder: &PathBuf| self.loader.fetch(folder);
             match measured.entry(folder.clone()).or_insert_with_key(measure).clone() {
                 Ok(model) => listing.entries.push(Entry { name: id.into(), model }),
                 Err(error) => {
-                    // Any other fault may pass, or be repaired.
+                    // Only these two errors are permanent. After any other, the next listing tries again.
                     if !matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::OutOfMemory) {
                         measured.remove(&folder);
                     }

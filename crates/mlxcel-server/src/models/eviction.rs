@@ -1,4 +1,4 @@
-//! Which models give way to another.
+//! Which models are unloaded to make room for another.
 
 use tokio::time::Instant;
 
@@ -12,12 +12,13 @@ pub(super) struct Candidate {
 }
 
 /// The ids to drop so that what stays `leaves_room`: idle models before busy ones, the least
-/// recently used first, and none that could stay.
+/// recently used first, and no more than necessary.
 pub(super) fn choose_victims(
     mut candidates: Vec<Candidate>,
     leaves_room: impl Fn(&[u64]) -> bool,
 ) -> Vec<u64> {
-    // A draining model stays the choice, or two busy ones would take turns and neither would go.
+    // A model that is already draining is chosen again. Otherwise two busy models would take turns
+    // draining, and neither would ever be unloaded.
     candidates.sort_by_key(|model| (model.is_busy, !model.is_draining, model.last_used));
     let mut kept = Vec::new();
     let mut victims = Vec::new();

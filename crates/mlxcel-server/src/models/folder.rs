@@ -16,7 +16,7 @@ use crate::error::{ApiError, Result};
 pub struct UpdateRoot(PathBuf);
 
 /// A folder below the root, as it was when it was checked.
-pub(crate) struct Folder {
+pub(crate) struct CheckedFolder {
     root: UpdateRoot,
     path: PathBuf,
     stamps: Stamps,
@@ -26,15 +26,16 @@ pub(crate) struct Folder {
 type Stamps = BTreeMap<PathBuf, (u64, Option<SystemTime>)>;
 
 impl UpdateRoot {
+    /// Fails unless `folder` can be read.
     pub fn new(folder: &Path) -> io::Result<Self> {
         folder.read_dir()?;
         folder.canonicalize().map(Self)
     }
 
-    /// A relative path starts at the working folder. This blocks.
-    pub(crate) fn open(&self, named: &Path) -> Result<Folder> {
+    /// Checks the folder that a request `named`. A relative path starts at the working folder. This blocks.
+    pub(crate) fn open(&self, named: &Path) -> Result<CheckedFolder> {
         let named = without_parents(&path::absolute(named).map_err(|_| outside("the path"))?);
-        // A link that leads nowhere exists, and is then refused like one that leads out.
+        // A broken link counts as existing, so it is refused like a link that leads outside the root.
         let existing = named.ancestors().find(|path| path.symlink_metadata().is_ok());
         let path = existing.and_then(|path| self.resolve(path));
         let path = path.ok_or_else(|| outside("the path"))?;
@@ -45,7 +46,7 @@ impl UpdateRoot {
         if !path.is_dir() {
             return Err(bad(format!("{} is a file; name its folder", named.display())));
         }
-        Ok(Folder { stamps: self.survey(&path)?, root: self.clone(), path })
+        Ok(CheckedFolder { stamps: self.scan(&path)?, root: self.clone(), path })
     }
 
     fn resolve(&self, path: &Path) -> Option<PathBuf> {
@@ -53,7 +54,7 @@ impl UpdateRoot {
     }
 
     /// Checks everything in `top` and below, since an index may name a shard at any depth.
-    fn survey(&self, top: &Path) -> Result<Stamps> {
+    fn scan(&self, top: &Path) -> Result<Stamps> {
         let mut stamps = Stamps::new();
         let mut seen = HashSet::from([top.to_owned()]);
         let mut folders = vec![top.to_owned()];
@@ -80,12 +81,13 @@ impl UpdateRoot {
     }
 }
 
-impl Folder {
+impl CheckedFolder {
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Call this after reading, and before using what was read or reporting its faults. This blocks.
+    /// Fails if a file has changed since the folder was checked. Call this after loading, and before
+    /// using the result or reporting its error. This blocks.
     pub fn check_unchanged(&self) -> Result<()> {
         if self.root.open(&self.path)?.stamps == self.stamps {
             return Ok(());
@@ -95,7 +97,8 @@ impl Folder {
     }
 }
 
-/// The system would resolve `/somewhere/../..` only if `/somewhere` exists, and so tell that.
+/// Removes each `..` without touching the disk. The system would resolve `/somewhere/../..` only if
+/// `/somewhere` exists, which would reveal that to the client.
 fn without_parents(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for part in path.components() {

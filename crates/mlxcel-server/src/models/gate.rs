@@ -5,8 +5,9 @@ use tokio::sync::watch;
 #[derive(Default)]
 struct Traffic {
     is_paused: bool,
-    /// The server is stopping, so nobody could resume it.
+    /// Set once the server is stopping. It can then no longer be paused, since nobody could resume it.
     is_open_for_good: bool,
+    /// The requests that are past the gate and have not ended.
     passes: usize,
 }
 
@@ -43,7 +44,7 @@ impl Gate {
 
     pub(super) fn try_pass(&self) -> Option<Pass> {
         let mut has_passed = false;
-        // Nobody waits for the count to rise.
+        // Nobody waits for the count to rise, so no waiter is notified.
         self.0.send_if_modified(|traffic| {
             has_passed = !traffic.is_paused;
             traffic.passes += usize::from(has_passed);

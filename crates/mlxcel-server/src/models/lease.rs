@@ -6,14 +6,15 @@ use mlxcel::serving::LoadedModel;
 use mlxcel::{Embedder, GenerateOptions, Model, Reranker};
 use tokio::time::Instant;
 
-use super::adapters::Chosen;
+use super::adapters::AdapterLease;
 use super::catalog::Entry;
 use super::gate::Pass;
 use super::lifecycle;
-use super::pool::{Phase, Pool, Resident, Role, Slot, State};
+use super::pool::{Phase, Pool, PoolState, Resident, Role, Slot};
 use crate::error::{ApiError, Result};
 
-/// The most of an answer that other models are dropped for. Few are longer, and budgets often are.
+/// Other models are unloaded to make room for at most this many tokens of an answer. Few answers are
+/// longer, although `max_tokens` often is.
 const EXPECTED_ANSWER_TOKENS: usize = 2048;
 
 /// The handle to one kind of model.
@@ -48,7 +49,7 @@ impl Handle for Reranker {
 pub(crate) struct Lease<M = Model> {
     model: M,
     resident: Arc<Resident>,
-    adapter: Option<Chosen>,
+    adapter: Option<AdapterLease>,
     ticket: Arc<Ticket>,
     _pass: Option<Arc<Pass>>,
 }
@@ -82,7 +83,7 @@ impl<M> Lease<M> {
 }
 
 impl Lease {
-    /// What a request starts from.
+    /// The options that a request starts from.
     pub fn defaults(&self) -> GenerateOptions {
         let mut options = self.resident.defaults.clone();
         options.adapter = self.adapter.as_ref().map(|chosen| chosen.adapter.clone());
@@ -93,18 +94,18 @@ impl Lease {
     pub async fn make_room(&self, prompt_tokens: usize, max_tokens: Option<usize>) -> Result<()> {
         let Ticket { pool, id } = &*self.ticket;
         let model = pool.state.borrow().slots[id].entry.model.clone();
-        // The engine will refuse this prompt, so it is worth no other model's place.
+        // The engine will refuse this prompt anyway, so no other model is unloaded for it.
         if !pool.loader.has_room(&[(&model, prompt_tokens)]) {
             return Ok(());
         }
         let tokens = prompt_tokens + max_tokens.unwrap_or(usize::MAX).min(EXPECTED_ANSWER_TOKENS);
-        // Beside models that cannot go, the request gets what the engine can borrow.
+        // If pinned models are in the way, the request runs with what memory the engine can borrow.
         if pool.attempt(|state| pool.take_room(state, *id, tokens)).is_none()
             && pool.check_room_beside_pinned(*id, tokens).is_ok()
         {
-            // Whoever has the turn may be waiting for this lease to end.
+            // Waiting for the lock could deadlock: its holder may be waiting for this lease to end.
             let busy = |_| ApiError::busy("other models hold the memory that this prompt needs");
-            _ = pool.make_room(pool.turn.try_lock().map_err(busy)?, *id, tokens).await;
+            _ = pool.make_room(pool.eviction_lock.try_lock().map_err(busy)?, *id, tokens).await;
         }
         Ok(())
     }
@@ -119,7 +120,7 @@ pub(super) struct Ticket {
 impl Ticket {
     /// Joins the model's slot, or makes one and has the model loaded.
     pub async fn take(pool: &Arc<Pool>, entry: &Entry, is_logged: bool) -> Self {
-        let join = |state: &mut State| match slot_of(state, &entry.name) {
+        let join = |state: &mut PoolState| match slot_of(state, &entry.name) {
             Some(id) => enter(state, id).map(|()| (id, false)),
             None => Some((add_slot(state, entry.clone(), Role::Original), true)),
         };
@@ -141,7 +142,7 @@ impl Ticket {
         let mut id = 0;
         pool.state.send_modify(|state| id = add_slot(state, entry.clone(), Role::Arriving));
         let load = || load().map(LoadedModel::Language);
-        // Its errors hold a path that the client wrote, so they are not logged.
+        // An update's errors hold a path that the client wrote, so they are not logged.
         tokio::spawn(lifecycle::run(pool.clone(), id, entry.name, false, load));
         Self { pool: pool.clone(), id }
     }
@@ -159,7 +160,7 @@ impl Ticket {
 
     /// Waits for a model of any kind to be loaded. Drop the result before the ticket.
     pub async fn resident(&self) -> mlxcel::Result<Arc<Resident>> {
-        let outcome = |state: &mut State| match &state.slots[&self.id].phase {
+        let outcome = |state: &mut PoolState| match &state.slots[&self.id].phase {
             Phase::Ready(resident) => Some(Ok(resident.clone())),
             Phase::Failed(error) => Some(Err(error.clone())),
             _ => None,
@@ -168,7 +169,7 @@ impl Ticket {
     }
 }
 
-/// A new commit in the download cache has the name of the one that is loaded.
+/// The error when a new commit in the download cache is of another kind than the loaded one.
 fn changed_kind() -> mlxcel::Error {
     let message = "a model of another kind is loaded under this name; restart the server";
     mlxcel::Error::new(mlxcel::ErrorKind::InvalidModel, message)
@@ -190,7 +191,7 @@ impl Drop for Ticket {
     }
 }
 
-/// A lease on the model or adapter of this very name, if that takes no waiting.
+/// A lease on the model or adapter with exactly this name, if it is ready now.
 pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
     pool.attempt(|state| {
         let Some(attached) = state.adapters.get(name) else {
@@ -204,7 +205,7 @@ pub(super) fn lease_at_once(pool: &Arc<Pool>, name: &str) -> Option<Lease> {
 }
 
 /// A lease on a language model that is ready, even if it takes no more requests.
-pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut State, id: u64) -> Option<Lease> {
+pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut PoolState, id: u64) -> Option<Lease> {
     let slot = &mut state.slots[&id];
     let Phase::Ready(resident) = &slot.phase else {
         return None;
@@ -214,23 +215,24 @@ pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut State, id: u64) -> Opt
     Some(Lease::new(model, resident.clone(), Ticket { pool: pool.clone(), id }))
 }
 
-/// A failed slot does not count, so the next request tries again.
-fn slot_of(state: &State, name: &str) -> Option<u64> {
-    let is_own = |slot: &Slot| {
+/// The slot that serves `name`. A failed slot does not count, so the next request tries again.
+fn slot_of(state: &PoolState, name: &str) -> Option<u64> {
+    let serves = |slot: &Slot| {
         *slot.entry.name == *name
             && matches!(slot.role, Role::Original | Role::Updated)
             && !matches!(slot.phase, Phase::Failed(_))
     };
-    state.slots.iter().find(|(_, slot)| is_own(slot)).map(|(id, _)| *id)
+    state.slots.iter().find(|(_, slot)| serves(slot)).map(|(id, _)| *id)
 }
 
-fn enter(state: &mut State, id: u64) -> Option<()> {
+/// Adds a user to the slot, unless it is draining or unloading.
+fn enter(state: &mut PoolState, id: u64) -> Option<()> {
     let slot = &mut state.slots[&id];
     let is_open = !slot.is_draining && !matches!(slot.phase, Phase::Unloading);
     is_open.then(|| slot.users += 1)
 }
 
-fn add_slot(state: &mut State, entry: Entry, role: Role) -> u64 {
+fn add_slot(state: &mut PoolState, entry: Entry, role: Role) -> u64 {
     let slot = Slot {
         entry,
         role,

@@ -1,6 +1,6 @@
 //! One stay of a model in memory: the wait for room, the load, the idle time and the drop.
 //!
-//! It is a task of its own, so a client that hangs up leaves nothing half done.
+//! Each stay is a task of its own, so a client that hangs up leaves nothing half done.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use mlxcel::{Error, ErrorKind, GenerateOptions, Prompt};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
-use super::pool::{Phase, Pool, Resident, Role, State};
+use super::pool::{Phase, Pool, PoolState, Resident, Role};
 
 pub(super) async fn run(
     pool: Arc<Pool>,
@@ -21,9 +21,9 @@ pub(super) async fn run(
 ) {
     let room = tokio::select! {
         biased;
-        // Everyone who waited for it has hung up.
+        // Every client that waited for the model has hung up.
         () = pool.when(|state| (!state.slots.contains_key(&id)).then_some(())) => return,
-        room = async { pool.make_room(pool.turn.lock().await, id, 0).await } => room,
+        room = async { pool.make_room(pool.eviction_lock.lock().await, id, 0).await } => room,
     };
     let started = Instant::now();
     let outcome = spawn_blocking({
@@ -39,7 +39,7 @@ pub(super) async fn run(
             if is_logged {
                 tracing::info!("loaded {name} in {:.1} s", started.elapsed().as_secs_f64());
             }
-            // The last handle must not be dropped on an async thread, where the slot's is.
+            // The slot gets a clone. This task keeps the last handle, to drop it off the async threads.
             pool.state.send_modify(|state| {
                 state.slots[&id].phase = Phase::Ready(resident.clone());
                 state.slots[&id].last_used = Instant::now();
@@ -58,11 +58,12 @@ pub(super) async fn run(
             if is_logged {
                 tracing::warn!("cannot load {name}: {error}");
             }
-            // A slot that found no room is still queued, and so goes with its last user.
+            // A slot that found no room was still queued, so its last user may have removed it.
             pool.attempt(|state| {
                 state.slots.get_mut(&id).map(|slot| slot.phase = Phase::Failed(error))
             });
-            let is_unused = |state: &State| state.slots.get(&id).is_none_or(|slot| slot.users == 0);
+            let is_unused =
+                |state: &PoolState| state.slots.get(&id).is_none_or(|slot| slot.users == 0);
             pool.when(|state| is_unused(state).then_some(())).await;
         }
     }
@@ -94,7 +95,7 @@ fn unload(resident: Arc<Resident>, is_retired: bool) {
 /// Waits until the slot is unloading, and says why it is.
 async fn await_end(pool: &Pool, id: u64) -> &'static str {
     let mut changes = pool.state.subscribe();
-    let idle_until = |state: &State| {
+    let idle_until = |state: &PoolState| {
         let slot = &state.slots[&id];
         let timeout =
             if slot.role == Role::Retired { Some(Duration::ZERO) } else { pool.idle_timeout };

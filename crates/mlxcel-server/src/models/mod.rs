@@ -13,10 +13,12 @@ mod registry;
 mod update;
 
 pub use adapters::AdapterSource;
-pub use catalog::Source;
-pub(crate) use folder::Folder;
+pub use catalog::ModelSource;
+pub(crate) use changes::Change;
+pub use changes::load_given_adapters;
+pub(crate) use folder::CheckedFolder;
 pub use folder::UpdateRoot;
 pub(crate) use lease::Lease;
 pub use pool::{Defaults, ModelSettings};
 pub use registry::Models;
-pub(crate) use registry::{Listed, Usage};
+pub(crate) use registry::{ModelInfo, ModelStats};

@@ -9,18 +9,19 @@ use mlxcel::{Error, ErrorKind, GenerateOptions, Loader, Model};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::Instant;
 
-use super::adapters::Attached;
+use super::adapters::LoadedAdapter;
 use super::catalog::Entry;
 use super::eviction::{Candidate, choose_victims};
 use super::folder::UpdateRoot;
 
-/// Gives what a model's requests start from.
+/// Gives the options that a model's requests start from.
 pub type Defaults = Arc<dyn Fn(&Model) -> GenerateOptions + Send + Sync>;
 
 /// What holds for every model of a server.
 pub struct ModelSettings {
-    /// Its source is not used, and its memory limit covers all the models together.
+    /// How every model is loaded. The source is not used, and the memory limit covers all the models together.
     pub loader: Loader,
+    /// The options that a model's requests start from.
     pub defaults: Defaults,
     /// How long a model stays in memory with no request.
     pub idle_timeout: Option<Duration>,
@@ -39,11 +40,11 @@ pub(super) struct Resident {
 }
 
 pub(super) enum Phase {
-    /// It waits for room.
+    /// The model waits for memory.
     Queued,
     Loading,
     Ready(Arc<Resident>),
-    /// It stays until the requests that waited for it have the error.
+    /// The slot stays until every request that waited for it has seen the error.
     Failed(mlxcel::Error),
     Unloading,
 }
@@ -51,12 +52,13 @@ pub(super) enum Phase {
 /// Which of a model's sets of weights a slot holds.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Role {
-    /// Those that the server was given, and can load again.
+    /// The weights that the server was given, and can load again.
     Original,
     /// An update that takes no request yet.
     Arriving,
+    /// An update that serves.
     Updated,
-    /// It takes no more requests, and goes when the present ones end.
+    /// Replaced weights. They take no more requests, and are unloaded when the present ones end.
     Retired,
 }
 
@@ -68,7 +70,7 @@ pub(super) struct Slot {
     /// The requests that use it or wait for it.
     pub users: usize,
     pub last_used: Instant,
-    /// It takes no new request, so that it can make room when the present ones end.
+    /// Whether the slot takes no new request, so that it can be unloaded when the present ones end.
     pub is_draining: bool,
     /// The longest sequence that its present users have been promised a cache for.
     pub promised_tokens: usize,
@@ -81,19 +83,19 @@ impl Slot {
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct PoolState {
     pub slots: IndexMap<u64, Slot>,
     pub next_id: u64,
-    /// Those that succeeded.
+    /// How many loads have succeeded.
     pub loads: u64,
     /// The slot whose weights or adapters are being changed.
     pub changing: Option<u64>,
-    pub adapters: IndexMap<Arc<str>, Attached>,
-    /// It stays set, so that the name of an adapter that was unloaded never means the base.
+    pub adapters: IndexMap<Arc<str>, LoadedAdapter>,
+    /// Stays set, so that the name of an unloaded adapter never falls back to the base model.
     pub has_had_adapters: bool,
 }
 
-impl State {
+impl PoolState {
     /// Whether a slot must stay, since the files of what it holds may be gone.
     pub fn is_pinned(&self, id: u64) -> bool {
         match self.slots[&id].role {
@@ -103,10 +105,10 @@ impl State {
         }
     }
 
-    /// Their names.
+    /// The names of the adapters on a slot's model.
     pub fn adapters_of(&self, id: u64) -> Vec<&str> {
-        let own = self.adapters.iter().filter(|(_, attached)| attached.slot == id);
-        own.map(|(name, _)| &**name).collect()
+        let of_slot = self.adapters.iter().filter(|(_, attached)| attached.slot == id);
+        of_slot.map(|(name, _)| &**name).collect()
     }
 
     fn pinned_besides(&self, id: u64) -> Vec<u64> {
@@ -119,15 +121,14 @@ pub(super) struct Pool {
     pub loader: SharedLoader,
     pub defaults: Defaults,
     pub idle_timeout: Option<Duration>,
-    pub state: watch::Sender<State>,
-    /// The right to drop models for room. It is given in the order of asking, so nobody starves.
-    pub turn: Mutex<()>,
+    pub state: watch::Sender<PoolState>,
+    /// Held while models are unloaded to make room. The lock is fair, so no request starves.
+    pub eviction_lock: Mutex<()>,
 }
 
 impl Pool {
-    /// Tries `step` now and after every change, until it gives something. Only then do others
-    /// learn of what it changed.
-    pub async fn when<T>(&self, mut step: impl FnMut(&mut State) -> Option<T>) -> T {
+    /// Runs `step` now and after every change of the state, until it returns `Some`.
+    pub async fn when<T>(&self, mut step: impl FnMut(&mut PoolState) -> Option<T>) -> T {
         let mut changes = self.state.subscribe();
         loop {
             if let Some(outcome) = self.attempt(&mut step) {
@@ -137,7 +138,8 @@ impl Pool {
         }
     }
 
-    pub fn attempt<T>(&self, step: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
+    /// Runs `step` once. Other tasks are notified of its changes only if it returns `Some`.
+    pub fn attempt<T>(&self, step: impl FnOnce(&mut PoolState) -> Option<T>) -> Option<T> {
         let mut outcome = None;
         self.state.send_if_modified(|state| {
             outcome = step(state);
@@ -146,8 +148,8 @@ impl Pool {
         outcome
     }
 
-    /// Gives slot `id` its place and a cache for `tokens`, if no other model has to go for that.
-    pub fn take_room(&self, state: &mut State, id: u64, tokens: usize) -> Option<()> {
+    /// Reserves memory for slot `id` and a KV cache of `tokens`, if no other model has to be unloaded.
+    pub fn take_room(&self, state: &mut PoolState, id: u64, tokens: usize) -> Option<()> {
         let others =
             state.slots.iter().filter(|(other, slot)| **other != id && slot.holds_memory());
         let others = Vec::from_iter(others.map(|(other, _)| *other));
@@ -162,14 +164,14 @@ impl Pool {
         Some(())
     }
 
-    /// The same, dropping other models and waiting for their requests where it must.
+    /// Like [`Self::take_room`], but unloads other models if need be, once their requests have ended.
     pub async fn make_room(
         &self,
-        turn: MutexGuard<'_, ()>,
+        lock: MutexGuard<'_, ()>,
         id: u64,
         tokens: usize,
     ) -> mlxcel::Result<()> {
-        let _turn = Turn { pool: self, _guard: turn };
+        let _guard = EvictionGuard { pool: self, _lock: lock };
         let mut changes = self.state.subscribe();
         while self.attempt(|state| self.take_room(state, id, tokens)).is_none() {
             self.check_room_beside_pinned(id, tokens)?;
@@ -196,7 +198,7 @@ impl Pool {
     }
 
     /// A model that is alone always has room: the engine refuses what could never fit.
-    fn has_room(&self, state: &State, id: u64, tokens: usize, others: &[u64]) -> bool {
+    fn has_room(&self, state: &PoolState, id: u64, tokens: usize, others: &[u64]) -> bool {
         let need = |id: &u64, tokens: usize| {
             let slot = state.slots.get(id)?;
             Some((&slot.entry.model, tokens.max(slot.promised_tokens)))
@@ -206,7 +208,7 @@ impl Pool {
     }
 
     /// Has the idle victims unloaded and the busy ones drained. Says whether anything changed.
-    fn evict(&self, state: &mut State, id: u64, tokens: usize) -> bool {
+    fn evict(&self, state: &mut PoolState, id: u64, tokens: usize) -> bool {
         let pinned = state.pinned_besides(id);
         let can_go = |other: u64, slot: &Slot| {
             other != id
@@ -237,13 +239,13 @@ impl Pool {
     }
 }
 
-/// When a turn ends, with room or by a hang-up, draining models take requests again.
-struct Turn<'a> {
+/// Lets draining models take requests again when eviction ends, by success or by a hang-up.
+struct EvictionGuard<'a> {
     pool: &'a Pool,
-    _guard: MutexGuard<'a, ()>,
+    _lock: MutexGuard<'a, ()>,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for EvictionGuard<'_> {
     fn drop(&mut self) {
         self.pool.state.send_modify(|state| {
             state.slots.values_mut().for_each(|slot| slot.is_draining = false);

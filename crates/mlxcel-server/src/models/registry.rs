@@ -6,21 +6,22 @@ use axum::http::StatusCode;
 use mlxcel::serving::{LocalModel, ModelKind, SharedLoader, Status};
 use mlxcel::{Error, ErrorKind, GenerateOptions};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
+use tokio::task::spawn_blocking;
 
-use super::adapters::Attached;
-use super::catalog::{Downloads, Entry, Listing, Source};
+use super::adapters::LoadedAdapter;
+use super::catalog::{Downloads, Entry, Listing, ModelSource};
 use super::folder::UpdateRoot;
 use super::gate::Gate;
-use super::lease::{Handle, Lease, Ticket, lease_at_once};
-use super::pool::{ModelSettings, Phase, Pool, Slot};
+use super::lease::{Handle, Lease, Ticket, lease_at_once, lease_of_slot};
+use super::pool::{ModelSettings, Phase, Pool, Role, Slot};
 use crate::error::{ApiError, Result};
 use crate::log;
 
 /// The models of a server, each loaded when a request needs it.
 pub struct Models {
-    /// What there was at the start.
+    /// The models that there were at the start.
     pub(super) listing: Listing,
-    /// Replaces that listing, if no model was given.
+    /// Set if no model was given. The download cache is then listed afresh, in place of `listing`.
     downloads: Option<Arc<Downloads>>,
     pub(super) pool: Arc<Pool>,
     capacity: usize,
@@ -32,18 +33,18 @@ pub struct Models {
     pub(super) changes: Mutex<()>,
 }
 
-/// What `/v1/models` says of one.
-pub(crate) struct Listed {
+/// What `/v1/models` says of a model or an adapter.
+pub(crate) struct ModelInfo {
     pub name: Arc<str>,
     pub model: LocalModel,
     pub is_loaded: bool,
-    /// The model of an adapter.
+    /// For an adapter, the name of its model.
     pub parent: Option<Arc<str>>,
 }
 
-/// All the models together.
+/// The figures of all models together, for `/metrics` and `/health`.
 #[derive(Default)]
-pub(crate) struct Usage {
+pub(crate) struct ModelStats {
     pub engines: Status,
     pub memory_bytes: u64,
     pub loaded_models: usize,
@@ -53,15 +54,16 @@ pub(crate) struct Usage {
 }
 
 impl Models {
-    /// Downloads `sources`. Several are also checked, with `options`, since they load only later.
+    /// Downloads `sources`. If there are several, each loads only when a request needs it, so their
+    /// files and `options` are checked now.
     pub fn given(
-        sources: &[Source],
+        sources: &[ModelSource],
         options: &GenerateOptions,
         settings: ModelSettings,
     ) -> mlxcel::Result<Self> {
         let mut models = Self::new(settings)?;
         models.listing.is_given = true;
-        for Source { name, path } in sources {
+        for ModelSource { name, path } in sources {
             let model = models.pool.loader.fetch(path);
             let model = if sources.len() > 1 {
                 model
@@ -75,7 +77,7 @@ impl Models {
         Ok(models)
     }
 
-    /// Whatever the download cache holds, now or later.
+    /// Serves whatever the download cache holds, now or later.
     pub fn downloaded(settings: ModelSettings) -> mlxcel::Result<Self> {
         let mut models = Self::new(settings)?;
         let downloads = Downloads::new(models.pool.loader.clone());
@@ -95,7 +97,8 @@ impl Models {
         let loader = SharedLoader::new(loader)?;
         let capacity = loader.batch_size().saturating_add(max_queue).min(u32::MAX as usize);
         let state = watch::Sender::default();
-        let pool = Arc::new(Pool { loader, defaults, idle_timeout, state, turn: Mutex::new(()) });
+        let pool =
+            Arc::new(Pool { loader, defaults, idle_timeout, state, eviction_lock: Mutex::new(()) });
         Ok(Self {
             listing: Listing::default(),
             downloads: None,
@@ -108,6 +111,7 @@ impl Models {
         })
     }
 
+    /// Whether there was no model at the start.
     pub fn is_empty(&self) -> bool {
         self.listing.entries.is_empty()
     }
@@ -143,19 +147,19 @@ impl Models {
         let pass = match self.gate.try_pass() {
             Some(pass) => pass,
             None => {
-                let _place = self.take_place()?;
+                let _permit = self.wait_permit()?;
                 self.gate.pass().await
             }
         };
         Ok(self.acquire_despite_pause(name).await?.with_pass(pass))
     }
 
-    /// The same, for a request that runs no weights.
+    /// Like [`Self::acquire`], for a request that runs no weights and so need not wait out a pause.
     pub(crate) async fn acquire_despite_pause(&self, name: Option<&str>) -> Result<Lease> {
         let at_once = |name: &str| {
             lease_at_once(&self.pool, name).inspect(|lease| log::note_model(lease.base_name()))
         };
-        // A model that is still in memory may have been removed from the download cache.
+        // With the download cache the listing comes first: a model in memory may have been deleted.
         let needs_no_listing = |name: &&str| {
             self.listing.is_given || self.pool.state.borrow().adapters.contains_key(*name)
         };
@@ -166,22 +170,22 @@ impl Models {
         if let Some(lease) = at_once(&entry.name) {
             return Ok(lease);
         }
-        let _place = self.take_place()?;
+        let _permit = self.wait_permit()?;
         self.load(&entry).await
     }
 
-    /// The embedder or the reranker that `name` means. A pause is for a policy, and does not hold it.
+    /// The embedder or the reranker that `name` means. A pause holds back only generation.
     pub(crate) async fn acquire_retriever<M: Handle>(
         &self,
         name: Option<&str>,
         kind: ModelKind,
     ) -> Result<Lease<M>> {
         let entry = self.listing().await?.find(name, kind)?;
-        let _place = self.take_place()?;
+        let _permit = self.wait_permit()?;
         self.load(&entry).await
     }
 
-    fn take_place(&self) -> Result<SemaphorePermit<'_>> {
+    fn wait_permit(&self) -> Result<SemaphorePermit<'_>> {
         self.waiting.try_acquire().map_err(|_| ApiError::busy("the queue is full"))
     }
 
@@ -194,6 +198,28 @@ impl Models {
         ticket.into_lease().await.map_err(|error| failed_load(entry, &error))
     }
 
+    /// Resets the prefix cache of every model that is in memory.
+    pub(crate) async fn reset_prefix_caches(&self) -> Result<()> {
+        let leases = self.pool.attempt(|state| {
+            let ids = Vec::from_iter(state.slots.keys().copied());
+            Some(Vec::from_iter(
+                ids.into_iter().filter_map(|id| lease_of_slot(&self.pool, state, id)),
+            ))
+        });
+        let reset = move || {
+            leases.iter().flatten().try_for_each(|lease| lease.model().reset_prefix_cache())
+        };
+        let outcome = spawn_blocking(reset).await;
+        Ok(outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))??)
+    }
+
+    /// Waits until replaced weights and adapters are unloaded, and their prefixes are off the disk.
+    pub(crate) async fn settle(&self) {
+        let _no_change = self.changes.lock().await;
+        let is_settled = |slot: &Slot| slot.users == 0 && slot.role != Role::Retired;
+        self.pool.when(|state| state.slots.values().all(is_settled).then_some(())).await;
+    }
+
     pub(crate) fn gate(&self) -> &Gate {
         &self.gate
     }
@@ -202,14 +228,14 @@ impl Models {
         self.update_root.as_ref()
     }
 
-    /// Loads nothing.
-    pub(crate) async fn list(&self) -> Result<Vec<Listed>> {
+    /// Every model and adapter. Loads nothing.
+    pub(crate) async fn list(&self) -> Result<Vec<ModelInfo>> {
         let entries = self.listing().await?.entries;
         Ok(entries.iter().map(|entry| self.describe(entry)).chain(self.adapters()).collect())
     }
 
-    /// Loads nothing.
-    pub(crate) async fn find(&self, name: &str) -> Result<Listed> {
+    /// The model or adapter called `name`. Loads nothing.
+    pub(crate) async fn find(&self, name: &str) -> Result<ModelInfo> {
         match self.adapters().into_iter().find(|adapter| *adapter.name == *name) {
             Some(adapter) => Ok(adapter),
             None => Ok(self.describe(&self.listing().await?.find_any(name)?)),
@@ -221,23 +247,24 @@ impl Models {
         self.capacity
     }
 
-    pub(crate) fn usage(&self) -> Usage {
-        let mut usage = Usage { memory_bytes: self.pool.loader.memory_bytes(), ..Usage::default() };
-        usage.waiting_requests = self.capacity - self.waiting.available_permits();
+    pub(crate) fn stats(&self) -> ModelStats {
+        let mut stats =
+            ModelStats { memory_bytes: self.pool.loader.memory_bytes(), ..ModelStats::default() };
+        stats.waiting_requests = self.capacity - self.waiting.available_permits();
         let state = self.pool.state.borrow();
-        usage.loads = state.loads;
+        stats.loads = state.loads;
         for slot in state.slots.values() {
-            usage.loaded_models += usize::from(is_in_memory(slot));
+            stats.loaded_models += usize::from(is_in_memory(slot));
             let Phase::Ready(resident) = &slot.phase else { continue };
             let Some(status) = resident.model.status() else {
-                usage.has_stopped_engine = true;
+                stats.has_stopped_engine = true;
                 continue;
             };
-            usage.engines.running += status.running;
-            usage.engines.waiting += status.waiting;
-            usage.engines.prefix_cache_bytes += status.prefix_cache_bytes;
+            stats.engines.running += status.running;
+            stats.engines.waiting += status.waiting;
+            stats.engines.prefix_cache_bytes += status.prefix_cache_bytes;
         }
-        usage
+        stats
     }
 
     pub(super) async fn listing(&self) -> Result<Listing> {
@@ -251,27 +278,27 @@ impl Models {
         let Some(downloads) = self.downloads.clone() else {
             return Ok(self.listing.clone());
         };
-        let listed = tokio::task::spawn_blocking(move || downloads.list()).await;
+        let listed = spawn_blocking(move || downloads.list()).await;
         let listed =
             listed.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
         listed.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
     }
 
-    fn describe(&self, entry: &Entry) -> Listed {
-        let is_own = |slot: &Slot| slot.entry.name == entry.name && is_in_memory(slot);
-        Listed {
+    fn describe(&self, entry: &Entry) -> ModelInfo {
+        let holds_it = |slot: &Slot| slot.entry.name == entry.name && is_in_memory(slot);
+        ModelInfo {
             name: entry.name.clone(),
             model: entry.model.clone(),
-            is_loaded: self.pool.state.borrow().slots.values().any(is_own),
+            is_loaded: self.pool.state.borrow().slots.values().any(holds_it),
             parent: None,
         }
     }
 
-    pub(super) fn adapters(&self) -> Vec<Listed> {
+    pub(super) fn adapters(&self) -> Vec<ModelInfo> {
         let state = self.pool.state.borrow();
-        let describe = |(name, attached): (&Arc<str>, &Attached)| {
+        let describe = |(name, attached): (&Arc<str>, &LoadedAdapter)| {
             let base = &state.slots[&attached.slot].entry;
-            Listed {
+            ModelInfo {
                 name: name.clone(),
                 model: base.model.clone(),
                 is_loaded: true,

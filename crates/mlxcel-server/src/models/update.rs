@@ -6,9 +6,9 @@ use axum::http::StatusCode;
 use mlxcel::{ErrorKind, GenerateOptions, Model, Prompt};
 
 use super::catalog::Entry;
-use super::folder::Folder;
+use super::folder::CheckedFolder;
 use super::lease::{Lease, Ticket};
-use super::pool::{Pool, Role, State};
+use super::pool::{Pool, PoolState, Role};
 use crate::error::{ApiError, Result};
 
 /// `original` is the model as the server was given it, and `served` what now answers to its name.
@@ -16,12 +16,13 @@ pub(super) async fn replace_weights(
     pool: &Arc<Pool>,
     original: Entry,
     served: Lease,
-    folder: Arc<Folder>,
+    folder: Arc<CheckedFolder>,
 ) -> Result<()> {
     let Entry { name, model: original } = original;
     let model = served.model().clone();
-    let survey = move |folder: &Folder| original.with_weights(folder.path(), model.tokenizer());
-    let updated = read(&folder, survey).await?;
+    let measure =
+        move |folder: &CheckedFolder| original.with_weights(folder.path(), model.tokenizer());
+    let updated = read(&folder, measure).await?;
     let entry = Entry { name, model: updated.clone() };
 
     let model = served.model().clone();
@@ -42,13 +43,14 @@ pub(super) async fn replace_weights(
     });
     outcome?;
     drop(served);
-    // The memory and the disk are clear by the reply, unless requests still run on the old weights.
-    let is_settled = |state: &mut State| state.slots.get(&old).is_none_or(|slot| slot.users > 0);
+    // Reply once the old weights are unloaded, unless requests are still running on them.
+    let is_settled =
+        |state: &mut PoolState| state.slots.get(&old).is_none_or(|slot| slot.users > 0);
     pool.when(|state| is_settled(state).then_some(())).await;
     Ok(())
 }
 
-/// The weights of a run that has diverged load well, and then give no numbers.
+/// Generates one token, because the weights of a diverged training run load well but give NaN.
 fn try_out(model: Model) -> mlxcel::Result<Model> {
     let mut options = GenerateOptions::default();
     options.max_tokens = Some(1);
@@ -59,8 +61,8 @@ fn try_out(model: Model) -> mlxcel::Result<Model> {
 
 /// Runs `reader` off the async threads. Its outcome counts only if the folder stayed as it was.
 pub(super) async fn read<T: Send + 'static>(
-    folder: &Arc<Folder>,
-    reader: impl FnOnce(&Folder) -> mlxcel::Result<T> + Send + 'static,
+    folder: &Arc<CheckedFolder>,
+    reader: impl FnOnce(&CheckedFolder) -> mlxcel::Result<T> + Send + 'static,
 ) -> Result<T> {
     let folder = folder.clone();
     let task = tokio::task::spawn_blocking(move || {

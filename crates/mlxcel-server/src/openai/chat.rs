@@ -7,9 +7,9 @@ use axum::response::Response;
 use mlxcel::serving::shared_tokenizer;
 use mlxcel::{Answer, Chat};
 
-use super::chat_choice::{ChatChoice, Style};
+use super::chat_choice::{ChatChoice, ChatStyle};
 use super::choices::Choices;
-use super::rollout::Wanted;
+use super::rollout::RolloutParams;
 use crate::error::{ApiError, Result};
 use crate::reply;
 use crate::request::{ChatRequest, Fields, Received, conversation, take_messages};
@@ -23,17 +23,17 @@ pub(crate) async fn complete_chat(
     let mut chat = take_conversation(&server, &mut fields)?;
     let ChatRequest { generation: mut request, tools, shows_reasoning } =
         ChatRequest::take(&mut fields, &mut chat, lease.defaults())?;
-    fields.only("echo", &[false.into()])?;
-    let wanted = Wanted::take(&mut fields, &mut request)?;
+    fields.accept_only("echo", &[false.into()])?;
+    let rollout_params = RolloutParams::take(&mut fields, &mut request)?;
     let receipt = fields.finish()?;
 
-    let style = Arc::new(Style {
+    let style = Arc::new(ChatStyle {
         tokenizer: shared_tokenizer(lease.model()),
         tools,
         shows_reasoning,
         has_logprobs: request.options.logprobs,
         is_streamed: request.stream,
-        wanted,
+        rollout_params,
     });
     let choices = Choices::begin(&lease, &request);
     let choice = |(index, answer): (usize, &Answer)| ChatChoice::new(index, style.clone(), answer);

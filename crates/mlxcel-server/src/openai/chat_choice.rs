@@ -7,31 +7,31 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::choice::{Choice, Logprobs, finish_reason};
-use super::rollout::{PromptFields, Rollout, Wanted};
-use crate::reply::{Block, Blocks, Change, Kind, Written, describe_token, write};
-use crate::request::{Declared, ToolKind, Tools};
+use super::rollout::{PromptFields, Rollout, RolloutParams};
+use crate::reply::{Block, BlockChange, BlockKind, Blocks, RawJson, describe_token, to_raw_json};
+use crate::request::{DeclaredTool, ToolKind, Tools};
 
-/// Mistral's templates insist on so many letters and digits in a call's id.
+/// Mistral's templates insist on this many letters and digits in a call's id.
 const ID_LENGTH: usize = 9;
 
 /// What the answers of a request share.
-pub(super) struct Style {
+pub(super) struct ChatStyle {
     pub tokenizer: Arc<Tokenizer>,
     pub tools: Tools,
     pub shows_reasoning: bool,
     pub has_logprobs: bool,
     pub is_streamed: bool,
-    pub wanted: Wanted,
+    pub rollout_params: RolloutParams,
 }
 
 pub(super) struct ChatChoice {
     index: usize,
-    style: Arc<Style>,
+    style: Arc<ChatStyle>,
     blocks: Blocks,
     calls_begun: usize,
     rollout: Rollout,
-    /// Those that are not sent yet.
-    logprobs: Vec<Written>,
+    /// The log-probabilities that are not sent yet.
+    logprobs: Vec<RawJson>,
 }
 
 #[derive(Serialize)]
@@ -48,8 +48,8 @@ struct Entry {
 }
 
 impl ChatChoice {
-    pub fn new(index: usize, style: Arc<Style>, answer: &Answer) -> Self {
-        let rollout = Rollout::new(&style.tokenizer, style.wanted, answer);
+    pub fn new(index: usize, style: Arc<ChatStyle>, answer: &Answer) -> Self {
+        let rollout = Rollout::new(&style.tokenizer, style.rollout_params, answer);
         Self {
             index,
             style,
@@ -60,18 +60,18 @@ impl ChatChoice {
         }
     }
 
-    fn delta(&mut self, (index, change): (usize, Change)) -> Option<Value> {
+    fn delta(&mut self, (index, change): (usize, BlockChange)) -> Option<Value> {
         let block = &self.blocks.all[index];
         let mut call = match (&block.kind, change) {
-            (Kind::Text, Change::Grew(text)) => return Some(json!({"content": text})),
-            (Kind::Reasoning, Change::Grew(text)) if self.style.shows_reasoning => {
+            (BlockKind::Text, BlockChange::Grew(text)) => return Some(json!({"content": text})),
+            (BlockKind::Reasoning, BlockChange::Grew(text)) if self.style.shows_reasoning => {
                 return Some(json!({"reasoning_content": text}));
             }
-            (Kind::Call(tool), Change::Opened) => {
+            (BlockKind::Call(tool), BlockChange::Opened) => {
                 self.calls_begun += 1;
                 describe_call(block, tool, "")
             }
-            (Kind::Call(tool), Change::Grew(text)) => {
+            (BlockKind::Call(tool), BlockChange::Grew(text)) => {
                 let [kind, field] = names_for(tool);
                 json!({kind: {field: text}})
             }
@@ -84,8 +84,8 @@ impl ChatChoice {
         Some(json!({"tool_calls": [call]}))
     }
 
-    /// A chunk, with the log-probabilities of the tokens since the one before.
-    fn chunk(&mut self, delta: Value, finish_reason: Option<&'static str>) -> Option<Written> {
+    /// A chunk, with the log-probabilities of the tokens since the previous chunk.
+    fn chunk(&mut self, delta: Value, finish_reason: Option<&'static str>) -> Option<RawJson> {
         if !self.style.is_streamed {
             return None;
         }
@@ -93,7 +93,7 @@ impl ChatChoice {
         let logprobs = (!content.is_empty()).then_some(Logprobs { content });
         let index = self.index;
         let token_ids = self.rollout.take_token_ids();
-        Some(write(&Entry {
+        Some(to_raw_json(&Entry {
             index,
             delta: Some(delta),
             message: None,
@@ -112,12 +112,12 @@ impl ChatChoice {
     }
 }
 
-/// What a call of `tool` is called, and what it takes.
-fn names_for(tool: &Declared) -> [&'static str; 2] {
+/// The JSON keys for a call of `tool`, and for its arguments.
+fn names_for(tool: &DeclaredTool) -> [&'static str; 2] {
     if tool.kind == ToolKind::Custom { ["custom", "input"] } else { ["function", "arguments"] }
 }
 
-fn describe_call(block: &Block, tool: &Declared, text: &str) -> Value {
+fn describe_call(block: &Block, tool: &DeclaredTool, text: &str) -> Value {
     let [kind, field] = names_for(tool);
     json!({"id": block.id[..ID_LENGTH], "type": kind, kind: {"name": tool.name, field: text}})
 }
@@ -126,15 +126,15 @@ impl Choice for ChatChoice {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
-    fn take(&mut self, event: Event) -> Vec<Written> {
+    fn take(&mut self, event: Event) -> Vec<RawJson> {
         self.rollout.note(&event);
         match event {
             Event::Accepted => {
                 Vec::from_iter(self.chunk(json!({"role": "assistant", "content": ""}), None))
             }
             Event::Token(token) if self.style.has_logprobs => {
-                let Style { tokenizer, wanted, .. } = &*self.style;
-                self.logprobs.push(describe_token(tokenizer, &token, wanted.tokens_as_ids));
+                let ChatStyle { tokenizer, rollout_params, .. } = &*self.style;
+                self.logprobs.push(describe_token(tokenizer, &token, rollout_params.tokens_as_ids));
                 Vec::new()
             }
             Event::Part(part) => {
@@ -157,15 +157,15 @@ impl Choice for ChatChoice {
         self.rollout.take_prompt()
     }
 
-    fn whole(mut self, finish_reason: &'static str) -> Written {
+    fn whole(mut self, finish_reason: &'static str) -> RawJson {
         let mut content = String::new();
         let mut reasoning = String::new();
         let mut calls = Vec::new();
         for block in &self.blocks.all {
             match &block.kind {
-                Kind::Text => content += &block.text,
-                Kind::Reasoning => reasoning += &block.text,
-                Kind::Call(tool) => calls.push(describe_call(block, tool, &block.text)),
+                BlockKind::Text => content += &block.text,
+                BlockKind::Reasoning => reasoning += &block.text,
+                BlockKind::Call(tool) => calls.push(describe_call(block, tool, &block.text)),
             }
         }
         let has_content = !content.is_empty() || calls.is_empty();
@@ -182,7 +182,7 @@ impl Choice for ChatChoice {
         }
         let finish_reason = Some(self.finish_reason(finish_reason));
         let logprobs = self.style.has_logprobs.then_some(Logprobs { content: self.logprobs });
-        write(&Entry {
+        to_raw_json(&Entry {
             index: self.index,
             delta: None,
             message: Some(message),

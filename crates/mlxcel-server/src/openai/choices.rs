@@ -8,12 +8,12 @@ use super::choice::{Choice, finish_reason};
 use super::rollout::PromptFields;
 use crate::error::ApiError;
 use crate::models::Lease;
-use crate::reply::{Frame, Protocol, Usage, Written, write};
-use crate::request::Generation;
+use crate::reply::{Frame, Protocol, RawJson, Usage, to_raw_json};
+use crate::request::GenerationParams;
 use crate::stamps::{now, random_id};
 
 pub(super) struct Choices<C> {
-    /// Each with its finish reason, once it has one.
+    /// Each choice with its finish reason, once it has one.
     choices: Vec<(C, Option<&'static str>)>,
     id: String,
     request_id: Option<String>,
@@ -32,7 +32,7 @@ struct Envelope<'a> {
     object: &'a str,
     created: u64,
     model: &'a str,
-    choices: Vec<Written>,
+    choices: Vec<RawJson>,
     #[serde(flatten)]
     prompt: PromptFields,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -40,7 +40,7 @@ struct Envelope<'a> {
 }
 
 impl<C: Choice> Choices<C> {
-    pub fn begin(lease: &Lease, request: &Generation) -> Self {
+    pub fn begin(lease: &Lease, request: &GenerationParams) -> Self {
         Self {
             choices: Vec::new(),
             id: format!("{}-{}", C::ID_PREFIX, random_id(24)),
@@ -53,7 +53,7 @@ impl<C: Choice> Choices<C> {
         }
     }
 
-    /// Gives the request our own name, if the client gave it none.
+    /// Uses the reply's id as the `request_id`, if the client sent none.
     pub fn with_request_id(mut self) -> Self {
         self.request_id.get_or_insert_with(|| self.id.clone());
         self
@@ -67,10 +67,10 @@ impl<C: Choice> Choices<C> {
         self.choices.first_mut().map(|(choice, _)| choice.take_shared()).unwrap_or_default()
     }
 
-    fn wrap(&self, choices: Vec<Written>, prompt: PromptFields, usage: Option<Value>) -> Written {
+    fn wrap(&self, choices: Vec<RawJson>, prompt: PromptFields, usage: Option<Value>) -> RawJson {
         let Self { id, object, created, model, .. } = self;
         let request_id = self.request_id.as_deref();
-        write(&Envelope {
+        to_raw_json(&Envelope {
             id,
             request_id,
             object,
@@ -108,13 +108,13 @@ impl<C: Choice> Protocol for Choices<C> {
             Ok(usage) => self
                 .include_usage
                 .then(|| self.wrap(Vec::new(), PromptFields::default(), Some(describe(usage)))),
-            Err(error) => Some(write(&error.body())),
+            Err(error) => Some(to_raw_json(&error.body())),
         };
         let data = last.iter().map(|chunk| chunk.get()).chain(["[DONE]"]);
         data.map(|data| Frame::default().data(data)).collect()
     }
 
-    fn whole(mut self, usage: &Usage) -> Written {
+    fn whole(mut self, usage: &Usage) -> RawJson {
         let prompt = self.take_shared();
         let finished = self.choices.drain(..);
         let entries = finished.filter_map(|(choice, reason)| Some(choice.whole(reason?))).collect();
@@ -124,9 +124,9 @@ impl<C: Choice> Protocol for Choices<C> {
 
 fn describe(usage: &Usage) -> Value {
     let mut details = json!({"reasoning_tokens": usage.reasoning});
-    if usage.accepted_guesses + usage.rejected_guesses > 0 {
-        details["accepted_prediction_tokens"] = usage.accepted_guesses.into();
-        details["rejected_prediction_tokens"] = usage.rejected_guesses.into();
+    if usage.accepted_draft_tokens + usage.rejected_draft_tokens > 0 {
+        details["accepted_prediction_tokens"] = usage.accepted_draft_tokens.into();
+        details["rejected_prediction_tokens"] = usage.rejected_draft_tokens.into();
     }
     json!({
         "prompt_tokens": usage.prompt, "completion_tokens": usage.generated,

@@ -12,16 +12,16 @@ use serde_json::{Map, Value, from_str, json};
 
 use super::choice::{Choice, finish_reason};
 use super::choices::Choices;
-use super::rollout::{PromptFields, Rollout, Wanted};
+use super::rollout::{PromptFields, Rollout, RolloutParams};
 use crate::error::{ApiError, Result};
-use crate::reply::{self, Written, finite, name_by_id, write};
-use crate::request::{Generation, Received, count_values, take_format, take_scores};
+use crate::reply::{self, RawJson, finite, name_by_id, to_raw_json};
+use crate::request::{GenerationParams, Received, count_values, take_format, take_logprobs};
 use crate::state::Server;
 
-/// OpenAI's, for this route.
+/// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-/// Each form is tried on the text, as an untagged enum would first build a tree of the whole.
+/// Tries each form of `prompt` on its JSON text. An untagged enum would first build a tree of it all.
 fn read_prompts(json: &RawValue, most: usize) -> Result<Vec<Prompt>> {
     let json = json.get();
     if let Ok(ids) = from_str(json) {
@@ -53,13 +53,13 @@ pub(crate) async fn complete_text(
     let best_of = fields.take::<usize>("best_of")?;
     let mut options = lease.defaults();
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    take_scores(&mut fields, &mut options)?;
+    take_logprobs(&mut fields, &mut options)?;
     let top = options.logprobs.then_some(options.top_logprobs);
-    fields.only("suffix", &[json!("")])?;
+    fields.accept_only("suffix", &[json!("")])?;
     take_format(&mut fields, &mut options)?;
     let samples = fields.take("n")?.unwrap_or(1);
-    let mut request = Generation::take(&mut fields, options, samples)?;
-    let wanted = Wanted::take(&mut fields, &mut request)?;
+    let mut request = GenerationParams::take(&mut fields, options, samples)?;
+    let rollout_params = RolloutParams::take(&mut fields, &mut request)?;
     if let Some(top) = top.filter(|_| echo) {
         let options = &mut request.options;
         options.prompt_logprobs = true;
@@ -80,8 +80,8 @@ pub(crate) async fn complete_text(
         text: if echo { answer.prompt().text.clone() } else { String::new() },
         first_id: answer.prompt().token_ids.first().copied().filter(|_| echo),
         top: top.unwrap_or(0),
-        tokens_as_ids: wanted.tokens_as_ids,
-        rollout: Rollout::new(&tokenizer, wanted, answer),
+        tokens_as_ids: rollout_params.tokens_as_ids,
+        rollout: Rollout::new(&tokenizer, rollout_params, answer),
         scores: top.map(|_| Scores::default()),
         offset: answer.prompt().text.chars().count(),
     };
@@ -96,7 +96,7 @@ struct TextChoice {
     is_streamed: bool,
     tokenizer: Arc<Tokenizer>,
     text: String,
-    /// `None` unless the prompt is echoed.
+    /// The prompt's first token, if the prompt is echoed.
     first_id: Option<u32>,
     /// How many alternatives a token comes with.
     top: usize,
@@ -111,7 +111,7 @@ struct TextChoice {
 struct Scores {
     tokens: Vec<String>,
     token_logprobs: Vec<Value>,
-    top_logprobs: Vec<Option<Written>>,
+    top_logprobs: Vec<Option<RawJson>>,
     text_offset: Vec<usize>,
 }
 
@@ -128,7 +128,7 @@ struct Entry {
 }
 
 impl TextChoice {
-    /// A token that is no whole text is written in OpenAI's escaped form.
+    /// A token that is not valid UTF-8 by itself is written in OpenAI's escaped form.
     fn spell(&self, id: u32) -> String {
         let bytes = self.tokenizer.token_bytes(id);
         let escaped =
@@ -147,7 +147,7 @@ impl TextChoice {
         // The token itself is always among its alternatives.
         let entry = |&(id, logprob): &(u32, f32)| (self.name(id), finite(logprob).into());
         let top = logprob.map(|logprob| {
-            write(
+            to_raw_json(
                 &top.iter()
                     .take(self.top)
                     .chain([&(id, logprob)])
@@ -181,15 +181,15 @@ impl TextChoice {
         self.offset = prompt_end;
     }
 
-    fn entry(&mut self, finish_reason: Option<&'static str>) -> Written {
+    fn entry(&mut self, finish_reason: Option<&'static str>) -> RawJson {
         let text = std::mem::take(&mut self.text);
         let logprobs = self.scores.as_mut().map(std::mem::take);
         let token_ids = self.rollout.take_token_ids();
         let prompt = self.rollout.take_prompt();
-        write(&Entry { index: self.index, text, logprobs, token_ids, prompt, finish_reason })
+        to_raw_json(&Entry { index: self.index, text, logprobs, token_ids, prompt, finish_reason })
     }
 
-    fn chunks(&mut self, finish_reason: Option<&'static str>) -> Vec<Written> {
+    fn chunks(&mut self, finish_reason: Option<&'static str>) -> Vec<RawJson> {
         Vec::from_iter(self.is_streamed.then(|| self.entry(finish_reason)))
     }
 }
@@ -198,7 +198,7 @@ impl Choice for TextChoice {
     const ID_PREFIX: &str = "cmpl";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
-    fn take(&mut self, event: Event) -> Vec<Written> {
+    fn take(&mut self, event: Event) -> Vec<RawJson> {
         self.rollout.note(&event);
         match event {
             Event::PromptScores(tokens) => self.score_prompt(&tokens),
@@ -213,7 +213,7 @@ impl Choice for TextChoice {
         Vec::new()
     }
 
-    fn whole(mut self, finish_reason: &'static str) -> Written {
+    fn whole(mut self, finish_reason: &'static str) -> RawJson {
         self.entry(Some(finish_reason))
     }
 }

@@ -7,22 +7,22 @@ use mlxcel::{Answer, Event, Token, Tokenizer};
 use serde::Serialize;
 
 use crate::error::{ApiError, Result};
-use crate::reply::{Written, finite, write};
-use crate::request::{Fields, Generation};
+use crate::reply::{RawJson, finite, to_raw_json};
+use crate::request::{Fields, GenerationParams};
 
 #[derive(Clone, Copy)]
-pub(super) struct Wanted {
+pub(super) struct RolloutParams {
     pub token_ids: bool,
-    /// Log-probabilities then name a token `token_id:N`.
+    /// Whether log-probabilities name a token `token_id:N`.
     pub tokens_as_ids: bool,
     /// How many alternatives each token of the prompt comes with.
     pub prompt_logprobs: Option<usize>,
 }
 
-/// What is not sent yet of one answer.
+/// The token ids and prompt scores of one answer that are not sent yet.
 pub(super) struct Rollout {
     tokenizer: Arc<Tokenizer>,
-    wanted: Wanted,
+    rollout_params: RolloutParams,
     prompt: PromptFields,
     token_ids: Vec<u32>,
 }
@@ -32,20 +32,21 @@ pub(super) struct PromptFields {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_logprobs: Option<Vec<Option<Written>>>,
+    prompt_logprobs: Option<Vec<Option<RawJson>>>,
 }
 
 #[derive(Serialize)]
 struct Ranked {
-    /// Widened as every other score is, so that equal ones are written alike.
+    /// An `f64` like every other score in a reply, so that equal scores are printed alike.
     logprob: f64,
     rank: Option<usize>,
     decoded_token: String,
 }
 
-impl Wanted {
-    /// `request` has its scores already. Those of its prompt are then reported, with their ranks.
-    pub fn take(fields: &mut Fields, request: &mut Generation) -> Result<Self> {
+impl RolloutParams {
+    /// Call this after the parameters for log-probabilities are taken. If `request` scores its prompt,
+    /// this also has the prompt's tokens ranked.
+    pub fn take(fields: &mut Fields, request: &mut GenerationParams) -> Result<Self> {
         let options = &mut request.options;
         if options.prompt_logprobs {
             if request.stream {
@@ -62,17 +63,19 @@ impl Wanted {
 }
 
 impl Rollout {
-    pub fn new(tokenizer: &Arc<Tokenizer>, wanted: Wanted, answer: &Answer) -> Self {
+    pub fn new(tokenizer: &Arc<Tokenizer>, rollout_params: RolloutParams, answer: &Answer) -> Self {
         let prompt = PromptFields {
-            prompt_token_ids: wanted.token_ids.then(|| answer.prompt().token_ids.clone()),
+            prompt_token_ids: rollout_params.token_ids.then(|| answer.prompt().token_ids.clone()),
             prompt_logprobs: None,
         };
-        Self { tokenizer: tokenizer.clone(), wanted, prompt, token_ids: Vec::new() }
+        Self { tokenizer: tokenizer.clone(), rollout_params, prompt, token_ids: Vec::new() }
     }
 
     pub fn note(&mut self, event: &Event) {
-        match (event, self.wanted.prompt_logprobs) {
-            (Event::Token(token), _) if self.wanted.token_ids => self.token_ids.push(token.id),
+        match (event, self.rollout_params.prompt_logprobs) {
+            (Event::Token(token), _) if self.rollout_params.token_ids => {
+                self.token_ids.push(token.id)
+            }
             (Event::PromptScores(tokens), Some(count)) => {
                 // Nothing predicts the first token.
                 let scores = tokens.iter().map(|token| Some(self.ranked(token, count)));
@@ -87,18 +90,18 @@ impl Rollout {
     }
 
     pub fn take_token_ids(&mut self) -> Option<Vec<u32>> {
-        self.wanted.token_ids.then(|| std::mem::take(&mut self.token_ids))
+        self.rollout_params.token_ids.then(|| std::mem::take(&mut self.token_ids))
     }
 
     /// The token itself and the `count` likeliest, by id.
-    fn ranked(&self, token: &Token, count: usize) -> Written {
+    fn ranked(&self, token: &Token, count: usize) -> RawJson {
         let entry = |id: u32, logprob: f32, rank| {
             let decoded_token = String::from_utf8_lossy(self.tokenizer.token_bytes(id)).into();
             (id, Ranked { logprob: finite(logprob).into(), rank, decoded_token })
         };
-        let own = entry(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY), token.rank);
+        let actual = entry(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY), token.rank);
         let likeliest = (1..=count).zip(&token.top_logprobs);
         let others = likeliest.map(|(rank, &(id, logprob))| entry(id, logprob, Some(rank)));
-        write(&IndexMap::<_, _>::from_iter([own].into_iter().chain(others)))
+        to_raw_json(&IndexMap::<_, _>::from_iter([actual].into_iter().chain(others)))
     }
 }

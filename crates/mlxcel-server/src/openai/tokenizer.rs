@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::chat::take_conversation;
 use crate::error::{ApiError, Result};
-use crate::reply::{Written, prepare, write};
+use crate::reply::{RawJson, prepare, to_raw_json};
 use crate::request::{Received, take_template_settings, take_tools};
 use crate::state::Server;
 
@@ -25,12 +25,12 @@ struct Tokens<'a> {
 pub(crate) async fn tokenize(
     State(server): State<Arc<Server>>,
     mut fields: Received,
-) -> Result<Json<Written>> {
+) -> Result<Json<RawJson>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
-    let mut is_framed = true;
+    let mut add_special_tokens = true;
     let prompt = match fields.take("prompt")? {
         Some(text) => {
-            is_framed = fields.take("add_special_tokens")?.unwrap_or(true);
+            add_special_tokens = fields.take("add_special_tokens")?.unwrap_or(true);
             Prompt::Text(text)
         }
         None if fields.has("messages") => {
@@ -43,10 +43,10 @@ pub(crate) async fn tokenize(
     };
     let has_spellings = fields.flag("return_token_strs")?;
     let work = move |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
-        let tokens = &mlxcel::serving::tokenize(model, prompt, is_framed, is_abandoned)?;
+        let tokens = &mlxcel::serving::tokenize(model, prompt, add_special_tokens, is_abandoned)?;
         let spell = |&id: &u32| model.tokenizer().vocabulary().token_name(id).unwrap_or_default();
         let token_strs = has_spellings.then(|| tokens.iter().map(spell).collect());
-        Ok(write(&Tokens {
+        Ok(to_raw_json(&Tokens {
             count: tokens.len(),
             max_model_len: model.context_length(),
             tokens,
@@ -62,7 +62,7 @@ pub(crate) async fn detokenize(
 ) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let ids: Vec<u32> = fields.require("tokens")?;
-    // A token's text takes far more memory on the way than its id does.
+    // Decoding takes far more memory than the ids do.
     let most = lease.model().context_length().max(1 << 20);
     if ids.len() > most {
         return Err(ApiError::invalid("tokens", format!("has more than {most} ids")));
@@ -74,10 +74,10 @@ pub(crate) async fn detokenize(
     Ok(Json(json!({"prompt": text})))
 }
 
-/// lm-evaluation-harness uses the other two routes only where this one answers.
+/// lm-evaluation-harness uses the other two routes only if this one answers.
 pub(crate) async fn tokenizer_info(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(None).await?;
-    let mut info = lease.model().tokenizer().describe(&server.settings.chat);
+    let mut info = lease.model().tokenizer().describe(&server.config.chat);
     info.insert("model_max_length".into(), lease.model().context_length().into());
     Ok(Json(info.into()))
 }

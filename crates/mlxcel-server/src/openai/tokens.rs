@@ -10,13 +10,13 @@ use serde::Serialize;
 
 use super::choice::{Choice, Logprobs, finish_reason};
 use super::choices::Choices;
-use super::rollout::{PromptFields, Rollout, Wanted};
+use super::rollout::{PromptFields, Rollout, RolloutParams};
 use crate::error::Result;
-use crate::reply::{self, Written, describe_token, write};
-use crate::request::{Generation, Received, take_scores};
+use crate::reply::{self, RawJson, describe_token, to_raw_json};
+use crate::request::{GenerationParams, Received, take_logprobs};
 use crate::state::Server;
 
-/// These concern output that this route never has.
+/// Parameters about output that this route never has.
 const HINTS: [&str; 3] = ["detokenize", "output_kind", "routed_experts_prompt_start"];
 
 pub(crate) async fn generate_tokens(
@@ -25,14 +25,15 @@ pub(crate) async fn generate_tokens(
 ) -> Result<Response> {
     let lease = server.models.acquire(fields.model()).await?;
     let prompt = Prompt::Tokens(fields.require("token_ids")?);
-    fields.unwrap("sampling_params")?;
-    fields.pass_over(&HINTS);
+    fields.flatten("sampling_params")?;
+    fields.ignore(&HINTS);
     let mut options = lease.defaults();
-    take_scores(&mut fields, &mut options)?;
+    take_logprobs(&mut fields, &mut options)?;
     let has_logprobs = options.logprobs;
     let samples = fields.take("n")?.unwrap_or(1);
-    let mut request = Generation::take(&mut fields, options, samples)?;
-    let wanted = Wanted { token_ids: true, ..Wanted::take(&mut fields, &mut request)? };
+    let mut request = GenerationParams::take(&mut fields, options, samples)?;
+    let rollout_params =
+        RolloutParams { token_ids: true, ..RolloutParams::take(&mut fields, &mut request)? };
     let receipt = fields.finish()?;
 
     let tokenizer = shared_tokenizer(lease.model());
@@ -40,7 +41,7 @@ pub(crate) async fn generate_tokens(
     let choice = |(index, answer): (usize, &Answer)| TokensChoice {
         index,
         is_streamed,
-        rollout: Rollout::new(&tokenizer, wanted, answer),
+        rollout: Rollout::new(&tokenizer, rollout_params, answer),
         tokenizer: tokenizer.clone(),
         logprobs: has_logprobs.then(Vec::new),
     };
@@ -54,8 +55,8 @@ struct TokensChoice {
     is_streamed: bool,
     tokenizer: Arc<Tokenizer>,
     rollout: Rollout,
-    /// Those that are not sent yet.
-    logprobs: Option<Vec<Written>>,
+    /// The log-probabilities that are not sent yet.
+    logprobs: Option<Vec<RawJson>>,
 }
 
 #[derive(Serialize)]
@@ -67,9 +68,9 @@ struct Entry {
 }
 
 impl TokensChoice {
-    fn entry(&mut self, finish_reason: Option<&'static str>) -> Written {
+    fn entry(&mut self, finish_reason: Option<&'static str>) -> RawJson {
         let logprobs = self.logprobs.as_mut().map(|all| Logprobs { content: std::mem::take(all) });
-        write(&Entry {
+        to_raw_json(&Entry {
             index: self.index,
             token_ids: self.rollout.take_token_ids(),
             logprobs,
@@ -82,7 +83,7 @@ impl Choice for TokensChoice {
     const ID_PREFIX: &str = "generate";
     const OBJECTS: [&str; 2] = ["generate"; 2];
 
-    fn take(&mut self, event: Event) -> Vec<Written> {
+    fn take(&mut self, event: Event) -> Vec<RawJson> {
         self.rollout.note(&event);
         let finish_reason = match event {
             Event::Token(token) => {
@@ -101,7 +102,7 @@ impl Choice for TokensChoice {
         self.rollout.take_prompt()
     }
 
-    fn whole(mut self, finish_reason: &'static str) -> Written {
+    fn whole(mut self, finish_reason: &'static str) -> RawJson {
         self.entry(Some(finish_reason))
     }
 }

@@ -6,24 +6,24 @@
 use mlxcel::ReplyPart;
 use serde_json::Value;
 
-use crate::request::{Declared, ToolKind, Tools};
+use crate::request::{DeclaredTool, ToolKind, Tools};
 use crate::stamps::random_id;
 
 pub(crate) struct Block {
-    pub kind: Kind,
-    /// Letters and digits.
+    pub kind: BlockKind,
+    /// A random id of letters and digits.
     pub id: String,
     /// For a call, the JSON of its arguments, or a custom tool's input.
     pub text: String,
 }
 
-pub(crate) enum Kind {
+pub(crate) enum BlockKind {
     Reasoning,
     Text,
-    Call(Declared),
+    Call(DeclaredTool),
 }
 
-pub(crate) enum Change {
+pub(crate) enum BlockChange {
     Opened,
     Grew(String),
     Closed,
@@ -38,19 +38,19 @@ pub(crate) struct Blocks {
 }
 
 impl Blocks {
-    /// What `part` changes, each with its block's index.
-    pub fn take(&mut self, part: ReplyPart, tools: &Tools) -> Vec<(usize, Change)> {
+    /// Adds `part`, and returns what changed, each change with its block's index.
+    pub fn take(&mut self, part: ReplyPart, tools: &Tools) -> Vec<(usize, BlockChange)> {
         let mut changes = Vec::new();
         let open = self.all.last().filter(|_| self.is_open).map(|block| &block.kind);
         match (part, open) {
-            (ReplyPart::Reasoning(text), Some(Kind::Reasoning))
-            | (ReplyPart::Text(text), Some(Kind::Text)) => self.grow(text, &mut changes),
+            (ReplyPart::Reasoning(text), Some(BlockKind::Reasoning))
+            | (ReplyPart::Text(text), Some(BlockKind::Text)) => self.grow(text, &mut changes),
             (ReplyPart::Reasoning(text), _) => {
-                self.open(Kind::Reasoning, &mut changes);
+                self.open(BlockKind::Reasoning, &mut changes);
                 self.grow(text, &mut changes);
             }
             (ReplyPart::Text(text), _) => {
-                self.open(Kind::Text, &mut changes);
+                self.open(BlockKind::Text, &mut changes);
                 self.grow(text, &mut changes);
             }
             (ReplyPart::ToolCallStarted(_), _) => self.held.clear(),
@@ -61,7 +61,7 @@ impl Blocks {
                 if tool.kind == ToolKind::Custom {
                     pieces = vec![input_of(&arguments).unwrap_or_else(|| pieces.concat())];
                 }
-                self.open(Kind::Call(tool), &mut changes);
+                self.open(BlockKind::Call(tool), &mut changes);
                 pieces.into_iter().for_each(|piece| self.grow(piece, &mut changes));
                 changes.extend(self.close());
             }
@@ -70,32 +70,33 @@ impl Blocks {
         changes
     }
 
-    pub fn close(&mut self) -> Option<(usize, Change)> {
-        std::mem::take(&mut self.is_open).then(|| (self.all.len() - 1, Change::Closed))
+    pub fn close(&mut self) -> Option<(usize, BlockChange)> {
+        std::mem::take(&mut self.is_open).then(|| (self.all.len() - 1, BlockChange::Closed))
     }
 
     pub fn has_calls(&self) -> bool {
-        self.all.iter().any(|block| matches!(block.kind, Kind::Call(_)))
+        self.all.iter().any(|block| matches!(block.kind, BlockKind::Call(_)))
     }
 
-    fn open(&mut self, kind: Kind, changes: &mut Vec<(usize, Change)>) {
+    fn open(&mut self, kind: BlockKind, changes: &mut Vec<(usize, BlockChange)>) {
         changes.extend(self.close());
-        changes.push((self.all.len(), Change::Opened));
+        changes.push((self.all.len(), BlockChange::Opened));
         self.all.push(Block { kind, id: random_id(24), text: String::new() });
         self.is_open = true;
     }
 
-    fn grow(&mut self, text: String, changes: &mut Vec<(usize, Change)>) {
+    fn grow(&mut self, text: String, changes: &mut Vec<(usize, BlockChange)>) {
         if let Some(block) = self.all.last_mut()
             && !text.is_empty()
         {
             block.text += &text;
-            changes.push((self.all.len() - 1, Change::Grew(text)));
+            changes.push((self.all.len() - 1, BlockChange::Grew(text)));
         }
     }
 }
 
-/// `None` if the model has not kept to the one argument. The tool then gets all that it wrote.
+/// A custom tool's input. `None` if the model wrote no `input` argument: the tool then gets the
+/// whole JSON.
 fn input_of(arguments: &Value) -> Option<String> {
     arguments["input"].as_str().map(String::from)
 }

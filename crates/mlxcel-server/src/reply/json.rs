@@ -7,26 +7,26 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 /// JSON as text, which takes a tenth of the memory that a tree does.
-pub(crate) type Written = Box<RawValue>;
+pub(crate) type RawJson = Box<RawValue>;
 
-pub(crate) fn write(value: &impl Serialize) -> Written {
+pub(crate) fn to_raw_json(value: &impl Serialize) -> RawJson {
     serde_json::value::to_raw_value(value).expect("every key of a reply is a string")
 }
 
 /// An object whose members are each held as text.
 #[derive(Clone, Serialize)]
-pub(crate) struct Object(IndexMap<String, Written>);
+pub(crate) struct JsonObject(IndexMap<String, RawJson>);
 
-impl Object {
-    /// With the members of `object`.
+impl JsonObject {
+    /// An object with the members of `object`.
     pub fn of(object: Value) -> Self {
         let members = object.as_object().into_iter().flatten();
-        Self(members.map(|(name, value)| (name.clone(), write(value))).collect())
+        Self(members.map(|(name, value)| (name.clone(), to_raw_json(value))).collect())
     }
 
     /// Adds a member, or replaces it.
     pub fn with(mut self, name: &str, value: impl Serialize) -> Self {
-        self.0.insert(name.into(), write(&value));
+        self.0.insert(name.into(), to_raw_json(&value));
         self
     }
 
@@ -37,7 +37,7 @@ impl Object {
     }
 }
 
-/// JSON has no infinity, and OpenAI writes this for a token that is all but impossible.
+/// JSON has no infinity, and OpenAI writes -9999 for a token that is all but impossible.
 pub(crate) fn finite(logprob: f32) -> f32 {
     logprob.max(-9999.0)
 }
@@ -48,7 +48,7 @@ pub(crate) fn name_by_id(id: u32) -> String {
 }
 
 /// A token with its log-probability and its alternatives.
-pub(crate) fn describe_token(tokenizer: &Tokenizer, token: &Token, by_id: bool) -> Written {
+pub(crate) fn describe_token(tokenizer: &Tokenizer, token: &Token, by_id: bool) -> RawJson {
     let entry = |&(id, logprob): &(u32, f32)| {
         let bytes = tokenizer.token_bytes(id);
         let mut entry = json!({"token": String::from_utf8_lossy(bytes), "logprob": finite(logprob), "bytes": bytes});
@@ -58,7 +58,7 @@ pub(crate) fn describe_token(tokenizer: &Tokenizer, token: &Token, by_id: bool) 
         }
         entry
     };
-    let mut own = entry(&(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY)));
-    own["top_logprobs"] = token.top_logprobs.iter().map(entry).collect();
-    write(&own)
+    let mut chosen = entry(&(token.id, token.logprob.unwrap_or(f32::NEG_INFINITY)));
+    chosen["top_logprobs"] = token.top_logprobs.iter().map(entry).collect();
+    to_raw_json(&chosen)
 }

@@ -3,13 +3,13 @@
 mod blocks;
 mod json;
 mod protocol;
+mod queued;
 mod send;
 mod start;
 mod usage;
-mod waiting;
 
-pub(crate) use blocks::{Block, Blocks, Change, Kind};
-pub(crate) use json::{Object, Written, describe_token, finite, name_by_id, write};
+pub(crate) use blocks::{Block, BlockChange, BlockKind, Blocks};
+pub(crate) use json::{JsonObject, RawJson, describe_token, finite, name_by_id, to_raw_json};
 pub(crate) use protocol::{Frame, Protocol, named_frame};
 pub(crate) use send::respond;
 pub(crate) use start::{count_tokens, prepare};

@@ -11,14 +11,13 @@ use mlxcel::{Answer, Prompt};
 
 use super::protocol::{Frame, Protocol};
 use super::start::{Events, start};
-use super::usage::{Tally, Usage};
+use super::usage::{Usage, UsageTracker};
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
-use crate::request::{Generation, Receipt};
+use crate::request::{GenerationParams, Receipt};
 use crate::state::Server;
 
-/// The longest that a stream is silent: in the queue, while its prompt is read, or over text that is
-/// held back.
+/// The longest that a stream stays silent: in the queue, during prefill, or while text is held back.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 /// A request's answers. A client that hangs up drops this, which stops them.
@@ -29,18 +28,18 @@ struct Reply<P> {
     server: Arc<Server>,
     events: Events,
     samples: usize,
-    tally: Tally,
+    tracker: UsageTracker,
 }
 
 pub(crate) async fn respond<P: Protocol>(
     server: Arc<Server>,
     lease: Lease,
     prompts: Vec<Prompt>,
-    request: Generation,
+    request: GenerationParams,
     receipt: Receipt,
     protocol: impl FnOnce(&[Answer]) -> P,
 ) -> Result<Response> {
-    let Generation { options, samples, stream, .. } = request;
+    let GenerationParams { options, samples, stream, .. } = request;
     let arrived = Some(Instant::now());
     let started = start(&server, &lease, prompts, samples, options, receipt.body_share).await?;
     drop(lease);
@@ -52,7 +51,12 @@ pub(crate) async fn respond<P: Protocol>(
         events: started.into_events().await?,
         server,
         samples,
-        tally: Tally { usage, arrived, ending: "the client left", log_line: receipt.log_line },
+        tracker: UsageTracker {
+            usage,
+            arrived,
+            ending: "the client left",
+            log_line: receipt.log_line,
+        },
     };
     if stream { Ok(reply.stream()) } else { reply.whole().await }
 }
@@ -61,28 +65,28 @@ impl<P: Protocol> Reply<P> {
     /// The frames that the next event gives, or `None` after the last.
     async fn advance(&mut self) -> Result<Option<Vec<Frame>>> {
         let Some((index, event)) = self.events.recv().await else {
-            self.tally.ending = "finished";
+            self.tracker.ending = "finished";
             return Ok(None);
         };
         let event = event.map_err(ApiError::from);
-        let event = event.inspect_err(|error| self.tally.fail(error))?;
-        self.tally.count(&event, index % self.samples == 0, &self.server.metrics);
-        Ok(Some(self.protocol.take(index, event, &self.tally.usage)))
+        let event = event.inspect_err(|error| self.tracker.fail(error))?;
+        self.tracker.count(&event, index % self.samples == 0, &self.server.metrics);
+        Ok(Some(self.protocol.take(index, event, &self.tracker.usage)))
     }
 
     async fn whole(mut self) -> Result<Response> {
         while self.advance().await?.is_some() {}
-        Ok(Json(self.protocol.whole(&self.tally.usage)).into_response())
+        Ok(Json(self.protocol.whole(&self.tracker.usage)).into_response())
     }
 
-    /// The next frames, and the reply again unless they are its last.
+    /// Returns the next frames, and the reply itself unless those were its last.
     async fn next_frames(mut self) -> (Vec<Frame>, Option<Self>) {
         let deadline = tokio::time::Instant::now() + KEEP_ALIVE;
         loop {
             match tokio::time::timeout_at(deadline, self.advance()).await {
                 Ok(Ok(Some(frames))) if frames.is_empty() => {}
                 Ok(Ok(Some(frames))) => return (frames, Some(self)),
-                Ok(Ok(None)) => return (self.protocol.close(Ok(&self.tally.usage)), None),
+                Ok(Ok(None)) => return (self.protocol.close(Ok(&self.tracker.usage)), None),
                 Ok(Err(error)) => return (self.protocol.close(Err(&error)), None),
                 Err(_) => return (vec![self.protocol.keep_alive()], Some(self)),
             }

@@ -1,4 +1,4 @@
-//! Hands a request to the model, within the room that all requests share.
+//! Hands a request to the model, within the limits that all requests share.
 
 use std::sync::Arc;
 
@@ -10,27 +10,27 @@ use mlxcel::{Answer, AnswerStream, Event, GenerateOptions, Model, Prompt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::waiting::{Waiting, share_of};
+use super::queued::{QueuedPrompts, share_of};
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
 use crate::request::Receipt;
 use crate::state::{PREPARED_BYTES, Server, TILE_BYTES};
 
-/// What the prompts of one request may hold once they are prepared, if it has several.
+/// The memory that the prepared prompts of one request may hold, if it has several.
 const MAX_BYTES_OF_PROMPTS: usize = 512 << 20;
 
 /// The events of a request's answers, each with its answer's index. Dropping this stops them.
 pub(crate) type Events = mpsc::UnboundedReceiver<(usize, mlxcel::Result<Event>)>;
 
-/// Answers under way, and the room that they take.
+/// Answers under way, and the permits that they hold.
 pub(crate) struct Started {
     pub answers: Vec<Answer>,
-    places: OwnedSemaphorePermit,
+    sequence_permits: OwnedSemaphorePermit,
     shares: [OwnedSemaphorePermit; 2],
     lease: Lease,
 }
 
-/// `body_share` is given back once the prompts are tokens.
+/// Prepares and submits `prompts`. `body_share` is released once they are tokenized.
 pub(crate) async fn start(
     server: &Server,
     lease: &Lease,
@@ -39,16 +39,19 @@ pub(crate) async fn start(
     options: GenerateOptions,
     body_share: OwnedSemaphorePermit,
 ) -> Result<Started> {
-    let places = reserve(server, prompts.len().saturating_mul(samples))?;
-    let (waiting, preparers) =
-        Waiting::admit(server, prompts, options.bytes(), body_share.num_permits())?;
-    let own_lease = lease.clone();
+    let sequence_permits = reserve(server, prompts.len().saturating_mul(samples))?;
+    let (queued, preparers) =
+        QueuedPrompts::admit(server, prompts, options.bytes(), body_share.num_permits())?;
+    let thread_lease = lease.clone();
     let max_tokens = options.max_tokens;
     let prepare = move |is_abandoned: &dyn Fn() -> bool| {
         let _body_share = body_share;
-        (prepare_all(own_lease.model(), waiting, samples, &options, is_abandoned), places)
+        (
+            prepare_all(thread_lease.model(), queued, samples, &options, is_abandoned),
+            sequence_permits,
+        )
     };
-    let ((prepared, places), _turn) = in_turn(preparers, prepare).await?;
+    let ((prepared, sequence_permits), _turn) = in_turn(preparers, prepare).await?;
     let prepared = prepared?;
     let longest = prepared.iter().map(PreparedRequest::prompt_tokens).max().unwrap_or(0);
     lease.make_room(longest, max_tokens).await?;
@@ -57,25 +60,26 @@ pub(crate) async fn start(
     let answers: Vec<_> =
         prepared.into_iter().map(PreparedRequest::submit).collect::<mlxcel::Result<_>>()?;
 
-    // While requests fill their memory, this keeps its turn, and so no more of its kind are prepared.
+    // Backpressure: while this request waits for memory it keeps its turn, which holds back the
+    // preparing of others in its class.
     let shares = [
         wait_for(&server.tile_bytes, tiles.min(TILE_BYTES)).await,
         wait_for(&server.prepared_bytes, share_of(bytes - tiles, PREPARED_BYTES)).await,
     ];
     let answers = answers.into_iter().flatten().collect();
-    Ok(Started { answers, places, shares, lease: lease.clone() })
+    Ok(Started { answers, sequence_permits, shares, lease: lease.clone() })
 }
 
 fn prepare_all(
     model: &Model,
-    waiting: Waiting,
+    queued: QueuedPrompts,
     samples: usize,
     options: &GenerateOptions,
     is_abandoned: &dyn Fn() -> bool,
 ) -> Result<Vec<PreparedRequest>> {
     let mut prepared = Vec::new();
     let mut bytes = 0;
-    for prompt in waiting.into_prompts() {
+    for prompt in queued.into_prompts() {
         if bytes > MAX_BYTES_OF_PROMPTS {
             let complaint =
                 "has so many that they take over 512 MiB with their grammars and options";
@@ -88,7 +92,7 @@ fn prepare_all(
     Ok(prepared)
 }
 
-/// Runs `work`, which only tokenizes `prompt`, within the room for preparing prompts.
+/// Runs `work`, which only tokenizes `prompt`, within the limits for preparing prompts.
 pub(crate) async fn prepare<T: Send + 'static>(
     server: &Server,
     lease: Lease,
@@ -96,10 +100,10 @@ pub(crate) async fn prepare<T: Send + 'static>(
     receipt: impl Send + 'static,
     work: impl FnOnce(&Model, &Prompt, &dyn Fn() -> bool) -> mlxcel::Result<T> + Send + 'static,
 ) -> Result<T> {
-    let (waiting, preparers) = Waiting::admit(server, vec![prompt], 0, 0)?;
+    let (queued, preparers) = QueuedPrompts::admit(server, vec![prompt], 0, 0)?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let _receipt = receipt;
-        let prompt = waiting.into_prompts().next().expect("one prompt was admitted")?;
+        let prompt = queued.into_prompts().next().expect("one prompt was admitted")?;
         work(lease.model(), &prompt.for_adapter(lease.defaults().adapter.as_ref()), is_abandoned)
     };
     Ok(in_turn(preparers, work).await?.0?)
@@ -146,14 +150,14 @@ fn reserve(server: &Server, sequences: usize) -> Result<OwnedSemaphorePermit> {
             ),
         ));
     }
-    let places = server.places.clone().try_acquire_many_owned(sequences as u32);
-    places.map_err(|_| ApiError::busy("the queue is full"))
+    let sequence_permits = server.sequence_permits.clone().try_acquire_many_owned(sequences as u32);
+    sequence_permits.map_err(|_| ApiError::busy("the queue is full"))
 }
 
 impl Started {
     /// Waits for the model to accept or refuse each answer, since the status line depends on that.
     pub async fn into_events(self) -> Result<Events> {
-        let Self { answers, mut places, shares, lease } = self;
+        let Self { answers, mut sequence_permits, shares, lease } = self;
         let (sender, events) = mpsc::unbounded_channel();
         let mut streams: Vec<AnswerStream> = answers.into_iter().map(Answer::into_stream).collect();
         for (index, stream) in streams.iter_mut().enumerate() {
@@ -164,7 +168,7 @@ impl Started {
         let indexed =
             |(index, events): (usize, AnswerStream)| events.map(move |event| (index, event));
         let mut all = stream::select_all(streams.into_iter().enumerate().map(indexed));
-        // A place is free when the model is done with it, however slowly the client reads.
+        // A sequence's permit is released when the model has finished it, however slowly the client reads.
         tokio::spawn(async move {
             let _shares = shares;
             let _lease = lease;
@@ -172,7 +176,7 @@ impl Started {
                 let next = tokio::select!(next = all.next() => next, () = sender.closed() => None);
                 let Some(event) = next else { break };
                 if matches!(event.1, Ok(Event::Done(_)) | Err(_)) {
-                    drop(places.split(1));
+                    drop(sequence_permits.split(1));
                 }
                 _ = sender.send(event);
             }

@@ -9,30 +9,30 @@ use crate::error::ApiError;
 use crate::log::LogLine;
 use crate::metrics::Metrics;
 
-/// A prompt counts once, however many samples it has.
+/// The token counts of a request. A prompt counts once, however many samples it has.
 #[derive(Default)]
 pub(crate) struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub generated: usize,
     pub reasoning: usize,
-    pub accepted_guesses: usize,
-    pub rejected_guesses: usize,
+    pub accepted_draft_tokens: usize,
+    pub rejected_draft_tokens: usize,
 }
 
-pub(super) struct Tally {
+pub(super) struct UsageTracker {
     pub usage: Usage,
-    /// `None` after the first token.
+    /// When the request arrived. Taken at the first token, to measure the time to it.
     pub arrived: Option<Instant>,
-    /// For the log.
+    /// How the request ended, for the log.
     pub ending: &'static str,
     pub log_line: Option<Arc<LogLine>>,
 }
 
-impl Tally {
+impl UsageTracker {
     pub fn fail(&mut self, error: &ApiError) {
         self.ending = "failed";
-        self.log_line.iter().for_each(|line| line.blame(error));
+        self.log_line.iter().for_each(|line| line.set_cause(error));
     }
 
     pub fn count(&mut self, event: &Event, is_first_sample: bool, metrics: &Metrics) {
@@ -47,8 +47,8 @@ impl Tally {
             }
             Event::Done(completion) => {
                 usage.reasoning += completion.reasoning_tokens;
-                usage.accepted_guesses += completion.accepted_draft_tokens;
-                usage.rejected_guesses +=
+                usage.accepted_draft_tokens += completion.accepted_draft_tokens;
+                usage.rejected_draft_tokens +=
                     completion.draft_tokens - completion.accepted_draft_tokens;
                 metrics.draft_tokens.inc_by(completion.draft_tokens as u64);
                 metrics.accepted_draft_tokens.inc_by(completion.accepted_draft_tokens as u64);
@@ -63,12 +63,12 @@ impl Tally {
     }
 }
 
-impl Drop for Tally {
+impl Drop for UsageTracker {
     fn drop(&mut self) {
         let Usage { prompt, cached, generated, .. } = self.usage;
         if let Some(line) = &self.log_line {
             let ending = self.ending;
-            line.conclude(format!(
+            line.set_outcome(format!(
                 "{prompt} prompt tokens ({cached} cached), {generated} generated, {ending}"
             ));
         }

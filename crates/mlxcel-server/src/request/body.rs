@@ -11,19 +11,19 @@ use tokio::time::{Instant, timeout_at};
 use crate::error::{ApiError, Result};
 use crate::state::Server;
 
-/// A client that sends less than this on average runs out of time, though it never stalls.
+/// A client that sends less than this on average times out, even if it never stalls.
 const LEAST_BYTES_PER_SECOND: f64 = 4096.0;
-/// Such a body takes no share, so that large ones cannot shut everyone out.
+/// A body up to this size takes none of the shared memory, so that large ones cannot lock it out.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 
-/// The bytes, and their share of the memory for bodies.
+/// Returns the body, and its share of the memory for bodies.
 pub(crate) async fn receive(
     mut body: Body,
     server: &Server,
 ) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
-    let limit = server.settings.max_request_bytes;
-    let patience = server.settings.client_timeout;
-    let mut deadline = Instant::now() + patience;
+    let limit = server.config.max_request_bytes;
+    let timeout = server.config.client_timeout;
+    let mut deadline = Instant::now() + timeout;
     let is_too_large = body.size_hint().lower() > limit as u64;
     let too_large = || {
         ApiError::new(
@@ -62,7 +62,7 @@ pub(crate) async fn receive(
             return Err(refuse(body, too_large()));
         }
         let earned = Duration::from_secs_f64(data.len() as f64 / LEAST_BYTES_PER_SECOND);
-        deadline = (deadline + earned).min(Instant::now() + patience);
+        deadline = (deadline + earned).min(Instant::now() + timeout);
         let is_small = bytes.len() + data.len() <= SMALL_BODY_BYTES;
         match take_share(if is_small { 0 } else { data.len() }) {
             Ok(more) => share.merge(more),
@@ -72,7 +72,8 @@ pub(crate) async fn receive(
     }
 }
 
-/// Most clients read no reply until they have sent everything, so the rest is taken and dropped.
+/// Most clients read no reply until they have sent everything, so the rest of the body is
+/// received and discarded.
 fn refuse(mut body: Body, error: ApiError) -> ApiError {
     const LINGER: Duration = Duration::from_secs(5);
     let discard = async move { while let Some(Ok(_)) = body.frame().await {} };

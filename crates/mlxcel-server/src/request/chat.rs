@@ -7,14 +7,15 @@ use serde_json::{Map, Value, json};
 
 use super::conversation::{message, set_effort, set_thinking, take_variables};
 use super::fields::Fields;
-use super::generation::{Generation, take_limit, take_scores};
-use super::shape::take_format;
+use super::generation::{GenerationParams, take_limit, take_logprobs};
+use super::structured::take_format;
 use super::tools::Tools;
 use crate::error::Result;
 
 /// All of the body that does not go into the [`Chat`].
 pub struct ChatRequest {
-    pub generation: Generation,
+    /// How to generate.
+    pub generation: GenerationParams,
     pub(crate) tools: Tools,
     pub(crate) shows_reasoning: bool,
 }
@@ -59,7 +60,7 @@ enum Effort {
 }
 
 impl ChatRequest {
-    /// Takes everything but the messages. `chat` and `options` come with the defaults.
+    /// Takes everything but the messages. `chat` and `options` hold the defaults on entry.
     pub fn take(
         fields: &mut Fields,
         chat: &mut Chat,
@@ -68,14 +69,14 @@ impl ChatRequest {
         let Reasoning { budget, is_shown } = take_template_settings(fields, chat)?;
         options.max_reasoning_tokens = budget;
         let tools = take_tools(fields, chat, &mut options)?;
-        take_scores(fields, &mut options)?;
-        fields.only("modalities", &[json!(["text"])])?;
+        take_logprobs(fields, &mut options)?;
+        fields.accept_only("modalities", &[json!(["text"])])?;
         let samples = fields.take("n")?.unwrap_or(1);
 
-        // Any format or pattern of the request's replaces the flag's schema.
+        // A format or a pattern in the request replaces the schema of `--json-schema`.
         let of_flag = options.json_schema.take().filter(|_| !fields.has("response_format"));
         take_format(fields, &mut options)?;
-        let mut generation = Generation::take(fields, options, samples)?;
+        let mut generation = GenerationParams::take(fields, options, samples)?;
         let options = &mut generation.options;
         if options.regex.is_none() && options.json_schema.is_none() {
             options.json_schema = of_flag;
@@ -107,14 +108,14 @@ pub fn take_template_settings(fields: &mut Fields, chat: &mut Chat) -> Result<Re
     if let Some(documents) = fields.take_unless_column::<Vec<Map<_, _>>>("documents")? {
         chat.variables.insert("documents".into(), documents.into());
     }
-    // The template writes them.
-    fields.only("add_special_tokens", &[json!(false)])?;
+    // The chat template writes the special tokens.
+    fields.accept_only("add_special_tokens", &[json!(false)])?;
     let reasoning = take_reasoning(fields, chat)?;
     take_variables(chat, fields)?;
     Ok(reasoning)
 }
 
-/// A switch outranks an effort, which also switches thinking on.
+/// An effort also switches thinking on, but an explicit switch outranks it.
 fn take_reasoning(fields: &mut Fields, chat: &mut Chat) -> Result<Reasoning> {
     let mut budget = fields.take_any(&["thinking_token_budget", "thinking_budget"])?;
     let mut is_shown = fields.take("include_reasoning")?.unwrap_or(true);

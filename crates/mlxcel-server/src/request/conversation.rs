@@ -7,10 +7,11 @@ use super::fields::Fields;
 use crate::error::{ApiError, Result};
 use crate::state::Server;
 
-/// Most templates read the first. DeepSeek's and Granite's read the second.
+/// The template variables that switch thinking. Most templates use the first, and DeepSeek's and
+/// Granite's the second.
 const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
-/// `fields` are those of a message of OpenAI's chat API. Errors call it `place`.
+/// Parses a message of OpenAI's chat API. `place` names it in an error.
 pub(crate) fn message(mut fields: Map<String, Value>, place: &str) -> Result<Message> {
     // In OpenAI's API, a null is the same as no field.
     fields.retain(|_, value| !value.is_null());
@@ -18,7 +19,7 @@ pub(crate) fn message(mut fields: Map<String, Value>, place: &str) -> Result<Mes
         .map_err(|error| ApiError::invalid(place, format!("is wrong: {error}")))
 }
 
-/// `messages`, with the server's template, variables and system message.
+/// A chat of `messages`, with the server's template, variables and system message.
 pub(crate) fn conversation(
     server: &Server,
     fields: &mut Fields,
@@ -27,7 +28,7 @@ pub(crate) fn conversation(
     for arguments in messages.iter().flat_map(Message::unparsed_arguments) {
         fields.count_embedded(arguments)?;
     }
-    let mut chat = server.settings.chat.clone();
+    let mut chat = server.config.chat.clone();
     if messages.first().is_none_or(Message::is_system) {
         chat.messages.clear();
     }
@@ -49,10 +50,10 @@ pub(crate) fn set_effort(chat: &mut Chat, effort: Option<String>) {
     }
 }
 
-/// A request's own variables outrank all others.
+/// Takes `chat_template_kwargs`, which outrank all other template variables.
 pub(crate) fn take_variables(chat: &mut Chat, fields: &mut Fields) -> Result<()> {
     let variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    // A switch under one name must not be contradicted by an earlier one under the other.
+    // The two names of the thinking switch must agree, so an earlier value is overwritten.
     if let Some(switch) = THINKING_SWITCHES.iter().find_map(|name| variables.get(*name)) {
         for name in THINKING_SWITCHES {
             chat.variables.entry(name).and_modify(|earlier| earlier.clone_from(switch));

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::slips::is_near_miss;
+use super::typos::is_typo_of;
 use crate::error::{ApiError, Result};
 
 /// Parameters that say who asks, or how a provider should bill, rank, cache or keep a request.
@@ -32,22 +32,23 @@ const HINTS: [&str; 16] = [
     "verbosity",
 ];
 
-/// As a tree, a JSON value takes about a hundred bytes, however short its text is.
+/// The most JSON values in a body. Parsed into a tree, each takes about a hundred bytes, however short its text is.
 const MAX_VALUES: usize = 250_000;
 /// Parameters that the server only ever reads as lists of numbers or texts.
 const FLAT: [&str; 5] = ["prompt", "token_ids", "tokens", "stop_token_ids", "logit_bias"];
 
 type Members = IndexMap<String, Box<RawValue>>;
 
-/// Each parameter stays a text until it is taken, and then becomes only the type that is asked for.
+/// The parameters of a request. Each stays JSON text until it is taken, and is then parsed straight
+/// into the type that is asked for.
 /// A null is the same as no parameter.
 pub struct Fields {
     unread: Members,
-    /// The names that have been asked for, to tell a slip of the pen from an unknown name.
+    /// The names that have been asked for, to tell a typo from an unknown name.
     known: Vec<&'static str>,
-    /// A file is read leniently: it may come from a table, and have columns that are not for us.
+    /// Set for a file, which may come from a data set and have columns that are no parameters.
     is_lenient: bool,
-    /// The JSON values that are, or may become, trees.
+    /// How many JSON values have been counted against [`MAX_VALUES`].
     values: usize,
 }
 
@@ -93,6 +94,7 @@ impl Fields {
         if self.values > MAX_VALUES && !self.is_lenient { Err(too_many_values()) } else { Ok(()) }
     }
 
+    /// Whether the parameter is there, and has not been taken.
     pub fn has(&self, name: &str) -> bool {
         self.unread.contains_key(name)
     }
@@ -102,20 +104,21 @@ impl Fields {
         self.unread.get(name).map(|value| value.get())
     }
 
-    /// Makes the members of the object `name` parameters themselves.
-    pub fn unwrap(&mut self, name: &'static str) -> Result<()> {
+    /// Turns the members of the object `name` into parameters.
+    pub fn flatten(&mut self, name: &'static str) -> Result<()> {
         let members: Members = self.take(name)?.unwrap_or_default();
         self.unread.extend(members.into_iter().filter(|(_, value)| value.get() != "null"));
         Ok(())
     }
 
+    /// Removes a parameter and parses it. `None` if the request does not have it.
     pub fn take<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>> {
         self.known.push(name);
         let value = self.unread.shift_remove(name);
         value.map(|value| self.parse(name, value.get())).transpose()
     }
 
-    /// The parameter that has one of `names`, which all mean the same.
+    /// Takes a parameter that has several `names`. If it comes twice, the values must agree.
     pub fn take_any<T>(&mut self, names: &[&'static str]) -> Result<Option<T>>
     where
         T: DeserializeOwned + PartialEq,
@@ -134,7 +137,7 @@ impl Fields {
         Ok(found.map(|(_, value)| value))
     }
 
-    /// For a name that data sets also give to a column, such as `reasoning`. In a file, a value of
+    /// Takes a parameter whose name data sets also give to a column, such as `reasoning`. In a file, a value of
     /// another type is such a column, and stays unread.
     pub(crate) fn take_unless_column<T: DeserializeOwned>(
         &mut self,
@@ -158,8 +161,8 @@ impl Fields {
         Ok(self.take(name)?.unwrap_or(false))
     }
 
-    /// Accepts a parameter only with one of the values that ask for nothing.
-    pub(crate) fn only(&mut self, name: &'static str, harmless: &[Value]) -> Result<()> {
+    /// Accepts an unsupported parameter if its value is one of those that change nothing.
+    pub(crate) fn accept_only(&mut self, name: &'static str, harmless: &[Value]) -> Result<()> {
         match self.take::<Value>(name)?.map(|value| respell_numbers(value, false)) {
             Some(value) if !harmless.contains(&value) => {
                 Err(ApiError::invalid(name, format!("is {value}, which is not supported")))
@@ -169,16 +172,16 @@ impl Fields {
     }
 
     /// Accepts parameters that have no bearing on the answer.
-    pub fn pass_over(&mut self, names: &[&str]) {
+    pub fn ignore(&mut self, names: &[&str]) {
         self.unread.retain(|name, _| !names.contains(&name.as_str()));
     }
 
-    /// Refuses any parameter that is left. A file's are returned instead, unless one looks like a
-    /// slip of the pen.
+    /// Refuses any parameter that is left. For a file it returns their names instead, unless one looks
+    /// like a typo.
     pub fn finish(mut self) -> Result<Vec<String>> {
-        self.pass_over(&HINTS);
+        self.ignore(&HINTS);
         for name in self.unread.keys() {
-            let meant = self.known.iter().find(|known| is_near_miss(name, known));
+            let meant = self.known.iter().find(|known| is_typo_of(name, known));
             if meant.is_some() || !self.is_lenient {
                 return Err(ApiError::unknown(name, meant.copied()));
             }
@@ -192,7 +195,7 @@ impl Fields {
             let tree = may_be_tree.then(|| serde_json::from_str(json).ok()).flatten();
             let plain = tree.map(|tree| respell_numbers(tree, self.is_lenient));
             plain.and_then(|plain| T::deserialize(plain).ok()).ok_or_else(|| {
-                // The position is within the parameter, and would mislead.
+                // The error's position counts from the start of the parameter, and would mislead.
                 let place = format!(" at line {} column {}", error.line(), error.column());
                 ApiError::invalid(name, format!("is wrong: {error}").trim_end_matches(&place))
             })

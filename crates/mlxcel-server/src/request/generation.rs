@@ -11,21 +11,24 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
-use super::shape::take_structure;
+use super::structured::take_structure;
 use crate::error::{ApiError, Result};
 
-/// Each stop string is looked for after every token.
+/// Stop strings are limited, because each is looked for after every token.
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-/// Of `cache_salt` and `request_id`, which are copied for each answer or each chunk.
+/// The limit on `cache_salt` and `request_id`, which are copied for each answer or each chunk.
 const MAX_LABEL_BYTES: usize = 4096;
 
-pub struct Generation {
+/// How to generate, and how to deliver the result.
+pub struct GenerationParams {
+    /// The defaults, with what the request states.
     pub options: GenerateOptions,
+    /// The request's `n`.
     pub samples: usize,
     pub(crate) stream: bool,
     pub(crate) include_usage: bool,
-    /// Each chunk then has the usage so far.
+    /// Whether each streamed chunk has the usage so far.
     pub(crate) has_running_usage: bool,
     /// The client's own name for the request.
     pub(crate) request_id: Option<String>,
@@ -35,7 +38,7 @@ pub struct Generation {
 #[serde(default, deny_unknown_fields)]
 struct StreamOptions {
     include_usage: Option<bool>,
-    /// vLLM's, which load testers send.
+    /// An option of vLLM's, which load testers send.
     continuous_usage_stats: Option<bool>,
     /// Padding against eavesdroppers, which changes no answer.
     #[serde(rename = "include_obfuscation")]
@@ -44,12 +47,12 @@ struct StreamOptions {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected true, false or a number of alternatives")]
-enum Scores {
+enum Logprobs {
     Switch(bool),
     Alternatives(usize),
 }
 
-impl Generation {
+impl GenerationParams {
     pub(crate) fn take(
         fields: &mut Fields,
         mut options: GenerateOptions,
@@ -62,12 +65,12 @@ impl Generation {
         // To vLLM, -1 is as many as fit.
         options.truncate_prompt_tokens = take_count(fields, &["truncate_prompt_tokens"])?
             .map(|count| count.unwrap_or(usize::MAX));
-        // vLLM's clients send its defaults.
-        fields.only("truncation_side", &[json!("left")])?;
-        fields.only("use_beam_search", &[json!(false)])?;
-        fields.only("length_penalty", &[json!(1)])?;
-        fields.only("bad_words", &[json!([])])?;
-        fields.pass_over(&["spaces_between_special_tokens", "stream_interval"]);
+        // vLLM's clients send these with their default values.
+        fields.accept_only("truncation_side", &[json!("left")])?;
+        fields.accept_only("use_beam_search", &[json!(false)])?;
+        fields.accept_only("length_penalty", &[json!(1)])?;
+        fields.accept_only("bad_words", &[json!([])])?;
+        fields.ignore(&["spaces_between_special_tokens", "stream_interval"]);
 
         let request_id = take_label(fields, "request_id")?;
         let stream = fields.flag("stream")?;
@@ -83,24 +86,24 @@ impl Generation {
 }
 
 /// Takes the parameters that ask for log-probabilities.
-pub(crate) fn take_scores(fields: &mut Fields, options: &mut GenerateOptions) -> Result<()> {
+pub(crate) fn take_logprobs(fields: &mut Fields, options: &mut GenerateOptions) -> Result<()> {
     let generated = fields.take("logprobs")?;
     if let Some(count) = fields.take("top_logprobs")? {
         options.top_logprobs = count;
-        // OpenAI's API wants `logprobs` with it.
+        // OpenAI's API requires `logprobs` with `top_logprobs`. In a file it is implied.
         options.logprobs |= count > 0 && fields.is_lenient();
     }
     match generated {
-        Some(Scores::Switch(is_on)) => options.logprobs = is_on,
-        Some(Scores::Alternatives(count)) => {
+        Some(Logprobs::Switch(is_on)) => options.logprobs = is_on,
+        Some(Logprobs::Alternatives(count)) => {
             options.logprobs = true;
             options.top_logprobs = count;
         }
         None => {}
     }
     match fields.take("prompt_logprobs")? {
-        Some(Scores::Switch(is_on)) => options.prompt_logprobs = is_on,
-        Some(Scores::Alternatives(count)) => {
+        Some(Logprobs::Switch(is_on)) => options.prompt_logprobs = is_on,
+        Some(Logprobs::Alternatives(count)) => {
             options.prompt_logprobs = true;
             options.prompt_top_logprobs = Some(count);
         }
@@ -109,7 +112,7 @@ pub(crate) fn take_scores(fields: &mut Fields, options: &mut GenerateOptions) ->
     Ok(())
 }
 
-/// Takes a limit on the answer's tokens, which replaces any before it.
+/// Takes a limit on the answer's tokens, which replaces any earlier limit.
 pub(crate) fn take_limit(
     fields: &mut Fields,
     names: &[&'static str],
@@ -133,7 +136,7 @@ fn take_stopping(fields: &mut Fields, options: &mut GenerateOptions) -> Result<(
     Ok(())
 }
 
-/// A count, or -1 for none.
+/// Takes a count. `Some(None)` is -1, which means no limit.
 pub(crate) fn take_count(
     fields: &mut Fields,
     names: &[&'static str],

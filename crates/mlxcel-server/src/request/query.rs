@@ -1,4 +1,4 @@
-//! The parameters in a request's address. Each is taken once, and whatever is left over is refused.
+//! The parameters in a request's query string. Each is taken once, and whatever is left over is refused.
 
 use axum::extract::{self, FromRequestParts};
 use axum::http::StatusCode;
@@ -23,13 +23,13 @@ impl Query {
         self.take_all(name).pop()
     }
 
-    /// A list, which clients write as `name=a&name=b` or with `name[]`.
+    /// Takes a list, which clients write as `name=a&name=b` or with `name[]`.
     pub fn take_all(&mut self, name: &str) -> Vec<String> {
-        let is_own = |(key, _): &mut (String, String)| key.trim_end_matches("[]") == name;
-        self.0.extract_if(.., is_own).map(|(_, value)| value).collect()
+        let has_name = |(key, _): &mut (String, String)| key.trim_end_matches("[]") == name;
+        self.0.extract_if(.., has_name).map(|(_, value)| value).collect()
     }
 
-    /// Python's clients may write `True`.
+    /// Takes a boolean. Python's clients may write `True`.
     pub fn flag(&mut self, name: &str) -> Result<bool> {
         match self.take(name).map(|value| value.to_lowercase()).as_deref() {
             Some("true" | "1") => Ok(true),

@@ -13,7 +13,7 @@ use crate::error::{ApiError, Result};
 use crate::log::LogLine;
 use crate::state::Server;
 
-/// Its parameters, and what it holds of the server.
+/// An extractor for a request's JSON body. It dereferences to the body's parameters.
 pub(crate) struct Received {
     model: Option<String>,
     fields: Fields,
@@ -37,7 +37,7 @@ impl FromRequest<Arc<Server>> for Received {
         })?;
         drop(body);
         let mut fields = Fields::strict(&text)?;
-        // A server with one model takes any value, a text or not.
+        // A server with one model accepts any `model`, even one that is not a string.
         let name = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
         let model = fields.take::<Box<RawValue>>("model")?.map(|value| name(value.get()));
         Ok(Self { model, fields, receipt: Receipt { body_share, log_line } })

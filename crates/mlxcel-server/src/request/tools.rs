@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
 
-/// Each tool in a namespace has a copy of its name. OpenAI allows 64 bytes.
+/// Bounds a namespace's name, of which each of its tools holds a copy. OpenAI allows 64 bytes.
 const MAX_NAMESPACE_BYTES: usize = 256;
-/// These have no name but their type.
+/// The built-in tools, whose type is also their name.
 const BUILT_IN: [&str; 2] = ["apply_patch", "tool_search"];
 
 /// A tool as the client knows it.
 #[derive(Clone)]
-pub(crate) struct Declared {
+pub(crate) struct DeclaredTool {
     pub name: String,
     pub namespace: Option<String>,
     pub kind: ToolKind,
@@ -26,7 +26,7 @@ pub(crate) struct Declared {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ToolKind {
     Function,
-    /// It takes free text, which the model writes as the argument `input`.
+    /// A tool that takes free text, which the model writes as the argument `input`.
     Custom,
     /// The Responses API's `tool_search`, where the client runs it.
     Search,
@@ -34,22 +34,24 @@ pub(crate) enum ToolKind {
     Patch,
 }
 
+/// The tools of a request, under the client's names and under the model's.
 #[derive(Default)]
 pub struct Tools {
-    /// They came as the older `functions`, so a call is the older `function_call`.
+    /// Whether the tools came in the older `functions`. A call is then reported as `function_call`.
     pub(crate) are_functions: bool,
-    /// As a template takes them, until they are offered.
-    functions: Vec<(Declared, Value)>,
-    /// By the name that the model sees.
-    offered: HashMap<String, Declared>,
-    /// That name, by the namespace and the name that the client has.
+    /// Each tool in the form that a template takes. [`Self::offer`] moves them to the chat.
+    functions: Vec<(DeclaredTool, Value)>,
+    /// The tools, by the name that the model sees.
+    offered: HashMap<String, DeclaredTool>,
+    /// The model's name for each tool, by the client's namespace and name.
     names: HashMap<(Option<String>, String), String>,
     has_left_out: bool,
-    /// A provider's search for tools is left out, so nothing would ever find the deferred ones.
+    /// Set if a provider's tool search was left out. Nothing would then find the deferred tools, so
+    /// they are shown from the start.
     shows_deferred: bool,
 }
 
-impl Declared {
+impl DeclaredTool {
     fn function(name: &str) -> Self {
         Self { name: name.into(), namespace: None, kind: ToolKind::Function, grammar: None }
     }
@@ -66,11 +68,11 @@ impl Tools {
         Ok(())
     }
 
-    /// Adds a function of a file's, which may lack its wrapper, or be of a form that only its
+    /// Adds a function from a file, which may lack its wrapper, or be of a form that only its
     /// template knows.
     pub(crate) fn add_as_it_is(&mut self, tool: Value) {
         let name = tool.get("function").unwrap_or(&tool)["name"].as_str().unwrap_or_default();
-        self.functions.push((Declared::function(name), tool));
+        self.functions.push((DeclaredTool::function(name), tool));
     }
 
     /// `tool` has a `name`, and perhaps a `description`, `strict` and `defer_loading`.
@@ -121,11 +123,11 @@ impl Tools {
         if tool["defer_loading"] == true {
             wrapped["defer_loading"] = true.into();
         }
-        self.functions.push((Declared { kind, ..declare(tool, namespace)? }, wrapped));
+        self.functions.push((DeclaredTool { kind, ..declare(tool, namespace)? }, wrapped));
         Ok(())
     }
 
-    /// For a tool that only a provider can run, such as a web search.
+    /// Skips a tool that only a provider can run, such as a web search.
     pub(crate) fn leave_out(&mut self, kind: &str) {
         self.has_left_out = true;
         self.shows_deferred |= kind.starts_with("tool_search");
@@ -136,12 +138,12 @@ impl Tools {
     }
 
     /// Adds, with `add`, the tools that a conversation defines on its way. Each is shown where it is
-    /// referred to. A second definition of a tool replaces the first, where that stands.
+    /// referred to. A second definition of a tool takes the place of the first.
     pub(crate) fn add_deferred(&mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let listed = self.functions.len();
         add(self)?;
         let added = self.functions.split_off(listed);
-        let key = |declared: &Declared| (declared.namespace.clone(), declared.name.clone());
+        let key = |declared: &DeclaredTool| (declared.namespace.clone(), declared.name.clone());
         let known = self.functions.iter().map(|(declared, _)| key(declared));
         let mut places: HashMap<_, _> = known.zip(0..).collect();
         for (declared, mut tool) in added {
@@ -195,9 +197,9 @@ impl Tools {
         Some(self.names.get(&key).cloned().unwrap_or(key.1))
     }
 
-    /// The tool that the model calls `name`. It may have made one up.
-    pub(crate) fn called(&self, name: &str) -> Declared {
-        self.offered.get(name).cloned().unwrap_or_else(|| Declared::function(name))
+    /// The tool that the model calls `name`. The model may have made the name up.
+    pub(crate) fn called(&self, name: &str) -> DeclaredTool {
+        self.offered.get(name).cloned().unwrap_or_else(|| DeclaredTool::function(name))
     }
 
     /// Hands the tools to `chat`. `choice` is a `tool_choice` of either of OpenAI's APIs. The model
@@ -262,7 +264,7 @@ impl Tools {
     }
 }
 
-fn declare(tool: &Value, namespace: Option<&str>) -> Result<Declared> {
+fn declare(tool: &Value, namespace: Option<&str>) -> Result<DeclaredTool> {
     let name = tool["name"].as_str().filter(|name| !name.is_empty());
     let name =
         name.ok_or_else(|| ApiError::invalid("tools", "must each have a function's `name`"))?;
@@ -270,5 +272,5 @@ fn declare(tool: &Value, namespace: Option<&str>) -> Result<Declared> {
         let complaint = format!("has a namespace whose name is over {MAX_NAMESPACE_BYTES} bytes");
         return Err(ApiError::invalid("tools", complaint));
     }
-    Ok(Declared { namespace: namespace.map(String::from), ..Declared::function(name) })
+    Ok(DeclaredTool { namespace: namespace.map(String::from), ..DeclaredTool::function(name) })
 }

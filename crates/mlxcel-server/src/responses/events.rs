@@ -9,14 +9,15 @@ use serde_json::json;
 use super::tools::describe_call;
 use crate::error::ApiError;
 use crate::reply::{
-    Blocks, Change, Frame, Kind, Object, Protocol, Usage, Written, describe_token, write,
+    BlockChange, BlockKind, Blocks, Frame, JsonObject, Protocol, RawJson, Usage, describe_token,
+    to_raw_json,
 };
 use crate::request::{ToolKind, Tools};
 use crate::stamps::now;
 
 pub(super) struct ResponseEvents {
-    /// As it is while in progress.
-    response: Object,
+    /// The response as it is while in progress.
+    response: JsonObject,
     tools: Tools,
     is_streamed: bool,
     blocks: Blocks,
@@ -24,14 +25,15 @@ pub(super) struct ResponseEvents {
     sequence_number: usize,
     /// `None` unless log-probabilities were asked for.
     tokenizer: Option<Arc<Tokenizer>>,
-    /// Those of the tokens since the last piece, and those of each text, by its index.
-    pending_logprobs: Vec<Written>,
-    logprobs: HashMap<usize, Vec<Written>>,
+    /// The log-probabilities of the tokens since the last piece of text.
+    pending_logprobs: Vec<RawJson>,
+    /// The log-probabilities of each text block, by its index.
+    logprobs: HashMap<usize, Vec<RawJson>>,
 }
 
 impl ResponseEvents {
     pub fn new(
-        response: Object,
+        response: JsonObject,
         tools: Tools,
         is_streamed: bool,
         tokenizer: Option<Arc<Tokenizer>>,
@@ -49,21 +51,21 @@ impl ResponseEvents {
         }
     }
 
-    fn frame(&mut self, name: &str, data: Object) -> Frame {
+    fn frame(&mut self, name: &str, data: JsonObject) -> Frame {
         let name = format!("response.{name}");
         let data = data.with("type", &name).with("sequence_number", self.sequence_number);
         self.sequence_number += 1;
-        Frame::default().event(name).data(write(&data).get())
+        Frame::default().event(name).data(to_raw_json(&data).get())
     }
 
-    fn frame_with(&mut self, name: &str, response: &Object) -> Frame {
-        self.frame(name, Object::of(json!({})).with("response", response))
+    fn frame_with(&mut self, name: &str, response: &JsonObject) -> Frame {
+        self.frame(name, JsonObject::of(json!({})).with("response", response))
     }
 
-    fn frames(&mut self, (index, change): (usize, Change)) -> Vec<Frame> {
-        let is_text = matches!(self.blocks.all[index].kind, Kind::Text);
+    fn frames(&mut self, (index, change): (usize, BlockChange)) -> Vec<Frame> {
+        let is_text = matches!(self.blocks.all[index].kind, BlockKind::Text);
         let earlier = self.logprobs_of(index).len();
-        if let Change::Grew(_) = change {
+        if let BlockChange::Grew(_) = change {
             let logprobs = std::mem::take(&mut self.pending_logprobs);
             if is_text {
                 self.logprobs.entry(index).or_default().extend(logprobs);
@@ -76,39 +78,46 @@ impl ResponseEvents {
         events.into_iter().map(|(name, data)| self.frame(&name, data)).collect()
     }
 
-    /// Each with its name. The block had so many log-probabilities `earlier`.
-    fn events(&self, index: usize, change: Change, earlier: usize) -> Vec<(String, Object)> {
+    /// The events for `change`, each with its name. `earlier` is how many log-probabilities the block
+    /// had before it.
+    fn events(
+        &self,
+        index: usize,
+        change: BlockChange,
+        earlier: usize,
+    ) -> Vec<(String, JsonObject)> {
         let block = &self.blocks.all[index];
-        let has_part = !matches!(block.kind, Kind::Call(_));
-        let mut within = Object::of(json!({"item_id": self.item_id(index), "output_index": index}));
+        let has_part = !matches!(block.kind, BlockKind::Call(_));
+        let mut within =
+            JsonObject::of(json!({"item_id": self.item_id(index), "output_index": index}));
         if has_part {
             within = within.with("content_index", 0);
         }
         let of_item = |name: &str, is_done| {
-            let data = Object::of(json!({"output_index": index}));
+            let data = JsonObject::of(json!({"output_index": index}));
             (format!("output_item.{name}"), data.with("item", self.item(index, is_done)))
         };
         let of_part = |name: &str, is_done| {
             let data = || within.clone().with("part", self.part(index, is_done));
             has_part.then(|| (format!("content_part.{name}"), data()))
         };
-        let with_logprobs = |data: Object, first: usize| match block.kind {
-            Kind::Text => data.with("logprobs", &self.logprobs_of(index)[first..]),
+        let with_logprobs = |data: JsonObject, first: usize| match block.kind {
+            BlockKind::Text => data.with("logprobs", &self.logprobs_of(index)[first..]),
             _ => data,
         };
         let names = stream_of(&block.kind);
         match change {
-            Change::Opened => {
+            BlockChange::Opened => {
                 [of_item("added", false)].into_iter().chain(of_part("added", false)).collect()
             }
-            Change::Grew(text) => Vec::from_iter(names.map(|(stream, _)| {
+            BlockChange::Grew(text) => Vec::from_iter(names.map(|(stream, _)| {
                 let data = within.clone().with("delta", text);
                 (format!("{stream}.delta"), with_logprobs(data, earlier))
             })),
-            Change::Closed => {
+            BlockChange::Closed => {
                 let whole = names.map(|(stream, field)| {
                     let mut data = with_logprobs(within.clone().with(field, &block.text), 0);
-                    if let Kind::Call(tool) = &block.kind {
+                    if let BlockKind::Call(tool) = &block.kind {
                         data = data.with("name", &tool.name);
                     }
                     (format!("{stream}.done"), data)
@@ -122,16 +131,16 @@ impl ResponseEvents {
         }
     }
 
-    fn logprobs_of(&self, index: usize) -> &[Written] {
+    fn logprobs_of(&self, index: usize) -> &[RawJson] {
         self.logprobs.get(&index).map_or(&[], Vec::as_slice)
     }
 
     fn item_id(&self, index: usize) -> String {
         let block = &self.blocks.all[index];
         let prefix = match &block.kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call(tool) => match tool.kind {
+            BlockKind::Reasoning => "rs",
+            BlockKind::Text => "msg",
+            BlockKind::Call(tool) => match tool.kind {
                 ToolKind::Function => "fc",
                 ToolKind::Custom => "ctc",
                 ToolKind::Search => "tsc",
@@ -142,40 +151,40 @@ impl ResponseEvents {
     }
 
     /// The item at `index`: empty as it begins, or whole.
-    fn item(&self, index: usize, is_done: bool) -> Object {
+    fn item(&self, index: usize, is_done: bool) -> JsonObject {
         let block = &self.blocks.all[index];
         let is_last = index + 1 == self.blocks.all.len();
         let status = match block.kind {
             _ if !is_done => "in_progress",
-            Kind::Reasoning | Kind::Text if self.is_cut_off && is_last => "incomplete",
+            BlockKind::Reasoning | BlockKind::Text if self.is_cut_off && is_last => "incomplete",
             _ => "completed",
         };
         let with_content = |item| {
-            Object::of(item)
+            JsonObject::of(item)
                 .with("content", Vec::from_iter(is_done.then(|| self.part(index, true))))
         };
         let item = match &block.kind {
-            Kind::Reasoning => with_content(json!({"type": "reasoning", "summary": []})),
-            Kind::Text => with_content(json!({"type": "message", "role": "assistant"})),
-            Kind::Call(tool) => describe_call(tool, &block.text, is_done)
+            BlockKind::Reasoning => with_content(json!({"type": "reasoning", "summary": []})),
+            BlockKind::Text => with_content(json!({"type": "message", "role": "assistant"})),
+            BlockKind::Call(tool) => describe_call(tool, &block.text, is_done)
                 .with("call_id", format!("call_{}", block.id)),
         };
         item.with("id", self.item_id(index)).with("status", status)
     }
 
     /// The one part of a text or of reasoning: empty as it begins, or whole.
-    fn part(&self, index: usize, is_done: bool) -> Object {
+    fn part(&self, index: usize, is_done: bool) -> JsonObject {
         let block = &self.blocks.all[index];
         let text = if is_done { block.text.as_str() } else { "" };
         match block.kind {
-            Kind::Reasoning => Object::of(json!({"type": "reasoning_text", "text": text})),
-            _ => Object::of(json!({"type": "output_text", "text": text, "annotations": []}))
+            BlockKind::Reasoning => JsonObject::of(json!({"type": "reasoning_text", "text": text})),
+            _ => JsonObject::of(json!({"type": "output_text", "text": text, "annotations": []}))
                 .with("logprobs", if is_done { self.logprobs_of(index) } else { &[] }),
         }
     }
 
     /// The whole response, and its status.
-    fn finished(&self, usage: &Usage) -> (Object, &'static str) {
+    fn finished(&self, usage: &Usage) -> (JsonObject, &'static str) {
         let output = Vec::from_iter((0..self.blocks.all.len()).map(|index| self.item(index, true)));
         let usage = json!({
             "input_tokens": usage.prompt, "output_tokens": usage.generated,
@@ -230,18 +239,18 @@ impl Protocol for ResponseEvents {
         vec![self.frame_with(status, &response)]
     }
 
-    fn whole(self, usage: &Usage) -> Written {
-        write(&self.finished(usage).0)
+    fn whole(self, usage: &Usage) -> RawJson {
+        to_raw_json(&self.finished(usage).0)
     }
 }
 
 /// What the events of a block's text are called, and the field that holds all of it. The calls of
 /// built-in tools have none.
-fn stream_of(kind: &Kind) -> Option<(&'static str, &'static str)> {
+fn stream_of(kind: &BlockKind) -> Option<(&'static str, &'static str)> {
     match kind {
-        Kind::Reasoning => Some(("reasoning_text", "text")),
-        Kind::Text => Some(("output_text", "text")),
-        Kind::Call(tool) => match tool.kind {
+        BlockKind::Reasoning => Some(("reasoning_text", "text")),
+        BlockKind::Text => Some(("output_text", "text")),
+        BlockKind::Call(tool) => match tool.kind {
             ToolKind::Function => Some(("function_call_arguments", "arguments")),
             ToolKind::Custom => Some(("custom_tool_call_input", "input")),
             ToolKind::Search | ToolKind::Patch => None,

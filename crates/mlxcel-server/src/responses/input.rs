@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::items::{Call, built_in_call, result_in};
 use super::tools::add_tool;
 use crate::error::{ApiError, Result};
-use crate::request::{Removed, Tools, Transcript};
+use crate::request::{MessageBuilder, RemovedTools, Tools};
 
 /// A short item can name thousands of tools, and the prompt has a line for each.
 const MAX_TOOL_CHANGES: usize = 100_000;
@@ -17,16 +17,16 @@ const MAX_TOOL_CHANGES: usize = 100_000;
 /// What a request's `input` comes to.
 pub(super) struct Input {
     pub messages: Vec<Message>,
-    pub removed: Removed,
-    /// The last that a `configuration_update` has set.
+    pub removed: RemovedTools,
+    /// The last effort that a `configuration_update` has set.
     pub effort: Option<String>,
     pub format: Option<Value>,
 }
 
 struct Reader<'a> {
     tools: &'a Tools,
-    transcript: Transcript,
-    /// The tools that items have gone through, of [`MAX_TOOL_CHANGES`].
+    builder: MessageBuilder,
+    /// How many tools the items so far have touched, to hold that below [`MAX_TOOL_CHANGES`].
     changes: usize,
 }
 
@@ -43,12 +43,12 @@ impl Input {
             _ => return Err(ApiError::invalid("input", "must be a string or a list of items")),
         };
         add_tools(&mut items, tools)?;
-        let mut reader = Reader { tools, transcript: Transcript::default(), changes: 0 };
+        let mut reader = Reader { tools, builder: MessageBuilder::default(), changes: 0 };
         if let Some(text) = instructions.filter(|text| !text.is_empty()) {
-            reader.transcript.add("system", vec![text.into()])?;
+            reader.builder.add("system", vec![text.into()])?;
         }
         for (index, item) in items.iter().enumerate() {
-            reader.transcript.place = format!("input[{index}]");
+            reader.builder.place = format!("input[{index}]");
             reader.read(item)?;
         }
         let updated = |setting: &str| {
@@ -57,12 +57,13 @@ impl Input {
             updates.find_map(|update| update.pointer(setting).filter(|value| !value.is_null()))
         };
         let effort = updated("/reasoning/effort").and_then(Value::as_str).map(String::from);
-        let (messages, removed) = reader.transcript.finish()?;
+        let (messages, removed) = reader.builder.finish()?;
         Ok(Self { messages, removed, effort, format: updated("/text/format").cloned() })
     }
 }
 
-/// Those that come before the model has said anything join the request's own, and leave their item.
+/// Adds the tools that `items` define. Tools from before the assistant's first turn move to the
+/// request's own list, and later ones are deferred.
 fn add_tools(items: &mut [Value], tools: &mut Tools) -> Result<()> {
     let is_opening =
         |item: &&mut Value| item["role"].as_str().is_some_and(|role| role != "assistant");
@@ -99,16 +100,16 @@ impl Reader<'_> {
         let untyped = if item["role"].is_null() { "item_reference" } else { "message" };
         match item["type"].as_str().unwrap_or(untyped) {
             "message" if item["role"] == "assistant" => {
-                self.transcript.say(self.parts_of(&item["content"])?)
+                self.builder.add_text(self.parts_of(&item["content"])?)
             }
             "message" => {
-                self.transcript.add(item["role"].clone(), self.parts_of(&item["content"])?)?
+                self.builder.add(item["role"].clone(), self.parts_of(&item["content"])?)?
             }
             "reasoning" => {
                 let written =
                     if list(&item["content"]).next().is_some() { "content" } else { "summary" };
                 let thoughts = list(&item[written]).filter_map(|part| part["text"].as_str());
-                thoughts.for_each(|thought| self.transcript.think(thought));
+                thoughts.for_each(|thought| self.builder.add_reasoning(thought));
             }
             "function_call" => self.call(item, "call_id", item["arguments"].clone())?,
             "custom_tool_call" => self.call(item, "call_id", json!({"input": item["input"]}))?,
@@ -125,19 +126,19 @@ impl Reader<'_> {
             "additional_tools" | "configuration_update" => {
                 let parts = self.change_tools(item)?;
                 if !parts.is_empty() {
-                    self.transcript.add("system", parts)?;
+                    self.builder.add("system", parts)?;
                 }
             }
             "current_time_reminder" => {
                 let time =
                     item["current_time"].as_str().ok_or_else(|| self.lacks("current_time"))?;
-                self.transcript.add("system", vec![format!("The time is {time}.").into()])?;
+                self.builder.add("system", vec![format!("The time is {time}.").into()])?;
             }
             "compaction" => {
                 let note = "[A summary of earlier turns was left out here: only its provider can read it.]";
-                self.transcript.add("system", vec![note.into()])?;
+                self.builder.add("system", vec![note.into()])?;
             }
-            // These concern a provider's own tools and limits, or have nothing that a search found.
+            // These items are about a provider's own tools and limits, or are a search with no results.
             "mcp_list_tools" | "reasoning_deadline" => {}
             "web_search_call" if item["results"].is_null() => {}
             "item_reference" if item["id"].is_null() => {
@@ -156,7 +157,7 @@ impl Reader<'_> {
     fn read_tool_item(&mut self, kind: &str, item: &Value) -> Result<()> {
         if let Some(Call { name, arguments, result }) = built_in_call(kind, item) {
             let id = if result.is_some() { &item["id"] } else { &item["call_id"] };
-            self.transcript.call(id, name, arguments, &Value::Null);
+            self.builder.add_call(id, name, arguments, &Value::Null);
             return result.map_or(Ok(()), |result| self.add_result(item, result));
         }
         match result_in(kind, item) {
@@ -170,7 +171,7 @@ impl Reader<'_> {
     fn call(&mut self, item: &Value, id: &str, arguments: Value) -> Result<()> {
         let name = self.tools.name_of(item).ok_or_else(|| self.lacks("name"))?;
         item[id].as_str().ok_or_else(|| self.lacks(id))?;
-        self.transcript.call(&item[id], &name, arguments, &Value::Null);
+        self.builder.add_call(&item[id], &name, arguments, &Value::Null);
         Ok(())
     }
 
@@ -184,7 +185,7 @@ impl Reader<'_> {
         };
         // Without an id, a result answers the first open call of its name, or of any.
         let name = self.tools.name_of(item).filter(|_| id.is_null());
-        self.transcript.add_result(content, json!({"tool_call_id": id, "name": name}))
+        self.builder.add_result(content, json!({"tool_call_id": id, "name": name}))
     }
 
     /// Returns the parts that tell the model of the tools that `item` gives it or takes away.
@@ -194,7 +195,7 @@ impl Reader<'_> {
             Some(_) => &self.names_where(|_| true)? - &added,
             None => self.names_in(list(&item["tools"]["remove"]))?,
         };
-        let removed = &mut self.transcript.removed;
+        let removed = &mut self.builder.removed;
         let mut parts = Vec::from_iter(taken.iter().filter_map(|name| removed.remove(name)));
         parts.extend(added.iter().map(|name| removed.restore(name)));
         Ok(parts)
@@ -238,7 +239,7 @@ impl Reader<'_> {
         Ok(meant.map(|(name, _)| name.into()).collect())
     }
 
-    /// The library reads, notes or refuses each.
+    /// The parts of `content`. `Message` accepts each, replaces it with a note or refuses it.
     fn parts_of(&self, content: &Value) -> Result<Vec<Value>> {
         match content {
             Value::String(_) => Ok(vec![content.clone()]),
@@ -252,6 +253,6 @@ impl Reader<'_> {
     }
 
     fn wrong(&self, complaint: &str) -> ApiError {
-        ApiError::invalid(&self.transcript.place, complaint)
+        ApiError::invalid(&self.builder.place, complaint)
     }
 }

@@ -1,4 +1,4 @@
-//! The Responses API's items for calls and results, each as a function's.
+//! The Responses API's items for calls and results, each converted to a function's call or result.
 
 use serde_json::{Value, json};
 

@@ -16,17 +16,17 @@ use super::input::Input;
 use super::tools::add_tool;
 use crate::error::{ApiError, Result};
 use crate::models::Lease;
-use crate::reply::{self, Object};
+use crate::reply::{self, JsonObject};
 use crate::request::{
-    Fields, Generation, Received, Tools, conversation, set_effort, set_format, take_limit,
+    Fields, GenerationParams, Received, Tools, conversation, set_effort, set_format, take_limit,
     take_variables,
 };
 use crate::stamps::{now, random_id};
 use crate::state::Server;
 
 const STORED: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
-/// These concern a provider's own programs, storage and models, or how it would compact a
-/// conversation that may well fit as it is.
+/// Parameters about a provider's own programs, storage and models, or about how it would compact a
+/// conversation. They are ignored.
 const HINTS: [&str; 6] = [
     "access_programs",
     "background_options",
@@ -62,7 +62,7 @@ struct Conversation {
     tools: Tools,
     truncation: Truncation,
     /// The members of the response that repeat those parameters.
-    echo: Object,
+    echo: JsonObject,
 }
 
 pub(crate) async fn create(
@@ -70,7 +70,7 @@ pub(crate) async fn create(
     mut fields: Received,
 ) -> Result<Response> {
     refuse_stored(&fields)?;
-    fields.only("background", &[json!(false)])?;
+    fields.accept_only("background", &[json!(false)])?;
     let lease = server.models.acquire(fields.model()).await?;
     let mut options = lease.defaults();
     let Conversation { chat, tools, truncation, echo } =
@@ -79,7 +79,7 @@ pub(crate) async fn create(
     options.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
     options.logprobs = options.top_logprobs > 0
         || included.iter().any(|name| name == "message.output_text.logprobs");
-    let mut request = Generation::take(&mut fields, options, 1)?;
+    let mut request = GenerationParams::take(&mut fields, options, 1)?;
     take_limit(&mut fields, &["max_output_tokens"], &mut request.options)?;
     if fields.take_hint("prompt_cache_options")?["prewarm"] == true {
         request.options.max_tokens = Some(0);
@@ -120,7 +120,7 @@ fn take_conversation(
     fields: &mut Fields,
     options: &mut GenerateOptions,
 ) -> Result<Conversation> {
-    fields.pass_over(&HINTS);
+    fields.ignore(&HINTS);
     let truncation = fields.take("truncation")?.unwrap_or_default();
     let input = fields.require("input")?;
     let mut tools = Tools::default();
@@ -148,7 +148,7 @@ fn take_conversation(
     let Text { format } = fields.take("text")?.unwrap_or_default();
     let format = input.format.or(format);
     set_format(options, "text.format", format.clone())?;
-    let echo = Object::of(json!({
+    let echo = JsonObject::of(json!({
         "instructions": instructions, "tools": offered, "tool_choice": choice,
         "truncation": if truncation == Truncation::Auto { "auto" } else { "disabled" },
         "reasoning": {"effort": effort, "summary": null},
@@ -176,11 +176,11 @@ fn with_defaults(mut described: Value) -> Value {
 
 /// The response as it is while in progress, with every member that Open Responses requires.
 fn begin_response(
-    mut response: Object,
+    mut response: JsonObject,
     lease: &Lease,
     options: &GenerateOptions,
     fields: &mut Fields,
-) -> Result<Object> {
+) -> Result<JsonObject> {
     for name in ECHOED {
         response = response.with(name, fields.take_hint(name)?);
     }
@@ -188,7 +188,7 @@ fn begin_response(
     let sampling = &options.sampling;
     let is_parallel =
         options.parallel_tool_calls.unwrap_or(options.tool_choice == ToolChoice::Auto);
-    let state = Object::of(json!({
+    let state = JsonObject::of(json!({
         "id": format!("resp_{}", random_id(24)), "object": "response", "model": lease.name(),
         "created_at": now(), "completed_at": null, "status": "in_progress", "output": [],
         "usage": null, "error": null, "incomplete_details": null, "previous_response_id": null,

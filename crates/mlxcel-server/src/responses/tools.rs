@@ -4,10 +4,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::reply::Object;
-use crate::request::{Declared, ToolKind, Tools};
+use crate::reply::JsonObject;
+use crate::request::{DeclaredTool, ToolKind, Tools};
 
-/// OpenAI's models know this tool from their training, so a request does not describe it.
+/// The description of `apply_patch`. A request has none, since OpenAI's models know the tool from
+/// their training.
 const ABOUT_PATCHES: &str = "Creates, updates or deletes one file. To create it, `diff` has each of \
     its lines after a `+`. To update it, `diff` has a hunk for each change: a line `@@`, and then \
     lines that start with a space if they stay, with `-` if they go and with `+` if they are new.";
@@ -47,21 +48,23 @@ pub(super) fn add_tool(tools: &mut Tools, tool: &Value, namespace: Option<&str>)
     Ok(true)
 }
 
-/// The item of a call, without its ids and its status. `text` is its block's.
-pub(super) fn describe_call(tool: &Declared, text: &str, is_done: bool) -> Object {
+/// The item of a call, without its ids and its status. `text` is the text of the call's block.
+pub(super) fn describe_call(tool: &DeclaredTool, text: &str, is_done: bool) -> JsonObject {
     let streamed = if is_done { text } else { "" };
     let arguments = || serde_json::from_str::<&RawValue>(text).expect("a whole call has JSON");
     let call = match tool.kind {
-        ToolKind::Function => {
-            Object::of(json!({"type": "function_call", "name": tool.name, "arguments": streamed}))
+        ToolKind::Function => JsonObject::of(
+            json!({"type": "function_call", "name": tool.name, "arguments": streamed}),
+        ),
+        ToolKind::Custom => JsonObject::of(
+            json!({"type": "custom_tool_call", "name": tool.name, "input": streamed}),
+        ),
+        ToolKind::Search => {
+            JsonObject::of(json!({"type": "tool_search_call", "execution": "client"}))
+                .with("arguments", arguments())
         }
-        ToolKind::Custom => {
-            Object::of(json!({"type": "custom_tool_call", "name": tool.name, "input": streamed}))
-        }
-        ToolKind::Search => Object::of(json!({"type": "tool_search_call", "execution": "client"}))
-            .with("arguments", arguments()),
         ToolKind::Patch => {
-            Object::of(json!({"type": "apply_patch_call"})).with("operation", arguments())
+            JsonObject::of(json!({"type": "apply_patch_call"})).with("operation", arguments())
         }
     };
     match &tool.namespace {

@@ -29,7 +29,7 @@ enum Input {
 enum Encoding {
     #[default]
     Float,
-    /// Of little-endian `f32`.
+    /// Base64 of the values as little-endian `f32`.
     Base64,
 }
 
@@ -87,8 +87,8 @@ pub(crate) async fn embed(
     options.dimensions = fields.take("dimensions")?;
     options.prompt_name = fields.take("prompt_name")?;
     options.max_tokens = take_truncation(&mut fields)?;
-    fields.only("embed_dtype", &["float32".into()])?;
-    fields.only("endianness", &["native".into(), "little".into()])?;
+    fields.accept_only("embed_dtype", &["float32".into()])?;
+    fields.accept_only("endianness", &["native".into(), "little".into()])?;
     let receipt = fields.finish()?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let embedder = lease.model();

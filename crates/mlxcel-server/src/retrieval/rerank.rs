@@ -55,7 +55,7 @@ pub(crate) async fn rerank(
         document: take_limit(&mut fields, "max_tokens_per_doc")?,
         pair: take_truncation(&mut fields)?,
     };
-    fields.only("use_activation", &[true.into()])?;
+    fields.accept_only("use_activation", &[true.into()])?;
     let returns_documents = fields.take("return_documents")?.unwrap_or(true);
     let receipt = fields.finish()?;
     let work = move |is_abandoned: &dyn Fn() -> bool| {

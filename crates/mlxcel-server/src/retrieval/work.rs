@@ -1,4 +1,4 @@
-//! Runs a request on a retrieval model, within the room that all requests share.
+//! Runs a request on a retrieval model, within the limits that all requests share.
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -41,9 +41,9 @@ impl<T> Reply<T> {
 
 /// Takes vLLM's parameters for both routes, and returns the most tokens that a text may keep.
 pub(super) fn take_truncation(fields: &mut Fields) -> Result<Option<usize>> {
-    fields.only("truncation_side", &[json!("right")])?;
-    fields.only("add_special_tokens", &[json!(true)])?;
-    fields.pass_over(&["cache_salt", "request_id"]);
+    fields.accept_only("truncation_side", &[json!("right")])?;
+    fields.accept_only("add_special_tokens", &[json!(true)])?;
+    fields.ignore(&["cache_salt", "request_id"]);
     Ok(take_count(fields, &["truncate_prompt_tokens"])?.flatten())
 }
 
@@ -57,22 +57,22 @@ pub(super) fn check_count(param: &str, texts: usize) -> Result<()> {
     }
 }
 
-/// Does `work` off the async threads. It is told when the client has hung up.
+/// Does `work` off the async threads. Its argument tells it whether the client has hung up.
 pub(super) async fn respond<T: Serialize>(
     server: &Server,
     receipt: Receipt,
     work: impl FnOnce(&dyn Fn() -> bool) -> mlxcel::Result<Reply<T>> + Send + 'static,
 ) -> Result<Response> {
     let Receipt { body_share, log_line } = receipt;
-    let place = server.places.clone().try_acquire_owned();
-    let place = place.map_err(|_| ApiError::busy("the queue is full"))?;
+    let permit = server.sequence_permits.clone().try_acquire_owned();
+    let permit = permit.map_err(|_| ApiError::busy("the queue is full"))?;
     let turn = server.retrievers.clone().acquire_owned().await;
     // A client that hangs up drops this future, but not the thread.
     let hung_up = CancellationToken::new();
     let _on_hang_up = hung_up.clone().drop_guard();
     let failed = |error: String| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error);
     let task = tokio::task::spawn_blocking(move || -> Result<_> {
-        let _held = (body_share, place, turn);
+        let _held = (body_share, permit, turn);
         let reply = work(&|| hung_up.is_cancelled())?;
         let body = serde_json::to_vec(&reply).map_err(|error| failed(error.to_string()))?;
         Ok((body, reply.usage.prompt_tokens, reply.truncated.len()))
@@ -80,7 +80,7 @@ pub(super) async fn respond<T: Serialize>(
     let (body, tokens, cuts) = task.await.map_err(|error| failed(error.to_string()))??;
     server.metrics.prompt_tokens.inc_by(tokens as u64);
     if let Some(line) = log_line {
-        line.conclude(format!("{tokens} tokens, {cuts} cut"));
+        line.set_outcome(format!("{tokens} tokens, {cuts} cut"));
     }
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use mlxcel::{BatchRequest, Chat, GenerateOptions, Image, Tokenizer};
-use mlxcel_server::request::{ChatRequest, Fields, Generation, take_messages};
+use mlxcel_server::request::{ChatRequest, Fields, GenerationParams, take_messages};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -41,7 +41,7 @@ pub fn fields_of(line: &RawValue) -> Result<Fields> {
     let mut fields =
         fields.context("expected an object with a `prompt`, `messages` or `prompt_ids`")?;
     if fields.peek("body").is_some_and(|body| body.starts_with('{')) {
-        fields.unwrap("body")?;
+        fields.flatten("body")?;
     }
     Ok(fields)
 }
@@ -53,7 +53,7 @@ pub fn read(
     defaults: &GenerateOptions,
 ) -> Result<Line> {
     let mut fields = fields_of(line)?;
-    fields.pass_over(&LABELS);
+    fields.ignore(&LABELS);
     let mut style = style.clone();
     // A text in a `body` is for OpenAI's route of plain completions.
     let is_text = fields.peek("prompt").is_some_and(|prompt| prompt.starts_with('"'));
@@ -69,10 +69,10 @@ pub fn read(
     }
     let images = take_images(&mut fields)?;
     let mut chat = style.blank_chat();
-    let Generation { options, samples, .. } =
+    let GenerationParams { options, samples, .. } =
         ChatRequest::take(&mut fields, &mut chat, options)?.generation;
     // A record always has them.
-    fields.pass_over(&["return_token_ids"]);
+    fields.ignore(&["return_token_ids"]);
     let extra_fields = fields.finish()?;
     let own_schema =
         options.json_schema.as_ref().filter(|_| options.json_schema != defaults.json_schema);

@@ -1,4 +1,4 @@
-//! The parameters that hold an answer to a JSON schema or a pattern.
+//! Structured outputs: the parameters that hold an answer to a JSON schema or a pattern.
 
 use mlxcel::GenerateOptions;
 use serde_json::{Value, json};
@@ -29,7 +29,8 @@ pub(crate) fn take_format(fields: &mut Fields, options: &mut GenerateOptions) ->
     Ok(())
 }
 
-/// `format` is the parameter `name`. Chat completions keep its schema one level further down.
+/// Applies `format`, the value of the parameter `name`. Chat completions nest its schema one level
+/// deeper than the other APIs.
 pub(crate) fn set_format(
     options: &mut GenerateOptions,
     name: &str,

@@ -10,10 +10,10 @@ use super::tools::Tools;
 use crate::error::Result;
 
 #[derive(Default)]
-pub(crate) struct Transcript {
-    /// What errors call the part of the request that is being read.
+pub(crate) struct MessageBuilder {
+    /// Names the part of the request that is being parsed, such as `messages[2]`, in errors.
     pub place: String,
-    pub removed: Removed,
+    pub removed: RemovedTools,
     messages: Vec<Message>,
     turn: Turn,
 }
@@ -28,24 +28,24 @@ struct Turn {
 
 /// The names of the tools that a conversation has taken away from the model.
 #[derive(Default)]
-pub(crate) struct Removed(HashSet<String>);
+pub(crate) struct RemovedTools(HashSet<String>);
 
-/// A part with `text`, and with any mark for the cache that `block` has.
+/// A text part, with any `cache_control` that `block` has.
 pub(crate) fn text_part(text: impl Into<Value>, block: &Value) -> Value {
     json!({"type": "text", "text": text.into(), "cache_control": block["cache_control"]})
 }
 
-impl Transcript {
-    pub fn think(&mut self, thought: &str) {
+impl MessageBuilder {
+    pub fn add_reasoning(&mut self, thought: &str) {
         self.turn.thoughts.extend((!thought.is_empty()).then(|| thought.into()));
     }
 
-    pub fn say(&mut self, parts: Vec<Value>) {
+    pub fn add_text(&mut self, parts: Vec<Value>) {
         self.turn.parts.extend(parts);
     }
 
-    /// `mark` is its `cache_control`.
-    pub fn call(&mut self, id: &Value, name: &str, arguments: Value, mark: &Value) {
+    /// Adds a tool call to the assistant's turn. `mark` is the call's `cache_control`.
+    pub fn add_call(&mut self, id: &Value, name: &str, arguments: Value, mark: &Value) {
         let function = json!({"name": name, "arguments": arguments});
         let call =
             json!({"id": id, "type": "function", "function": function, "cache_control": mark});
@@ -74,7 +74,7 @@ impl Transcript {
         self.push("assistant".into(), parts.into(), fields)
     }
 
-    pub fn finish(mut self) -> Result<(Vec<Message>, Removed)> {
+    pub fn finish(mut self) -> Result<(Vec<Message>, RemovedTools)> {
         self.end_turn()?;
         Ok((self.messages, self.removed))
     }
@@ -89,7 +89,7 @@ impl Transcript {
     }
 }
 
-impl Removed {
+impl RemovedTools {
     /// Returns the part that tells the model that it has the tool `name`.
     pub fn restore(&mut self, name: &str) -> Value {
         self.0.remove(name);
@@ -101,7 +101,8 @@ impl Removed {
         self.0.insert(name.into()).then(|| json!({"type": "tool_removal", "tool_name": name}))
     }
 
-    /// Keeps the model from calling them. They stay in the prompt's head, which is cached.
+    /// Keeps the model from calling the removed tools. Their definitions stay at the start of the
+    /// prompt, so that the prefix cache still matches.
     pub fn forbid(&self, tools: &Tools, options: &mut GenerateOptions) {
         let all = || tools.names().map(|(name, _)| name);
         if all().any(|name| self.0.contains(name)) {

@@ -1,4 +1,5 @@
-//! The handlers. All are off without `--allow-updates-from`.
+//! The routes by which a trainer hands over a new policy, as vLLM and prime-rl name them. All are off
+//! without `--allow-updates-from`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,11 +12,11 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::models::{Folder, UpdateRoot};
+use crate::models::{Change, CheckedFolder, UpdateRoot};
 use crate::request::{Fields, Query, Received};
 use crate::state::Server;
 
-/// Every 404 lists the names.
+/// Bounds an adapter's name, because the error for an unknown model lists every name.
 const MAX_NAME_BYTES: usize = 1024;
 
 type Reply = Result<Json<Value>>;
@@ -35,13 +36,13 @@ pub(crate) fn routes() -> Router<Arc<Server>> {
         .route("/is_paused", get(is_paused))
 }
 
-/// Proof that the routes are on.
+/// An extractor that succeeds only if the server has `--allow-updates-from`.
 struct Allowed(UpdateRoot);
 
 impl FromRequestParts<Arc<Server>> for Allowed {
     type Rejection = ApiError;
 
-    /// Not a 404, at which some trainers skip the update and go on.
+    /// Refuses with a 403, because after a 404 some trainers skip the update and go on.
     async fn from_request_parts(_: &mut Parts, server: &Arc<Server>) -> Result<Self> {
         let message = "this route is off; start the server with --allow-updates-from FOLDER";
         let root = server.models.update_root().cloned();
@@ -50,7 +51,7 @@ impl FromRequestParts<Arc<Server>> for Allowed {
 }
 
 impl Allowed {
-    async fn open(self, path: String) -> Result<Folder> {
+    async fn open(self, path: String) -> Result<CheckedFolder> {
         let task = tokio::task::spawn_blocking(move || self.0.open(&PathBuf::from(path)));
         task.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
     }
@@ -67,7 +68,10 @@ async fn update_weights(
     query.finish()?;
     fields.finish()?;
     let folder = allowed.open(path).await?;
-    to_the_end(async move { server.models.update_weights(model.as_deref(), folder).await }).await
+    run_to_completion(async move {
+        Change::begin(&server.models).await.update_weights(model.as_deref(), folder).await
+    })
+    .await
 }
 
 async fn load_adapter(
@@ -86,13 +90,16 @@ async fn load_adapter(
     }
     let path = require_text(&mut fields, "lora_path")?;
     let may_replace = fields.take("load_inplace")?.unwrap_or(true);
-    // The tensors tell how an adapter's experts are laid out.
-    fields.pass_over(&["is_3d_lora_weight"]);
+    // vLLM needs to be told how an adapter's experts are laid out. Here the tensors' shapes show it.
+    fields.ignore(&["is_3d_lora_weight"]);
     query.finish()?;
     fields.finish()?;
     let folder = allowed.open(path).await?;
-    to_the_end(async move {
-        server.models.load_adapter(model.as_deref(), &name, folder, may_replace).await
+    run_to_completion(async move {
+        Change::begin(&server.models)
+            .await
+            .load_adapter(model.as_deref(), &name, folder, may_replace)
+            .await
     })
     .await
 }
@@ -106,7 +113,10 @@ async fn unload_adapter(
     let name = require_text(&mut fields, "lora_name")?;
     query.finish()?;
     fields.finish()?;
-    to_the_end(async move { server.models.unload_adapter(&name).await }).await
+    run_to_completion(
+        async move { Change::begin(&server.models).await.unload_adapter(&name).await },
+    )
+    .await
 }
 
 async fn reset_prefix_cache(
@@ -114,7 +124,8 @@ async fn reset_prefix_cache(
     _: Allowed,
     mut query: Query,
 ) -> Reply {
-    // vLLM needs these to reach the disk, and to reset beside running requests. Both always hold here.
+    // In vLLM these extend a reset to the disk, and allow it beside running requests. Here a reset
+    // always does both.
     query.flag("reset_external")?;
     query.flag("reset_running_requests")?;
     query.finish()?;
@@ -165,7 +176,7 @@ fn require_text(fields: &mut Fields, name: &'static str) -> Result<String> {
 }
 
 /// Runs `change` as a task of its own, so that a client that hangs up leaves nothing half done.
-async fn to_the_end(change: impl Future<Output = Result<()>> + Send + 'static) -> Reply {
+async fn run_to_completion(change: impl Future<Output = Result<()>> + Send + 'static) -> Reply {
     let outcome = tokio::spawn(change).await;
     outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))??;
     Ok(status("ok"))

@@ -1,7 +1,7 @@
 //! Tells a misspelt name from an unknown one.
 
-/// Whether `name` is likely a slip of the pen for `known`.
-pub fn is_near_miss(name: &str, known: &str) -> bool {
+/// Whether `name` is likely a typo for `known`.
+pub fn is_typo_of(name: &str, known: &str) -> bool {
     if name.len() > 2 * known.len() {
         return false;
     }
@@ -13,7 +13,7 @@ pub fn is_near_miss(name: &str, known: &str) -> bool {
     };
     let (name, known) = (plain(name), plain(known));
     let distance = strsim::osa_distance(&name, &known);
-    // A short name has honest neighbours: `step` and `stop`, `idx` and `id`.
+    // Short names are often one letter apart without a typo: `step` and `stop`, `idx` and `id`.
     match known.len() {
         0..=2 => distance == 0,
         3..=5 => distance == 0 || distance == 1 && sorted(&name) == sorted(&known),

@@ -9,19 +9,20 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::error::{ApiError, Result};
 use crate::state::{Server, UNPREPARED_BYTES};
 
-/// Such a request takes no share of memory, and has turns of its own, so that large ones cannot shut
-/// everyone out.
+/// A request up to this size takes none of the shared memory, and waits in a queue of its own, so that
+/// large ones cannot lock it out.
 const SMALL_BYTES: usize = 128 << 10;
 
-pub(super) struct Waiting {
-    /// Each with its tools as text, which is a tenth of their size.
+pub(super) struct QueuedPrompts {
+    /// Each prompt with its tools as JSON text, which takes a tenth of the memory of a tree.
     prompts: Vec<(Prompt, Option<String>)>,
     _share: OwnedSemaphorePermit,
 }
 
-impl Waiting {
-    /// Also returns the turns to wait for. JSON takes many times its size once it is parsed, so the
-    /// bytes of the body that are `counted` already are not all.
+impl QueuedPrompts {
+    /// Reserves memory for `prompts`, and returns the semaphore on which they wait for their turn.
+    /// Parsed JSON takes many times its size, so it needs more than the body's bytes, which are
+    /// `counted` already.
     pub fn admit(
         server: &Server,
         prompts: Vec<Prompt>,
@@ -55,7 +56,7 @@ impl Waiting {
     }
 }
 
-/// The permits that a request of so many `bytes` takes, of the `room` that all share.
+/// The permits that a request of `bytes` takes from a semaphore that has `room` in all.
 pub(super) fn share_of(bytes: usize, room: usize) -> usize {
     if bytes <= SMALL_BYTES { 0 } else { bytes.min(room) }
 }
