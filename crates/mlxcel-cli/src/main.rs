@@ -2,13 +2,9 @@
 
 mod args;
 mod commands;
-mod cut;
+mod cut_off;
 mod files;
-mod harmless;
-mod log;
-mod progress;
 mod record;
-mod signals;
 mod terminal;
 
 use std::io;
@@ -21,6 +17,7 @@ use clap_complete::Shell;
 use commands::{
     bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize, worker,
 };
+use terminal::{log, signals};
 
 /// Language and vision-language model inference on MLX.
 #[derive(Parser)]
@@ -62,14 +59,14 @@ enum Command {
 }
 
 fn print_completions(shell: Shell) -> anyhow::Result<()> {
-    // Straight to stdout, it would panic on a closed pipe.
+    // Writing straight to stdout, `generate` would panic on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "mlxcel", &mut script);
     terminal::print_line(String::from_utf8_lossy(&script).trim_end())
 }
 
 /// What to type for a command that ollama or mlx-lm has under another name.
-fn own_name_for(command: &str) -> Option<&'static str> {
+fn equivalent_of(command: &str) -> Option<&'static str> {
     Some(match command {
         "run" => "`mlxcel chat MODEL`, or `mlxcel generate MODEL TEXT` for one answer",
         "pull" | "download" => "`mlxcel models pull MODEL`",
@@ -85,8 +82,8 @@ fn own_name_for(command: &str) -> Option<&'static str> {
 
 fn parse() -> Cli {
     let word = std::env::args_os().nth(1).unwrap_or_default();
-    if let Some(own) = word.to_str().and_then(own_name_for) {
-        let message = format!("there is no command `{}`; use {own}", word.display());
+    if let Some(equivalent) = word.to_str().and_then(equivalent_of) {
+        let message = format!("there is no command `{}`; use {equivalent}", word.display());
         Cli::command().error(ErrorKind::InvalidSubcommand, message).exit();
     }
     Cli::parse()
@@ -120,7 +117,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     terminal::note(format_args!("error: {error:#}"));
-    // A transfer to the host that failed may never return.
+    // A normal exit could wait for ever on a transfer to the host that failed.
     if is_host_failure(&error) {
         signals::exit_at_once(1);
     }

@@ -10,7 +10,7 @@ type Alternatives = Vec<(u32, f32)>;
 #[derive(Serialize)]
 pub struct Record<'a> {
     text: &'a str,
-    /// The text in its parts, where it has reasoning or calls.
+    /// The text split into its parts, if it has reasoning or tool calls.
     #[serde(flatten)]
     parts: Option<Box<Parts>>,
     prompt_token_ids: &'a [u32],
@@ -22,7 +22,7 @@ pub struct Record<'a> {
     prompt_logprobs: Option<&'a [Option<f32>]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     top_logprobs: Option<&'a [Alternatives]>,
-    /// Like `prompt_logprobs`, it has nothing for the first token.
+    /// Like `prompt_logprobs`, this has nothing for the first token.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_top_logprobs: Option<Vec<Option<&'a Alternatives>>>,
     cached_tokens: usize,
@@ -43,7 +43,7 @@ struct Parts {
 #[derive(Serialize)]
 struct Call {
     name: String,
-    /// As the model wrote them, so that a long number keeps its digits.
+    /// The arguments as the model wrote them, so that a long number keeps its digits.
     arguments: Option<Box<RawValue>>,
 }
 

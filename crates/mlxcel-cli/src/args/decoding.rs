@@ -6,8 +6,7 @@ use anyhow::Result;
 use clap::{ArgGroup, Args};
 use mlxcel::{Error, ErrorKind, GenerateOptions, Loader};
 
-use super::disk_cache::DiskCacheArgs;
-use super::{EngineArgs, ImageArgs, loader_for};
+use super::{EngineArgs, ImageArgs, loader_for, parse_size};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("drafter"))]
@@ -126,5 +125,29 @@ impl DecodingArgs {
         diffusion.threshold = self.threshold;
         diffusion.prefix_cache = self.diffusion_prefix_cache;
         options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+struct DiskCacheArgs {
+    /// Keep the prefix cache in this folder, so that it outlives a restart
+    #[arg(long, value_name = "FOLDER")]
+    prefix_cache_dir: Option<PathBuf>,
+
+    /// The most that the files in that folder may take [default: 10GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "prefix_cache_dir")]
+    prefix_cache_dir_size: Option<u64>,
+}
+
+impl DiskCacheArgs {
+    fn apply(&self, mut loader: Loader) -> Loader {
+        if let Some(folder) = &self.prefix_cache_dir {
+            loader = loader.prefix_cache_dir(folder);
+        }
+        if let Some(bytes) = self.prefix_cache_dir_size {
+            loader = loader.prefix_cache_dir_bytes(bytes);
+        }
+        loader
     }
 }

@@ -1,9 +1,7 @@
 //! The groups of flags that several commands share.
 
 mod decoding;
-mod disk_cache;
 mod generation;
-mod logprobs;
 mod model;
 mod prompt;
 mod sampling;
@@ -11,10 +9,9 @@ mod texts;
 
 pub use decoding::{DecodingArgs, is_host_failure};
 pub use generation::{GenerationArgs, TokenLimit};
-pub use logprobs::LogprobsMode;
 pub use model::{
     BatchingArgs, Dtype, EngineArgs, ImageArgs, MemoryArgs, ModelArgs, load, loader_for, parse_size,
 };
-pub use prompt::{PromptArgs, PromptStyle, Source, TemplateArgs};
-pub use sampling::{GenerationConfigArgs, SamplingArgs};
+pub use prompt::{PromptArgs, PromptSource, PromptStyle, TemplateArgs};
+pub use sampling::{GenerationConfigArgs, LogprobsMode, SamplingArgs};
 pub use texts::TextArgs;

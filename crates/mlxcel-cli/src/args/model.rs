@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 use mlxcel::{Loader, Model, Precision};
 
-use crate::progress;
+use crate::terminal::progress;
 
 const MODEL_VARIABLE: &str = "MLXCEL_MODEL";
 
@@ -22,7 +22,7 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    /// Takes a model that was named without the flag. It outranks the variable.
+    /// Takes a model that was named without `--model`. It outranks `MLXCEL_MODEL`.
     pub fn set(&mut self, name: Option<PathBuf>) -> Result<()> {
         let Some(name) = name else {
             return Ok(());

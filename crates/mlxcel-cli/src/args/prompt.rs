@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::ModelArgs;
 use crate::files::{has_piped_input, parse_json, read_conversation, read_input};
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 #[derive(Args)]
 #[command(next_help_heading = "Prompt")]
@@ -93,9 +93,9 @@ pub struct PromptArgs {
 }
 
 /// What a prompt is made from.
-pub enum Source {
+pub enum PromptSource {
     Text(String),
-    /// Its variables are not read: those go into the [`PromptStyle`].
+    /// A conversation. Its template variables are in the [`PromptStyle`] instead.
     Conversation(Chat),
     Tokens(Vec<u32>),
 }
@@ -103,14 +103,17 @@ pub enum Source {
 /// What the flags say about every prompt.
 #[derive(Clone)]
 pub struct PromptStyle {
+    /// The chat before any turn: the system message, the template and its variables.
     opening: Chat,
     ignores_template: bool,
+    /// Whether a flag needs the template, so that a model without one is an error.
     insists_on_template: bool,
     images: Vec<Image>,
 }
 
 impl PromptArgs {
-    /// Sorts out the words that follow no flag. `is_batch` says that a flag elsewhere gives the input.
+    /// Decides which positional argument is the model and which is the text. With `is_batch`, the
+    /// input comes from `--batch`.
     pub fn assign_words(&mut self, model: &mut ModelArgs, is_batch: bool) -> Result<()> {
         let has_text = is_batch
             || self.prompt.is_some()
@@ -131,18 +134,18 @@ impl PromptArgs {
         Ok(())
     }
 
-    /// Reading comes before the model loads, so that a mistake shows at once. A file of messages
+    /// Reads the input. Call this before the model loads, so that a mistake shows at once. A file of messages
     /// may add variables to `style`.
-    pub fn source(&self, style: &mut PromptStyle) -> Result<Source> {
+    pub fn source(&self, style: &mut PromptStyle) -> Result<PromptSource> {
         if let Some(ids) = &self.prompt_ids {
-            return Ok(Source::Tokens(ids.clone()));
+            return Ok(PromptSource::Tokens(ids.clone()));
         }
         if let Some(path) = &self.messages {
             let mut chat = style.blank_chat();
             read_conversation(path, &mut chat)?;
             chat.variables.append(&mut style.opening.variables);
             style.opening.variables = std::mem::take(&mut chat.variables);
-            return Ok(Source::Conversation(chat));
+            return Ok(PromptSource::Conversation(chat));
         }
         let reads_stdin = self.prompt.as_deref() == Some("-")
             || self.prompt_file.as_deref().is_some_and(is_stdin);
@@ -157,14 +160,14 @@ impl PromptArgs {
         let texts =
             Vec::from_iter(typed.into_iter().chain(from_file).filter(|text| !text.is_empty()));
         ensure!(!texts.is_empty() || !self.image.is_empty(), "the prompt is empty");
-        Ok(Source::Text(texts.join("\n\n")))
+        Ok(PromptSource::Text(texts.join("\n\n")))
     }
 
     pub fn images(&self) -> &[PathBuf] {
         &self.image
     }
 
-    /// All that these flags, which gave `style`, say about every prompt, apart from its images.
+    /// What these flags say about every prompt, apart from its images, for a batch's fingerprint.
     pub fn describe(&self, style: &PromptStyle) -> Value {
         let chat = &style.opening;
         json!([
@@ -196,21 +199,21 @@ fn is_stdin(path: &Path) -> bool {
 }
 
 impl PromptStyle {
-    /// What a file's conversation is read into.
+    /// An empty chat to read a file's conversation into.
     pub fn blank_chat(&self) -> Chat {
         let mut chat = Chat::default();
         chat.continue_final_message = self.opening.continue_final_message;
         chat
     }
 
-    /// The same with more variables for the template, which outrank the flag's.
+    /// Adds variables for the template, which outrank those of the flag.
     pub fn with_variables(mut self, variables: Map<String, Value>) -> Self {
         self.insists_on_template |= !variables.is_empty();
         self.opening.variables.extend(variables);
         self
     }
 
-    /// The same, but a text is continued as it is.
+    /// Has a text continued as it is, with no chat template.
     pub fn without_template(self) -> Self {
         Self { ignores_template: true, ..self }
     }
@@ -218,7 +221,7 @@ impl PromptStyle {
     /// The prompt from `source`, with the flags' images and then `more_images`.
     pub fn prompt(
         &self,
-        source: Source,
+        source: PromptSource,
         more_images: Vec<Image>,
         tokenizer: &Tokenizer,
     ) -> Result<Prompt> {
@@ -227,14 +230,14 @@ impl PromptStyle {
         let is_plain =
             self.ignores_template || !(self.insists_on_template || tokenizer.has_chat_template());
         match source {
-            Source::Tokens(ids) if images.is_empty() => return Ok(Prompt::Tokens(ids)),
-            Source::Tokens(_) => bail!("token ids cannot be combined with images"),
-            Source::Text(text) if text.is_empty() && images.is_empty() => {
+            PromptSource::Tokens(ids) if images.is_empty() => return Ok(Prompt::Tokens(ids)),
+            PromptSource::Tokens(_) => bail!("token ids cannot be combined with images"),
+            PromptSource::Text(text) if text.is_empty() && images.is_empty() => {
                 bail!("the prompt is empty")
             }
-            Source::Text(text) if is_plain => return Ok(Prompt::Illustrated(text, images)),
-            Source::Text(text) => chat.messages.push(Message::user(text)),
-            Source::Conversation(conversation) => {
+            PromptSource::Text(text) if is_plain => return Ok(Prompt::Illustrated(text, images)),
+            PromptSource::Text(text) => chat.messages.push(Message::user(text)),
+            PromptSource::Conversation(conversation) => {
                 ensure!(
                     !self.ignores_template,
                     "messages need the chat template; drop --ignore-chat-template"

@@ -1,6 +1,6 @@
-//! The flags for the temperature and the filters, which outrank a checkpoint's own settings.
+//! The flags for sampling, which outrank a checkpoint's own settings, and for log-probabilities.
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use mlxcel::serving::{SamplingOverrides, checkpoint_sampling};
 use mlxcel::{Model, Sampling};
 
@@ -54,5 +54,23 @@ impl GenerationConfigArgs {
             return SamplingOverrides::default();
         }
         checkpoint_sampling(model)
+    }
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum LogprobsMode {
+    /// The model's own distribution
+    #[default]
+    Raw,
+    /// The one that is drawn from, after penalties, filters and temperature
+    Processed,
+}
+
+impl From<LogprobsMode> for mlxcel::LogprobsMode {
+    fn from(mode: LogprobsMode) -> Self {
+        match mode {
+            LogprobsMode::Raw => Self::Raw,
+            LogprobsMode::Processed => Self::Processed,
+        }
     }
 }

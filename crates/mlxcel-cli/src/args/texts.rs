@@ -33,7 +33,8 @@ impl TextArgs {
         Ok(())
     }
 
-    /// `given` are those of the command line. An empty line is a text too, so results line up.
+    /// Returns the texts `given` on the command line, or else the lines of the file or of stdin. An
+    /// empty line is a text too, so that the results line up with the input.
     pub fn read(&self, given: Vec<String>) -> Result<Vec<String>> {
         if !given.is_empty() {
             ensure!(self.file.is_none(), "give texts or --file, not both");

@@ -7,8 +7,7 @@ use indicatif::DecimalBytes;
 use mlxcel::tools::{BenchOptions, bench};
 
 use crate::args::EngineArgs;
-use crate::progress;
-use crate::terminal::{self, print_line};
+use crate::terminal::{self, print_line, progress};
 
 #[derive(clap::Args)]
 #[group(skip)]

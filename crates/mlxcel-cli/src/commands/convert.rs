@@ -7,8 +7,8 @@ use mlxcel::Loader;
 use mlxcel::tools::{Conversion, convert, staging_folder};
 
 use crate::args::{Dtype, ModelArgs};
-use crate::signals::{self, SIGINT, SIGTERM};
-use crate::{progress, terminal};
+use crate::terminal::signals::{self, SIGINT, SIGTERM};
+use crate::terminal::{self, progress};
 
 const MODES: [&str; 4] = ["affine", "mxfp4", "mxfp8", "nvfp4"];
 
@@ -71,7 +71,8 @@ pub fn run(mut args: Args) -> Result<()> {
     };
     let staging = staging_folder(&args.mlx_path);
     signals::on(&[SIGINT, SIGTERM], move |_| {
-        // The conversion fails as its folder goes. This keeps it from saying so, and from exiting.
+        // Removing the folder makes the conversion fail. Holding stderr keeps the main thread from
+        // printing that error and exiting first.
         let _stderr = std::io::stderr().lock();
         _ = std::fs::remove_dir_all(&staging);
         signals::exit_interrupted();

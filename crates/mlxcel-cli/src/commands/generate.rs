@@ -8,11 +8,11 @@ use indicatif::DecimalBytes;
 use mlxcel::Completion;
 use mlxcel::tools::load_with_digest;
 
-use super::batch::{Batch, Flags};
+use super::batch::{Batch, FlagDigests};
 use crate::args::{BatchingArgs, DecodingArgs, GenerationArgs, LogprobsMode, PromptArgs, load};
-use crate::cut::{Cut, Expected};
+use crate::cut_off::{CutOff, ExpectedEnd};
 use crate::record::Record;
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -80,8 +80,12 @@ pub fn run(mut args: Args) -> Result<()> {
     let mut style = args.prompt.style()?;
     if let Some(path) = &args.batch {
         let end_tokens = args.generation.end_tokens();
-        let flags =
-            Flags::new(&options, end_tokens, args.prompt.describe(&style), args.prompt.images());
+        let flags = FlagDigests::new(
+            &options,
+            end_tokens,
+            args.prompt.describe(&style),
+            args.prompt.images(),
+        );
         let batch = Batch::open(path, args.output.as_deref(), args.resume, flags)?;
         let loader = args.batching.apply(args.decoding.loader()?);
         let (model, digest) = progress::during("loading the model", || load_with_digest(&loader))?;
@@ -95,15 +99,15 @@ pub fn run(mut args: Args) -> Result<()> {
     let prompt = style.prompt(source, Vec::new(), model.tokenizer())?;
     let answer = progress::during("preparing the prompt", || model.generate(prompt, &options))?;
     let completion = if args.json {
-        let reading = progress::of_prompt(&answer);
+        let prefill_bar = progress::of_prompt(&answer);
         let completion = answer.finish()?;
-        drop(reading);
+        drop(prefill_bar);
         terminal::print_json(&Record::of(&completion))?;
         completion
     } else {
         terminal::stream(answer)?
     };
-    match Cut::of(&completion, Expected::of(&options), &model) {
+    match CutOff::of(&completion, ExpectedEnd::of(&options), &model) {
         Some(cut) if cut.is_failure() => bail!("{cut}"),
         Some(cut) if cut.is_as_asked => terminal::note(cut),
         Some(cut) => terminal::note(format_args!("warning: {cut}")),
@@ -116,12 +120,12 @@ pub fn run(mut args: Args) -> Result<()> {
 }
 
 fn note_speeds(completion: &Completion) {
-    let guesses = match completion.draft_tokens {
+    let drafts = match completion.draft_tokens {
         0 => String::new(),
         made => format!("; guesses: {} of {made} kept", completion.accepted_draft_tokens),
     };
     terminal::note(format_args!(
-        "prompt: {} tokens, {:.1}/s; answer: {} tokens, {:.1}/s{guesses}; peak memory: {}",
+        "prompt: {} tokens, {:.1}/s; answer: {} tokens, {:.1}/s{drafts}; peak memory: {}",
         completion.prompt_token_ids.len(),
         completion.prefill_tps,
         completion.token_ids.len(),

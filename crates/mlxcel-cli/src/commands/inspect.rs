@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
 
 use crate::args::MemoryArgs;
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 #[derive(clap::Args)]
 #[group(skip)]

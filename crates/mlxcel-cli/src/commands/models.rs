@@ -8,7 +8,7 @@ use indicatif::DecimalBytes;
 use mlxcel_hub::{list_downloads, remove_download};
 
 use crate::args::loader_for;
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -50,7 +50,7 @@ pub fn run(command: &Command) -> Result<()> {
     }
 }
 
-/// One that fails does not spare the rest.
+/// Removes every model that it can, and then reports the failures.
 fn remove(ids: &[String]) -> Result<()> {
     let mut failures = Vec::new();
     for id in ids {

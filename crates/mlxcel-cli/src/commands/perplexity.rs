@@ -7,7 +7,7 @@ use mlxcel::tools::perplexity;
 
 use crate::args::{EngineArgs, load};
 use crate::files::read_input;
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 #[derive(clap::Args)]
 #[group(skip)]

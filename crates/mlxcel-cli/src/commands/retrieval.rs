@@ -8,7 +8,7 @@ use mlxcel::{EmbedOptions, Loader};
 use serde::Serialize;
 
 use crate::args::{EngineArgs, TextArgs};
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 /// How many of the texts that were cut a warning names.
 const NAMED_CUTS: usize = 10;
@@ -67,14 +67,14 @@ pub struct RerankArgs {
     engine: EngineArgs,
 }
 
-/// Not a JSON tree, which would print each `f32` with the digits of an `f64`.
+/// The output of `--json`. A `serde_json::Value` would print each `f32` with the digits of an `f64`.
 #[derive(Serialize)]
 struct Report<'a> {
     #[serde(flatten)]
     results: Results<'a>,
     tokens: usize,
     truncated: &'a [usize],
-    /// Without loading.
+    /// The time taken, without the loading of the model.
     seconds: f64,
 }
 

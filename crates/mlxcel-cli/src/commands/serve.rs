@@ -22,10 +22,10 @@ use crate::args::{
     BatchingArgs, DecodingArgs, GenerationConfigArgs, LogprobsMode, SamplingArgs, TemplateArgs,
     TokenLimit, loader_for, parse_size,
 };
-use crate::signals::{self, SIGINT, SIGTERM};
-use crate::{log, progress, terminal};
+use crate::terminal::signals::{self, SIGINT, SIGTERM};
+use crate::terminal::{self, log, progress};
 
-/// OpenAI's.
+/// OpenAI's default.
 const DEFAULT_TEMPERATURE: f32 = 1.0;
 const MODEL_HELP: &str = "A folder, or a Hub id, which may end in @REVISION; may be repeated \
     [default: all that are downloaded]";
@@ -128,10 +128,10 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Result<()> {
     args.decoding.engine.model_mut().set(args.named.take())?;
-    // Each client takes a file, and macOS starts with fewer than may run and wait. Should this
-    // fail, idle connections make way for new ones.
+    // Each client takes a file descriptor, and macOS's default limit is below the queue's length.
+    // If this fails, idle connections are closed to make way for new ones.
     _ = rlimit::increase_nofile_limit(u64::MAX);
-    let settings = ServerConfig {
+    let config = ServerConfig {
         api_key: args.api_key.clone(),
         allowed_origins: args.allow_origin.clone(),
         max_request_bytes: args.max_request_size as usize,
@@ -150,10 +150,10 @@ pub fn run(mut args: Args) -> Result<()> {
     progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
     let load_adapters = || runtime.block_on(load_given_adapters(&models, &args.adapter));
     progress::during("loading the adapters", load_adapters)?;
-    runtime.block_on(listen(&args, models, settings, host_failure))
+    runtime.block_on(listen(&args, models, config, host_failure))
 }
 
-/// Parses again, since only the parser knows a flag that was given from its default.
+/// Parses the arguments again, since only the parser can tell a flag that was given from its default.
 fn refuse_generation_flags() -> Result<()> {
     let command = <Args as clap::Args>::augment_args(clap::Command::new("serve"));
     let matches = command.clone().try_get_matches_from(std::env::args_os().skip(1))?;
@@ -277,7 +277,7 @@ fn find_models(
 async fn listen(
     args: &Args,
     models: Models,
-    settings: ServerConfig,
+    config: ServerConfig,
     mut host_failure: watch::Receiver<Option<Error>>,
 ) -> Result<()> {
     let host = args.host.as_str();
@@ -307,7 +307,7 @@ async fn listen(
             Ok(error) = host_failure.wait_for(Option::is_some) => failure.clone_from(&error),
         }
     };
-    mlxcel_server::serve(listener, models, settings, shutdown).await;
+    mlxcel_server::serve(listener, models, config, shutdown).await;
     log::flush();
     failure.map_or(Ok(()), |error| Err(error.into()))
 }

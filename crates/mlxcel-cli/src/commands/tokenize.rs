@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::args::{ImageArgs, ModelArgs, PromptArgs};
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::json;
 use super::text::read_input;
 
-/// Reads the file into `chat`, which comes with what the flags say.
+/// Reads the file into `chat`, which holds what the flags say on entry.
 pub fn read_conversation(path: &Path, chat: &mut Chat) -> Result<()> {
     let text = read_input(path)?;
     let mut read = || {

@@ -9,5 +9,5 @@ mod text;
 pub use conversation::{read_conversation, take_conversation};
 pub use json::parse as parse_json;
 pub use requests::Requests;
-pub use schema::{doubts_about, read_schema};
+pub use schema::{read_schema, schema_warnings};
 pub use text::{has_piped_input, read_input};

@@ -11,9 +11,9 @@ use mlxcel_base::decode_stream;
 use serde_json::value::RawValue;
 
 use super::json;
-use crate::progress;
+use crate::terminal::progress;
 
-/// A file is not JSON Lines if none of so many lines at its start looks like JSON.
+/// A file is not JSON Lines if none of this many lines at its start looks like JSON.
 const SAMPLED_LINES: usize = 20;
 
 /// A line's number, or a place in an array, and what is there.
@@ -21,7 +21,7 @@ type Numbered<T> = (usize, Result<T>);
 
 pub struct Requests {
     pub items: Box<dyn Iterator<Item = Numbered<Box<RawValue>>>>,
-    /// For a progress bar. `None` if none is shown, or they can be read only once.
+    /// The number of requests, for a progress bar. `None` if no bar is shown, or the input is a pipe.
     pub total: Option<usize>,
 }
 
@@ -56,7 +56,8 @@ impl Requests {
     }
 }
 
-/// Whether a file with this first line is not JSON Lines. A broken line must fail alone.
+/// Whether this first line starts JSON that spans lines. A line that is merely broken does not count,
+/// since it must fail alone.
 fn starts_whole_json(line: &str) -> bool {
     let items = line.strip_prefix('[').map(str::trim_start);
     // Where lines end in a carriage return alone, the first is the whole file.
@@ -65,7 +66,7 @@ fn starts_whole_json(line: &str) -> bool {
         || line.contains("}\r")
 }
 
-/// Those that are neither blank, comments nor Markdown's fences. They end after an error in reading.
+/// The numbered lines, without blank ones, comments and Markdown's fences. They end after an I/O error.
 fn lines_of(path: &Path) -> Result<impl Iterator<Item = Numbered<String>> + use<>> {
     let unreadable = |error| Error::reading(path, error);
     let source: Box<dyn BufRead> = match path == "-" {
@@ -88,7 +89,7 @@ fn lines_of(path: &Path) -> Result<impl Iterator<Item = Numbered<String>> + use<
     Ok((1..).zip(lines.map(text_of)).filter(move |(_, line)| !line.as_ref().is_ok_and(is_empty)))
 }
 
-/// An array, or objects that each take several lines.
+/// Parses the whole input: an array, or objects that each take several lines.
 fn read_whole(lines: impl Iterator<Item = Numbered<String>>) -> Result<Vec<Box<RawValue>>> {
     let mut text = String::new();
     let mut lines_so_far = 1;

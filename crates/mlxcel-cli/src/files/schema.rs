@@ -20,12 +20,12 @@ pub fn read_schema(source: &Path) -> Result<Value> {
             .with_context(|| format!("{} is not JSON", source.display()))?,
     };
     let schema = unwrap_schema(schema);
-    doubts_about(&schema).iter().for_each(|doubt| tracing::warn!("{doubt}"));
+    schema_warnings(&schema).iter().for_each(|doubt| tracing::warn!("{doubt}"));
     Ok(schema)
 }
 
 /// A warning for each word in `schema` that constrains nothing.
-pub fn doubts_about(schema: &Value) -> Vec<String> {
+pub fn schema_warnings(schema: &Value) -> Vec<String> {
     let doubt = |word: &str| {
         let hint = match keywords().find(|keyword| is_typo_of(word, keyword)) {
             Some(keyword) => format!("is `{keyword}` meant?"),

@@ -1,4 +1,4 @@
-//! What a record says of all that made it, so that `--resume` can tell another batch.
+//! A record's fingerprint: digests of all that made it, so that `--resume` can refuse another batch.
 
 use std::fs::File;
 use std::path::Path;
@@ -17,15 +17,15 @@ const EXACT_DIGITS: usize = 15;
 
 /// Digests of the flags. A fingerprint joins its version, a digest of its request, these and a digest
 /// of the model with dots.
-pub struct Flags {
+pub struct FlagDigests {
     generation: String,
     prompt: String,
-    /// Version 1 had only its request and this.
+    /// The one digest of flags that a fingerprint of version 1 has.
     of_version_1: String,
 }
 
-impl Flags {
-    /// `end_tokens` are as typed. `prompt` describes the flags for the template, and `images` are
+impl FlagDigests {
+    /// `end_tokens` are the values of `--extra-eos-token`. `prompt` describes the flags for the template, and `images` are
     /// the files of `--image`.
     pub fn new(
         defaults: &GenerateOptions,
@@ -76,24 +76,30 @@ impl Flags {
         format!("{VERSION}.{}.{}.{}", digest_request(request), self.generation, self.prompt)
     }
 
-    /// Says how a record's fingerprint differs from that of `request`. If it does not, returns its
-    /// digest of the model, which version 1 lacks.
+    /// Fails if the `recorded` fingerprint is not that of `request` with these flags. Otherwise returns
+    /// its digest of the model, which version 1 lacks.
     pub fn check<'a>(
         &self,
         recorded: &'a str,
         request: Option<&RawValue>,
     ) -> Result<Option<&'a str>> {
         let (requests, generation, model) = match Vec::from_iter(recorded.split('.'))[..] {
-            ["1", own, generation] => {
-                ([own.into(), digest(&tree_of(request))], [generation, &self.of_version_1], None)
-            }
-            [VERSION, own, generation, prompt, model] => {
+            ["1", of_request, generation] => (
+                [of_request.into(), digest(&tree_of(request))],
+                [generation, &self.of_version_1],
+                None,
+            ),
+            [VERSION, of_request, generation, prompt, model] => {
                 ensure!(
                     prompt == self.prompt,
                     "it was made with other flags for the prompt, such as --system-prompt, the \
                      chat template or --image"
                 );
-                ([own.into(), digest_request(request)], [generation, &self.generation], Some(model))
+                (
+                    [of_request.into(), digest_request(request)],
+                    [generation, &self.generation],
+                    Some(model),
+                )
             }
             _ => bail!("its fingerprint is of a version that this mlxcel does not know"),
         };
@@ -109,7 +115,7 @@ impl Flags {
     }
 }
 
-/// The model's part of a fingerprint.
+/// A digest as a fingerprint holds it.
 pub fn shorten(digest: [u8; 32]) -> String {
     blake3::Hash::from(digest).to_hex()[..DIGITS].into()
 }
@@ -134,7 +140,8 @@ fn long_numbers(json: &str) -> impl Iterator<Item = &str> {
     json.split(|character: char| !character.is_ascii_digit()).filter(|run| run.len() > EXACT_DIGITS)
 }
 
-/// A file that cannot be read has none, and neither has a pipe, which can be read only once.
+/// The digest of each file. It is `None` for an unreadable file, and for a pipe, which can be read
+/// only once.
 fn digest_files(paths: &[impl AsRef<Path>]) -> Vec<Option<String>> {
     let of_file = |path: &Path| {
         let file = path.is_file().then(|| File::open(path))?.ok()?;

@@ -6,5 +6,5 @@ mod request;
 mod resume;
 mod run;
 
-pub use fingerprint::Flags;
+pub use fingerprint::FlagDigests;
 pub use run::Batch;

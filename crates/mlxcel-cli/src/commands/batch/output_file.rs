@@ -24,7 +24,7 @@ pub struct OutputFile {
 
 /// What `--resume` needs of an earlier record.
 #[derive(Deserialize)]
-pub struct Written {
+pub struct EarlierRecord {
     pub line: usize,
     pub id: Option<Box<RawValue>>,
     /// `None` in the record of a request that got no answer.
@@ -35,11 +35,11 @@ pub struct Written {
     pub fingerprint: Option<String>,
 }
 
-/// By the line of their request.
-pub type Records = BTreeMap<usize, Vec<Written>>;
+/// Earlier records, by the line number of their request.
+pub type Records = BTreeMap<usize, Vec<EarlierRecord>>;
 
 impl OutputFile {
-    /// Changes nothing that is in the file.
+    /// Opens and locks the file, and returns the records in it. Its content is not changed.
     pub fn open(path: &Path, resumes: bool) -> Result<(Self, Records)> {
         let name = path.display();
         let file = File::options().read(true).append(true).create(true).open(path);
@@ -82,7 +82,7 @@ impl OutputFile {
             }
             length += bytes.len() as u64;
             if !bytes.trim_ascii().is_empty() {
-                let record = serde_json::from_slice::<Written>(&bytes).ok();
+                let record = serde_json::from_slice::<EarlierRecord>(&bytes).ok();
                 let record =
                     record.filter(|record| record.sample.is_some() != record.error.is_some());
                 let record = record.with_context(foreign)?;
@@ -103,7 +103,7 @@ impl OutputFile {
         self.file.write_all(record.as_bytes()).with_context(|| self.failure())
     }
 
-    /// Some file systems report a full disk only now.
+    /// Syncs the file, since some file systems report a full disk only then.
     pub fn close(self) -> Result<()> {
         self.file.sync_data().with_context(|| self.failure())
     }
@@ -115,5 +115,9 @@ impl OutputFile {
 
 /// After a power cut, a file may have zeros where its last bytes should be.
 fn could_start_record(bytes: &[u8]) -> bool {
-    bytes.iter().zip(OPENING).take_while(|(byte, _)| **byte != 0).all(|(byte, own)| byte == own)
+    bytes
+        .iter()
+        .zip(OPENING)
+        .take_while(|(byte, _)| **byte != 0)
+        .all(|(byte, expected)| byte == expected)
 }

@@ -1,4 +1,4 @@
-//! One request of a batch. The server's reader reads it, and what it leaves out comes from the flags.
+//! One request of a batch. It is parsed as the server parses a body, and what it leaves out comes from the flags.
 
 use std::path::PathBuf;
 
@@ -8,8 +8,8 @@ use mlxcel_server::request::{ChatRequest, Fields, GenerationParams, take_message
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::args::{PromptStyle, Source};
-use crate::files::{doubts_about, take_conversation};
+use crate::args::{PromptSource, PromptStyle};
+use crate::files::{schema_warnings, take_conversation};
 
 /// Fields that say whose request it is, or how an API would deliver it.
 const LABELS: [&str; 7] = ["id", "custom_id", "method", "url", "model", "stream", "stream_options"];
@@ -30,7 +30,7 @@ enum Paths {
 
 pub struct Line {
     pub request: BatchRequest,
-    /// The names of its fields that a request does not have.
+    /// The names of the line's fields that are not parameters.
     pub extra_fields: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -63,7 +63,7 @@ pub fn read(
         style = style.without_template();
     }
     let mut source = take_source(&mut fields)?;
-    if !matches!(source, Some(Source::Conversation(_))) {
+    if !matches!(source, Some(PromptSource::Conversation(_))) {
         options.no_start_token = is_completion && fields.take("add_special_tokens")? == Some(false);
         refuse_fields_of_chats(&mut fields)?;
     }
@@ -71,15 +71,15 @@ pub fn read(
     let mut chat = style.blank_chat();
     let GenerationParams { options, samples, .. } =
         ChatRequest::take(&mut fields, &mut chat, options)?.generation;
-    // A record always has them.
+    // A record always has the token ids.
     fields.ignore(&["return_token_ids"]);
     let extra_fields = fields.finish()?;
-    let own_schema =
+    let line_schema =
         options.json_schema.as_ref().filter(|_| options.json_schema != defaults.json_schema);
-    let warnings = own_schema.map(doubts_about).unwrap_or_default();
+    let warnings = line_schema.map(schema_warnings).unwrap_or_default();
 
     let style = style.with_variables(std::mem::take(&mut chat.variables));
-    if let Some(Source::Conversation(conversation)) = &mut source {
+    if let Some(PromptSource::Conversation(conversation)) = &mut source {
         conversation.tools = chat.tools;
         conversation.continue_final_message = chat.continue_final_message;
     }
@@ -99,19 +99,19 @@ pub fn take_images(fields: &mut Fields) -> Result<Vec<PathBuf>> {
     })
 }
 
-fn take_source(fields: &mut Fields) -> Result<Option<Source>> {
-    let as_source = |messages| Source::Conversation(Chat::new(messages));
+fn take_source(fields: &mut Fields) -> Result<Option<PromptSource>> {
+    let as_source = |messages| PromptSource::Conversation(Chat::new(messages));
     let items = fields.peek("prompt").and_then(|prompt| prompt.strip_prefix('['));
     let prompt = if items.is_some_and(|items| items.trim_start().starts_with('{')) {
         take_messages(fields, "prompt")?.map(as_source)
     } else {
         fields.take("prompt")?.map(|given| match given {
-            Given::Text(text) => Source::Text(text),
-            Given::Tokens(ids) => Source::Tokens(ids),
+            Given::Text(text) => PromptSource::Text(text),
+            Given::Tokens(ids) => PromptSource::Tokens(ids),
         })
     };
     let conversation = take_conversation(fields)?.map(as_source);
-    let ids = fields.take_any(&["prompt_ids", "prompt_token_ids"])?.map(Source::Tokens);
+    let ids = fields.take_any(&["prompt_ids", "prompt_token_ids"])?.map(PromptSource::Tokens);
     let mut sources = [prompt, conversation, ids].into_iter().flatten();
     let source = sources.next();
     ensure!(

@@ -7,8 +7,8 @@ use mlxcel_server::request::Fields;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::fingerprint::{Flags, is_same_json};
-use super::output_file::{Records, Written};
+use super::fingerprint::{FlagDigests, is_same_json};
+use super::output_file::{EarlierRecord, Records};
 use super::request::fields_of;
 use crate::files::Requests;
 
@@ -18,7 +18,7 @@ pub struct Pending {
     pub json: Result<Box<RawValue>>,
     /// Its samples that already have a record.
     pub written: HashSet<usize>,
-    /// Whether one of those is `incomplete`.
+    /// Whether one of those records is `incomplete`.
     pub has_failed: bool,
 }
 
@@ -26,8 +26,9 @@ pub struct Remainder {
     pub requests: Box<dyn Iterator<Item = Pending>>,
     /// See [`Requests::total`].
     pub total: Option<usize>,
-    /// The requests that earlier runs dealt with, and those of them that failed.
+    /// How many requests earlier runs finished.
     pub done: usize,
+    /// How many of the finished requests failed.
     pub failures: usize,
     /// The digest of each model that made a record, with the first such request's line.
     pub models: BTreeMap<String, usize>,
@@ -35,7 +36,7 @@ pub struct Remainder {
 
 impl Remainder {
     /// Reads the batch as far as `records` go, so that all are checked before anything is added.
-    pub fn of(batch: Requests, mut records: Records, flags: &Flags) -> Result<Self> {
+    pub fn of(batch: Requests, mut records: Records, flags: &FlagDigests) -> Result<Self> {
         let mut items = batch.items;
         let mut gaps = Vec::new();
         let mut done = 0;
@@ -47,12 +48,12 @@ impl Remainder {
                 format!("it has a record for line {next}, where the batch has no request")
             })?;
             let request = json.as_deref().ok();
-            let own = records.remove(&line).unwrap_or_default();
-            let written = check(&own, request, flags, &mut models)
+            let earlier = records.remove(&line).unwrap_or_default();
+            let written = check(&earlier, request, flags, &mut models)
                 .with_context(|| format!("its record for line {line}"))?;
-            let has_failed = own.iter().any(|record| record.incomplete.is_some());
-            let was_refused = own.iter().any(|record| record.sample.is_none());
-            if was_refused || !own.is_empty() && written.len() == samples_of(request) {
+            let has_failed = earlier.iter().any(|record| record.incomplete.is_some());
+            let was_refused = earlier.iter().any(|record| record.sample.is_none());
+            if was_refused || !earlier.is_empty() && written.len() == samples_of(request) {
                 done += 1;
                 failures += usize::from(has_failed || was_refused);
             } else {
@@ -72,9 +73,9 @@ impl Remainder {
 
 /// Checks that `records` answer `request`, notes their `models`, and returns their samples.
 fn check(
-    records: &[Written],
+    records: &[EarlierRecord],
     request: Option<&RawValue>,
-    flags: &Flags,
+    flags: &FlagDigests,
     models: &mut BTreeMap<String, usize>,
 ) -> Result<HashSet<usize>> {
     let count = samples_of(request);
@@ -110,7 +111,7 @@ pub fn ids_of(request: Option<&RawValue>) -> [Option<Box<RawValue>>; 2] {
     [id("id").or_else(|| id("custom_id")), id("custom_id")]
 }
 
-fn has_id_of(record: &Written, request: Option<&RawValue>) -> bool {
+fn has_id_of(record: &EarlierRecord, request: Option<&RawValue>) -> bool {
     let [id, _] = ids_of(request);
     let [recorded, id] = [&record.id, &id].map(|id| id.as_deref().map_or("null", RawValue::get));
     // The release that wrote no fingerprint rounded a long number.

@@ -10,15 +10,15 @@ use mlxcel::{Completion, GenerateOptions, Model};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::fingerprint::{Flags, shorten};
+use super::fingerprint::{FlagDigests, shorten};
 use super::output_file::{OutputFile, Records};
 use super::request::{self, Line};
 use super::resume::{Pending, Remainder, ids_of};
 use crate::args::{PromptStyle, is_host_failure};
-use crate::cut::{Cut, Expected};
+use crate::cut_off::{CutOff, ExpectedEnd};
 use crate::files::Requests;
 use crate::record::Record;
-use crate::{progress, terminal};
+use crate::terminal::{self, progress};
 
 /// What ties a record to its request.
 #[derive(Serialize)]
@@ -35,7 +35,7 @@ struct Origin {
     #[serde(skip)]
     has_failed: bool,
     #[serde(skip)]
-    expected: Expected,
+    expected: ExpectedEnd,
 }
 
 /// An answer or an error.
@@ -57,14 +57,19 @@ struct Output<'a> {
 /// The requests that are to be answered, and where their records go.
 pub struct Batch {
     remainder: Remainder,
-    flags: Flags,
+    flags: FlagDigests,
     /// `None` for stdout.
     file: Option<OutputFile>,
 }
 
 impl Batch {
     /// Needs no model, so that a mistake shows before one is loaded.
-    pub fn open(input: &Path, output: Option<&Path>, resumes: bool, flags: Flags) -> Result<Self> {
+    pub fn open(
+        input: &Path,
+        output: Option<&Path>,
+        resumes: bool,
+        flags: FlagDigests,
+    ) -> Result<Self> {
         let requests = Requests::open(input)?;
         let Some(path) = output else {
             let remainder = Remainder::of(requests, Records::new(), &flags)?;
@@ -105,7 +110,7 @@ impl Batch {
             let fingerprint = flags.begin_fingerprint(json.as_deref().ok());
             let read =
                 json.and_then(|json| request::read(&json, model.tokenizer(), style, defaults));
-            let expected = read.as_ref().map(|read| Expected::of(&read.request.options));
+            let expected = read.as_ref().map(|read| ExpectedEnd::of(&read.request.options));
             let expected = expected.unwrap_or_default();
             _ = sender.send(Origin {
                 line,
@@ -122,7 +127,7 @@ impl Batch {
         let mut failures = remainder.failures;
         let mut cuts = 0;
         for (result, mut origin) in model.try_generate_batch(requests).zip(&origins) {
-            // It is no fault of the request's, so it gets no record, and `--resume` tries it again.
+            // A host's failure is not the request's fault. It gets no record, so `--resume` tries again.
             if result.as_ref().is_err_and(is_host_failure) {
                 return result.map(drop);
             }
@@ -154,7 +159,7 @@ impl Batch {
     }
 }
 
-/// Gives the warnings about a request that are not among those `warned` of already.
+/// Logs a line's warnings, except those that are in `warned` already, and returns its request.
 fn warn_once(read: Line, line: usize, warned: &mut HashSet<String>) -> mlxcel::BatchRequest {
     let Line { request, mut extra_fields, warnings } = read;
     extra_fields.retain(|name| warned.insert(name.clone()));
@@ -175,8 +180,8 @@ fn outputs_of<'a>(
     model: &Model,
 ) -> Vec<(Output<'a>, bool)> {
     let answer = |(sample, completion)| {
-        let cut = Cut::of(completion, origin.expected, model);
-        let incomplete = cut.filter(Cut::is_failure).map(|cut| cut.to_string());
+        let cut = CutOff::of(completion, origin.expected, model);
+        let incomplete = cut.filter(CutOff::is_failure).map(|cut| cut.to_string());
         let record = Some(Record::of(completion));
         (Output { origin, sample: Some(sample), record, error: None, incomplete }, cut.is_some())
     };

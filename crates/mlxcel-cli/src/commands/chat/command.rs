@@ -31,7 +31,7 @@ pub enum Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    /// `None` for a message, which may start with a path or a comment.
+    /// `None` for a message. One may start with a slash too, as a path or a code comment does.
     pub fn parse(line: &'a str) -> Result<Option<Self>> {
         let (word, rest) = first_word(line);
         let is_name =
@@ -90,7 +90,7 @@ fn first_word(text: &str) -> (&str, &str) {
 
 /// The longest start of `text` that names a file, or else its first word, and the rest.
 fn split_path(text: &str) -> (PathBuf, &str) {
-    /// No path has more words, and a pasted text must not cost a look-up for each of its own.
+    /// No path has more words. The limit spares a long pasted text a file look-up for each word.
     const MOST_WORDS: usize = 64;
     let spaces = text.match_indices(char::is_whitespace).map(|(end, _)| end);
     let ends: Vec<usize> = spaces.take(MOST_WORDS).chain([text.len()]).collect();

@@ -19,8 +19,9 @@ const FENCE: &str = r#"""""#;
 const HISTORY_ENTRIES: usize = 1000;
 
 pub enum Typed {
-    /// It may be a command.
+    /// One line, which may be a command.
     Line(String),
+    /// The text between two `"""`, which is always a message.
     Fenced(String),
 }
 
@@ -99,7 +100,7 @@ fn history_file() -> Option<PathBuf> {
     Some(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("mlxcel/history"))
 }
 
-/// Completes a command or its file. In a message it is a tab.
+/// The Tab key completes a command or its file, and in a message inserts a tab.
 struct Tab(FilenameCompleter);
 
 impl Completer for Tab {

@@ -7,8 +7,7 @@ use console::style;
 use futures_util::StreamExt;
 use mlxcel::{Answer, Completion, Event, ReplyPart};
 
-use crate::harmless::harmless;
-use crate::{progress, terminal};
+use crate::terminal::{self, escape_controls, progress};
 
 /// A pipe gets what the model wrote. A terminal gets the reasoning dimmed, and no markers.
 pub fn show(answer: Answer) -> Result<Completion> {
@@ -16,7 +15,7 @@ pub fn show(answer: Answer) -> Result<Completion> {
     if !stdout.is_terminal() {
         return terminal::stream(answer);
     }
-    let mut reading = Some(progress::of_prompt(&answer));
+    let mut prefill_bar = Some(progress::of_prompt(&answer));
     let mut events = answer.into_stream();
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     let mut was_reasoning = false;
@@ -25,20 +24,20 @@ pub fn show(answer: Answer) -> Result<Completion> {
             Event::Token(_) => String::new(),
             Event::Part(ReplyPart::Reasoning(text)) => {
                 was_reasoning = true;
-                style(harmless(&text)).dim().to_string()
+                style(escape_controls(&text)).dim().to_string()
             }
             Event::Part(ReplyPart::Text(text)) => {
                 let gap = if std::mem::take(&mut was_reasoning) { "\n\n" } else { "" };
-                format!("{gap}{}", harmless(&text))
+                format!("{gap}{}", escape_controls(&text))
             }
             Event::Done(completion) => {
-                drop(reading);
+                drop(prefill_bar);
                 writeln!(stdout)?;
                 return Ok(completion);
             }
             _ => continue,
         };
-        drop(reading.take());
+        drop(prefill_bar.take());
         stdout.write_all(shown.as_bytes())?;
         stdout.flush()?;
     }

@@ -2,18 +2,19 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use mlxcel::serving::drop_oldest_turns;
 use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, Message, Model};
+use parking_lot::Mutex;
 
 use super::command::{self, Command, HELP};
 use super::editor::{Editor, Typed};
 use super::reply;
 use crate::args::{DecodingArgs, GenerationArgs, GenerationConfigArgs, TemplateArgs, load};
-use crate::signals::{self, SIGINT};
-use crate::{progress, terminal};
+use crate::terminal::signals::{self, SIGINT};
+use crate::terminal::{self, progress};
 
 const READS_ONLY_TEXT: &str = "this model reads only text";
 
@@ -91,7 +92,7 @@ struct Session {
     model: Model,
     chat: Chat,
     options: GenerateOptions,
-    /// For the next message.
+    /// The images that go with the next message.
     images: Vec<Image>,
     interrupts: Interrupts,
 }
@@ -170,17 +171,15 @@ impl Interrupts {
     fn catch() -> Result<Self> {
         let target = Arc::<Mutex<Option<Canceller>>>::default();
         let interrupts = Self(target.clone());
-        signals::on(&[SIGINT], move |_| {
-            match &*target.lock().unwrap_or_else(PoisonError::into_inner) {
-                Some(answer) => answer.cancel(),
-                None if io::stdin().is_terminal() => {}
-                None => signals::exit_interrupted(),
-            }
+        signals::on(&[SIGINT], move |_| match &*target.lock() {
+            Some(answer) => answer.cancel(),
+            None if io::stdin().is_terminal() => {}
+            None => signals::exit_interrupted(),
         })?;
         Ok(interrupts)
     }
 
     fn direct_to(&self, answer: Option<Canceller>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = answer;
+        *self.0.lock() = answer;
     }
 }

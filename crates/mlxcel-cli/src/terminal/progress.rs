@@ -1,19 +1,20 @@
 //! Shows that work goes on. Nothing appears unless stderr is a terminal.
 
 use std::fmt::Write;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressState, ProgressStyle};
 use mlxcel::{Answer, Download};
+use parking_lot::Mutex;
 
-use crate::harmless::harmless;
+use super::escape::escape_controls;
 
 const TICK: Duration = Duration::from_millis(200);
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// It leaves the screen when it is dropped.
+/// A progress bar or a spinner, which leaves the screen when it is dropped.
 pub struct Bar(ProgressBar);
 
 impl Bar {
@@ -51,18 +52,19 @@ pub fn suspend<T>(print: impl FnOnce() -> T) -> T {
     if is_shown() { BARS.suspend(print) } else { print() }
 }
 
+/// Shows a spinner while `work` runs.
 pub fn during<T>(activity: &str, work: impl FnOnce() -> T) -> T {
     let _bar = Bar::new(None, style(&format!("{{spinner}} {activity} {{elapsed}}")));
     work()
 }
 
-/// An image's tiles are encoded as their tokens are read, so this covers them too.
+/// Shows how far the prefill has come. Images are encoded during the prefill, so this covers them too.
 pub fn of_prompt(answer: &Answer) -> Bar {
     let total = answer.prompt().token_ids.len();
     let answer = answer.canceller();
     let stage = move |_: &ProgressState, text: &mut dyn Write| {
         _ = match answer.prefilled_tokens() {
-            read if read < total => write!(text, "reading the prompt: {read}/{total} tokens"),
+            done if done < total => write!(text, "reading the prompt: {done}/{total} tokens"),
             _ => write!(text, "answering"),
         };
     };
@@ -76,22 +78,22 @@ pub fn of_requests(total: Option<usize>) -> Bar {
     }
 }
 
-/// A bar for each file that takes long enough to want one.
+/// A download observer that shows a bar for each large file.
 pub fn of_downloads() -> impl Fn(Download) + Send + Sync {
     const SMALL_FILE: u64 = 1 << 20;
     const TEMPLATE: &str =
         "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
     let current = Mutex::new(None);
     move |download| {
-        let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = current.lock();
         if download.total < SMALL_FILE || download.done >= download.total {
             *current = None;
             return;
         }
         let Bar(bar) = current.get_or_insert_with(|| {
             let bar = Bar::new(Some(download.total), style(TEMPLATE));
-            bar.0.set_message(harmless(download.file).into_owned());
-            // What an earlier run left must not count towards the speed.
+            bar.0.set_message(escape_controls(download.file).into_owned());
+            // Bytes from an earlier, interrupted download must not count towards the speed.
             bar.0.set_position(download.done);
             bar.0.reset_eta();
             bar

@@ -7,9 +7,10 @@ use anyhow::Result;
 use mlxcel::{Answer, Completion};
 use serde::Serialize;
 
-use crate::harmless::harmless;
-use crate::progress;
+use super::escape::escape_controls;
+use super::progress;
 
+/// Prints a line on stderr.
 pub fn note(text: impl Display) {
     _ = progress::suspend(|| write(&mut io::stderr(), &format!("{text}\n")));
 }
@@ -25,18 +26,18 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 /// Prints an answer's text as it arrives.
 pub fn stream(mut answer: Answer) -> Result<Completion> {
     let mut stdout = io::stdout();
-    let mut reading = Some(progress::of_prompt(&answer));
+    let mut prefill_bar = Some(progress::of_prompt(&answer));
     for piece in &mut answer {
-        drop(reading.take());
+        drop(prefill_bar.take());
         write(&mut stdout, &piece?)?;
     }
-    drop(reading);
+    drop(prefill_bar);
     write(&mut stdout, "\n")?;
     Ok(answer.finish()?)
 }
 
 fn write(stream: &mut (impl Write + IsTerminal), text: &str) -> io::Result<()> {
-    let text = if stream.is_terminal() { harmless(text) } else { text.into() };
+    let text = if stream.is_terminal() { escape_controls(text) } else { text.into() };
     stream.write_all(text.as_bytes())?;
     stream.flush()
 }

@@ -7,23 +7,24 @@ use serde::de::IgnoredAny;
 
 /// What a request expects of its answer's end.
 #[derive(Clone, Copy, Default)]
-pub struct Expected {
+pub struct ExpectedEnd {
     max_tokens: Option<usize>,
     ignores_eos: bool,
     is_json: bool,
-    /// The answer is held to a schema, a pattern or a call, so a part of it is of no use.
-    has_shape: bool,
+    /// Whether the answer is held to a schema, a pattern or a call, which makes a part of it useless.
+    is_structured: bool,
 }
 
+/// Why an answer was cut short.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct CutOff {
     cause: &'static str,
-    has_shape: bool,
-    /// The limit that cut it is the request's own.
+    is_structured: bool,
+    /// Whether the request's own `max_tokens` cut the answer.
     pub is_as_asked: bool,
 }
 
-impl Expected {
+impl ExpectedEnd {
     pub fn of(options: &GenerateOptions) -> Self {
         let is_json = options.json_schema.is_some();
         let is_call = matches!(options.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
@@ -31,40 +32,40 @@ impl Expected {
             max_tokens: options.max_tokens,
             ignores_eos: options.ignore_eos,
             is_json,
-            has_shape: is_json || is_call || options.regex.is_some(),
+            is_structured: is_json || is_call || options.regex.is_some(),
         }
     }
 }
 
-impl Cut {
+impl CutOff {
     /// `None` if the answer is whole, or is as long as was asked for and could end no other way.
-    pub fn of(completion: &Completion, expected: Expected, model: &Model) -> Option<Self> {
-        let Expected { max_tokens, ignores_eos, is_json, has_shape } = expected;
+    pub fn of(completion: &Completion, expected: ExpectedEnd, model: &Model) -> Option<Self> {
+        let ExpectedEnd { max_tokens, ignores_eos, is_json, is_structured } = expected;
         let generated = completion.token_ids.len();
         let cause = if completion.finish_reason != FinishReason::Length {
             let is_stopped =
                 is_json && completion.stop_string.is_some() && !is_whole_json(completion);
             is_stopped.then_some("by a stop string")?
         } else if max_tokens == Some(generated) {
-            let has_no_other_end = generated == 0 || ignores_eos && !has_shape;
+            let has_no_other_end = generated == 0 || ignores_eos && !is_structured;
             (!has_no_other_end).then_some("at the token limit, which --max-tokens sets")?
         } else if completion.prompt_token_ids.len() + generated >= model.context_length() {
             "because the context is full"
         } else {
             "at the memory limit, or at a diffusion model's default of 256 tokens"
         };
-        Some(Self { cause, has_shape, is_as_asked: max_tokens == Some(generated) })
+        Some(Self { cause, is_structured, is_as_asked: max_tokens == Some(generated) })
     }
 
     pub fn is_failure(&self) -> bool {
-        self.has_shape
+        self.is_structured
     }
 }
 
-impl Display for Cut {
+impl Display for CutOff {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "the answer was cut {}", self.cause)?;
-        if self.has_shape {
+        if self.is_structured {
             out.write_str(", so it lacks the form that was asked for")
         } else {
             Ok(())

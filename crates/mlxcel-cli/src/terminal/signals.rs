@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin.
+//! Signals, such as Ctrl-C's.
 
 use std::ffi::c_int;
 use std::thread;
@@ -17,7 +17,7 @@ pub fn on(signals: &[c_int], handle: impl FnMut(c_int) + Send + 'static) -> Resu
     Ok(())
 }
 
-/// A usual exit would destroy MLX's statics under its running threads.
+/// Exits without running destructors. A normal exit would destroy MLX's statics while its threads run.
 pub fn exit_at_once(status: c_int) -> ! {
     signal_hook::low_level::exit(status)
 }

@@ -10,8 +10,8 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::harmless::harmless;
-use crate::terminal;
+use super::escape::escape_controls;
+use super::print;
 
 const QUEUED_LINES: usize = 4096;
 const FLUSH_TIME: Duration = Duration::from_secs(1);
@@ -20,7 +20,7 @@ static QUEUE: OnceLock<SyncSender<Queued>> = OnceLock::new();
 
 enum Queued {
     Line(String),
-    /// It is dropped when the lines before it are written.
+    /// The sender is dropped once the lines before it are written, which wakes [`flush`].
     Flush(mpsc::Sender<()>),
 }
 
@@ -28,13 +28,13 @@ pub fn start() {
     _ = tracing::subscriber::set_global_default(Stderr);
 }
 
-/// From now on nothing waits for stderr, and lines are lost if nobody reads it.
+/// Moves the writing to a thread, so that logging never blocks. Lines are lost if nobody reads stderr.
 pub fn never_block() {
     let (sender, queue) = mpsc::sync_channel(QUEUED_LINES);
     thread::spawn(move || {
         for queued in queue {
             match queued {
-                Queued::Line(line) => terminal::note(line),
+                Queued::Line(line) => print::note(line),
                 Queued::Flush(waiter) => drop(waiter),
             }
         }
@@ -42,6 +42,7 @@ pub fn never_block() {
     _ = QUEUE.set(sender);
 }
 
+/// Waits a moment for the queued lines to be written.
 pub fn flush() {
     let (waiter, flushed) = mpsc::channel();
     if QUEUE.get().is_some_and(|queue| queue.try_send(Queued::Flush(waiter)).is_ok()) {
@@ -62,10 +63,10 @@ impl Subscriber for Stderr {
             _ => chrono::Local::now().format("%Y-%m-%dT%H:%M:%S%:z ").to_string(),
         };
         event.record(&mut |_: &Field, message: &dyn Debug| _ = write!(line, "{message:?}"));
-        let line = harmless(&line).replace('\n', "; ");
+        let line = escape_controls(&line).replace('\n', "; ");
         match QUEUE.get() {
             Some(queue) => _ = queue.try_send(Queued::Line(line)),
-            None => terminal::note(line),
+            None => print::note(line),
         }
     }
 
