@@ -1,12 +1,12 @@
 //! A model's sizes, and the memory that its sequences take.
 
 use crate::backend::Device;
-use crate::cache::AttentionPattern;
+use crate::cache::{MlxAttention, StateSize};
 use crate::{Error, Result};
 
 /// The most memory for one layer's attention scores, where those are stored.
 const MAX_SCORE_BYTES: u64 = 1 << 30;
-/// Below this a chunk would read the weights for too few tokens.
+/// A shorter chunk would spend a pass over the weights on too few tokens.
 const MIN_CHUNK: usize = 32;
 /// How many arrays as large as its state, or as its scores, a layer holds at once with MLX's
 /// operations.
@@ -22,9 +22,9 @@ pub struct Layout {
     vocab_size: usize,
     context_length: usize,
     states: Vec<StateSize>,
-    /// Empty for an embedder's own family.
+    /// Empty for an application's own family.
     layers: Vec<LayerSize>,
-    /// How many a pass goes through.
+    /// How many hosts a pass goes through.
     hosts: usize,
     rope_switch: Option<usize>,
     diffusion: Option<Diffusion>,
@@ -40,12 +40,12 @@ pub struct Diffusion {
     pub fixed_canvas: bool,
 }
 
-/// How a model guesses from hidden states, in a step that carries those.
+/// The kind of [`DraftHead`](crate::DraftHead) that a model has.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Prediction {
-    /// It has layers for that, which keep entries of their own.
+    /// Multi-token prediction layers, which keep their own entries in the model's cache.
     OwnLayers,
-    /// It does nothing else. It reads another model's cache, and stays at one position.
+    /// The whole model only drafts for another. It attends to that model's KV cache, and keeps none.
     Assistant,
 }
 
@@ -54,63 +54,12 @@ pub enum Prediction {
 pub(crate) struct LayerSize {
     pub weight_bytes: u64,
     pub states: Vec<StateSize>,
-    /// The earlier layer whose keys and values it reads.
+    /// The earlier layer whose keys and values this one uses.
     pub source: Option<usize>,
 }
 
-/// The memory that one layer keeps for a sequence.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct StateSize {
-    pub(crate) bytes_per_token: u64,
-    pub(crate) pattern: AttentionPattern,
-    pub(crate) fixed_bytes: u64,
-    /// Whether a pass over several tokens forms that state for each of them.
-    pub(crate) unrolls: bool,
-    /// See [`Layout::rope_switch`].
-    pub(crate) rope_switch: Option<usize>,
-    /// Set if the layer attends with MLX's operations.
-    pub(crate) mlx_attention: Option<MlxAttention>,
-}
-
-/// What limits a layer's attention on Metal.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct MlxAttention {
-    pub heads_per_key_head: usize,
-    /// The memory for each query and key of a prompt. It is 0 where the scores are never stored.
-    pub score_bytes: u64,
-    /// The same on a CPU, where MLX always stores them.
-    pub score_bytes_on_cpu: u64,
-}
-
-impl StateSize {
-    /// Whether the two grow alike, and can go back to the same places.
-    pub(crate) fn is_same_kind(&self, other: &Self) -> bool {
-        self.pattern == other.pattern && self.is_recurrent() == other.is_recurrent()
-    }
-
-    pub(crate) fn is_recurrent(&self) -> bool {
-        self.fixed_bytes > 0
-    }
-
-    /// The most tokens that it remembers.
-    fn window(&self) -> Option<i32> {
-        self.pattern.limit()
-    }
-
-    fn forgets(&self) -> bool {
-        self.is_recurrent() || self.window().is_some()
-    }
-
-    pub(crate) fn bytes(&self, tokens: usize, room: impl Fn(usize) -> usize) -> u64 {
-        let most =
-            self.window().map(|window| (window as usize).saturating_add(room(window as usize)));
-        let kept = tokens.min(most.unwrap_or(tokens));
-        self.bytes_per_token.saturating_mul(kept as u64).saturating_add(self.fixed_bytes)
-    }
-}
-
 impl Layout {
-    /// The layout of a model that reads ids below `vocab_size`, up to `context_length` of them.
+    /// The layout of a model that takes ids below `vocab_size`, up to `context_length` of them.
     pub fn new(vocab_size: usize, context_length: usize) -> Self {
         Self {
             vocab_size,
@@ -134,7 +83,7 @@ impl Layout {
         self.context_length
     }
 
-    #[doc(hidden)]
+    /// Says what each layer with state keeps for a sequence.
     pub fn with_states(mut self, states: Vec<StateSize>) -> Self {
         self.rope_switch = states.iter().find_map(|state| state.rope_switch);
         self.states = states;
@@ -157,12 +106,12 @@ impl Layout {
         self.hosts
     }
 
-    #[doc(hidden)]
+    /// Set for a model that decodes by masked diffusion.
     pub fn diffusion(&self) -> Option<Diffusion> {
         self.diffusion
     }
 
-    #[doc(hidden)]
+    /// Set for a model that can draft tokens from hidden states.
     pub fn prediction(&self) -> Option<Prediction> {
         self.prediction
     }
@@ -175,18 +124,18 @@ impl Layout {
         Self { diffusion: Some(diffusion), ..self }
     }
 
-    /// What is kept while `guesses` are checked: the recurrent state before them, and their inputs.
-    pub(crate) fn rollback_bytes(&self, guesses: usize) -> u64 {
+    /// The memory that is kept while `draft_tokens` are verified: the recurrent state before them, and their inputs.
+    pub(crate) fn rollback_bytes(&self, draft_tokens: usize) -> u64 {
         let state = self.states.iter().map(|state| state.fixed_bytes).fold(0, u64::saturating_add);
-        match guesses as u64 {
+        match draft_tokens as u64 {
             0 => 0,
-            guesses => {
-                state.saturating_add((state / TOKENS_TO_A_STATE).saturating_mul(guesses + 1))
+            draft_tokens => {
+                state.saturating_add((state / TOKENS_TO_A_STATE).saturating_mul(draft_tokens + 1))
             }
         }
     }
 
-    /// What exists beside a sequence's state while one layer's is replaced, grown or moved.
+    /// The extra memory for a sequence while one layer's state is replaced, grown or moved.
     pub(crate) fn copy_bytes(&self, capacity: usize) -> u64 {
         let copies = |state: &StateSize| match state.fixed_bytes {
             0 => state.bytes(capacity, |_| 0),
@@ -195,14 +144,13 @@ impl Layout {
         self.states.iter().map(copies).fold(0, u64::max)
     }
 
-    /// The temporary arrays of one layer for each token of a chunk that ends `len` tokens.
-    pub(crate) fn row_bytes(&self, len: usize, chunk: usize) -> u64 {
+    /// The memory of one layer's temporary arrays for each token of a chunk that ends at `len`.
+    pub(crate) fn row_bytes(&self, len: usize, chunk: usize, device: Device) -> u64 {
         let row = |state: &StateSize| match state.mlx_attention {
             Some(MlxAttention { score_bytes, score_bytes_on_cpu, .. }) => {
-                let each =
-                    if Device::CURRENT.is_metal() { score_bytes } else { score_bytes_on_cpu };
+                let each = if device.is_metal() { score_bytes } else { score_bytes_on_cpu };
                 let keys =
-                    state.window().map_or(len, |own| len.min(chunk.saturating_add(own as usize)));
+                    state.window().map_or(len, |window| len.min(chunk.saturating_add(window)));
                 each.saturating_mul(keys as u64 * SCORE_COPIES)
             }
             None if state.unrolls => state.fixed_bytes.saturating_mul(UNROLLED_COPIES),
@@ -211,13 +159,12 @@ impl Layout {
         self.states.iter().map(row).fold(0, u64::max)
     }
 
-    /// Whether some state may be unable to rewind far.
-    pub(crate) fn forgets(&self) -> bool {
-        self.states.iter().any(StateSize::forgets)
+    /// Whether some state cannot rewind far, and so needs snapshots to be reused.
+    pub(crate) fn needs_snapshots(&self) -> bool {
+        self.states.iter().any(StateSize::needs_snapshots)
     }
 
     /// The cache that `tokens` tokens need, not counting room allocated ahead.
-    #[doc(hidden)]
     pub fn cache_bytes(&self, tokens: usize) -> u64 {
         self.allocated_bytes(tokens, |_| 0)
     }
@@ -227,33 +174,32 @@ impl Layout {
         self.states.iter().map(|state| state.bytes(capacity, &room)).fold(0, u64::saturating_add)
     }
 
-    /// The same for the layers that forget, which is what a snapshot holds.
+    /// The memory of a snapshot at `len` tokens, whose windows have `room` more.
     pub(crate) fn snapshot_bytes(&self, len: usize, room: usize) -> u64 {
-        let forgetful = self.states.iter().filter(|state| state.forgets());
-        forgetful.map(|state| state.bytes(len, |_| room)).sum()
+        let states = self.states.iter().filter(|state| state.needs_snapshots());
+        states.map(|state| state.bytes(len, |_| room)).sum()
     }
 
     pub(crate) fn knows_its_states(&self) -> bool {
         !self.states.is_empty()
     }
 
-    /// Whether sequences should share their attention's launches.
+    /// Whether sequences should share slabs, and so the launches of their attention.
     pub(crate) fn uses_slabs(&self) -> bool {
         self.states.iter().any(|state| state.mlx_attention.is_some())
     }
 
-    /// The most guesses that Metal's kernel for a few queries can check with the token before them.
-    #[doc(hidden)]
-    pub fn fused_draft_tokens(&self) -> usize {
+    /// The most draft tokens that Metal's fused attention for a few queries can verify in one pass.
+    pub(crate) fn fused_draft_tokens(&self) -> usize {
         let layers = self.states.iter().filter_map(|state| state.mlx_attention);
         let queries = layers.map(|layer| (32 / layer.heads_per_key_head.max(1)).clamp(2, 8));
         queries.min().map_or(usize::MAX, |queries| queries - 1)
     }
 
-    /// `chunk`, or fewer tokens if their stored scores would be too large after `read` others.
-    pub(crate) fn affordable_chunk(&self, chunk: usize, read: usize) -> usize {
+    /// `chunk`, or fewer tokens if their stored scores would be too large after `cached` others.
+    pub(crate) fn affordable_chunk(&self, chunk: usize, cached: usize) -> usize {
         let per_query = |state: &StateSize| {
-            let before = state.window().map_or(read, |window| read.min(window as usize));
+            let before = state.window().map_or(cached, |window| cached.min(window));
             let keys = before.saturating_add(chunk) as u64;
             state.mlx_attention.map_or(0, |layer| layer.score_bytes.saturating_mul(keys))
         };

@@ -1,37 +1,44 @@
 //! The engine under mlxcel: the [`LanguageModel`] trait, its [`Cache`], and the [`generate`] loop.
 //!
-//! Everything here holds MLX arrays, which only the thread that made them can evaluate. Most
-//! programs want the `mlxcel` crate, which owns such a thread.
+//! | Type | Job |
+//! |---|---|
+//! | [`LanguageModel`] | Embeds tokens, runs its layers and applies its head. It is immutable |
+//! | [`Cache`] | The KV cache and recurrent state of any number of sequences |
+//! | [`Batch`] | All that one pass computes. [`forward()`] runs it, and layers see it as a [`Step`] |
+//! | [`generate::Scheduler`] | Continuous batching of requests within a memory budget |
+//! | [`Weights`] | A checkpoint's tensors, from which a family builds its [`layers`] |
+//!
+//! Nearly everything here holds MLX arrays, which only the thread that made them can evaluate. Most
+//! programs want the `mlxcel` crate, which owns such a thread. What that crate does not re-export
+//! may change in any release.
 
 pub mod backend;
 mod cache;
 mod digest;
+pub mod distributed;
+mod forward;
 pub mod generate;
+mod guard;
 pub mod layers;
 mod layout;
-pub mod lora;
+mod lora;
 mod model;
 mod prefix_cache;
 mod sampling;
 mod stage;
+mod step;
 mod weights;
 
-// Parts that the other crates of this workspace build on. They may change in any release.
-#[doc(hidden)]
-pub mod distributed;
-
 pub use backend::{KernelChoice, Precision};
-pub use cache::{Cache, SequenceId, Step};
+pub use cache::{Cache, ImageSpan, SequenceId, StateSize};
 pub use digest::Digest;
-pub use layout::Layout;
-pub use lora::{Adapters, FittedAdapter, Origins};
+pub use forward::{Output, forward};
+pub use layout::{Diffusion, Layout, Prediction};
+pub use lora::{Adapters, FittedAdapter, LoraRows, NO_LORA, Origins};
 pub use mlxcel_base::{Config, Error, ErrorKind, Result};
-pub use model::LanguageModel;
+pub use model::{DraftHead, LanguageModel};
+pub use prefix_cache::{DiskCache, DiskKey, DiskKeys, Removal};
 pub use sampling::{LogprobsMode, Sampling};
-pub use weights::Weights;
-#[doc(hidden)]
-pub use {
-    cache::ImageSpan, layout::Diffusion, layout::Prediction, layout::StateSize,
-    prefix_cache::disk::DiskCache, prefix_cache::disk::DiskKey, prefix_cache::disk::DiskKeys,
-    prefix_cache::disk::Removal, stage::PipelineStage, weights::Conversion,
-};
+pub use stage::PipelineStage;
+pub use step::{Batch, Step};
+pub use weights::{Conversion, Weights};

@@ -29,11 +29,16 @@ pub trait LanguageModel {
     /// `[B, R, D]` hidden states to `[B, R, V]` logits.
     fn head(&self, hidden: &Array) -> Result<Array>;
 
-    /// Whether the engine may read the ends of several prompts in one pass. That pass goes through
+    /// Whether the engine may prefill the ends of several prompts in one pass. That pass goes through
     /// [`Self::hidden_states`] and [`Self::head`], past the entry points, so a model that overrides
-    /// one of those should leave this false.
+    /// an entry point should leave this false.
     fn shares_prompt_ends(&self) -> bool {
         false
+    }
+
+    /// The model's own network for drafting tokens, if it has one. A wrapper forwards this.
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        None
     }
 
     /// The logits of every row, `[B, L, V]`. For tests and baselines: the engine never needs them.
@@ -68,7 +73,8 @@ pub trait LanguageModel {
         )
     }
 
-    /// The same, reading `embeddings`, `[B, L, D]`, in place of those of `ids` if they are given.
+    /// The logits of row `last_pos`, with `embeddings`, `[B, L, D]`, in place of those of `ids` if they
+    /// are given.
     fn forward_last_logits_with_embeddings_and_sequence_id(
         &self,
         ids: &Array,
@@ -91,29 +97,15 @@ pub trait LanguageModel {
     }
 }
 
-/// The logits after the last of `ids`, through the simplest entry point that takes these arguments.
-pub(crate) fn last_logits(
-    model: &dyn LanguageModel,
-    ids: &Array,
-    embeddings: Option<&Array>,
-    cache: &mut Cache,
-    id: SequenceId,
-) -> Result<Array> {
-    let last = ids.dim(1) as usize - 1;
-    let logits = match embeddings {
-        Some(_) => model
-            .forward_last_logits_with_embeddings_and_sequence_id(ids, embeddings, cache, id, last),
-        None if id == SequenceId::default() => model.forward_last_logits(ids, cache, last),
-        None => model.forward_last_logits_with_sequence_id(ids, cache, id, last),
-    }?;
-    let expected = [1, 1, model.layout().vocab_size() as i32];
-    if logits.shape() != expected {
-        return Err(Error::model(format!(
-            "the model returned logits of shape {:?}, not {expected:?}",
-            logits.shape()
-        )));
-    }
-    Ok(logits)
+/// A small network that drafts the token after next, from the target model's last hidden state and
+/// the next token: multi-token prediction layers, or an assistant.
+pub trait DraftHead {
+    /// Takes each row's embedding in the target model, and the hidden state before that row, both
+    /// `[1, L, D]`. Returns the states that [`LanguageModel::head`] turns into a draft's logits.
+    fn draft_states(&self, embeddings: &Array, previous: &Array, step: &mut Step) -> Result<Array>;
+
+    /// Turns the result of [`Self::draft_states`] into `previous` for the following draft token.
+    fn next_previous(&self, draft_states: &Array) -> Result<Array>;
 }
 
 /// The hidden states of the rows that `step` wants, whether or not the model dropped the others.
@@ -129,10 +121,7 @@ pub(crate) fn wanted_hidden_states<M: LanguageModel + ?Sized>(
             hidden.shape()
         )));
     }
-    let wanted =
-        if hidden.dim(1) == embeddings.dim(1) { step.wanted_rows(&hidden)? } else { hidden };
-    step.keep_hidden(&wanted)?;
-    Ok(wanted)
+    if hidden.dim(1) == embeddings.dim(1) { step.wanted_rows(&hidden) } else { Ok(hidden) }
 }
 
 /// `[B, L]` ids that are safe to look up. Ids that the device is still computing cannot be
@@ -162,6 +151,7 @@ fn checked_ids(layout: &Layout, ids: &Array) -> Result<Array> {
     clamped_ids(layout, ids)
 }
 
+/// `ids`, with any beyond the vocabulary replaced by its last.
 pub(crate) fn clamped_ids(layout: &Layout, ids: &Array) -> Result<Array> {
     let highest = Array::from_slice(&[layout.vocab_size().saturating_sub(1) as u32], &[]);
     Ok(mlx_rs::ops::minimum(cast(ids, Dtype::Uint32)?, highest)?)

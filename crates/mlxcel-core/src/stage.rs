@@ -2,25 +2,27 @@
 
 use std::ops::Range;
 
-/// The first host also has the embedding, the head and any image encoder.
+/// The layers that one host runs. The first host also has the embedding, the head and any image encoder.
 #[derive(Clone, Debug, Eq, PartialEq)]
-#[doc(hidden)]
 pub struct PipelineStage {
+    /// The host's place in the ring, from 0.
     pub rank: usize,
+    /// The number of hosts.
     pub hosts: usize,
-    /// It may be empty.
+    /// The indices of the host's layers. There may be none.
     pub layers: Range<usize>,
 }
 
-#[doc(hidden)]
 impl PipelineStage {
     /// A model on one machine.
     pub const WHOLE: Self = Self { rank: 0, hosts: 1, layers: 0..usize::MAX };
 
+    /// Whether this host runs the scheduler.
     pub fn is_first(&self) -> bool {
         self.rank == 0
     }
 
+    /// Whether this host applies the final norm.
     pub fn is_last(&self) -> bool {
         self.rank + 1 == self.hosts
     }

@@ -6,7 +6,9 @@ mod support;
 use criterion::Criterion;
 use mlx_rs::{Array, ops, transforms};
 use mlxcel_core::backend::ops::{narrow, overwrite, token_row};
-use mlxcel_core::generate::{EndThinkBoost, Generation, Options, apply_end_think_logit_boost};
+use mlxcel_core::generate::{
+    EndThinkBoost, Generation, Options, Request, SchedulerConfig, apply_end_think_logit_boost,
+};
 use mlxcel_core::{Cache, KernelChoice};
 use serde_json::json;
 use support::{Result, compare, random_model};
@@ -75,14 +77,21 @@ fn main() -> Result<()> {
         "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2, "mask_token_id": MASK,
     }))?;
     let (prompt, mut options) = (vec![1; 2048 - BLOCK as usize], Options::default());
-    (options.end_think, options.kernels) = (Some(boost.clone()), KernelChoice::from_env()?);
+    options.end_think = Some(boost.clone());
+    let kernels = KernelChoice::from_env()?;
     let canvas = token_row(&[&prompt[..], &[MASK; BLOCK as usize]].concat());
     compare(&mut criterion, "step", ["block", "full logits"], |side| {
         if side == 0 {
             // The first event follows the first step.
-            Generation::new(model.as_ref(), &mut Cache::new(), &prompt, &options)?
-                .next()
-                .transpose()?;
+            let config = SchedulerConfig { kernels, ..SchedulerConfig::default() };
+            Generation::with_config(
+                model.as_ref(),
+                &mut Cache::new(),
+                Request::new(&prompt, &options),
+                config,
+            )?
+            .next()
+            .transpose()?;
             return Ok(());
         }
         let all = model.forward(&canvas, &mut Cache::new())?;

@@ -5,7 +5,7 @@ mod support;
 use criterion::Criterion;
 use mlx_rs::{Array, random};
 use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::{Generation, Limits, Options, Request, Scheduler};
+use mlxcel_core::generate::{Generation, Limits, Options, Request, Scheduler, SchedulerConfig};
 use mlxcel_core::{Cache, KernelChoice, LanguageModel, Layout, Step};
 use serde_json::json;
 use support::{Result, compare, random_model};
@@ -40,10 +40,13 @@ fn generate(
     change: impl FnOnce(&mut Options),
 ) -> Result<()> {
     let (mut cache, mut options) = (Cache::new(), Options::default());
-    (options.max_tokens, options.kernels) = (Some(32), KernelChoice::from_env()?);
+    options.max_tokens = Some(32);
+    let kernels = KernelChoice::from_env()?;
     change(&mut options);
     let mut run = || {
-        Generation::new(model, &mut cache, prompt, &options)?.try_for_each(|event| event.map(drop))
+        let config = SchedulerConfig { kernels, ..SchedulerConfig::default() };
+        Generation::with_config(model, &mut cache, Request::new(prompt, &options), config)?
+            .try_for_each(|event| event.map(drop))
     };
     run()?;
     criterion.bench_function(&format!("32 tokens/{name}"), |bencher| {
@@ -54,21 +57,23 @@ fn generate(
 
 /// Benchmarks a step of eight sequences against a step of one.
 fn batch(criterion: &mut Criterion, model: &dyn LanguageModel) -> Result<()> {
-    let mut options = Options::default();
-    options.kernels = KernelChoice::from_env()?;
-    options.context_length = Some(usize::MAX);
     let mut schedulers = Vec::new();
     for batch_size in [8, 1] {
-        let mut scheduler =
-            Scheduler::new(Limits { batch_size, cache_bytes: u64::MAX, prefix_cache_bytes: 0 });
+        let config = SchedulerConfig {
+            limits: Limits { batch_size, ..Limits::default() },
+            kernels: KernelChoice::from_env()?,
+            context_length: Some(usize::MAX),
+            ..SchedulerConfig::default()
+        };
+        let mut scheduler = Scheduler::new(model, config)?;
         for token in 0..batch_size as u32 {
-            scheduler.submit(model, vec![Request::new(&[token], &options)])?;
+            scheduler.submit(&Request::new(&[token], &Options::default()), 1)?;
         }
-        scheduler.step(model, &mut |_, _| {});
+        scheduler.step(&mut |_, _| {});
         schedulers.push(scheduler);
     }
     compare(criterion, "decode step", ["8 sequences", "1 sequence"], |side| {
-        schedulers[side].step(model, &mut |_, _| {});
+        schedulers[side].step(&mut |_, _| {});
         Ok(mlxcel_core::backend::device::synchronize()?)
     });
     Ok(())

@@ -6,9 +6,10 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{cast, narrow};
-use mlxcel_core::generate::PlacedImage;
+use mlxcel_core::generate::{ImageEncoder, PromptImage};
 use mlxcel_core::{
-    Cache, Config, Digest, ImageSpan, LanguageModel, Layout, Result, SequenceId, Step, Weights,
+    Cache, Config, Digest, DraftHead, Error, ImageSpan, LanguageModel, Layout, Result, SequenceId,
+    Step, Weights,
 };
 use mlxcel_image::TileGroup;
 
@@ -87,23 +88,29 @@ impl VisionLanguageModel {
         )
     }
 
-    /// Prepares `group` for the generate loop, to fill the placeholders from position `start` on.
-    /// The tower runs only if the loop asks for the features.
-    pub fn place(&self, group: &TileGroup, start: usize) -> PlacedImage {
-        let span = ImageSpan {
-            digest: group.digest,
-            positions: start..start + group.tokens,
-            bidirectional: self.vision.encoder.is_bidirectional(),
-            grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
-        };
-        let vision = self.vision.clone();
-        let group = group.clone();
-        PlacedImage { span, features: Rc::new(move || vision.features(&group)) }
+    /// The encoder that a scheduler needs for this model. It takes each image as a [`TileGroup`].
+    pub fn image_encoder(&self) -> Rc<dyn ImageEncoder> {
+        self.vision.clone()
     }
 }
 
-impl CachingEncoder {
-    fn features(&self, group: &TileGroup) -> Result<Array> {
+fn tiles_of(image: &PromptImage) -> Result<&TileGroup> {
+    image.input.downcast_ref().ok_or_else(|| Error::input("the image is not a `TileGroup`"))
+}
+
+impl ImageEncoder for CachingEncoder {
+    fn span(&self, image: &PromptImage) -> Result<ImageSpan> {
+        let group = tiles_of(image)?;
+        Ok(ImageSpan {
+            digest: group.digest,
+            positions: image.start..image.start + group.tokens,
+            bidirectional: self.encoder.is_bidirectional(),
+            grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
+        })
+    }
+
+    fn encode(&self, image: &PromptImage) -> Result<Array> {
+        let group = tiles_of(image)?;
         let mut recent = self.recent.borrow_mut();
         let known = recent
             .iter()
@@ -150,6 +157,10 @@ impl LanguageModel for VisionLanguageModel {
 
     fn shares_prompt_ends(&self) -> bool {
         self.text.shares_prompt_ends()
+    }
+
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        self.text.draft_head()
     }
 
     fn forward(&self, ids: &Array, cache: &mut Cache) -> Result<Array> {

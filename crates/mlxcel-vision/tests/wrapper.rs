@@ -4,10 +4,13 @@ use std::cell::RefCell;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{join, narrow, token_row};
-use mlxcel_core::generate::{Event, Generation, Options, Request, logits_at_position};
+use mlxcel_core::generate::{
+    Event, Generation, Options, PromptImage, Request, SchedulerConfig, logits_at_position,
+};
 use mlxcel_core::{
     Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
     Weights,
@@ -40,7 +43,7 @@ fn open(name: &str, precision: Precision, kernels: KernelChoice) -> (Config, Wei
 }
 
 /// Three tokens, the wide picture's placeholders, and two more.
-fn request(name: &str, config: &Config, model: &VisionLanguageModel) -> Request {
+fn request(name: &str, config: &Config) -> Request {
     let processor =
         image_processor(&fixture(name), config, &|_| Some("<image>".into())).unwrap().unwrap();
     let mut request = Request::new(&[60, 61, 62], &Options::default());
@@ -49,7 +52,9 @@ fn request(name: &str, config: &Config, model: &VisionLanguageModel) -> Request 
         .unwrap()
         .tile_groups
     {
-        request.images.push(model.place(&group, request.tokens.len()));
+        request
+            .images
+            .push(PromptImage { start: request.tokens.len(), input: Arc::new(group.clone()) });
         request.tokens.extend(vec![4; group.tokens]);
     }
     request.tokens.extend([63, 64]);
@@ -162,7 +167,7 @@ fn each_entry_point_reaches_the_text_models_override() {
 fn greedy_with_full_logits(model: &VisionLanguageModel, request: &Request) -> Vec<u32> {
     let mut tokens = request.tokens.clone();
     let features: Vec<Array> =
-        request.images.iter().map(|image| (image.features)().unwrap()).collect();
+        request.images.iter().map(|image| model.image_encoder().encode(image).unwrap()).collect();
     for _ in 0..6 {
         let text = model.embed(&token_row(&tokens)).unwrap();
         let after = narrow(&text, 1, request.tokens.len() as i32 - 2..tokens.len() as i32).unwrap();
@@ -170,7 +175,9 @@ fn greedy_with_full_logits(model: &VisionLanguageModel, request: &Request) -> Ve
             join(&[&[narrow(&text, 1, 0..3).unwrap()], &features[..], &[after]].concat(), 1)
                 .unwrap();
         let mut cache = Cache::new();
-        let mut step = cache.step(SequenceId::default(), &embeddings, 0..tokens.len()).unwrap();
+        let mut step = cache
+            .step_with_ids(SequenceId::default(), &token_row(&tokens), &embeddings, 0..tokens.len())
+            .unwrap();
         let logits = model.head(&model.hidden_states(&embeddings, &mut step).unwrap()).unwrap();
         assert_eq!(logits.dim(1) as usize, tokens.len());
         tokens.push(
@@ -188,13 +195,17 @@ fn greedy_with_full_logits(model: &VisionLanguageModel, request: &Request) -> Ve
 fn assert_last_row_equals_full_logits(name: &str, kernels: KernelChoice) {
     let (config, weights) = open(name, Precision::F32, kernels);
     let model = VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();
-    let (request, mut cache) = (request(name, &config, &model), Cache::new());
+    let (request, mut cache) = (request(name, &config), Cache::new());
     let expected = greedy_with_full_logits(&model, &request);
+    let config =
+        SchedulerConfig { image_encoder: Some(model.image_encoder()), ..Default::default() };
     let id = |event: Result<Event>| {
         if let Event::Token(token) = event.unwrap() { Some(token.id) } else { None }
     };
     assert_eq!(
-        Vec::from_iter(Generation::of(&model, &mut cache, request).unwrap().filter_map(id)),
+        Vec::from_iter(
+            Generation::with_config(&model, &mut cache, request, config).unwrap().filter_map(id)
+        ),
         expected
     );
 }
@@ -213,8 +224,8 @@ fn features_keep_half_precision_and_are_computed_once() {
     }) {
         let (config, weights) = open(name, precision, KernelChoice::Mlx);
         let model = VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();
-        let [first, again] =
-            [(); 2].map(|()| (request(name, &config, &model).images[0].features)().unwrap());
+        let [first, again] = [(); 2]
+            .map(|()| model.image_encoder().encode(&request(name, &config).images[0]).unwrap());
         assert_eq!(first.dtype(), dtype, "{name}");
         assert!(first.is_finite().unwrap().all(None).unwrap().item_exact::<bool>(), "{name}");
         let address = |features: &Array| {

@@ -129,7 +129,7 @@ impl LanguageModel for FullLogits {
         last: usize,
     ) -> Result<Array> {
         let embeddings = embeddings.cloned().map_or_else(|| self.embed(ids), Ok)?;
-        let mut step = cache.step(id, &embeddings, 0..ids.dim(1) as usize)?;
+        let mut step = cache.step_with_ids(id, ids, &embeddings, 0..ids.dim(1) as usize)?;
         let all = self.head(&self.hidden_states(&embeddings, &mut step)?)?;
         self.1.fetch_max(all.dim(1) as usize, Relaxed);
         Ok(all.take_axis(Array::from_slice(&[last as u32], &[1]), 1)?)

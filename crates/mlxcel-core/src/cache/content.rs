@@ -8,30 +8,32 @@ use crate::Digest;
 
 /// An image, or one tile of it, that stands in for a run of placeholder tokens.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[doc(hidden)]
 pub struct ImageSpan {
+    /// Names the image by its content.
     pub digest: Digest,
+    /// Where its placeholders lie in the sequence.
     pub positions: Range<usize>,
-    /// Whether those positions see each other both ways. A forward pass then never splits them.
+    /// Whether the image's tokens attend to each other in both directions. No chunk then splits them.
     #[serde(rename = "both_ways")]
     pub bidirectional: bool,
     /// Its frames, rows and columns of tokens, if the model gives positions three axes.
     pub grid: Option<[usize; 3]>,
 }
 
+/// What identifies a cached state: sequences with equal content have equal state.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Content {
     pub tokens: Vec<u32>,
-    /// In order.
+    /// In the order of their positions.
     pub images: Vec<ImageSpan>,
     pub adapter: Option<Digest>,
-    /// Changes nothing in the state, and keeps it from those with another.
+    /// Has no effect on the state, but only requests with the same salt may reuse it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub salt: Option<Digest>,
 }
 
 impl Content {
-    /// How many tokens, of at most `limit`, leave the same state in both.
+    /// How many tokens, of at most `limit`, leave the same state in both sequences.
     pub fn shared_len(&self, other: &Self, limit: usize) -> usize {
         if self.adapter != other.adapter || self.salt != other.salt {
             return 0;
@@ -42,12 +44,12 @@ impl Content {
         self.whole_images_in(common_prefix(&self.tokens, &other.tokens).min(limit))
     }
 
-    /// What a draft model reads of it.
+    /// The content as a draft model sees it, with no images and no adapter.
     pub fn tokens_only(&self) -> Self {
         Self { tokens: self.tokens.clone(), salt: self.salt, ..Self::default() }
     }
 
-    /// `len`, or less if that would split a run that sees both ways.
+    /// `len`, or less if that would split an image with bidirectional attention.
     pub fn whole_images_in(&self, len: usize) -> usize {
         self.bidirectional().find(|run| run.contains(&len)).map_or(len, |run| run.start)
     }
@@ -61,24 +63,6 @@ impl Content {
         self.images.retain(|ImageSpan { positions, bidirectional, .. }| {
             if *bidirectional { positions.end <= len } else { positions.start < len }
         });
-    }
-
-    /// The time, row and column of token `index`. Text counts on from the largest before it, so an
-    /// image shifts all that follows.
-    pub fn position_by_axis(&self, index: usize) -> [usize; 3] {
-        let mut skipped = 0;
-        for ImageSpan { positions, grid, .. } in &self.images {
-            let Some([frames, rows, columns]) = grid.filter(|_| positions.start <= index) else {
-                continue;
-            };
-            if positions.contains(&index) {
-                let at = index - positions.start;
-                let within = [at / (rows * columns), at / columns % rows, at % columns];
-                return within.map(|offset| positions.start - skipped + offset);
-            }
-            skipped += positions.len() - frames.max(rows).max(columns);
-        }
-        [index - skipped; 3]
     }
 }
 
@@ -115,12 +99,5 @@ mod tests {
         assert_eq!(others.map(|other| base.shared_len(other, 199)), [199, 130, 2, 2, 0]);
         assert_eq!(base.shared_len(&base, 5), 5);
         assert_eq!(with_image(1, true).shared_len(&with_image(1, true), 5), 2);
-    }
-
-    #[test]
-    fn text_after_an_image_counts_on_from_its_longest_side() {
-        let positions =
-            [1, 2, 4, 5, 7, 8, 9].map(|index| with_image(1, false).position_by_axis(index));
-        assert_eq!(positions, [[1; 3], [2, 2, 2], [2, 2, 4], [2, 3, 2], [2, 3, 4], [5; 3], [6; 3]]);
     }
 }

@@ -1,4 +1,4 @@
-//! What the scheduler does to a cache between passes, for other hosts to do to theirs.
+//! A record of the scheduler's edits to a cache, which other hosts replay on theirs.
 
 use std::sync::{Arc, Mutex, PoisonError};
 

@@ -1,4 +1,6 @@
-//! Keys and values, or latents: one entry a token, written in place.
+//! One layer's KV cache for one sequence: an entry a token, written in place.
+//!
+//! An entry is a token's keys and values, their quantised parts, or its latent.
 //!
 //! A sliding window is the same buffer with its old end dropped whenever it fills. Entries stay in
 //! order, so a decode step needs no mask and no rotation of the buffer.
@@ -11,44 +13,45 @@ use super::AttentionPattern;
 use crate::Result;
 use crate::backend::ops::{join, narrow, overwrite};
 
-/// The most tokens of room that a window has to write in.
+/// The most tokens of room that a sliding window has beyond its size.
 pub(crate) const WINDOW_ROOM: i32 = 256;
-pub(super) const TIME: i32 = 2;
+/// The axis of a buffer that counts tokens.
+pub(crate) const TIME: i32 = 2;
 
 #[derive(Clone)]
 pub(crate) struct KvCache {
     /// Each is `[B, H, capacity, D]`. There are none while a slab holds the entries.
-    pub(super) buffers: Vec<Array>,
+    pub buffers: Vec<Array>,
     /// The position of the oldest entry.
-    pub(super) start: i32,
-    pub(super) pattern: AttentionPattern,
-    pub(super) bytes_per_token: u64,
+    pub start: i32,
+    pub pattern: AttentionPattern,
+    pub bytes_per_token: u64,
 }
 
 impl KvCache {
-    /// An empty kv for such `entries`, each `[B, H, L, D]`.
-    pub(super) fn new(pattern: AttentionPattern, entries: &[Array]) -> Self {
+    /// An empty cache for entries like `entries`, each `[B, H, L, D]`.
+    pub fn new(pattern: AttentionPattern, entries: &[Array]) -> Self {
         let bytes = |entry: &Array| (entry.nbytes() / entry.dim(TIME) as usize) as u64;
         let bytes_per_token = entries.iter().map(bytes).sum();
         Self { buffers: Vec::new(), start: 0, pattern, bytes_per_token }
     }
 
-    pub(super) fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.buffers.first().map_or(0, |buffer| self.bytes_per_token * buffer.dim(TIME) as u64)
     }
 
-    pub(super) fn resumes_at(&self, position: i32) -> bool {
+    pub fn resumes_at(&self, position: i32) -> bool {
         self.start <= self.pattern.first_visible(position)
     }
 
-    /// The entries that a sequence of `len` tokens needs, to go on or to take `undo` tokens back.
-    pub(super) fn needed(&self, len: i32, undo: i32) -> Range<i32> {
+    /// The entries that a sequence of `len` tokens needs, to go on or to rewind `undo` tokens.
+    pub fn needed(&self, len: i32, undo: i32) -> Range<i32> {
         self.pattern.first_visible((len - undo).max(0)).max(self.start)..len
     }
 
-    /// Writes `entries` from `position` on. If they do not fit, the kv keeps enough to take
-    /// `undo` earlier tokens back, and makes room for a sequence of `capacity` tokens.
-    pub(super) fn write(
+    /// Writes `entries` from `position` on. If they do not fit, the cache keeps enough to rewind
+    /// `undo` earlier tokens, and makes room for a sequence of `capacity` tokens.
+    pub fn write(
         &mut self,
         entries: &[Array],
         position: i32,
@@ -66,14 +69,14 @@ impl KvCache {
     }
 
     /// The entries at `positions`, as views.
-    pub(super) fn read(&self, positions: Range<i32>) -> Result<Vec<Array>> {
+    pub fn entries(&self, positions: Range<i32>) -> Result<Vec<Array>> {
         let columns = positions.start - self.start..positions.end - self.start;
         self.buffers.iter().map(|buffer| narrow(buffer, TIME, columns.clone())).collect()
     }
 
-    /// A kv with buffers of its own, for the `entries` at `positions` and for what more a
-    /// sequence of `capacity` tokens will write.
-    pub(super) fn with_copy_of(
+    /// A cache that holds a copy of the `entries` at `positions`, with room to grow to a sequence of
+    /// `capacity` tokens.
+    pub fn with_copy_of(
         &self,
         entries: Vec<Array>,
         positions: Range<i32>,
@@ -84,12 +87,12 @@ impl KvCache {
         Ok(Self { buffers: buffers.collect::<Result<_>>()?, start: positions.start, ..*self })
     }
 
-    pub(super) fn end_of_room(&self) -> i32 {
+    pub fn end_of_room(&self) -> i32 {
         self.buffers.first().map_or(0, |buffer| self.start + buffer.dim(TIME))
     }
 
     fn grow(&mut self, entries: &[Array], kept: Range<i32>, capacity: i32) -> Result<()> {
-        let old = self.read(kept.clone())?;
+        let old = self.entries(kept.clone())?;
         let room = self.room(kept.end + entries[0].dim(TIME), capacity);
         let mut buffers = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
@@ -121,6 +124,6 @@ pub(super) fn join_with_room(mut parts: Vec<Array>, room: i32) -> Result<Array> 
 }
 
 /// Zeros in the type of `like`, which take no memory until they are copied.
-pub(super) fn zeros(shape: &[i32], like: &Array) -> Result<Array> {
+pub(crate) fn zeros(shape: &[i32], like: &Array) -> Result<Array> {
     Ok(ops::broadcast_to(ops::zeros_dtype(&[1], like.dtype())?, shape)?)
 }

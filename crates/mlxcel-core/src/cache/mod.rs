@@ -1,48 +1,39 @@
-//! What a model remembers of the sequences that it has read.
+//! The state that a model keeps for each sequence: its KV cache, and any recurrent state.
+//!
+//! A [`Cache`] holds that state and what identifies it. What a forward pass does is in a
+//! [`Batch`](crate::Batch).
 
 mod arrange;
-mod attention;
 mod content;
-mod id;
-mod inputs;
 mod journal;
 mod kv;
+mod pair;
 mod pattern;
 mod place;
-mod prediction;
 mod raw;
-mod recurrence;
 mod recurrent;
-mod replay;
-mod segment;
 mod sequence;
 mod shapes;
+mod size;
 mod slab;
-mod slab_pass;
-mod snapshot;
-mod span;
 mod stacks;
-mod stand_in;
-mod step;
 mod store;
-#[cfg(test)]
-mod tests;
 
+pub(crate) use arrange::{arrange, compact};
 pub(crate) use content::Content;
 pub use content::ImageSpan;
-pub use id::SequenceId;
 pub(crate) use journal::{Edit, Journal};
-pub(crate) use kv::WINDOW_ROOM;
-pub(crate) use pattern::View;
-pub use pattern::{AttentionPattern, ImageSight};
+pub(crate) use kv::{KvCache, TIME, WINDOW_ROOM, zeros};
+pub(crate) use pair::Caches;
+pub use pattern::AttentionPattern;
 pub(crate) use place::{Arrangement, Place};
 pub(crate) use raw::{RawLayers, RawSnapshot, RawState};
-pub(crate) use recurrence::Recurrence;
-pub(crate) use segment::Segment;
-pub(crate) use sequence::{MAX_LEN, Sequence};
+pub(crate) use recurrent::RecurrentState;
+pub use sequence::SequenceId;
+pub(crate) use sequence::{MAX_LEN, MAX_SNAPSHOTS, Sequence, State, UNDO, WORTH_SHARING, pins};
 pub(crate) use shapes::{LayerShape, TensorShape};
-pub(crate) use slab::MAX_DRAFT_TOKENS;
-pub(crate) use snapshot::{MAX_SNAPSHOTS, UNDO, WORTH_SHARING, pins};
-pub use step::Step;
-pub(crate) use step::{Input, Side};
+pub(crate) use size::MlxAttention;
+pub use size::StateSize;
+pub(crate) use slab::{MAX_DRAFT_TOKENS, Slab};
+pub(crate) use stacks::separate_stacks;
 pub use store::Cache;

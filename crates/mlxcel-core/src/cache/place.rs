@@ -6,21 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use super::SequenceId;
 
-/// Where a sequence keeps its histories.
+/// Where a sequence keeps its KV cache.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub(crate) enum Place {
     /// In buffers of its own, for this many tokens.
-    Own {
-        capacity: usize,
-    },
-    Slab {
-        class: usize,
-    },
-    /// In buffers with no room, since it has ended.
+    Own { capacity: usize },
+    /// In a slot of the slab for sequences of up to `class` tokens.
+    Slab { class: usize },
+    /// In buffers with no room to grow, since the sequence has finished.
     Compact,
 }
 
-/// Where sequences should be. It names every one that is in a slab now.
+/// Where sequences should be. Every sequence that is now in a slab must be named.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Arrangement {
     pub places: BTreeMap<SequenceId, Place>,

@@ -14,22 +14,22 @@ use crate::Result;
 pub(crate) struct RawLayers {
     pub shapes: Vec<LayerShape>,
     /// The values of each layer's [`LayerShape::tensors`], as evaluated arrays of bytes. A
-    /// kv that was read from a file has room after its entries.
+    /// KV cache that was loaded from a file has room after its entries.
     pub arrays: Vec<Vec<Array>>,
 }
 
-/// The layers that forget, as they were after `len` tokens.
+/// The sliding windows and recurrent states, as they were after `len` tokens.
 pub(crate) struct RawSnapshot {
-    /// They can go back to this length.
+    /// The shortest length that these layers can rewind to.
     pub earliest: usize,
     pub len: usize,
     pub layers: RawLayers,
 }
 
 pub(crate) struct RawState {
-    /// The layers that remember every token.
+    /// The layers that keep an entry for every token.
     pub kv: RawLayers,
-    /// The earliest first. There are none if no layer forgets.
+    /// The earliest first. There are none if every layer keeps every token.
     pub snapshots: Vec<RawSnapshot>,
 }
 
@@ -39,63 +39,61 @@ impl RawState {
         let arrays = snapshots.chain([&self.kv]).flat_map(|layers| &layers.arrays);
         arrays.flatten().map(|array| array.nbytes() as u64).sum()
     }
-}
 
-impl Sequence {
     /// Shares the memory of a sequence that has been compacted, and so copies nothing.
-    pub fn to_raw(&self) -> Result<RawState> {
-        let kv = raw_layers(&self.layers, self.len, |state| !forgets(state))?;
-        let kept = self.snapshots.iter().map(|snapshot| (snapshot.len, &snapshot.layers));
+    pub fn of(sequence: &Sequence) -> Result<Self> {
+        let kv = raw_layers(&sequence.layers, sequence.len, |state| !needs_snapshots(state))?;
+        let kept = sequence.snapshots.iter().map(|snapshot| (snapshot.len, &snapshot.layers));
         let mut snapshots = Vec::new();
-        for (len, layers) in kept.chain([(self.len, &self.layers)]) {
-            if layers.iter().any(forgets) {
+        for (len, layers) in kept.chain([(sequence.len, &sequence.layers)]) {
+            if layers.iter().any(needs_snapshots) {
                 let resumes_at = |len: &usize| layers.iter().all(|state| state.resumes_at(*len));
                 let earliest = (1..=len).rev().take_while(resumes_at).last().unwrap_or(len);
-                let layers = raw_layers(layers, len, forgets)?;
+                let layers = raw_layers(layers, len, needs_snapshots)?;
                 snapshots.push(RawSnapshot { earliest, len, layers });
             }
         }
-        Ok(RawState { kv, snapshots })
+        Ok(Self { kv, snapshots })
     }
 
-    /// The sequence that has read `content`. The `state` must reach that far, and has at most one
-    /// snapshot, which can go back there.
-    pub fn from_raw(content: Content, state: RawState) -> Result<Self> {
+    /// The sequence whose tokens are those of `content`. This state must reach that far, and has at
+    /// most one snapshot, which can rewind there.
+    pub fn into_sequence(self, content: Content) -> Result<Sequence> {
         let len = content.tokens.len();
-        let mut sequence = Self { len, content, batch: 1, ..Self::default() };
-        sequence.fill(state.kv, len)?;
-        for snapshot in state.snapshots {
-            sequence.fill(snapshot.layers, snapshot.len)?;
+        let mut sequence = Sequence { len, content, batch_size: 1, ..Sequence::default() };
+        fill(&mut sequence, self.kv, len)?;
+        for snapshot in self.snapshots {
+            fill(&mut sequence, snapshot.layers, snapshot.len)?;
         }
         transforms::eval(sequence.arrays())?;
         Ok(sequence)
     }
-
-    fn fill(&mut self, layers: RawLayers, len: usize) -> Result<()> {
-        for (layer, (shape, bytes)) in layers.shapes.iter().zip(layers.arrays).enumerate() {
-            let mut arrays = Vec::new();
-            for (tensor, bytes) in shape.tensors(len).iter().zip(bytes) {
-                arrays.push(bytes.view_dtype(tensor.element.dtype())?);
-            }
-            *self.state(layer) = match *shape {
-                LayerShape::Empty => continue,
-                LayerShape::Kv { pattern, start, .. } => {
-                    let empty = KvCache::new(pattern, &arrays);
-                    State::Kv(KvCache { buffers: arrays, start, ..empty })
-                }
-                LayerShape::Recurrent { len, arrays: ref own, .. } => {
-                    let replay = arrays.split_off(own.len());
-                    let mut recurrent = RecurrentState::deal(arrays, &[len]).remove(0);
-                    recurrent.replay = replay;
-                    State::Recurrent(recurrent)
-                }
-            };
-        }
-        Ok(())
-    }
 }
 
-fn forgets(state: &State) -> bool {
+fn fill(sequence: &mut Sequence, layers: RawLayers, len: usize) -> Result<()> {
+    for (layer, (shape, bytes)) in layers.shapes.iter().zip(layers.arrays).enumerate() {
+        let mut arrays = Vec::new();
+        for (tensor, bytes) in shape.tensors(len).iter().zip(bytes) {
+            arrays.push(bytes.view_dtype(tensor.element.dtype())?);
+        }
+        *sequence.state(layer) = match *shape {
+            LayerShape::Empty => continue,
+            LayerShape::Kv { pattern, start, .. } => {
+                let empty = KvCache::new(pattern, &arrays);
+                State::Kv(KvCache { buffers: arrays, start, ..empty })
+            }
+            LayerShape::Recurrent { len, arrays: ref shapes, .. } => {
+                let replay = arrays.split_off(shapes.len());
+                let mut recurrent = RecurrentState::unstack(arrays, &[len]).remove(0);
+                recurrent.replay = replay;
+                State::Recurrent(recurrent)
+            }
+        };
+    }
+    Ok(())
+}
+
+fn needs_snapshots(state: &State) -> bool {
     match state {
         State::Empty => false,
         State::Kv(kv) => kv.pattern.limit().is_some(),
@@ -122,10 +120,10 @@ fn raw_layer(state: &State, len: usize) -> Result<(LayerShape, Vec<Array>)> {
         State::Kv(kv) => {
             let KvCache { pattern, mut start, .. } = *kv;
             if pattern.limit().is_none() {
-                // The same for every length, so that blocks of different sequences match.
+                // A fixed start, so that blocks of different sequences match.
                 start = pattern.first_visible(len as i32);
             }
-            let arrays = kv.read(start..len as i32)?;
+            let arrays = kv.entries(start..len as i32)?;
             let token = shapes(&arrays)?.iter().map(|shape| shape.with_tokens(1)).collect();
             (LayerShape::Kv { pattern, start, token }, arrays)
         }

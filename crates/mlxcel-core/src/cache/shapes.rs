@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) enum LayerShape {
     Empty,
-    /// It has an entry for each position from `start` on. `token` is one of them, `[1, H, 1, D]`
+    /// A KV cache, with an entry for each position from `start` on. `token` is one entry, `[1, H, 1, D]`
     /// in each buffer.
     #[serde(rename = "History")]
     Kv {
@@ -18,7 +18,7 @@ pub(crate) enum LayerShape {
         start: i32,
         token: Vec<TensorShape>,
     },
-    /// It has seen `len` tokens, and holds the inputs to `replay` some more.
+    /// Recurrent state after `len` tokens, with the inputs to `replay` some more.
     Recurrent {
         len: i32,
         arrays: Vec<TensorShape>,
@@ -79,7 +79,7 @@ impl LayerShape {
 
 impl TensorShape {
     pub(super) fn of(array: &Array) -> Result<Self> {
-        let element = Element::ALL.into_iter().find(|own| own.dtype() == array.dtype());
+        let element = Element::ALL.into_iter().find(|element| element.dtype() == array.dtype());
         let element = element.ok_or_else(|| {
             let message = format!("state of type {:?} cannot be stored", array.dtype());
             Error::new(ErrorKind::Unsupported, message)

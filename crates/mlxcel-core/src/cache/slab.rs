@@ -1,4 +1,4 @@
-//! The histories of sequences of like length, side by side, so that one launch serves them all.
+//! Slabs: the KV caches of sequences of like length, side by side, so that one launch serves them all.
 
 use std::ops::Range;
 
@@ -9,10 +9,10 @@ use super::kv::{TIME, join_with_room};
 use crate::Result;
 use crate::backend::ops::{join, narrow};
 
-/// The most guesses in one pass. A ring has this much room beyond its window.
+/// The most draft tokens of a sequence in one pass. A slab has this much room beyond a window.
 pub(crate) const MAX_DRAFT_TOKENS: usize = 64;
 
-/// Where a sequence's histories lie, if they are in a slab.
+/// A sequence's row in a slab.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Slot {
     /// The slab's length class: the most tokens that its sequences have.
@@ -20,9 +20,9 @@ pub(crate) struct Slot {
     pub index: i32,
 }
 
-/// Position `p` is in column `p` modulo the number of columns, so a window is a ring.
+/// Position `p` lies in column `p` modulo the number of columns, so a sliding window is a ring.
 #[derive(Default)]
-pub(super) struct Slab {
+pub(crate) struct Slab {
     pub slots: usize,
     /// For each layer, buffers `[slots, H, columns, D]`.
     pub layers: Vec<Vec<Array>>,
@@ -30,8 +30,8 @@ pub(super) struct Slab {
 
 impl Slab {
     /// One slot's entries at `positions`, as views unless they wrap around.
-    pub fn read(&self, layer: usize, slot: i32, positions: Range<i32>) -> Result<Vec<Array>> {
-        let read = |buffer: &Array| {
+    pub fn entries(&self, layer: usize, slot: i32, positions: Range<i32>) -> Result<Vec<Array>> {
+        let view = |buffer: &Array| {
             let row = narrow(buffer, 0, slot..slot + 1)?;
             let columns = buffer.dim(TIME);
             let first = positions.start % columns;
@@ -42,7 +42,7 @@ impl Slab {
             }
             join(&parts, TIME)
         };
-        self.layers[layer].iter().map(read).collect()
+        self.layers[layer].iter().map(view).collect()
     }
 }
 

@@ -8,17 +8,16 @@ use mlx_rs::Array;
 use super::kv::KvCache;
 use super::sequence::{Sequence, State};
 use super::slab::{Slab, Slot};
-use super::step::{Input, Step};
 use super::{AttentionPattern, Edit, Journal, SequenceId};
-use crate::{Digest, Error, Result};
+use crate::Result;
 
 /// The state of any number of sequences of one model. A sequence starts when its id is first used.
 #[derive(Default)]
 pub struct Cache {
-    pub(super) sequences: HashMap<SequenceId, Sequence>,
-    /// By length class. Only a scheduler makes them.
-    pub(super) slabs: BTreeMap<usize, Slab>,
-    /// Set on the first of several hosts.
+    pub(crate) sequences: HashMap<SequenceId, Sequence>,
+    /// By length class. Only a scheduler makes slabs.
+    pub(crate) slabs: BTreeMap<usize, Slab>,
+    /// Records this cache's edits for other hosts, if the model is split over several.
     pub(crate) journal: Option<Journal>,
 }
 
@@ -28,7 +27,7 @@ impl Cache {
         Self::default()
     }
 
-    /// How many tokens of `id` the model has read.
+    /// How many tokens of `id` are in the cache.
     pub fn len(&self, id: SequenceId) -> usize {
         self.sequences.get(&id).map_or(0, |sequence| sequence.len)
     }
@@ -36,7 +35,7 @@ impl Cache {
     /// Forgets a sequence and frees its memory.
     pub fn remove(&mut self, id: SequenceId) {
         self.note(|| Edit::Remove(id));
-        if self.sequences.remove(&id).is_some_and(|sequence| sequence.seat.is_some()) {
+        if self.sequences.remove(&id).is_some_and(|sequence| sequence.slot.is_some()) {
             self.drop_empty_slabs();
         }
     }
@@ -52,58 +51,13 @@ impl Cache {
         has_rewound
     }
 
-    /// Announces the length of a prompt that will arrive in pieces, so that its memory is allocated
-    /// once. Phi-3's LongRoPE needs it to rotate the first piece as it will the last.
+    /// Announces the length of a prompt that will arrive in chunks, so that its memory is allocated
+    /// once. Phi-3's LongRoPE needs the length to rotate the first chunk as it will the last.
     pub fn expect_len(&mut self, id: SequenceId, len: usize) {
         self.sequence(id).expected_len = len;
     }
 
-    /// Has the layers apply `adapter` to a sequence that is still empty.
-    pub fn set_adapter(&mut self, id: SequenceId, adapter: Option<Digest>) {
-        self.sequence(id).content.adapter = adapter;
-    }
-
-    /// Starts a forward pass over `embeddings`, `[B, L, D]`, of which the rows in `wanted` will be
-    /// read. The sequence advances by `L`.
-    pub fn step(
-        &mut self,
-        id: SequenceId,
-        embeddings: &Array,
-        wanted: Range<usize>,
-    ) -> Result<Step<'_>> {
-        let &[batch, length, _] = embeddings.shape() else {
-            return Err(Error::input(format!(
-                "embeddings must be [batch, length, width], not {:?}",
-                embeddings.shape()
-            )));
-        };
-        self.part_stacks(&[id])?;
-        let input = Input::new(length as usize, wanted);
-        Step::new(vec![(id, self.sequences.entry(id).or_default(), input)], batch, &mut self.slabs)
-    }
-
-    /// The same, with the `ids`, `[B, L]`, that some families read beside their embeddings.
-    pub fn step_with_ids(
-        &mut self,
-        id: SequenceId,
-        ids: &Array,
-        embeddings: &Array,
-        wanted: Range<usize>,
-    ) -> Result<Step<'_>> {
-        if embeddings.ndim() != 3 || embeddings.shape()[..2] != *ids.shape() {
-            return Err(Error::input(format!(
-                "embeddings of shape {:?} do not match ids of shape {:?}",
-                embeddings.shape(),
-                ids.shape()
-            )));
-        }
-        let mut step = self.step(id, embeddings, wanted)?;
-        step.token_ids = Some(ids.clone());
-        Ok(step)
-    }
-
-    /// The arrays that hold a sequence.
-    #[doc(hidden)]
+    /// The arrays that hold a sequence's state, for a caller that evaluates them.
     pub fn arrays(&self, id: SequenceId) -> impl Iterator<Item = &Array> {
         self.sequences.get(&id).into_iter().flat_map(Sequence::arrays)
     }
@@ -116,11 +70,11 @@ impl Cache {
         self.sequences.get(&id)
     }
 
-    pub(crate) fn seat(&self, id: SequenceId) -> Option<Slot> {
-        self.get(id)?.seat
+    pub(crate) fn slot(&self, id: SequenceId) -> Option<Slot> {
+        self.get(id)?.slot
     }
 
-    /// Goes back to a length that the sequence says is restorable.
+    /// Goes back to a length that [`Sequence::restorable_len`] gave.
     pub(crate) fn restore(&mut self, id: SequenceId, len: usize) {
         self.note(|| Edit::Restore { id, len });
         self.sequence(id).restore(len);
@@ -131,7 +85,7 @@ impl Cache {
         self.sequence(id).add_snapshot()
     }
 
-    /// Keeps at most `count` of a sequence's snapshots, and no more than any sequence may have.
+    /// Drops all but the `count` most useful snapshots of a sequence.
     pub(crate) fn thin_snapshots(&mut self, id: SequenceId, count: usize) {
         let Some(sequence) = self.get(id) else { return };
         let lens = sequence.best_snapshots(usize::MAX, count);
@@ -140,19 +94,20 @@ impl Cache {
         }
     }
 
-    pub(super) fn keep_snapshots(&mut self, id: SequenceId, lens: &[usize]) {
+    pub(crate) fn keep_snapshots(&mut self, id: SequenceId, lens: &[usize]) {
         self.note(|| Edit::KeepSnapshots { id, lens: lens.to_vec() });
         self.sequence(id).snapshots.retain(|snapshot| lens.contains(&snapshot.len));
     }
 
-    /// The two share their arrays until one of them writes. `from` must not be in a slab.
+    /// Makes `to` a copy of `from`, which must not be in a slab. The two share their arrays until
+    /// one of them writes.
     pub(crate) fn copy(&mut self, from: SequenceId, to: SequenceId) {
         self.note(|| Edit::Copy { from, to });
         *self.sequence(to) = self.sequence(from).clone();
     }
 
-    /// Starts `to` from the first `len` tokens of `from`, which must be restorable. It holds views
-    /// of just those, which the next arrangement copies.
+    /// Starts `to` from the first `len` tokens of `from`, which must be a restorable length. The fork
+    /// holds views of those tokens, and the next arrangement copies them.
     pub(crate) fn fork(&mut self, from: SequenceId, to: SequenceId, len: usize) -> Result<()> {
         self.note(|| Edit::Fork { from, to, len });
         let mut fork = self.sequence(from).clone();
@@ -163,30 +118,10 @@ impl Cache {
                 fork.layers[layer] = State::Kv(KvCache { buffers, ..*kv });
             }
         }
-        fork.seat = None;
-        fork.hidden = None;
-        fork.tentative = 0;
+        fork.slot = None;
         fork.capacity = usize::MAX;
         *self.sequence(to) = fork;
         Ok(())
-    }
-
-    /// Starts a forward pass over several sequences, those in a slab in the order of their seats.
-    pub(crate) fn packed_step(
-        &mut self,
-        inputs: Vec<(SequenceId, Input)>,
-        ids: Option<&Array>,
-    ) -> Result<Step<'_>> {
-        self.part_stacks(&Vec::from_iter(inputs.iter().map(|(id, _)| *id)))?;
-        for (id, _) in &inputs {
-            self.sequence(*id);
-        }
-        let mut sequences: HashMap<_, _> = self.sequences.iter_mut().collect();
-        let inputs =
-            inputs.into_iter().filter_map(|(id, input)| Some((id, sequences.remove(&id)?, input)));
-        let mut step = Step::new(inputs.collect(), 1, &mut self.slabs)?;
-        step.token_ids = ids.cloned();
-        Ok(step)
     }
 
     /// The length class and the number of slots of each slab.
@@ -198,15 +133,16 @@ impl Cache {
         self.slabs.values().flat_map(|slab| &slab.layers).flatten()
     }
 
-    /// The state of `ids` that the logits of a pass do not depend on. A slab's may come repeatedly.
+    /// The state of `ids` that evaluating a pass's logits would not compute. A slab's arrays may
+    /// be listed more than once.
     pub(crate) fn arrays_beside_logits(&self, ids: &[SequenceId]) -> Vec<&Array> {
         let mut arrays = Vec::new();
         for sequence in ids.iter().filter_map(|&id| self.get(id)) {
             for (layer, state) in sequence.layers.iter().enumerate() {
-                match (state, sequence.seat) {
+                match (state, sequence.slot) {
                     (State::Kv(kv), _) if kv.pattern != AttentionPattern::AfterFirst => {}
-                    (State::Kv(_), Some(seat)) => {
-                        arrays.extend(&self.slabs[&seat.class].layers[layer])
+                    (State::Kv(_), Some(slot)) => {
+                        arrays.extend(&self.slabs[&slot.class].layers[layer])
                     }
                     _ => arrays.extend(state.arrays()),
                 }
@@ -217,25 +153,25 @@ impl Cache {
 
     /// The memory of the slabs and of `ids`, with their spare room.
     pub(crate) fn bytes(&self, ids: impl IntoIterator<Item = SequenceId>) -> u64 {
-        let own = |sequence: &Sequence| {
+        let with_snapshots = |sequence: &Sequence| {
             sequence.bytes() + sequence.snapshot_bytes(usize::MAX, usize::MAX)
         };
         let slabs = self.slab_arrays().map(Array::nbytes).sum::<usize>() as u64;
-        slabs + ids.into_iter().filter_map(|id| self.get(id)).map(own).sum::<u64>()
+        slabs + ids.into_iter().filter_map(|id| self.get(id)).map(with_snapshots).sum::<u64>()
     }
 
-    /// One layer's entries at `positions`, wherever they lie.
+    /// One layer's keys and values at `positions`, from a slab or from the sequence's own buffers.
     pub(super) fn entries(
         &self,
         sequence: &Sequence,
         layer: usize,
         positions: Range<i32>,
     ) -> Result<Vec<Array>> {
-        match (&sequence.layers[layer], sequence.seat) {
-            (State::Kv(kv), Some(seat)) if kv.buffers.is_empty() => {
-                self.slabs[&seat.class].read(layer, seat.index, positions)
+        match (&sequence.layers[layer], sequence.slot) {
+            (State::Kv(kv), Some(slot)) if kv.buffers.is_empty() => {
+                self.slabs[&slot.class].entries(layer, slot.index, positions)
             }
-            (State::Kv(kv), _) => kv.read(positions),
+            (State::Kv(kv), _) => kv.entries(positions),
             _ => Ok(Vec::new()),
         }
     }
@@ -247,7 +183,7 @@ impl Cache {
     }
 
     pub(super) fn drop_empty_slabs(&mut self) {
-        let seats = || self.sequences.values().filter_map(|sequence| sequence.seat);
-        self.slabs.retain(|&class, _| seats().any(|seat| seat.class == class));
+        let slots = || self.sequences.values().filter_map(|sequence| sequence.slot);
+        self.slabs.retain(|&class, _| slots().any(|slot| slot.class == class));
     }
 }

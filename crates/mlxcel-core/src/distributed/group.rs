@@ -59,7 +59,7 @@ impl Group {
             .map_err(|error| Error::writing(&env::temp_dir().join("hostfile"), error))?;
         let set = |name: &str, value: &OsStr| {
             // SAFETY: MLX takes these from nowhere else. Rust's own readers share a lock with this
-            // call, and `Loader::hosts` tells embedders to keep other readers away.
+            // call, and `Loader::hosts` tells applications to keep other readers away.
             unsafe { env::set_var(name, value) }
         };
         set("MLX_RANK", rank.to_string().as_ref());
@@ -93,7 +93,7 @@ impl Group {
         Ok(sent.eval()?)
     }
 
-    /// MLX polls while this waits, so call it only when the bytes are on their way.
+    /// Waits for `len` bytes. MLX polls meanwhile, so call this only when they are on their way.
     pub fn receive(&self, len: usize, from: usize) -> Result<Vec<u8>> {
         let shape = [array_len(len)?];
         let dtype = Dtype::Uint8.into();

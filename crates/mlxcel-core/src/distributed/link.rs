@@ -2,11 +2,11 @@
 
 use crate::Result;
 
-/// Messages arrive whole and in order.
+/// Carries messages round the ring, whole and in order.
 pub trait Link {
-    /// Queues a message for the next host. The last host's is the first.
+    /// Queues a message for the next host. The first host comes after the last.
     fn send(&self, message: Vec<u8>) -> Result<()>;
 
-    /// Waits for one from the host before. `None` once the first host has finished.
+    /// Waits for a message from the host before. `None` once the first host has finished.
     fn receive(&self) -> Result<Option<Vec<u8>>>;
 }

@@ -21,7 +21,7 @@ const TYPES: [(Dtype, safetensors::Dtype); 3] = [
 ];
 
 pub(super) struct Message {
-    /// To be done before the pass.
+    /// The edits to replay on the cache before the pass.
     pub edits: Vec<Edit>,
     pub pass: Option<Pass>,
 }
@@ -38,7 +38,7 @@ impl Message {
 
         let mut tensors = Vec::new();
         for ((name, array), bytes) in arrays.iter().zip(&bytes) {
-            let known = TYPES.into_iter().find(|(own, _)| *own == array.dtype());
+            let known = TYPES.into_iter().find(|(dtype, _)| *dtype == array.dtype());
             let (_, dtype) = known.ok_or_else(|| malformed(format!("{name} is not floats")))?;
             let shape = array.shape().iter().map(|&size| size as usize).collect();
             let view = TensorView::new(dtype, shape, bytes.try_as_slice().map_err(malformed)?);
@@ -61,30 +61,18 @@ impl Message {
         };
         let tensors = SafeTensors::deserialize(bytes).map_err(malformed)?;
         let array = |name: &str| tensors.tensor(name).ok().map(to_array).transpose();
-        let extra_inputs = (0..shape.segments.len()).map(|index| array(&extra_name(index)));
-        let pass = Pass {
-            hidden: array(HIDDEN)?,
-            layer_inputs: array(LAYER_INPUTS)?,
-            extra_inputs: extra_inputs.collect::<Result<_>>()?,
-            shape,
-        };
+        let pass = Pass { hidden: array(HIDDEN)?, layer_inputs: array(LAYER_INPUTS)?, shape };
         pass.check(max_tokens)?;
         Ok(Self { edits, pass: Some(pass) })
     }
 
-    fn named_arrays(&self) -> Vec<(String, &Array)> {
+    fn named_arrays(&self) -> Vec<(&'static str, &Array)> {
         let Some(pass) = &self.pass else {
             return Vec::new();
         };
-        let own = [(HIDDEN.into(), &pass.hidden), (LAYER_INPUTS.into(), &pass.layer_inputs)];
-        let extra = pass.extra_inputs.iter().enumerate().map(|(at, sets)| (extra_name(at), sets));
-        let all = own.into_iter().chain(extra);
-        all.filter_map(|(name, array)| Some((name, array.as_ref()?))).collect()
+        let arrays = [(HIDDEN, &pass.hidden), (LAYER_INPUTS, &pass.layer_inputs)];
+        arrays.into_iter().filter_map(|(name, array)| Some((name, array.as_ref()?))).collect()
     }
-}
-
-fn extra_name(segment: usize) -> String {
-    format!("extra_inputs.{segment}")
 }
 
 fn to_array(tensor: TensorView) -> Result<Array> {
@@ -110,21 +98,12 @@ mod tests {
 
     use super::*;
     use crate::SequenceId;
-    use crate::cache::Segment;
+    use crate::step::Segment;
 
     const MAX_TOKENS: usize = 100;
 
     fn message() -> Message {
-        let segment = Segment {
-            id: SequenceId::new(3),
-            position: 10,
-            length: 2,
-            wanted: 1..2,
-            is_read: true,
-            expected_len: 12,
-            is_guessing: false,
-            images: Vec::new(),
-        };
+        let segment = Segment { expected_len: 12, ..Segment::new(SequenceId::new(3), 10, 2) };
         let floats = |shape: &[i32]| {
             let values = (0..shape.iter().product()).map(|value: i32| value as f32);
             Some(Array::from_iter(values, shape).as_dtype(Dtype::Bfloat16).unwrap())
@@ -133,7 +112,6 @@ mod tests {
             shape: Shape { segments: vec![segment], width: 4, is_narrowed: false },
             hidden: floats(&[1, 2, 4]),
             layer_inputs: floats(&[3, 2, 1]),
-            extra_inputs: vec![floats(&[2, 2, 4])],
         };
         Message { edits: vec![Edit::Remove(SequenceId::new(2))], pass: Some(pass) }
     }
@@ -143,7 +121,7 @@ mod tests {
         let sent = message();
         let received = Message::decode(&sent.encode([]).unwrap(), MAX_TOKENS).unwrap();
         assert_eq!(received.edits, sent.edits);
-        assert_eq!(received.named_arrays().len(), 3);
+        assert_eq!(received.named_arrays().len(), 2);
         for ((_, got), (_, want)) in received.named_arrays().into_iter().zip(sent.named_arrays()) {
             assert!(got.dtype() == Dtype::Bfloat16 && got.eq_values(want).unwrap());
         }
@@ -152,7 +130,7 @@ mod tests {
 
     #[test]
     fn every_length_must_agree_with_the_arrays_and_the_limit() {
-        let changes: [fn(&mut Shape); 8] = [
+        let changes: [fn(&mut Shape); 9] = [
             |shape| shape.width = 5,
             |shape| shape.is_narrowed = true,
             |shape| shape.segments.clear(),
@@ -160,6 +138,7 @@ mod tests {
             |shape| shape.segments[0].wanted = 1..3,
             |shape| shape.segments[0].position = MAX_TOKENS - 1,
             |shape| shape.segments[0].position = usize::MAX,
+            |shape| shape.segments[0].draft_tokens = MAX_TOKENS + 1,
             |shape| shape.segments[0].expected_len = MAX_TOKENS + 1,
         ];
         for (index, change) in changes.into_iter().enumerate() {

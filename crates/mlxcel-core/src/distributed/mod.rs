@@ -1,4 +1,4 @@
-//! One model over several hosts, each with a stage of its layers.
+//! Pipeline parallelism: one model over several hosts, each with a stage of its layers.
 //!
 //! Messages go round a ring. Each carries what the first host's scheduler has done to its cache,
 //! and a pass with the rows that the next stage takes.
@@ -8,6 +8,7 @@ mod link;
 mod message;
 mod pass;
 mod pipeline;
+mod replay;
 mod split;
 mod worker;
 

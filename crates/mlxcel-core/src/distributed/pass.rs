@@ -1,10 +1,13 @@
 //! A forward pass between two stages.
 
+use std::borrow::Cow;
+
 use mlx_rs::{Array, ops};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::ops::{join, narrow, select_rows};
-use crate::cache::Segment;
+use crate::cache::ImageSpan;
+use crate::step::{Batch, Segment};
 use crate::{Cache, Error, PipelineStage, Result, Step};
 
 /// The sizes of a pass.
@@ -12,7 +15,7 @@ use crate::{Cache, Error, PipelineStage, Result, Step};
 pub(super) struct Shape {
     pub segments: Vec<Segment>,
     pub width: i32,
-    /// Whether the last layer that writes state has run, so that only rows that are read go on.
+    /// Whether the last layer that writes state has run, so that only rows that need logits go on.
     pub is_narrowed: bool,
 }
 
@@ -22,8 +25,6 @@ pub(super) struct Pass {
     pub hidden: Option<Array>,
     /// `[N, L, _]`: [`Step::layer_inputs`], for the layers that are still to run.
     pub layer_inputs: Option<Array>,
-    /// See [`Step::extra_inputs`].
-    pub extra_inputs: Vec<Option<Array>>,
 }
 
 impl Pass {
@@ -31,56 +32,50 @@ impl Pass {
     pub fn leaving(stage: &PipelineStage, step: &Step, hidden: &Array) -> Result<Self> {
         let has_every_row = hidden.dim(1) == step.row_count();
         let is_narrowed = !has_every_row || stage.is_last();
-        let shape = Shape { segments: step.segments(), width: hidden.dim(2), is_narrowed };
+        let mut segments = step.segments().to_vec();
+        for segment in &mut segments {
+            // Other images change nothing that a later layer does.
+            segment.images.retain(|image| image.bidirectional || image.grid.is_some());
+        }
+        let shape = Shape { segments, width: hidden.dim(2), is_narrowed };
         let hidden = if is_narrowed {
             let wanted = if has_every_row { step.wanted_rows(hidden)? } else { hidden.clone() };
-            let read = (0..).zip(shape.wanted_rows()).filter(|(_, is_read)| *is_read);
-            let read = Vec::from_iter(read.map(|(row, _)| row));
-            (!read.is_empty()).then(|| select_rows(&wanted, 1, &read)).transpose()?
+            let rows = Batch::rows_with_logits(&shape.segments);
+            (!rows.is_empty()).then(|| select_rows(&wanted, 1, &rows)).transpose()?
         } else {
             Some(hidden.clone())
         };
-        let next_layer = stage.layers.end;
-        let later = step.layer_inputs.get(next_layer..).filter(|later| !later.is_empty());
-        let is_needed = |sets: &&Array| !stage.is_last() && sets.dim(0) as usize > next_layer;
-        Ok(Self {
-            shape,
-            hidden,
-            layer_inputs: later.map(|later| join(later, 0)).transpose()?,
-            extra_inputs: step.extra_inputs().map(|sets| sets.filter(is_needed).cloned()).collect(),
-        })
+        let later = step.layer_inputs.get(stage.layers.end..).filter(|later| !later.is_empty());
+        Ok(Self { shape, hidden, layer_inputs: later.map(|later| join(later, 0)).transpose()? })
     }
 
     /// Refuses a pass whose lengths disagree, or exceed `max_tokens`.
     pub fn check(&self, max_tokens: usize) -> Result<()> {
         let Shape { segments, width, is_narrowed } = &self.shape;
-        if segments.is_empty() || !segments.iter().all(|segment| segment.is_within(max_tokens)) {
+        if segments.is_empty() || !segments.iter().all(|segment| is_within(segment, max_tokens)) {
             return Err(Error::input(format!(
                 "a pass has rows outside its sequences, or beyond the limit of {max_tokens} tokens"
             )));
         }
         let all_rows: usize = segments.iter().map(|segment| segment.length).sum();
-        let read = segments.iter().filter(|segment| segment.is_read);
-        let rows = if *is_narrowed { read.map(|own| own.wanted.len()).sum() } else { all_rows };
+        let with_logits = segments.iter().filter(|segment| segment.needs_logits);
+        let narrowed_rows = with_logits.map(|segment| segment.wanted.len()).sum();
+        let rows = if *is_narrowed { narrowed_rows } else { all_rows };
         let has_rows = |array: &Array, rows: usize| array.dim(1) as usize == rows;
-        let is_wide = |array: &Array| array.dim(2) == *width;
-        let mut extra_inputs = segments.iter().zip(&self.extra_inputs);
         let agrees = all_rows <= i32::MAX as usize
             && *width > 0
             && self.hidden.as_ref().map_or(rows == 0, |hidden| {
-                hidden.dim(0) == 1 && has_rows(hidden, rows) && is_wide(hidden)
+                hidden.dim(0) == 1 && has_rows(hidden, rows) && hidden.dim(2) == *width
             })
-            && self.layer_inputs.iter().all(|inputs| has_rows(inputs, all_rows))
-            && extra_inputs.all(|(segment, sets)| {
-                sets.iter().all(|sets| has_rows(sets, segment.length) && is_wide(sets))
-            });
+            && self.layer_inputs.iter().all(|inputs| has_rows(inputs, all_rows));
         if !agrees {
             return Err(Error::input("a pass's arrays do not have the rows that it names"));
         }
         Ok(())
     }
 
-    /// The rows that a model deals in. Any that nobody reads, and so did not come, are filler.
+    /// The hidden states for the next stage. Wanted rows that need no logits were not sent, so filler
+    /// takes their places.
     pub fn rows(&self) -> Result<Array> {
         let Some(hidden) = &self.hidden else {
             return self.shape.filler();
@@ -89,16 +84,16 @@ impl Pass {
             return Ok(hidden.clone());
         }
         let mut arrived = 0..;
-        let wanted = self.shape.wanted_rows();
-        let places = wanted.map(|is_read| if is_read { arrived.next() } else { None });
+        let wanted = Batch::needs_logits(&self.shape.segments);
+        let places = wanted.map(|was_sent| if was_sent { arrived.next() } else { None });
         select_rows(hidden, 1, &Vec::from_iter(places.map(Option::unwrap_or_default)))
     }
 
     /// Starts the step that `stage` runs on [`Self::rows`].
     pub fn enter<'a>(self, stage: &PipelineStage, cache: &'a mut Cache) -> Result<Step<'a>> {
-        let mut step = cache.step_of(&self.shape.segments, self.extra_inputs)?;
+        let mut step = Step::new(Cow::Owned(Batch::new(self.shape.segments, None)?), cache)?;
         if let Some(inputs) = self.layer_inputs {
-            // The layers before this stage never ask for theirs.
+            // Inputs are found by layer, so the layers of earlier stages get placeholders.
             let earlier = std::iter::repeat_n(0, stage.layers.start);
             let each = earlier.chain(0..inputs.dim(0)).map(|at| narrow(&inputs, 0, at..at + 1));
             step.layer_inputs = each.collect::<Result<_>>()?;
@@ -108,17 +103,29 @@ impl Pass {
 }
 
 impl Shape {
-    pub fn is_read(&self) -> bool {
-        self.segments.iter().any(|segment| segment.is_read)
+    pub fn needs_logits(&self) -> bool {
+        self.segments.iter().any(|segment| segment.needs_logits)
     }
 
-    /// Wanted rows that are never computed.
+    /// Zeros in place of the wanted rows, for a pass whose hidden states nobody reads.
     pub fn filler(&self) -> Result<Array> {
-        Ok(ops::zeros::<f32>(&[1, self.wanted_rows().count() as i32, self.width])?)
+        let rows = Batch::needs_logits(&self.segments).count();
+        Ok(ops::zeros::<f32>(&[1, rows as i32, self.width])?)
     }
+}
 
-    /// For each wanted row, whether it is read.
-    fn wanted_rows(&self) -> impl Iterator<Item = bool> {
-        self.segments.iter().flat_map(|segment| segment.wanted.clone().map(|_| segment.is_read))
-    }
+/// Whether `segment` lies within a sequence of `max_tokens`, with images that fill their positions.
+fn is_within(segment: &Segment, max_tokens: usize) -> bool {
+    let Segment { position, length, wanted, expected_len, draft_tokens, images, .. } = segment;
+    let is_whole = |ImageSpan { positions, grid, .. }: &ImageSpan| {
+        let cells = grid.map(|sides| sides.into_iter().fold(1, usize::saturating_mul));
+        !positions.is_empty()
+            && positions.end <= max_tokens
+            && cells.is_none_or(|cells| cells == positions.len())
+    };
+    position.saturating_add(*length).max(*expected_len).max(*draft_tokens) <= max_tokens
+        && !wanted.is_empty()
+        && wanted.end <= *length
+        && images.iter().all(is_whole)
+        && images.is_sorted_by(|a, b| a.positions.end <= b.positions.start)
 }

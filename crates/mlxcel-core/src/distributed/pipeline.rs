@@ -12,9 +12,10 @@ use super::pass::Pass;
 use crate::cache::{Journal, MAX_LEN};
 use crate::{Error, ErrorKind, LanguageModel, Layout, PipelineStage, Result, Step};
 
-/// Only a scheduler that was told of it may run it, since the other hosts follow that one's cache.
+/// A model whose later layers run on other hosts. Those hosts follow one scheduler's cache, so only
+/// that scheduler may run the pipeline.
 pub struct Pipeline {
-    own: Rc<dyn LanguageModel>,
+    first_stage: Rc<dyn LanguageModel>,
     stage: PipelineStage,
     layout: Layout,
     link: Arc<dyn Link>,
@@ -24,10 +25,21 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// `own` was loaded for `stage`, which is the first.
-    pub fn new(own: Rc<dyn LanguageModel>, stage: PipelineStage, link: Arc<dyn Link>) -> Self {
-        let layout = own.layout().clone().with_hosts(stage.hosts);
-        Self { own, stage, layout, link, journal: Journal::default(), in_flight: Cell::new(0) }
+    /// `first_stage` is the model as it was loaded for `stage`.
+    pub fn new(
+        first_stage: Rc<dyn LanguageModel>,
+        stage: PipelineStage,
+        link: Arc<dyn Link>,
+    ) -> Self {
+        let layout = first_stage.layout().clone().with_hosts(stage.hosts);
+        Self {
+            first_stage,
+            stage,
+            layout,
+            link,
+            journal: Journal::default(),
+            in_flight: Cell::new(0),
+        }
     }
 
     /// Sends the cache's edits, when no pass may come to take them along.
@@ -50,7 +62,7 @@ impl Pipeline {
         Ok(())
     }
 
-    /// The oldest pass that is in flight.
+    /// Waits for the oldest pass that is in flight.
     fn receive(&self) -> Result<Pass> {
         let bytes = self.link.receive()?.ok_or_else(wrong_answer)?;
         self.in_flight.update(|passes| passes - 1);
@@ -64,22 +76,22 @@ impl LanguageModel for Pipeline {
     }
 
     fn embed(&self, ids: &Array) -> Result<Array> {
-        self.own.embed(ids)
+        self.first_stage.embed(ids)
     }
 
     fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        let hidden = self.own.hidden_states(embeddings, step)?;
+        let hidden = self.first_stage.hidden_states(embeddings, step)?;
         let pass = Pass::leaving(&self.stage, step, &hidden)?;
         let mut shape = pass.shape.clone();
         shape.is_narrowed = true;
         self.send(pass, step)?;
 
-        // A pass that nobody reads is not waited for, so that the next chunk follows it.
-        let may_stay = if shape.is_read() { 1 } else { self.stage.hosts };
+        // A chunk that needs no logits is not waited for, so that the next chunk can follow it.
+        let may_stay = if shape.needs_logits() { 1 } else { self.stage.hosts };
         while self.in_flight.get() > may_stay {
             self.receive()?;
         }
-        if !shape.is_read() {
+        if !shape.needs_logits() {
             return shape.filler();
         }
         let answer = self.receive()?;
@@ -90,7 +102,7 @@ impl LanguageModel for Pipeline {
     }
 
     fn head(&self, hidden: &Array) -> Result<Array> {
-        self.own.head(hidden)
+        self.first_stage.head(hidden)
     }
 
     fn shares_prompt_ends(&self) -> bool {

@@ -36,7 +36,7 @@ impl<'a> Splitter<'a> {
     }
 
     /// The layers of hosts with so much `memory`, in proportion to what each has free for them.
-    /// No host gets more than it can hold, if that can be helped.
+    /// No host gets more than it can hold, where any split allows that.
     pub fn split(&self, memory: &[u64]) -> Vec<Range<usize>> {
         // For each cut, the best way for the hosts so far to hold the layers before it.
         let mut best = vec![Assignment::default()];
@@ -75,15 +75,16 @@ impl<'a> Splitter<'a> {
 
     /// The weights that `stage` loads.
     pub fn weight_bytes(&self, stage: &PipelineStage) -> u64 {
-        let own = weights_of(&self.layers[stage.layers.clone()]);
-        if stage.is_first() { own.saturating_add(self.end_bytes) } else { own }
+        let bytes = weights_of(&self.layers[stage.layers.clone()]);
+        if stage.is_first() { bytes.saturating_add(self.end_bytes) } else { bytes }
     }
 
     /// The largest share that `stage` can have of the model's caches, whatever their lengths.
     pub fn cache_share(&self, stage: &PipelineStage) -> f64 {
-        let own = &self.layers[stage.layers.clone()];
-        let share = |kind: &StateSize| bytes_of_kind(own, kind) / bytes_of_kind(self.layers, kind);
-        own.iter().flat_map(|layer| &layer.states).map(share).fold(0.0, f64::max)
+        let layers = &self.layers[stage.layers.clone()];
+        let share =
+            |kind: &StateSize| bytes_of_kind(layers, kind) / bytes_of_kind(self.layers, kind);
+        layers.iter().flat_map(|layer| &layer.states).map(share).fold(0.0, f64::max)
     }
 
     fn free_bytes(&self, rank: usize, memory: u64) -> u64 {

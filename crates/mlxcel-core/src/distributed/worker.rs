@@ -1,8 +1,9 @@
-//! What every host but the first does: it runs what arrives, and decides nothing.
+//! What every host but the first does: it replays the edits and runs the passes that arrive.
 
 use super::Link;
 use super::message::Message;
 use super::pass::Pass;
+use super::replay::replay;
 use crate::cache::MAX_LEN;
 use crate::{Cache, LanguageModel, PipelineStage, Result};
 
@@ -21,7 +22,7 @@ pub fn run_stage(
     while let Some(bytes) = link.receive()? {
         let Message { mut edits, pass } = Message::decode(&bytes, max_tokens)?;
         drop(bytes);
-        edits.iter().try_for_each(|edit| cache.replay(edit, max_tokens))?;
+        edits.iter().try_for_each(|edit| replay(&mut cache, edit, max_tokens))?;
         if stage.is_last() {
             edits.clear();
         }

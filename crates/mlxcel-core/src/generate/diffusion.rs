@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops, transforms};
 
-use super::draw::broken_logits;
-use super::{DiffusionOptions, EndThinkBoost, Request, apply_end_think_logit_boost};
+use super::{DiffusionOptions, Request};
 use crate::backend::Kernels;
 use crate::backend::ops::{cast, overwrite, scale, split, token_row};
-use crate::model::wanted_hidden_states;
-use crate::sampling::draw;
-use crate::{Cache, Diffusion, Digest, Error, LanguageModel, Result, Sampling, SequenceId};
+use crate::sampling::{EndThinkBoost, apply_end_think_logit_boost, broken_logits, draw};
+use crate::{
+    Batch, Cache, Diffusion, Digest, Error, LanguageModel, Result, Sampling, SequenceId, forward,
+};
 
+/// The tokens of output, if the request does not say.
 pub(super) const DEFAULT_BUDGET: usize = 256;
 const DEFAULT_BLOCK_LENGTH: usize = 32;
 
@@ -28,14 +29,20 @@ pub(super) struct Denoiser {
     /// The block that is being filled, and the steps that it has had.
     block: Vec<u32>,
     steps_taken: usize,
-    kernels: &'static dyn Kernels,
+    adapter: Option<Digest>,
 }
 
 impl Denoiser {
-    pub fn new(kind: Diffusion, request: &Request, budget: usize) -> Result<Self> {
+    pub fn new(
+        kind: Diffusion,
+        request: &Request,
+        seed: Option<u64>,
+        budget: usize,
+        speculates: bool,
+    ) -> Result<Self> {
         let options = &request.options;
         let block_length = options.diffusion.block_length.unwrap_or(DEFAULT_BLOCK_LENGTH);
-        refuse_unusable(request)?;
+        refuse_unusable(request, speculates)?;
         check_schedule(&options.diffusion, block_length)?;
         let mask = kind.mask_token.or(options.mask_token).ok_or_else(|| {
             Error::model(
@@ -48,13 +55,13 @@ impl Denoiser {
             mask,
             block_length,
             temperature: options.sampling.temperature,
-            keys: options.sampling.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            keys: seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
             boost: options.end_think.clone(),
             prompt_len: request.tokens.len(),
             budget,
             block: Vec::new(),
             steps_taken: 0,
-            kernels: options.kernels.kernels(),
+            adapter: request.adapter,
         })
     }
 
@@ -62,9 +69,9 @@ impl Denoiser {
     pub fn step(
         &mut self,
         model: &dyn LanguageModel,
+        kernels: &dyn Kernels,
         cache: &mut Cache,
         id: SequenceId,
-        adapter: Option<Digest>,
         tokens: &[u32],
         max_len: usize,
     ) -> Result<Vec<u32>> {
@@ -78,7 +85,7 @@ impl Denoiser {
             canvas.resize(max_len, self.mask);
         }
         let mut logits =
-            self.block_logits(model, cache, id, adapter, &canvas, start..start + self.block.len())?;
+            self.block_logits(model, cache, id, &canvas, start..start + self.block.len())?;
         self.boost.take_if(|boost| boost.is_spent(&canvas[self.prompt_len..]));
         if let Some(boost) = &self.boost {
             let generated = self.prompt_len..self.prompt_len + self.budget;
@@ -91,7 +98,7 @@ impl Denoiser {
                 boost,
             )?;
         }
-        let [proposals, confidence] = self.propose(&cast(&logits, Dtype::Float32)?)?;
+        let [proposals, confidence] = self.propose(&cast(&logits, Dtype::Float32)?, kernels)?;
         transforms::eval([&proposals, &confidence].into_iter().chain(cache.arrays(id)))?;
         let confidence: Vec<f32> = confidence.to_vec_exact()?;
         if confidence.iter().any(|share| share.is_nan()) {
@@ -105,20 +112,18 @@ impl Denoiser {
         Ok(std::mem::take(&mut self.block))
     }
 
-    /// `[1, block, V]`: no other row goes through the head.
+    /// The logits of the block, `[1, block, V]`. No other row goes through the head.
     fn block_logits(
         &self,
         model: &dyn LanguageModel,
         cache: &mut Cache,
         id: SequenceId,
-        adapter: Option<Digest>,
         canvas: &[u32],
         block: Range<usize>,
     ) -> Result<Array> {
         if !cache.rewind(id, block.start) {
             cache.remove(id);
         }
-        cache.set_adapter(id, adapter);
         let cached = cache.len(id);
         let mut ids = canvas[cached..].to_vec();
         let guided = self.options.guidance > 0.0;
@@ -129,10 +134,9 @@ impl Denoiser {
             ids.extend((cached..canvas.len()).map(unprompted));
         }
         let ids = Array::from_slice(&ids, &[1 + i32::from(guided), (canvas.len() - cached) as i32]);
-        let embeddings = model.embed(&ids)?;
         let wanted = block.start - cached..block.end - cached;
-        let mut step = cache.step_with_ids(id, &ids, &embeddings, wanted)?;
-        let logits = model.head(&wanted_hidden_states(model, &embeddings, &mut step)?)?;
+        let batch = Batch::single(cache, id, &ids, wanted, self.adapter)?;
+        let logits = forward(model, &batch, cache)?.logits()?;
         if !self.options.prefix_cache {
             // Each layer's keys and values can then be freed as soon as it has run.
             cache.remove(id);
@@ -145,23 +149,24 @@ impl Denoiser {
     }
 
     /// A token for each position, and its probability without temperature.
-    fn propose(&mut self, logits: &Array) -> Result<[Array; 2]> {
+    fn propose(&mut self, logits: &Array, kernels: &dyn Kernels) -> Result<[Array; 2]> {
         let impossible =
             ops::broadcast_to(Array::from_f32(f32::NEG_INFINITY), &[1, logits.dim(1), 1])?;
         let candidates = overwrite(logits, 2, self.mask as i32, &impossible)?;
         let proposals = if self.temperature < f32::MIN_POSITIVE {
-            self.kernels.argmax(&candidates)?
+            kernels.argmax(&candidates)?
         } else {
             let tempered = candidates
                 .subtract(candidates.max_axis(-1, true)?)?
                 .divide(Array::from_f32(self.temperature))?;
             let keys: Vec<u64> = (0..logits.dim(1)).map(|_| self.keys.u64(..)).collect();
-            draw(&tempered.squeeze_axes(&[0])?, &keys, self.kernels)?.expand_dims(0)?
+            draw(&tempered.squeeze_axes(&[0])?, &keys, kernels)?.expand_dims(0)?
         };
-        let confidence = self.kernels.logprobs_of(logits, &proposals)?.exp()?;
+        let confidence = kernels.logprobs_of(logits, &proposals)?.exp()?;
         Ok([proposals, confidence])
     }
 
+    /// Fills the most confident masks of the block with their proposals.
     fn commit(&mut self, proposals: &[u32], confidence: &[f32]) {
         let length = self.block.len();
         let mut masked: Vec<usize> =
@@ -184,7 +189,7 @@ impl Denoiser {
     }
 }
 
-fn refuse_unusable(request: &Request) -> Result<()> {
+fn refuse_unusable(request: &Request, speculates: bool) -> Result<()> {
     let options = &request.options;
     let sampling = &options.sampling;
     let plain = Sampling::default();
@@ -200,7 +205,7 @@ fn refuse_unusable(request: &Request) -> Result<()> {
         ("prompt-logprobs", options.prompt_logprobs),
         ("a prefill step size", options.prefill_step_size.is_some()),
         ("a JSON schema", request.constraint.is_some()),
-        ("speculative decoding", request.speculation.is_some()),
+        ("speculative decoding", speculates),
         ("an image", !request.images.is_empty()),
     ];
     match unusable.into_iter().find(|(_, is_set)| *is_set) {

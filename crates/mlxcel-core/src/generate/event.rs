@@ -1,39 +1,36 @@
-//! What the loop reports.
+//! What the generate loop reports.
 
-/// Something that the loop did.
+use crate::Result;
+use crate::sampling::Token;
+
+/// Something that happened to one sequence.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The first this many tokens of the prompt were in the cache.
+    /// The first this many tokens of the prompt were in the prefix cache.
     Reused(usize),
-    /// The model has read this many tokens of the prompt.
+    /// Prefill has reached this many tokens of the prompt.
     Prefilled(usize),
     /// The prompt's tokens from the second on, with their log-probabilities.
     Scored(Vec<Token>),
-    /// The model has chosen a token.
+    /// A token of the output.
     Token(Token),
-    /// The model has checked guesses. The tokens follow.
-    Guessed {
-        /// How many there were.
-        made: usize,
-        /// How many of them were right.
-        kept: usize,
+    /// The model has verified a draft. The tokens that it yields follow this event.
+    Verified {
+        /// The number of draft tokens.
+        drafted: usize,
+        /// How many of them the model accepted.
+        accepted: usize,
     },
 }
 
-/// A token, with what was asked about it.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Token {
-    /// Its id.
-    pub id: u32,
-    /// Its log-probability: under the raw logits, unless the sampling's `logprobs_mode` says otherwise.
-    pub logprob: Option<f32>,
-    /// The likeliest ids at its position with their log-probabilities, the best first.
-    pub top_logprobs: Vec<(u32, f32)>,
-    /// Its place among all tokens at its position, from 1. Only a prompt's tokens have one, and only
-    /// with `prompt_top_logprobs`.
-    pub rank: Option<usize>,
+/// What a scheduler reports of one sequence. The last update is `Finished`.
+#[derive(Debug)]
+pub enum Update {
+    /// The sequence has made progress.
+    Event(Event),
+    /// The sequence has ended, or failed.
+    Finished(Result<FinishReason>),
 }
 
 /// Why an output ended.
@@ -46,10 +43,4 @@ pub enum FinishReason {
     Length,
     /// The caller stopped it.
     Cancelled,
-}
-
-impl Token {
-    pub(super) fn unscored(id: u32) -> Self {
-        Self { id, logprob: None, top_logprobs: Vec::new(), rank: None }
-    }
 }

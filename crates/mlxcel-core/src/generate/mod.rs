@@ -1,33 +1,33 @@
-//! The generate loop: a prompt in chunks, then one token at a time.
+//! The generate loop: continuous batching, chunked prefill and speculative decoding.
+//!
+//! A [`Scheduler`] takes [`Request`]s. Each of its steps is planned from plain numbers (`plan`), run
+//! on the model (`runner`), and reported as [`Event`]s. A [`Generation`] is a scheduler with one
+//! request, as an iterator.
 
-mod boost;
-mod caches;
+mod config;
 mod diffusion;
-mod draw;
 mod event;
 mod generation;
-mod guide;
 mod last_row;
-mod lookup;
+mod launcher;
 mod options;
-mod pace;
-mod persist;
 mod plan;
-mod prefix_cache;
 mod request;
 mod reuse;
-mod run;
+mod runner;
 mod scheduler;
+mod speculative;
+mod survey;
 mod task;
 
-pub use boost::{EndThinkBoost, apply_end_think_logit_boost};
-pub use event::{Event, FinishReason, Token};
+pub use config::SchedulerConfig;
+pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
 pub use last_row::logits_at_position;
 pub use options::{DiffusionOptions, Options};
-#[doc(hidden)]
-pub use {
-    plan::Limits,
-    request::{Constraint, Drafter, PlacedImage, Request, check_draft},
-    scheduler::{Load, Scheduler, Update},
-};
+pub use plan::Limits;
+pub use request::{ImageEncoder, PromptImage, Request};
+pub use scheduler::{Load, Scheduler};
+pub use speculative::{DraftSource, check_draft};
+
+pub use crate::sampling::{Constraint, EndThinkBoost, Token, apply_end_think_logit_boost};

@@ -1,7 +1,9 @@
 //! What to generate, and what to report.
 
-use super::EndThinkBoost;
-use crate::{Error, KernelChoice, Layout, Result, Sampling};
+use super::DraftSource;
+use crate::backend::Device;
+use crate::sampling::EndThinkBoost;
+use crate::{Error, Layout, Result, Sampling};
 
 /// The most alternatives that a token can be reported with.
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -15,7 +17,7 @@ pub struct Options {
     pub max_tokens: Option<usize>,
     /// How tokens are chosen.
     pub sampling: Sampling,
-    /// Tokens that end the output. The one that does is yielded too.
+    /// Tokens that end the output. The stop token itself is yielded too.
     pub stop_tokens: Vec<u32>,
     /// Whether to report each generated token's log-probability.
     pub logprobs: bool,
@@ -27,13 +29,13 @@ pub struct Options {
     pub prompt_top_logprobs: Option<usize>,
     /// The most prompt tokens in one forward pass: by default 2048 on Metal and 256 on a CPU.
     pub prefill_step_size: Option<usize>,
-    /// Replaces the model's own context length.
-    pub context_length: Option<usize>,
-    /// Who computes the reductions over the vocabulary.
-    pub kernels: KernelChoice,
+    /// Where the draft tokens of speculative decoding come from.
+    pub drafts: DraftSource,
+    /// The most draft tokens in one pass. The default depends on their source.
+    pub num_draft_tokens: Option<usize>,
     /// Urges a reasoning model to stop thinking as its budget runs out.
     pub end_think: Option<EndThinkBoost>,
-    /// Settings for a diffusion model. Any other refuses them.
+    /// Settings for a diffusion model. Any other model refuses them.
     pub diffusion: DiffusionOptions,
     /// The mask token of a diffusion model whose config names none.
     pub mask_token: Option<u32>,
@@ -58,11 +60,7 @@ pub struct DiffusionOptions {
 impl Options {
     pub(super) fn step_size(&self) -> usize {
         // A GPU needs long chunks to be busy; a processor only spends memory on them.
-        self.prefill_step_size.unwrap_or(if crate::backend::Device::CURRENT.is_metal() {
-            2048
-        } else {
-            256
-        })
+        self.prefill_step_size.unwrap_or(if Device::CURRENT.is_metal() { 2048 } else { 256 })
     }
 
     pub(super) fn validate(&self, layout: &Layout) -> Result<()> {

@@ -1,29 +1,28 @@
-//! How much of a prompt need not be read, because some sequence has read it.
+//! Finds the longest cached prefix that a prompt can start from.
 
-use super::caches::Caches;
 use super::plan::Start;
-use super::task::{DiskLookup, Phase, Task, Tasks};
-use crate::cache::{Sequence, WORTH_SHARING};
-use crate::prefix_cache::disk::is_worth_reading;
+use super::task::{Phase, Task, Tasks};
+use crate::cache::{Caches, Sequence, WORTH_SHARING};
+use crate::prefix_cache::{DiskLookup, is_worth_reading};
 use crate::{Layout, SequenceId};
 
-/// A guess at the most tokens in the question that ends a first prompt.
+/// An estimate of the most tokens in the question that ends a first prompt.
 const QUESTION: usize = 256;
 
 pub(super) struct Reuse<'a> {
     pub layout: &'a Layout,
-    pub caches: &'a Caches<'a>,
+    pub caches: &'a Caches,
     pub tasks: &'a Tasks,
     /// Every sequence that may hold state, finished or not.
     pub sources: Vec<SequenceId>,
-    /// Whether state that cannot rewind should be kept for later prompts.
-    pub keeps_snapshots: bool,
+    /// Whether state that cannot rewind gets snapshots, for later prompts to start from.
+    pub takes_snapshots: bool,
     pub has_disk: bool,
 }
 
 impl Reuse<'_> {
     /// Starts from the longest prefix that any sequence has. `None` if one of `older` is about to
-    /// read a longer one, or if the disk may yet bring one.
+    /// prefill a longer one, or if the disk may yet bring one.
     pub fn find_start(&self, id: SequenceId, older: &[SequenceId]) -> Option<Start> {
         let task = &self.tasks[&id];
         if matches!(task.disk, DiskLookup::Pending(_)) {
@@ -37,13 +36,13 @@ impl Reuse<'_> {
         let mut older = Vec::new();
         let mut lookups = Vec::new();
         for (&id, task) in self.tasks {
-            if let (Phase::Admitted, DiskLookup::Unasked) = (&task.phase, &task.disk)
+            if let (Phase::Admitted, DiskLookup::Unasked) = (task.phase(), &task.disk)
                 && let Some(start) = self.start_in_memory(id, &older)
                 && self.should_ask_disk(task, &start)
             {
                 lookups.push((id, start.reused));
             }
-            if matches!(task.phase, Phase::Admitted | Phase::Prefilling) {
+            if matches!(task.phase(), Phase::Admitted | Phase::Prefilling) {
                 older.push(id);
             }
         }
@@ -53,7 +52,7 @@ impl Reuse<'_> {
     fn should_ask_disk(&self, task: &Task, start: &Start) -> bool {
         self.has_disk
             && matches!(task.disk, DiskLookup::Unasked)
-            && !task.prompt.is_scored
+            && !task.chunking.is_scored
             && self.layout.diffusion().is_none()
             && is_worth_reading(task.len() - 1, start.reused)
     }
@@ -72,24 +71,24 @@ impl Reuse<'_> {
                 start = Start { source: Some(source), reused, ..start };
             }
         }
-        let will_read_more = |other: &SequenceId| {
+        let will_prefill_more = |other: &SequenceId| {
             let shared = self.tasks[other].content.shared_len(&task.content, task.len() - 1);
             shared >= start.reused + WORTH_SHARING && shared > self.caches.target.len(*other)
         };
-        if !task.prompt.is_scored && older.iter().any(will_read_more) {
+        if !task.chunking.is_scored && older.iter().any(will_prefill_more) {
             return None;
         }
         let inherited = start.source.into_iter().flat_map(|source| self.caches.sequences(source));
-        let count = |own: &Sequence| own.snapshot_lens().filter(|&at| at <= start.reused).count();
+        let count =
+            |state: &Sequence| state.snapshot_lens().filter(|&at| at <= start.reused).count();
         start.inherited_snapshots = inherited.map(count).max().unwrap_or(0);
-        // A later prompt is likely to leave this one where this one left an earlier one, or where
-        // its history ends.
-        if self.keeps_snapshots {
+        // A later prompt is likely to branch off where this prompt did, or where its history ends.
+        if self.takes_snapshots {
             start.snapshots = vec![start.reused, task.history_len];
             start.snapshots.extend(&task.pins);
             start.snapshots.extend((fork >= start.reused + WORTH_SHARING).then_some(fork));
             // The next process may ask another question after the same text. Only a first prompt
-            // gets this, since a snapshot on the disk is as large as many tokens.
+            // gets that snapshot, since a snapshot on the disk is as large as many tokens.
             if self.has_disk && task.history_len >= (2 * fork).max(QUESTION / 2) {
                 let text = task.history_len - QUESTION.min(task.history_len / 4);
                 start.snapshots.push(task.content.whole_images_in(text));
@@ -100,10 +99,10 @@ impl Reuse<'_> {
 }
 
 /// How many of its first tokens `task` has in common with `sequence`, and needs no logits of.
-pub(super) fn shared_len(task: &Task, sequence: &Sequence, layout: &Layout) -> usize {
-    let is_usable = !task.prompt.is_scored
+fn shared_len(task: &Task, sequence: &Sequence, layout: &Layout) -> usize {
+    let is_usable = !task.chunking.is_scored
         && layout.diffusion().is_none()
         && sequence.long_rope == layout.needs_long_rope(task.len());
-    // The last token is always read, since its logits were not kept.
+    // The last token is always prefilled, since its logits were not kept.
     if is_usable { sequence.content.shared_len(&task.content, task.len() - 1) } else { 0 }
 }

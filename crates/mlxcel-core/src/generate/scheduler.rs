@@ -1,146 +1,161 @@
-//! Continuous batching: each step is planned, run and reported, and sequences come and go between.
+//! Continuous batching: sequences join and leave between steps.
+//!
+//! A step is planned, the plan's passes are run, and each sequence moves on to its next [`Phase`].
 
-mod prepare;
-mod submit;
-
+use std::ops::Deref;
 use std::time::Duration;
 
-use super::caches::{Caches, Draft};
-use super::prefix_cache::PrefixCache;
-use super::run::Runner;
-use super::task::{Phase, Task, Tasks};
-use super::{Event, FinishReason, Limits, persist};
-use crate::cache::Content;
-use crate::distributed::Pipeline;
-use crate::prefix_cache::disk::Removal;
-use crate::{Cache, Digest, DiskCache, LanguageModel, Layout, Result, SequenceId};
+use super::launcher::Launcher;
+use super::plan::{Chunk, Decode, Extras, Pass, Plan, PlanInput, Start, plan, samples_within};
+use super::reuse::Reuse;
+use super::runner::{Failure, Runner, Sampled, measured_layout};
+use super::speculative::Drafters;
+use super::survey::statuses;
+use super::task::{Ending, Phase, Task, Tasks, samples_of, task_mut};
+use super::{Event, FinishReason, Limits, Request, SchedulerConfig, Token, Update};
+use crate::backend::Device;
+use crate::backend::ops::narrow;
+use crate::cache::{Caches, Content, Place};
+use crate::guard::guarded;
+use crate::prefix_cache::{DiskLookup, PrefixCache, Removal};
+use crate::{Cache, Digest, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
 /// How long a step with nothing else to do waits for the disk, before it lets new requests in.
 const DISK_WAIT: Duration = Duration::from_millis(2);
-/// The share of the memory for caches that may wait to be written to the disk.
-const UNWRITTEN_DIVISOR: u64 = 4;
-
-/// What the scheduler holds.
-#[derive(Clone, Copy, Debug, Default)]
-#[doc(hidden)]
-pub struct Load {
-    pub running: usize,
-    pub waiting: usize,
-    pub prefix_cache_bytes: u64,
-    /// Every cache with its spare room, the draft model's and the prefix cache included.
-    pub cache_bytes: u64,
-}
-
-/// News of one sequence. The last is `Finished`.
-#[derive(Debug)]
-#[doc(hidden)]
-pub enum Update {
-    Event(Event),
-    Finished(Result<FinishReason>),
-}
 
 type Report<'a> = &'a mut dyn FnMut(SequenceId, Update);
 
-/// Runs many requests on one model, which every call must pass.
-#[doc(hidden)]
-pub struct Scheduler {
-    limits: Limits,
-    scratch_bytes: u64,
-    /// Measured when the first request comes.
-    layout: Layout,
-    cache: Cache,
-    draft: Option<Draft>,
-    prefixes: PrefixCache,
-    disk: Option<DiskCache>,
-    tasks: Tasks,
-    last_id: u64,
+/// What a scheduler holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    /// The sequences that have a place in the batch.
+    pub running: usize,
+    /// The sequences that wait for one.
+    pub waiting: usize,
+    /// The memory of the prefix cache.
+    pub prefix_cache_bytes: u64,
+    /// The memory of every cache with its spare room, the draft model's and the prefix cache included.
+    pub cache_bytes: u64,
 }
 
-#[doc(hidden)]
-impl Scheduler {
-    pub fn new(limits: Limits) -> Self {
-        Self {
-            limits,
-            scratch_bytes: u64::MAX,
-            layout: Layout::new(0, 0),
-            cache: Cache::new(),
-            draft: None,
-            prefixes: PrefixCache::default(),
-            disk: None,
+/// Runs many requests on one model, as one batch.
+pub struct Scheduler<'a> {
+    runner: Runner<'a>,
+    layout: Layout,
+    drafters: Drafters,
+    prefixes: PrefixCache,
+    tasks: Tasks,
+    next_id: u64,
+    limits: Limits,
+    scratch_bytes: u64,
+    context_length: usize,
+}
+
+/// What a caller does with a scheduler.
+impl<'a> Scheduler<'a> {
+    /// A scheduler for `model`, which is a reference or an `Rc`.
+    pub fn new(
+        model: impl Deref<Target = dyn LanguageModel + 'a> + 'a,
+        config: SchedulerConfig,
+    ) -> Result<Self> {
+        let kernels = config.kernels.kernels();
+        let layout = measured_layout(&*model, kernels.is_mlx());
+        let draft_model = config.draft_model.map(|draft| {
+            let layout = measured_layout(draft.as_ref(), kernels.is_mlx());
+            (draft, layout)
+        });
+        let drafters = Drafters::new(&*model, draft_model)?;
+        let mut caches = Caches {
+            target: Cache::new(),
+            draft: drafters.cache_layout().map(|_| Cache::new()),
+            draft_uses_slabs: drafters.cache_layout().is_some_and(Layout::uses_slabs),
+        };
+        caches.target.journal = config.pipeline.map(|pipeline| pipeline.journal.clone());
+        Ok(Self {
+            runner: Runner {
+                model: Box::new(model),
+                image_encoder: config.image_encoder,
+                kernels,
+                caches,
+                launcher: Launcher::default(),
+            },
+            drafters,
+            prefixes: PrefixCache::new(config.disk_cache, config.after_evictions),
             tasks: Tasks::new(),
-            last_id: 0,
+            next_id: 1,
+            limits: config.limits,
+            scratch_bytes: config.scratch_bytes.unwrap_or(u64::MAX),
+            context_length: config.context_length.unwrap_or(layout.context_length()),
+            layout,
+        })
+    }
+
+    /// Runs the next request as the default sequence of `cache`, and leaves its state there.
+    pub(super) fn with_callers_cache(mut self, cache: Cache) -> Self {
+        self.runner.caches.target = cache;
+        Self { next_id: 0, ..self }
+    }
+
+    pub(super) fn take_cache(&mut self) -> Cache {
+        std::mem::take(&mut self.runner.caches.target)
+    }
+
+    /// Queues so many `samples` of `request`. They share one prefill, and their seeds count up.
+    pub fn submit(&mut self, request: &Request, samples: usize) -> Result<Vec<SequenceId>> {
+        let tasks = (0..samples).map(|sample| self.new_task(request, sample));
+        let tasks = tasks.collect::<Result<Vec<_>>>()?;
+        // Samples that do not fit at once take turns, and share their prompt through the prefix cache.
+        let together = match tasks.first() {
+            Some(first) if self.layout.diffusion().is_none() => samples_within(
+                [self.limits.cache_bytes, self.scratch_bytes],
+                &self.layout,
+                self.drafters.cache_layout().filter(|_| first.has_draft_cache()),
+                [first.len(), first.max_len],
+                first.decoding(),
+                &first.chunking,
+            ),
+            _ => 1,
+        };
+        let mut ids: Vec<SequenceId> = Vec::new();
+        for (sample, mut task) in tasks.into_iter().enumerate() {
+            if sample % together > 0 {
+                task.enter(Phase::Following(ids[sample - sample % together]));
+            }
+            ids.push(SequenceId::new(self.next_id));
+            self.next_id += 1;
+            self.tasks.insert(ids[sample], task);
         }
+        Ok(ids)
     }
 
-    /// Replaces [`Limits::cache_bytes`] from the next step on.
-    pub fn set_cache_budget(&mut self, bytes: u64) {
-        self.limits.cache_bytes = bytes;
-    }
-
-    /// Lets a layer's temporary arrays take only `bytes` outside that budget. Batches and chunks
-    /// that need more must find it within.
-    pub fn set_scratch_bytes(&mut self, bytes: u64) {
-        self.scratch_bytes = bytes;
-    }
-
-    /// Calls `action` when the prefix cache has freed much, before anything takes that room.
-    pub fn after_evictions(&mut self, action: fn()) {
-        self.prefixes.after_evictions = Some(action);
-    }
-
-    /// Keeps finished sequences on the disk too, and starts prompts from what is there.
-    pub fn set_disk_cache(&mut self, disk: DiskCache) {
-        self.disk = Some(disk);
-    }
-
-    /// Has the other hosts of `pipeline`, which is the model, follow this cache.
-    pub fn set_pipeline(&mut self, pipeline: &Pipeline) {
-        self.cache.journal = Some(pipeline.journal.clone());
-    }
-
-    /// Frees the prefixes in memory that were read with `adapter`, or all for `None`. What running
-    /// sequences have read stays theirs alone.
-    pub fn forget_prefixes(&mut self, adapter: Option<Digest>) {
-        let is_stale = |content: &Content| adapter.is_none() || content.adapter == adapter;
-        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-        self.prefixes.remove_if(&mut caches, is_stale);
-        // No request can name a salt that is made with this key.
-        let key = std::array::from_fn(|_| fastrand::u8(..));
-        for (&id, task) in self.tasks.iter_mut().filter(|(_, task)| is_stale(&task.content)) {
-            let salt = blake3::keyed_hash(&key, &task.content.salt.unwrap_or_default());
-            task.content.salt = Some(salt.into());
-            task.is_cacheable = false;
-            if self.cache.get(id).is_some() {
-                self.cache.sequence(id).content.salt = task.content.salt;
+    /// Decodes a token for every running sequence, and then prefills one chunk's worth of prompts.
+    pub fn step(&mut self, report: Report) {
+        self.collect(report);
+        self.receive_from_disk(Duration::ZERO);
+        let passes = self.schedule();
+        self.ask_disk();
+        if passes.is_empty() {
+            self.receive_from_disk(DISK_WAIT);
+            if self.load().waiting > 0 {
+                self.prefixes.wait_for_a_write(DISK_WAIT);
             }
         }
-    }
-
-    /// The same on the disk, before any later request looks there. It does not wait.
-    pub fn remove_from_disk(&self, adapter: Option<Digest>) -> Option<Removal> {
-        self.disk.as_ref().map(|disk| disk.remove(adapter))
-    }
-
-    pub fn load(&self) -> Load {
-        let is_waiting = |task: &&Task| match task.phase {
-            Phase::Following(leader) => matches!(self.tasks[&leader].phase, Phase::Waiting),
-            _ => matches!(task.phase, Phase::Waiting),
-        };
-        let waiting = self.tasks.values().filter(is_waiting).count();
-        let caches = [&self.cache].into_iter().chain(self.draft.as_ref().map(|draft| &draft.cache));
-        let (compact_bytes, mut others) = self.prefixes.held();
-        others.extend(self.tasks.keys());
-        let other_bytes: u64 = caches.map(|cache| cache.bytes(others.iter().copied())).sum();
-        Load {
-            running: self.tasks.len() - waiting,
-            waiting,
-            prefix_cache_bytes: self.prefixes.bytes(),
-            cache_bytes: compact_bytes + other_bytes,
+        for pass in passes {
+            self.collect(report);
+            self.run(&pass);
+        }
+        self.collect(report);
+        if self.is_idle() {
+            // No step may follow for a long time, so finished sequences give up their room now.
+            self.schedule();
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.tasks.is_empty()
+    /// Like [`Self::step`]. Returns the number of operations that its decode passes launched.
+    pub fn step_and_count(&mut self, report: Report) -> usize {
+        self.runner.launcher.operations = Some(0);
+        self.step(report);
+        self.runner.launcher.operations.take().unwrap_or(0)
     }
 
     /// Ends a sequence before the next step does any work for it.
@@ -150,7 +165,7 @@ impl Scheduler {
         }
     }
 
-    /// Ends every sequence now, and keeps what each has read.
+    /// Ends every sequence now. Their state goes to the prefix cache.
     pub fn cancel_all(&mut self, report: Report) {
         for task in self.tasks.values_mut() {
             task.enter(Phase::Finished(Ok(FinishReason::Cancelled)));
@@ -158,122 +173,478 @@ impl Scheduler {
         self.collect(report);
     }
 
-    /// A token for every sequence that is decoding, then a chunk's worth of prompts.
-    pub fn step(&mut self, model: &dyn LanguageModel, report: Report) {
-        self.step_with(model, report, None);
+    /// Replaces [`Limits::cache_bytes`] from the next step on.
+    pub fn set_cache_budget(&mut self, bytes: u64) {
+        self.limits.cache_bytes = bytes;
     }
 
-    /// The same. Returns the number of nodes in the graphs of its decode passes.
-    pub fn step_and_count(&mut self, model: &dyn LanguageModel, report: Report) -> usize {
-        let mut primitives = 0;
-        self.step_with(model, report, Some(&mut primitives));
-        primitives
-    }
-
-    fn step_with(
-        &mut self,
-        model: &dyn LanguageModel,
-        report: Report,
-        mut primitives: Option<&mut usize>,
-    ) {
-        self.collect(report);
-        self.receive_from_disk(Duration::ZERO);
-        let plan = self.plan(model);
-        let passes = self.prepare(model, plan);
-        self.ask_disk(model);
-        if passes.is_empty() {
-            self.receive_from_disk(DISK_WAIT);
-            if let Some(disk) = self.disk.as_ref().filter(|_| self.load().waiting > 0) {
-                disk.wait_for_a_write(DISK_WAIT);
+    /// Frees the cached prefixes in memory that were computed with `adapter`, or all for `None`. No
+    /// later request can reuse the state of such sequences that are still running, either.
+    pub fn forget_prefixes(&mut self, adapter: Option<Digest>) {
+        let is_stale = |content: &Content| adapter.is_none() || content.adapter == adapter;
+        self.prefixes.memory.remove_if(&mut self.runner.caches, is_stale);
+        // No request can name a salt that is made with this key.
+        let key = std::array::from_fn(|_| fastrand::u8(..));
+        for (&id, task) in self.tasks.iter_mut().filter(|(_, task)| is_stale(&task.content)) {
+            let salt = blake3::keyed_hash(&key, &task.content.salt.unwrap_or_default());
+            task.content.salt = Some(salt.into());
+            task.is_cacheable = false;
+            if self.runner.caches.target.get(id).is_some() {
+                self.runner.caches.target.sequence(id).content.salt = task.content.salt;
             }
         }
-        for pass in passes {
-            self.collect(report);
-            let primitives = primitives.as_deref_mut();
-            Runner { primitives, ..self.runner(model).0 }.run(&pass);
-        }
-        self.collect(report);
-        if self.is_idle() {
-            // No step may follow for long, and what has ended still holds its room.
-            let plan = self.plan(model);
-            self.prepare(model, plan);
-        }
     }
 
-    fn runner<'a>(&'a mut self, model: &'a dyn LanguageModel) -> (Runner<'a>, &'a mut PrefixCache) {
-        let caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-        let runner = Runner {
-            model,
-            layout: &self.layout,
-            caches,
-            tasks: &mut self.tasks,
-            primitives: None,
+    /// Starts removing the prefixes on disk that were computed with `adapter`, or all for `None`. No
+    /// later request will find them.
+    pub fn remove_from_disk(&self, adapter: Option<Digest>) -> Option<Removal> {
+        self.prefixes.remove_from_disk(adapter)
+    }
+
+    /// How many sequences there are, and how much memory their state takes.
+    pub fn load(&self) -> Load {
+        let is_waiting = |task: &&Task| match task.phase() {
+            Phase::Following(leader) => matches!(self.tasks[leader].phase(), Phase::Waiting),
+            phase => matches!(phase, Phase::Waiting),
         };
-        (runner, &mut self.prefixes)
+        let waiting = self.tasks.values().filter(is_waiting).count();
+        let (compact_bytes, mut others) = self.prefixes.memory.held();
+        others.extend(self.tasks.keys());
+        let other_bytes =
+            self.runner.caches.iter().map(|cache| cache.bytes(others.iter().copied()));
+        Load {
+            running: self.tasks.len() - waiting,
+            waiting,
+            prefix_cache_bytes: self.prefixes.memory.bytes(),
+            cache_bytes: compact_bytes + other_bytes.sum::<u64>(),
+        }
     }
 
-    /// Reports what has happened, and lets finished sequences go.
+    /// Whether no sequence is running or waiting.
+    pub fn is_idle(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    fn new_task(&self, request: &Request, sample: usize) -> Result<Task> {
+        let Self { layout, limits: Limits { cache_bytes: budget, .. }, .. } = self;
+        let span = |image| match &self.runner.image_encoder {
+            Some(encoder) => encoder.span(image),
+            None => Err(Error::input("this model reads only text")),
+        };
+        let images = request.images.iter().map(span).collect::<Result<_>>()?;
+        let room = request.check(layout, self.context_length)?;
+        let options = &request.options;
+        let speculation = self.drafters.start(options.drafts, options.num_draft_tokens, layout)?;
+        let mut task = Task::new(request, sample, room, images, speculation, layout)?;
+        let needed = layout.cache_bytes(task.max_len.min(task.prompt_len + 1));
+        if needed > *budget {
+            let message = format!(
+                "the prompt's {} tokens need {needed} bytes of cache, but the memory limit leaves {budget}",
+                task.prompt_len
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        // An answer ends where the budget does, as it would at a full context.
+        task.max_len = task.max_len.min(layout.tokens_within(*budget));
+        Ok(task)
+    }
+}
+
+/// Before the passes: admission, preemption and prefix caching.
+impl Scheduler<'_> {
+    /// Plans a step, and does all of it that comes before its passes. Returns the passes.
+    fn schedule(&mut self) -> Vec<Pass> {
+        let input = self.plan_input();
+        let reuse = self.reuse(&input);
+        let mut plan = plan(&input, &|id, older| reuse.find_start(id, older));
+        let passes = std::mem::take(&mut plan.passes);
+        if guarded(|| self.apply(plan)).is_err() {
+            self.start_afresh();
+            return Vec::new();
+        }
+        passes
+    }
+
+    fn plan_input(&self) -> PlanInput<'_> {
+        let (unwritten_bytes, shared_bytes) = self.prefixes.unwritten_bytes();
+        PlanInput {
+            limits: self.limits,
+            extras: Extras {
+                scratch_bytes: self.scratch_bytes,
+                unwritten_bytes,
+                shared_bytes,
+                prefix_cache_bytes: self.prefixes.memory.bytes(),
+            },
+            device: Device::CURRENT,
+            layout: &self.layout,
+            draft: self.drafters.cache_layout(),
+            shares_prompt_ends: self.runner.model.shares_prompt_ends(),
+            sequences: statuses(&self.tasks, &self.runner.caches, self.limits.batch_size),
+            slots: self.runner.caches.target.slab_slots(),
+        }
+    }
+
+    fn reuse(&self, input: &PlanInput) -> Reuse<'_> {
+        let has_disk = self.prefixes.has_disk();
+        let running = input.sequences.iter().map(|status| status.id);
+        Reuse {
+            layout: &self.layout,
+            caches: &self.runner.caches,
+            tasks: &self.tasks,
+            sources: self.prefixes.memory.ids().chain(running).collect(),
+            takes_snapshots: input.layouts(true).any(Layout::needs_snapshots)
+                && (self.limits.prefix_cache_bytes > 0 || has_disk),
+            has_disk,
+        }
+    }
+
+    fn apply(&mut self, plan: Plan) -> Result<()> {
+        for id in plan.admitted {
+            self.task(id).enter(Phase::Admitted);
+        }
+        for (id, start) in plan.starts {
+            self.start_prefill(id, start)?;
+        }
+        // Only now, since a prompt may have started from one of these.
+        for id in plan.preempted {
+            self.restart(id, Phase::Waiting);
+        }
+        for id in plan.undrafted {
+            self.runner.stop_drafting(id, task_mut(&mut self.tasks, id));
+        }
+        for (id, count) in plan.snapshot_room {
+            self.task(id).snapshot_room = count;
+            self.runner.caches.thin_snapshots(id, count);
+        }
+        self.prefixes.memory.shrink_to(&mut self.runner.caches, plan.prefix_cache_bytes);
+        let mut arrangement = plan.arrangement;
+        let finished = self.prefixes.memory.take_uncompacted();
+        arrangement.places.extend(finished.into_iter().map(|id| (id, Place::Compact)));
+        self.runner.caches.arrange(arrangement)
+    }
+
+    /// Gives a sequence the cached prefix that it starts from.
+    fn start_prefill(&mut self, id: SequenceId, start: Start) -> Result<()> {
+        let (caches, task) = (&mut self.runner.caches, task_mut(&mut self.tasks, id));
+        match start.source {
+            // The state is under the sequence's own id if it came from the disk, or with the cache.
+            Some(source) if source == id => caches.restore(id, start.reused),
+            Some(source) => {
+                self.prefixes.memory.touch(source);
+                caches.fork(source, id, start.reused)?;
+            }
+            None => caches.remove(id),
+        }
+        for sequence in caches.each().map(|cache| cache.sequence(id)) {
+            sequence.pins.clone_from(&task.pins);
+            if !start.continues {
+                sequence.branch_len = task.history_len;
+            }
+        }
+        if !task.has_draft_cache() {
+            caches.remove_draft(id);
+        }
+        task.enter(Phase::Prefilling);
+        task.chunking.snapshots = start.snapshots;
+        if !task.was_prefilled {
+            for sample in samples_of(&self.tasks, id) {
+                self.task(sample).events.push_back(Event::Reused(start.reused));
+            }
+        }
+        Ok(())
+    }
+
+    /// Has admitted sequences look on the disk for a longer prefix than memory has. A sequence asks
+    /// only once it is admitted, so that the plan has memory for what arrives.
+    fn ask_disk(&mut self) {
+        let is_admitted = |task: &Task| matches!(task.phase(), Phase::Admitted);
+        if !self.prefixes.has_disk() || !self.tasks.values().any(is_admitted) {
+            return;
+        }
+        for (id, known) in self.reuse(&self.plan_input()).disk_lookups() {
+            let task = task_mut(&mut self.tasks, id);
+            let draft = self.drafters.cache_layout().filter(|_| task.has_draft_cache());
+            let capacity = self.runner.caches.target.sequence(id).capacity;
+            task.disk = self.prefixes.look_up(&task.content, known, capacity, &self.layout, draft);
+        }
+    }
+
+    /// Takes the disk's replies that have come, and waits for up to `wait` for the first.
+    fn receive_from_disk(&mut self, mut wait: Duration) {
+        for (&id, task) in &mut self.tasks {
+            if matches!(task.disk, DiskLookup::Pending(_))
+                && let Some(found) = task.disk.receive(std::mem::take(&mut wait))
+                && matches!(task.phase(), Phase::Admitted)
+            {
+                let draft = self.drafters.cache_layout().filter(|_| task.has_draft_cache());
+                found.restore(&mut self.runner.caches, id, &task.content, &self.layout, draft);
+            }
+        }
+    }
+}
+
+/// The passes, and what each means for its sequences.
+impl Scheduler<'_> {
+    fn run(&mut self, pass: &Pass) {
+        match pass {
+            Pass::Decode(decodes) => {
+                let ids = Vec::from_iter(decodes.iter().map(|decode| decode.id));
+                self.attempt(&ids, |scheduler| scheduler.decode(decodes));
+            }
+            Pass::Prefill(chunks) => {
+                let chunks = Vec::from_iter(chunks.iter().filter(|chunk| self.is_next(chunk)));
+                let ids = Vec::from_iter(chunks.iter().map(|chunk| chunk.id));
+                self.attempt(&ids, |scheduler| scheduler.prefill(&chunks));
+            }
+            Pass::Denoise(id) if !self.tasks.contains_key(id) => {}
+            Pass::Denoise(id) => self.attempt(&[*id], |scheduler| Ok(scheduler.denoise(*id)?)),
+        }
+    }
+
+    /// False if the sequence's previous chunk in this step has failed.
+    fn is_next(&self, chunk: &Chunk) -> bool {
+        self.tasks.get(&chunk.id).is_some_and(|task| matches!(task.phase(), Phase::Prefilling))
+            && self.runner.caches.target.len(chunk.id) == chunk.tokens.start
+    }
+
+    /// Runs a pass over `ids`. If it fails, they are isolated, so that only the culprit will end.
+    fn attempt(&mut self, ids: &[SequenceId], pass: impl FnOnce(&mut Self) -> Result<(), Failure>) {
+        if ids.is_empty() {
+            return;
+        }
+        let lens = Vec::from_iter(ids.iter().map(|&id| self.runner.caches.target.len(id)));
+        let Err(failure) = guarded(|| pass(self)) else {
+            return;
+        };
+        // Other hosts have seen nothing of the pass, and their windows must not differ from this one's.
+        let is_intact = matches!(failure, Failure::Building(_)) && self.layout.hosts() == 1;
+        for (&id, len) in ids.iter().zip(lens) {
+            if !(is_intact && self.runner.caches.rewind(id, len)) {
+                self.restart(id, Phase::Admitted);
+            }
+            self.task(id).isolate();
+        }
+        if let [culprit] = *ids {
+            let (Failure::Building(error) | Failure::Evaluating(error)) = failure;
+            self.finish(culprit, Some(Err(error)));
+        }
+    }
+
+    fn prefill(&mut self, chunks: &[&Chunk]) -> Result<(), Failure> {
+        for chunk in chunks.iter().filter(|chunk| chunk.takes_snapshot) {
+            if let room @ 1.. = self.tasks[&chunk.id].snapshot_room {
+                self.runner.caches.each().try_for_each(|cache| cache.add_snapshot(chunk.id))?;
+                self.runner.caches.thin_snapshots(chunk.id, room);
+            }
+        }
+        let prefilled = self.runner.prefill(chunks, &mut self.tasks)?;
+        for chunk in chunks {
+            self.after_chunk(chunk, &prefilled.scores);
+        }
+        // A pass over several hosts is waited for, so running ahead would hold back the first token.
+        let may_run_ahead = self.layout.hosts() == 1;
+        for sampled in prefilled.sampled {
+            self.advance(sampled, may_run_ahead)?;
+        }
+        Ok(())
+    }
+
+    /// Reports a chunk. After a prompt's last, the other samples of that prompt get its state.
+    fn after_chunk(&mut self, &Chunk { id, ref tokens, .. }: &Chunk, scores: &[Token]) {
+        self.record(id);
+        let leader = self.task(id);
+        // A sequence that lost its state is scored from the start again.
+        leader.prompt_scores.truncate(tokens.start);
+        leader.prompt_scores.extend_from_slice(scores);
+        if tokens.end < leader.len() {
+            if !leader.was_prefilled {
+                leader.events.push_back(Event::Prefilled(tokens.end));
+            }
+            return;
+        }
+        let scores = std::mem::take(&mut leader.prompt_scores);
+        for sample in samples_of(&self.tasks, id) {
+            self.runner.caches.copy(id, sample);
+            let task = self.task(sample);
+            if std::mem::take(&mut task.chunking.is_scored) {
+                task.events.push_back(Event::Scored(scores.clone()));
+            }
+            if !std::mem::replace(&mut task.was_prefilled, true) {
+                task.events.push_back(Event::Prefilled(tokens.end));
+            }
+            if tokens.end == task.max_len {
+                task.enter(Phase::Finished(Ok(FinishReason::Length)));
+            }
+        }
+    }
+
+    /// The device starts on the pass before the host waits for the tokens that the pass takes in, so
+    /// the device is never idle between two tokens.
+    fn decode(&mut self, decodes: &[Decode]) -> Result<(), Failure> {
+        let launched = self.runner.launch_decode(decodes, &mut self.tasks)?;
+        for &Decode { id, .. } in decodes {
+            let task = self.task(id);
+            task.isolated_passes = task.isolated_passes.saturating_sub(1);
+            if let Phase::Decoding(pending) = task.phase() {
+                let token = pending.wait()?;
+                let ending = task.append(token);
+                self.after_tokens(id, ending);
+            }
+        }
+        if let Some(launched) = launched {
+            for sampled in self.runner.sample_decode(launched, &mut self.tasks)? {
+                self.advance(sampled, true)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves a sequence on by what a pass sampled for it.
+    fn advance(&mut self, sampled: Sampled, may_run_ahead: bool) -> Result<()> {
+        let Sampled { id, tokens, draft, hidden_states } = sampled;
+        let task = self.task(id);
+        let tokens = match tokens {
+            Ok(tokens) => tokens,
+            Err(error) => {
+                self.finish(id, Some(Err(error)));
+                return Ok(());
+            }
+        };
+        // With nothing to verify or to draft, the next pass need not wait for this token.
+        if may_run_ahead && draft.is_empty() && task.planned_draft_len() == 0 {
+            task.enter(Phase::Decoding(tokens[0].clone()));
+            self.record(id);
+            return Ok(());
+        }
+        task.enter(Phase::Speculating);
+        let known = task.len();
+        let ending = task.append_verified(&tokens, &draft)?;
+        let (len, appended) = (task.len(), (task.len() - known) as i32);
+        if let (Some(speculation), Some(states), 1..) =
+            (&mut task.speculation, hidden_states, appended)
+        {
+            speculation.hidden_state = Some(narrow(&states, 1, appended - 1..appended)?);
+        }
+        // Rejected draft tokens leave the cache. The newest token has not entered it yet.
+        if !self.runner.caches.rewind(id, len - 1) {
+            self.restart(id, Phase::Admitted);
+        }
+        self.after_tokens(id, ending);
+        Ok(())
+    }
+
+    fn after_tokens(&mut self, id: SequenceId, ending: Option<Ending>) {
+        self.finish(id, ending);
+        self.record(id);
+        // LongRoPE rotated every cached key by its short table, which the sequence has just outgrown.
+        let task = &self.tasks[&id];
+        if !task.is_finished() && self.layout.rope_switch() == Some(task.len() - 1) {
+            self.restart(id, Phase::Admitted);
+        }
+    }
+
+    fn denoise(&mut self, id: SequenceId) -> Result<()> {
+        let task = task_mut(&mut self.tasks, id);
+        let mut ending = Some(Ok(FinishReason::Length));
+        if task.len() < task.max_len {
+            let block = self.runner.denoise(id, task)?;
+            if !std::mem::replace(&mut task.was_prefilled, true) {
+                task.events.push_back(Event::Prefilled(task.prompt_len));
+            }
+            ending = block.into_iter().find_map(|token| task.append(Ok(Token::unscored(token))));
+        }
+        self.finish(id, ending);
+        Ok(())
+    }
+
+    /// Tells the cache which tokens it holds of a sequence, so that later prompts can reuse them.
+    fn record(&mut self, id: SequenceId) {
+        let Content { tokens, salt, .. } = &self.tasks[&id].content;
+        let sequence = self.runner.caches.target.sequence(id);
+        let known = sequence.len.min(tokens.len());
+        let recorded = &mut sequence.content;
+        recorded.tokens.extend(&tokens[recorded.tokens.len().min(known)..known]);
+        recorded.salt = *salt;
+    }
+}
+
+/// Ending and restarting sequences.
+impl Scheduler<'_> {
+    fn task(&mut self, id: SequenceId) -> &mut Task {
+        task_mut(&mut self.tasks, id)
+    }
+
+    fn finish(&mut self, id: SequenceId, ending: Option<Ending>) {
+        if let Some(ending) = ending {
+            self.task(id).enter(Phase::Finished(ending));
+        }
+    }
+
+    /// Frees a sequence's state, so that it is prefilled again. A pending token is not lost: the same
+    /// one is sampled then.
+    fn restart(&mut self, id: SequenceId, phase: Phase) {
+        self.runner.caches.remove(id);
+        let task = self.task(id);
+        task.disk = DiskLookup::Unasked;
+        task.drop_hidden_state();
+        task.enter(phase);
+    }
+
+    /// Recovers from a failed move of state: empties the prefix cache, and restarts every running
+    /// sequence in isolation. The next step then has nothing to move.
+    fn start_afresh(&mut self) {
+        self.prefixes.memory.shrink_to(&mut self.runner.caches, 0);
+        let has_state = |task: &Task| !matches!(task.phase(), Phase::Waiting | Phase::Following(_));
+        let running = self.tasks.iter().filter(|(_, task)| has_state(task)).map(|(id, _)| *id);
+        for id in Vec::from_iter(running) {
+            self.restart(id, Phase::Admitted);
+            self.task(id).isolate();
+        }
+    }
+
+    /// Reports what has happened, and hands the state of finished sequences to the prefix cache.
     fn collect(&mut self, report: Report) {
         let mut finished = Vec::new();
         for (&id, task) in &mut self.tasks {
             task.events.drain(..).for_each(|event| report(id, Update::Event(event)));
-            if let Phase::Finished(outcome) = &task.phase {
-                finished.push((id, outcome.clone(), task.history_len));
+            if let Phase::Finished(ending) = task.phase() {
+                finished.push((id, ending.clone()));
             }
         }
         if finished.is_empty() {
             return;
         }
-        let held = |_| self.load().cache_bytes + self.extras().unwritten_bytes;
-        let held_bytes = self.disk.as_ref().map_or(0, held);
+        // Only saving to the disk needs to know how much memory is left.
+        let held_bytes = if self.prefixes.has_disk() { self.load().cache_bytes } else { 0 };
         let mut kept = Vec::new();
-        for (id, outcome, history_len) in finished {
-            if outcome.is_ok() && self.tasks[&id].is_cacheable {
-                kept.push((id, history_len));
-            } else {
-                Caches { target: &mut self.cache, draft: self.draft.as_mut() }.remove(id);
+        for (id, ending) in finished {
+            let task = self.tasks.remove(&id).expect("the task was just seen");
+            if ending.is_err() || !task.is_cacheable {
+                self.runner.caches.remove(id);
+            } else if id != SequenceId::default() {
+                // The default sequence is a `Generation`'s, and stays as it is in its caller's cache.
+                kept.push((id, task.history_len));
             }
-            report(id, Update::Finished(outcome));
-            self.tasks.remove(&id);
+            report(id, Update::Finished(ending));
             self.promote_follower(id);
         }
-        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
         let Limits { cache_bytes, prefix_cache_bytes, .. } = self.limits;
-        if let Some(disk) = &self.disk {
-            let spare = cache_bytes.saturating_sub(held_bytes);
-            let budget = cache_bytes / UNWRITTEN_DIVISOR;
-            if persist::save(disk, &mut caches, &kept, spare, budget).is_err() {
-                return self.start_afresh(kept.iter().map(|(id, _)| *id));
-            }
+        let caches = &mut self.runner.caches;
+        if self.prefixes.save_to_disk(caches, &kept, held_bytes, cache_bytes).is_err() {
+            kept.iter().for_each(|(id, _)| caches.remove(*id));
+            return self.start_afresh();
         }
         for (id, _) in kept {
-            self.prefixes.keep(&mut caches, id, prefix_cache_bytes.min(cache_bytes));
+            self.prefixes.memory.keep(caches, id, prefix_cache_bytes.min(cache_bytes));
         }
     }
 
-    /// After a move has failed: forgets `finished`, and has every running sequence read again.
-    /// With no state left and everyone alone, the next step has nothing to move.
-    fn start_afresh(&mut self, finished: impl Iterator<Item = SequenceId>) {
-        let mut caches = Caches { target: &mut self.cache, draft: self.draft.as_mut() };
-        self.prefixes.shrink_to(&mut caches, 0);
-        finished.for_each(|id| caches.remove(id));
-        for (&id, task) in &mut self.tasks {
-            if !matches!(task.phase, Phase::Waiting | Phase::Following(_)) {
-                caches.remove(id);
-                task.restart(Phase::Admitted);
-                task.isolate();
-            }
-        }
-    }
-
-    /// The oldest sample that followed `leader` reads the prompt in its stead.
+    /// Has the oldest sample that followed `leader` prefill the prompt in its place.
     fn promote_follower(&mut self, leader: SequenceId) {
-        let mut heir = None;
-        for (&id, task) in &mut self.tasks {
-            if matches!(task.phase, Phase::Following(own) if own == leader) {
-                task.phase = heir.map_or(Phase::Waiting, Phase::Following);
-                heir.get_or_insert(id);
-            }
+        let followers = &samples_of(&self.tasks, leader)[1..];
+        for (index, &id) in followers.iter().enumerate() {
+            let phase = if index == 0 { Phase::Waiting } else { Phase::Following(followers[0]) };
+            self.task(id).enter(phase);
         }
     }
 }

@@ -35,5 +35,6 @@ pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spe
 pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};
 
 pub use crate::backend::{Activation, named_activation};
-pub use crate::cache::{AttentionPattern, ImageSight};
+pub use crate::cache::AttentionPattern;
 pub use crate::lora::NO_LORA;
+pub use crate::step::ImageSight;

@@ -24,6 +24,6 @@ pub use fit::{FittedAdapter, Origins};
 pub(crate) use merge::{Merged, Merger};
 pub(crate) use origin::{Origin, TargetKind};
 pub use registry::Adapters;
-pub(crate) use rows::scoped_rows;
-pub use rows::{LoraRows, LoraRun, NO_LORA, with_rows};
+pub use rows::{LoraRows, NO_LORA};
+pub(crate) use rows::{LoraRun, scoped_rows, with_rows};
 pub(crate) use target::{ActiveLora, ExpertRows, LoraTarget};

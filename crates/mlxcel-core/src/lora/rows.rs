@@ -22,7 +22,7 @@ pub const NO_LORA: &LoraRows = &LoraRows(Assignment::NotAdaptable);
 
 /// The consecutive rows that one sequence has in a pass.
 #[derive(Clone, Copy)]
-pub struct LoraRun {
+pub(crate) struct LoraRun {
     /// The sequence's adapter, or `None` for the base model.
     pub adapter: Option<Digest>,
     /// How many rows the sequence has.
@@ -57,7 +57,7 @@ pub(super) struct MixedRows {
 
 impl LoraRows {
     /// The rows of `runs`, one run after another. If no run has an adapter, nothing is allocated.
-    pub fn new(runs: impl Iterator<Item = LoraRun> + Clone) -> Self {
+    pub(crate) fn new(runs: impl Iterator<Item = LoraRun> + Clone) -> Self {
         let mut adapters = Vec::from_iter(runs.clone().filter_map(|run| run.adapter));
         adapters.sort_unstable();
         adapters.dedup();
@@ -74,11 +74,6 @@ impl LoraRows {
         };
         let mixed = is_mixed.then(|| [mixed_rows(|run| run.rows), mixed_rows(|run| run.wanted)]);
         Self(Assignment::Adapted(Rc::new(AdaptedRows { adapters, mixed })))
-    }
-
-    /// Any number of rows that all use `adapter`.
-    pub fn uniform(adapter: Option<Digest>) -> Self {
-        Self::new(std::iter::once(LoraRun { adapter, rows: 1, wanted: 1 }))
     }
 
     /// What a LoRA target has to apply. `None` if every row runs on the base model.
@@ -123,11 +118,12 @@ thread_local! {
     static SCOPED_ROWS: RefCell<LoraRows> = RefCell::default();
 }
 
-/// Runs `work` with `rows` as the adapters of a decoder's `embed` and `head`.
+/// Runs `work` with `rows` as the adapters of a decoder's `embed` and `head`. Only
+/// [`forward`](crate::forward()) calls this.
 ///
 /// Those two methods of [`LanguageModel`](crate::LanguageModel) take no `Step`, and are called
 /// through wrappers that know nothing of adapters. Every other layer gets its adapters as an argument.
-pub fn with_rows<T>(rows: &LoraRows, work: impl FnOnce() -> T) -> T {
+pub(crate) fn with_rows<T>(rows: &LoraRows, work: impl FnOnce() -> T) -> T {
     /// Restores the outer scope's rows, even if `work` panics.
     struct Restore(LoraRows);
 
@@ -152,14 +148,18 @@ mod tests {
 
     use super::*;
 
+    fn row_with(adapter: Digest) -> LoraRows {
+        LoraRows::new([LoraRun { adapter: Some(adapter), rows: 1, wanted: 1 }].into_iter())
+    }
+
     fn scoped_adapters() -> Vec<Digest> {
         scoped_rows().adapted().map_or_else(Vec::new, |rows| rows.adapters.clone())
     }
 
     #[test]
     fn a_scope_ends_with_its_work_even_if_that_panics() {
-        with_rows(&LoraRows::uniform(Some([1; 32])), || {
-            let inner = || with_rows(&LoraRows::uniform(Some([2; 32])), || panic!("in a layer"));
+        with_rows(&row_with([1; 32]), || {
+            let inner = || with_rows(&row_with([2; 32]), || panic!("in a layer"));
             assert!(catch_unwind(inner).is_err());
             assert_eq!(scoped_adapters(), [[1; 32]]);
         });

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::backend::ops::cast;
 use crate::backend::{Filter, Kernels};
 
-pub(crate) struct Chosen {
+pub(super) struct Chosen {
     /// `[R, 1]`.
     pub tokens: Array,
     /// Each row's largest logit in `f32`, `[R, 1]`. Where that is not finite, the token means nothing.
@@ -18,7 +18,7 @@ pub(crate) struct Chosen {
 }
 
 /// Chooses a token for each row of `raw`, `[R, V]`.
-pub(crate) fn choose(raw: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Chosen> {
+pub(super) fn choose(raw: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Chosen> {
     let logits = constrain(&edit(raw, choices)?, choices)?;
     let best = kernels.max(&logits)?;
     let is_greedy = |choice: &Choice| choice.temperature.is_none();
@@ -39,7 +39,7 @@ pub(crate) fn choose(raw: &Array, choices: &[Choice], kernels: &dyn Kernels) -> 
     Ok(Chosen { tokens, best, scored: to_score(raw, choices, || Ok(tempered))? })
 }
 
-/// The rows of `raw`, but for those that ask for the `processed` ones.
+/// The logits that each row's log-probabilities are of: `raw`, or `processed` if the row asks for that.
 fn to_score(
     raw: &Array,
     choices: &[Choice],
@@ -88,8 +88,8 @@ fn constrain(logits: &Array, choices: &[Choice]) -> Result<Array> {
     }
     let mut allowed = vec![true; logits.size()];
     for (row, choice) in allowed.chunks_mut(logits.dim(1) as usize).zip(choices) {
-        if let Some(own) = &choice.allowed {
-            row.copy_from_slice(own);
+        if let Some(mask) = &choice.allowed {
+            row.copy_from_slice(mask);
         }
     }
     keep(&Array::from_slice(&allowed, logits.shape()), &cast(logits, Dtype::Float32)?)

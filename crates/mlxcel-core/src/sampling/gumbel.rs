@@ -35,7 +35,7 @@ pub(crate) fn draw(logits: &Array, keys: &[u64], kernels: &dyn Kernels) -> Resul
     let within = noisy_argmax(by_block.take_along_axis(block.expand_dims(2)?, 1)?, BLOCK)?;
 
     let id = |id: i32| Array::from_slice(&[id as u32], &[]);
-    // NaN can choose the padding, and the next step looks a token up before anyone has read it.
+    // NaN can choose the padding, and the next step looks a token up before the host has checked it.
     Ok(ops::minimum(block.multiply(id(BLOCK))?.add(within)?, id(vocab_size - 1))?)
 }
 

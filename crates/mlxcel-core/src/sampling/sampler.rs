@@ -1,23 +1,31 @@
-//! One sequence's side of sampling, which lives on the host and holds nothing a vocabulary wide.
+//! One sequence's side of sampling, which lives on the host.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::boost::EndThinkBoost;
+use super::constraint::{Constraint, Masks};
 use super::{LogprobsMode, Sampling};
+use crate::Result;
 use crate::backend::Filter;
 
-/// A token's draw depends on the seed and on its place in the output, and on nothing before it.
+/// Decides how each token of one sequence is sampled. A token's random key depends only on the seed
+/// and on its place in the output.
 pub(crate) struct Sampler {
-    settings: Sampling,
+    sampling: Sampling,
     seed: u64,
     prompt_len: usize,
-    /// How often each of the first `counted` tokens is in the output. Those of the prompt have 0.
+    /// How often each of the first `counted` tokens is in the output. A token that is only in the
+    /// prompt has a count of 0.
     counts: HashMap<u32, u32>,
     counted: usize,
+    /// The boost, until thinking has ended, with the budget of tokens that it counts against.
+    boost: Option<(EndThinkBoost, usize)>,
+    masks: Option<Masks>,
 }
 
 /// How one row of logits becomes a token.
 pub(crate) struct Choice {
-    /// `None` takes the likeliest.
+    /// `None` takes the likeliest token.
     pub(super) temperature: Option<f32>,
     pub(super) filter: Filter,
     pub(super) min_p: f32,
@@ -25,7 +33,7 @@ pub(crate) struct Choice {
     pub(super) key: u64,
     pub(super) edits: BTreeMap<u32, Edit>,
     /// For each token, whether it may be chosen.
-    pub allowed: Option<Vec<bool>>,
+    pub(super) allowed: Option<Vec<bool>>,
 }
 
 /// What happens to one token's logit, in this order.
@@ -43,59 +51,98 @@ impl Default for Edit {
 }
 
 impl Choice {
-    pub fn add_bias(&mut self, token: u32, bias: f32) {
+    fn add_bias(&mut self, token: u32, bias: f32) {
         self.edits.entry(token).or_default().bias += bias;
     }
 }
 
 impl Sampler {
-    pub fn new(settings: &Sampling, prompt_len: usize) -> Self {
+    pub fn new(sampling: &Sampling, prompt_len: usize) -> Self {
         Self {
-            settings: settings.clone(),
-            seed: settings.seed.unwrap_or_else(|| fastrand::u64(..)),
+            sampling: sampling.clone(),
+            seed: sampling.seed.unwrap_or_else(|| fastrand::u64(..)),
             prompt_len,
             counts: HashMap::new(),
             counted: 0,
+            boost: None,
+            masks: None,
         }
     }
 
-    /// How to choose the token after `tokens`, which only ever grow, and then `guesses`.
-    pub fn choice(&mut self, tokens: &[u32], guesses: &[u32]) -> Choice {
-        let is_greedy = self.settings.temperature < f32::MIN_POSITIVE;
+    /// `budget` is the most tokens that the output can have.
+    pub fn with_boost(self, boost: Option<EndThinkBoost>, budget: usize) -> Self {
+        Self { boost: boost.map(|boost| (boost, budget.max(1))), ..self }
+    }
+
+    pub fn with_constraint(self, constraint: Option<Box<dyn Constraint>>) -> Self {
+        Self { masks: constraint.map(Masks::new), ..self }
+    }
+
+    pub fn is_greedy(&self) -> bool {
+        self.sampling.temperature < f32::MIN_POSITIVE
+    }
+
+    /// Takes the last of `tokens` into the output. Says whether that completes the constraint.
+    pub fn accept(&mut self, tokens: &[u32]) -> Result<bool> {
+        let output = &tokens[self.prompt_len..];
+        self.boost.take_if(|(boost, _)| output.ends_with(boost.sequence()));
+        match (&mut self.masks, output.last()) {
+            (Some(masks), Some(&token)) => masks.accept(token),
+            _ => Ok(false),
+        }
+    }
+
+    /// The start of `draft` that the constraint allows.
+    pub fn allowed_start<'a>(&mut self, draft: &'a [u32]) -> &'a [u32] {
+        &draft[..self.masks.as_mut().map_or(draft.len(), |masks| masks.allowed_len(draft))]
+    }
+
+    /// How to sample the token that follows `tokens` and then `draft`. `tokens` may only ever grow.
+    pub fn choice(&mut self, tokens: &[u32], draft: &[u32]) -> Result<Choice> {
+        let is_greedy = self.is_greedy();
         // Filters cannot change the likeliest token, and must not change its score in a batch.
         let unfiltered = Sampling::default();
         let Sampling { top_k, top_p, min_p, .. } =
-            *if is_greedy { &unfiltered } else { &self.settings };
-        let place = tokens.len() - self.prompt_len + guesses.len();
+            *if is_greedy { &unfiltered } else { &self.sampling };
+        let place = tokens.len() - self.prompt_len + draft.len();
         let mut choice = Choice {
-            temperature: (!is_greedy).then_some(self.settings.temperature),
+            temperature: (!is_greedy).then_some(self.sampling.temperature),
             filter: Filter { top_k, top_p },
             min_p,
-            logprobs_mode: self.settings.logprobs_mode,
+            logprobs_mode: self.sampling.logprobs_mode,
             key: scramble(scramble(self.seed).wrapping_add(place as u64)),
-            edits: self.penalties(tokens, guesses),
+            edits: self.penalties(tokens, draft),
             allowed: None,
         };
-        for &(token, bias) in &self.settings.logit_bias {
+        for &(token, bias) in &self.sampling.logit_bias {
             choice.add_bias(token, bias);
         }
-        choice
+        if let Some((boost, budget)) = &self.boost {
+            let output = [&tokens[self.prompt_len..], draft].concat();
+            if let Some((token, amount)) = boost.next(&output, *budget) {
+                choice.add_bias(token, amount);
+            }
+        }
+        if let Some(masks) = &mut self.masks {
+            choice.allowed = masks.allowed(draft)?.map(Vec::from);
+        }
+        Ok(choice)
     }
 
-    fn penalties(&mut self, tokens: &[u32], guesses: &[u32]) -> BTreeMap<u32, Edit> {
-        if !self.settings.penalises() {
+    fn penalties(&mut self, tokens: &[u32], draft: &[u32]) -> BTreeMap<u32, Edit> {
+        if !self.sampling.penalises() {
             return BTreeMap::new();
         }
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
-            self.settings;
+            self.sampling;
         let first = if repetition_penalty == 1.0 { self.prompt_len } else { 0 };
         for (place, &token) in tokens.iter().enumerate().skip(first.max(self.counted)) {
             *self.counts.entry(token).or_default() += u32::from(place >= self.prompt_len);
         }
         self.counted = tokens.len();
         let mut counts = self.counts.clone();
-        for &guess in guesses {
-            *counts.entry(guess).or_default() += 1;
+        for &token in draft {
+            *counts.entry(token).or_default() += 1;
         }
         let edit = |count: u32| {
             let deduction =
@@ -106,7 +153,7 @@ impl Sampler {
     }
 }
 
-/// Neighbouring numbers give unrelated ones.
+/// Maps neighbouring numbers to unrelated ones.
 fn scramble(number: u64) -> u64 {
     fastrand::Rng::with_seed(number).u64(..)
 }

@@ -2,7 +2,8 @@
 
 use mlx_rs::{Array, ops};
 
-use super::{Choice, Chosen, Sampler, Sampling, choose};
+use super::choose::{Chosen, choose};
+use super::{Choice, Sampler, Sampling};
 use crate::KernelChoice;
 
 const BOTH_KERNELS: [KernelChoice; 2] = [KernelChoice::Auto, KernelChoice::Mlx];
@@ -19,7 +20,7 @@ fn chosen(logits: &[f32], choices: &[Choice], kernels: KernelChoice) -> Vec<u32>
 fn choices(settings: &Sampling, count: usize) -> Vec<Choice> {
     let mut sampler = Sampler::new(settings, 0);
     let output = vec![0; count];
-    (0..count).map(|place| sampler.choice(&output[..place], &[])).collect()
+    (0..count).map(|place| sampler.choice(&output[..place], &[]).unwrap()).collect()
 }
 
 fn drawing(seed: Option<u64>) -> Sampling {
@@ -120,9 +121,9 @@ fn penalties_count_the_tokens_that_they_should() {
         let mut sampler = Sampler::new(&settings, 1);
         let mut tokens = vec![0];
         while tokens.len() < 5 {
-            // All but the first token of the output count as guesses.
-            let (known, guesses) = tokens.split_at(tokens.len().min(2));
-            let choice = sampler.choice(known, guesses);
+            // All but the first token of the output count as draft.
+            let (known, draft) = tokens.split_at(tokens.len().min(2));
+            let choice = sampler.choice(known, draft).unwrap();
             tokens.extend(chosen(&logits, &[choice], KernelChoice::Auto));
         }
         tokens.split_off(1)

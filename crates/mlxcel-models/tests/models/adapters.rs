@@ -6,15 +6,15 @@ use std::rc::Rc;
 
 use mlx_rs::Array;
 use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::{Drafter, Limits, Request};
-use mlxcel_core::lora::{LoraRows, with_rows};
+use mlxcel_core::generate::{DraftSource, Limits, Request, SchedulerConfig};
 use mlxcel_core::{
-    Adapters, Cache, Config, Digest, KernelChoice, LanguageModel, Precision, SequenceId, Weights,
+    Adapters, Batch, Cache, Config, Digest, KernelChoice, LanguageModel, Precision, Weights,
+    forward,
 };
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 struct Adapted {
@@ -70,13 +70,12 @@ fn for_every_adapter(precision: Precision, kernels: KernelChoice, check: impl Fn
 
 impl Adapted {
     fn run(&self, limits: Limits) -> Run<'_> {
-        Run::new(self.model.as_ref(), limits)
+        Run::with(self.model.as_ref(), with_kernels(self.kernels, limits))
     }
 
     fn request(&self, policy: usize, length: usize) -> Request {
         let mut options = seeded(6, length as u64);
         options.logprobs = true;
-        options.kernels = self.kernels;
         Request { adapter: self.policies[policy], ..Request::new(&prompt(length), &options) }
     }
 
@@ -84,16 +83,16 @@ impl Adapted {
     fn alone_and_together(&self) -> Vec<[Vec<f32>; 2]> {
         // The last ones start as an earlier one does, with another adapter and with the same.
         let cases = [(1, 9), (0, 9), (2, 14), (3, 5), (1, 1), (0, 30), (2, 40), (1, 33)];
-        let own_layers = self.model.layout().prediction().map(|_| Drafter::PredictionLayers);
-        let drafters =
-            [own_layers, None, Some(Drafter::Lookup), Some(Drafter::Model(self.model.clone()))];
-        let mut run = self.run(ROOMY);
+        let sources =
+            [DraftSource::Auto, DraftSource::Off, DraftSource::PromptLookup, DraftSource::Auto];
+        // Without prediction layers the model drafts for itself, with no adapter, and is often wrong.
+        let draft_model = self.model.layout().prediction().is_none().then(|| self.model.clone());
+        let config = SchedulerConfig { draft_model, ..with_kernels(self.kernels, ROOMY) };
+        let mut run = Run::with(self.model.as_ref(), config);
         let mut ids = Vec::new();
         for (index, (policy, length)) in cases.into_iter().enumerate() {
             let mut request = self.request(policy, length);
-            // As its own draft, the model guesses without the adapter, and is often wrong.
-            let drafter = &drafters[if index == 2 { 0 } else { index % 4 }];
-            request.speculation = drafter.clone().map(|drafter| (drafter, 3));
+            request.options = drafting(sources[index % 4], 3, &request.options);
             request.options.prefill_step_size = (index == 6).then_some(7);
             ids.push(run.submit_request(request));
             if index == 4 {
@@ -120,7 +119,7 @@ impl Adapted {
         }
         (0..3).for_each(|_| run.step());
         assert_eq!(run.scheduler.load().running, sequences);
-        run.scheduler.step_and_count(self.model.as_ref(), &mut |_, _| {})
+        run.scheduler.step_and_count(&mut |_, _| {})
     }
 }
 
@@ -208,7 +207,7 @@ fn after_a_reset_a_running_sequence_goes_on_and_serves_nobody() {
 
 /// The fixtures are narrower than one task of our kernel, and their ranks fewer than it reads at once.
 #[test]
-fn our_kernel_agrees_with_mlx_on_wide_products_and_high_ranks() {
+fn our_kernel_agrees_with_mlx_on_wide_layers_and_high_ranks() {
     const HIDDEN: i32 = 1100;
     const RANK: i32 = 19;
     let mut rng = fastrand::Rng::with_seed(0);
@@ -242,11 +241,26 @@ fn our_kernel_agrees_with_mlx_on_wide_products_and_high_ranks() {
         let model = mlxcel_models::load(&config, &weights.with_adapters(&adapters)).unwrap();
         let digest = adapters.install(adapters.origins().fit(adapter.path()).unwrap()).unwrap();
         let mut cache = Cache::new();
-        cache.set_adapter(SequenceId::default(), Some(digest));
-        let forward = || model.forward(&token_row(&prompt(11)), &mut cache).unwrap();
-        with_rows(&LoraRows::uniform(Some(digest)), forward)
+        let batch = Batch::single(&cache, DEFAULT, &token_row(&prompt(11)), 0..11, Some(digest));
+        forward(model.as_ref(), &batch.unwrap(), &mut cache).unwrap().logits().unwrap()
     });
     assert_close("a wide adapter", &ours, &of_mlx);
     let base = full_logits(load(folder.path(), KernelChoice::Auto).as_ref(), &prompt(11));
     assert!(difference(&ours, &base) > 0.1);
+}
+
+#[test]
+fn a_sequence_cannot_go_on_with_another_adapter() {
+    let model = load(&fixture("llama"), KernelChoice::Auto);
+    // One row takes an entry point, and two do not.
+    for wanted in [1..2, 0..2] {
+        let (ids, mut cache) = (token_row(&prompt(2)), Cache::new());
+        let mut pass = |adapter| {
+            let batch = Batch::single(&cache, DEFAULT, &ids, wanted.clone(), adapter).unwrap();
+            forward(model.as_ref(), &batch, &mut cache).map(drop)
+        };
+        pass(Some([1; 32])).unwrap();
+        assert!(pass(None).unwrap_err().to_string().contains("another adapter"));
+        pass(Some([1; 32])).unwrap();
+    }
 }

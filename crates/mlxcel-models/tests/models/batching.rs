@@ -34,8 +34,8 @@ fn samples_share_one_prefill_and_sequences_share_each_step() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
     let watched = Watched::new(model.as_ref());
     let mut run = Run::new(&watched, ROOMY);
-    let samples = (0..3).map(|seed| Request::new(&prompt(9), &seeded(3, seed))).collect();
-    for (seed, id) in (0..).zip(run.scheduler.submit(&watched, samples).unwrap()) {
+    let sampled = Request::new(&prompt(9), &seeded(3, 0));
+    for (seed, id) in (0..).zip(run.scheduler.submit(&sampled, 3).unwrap()) {
         assert_eq!(run.finish(id).tokens, generate(model.as_ref(), &prompt(9), &seeded(3, seed)));
     }
     assert_eq!(*watched.head_rows.borrow(), [1, 3, 3]);
@@ -87,8 +87,7 @@ fn a_small_budget_delays_and_evicts_but_changes_no_token() {
 
     let endless = run.submit(&prompt(590), &Options::default());
     assert_eq!(run.finish(endless).tokens.len(), 10);
-    let refusal =
-        run.scheduler.submit(model, vec![Request::new(&prompt(600), &up_to(1))]).unwrap_err();
+    let refusal = run.scheduler.submit(&Request::new(&prompt(600), &up_to(1)), 1).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
 }
 
@@ -115,8 +114,8 @@ fn a_sample_whose_leader_hangs_up_reads_the_prompt_itself() {
         options
     };
     let mut run = Run::new(model.as_ref(), ROOMY);
-    let samples = (0..3).map(|seed| Request::new(&prompt(19), &options(seed))).collect();
-    let ids = run.scheduler.submit(model.as_ref(), samples).unwrap();
+    let sampled = Request::new(&prompt(19), &options(0));
+    let ids = run.scheduler.submit(&sampled, 3).unwrap();
     run.step();
     run.scheduler.cancel(ids[0]);
     for seed in [1, 2] {

@@ -3,7 +3,7 @@
 use mlx_rs::Array;
 use mlxcel_core::backend::device::pending_operations;
 use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::Generation;
+use mlxcel_core::generate::{Event, Generation};
 use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
 use serde_json::json;
 
@@ -102,11 +102,8 @@ fn the_next_turn_reads_only_what_is_new() {
             &mut Generation::new(model.as_ref(), &mut cache, &prompt(20), &up_to(5)).unwrap(),
         );
         let next = [prompt(20), answer, prompt(3)].concat();
-        assert_eq!(
-            Generation::new(model.as_ref(), &mut cache, &next, &up_to(1)).unwrap().cached_tokens(),
-            24,
-            "{name}"
-        );
+        let mut generation = Generation::new(model.as_ref(), &mut cache, &next, &up_to(1)).unwrap();
+        assert_eq!(generation.next().unwrap().unwrap(), Event::Reused(24), "{name}");
     }
 }
 

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use mlxcel_core::distributed::{Link, Pipeline, run_stage};
-use mlxcel_core::generate::Limits;
+use mlxcel_core::generate::{Limits, SchedulerConfig};
 use mlxcel_core::{Config, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights};
 use serde_json::Value;
 
-use crate::run::Run;
+use crate::run::{Run, within};
 use crate::support::fixture;
 
 /// What a host has done with its link.
@@ -48,7 +48,7 @@ impl Link for Channels {
 }
 
 pub struct Cluster {
-    pub pipeline: Pipeline,
+    pub pipeline: Rc<Pipeline>,
     logs: Vec<Log>,
     workers: Vec<thread::JoinHandle<()>>,
 }
@@ -76,13 +76,16 @@ impl Cluster {
         };
         let workers = all.map(start).collect();
         let (own, _) = load_stage(&fixture(name), kernels, &first);
-        Self { pipeline: Pipeline::new(Rc::from(own), first, Arc::new(link)), logs, workers }
+        Self { pipeline: Pipeline::new(Rc::from(own), first, Arc::new(link)).into(), logs, workers }
     }
 
     pub fn run(&self, limits: Limits) -> Run<'_> {
-        let mut run = Run::new(&self.pipeline, limits);
-        run.scheduler.set_pipeline(&self.pipeline);
-        run
+        self.run_with(within(limits))
+    }
+
+    pub fn run_with(&self, config: SchedulerConfig) -> Run<'_> {
+        let pipeline = Some(self.pipeline.clone());
+        Run::with(self.pipeline.as_ref(), SchedulerConfig { pipeline, ..config })
     }
 
     pub fn transfers(&self, rank: usize) -> Vec<Transfer> {

@@ -6,13 +6,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use mlxcel_core::generate::{Drafter, Limits, Options, Request};
+use mlxcel_core::generate::{DraftSource, Limits, Options, Request, SchedulerConfig};
 use mlxcel_core::{
     Config, DiskCache, DiskKey, DiskKeys, KernelChoice, LanguageModel, Precision, Weights,
 };
 use tempfile::TempDir;
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_disk};
 use crate::support::*;
 
 const KEYS: DiskKeys = DiskKeys {
@@ -21,9 +21,16 @@ const KEYS: DiskKeys = DiskKeys {
 };
 
 fn start_within<'a>(model: &'a dyn LanguageModel, folder: &Path, bytes: u64) -> Run<'a> {
-    let mut run = Run::new(model, ROOMY);
-    run.scheduler.set_disk_cache(DiskCache::open(folder, bytes, KEYS).unwrap());
-    run
+    Run::with(model, with_disk(DiskCache::open(folder, bytes, KEYS).unwrap(), ROOMY))
+}
+
+fn start_with_draft<'a>(
+    model: &'a dyn LanguageModel,
+    draft: Rc<dyn LanguageModel>,
+    folder: &Path,
+) -> Run<'a> {
+    let config = with_disk(DiskCache::open(folder, u64::MAX, KEYS).unwrap(), ROOMY);
+    Run::with(model, SchedulerConfig { draft_model: Some(draft), ..config })
 }
 
 fn start<'a>(model: &'a dyn LanguageModel, folder: &Path) -> Run<'a> {
@@ -159,14 +166,13 @@ fn a_draft_is_restored_with_its_model() {
             let mut tokens = text(0, 100);
             for turn in 0..2 {
                 draft.1.set(0);
-                let speculation = Some((Drafter::Model(draft.clone()), 2));
-                let mut run = start(model.as_ref(), folder.path());
+                let mut run = start_with_draft(model.as_ref(), draft.clone(), folder.path());
                 let output =
-                    run.answer(Request { speculation, ..Request::new(&tokens, &up_to(7)) });
+                    run.answer(Request::new(&tokens, &drafting(DraftSource::Auto, 2, &up_to(7))));
                 assert_eq!(output.tokens, generate(model.as_ref(), &tokens, &up_to(7)), "{name}");
                 assert_eq!(output.reused, turn * 106, "{name}");
-                // The draft is the model itself, so a wrong guess shows a wrong state.
-                assert_eq!(output.guesses, [4, 4], "{name}");
+                // The draft is the model itself, so a rejected token shows a wrong state.
+                assert_eq!([output.drafted, output.accepted], [4, 4], "{name}");
                 assert_eq!(draft.1.get() < 20, turn == 1, "{name}");
                 tokens.extend(&output.tokens);
             }
@@ -175,16 +181,18 @@ fn a_draft_is_restored_with_its_model() {
 }
 
 #[test]
-fn recurrent_state_that_ended_among_wrong_guesses_is_restored() {
+fn recurrent_state_that_ended_within_a_draft_is_restored() {
     let model = load(&fixture("jamba"), KernelChoice::Auto);
     let draft: Rc<dyn LanguageModel> = load(&fixture("jamba"), KernelChoice::Auto).into();
     let answer = generate(model.as_ref(), &text(0, 40), &up_to(3));
     let mut options = up_to(20);
     options.stop_tokens = vec![answer[2]];
     let folder = TempDir::new().unwrap();
-    let speculation = Some((Drafter::Model(draft), 4));
-    let request = Request { speculation, ..Request::new(&text(0, 40), &options) };
-    assert_eq!(start(model.as_ref(), folder.path()).answer(request).tokens, answer);
+    let request = Request::new(&text(0, 40), &drafting(DraftSource::Auto, 4, &options));
+    assert_eq!(
+        start_with_draft(model.as_ref(), draft, folder.path()).answer(request).tokens,
+        answer
+    );
     let tokens = [text(0, 40), answer, vec![9; 3]].concat();
     assert_eq!(reused(start(model.as_ref(), folder.path()), model.as_ref(), &tokens, "jamba"), 42);
 }
@@ -195,9 +203,11 @@ fn no_entry_serves_another_key_adapter_or_rope_table() {
     let model = model.as_ref();
     let folder = TempDir::new().unwrap();
     let ask = |key: u8, adapter: Option<u8>, length: u32| {
-        let mut run = Run::new(model, ROOMY);
         let keys = DiskKeys { model: [key; 32].into(), draft: None };
-        run.scheduler.set_disk_cache(DiskCache::open(folder.path(), u64::MAX, keys).unwrap());
+        let mut run = Run::with(
+            model,
+            with_disk(DiskCache::open(folder.path(), u64::MAX, keys).unwrap(), ROOMY),
+        );
         let adapter = adapter.map(|digest| [digest; 32]);
         run.answer(Request { adapter, ..Request::new(&text(0, length), &up_to(1)) }).reused
     };
@@ -316,8 +326,13 @@ fn recurrent_state_keeps_the_checkpoint_that_fits_the_limit() {
 fn the_disk_serves_the_next_turn_where_memory_keeps_nothing() {
     let model = load(&fixture("jamba"), KernelChoice::Auto);
     let folder = TempDir::new().unwrap();
-    let mut run = Run::new(model.as_ref(), Limits { prefix_cache_bytes: 0, ..ROOMY });
-    run.scheduler.set_disk_cache(DiskCache::open(folder.path(), u64::MAX, KEYS).unwrap());
+    let mut run = Run::with(
+        model.as_ref(),
+        with_disk(
+            DiskCache::open(folder.path(), u64::MAX, KEYS).unwrap(),
+            Limits { prefix_cache_bytes: 0, ..ROOMY },
+        ),
+    );
     let reused =
         [50, 100, 150].map(|len| run.answer(Request::new(&text(0, len), &up_to(1))).reused);
     assert_eq!(reused, [0, 50, 100]);
@@ -331,8 +346,13 @@ fn requests_that_wait_for_the_disk_can_be_cancelled_or_evicted() {
     let prompts = Vec::from_iter((0..12).map(|own| [text(own % 3, 150), vec![own; 20]].concat()));
     let cache_bytes = model.layout().cache_bytes(1000);
     for turn in 0..2 {
-        let mut run = Run::new(model, Limits { cache_bytes, ..ROOMY });
-        run.scheduler.set_disk_cache(DiskCache::open(folder.path(), u64::MAX, KEYS).unwrap());
+        let mut run = Run::with(
+            model,
+            with_disk(
+                DiskCache::open(folder.path(), u64::MAX, KEYS).unwrap(),
+                Limits { cache_bytes, ..ROOMY },
+            ),
+        );
         let ids = Vec::from_iter(prompts.iter().map(|tokens| run.submit(tokens, &up_to(400))));
         run.step();
         run.scheduler.cancel(ids[0]);

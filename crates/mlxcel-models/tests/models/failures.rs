@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 
 use mlx_rs::{Array, Dtype, ops};
-use mlxcel_core::generate::{Generation, Limits, Options};
+use mlxcel_core::generate::{Generation, Limits, Options, Request};
 use mlxcel_core::{Cache, Error, KernelChoice, LanguageModel, Layout, Result, SequenceId, Step};
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 const UNLUCKY_POSITION: i32 = 42;
@@ -146,10 +146,15 @@ fn nan_in_the_weights_is_an_error_however_the_logits_are_read() {
         });
         for kernels in BOTH_KERNELS {
             let model = load(damaged.path(), kernels);
-            for mut options in all_options.clone() {
-                options.kernels = kernels;
+            for options in &all_options {
+                let config = with_kernels(kernels, Limits::default());
                 let mut cache = Cache::new();
-                let generation = Generation::new(model.as_ref(), &mut cache, &prompt(5), &options);
+                let generation = Generation::with_config(
+                    model.as_ref(),
+                    &mut cache,
+                    Request::new(&prompt(5), options),
+                    config,
+                );
                 let error = generation.unwrap().collect::<Result<Vec<_>>>().unwrap_err();
                 assert!(error.to_string().contains("NaN"), "{name} {kernels:?}: {error}");
             }

@@ -2,7 +2,9 @@
 
 use mlxcel_core::backend::device::pending_operations;
 use mlxcel_core::backend::ops::{narrow, token_row};
-use mlxcel_core::generate::{EndThinkBoost, Event, FinishReason, Generation};
+use mlxcel_core::generate::{
+    EndThinkBoost, Event, FinishReason, Generation, Request, SchedulerConfig,
+};
 use mlxcel_core::{Cache, ErrorKind, KernelChoice};
 
 use crate::support::*;
@@ -26,7 +28,7 @@ fn a_prompt_is_scored_in_slices() {
     for event in Generation::new(&watched, &mut cache, &tokens, &options).unwrap() {
         match event.unwrap() {
             Event::Scored(tokens) => scores.extend(tokens.iter().filter_map(|token| token.logprob)),
-            event => assert!(matches!(event, Event::Prefilled(_))),
+            event => assert!(matches!(event, Event::Reused(0) | Event::Prefilled(_))),
         }
     }
     assert!(watched.head_rows.borrow().iter().all(|&rows| rows <= 64));
@@ -46,16 +48,17 @@ fn a_prompt_is_scored_in_slices() {
 fn generation_ends_at_a_stop_token_a_limit_or_a_full_context() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
     let free = generate(model.as_ref(), &prompt(4), &up_to(6));
-    let (mut stopping, mut cramped) = (up_to(6), up_to(6));
-    (stopping.stop_tokens, cramped.context_length) = (vec![free[2]], Some(6));
-    for (options, count, reason) in [
-        (up_to(6), 6, FinishReason::Length),
-        (stopping, 3, FinishReason::Stop),
-        (cramped, 2, FinishReason::Length),
+    let mut stopping = up_to(6);
+    stopping.stop_tokens = vec![free[2]];
+    for (options, context_length, count, reason) in [
+        (up_to(6), None, 6, FinishReason::Length),
+        (stopping, None, 3, FinishReason::Stop),
+        (up_to(6), Some(6), 2, FinishReason::Length),
     ] {
-        let mut cache = Cache::new();
+        let (request, mut cache) = (Request::new(&prompt(4), &options), Cache::new());
+        let config = SchedulerConfig { context_length, ..SchedulerConfig::default() };
         let mut generation =
-            Generation::new(model.as_ref(), &mut cache, &prompt(4), &options).unwrap();
+            Generation::with_config(model.as_ref(), &mut cache, request, config).unwrap();
         assert_eq!(token_ids(&mut generation), free[..count]);
         assert_eq!(generation.finish_reason(), Some(reason));
     }

@@ -1,24 +1,24 @@
-//! What a step carries besides embeddings, through a wrapper that knows nothing of it.
+//! What a pass carries besides embeddings, through a wrapper that knows nothing of it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use mlx_rs::Array;
-use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::{PlacedImage, Request};
-use mlxcel_core::{Cache, Digest, ImageSpan, LanguageModel, Layout, Result, Step};
+use mlxcel_core::backend::ops::narrow;
+use mlxcel_core::generate::{ImageEncoder, PromptImage, Request, SchedulerConfig};
+use mlxcel_core::{ImageSpan, LanguageModel, Layout, Result, Step};
 
 use crate::own_family::OwnFamily;
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, within};
 use crate::support::*;
 
 #[derive(Debug, PartialEq)]
 struct Carried {
     ids: Vec<u32>,
     positions: Vec<i32>,
-    /// The first value of each row.
-    extra_input: Option<Vec<f32>>,
-    adapters: Vec<Option<Digest>>,
+    /// Each row's first value in the image's last set of features.
+    features: Option<Vec<f32>>,
 }
 
 struct Curious(OwnFamily, RefCell<Vec<Carried>>);
@@ -33,15 +33,13 @@ impl LanguageModel for Curious {
     }
 
     fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        let firsts =
-            |rows: Array| rows.to_vec_exact::<f32>().unwrap().into_iter().step_by(16).collect();
+        let firsts = || narrow(embeddings, 2, 32..33).unwrap().contiguous().unwrap().to_vec_exact();
         self.1.borrow_mut().push(Carried {
             ids: step.token_ids()?.to_vec_exact()?,
-            positions: step.positions_by_axis()?.contiguous()?.to_vec_exact()?,
-            extra_input: step.extra_input(1)?.map(firsts),
-            adapters: step.adapters(),
+            positions: step.positions().to_vec_exact()?,
+            features: (embeddings.dim(2) > 16).then(firsts).transpose()?,
         });
-        self.0.hidden_states(embeddings, step)
+        self.0.hidden_states(&narrow(embeddings, 2, 0..16)?, step)
     }
 
     fn head(&self, hidden: &Array) -> Result<Array> {
@@ -49,71 +47,75 @@ impl LanguageModel for Curious {
     }
 }
 
-/// Four tokens from position 1 on, as two rows of two. Each set of features holds its own number.
-fn image(digest: u8) -> PlacedImage {
-    let span = ImageSpan {
-        digest: [digest; 32],
-        positions: 1..5,
-        bidirectional: false,
-        grid: Some([1, 2, 2]),
-    };
-    let features = || Ok(Array::from_iter((0..3 * 64).map(|at| (at / 64) as f32), &[3, 4, 16]));
-    PlacedImage { span, features: Rc::new(features) }
+/// An image is a byte, and fills four tokens. Each of its three sets of features holds its own number.
+struct Numbering;
+
+impl ImageEncoder for Numbering {
+    fn span(&self, image: &PromptImage) -> Result<ImageSpan> {
+        let digest = [*image.input.downcast_ref::<u8>().unwrap(); 32];
+        let positions = image.start..image.start + 4;
+        Ok(ImageSpan { digest, positions, bidirectional: false, grid: Some([1, 2, 2]) })
+    }
+
+    fn encode(&self, _image: &PromptImage) -> Result<Array> {
+        Ok(Array::from_iter((0..3 * 64).map(|at| (at / 64) as f32), &[3, 4, 16]))
+    }
+}
+
+fn image(byte: u8) -> PromptImage {
+    PromptImage { start: 1, input: Arc::new(byte) }
+}
+
+fn seeing(model: &dyn LanguageModel) -> Run<'_> {
+    Run::with(model, SchedulerConfig { image_encoder: Some(Rc::new(Numbering)), ..within(ROOMY) })
 }
 
 #[test]
-fn ids_positions_features_and_adapters_reach_the_layers() {
+fn ids_positions_and_features_reach_the_layers() {
     let model = Curious(OwnFamily::new(true), RefCell::default());
     let wrapper = Watched::new(&model);
-    let mut run = Run::new(&wrapper, ROOMY);
-    let adapter = Some([9; 32]);
-    let seeing = run.submit_request(Request {
+    let mut run = seeing(&wrapper);
+    let with_image = run.submit_request(Request {
         images: vec![image(1)],
         ..Request::new(&[7, 0, 0, 0, 0, 8], &up_to(2))
     });
-    let adapted = run.submit_request(Request { adapter, ..Request::new(&[5], &up_to(2)) });
+    let plain = run.submit(&[5], &up_to(2));
     model.1.take();
-    let first_tokens = [seeing, adapted].map(|id| run.finish(id).tokens[0]);
+    let first_tokens = [with_image, plain].map(|id| run.finish(id).tokens[0]);
 
     let expected = [
         Carried {
             ids: vec![7, 0, 0, 0, 0, 8],
-            positions: [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]].concat(),
-            extra_input: Some(vec![0.0, 2.0, 2.0, 2.0, 2.0, 0.0]),
-            adapters: vec![None; 6],
+            positions: vec![0, 1, 2, 3, 4, 5],
+            features: Some(vec![0.0, 2.0, 2.0, 2.0, 2.0, 0.0]),
         },
-        Carried { ids: vec![5], positions: vec![0; 3], extra_input: None, adapters: vec![adapter] },
-        Carried {
-            ids: first_tokens.into(),
-            positions: [4, 1].repeat(3),
-            extra_input: None,
-            adapters: vec![None, adapter],
-        },
+        Carried { ids: vec![5], positions: vec![0], features: None },
+        Carried { ids: first_tokens.into(), positions: vec![6, 1], features: None },
     ];
     assert_eq!(model.1.take(), expected);
 }
 
 #[test]
 fn state_is_reused_only_with_the_same_images_and_adapter() {
-    let model = OwnFamily::new(true);
-    let mut run = Run::new(&model, ROOMY);
-    let reused = [(1, None), (1, None), (2, None), (1, Some([9; 32]))].map(|(digest, adapter)| {
-        run.answer(Request {
-            images: vec![image(digest)],
-            adapter,
-            ..Request::new(&prompt(9), &up_to(1))
-        })
-        .reused
+    let model = Curious(OwnFamily::new(true), RefCell::default());
+    let mut run = seeing(&model);
+    let reused = [(1, None), (1, None), (2, None), (1, Some([9; 32]))].map(|(byte, adapter)| {
+        let request = Request::new(&prompt(9), &up_to(1));
+        run.answer(Request { images: vec![image(byte)], adapter, ..request }).reused
     });
     assert_eq!(reused, [0, 8, 1, 0]);
 }
 
 #[test]
-fn a_step_without_ids_names_what_is_missing() {
-    let model = Curious(OwnFamily::new(true), RefCell::default());
-    let embeddings = model.embed(&token_row(&[1, 2])).unwrap();
-    let mut cache = Cache::new();
-    let mut step = cache.step(DEFAULT, &embeddings, 1..2).unwrap();
-    let error = model.hidden_states(&embeddings, &mut step).unwrap_err();
-    assert!(error.to_string().contains("Cache::step_with_ids"), "{error}");
+fn a_scheduler_without_an_encoder_refuses_images() {
+    let model = OwnFamily::new(true);
+    let request = Request { images: vec![image(1)], ..Request::new(&prompt(9), &up_to(1)) };
+    let error = Run::new(&model, ROOMY).scheduler.submit(&request, 1).unwrap_err();
+    assert!(error.to_string().contains("only text"), "{error}");
+}
+
+#[test]
+fn a_request_can_be_made_on_another_thread() {
+    let request = std::thread::spawn(|| Request::new(&prompt(9), &up_to(3))).join().unwrap();
+    assert_eq!(Run::new(&OwnFamily::new(true), ROOMY).answer(request).tokens.len(), 3);
 }

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::{Drafter, Options, Request};
+use mlxcel_core::generate::{DraftSource, Options, Request};
 use mlxcel_core::{Cache, Config, KernelChoice, LanguageModel, Precision, Weights};
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_draft};
 use crate::support::*;
 
 /// Past one block of attention's keys.
@@ -59,19 +59,18 @@ fn a_prompt_gives_the_same_bits_in_any_chunks() {
 }
 
 #[test]
-fn decoding_alone_in_a_batch_with_guesses_and_scoring_again_all_agree() {
+fn decoding_alone_in_a_batch_with_drafts_and_scoring_again_all_agree() {
     for_every_family(Precision::Auto, None, |name, model| {
         let request = |seed: u64| Request::new(&prompt(248 + seed as usize), &scored(12, seed));
-        let mut run = Run::new(model.as_ref(), ROOMY);
+        let mut run = Run::with(model.as_ref(), with_draft(model.clone(), ROOMY));
         let alone = run.answer(request(0));
         let (tokens, logprobs) = (alone.tokens.clone(), alone.logprobs.clone());
         assert_eq!(logprobs.len(), 12);
 
         // These start from the prefix cache too.
-        let drafters = [None, Some(Drafter::Model(model.clone())), Some(Drafter::Lookup)];
-        let ids = drafters.map(|drafter| {
+        let ids = [DraftSource::Off, DraftSource::Auto, DraftSource::PromptLookup].map(|source| {
             run.submit_request(request(3));
-            run.submit_request(Request { speculation: drafter.map(|own| (own, 5)), ..request(0) })
+            run.submit(&prompt(248), &drafting(source, 5, &scored(12, 0)))
         });
         for id in ids {
             assert_eq!(run.finish(id).logprobs, logprobs, "{name}");

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use mlxcel_core::generate::{Drafter, Limits, Options, Request};
+use mlxcel_core::generate::{DraftSource, Limits, Options, SchedulerConfig};
 use mlxcel_core::{KernelChoice, LanguageModel};
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 /// Every setting that costs an operation, with values of the row's own.
@@ -23,17 +23,21 @@ fn own_settings(row: usize) -> Options {
     options
 }
 
-fn assert_flat(case: &str, model: &dyn LanguageModel, request: impl Fn(&[u32], usize) -> Request) {
+fn assert_flat(
+    case: &str,
+    model: &dyn LanguageModel,
+    draft: Option<Rc<dyn LanguageModel>>,
+    options: impl Fn(usize) -> Options,
+) {
     let [one, eight, thirty_two] = [1, 8, 32].map(|batch_size| {
-        let mut run = Run::new(model, Limits { batch_size, ..ROOMY });
+        let config = with_kernels(KernelChoice::Mlx, Limits { batch_size, ..ROOMY });
+        let mut run = Run::with(model, SchedulerConfig { draft_model: draft.clone(), ..config });
         for row in 0..batch_size {
-            let mut request = request(&prompt(row + 3 + row % 5)[row..], row);
-            request.options.kernels = KernelChoice::Mlx;
-            run.submit_request(request);
+            run.submit(&prompt(row + 3 + row % 5)[row..], &options(row));
         }
         (0..3).for_each(|_| run.step());
         assert_eq!(run.scheduler.load().running, batch_size);
-        run.scheduler.step_and_count(model, &mut |_, _| {})
+        run.scheduler.step_and_count(&mut |_, _| {})
     });
     let is_flat = one > 50 && eight <= 2 * one && 4 * thirty_two <= 5 * eight;
     assert!(is_flat, "{case}: {one}, {eight} and {thirty_two} primitives");
@@ -43,17 +47,14 @@ fn assert_flat(case: &str, model: &dyn LanguageModel, request: impl Fn(&[u32], u
 fn every_family_decodes_a_batch_in_a_fixed_number_of_launches() {
     for name in table() {
         let model = load(&fixture(&name), KernelChoice::Mlx);
-        assert_flat(&name, model.as_ref(), |prompt, _| Request::new(prompt, &up_to(20)));
-        assert_flat(&name, model.as_ref(), |prompt, row| Request::new(prompt, &own_settings(row)));
+        assert_flat(&name, model.as_ref(), None, |_| up_to(20));
+        assert_flat(&name, model.as_ref(), None, own_settings);
     }
 }
 
 #[test]
 fn so_does_a_draft_model() {
     let model = load(&fixture("llama"), KernelChoice::Mlx);
-    let draft = Drafter::Model(Rc::from(load(&fixture("mistral"), KernelChoice::Mlx)));
-    assert_flat("draft", model.as_ref(), |prompt, _| Request {
-        speculation: Some((draft.clone(), 3)),
-        ..Request::new(prompt, &up_to(20))
-    });
+    let draft = Some(Rc::from(load(&fixture("mistral"), KernelChoice::Mlx)));
+    assert_flat("draft", model.as_ref(), draft, |_| drafting(DraftSource::Auto, 3, &up_to(20)));
 }

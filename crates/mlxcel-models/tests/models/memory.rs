@@ -2,20 +2,21 @@
 
 use std::rc::Rc;
 
-use mlxcel_core::generate::{Drafter, Limits, Request};
+use mlxcel_core::generate::{DraftSource, Limits, Request};
 use mlxcel_core::{ErrorKind, KernelChoice};
 
-use crate::own_family::{BYTES_PER_TOKEN, OwnFamily, on_mlx};
-use crate::run::{ROOMY, Run};
+use crate::own_family::{BYTES_PER_TOKEN, OwnFamily};
+use crate::run::{ROOMY, Run, with_draft, with_kernels};
 use crate::support::*;
 
 #[test]
 fn one_long_sequence_does_not_pad_many_short_ones() {
     let model = OwnFamily::new(false);
-    let mut run = Run::new(&model, Limits { batch_size: 32, ..ROOMY });
-    let long = run.submit(&[1; 16_000], &on_mlx(up_to(1000)));
+    let mut run =
+        Run::with(&model, with_kernels(KernelChoice::Mlx, Limits { batch_size: 32, ..ROOMY }));
+    let long = run.submit(&[1; 16_000], &up_to(1000));
     for row in 0..31 {
-        run.submit(&[2 + row; 100], &on_mlx(up_to(1000)));
+        run.submit(&[2 + row; 100], &up_to(1000));
     }
     while run.outputs.get(&long).is_none_or(|output| output.tokens.is_empty()) {
         run.step();
@@ -26,11 +27,11 @@ fn one_long_sequence_does_not_pad_many_short_ones() {
 }
 
 #[test]
-fn an_embedders_own_family_is_counted() {
+fn an_applications_own_family_is_counted() {
     let model = OwnFamily::new(false);
     let mut run = Run::new(&model, Limits { cache_bytes: 500 * BYTES_PER_TOKEN, ..ROOMY });
     assert_eq!(run.answer(Request::new(&prompt(490), &up_to(99))).tokens.len(), 10);
-    let refusal = run.scheduler.submit(&model, vec![Request::new(&prompt(500), &up_to(1))]);
+    let refusal = run.scheduler.submit(&Request::new(&prompt(500), &up_to(1)), 1);
     assert_eq!(refusal.unwrap_err().kind(), ErrorKind::OutOfMemory);
 }
 
@@ -66,13 +67,14 @@ fn those_who_share_a_few_tokens_of_a_long_chat_copy_only_those() {
 #[test]
 fn a_drafts_cache_is_counted_and_is_given_up_where_only_the_models_fits() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
-    let draft = Drafter::Model(Rc::from(load(&fixture("llama"), KernelChoice::Auto)));
+    let draft = Rc::from(load(&fixture("llama"), KernelChoice::Auto));
     let one_cache = model.layout().cache_bytes(320);
     for (cache_bytes, held) in [(2 * one_cache, 2 * one_cache), (2 * one_cache - 1, one_cache)] {
-        let mut run = Run::new(model.as_ref(), Limits { cache_bytes, ..ROOMY });
-        let speculation = Some((draft.clone(), 3));
-        let id =
-            run.submit_request(Request { speculation, ..Request::new(&prompt(300), &up_to(20)) });
+        let mut run = Run::with(
+            model.as_ref(),
+            with_draft(Rc::clone(&draft), Limits { cache_bytes, ..ROOMY }),
+        );
+        let id = run.submit(&prompt(300), &drafting(DraftSource::Auto, 3, &up_to(20)));
         (0..3).for_each(|_| run.step());
         assert_eq!(run.scheduler.load().cache_bytes, held);
         assert_eq!(run.finish(id).tokens, generate(model.as_ref(), &prompt(300), &up_to(20)));

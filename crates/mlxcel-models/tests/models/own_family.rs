@@ -1,11 +1,10 @@
-//! A family as an embedder would write it, on `Step::attend`.
+//! A family as an application would write it, on `Step::attend`.
 
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::split_heads;
-use mlxcel_core::generate::Options;
-use mlxcel_core::{KernelChoice, LanguageModel, Layout, Result, Step};
+use mlxcel_core::{LanguageModel, Layout, Result, Step};
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 /// Two layers of keys and values, 16 floats wide.
@@ -52,11 +51,6 @@ impl LanguageModel for OwnFamily {
     }
 }
 
-pub fn on_mlx(mut options: Options) -> Options {
-    options.kernels = KernelChoice::Mlx;
-    options
-}
-
 #[test]
 fn in_a_batch_it_answers_as_a_pass_over_each_whole_text_would() {
     let model = OwnFamily::new(true);
@@ -68,12 +62,10 @@ fn in_a_batch_it_answers_as_a_pass_over_each_whole_text_would() {
         tokens.split_off(tokens.len() - count)
     };
     for kernels in BOTH_KERNELS {
-        let mut run = Run::new(&model, ROOMY);
+        let mut run = Run::with(&model, with_kernels(kernels, ROOMY));
         let requests = [(3, 12), (9, 4), (17, 12)].map(|(len, count)| {
-            let mut options = up_to(count);
-            options.kernels = kernels;
             let prompt = prompt(2 * len).split_off(len);
-            (run.submit(&prompt, &options), prompt, count)
+            (run.submit(&prompt, &up_to(count)), prompt, count)
         });
         for (id, prompt, count) in requests {
             assert_eq!(run.finish(id).tokens, recomputed(prompt, count), "{kernels:?}");

@@ -1,12 +1,12 @@
 //! A model that is split by layers answers as it does whole.
 
 use mlxcel_core::distributed::Splitter;
-use mlxcel_core::generate::{Limits, Options};
+use mlxcel_core::generate::{Limits, Options, SchedulerConfig};
 use mlxcel_core::{KernelChoice, PipelineStage};
 
 use crate::cluster::Transfer::{Received, Sent};
 use crate::cluster::{Cluster, load_stage};
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_kernels, within};
 use crate::support::*;
 
 /// Every layer that a host can start with, and the end.
@@ -30,17 +30,21 @@ fn every_family_gives_the_same_bits_wherever_it_is_cut() {
     options.logprobs = true;
     for name in table() {
         for kernels in BOTH_KERNELS {
-            options.kernels = kernels;
+            let config = || with_kernels(kernels, ROOMY);
             let answer = |mut run: Run| {
                 let id = run.submit(&prompt(40), &options);
                 let output = run.finish(id);
                 assert_eq!(output.tokens.len(), 6, "{name}: {:?}", output.outcome);
                 (output.tokens.clone(), output.logprobs.clone())
             };
-            let whole = answer(Run::new(load(&fixture(&name), kernels).as_ref(), ROOMY));
+            let whole = answer(Run::with(load(&fixture(&name), kernels).as_ref(), config()));
             for cut in possible_cuts(&name) {
                 let cluster = Cluster::new(&name, kernels, &[cut]);
-                assert_eq!(answer(cluster.run(ROOMY)), whole, "{name} {kernels:?} at {cut}");
+                assert_eq!(
+                    answer(cluster.run_with(config())),
+                    whole,
+                    "{name} {kernels:?} at {cut}"
+                );
                 cluster.finish();
             }
         }
@@ -96,10 +100,8 @@ fn a_shared_pass_returns_no_row_for_a_prompt_that_goes_on() {
 #[test]
 fn one_step_s_tokens_are_cut_so_that_every_host_has_some() {
     let cluster = Cluster::new("llama", KernelChoice::Auto, &[1]);
-    let mut run = cluster.run(ROOMY);
-    let mut options = in_chunks_of(2048, up_to(1));
-    options.context_length = Some(1000);
-    run.submit(&prompt(400), &options);
+    let mut run = cluster.run_with(SchedulerConfig { context_length: Some(1000), ..within(ROOMY) });
+    run.submit(&prompt(400), &in_chunks_of(2048, up_to(1)));
     run.step();
     assert_eq!(cluster.transfers(0), [Sent(200), Sent(200), Received, Received]);
 }

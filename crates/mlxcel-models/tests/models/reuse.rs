@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use mlxcel_core::KernelChoice;
-use mlxcel_core::generate::{Drafter, Limits, Request};
+use mlxcel_core::generate::{DraftSource, Limits, Request};
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_draft};
 use crate::support::*;
 
 #[test]
@@ -31,8 +31,8 @@ fn many_samples_push_no_conversation_out_while_bytes_remain() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
     let mut run = Run::new(model.as_ref(), ROOMY);
     run.answer(Request::new(&prompt(30), &up_to(1)));
-    let samples = (0..100).map(|seed| Request::new(&[60], &seeded(5, seed))).collect();
-    let ids = run.scheduler.submit(model.as_ref(), samples).unwrap();
+    let sampled = Request::new(&[60], &seeded(5, 0));
+    let ids = run.scheduler.submit(&sampled, 100).unwrap();
     run.finish(ids[0]);
     assert_eq!(run.answer(Request::new(&prompt(31), &up_to(1))).reused, 30);
 }
@@ -115,17 +115,16 @@ fn a_draft_reads_only_what_is_new_and_once_for_all_samples() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
     for name in ["llama", "mistral"] {
         let draft = Rc::new(Counted(load(&fixture(name), KernelChoice::Auto), Cell::new(0)));
-        let request = |len: usize, seed: u64| Request {
-            speculation: Some((Drafter::Model(draft.clone()), 1)),
-            ..Request::new(&prompt(len), &seeded(3, seed))
+        let request = |len: usize, seed: u64| {
+            Request::new(&prompt(len), &drafting(DraftSource::Auto, 1, &seeded(3, seed)))
         };
-        let mut run = Run::new(model.as_ref(), ROOMY);
+        let mut run = Run::with(model.as_ref(), with_draft(draft.clone(), ROOMY));
         run.answer(request(600, 0));
         draft.1.set(0);
-        let samples = (0..4).map(|seed| request(610, seed)).collect();
-        let ids = run.scheduler.submit(model.as_ref(), samples).unwrap();
+        let sampled = request(610, 0);
+        let ids = run.scheduler.submit(&sampled, 4).unwrap();
         run.finish(ids[0]);
-        // Ten of the prompt, and each sample's first token, from which it guesses the second.
+        // Ten of the prompt, and each sample's first token, from which it drafts the second.
         assert_eq!(draft.1.get(), 10 + 4, "{name}");
     }
 }

@@ -1,9 +1,12 @@
 //! A scheduler under test, and what it has reported.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
-use mlxcel_core::generate::{Event, FinishReason, Limits, Options, Request, Scheduler, Update};
-use mlxcel_core::{LanguageModel, Result, SequenceId};
+use mlxcel_core::generate::{
+    Event, FinishReason, Limits, Options, Request, Scheduler, SchedulerConfig, Update,
+};
+use mlxcel_core::{DiskCache, KernelChoice, LanguageModel, Result, SequenceId};
 
 pub const ROOMY: Limits =
     Limits { batch_size: 8, cache_bytes: u64::MAX, prefix_cache_bytes: 1 << 30 };
@@ -13,29 +16,48 @@ pub struct Output {
     pub tokens: Vec<u32>,
     /// Those of a scored prompt, and then those of the tokens.
     pub logprobs: Vec<f32>,
-    /// Guesses that were made, and those that were kept.
-    pub guesses: [usize; 2],
-    /// The passes that checked guesses.
+    pub drafted: usize,
+    pub accepted: usize,
+    /// The passes that verified a draft.
     pub rounds: usize,
     pub reused: usize,
-    /// The pieces in which the prompt was read.
+    /// The pieces in which the prompt was prefilled.
     pub chunks: usize,
     pub outcome: Option<Result<FinishReason>>,
 }
 
 pub struct Run<'a> {
-    model: &'a dyn LanguageModel,
     budget: u64,
-    pub scheduler: Scheduler,
+    pub scheduler: Scheduler<'a>,
     pub outputs: HashMap<SequenceId, Output>,
+}
+
+/// A scheduler's defaults, within `limits`.
+pub fn within(limits: Limits) -> SchedulerConfig {
+    SchedulerConfig { limits, ..SchedulerConfig::default() }
+}
+
+pub fn with_kernels(kernels: KernelChoice, limits: Limits) -> SchedulerConfig {
+    SchedulerConfig { kernels, ..within(limits) }
+}
+
+pub fn with_draft(draft: Rc<dyn LanguageModel>, limits: Limits) -> SchedulerConfig {
+    SchedulerConfig { draft_model: Some(draft), ..within(limits) }
+}
+
+pub fn with_disk(disk: DiskCache, limits: Limits) -> SchedulerConfig {
+    SchedulerConfig { disk_cache: Some(disk), ..within(limits) }
 }
 
 impl<'a> Run<'a> {
     pub fn new(model: &'a dyn LanguageModel, limits: Limits) -> Self {
+        Self::with(model, within(limits))
+    }
+
+    pub fn with(model: &'a dyn LanguageModel, config: SchedulerConfig) -> Self {
         Self {
-            model,
-            budget: limits.cache_bytes,
-            scheduler: Scheduler::new(limits),
+            budget: config.limits.cache_bytes,
+            scheduler: Scheduler::new(model, config).unwrap(),
             outputs: HashMap::new(),
         }
     }
@@ -45,7 +67,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn submit_request(&mut self, request: Request) -> SequenceId {
-        self.scheduler.submit(self.model, vec![request]).unwrap()[0]
+        self.scheduler.submit(&request, 1).unwrap()[0]
     }
 
     /// Runs one request to its end.
@@ -55,7 +77,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn step(&mut self) {
-        self.scheduler.step(self.model, &mut |id, update| {
+        self.scheduler.step(&mut |id, update| {
             let output = self.outputs.entry(id).or_default();
             assert!(output.outcome.is_none(), "news after the end");
             match update {
@@ -66,8 +88,9 @@ impl<'a> Run<'a> {
                 Update::Event(Event::Scored(scores)) => {
                     output.logprobs.extend(scores.iter().flat_map(|token| token.logprob))
                 }
-                Update::Event(Event::Guessed { made, kept }) => {
-                    output.guesses = [output.guesses[0] + made, output.guesses[1] + kept];
+                Update::Event(Event::Verified { drafted, accepted }) => {
+                    output.drafted += drafted;
+                    output.accepted += accepted;
                     output.rounds += 1;
                 }
                 Update::Event(Event::Reused(count)) => output.reused = count,

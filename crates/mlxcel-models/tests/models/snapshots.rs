@@ -5,7 +5,7 @@ use mlxcel_core::{DiskCache, DiskKeys, KernelChoice, LanguageModel};
 use tempfile::TempDir;
 
 use crate::cluster::Cluster;
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_disk};
 use crate::support::*;
 
 /// Where the tools end, and the system text after them.
@@ -64,9 +64,11 @@ fn so_it_does_after_a_restart_before_each_turn() {
         let model = load(&fixture(name), KernelChoice::Auto);
         let folder = TempDir::new().unwrap();
         hold_two_conversations(name, |request| {
-            let mut run = Run::new(model.as_ref(), ROOMY);
             let keys = DiskKeys { model: [1; 32].into(), draft: None };
-            run.scheduler.set_disk_cache(DiskCache::open(folder.path(), u64::MAX, keys).unwrap());
+            let mut run = Run::with(
+                model.as_ref(),
+                with_disk(DiskCache::open(folder.path(), u64::MAX, keys).unwrap(), ROOMY),
+            );
             reused(&mut run, model.as_ref(), request)
         });
     }

@@ -2,11 +2,14 @@
 
 use std::rc::Rc;
 
-use mlxcel_core::generate::{Drafter, Generation, Options, Request};
+use mlxcel_core::generate::{DraftSource, Generation, Options, Request, SchedulerConfig};
 use mlxcel_core::{Cache, KernelChoice, LanguageModel, Precision, Result};
 
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_draft};
 use crate::support::*;
+
+/// A draft model, or `None` for prompt lookup.
+type Drafter = Option<Rc<dyn LanguageModel>>;
 
 fn speculate(
     model: &dyn LanguageModel,
@@ -14,13 +17,14 @@ fn speculate(
     prompt: &[u32],
     options: &Options,
 ) -> Result<Vec<u32>> {
-    let request =
-        Request { speculation: Some((drafter.clone(), 4)), ..Request::new(prompt, options) };
-    Ok(token_ids(&mut Generation::of(model, &mut Cache::new(), request)?))
+    let source = if drafter.is_some() { DraftSource::Auto } else { DraftSource::PromptLookup };
+    let request = Request::new(prompt, &drafting(source, 4, options));
+    let config = SchedulerConfig { draft_model: drafter.clone(), ..SchedulerConfig::default() };
+    Ok(token_ids(&mut Generation::with_config(model, &mut Cache::new(), request, config)?))
 }
 
 fn draft(name: &str) -> Drafter {
-    Drafter::Model(Rc::from(load(&fixture(name), KernelChoice::Auto)))
+    Some(Rc::from(load(&fixture(name), KernelChoice::Auto)))
 }
 
 #[test]
@@ -30,8 +34,7 @@ fn every_family_gives_the_same_tokens() {
         // Its own twin is always right, a stranger with a short window almost never, and a lookup
         // at times. So is the twin that lost a little of its precision.
         let rounded = try_load(&fixture(case.0), Precision::Bf16, case.1).unwrap();
-        let drafters =
-            [draft(case.0), draft("mistral"), Drafter::Lookup, Drafter::Model(rounded.into())];
+        let drafters = [draft(case.0), draft("mistral"), None, Some(rounded.into())];
         for options in [up_to(20), seeded(20, 5)] {
             let expected = generate(model, &repeating, &options);
             for drafter in &drafters {
@@ -43,7 +46,7 @@ fn every_family_gives_the_same_tokens() {
 }
 
 #[test]
-fn a_good_draft_has_all_its_guesses_checked_in_one_pass_even_when_sampling() {
+fn a_good_draft_is_verified_in_one_pass_even_when_sampling() {
     let model = load(&fixture("gemma2"), KernelChoice::Auto);
     for options in [up_to(14), seeded(14, 1)] {
         let watched = Watched::new(model.as_ref());
@@ -53,7 +56,7 @@ fn a_good_draft_has_all_its_guesses_checked_in_one_pass_even_when_sampling() {
 }
 
 #[test]
-fn a_stop_token_among_the_guesses_ends_the_output_there() {
+fn a_stop_token_within_a_draft_ends_the_output_there() {
     let (model, mut options) = (load(&fixture("llama"), KernelChoice::Auto), up_to(9));
     let free = generate(model.as_ref(), &prompt(4), &options);
     options.stop_tokens = vec![free[2]];
@@ -64,23 +67,17 @@ fn a_stop_token_among_the_guesses_ends_the_output_there() {
 }
 
 #[test]
-fn guesses_and_plain_sequences_share_one_pass() {
+fn drafts_and_plain_sequences_share_one_pass() {
     for kernels in BOTH_KERNELS {
         let model = load(&fixture("gemma2"), kernels);
         let watched = Watched::new(model.as_ref());
-        let twin = Drafter::Model(Rc::from(load(&fixture("gemma2"), kernels)));
-        let mut run = Run::new(&watched, ROOMY);
-        let requests = [(1, None), (2, Some(4)), (3, Some(2))].map(|(seed, guesses)| {
+        let twin = Rc::from(load(&fixture("gemma2"), kernels));
+        let mut run = Run::with(&watched, with_draft(twin, ROOMY));
+        let drafts =
+            [(1, DraftSource::Off, 0), (2, DraftSource::Auto, 4), (3, DraftSource::Auto, 2)];
+        let requests = drafts.map(|(seed, source, tokens)| {
             let prompt = [60 + seed as u32; 4];
-            let speculation = guesses.map(|guesses| (twin.clone(), guesses));
-            (
-                run.submit_request(Request {
-                    speculation,
-                    ..Request::new(&prompt, &seeded(11, seed))
-                }),
-                prompt,
-                seed,
-            )
+            (run.submit(&prompt, &drafting(source, tokens, &seeded(11, seed))), prompt, seed)
         });
         for (id, prompt, seed) in requests {
             assert_eq!(run.finish(id).tokens, generate(model.as_ref(), &prompt, &seeded(11, seed)));

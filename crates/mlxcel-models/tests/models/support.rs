@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::{Event, Generation, Options, logits_at_position};
+use mlxcel_core::generate::{
+    DraftSource, Event, Generation, Options, Request, SchedulerConfig, logits_at_position,
+};
 use mlxcel_core::{
     Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
     Weights,
@@ -87,6 +89,14 @@ pub fn up_to(max_tokens: usize) -> Options {
     options
 }
 
+/// `options`, with drafts of up to `tokens` from `source`.
+pub fn drafting(source: DraftSource, tokens: usize, options: &Options) -> Options {
+    let mut options = options.clone();
+    options.drafts = source;
+    options.num_draft_tokens = (source != DraftSource::Off).then_some(tokens);
+    options
+}
+
 pub fn token_ids(generation: &mut Generation) -> Vec<u32> {
     let id = |event: Result<Event>| match event.unwrap() {
         Event::Token(token) => Some(token.id),
@@ -96,7 +106,19 @@ pub fn token_ids(generation: &mut Generation) -> Vec<u32> {
 }
 
 pub fn generate(model: &dyn LanguageModel, prompt: &[u32], options: &Options) -> Vec<u32> {
-    token_ids(&mut Generation::new(model, &mut Cache::new(), prompt, options).unwrap())
+    generate_with(KernelChoice::Auto, model, prompt, options)
+}
+
+/// `kernels` sample the tokens.
+pub fn generate_with(
+    kernels: KernelChoice,
+    model: &dyn LanguageModel,
+    prompt: &[u32],
+    options: &Options,
+) -> Vec<u32> {
+    let config = SchedulerConfig { kernels, ..SchedulerConfig::default() };
+    let request = Request::new(prompt, options);
+    token_ids(&mut Generation::with_config(model, &mut Cache::new(), request, config).unwrap())
 }
 
 /// A model that notes how many rows each call of its head receives.
@@ -203,10 +225,15 @@ impl EntryPoint {
     }
 }
 
-/// Whether the layers look ids up themselves, and so fail without them.
+/// Whether the layers look ids up themselves, so that other ids give other hidden states.
 fn reads_ids(model: &dyn LanguageModel) -> bool {
-    let (embeddings, mut cache) = (model.embed(&token_row(&[0])).unwrap(), Cache::new());
-    model.hidden_states(&embeddings, &mut cache.step(DEFAULT, &embeddings, 0..1).unwrap()).is_err()
+    let embeddings = model.embed(&token_row(&[60])).unwrap();
+    let [first, second] = [60, 61].map(|id| {
+        let mut cache = Cache::new();
+        let step = cache.step_with_ids(DEFAULT, &token_row(&[id]), &embeddings, 0..1);
+        model.hidden_states(&embeddings, &mut step.unwrap()).unwrap()
+    });
+    difference(&first, &second) > 0.0
 }
 
 pub fn is_recurrent(name: &str) -> bool {

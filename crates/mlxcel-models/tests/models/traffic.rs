@@ -1,17 +1,19 @@
-//! Seeded random runs of submissions, hang-ups and evictions, against each request alone.
+//! Seeded random runs of submissions, hang-ups and preemptions, against each request alone.
 
 use std::path::Path;
 use std::rc::Rc;
 use std::thread;
 
 use fastrand::Rng;
-use mlxcel_core::generate::{Drafter, EndThinkBoost, FinishReason, Limits, Options, Request};
+use mlxcel_core::generate::{
+    DraftSource, EndThinkBoost, FinishReason, Limits, Options, Request, SchedulerConfig,
+};
 use mlxcel_core::{DiskCache, DiskKeys, KernelChoice, LanguageModel, SequenceId};
 use tempfile::TempDir;
 
 use crate::cluster::Cluster;
 use crate::pipeline::possible_cuts;
-use crate::run::{ROOMY, Run};
+use crate::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 struct Traffic<'a> {
@@ -83,37 +85,35 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
         cuts.sort_unstable();
         Cluster::new(name, kernels, &cuts)
     });
-    let mut run = match &cluster {
-        Some(cluster) => cluster.run(traffic.limits),
-        None => Run::new(model.as_ref(), traffic.limits),
+    let keys = DiskKeys { model: [1; 32].into(), draft: Some([2; 32].into()) };
+    let config = SchedulerConfig {
+        draft_model: Some(model.clone()),
+        disk_cache: traffic
+            .disk
+            .map(|(folder, bytes)| DiskCache::open(folder, bytes, keys).unwrap()),
+        ..with_kernels(kernels, traffic.limits)
     };
-    if let Some((folder, bytes)) = traffic.disk {
-        let keys = DiskKeys { model: [1; 32].into(), draft: Some([2; 32].into()) };
-        run.scheduler.set_disk_cache(DiskCache::open(folder, bytes, keys).unwrap());
-    }
+    let mut run = match &cluster {
+        Some(cluster) => cluster.run_with(config),
+        None => Run::with(model.as_ref(), config),
+    };
     let mut sent: Vec<Sent> = Vec::new();
     let mut cancelled = Vec::new();
-    let mut evictions = 0;
+    let mut preemptions = 0;
 
     while sent.len() < traffic.requests || !run.scheduler.is_idle() {
         while sent.len() < traffic.requests && rng.bool() {
             let prompt = random_prompt(&mut rng, &sent, &run);
-            let mut options = random_options(&mut rng, traffic.longest_output);
-            options.kernels = kernels;
-            let drafters = [None, None, Some(Drafter::Lookup), Some(Drafter::Model(model.clone()))];
-            let drafter = rng.choice(drafters).unwrap();
-            let speculation = drafter.map(|drafter| (drafter, rng.usize(1..6)));
-            let mut samples = vec![options; rng.choice([1, 1, 3]).unwrap()];
-            for (sample, options) in (0..).zip(&mut samples) {
+            let options = random_options(&mut rng, traffic.longest_output);
+            let sources =
+                [DraftSource::Off, DraftSource::Off, DraftSource::PromptLookup, DraftSource::Auto];
+            let source = rng.choice(sources).unwrap();
+            let draft_tokens = if source == DraftSource::Off { 0 } else { rng.usize(1..6) };
+            let request = Request::new(&prompt, &drafting(source, draft_tokens, &options));
+            let ids = run.scheduler.submit(&request, rng.choice([1, 1, 3]).unwrap()).unwrap();
+            for (sample, id) in (0..).zip(ids) {
+                let mut options = options.clone();
                 options.sampling.seed = options.sampling.seed.map(|seed| seed + sample);
-            }
-            let request = |options| Request {
-                speculation: speculation.clone(),
-                ..Request::new(&prompt, options)
-            };
-            let requests = samples.iter().map(request).collect();
-            let ids = run.scheduler.submit(model.as_ref(), requests).unwrap();
-            for (id, options) in ids.into_iter().zip(samples) {
                 sent.push(Sent { id, prompt: prompt.clone(), options });
             }
         }
@@ -125,12 +125,12 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
         }
         let waiting = run.scheduler.load().waiting;
         run.step();
-        evictions += usize::from(run.scheduler.load().waiting > waiting);
+        preemptions += usize::from(run.scheduler.load().waiting > waiting);
     }
 
     for Sent { id, prompt, options } in &sent {
         let output = &run.outputs[id];
-        let mut alone = generate(model.as_ref(), prompt, options);
+        let mut alone = generate_with(kernels, model.as_ref(), prompt, options);
         match output.outcome.clone().unwrap().unwrap() {
             FinishReason::Cancelled => {
                 assert!(cancelled.contains(id), "{case} seed {seed} {id:?}");
@@ -147,7 +147,7 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
     if let Some(cluster) = cluster {
         cluster.finish();
     }
-    evictions
+    preemptions
 }
 
 #[test]
@@ -163,14 +163,14 @@ fn every_family_answers_as_it_does_alone_whatever_else_happens() {
 #[test]
 fn long_answers_that_outgrow_a_small_budget_keep_their_tokens() {
     for kernels in BOTH_KERNELS {
-        let mut evictions = 0;
+        let mut preemptions = 0;
         for (seed, name) in (0..).zip(["llama", "gemma2", "jamba"]) {
             let cache_bytes = 4 * load(&fixture(name), kernels).layout().cache_bytes(290);
             let limits = Limits { cache_bytes, ..ROOMY };
             let traffic = Traffic::new(7, 700, limits);
-            evictions += drive(name, kernels, &traffic, seed);
+            preemptions += drive(name, kernels, &traffic, seed);
         }
-        assert!(evictions > 0, "{kernels:?}");
+        assert!(preemptions > 0, "{kernels:?}");
     }
 }
 
@@ -212,14 +212,14 @@ fn every_family_answers_over_three_hosts_as_it_does_alone() {
 }
 
 #[test]
-fn hosts_stay_in_step_through_evictions_and_moves_between_slabs() {
+fn hosts_stay_in_step_through_preemptions_and_moves_between_slabs() {
     for kernels in BOTH_KERNELS {
-        let mut evictions = 0;
+        let mut preemptions = 0;
         for (seed, name) in (0..).zip(["gemma2", "llama4_text", "jamba"]) {
             let cache_bytes = 4 * load(&fixture(name), kernels).layout().cache_bytes(290);
             let traffic = Traffic::new(7, 700, Limits { cache_bytes, ..ROOMY });
-            evictions += drive(name, kernels, &Traffic { hosts: 3, ..traffic }, seed);
+            preemptions += drive(name, kernels, &Traffic { hosts: 3, ..traffic }, seed);
         }
-        assert!(evictions > 0, "{kernels:?}");
+        assert!(preemptions > 0, "{kernels:?}");
     }
 }

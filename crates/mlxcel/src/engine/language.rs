@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use mlx_rs::memory;
 use mlxcel_core::distributed::Pipeline;
-use mlxcel_core::generate::{Constraint, Drafter, Request, Scheduler, Update};
+use mlxcel_core::generate::{
+    Constraint, DraftSource, PromptImage, Request, Scheduler, SchedulerConfig, Update,
+};
 use mlxcel_core::{
     Digest, Error, FittedAdapter, LanguageModel, Origins, Removal, Result, SequenceId,
 };
@@ -15,31 +17,25 @@ use super::adapters::{Installation, LoadedAdapters};
 use super::handle::{Status, Waker, Worker};
 use super::session::Session;
 use super::submission::Submission;
+use crate::Adapter;
 use crate::hosts::Ring;
-use crate::load::{
-    Fetched, LanguageSpec, MeasuredModel, Network, NetworkSettings, Resident, load_with_disk_cache,
-};
+use crate::load::{Fetched, LanguageSpec, MeasuredModel, Network, Resident, load_with_disk_cache};
 use crate::memory::{Account, trim_heap};
-use crate::{Adapter, GenerateOptions};
 
-const LOOKUP_DRAFT_TOKENS: usize = 8;
-const MODEL_DRAFT_TOKENS: usize = 3;
 /// What a layer's temporary arrays may take beyond a memory limit.
 const SCRATCH_UNDER_A_LIMIT: u64 = 48 << 20;
 
 /// Fields are dropped in order, so whatever uses the weights comes before what accounts for them.
 pub(crate) struct LanguageWorker {
     sessions: HashMap<SequenceId, Session>,
-    scheduler: Scheduler,
+    scheduler: Scheduler<'static>,
     /// A sequence may outlast its session by a step, and needs its adapter to the end.
     held_adapters: HashMap<SequenceId, Adapter>,
     adapters: LoadedAdapters,
-    settings: NetworkSettings,
-    /// What the scheduler runs: the pipeline if there is one, or else the network's model.
-    model: Rc<dyn LanguageModel>,
     /// Set if other hosts run the later layers.
     pipeline: Option<(Rc<Pipeline>, Arc<Ring>)>,
-    draft: Option<Resident<Network>>,
+    /// Only the scheduler runs the draft model. This keeps its weights wired.
+    _draft: Option<Resident<Network>>,
     network: Resident<Network>,
     account: Account,
 }
@@ -104,33 +100,36 @@ impl LanguageWorker {
             || Ok((load(&target)?, draft.as_ref().map(load).transpose()?)),
         )?;
         let settings = target.settings;
-        let mut scheduler = Scheduler::new(options.limits(ledger.budget_alone(claim)));
-        if settings.memory_limit.is_some() {
-            scheduler.set_scratch_bytes(SCRATCH_UNDER_A_LIMIT);
-            scheduler.after_evictions(trim_heap);
-        }
-        if let Some(disk_cache) = disk_cache {
-            scheduler.set_disk_cache(disk_cache);
-        }
-        let mut model = network.model.clone();
         let pipeline = ring.map(|ring| {
             let wake = wake.clone();
             ring.on_failure(move |_| wake());
-            let pipeline = Pipeline::new(model.clone(), settings.stage.clone(), ring.clone());
-            let pipeline = Rc::new(pipeline);
-            scheduler.set_pipeline(&pipeline);
-            model = pipeline.clone();
-            (pipeline, ring)
+            let pipeline =
+                Pipeline::new(network.model.clone(), settings.stage.clone(), ring.clone());
+            (Rc::new(pipeline), ring)
         });
+        let model: Rc<dyn LanguageModel> = match &pipeline {
+            Some((pipeline, _)) => pipeline.clone(),
+            None => network.model.clone(),
+        };
+        let has_limit = settings.memory_limit.is_some();
+        let config = SchedulerConfig {
+            limits: options.limits(ledger.budget_alone(claim)),
+            scratch_bytes: has_limit.then_some(SCRATCH_UNDER_A_LIMIT),
+            context_length: settings.context_length,
+            kernels: settings.kernels,
+            draft_model: draft.as_ref().map(|draft| draft.model.clone()),
+            image_encoder: network.vision.as_ref().map(|vision| vision.image_encoder()),
+            disk_cache,
+            pipeline: pipeline.as_ref().map(|(pipeline, _)| pipeline.clone()),
+            after_evictions: has_limit.then_some(trim_heap),
+        };
         Ok(Self {
             sessions: HashMap::new(),
-            scheduler,
+            scheduler: Scheduler::new(model, config)?,
             held_adapters: HashMap::new(),
             adapters: LoadedAdapters::new(network.adapters.clone(), wake),
-            settings,
-            model,
             pipeline,
-            draft,
+            _draft: draft,
             network,
             account,
         })
@@ -147,11 +146,8 @@ impl LanguageWorker {
             Err(error) => return submission.refuse(&error),
         };
         self.scheduler.set_cache_budget(self.request_budget());
-        let submitted = (0..submission.listeners.len() as u64)
-            .map(|sample| self.request(&submission, adapter.as_ref(), sample))
-            .collect::<Result<_>>()
-            .and_then(|requests| self.scheduler.submit(self.model.as_ref(), requests));
-        match submitted {
+        let request = self.request(&submission, adapter.as_ref());
+        match self.scheduler.submit(&request, submission.listeners.len()) {
             Ok(ids) => {
                 for (sample, id) in ids.into_iter().enumerate() {
                     self.sessions.insert(id, Session::new(&submission, sample));
@@ -209,7 +205,7 @@ impl LanguageWorker {
         }
         let sessions = &mut self.sessions;
         let mut stopped = Vec::new();
-        self.scheduler.step(self.model.as_ref(), &mut |id, update| {
+        self.scheduler.step(&mut |id, update| {
             let ending = match update {
                 Update::Event(event) => {
                     sessions.get_mut(&id).and_then(|session| session.take(event).transpose())
@@ -232,53 +228,27 @@ impl LanguageWorker {
         }
     }
 
-    fn request(
-        &self,
-        submission: &Submission,
-        adapter: Option<&Adapter>,
-        sample: u64,
-    ) -> Result<Request> {
+    fn request(&self, submission: &Submission, adapter: Option<&Adapter>) -> Request {
         let mut request = Request::new(&submission.prompt.token_ids, &submission.resolved);
         request.adapter = adapter.map(Adapter::digest);
         request.cache_salt.clone_from(&submission.options.cache_salt);
         request.generation_prompt_len = submission.prompt.generation_prompt_len;
         request.snapshot_points.clone_from(&submission.prompt.snapshot_points);
         let options = &mut request.options;
-        options.kernels = self.settings.kernels;
-        options.context_length = self.settings.context_length;
-        options.sampling.seed = options.sampling.seed.map(|seed| seed.wrapping_add(sample));
-        for (start, piece) in &submission.prompt.tile_groups {
-            let vision = self
-                .network
-                .vision
-                .as_ref()
-                .ok_or_else(|| Error::input("this model reads only text"))?;
-            request.images.push(vision.place(piece, *start));
+        options.drafts = if submission.options.prompt_lookup {
+            DraftSource::PromptLookup
+        } else {
+            DraftSource::Auto
+        };
+        options.num_draft_tokens = submission.options.num_draft_tokens;
+        for (start, group) in &submission.prompt.tile_groups {
+            request.images.push(PromptImage { start: *start, input: Arc::new(group.clone()) });
         }
-        let vocab_size = self.model.layout().vocab_size();
+        let vocab_size = self.network.model.layout().vocab_size();
         request.constraint = submission
             .rules
             .as_ref()
             .map(|rules| Box::new(rules.start(vocab_size)) as Box<dyn Constraint>);
-        request.speculation = self.speculation(&submission.options)?;
-        Ok(request)
-    }
-
-    fn speculation(&self, options: &GenerateOptions) -> Result<Option<(Drafter, usize)>> {
-        let (drafter, default) = match &self.draft {
-            _ if options.prompt_lookup => (Drafter::Lookup, LOOKUP_DRAFT_TOKENS),
-            Some(draft) => (Drafter::Model(draft.model.clone()), MODEL_DRAFT_TOKENS),
-            None if self.settings.loads_prediction_layers => {
-                (Drafter::PredictionLayers, MODEL_DRAFT_TOKENS)
-            }
-            None if options.num_draft_tokens.is_some() => {
-                return Err(Error::input(
-                    "the number of draft tokens needs a draft model, prediction layers or prompt lookup",
-                ));
-            }
-            None => return Ok(None),
-        };
-        let default = default.min(self.model.layout().fused_draft_tokens());
-        Ok(Some((drafter, options.num_draft_tokens.unwrap_or(default))))
+        request
     }
 }

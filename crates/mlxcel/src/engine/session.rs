@@ -88,9 +88,9 @@ impl Session {
                 self.canceller.record_progress(count);
                 self.prefill_time = self.started.elapsed();
             }
-            generate::Event::Guessed { made, kept } => {
-                self.drafted += made;
-                self.accepted += kept;
+            generate::Event::Verified { drafted, accepted } => {
+                self.drafted += drafted;
+                self.accepted += accepted;
             }
             generate::Event::Scored(scores) => {
                 self.prompt_logprobs = Some(

@@ -3,19 +3,26 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::backend::Device;
 use crate::cache::Place;
 use crate::{Layout, SequenceId};
 
 /// What the scheduler may use.
 #[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
 pub struct Limits {
-    /// Sequences that run at once. The samples of one request may exceed it together.
+    /// The most sequences that run at once. The samples of one request may exceed this together.
     pub batch_size: usize,
-    /// For the states of running and of finished sequences together, with their spare room and drafts.
+    /// The memory for all state: of running and finished sequences, with spare room and draft caches.
     pub cache_bytes: u64,
-    /// For those of finished ones.
+    /// The part of that memory that finished sequences may take.
     pub prefix_cache_bytes: u64,
+}
+
+impl Default for Limits {
+    /// One sequence at a time, with no memory budget and no prefix cache.
+    fn default() -> Self {
+        Self { batch_size: 1, cache_bytes: u64::MAX, prefix_cache_bytes: 0 }
+    }
 }
 
 /// The memory that is no running sequence's state.
@@ -23,8 +30,9 @@ pub struct Limits {
 pub(crate) struct Extras {
     /// What a layer's temporary arrays may take outside the budget. Any more must fit in it.
     pub scratch_bytes: u64,
-    /// Finished sequences that wait for the disk, and the part of them that the prefix cache has too.
+    /// The state of finished sequences that waits to be written to the disk.
     pub unwritten_bytes: u64,
+    /// The part of `unwritten_bytes` that the prefix cache in memory holds too.
     pub shared_bytes: u64,
     pub prefix_cache_bytes: u64,
 }
@@ -39,102 +47,107 @@ pub(crate) struct PlanInput<'a> {
     pub limits: Limits,
     pub extras: Extras,
     pub layout: &'a Layout,
+    /// The layout of the draft model, if there is one with a cache.
     pub draft: Option<&'a Layout>,
     /// Whether the ends of several prompts may share a pass.
     pub shares_prompt_ends: bool,
-    /// The most prompt tokens in a step while other sequences decode.
-    pub busy_chunk: usize,
-    /// The oldest first. Of those that wait, only as many as could be admitted.
+    pub device: Device,
+    /// The running sequences and as many waiting ones as could be admitted, the oldest first.
     pub sequences: Vec<Status<'a>>,
     /// The slots of each slab, by length class.
     pub slots: BTreeMap<usize, usize>,
 }
 
-/// One sequence, and any samples that wait for its prompt to be read.
+/// One sequence, and any samples that wait for its prefill.
 #[derive(Clone)]
 pub(crate) struct Status<'a> {
     pub id: SequenceId,
     pub stage: Stage,
-    /// The tokens that the host knows, and how many of them the model has read.
+    /// The number of tokens that the host knows.
     pub len: usize,
-    pub read: usize,
+    /// How many of them are in the cache.
+    pub cached: usize,
     pub max_len: usize,
     pub samples: usize,
-    pub prompt: &'a Prompt,
+    pub chunking: &'a Chunking,
     pub place: Option<Place>,
-    /// The memory that it holds outside any slab, without that of its snapshots.
+    /// The sequence's memory outside any slab, without its snapshots.
     pub bytes: u64,
     pub snapshots: usize,
+    /// Whether the sequence has state in the draft model's cache too.
     pub has_draft: bool,
     pub decoding: Decoding,
-    /// Set for a while after a pass that it shared has failed.
-    pub runs_alone: bool,
+    /// Set for a while after a pass with this sequence has failed.
+    pub is_isolated: bool,
 }
 
+/// A task's phase, without the arrays.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Stage {
     Waiting,
     Admitted,
     Prefilling,
     Decoding,
-    Speculating { guesses: usize },
+    Speculating { draft_len: usize },
 }
 
 /// What decides the memory of a sequence's decode passes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Decoding {
-    /// The most tokens that it may ever guess ahead.
-    pub most_guesses: usize,
-    /// Whether a draw is more than the largest of its logits.
+    /// The longest draft that the sequence may ever have.
+    pub max_draft_len: usize,
+    /// Whether sampling needs more than the largest logit.
     pub needs_probabilities: bool,
 }
 
 /// How a prompt may be cut into chunks.
 #[derive(Clone, Default)]
-pub(crate) struct Prompt {
-    /// The most tokens in one.
-    pub chunk: usize,
-    /// Where one must end, so that the state there can be kept.
+pub(crate) struct Chunking {
+    /// The most tokens in a chunk.
+    pub size: usize,
+    /// Where a chunk must end, so that a snapshot can be taken there.
     pub snapshots: Vec<usize>,
-    /// Where none may end.
+    /// The images with bidirectional attention, within which no chunk may end.
     pub bidirectional: Vec<Range<usize>>,
+    /// Whether the prompt's log-probabilities are still to be computed.
     pub is_scored: bool,
 }
 
 /// How a sequence would begin if it began now.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Start {
-    /// The sequence whose first `reused` tokens it takes over.
+    /// The sequence whose first `reused` tokens it starts from.
     pub source: Option<SequenceId>,
     pub reused: usize,
-    /// How many snapshots come with those.
+    /// How many snapshots come with that prefix.
     pub inherited_snapshots: usize,
-    /// Whether it is a later turn of the sequence that it shares the most with.
+    /// Whether the prompt is a later turn of the sequence that it shares the most with.
     pub continues: bool,
-    /// See [`Prompt::snapshots`].
+    /// See [`Chunking::snapshots`].
     pub snapshots: Vec<usize>,
 }
 
 impl PlanInput<'_> {
-    /// The model's, and then its draft's if that is wanted.
+    /// The model's layout, and then the draft model's if `has_draft`.
     pub fn layouts(&self, has_draft: bool) -> impl Iterator<Item = &Layout> {
         [self.layout].into_iter().chain(self.draft.filter(|_| has_draft))
     }
 }
 
 impl Status<'_> {
-    pub fn is_reading(&self) -> bool {
+    /// Whether the sequence still has prompt to prefill, now or once it is admitted.
+    pub fn is_prefilling(&self) -> bool {
         matches!(self.stage, Stage::Waiting | Stage::Admitted | Stage::Prefilling)
     }
 
-    /// How many tokens the model reads for it in a decode pass, at most.
+    /// The most rows that the sequence has in a decode pass.
     pub fn decode_rows(&self, layout: &Layout) -> usize {
         // At the end of the output, or of LongRoPE's short table, nobody would read more logits.
         let room =
             self.max_len.saturating_sub(self.len + 1).min(layout.room_in_rope_table(self.len));
         match self.stage {
             Stage::Decoding => room.min(1),
-            Stage::Speculating { guesses } => 1 + room.min(guesses),
+            Stage::Speculating { draft_len } => 1 + room.min(draft_len),
             _ => 0,
         }
     }

@@ -1,8 +1,9 @@
-//! Who runs, and where each sequence's cache lies, within the budget.
+//! Admission and preemption: which sequences run, and where each sequence's cache lies, within the budget.
 
 use std::collections::BTreeMap;
 
-use super::input::{Decoding, PlanInput, Prompt, Stage, Status};
+use super::input::{Chunking, Decoding, PlanInput, Stage, Status};
+use crate::backend::Device;
 use crate::cache::{Arrangement, MAX_DRAFT_TOKENS, Place, WINDOW_ROOM};
 use crate::{Layout, SequenceId};
 
@@ -12,7 +13,7 @@ const HEADROOM: usize = 256;
 const TIGHT_ROOM: usize = 64;
 /// The choices for the shortest length class. Fewer classes mean fewer launches.
 const SHORTEST_CLASSES: [usize; 5] = [1024, 512, 256, 128, 64];
-/// How many arrays as large as the logits a draw holds at once, without probabilities and with them.
+/// How many arrays as large as the logits sampling holds at once, without probabilities and with them.
 const LOGIT_COPIES: [usize; 2] = [2, 12];
 
 /// The running sequences' memory, as it will be after this step.
@@ -32,7 +33,7 @@ pub(super) struct Running<'a> {
 }
 
 impl<'a> Memory<'a> {
-    /// Everyone stays where they are, or gets the least that lets them take the step.
+    /// Each sequence stays where it is, or gets the least room that lets it take the step.
     pub fn new(input: &'a PlanInput<'a>) -> Self {
         let mut memory = Self { input, running: Vec::new(), slots: input.slots.clone() };
         for status in input.sequences.iter().filter(|status| status.stage != Stage::Waiting) {
@@ -43,14 +44,14 @@ impl<'a> Memory<'a> {
     }
 
     /// Gives up spare room, then slabs, then the youngest sequences, until the rest fits. Returns
-    /// those. A sequence that is alone always runs.
+    /// the preempted sequences. A sequence that is alone always runs.
     pub fn preempt(&mut self) -> Vec<SequenceId> {
         let mut preempted = Vec::new();
         while !self.fits(0) {
             if self.reclaim_room() || self.dissolve_slab() {
                 continue;
             }
-            // The disk's writer will give its part back.
+            // Only state that waits for the disk is over the budget, and it will soon be freed.
             if self.bytes(0) <= self.input.limits.cache_bytes {
                 break;
             }
@@ -78,7 +79,7 @@ impl<'a> Memory<'a> {
         let mut classes: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for (index, Running { status, place, .. }) in self.running.iter().enumerate() {
             if matches!(place, Place::Own { .. })
-                && !status.runs_alone
+                && !status.is_isolated
                 && status.decode_rows(layout) > 0
             {
                 let class = self.needed(status).next_power_of_two().max(shortest);
@@ -90,7 +91,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    /// Lets sequences in, in order, while the batch and the budget have room. Returns those.
+    /// Lets sequences in, in order, while the batch and the budget have room. Returns their ids.
     pub fn admit(&mut self) -> Vec<SequenceId> {
         let PlanInput { layout, limits, extras, sequences, .. } = self.input;
         let batch_size = if layout.diffusion().is_some() { 1 } else { limits.batch_size };
@@ -122,7 +123,7 @@ impl<'a> Memory<'a> {
                 Some(Place::Own { capacity }) => capacity < self.needed(status),
                 _ => true,
             };
-            if status.is_reading() || !has_outgrown || matches!(place, Place::Slab { .. }) {
+            if status.is_prefilling() || !has_outgrown || matches!(place, Place::Slab { .. }) {
                 continue;
             }
             let ample = self.needed(status) + HEADROOM;
@@ -140,8 +141,8 @@ impl<'a> Memory<'a> {
         self.budget().saturating_sub(self.bytes(0))
     }
 
-    /// The states that wait for the disk and the prefix cache holds too, which cost it nothing,
-    /// less what the running sequences already need of their memory.
+    /// How much more the prefix cache may keep because the disk's writer holds the same arrays anyway.
+    /// That is less if the running sequences are already waiting for the writer's memory.
     pub fn shared_bytes(&self) -> u64 {
         let PlanInput { limits, extras, .. } = self.input;
         let held = self.bytes(0).saturating_add(extras.unwritten_bytes);
@@ -156,11 +157,11 @@ impl<'a> Memory<'a> {
     fn add(&mut self, status: &'a Status<'a>) {
         let needed = self.needed(status);
         let place = match status.place {
-            Some(Place::Slab { class }) if needed <= class && !status.runs_alone => {
+            Some(Place::Slab { class }) if needed <= class && !status.is_isolated => {
                 Place::Slab { class }
             }
             Some(Place::Own { capacity }) if needed <= capacity => Place::Own { capacity },
-            _ if status.is_reading() => self.with_room(status, HEADROOM),
+            _ if status.is_prefilling() => self.with_room(status, HEADROOM),
             _ => self.with_room(status, TIGHT_ROOM),
         };
         let age = self.running.partition_point(|one| one.status.id < status.id);
@@ -171,7 +172,7 @@ impl<'a> Memory<'a> {
     fn needed(&self, status: &Status) -> usize {
         match status.stage {
             Stage::Decoding | Stage::Speculating { .. } => {
-                status.read + status.decode_rows(self.input.layout)
+                status.cached + status.decode_rows(self.input.layout)
             }
             _ => status.len,
         }
@@ -181,16 +182,17 @@ impl<'a> Memory<'a> {
         Place::Own { capacity: status.max_len.min(self.needed(status) + room) }
     }
 
+    /// Moves as many `candidates` into the slab of `class` as fit, unless one would be alone there.
     fn assign_slots_in(&mut self, class: usize, mut candidates: Vec<usize>) {
-        let seated = self.members(class).count();
+        let in_slab = self.members(class).count();
         let slots = self.slots.get(&class).copied().unwrap_or(0);
         let slot_bytes = self.slot_bytes(class).max(1);
         let mut spare = self.spare_bytes();
         for &index in &candidates {
             spare = spare.saturating_add(self.own_bytes(&self.running[index], 0));
         }
-        while let Some(&last) = candidates.last().filter(|_| seated + candidates.len() > 1) {
-            let members = seated + candidates.len();
+        while let Some(&last) = candidates.last().filter(|_| in_slab + candidates.len() > 1) {
+            let members = in_slab + candidates.len();
             let affordable = slots.saturating_add((spare / slot_bytes) as usize);
             if members <= affordable {
                 if members > slots {
@@ -263,23 +265,24 @@ impl<'a> Memory<'a> {
             .slots
             .iter()
             .map(|(&class, &slots)| self.slot_bytes(class).saturating_mul(slots as u64));
-        let own = self.running.iter().map(|one| self.own_bytes(one, headroom));
+        let buffers = self.running.iter().map(|one| self.own_bytes(one, headroom));
         let layouts = |one: &Running| self.input.layouts(one.has_draft);
-        let guessing = self.running.iter().flat_map(|one| {
-            let Status { decoding: Decoding { most_guesses, .. }, samples, .. } = *one.status;
-            layouts(one)
-                .map(move |own| own.rollback_bytes(most_guesses).saturating_mul(samples as u64))
+        let speculating = self.running.iter().flat_map(|one| {
+            let Status { decoding: Decoding { max_draft_len, .. }, samples, .. } = *one.status;
+            layouts(one).map(move |layout| {
+                layout.rollback_bytes(max_draft_len).saturating_mul(samples as u64)
+            })
         });
-        // One draw serves all rows.
+        // All rows are sampled together, so they all pay if one needs probabilities.
         let needs_probabilities =
             self.running.iter().any(|one| one.status.decoding.needs_probabilities);
         let scratch = self.running.iter().map(|one| self.scratch_bytes(one, needs_probabilities));
         let scratch = scratch.fold(0, u64::saturating_add);
         let scratch = scratch.saturating_sub(self.input.extras.scratch_bytes);
-        slabs.chain(own).chain(guessing).fold(scratch, u64::saturating_add)
+        slabs.chain(buffers).chain(speculating).fold(scratch, u64::saturating_add)
     }
 
-    /// The temporary arrays of one layer or the draw, in a decode pass or a move.
+    /// The memory of a sequence's temporary arrays, in a decode pass or a move.
     fn scratch_bytes(
         &self,
         &Running { status, place, has_draft }: &Running,
@@ -290,7 +293,7 @@ impl<'a> Memory<'a> {
             Place::Own { capacity } | Place::Slab { class: capacity } => capacity,
             Place::Compact => 0,
         };
-        let each = |layout| scratch_bytes(layout, capacity, decoding);
+        let each = |layout| scratch_bytes(layout, capacity, decoding, self.input.device);
         let most = self.input.layouts(has_draft).map(each).fold(0, u64::max);
         most.saturating_mul(status.samples as u64)
     }
@@ -302,13 +305,14 @@ impl<'a> Memory<'a> {
             .fold(0, u64::saturating_add)
     }
 
+    /// The memory of a sequence's own buffers. In a slab, it has none.
     fn own_bytes(&self, &Running { status, place, has_draft }: &Running, headroom: usize) -> u64 {
         let Place::Own { capacity } = place else {
             return 0;
         };
         let capacity = capacity.max(status.max_len.min(status.len + headroom));
         let rows = status.decode_rows(self.input.layout);
-        let chunk = if status.is_reading() { status.prompt.chunk } else { rows };
+        let chunk = if status.is_prefilling() { status.chunking.size } else { rows };
         let draft = self.input.draft.filter(|_| has_draft);
         let planned = sequence_bytes(self.input.layout, draft, capacity, chunk);
         // A window keeps its prompt's last chunk until its room is used up.
@@ -329,24 +333,25 @@ pub(crate) fn samples_within(
     draft: Option<&Layout>,
     [len, max_len]: [usize; 2],
     decoding: Decoding,
-    prompt: &Prompt,
+    chunking: &Chunking,
 ) -> usize {
     let capacity = max_len.min(len + HEADROOM);
     let layouts = || [layout].into_iter().chain(draft);
-    let state = layouts().map(|layout| layout.rollback_bytes(decoding.most_guesses));
+    let state = layouts().map(|layout| layout.rollback_bytes(decoding.max_draft_len));
     let state =
-        state.fold(sequence_bytes(layout, draft, capacity, prompt.chunk), u64::saturating_add);
-    let temporary =
-        layouts().map(|layout| scratch_bytes(layout, capacity, decoding)).fold(0, u64::max);
+        state.fold(sequence_bytes(layout, draft, capacity, chunking.size), u64::saturating_add);
+    let temporary = layouts()
+        .map(|layout| scratch_bytes(layout, capacity, decoding, Device::CURRENT))
+        .fold(0, u64::max);
     let with_scratch = budget.saturating_add(scratch) / state.saturating_add(temporary).max(1);
     (budget / state.max(1)).min(with_scratch).max(1) as usize
 }
 
-/// One sequence's part of the temporary arrays of a layer or of the draw, whichever are larger.
-fn scratch_bytes(layout: &Layout, capacity: usize, decoding: Decoding) -> u64 {
-    let rows = decoding.most_guesses + 1;
-    let for_guesses = if rows > 1 { layout.row_bytes(capacity, rows) } else { 0 };
-    let layer = layout.copy_bytes(capacity).saturating_add(for_guesses.saturating_mul(rows as u64));
+/// One sequence's part of the temporary arrays of a layer or of sampling, whichever are larger.
+fn scratch_bytes(layout: &Layout, capacity: usize, decoding: Decoding, device: Device) -> u64 {
+    let rows = decoding.max_draft_len + 1;
+    let for_draft = if rows > 1 { layout.row_bytes(capacity, rows, device) } else { 0 };
+    let layer = layout.copy_bytes(capacity).saturating_add(for_draft.saturating_mul(rows as u64));
     let copies = rows * LOGIT_COPIES[usize::from(decoding.needs_probabilities)];
     layer.max((copies * layout.vocab_size() * size_of::<f32>()) as u64)
 }

@@ -1,4 +1,6 @@
 //! The scheduler's policy: a pure function from what is known to what a step should do.
+//!
+//! It needs no model and touches no array, so its tests need none either.
 
 mod input;
 mod memory;
@@ -8,7 +10,7 @@ mod step;
 mod tests;
 
 pub use input::Limits;
-pub(super) use input::{Decoding, Extras, PlanInput, Prompt, Stage, Start, Status};
+pub(super) use input::{Chunking, Decoding, Extras, PlanInput, Stage, Start, Status};
 pub(super) use memory::samples_within;
 pub(super) use prompts::Chunk;
 pub(super) use step::{Decode, Pass, Plan, plan};

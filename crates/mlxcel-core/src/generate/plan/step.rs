@@ -6,18 +6,18 @@ use super::prompts::{self, Chunk, FindStart};
 use crate::cache::{Arrangement, UNDO};
 use crate::{Layout, SequenceId};
 
-/// Everything that a step does. Whoever runs it decides nothing.
+/// Everything that a step does.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Plan {
-    /// These lose their state and wait again.
+    /// The sequences that lose their state and wait again.
     pub preempted: Vec<SequenceId>,
     pub admitted: Vec<SequenceId>,
-    /// These go on without their draft model, whose cache does not fit.
+    /// The sequences that stop speculating, since the draft model's cache does not fit.
     pub undrafted: Vec<SequenceId>,
     /// How many snapshots each running sequence has memory for.
     pub snapshot_room: Vec<(SequenceId, usize)>,
     pub starts: Vec<(SequenceId, Start)>,
-    /// What is left for the prefix cache.
+    /// The memory that is left for the prefix cache.
     pub prefix_cache_bytes: u64,
     pub arrangement: Arrangement,
     pub passes: Vec<Pass>,
@@ -31,8 +31,8 @@ pub(crate) enum Pass {
     Denoise(SequenceId),
 }
 
-/// One sequence's rows in a decode pass: its next token, which the host may not have read yet, and
-/// then its guesses. With no rows, that token is only reported.
+/// One sequence's rows in a decode pass: its next token, which may still be pending, and then
+/// its draft. With no rows, that token is only reported.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Decode {
     pub id: SequenceId,
@@ -62,29 +62,32 @@ pub(crate) fn plan(input: &PlanInput, find_start: FindStart) -> Plan {
         return plan;
     }
 
-    // A long chunk is not worth a cached prefix, nor all the room for snapshots.
+    // A longer chunk may borrow half of the unused memory, but never evicts a cached prefix.
     let Extras { scratch_bytes, prefix_cache_bytes, .. } = input.extras;
     let spare = memory.spare_bytes();
     let unused = spare.saturating_sub(prefix_cache_bytes) / 2;
-    let readers =
-        prompts::readers(input, &running, find_start, scratch_bytes.saturating_add(unused));
-    let borrowed = prompts::scratch_bytes(input, &readers).saturating_sub(scratch_bytes);
-    let prefills = prompts::passes(input, &readers);
-    plan.starts =
-        readers.into_iter().filter_map(|reader| Some((reader.status.id, reader.start?))).collect();
+    let prefills =
+        prompts::prefills(input, &running, find_start, scratch_bytes.saturating_add(unused));
+    let borrowed = prompts::scratch_bytes(input, &prefills).saturating_sub(scratch_bytes);
+    let prefill_passes = prompts::passes(input, &prefills);
+    plan.starts = prefills
+        .into_iter()
+        .filter_map(|prefill| Some((prefill.status.id, prefill.start?)))
+        .collect();
 
     // Snapshots and cached prefixes only save work, so they get what running sequences leave.
-    let spare = plan.fit_snapshots(input, &running, &prefills, spare.saturating_sub(borrowed));
+    let spare =
+        plan.fit_snapshots(input, &running, &prefill_passes, spare.saturating_sub(borrowed));
     plan.prefix_cache_bytes =
         spare.saturating_add(memory.shared_bytes()).min(input.limits.prefix_cache_bytes);
 
     plan.passes = decode_passes(input, &running);
-    plan.passes.extend(prefills.into_iter().map(Pass::Prefill));
+    plan.passes.extend(prefill_passes.into_iter().map(Pass::Prefill));
     plan
 }
 
 impl Plan {
-    /// Deals `spare` bytes out for snapshots, old or new, one to each sequence in turn. Returns
+    /// Spends `spare` bytes on snapshots, old or new, one for each sequence in turn. Returns
     /// what is left.
     fn fit_snapshots(
         &mut self,
@@ -95,7 +98,10 @@ impl Plan {
     ) -> u64 {
         let wanted = |status: &&Status| {
             let start = self.starts.iter().find(|(id, _)| *id == status.id);
-            let new = prefills.iter().flatten().filter(|own| own.id == status.id && own.snapshot);
+            let new = prefills
+                .iter()
+                .flatten()
+                .filter(|chunk| chunk.id == status.id && chunk.takes_snapshot);
             start.map_or(status.snapshots, |(_, start)| start.inherited_snapshots) + new.count()
         };
         let wanted = Vec::from_iter(running.iter().map(wanted));
@@ -120,7 +126,7 @@ fn decode_passes(input: &PlanInput, running: &[&Status]) -> Vec<Pass> {
     let decodes =
         |status: &&&Status| matches!(status.stage, Stage::Decoding | Stage::Speculating { .. });
     let (alone, shared): (Vec<&Status>, Vec<_>) =
-        running.iter().filter(decodes).partition(|status| status.runs_alone);
+        running.iter().filter(decodes).partition(|status| status.is_isolated);
     let decode =
         |status: &&Status| Decode { id: status.id, rows: status.decode_rows(input.layout) };
     let passes = [&shared[..]].into_iter().chain(alone.chunks(1)).filter(|pass| !pass.is_empty());

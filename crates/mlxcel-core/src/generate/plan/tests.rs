@@ -3,11 +3,13 @@
 use std::sync::LazyLock;
 
 use super::*;
-use crate::cache::Place;
-use crate::layout::MlxAttention;
+use crate::backend::Device;
+use crate::cache::{MlxAttention, Place};
+
 use crate::{Layout, SequenceId, StateSize};
 
-static PROMPT: LazyLock<Prompt> = LazyLock::new(|| Prompt { chunk: 2048, ..Prompt::default() });
+static CHUNKING: LazyLock<Chunking> =
+    LazyLock::new(|| Chunking { size: 2048, ..Chunking::default() });
 
 /// One byte a token.
 fn layout(score_bytes: u64) -> Layout {
@@ -26,21 +28,21 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         id: id(number),
         stage: Stage::Waiting,
         len,
-        read: 0,
+        cached: 0,
         max_len: 1 << 20,
         samples: 1,
-        prompt: &PROMPT,
+        chunking: &CHUNKING,
         place: None,
         bytes: 0,
         snapshots: 0,
         has_draft: false,
         decoding: Decoding::default(),
-        runs_alone: false,
+        is_isolated: false,
     }
 }
 
 fn decoding(number: u64, len: usize, place: Place) -> Status<'static> {
-    Status { stage: Stage::Decoding, read: len, place: Some(place), ..waiting(number, len) }
+    Status { stage: Stage::Decoding, cached: len, place: Some(place), ..waiting(number, len) }
 }
 
 fn own(capacity: usize) -> Place {
@@ -63,7 +65,7 @@ fn plan_for(
         layout,
         draft: sequences.iter().any(|status| status.has_draft).then_some(layout),
         shares_prompt_ends: true,
-        busy_chunk: 512,
+        device: Device::Metal,
         sequences,
         slots: slots.iter().copied().collect(),
     };
@@ -94,14 +96,14 @@ fn sequences_of_like_length_share_a_slab_and_one_alone_in_its_class_has_none() {
 
 #[test]
 fn a_sequence_moves_only_when_it_outgrows_its_class_and_slots_double() {
-    let seated = |lens: [usize; 2]| {
+    let in_slab = |lens: [usize; 2]| {
         Vec::from_iter((1..).zip(lens).map(|(number, len)| decoding(number, len, slab(1024))))
     };
     let plan = |sequences| plan_for(&layout(0), 1 << 30, &[(1024, 2)], sequences);
-    assert_eq!(places(&plan(seated([1023, 5]))), [slab(1024); 2]);
-    assert_eq!(places(&plan(seated([1024, 5]))), [own(2048), slab(1024)]);
-    assert_eq!(plan(seated([1024, 1024])).arrangement.slots, [(2048, 2)].into());
-    let joined = plan([seated([9, 5]), vec![decoding(3, 7, own(263))]].concat());
+    assert_eq!(places(&plan(in_slab([1023, 5]))), [slab(1024); 2]);
+    assert_eq!(places(&plan(in_slab([1024, 5]))), [own(2048), slab(1024)]);
+    assert_eq!(plan(in_slab([1024, 1024])).arrangement.slots, [(2048, 2)].into());
+    let joined = plan([in_slab([9, 5]), vec![decoding(3, 7, own(263))]].concat());
     assert_eq!(joined.arrangement.slots, [(1024, 4)].into());
 }
 
@@ -140,22 +142,22 @@ fn a_short_prompt_passes_a_long_one_and_equal_ones_go_in_order() {
 fn chunks_shrink_while_others_decode_and_where_scores_are_stored() {
     let beside = vec![decoding(1, 5, own(261)), waiting(2, 9000)];
     assert_eq!(chunk_lengths(&plan_for(&layout(0), 1 << 30, &[], beside)), [[512]]);
-    let late = Status { stage: Stage::Prefilling, read: 6144, ..waiting(1, 9000) };
+    let late = Status { stage: Stage::Prefilling, cached: 6144, ..waiting(1, 9000) };
     // 128 heads in bf16, and 8,192 keys.
     assert_eq!(chunk_lengths(&plan_for(&layout(256), 1 << 30, &[], vec![late])), [[512]]);
 }
 
 #[test]
-fn guesses_share_the_decode_pass_and_a_suspect_does_not() {
-    let guessing = Status {
-        stage: Stage::Speculating { guesses: 4 },
-        read: 8,
+fn a_draft_shares_the_decode_pass_and_an_isolated_sequence_does_not() {
+    let speculating = Status {
+        stage: Stage::Speculating { draft_len: 4 },
+        cached: 8,
         max_len: 12,
         ..decoding(2, 9, own(12))
     };
-    let suspect = Status { runs_alone: true, ..decoding(3, 9, slab(1024)) };
+    let isolated = Status { is_isolated: true, ..decoding(3, 9, slab(1024)) };
     let ending = Status { max_len: 10, ..decoding(4, 9, own(10)) };
-    let sequences = vec![decoding(1, 9, slab(1024)), guessing, suspect, ending];
+    let sequences = vec![decoding(1, 9, slab(1024)), speculating, isolated, ending];
     let plan = plan_for(&layout(0), 1 << 30, &[(1024, 2)], sequences);
     let decode = |number, rows| Decode { id: id(number), rows };
     let expected = [vec![decode(1, 1), decode(2, 3), decode(4, 0)], vec![decode(3, 1)]];
@@ -172,7 +174,7 @@ fn the_prefix_cache_keeps_an_unwritten_state_only_while_the_running_leave_it_roo
             layout: &layout(0),
             draft: None,
             shares_prompt_ends: true,
-            busy_chunk: 512,
+            device: Device::Metal,
             sequences: vec![decoding(1, capacity - 1, own(capacity))],
             slots: [].into(),
         };
@@ -190,7 +192,7 @@ fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
             layout,
             draft: None,
             shares_prompt_ends: true,
-            busy_chunk: 512,
+            device: Device::Metal,
             sequences,
             slots: [].into(),
         };
@@ -199,7 +201,7 @@ fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
     // Three arrays of 300 scores a token, in the allowance and half of the 19,444 bytes left.
     assert_eq!(chunk_lengths(&plan(&layout(1), vec![waiting(1, 300)])), [[44]]);
     let admitted = |needs_probabilities| {
-        let decoding = Decoding { needs_probabilities, most_guesses: 0 };
+        let decoding = Decoding { needs_probabilities, max_draft_len: 0 };
         let sequences = (1..=32).map(|number| Status { decoding, ..waiting(number, 10) });
         plan(&layout(0), sequences.collect()).admitted.len()
     };

@@ -7,8 +7,8 @@ use super::qkv::{Heads, Qkv, QueryKeyNorms};
 use super::{AttentionSpec, Rope, Temperature};
 use crate::backend::ops::{cast, split_heads};
 use crate::backend::{Activation, AttentionOptions, Kernels, Matrix};
-use crate::cache::{Side, View};
 use crate::layers::basic::{Layer, Linear, Norm};
+use crate::step::{Side, View};
 use crate::{Result, StateSize, Step, Weights};
 
 /// Grouped-query attention with a KV cache.

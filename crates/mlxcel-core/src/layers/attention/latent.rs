@@ -10,10 +10,11 @@ use super::Rope;
 use super::kv_quantization::KvQuantization;
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
-use crate::cache::{AttentionPattern, Side, View};
+use crate::cache::AttentionPattern;
+use crate::cache::MlxAttention;
 use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
-use crate::layout::MlxAttention;
 use crate::lora::{Origin, TargetKind};
+use crate::step::{Side, View};
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The epsilon of the two inner norms, whatever the config says.

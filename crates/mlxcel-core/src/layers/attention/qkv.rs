@@ -4,8 +4,8 @@ use mlx_rs::Array;
 
 use super::AttentionSpec;
 use crate::backend::ops::{narrow, split, split_heads};
-use crate::cache::Side;
 use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed};
+use crate::step::Side;
 use crate::{Result, Step, Weights};
 
 pub(super) struct Qkv {

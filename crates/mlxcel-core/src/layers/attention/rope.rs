@@ -5,7 +5,7 @@ use mlx_rs::{Array, ops};
 use super::RopeSpec;
 use crate::backend::ops::cast;
 use crate::backend::{Kernels, Positions, Rotation};
-use crate::cache::Side;
+use crate::step::Side;
 use crate::{Error, Result, Step, Weights};
 
 /// Rotates queries and keys by their positions.

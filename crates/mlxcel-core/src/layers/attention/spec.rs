@@ -1,9 +1,10 @@
 //! What a config says of its attention layers.
 
 use super::{Rope, RopeSpec};
-use crate::cache::{AttentionPattern, ImageSight};
+use crate::cache::AttentionPattern;
+use crate::cache::MlxAttention;
 use crate::layers::basic::bytes_per_value;
-use crate::layout::MlxAttention;
+use crate::step::ImageSight;
 use crate::{Config, Result, Weights};
 
 /// The head widths for which Metal has a fused prefill kernel, which never stores the scores.

@@ -4,12 +4,12 @@ use mlx_rs::Array;
 
 use super::stack::Block;
 use super::{Assistant, Embedding, Head, Layers, PerLayerEmbedding, PredictionLayer};
-use crate::backend::ops::scale;
+use crate::backend::ops::{scale, split_all};
 use crate::layers::basic::Norm;
 use crate::lora::scoped_rows;
 use crate::{
-    Config, Diffusion, Error, LanguageModel, Layout, PipelineStage, Prediction, Result, Step,
-    Weights,
+    Config, Diffusion, DraftHead, Error, LanguageModel, Layout, PipelineStage, Prediction, Result,
+    Step, Weights,
 };
 
 /// A text model, or one host's stage of it.
@@ -108,20 +108,31 @@ impl Decoder {
         }
     }
 
-    /// Runs the blocks and the final norm. A later pipeline stage gets the output of the stage
-    /// before it as `embeddings`.
-    fn run(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        if embeddings.shape().last() != Some(&self.width) {
-            return Err(Error::input(format!(
+    /// Checks the width of `embeddings`. DeepStack features lie beside them, `[B, L, (1 + K) · D]`,
+    /// and become the inputs of the first `K` layers.
+    fn split_deepstack(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        match embeddings.shape().last() {
+            Some(&width) if width == self.width => Ok(embeddings.clone()),
+            Some(&width) if self.has_deepstack && width > 0 && width % self.width == 0 => {
+                let widths = vec![self.width; (width / self.width) as usize];
+                step.layer_inputs = split_all(embeddings, -1, &widths)?;
+                Ok(step.layer_inputs.remove(0))
+            }
+            _ => Err(Error::input(format!(
                 "embeddings of shape {:?} do not have this model's width of {}",
                 embeddings.shape(),
                 self.width
-            )));
+            ))),
         }
+    }
+
+    /// Runs the blocks and the final norm. A later pipeline stage gets the output of the stage
+    /// before it as `embeddings`.
+    fn run(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        let mut x = self.embedding.cast_embeddings(&self.split_deepstack(embeddings, step)?)?;
         // After the last block that writes state, an unwanted row can affect nothing, so that block
         // drops it. A prediction layer needs the hidden state of every row.
         let last_writer = self.last_writer.filter(|_| self.prediction_layer.is_none());
-        let mut x = self.embedding.cast_embeddings(embeddings)?;
         if self.stage.is_first() {
             x = scale(&x, self.stream_scale)?;
             if let Some(embedding) = &self.per_layer_embedding {
@@ -141,9 +152,9 @@ impl Decoder {
             x = block.forward(&x, &step.output_rows(&x)?, step)?;
             if self.has_deepstack
                 && index % 2 == 1
-                && let Some(features) = step.extra_input(index as i32 / 2)?
+                && let Some(features) = step.layer_inputs.get(index / 2)
             {
-                x = x.add(step.yielded_rows(&features)?)?;
+                x = x.add(step.yielded_rows(features)?)?;
             }
         }
         if self.stage.is_last() { self.norm.forward(&x) } else { Ok(x) }
@@ -160,18 +171,14 @@ impl LanguageModel for Decoder {
     }
 
     fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
-        if let Some(assistant) = &self.assistant {
-            return assistant.predict(embeddings, step, |x, step| self.run(x, step));
-        }
-        let Some(layer) = &self.prediction_layer else {
-            return self.run(embeddings, step);
-        };
-        let embeddings = &self.embedding.cast_embeddings(embeddings)?;
-        if step.previous_hidden().is_some() {
-            return layer.predict(self.blocks.len(), embeddings, step);
+        if self.assistant.is_some() {
+            return Err(Error::input("an assistant only drafts for another model"));
         }
         let hidden = self.run(embeddings, step)?;
-        layer.append_kv(self.blocks.len(), embeddings, &hidden, step)?;
+        if let Some(layer) = &self.prediction_layer {
+            let embeddings = self.embedding.cast_embeddings(embeddings)?;
+            layer.append_kv(self.blocks.len(), &embeddings, &hidden, step)?;
+        }
         Ok(hidden)
     }
 
@@ -181,5 +188,29 @@ impl LanguageModel for Decoder {
 
     fn shares_prompt_ends(&self) -> bool {
         true
+    }
+
+    fn draft_head(&self) -> Option<&dyn DraftHead> {
+        self.layout.prediction().map(|_| self as &dyn DraftHead)
+    }
+}
+
+impl DraftHead for Decoder {
+    fn draft_states(&self, embeddings: &Array, previous: &Array, step: &mut Step) -> Result<Array> {
+        match (&self.assistant, &self.prediction_layer) {
+            (Some(assistant), _) => self.run(&assistant.project_in(embeddings, previous)?, step),
+            (_, Some(layer)) => {
+                let embeddings = self.embedding.cast_embeddings(embeddings)?;
+                layer.predict(self.blocks.len(), &embeddings, previous, step)
+            }
+            _ => Err(Error::input("the model was loaded without prediction layers")),
+        }
+    }
+
+    fn next_previous(&self, draft_states: &Array) -> Result<Array> {
+        match &self.assistant {
+            Some(assistant) => assistant.project_out(draft_states),
+            None => Ok(draft_states.clone()),
+        }
     }
 }

@@ -5,10 +5,10 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::Residual;
 use crate::backend::ops::{join, split};
-use crate::cache::Recurrence;
 use crate::layers::basic::{Linear, Norm, bytes_per_value};
 use crate::lora::{LoraRows, NO_LORA};
-use crate::{Error, Result, StateSize, Step, Weights};
+use crate::step::Recurrence;
+use crate::{Result, StateSize, Step, Weights};
 
 /// Qwen's multi-token prediction (MTP): one more decoder layer, whose keys and values lie in the
 /// model's own cache.
@@ -75,14 +75,13 @@ impl PredictionLayer {
         &self,
         index: usize,
         embeddings: &Array,
+        previous: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        let x = self.mix(embeddings, &previous_hidden(step)?, &step.lora())?;
+        let x = self.mix(embeddings, previous, &step.lora())?;
         step.enter(index + 1, false);
         let x = self.attention.forward(&x, &x, step)?;
-        let hidden = self.norm.forward(&self.feed_forward.forward(&x, &x, step)?)?;
-        *step.previous_hidden() = Some(hidden.clone());
-        Ok(hidden)
+        self.norm.forward(&self.feed_forward.forward(&x, &x, step)?)
     }
 
     fn mix(&self, embeddings: &Array, previous: &Array, lora: &LoraRows) -> Result<Array> {
@@ -135,22 +134,13 @@ impl Assistant {
         })
     }
 
-    /// Takes the target model's `embeddings`, and returns the assistant's hidden states. `blocks`
-    /// runs the assistant's layers.
-    pub(super) fn predict(
-        &self,
-        embeddings: &Array,
-        step: &mut Step,
-        blocks: impl FnOnce(&Array, &mut Step) -> Result<Array>,
-    ) -> Result<Array> {
-        let both = join(&[embeddings.clone(), previous_hidden(step)?], -1)?;
-        let hidden = blocks(&self.input.forward(&both, NO_LORA)?, step)?;
-        *step.previous_hidden() = Some(self.output.forward(&hidden, NO_LORA)?);
-        Ok(hidden)
+    /// The input of the assistant's layers, from the target model's embeddings and hidden states.
+    pub(super) fn project_in(&self, embeddings: &Array, previous: &Array) -> Result<Array> {
+        self.input.forward(&join(&[embeddings.clone(), previous.clone()], -1)?, NO_LORA)
     }
-}
 
-fn previous_hidden(step: &mut Step) -> Result<Array> {
-    let hidden = step.previous_hidden().take();
-    hidden.ok_or_else(|| Error::input("an assistant only guesses for another model"))
+    /// The assistant's hidden states, in the width of the target model's.
+    pub(super) fn project_out(&self, hidden: &Array) -> Result<Array> {
+        self.output.forward(hidden, NO_LORA)
+    }
 }

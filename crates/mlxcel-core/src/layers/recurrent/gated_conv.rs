@@ -4,9 +4,9 @@ use mlx_rs::Array;
 
 use super::short_conv::ShortConv;
 use crate::backend::ops::split;
-use crate::cache::Recurrence;
 use crate::layers::basic::{Layer, Linear};
 use crate::lora::LoraRows;
+use crate::step::Recurrence;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// LFM2's gated convolution: `output(after · conv(before · values))`. One linear layer makes

@@ -7,9 +7,9 @@ use crate::backend::ops::{softplus, split};
 use crate::backend::{
     Activation, Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation,
 };
-use crate::cache::Recurrence;
 use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, UnloadedLinear, bytes_per_value};
 use crate::lora::LoraRows;
+use crate::step::Recurrence;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The epsilon of the L2 norm of queries and keys, whatever the config says.

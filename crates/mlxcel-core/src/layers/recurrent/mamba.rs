@@ -5,9 +5,9 @@ use mlx_rs::{Array, Dtype, ops};
 use super::short_conv::ShortConv;
 use crate::backend::ops::{cast, softplus, split};
 use crate::backend::{Activation, Kernels, Scan};
-use crate::cache::Recurrence;
 use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
 use crate::lora::LoraRows;
+use crate::step::Recurrence;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// The convolution and the scan, which both versions share. Each of the two has a state.

@@ -17,7 +17,7 @@ use super::listing::Names;
 use super::queue::Queue;
 use super::{Lookup, Save};
 use crate::SequenceId;
-use crate::cache::{Content, RawLayers, RawState, Sequence};
+use crate::cache::{Content, RawLayers, RawState};
 
 const ROOT: [u8; 32] = [7; 32];
 
@@ -86,7 +86,7 @@ fn restore(description: &Value) -> Option<usize> {
         Lookup { root: ROOT, weights: None, content, limit: 299, known: 0, capacity: 400 };
     let (len, state) = lookup.run(&index).state?;
     lookup.content.truncate(len);
-    Some(Sequence::from_raw(lookup.content, state).unwrap().len)
+    Some(state.into_sequence(lookup.content).unwrap().len)
 }
 
 #[test]

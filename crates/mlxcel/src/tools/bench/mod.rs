@@ -4,6 +4,7 @@ mod decode_step;
 mod report;
 mod run;
 mod timing;
+mod workload;
 
 pub use report::{BenchReport, BenchRun, DecodeStep, FullLogitsRun, Machine};
 pub use run::{BenchOptions, bench};

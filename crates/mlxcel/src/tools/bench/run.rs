@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use mlxcel_core::backend::device;
-use mlxcel_core::generate::Options;
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_hub::Part;
 
 use super::decode_step::decode_step;
 use super::report::{BenchReport, BenchRun, FullLogitsRun, Machine, median};
 use super::timing::{alone, together, with_full_logits};
+use super::workload::Workload;
 use crate::load::{self, LanguageSpec, MeasuredModel, ModelSpec, Network, Sources, dtype_name};
 use crate::memory::{Ledger, describe_bytes};
 use crate::{Loader, threads};
@@ -72,23 +72,27 @@ fn run(
     let vocab_size = model.layout().vocab_size() as u32;
     let mut prompt = || (0..options.prompt_tokens).map(|_| rng.u32(..vocab_size)).collect();
     let prompts: Vec<Vec<u32>> = (0..options.batch_size).map(|_| prompt()).collect();
-    let mut plain = Options::default();
-    plain.kernels = settings.kernels;
-    plain.context_length = settings.context_length;
-    plain.mask_token = Some(0);
-    plain.prefill_step_size =
-        options.compare_full_logits.then_some(options.prompt_tokens).or(options.prefill_step_size);
+    let workload = Workload {
+        model,
+        adapter,
+        kernels: settings.kernels,
+        context_length: settings.context_length,
+        prefill_step_size: options
+            .compare_full_logits
+            .then_some(options.prompt_tokens)
+            .or(options.prefill_step_size),
+    };
     let measure = if options.batch_size == 1 { alone } else { together };
 
     // Alternating the order, ABBA, cancels a steady drift in the machine's speed.
     let trial = |baseline_first: bool| -> Result<BenchRun> {
         let baseline = |now: bool| {
             (now && options.compare_full_logits)
-                .then(|| with_full_logits(model, adapter, &prompts[0]))
+                .then(|| with_full_logits(&workload, &prompts[0]))
                 .transpose()
         };
         let before = baseline(baseline_first)?;
-        let run = measure(model, adapter, &prompts, plain.clone(), options.generation_tokens)?;
+        let run = measure(&workload, &prompts, options.generation_tokens)?;
         let after = baseline(!baseline_first)?;
         Ok(BenchRun { full_logits: before.or(after), ..run })
     };
@@ -113,7 +117,7 @@ fn run(
             .layout()
             .diffusion()
             .is_none()
-            .then(|| decode_step(model, adapter, &plain, options.batch_size))
+            .then(|| decode_step(&workload, options.batch_size))
             .transpose()?,
         dtype: dtype_name(network.dtype).into(),
         runs,

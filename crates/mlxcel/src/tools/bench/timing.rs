@@ -5,29 +5,21 @@ use std::time::Instant;
 use mlx_rs::{memory, ops, transforms};
 use mlxcel_core::backend::device;
 use mlxcel_core::backend::ops::token_row;
-use mlxcel_core::generate::{
-    Event, Generation, Limits, Options, Request, Scheduler, Update, logits_at_position,
-};
-use mlxcel_core::lora::{LoraRows, with_rows};
-use mlxcel_core::{Cache, Digest, LanguageModel, Result, SequenceId};
+use mlxcel_core::generate::{Event, Generation, Scheduler, Update, logits_at_position};
+use mlxcel_core::{Batch, Cache, Result, SequenceId, forward};
 
 use super::report::{BenchRun, FullLogitsRun};
+use super::workload::Workload;
 use crate::engine::rate;
 
-pub(super) fn alone(
-    model: &dyn LanguageModel,
-    adapter: Option<Digest>,
-    prompts: &[Vec<u32>],
-    mut options: Options,
-    count: usize,
-) -> Result<BenchRun> {
+/// One sequence, from its prompt to its last token.
+pub(super) fn alone(workload: &Workload, prompts: &[Vec<u32>], count: usize) -> Result<BenchRun> {
     let prompt = &prompts[0];
-    options.max_tokens = Some(count);
+    let request = workload.request(prompt, Some(count));
     let mut cache = Cache::new();
     let started = start_clock()?;
     let mut prefill_time = started.elapsed();
-    let request = Request { adapter, ..Request::new(prompt, &options) };
-    for event in Generation::of(model, &mut cache, request)? {
+    for event in Generation::with_config(workload.model, &mut cache, request, workload.config(1))? {
         if let Event::Prefilled(_) = event? {
             prefill_time = started.elapsed();
         }
@@ -40,33 +32,27 @@ pub(super) fn alone(
     })
 }
 
-/// Through the scheduler. The first sequences decode while the last are still read, so the clock for
-/// decoding starts when all are.
+/// Several sequences in one batch. The first ones decode while the last are still in prefill, so the
+/// clock for decoding starts when every prefill has ended.
 pub(super) fn together(
-    model: &dyn LanguageModel,
-    adapter: Option<Digest>,
+    workload: &Workload,
     prompts: &[Vec<u32>],
-    options: Options,
     count: usize,
 ) -> Result<BenchRun> {
-    let mut scheduler = Scheduler::new(Limits {
-        batch_size: prompts.len(),
-        cache_bytes: u64::MAX,
-        prefix_cache_bytes: 0,
-    });
+    let mut scheduler = Scheduler::new(workload.model, workload.config(prompts.len()))?;
     for prompt in prompts {
-        scheduler.submit(model, vec![Request { adapter, ..Request::new(prompt, &options) }])?;
+        scheduler.submit(&workload.request(prompt, None), 1)?;
     }
     let started = start_clock()?;
     let length = prompts[0].len();
-    let mut read = 0;
+    let mut prefilled = 0;
     let mut tokens = 0;
     let mut prefill_time = started.elapsed();
     let mut failure = None;
-    while !scheduler.is_idle() && (read < prompts.len() || tokens < count * prompts.len()) {
-        scheduler.step(model, &mut |_, update| match update {
+    while !scheduler.is_idle() && (prefilled < prompts.len() || tokens < count * prompts.len()) {
+        scheduler.step(&mut |_, update| match update {
             Update::Event(Event::Prefilled(len)) => {
-                read += usize::from(len == length);
+                prefilled += usize::from(len == length);
                 tokens = 0;
                 prefill_time = started.elapsed();
             }
@@ -86,19 +72,15 @@ pub(super) fn together(
     })
 }
 
-pub(super) fn with_full_logits(
-    model: &dyn LanguageModel,
-    adapter: Option<Digest>,
-    prompt: &[u32],
-) -> Result<FullLogitsRun> {
-    let mut cache = Cache::new();
-    cache.set_adapter(SequenceId::default(), adapter);
-    let lora = LoraRows::uniform(adapter);
+/// The baseline: a prefill that sends every row through the head.
+pub(super) fn with_full_logits(workload: &Workload, prompt: &[u32]) -> Result<FullLogitsRun> {
+    let (id, mut cache) = (SequenceId::default(), Cache::new());
     let started = start_clock()?;
-    let logits = with_rows(&lora, || model.forward(&token_row(prompt), &mut cache))?;
+    let batch = Batch::single(&cache, id, &token_row(prompt), 0..prompt.len(), workload.adapter)?;
+    let logits = forward(workload.model, &batch, &mut cache)?.logits()?;
     let token =
         ops::indexing::argmax_axis(logits_at_position(&logits, prompt.len() - 1)?, -1, false)?;
-    transforms::eval([&logits, &token].into_iter().chain(cache.arrays(SequenceId::default())))?;
+    transforms::eval([&logits, &token].into_iter().chain(cache.arrays(id)))?;
     Ok(FullLogitsRun {
         prefill_tps: rate(prompt.len(), started.elapsed()),
         peak_memory_bytes: memory::peak_memory()? as u64,
