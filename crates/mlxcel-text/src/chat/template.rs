@@ -10,7 +10,7 @@ use crate::template::{self, Templates};
 /// How a template wants a message's content.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ContentForm {
-    /// One string, for a model that reads only text.
+    /// One string, for a text model.
     Text,
     /// One string, with this marker for each image.
     Marked(String),

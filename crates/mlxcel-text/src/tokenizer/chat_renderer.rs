@@ -1,4 +1,4 @@
-//! From a conversation to the text that a model reads.
+//! From a conversation to the text of its prompt.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};

@@ -64,7 +64,7 @@ pub(crate) struct ControlTokens {
 }
 
 impl ControlTokens {
-    /// Of two entries for one token, the later counts.
+    /// If `tokens` lists a token twice, the later entry counts.
     pub fn new(tokens: impl IntoIterator<Item = (String, Privilege)>) -> Result<Self> {
         let tokens = BTreeMap::from_iter(tokens.into_iter().filter(|(text, _)| !text.is_empty()));
         let finder = AhoCorasick::new(tokens.keys()).map_err(Error::model)?;
