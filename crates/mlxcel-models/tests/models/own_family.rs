@@ -4,7 +4,7 @@ use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::split_heads;
 use mlxcel_core::{LanguageModel, Layout, Result, Step};
 
-use crate::run::{ROOMY, Run, with_kernels};
+use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 /// Two layers of keys and values, 16 floats wide.

@@ -11,9 +11,9 @@ use mlxcel_core::generate::{
 use mlxcel_core::{DiskCache, DiskKeys, KernelChoice, LanguageModel, SequenceId};
 use tempfile::TempDir;
 
-use crate::cluster::Cluster;
-use crate::pipeline::possible_cuts;
-use crate::run::{ROOMY, Run, with_kernels};
+use super::pipeline::possible_cuts;
+use crate::support::cluster::Cluster;
+use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 struct Traffic<'a> {

@@ -11,8 +11,8 @@ use mlxcel_core::generate::{Limits, SchedulerConfig};
 use mlxcel_core::{Config, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights};
 use serde_json::Value;
 
-use crate::run::{Run, within};
 use crate::support::fixture;
+use crate::support::run::{Run, within};
 
 /// What a host has done with its link.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mlxcel_core::generate::{DraftSource, Generation, Options, Request, SchedulerConfig};
 use mlxcel_core::{Cache, KernelChoice, LanguageModel, Precision, Result};
 
-use crate::run::{ROOMY, Run, with_draft};
+use crate::support::run::{ROOMY, Run, with_draft};
 use crate::support::*;
 
 /// A draft model, or `None` for prompt lookup.

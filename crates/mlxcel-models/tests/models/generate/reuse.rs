@@ -6,7 +6,7 @@ use std::rc::Rc;
 use mlxcel_core::KernelChoice;
 use mlxcel_core::generate::{DraftSource, Limits, Request};
 
-use crate::run::{ROOMY, Run, with_draft};
+use crate::support::run::{ROOMY, Run, with_draft};
 use crate::support::*;
 
 #[test]

@@ -12,7 +12,7 @@ use mlxcel_core::{
 };
 use tempfile::TempDir;
 
-use crate::run::{ROOMY, Run, with_disk};
+use crate::support::run::{ROOMY, Run, with_disk};
 use crate::support::*;
 
 const KEYS: DiskKeys = DiskKeys {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mlxcel_core::generate::{DraftSource, Limits, Options, SchedulerConfig};
 use mlxcel_core::{KernelChoice, LanguageModel};
 
-use crate::run::{ROOMY, Run, with_kernels};
+use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 /// Every setting that costs an operation, with values of the row's own.

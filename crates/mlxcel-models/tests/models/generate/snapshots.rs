@@ -4,8 +4,8 @@ use mlxcel_core::generate::{Limits, Request};
 use mlxcel_core::{DiskCache, DiskKeys, KernelChoice, LanguageModel};
 use tempfile::TempDir;
 
-use crate::cluster::Cluster;
-use crate::run::{ROOMY, Run, with_disk};
+use crate::support::cluster::Cluster;
+use crate::support::run::{ROOMY, Run, with_disk};
 use crate::support::*;
 
 /// Where the tools end, and the system text after them.

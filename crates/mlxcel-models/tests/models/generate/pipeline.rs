@@ -4,9 +4,9 @@ use mlxcel_core::distributed::Splitter;
 use mlxcel_core::generate::{Limits, Options, SchedulerConfig};
 use mlxcel_core::{KernelChoice, PipelineStage};
 
-use crate::cluster::Transfer::{Received, Sent};
-use crate::cluster::{Cluster, load_stage};
-use crate::run::{ROOMY, Run, with_kernels, within};
+use crate::support::cluster::Transfer::{Received, Sent};
+use crate::support::cluster::{Cluster, load_stage};
+use crate::support::run::{ROOMY, Run, with_kernels, within};
 use crate::support::*;
 
 /// Every layer that a host can start with, and the end.

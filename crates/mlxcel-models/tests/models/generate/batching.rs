@@ -3,7 +3,7 @@
 use mlxcel_core::generate::{FinishReason, Limits, Options, Request};
 use mlxcel_core::{ErrorKind, KernelChoice};
 
-use crate::run::{ROOMY, Run};
+use crate::support::run::{ROOMY, Run};
 use crate::support::*;
 
 #[test]

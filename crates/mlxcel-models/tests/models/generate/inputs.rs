@@ -10,7 +10,7 @@ use mlxcel_core::generate::{ImageEncoder, PromptImage, Request, SchedulerConfig}
 use mlxcel_core::{ImageSpan, LanguageModel, Layout, Result, Step};
 
 use crate::own_family::OwnFamily;
-use crate::run::{ROOMY, Run, within};
+use crate::support::run::{ROOMY, Run, within};
 use crate::support::*;
 
 #[derive(Debug, PartialEq)]

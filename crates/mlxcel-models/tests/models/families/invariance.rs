@@ -7,7 +7,7 @@ use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{DraftSource, Options, Request};
 use mlxcel_core::{Cache, Config, KernelChoice, LanguageModel, Precision, Weights};
 
-use crate::run::{ROOMY, Run, with_draft};
+use crate::support::run::{ROOMY, Run, with_draft};
 use crate::support::*;
 
 /// Past one block of attention's keys.

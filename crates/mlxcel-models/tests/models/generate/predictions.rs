@@ -11,7 +11,7 @@ use mlxcel_core::{
     Config, DraftHead, KernelChoice, LanguageModel, Layout, Precision, Result, Step, Weights,
 };
 
-use crate::run::{ROOMY, Run, within};
+use crate::support::run::{ROOMY, Run, within};
 use crate::support::*;
 
 const QWEN: [&str; 3] = ["qwen3_5-other", "qwen3_5_moe-other", "qwen3_next-other"];

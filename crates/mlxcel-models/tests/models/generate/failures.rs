@@ -6,7 +6,7 @@ use mlx_rs::{Array, Dtype, ops};
 use mlxcel_core::generate::{Generation, Limits, Options, Request};
 use mlxcel_core::{Cache, Error, KernelChoice, LanguageModel, Layout, Result, SequenceId, Step};
 
-use crate::run::{ROOMY, Run, with_kernels};
+use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 const UNLUCKY_POSITION: i32 = 42;

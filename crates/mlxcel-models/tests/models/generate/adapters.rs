@@ -14,7 +14,7 @@ use mlxcel_core::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::run::{ROOMY, Run, with_kernels};
+use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 struct Adapted {

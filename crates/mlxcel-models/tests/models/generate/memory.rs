@@ -6,7 +6,7 @@ use mlxcel_core::generate::{DraftSource, Limits, Request};
 use mlxcel_core::{ErrorKind, KernelChoice};
 
 use crate::own_family::{BYTES_PER_TOKEN, OwnFamily};
-use crate::run::{ROOMY, Run, with_draft, with_kernels};
+use crate::support::run::{ROOMY, Run, with_draft, with_kernels};
 use crate::support::*;
 
 #[test]

@@ -1,0 +1,16 @@
+//! The generate loop on real families: batching, prefix caching, speculation and several hosts.
+
+mod adapters;
+mod batching;
+mod disk;
+mod failures;
+mod generation;
+mod inputs;
+mod launches;
+mod memory;
+mod pipeline;
+mod predictions;
+mod reuse;
+mod snapshots;
+mod speculation;
+mod traffic;
