@@ -124,7 +124,8 @@ impl Layout {
         Self { diffusion: Some(diffusion), ..self }
     }
 
-    /// The memory that is kept while `draft_tokens` are verified: the recurrent state before them, and their inputs.
+    /// The memory that is kept while `draft_tokens` are verified: the recurrent state before them,
+    /// and their inputs.
     pub(crate) fn rollback_bytes(&self, draft_tokens: usize) -> u64 {
         let state = self.states.iter().map(|state| state.fixed_bytes).fold(0, u64::saturating_add);
         match draft_tokens as u64 {

@@ -243,7 +243,8 @@ pub(crate) fn quantize(weights: &Array, format: Format) -> Result<Vec<Array>> {
 pub(crate) fn dequantize(values: &Array, packing: &Packing, dtype: Dtype) -> Result<Array> {
     let (format, biases) = (packing.format, packing.biases.as_ref().map_or(ABSENT, Array::as_ptr));
     let dtype = mlx_optional_dtype { value: dtype.into(), has_value: true };
-    // SAFETY: the handles are live, biases and the global scale may be absent, and the mode is a C string.
+    // SAFETY: the handles are live, biases and the global scale may be absent, and the mode is a C
+    // string.
     make("dequantize", &[values], |result, stream| unsafe {
         mlx_sys::mlx_dequantize(
             result,

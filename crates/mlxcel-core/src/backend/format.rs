@@ -72,7 +72,8 @@ impl Format {
         })
     }
 
-    /// This format with the largest group size, up to its present one, that divides rows of `inputs` weights.
+    /// This format with the largest group size, up to its present one, that divides rows of
+    /// `inputs` weights.
     pub fn fitted_to(self, inputs: i32) -> Option<Self> {
         let smaller = self.mode.choices().1.iter().filter(|&&group| group <= self.group);
         let formats = smaller.map(|&group| Self { group, ..self });

@@ -181,7 +181,8 @@ impl Denoiser {
             }
         };
         for &at in masked.iter().take(count.max(1)) {
-            // Logits that rule out every other token can propose the mask, and the block would never fill.
+            // Logits that rule out every other token can propose the mask, and the block would
+            // never fill.
             self.block[at] =
                 if proposals[at] == self.mask { u32::from(self.mask == 0) } else { proposals[at] };
         }

@@ -92,12 +92,13 @@ impl<'a> Scheduler<'a> {
 
     /// Runs the next request as the default sequence of `cache`, and leaves its state there.
     pub(super) fn with_callers_cache(mut self, cache: Cache) -> Self {
-        self.runner.caches.target = cache;
+        let journal = self.runner.caches.target.journal.take();
+        self.runner.caches.target = Cache { journal, ..cache };
         Self { next_id: 0, ..self }
     }
 
     pub(super) fn take_cache(&mut self) -> Cache {
-        std::mem::take(&mut self.runner.caches.target)
+        Cache { journal: None, ..std::mem::take(&mut self.runner.caches.target) }
     }
 
     /// Queues so many `samples` of `request`. They share one prefill, and their seeds count up.

@@ -110,7 +110,7 @@ fn draws_are_exact_across_blocks_that_are_whole_partial_or_ruled_out() {
     }
     for kernels in BOTH_KERNELS {
         let drawn = chosen(&logits, &choices(&drawing(Some(5)), 4000), kernels);
-        let class = |token| tokens.iter().position(|own| own == token).unwrap() as u32;
+        let class = |token| tokens.iter().position(|other| other == token).unwrap() as u32;
         assert_drawn_from(kernels, &Vec::from_iter(drawn.iter().map(class)), &weights);
     }
 }

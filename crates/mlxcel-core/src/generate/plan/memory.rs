@@ -1,4 +1,5 @@
-//! Admission and preemption: which sequences run, and where each sequence's cache lies, within the budget.
+//! Admission and preemption: which sequences run, and where each sequence's cache lies, within the
+//! budget.
 
 use std::collections::BTreeMap;
 

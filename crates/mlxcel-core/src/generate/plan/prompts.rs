@@ -36,9 +36,9 @@ pub(super) struct Prefill<'a> {
     share: usize,
 }
 
-/// Divides one chunk's worth of tokens among the prompts. The oldest gets at least half, and shorter prompts may
-/// pass it with the rest: so none starves, and a short one never waits for a long one. The chunk is
-/// shorter if its temporary arrays would exceed `scratch_bytes`.
+/// Divides one chunk's worth of tokens among the prompts. The oldest gets at least half, and
+/// shorter prompts may pass it with the rest: so none starves, and a short one never waits for a
+/// long one. The chunk is shorter if its temporary arrays would exceed `scratch_bytes`.
 pub(super) fn prefills<'a>(
     input: &PlanInput,
     running: &[&'a Status<'a>],
@@ -143,11 +143,13 @@ impl Prefill<'_> {
         taken
     }
 
-    /// Cuts the share into chunks: at least one for each of the `hosts`, so that they all have work even within one step.
+    /// Cuts the share into chunks: at least one for each of the `hosts`, so that they all have work
+    /// even within one step.
     fn chunks(&self, hosts: usize) -> Vec<Chunk> {
         let Status { id, len, chunking, .. } = *self.status;
         let snapshots = self.start.as_ref().map_or(&chunking.snapshots, |start| &start.snapshots);
-        // Scoring needs the logits of every row but the last, which then goes through an entry point on its own.
+        // Scoring needs the logits of every row but the last, which then goes through an entry
+        // point on its own.
         let pauses = snapshots.iter().copied().chain(chunking.is_scored.then_some(len - 1));
         let share_end = self.cached() + self.share;
         let longest = self.share.div_ceil(hosts).max(MIN_PIPELINED_CHUNK);

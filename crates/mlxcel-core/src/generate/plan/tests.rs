@@ -53,13 +53,13 @@ fn slab(class: usize) -> Place {
     Place::Slab { class }
 }
 
-fn plan_for(
-    layout: &Layout,
+fn input<'a>(
+    layout: &'a Layout,
     cache_bytes: u64,
     slots: &[(usize, usize)],
-    sequences: Vec<Status>,
-) -> Plan {
-    let input = PlanInput {
+    sequences: Vec<Status<'a>>,
+) -> PlanInput<'a> {
+    PlanInput {
         limits: Limits { batch_size: 32, cache_bytes, prefix_cache_bytes: u64::MAX },
         extras: Extras::default(),
         layout,
@@ -68,8 +68,16 @@ fn plan_for(
         device: Device::Metal,
         sequences,
         slots: slots.iter().copied().collect(),
-    };
-    plan(&input, &|_, _| Some(Start::default()))
+    }
+}
+
+fn plan_for(
+    layout: &Layout,
+    cache_bytes: u64,
+    slots: &[(usize, usize)],
+    sequences: Vec<Status>,
+) -> Plan {
+    plan(&input(layout, cache_bytes, slots, sequences), &|_, _| Some(Start::default()))
 }
 
 fn places(plan: &Plan) -> Vec<Place> {
@@ -207,4 +215,15 @@ fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
     };
     // Each takes 266 bytes of cache, and 800 or 4,800 for its 100 logits.
     assert_eq!([admitted(false), admitted(true)], [32, 9]);
+}
+
+#[test]
+fn only_metal_shortens_a_chunk_while_others_decode() {
+    let layout = layout(0);
+    let lengths = [Device::Metal, Device::Cpu].map(|device| {
+        let sequences = vec![decoding(1, 5, own(261)), waiting(2, 9000)];
+        let input = PlanInput { device, ..input(&layout, 1 << 30, &[], sequences) };
+        chunk_lengths(&plan(&input, &|_, _| Some(Start::default())))
+    });
+    assert_eq!(lengths, [[[512]], [[2048]]]);
 }

@@ -55,12 +55,12 @@ fn rows_of_a_batch_equal_their_own_runs() {
             model.forward_last_logits(&narrow(&ids, 1, 0..11).unwrap(), &mut cache, 4).unwrap();
         let next =
             model.forward_last_logits(&narrow(&ids, 1, 11..12).unwrap(), &mut cache, 0).unwrap();
-        for (index, own) in (0..).zip(tokens.chunks(12)) {
+        for (index, part) in (0..).zip(tokens.chunks(12)) {
             for (logits, position) in [(&interior, 4), (&next, 11)] {
                 assert_close(
                     (case, index, position),
                     &narrow(logits, 0, index..index + 1).unwrap(),
-                    &row(&full_logits(model, own), position),
+                    &row(&full_logits(model, part), position),
                 );
             }
         }

@@ -49,7 +49,7 @@ fn for_every_adapter(precision: Precision, kernels: KernelChoice, check: impl Fn
         let folder = entry.unwrap().path();
         let base = folder.join(read_json(folder.join("cases.json"))[0]["base"].as_str().unwrap());
         let name = base.file_name().unwrap().to_str().unwrap();
-        if !table().iter().any(|own| own == name) {
+        if !table().iter().any(|fixture| fixture == name) {
             continue;
         }
         let config = Config::read(base.join("config.json")).unwrap();

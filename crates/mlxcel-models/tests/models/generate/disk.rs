@@ -79,7 +79,8 @@ fn every_family_goes_on_from_the_disk_with_the_same_answers() {
         let first = text(0, 40);
         let next_turn = [&first[..], &generate(model, &first, &up_to(4)), &[9; 5]].concat();
         let fork = |token: u32| [&first[..34], &[token; 5]].concat();
-        let got = [&first, &first, &next_turn, &fork(7), &fork(8)].map(|own| after_restart(own));
+        let got =
+            [&first, &first, &next_turn, &fork(7), &fork(8)].map(|tokens| after_restart(tokens));
         // Recurrent state learns where prompts fork from the first that does.
         let first_fork = if is_recurrent(name) { 0 } else { 34 };
         assert_eq!(got, [0, 39, 43, first_fork, 34], "{case}");
@@ -145,10 +146,10 @@ fn sequences_that_end_in_a_slab_are_stored_while_the_others_go_on() {
         for turn in 0..2 {
             let mut run = start(model, folder.path());
             let lengths = [3, 90, 9];
-            let ids = [0, 1, 2].map(|own| run.submit(&conversations[own], &up_to(lengths[own])));
-            for (own, tokens) in conversations.iter_mut().enumerate() {
-                let output = run.finish(ids[own]);
-                assert_eq!(output.tokens, generate(model, tokens, &up_to(lengths[own])), "{name}");
+            let ids = [0, 1, 2].map(|at| run.submit(&conversations[at], &up_to(lengths[at])));
+            for (at, tokens) in conversations.iter_mut().enumerate() {
+                let output = run.finish(ids[at]);
+                assert_eq!(output.tokens, generate(model, tokens, &up_to(lengths[at])), "{name}");
                 assert_eq!(output.reused, turn * (tokens.len() - 1), "{name}");
                 tokens.extend(&output.tokens);
             }
@@ -343,7 +344,7 @@ fn requests_that_wait_for_the_disk_can_be_cancelled_or_evicted() {
     let model = load(&fixture("llama"), KernelChoice::Auto);
     let model = model.as_ref();
     let folder = TempDir::new().unwrap();
-    let prompts = Vec::from_iter((0..12).map(|own| [text(own % 3, 150), vec![own; 20]].concat()));
+    let prompts = Vec::from_iter((0..12).map(|at| [text(at % 3, 150), vec![at; 20]].concat()));
     let cache_bytes = model.layout().cache_bytes(1000);
     for turn in 0..2 {
         let mut run = Run::with(

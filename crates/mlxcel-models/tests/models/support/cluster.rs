@@ -61,10 +61,18 @@ impl Cluster {
         let (mut senders, receivers): (Vec<_>, Vec<_>) = (0..hosts).map(|_| channel()).unzip();
         senders.rotate_left(1);
         let logs = Vec::from_iter((0..hosts).map(|_| Log::default()));
-        let mut all = senders.into_iter().zip(receivers).enumerate().map(|(rank, (next, own))| {
-            let stage = PipelineStage { rank, hosts, layers: bounds[rank]..bounds[rank + 1] };
-            (stage, Channels { to_next: next, from_previous: own.into(), log: logs[rank].clone() })
-        });
+        let mut all =
+            senders.into_iter().zip(receivers).enumerate().map(|(rank, (next, inbox))| {
+                let stage = PipelineStage { rank, hosts, layers: bounds[rank]..bounds[rank + 1] };
+                (
+                    stage,
+                    Channels {
+                        to_next: next,
+                        from_previous: inbox.into(),
+                        log: logs[rank].clone(),
+                    },
+                )
+            });
         let (first, link) = all.next().unwrap();
         let start = |(stage, link): (PipelineStage, Channels)| {
             let folder = fixture(name);
@@ -75,8 +83,12 @@ impl Cluster {
             })
         };
         let workers = all.map(start).collect();
-        let (own, _) = load_stage(&fixture(name), kernels, &first);
-        Self { pipeline: Pipeline::new(Rc::from(own), first, Arc::new(link)).into(), logs, workers }
+        let (model, _) = load_stage(&fixture(name), kernels, &first);
+        Self {
+            pipeline: Pipeline::new(Rc::from(model), first, Arc::new(link)).into(),
+            logs,
+            workers,
+        }
     }
 
     pub fn run(&self, limits: Limits) -> Run<'_> {

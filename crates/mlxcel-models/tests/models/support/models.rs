@@ -239,7 +239,7 @@ fn reads_ids(model: &dyn LanguageModel) -> bool {
 pub fn is_recurrent(name: &str) -> bool {
     ["granitemoehybrid", "jamba", "lfm2", "nemotron_h", "qwen3_5", "qwen3_next"]
         .iter()
-        .any(|own| name.starts_with(own))
+        .any(|family| name.starts_with(family))
 }
 
 pub const DIFFUSION: [&str; 2] = ["illada", "llada"];
@@ -251,10 +251,10 @@ pub fn table() -> Vec<String> {
         let all = fs::read_dir(fixture(""))
             .unwrap()
             .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-        let own: Vec<String> =
+        let fixtures: Vec<String> =
             all.filter(|name| name.split('-').next() == Some(model_type)).collect();
-        assert!(!own.is_empty(), "{model_type} has no fixture");
-        names.extend(own);
+        assert!(!fixtures.is_empty(), "{model_type} has no fixture");
+        names.extend(fixtures);
     }
     names
 }

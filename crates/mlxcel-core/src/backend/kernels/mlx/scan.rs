@@ -69,8 +69,8 @@ impl Block {
         Ok([states.multiply(&self.c)?.sum_axis(-1, false)?, last])
     }
 
-    /// With a single decay rate for each head, the block is attention under a decaying mask, and only the last
-    /// state is ever formed (Mamba-2's duality).
+    /// With a single decay rate for each head, the block is attention under a decaying mask, and
+    /// only the last state is ever formed (Mamba-2's duality).
     fn as_attention(&self, initial: &Array) -> Result<[Array; 2]> {
         let length = self.drive.dim(1);
         // Each becomes [B, G, R or 1, L, width].
