@@ -23,8 +23,4 @@ impl Tool {
             is_strict: function["strict"] == true,
         })
     }
-
-    pub(crate) fn named(name: String) -> Self {
-        Self { name, parameters: Value::Null, is_strict: false }
-    }
 }

@@ -88,7 +88,8 @@ impl Vocabulary {
 
     /// The arguments of each call. There must be nothing else.
     fn arguments(&self, markup: &Markup, parameters: &Value, ids: &[u32]) -> Vec<Value> {
-        let tools = [Tool { parameters: parameters.clone(), ..Tool::named("f".into()) }].into();
+        let tools =
+            [Tool { parameters: parameters.clone(), name: "f".into(), is_strict: false }].into();
         let mut parser =
             ReplyParser::of_tokens(None, tools, markup.family_call_formats(), self.tokens.clone());
         let mut parts: Vec<_> =

@@ -30,7 +30,6 @@ pub struct ReplyParser {
     model_family: Option<&'static str>,
     /// The model's format of reasoning, which `REASONING_FORMATS` may lack.
     model_reasoning: Option<&'static ReasoningFormat>,
-    streams_calls: bool,
     /// Whether the reply is known to be made of messages with headers, as gpt-oss's are.
     has_headers: bool,
     scanner: Scanner,
@@ -95,19 +94,10 @@ struct Call {
 
 impl ReplyParser {
     /// A parser for the reply to `prompt`, which may have opened the reasoning. Calls are
-    /// recognised only if there are `tools`, given by name. Each call is held back until it is
-    /// whole, and an argument that is written as bare text has the type that it looks like.
-    pub fn new(prompt: &str, tools: impl IntoIterator<Item = String>) -> Self {
-        Self { streams_calls: false, ..Self::of_text(prompt, tools.into_iter().map(Tool::named)) }
-    }
-
-    /// Like [`Self::new`], for `tools` as [`Chat::tools`](crate::Chat::tools) has them. Their
-    /// schemas give bare arguments their types, and calls are also reported while they are written.
+    /// recognised only if there are `tools`, given as [`Chat::tools`](crate::Chat::tools) has them.
+    /// Their schemas give bare arguments their types.
     pub fn with_tools(prompt: &str, tools: &[Value]) -> Self {
-        Self::of_text(prompt, tools.iter().filter_map(Tool::read))
-    }
-
-    fn of_text(prompt: &str, tools: impl Iterator<Item = Tool>) -> Self {
+        let tools = tools.iter().filter_map(Tool::read);
         let formats = CALL_FORMATS.iter().collect();
         let opened = ReasoningFormat::opened_by(prompt);
         let parser = Self::of_tokens(opened, tools.collect(), formats, MarkerTokens::default());
@@ -130,7 +120,6 @@ impl ReplyParser {
             formats: if tools.is_empty() { Vec::new() } else { formats },
             tools,
             model_reasoning: None,
-            streams_calls: true,
             has_headers: [harmony::CHANNEL, harmony::MESSAGE]
                 .iter()
                 .all(|tag| tokens.has_any_in(tag)),
@@ -464,9 +453,7 @@ impl ReplyParser {
     }
 
     fn stream(&mut self, part: ReplyPart) {
-        if self.streams_calls {
-            self.parts.push((part, self.settled..self.settled));
-        }
+        self.parts.push((part, self.settled..self.settled));
     }
 
     fn settle_prose(&mut self, kind: ProseKind, end: usize) {

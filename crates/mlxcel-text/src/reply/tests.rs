@@ -31,8 +31,18 @@ fn joined(mut parts: Vec<ReplyPart>) -> Vec<ReplyPart> {
     parts
 }
 
+/// For tools that have no schemas.
+fn by_name(prompt: &str, tools: &[&str]) -> ReplyParser {
+    ReplyParser::with_tools(prompt, &Vec::from_iter(tools.iter().map(|name| json!({"name": name}))))
+}
+
+/// The parts of a reply, without the reports of calls that are still being written.
 fn parse(prompt: &str, tools: &[&str], reply: &str, size: usize) -> Vec<ReplyPart> {
-    feed(ReplyParser::new(prompt, tools.iter().map(|name| name.to_string())), reply, size)
+    let mut parts = feed(by_name(prompt, tools), reply, size);
+    parts.retain(|part| {
+        !matches!(part, ToolCallStarted { .. } | ToolCallArguments(_) | ToolCallAbandoned)
+    });
+    joined(parts)
 }
 
 /// For the tool `f`, whose arguments have the schemas `properties`.
@@ -134,7 +144,7 @@ fn prose_around_calls_is_kept_and_a_quoted_marker_is_text() {
         let reply =
             format!(r#"{prose} <tool_call>{{"name": "f", "arguments": {{"a": 1}}}}</tool_call>"#);
         assert_parts("", &["f"], &reply, &[Text(prose.clone()), one()]);
-        let streamed = ReplyParser::new("", ["f".into()]).push(&prose);
+        let streamed = by_name("", &["f"]).push(&prose);
         assert_eq!(joined(streamed), [Text(prose)]);
     }
 }
@@ -148,7 +158,7 @@ fn a_call_within_reasoning_counts_only_if_that_never_closes() {
     let closed = [Reasoning(format!("So: {written} No.")), Text("Yes.".into())];
     assert_parts("", &["f"], &format!("<think>So: {written} No.</think>Yes."), &closed);
 
-    let mut cut_off = ReplyParser::new("<think>", ["f".into()]);
+    let mut cut_off = by_name("<think>", &["f"]);
     assert_eq!(cut_off.push(written), []);
     assert_eq!(cut_off.end("", true), [(Reasoning(written.into()), 0..written.len())]);
 }
@@ -205,7 +215,7 @@ fn arguments_stream_as_they_are_written() {
 fn where_a_marker_has_a_token_its_spelling_is_text() {
     let added = [(1, "<tool_call>"), (2, "</think>"), (3, "<think>"), (4, "</arg_value>")];
     let read = |pieces: &[(u32, &str)]| {
-        let tools = [Tool::named("f".into())].into();
+        let tools = Vec::from_iter(Tool::read(&json!({"name": "f"}))).into();
         let formats = CALL_FORMATS.iter().collect();
         let mut parser = ReplyParser::of_tokens(None, tools, formats, MarkerTokens::among(added));
         let mut parts: Vec<_> =

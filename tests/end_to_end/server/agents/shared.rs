@@ -35,7 +35,10 @@ fn published_replies_parse_the_same_wherever_they_are_cut() {
     for (case, _) in cases() {
         let reply = case["reply"].as_str().unwrap();
         let prompt = if reply.starts_with("The file") { "<think>" } else { "" };
-        let by_name = ReplyParser::new(prompt, ["edit_file", "search"].map(String::from));
+        let by_name = ReplyParser::with_tools(
+            prompt,
+            &["edit_file", "search"].map(|name| json!({"name": name})),
+        );
         let by_schema = ReplyParser::with_tools(prompt, case["tools"].as_array().unwrap());
         for (cut, _) in reply.char_indices() {
             for mut parser in [by_name.clone(), by_schema.clone()] {

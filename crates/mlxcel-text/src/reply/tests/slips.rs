@@ -127,7 +127,7 @@ fn a_garbled_header_loses_neither_the_reasoning_nor_the_answer() {
         answers("<|channel|>commentary?<|message|>"),
         answers("<|channel|>final "),
     ] {
-        for parser in [strings(), ReplyParser::new("", [])] {
+        for parser in [strings(), by_name("", &[])] {
             assert_eq!(
                 read(&parser, &reply),
                 [Reasoning("Hm.".into()), Text("Yes.".into())],
