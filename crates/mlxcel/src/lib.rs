@@ -28,6 +28,9 @@
 //! | Split a model over several machines | [`Loader::hosts`], [`Loader::run_worker`] |
 //! | Tell failures apart | [`Error::kind`] |
 //!
+//! The modules [`serving`] and [`tools`] exist for mlxcel's own server and command line, and may change
+//! in any release.
+//!
 //! # Tool calls
 //!
 //! Tools are described as in OpenAI's API, whatever format the model writes its calls in.
