@@ -127,7 +127,6 @@ pub mod serving;
 mod threads;
 pub mod tools;
 
-pub use engine::Canceller;
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_hub::Download;
@@ -137,7 +136,7 @@ pub use mlxcel_text::reply::ToolChoice;
 pub use mlxcel_text::{Chat, EncodedPrompt, Message, Prompt, ReplyParser, ReplyPart, Tokenizer};
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};
-pub use request::{Adapter, Completion, Event, GenerateOptions};
+pub use request::{Adapter, Canceller, Completion, Event, GenerateOptions};
 
 /// What a model family of your own needs; see [`Loader::family`]. Only here do MLX's types appear.
 pub mod family {

@@ -6,21 +6,17 @@ use std::sync::Arc;
 
 use mlx_rs::memory;
 use mlxcel_core::distributed::Pipeline;
-use mlxcel_core::generate::{
-    Constraint, DraftSource, PromptImage, Request, Scheduler, SchedulerConfig, Update,
-};
+use mlxcel_core::generate::{Request, Scheduler, SchedulerConfig, Update};
 use mlxcel_core::{
     Digest, Error, FittedAdapter, LanguageModel, Origins, Removal, Result, SequenceId,
 };
 
 use super::adapters::{Installation, LoadedAdapters};
 use super::handle::{Status, Waker, Worker};
-use super::session::Session;
-use super::submission::Submission;
-use crate::Adapter;
 use crate::hosts::Ring;
 use crate::load::{Fetched, LanguageSpec, MeasuredModel, Network, Resident, load_with_disk_cache};
 use crate::memory::{Account, trim_heap};
+use crate::request::{Adapter, Session};
 
 /// What a layer's temporary arrays may take beyond a memory limit.
 const SCRATCH_UNDER_A_LIMIT: u64 = 48 << 20;
@@ -135,28 +131,34 @@ impl LanguageWorker {
         })
     }
 
-    /// Hands a request to the scheduler. If that fails, each of its answers gets the error.
-    pub fn accept(&mut self, submission: Submission) {
+    /// Hands `request` to the scheduler, with a sample for each session. If that fails, each session
+    /// ends with the error. `adapter` is the one that the request names, if any.
+    pub fn accept(
+        &mut self,
+        mut request: Request,
+        adapter: Option<Adapter>,
+        sessions: Vec<Session>,
+    ) {
         if self.is_idle() {
             _ = memory::reset_peak_memory();
         }
         self.free_adapters();
-        let adapter = match self.adapters.resolve(submission.options.adapter.as_ref()) {
-            Ok(adapter) => adapter,
-            Err(error) => return submission.refuse(&error),
-        };
-        self.scheduler.set_cache_budget(self.request_budget());
-        let request = self.request(&submission, adapter.as_ref());
-        match self.scheduler.submit(&request, submission.listeners.len()) {
-            Ok(ids) => {
-                for (sample, id) in ids.into_iter().enumerate() {
-                    self.sessions.insert(id, Session::new(&submission, sample));
-                    if let Some(adapter) = &adapter {
-                        self.held_adapters.insert(id, adapter.clone());
-                    }
+        let submitted = self.adapters.resolve(adapter.as_ref()).and_then(|adapter| {
+            request.adapter = adapter.as_ref().map(Adapter::digest);
+            self.scheduler.set_cache_budget(self.request_budget());
+            Ok((self.scheduler.submit(&request, sessions.len())?, adapter))
+        });
+        match submitted {
+            Ok((ids, adapter)) => {
+                for (id, mut session) in ids.into_iter().zip(sessions) {
+                    session.begin();
+                    self.sessions.insert(id, session);
+                    self.held_adapters.extend(adapter.clone().map(|adapter| (id, adapter)));
                 }
             }
-            Err(error) => submission.refuse(&error),
+            Err(error) => {
+                sessions.into_iter().for_each(|session| session.close(Err(error.clone())))
+            }
         }
     }
 
@@ -226,29 +228,5 @@ impl LanguageWorker {
         for id in stopped {
             self.scheduler.cancel(id);
         }
-    }
-
-    fn request(&self, submission: &Submission, adapter: Option<&Adapter>) -> Request {
-        let mut request = Request::new(&submission.prompt.token_ids, &submission.resolved);
-        request.adapter = adapter.map(Adapter::digest);
-        request.cache_salt.clone_from(&submission.options.cache_salt);
-        request.generation_prompt_len = submission.prompt.generation_prompt_len;
-        request.snapshot_points.clone_from(&submission.prompt.snapshot_points);
-        let options = &mut request.options;
-        options.drafts = if submission.options.prompt_lookup {
-            DraftSource::PromptLookup
-        } else {
-            DraftSource::Auto
-        };
-        options.num_draft_tokens = submission.options.num_draft_tokens;
-        for (start, group) in &submission.prompt.tile_groups {
-            request.images.push(PromptImage { start: *start, input: Arc::new(group.clone()) });
-        }
-        let vocab_size = self.network.model.layout().vocab_size();
-        request.constraint = submission
-            .rules
-            .as_ref()
-            .map(|rules| Box::new(rules.start(vocab_size)) as Box<dyn Constraint>);
-        request
     }
 }

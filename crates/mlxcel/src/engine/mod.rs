@@ -5,19 +5,13 @@
 //! batching), and [`RetrievalWorker`] runs the passes of an embedder or a reranker.
 
 mod adapters;
-mod canceller;
 mod handle;
 mod language;
 mod passes;
 mod retrieval;
-mod session;
-mod submission;
 
-pub use canceller::Canceller;
 pub(crate) use handle::Engine;
 pub use handle::Status;
 pub(crate) use language::LanguageWorker;
 pub(crate) use passes::{default_pass_tokens, plan_passes};
 pub(crate) use retrieval::{Pass, RetrievalWorker};
-pub(crate) use session::rate;
-pub(crate) use submission::Submission;

@@ -35,6 +35,7 @@ impl ModelSpec for RetrievalSpec {
         ModelKind::from_purpose(Some(self.recipe.purpose))
     }
 
+    #[expect(clippy::misnamed_getters, reason = "texts are cut before the model's positions end")]
     fn context_length(&self) -> usize {
         self.recipe.max_tokens
     }

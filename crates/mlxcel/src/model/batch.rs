@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 use mlxcel_core::{Error, Result};
 
 use super::answer::Answer;
-use super::prepared::{PreparedRequest, submit_together};
-use crate::engine::{Engine, LanguageWorker};
+use super::prepared::PreparedRequest;
 use crate::{Completion, GenerateOptions, Prompt};
 
 /// Requests under way for each place in the batch, so that one long answer leaves none idle.
@@ -36,7 +35,6 @@ impl BatchRequest {
 /// Starts requests ahead of the one whose result is due, and yields the results in order. A request
 /// that could not be prepared yields its error.
 pub(super) fn run_batch<E: From<Error>>(
-    engine: &Engine<LanguageWorker>,
     batch_size: usize,
     requests: impl Iterator<Item = Result<PreparedRequest, E>>,
 ) -> impl Iterator<Item = Result<Vec<Completion>, E>> {
@@ -49,7 +47,7 @@ pub(super) fn run_batch<E: From<Error>>(
         loop {
             let count = batch_size.min(lookahead - started.len());
             let room = LOOKAHEAD_BYTES.saturating_sub(started.iter().map(|(_, bytes)| bytes).sum());
-            let group = start_together(engine, requests.by_ref().take(count), room);
+            let group = start_together(requests.by_ref().take(count), room);
             if group.is_empty() {
                 return Some(started.pop_front()?.0.and_then(finish));
             }
@@ -63,30 +61,22 @@ pub(super) fn run_batch<E: From<Error>>(
 /// If they were submitted one by one, the first would run ahead alone, and the KV cache would be
 /// rearranged for each that joined.
 fn start_together<E: From<Error>>(
-    engine: &Engine<LanguageWorker>,
     mut requests: impl Iterator<Item = Result<PreparedRequest, E>>,
     mut room: usize,
 ) -> Vec<(Result<Vec<Answer>, E>, usize)> {
-    let mut submissions = Vec::new();
+    let mut prepared = Vec::new();
     let mut group = Vec::new();
     while room > 0
         && let Some(request) = requests.next()
     {
         let bytes = request.as_ref().map_or(0, PreparedRequest::bytes);
-        let answers = request.map(|request| {
-            submissions.push(request.submission);
-            request.answers
-        });
         room = room.saturating_sub(bytes);
-        group.push((answers, bytes));
+        group.push((request.map(|request| prepared.push(request)), bytes));
     }
-    if !submissions.is_empty()
-        && let Err(error) = submit_together(engine, submissions)
-    {
-        return group
-            .into_iter()
-            .map(|(answers, _)| (answers.and(Err(error.clone().into())), 0))
-            .collect();
-    }
-    group
+    let mut submitted = PreparedRequest::submit_together(prepared).map(Vec::into_iter);
+    let with_answers = |(outcome, bytes): (Result<(), E>, usize)| match &mut submitted {
+        Ok(answers) => (outcome.map(|()| answers.next().unwrap_or_default()), bytes),
+        Err(error) => (outcome.and(Err(error.clone().into())), 0),
+    };
+    group.into_iter().map(with_answers).collect()
 }

@@ -3,21 +3,22 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use mlxcel_core::generate::{PromptImage, Request};
 use mlxcel_core::{Digest, Error, Removal, Result, Sampling};
 use mlxcel_text::tokenizer::Bounds;
 
 use super::answer::Answer;
 use super::batch::{BatchRequest, run_batch};
 use super::prepared::PreparedRequest;
-use crate::engine::{Engine, LanguageWorker, Submission};
+use crate::engine::{Engine, LanguageWorker};
 use crate::hosts::Ring;
 use crate::load::{
     self, Fetched, LanguageSpec, LoadOptions, ModelSpec, Sources, no_adapters_over_hosts, split,
 };
 use crate::memory::{Ledger, trim_heap};
-use crate::request::{Expectation, GenerationConfig, truncation};
+use crate::request::{GenerationConfig, ReplyPlan, Session, truncation};
 use crate::threads::stopped;
-use crate::{Adapter, Canceller, Completion, GenerateOptions, Prompt, Tokenizer};
+use crate::{Adapter, Completion, GenerateOptions, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
 
@@ -31,6 +32,7 @@ pub struct Model {
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) generation_config: Arc<GenerationConfig>,
     context_length: usize,
+    vocab_size: usize,
     /// The most sequences that run at once.
     batch_size: usize,
     has_other_hosts: bool,
@@ -102,7 +104,7 @@ impl Model {
             let BatchRequest { prompt, options, samples } = request?;
             Ok(self.prepare(&prompt, samples, &options, &|| false)?)
         };
-        run_batch(&self.engine, self.batch_size, requests.into_iter().map(prepare))
+        run_batch(self.batch_size, requests.into_iter().map(prepare))
     }
 
     /// Loads the LoRA or DoRA adapter that PEFT or mlx-lm saved in `folder`, for requests to name in
@@ -155,6 +157,7 @@ impl Model {
             tokenizer: tokenizer?.into(),
             generation_config: generation_config?.into(),
             context_length: spec.context_length(),
+            vocab_size: spec.target.layout.vocab_size(),
             batch_size: options.batch_size(),
             has_other_hosts,
         })
@@ -191,43 +194,41 @@ impl Model {
         let hidden = is_diffusion.then(|| options.hiding_barred_tools(prompt)).flatten();
         let (prompt, options) =
             hidden.as_ref().map_or((prompt, options), |(prompt, options)| (prompt, options));
-        let mut resolved = options.resolve(&self.tokenizer, count)?;
+        let tokenizer = &self.tokenizer;
+        let resolved = options.resolve(tokenizer, count)?;
         let prompt = &*prompt.for_adapter(options.adapter.as_ref());
-        let bounds = Bounds { context: self.context_length(), is_abandoned };
-        let encoded = truncation::encode(&self.tokenizer, prompt, options, bounds)?;
-        let Expectation { reading, rules } =
-            Expectation::new(prompt, &encoded, options, &self.tokenizer, &mut resolved)?;
-        // SentencePiece drops the space that starts a text, which a continuation must keep.
-        let lead_in = if encoded.is_chat {
-            Vec::new()
-        } else {
-            self.tokenizer.plain_ids("a").unwrap_or_default()
+        let bounds = Bounds { context: self.context_length, is_abandoned };
+        let encoded = Arc::new(truncation::encode(tokenizer, prompt, options, bounds)?);
+        let images = (encoded.tile_groups.iter())
+            .map(|(start, tiles)| PromptImage { start: *start, input: Arc::new(tiles.clone()) });
+        let mut request = Request {
+            tokens: encoded.token_ids.clone(),
+            generation_prompt_len: encoded.generation_prompt_len,
+            snapshot_points: encoded.snapshot_points.clone(),
+            images: images.collect(),
+            // The engine sets this, since it knows its default adapter and which ones are installed.
+            adapter: None,
+            cache_salt: options.cache_salt.clone(),
+            options: resolved,
+            constraint: None,
         };
-        let mut submission = Submission {
-            resolved: resolved.into(),
-            reading,
-            rules,
-            prompt: encoded.into(),
-            // The grammar stands for these now.
-            options: GenerateOptions {
-                json_schema: None,
-                regex: None,
-                allowed_tools: None,
-                input_grammars: Default::default(),
-                ..options.clone()
-            },
-            tokenizer: self.tokenizer.clone(),
-            lead_in,
-            listeners: Vec::new(),
+        let plan =
+            ReplyPlan::new(prompt, &encoded, options, tokenizer, self.vocab_size, &mut request)?;
+
+        let sample = |_| {
+            let (session, events, canceller) = Session::new(&encoded, options, &plan, tokenizer);
+            (session, Answer::new(events, encoded.clone(), canceller, self.engine.clone()))
         };
-        let answers = (0..count).map(|_| {
-            let (sender, events) = flume::unbounded();
-            let canceller = Canceller::new();
-            submission.listeners.push((sender, canceller.clone()));
-            Answer::new(events, submission.prompt.clone(), canceller, self.engine.clone())
-        });
-        let answers = answers.collect();
-        Ok(PreparedRequest { engine: self.engine.clone(), submission, answers })
+        let (sessions, answers) = (0..count).map(sample).unzip();
+        let sample_bytes = size_of_val(&request.tokens[..]) + options.bytes_per_sample();
+        Ok(PreparedRequest {
+            engine: self.engine.clone(),
+            request,
+            adapter: options.adapter.clone(),
+            sessions,
+            answers,
+            bytes: encoded.bytes() + plan.bytes + count * sample_bytes,
+        })
     }
 }
 

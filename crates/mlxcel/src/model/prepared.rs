@@ -3,48 +3,68 @@
 use std::sync::Arc;
 
 use mlxcel_core::Result;
+use mlxcel_core::generate::Request;
 
 use super::answer::Answer;
-use crate::engine::{Engine, LanguageWorker, Submission};
+use crate::engine::{Engine, LanguageWorker};
+use crate::request::{Adapter, Session};
 
 /// A request whose prompt is tokenized and whose grammar is compiled. Preparing is slow, and
 /// submitting is not, so a server can make room for the request in between.
 pub struct PreparedRequest {
     pub(super) engine: Arc<Engine<LanguageWorker>>,
-    pub(super) submission: Submission,
+    /// What the scheduler takes.
+    pub(super) request: Request,
+    /// The adapter that the request names. This handle keeps it installed.
+    pub(super) adapter: Option<Adapter>,
+    /// The engine's end of each sample.
+    pub(super) sessions: Vec<Session>,
+    /// The caller's end of each sample.
     pub(super) answers: Vec<Answer>,
+    pub(super) bytes: usize,
 }
 
 impl PreparedRequest {
     /// The length of the prompt.
     pub fn prompt_tokens(&self) -> usize {
-        self.submission.prompt.token_ids.len()
+        self.request.tokens.len()
     }
 
     /// About the memory that the request holds until its answers end, apart from their KV caches.
     pub fn bytes(&self) -> usize {
-        self.submission.bytes()
+        self.bytes
     }
 
     /// The part of [`Self::bytes`] that the tiles of its images take.
     pub fn tile_bytes(&self) -> usize {
-        self.submission.prompt.tile_groups.iter().map(|(_, tiles)| tiles.bytes()).sum()
+        self.answers[0].prompt().tile_groups.iter().map(|(_, tiles)| tiles.bytes()).sum()
     }
 
     /// Starts the request, and returns an answer for each sample. This does not block.
     pub fn submit(self) -> Result<Vec<Answer>> {
-        submit_together(&self.engine, vec![self.submission])?;
-        Ok(self.answers)
+        Ok(Self::submit_together(vec![self])?.remove(0))
     }
-}
 
-/// Sends `submissions` to the scheduler so that all arrive before the same step.
-pub(super) fn submit_together(
-    engine: &Engine<LanguageWorker>,
-    submissions: Vec<Submission>,
-) -> Result<()> {
-    engine.send(|worker| match worker {
-        Ok(worker) => submissions.into_iter().for_each(|submission| worker.accept(submission)),
-        Err(error) => submissions.iter().for_each(|submission| submission.refuse(&error)),
-    })
+    /// Starts `requests`, which are all for one model, so that they reach its scheduler before the
+    /// same step. Returns the answers of each.
+    pub(super) fn submit_together(requests: Vec<Self>) -> Result<Vec<Vec<Answer>>> {
+        let Some(engine) = requests.first().map(|first| first.engine.clone()) else {
+            return Ok(Vec::new());
+        };
+        let split = |Self { request, adapter, sessions, answers, .. }| {
+            ((request, adapter, sessions), answers)
+        };
+        let (for_engine, answers): (Vec<_>, _) = requests.into_iter().map(split).unzip();
+        engine.send(move |mut worker| {
+            for (request, adapter, sessions) in for_engine {
+                match &mut worker {
+                    Ok(worker) => worker.accept(request, adapter, sessions),
+                    Err(error) => {
+                        sessions.into_iter().for_each(|session| session.close(Err(error.clone())));
+                    }
+                }
+            }
+        })?;
+        Ok(answers)
+    }
 }

@@ -14,11 +14,11 @@ use mlxcel_text::template::Templates;
 #[derive(Clone)]
 pub struct Adapter {
     loaded: Arc<Loaded>,
-    /// What its chats are rendered with. Folders with the same weights may differ in these.
+    /// The chat templates of the adapter's requests. Two folders with the same weights may differ here.
     pub(crate) templates: Option<Arc<Templates>>,
 }
 
-/// Tells whether any handle is left.
+/// The engine's reference to an adapter, which tells whether any handle is left.
 pub(crate) struct WeakAdapter(Weak<Loaded>);
 
 struct Loaded {
@@ -33,7 +33,7 @@ impl Adapter {
         Self { loaded, templates: None }
     }
 
-    /// Of its tensors and its settings, so two adapters with one digest compute the same.
+    /// A digest of the adapter's tensors and settings. Adapters with equal digests compute the same.
     pub fn digest(&self) -> Digest {
         self.loaded.digest
     }

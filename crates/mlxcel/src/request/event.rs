@@ -12,19 +12,19 @@ pub struct Completion {
     pub text: String,
     /// The same text as reasoning, text for the user and whole calls, if it answers a chat.
     pub parts: Vec<ReplyPart>,
-    /// The tokens that the model read.
+    /// The prompt's tokens.
     pub prompt_token_ids: Vec<u32>,
-    /// The tokens that it wrote, with the end token if one stopped it.
+    /// The generated tokens, with the end token if one stopped the answer.
     pub token_ids: Vec<u32>,
-    /// Why it stopped.
+    /// Why the answer ended.
     pub finish_reason: FinishReason,
-    /// The stop string that it stopped at, if any.
+    /// The stop string that ended the answer, if any.
     pub stop_string: Option<String>,
     /// How many of `token_ids` are reasoning, with its markers.
     pub reasoning_tokens: usize,
     /// For each of `token_ids`, the natural log of its probability, under the raw logits by default.
     pub logprobs: Option<Vec<f32>>,
-    /// The same for `prompt_token_ids`. Nothing predicts the first.
+    /// The log-probability of each of `prompt_token_ids`. The first token has none.
     pub prompt_logprobs: Option<Vec<Option<f32>>>,
     /// With `prompt_top_logprobs`, the prompt's tokens from the second on, each with its rank and its
     /// alternatives.
@@ -33,11 +33,11 @@ pub struct Completion {
     pub top_logprobs: Option<Vec<Vec<(u32, f32)>>>,
     /// How many prompt tokens earlier requests had left in the cache.
     pub cached_tokens: usize,
-    /// How many tokens speculation guessed.
+    /// How many draft tokens speculative decoding proposed.
     pub draft_tokens: usize,
-    /// How many of those were right.
+    /// How many of the draft tokens the model accepted.
     pub accepted_draft_tokens: usize,
-    /// The other prompt tokens, a second.
+    /// Prompt tokens a second, not counting the cached ones.
     pub prefill_tps: f64,
     /// Generated tokens after the first, a second.
     pub decode_tps: f64,
@@ -47,7 +47,7 @@ pub struct Completion {
 
 impl Completion {
     /// The answer to a chat as its next message, for any template. A call's arguments are an object,
-    /// or their JSON as a string where only that keeps the digits of a number.
+    /// or a string of JSON if an object would round one of their numbers.
     pub fn message(&self) -> Message {
         mlxcel_text::reply::to_message(&self.parts)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mlxcel_core::generate::{self, EndThinkBoost};
+use mlxcel_core::generate::{self, DraftSource, EndThinkBoost};
 use mlxcel_core::{Error, Result, Sampling};
 use mlxcel_text::footprint;
 use mlxcel_text::formats::Tool;
@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::Adapter;
 use crate::{DiffusionOptions, Prompt, Tokenizer, ToolChoice};
 
-/// Each sample has its own copy of a list of tokens.
+/// The most stop tokens or logit biases over all samples, since each sample has its own copy.
 const MAX_LISTED_TOKENS: usize = 1 << 20;
 
 /// How to generate. The default is greedy, until an end token or a full context.
@@ -22,9 +22,9 @@ const MAX_LISTED_TOKENS: usize = 1 << 20;
 pub struct GenerateOptions {
     /// The most tokens to generate. A diffusion model's default is 256.
     pub max_tokens: Option<usize>,
-    /// No end token or stop string ends the answer before it has so many tokens.
+    /// No end token or stop string ends the answer before it has this many tokens.
     pub min_tokens: usize,
-    /// Closes a chat's reasoning after so many tokens.
+    /// Closes a chat's reasoning after this many tokens.
     pub max_reasoning_tokens: Option<usize>,
     /// How tokens are chosen.
     pub sampling: Sampling,
@@ -32,10 +32,10 @@ pub struct GenerateOptions {
     pub stop: Vec<String>,
     /// Keeps the stop string or the stop token that ended the answer in its text.
     pub include_stop: bool,
-    /// Leaves the tokenizer's special tokens out of the text, but for those that mark a chat's
+    /// Leaves the tokenizer's special tokens out of the text, except those that mark a chat's
     /// reasoning and calls.
     pub skip_special_tokens: bool,
-    /// Token ids that end it, as the model's own end tokens do.
+    /// Token ids that end the answer, as the model's own end tokens do.
     pub stop_tokens: Vec<u32>,
     /// Goes on past the model's end tokens. No logit changes.
     pub ignore_eos: bool,
@@ -59,23 +59,25 @@ pub struct GenerateOptions {
     pub tool_choice: ToolChoice,
     /// The names of the tools that may be called, if not all of them. The model still sees the others.
     pub allowed_tools: Option<Vec<String>>,
-    /// By a tool's name, what the free text of its argument `input` is held to.
+    /// For a tool that takes free text in its argument `input`, the grammar of that text, by the
+    /// tool's name.
     pub input_grammars: BTreeMap<String, InputGrammar>,
     /// `false` ends the answer after one call. A required call is only one unless this is `true`.
     pub parallel_tool_calls: Option<bool>,
-    /// Guesses ahead from text that came before. The answer stays the same.
+    /// Speculative decoding by prompt lookup: draft tokens come from earlier text. The answer stays
+    /// the same.
     pub prompt_lookup: bool,
-    /// The most tokens to guess at once: by default 8 by lookup, and 3 from a draft model.
+    /// The most draft tokens in one pass: by default 8 by lookup, and 3 from a draft model.
     pub num_draft_tokens: Option<usize>,
     /// Added to the logit of `</think>` when the whole budget is spent, and less of it before.
     pub end_think_boost: f64,
     /// The boost grows with this power of the share of the budget that is spent; 2 by default.
     pub end_think_power: Option<f64>,
-    /// Settings for a diffusion model. Any other refuses them.
+    /// Settings for a diffusion model. Any other model refuses them.
     pub diffusion: DiffusionOptions,
     /// Gives a [`Prompt::Text`](crate::Prompt::Text) no start token.
     pub no_start_token: bool,
-    /// Keeps only so many tokens of the prompt's end, and no more than leave room for `max_tokens`.
+    /// Keeps only this many tokens of the prompt's end, and no more than leave room for `max_tokens`.
     pub truncate_prompt_tokens: Option<usize>,
     /// The most prompt tokens in one forward pass, if not the device's default.
     pub prefill_step_size: Option<usize>,
@@ -87,13 +89,19 @@ pub struct GenerateOptions {
 }
 
 impl GenerateOptions {
-    /// The memory that they hold.
+    /// About the memory that these options hold.
     pub fn bytes(&self) -> usize {
-        let texts = self.stop.iter().chain(&self.regex).chain(&self.cache_salt);
-        let texts = texts.chain(self.allowed_tools.iter().flatten());
+        let texts = self.regex.iter().chain(self.allowed_tools.iter().flatten());
         let texts = texts.chain(self.input_grammars.values().map(|grammar| &grammar.definition));
         texts.map(|text| footprint::of_string(text)).sum::<usize>()
             + self.json_schema.as_ref().map_or(0, footprint::of_value)
+            + self.bytes_per_sample()
+    }
+
+    /// The part of [`Self::bytes`] that each sample copies. The rest is compiled into one grammar.
+    pub(crate) fn bytes_per_sample(&self) -> usize {
+        let texts = self.stop.iter().chain(&self.cache_salt);
+        texts.map(|text| footprint::of_string(text)).sum::<usize>()
             + size_of_val(&self.stop_tokens[..])
             + self.sampling.logit_bias.len() * size_of::<(u64, f64)>()
     }
@@ -121,8 +129,8 @@ impl GenerateOptions {
         }
     }
 
-    /// For a model that follows no grammar: `prompt` with only the tools that may be called, and
-    /// options that need not limit them. `None` if these do not.
+    /// A diffusion model follows no grammar, so it is not shown the tools that it may not call.
+    /// Returns `prompt` and these options without those tools, or `None` if every tool is allowed.
     pub(crate) fn hiding_barred_tools(&self, prompt: &Prompt) -> Option<(Prompt, Self)> {
         let Prompt::Chat(chat) = prompt else { return None };
         let allowed = match self.tool_choice {
@@ -137,7 +145,7 @@ impl GenerateOptions {
         Some((chat.into(), Self { allowed_tools: None, ..self.clone() }))
     }
 
-    /// What the generate loop takes, with texts turned into tokens.
+    /// Checks these options, and turns them into the scheduler's.
     pub(crate) fn resolve(
         &self,
         tokenizer: &Tokenizer,
@@ -169,6 +177,9 @@ impl GenerateOptions {
         options.top_logprobs = self.top_logprobs;
         options.prompt_top_logprobs = self.prompt_top_logprobs;
         options.prefill_step_size = self.prefill_step_size;
+        options.drafts =
+            if self.prompt_lookup { DraftSource::PromptLookup } else { DraftSource::Auto };
+        options.num_draft_tokens = self.num_draft_tokens;
         options.diffusion = self.diffusion;
         options.mask_token = tokenizer.vocabulary().mask_token();
         options.stop_tokens = stop_tokens.into_iter().collect();

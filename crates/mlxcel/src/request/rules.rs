@@ -1,77 +1,59 @@
-//! Which tokens an answer may go on with: its grammar, its least length and its reasoning's budget.
+//! Constrained decoding: an answer's grammar, its `min_tokens` and its budget for reasoning.
 
 use std::sync::Arc;
 
 use mlxcel_core::Result;
 use mlxcel_core::generate::Constraint;
-use mlxcel_text::grammar::{Check, Grammar};
+use mlxcel_text::grammar::Grammar;
 use mlxcel_text::reply::ReasoningBudget;
 
-/// Each sample follows a copy.
+/// The constraint on an answer's tokens. Each sample follows a copy of its own.
 #[derive(Clone)]
-pub(crate) struct Rules {
-    pub(super) grammar: Option<Grammar>,
+pub(super) struct TokenRules {
+    pub grammar: Option<Grammar>,
     /// Tokens that end a turn although the grammar does not know them as end tokens.
-    pub(super) turn_ends: Vec<u32>,
-    pub(super) stop_tokens: Arc<[u32]>,
-    pub(super) min_tokens: usize,
-    pub(super) reasoning: Option<ReasoningBudget>,
+    pub turn_ends: Vec<u32>,
+    pub stop_tokens: Arc<[u32]>,
+    pub min_tokens: usize,
+    pub reasoning: Option<ReasoningBudget>,
+    pub vocab_size: usize,
+    /// How many tokens the answer has so far.
+    pub generated: usize,
 }
 
-#[derive(Clone)]
-struct Progress {
-    rules: Rules,
-    vocab_size: usize,
-    generated: usize,
-}
-
-impl Rules {
-    /// What a finished answer must pass, beyond these.
-    pub fn check(&self) -> Option<Arc<Check>> {
-        self.grammar.as_ref()?.check.clone()
-    }
-
-    /// About the memory that all copies share.
-    pub fn bytes(&self) -> usize {
-        self.grammar.as_ref().map_or(0, |grammar| grammar.bytes)
-    }
-
-    pub fn start(&self, vocab_size: usize) -> impl Constraint + use<> {
-        Progress { rules: self.clone(), vocab_size, generated: 0 }
-    }
-}
-
-impl Constraint for Progress {
+impl Constraint for TokenRules {
     fn allowed(&mut self) -> Result<Vec<bool>> {
-        let Rules { grammar, turn_ends, stop_tokens, min_tokens, reasoning } = &mut self.rules;
-        let mut allowed = vec![true; self.vocab_size];
+        let Self { grammar, turn_ends, stop_tokens, min_tokens, reasoning, vocab_size, generated } =
+            self;
+        let mut allowed = vec![true; *vocab_size];
         if let Some(grammar) = grammar {
-            allowed = grammar.allowed(self.vocab_size)?;
+            allowed = grammar.allowed(*vocab_size)?;
             if !turn_ends.is_empty() && grammar.may_end()? {
                 set(&mut allowed, turn_ends, true);
             }
         }
-        let closer = reasoning.as_ref().and_then(|budget| budget.next_token(self.generated));
-        // The grammar comes first: it may be in the middle of a character, or have nothing to add.
+        let closer = reasoning.as_ref().and_then(|budget| budget.next_token(*generated));
+        // The grammar outranks both limits. It may be in the middle of a character when the reasoning
+        // should close, or allow only a stop token before `min_tokens`.
         if let Some(closer) = closer.filter(|&id| allowed.get(id as usize) == Some(&true)) {
             allowed.fill(false);
             set(&mut allowed, &[closer], true);
-        } else if self.generated < *min_tokens {
-            let mut going_on = allowed.clone();
-            set(&mut going_on, stop_tokens, false);
-            if going_on.contains(&true) {
-                allowed = going_on;
+        } else if *generated < *min_tokens {
+            let mut without_stops = allowed.clone();
+            set(&mut without_stops, stop_tokens, false);
+            if without_stops.contains(&true) {
+                allowed = without_stops;
             }
         }
         Ok(allowed)
     }
 
     fn accept(&mut self, token: u32) -> Result<bool> {
-        let Rules { grammar, turn_ends, reasoning, .. } = &mut self.rules;
-        if reasoning.as_mut().is_some_and(|budget| budget.accept(token, self.generated)) {
+        let Self { grammar, turn_ends, reasoning, generated, .. } = self;
+        if reasoning.as_mut().is_some_and(|budget| budget.accept(token, *generated)) {
             *reasoning = None;
         }
-        self.generated += 1;
+        *generated += 1;
         match grammar {
             Some(_) if turn_ends.contains(&token) => Ok(true),
             Some(grammar) => grammar.accept(token),

@@ -9,10 +9,11 @@ use crate::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer};
 
 /// The longest prompt that is tokenized, where the context does not bound it.
 pub(crate) const MAX_COUNTED_TOKENS: usize = 1 << 24;
-/// Turns go until the answer has this share of the context, or all the tokens that it may have.
-const ANSWER_SHARE: usize = 4;
-/// They go in steps of this share. So the next turns begin in the same place, and find it cached.
-const STEP_SHARE: usize = 8;
+/// Turns are dropped until a quarter of the context is free, or `max_tokens` if that is less.
+const ANSWER_DIVISOR: usize = 4;
+/// Turns are dropped in steps of an eighth of the context. The next few prompts then start at the
+/// same message, and find it in the prefix cache.
+const STEP_DIVISOR: usize = 8;
 
 /// The tokens of `prompt`, or of as much of its end as `options` keep.
 pub(crate) fn encode(
@@ -75,16 +76,16 @@ pub fn drop_oldest_turns(
     max_tokens: Option<usize>,
     is_abandoned: &dyn Fn() -> bool,
 ) -> Result<usize> {
-    // `None` beyond `most`.
+    // The length of a chat in tokens, or `None` if it has more than `most`.
     let length = |chat: Chat, most: usize| match tokenizer
         .encode_within(&chat.into(), Bounds { context: most, is_abandoned })
     {
         Err(error) if error.kind() == ErrorKind::ContextExceeded => Ok(None),
         encoded => encoded.map(|encoded| Some(encoded.token_ids.len())),
     };
-    let room = context - max_tokens.unwrap_or(context).min(context / ANSWER_SHARE);
+    let room = context - max_tokens.unwrap_or(context).min(context / ANSWER_DIVISOR);
     let has_images = chat.messages.iter().any(Message::has_images);
-    let step = context.div_ceil(STEP_SHARE);
+    let step = context.div_ceil(STEP_DIVISOR);
     let wanted =
         match length(chat.clone(), if has_images { 2 * context } else { MAX_COUNTED_TOKENS })? {
             Some(whole) if whole <= room => return Ok(0),
@@ -110,14 +111,15 @@ pub fn drop_oldest_turns(
     Ok(cut[0].len() + cut[1].len())
 }
 
-/// Each way to shorten a conversation, the smallest first: the messages that go before the user's
-/// last, and those after it.
+/// Each way to shorten a conversation, the smallest first: the messages to drop before the user's
+/// last message, and those to drop after it.
 fn cuts_of(messages: &[Message]) -> Vec<[Range<usize>; 2]> {
     let first = messages.iter().take_while(|message| message.is_system()).count();
-    let places_of =
+    let indices_of =
         |role, start| (start..messages.len()).filter(move |&at| messages[at].role() == role);
-    let question = places_of("user", first).next_back().unwrap_or(first);
-    let turns = places_of("user", first + 1).map(|at| [first..at, at..at]);
-    let rounds = places_of("assistant", question + 2).map(|at| [first..question, question + 1..at]);
+    let question = indices_of("user", first).next_back().unwrap_or(first);
+    let turns = indices_of("user", first + 1).map(|at| [first..at, at..at]);
+    let rounds =
+        indices_of("assistant", question + 2).map(|at| [first..question, question + 1..at]);
     turns.chain(rounds).collect()
 }

@@ -10,7 +10,7 @@ use mlxcel_core::{Batch, Cache, Result, SequenceId, forward};
 
 use super::report::{BenchRun, FullLogitsRun};
 use super::workload::Workload;
-use crate::engine::rate;
+use crate::request::rate;
 
 /// One sequence, from its prompt to its last token.
 pub(super) fn alone(workload: &Workload, prompts: &[Vec<u32>], count: usize) -> Result<BenchRun> {
