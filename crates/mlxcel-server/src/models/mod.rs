@@ -1,4 +1,8 @@
 //! The models of a server: which there are, and which are in memory.
+//!
+//! [`Models`] finds a request's model in the `catalog`, and hands out a [`Lease`] on it. Each model in
+//! memory has a slot in the `pool`, and a task (`lifecycle`) that makes room for it, loads it and
+//! unloads it. That is the same for every kind of model. A trainer's updates are a [`Change`].
 
 mod adapters;
 mod catalog;

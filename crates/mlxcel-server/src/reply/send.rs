@@ -22,7 +22,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 /// A request's answers. A client that hangs up drops this, which stops them.
 ///
-/// It lives for as long as the client takes to read, so nothing in it may hold the model.
+/// A reply lives for as long as the client takes to read it, so it must not hold the model.
 struct Reply<P> {
     protocol: P,
     server: Arc<Server>,

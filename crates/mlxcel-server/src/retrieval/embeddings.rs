@@ -10,14 +10,14 @@ use mlxcel::serving::{ModelKind, embed_texts, embed_token_ids};
 use mlxcel::{EmbedOptions, Embeddings};
 use serde::{Deserialize, Serialize};
 
-use super::work::{Reply, check_count, respond, take_truncation};
+use super::work::{RetrievalReply, check_count, respond, take_truncation};
 use crate::error::Result;
 use crate::request::Received;
 use crate::state::Server;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a text, a list of token ids, or a list of either")]
-enum Input {
+enum EmbeddingInput {
     Text(String),
     Texts(Vec<String>),
     Ids(Vec<u32>),
@@ -53,7 +53,7 @@ struct Item {
     embedding: Vector,
 }
 
-impl Input {
+impl EmbeddingInput {
     fn count(&self) -> usize {
         match self {
             Self::Text(_) | Self::Ids(_) => 1,
@@ -80,7 +80,7 @@ pub(crate) async fn embed(
     mut fields: Received,
 ) -> Result<Response> {
     let lease = server.models.acquire_retriever(fields.model(), ModelKind::Embedding).await?;
-    let input: Input = fields.require("input")?;
+    let input: EmbeddingInput = fields.require("input")?;
     check_count("input", input.count())?;
     let encoding: Encoding = fields.take("encoding_format")?.unwrap_or_default();
     let mut options = EmbedOptions::default();
@@ -93,10 +93,12 @@ pub(crate) async fn embed(
     let work = move |is_abandoned: &dyn Fn() -> bool| {
         let embedder = lease.model();
         let Embeddings { vectors, tokens, truncated, .. } = match input {
-            Input::Text(text) => embed_texts(embedder, &[text], &options, is_abandoned),
-            Input::Texts(texts) => embed_texts(embedder, &texts, &options, is_abandoned),
-            Input::Ids(ids) => embed_token_ids(embedder, &[ids], &options, is_abandoned),
-            Input::IdLists(lists) => embed_token_ids(embedder, &lists, &options, is_abandoned),
+            EmbeddingInput::Text(text) => embed_texts(embedder, &[text], &options, is_abandoned),
+            EmbeddingInput::Texts(texts) => embed_texts(embedder, &texts, &options, is_abandoned),
+            EmbeddingInput::Ids(ids) => embed_token_ids(embedder, &[ids], &options, is_abandoned),
+            EmbeddingInput::IdLists(lists) => {
+                embed_token_ids(embedder, &lists, &options, is_abandoned)
+            }
         }?;
         let item = |(index, vector)| Item {
             object: "embedding",
@@ -104,7 +106,7 @@ pub(crate) async fn embed(
             embedding: encoding.apply(vector),
         };
         let data = vectors.into_iter().enumerate().map(item).collect();
-        Ok(Reply::new(List { object: "list", data }, lease.name(), tokens, truncated))
+        Ok(RetrievalReply::new(List { object: "list", data }, lease.name(), tokens, truncated))
     };
     respond(&server, receipt, work).await
 }

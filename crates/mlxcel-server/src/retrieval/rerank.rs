@@ -7,7 +7,7 @@ use axum::response::Response;
 use mlxcel::serving::{ModelKind, PairLimits, score_pairs};
 use serde::{Deserialize, Serialize};
 
-use super::work::{Reply, check_count, respond, take_truncation};
+use super::work::{RetrievalReply, check_count, respond, take_truncation};
 use crate::error::Result;
 use crate::request::{Fields, Received};
 use crate::state::Server;
@@ -68,7 +68,7 @@ pub(crate) async fn rerank(
             document: returns_documents.then(|| Document { text: documents[index].clone() }),
         };
         let results = scored.ranking().into_iter().take(top_n).map(ranked).collect();
-        Ok(Reply::new(Ranking { results }, lease.name(), scored.tokens, scored.truncated))
+        Ok(RetrievalReply::new(Ranking { results }, lease.name(), scored.tokens, scored.truncated))
     };
     respond(&server, receipt, work).await
 }

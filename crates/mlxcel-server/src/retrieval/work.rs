@@ -16,7 +16,7 @@ const MAX_TEXTS: usize = 2048;
 
 /// A reply that holds `results`.
 #[derive(Serialize)]
-pub(super) struct Reply<T> {
+pub(super) struct RetrievalReply<T> {
     id: String,
     #[serde(flatten)]
     results: T,
@@ -32,7 +32,7 @@ struct Usage {
     total_tokens: usize,
 }
 
-impl<T> Reply<T> {
+impl<T> RetrievalReply<T> {
     pub fn new(results: T, model: &str, tokens: usize, truncated: Vec<usize>) -> Self {
         let usage = Usage { prompt_tokens: tokens, total_tokens: tokens };
         Self { id: random_id(24), results, model: model.into(), usage, truncated }
@@ -61,7 +61,7 @@ pub(super) fn check_count(param: &str, texts: usize) -> Result<()> {
 pub(super) async fn respond<T: Serialize>(
     server: &Server,
     receipt: Receipt,
-    work: impl FnOnce(&dyn Fn() -> bool) -> mlxcel::Result<Reply<T>> + Send + 'static,
+    work: impl FnOnce(&dyn Fn() -> bool) -> mlxcel::Result<RetrievalReply<T>> + Send + 'static,
 ) -> Result<Response> {
     let Receipt { body_share, log_line } = receipt;
     let permit = server.sequence_permits.clone().try_acquire_owned();

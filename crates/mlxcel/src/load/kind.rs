@@ -9,11 +9,11 @@ use super::options::LoadOptions;
 /// What a checkpoint is for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum ModelKind {
-    /// It generates text.
+    /// A model that generates text.
     Language,
-    /// It turns a text into a vector.
+    /// A model that turns a text into a vector.
     Embedding,
-    /// It scores a query and a document.
+    /// A cross-encoder, which scores a document for a query.
     Reranking,
 }
 

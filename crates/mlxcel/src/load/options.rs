@@ -20,7 +20,7 @@ const PREFIX_CACHE_DIVISOR: u64 = 4;
 type Family = Arc<dyn Fn(&Config, &Weights) -> Result<Box<dyn LanguageModel>> + Send + Sync>;
 type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
 
-/// What the setters of a [`Loader`](crate::Loader) were given. They document these fields.
+/// What the setters of a [`Loader`](crate::Loader) were given. Each setter documents its field.
 #[derive(Clone, Default)]
 pub(crate) struct LoadOptions {
     pub source: PathBuf,

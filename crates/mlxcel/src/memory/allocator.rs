@@ -33,7 +33,7 @@ struct Allocator {
 /// What the loaded networks ask for together.
 struct Demand {
     wired_bytes: u64,
-    /// One for each network.
+    /// The memory limit of each network.
     memory_limits: Vec<Option<u64>>,
 }
 

@@ -144,8 +144,8 @@ impl Loader {
     /// Has `load` build the models of `model_type`, also inside a vision model, in place of any
     /// built-in family.
     ///
-    /// It runs twice: first on placeholder weights, to measure the model before any download. So it
-    /// should not depend on the values of tensors.
+    /// `load` runs twice: first on placeholder weights, to measure the model before any download. So
+    /// it should not depend on the values of tensors.
     pub fn family(
         mut self,
         model_type: impl Into<String>,

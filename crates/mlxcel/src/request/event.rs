@@ -10,7 +10,7 @@ use crate::{FinishReason, Message, ReplyPart, Token};
 pub struct Completion {
     /// The text, without the end token or the stop string.
     pub text: String,
-    /// The same text as reasoning, text for the user and whole calls, if it answers a chat.
+    /// For a chat, `text` split into reasoning, text for the user and whole tool calls.
     pub parts: Vec<ReplyPart>,
     /// The prompt's tokens.
     pub prompt_token_ids: Vec<u32>,
@@ -65,7 +65,7 @@ pub enum Event {
     Token(Token),
     /// The next piece of the text.
     Text(String),
-    /// The next piece of the same text as reasoning, text for the user or a call, if it answers a chat.
+    /// For a chat, the next piece of the text again, as reasoning, text for the user or a tool call.
     Part(ReplyPart),
     /// The whole answer. This comes last.
     Done(Completion),

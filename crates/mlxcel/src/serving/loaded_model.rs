@@ -13,11 +13,11 @@ const POLL: Duration = Duration::from_millis(2);
 /// A model of any kind, in memory. Clones share it.
 #[derive(Clone)]
 pub enum LoadedModel {
-    /// It generates text.
+    /// A model that generates text.
     Language(Model),
-    /// It turns texts into vectors.
+    /// A model that turns texts into vectors.
     Embedding(Embedder),
-    /// It scores documents for a query.
+    /// A cross-encoder, which scores documents for a query.
     Reranking(Reranker),
 }
 

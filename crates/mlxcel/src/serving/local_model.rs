@@ -114,7 +114,7 @@ impl LocalModel {
     /// Loads the model beside the others, whether or not there is room. This blocks.
     pub fn load(&self) -> Result<LoadedModel> {
         Ok(match &*self.model {
-            // It is measured afresh, since its files may have changed while the server ran.
+            // The model is measured afresh, since its files may have changed while the server ran.
             AnyModel::Language(model) => LoadedModel::Language(Model::load_within(
                 &with_absolute_folders(model)?,
                 &model.ledger,

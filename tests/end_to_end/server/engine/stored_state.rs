@@ -197,7 +197,7 @@ fn a_familys_key_changes_when_its_stored_state_does() {
             if error.is_nan() || error > tolerance {
                 complaints.push(format!(
                     "{case} with {kernels} kernels stores another state under the same key (off by \
-                     {error:.1e}); raise its revision in crates/mlxcel/src/engine/revision.rs"
+                     {error:.1e}); raise its revision in crates/mlxcel/src/load/revision.rs"
                 ));
             }
         }
