@@ -1,13 +1,14 @@
-//! Real engines, on machines of a made-up size.
+//! Real engines: on machines of a made-up size, and after a panic.
 
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use crate::load::WORKING_CONTEXT;
 use crate::memory::{Ledger, Memory};
+use crate::serving::LoadedModel;
 use crate::{ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
 
 /// The fixture's cache for each token, in `f32`.
@@ -79,4 +80,45 @@ fn an_idle_model_makes_room_for_another_and_has_it_back_afterwards() {
     await_prefix_bytes(&first, |bytes| (1..=1024 * TOKEN).contains(&bytes));
     drop(second);
     fill();
+}
+
+/// Has the engine's thread wait twice at the returned barrier, and then run `then`.
+fn pause_engine(model: &Model, then: fn()) -> Arc<Barrier> {
+    let barrier = Arc::new(Barrier::new(2));
+    let on_engine = barrier.clone();
+    let pause = move || {
+        on_engine.wait();
+        on_engine.wait();
+        then();
+    };
+    model.engine.send(move |_| pause()).unwrap();
+    barrier
+}
+
+#[test]
+fn requests_that_run_or_are_queued_when_the_engine_panics_get_an_error() {
+    let options = GenerateOptions { max_tokens: Some(2), ..GenerateOptions::default() };
+    let ask = |model: &Model| model.generate(Prompt::Tokens(vec![60, 61]), &options);
+    let model = llama().load().unwrap();
+    // While the engine is held, a request and the panic queue up, so no step comes between them.
+    let held = pause_engine(&model, || ());
+    held.wait();
+    let running = ask(&model).unwrap();
+    let failing = pause_engine(&model, || panic!("broken on purpose"));
+    held.wait();
+    failing.wait();
+    let queued = ask(&model).unwrap();
+    failing.wait();
+
+    for answer in [queued, running] {
+        let (sender, outcome) = mpsc::channel();
+        thread::spawn(move || _ = sender.send(answer.finish()));
+        let outcome = outcome.recv_timeout(Duration::from_secs(60)).expect("the request hangs");
+        let error = outcome.unwrap_err();
+        assert!(error.to_string().contains("broken on purpose"), "{error}");
+        assert_eq!(error.kind(), ErrorKind::Backend);
+    }
+    assert!(ask(&model).is_err() && LoadedModel::Language(model.clone()).status().is_none());
+    drop(model);
+    ask(&llama().load().unwrap()).unwrap().finish().unwrap();
 }
