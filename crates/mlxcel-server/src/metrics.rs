@@ -55,7 +55,7 @@ impl Metrics {
         registry.register("generated_tokens", "Generated tokens", self.generated_tokens.clone());
         registry.register(
             "draft_tokens",
-            "Tokens that speculation guessed",
+            "Draft tokens of speculative decoding",
             self.draft_tokens.clone(),
         );
         registry.register(

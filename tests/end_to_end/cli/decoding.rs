@@ -134,9 +134,9 @@ fn prediction_layers_and_assistants_draft_and_change_no_token() {
         ("gemma4_text", &assisted, "--kv-bits 8"),
         ("gemma4", &assisted.replace("gemma4_text", "gemma4"), &image),
     ] {
-        let guessed = generate(name, &format!("{flags} {drafter}")).json();
-        assert_eq!(guessed["token_ids"], generate(name, flags).json()["token_ids"], "{name}");
-        assert!(guessed["draft_tokens"].as_u64().unwrap() >= 3, "{name}");
+        let speculative = generate(name, &format!("{flags} {drafter}")).json();
+        assert_eq!(speculative["token_ids"], generate(name, flags).json()["token_ids"], "{name}");
+        assert!(speculative["draft_tokens"].as_u64().unwrap() >= 3, "{name}");
     }
 
     generate("llama", "--mtp").fails(1, "`llama` has no prediction layers");
@@ -162,8 +162,8 @@ fn speculation_changes_no_token_under_a_schema() {
             let plain = generate().json();
             assert_eq!(plain["finish_reason"], "stop");
             let drafted = generate().arg("--draft-model").arg(checkpoint(draft)).json();
-            for guessed in [generate().arg("--prompt-lookup").json(), drafted] {
-                assert_eq!(guessed["token_ids"], plain["token_ids"], "{name} {flags}");
+            for speculative in [generate().arg("--prompt-lookup").json(), drafted] {
+                assert_eq!(speculative["token_ids"], plain["token_ids"], "{name} {flags}");
             }
         }
     }

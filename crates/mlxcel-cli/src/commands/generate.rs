@@ -122,7 +122,7 @@ pub fn run(mut args: Args) -> Result<()> {
 fn note_speeds(completion: &Completion) {
     let drafts = match completion.draft_tokens {
         0 => String::new(),
-        made => format!("; guesses: {} of {made} kept", completion.accepted_draft_tokens),
+        made => format!("; draft tokens: {} of {made} accepted", completion.accepted_draft_tokens),
     };
     terminal::note(format_args!(
         "prompt: {} tokens, {:.1}/s; answer: {} tokens, {:.1}/s{drafts}; peak memory: {}",

@@ -230,7 +230,7 @@ fn find_models(
 ) -> Result<Models> {
     ensure!(
         sources.len() == 1 || !args.decoding.has_draft_model(),
-        "--draft-model guesses for one model, so it needs exactly one --model"
+        "--draft-model drafts for one model, so it needs exactly one --model"
     );
     let mut options = args.decoding.options();
     options.max_tokens = args.max_tokens.and_then(|limit| limit.0);

@@ -262,7 +262,7 @@ impl<'a> Fitter<'a> {
         if let Some(weight) = &module.weight {
             if outputs.len() != origin.outputs() || piece.size() != piece.outputs {
                 return Err(weight.invalid(
-                    "would replace a matrix that shares a product with others; merge this adapter \
+                    "would replace a matrix that is joined with others; merge this adapter \
                      with PEFT instead",
                 ));
             }

@@ -81,7 +81,7 @@ impl Network {
             return Ok(text_only(load_text(config, &weights)?));
         }
         if mlxcel_models::is_assistant(&model_type) {
-            let refusal = "this is an assistant, which only guesses for a Gemma 4 model; pass it \
+            let refusal = "this is an assistant, which only drafts for a Gemma 4 model; pass it \
                            as that model's --draft-model";
             let target = settings.target.as_ref().ok_or_else(|| Error::input(refusal))?;
             return mlxcel_models::load_assistant(config, &weights, target).map(text_only);

@@ -57,7 +57,7 @@ impl LoadOptions {
         }
         if self.mtp && self.draft.is_some() {
             return Err(Error::input(
-                "prediction layers and a draft model cannot both guess; choose one",
+                "prediction layers and a draft model cannot both draft; choose one",
             ));
         }
         Ok(NetworkSettings {

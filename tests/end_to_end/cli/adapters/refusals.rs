@@ -61,7 +61,7 @@ fn tensors_that_would_be_ignored_or_are_broken() {
     for (name, tensor, expected) in [
         ("base_model.model.model.norm.weight", ones(&[64]), "model.norm.weight fits nothing"),
         (&format!("{QUERY}.lora_E"), ones(&[2]), "lora_E is no part"),
-        (&format!("{QUERY}.weight"), ones(&[64, 64]), "shares a product"),
+        (&format!("{QUERY}.weight"), ones(&[64, 64]), "is joined with others"),
         ("base_model.model.lm_head.weight", ones(&[321, 64]), "lm_head.weight has shape"),
         (&a, None, "lora_B.weight belongs to a module that lacks"),
         (&a, ones(&[]), "lora_A.weight has shape []"),

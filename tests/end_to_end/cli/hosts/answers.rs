@@ -72,12 +72,12 @@ fn a_batch_has_its_scores_samples_schemas_and_draft_tokens() {
     ];
     let input = lines.map(|line| format!("{line}\n")).concat();
     let draft = format!("--draft-model {}", checkpoint("llama").display());
-    for (model, guesses, loading) in [
+    for (model, drafting, loading) in [
         ("jamba", "--prompt-lookup", "--dtype f32"),
         ("gemma4_text", "--prompt-lookup", "--dtype bf16 --kv-bits 8"),
         ("llama", &draft, "--dtype f32"),
     ] {
-        let words = format!("generate --batch - -n 12 {guesses}");
+        let words = format!("generate --batch - -n 12 {drafting}");
         let [alone, split] = on_one_and_three(&words, loading, model, &input).map(|output| {
             let keys = ["token_ids", "logprobs", "prompt_logprobs", "finish_reason"];
             let records = output.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
