@@ -27,6 +27,7 @@ pub(crate) struct LoadOptions {
     pub draft: Option<PathBuf>,
     pub adapter: Option<PathBuf>,
     pub mtp: bool,
+    pub no_speculation: bool,
     pub precision: Precision,
     pub kernels: Option<KernelChoice>,
     pub threads: Option<NonZeroUsize>,
@@ -59,6 +60,10 @@ impl LoadOptions {
             return Err(Error::input(
                 "prediction layers and a draft model cannot both draft; choose one",
             ));
+        }
+        if self.no_speculation && (self.mtp || self.draft.is_some()) {
+            let drafter = if self.mtp { "mtp" } else { "a draft model" };
+            return Err(Error::input(format!("{drafter} is set, but speculation is switched off")));
         }
         Ok(NetworkSettings {
             precision: self.precision,
@@ -110,6 +115,7 @@ impl LoadOptions {
             (self.draft.is_some(), "a draft model"),
             (self.adapter.is_some(), "an adapter"),
             (self.mtp, "mtp"),
+            (self.no_speculation, "no-speculation"),
             (self.hosts.is_some(), "the list of hosts"),
             (self.kv_bits.is_some(), "kv-bits"),
             (self.max_image_tiles.is_some(), "max-image-tiles"),

@@ -91,6 +91,13 @@ impl Loader {
         self
     }
 
+    /// Switches speculative decoding off, so that each pass yields one token. Loading fails if a
+    /// [`draft_model`](Self::draft_model) or [`mtp`](Self::mtp) is set too.
+    pub fn no_speculation(mut self) -> Self {
+        self.options.no_speculation = true;
+        self
+    }
+
     /// Lets a model that cuts images into tiles use at most this many for each, the overview
     /// included. Fewer tiles are faster, and show less detail.
     pub fn max_image_tiles(mut self, tiles: NonZeroUsize) -> Self {
