@@ -31,7 +31,7 @@ MEASURES: list[Measure] = [
     engine.memory_limit,
     engine.perplexity,
     engine.lookup,
-    engine.useless_guesses,
+    engine.rejected_drafts,
     engine.batch,
     serving.prefix,
     serving.soak,

@@ -123,7 +123,7 @@ def lookup() -> Iterator[Row]:
     )
 
 
-def useless_guesses() -> Iterator[Row]:
+def rejected_drafts() -> Iterator[Row]:
     model, draft = converted(pulled(SMOLLM2_360M), "smollm2-360m", "4-bit"), WORK / "useless-draft"
     shutil.copytree(twin("smollm2-135m"), draft, dirs_exist_ok=True)
     shutil.copy(model / "tokenizer.json", draft)
