@@ -103,6 +103,8 @@ def adapter_swap() -> Iterator[Row]:
 
 def adapter_decode() -> Iterator[Row]:
     flags = [f"--adapter=lora-{seed}={adapter(seed)}" for seed in range(ADAPTERS)]
+    # The rounds repeat their prompts, so earlier answers would draft every token.
+    flags.append("--no-speculation")
     with server(*flags, model=base()) as (address, _), ThreadPoolExecutor(SEQUENCES) as clients:
 
         def decode(models: list[str | None]) -> Json:

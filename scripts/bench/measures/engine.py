@@ -112,7 +112,7 @@ def lookup() -> Iterator[Row]:
     def generate(flags: str) -> Json:
         return mlxcel(f"generate -n 128 --ignore-chat-template {flags}", SMOLLM2, "-p", prompt)
 
-    fast, plain = alternate(6, lambda: generate("--prompt-lookup"), lambda: generate(""))
+    fast, plain = alternate(6, lambda: generate("--prompt-lookup"), lambda: generate("--no-speculation"))
     speeds = column(fast, "decode_tps"), column(plain, "decode_tps")
     yield Row(
         "Decode with `--prompt-lookup`, SmolLM2 editing a passage",
@@ -136,7 +136,7 @@ def rejected_drafts() -> Iterator[Row]:
         ("a random 135M draft", ["--draft-model", str(draft)]),
         ("`--prompt-lookup`", ["--prompt-lookup"]),
     ]:
-        speculating, plain = alternate(6, partial(generate, *flags), generate)
+        speculating, plain = alternate(6, partial(generate, *flags), partial(generate, "--no-speculation"))
         speeds = column(speculating, "decode_tps"), column(plain, "decode_tps")
         yield Row(f"Decode of a story with {title}", "plain decoding", "tokens/s", *speeds, at_least=0.95)
 

@@ -35,7 +35,9 @@ def generate(count: int) -> Json:
     flags = ["--model", str(base()), *THREADS]
     if count > 1:
         flags += ["--hosts", free_addresses(count)]
-    commands = [["generate", "--json", "--prompt-ids", PROMPT, "-n", "65", "--ignore-eos"]]
+    commands = [
+        ["generate", "--json", "--prompt-ids", PROMPT, "-n", "65", "--ignore-eos", "--no-speculation"]
+    ]
     commands += [["worker", "--rank", str(rank)] for rank in range(1, count)]
     processes = [
         subprocess.Popen(
