@@ -117,15 +117,22 @@ def twin(shape: str) -> Path:
     return folder / "mlx-4bit"
 
 
-def pulled(name: str) -> Path:
-    return Path(run(MLXCEL, "models", "pull", name).strip())
+def pulled(name: str, program: object = MLXCEL) -> Path:
+    return Path(run(program, "models", "pull", name).strip())
 
 
-def converted(original: Path, name: str, form: str) -> Path:
+def converted(original: Path, name: str, form: str, program: object = MLXCEL) -> Path:
     folder = WORK / f"{name}-{form}"
     if not folder.exists():
         run(
-            MLXCEL, "convert", "--model", original, "--quantize", *FORMATS[form].split(), "--mlx-path", folder
+            program,
+            "convert",
+            "--model",
+            original,
+            "--quantize",
+            *FORMATS[form].split(),
+            "--mlx-path",
+            folder,
         )
     return folder
 

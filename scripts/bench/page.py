@@ -10,6 +10,9 @@ from harness import Json
 from record import RESULTS, Record, code, replace
 
 START, END = "<!-- records -->", "<!-- end of records -->"
+TABLE_HEAD = (
+    "| Measure | mlxcel | Baseline | Ratio | Middle half of the pairs | Target |\n|---|--:|---|--:|--:|---|"
+)
 
 
 def number(value: float) -> str:
@@ -123,8 +126,7 @@ def section(record: Record, digest: str) -> str:
             f"{machine['os']}{threads}, {record.date}. [The record]({record.path.name}) has every sample and version.",
             standing(record, digest),
             "",
-            "| Measure | mlxcel | Baseline | Ratio | Middle half of the pairs | Target |",
-            "|---|--:|---|--:|--:|---|",
+            TABLE_HEAD,
             *map(line, rows),
             "",
             "† Random weights. They show speed and memory, and nothing about quality.",

@@ -28,7 +28,7 @@ def versions() -> Json:
     }
     if not IS_MAC:
         (found["llama.cpp"],) = re.findall(
-            r"llama-cpp-python==\S+", (ROOT / "scripts/bench/peers/build_llama_bench.sh").read_text()
+            r"llama-cpp-python==\S+", (ROOT / "scripts/bench/peers/build_llama_cpp.sh").read_text()
         )
     if python := os.environ.get("TORCH_PYTHON"):
         for package in ("torch", "transformers", "sentence_transformers"):

@@ -4,7 +4,20 @@ from collections.abc import Callable, Iterator
 
 from harness import Json, Row
 
-from . import adapters, agents, batches, engine, formats, hosts, peers, releases, retrieval, rollouts, serving
+from . import (
+    adapters,
+    agents,
+    batches,
+    engine,
+    everyday,
+    formats,
+    hosts,
+    peers,
+    releases,
+    retrieval,
+    rollouts,
+    serving,
+)
 
 Measure = Callable[[], Iterator[Row]]
 
@@ -32,6 +45,7 @@ MEASURES: list[Measure] = [
     engine.perplexity,
     engine.lookup,
     engine.rejected_drafts,
+    everyday.everyday,
     engine.batch,
     serving.prefix,
     serving.soak,
@@ -46,7 +60,7 @@ MEASURES: list[Measure] = [
     engine.criterion,
 ]
 # The llama.cpp builds are for the CPU, and mlx-lm takes too long over a batch there.
-ONLY_ON = {"llama_cpp": "cpu", "ik_llama_cpp": "cpu", "mlx_lm_batches": "metal"}
+ONLY_ON = {"llama_cpp": "cpu", "ik_llama_cpp": "cpu", "everyday": "cpu", "mlx_lm_batches": "metal"}
 
 
 def of_machine(machine: Json) -> dict[str, Measure]:

@@ -13,7 +13,6 @@ from harness import (
     PEER_SCRIPTS,
     ROOT,
     SHAPES,
-    WORK,
     Json,
     Row,
     alternate,
@@ -26,16 +25,16 @@ from harness import (
     torch_python,
     twin,
 )
+from llama_tools import llama_program
 
-LLAMA_BENCH = WORK / "llama.cpp/llama-bench"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def llama_bench(gguf: Path) -> Json:
+def llama_bench(program: Path, gguf: Path) -> Json:
     """Each speed with and without flash attention, decoding after the prompt as ours does."""
     speeds = {}
     for key, flags in [("prefill_tps", "-p 512 -n 0"), ("decode_tps", "-p 0 -n 64 -d 512")]:
-        results = json.loads(run(LLAMA_BENCH, "-m", gguf, *f"-t 2 -r 1 -fa 0,1 -o json {flags}".split()))
+        results = json.loads(run(program, "-m", gguf, *f"-t 2 -r 1 -fa 0,1 -o json {flags}".split()))
         speeds[key] = column(results, "avg_ts")
     return speeds
 
@@ -81,9 +80,8 @@ def beside_gguf(
 
 def llama_cpp() -> Iterator[Row]:
     # Built now, so that the build does not fall between two runs that are compared.
-    if not LLAMA_BENCH.exists():
-        run("scripts/bench/peers/build_llama_bench.sh", LLAMA_BENCH.parent)
-    return beside_gguf("llama.cpp", llama_bench, [(1.2, 1.2), (1.0, 1.35)])
+    program = llama_program("llama-bench")
+    return beside_gguf("llama.cpp", partial(llama_bench, program), [(1.2, 1.2), (1.0, 1.35)])
 
 
 def ik_llama_cpp() -> Iterator[Row]:

@@ -16,13 +16,16 @@ CLIENTS = 8
 
 
 @contextmanager
-def server(*flags: str, model: object = None) -> Iterator[tuple[str, int]]:
+def server(*flags: str, model: object = None, program: object = MLXCEL) -> Iterator[tuple[str, int]]:
     """Yield the address and the process id."""
-    command = [MLXCEL, "serve", "--port", "0", "--model", model or smollm2(quantised=True), *flags]
+    command = [program, "serve", "--port", "0", "--model", model or smollm2(quantised=True), *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
-            yield process.stderr.readline().strip().removeprefix("listening on http://"), process.pid
+            line = process.stderr.readline().strip()
+            if not line.startswith("listening on"):
+                raise RuntimeError(f"{command} failed:\n{line}")
+            yield line.removeprefix("listening on http://"), process.pid
         finally:
             process.terminate()
 

@@ -1,0 +1,71 @@
+"""llama.cpp's programs, its GGUF files of real models, and its server."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness import PEER_SCRIPTS, WORK, run, torch_python
+
+FOLDER = WORK / "llama.cpp"
+# Each has the bits a weight of our format with groups of 64: 4.5 and 8.5.
+GGUF_TYPES = {"4-bit": "Q4_0", "8-bit": "Q8_0"}
+
+
+def llama_program(name: str) -> Path:
+    """Builds the program if it is not there."""
+    program = FOLDER / "build/bin" / name
+    if not program.exists():
+        run(PEER_SCRIPTS / "build_llama_cpp.sh", FOLDER, name)
+    return program
+
+
+def gguf(original: Path, name: str, form: str) -> Path:
+    file = WORK / f"{name}-{form}.gguf"
+    if file.exists():
+        return file
+    python, quantize = torch_python(), llama_program("llama-quantize")
+    with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+        floats, quantised = Path(scratch, "floats.gguf"), Path(scratch, "quantised.gguf")
+        # The converter imports sentencepiece even for a model that has another tokenizer.
+        run(python, "-m", "pip", "install", "--quiet", "--target", scratch, "sentencepiece")
+        converter = FOLDER / "vendor/llama.cpp/convert_hf_to_gguf.py"
+        run(python, converter, original, "--outfile", floats, env=os.environ | {"PYTHONPATH": scratch})
+        # Without --pure the head would be wider than ours, and so slower.
+        run(quantize, "--pure", floats, quantised, GGUF_TYPES[form])
+        quantised.replace(file)
+    return file
+
+
+def is_ready(address: str) -> bool:
+    try:
+        urllib.request.urlopen(f"http://{address}/health").close()
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def llama_server(model: Path, *flags: str) -> Iterator[str]:
+    """Yield the address, once the model is loaded."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        host, port = free.getsockname()
+    command = [llama_program("llama-server"), "--model", model, "--host", host, "--port", port, *flags]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not is_ready(f"{host}:{port}"):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{command} failed:\n{log.read()[-2000:]}")
+                time.sleep(0.1)
+            yield f"{host}:{port}"
+        finally:
+            process.terminate()
