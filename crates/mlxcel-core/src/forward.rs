@@ -56,8 +56,8 @@ pub fn forward(model: &dyn LanguageModel, batch: &Batch, cache: &mut Cache) -> R
 fn entry_point_segment(batch: &Batch) -> Option<&Segment> {
     let [segment] = &batch.segments[..] else { return None };
     let wants_last_logits = segment.needs_logits && segment.wanted.start + 1 == segment.length;
-    (wants_last_logits && segment.draft_tokens == 0 && !batch.returns_hidden_states)
-        .then_some(segment)
+    let is_plain = !batch.returns_hidden_states && batch.shortlist.is_none();
+    (wants_last_logits && segment.draft_tokens == 0 && is_plain).then_some(segment)
 }
 
 /// Calls the simplest entry point that takes this batch.
@@ -112,7 +112,11 @@ fn embed(model: &dyn LanguageModel, batch: &Batch) -> Result<Array> {
 fn head(model: &dyn LanguageModel, batch: &Batch, hidden: &Array) -> Result<Vec<Array>> {
     let rows = Batch::rows_with_logits(&batch.segments);
     let slice = |rows: &[i32]| {
-        let logits = model.head(&select_rows(hidden, 1, rows)?)?;
+        let hidden = select_rows(hidden, 1, rows)?;
+        let logits = match &batch.shortlist {
+            Some(shortlist) => model.shortlisted_head(&hidden, shortlist)?,
+            None => model.head(&hidden)?,
+        };
         checked_logits(model, logits, [batch.size(), rows.len() as i32])
     };
     rows.chunks(batch.rows_per_head_call.unwrap_or(usize::MAX)).map(slice).collect()

@@ -40,13 +40,20 @@ pub struct Diffusion {
     pub fixed_canvas: bool,
 }
 
-/// The kind of [`DraftHead`](crate::DraftHead) that a model has.
+/// The kind of [`DraftHead`](crate::DraftHead) or [`BlockHead`](crate::BlockHead) that a model has.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Prediction {
     /// Multi-token prediction layers, which keep their own entries in the model's cache.
     OwnLayers,
     /// The whole model only drafts for another. It attends to that model's KV cache, and keeps none.
     Assistant,
+    /// Layers that draft a block at once, and keep their own entries in the model's cache.
+    Block {
+        /// The most rows of a block, of which all but the first are draft tokens.
+        size: usize,
+        /// The token in the rows that are to be drafted.
+        mask_token: u32,
+    },
 }
 
 /// What one of a decoder's numbered layers takes.

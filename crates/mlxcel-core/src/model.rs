@@ -4,7 +4,7 @@ use mlx_rs::{Array, Dtype};
 
 use crate::backend::ffi;
 use crate::backend::ops::cast;
-use crate::{Cache, Error, Layout, Result, SequenceId, Step};
+use crate::{Cache, Error, Layout, Result, SequenceId, Shortlist, Step};
 
 /// A model that predicts the next token.
 ///
@@ -39,6 +39,17 @@ pub trait LanguageModel {
     /// The model's own network for drafting tokens, if it has one. A wrapper forwards this.
     fn draft_head(&self) -> Option<&dyn DraftHead> {
         None
+    }
+
+    /// The model's network for drafting a block of tokens at once, if it has one. A wrapper forwards
+    /// this.
+    fn block_head(&self) -> Option<&dyn BlockHead> {
+        None
+    }
+
+    /// [`Self::head`] for a draft. A token that is not on `shortlist` may get any low logit.
+    fn shortlisted_head(&self, hidden: &Array, _shortlist: &Shortlist) -> Result<Array> {
+        self.head(hidden)
     }
 
     /// The logits of every row, `[B, L, V]`. For tests and baselines: the engine never needs them.
@@ -106,6 +117,20 @@ pub trait DraftHead {
 
     /// Turns the result of [`Self::draft_states`] into `previous` for the following draft token.
     fn next_previous(&self, draft_states: &Array) -> Result<Array>;
+}
+
+/// A small network that drafts a whole block in one pass, such as DFlash. A block is a sequence's last
+/// token, and then a mask token in the place of each draft token.
+pub trait BlockHead {
+    /// Takes the target model's embeddings of the blocks, `[1, L, D]`, and returns a state for each row.
+    fn block_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array>;
+
+    /// `[1, R, D]` states to `[1, R, V]` logits, which know nothing of the other draft tokens.
+    fn block_logits(&self, states: &Array, shortlist: Option<&Shortlist>) -> Result<Array>;
+
+    /// Corrects the `logits` of some `states`, now that the token before each is known. `previous` is
+    /// `[1, R]`.
+    fn logits_after(&self, previous: &Array, states: &Array, logits: &Array) -> Result<Array>;
 }
 
 /// The hidden states of the rows that `step` wants, whether or not the model dropped the others.

@@ -8,8 +8,8 @@ use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{cast, narrow};
 use mlxcel_core::generate::{ImageEncoder, PromptImage};
 use mlxcel_core::{
-    Cache, Config, Digest, DraftHead, Error, ImageSpan, LanguageModel, Layout, Result, SequenceId,
-    Step, Weights,
+    BlockHead, Cache, Config, Digest, DraftHead, Error, ImageSpan, LanguageModel, Layout, Result,
+    SequenceId, Shortlist, Step, Weights,
 };
 use mlxcel_image::TileGroup;
 
@@ -161,6 +161,14 @@ impl LanguageModel for VisionLanguageModel {
 
     fn draft_head(&self) -> Option<&dyn DraftHead> {
         self.text.draft_head()
+    }
+
+    fn block_head(&self) -> Option<&dyn BlockHead> {
+        self.text.block_head()
+    }
+
+    fn shortlisted_head(&self, hidden: &Array, shortlist: &Shortlist) -> Result<Array> {
+        self.text.shortlisted_head(hidden, shortlist)
     }
 
     fn forward(&self, ids: &Array, cache: &mut Cache) -> Result<Array> {

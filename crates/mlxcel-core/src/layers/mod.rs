@@ -24,8 +24,8 @@ pub use attention::{
 };
 pub use basic::{Layer, Linear, Norm};
 pub use decoder::{
-    Assistant, Decoder, Embedding, Head, Layers, Parallel, PerLayerEmbedding, PerLayerGate,
-    PredictionLayer, Residual,
+    Assistant, BlockConv, DFlash, DFlashLayer, Decoder, Embedding, Head, Layers, LogitScaling,
+    Parallel, PerLayerEmbedding, PerLayerGate, PredictionLayer, Residual, Selector,
 };
 pub use encoder::{
     Encoder, EncoderAttention, EncoderBlock, EncoderPattern, NormPlacement, PackedTexts,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::backend::Positions;
 use crate::cache::{Cache, Content, ImageSpan, MAX_LEN, Sequence, SequenceId};
 use crate::lora::{LoraRows, LoraRun};
-use crate::{Digest, Error, Result};
+use crate::{Digest, Error, Result, Shortlist};
 
 /// Everything that one forward pass computes, decided before the pass begins.
 ///
@@ -27,6 +27,8 @@ pub struct Batch {
     pub(crate) returns_hidden_states: bool,
     /// The most rows in one call of the head, which bounds the memory of the logits.
     pub(crate) rows_per_head_call: Option<usize>,
+    /// For a drafter's pass: the tokens whose logits are needed, if not all are.
+    pub(crate) shortlist: Option<Shortlist>,
     /// The positions of all rows, and those of the wanted rows.
     pub(super) positions: [RowPositions; 2],
 }
@@ -111,6 +113,7 @@ impl Batch {
             image_features: Vec::new(),
             returns_hidden_states: false,
             rows_per_head_call: None,
+            shortlist: None,
         })
     }
 

@@ -19,8 +19,8 @@ use self::recurrence::NoRecurrence;
 pub(crate) use self::recurrence::Recurrence;
 use self::slab::SlabPass;
 pub use self::span::ImageSight;
-pub(crate) use self::span::View;
 use self::span::{Attend, Span};
+pub(crate) use self::span::{Reach, View};
 use crate::backend::ops::{cast, join, select_rows};
 use crate::backend::{AttentionOptions, Kernels, Matrix, MlxKernels, Positions};
 use crate::cache::{AttentionPattern, Cache, SequenceId, State, StateSize, separate_stacks};
@@ -240,6 +240,20 @@ impl Step<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The buffers that [`Self::append_kv`] has written for the running layer.
+    pub(crate) fn kv_buffers(&self) -> Result<Vec<Array>> {
+        let mut buffers = Vec::new();
+        for spans in self.spans.chunk_by(Span::shares_a_slab_with) {
+            buffers.extend_from_slice(
+                match spans[0].class().and_then(|class| self.slabs.get(&class)) {
+                    Some(slab) => slab.arrays_of(self.layer),
+                    None => &spans[0].kv(self.layer)?.buffers,
+                },
+            );
+        }
+        Ok(buffers)
     }
 
     /// Attends `queries`, which are the rows to yield, to what `view` shows of each KV cache.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, ops};
 
-use super::span::{Attend, Span, View};
+use super::span::{Attend, Reach, Span, View};
 use crate::backend::ops::{narrow, select_rows};
 use crate::backend::{Visible, ffi};
 use crate::cache::{AttentionPattern, Slab, TIME};
@@ -23,7 +23,7 @@ struct GridKind {
     pattern: AttentionPattern,
     heads: i32,
     is_narrowed: bool,
-    is_ahead_of_source: bool,
+    reach: Reach,
 }
 
 /// The queries, laid out as `[slots, depth]`. Empty cells repeat a query, and their results are dropped.
@@ -45,6 +45,10 @@ impl<'a> SlabPass<'a> {
 
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
         self.slab.layers.iter().flatten()
+    }
+
+    pub fn arrays_of(&self, layer: usize) -> &[Array] {
+        &self.slab.layers[layer]
     }
 
     /// Writes the rows of `entries` that belong to `spans`.
@@ -93,7 +97,7 @@ impl<'a> SlabPass<'a> {
             pattern: spans[0].kv(layer)?.pattern,
             heads,
             is_narrowed,
-            is_ahead_of_source: view.is_ahead_of_source,
+            reach: view.reach,
         };
         let buffers = &self.slab.layers[layer];
         let grid = cached(&mut self.grids, kind, || Grid::new(spans, kind, buffers[0].dim(TIME)))?;
@@ -117,24 +121,23 @@ impl Grid {
         let slots = spans[0].slot()..spans[spans.len() - 1].slot() + 1;
         let depth = spans.iter().map(|span| outputs(span).0.len()).max().unwrap_or(1);
         let (first_positions, first_rows) = outputs(&spans[0]);
-        let mut positions = vec![first_positions.start; slots.len() * depth];
+        let seen_by = |span: &Span, query| span.reach_of(query, kind.pattern, kind.reach);
+        let mut seen = vec![seen_by(&spans[0], first_positions.start); slots.len() * depth];
         let mut rows = vec![first_rows.start; slots.len() * depth];
         let mut cells = Vec::new();
         for span in spans {
             let (own_positions, own_rows) = outputs(span);
             let first_cell = (span.slot() - slots.start) as usize * depth;
             for (cell, (position, row)) in (first_cell..).zip(own_positions.zip(own_rows)) {
-                positions[cell] = position;
+                seen[cell] = seen_by(span, position);
                 rows[cell] = row;
                 cells.push(cell as i32);
             }
         }
 
-        let firsts = positions.iter().map(|&position| kind.pattern.first_visible(position));
-        let lasts =
-            Vec::from_iter(positions.iter().map(|at| at - i32::from(kind.is_ahead_of_source)));
-        let counts: Vec<i32> =
-            lasts.iter().zip(firsts.clone()).map(|(last, first)| last + 1 - first).collect();
+        let firsts = seen.iter().map(|keys| keys.start);
+        let lasts = Vec::from_iter(seen.iter().map(|keys| keys.end - 1));
+        let counts = Vec::from_iter(seen.iter().map(|keys| keys.end - keys.start));
         let end = lasts.iter().max().map_or(0, |last| last + 1);
         let columns = if end > ring { 0..ring } else { firsts.min().unwrap_or(0)..end };
         let mut grid = Self { slots, depth: depth as i32, rows, cells, columns, mask: None };

@@ -25,15 +25,26 @@ pub enum ImageSight {
     Whole,
 }
 
+/// The last entry that a query sees.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub(crate) enum Reach {
+    /// The query's own token.
+    #[default]
+    Own,
+    /// The token before it. An assistant attends to the target model's KV cache, which has no entries
+    /// for the queries' own tokens.
+    Previous,
+    /// The sequence's last token in this pass. Every query of a block sees the same entries.
+    Block,
+}
+
 /// The entries that a layer attends to.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct View {
     /// The earlier layer whose KV cache this layer uses, if it has none of its own.
     pub source: Option<usize>,
     pub images: ImageSight,
-    /// True for an assistant: the source belongs to the target model, which has no entries for the
-    /// queries' own tokens.
-    pub is_ahead_of_source: bool,
+    pub reach: Reach,
     /// Whether the kernels skip the entries that no query sees, so that slicing them off is waste.
     pub takes_whole_buffers: bool,
 }
@@ -158,11 +169,20 @@ impl<'a> Span<'a> {
         attend(&narrow(queries, TIME, rows)?, &kv.entries(seen)?, visible)
     }
 
-    fn seen_by(&self, query: i32, pattern: AttentionPattern, view: View) -> Range<i32> {
-        let first = pattern.first_visible(query);
-        if view.is_ahead_of_source {
-            return first..query;
+    /// The positions that the text token at `query` sees.
+    pub fn reach_of(&self, query: i32, pattern: AttentionPattern, reach: Reach) -> Range<i32> {
+        match reach {
+            Reach::Own => pattern.first_visible(query)..query + 1,
+            Reach::Previous => pattern.first_visible(query)..query,
+            Reach::Block => pattern.first_visible(self.positions.start)..self.positions.end,
         }
+    }
+
+    fn seen_by(&self, query: i32, pattern: AttentionPattern, view: View) -> Range<i32> {
+        if view.reach != Reach::Own {
+            return self.reach_of(query, pattern, view.reach);
+        }
+        let first = pattern.first_visible(query);
         if pattern == AttentionPattern::Bidirectional {
             return first..self.positions.end;
         }

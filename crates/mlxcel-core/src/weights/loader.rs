@@ -31,6 +31,8 @@ pub struct Weights {
     dtype: Dtype,
     cache_bits: Option<i32>,
     wants_prediction_layers: bool,
+    /// The checkpoint of a drafter that becomes a part of this model.
+    drafter: Option<Rc<(Config, Weights)>>,
     channels_last: bool,
     usually_dense: bool,
     /// Where linear layers register, if LoRA adapters may change them.
@@ -82,6 +84,7 @@ impl Weights {
             kernels,
             cache_bits: None,
             wants_prediction_layers: false,
+            drafter: None,
             channels_last: false,
             usually_dense: false,
             adapters: None,
@@ -111,6 +114,11 @@ impl Weights {
     /// A view that says whether to load the multi-token prediction layers, if there are any.
     pub fn with_prediction_layers(&self, wants_prediction_layers: bool) -> Self {
         Self { wants_prediction_layers, ..self.clone() }
+    }
+
+    /// A view whose model takes in a drafter from another checkpoint.
+    pub fn with_drafter(&self, config: Config, weights: Self) -> Self {
+        Self { drafter: Some(Rc::new((config, weights))), ..self.clone() }
     }
 
     /// A view whose linear layers `adapters` can change.
@@ -152,6 +160,14 @@ impl Weights {
     /// Whether the multi-token prediction layers are to be loaded.
     pub fn wants_prediction_layers(&self) -> bool {
         self.wants_prediction_layers
+    }
+
+    /// The checkpoint that [`Self::with_drafter`] was given. Its layers share this model's
+    /// activations and cache, so they get this view's types and kernels.
+    pub fn drafter(&self) -> Option<(&Config, Self)> {
+        let (config, weights) = self.drafter.as_deref()?;
+        let Self { kernels, dtype, cache_bits, .. } = *self;
+        Some((config, Self { kernels, dtype, cache_bits, ..weights.clone() }))
     }
 
     pub(crate) fn kernels(&self) -> &'static dyn Kernels {

@@ -10,7 +10,9 @@ use super::drafter::{Draft, DraftContext, Drafter};
 use crate::backend::ops::{join, select_rows};
 use crate::sampling::{NextToken, pack};
 use crate::step::Segment;
-use crate::{Batch, Cache, DraftHead, Error, LanguageModel, Layout, Result, Step, forward};
+use crate::{
+    Batch, Cache, DraftHead, Error, LanguageModel, Layout, Result, Shortlist, Step, forward,
+};
 
 pub(super) struct HeadDrafter {
     /// `None` drafts with the model's own prediction layers.
@@ -43,9 +45,12 @@ impl Drafter for HeadDrafter {
             return Ok(());
         }
         let mut previous = join(&hidden_states, 1)?;
+        let sequences = unfilled.iter().map(|draft| &draft.content.tokens[..]);
+        let shortlist = Shortlist::new(owner.layout().vocab_size(), sequences);
         while !unfilled.is_empty() {
             let cache = &mut context.caches.target;
-            let batch = next_batch(&unfilled, cache)?;
+            let mut batch = next_batch(&unfilled, cache)?;
+            batch.shortlist.clone_from(&shortlist);
             let pass = DraftPass { target, owner, draft_head, previous };
             let output = forward(&pass, &batch, cache)?;
             // An assistant keeps no state, and drafts every token from the same position.
@@ -69,19 +74,23 @@ impl Drafter for HeadDrafter {
 
 /// One row for each of `drafts`: its latest token.
 fn next_batch(drafts: &[&mut Draft], cache: &Cache) -> Result<Batch> {
-    let latest = |draft: &&mut Draft| {
-        let known = &draft.content.tokens;
-        draft.tokens.last().cloned().unwrap_or(NextToken::Known(known[known.len() - 1]))
-    };
     let segment = |draft: &&mut Draft| Segment::of(draft.content, draft.id, cache.len(draft.id), 1);
-    let ids = pack(&Vec::from_iter(drafts.iter().map(latest)))?;
-    let mut batch = Batch::new(drafts.iter().map(segment).collect(), Some(ids))?;
+    let mut batch = Batch::new(drafts.iter().map(segment).collect(), Some(latest_tokens(drafts)?))?;
     batch.returns_hidden_states = true;
     Ok(batch)
 }
 
+/// `[1, R]`: the token that each draft goes on from.
+pub(super) fn latest_tokens(drafts: &[&mut Draft]) -> Result<Array> {
+    let latest = |draft: &&mut Draft| {
+        let known = &draft.content.tokens;
+        draft.tokens.last().cloned().unwrap_or(NextToken::Known(known[known.len() - 1]))
+    };
+    pack(&Vec::from_iter(drafts.iter().map(latest)))
+}
+
 /// Takes a draft's rows out of the model's cache again.
-fn rewind(draft: &Draft, cache: &mut Cache) -> Result<()> {
+pub(super) fn rewind(draft: &Draft, cache: &mut Cache) -> Result<()> {
     if cache.rewind(draft.id, draft.content.tokens.len() - 1) {
         return Ok(());
     }
@@ -103,5 +112,9 @@ impl LanguageModel for DraftPass<'_> {
 
     fn head(&self, hidden: &Array) -> Result<Array> {
         self.owner.head(hidden)
+    }
+
+    fn shortlisted_head(&self, hidden: &Array, shortlist: &Shortlist) -> Result<Array> {
+        self.owner.shortlisted_head(hidden, shortlist)
     }
 }

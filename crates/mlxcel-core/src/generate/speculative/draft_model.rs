@@ -10,7 +10,7 @@ use crate::cache::{Caches, MAX_DRAFT_TOKENS};
 use crate::model::clamped_ids;
 use crate::sampling::{NextToken, pack};
 use crate::step::Segment;
-use crate::{Batch, Cache, LanguageModel, Layout, Result, forward};
+use crate::{Batch, Cache, LanguageModel, Layout, Result, Shortlist, forward};
 
 /// After a draft that was accepted whole, the draft model's cache lacks the last two tokens.
 const USUAL_LAG: usize = 2;
@@ -31,8 +31,11 @@ impl Drafter for DraftModel {
         let mut unfilled = Vec::from_iter(drafts.iter_mut().filter(|draft| !draft.is_abandoned));
         unfilled.sort_by_key(|draft| cache_of(context.caches).slot(draft.id));
         let vocab_size = context.target.layout().vocab_size();
+        let sequences = unfilled.iter().map(|draft| &draft.content.tokens[..]);
+        let shortlist = Shortlist::new(self.layout.vocab_size(), sequences);
         while !unfilled.is_empty() {
-            let logits = self.next_logits(&unfilled, vocab_size, cache_of(context.caches))?;
+            let cache = cache_of(context.caches);
+            let logits = self.next_logits(&unfilled, vocab_size, shortlist.clone(), cache)?;
             context.sample(&logits, &mut unfilled)?;
             unfilled.retain(|draft| !draft.is_full());
         }
@@ -74,6 +77,7 @@ impl DraftModel {
         &self,
         drafts: &[&mut Draft],
         vocab_size: usize,
+        shortlist: Option<Shortlist>,
         cache: &mut Cache,
     ) -> Result<Array> {
         let mut segments = Vec::new();
@@ -93,7 +97,9 @@ impl DraftModel {
         if self.layout.vocab_size() < vocab_size {
             ids = clamped_ids(&self.layout, &ids)?;
         }
-        let output = forward(self.model.as_ref(), &Batch::new(segments, Some(ids))?, cache)?;
+        let mut batch = Batch::new(segments, Some(ids))?;
+        batch.shortlist = shortlist;
+        let output = forward(self.model.as_ref(), &batch, cache)?;
         resize(&output.logits()?.squeeze_axes(&[0])?, vocab_size as i32)
     }
 }

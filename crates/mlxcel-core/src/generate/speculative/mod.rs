@@ -9,7 +9,9 @@
 //! | `PromptLookup` | What followed the last time that the text ended as it does now |
 //! | `DraftModel` | A smaller model with a cache of its own |
 //! | `HeadDrafter` | The model's last hidden state, through its prediction layers or an assistant |
+//! | `BlockDrafter` | The outputs of several of the model's layers, a whole block in one pass |
 
+mod draft_block;
 mod draft_head;
 mod draft_model;
 mod drafter;
@@ -20,6 +22,7 @@ use std::rc::Rc;
 
 use mlx_rs::Array;
 
+use self::draft_block::BlockDrafter;
 use self::draft_head::HeadDrafter;
 use self::draft_model::DraftModel;
 pub(super) use self::drafter::{Draft, DraftContext, Drafter};
@@ -69,10 +72,13 @@ impl Drafters {
                 check_draft(model.layout(), Some(&layout))?;
                 Some(Rc::new(DraftModel { model: draft_model, layout }))
             }
-            None if model.layout().prediction() == Some(Prediction::OwnLayers) => {
-                Some(Rc::new(HeadDrafter { assistant: None }))
-            }
-            None => None,
+            None => match model.layout().prediction() {
+                Some(Prediction::OwnLayers) => Some(Rc::new(HeadDrafter { assistant: None })),
+                Some(Prediction::Block { size, mask_token }) => {
+                    Some(Rc::new(BlockDrafter { size, mask_token }))
+                }
+                _ => None,
+            },
         };
         Ok(Self { lookup: Rc::new(PromptLookup), network })
     }

@@ -8,7 +8,7 @@ use super::{AttentionSpec, Rope, Temperature};
 use crate::backend::ops::{cast, split_heads};
 use crate::backend::{Activation, AttentionOptions, Kernels, Matrix};
 use crate::layers::basic::{Layer, Linear, Norm};
-use crate::step::{Side, View};
+use crate::step::{Reach, Side, View};
 use crate::{Result, StateSize, Step, Weights};
 
 /// Grouped-query attention with a KV cache.
@@ -68,6 +68,28 @@ impl Attention {
         self
     }
 
+    /// Lets each of a sequence's rows in a pass see all the others, and the window of the first.
+    pub fn within_blocks(mut self) -> Self {
+        self.reader.view.reach = Reach::Block;
+        self
+    }
+
+    /// Appends the keys and values of `x` to the KV cache, and attends to nothing.
+    pub(crate) fn append_kv(&self, x: &Array, step: &mut Step) -> Result<()> {
+        let Heads { keys, values, .. } = self.qkv.forward_apart(x, step)?;
+        self.append(keys, values, step)
+    }
+
+    fn append(&self, keys: Array, values: Array, step: &mut Step) -> Result<()> {
+        let entries = match self.reader.quantization {
+            Some(quantization) => {
+                [quantization.quantize(&keys)?, quantization.quantize(&values)?].concat()
+            }
+            None => vec![keys, values],
+        };
+        step.append_kv(&entries, self.spec.pattern)
+    }
+
     /// Attention over `norm(x)`, before the output projection.
     fn attend(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
         let Heads { mut queries, keys, values, gate } = self.qkv.forward(x, norm, step)?;
@@ -75,13 +97,7 @@ impl Attention {
             queries =
                 apply_temperature(&queries, &step.positions_of(Side::Output).values, temperature)?;
         }
-        let entries = match self.reader.quantization {
-            Some(quantization) => {
-                [quantization.quantize(&keys)?, quantization.quantize(&values)?].concat()
-            }
-            None => vec![keys, values],
-        };
-        step.append_kv(&entries, self.spec.pattern)?;
+        self.append(keys, values, step)?;
         let mut attended = self.reader.attend(&queries, step)?;
         if let Some(gate) = gate {
             attended = self.reader.kernels.activate(Activation::Sigmoid, &gate, Some(&attended))?;
@@ -159,7 +175,7 @@ impl SharedAttention {
     /// For an assistant's layer, whose source is in the target model. The source has no keys yet
     /// for the queries' own tokens.
     pub fn ahead_of_source(mut self) -> Self {
-        self.reader.view.is_ahead_of_source = true;
+        self.reader.view.reach = Reach::Previous;
         self
     }
 }
@@ -198,12 +214,7 @@ impl KvReader {
         let takes_whole_buffers = !weights.kernels().is_mlx()
             && (weights.dtype() == mlx_rs::Dtype::Float32 || weights.cache_bits().is_some());
         Self {
-            view: View {
-                source,
-                images: spec.image_sight,
-                takes_whole_buffers,
-                is_ahead_of_source: false,
-            },
+            view: View { source, images: spec.image_sight, takes_whole_buffers, reach: Reach::Own },
             options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },
             quantization: KvQuantization::plan(spec.head_dim, weights).0,
             kernels: weights.kernels(),

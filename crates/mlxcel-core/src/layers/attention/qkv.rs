@@ -59,6 +59,15 @@ impl Qkv {
         Ok(heads)
     }
 
+    /// The heads of `x`, each kind from its own projection, so that MLX computes only those that are
+    /// used.
+    pub fn forward_apart(&self, x: &Array, step: &mut Step) -> Result<Heads> {
+        let parts = self.projections.parts.iter().map(|part| part.forward(x, &step.lora()));
+        let mut heads = self.heads_of_parts(parts.collect::<Result<_>>()?, step)?;
+        heads.values = normed(&heads.values, self.value_norm.as_ref())?;
+        Ok(heads)
+    }
+
     /// Splits the output of the fused projection. Queries and keys lie side by side in it, so one
     /// launch of the norm or of RoPE serves both.
     fn heads_of_fused(

@@ -129,8 +129,13 @@ impl Linear {
         })
     }
 
+    /// `x · Wᵀ` for only the outputs `ids`, with no bias and no adapter.
+    pub(crate) fn multiply_outputs(&self, x: &Array, ids: &Array) -> Result<Array> {
+        Ok(x.matmul(self.weight.rows(ids, x.dtype())?.t())?)
+    }
+
     /// A layer with only a `range` of the outputs. It shares this layer's memory.
-    pub(super) fn outputs(&self, range: Range<i32>) -> Result<Self> {
+    pub(crate) fn outputs(&self, range: Range<i32>) -> Result<Self> {
         let bias = self.bias.as_ref().map(|bias| narrow(bias, -1, range.clone())).transpose()?;
         let within = |all: &Range<i32>| all.start + range.start..all.start + range.end;
         let target = self.target.as_ref().map(|(target, all)| (target.clone(), within(all)));

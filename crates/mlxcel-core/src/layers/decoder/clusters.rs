@@ -8,11 +8,8 @@ use crate::backend::Projection;
 use crate::backend::ops::{scalar, top_indices};
 use crate::layers::basic::Linear;
 use crate::lora::LoraRows;
+use crate::shortlist::UNLIKELY;
 use crate::{Config, Result, Weights};
-
-/// The logit of every token that is not scored. It is finite, so that there is still a draft token
-/// if a grammar allows none of the scored tokens.
-const UNLIKELY: f32 = -1e4;
 
 /// The head of Gemma 4's assistants.
 pub(super) struct Clusters {

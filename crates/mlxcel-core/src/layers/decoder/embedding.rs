@@ -2,14 +2,15 @@
 
 use std::rc::Rc;
 
-use mlx_rs::{Array, Dtype};
+use mlx_rs::{Array, Dtype, ops};
 
 use super::clusters::Clusters;
-use crate::backend::ops::{cast, scale, soft_cap};
+use crate::backend::ops::{cast, join, scalar, scale, soft_cap};
 use crate::backend::{Matrix, Projection};
 use crate::layers::basic::Linear;
 use crate::lora::{LoraRows, LoraTarget, Origin, TargetKind};
-use crate::{Config, Result, Weights};
+use crate::shortlist::UNLIKELY;
+use crate::{Config, Result, Shortlist, Weights};
 
 /// A table with a vector for each token.
 pub struct Embedding {
@@ -66,8 +67,30 @@ impl Embedding {
 /// The LM head. Tying, the logit scale and the soft cap all live here, so that no path can skip one.
 pub struct Head {
     scorer: Scorer,
-    factor: f32,
-    cap: Option<f32>,
+    /// The size of the vocabulary.
+    tokens: i32,
+    scaling: LogitScaling,
+}
+
+/// What turns a head's scores into logits: a factor, and then a soft cap.
+#[derive(Clone, Copy)]
+pub struct LogitScaling {
+    /// Multiplies the scores.
+    pub factor: f32,
+    /// The soft cap, if there is one.
+    pub cap: Option<f32>,
+}
+
+impl LogitScaling {
+    const NONE: Self = Self { factor: 1.0, cap: None };
+
+    fn apply(self, scores: &Array) -> Result<Array> {
+        let logits = scale(scores, self.factor)?;
+        match self.cap {
+            Some(cap) => soft_cap(&logits, cap),
+            None => Ok(logits),
+        }
+    }
 }
 
 enum Scorer {
@@ -93,7 +116,7 @@ impl Head {
             }
             _ => Linear::load(weights, width, tokens, false)?,
         };
-        Ok(Self { scorer: Scorer::Full(projection), factor: 1.0, cap: None })
+        Ok(Self { scorer: Scorer::Full(projection), tokens, scaling: LogitScaling::NONE })
     }
 
     /// A head that scores a few clusters of tokens. `weights` is the whole checkpoint.
@@ -107,29 +130,55 @@ impl Head {
             _ => Embedding::load(config, &head)?.table,
         };
         let clusters = Clusters::load(config, &weights.at("masked_embedding"), table)?;
-        Ok(Self { scorer: Scorer::Clusters(clusters), factor: 1.0, cap: None })
+        let tokens = config.size("vocab_size")?;
+        Ok(Self { scorer: Scorer::Clusters(clusters), tokens, scaling: LogitScaling::NONE })
     }
 
     /// Multiplies the logits by `factor`.
-    pub fn scaled_by(self, factor: f32) -> Self {
-        Self { factor, ..self }
+    pub fn scaled_by(mut self, factor: f32) -> Self {
+        self.scaling.factor = factor;
+        self
     }
 
     /// Puts a soft cap on the logits.
-    pub fn capped_at(self, cap: Option<f32>) -> Self {
-        Self { cap, ..self }
+    pub fn capped_at(mut self, cap: Option<f32>) -> Self {
+        self.scaling.cap = cap;
+        self
     }
 
     /// `[B, R, D]` hidden states to `[B, R, V]` logits.
     pub fn forward(&self, hidden: &Array, lora: &LoraRows) -> Result<Array> {
-        let logits = match &self.scorer {
-            Scorer::Full(projection) => projection.forward(hidden, lora)?,
-            Scorer::Clusters(clusters) => clusters.forward(hidden, lora)?,
+        self.forward_draft(hidden, lora, None, None)
+    }
+
+    /// [`Self::forward`] for a drafter, which may have a shortlist, and a scaling of its own.
+    pub(super) fn forward_draft(
+        &self,
+        hidden: &Array,
+        lora: &LoraRows,
+        shortlist: Option<&Shortlist>,
+        scaling: Option<LogitScaling>,
+    ) -> Result<Array> {
+        let scaling = scaling.unwrap_or(self.scaling);
+        let projection = match &self.scorer {
+            Scorer::Full(projection) => projection,
+            Scorer::Clusters(clusters) => return scaling.apply(&clusters.forward(hidden, lora)?),
         };
-        let logits = scale(&logits, self.factor)?;
-        match self.cap {
-            Some(cap) => soft_cap(&logits, cap),
-            None => Ok(logits),
+        // An adapter can change a range of a layer's outputs, but not a scattered few.
+        let Some(Shortlist { rare, recent }) = shortlist.filter(|_| !projection.is_adapted(lora))
+        else {
+            return scaling.apply(&projection.forward(hidden, lora)?);
+        };
+        let shape = |tokens: usize| [hidden.dim(0), hidden.dim(1), tokens as i32];
+        let of_range = |ids| scaling.apply(&projection.outputs(ids)?.forward(hidden, lora)?);
+        let common = of_range(0..rare.start as i32)?;
+        let unscored = ops::broadcast_to(scalar(UNLIKELY, &common)?, &shape(rare.len()))?;
+        let logits = join(&[common, unscored, of_range(rare.end as i32..self.tokens)?], -1)?;
+        if recent.is_empty() {
+            return Ok(logits);
         }
+        let ids = Array::from_slice(recent, &[recent.len() as i32]);
+        let of_recent = scaling.apply(&projection.multiply_outputs(hidden, &ids)?)?;
+        Ok(logits.put_along_axis(ops::broadcast_to(ids, &shape(recent.len()))?, of_recent, -1)?)
     }
 }

@@ -3,13 +3,13 @@
 use mlx_rs::Array;
 
 use super::stack::Block;
-use super::{Assistant, Embedding, Head, Layers, PerLayerEmbedding, PredictionLayer};
+use super::{Assistant, DFlash, Embedding, Head, Layers, PerLayerEmbedding, PredictionLayer};
 use crate::backend::ops::{scale, split_all};
 use crate::layers::basic::Norm;
 use crate::lora::scoped_rows;
 use crate::{
-    Config, Diffusion, DraftHead, Error, LanguageModel, Layout, PipelineStage, Prediction, Result,
-    Step, Weights,
+    BlockHead, Config, Diffusion, DraftHead, Error, LanguageModel, Layout, PipelineStage,
+    Prediction, Result, Shortlist, StateSize, Step, Weights,
 };
 
 /// A text model, or one host's stage of it.
@@ -18,6 +18,8 @@ pub struct Decoder {
     blocks: Vec<Block>,
     /// The index of the last block that writes state.
     last_writer: Option<usize>,
+    /// The index of each layer's last block.
+    layer_ends: Vec<usize>,
     stage: PipelineStage,
     norm: Norm,
     head: Head,
@@ -27,6 +29,7 @@ pub struct Decoder {
     per_layer_embedding: Option<PerLayerEmbedding>,
     has_deepstack: bool,
     prediction_layer: Option<PredictionLayer>,
+    dflash: Option<DFlash>,
     assistant: Option<Assistant>,
 }
 
@@ -56,6 +59,7 @@ impl Decoder {
         Ok(Self {
             embedding,
             last_writer: layers.last_writer(),
+            layer_ends: layers.ends(),
             stage: layers.stage().clone(),
             blocks: layers.into_blocks(),
             norm,
@@ -66,6 +70,7 @@ impl Decoder {
             per_layer_embedding: None,
             has_deepstack: false,
             prediction_layer: None,
+            dflash: None,
             assistant: None,
         })
     }
@@ -93,10 +98,42 @@ impl Decoder {
 
     /// Adds a multi-token prediction (MTP) layer, with which the model drafts its own next tokens.
     pub fn with_prediction_layer(self, layer: PredictionLayer) -> Self {
-        let model_states = self.layout.layers().iter().flat_map(|layer| layer.states.clone());
-        let states = model_states.chain(layer.states()).collect();
-        let layout = self.layout.with_states(states).with_prediction(Prediction::OwnLayers);
+        let layout = self.layout_with(layer.states(), Prediction::OwnLayers);
         Self { layout, prediction_layer: Some(layer), ..self }
+    }
+
+    /// Adds a DFlash drafter, which must have the model's width and vocabulary.
+    pub fn with_dflash(self, dflash: DFlash) -> Result<Self> {
+        let (taps, layers) = (&dflash.tapped_layers, self.layer_count());
+        if !taps.is_sorted_by(|a, b| a < b) || taps.last().is_none_or(|&last| last >= layers) {
+            return Err(Error::model(format!(
+                "the drafter's `target_layer_ids` are {taps:?}, but must be some of the model's \
+                 {layers} layers, in order"
+            )));
+        }
+        let block = Prediction::Block { size: dflash.block_size, mask_token: dflash.mask_token };
+        let layout = self.layout_with(dflash.states(), block);
+        Ok(Self { layout, dflash: Some(dflash), ..self })
+    }
+
+    /// The hidden size.
+    pub fn width(&self) -> i32 {
+        self.width
+    }
+
+    /// The number of layers, each of which may be several blocks.
+    pub fn layer_count(&self) -> usize {
+        self.layer_ends.len()
+    }
+
+    /// The layout with a drafter whose `states` follow those of the blocks.
+    fn layout_with(&self, states: impl Iterator<Item = StateSize>, kind: Prediction) -> Layout {
+        let own = self.layout.layers().iter().flat_map(|layer| layer.states.clone());
+        self.layout.clone().with_states(own.chain(states).collect()).with_prediction(kind)
+    }
+
+    fn dflash(&self) -> Result<&DFlash> {
+        self.dflash.as_ref().ok_or_else(|| Error::input("the model was loaded without DFlash"))
     }
 
     /// Turns the decoder into an assistant, which only drafts tokens for another model.
@@ -131,8 +168,13 @@ impl Decoder {
     fn run(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
         let mut x = self.embedding.cast_embeddings(&self.split_deepstack(embeddings, step)?)?;
         // After the last block that writes state, an unwanted row can affect nothing, so that block
-        // drops it. A prediction layer needs the hidden state of every row.
-        let last_writer = self.last_writer.filter(|_| self.prediction_layer.is_none());
+        // drops it. A prediction layer needs every row of the last block, and DFlash of its taps.
+        let tapped_layers = self.dflash.iter().flat_map(|dflash| &dflash.tapped_layers);
+        let tapped_blocks = Vec::from_iter(tapped_layers.map(|&layer| self.layer_ends[layer]));
+        let last_writer = self.last_writer.filter(|writer| {
+            self.prediction_layer.is_none() && tapped_blocks.iter().all(|block| block < writer)
+        });
+        let mut taps = Vec::new();
         if self.stage.is_first() {
             x = scale(&x, self.stream_scale)?;
             if let Some(embedding) = &self.per_layer_embedding {
@@ -155,6 +197,12 @@ impl Decoder {
                 && let Some(features) = step.layer_inputs.get(index / 2)
             {
                 x = x.add(step.yielded_rows(features)?)?;
+            }
+            if tapped_blocks.contains(&index) {
+                taps.push(x.clone());
+            }
+            if tapped_blocks.last() == Some(&index) {
+                x = self.dflash()?.append_kv(self.blocks.len(), &taps, step)?;
             }
         }
         if self.stage.is_last() { self.norm.forward(&x) } else { Ok(x) }
@@ -191,7 +239,33 @@ impl LanguageModel for Decoder {
     }
 
     fn draft_head(&self) -> Option<&dyn DraftHead> {
-        self.layout.prediction().map(|_| self as &dyn DraftHead)
+        (self.prediction_layer.is_some() || self.assistant.is_some()).then_some(self)
+    }
+
+    fn block_head(&self) -> Option<&dyn BlockHead> {
+        self.dflash.is_some().then_some(self)
+    }
+
+    fn shortlisted_head(&self, hidden: &Array, shortlist: &Shortlist) -> Result<Array> {
+        self.head.forward_draft(hidden, &scoped_rows(), Some(shortlist), None)
+    }
+}
+
+impl BlockHead for Decoder {
+    fn block_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        let embeddings = scale(&self.embedding.cast_embeddings(embeddings)?, self.stream_scale)?;
+        self.dflash()?.forward(self.blocks.len(), &embeddings, step)
+    }
+
+    fn block_logits(&self, states: &Array, shortlist: Option<&Shortlist>) -> Result<Array> {
+        self.head.forward_draft(states, &scoped_rows(), shortlist, Some(self.dflash()?.scaling))
+    }
+
+    fn logits_after(&self, previous: &Array, states: &Array, logits: &Array) -> Result<Array> {
+        match &self.dflash()?.selector {
+            Some(selector) => selector.forward(previous, states, logits),
+            None => Ok(logits.clone()),
+        }
     }
 }
 

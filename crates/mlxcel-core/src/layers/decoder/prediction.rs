@@ -45,7 +45,8 @@ impl PredictionLayer {
         })
     }
 
-    pub(super) fn states(&self) -> impl Iterator<Item = StateSize> {
+    /// What the layer keeps for a sequence.
+    pub fn states(&self) -> impl Iterator<Item = StateSize> {
         let fixed_bytes = self.delay.width as u64 * bytes_per_value(self.delay.dtype);
         self.attention
             .state()

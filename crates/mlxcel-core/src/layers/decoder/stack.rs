@@ -64,6 +64,12 @@ impl Layers {
         self.blocks.iter().rposition(|(_, block)| block.state().is_some())
     }
 
+    /// The index of each layer's last block.
+    pub(super) fn ends(&self) -> Vec<usize> {
+        let end = |layer| self.blocks.partition_point(|(other, _)| *other <= layer);
+        (0..self.sizes.len()).map(|layer| end(layer).saturating_sub(1)).collect()
+    }
+
     /// Keeps this host's blocks, and replaces the others.
     pub(super) fn into_blocks(self) -> Vec<Block> {
         let local_layers = self.stage().layers.clone();
