@@ -3,6 +3,7 @@
 use mlxcel_core::layers::Decoder;
 use mlxcel_core::{Config, Error, ErrorKind, LanguageModel, Result, Weights};
 
+use crate::drafters::DrafterKind;
 use crate::families::gemma::{gemma3, gemma4};
 use crate::families::llama::{llama3, llama4};
 use crate::families::mistral::{ministral3, mixtral};
@@ -55,7 +56,8 @@ pub fn model_types() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().map(|(model_type, _)| *model_type)
 }
 
-/// Loads the family that `config` names.
+/// Loads the family that `config` names, with the [drafter](Weights::with_drafter) of `weights` if they
+/// have one.
 ///
 /// ```no_run
 /// use mlxcel_core::{Cache, Config, KernelChoice, Precision, Weights};
@@ -76,5 +78,11 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Box<dyn LanguageModel>
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
     };
-    Ok(Box::new(load(config, weights)?))
+    let mut model = load(config, weights)?;
+    if let Some((drafter, drafter_weights)) = weights.drafter() {
+        let kind = DrafterKind::of(drafter)
+            .ok_or_else(|| Error::input("this drafter cannot become a part of a model"))?;
+        model = kind.attach(drafter, &drafter_weights, model, config)?;
+    }
+    Ok(Box::new(model))
 }

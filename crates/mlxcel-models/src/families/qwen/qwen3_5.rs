@@ -10,48 +10,21 @@ use serde_json::json;
 use super::qwen3_moe::feed_forward;
 use crate::families::llama::llama3::llama_like_with_norm;
 
+/// The text families that this module loads, which are those with a prediction layer.
+pub(crate) const MODEL_TYPES: [&str; 3] = ["qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"];
+
 /// Loads Qwen3-Next, and the text models of Qwen3.5 and its successors, dense or with experts.
 pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
-    let model_type = config.model_type()?;
-    let config = &with_defaults(config, &model_type);
-    config.only("attn_output_gate", true)?;
-    config.only("use_sliding_window", false)?;
-    let mut rope = RopeSpec::read_partial(config)?;
-    if model_type != "qwen3_next" {
-        rope = rope.with_three_axes([11, 11, 10])?;
-    }
-    let spec = AttentionSpec { output_gate: true, ..AttentionSpec::read(config)? }
-        .with_bias(config.flag("attention_bias")?)
-        .with_rope(&rope, weights)?;
+    let config = &with_defaults(config)?;
     let period = config.count("full_attention_interval")?;
     let kinds = ["full_attention", "linear_attention"];
     let attends = layers_of_type(config, "layer_types", kinds, |index| (index + 1) % period == 0)?;
+    let parts = Parts::new(config, weights, is_converted(weights, &attends))?;
 
-    let is_converted = is_converted(weights, &attends);
-    let epsilon = config.positive("rms_norm_eps")?;
-    let norm = |weights: Weights, width: i32| {
-        if is_converted {
-            Norm::rms(&weights, width, epsilon)
-        } else {
-            Norm::rms_plus_one(&weights, width, epsilon, 1.0)
-        }
-    };
-    let stream_norm = |weights: Weights| norm(weights, spec.width);
-    let attention = |spec: &AttentionSpec, layer: &Weights| {
-        let weights = layer.at("self_attn");
-        let head_norm = |name: &str| norm(weights.at(name), spec.head_dim);
-        Attention::load(spec, &weights)?.with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
-    };
-    let mlp = |config: &Config, index: usize, layer: &Weights| {
-        let weights = layer.at("mlp");
-        feed_forward(config, &weights, index, |experts| {
-            with_shared_expert(experts, config, &weights)
-        })
-    };
-
-    let decoder = llama_like_with_norm(config, weights, &rope, stream_norm, |index, layer| {
+    let norm = |weights| parts.stream_norm(weights);
+    let decoder = llama_like_with_norm(config, weights, &parts.rope, norm, |index, layer| {
         let mixer: Box<dyn Layer> = if attends[index] {
-            Box::new(attention(&spec, layer)?)
+            Box::new(parts.attention(&parts.spec, layer)?)
         } else {
             Box::new(GatedDelta::load(config, &layer.at("linear_attn"))?)
         };
@@ -61,24 +34,86 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
         weights.ignore("mtp");
         return Ok(decoder);
     }
-    let mtp = prediction_weights(config, weights)?;
-    let layer = mtp.at("layers.0");
-    let spec = AttentionSpec { pattern: AttentionPattern::AfterFirst, ..spec.clone() };
-    let sparse = &config.with_fields(json!({"mlp_only_layers": [], "decoder_sparse_step": 1}));
-    let blocks = [
-        Residual::new(stream_norm(layer.at("input_layernorm"))?, attention(&spec, &layer)?),
-        Residual::new(stream_norm(layer.at("post_attention_layernorm"))?, mlp(sparse, 0, &layer)?),
-    ];
-    Ok(decoder.with_prediction_layer(PredictionLayer::load(&mtp, spec.width, stream_norm, blocks)?))
+    Ok(decoder.with_prediction_layer(parts.prediction_layer(&prediction_weights(weights)?)?))
 }
 
-fn prediction_weights(config: &Config, weights: &Weights) -> Result<Weights> {
-    config.only("mtp_num_hidden_layers", 1)?;
-    config.only("mtp_use_dedicated_embeddings", false)?;
+/// Loads a prediction layer that is a checkpoint of its own. `config` is its model's text config.
+pub(crate) fn load_prediction_layer(config: &Config, weights: &Weights) -> Result<PredictionLayer> {
+    // mlx-vlm drops the prefix from the names when it adds the 1 to the norms.
+    let prefix = weights.find(&["", "mtp"], "fc.weight");
+    Parts::new(&with_defaults(config)?, weights, prefix.is_empty())?
+        .prediction_layer(&weights.at(prefix))
+}
+
+/// Loads the parts that the model's layers and its prediction layer have in common.
+struct Parts<'a> {
+    config: &'a Config,
+    rope: RopeSpec,
+    spec: AttentionSpec,
+    /// See [`is_converted`].
+    is_converted: bool,
+}
+
+impl<'a> Parts<'a> {
+    fn new(config: &'a Config, weights: &Weights, is_converted: bool) -> Result<Self> {
+        config.only("attn_output_gate", true)?;
+        config.only("use_sliding_window", false)?;
+        let mut rope = RopeSpec::read_partial(config)?;
+        if config.model_type()? != "qwen3_next" {
+            rope = rope.with_three_axes([11, 11, 10])?;
+        }
+        let spec = AttentionSpec { output_gate: true, ..AttentionSpec::read(config)? }
+            .with_bias(config.flag("attention_bias")?)
+            .with_rope(&rope, weights)?;
+        Ok(Self { config, rope, spec, is_converted })
+    }
+
+    fn norm(&self, weights: Weights, width: i32) -> Result<Norm> {
+        let epsilon = self.config.positive("rms_norm_eps")?;
+        if self.is_converted {
+            Norm::rms(&weights, width, epsilon)
+        } else {
+            Norm::rms_plus_one(&weights, width, epsilon, 1.0)
+        }
+    }
+
+    fn stream_norm(&self, weights: Weights) -> Result<Norm> {
+        self.norm(weights, self.spec.width)
+    }
+
+    fn attention(&self, spec: &AttentionSpec, layer: &Weights) -> Result<Attention> {
+        let weights = layer.at("self_attn");
+        let head_norm = |name: &str| self.norm(weights.at(name), spec.head_dim);
+        Attention::load(spec, &weights)?.with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
+    }
+
+    fn prediction_layer(&self, weights: &Weights) -> Result<PredictionLayer> {
+        self.config.only("mtp_num_hidden_layers", 1)?;
+        self.config.only("mtp_use_dedicated_embeddings", false)?;
+        let layer = weights.at("layers.0");
+        let norm = |weights| self.stream_norm(weights);
+        let spec = AttentionSpec { pattern: AttentionPattern::AfterFirst, ..self.spec.clone() };
+        let sparse =
+            &self.config.with_fields(json!({"mlp_only_layers": [], "decoder_sparse_step": 1}));
+        let blocks = [
+            Residual::new(norm(layer.at("input_layernorm"))?, self.attention(&spec, &layer)?),
+            Residual::new(norm(layer.at("post_attention_layernorm"))?, mlp(sparse, 0, &layer)?),
+        ];
+        PredictionLayer::load(weights, spec.width, norm, blocks)
+    }
+}
+
+fn mlp(config: &Config, index: usize, layer: &Weights) -> Result<Box<dyn Layer>> {
+    let weights = layer.at("mlp");
+    feed_forward(config, &weights, index, |experts| with_shared_expert(experts, config, &weights))
+}
+
+fn prediction_weights(weights: &Weights) -> Result<Weights> {
     if !weights.mentions("mtp.fc.") {
         return Err(Error::model(
             "this checkpoint has no prediction layers (`mtp.*`). mlx-lm and mlx-vlm drop them; \
- `mlxcel convert` keeps Qwen3.5's from the original",
+             `mlxcel convert` keeps Qwen3.5's from the original, and --draft-model takes them as a \
+             `qwen3_5_mtp` checkpoint",
         ));
     }
     Ok(weights.at(weights.find(&["mtp", "language_model.mtp"], "fc.weight")))
@@ -99,8 +134,8 @@ fn with_shared_expert(experts: Experts, config: &Config, weights: &Weights) -> R
     Ok(experts.with_shared(Some(shared)).with_shared_gate(gate))
 }
 
-fn with_defaults(config: &Config, model_type: &str) -> Config {
-    let config = match model_type {
+pub(crate) fn with_defaults(config: &Config) -> Result<Config> {
+    let config = match config.model_type()?.as_str() {
         "qwen3_next" => config.with_defaults(json!({
             "vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48,
             "num_experts": 512, "num_experts_per_tok": 10,
@@ -113,7 +148,7 @@ fn with_defaults(config: &Config, model_type: &str) -> Config {
             "num_key_value_heads": 4, "num_experts": 0,
         })),
     };
-    config.with_defaults(json!({
+    Ok(config.with_defaults(json!({
         "vocab_size": 248320, "hidden_size": 2048, "num_attention_heads": 16,
         "num_key_value_heads": 2, "head_dim": 256, "partial_rotary_factor": 0.25,
         "hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
@@ -121,5 +156,5 @@ fn with_defaults(config: &Config, model_type: &str) -> Config {
         "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
         "decoder_sparse_step": 1, "norm_topk_prob": true, "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
-    }))
+    })))
 }

@@ -11,6 +11,7 @@ mod memory;
 mod pipeline;
 mod predictions;
 mod reuse;
+mod shortlist;
 mod snapshots;
 mod speculation;
 mod traffic;

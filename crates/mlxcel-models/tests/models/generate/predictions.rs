@@ -1,4 +1,4 @@
-//! Qwen's prediction layers and Gemma 4's assistants. Wrong drafts would still give the right
+//! Qwen's prediction layers, Gemma 4's assistants and DFlash. Wrong drafts would still give the right
 //! tokens, so these tests look at the drafts themselves.
 
 use std::cell::RefCell;
@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use mlx_rs::{Array, ops};
+use mlxcel_core::backend::ops::narrow;
 use mlxcel_core::generate::{DraftSource, Options, Request, SchedulerConfig};
 use mlxcel_core::{
-    Config, DraftHead, KernelChoice, LanguageModel, Layout, Precision, Result, Step, Weights,
+    BlockHead, Config, DraftHead, KernelChoice, LanguageModel, Layout, Precision, Result,
+    Shortlist, Step, Weights,
 };
 
 use crate::support::run::{ROOMY, Run, within};
@@ -16,6 +18,15 @@ use crate::support::*;
 
 const QWEN: [&str; 3] = ["qwen3_5-other", "qwen3_5_moe-other", "qwen3_next-other"];
 const GEMMA: [&str; 2] = ["gemma4_text", "gemma4_text-moe"];
+/// Drafters that are published alone, each with its target.
+const ATTACHED: [(&str, &str); 6] = [
+    ("mtp", "qwen3_5-other"),
+    ("mtp-moe-4bit", "qwen3_5_moe-other"),
+    ("mtp-next", "qwen3_next-other"),
+    ("dflash", "qwen3"),
+    ("dflash-causal-8bit", "qwen3_5-other"),
+    ("dflash2", "qwen3_5_moe-other"),
+];
 const DRAFT_TOKENS: usize = 3;
 
 type Log = Rc<RefCell<Vec<Array>>>;
@@ -52,6 +63,28 @@ impl LanguageModel for Overheard {
     fn draft_head(&self) -> Option<&dyn DraftHead> {
         Some(self)
     }
+
+    fn block_head(&self) -> Option<&dyn BlockHead> {
+        Some(self)
+    }
+}
+
+impl BlockHead for Overheard {
+    fn block_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        self.model.block_head().unwrap().block_states(embeddings, step)
+    }
+
+    fn block_logits(&self, states: &Array, shortlist: Option<&Shortlist>) -> Result<Array> {
+        self.model.block_head().unwrap().block_logits(states, shortlist)
+    }
+
+    fn logits_after(&self, previous: &Array, states: &Array, logits: &Array) -> Result<Array> {
+        let logits = self.model.block_head().unwrap().logits_after(previous, states, logits)?;
+        // The tokens that a selector passes over are so far down that `f32` rounds them coarsely.
+        let of_candidates = ops::maximum(&logits, Array::from_f32(-1000.0))?;
+        self.log.borrow_mut().push(of_candidates.squeeze_axes(&[0])?);
+        Ok(logits)
+    }
 }
 
 impl DraftHead for Overheard {
@@ -72,7 +105,8 @@ struct Pair {
 }
 
 fn recorded(name: &str) -> PathBuf {
-    fixture("../predictions").join(name)
+    let is_attached = ATTACHED.iter().any(|(drafter, _)| name.split('.').next() == Some(drafter));
+    fixture(if is_attached { "../drafters" } else { "../predictions" }).join(name)
 }
 
 impl Pair {
@@ -83,7 +117,8 @@ impl Pair {
         };
         let log = Log::default();
         let overheard = |model| Overheard { model, is_drafting: false.into(), log: log.clone() };
-        let (mut weights, mut config) = open(fixture(name));
+        let target = ATTACHED.iter().find(|(drafter, _)| *drafter == name).map(|pair| pair.1);
+        let (mut weights, mut config) = open(fixture(target.unwrap_or(name)));
         if GEMMA.contains(&name) {
             let (its_weights, its_config) = open(recorded(&format!("{name}-assistant")));
             let assistant =
@@ -95,6 +130,13 @@ impl Pair {
         if config.raw("text_config").is_some() {
             config = config.section("text_config").unwrap();
             weights = weights.renamed(&[("model", "model.language_model")]);
+        }
+        if target.is_some() {
+            let (its_weights, its_config) = open(recorded(name));
+            let weights = weights.with_drafter(its_config, its_weights.clone());
+            let model = mlxcel_models::load(&config, &weights).unwrap();
+            assert_eq!(its_weights.unused_tensors(), [""; 0]);
+            return Self { model: Box::new(overheard(model)), assistant: None, log };
         }
         // As they were recorded, since mlx-vlm has no other activation.
         let config = config.with_fields(serde_json::json!({"hidden_act": "silu"}));
@@ -121,7 +163,7 @@ impl Pair {
 }
 
 fn for_every_pair(check: impl Fn((&str, KernelChoice), &Pair)) {
-    for name in QWEN.into_iter().chain(GEMMA) {
+    for name in QWEN.into_iter().chain(GEMMA).chain(ATTACHED.map(|(drafter, _)| drafter)) {
         for kernels in BOTH_KERNELS {
             check((name, kernels), &Pair::load(name, kernels));
         }
@@ -153,6 +195,11 @@ fn drafts_have_the_logits_that_mlx_vlm_and_transformers_give() {
                 // Outside the chosen clusters, transformers writes the least logit less one.
                 got = ops::maximum(got, want.min_axis(-1, true).unwrap()).unwrap();
             }
+            if name == "dflash2" {
+                // mlx-vlm scores only the candidates.
+                let candidates = got.dim(1) - want.dim(1)..got.dim(1);
+                got = narrow(&ops::sort_axis(got, 1).unwrap(), 1, candidates).unwrap();
+            }
             assert_close((case, length), &got, want);
         }
     });
@@ -164,15 +211,18 @@ fn after_right_and_wrong_drafts_the_next_are_those_of_a_fresh_start() {
         let start = prompt(9);
         let tokens = generate(pair.model.as_ref(), &start, &narrowed(30, 1));
         let in_passing = pair.draft_logits(&start, &narrowed(30, 1));
-        let fresh = |count: usize| {
-            let mut options = up_to(3);
+        let fresh = |count: usize, draft_tokens: usize| {
+            let mut options = up_to(draft_tokens + 2);
             options.sampling.logit_bias = vec![(tokens[count], 100.0)];
             pair.draft_logits(&[&start, &tokens[..count]].concat(), &options).remove(0)
         };
-        // Each round starts after some token, and its first draft token knows nothing but those tokens.
+        // Each round starts after some token, and its first draft token knows nothing but those tokens
+        // and, in a block, the length of the draft.
         let is_among =
             |logits: &Array| in_passing.iter().any(|other| difference(other, logits) < 2e-4);
-        let starts = (0..tokens.len() - 2).filter(|&count| is_among(&fresh(count))).count();
+        let longest = if case.0.starts_with("dflash") { DRAFT_TOKENS } else { 1 };
+        let is_start = |&count: &usize| (1..=longest).any(|length| is_among(&fresh(count, length)));
+        let starts = (0..tokens.len() - 2).filter(is_start).count();
         let mut run = pair.run();
         let output = run.answer(pair.request(&start, &narrowed(30, 1)));
         assert_eq!(output.tokens, tokens, "{case:?}");
@@ -206,4 +256,35 @@ fn a_batch_and_the_prefix_cache_change_no_draft() {
             }
         }
     });
+}
+
+#[test]
+fn the_blocks_of_a_batch_have_the_logits_that_each_has_alone() {
+    for name in ["dflash", "dflash-causal-8bit", "dflash2"] {
+        for kernels in BOTH_KERNELS {
+            let pair = Pair::load(name, kernels);
+            // These lengths share a slab, and their blocks have different sizes.
+            let cases = [(20, 3), (31, 1), (26, 2)];
+            let request = |&(length, draft_tokens): &(usize, usize)| {
+                let mut request = pair.request(&prompt(length), &up_to(12));
+                request.options.num_draft_tokens = Some(draft_tokens);
+                request
+            };
+            let rows_of = |cases: &[(usize, usize)]| {
+                let mut run = pair.run();
+                let ids = Vec::from_iter(cases.iter().map(|one| run.submit_request(request(one))));
+                ids.into_iter().for_each(|id| _ = run.finish(id));
+                let log = pair.log.take();
+                (log.iter().any(|logits| logits.dim(0) > 1), ops::concatenate(&log, 0).unwrap())
+            };
+            let alone = Vec::from_iter(cases.chunks(1).map(|case| rows_of(case).1));
+            let alone = ops::concatenate(&alone, 0).unwrap();
+            let (was_shared, together) = rows_of(&cases);
+            assert!(was_shared, "{name}");
+            let distances =
+                together.expand_dims(1).unwrap().subtract(alone).unwrap().abs().unwrap();
+            let nearest = distances.max_axis(2, false).unwrap().min_axis(1, false).unwrap();
+            assert_close((name, kernels), &nearest, &ops::zeros_like(&nearest).unwrap());
+        }
+    }
 }
