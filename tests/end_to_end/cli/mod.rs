@@ -6,6 +6,7 @@ mod batch;
 mod chat;
 mod decoding;
 mod downloads;
+mod drafters;
 mod generate;
 mod hosts;
 mod measure;

@@ -24,11 +24,11 @@ pub struct DecodingArgs {
     #[command(flatten)]
     images: ImageArgs,
 
-    /// Take draft tokens from a smaller model with the same vocabulary, or from Gemma 4's assistant; the answer stays the same
+    /// Take draft tokens from a smaller model with the same vocabulary, or from the model's Gemma 4 assistant, qwen3_5_mtp layer or DFlash drafter; the answer stays the same
     #[arg(long, value_name = "MODEL", group = "drafter", help_heading = "Speculative decoding")]
     draft_model: Option<PathBuf>,
 
-    /// Take draft tokens from the model's own multi-token prediction layers; the answer stays the same
+    /// Insist on the model's own multi-token prediction layers, which otherwise draft if it has them and memory allows
     #[arg(long, group = "drafter", help_heading = "Speculative decoding")]
     mtp: bool,
 
@@ -104,6 +104,9 @@ impl DecodingArgs {
         loader = self.disk_cache.apply(loader);
         if let Some(source) = &self.draft_model {
             loader = loader.draft_model(source);
+        }
+        if self.prompt_lookup {
+            loader = loader.no_mtp();
         }
         if let Some(hosts) = &self.hosts {
             loader = loader.hosts(hosts);

@@ -43,8 +43,12 @@ pub fn run(mut args: Args) -> Result<()> {
         None => "no number like this one: it cannot be split into parts that small".into(),
     };
     let bits = model.bits_per_weight.map(|bits| format!(", stored in {bits:.2} bits a weight"));
+    let family = match model.purpose.as_str() {
+        "drafting" => format!("{}: a drafter, for another model's --draft-model", model.model_type),
+        _ => model.model_type,
+    };
     let rows = [
-        ("family", model.model_type),
+        ("family", family),
         ("parameters", HumanCount(model.parameters).to_string()),
         ("quantisation", model.quantization.unwrap_or_else(|| "none".into())),
         ("weights", format!("{}{}", DecimalBytes(model.weight_bytes), bits.unwrap_or_default())),

@@ -39,7 +39,7 @@ pub fn run(mut args: Args) -> Result<()> {
         args.engine.model_mut().set(Some(word))?;
     }
     let text = read_input(&file)?;
-    let model = load(&args.engine.loader()?.prefix_cache_bytes(0))?;
+    let model = load(&args.engine.loader()?.prefix_cache_bytes(0).no_speculation())?;
     let score = || perplexity(&model, &text, args.sequence_length, args.engine.prefill_step_size());
     let score = progress::during("scoring the text", score)?;
     if args.json {

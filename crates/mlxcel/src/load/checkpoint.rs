@@ -30,6 +30,11 @@ impl Checkpoint {
         Ok(Self { folder, config })
     }
 
+    /// The checkpoint of the drafter that becomes a part of a network with these `settings`.
+    pub fn of_drafter(settings: &NetworkSettings) -> Option<Self> {
+        settings.drafter.clone().map(|(folder, config)| Self { folder, config })
+    }
+
     pub fn open(&self, settings: &NetworkSettings, depth: Depth) -> Result<Weights> {
         settings.open_weights(&self.folder, &self.config, depth)
     }
@@ -88,6 +93,16 @@ impl WeightSummary {
             dtype: main.dtype(),
             loadable: main.check_loadable(),
         }
+    }
+
+    /// The summary of a language model, whose bytes include those of a drafter that is a part of it.
+    pub fn with_drafter(model: &Weights) -> Self {
+        let mut summary = Self::of(model, &[]);
+        if let Some((_, drafter)) = model.drafter() {
+            summary.bytes = summary.bytes.saturating_add(drafter.bytes());
+            summary.loadable = summary.loadable.and(drafter.check_loadable());
+        }
+        summary
     }
 }
 

@@ -69,10 +69,13 @@ fn disk_key(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<DiskK
     // Large files are hashed too, because a time stamp misses a write through a memory map, and
     // some file systems give all files the same time.
     let mut weights: Option<Hasher> = None;
-    for file in weight_files(&checkpoint.folder)? {
-        let path = checkpoint.folder.join(file);
-        if fs::metadata(&path).is_ok_and(|file| file.len() > MAX_HASHED_BYTES) {
-            weights.get_or_insert_default().update(&file_digest(&path)?);
+    let drafter = Checkpoint::of_drafter(settings);
+    for Checkpoint { folder, .. } in [checkpoint].into_iter().chain(&drafter) {
+        for file in weight_files(folder)? {
+            let path = folder.join(file);
+            if fs::metadata(&path).is_ok_and(|file| file.len() > MAX_HASHED_BYTES) {
+                weights.get_or_insert_default().update(&file_digest(&path)?);
+            }
         }
     }
     Ok(DiskKey { name, weights: weights.map(|hasher| hasher.finalize().into()) })
@@ -82,13 +85,15 @@ fn disk_key(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<DiskK
 fn key_name(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Digest> {
     let mut hasher = Hasher::new();
     hasher.update(describe(&checkpoint.config, settings).as_bytes());
-    // The parsed config and not its file, since a trainer's new weights may come without one.
-    hasher.update(Value::from(checkpoint.config.fields().clone()).to_string().as_bytes());
-    let folder = &checkpoint.folder;
-    let configs = CONFIG_FILES.into_iter().filter(|name| folder.join(name).exists());
-    for name in configs.map(String::from).chain(weight_files(folder)?) {
-        hasher.update(name.as_bytes());
-        hasher.update(&identify(&folder.join(name))?);
+    let drafter = Checkpoint::of_drafter(settings);
+    for Checkpoint { folder, config } in [checkpoint].into_iter().chain(&drafter) {
+        // The parsed config and not its file, since a trainer's new weights may come without one.
+        hasher.update(Value::from(config.fields().clone()).to_string().as_bytes());
+        let configs = CONFIG_FILES.into_iter().filter(|name| folder.join(name).exists());
+        for name in configs.map(String::from).chain(weight_files(folder)?) {
+            hasher.update(name.as_bytes());
+            hasher.update(&identify(&folder.join(name))?);
+        }
     }
     // `revision` cannot tell when an application's own family has changed, but its binary can.
     if !settings.families.is_empty() {
@@ -107,6 +112,8 @@ fn describe(config: &Config, settings: &NetworkSettings) -> String {
         kv_bits,
         loads_prediction_layers,
         target,
+        // Its files are a part of the key.
+        drafter: _,
         context_length: _,
         memory_limit: _,
         wires_weights: _,

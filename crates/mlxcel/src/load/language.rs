@@ -4,6 +4,7 @@ use std::path::Path;
 
 use mlxcel_core::generate::check_draft;
 use mlxcel_core::{Error, ErrorKind, Layout, Prediction, Result};
+use mlxcel_models::{DrafterKind, may_have_prediction_layer};
 
 use super::checkpoint::{Checkpoint, WeightSummary};
 use super::disk_cache::check_disk_cache;
@@ -14,6 +15,7 @@ use super::source::Sources;
 use super::spec::{MemoryNeed, ModelSpec, WORKING_CONTEXT};
 use super::tokenizers::read_tokenizer;
 use crate::hosts::Hosts;
+use crate::memory::{Memory, cache_pool};
 use crate::{Tokenizer, threads};
 
 /// Stands in for the KV cache of a working context, if a family does not state its cache's size.
@@ -22,6 +24,7 @@ const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
 #[derive(Clone)]
 pub(crate) struct LanguageSpec {
     pub target: MeasuredModel,
+    /// A drafter that is a network of its own. Any other is a part of `target`.
     pub draft: Option<MeasuredModel>,
 }
 
@@ -40,8 +43,9 @@ impl ModelSpec for LanguageSpec {
         Self::with_target(target, sources, options)
     }
 
-    fn remeasure(&mut self) {
+    fn remeasure(&mut self, options: &LoadOptions, memory: Memory) {
         self.draft.iter_mut().chain([&mut self.target]).for_each(MeasuredModel::remeasure);
+        self.target.add_prediction_layer(options, memory);
     }
 
     fn kind(&self) -> ModelKind {
@@ -72,13 +76,20 @@ impl ModelSpec for LanguageSpec {
 impl LanguageSpec {
     /// Measures the draft model that `options` name, and refuses options that `target` cannot take.
     pub fn with_target(
-        target: MeasuredModel,
+        mut target: MeasuredModel,
         sources: &mut Sources,
         options: &LoadOptions,
     ) -> Result<Self> {
-        let settings = target.settings.for_draft_of(&target.checkpoint.config);
-        let find = |name| MeasuredModel::find(sources, name, options, settings);
-        let draft = options.draft.as_deref().map(find).transpose()?;
+        let mut draft = None;
+        if let Some(name) = &options.draft {
+            let drafter = sources.checkpoint(name)?;
+            if DrafterKind::of(&drafter.config).is_some() {
+                target = target.with_drafter(drafter)?;
+            } else {
+                let settings = target.settings.for_draft_of(&target.checkpoint.config);
+                draft = Some(MeasuredModel::find(sources, name, options, settings)?);
+            }
+        }
         check_disk_cache(options, &target.layout)?;
         if let Some(draft) = &draft {
             check_draft(&target.layout, Some(&draft.layout))?;
@@ -89,6 +100,12 @@ impl LanguageSpec {
             spec.check_splittable(options)?;
         }
         Ok(spec)
+    }
+
+    /// The checkpoint that `--draft-model` named.
+    pub fn draft_checkpoint(&self) -> Option<Checkpoint> {
+        let separate = self.draft.as_ref().map(|draft| draft.checkpoint.clone());
+        separate.or_else(|| Checkpoint::of_drafter(&self.target.settings))
     }
 
     /// Loads the tokenizer and the chat template, and checks that a draft model has the same tokens.
@@ -113,6 +130,10 @@ impl LanguageSpec {
             (self.target.layout.diffusion().is_some(), "a diffusion model"),
             (options.mtp, "--mtp"),
             (prediction == Some(Prediction::Assistant), "an assistant as --draft-model"),
+            (
+                self.target.settings.drafter.is_some(),
+                "a prediction layer or DFlash as --draft-model",
+            ),
             (options.prefix_cache_dir.is_some(), "--prefix-cache-dir"),
             (!options.families.is_empty(), "a family of your own"),
         ];
@@ -153,7 +174,7 @@ impl MeasuredModel {
         // Even placeholders would leave one of MLX's streams behind on the caller's thread.
         let model = threads::run(move || {
             let (network, opened) = Network::open(&checkpoint, &settings, depth)?;
-            let mut weights = WeightSummary::of(&opened, &[]);
+            let mut weights = WeightSummary::with_drafter(&opened);
             if settings.accepts_fp8 && opened.is_fp8() {
                 weights.loadable = Ok(());
             }
@@ -161,6 +182,58 @@ impl MeasuredModel {
         })?;
         model.check_settings()?;
         Ok(model)
+    }
+
+    /// Measures a drafter without the model that it would become a part of.
+    pub fn of_drafter(
+        kind: DrafterKind,
+        checkpoint: Checkpoint,
+        settings: NetworkSettings,
+        depth: Depth,
+    ) -> Result<Self> {
+        threads::run(move || {
+            let weights = checkpoint.open(&settings, depth)?.with_cache_bits(settings.kv_bits);
+            let layout = kind.measure(&checkpoint.config, &weights)?;
+            Ok(Self { layout, weights: WeightSummary::of(&weights, &[]), checkpoint, settings })
+        })
+    }
+
+    /// This model with `drafter` as a part of it.
+    fn with_drafter(self, drafter: Checkpoint) -> Result<Self> {
+        check_draft(&self.layout, None)?;
+        let drafter = Some((drafter.folder, drafter.config));
+        let settings = NetworkSettings { drafter, ..self.settings };
+        let mut model = Self::new(self.checkpoint, settings, Depth::Config)?;
+        model.weights.loadable.clone()?;
+        // New weights for a server were measured from their files, and may be larger than their config.
+        model.weights.bytes = model.weights.bytes.max(self.weights.bytes);
+        Ok(model)
+    }
+
+    /// Adds the checkpoint's own prediction layer, if `options` allow it, its files hold all of one,
+    /// and `memory` has room for it beside a working context. The count of parameters stays the model's.
+    pub fn add_prediction_layer(&mut self, options: &LoadOptions, memory: Memory) {
+        if !options.welcomes_prediction_layer()
+            || !may_have_prediction_layer(&self.checkpoint.config)
+        {
+            return;
+        }
+        let settings = NetworkSettings { loads_prediction_layers: true, ..self.settings.clone() };
+        let (checkpoint, trial) = (self.checkpoint.clone(), settings.clone());
+        let measured = threads::run(move || {
+            let (network, weights) = Network::open(&checkpoint, &trial, Depth::Headers)?;
+            let is_whole = weights.unused_within_model().is_empty();
+            Ok(is_whole.then(|| (network.model.layout().clone(), weights.bytes())))
+        });
+        // Whatever is wrong with the layer, the model loads as it would without one.
+        let Ok(Some((layout, bytes))) = measured else { return };
+        let room = match options.memory_limit {
+            Some(limit) => limit.saturating_sub(bytes),
+            None => cache_pool(memory.usable_bytes, bytes),
+        };
+        if layout.cache_bytes(self.context_length().min(WORKING_CONTEXT)) <= room {
+            (self.settings, self.layout, self.weights.bytes) = (settings, layout, bytes);
+        }
     }
 
     /// Measures this model again from the headers of its files, which checks each tensor's shape.
@@ -191,6 +264,11 @@ impl MeasuredModel {
                 "`{}` has no prediction layers that mlxcel can use; Qwen3.5 and Qwen3-Next do",
                 self.checkpoint.config.model_type()?
             );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if settings.drafter.is_some() && layout.prediction().is_none() {
+            let message =
+                "a family of your own cannot take a prediction layer or DFlash as its drafter";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         if settings.kv_bits.is_some()

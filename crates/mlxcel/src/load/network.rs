@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use mlx_rs::Dtype;
 use mlxcel_core::{Adapters, Config, Error, ErrorKind, LanguageModel, Result, Weights};
+use mlxcel_models::DrafterKind;
 use mlxcel_vision::VisionLanguageModel;
 
-use super::checkpoint::{Checkpoint, Resident};
+use super::checkpoint::{Checkpoint, Resident, WeightSummary};
 use super::options::{Depth, NetworkSettings};
 
 /// A language model's layers. They stay on the thread that built them.
@@ -30,7 +31,12 @@ impl Network {
                 let (_, whole) = Self::open(checkpoint, &settings.unsplit(), Depth::Headers)?;
                 checkpoint.check_unused(&whole, settings)?;
             }
-            Ok((network, weights.bytes()))
+            if let Some((drafter, (_, weights))) =
+                Checkpoint::of_drafter(settings).zip(weights.drafter())
+            {
+                drafter.check_unused(&weights, settings)?;
+            }
+            Ok((network, WeightSummary::with_drafter(&weights).bytes))
         })
     }
 
@@ -40,7 +46,10 @@ impl Network {
         settings: &NetworkSettings,
         depth: Depth,
     ) -> Result<(Self, Weights)> {
-        let weights = checkpoint.open(settings, depth)?;
+        let mut weights = checkpoint.open(settings, depth)?;
+        if let Some(drafter) = Checkpoint::of_drafter(settings) {
+            weights = weights.with_drafter(drafter.config.clone(), drafter.open(settings, depth)?);
+        }
         Ok((Self::build(&checkpoint.config, &weights, settings)?, weights))
     }
 
@@ -60,6 +69,15 @@ impl Network {
             .with_cache_bits(settings.kv_bits)
             .with_prediction_layers(settings.loads_prediction_layers);
         let model_type = config.model_type()?;
+        if let Some(kind) = DrafterKind::of(config)
+            && !settings.families.contains_key(&model_type)
+        {
+            return Err(Error::input(format!(
+                "this is {}, which only drafts for the model that it was made for; pass it as that \
+                 model's --draft-model",
+                kind.describe()
+            )));
+        }
         let dtype = weights.dtype();
         let adapters = Adapters::default();
         let load_text = |config: &Config, weights: &Weights| {

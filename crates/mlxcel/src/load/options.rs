@@ -27,6 +27,7 @@ pub(crate) struct LoadOptions {
     pub draft: Option<PathBuf>,
     pub adapter: Option<PathBuf>,
     pub mtp: bool,
+    pub no_mtp: bool,
     pub no_speculation: bool,
     pub precision: Precision,
     pub kernels: Option<KernelChoice>,
@@ -61,6 +62,9 @@ impl LoadOptions {
                 "prediction layers and a draft model cannot both draft; choose one",
             ));
         }
+        if self.mtp && self.no_mtp {
+            return Err(Error::input("mtp and no-mtp are both set; choose one"));
+        }
         if self.no_speculation && (self.mtp || self.draft.is_some()) {
             let drafter = if self.mtp { "mtp" } else { "a draft model" };
             return Err(Error::input(format!("{drafter} is set, but speculation is switched off")));
@@ -74,10 +78,18 @@ impl LoadOptions {
             wires_weights: !self.no_wire,
             accepts_fp8: false,
             loads_prediction_layers: self.mtp,
+            drafter: None,
             target: None,
             families: self.families.clone(),
             stage: PipelineStage::WHOLE,
         })
+    }
+
+    /// Whether a prediction layer that nobody asked for may be loaded. An application's own family may
+    /// wrap a model without passing its drafts on.
+    pub fn welcomes_prediction_layer(&self) -> bool {
+        let is_decided = self.mtp || self.no_mtp || self.no_speculation;
+        !is_decided && self.draft.is_none() && self.hosts.is_none() && self.families.is_empty()
     }
 
     /// Sets the number of threads of the CPU kernels, for the whole process.
@@ -115,6 +127,7 @@ impl LoadOptions {
             (self.draft.is_some(), "a draft model"),
             (self.adapter.is_some(), "an adapter"),
             (self.mtp, "mtp"),
+            (self.no_mtp, "no-mtp"),
             (self.no_speculation, "no-speculation"),
             (self.hosts.is_some(), "the list of hosts"),
             (self.kv_bits.is_some(), "kv-bits"),
@@ -144,6 +157,8 @@ pub(crate) struct NetworkSettings {
     /// Set for a download or a conversion. FP8 weights can be converted, but not run.
     pub accepts_fp8: bool,
     pub loads_prediction_layers: bool,
+    /// The folder and the config of a drafter that becomes a part of this network.
+    pub drafter: Option<(PathBuf, Config)>,
     /// For a draft model, the config of the model that it drafts for.
     pub target: Option<Config>,
     pub families: HashMap<String, Family>,

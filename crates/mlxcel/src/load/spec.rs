@@ -22,7 +22,7 @@ pub(crate) trait ModelSpec {
         Self: Sized;
 
     /// Corrects the measurement once the weights' files are on this disk.
-    fn remeasure(&mut self) {}
+    fn remeasure(&mut self, _options: &LoadOptions, _memory: Memory) {}
 
     fn kind(&self) -> ModelKind;
 
@@ -71,7 +71,7 @@ pub(crate) fn fetch<S: ModelSpec>(
         options.apply_threads()?;
         Ok(spec)
     })?;
-    spec.remeasure();
+    spec.remeasure(options, ledger.memory);
     let claim = claim(&spec, options, ledger.memory)?;
     Ok(Fetched { spec, options: options.clone(), claim, ledger: ledger.clone() })
 }

@@ -2,6 +2,7 @@
 
 use mlxcel_core::distributed::Splitter;
 use mlxcel_core::{KernelChoice, Precision, Result};
+use mlxcel_models::DrafterKind;
 use serde::Serialize;
 
 use crate::load::{
@@ -16,7 +17,8 @@ use crate::memory::Memory;
 pub struct Inspection {
     /// The family.
     pub model_type: String,
-    /// `generation`, `embedding` or `reranking`.
+    /// `generation`, `embedding` or `reranking`, or `drafting` for a drafter that becomes a part of
+    /// another model. A drafter's figures are what it adds to that model.
     pub purpose: String,
     /// The length of an embedding model's vectors.
     pub dimensions: Option<usize>,
@@ -29,7 +31,8 @@ pub struct Inspection {
     pub bits_per_weight: Option<f64>,
     /// The type of activations and caches.
     pub dtype: String,
-    /// The memory that the weights take.
+    /// The memory that the weights take, with a prediction layer that would be loaded if its files are
+    /// on this disk.
     pub weight_bytes: u64,
     /// What each token adds to the cache, while no sliding window is full.
     pub cache_bytes_per_token: u64,
@@ -53,7 +56,9 @@ impl Inspection {
         let checkpoint = Sources::new(options).checkpoint(&options.source)?;
         let memory_bytes =
             options.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
-        if ModelKind::of(&checkpoint, options)? == ModelKind::Language {
+        if let Some(kind) = DrafterKind::of(&checkpoint.config) {
+            Self::of_drafter(kind, checkpoint, options, memory_bytes)
+        } else if ModelKind::of(&checkpoint, options)? == ModelKind::Language {
             Self::of_language_model(checkpoint, options, memory_bytes)
         } else {
             Self::of_retrieval_model(&checkpoint, options, memory_bytes)
@@ -65,21 +70,48 @@ impl Inspection {
         options: &LoadOptions,
         memory_bytes: u64,
     ) -> Result<Self> {
-        let model = MeasuredModel::new(checkpoint, options.settings()?, Depth::Config)?;
-        let MeasuredModel { checkpoint, layout, weights, .. } = &model;
-        let context_length = model.context_length();
-        let tokens = context_length.min(WORKING_CONTEXT);
-        let common =
-            Self::of_weights(checkpoint, weights, layout.cache_bytes(tokens), memory_bytes)?;
-        let splitter = Splitter::new(layout, weights.bytes, tokens);
+        let mut model = MeasuredModel::new(checkpoint, options.settings()?, Depth::Config)?;
+        let bits_per_weight = Some(bits_per_weight(&model, MeasuredModel::new)?);
+        model.add_prediction_layer(options, Memory::of_machine());
+        let common = Self::of_network(&model, memory_bytes)?;
+        let tokens = common.context_length.min(WORKING_CONTEXT);
+        let splitter = Splitter::new(&model.layout, model.weights.bytes, tokens);
         Ok(Self {
             purpose: ModelKind::Language.purpose().into(),
-            bits_per_weight: Some(bits_per_weight(&model)?),
+            bits_per_weight,
+            machines: common.machines.or_else(|| splitter?.hosts_needed(memory_bytes)),
+            ..common
+        })
+    }
+
+    fn of_drafter(
+        kind: DrafterKind,
+        checkpoint: Checkpoint,
+        options: &LoadOptions,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        let measure = |checkpoint, settings, depth| {
+            MeasuredModel::of_drafter(kind, checkpoint, settings, depth)
+        };
+        let drafter = measure(checkpoint, options.settings()?, Depth::Config)?;
+        Ok(Self {
+            model_type: kind.name().into(),
+            purpose: "drafting".into(),
+            bits_per_weight: Some(bits_per_weight(&drafter, measure)?),
+            ..Self::of_network(&drafter, memory_bytes)?
+        })
+    }
+
+    /// Fills in what every network with a cache has.
+    fn of_network(model: &MeasuredModel, memory_bytes: u64) -> Result<Self> {
+        let MeasuredModel { checkpoint, layout, weights, .. } = model;
+        let context_length = model.context_length();
+        let working_bytes = layout.cache_bytes(context_length.min(WORKING_CONTEXT));
+        Ok(Self {
             cache_bytes_per_token: layout.cache_bytes(1) - layout.cache_bytes(0),
             cache_bytes_at_full_context: layout.cache_bytes(context_length),
             context_length,
-            machines: common.machines.or_else(|| splitter?.hosts_needed(memory_bytes)),
-            ..common
+            ..Self::of_weights(checkpoint, weights, working_bytes, memory_bytes)?
         })
     }
 
@@ -129,14 +161,17 @@ impl Inspection {
 }
 
 /// Measured from the headers of the weights' files, or from the config if they are not there.
-fn bits_per_weight(model: &MeasuredModel) -> Result<f64> {
+fn bits_per_weight(
+    model: &MeasuredModel,
+    measure: impl Fn(Checkpoint, NetworkSettings, Depth) -> Result<MeasuredModel>,
+) -> Result<f64> {
     // With these settings, every tensor keeps the type that it is stored in.
     let settings = NetworkSettings {
         precision: Precision::Auto,
         kernels: KernelChoice::Mlx,
         ..model.settings.clone()
     };
-    let measure = |depth| MeasuredModel::new(model.checkpoint.clone(), settings.clone(), depth);
+    let measure = |depth| measure(model.checkpoint.clone(), settings.clone(), depth);
     let weights = measure(Depth::Headers).or_else(|_| measure(Depth::Config))?.weights;
     Ok(8.0 * weights.bytes as f64 / weights.parameters as f64)
 }

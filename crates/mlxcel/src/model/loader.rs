@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use mlxcel_core::{Config, Error, KernelChoice, LanguageModel, Precision, Result, Weights};
 use mlxcel_hub::{Download, Part};
+use mlxcel_models::DrafterKind;
 
 use super::embedder::Embedder;
 use super::inspect::Inspection;
@@ -14,7 +15,7 @@ use super::reranker::Reranker;
 use super::retriever::Retriever;
 use crate::Tokenizer;
 use crate::load::{
-    self, LoadOptions, MeasuredModel, ModelKind, ModelSpec, NetworkSettings, RetrievalSpec,
+    self, Depth, LoadOptions, MeasuredModel, ModelKind, ModelSpec, NetworkSettings, RetrievalSpec,
     Sources, read_tokenizer, split,
 };
 use crate::memory::Ledger;
@@ -71,8 +72,8 @@ impl Loader {
         self
     }
 
-    /// Loads a smaller model with the same vocabulary, or a Gemma 4 model's assistant, for speculative
-    /// decoding. Answers stay the same.
+    /// Loads a drafter for speculative decoding: a smaller model with the same vocabulary, or this
+    /// model's Gemma 4 assistant, `qwen3_5_mtp` layer or DFlash drafter. Answers stay the same.
     pub fn draft_model(mut self, source: impl AsRef<Path>) -> Self {
         self.options.draft = Some(source.as_ref().into());
         self
@@ -84,10 +85,16 @@ impl Loader {
         self
     }
 
-    /// Loads the model's own multi-token prediction layers, for speculative decoding. Answers stay the
-    /// same.
+    /// Insists on the model's own multi-token prediction layers, for speculative decoding. By default
+    /// they are loaded only if the checkpoint has them and memory allows. Answers stay the same.
     pub fn mtp(mut self) -> Self {
         self.options.mtp = true;
+        self
+    }
+
+    /// Leaves the model's own multi-token prediction layers unloaded. Drafts from text go on.
+    pub fn no_mtp(mut self) -> Self {
+        self.options.no_mtp = true;
         self
     }
 
@@ -226,7 +233,10 @@ impl Loader {
         let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
         let mut sources = Sources::new(options);
         // Measuring refuses a model that could not load, before its weights are downloaded.
-        if ModelKind::of(&sources.checkpoint(&options.source)?, options)? == ModelKind::Language {
+        let checkpoint = sources.checkpoint(&options.source)?;
+        if let Some(kind) = DrafterKind::of(&checkpoint.config) {
+            MeasuredModel::of_drafter(kind, checkpoint, settings, Depth::Config)?;
+        } else if ModelKind::of(&checkpoint, options)? == ModelKind::Language {
             MeasuredModel::find(&mut sources, &options.source, options, settings)?;
         } else {
             RetrievalSpec::measure(&mut sources, options)?;

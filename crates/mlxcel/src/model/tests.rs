@@ -6,7 +6,7 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::load::WORKING_CONTEXT;
+use crate::load::{self, LanguageSpec, Sources, WORKING_CONTEXT};
 use crate::memory::{Ledger, Memory};
 use crate::serving::LoadedModel;
 use crate::{ErrorKind, GenerateOptions, Loader, Model, Precision, Prompt, Result};
@@ -121,4 +121,43 @@ fn requests_that_run_or_are_queued_when_the_engine_panics_get_an_error() {
     assert!(ask(&model).is_err() && LoadedModel::Language(model.clone()).status().is_none());
     drop(model);
     ask(&llama().load().unwrap()).unwrap().finish().unwrap();
+}
+
+#[test]
+fn a_prediction_layer_is_loaded_if_it_is_there_is_welcome_and_fits() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    let loader = |name: &str| Loader::new(fixtures.join("checkpoints").join(name));
+    let fetch = |loader: &Loader, ledger: &Arc<Ledger>| {
+        let options = &loader.options;
+        load::fetch::<LanguageSpec>(Sources::new(options), options, ledger).unwrap()
+    };
+    let has_layer = |loader: Loader, ledger: Arc<Ledger>| {
+        let fetched = fetch(&loader, &ledger);
+        fetched.spec.target.layout.prediction().is_some()
+    };
+    let roomy = || mac(1 << 30);
+    for name in ["qwen3_5-other", "qwen3_5_moe-other", "qwen3_next-other"] {
+        assert!(has_layer(loader(name), roomy()), "{name}");
+    }
+    let original = loader("qwen3_next-other");
+    for without in [
+        loader("qwen3_5-mlx4"),
+        original.clone().no_mtp(),
+        original.clone().no_speculation(),
+        original.clone().draft_model(fixtures.join("checkpoints/qwen3_next")),
+        original.clone().hosts(["127.0.0.1:1", "127.0.0.1:2"]),
+    ] {
+        assert!(!has_layer(without, roomy()));
+    }
+
+    let [with, without] = [original.clone(), original.clone().no_mtp()].map(|loader| {
+        let inspection = loader.inspect().unwrap();
+        assert_eq!(fetch(&loader, &roomy()).claim.weight_bytes, inspection.weight_bytes);
+        inspection
+    });
+    assert!(with.weight_bytes > without.weight_bytes && with.parameters == without.parameters);
+    let needed = with.weight_bytes + with.cache_bytes_at_full_context;
+    assert!(has_layer(original.clone().memory_limit(needed), roomy()));
+    assert!(!has_layer(original.clone().memory_limit(needed - 1), roomy()));
+    assert!(!has_layer(original, mac(with.weight_bytes)));
 }

@@ -7,7 +7,8 @@ use std::path::{self, Path, PathBuf};
 use mlxcel_core::{Error, Result};
 
 use crate::load::{
-    self, Checkpoint, Depth, Fetched, LanguageSpec, LoadOptions, MeasuredModel, Network, Sources,
+    self, Checkpoint, Depth, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelSpec, Network,
+    Sources,
 };
 use crate::{Tokenizer, threads};
 
@@ -23,7 +24,10 @@ pub(super) fn measure_update(
              --adapter, so that it can be unloaded",
         ));
     }
-    let served = &original.spec.target;
+    // The models are compared without a drafter, or a prediction layer that a trainer may have dropped.
+    let mut served = original.spec.target.clone();
+    served.settings.loads_prediction_layers = original.options.mtp;
+    served.settings.drafter = None;
     let checkpoint = if folder.join("config.json").exists() {
         Checkpoint::read(folder.into())?
     } else {
@@ -39,12 +43,13 @@ pub(super) fn measure_update(
 
     let contents = Contents::read(&target)?;
     // The served model's files may be gone, since trainers delete old checkpoints.
-    contents.check_all_used(&Contents::read(served).unwrap_or_default().unused_tensors)?;
+    contents.check_all_used(&Contents::read(&served).unwrap_or_default().unused_tensors)?;
     // The served model's config may state a quantisation that the new weights lack.
     target.weights.bytes = target.weights.bytes.max(contents.weight_bytes);
-    let draft = original.spec.draft.as_ref().map(absolute_folder).transpose()?;
+    let draft = original.spec.draft_checkpoint().as_ref().map(absolute_folder).transpose()?;
     let options = LoadOptions { draft, ..original.options.clone() };
-    let spec = LanguageSpec::with_target(target, &mut Sources::new(&options), &options)?;
+    let mut spec = LanguageSpec::with_target(target, &mut Sources::new(&options), &options)?;
+    spec.remeasure(&options, original.ledger.memory);
     let claim = load::claim(&spec, &options, original.ledger.memory)?;
     Ok(Fetched { spec, options, claim, ledger: original.ledger.clone() })
 }
@@ -52,15 +57,14 @@ pub(super) fn measure_update(
 /// The options of `model`, naming the folders that it was fetched into.
 pub(super) fn with_absolute_folders(model: &Fetched<LanguageSpec>) -> Result<LoadOptions> {
     Ok(LoadOptions {
-        source: absolute_folder(&model.spec.target)?,
-        draft: model.spec.draft.as_ref().map(absolute_folder).transpose()?,
+        source: absolute_folder(&model.spec.target.checkpoint)?,
+        draft: model.spec.draft_checkpoint().as_ref().map(absolute_folder).transpose()?,
         ..model.options.clone()
     })
 }
 
 /// The relative path of a folder that has been deleted could pass for a Hub id.
-fn absolute_folder(model: &MeasuredModel) -> Result<PathBuf> {
-    let folder = &model.checkpoint.folder;
+fn absolute_folder(Checkpoint { folder, .. }: &Checkpoint) -> Result<PathBuf> {
     let readable = folder.read_dir().and_then(|_| path::absolute(folder));
     readable.map_err(|error| Error::reading(folder, error))
 }

@@ -151,3 +151,18 @@ fn no_prefix_outlives_its_weights() {
     trainer.server.send("POST /resume", "").json();
     assert_eq!(trainer.cached_tokens("base"), 0);
 }
+
+#[test]
+fn new_weights_may_lack_the_prediction_layer_with_a_drafter_or_without() {
+    let original = checkpoint("qwen3_next-other");
+    let trained = copy_of("qwen3_next-other");
+    edit_tensors(&trained, |tensors| tensors.retain(|name, _| !name.starts_with("mtp.")));
+    let drafter = format!("--draft-model {}", checkpoint("../drafters/mtp-next").display());
+    for flags in ["", &drafter] {
+        let trainer = Trainer::start(flags, &[("base", &original)]);
+        for weights in [trained.path(), &original] {
+            trainer.update(trainer.save("step", weights, &[WEIGHTS])).json();
+            trainer.expect("base", &Policy::recorded(&original));
+        }
+    }
+}
