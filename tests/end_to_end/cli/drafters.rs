@@ -128,3 +128,17 @@ fn the_prefix_cache_on_disk_tells_drafters_apart() {
         assert_eq!(first["token_ids"], second["token_ids"]);
     }
 }
+
+#[test]
+fn a_prediction_layer_does_not_cost_the_prefixes_that_were_stored_without_it() {
+    let is_cached = |folder: &TempDir, flags: &str| {
+        let flags = format!("--prefix-cache-dir {} {flags}", folder.path().display());
+        generate("qwen3_next-other", &flags).json()["cached_tokens"] != 0
+    };
+    let [old, new] = [(); 2].map(|()| TempDir::new().unwrap());
+    let without_layer = "--prompt-lookup";
+    let found = [without_layer, "", "--mtp"].map(|flags| is_cached(&old, flags));
+    assert_eq!(found, [false, true, false]);
+    let found = ["", "--mtp", without_layer].map(|flags| is_cached(&new, flags));
+    assert_eq!(found, [false, true, false]);
+}

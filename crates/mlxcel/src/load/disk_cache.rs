@@ -63,6 +63,17 @@ pub(crate) fn load_with_disk_cache<T>(
     Ok((loaded, Some(cache)))
 }
 
+/// Whether the folder that `options` name has prefixes of a network with these `settings`.
+pub(super) fn has_prefixes(
+    options: &LoadOptions,
+    checkpoint: &Checkpoint,
+    settings: &NetworkSettings,
+) -> bool {
+    options.prefix_cache_dir.as_ref().is_some_and(|folder| {
+        key_name(checkpoint, settings).is_ok_and(|name| DiskCache::has_entries(folder, &name))
+    })
+}
+
 /// The key of a network's entries: a digest of everything that its states depend on.
 fn disk_key(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<DiskKey> {
     let name = key_name(checkpoint, settings)?;

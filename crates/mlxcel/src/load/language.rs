@@ -7,7 +7,7 @@ use mlxcel_core::{Error, ErrorKind, Layout, Prediction, Result};
 use mlxcel_models::{DrafterKind, may_have_prediction_layer};
 
 use super::checkpoint::{Checkpoint, WeightSummary};
-use super::disk_cache::check_disk_cache;
+use super::disk_cache::{check_disk_cache, has_prefixes};
 use super::kind::ModelKind;
 use super::network::Network;
 use super::options::{Depth, LoadOptions, NetworkSettings};
@@ -219,6 +219,11 @@ impl MeasuredModel {
             return;
         }
         let settings = NetworkSettings { loads_prediction_layers: true, ..self.settings.clone() };
+        // Prefixes that were stored without the layer are of no use with it, and must not be lost.
+        let is_stored = |settings| has_prefixes(options, &self.checkpoint, settings);
+        if is_stored(&self.settings) && !is_stored(&settings) {
+            return;
+        }
         let (checkpoint, trial) = (self.checkpoint.clone(), settings.clone());
         let measured = threads::run(move || {
             let (network, weights) = Network::open(&checkpoint, &trial, Depth::Headers)?;

@@ -151,7 +151,10 @@ fn store(case: &str, kernels: &str) -> (String, [f64; SUMS]) {
     let (name, flags) = case.split_once(' ').unwrap();
     let folder = TempDir::new().unwrap();
     let template = if flags.contains("--image") { "" } else { "--ignore-chat-template" };
-    let mut command = mlxcel(&format!("generate -n 1 {template} {flags}"), checkpoint(name));
+    // A prediction layer is a part of the state, so only a case that names it loads it.
+    let drafter = if flags.contains("--mtp") { "" } else { "--prompt-lookup" };
+    let mut command =
+        mlxcel(&format!("generate -n 1 {template} {drafter} {flags}"), checkpoint(name));
     command.current_dir(fixtures()).env("MLXCEL_KERNELS", kernels).args(["-p", PROMPT]);
     command.arg("--prefix-cache-dir").arg(folder.path()).json();
 

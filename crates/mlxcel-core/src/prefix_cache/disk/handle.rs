@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::folder::Folder;
 use super::index::Index;
-use super::listing::STALE_AFTER;
+use super::listing::{ENTRY, STALE_AFTER};
 use super::queue::Queue;
 use super::read::{Found, Lookup};
 use super::root::Owner;
@@ -85,6 +85,14 @@ impl DiskCache {
         })?;
         cache.spawn("mlxcel-disk-write", &index, run_writer)?;
         Ok(cache)
+    }
+
+    /// Whether `folder` has an entry of the model whose key has this [`name`](DiskKey::name).
+    pub fn has_entries(folder: &Path, name: &Digest) -> bool {
+        let start = Owner::model(name).name_start();
+        let files = folder.read_dir().into_iter().flatten().flatten();
+        let mut names = files.filter_map(|file| file.file_name().into_string().ok());
+        names.any(|name| name.starts_with(&start) && name.ends_with(ENTRY))
     }
 
     /// Starts a lookup. The reply has the model's state, and the draft model's for at most as many

@@ -263,8 +263,8 @@ fn the_blocks_of_a_batch_have_the_logits_that_each_has_alone() {
     for name in ["dflash", "dflash-causal-8bit", "dflash2"] {
         for kernels in BOTH_KERNELS {
             let pair = Pair::load(name, kernels);
-            // These lengths share a slab, and their blocks have different sizes.
-            let cases = [(20, 3), (31, 1), (26, 2)];
+            // These lengths share a slab and go round its ring, with blocks of different sizes.
+            let cases = [(66, 3), (91, 1), (70, 2)];
             let request = |&(length, draft_tokens): &(usize, usize)| {
                 let mut request = pair.request(&prompt(length), &up_to(12));
                 request.options.num_draft_tokens = Some(draft_tokens);
