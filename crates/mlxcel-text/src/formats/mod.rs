@@ -5,6 +5,7 @@
 //! reply may have any white space, or none, around a marker and wherever the marker has some.
 
 mod call_format;
+mod call_markup;
 mod calls;
 pub(crate) mod harmony;
 mod markup;
@@ -13,6 +14,7 @@ mod syntax;
 mod tool;
 
 pub(crate) use call_format::{Arguments, CallFormat, CallPlace, Head, Repeat, Tags};
+pub(crate) use call_markup::call_markup;
 pub(crate) use calls::{CALL_FORMATS, HARMONY_RECIPIENT, asked_for_by};
 pub(crate) use markup::{MarkerTokens, Markup};
 pub(crate) use reasoning::{REASONING_FORMATS, ReasoningFormat};
