@@ -40,7 +40,8 @@ pub struct ScriptServer {
 struct Scripted {
     layout: Layout,
     tokens: Arc<Mutex<Vec<u32>>>,
-    said: Cell<usize>,
+    /// The position of the latest prompt's last token.
+    prompt_end: Cell<usize>,
 }
 
 impl Script {
@@ -99,7 +100,7 @@ impl Script {
         let tokens = self.tokens.clone();
         loader.family("llama", move |_: &_, _: &_| {
             let layout = Layout::new(VOCABULARY as usize, 1 << 16);
-            Ok(Box::new(Scripted { layout, tokens: tokens.clone(), said: Cell::new(0) }) as _)
+            Ok(Box::new(Scripted { layout, tokens: tokens.clone(), prompt_end: Cell::new(0) }) as _)
         })
     }
 }
@@ -139,15 +140,19 @@ impl LanguageModel for Scripted {
         Ok(ids.expand_dims(2)?)
     }
 
-    fn hidden_states(&self, embeddings: &Array, _: &mut Step) -> Result<Array> {
-        Ok(embeddings.clone())
+    fn hidden_states(&self, _: &Array, step: &mut Step) -> Result<Array> {
+        Ok(step.positions().as_type::<f32>()?.reshape(&[1, -1, 1])?)
     }
 
-    fn head(&self, _: &Array) -> Result<Array> {
+    fn head(&self, positions: &Array) -> Result<Array> {
         let tokens = self.tokens.lock().unwrap();
-        let next = tokens.get(self.said.replace(self.said.get() + 1)).unwrap_or(&END);
-        let logits = (0..VOCABULARY).map(|id| f32::from(id == *next));
-        Ok(Array::from_iter(logits, &[1, 1, VOCABULARY as i32]))
+        positions.eval()?;
+        let logits = positions.as_slice::<f32>().iter().flat_map(|&position| {
+            let said = (position as usize).saturating_sub(self.prompt_end.get());
+            let next = *tokens.get(said).unwrap_or(&END);
+            (0..VOCABULARY).map(move |id| f32::from(id == next))
+        });
+        Ok(Array::from_iter(logits, &[1, positions.dim(1), VOCABULARY as i32]))
     }
 
     fn forward_last_logits_with_sequence_id(
@@ -159,7 +164,7 @@ impl LanguageModel for Scripted {
     ) -> Result<Array> {
         // Only a prompt has several tokens.
         if ids.size() > 1 {
-            self.said.set(0);
+            self.prompt_end.set(cache.len(id) + last);
         }
         self.forward_last_logits_with_embeddings_and_sequence_id(ids, None, cache, id, last)
     }
