@@ -80,7 +80,8 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
             checkpoint(name),
         )
     };
-    let expected = generate("llama", "").json()["token_ids"].take();
+    let expected = generate("llama", "--no-speculation").json()["token_ids"].take();
+    assert_eq!(generate("llama", "").json()["token_ids"], expected);
     assert_eq!(
         generate("llama", "--prompt-lookup --num-draft-tokens 2").json()["token_ids"],
         expected
@@ -92,10 +93,12 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
 
     let recurrent =
         generate("qwen3_5", "").arg("--draft-model").arg(checkpoint("qwen3_5-mlx4")).json();
-    assert_eq!(recurrent["token_ids"], generate("qwen3_5", "").json()["token_ids"]);
+    assert_eq!(recurrent["token_ids"], generate("qwen3_5", "--no-speculation").json()["token_ids"]);
 
     generate("llama", "--prompt-lookup --num-draft-tokens 0").fails(1, "from 1 to 64");
-    generate("llama", "--num-draft-tokens 2").fails(2, "--draft-model");
+    for flag in ["--num-draft-tokens 2", "--prompt-lookup", "--mtp", "--draft-model x"] {
+        generate("llama", &format!("--no-speculation {flag}")).fails(2, "cannot be used with");
+    }
     let stranger = copy_of("llama");
     let tokenizer = fs::read_to_string(stranger.path().join("tokenizer.json")).unwrap();
     fs::write(stranger.path().join("tokenizer.json"), tokenizer.replace("<image>", "<other>"))
@@ -107,7 +110,8 @@ fn speculation_changes_no_token_and_refuses_what_it_cannot_do() {
 fn draft_tokens_are_counted_and_a_useless_draft_makes_few() {
     let generate = |draft: &str| {
         let words = "generate --dtype f32 -p x -n 201 --ignore-eos --temp 0.05 --seed 1 --frequency-penalty 2";
-        mlxcel(words, checkpoint("llama")).arg("--draft-model").arg(checkpoint(draft)).json()
+        let words = format!("{words} --num-draft-tokens 3");
+        mlxcel(&words, checkpoint("llama")).arg("--draft-model").arg(checkpoint(draft)).json()
     };
     let [twin, stranger] = ["llama", "mistral"].map(generate);
     // After the first token, each pass accepts three draft tokens and adds a token.
@@ -134,8 +138,9 @@ fn prediction_layers_and_assistants_draft_and_change_no_token() {
         ("gemma4_text", &assisted, "--kv-bits 8"),
         ("gemma4", &assisted.replace("gemma4_text", "gemma4"), &image),
     ] {
-        let speculative = generate(name, &format!("{flags} {drafter}")).json();
-        assert_eq!(speculative["token_ids"], generate(name, flags).json()["token_ids"], "{name}");
+        let speculative = generate(name, &format!("{flags} {drafter} --num-draft-tokens 3")).json();
+        let plain = generate(name, &format!("{flags} --no-speculation")).json();
+        assert_eq!(speculative["token_ids"], plain["token_ids"], "{name}");
         assert!(speculative["draft_tokens"].as_u64().unwrap() >= 3, "{name}");
     }
 
@@ -159,10 +164,12 @@ fn speculation_changes_no_token_under_a_schema() {
                 command.arg("--json-schema").arg(&schema);
                 command
             };
-            let plain = generate().json();
+            let plain = generate().arg("--no-speculation").json();
             assert_eq!(plain["finish_reason"], "stop");
             let drafted = generate().arg("--draft-model").arg(checkpoint(draft)).json();
-            for speculative in [generate().arg("--prompt-lookup").json(), drafted] {
+            for speculative in
+                [generate().json(), generate().arg("--num-draft-tokens=8").json(), drafted]
+            {
                 assert_eq!(speculative["token_ids"], plain["token_ids"], "{name} {flags}");
             }
         }

@@ -24,20 +24,29 @@ pub struct DecodingArgs {
     #[command(flatten)]
     images: ImageArgs,
 
-    /// Take draft tokens from a smaller model with the same vocabulary, or from the model's Gemma 4 assistant, qwen3_5_mtp layer or DFlash drafter; the answer stays the same
+    /// Decode one token a pass; by default likely tokens are drafted and verified together, which gives the same answer sooner
+    #[arg(
+        long,
+        group = "drafter",
+        conflicts_with = "num_draft_tokens",
+        help_heading = "Speculative decoding"
+    )]
+    no_speculation: bool,
+
+    /// Also draft from a smaller model with the same vocabulary, or from the model's Gemma 4 assistant, qwen3_5_mtp layer or DFlash drafter
     #[arg(long, value_name = "MODEL", group = "drafter", help_heading = "Speculative decoding")]
     draft_model: Option<PathBuf>,
 
-    /// Insist on the model's own multi-token prediction layers, which otherwise draft if it has them and memory allows
+    /// Insist on the model's own multi-token prediction layers, which by default draft if they are there and fit
     #[arg(long, group = "drafter", help_heading = "Speculative decoding")]
     mtp: bool,
 
-    /// Take draft tokens from earlier text, by n-gram lookup; the answer stays the same
+    /// Draft only from text that is known already, such as the prompt, and never from a network
     #[arg(long, group = "drafter", help_heading = "Speculative decoding")]
     prompt_lookup: bool,
 
-    /// The most draft tokens in a step; fewer where they are often rejected [default: 3 from a model, 8 by lookup]
-    #[arg(long, value_name = "N", requires = "drafter", help_heading = "Speculative decoding")]
+    /// Draft up to this many tokens a pass, as far as they are likely [default: as many as pay on this machine]
+    #[arg(long, value_name = "N", help_heading = "Speculative decoding")]
     num_draft_tokens: Option<usize>,
 
     /// Added to the logit of </think> when the token budget is spent, and less of it before
@@ -110,6 +119,9 @@ impl DecodingArgs {
         }
         if let Some(hosts) = &self.hosts {
             loader = loader.hosts(hosts);
+        }
+        if self.no_speculation {
+            loader = loader.no_speculation();
         }
         if self.mtp { loader.mtp() } else { loader }
     }

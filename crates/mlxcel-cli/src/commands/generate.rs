@@ -72,6 +72,7 @@ const SINGLE_PROMPT_FLAGS: [&str; 4] = ["prompt", "prompt_file", "messages", "pr
 pub fn run(mut args: Args) -> Result<()> {
     args.prompt.assign_words(args.decoding.engine.model_mut(), args.batch.is_some())?;
     let mut options = args.generation.options(&args.decoding)?;
+    options.repeatable_drafts = true;
     args.generation.warn_if_unused(&options.sampling);
     options.logprobs = args.logprobs;
     options.sampling.logprobs_mode = args.logprobs_mode.into();

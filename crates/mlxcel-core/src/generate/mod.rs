@@ -28,6 +28,6 @@ pub use options::{DiffusionOptions, Options};
 pub use plan::Limits;
 pub use request::{ImageEncoder, PromptImage, Request};
 pub use scheduler::{Load, Scheduler};
-pub use speculative::{DraftSource, check_draft};
+pub use speculative::{DraftHints, DraftSource, check_draft};
 
-pub use crate::sampling::{Constraint, EndThinkBoost, Token, apply_end_think_logit_boost};
+pub use crate::sampling::{Constraint, EndThinkBoost, Forced, Token, apply_end_think_logit_boost};

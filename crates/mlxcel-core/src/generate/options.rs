@@ -31,8 +31,12 @@ pub struct Options {
     pub prefill_step_size: Option<usize>,
     /// Where the draft tokens of speculative decoding come from.
     pub drafts: DraftSource,
-    /// The most draft tokens in one pass. The default depends on their source.
+    /// Drafts up to this many tokens in each pass, as far as they are likely, whatever they cost.
+    /// By default a draft is as long as repays its rows on this machine.
     pub num_draft_tokens: Option<usize>,
+    /// With MLX's operations, drafts only from the request itself and by a rule with no clock in it,
+    /// so that every run makes the same passes. A seed does this too.
+    pub repeatable_drafts: bool,
     /// Urges a reasoning model to stop thinking as its budget runs out.
     pub end_think: Option<EndThinkBoost>,
     /// Settings for a diffusion model. Any other model refuses them.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use mlx_rs::Array;
 
-use super::Options;
+use super::{DraftHints, Options};
 use crate::sampling::Constraint;
 use crate::{Digest, Error, ErrorKind, ImageSpan, Layout, Result};
 
@@ -28,6 +28,8 @@ pub struct Request {
     pub options: Options,
     /// Limits which tokens may be generated.
     pub constraint: Option<Box<dyn Constraint>>,
+    /// Text to draft from, beside the prompt.
+    pub hints: DraftHints,
 }
 
 /// An image, or one tile of it, whose features replace a run of placeholder tokens.
@@ -61,6 +63,7 @@ impl Request {
             cache_salt: None,
             options: options.clone(),
             constraint: None,
+            hints: DraftHints::default(),
         }
     }
 

@@ -11,7 +11,7 @@ use mlx_rs::{Array, transforms};
 use super::ImageEncoder;
 use super::launcher::Launcher;
 use super::plan::{Chunk, Decode};
-use super::speculative::{DraftContext, Drafter};
+use super::speculative::{DraftContext, Speculation};
 use super::task::{Phase, Task, Tasks, samples_of, task_mut};
 use crate::backend::Kernels;
 use crate::backend::ops::{narrow, select_rows, token_row};
@@ -73,6 +73,13 @@ pub(super) struct LaunchedDecode {
     /// `[R, V]`.
     logits: Array,
     hidden_states: Option<Array>,
+    pub has_network_drafts: bool,
+}
+
+impl LaunchedDecode {
+    pub fn draft_rows(&self) -> usize {
+        self.rows.iter().map(|(_, tokens)| tokens.len() - 1).sum()
+    }
 }
 
 /// The rows of a pass that one sequence samples from.
@@ -149,7 +156,11 @@ impl Runner<'_> {
         // pass, which is queued before then, would copy them instead of writing in place.
         let ids = Vec::from_iter(rows.iter().map(|(id, _)| *id));
         self.launcher.launch([&logits].into_iter().chain(cache.arrays_beside_logits(&ids)))?;
-        Ok(Some(LaunchedDecode { rows, logits, hidden_states }))
+        let has_network_drafts = rows.iter().any(|(id, tokens)| {
+            tokens.len() > 1
+                && tasks[id].speculation.as_ref().is_some_and(Speculation::is_by_network)
+        });
+        Ok(Some(LaunchedDecode { rows, logits, hidden_states, has_network_drafts }))
     }
 
     /// Starts the device on sampling from every row of `pass`, except those of finished sequences.
@@ -186,10 +197,10 @@ impl Runner<'_> {
         denoiser.step(&**self.model, self.kernels, cache, id, &task.content.tokens, task.max_len)
     }
 
-    /// Lets a sequence go on without speculation, and frees its draft model's state.
-    pub fn stop_drafting(&mut self, id: SequenceId, task: &mut Task) {
+    /// Lets a sequence go on without its draft model, and frees that model's state.
+    pub fn drop_draft_model(&mut self, id: SequenceId, task: &mut Task) {
         self.caches.remove_draft(id);
-        task.speculation = None;
+        task.speculation.iter_mut().for_each(Speculation::drop_network);
     }
 
     fn prefill_batch(&self, chunks: &[&Chunk], tasks: &Tasks) -> Result<Batch> {
@@ -278,11 +289,11 @@ impl Runner<'_> {
     }
 
     fn prefill_drafter(&mut self, chunk: &Chunk, task: &mut Task) -> Result<()> {
-        let Some(drafter) = drafter_of(task) else { return Ok(()) };
+        let Some(drafter) = task.network_drafter().cloned() else { return Ok(()) };
         let mut draft = task.draft(chunk.id, 0);
         drafter.prefill(&mut draft, chunk.tokens.end, &mut self.caches)?;
         if draft.is_abandoned {
-            self.stop_drafting(chunk.id, task);
+            self.drop_draft_model(chunk.id, task);
         }
         Ok(())
     }
@@ -294,22 +305,20 @@ impl Runner<'_> {
         tasks: &mut Tasks,
     ) -> Result<HashMap<SequenceId, Vec<NextToken>>> {
         let with_room = decodes.iter().filter(|decode| decode.rows > 1);
-        let mut max_lens: HashMap<_, _> = with_room.map(|one| (one.id, one.rows - 1)).collect();
+        let max_lens: HashMap<_, _> = with_room.map(|one| (one.id, one.rows - 1)).collect();
         let mut tokens = HashMap::new();
         let mut abandoned = Vec::new();
-        let next_drafter = |tasks: &Tasks, max_lens: &HashMap<_, _>| {
-            let undrafted = decodes.iter().filter(|decode| max_lens.contains_key(&decode.id));
-            undrafted.filter_map(|decode| drafter_of(&tasks[&decode.id])).next()
-        };
-        while let Some(drafter) = next_drafter(tasks, &max_lens) {
-            let mut drafts = Vec::new();
+        for by_network in [false, true] {
+            let (mut drafter, mut drafts) = (None, Vec::new());
             for (&id, task) in tasks.iter_mut() {
-                if drafter_of(task).is_some_and(|other| Rc::ptr_eq(&other, &drafter))
-                    && let Some(max_len) = max_lens.remove(&id)
+                if let (Some(speculation), Some(&max_len)) = (&task.speculation, max_lens.get(&id))
+                    && speculation.is_by_network() == by_network
                 {
+                    drafter.get_or_insert_with(|| speculation.drafter());
                     drafts.push(task.draft(id, max_len));
                 }
             }
+            let Some(drafter) = drafter else { continue };
             let mut context = DraftContext {
                 target: &**self.model,
                 caches: &mut self.caches,
@@ -322,11 +331,11 @@ impl Runner<'_> {
             tokens.extend(drafts.into_iter().map(|draft| (draft.id, draft.tokens)));
         }
         for id in abandoned {
-            self.stop_drafting(id, task_mut(tasks, id));
+            self.drop_draft_model(id, task_mut(tasks, id));
         }
         // The graph of a hidden state that nobody used would keep the pass from writing in place.
         for decode in decodes {
-            task_mut(tasks, decode.id).drop_hidden_state();
+            task_mut(tasks, decode.id).swap_hidden_state(None);
         }
         Ok(tokens)
     }
@@ -432,10 +441,6 @@ fn hidden_states_for(
 ) -> Result<Option<Array>> {
     let all = all.filter(|_| task.needs_hidden_states());
     all.map(|all| narrow(all, 1, rows.start as i32..rows.end as i32)).transpose()
-}
-
-fn drafter_of(task: &Task) -> Option<Rc<dyn Drafter>> {
-    task.speculation.as_ref().map(|speculation| speculation.drafter.clone())
 }
 
 /// Whether a token is sampled after `chunk`: it ends its prompt, and the output has room.

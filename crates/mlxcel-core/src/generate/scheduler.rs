@@ -3,14 +3,15 @@
 //! A step is planned, the plan's passes are run, and each sequence moves on to its next [`Phase`].
 
 use std::ops::Deref;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::launcher::Launcher;
 use super::plan::{Chunk, Decode, Extras, Pass, Plan, PlanInput, Start, plan, samples_within};
 use super::reuse::Reuse;
 use super::runner::{Failure, Runner, Sampled, measured_layout};
-use super::speculative::Drafters;
-use super::survey::statuses;
+use super::speculative::{RequestTexts, Speculator, network_drafter};
+use super::survey::{batch_class, candidates, statuses};
 use super::task::{Ending, Phase, Task, Tasks, samples_of, task_mut};
 use super::{Event, FinishReason, Limits, Request, SchedulerConfig, Token, Update};
 use crate::backend::Device;
@@ -42,7 +43,7 @@ pub struct Load {
 pub struct Scheduler<'a> {
     runner: Runner<'a>,
     layout: Layout,
-    drafters: Drafters,
+    speculator: Speculator,
     prefixes: PrefixCache,
     tasks: Tasks,
     next_id: u64,
@@ -64,11 +65,16 @@ impl<'a> Scheduler<'a> {
             let layout = measured_layout(draft.as_ref(), kernels.is_mlx());
             (draft, layout)
         });
-        let drafters = Drafters::new(&*model, draft_model)?;
+        let speculator = Speculator::new(
+            network_drafter(&*model, draft_model)?,
+            &layout,
+            !kernels.is_mlx(),
+            config.limits.prefix_cache_bytes,
+        );
         let mut caches = Caches {
             target: Cache::new(),
-            draft: drafters.cache_layout().map(|_| Cache::new()),
-            draft_uses_slabs: drafters.cache_layout().is_some_and(Layout::uses_slabs),
+            draft: speculator.cache_layout().map(|_| Cache::new()),
+            draft_uses_slabs: speculator.cache_layout().is_some_and(Layout::uses_slabs),
         };
         caches.target.journal = config.pipeline.map(|pipeline| pipeline.journal.clone());
         Ok(Self {
@@ -79,7 +85,7 @@ impl<'a> Scheduler<'a> {
                 caches,
                 launcher: Launcher::default(),
             },
-            drafters,
+            speculator,
             prefixes: PrefixCache::new(config.disk_cache, config.after_evictions),
             tasks: Tasks::new(),
             next_id: 1,
@@ -103,16 +109,17 @@ impl<'a> Scheduler<'a> {
 
     /// Queues so many `samples` of `request`. They share one prefill, and their seeds count up.
     pub fn submit(&mut self, request: &Request, samples: usize) -> Result<Vec<SequenceId>> {
-        let tasks = (0..samples).map(|sample| self.new_task(request, sample));
+        let texts = Rc::new(RequestTexts::new(request, self.layout.vocab_size()));
+        let tasks = (0..samples).map(|sample| self.new_task(request, sample, &texts));
         let tasks = tasks.collect::<Result<Vec<_>>>()?;
         // Samples that do not fit at once take turns, and share their prompt through the prefix cache.
         let together = match tasks.first() {
             Some(first) if self.layout.diffusion().is_none() => samples_within(
                 [self.limits.cache_bytes, self.scratch_bytes],
                 &self.layout,
-                self.drafters.cache_layout().filter(|_| first.has_draft_cache()),
+                self.speculator.cache_layout().filter(|_| first.has_draft_cache()),
                 [first.len(), first.max_len],
-                first.decoding(),
+                first.needs_probabilities(),
                 &first.chunking,
             ),
             _ => 1,
@@ -179,11 +186,12 @@ impl<'a> Scheduler<'a> {
         self.limits.cache_bytes = bytes;
     }
 
-    /// Frees the cached prefixes in memory that were computed with `adapter`, or all for `None`. No
-    /// later request can reuse the state of such sequences that are still running, either.
+    /// Frees the cached prefixes in memory that were computed with `adapter`, or all for `None`, and
+    /// their answers. No later request can reuse such sequences that are still running, either.
     pub fn forget_prefixes(&mut self, adapter: Option<Digest>) {
         let is_stale = |content: &Content| adapter.is_none() || content.adapter == adapter;
         self.prefixes.memory.remove_if(&mut self.runner.caches, is_stale);
+        self.speculator.history.forget(adapter);
         // No request can name a salt that is made with this key.
         let key = std::array::from_fn(|_| fastrand::u8(..));
         for (&id, task) in self.tasks.iter_mut().filter(|(_, task)| is_stale(&task.content)) {
@@ -226,7 +234,7 @@ impl<'a> Scheduler<'a> {
         self.tasks.is_empty()
     }
 
-    fn new_task(&self, request: &Request, sample: usize) -> Result<Task> {
+    fn new_task(&self, request: &Request, sample: usize, texts: &Rc<RequestTexts>) -> Result<Task> {
         let Self { layout, limits: Limits { cache_bytes: budget, .. }, .. } = self;
         let span = |image| match &self.runner.image_encoder {
             Some(encoder) => encoder.span(image),
@@ -234,8 +242,7 @@ impl<'a> Scheduler<'a> {
         };
         let images = request.images.iter().map(span).collect::<Result<_>>()?;
         let room = request.check(layout, self.context_length)?;
-        let options = &request.options;
-        let speculation = self.drafters.start(options.drafts, options.num_draft_tokens, layout)?;
+        let speculation = self.speculator.start(request, texts, layout)?;
         let mut task = Task::new(request, sample, room, images, speculation, layout)?;
         let needed = layout.cache_bytes(task.max_len.min(task.prompt_len + 1));
         if needed > *budget {
@@ -255,6 +262,9 @@ impl<'a> Scheduler<'a> {
 impl Scheduler<'_> {
     /// Plans a step, and does all of it that comes before its passes. Returns the passes.
     fn schedule(&mut self) -> Vec<Pass> {
+        let batch = batch_class(&self.tasks);
+        let is_known = |_, task: &Task| matches!(task.phase(), Phase::Speculating);
+        self.speculator.plan(&mut candidates(&mut self.tasks, is_known), batch);
         let input = self.plan_input();
         let reuse = self.reuse(&input);
         let mut plan = plan(&input, &|id, older| reuse.find_start(id, older));
@@ -278,7 +288,7 @@ impl Scheduler<'_> {
             },
             device: Device::CURRENT,
             layout: &self.layout,
-            draft: self.drafters.cache_layout(),
+            draft: self.speculator.cache_layout(),
             shares_prompt_ends: self.runner.model.shares_prompt_ends(),
             sequences: statuses(&self.tasks, &self.runner.caches, self.limits.batch_size),
             slots: self.runner.caches.target.slab_slots(),
@@ -311,7 +321,7 @@ impl Scheduler<'_> {
             self.restart(id, Phase::Waiting);
         }
         for id in plan.undrafted {
-            self.runner.stop_drafting(id, task_mut(&mut self.tasks, id));
+            self.runner.drop_draft_model(id, task_mut(&mut self.tasks, id));
         }
         for (id, count) in plan.snapshot_room {
             self.task(id).snapshot_room = count;
@@ -364,7 +374,7 @@ impl Scheduler<'_> {
         }
         for (id, known) in self.reuse(&self.plan_input()).disk_lookups() {
             let task = task_mut(&mut self.tasks, id);
-            let draft = self.drafters.cache_layout().filter(|_| task.has_draft_cache());
+            let draft = self.speculator.cache_layout().filter(|_| task.has_draft_cache());
             let capacity = self.runner.caches.target.sequence(id).capacity;
             task.disk = self.prefixes.look_up(&task.content, known, capacity, &self.layout, draft);
         }
@@ -377,7 +387,7 @@ impl Scheduler<'_> {
                 && let Some(found) = task.disk.receive(std::mem::take(&mut wait))
                 && matches!(task.phase(), Phase::Admitted)
             {
-                let draft = self.drafters.cache_layout().filter(|_| task.has_draft_cache());
+                let draft = self.speculator.cache_layout().filter(|_| task.has_draft_cache());
                 found.restore(&mut self.runner.caches, id, &task.content, &self.layout, draft);
             }
         }
@@ -442,10 +452,11 @@ impl Scheduler<'_> {
         for chunk in chunks {
             self.after_chunk(chunk, &prefilled.scores);
         }
-        // A pass over several hosts is waited for, so running ahead would hold back the first token.
-        let may_run_ahead = self.layout.hosts() == 1;
+        self.speculator.clock.restart();
         for sampled in prefilled.sampled {
-            self.advance(sampled, may_run_ahead)?;
+            // A pass over several hosts is waited for, so running ahead would hold back the first token.
+            let waits = self.layout.hosts() > 1 || self.tasks[&sampled.id].speculation.is_some();
+            self.advance(sampled, waits)?;
         }
         Ok(())
     }
@@ -479,10 +490,17 @@ impl Scheduler<'_> {
         }
     }
 
-    /// The device starts on the pass before the host waits for the tokens that the pass takes in, so
-    /// the device is never idle between two tokens.
+    /// Where nothing is drafted, the device starts on the pass before the host waits for the tokens
+    /// that the pass takes in. So the device is never idle between two tokens.
     fn decode(&mut self, decodes: &[Decode]) -> Result<(), Failure> {
+        let batch = batch_class(&self.tasks);
         let launched = self.runner.launch_decode(decodes, &mut self.tasks)?;
+        let launched = launched.map(|pass| {
+            (
+                self.speculator.clock.launched(batch, pass.draft_rows(), pass.has_network_drafts),
+                pass,
+            )
+        });
         for &Decode { id, .. } in decodes {
             let task = self.task(id);
             task.isolated_passes = task.isolated_passes.saturating_sub(1);
@@ -492,16 +510,27 @@ impl Scheduler<'_> {
                 self.after_tokens(id, ending);
             }
         }
-        if let Some(launched) = launched {
-            for sampled in self.runner.sample_decode(launched, &mut self.tasks)? {
-                self.advance(sampled, true)?;
-            }
+        let Some((shape, launched)) = launched else { return Ok(()) };
+        self.speculator.clock.arrived(true);
+        let sampled = self.runner.sample_decode(launched, &mut self.tasks)?;
+        self.speculator.clock.expect(shape);
+
+        let is_sampled = |id, _: &Task| sampled.iter().any(|one| one.id == id);
+        let mut candidates = candidates(&mut self.tasks, is_sampled);
+        let waits =
+            self.speculator.is_worth_waiting(&mut candidates, batch) || shape.draft_rows > 0;
+        for sampled in sampled {
+            self.advance(sampled, waits)?;
+        }
+        if waits {
+            self.speculator.clock.arrived(false);
         }
         Ok(())
     }
 
-    /// Moves a sequence on by what a pass sampled for it.
-    fn advance(&mut self, sampled: Sampled, may_run_ahead: bool) -> Result<()> {
+    /// Moves a sequence on by what a pass sampled for it. Unless the host `waits` for those tokens,
+    /// the next pass is queued behind them.
+    fn advance(&mut self, sampled: Sampled, waits: bool) -> Result<()> {
         let Sampled { id, tokens, draft, hidden_states } = sampled;
         let task = self.task(id);
         let tokens = match tokens {
@@ -511,8 +540,7 @@ impl Scheduler<'_> {
                 return Ok(());
             }
         };
-        // With nothing to verify or to draft, the next pass need not wait for this token.
-        if may_run_ahead && draft.is_empty() && task.planned_draft_len() == 0 {
+        if !waits {
             task.enter(Phase::Decoding(tokens[0].clone()));
             self.record(id);
             return Ok(());
@@ -521,10 +549,8 @@ impl Scheduler<'_> {
         let known = task.len();
         let ending = task.append_verified(&tokens, &draft)?;
         let (len, appended) = (task.len(), (task.len() - known) as i32);
-        if let (Some(speculation), Some(states), 1..) =
-            (&mut task.speculation, hidden_states, appended)
-        {
-            speculation.hidden_state = Some(narrow(&states, 1, appended - 1..appended)?);
+        if let (Some(states), 1..) = (hidden_states, appended) {
+            task.swap_hidden_state(Some(narrow(&states, 1, appended - 1..appended)?));
         }
         // Rejected draft tokens leave the cache. The newest token has not entered it yet.
         if !self.runner.caches.rewind(id, len - 1) {
@@ -587,7 +613,7 @@ impl Scheduler<'_> {
         self.runner.caches.remove(id);
         let task = self.task(id);
         task.disk = DiskLookup::Unasked;
-        task.drop_hidden_state();
+        task.swap_hidden_state(None);
         task.enter(phase);
     }
 
@@ -625,6 +651,9 @@ impl Scheduler<'_> {
             } else if id != SequenceId::default() {
                 // The default sequence is a `Generation`'s, and stays as it is in its caller's cache.
                 kept.push((id, task.history_len));
+                if task.speculation.is_some() {
+                    self.speculator.history.add(&task.content, task.prompt_len);
+                }
             }
             report(id, Update::Finished(ending));
             self.promote_follower(id);

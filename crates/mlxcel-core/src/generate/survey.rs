@@ -1,8 +1,9 @@
-//! Describes the tasks and their caches to the planner, in plain numbers.
+//! Describes the tasks and their caches to the planner and to the speculator.
 
 use std::collections::HashMap;
 
 use super::plan::{Stage, Status};
+use super::speculative::{BatchClass, Candidate};
 use super::task::{Phase, Task, Tasks};
 use crate::SequenceId;
 use crate::cache::{Caches, Place, Sequence};
@@ -61,7 +62,23 @@ fn status<'a>(
         bytes: caches.sequences(id).map(Sequence::bytes).sum(),
         snapshots: caches.snapshot_count(id),
         has_draft: task.has_draft_cache(),
-        decoding: task.decoding(),
+        needs_probabilities: task.needs_probabilities(),
         is_isolated: task.isolated_passes > 0,
     }
+}
+
+/// The class of the sequences that decode.
+pub(super) fn batch_class(tasks: &Tasks) -> BatchClass {
+    let decodes = |task: &&Task| matches!(task.phase(), Phase::Decoding(_) | Phase::Speculating);
+    let lens = || tasks.values().filter(decodes).map(Task::len);
+    BatchClass::new(lens().count(), lens().sum())
+}
+
+/// The sequences that speculate, among the `chosen` ones.
+pub(super) fn candidates(
+    tasks: &mut Tasks,
+    chosen: impl Fn(SequenceId, &Task) -> bool,
+) -> Vec<Candidate<'_>> {
+    let chosen = tasks.iter_mut().filter(|(id, task)| chosen(**id, task));
+    chosen.filter_map(|(_, task)| task.candidate()).collect()
 }

@@ -1,10 +1,13 @@
 //! One sequence on its way from a prompt to its last token.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use mlx_rs::Array;
 
 use super::diffusion::{self, Denoiser};
-use super::plan::{Chunking, Decoding};
-use super::speculative::{Draft, Speculation, verify};
+use super::plan::Chunking;
+use super::speculative::{Candidate, Draft, Drafter, Speculation, verify};
 use super::{Event, FinishReason, PromptImage, Request};
 use crate::cache::{Content, pins};
 use crate::prefix_cache::DiskLookup;
@@ -165,42 +168,54 @@ impl Task {
         self.isolated_passes = 1 << self.failures.min(16);
     }
 
-    pub fn decoding(&self) -> Decoding {
-        Decoding {
-            max_draft_len: self.speculation.as_ref().map_or(0, Speculation::max_len),
-            needs_probabilities: self.logprobs || !self.sampler.is_greedy(),
-        }
+    /// Whether sampling needs more than the largest logit.
+    pub fn needs_probabilities(&self) -> bool {
+        self.logprobs || !self.sampler.is_greedy()
+    }
+
+    /// The network that may draft for the sequence.
+    pub fn network_drafter(&self) -> Option<&Rc<dyn Drafter>> {
+        self.speculation.as_ref()?.network_drafter()
     }
 
     /// Whether the sequence has state in a draft model's cache too.
     pub fn has_draft_cache(&self) -> bool {
-        self.speculation.iter().any(|speculation| speculation.drafter.cache_layout().is_some())
+        self.network_drafter().is_some_and(|drafter| drafter.cache_layout().is_some())
     }
 
     pub fn needs_hidden_states(&self) -> bool {
-        self.speculation.iter().any(|speculation| speculation.drafter.needs_hidden_states())
+        self.network_drafter().is_some_and(|drafter| drafter.needs_hidden_states())
     }
 
-    /// Frees the hidden state that was kept for the next draft.
-    pub fn drop_hidden_state(&mut self) {
-        if let Some(speculation) = &mut self.speculation {
-            speculation.hidden_state = None;
-        }
+    /// Replaces the hidden state that is kept for the next draft, and returns the old one.
+    pub fn swap_hidden_state(&mut self, state: Option<Array>) -> Option<Array> {
+        self.speculation.as_mut()?.swap_hidden_state(state)
     }
 
-    /// The length of the draft that the sequence would have now.
+    /// The length of the sequence's next draft.
     pub fn planned_draft_len(&self) -> usize {
-        self.speculation.as_ref().map_or(0, |drafts| drafts.planned_len(&self.content.tokens))
+        self.speculation.as_ref().map_or(0, Speculation::planned_len)
+    }
+
+    /// The sequence as the speculator plans for it, if it speculates.
+    pub fn candidate(&mut self) -> Option<Candidate<'_>> {
+        Some(Candidate {
+            room: self.max_len.saturating_sub(self.len() + 1),
+            speculation: self.speculation.as_mut()?,
+            content: &self.content,
+            sampler: &mut self.sampler,
+        })
     }
 
     /// An empty draft of up to `max_len` tokens, for the sequence's drafter to fill.
     pub fn draft(&mut self, id: SequenceId, max_len: usize) -> Draft<'_> {
         Draft {
             id,
+            hidden_state: self.swap_hidden_state(None),
+            proposal: self.speculation.as_ref().map(Speculation::proposal).unwrap_or_default(),
             content: &self.content,
             sampler: &mut self.sampler,
             chunk_size: self.chunking.size,
-            hidden_state: self.speculation.as_mut().and_then(|drafts| drafts.hidden_state.take()),
             max_len,
             tokens: Vec::new(),
             is_abandoned: false,

@@ -12,6 +12,20 @@ pub trait Constraint: Send {
 
     /// A copy in the same state, for another sample or to follow a draft.
     fn fork(&self) -> Box<dyn Constraint>;
+
+    /// The token to draft where `allowed`, one of its masks, leaves the text only one way to go on.
+    fn forced(&self, _allowed: &[bool]) -> Option<Forced> {
+        None
+    }
+}
+
+/// The longest token that spells only text that a constraint forces.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Forced {
+    /// Its id.
+    pub token: u32,
+    /// Whether longer tokens are allowed too, which go on into text that is not forced.
+    pub may_merge: bool,
 }
 
 /// A constraint's token masks, each computed once however often a draft asks for it.
@@ -21,7 +35,7 @@ pub(super) struct Masks {
     draft: Vec<u32>,
     /// What is allowed before the first draft token, and after each.
     masks: Vec<Vec<bool>>,
-    /// A fork of the constraint that has taken all of `draft`.
+    /// A fork of the constraint that has taken all of `draft`, if one is at hand.
     after_draft: Option<Box<dyn Constraint>>,
 }
 
@@ -32,8 +46,10 @@ impl Masks {
 
     /// `None` if the output cannot go on after `draft`, so that no token sampled there is kept.
     pub fn allowed(&mut self, draft: &[u32]) -> Result<Option<&[bool]>> {
-        if self.draft.iter().zip(draft).any(|(old, new)| old != new) {
-            self.forget_draft();
+        if let Some(shared) = self.draft.iter().zip(draft).position(|(old, new)| old != new) {
+            self.draft.truncate(shared);
+            self.masks.truncate(shared + 1);
+            self.after_draft = None;
         }
         if self.masks.is_empty() {
             self.masks.push(self.constraint.allowed()?);
@@ -42,44 +58,43 @@ impl Masks {
         Ok(self.masks.get(draft.len()).map(Vec::as_slice))
     }
 
-    /// How many of the first tokens of `draft` the constraint allows.
-    pub fn allowed_len(&mut self, draft: &[u32]) -> usize {
-        let is_allowed = |&index: &usize| matches!(self.allowed(&draft[..index]), Ok(Some(mask)) if mask[draft[index] as usize]);
-        (0..draft.len()).take_while(is_allowed).count()
+    /// What the constraint forces after `draft`.
+    pub fn forced(&mut self, draft: &[u32]) -> Option<Forced> {
+        self.allowed(draft).ok()??;
+        self.constraint.forced(&self.masks[draft.len()])
     }
 
     /// Takes the next token, and says whether the output is now complete.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        self.forget_draft();
+        if self.draft.first() == Some(&token) {
+            self.draft.remove(0);
+            self.masks.remove(0);
+        } else {
+            self.draft.clear();
+            self.masks.clear();
+            self.after_draft = None;
+        }
         self.constraint.accept(token)
     }
 
     /// Extends the draft by `token`, if the output can go on after it. An error is not reported
     /// here: if the model accepts the token, the constraint itself meets the same error.
     fn follow(&mut self, token: u32) -> bool {
-        if !self.masks[self.draft.len()][token as usize] {
+        if self.masks[self.draft.len()].get(token as usize) != Some(&true) {
             return false;
         }
-        let fork = self.after_draft.take();
-        let Some(mut fork) = fork.or_else(|| self.draft.is_empty().then(|| self.constraint.fork()))
-        else {
-            return false;
+        let (mut fork, untaken) = match self.after_draft.take() {
+            Some(fork) => (fork, &[][..]),
+            None => (self.constraint.fork(), &self.draft[..]),
         };
-        let Ok(false) = fork.accept(token) else {
-            return false;
-        };
-        let Ok(mask) = fork.allowed() else {
+        let goes_on =
+            untaken.iter().chain([&token]).all(|&id| matches!(fork.accept(id), Ok(false)));
+        let Some(Ok(mask)) = goes_on.then(|| fork.allowed()) else {
             return false;
         };
         self.draft.push(token);
         self.masks.push(mask);
         self.after_draft = Some(fork);
         true
-    }
-
-    fn forget_draft(&mut self) {
-        self.draft.clear();
-        self.masks.clear();
-        self.after_draft = None;
     }
 }

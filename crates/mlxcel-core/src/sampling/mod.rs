@@ -11,7 +11,7 @@ mod tests;
 mod tokens;
 
 pub use boost::{EndThinkBoost, apply_end_think_logit_boost};
-pub use constraint::Constraint;
+pub use constraint::{Constraint, Forced};
 pub(crate) use gumbel::draw;
 pub(crate) use sampler::{Choice, Sampler};
 pub use settings::{LogprobsMode, Sampling};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::boost::EndThinkBoost;
-use super::constraint::{Constraint, Masks};
+use super::constraint::{Constraint, Forced, Masks};
 use super::{LogprobsMode, Sampling};
 use crate::Result;
 use crate::backend::Filter;
@@ -92,9 +92,17 @@ impl Sampler {
         }
     }
 
-    /// The start of `draft` that the constraint allows.
-    pub fn allowed_start<'a>(&mut self, draft: &'a [u32]) -> &'a [u32] {
-        &draft[..self.masks.as_mut().map_or(draft.len(), |masks| masks.allowed_len(draft))]
+    /// Whether the constraint, if there is one, allows `token` after `draft`.
+    pub fn allows(&mut self, draft: &[u32], token: u32) -> bool {
+        let is_in = |mask: &[bool]| mask.get(token as usize) == Some(&true);
+        self.masks
+            .as_mut()
+            .is_none_or(|masks| masks.allowed(draft).ok().flatten().is_some_and(is_in))
+    }
+
+    /// The token that the constraint forces after `draft`.
+    pub fn forced_after(&mut self, draft: &[u32]) -> Option<Forced> {
+        self.masks.as_mut()?.forced(draft)
     }
 
     /// How to sample the token that follows `tokens` and then `draft`. `tokens` may only ever grow.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use mlxcel_core::generate::{PromptImage, Request};
+use mlxcel_core::generate::{DraftHints, DraftSource, PromptImage, Request};
 use mlxcel_core::{Digest, Error, Removal, Result, Sampling};
 use mlxcel_text::tokenizer::Bounds;
 
@@ -36,6 +36,7 @@ pub struct Model {
     /// The most sequences that run at once.
     batch_size: usize,
     has_other_hosts: bool,
+    may_speculate: bool,
 }
 
 impl Model {
@@ -160,6 +161,7 @@ impl Model {
             vocab_size: spec.target.layout.vocab_size(),
             batch_size: options.batch_size(),
             has_other_hosts,
+            may_speculate: !options.no_speculation,
         })
     }
 
@@ -195,7 +197,7 @@ impl Model {
         let (prompt, options) =
             hidden.as_ref().map_or((prompt, options), |(prompt, options)| (prompt, options));
         let tokenizer = &self.tokenizer;
-        let resolved = options.resolve(tokenizer, count)?;
+        let resolved = options.resolve(tokenizer, count, self.may_speculate)?;
         let prompt = &*prompt.for_adapter(options.adapter.as_ref());
         let bounds = Bounds { context: self.context_length, is_abandoned };
         let encoded = Arc::new(truncation::encode(tokenizer, prompt, options, bounds)?);
@@ -211,9 +213,13 @@ impl Model {
             cache_salt: options.cache_salt.clone(),
             options: resolved,
             constraint: None,
+            hints: DraftHints::default(),
         };
         let plan =
             ReplyPlan::new(prompt, &encoded, options, tokenizer, self.vocab_size, &mut request)?;
+        if request.options.drafts != DraftSource::Off {
+            request.hints = plan.draft_hints(options, tokenizer, self.context_length)?;
+        }
 
         let sample = |_| {
             let (session, events, canceller) = Session::new(&encoded, options, &plan, tokenizer);
@@ -221,13 +227,14 @@ impl Model {
         };
         let (sessions, answers) = (0..count).map(sample).unzip();
         let sample_bytes = size_of_val(&request.tokens[..]) + options.bytes_per_sample();
+        let bytes = encoded.bytes() + plan.bytes + request.hints.bytes() + count * sample_bytes;
         Ok(PreparedRequest {
             engine: self.engine.clone(),
             request,
             adapter: options.adapter.clone(),
             sessions,
             answers,
-            bytes: encoded.bytes() + plan.bytes + count * sample_bytes,
+            bytes,
         })
     }
 }

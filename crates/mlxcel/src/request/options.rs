@@ -64,11 +64,20 @@ pub struct GenerateOptions {
     pub input_grammars: BTreeMap<String, InputGrammar>,
     /// `false` ends the answer after one call. A required call is only one unless this is `true`.
     pub parallel_tool_calls: Option<bool>,
-    /// Speculative decoding by prompt lookup: draft tokens come from earlier text. The answer stays
-    /// the same.
+    /// Decodes one token a pass. By default likely tokens are drafted, and verified together. The
+    /// answer is the same either way.
+    pub no_speculation: bool,
+    /// Drafts only from text that is known already, and never from a network.
     pub prompt_lookup: bool,
-    /// The most draft tokens in one pass: by default 8 by lookup, and 3 from a draft model.
+    /// Drafts up to this many tokens in each pass, as far as they are likely, whatever they cost.
+    /// By default a draft is as long as repays its rows on this machine.
     pub num_draft_tokens: Option<usize>,
+    /// With MLX's operations, drafts only from this request and by a rule with no clock in it, so
+    /// that every run computes the same bits. A seed does this too.
+    pub repeatable_drafts: bool,
+    /// Text that the answer is expected to resemble, such as a file before a small edit. Tokens are
+    /// drafted from it, so it changes only the speed.
+    pub prediction: Option<String>,
     /// Added to the logit of `</think>` when the whole budget is spent, and less of it before.
     pub end_think_boost: f64,
     /// The boost grows with this power of the share of the budget that is spent; 2 by default.
@@ -91,14 +100,15 @@ pub struct GenerateOptions {
 impl GenerateOptions {
     /// About the memory that these options hold.
     pub fn bytes(&self) -> usize {
-        let texts = self.regex.iter().chain(self.allowed_tools.iter().flatten());
+        let texts = self.regex.iter().chain(&self.prediction);
+        let texts = texts.chain(self.allowed_tools.iter().flatten());
         let texts = texts.chain(self.input_grammars.values().map(|grammar| &grammar.definition));
         texts.map(|text| footprint::of_string(text)).sum::<usize>()
             + self.json_schema.as_ref().map_or(0, footprint::of_value)
             + self.bytes_per_sample()
     }
 
-    /// The part of [`Self::bytes`] that each sample copies. The rest is compiled into one grammar.
+    /// The part of [`Self::bytes`] that each sample copies. All samples share the rest.
     pub(crate) fn bytes_per_sample(&self) -> usize {
         let texts = self.stop.iter().chain(&self.cache_salt);
         texts.map(|text| footprint::of_string(text)).sum::<usize>()
@@ -145,11 +155,13 @@ impl GenerateOptions {
         Some((chat.into(), Self { allowed_tools: None, ..self.clone() }))
     }
 
-    /// Checks these options, and turns them into the scheduler's.
+    /// Checks these options, and turns them into the scheduler's. `may_speculate` is false for a
+    /// model that was loaded with speculation off.
     pub(crate) fn resolve(
         &self,
         tokenizer: &Tokenizer,
         samples: usize,
+        may_speculate: bool,
     ) -> Result<generate::Options> {
         if self.stop.iter().any(String::is_empty) {
             return Err(Error::input("a stop string is empty"));
@@ -177,8 +189,15 @@ impl GenerateOptions {
         options.top_logprobs = self.top_logprobs;
         options.prompt_top_logprobs = self.prompt_top_logprobs;
         options.prefill_step_size = self.prefill_step_size;
-        options.drafts =
-            if self.prompt_lookup { DraftSource::PromptLookup } else { DraftSource::Auto };
+        options.drafts = match (may_speculate && !self.no_speculation, self.prompt_lookup) {
+            (true, false) => DraftSource::Auto,
+            (true, true) => DraftSource::Text,
+            (false, false) => DraftSource::Off,
+            (false, true) => {
+                return Err(Error::input("prompt lookup is set, but speculation is switched off"));
+            }
+        };
+        options.repeatable_drafts = self.repeatable_drafts;
         options.num_draft_tokens = self.num_draft_tokens;
         options.diffusion = self.diffusion;
         options.mask_token = tokenizer.vocabulary().mask_token();

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use mlxcel_core::Result;
-use mlxcel_core::generate::Request;
+use mlxcel_core::generate::{DraftHints, Request};
 use mlxcel_text::grammar::Check;
 use mlxcel_text::reply::{ReasoningBudget, ReplyFormat, expect_continuation, expect_reply};
 
 use super::rules::TokenRules;
 use crate::{EncodedPrompt, GenerateOptions, Prompt, Tokenizer};
+
+/// More than a token spells on average, in any language.
+const BYTES_PER_TOKEN: usize = 6;
 
 /// What all samples of a request share.
 pub(crate) struct ReplyPlan {
@@ -74,6 +77,7 @@ impl ReplyPlan {
                 min_tokens,
                 reasoning,
                 vocab_size,
+                tokenizer: tokenizer.clone(),
                 generated: 0,
             }));
         }
@@ -81,5 +85,23 @@ impl ReplyPlan {
         let lead_in =
             if encoded.is_chat { Vec::new() } else { tokenizer.plain_ids("a").unwrap_or_default() };
         Ok(Self { format, stop_tokens, lead_in, check, bytes })
+    }
+
+    /// The text that the reply is likely to contain, for a model with a context of `context` tokens.
+    pub fn draft_hints(
+        &self,
+        options: &GenerateOptions,
+        tokenizer: &Tokenizer,
+        context: usize,
+    ) -> Result<DraftHints> {
+        let prediction = options.prediction.as_deref().unwrap_or_default();
+        // No answer could reach the rest, so a long prediction costs no more than a full prompt.
+        let reachable = prediction.floor_char_boundary(context.saturating_mul(BYTES_PER_TOKEN));
+        let markup =
+            self.format.as_ref().map(|format| format.call_markup(tokenizer)).transpose()?;
+        Ok(DraftHints {
+            prediction: tokenizer.plain_ids(&prediction[..reachable])?,
+            markup: markup.unwrap_or_default(),
+        })
     }
 }

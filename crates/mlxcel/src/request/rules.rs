@@ -3,9 +3,14 @@
 use std::sync::Arc;
 
 use mlxcel_core::Result;
-use mlxcel_core::generate::Constraint;
+use mlxcel_core::generate::{Constraint, Forced};
 use mlxcel_text::grammar::Grammar;
 use mlxcel_text::reply::ReasoningBudget;
+
+use crate::Tokenizer;
+
+/// A mask that allows more tokens than this is taken to force nothing.
+const MAX_ALLOWED_IF_FORCED: usize = 256;
 
 /// The constraint on an answer's tokens. Each sample follows a copy of its own.
 #[derive(Clone)]
@@ -17,14 +22,23 @@ pub(super) struct TokenRules {
     pub min_tokens: usize,
     pub reasoning: Option<ReasoningBudget>,
     pub vocab_size: usize,
+    pub tokenizer: Arc<Tokenizer>,
     /// How many tokens the answer has so far.
     pub generated: usize,
 }
 
 impl Constraint for TokenRules {
     fn allowed(&mut self) -> Result<Vec<bool>> {
-        let Self { grammar, turn_ends, stop_tokens, min_tokens, reasoning, vocab_size, generated } =
-            self;
+        let Self {
+            grammar,
+            turn_ends,
+            stop_tokens,
+            min_tokens,
+            reasoning,
+            vocab_size,
+            generated,
+            ..
+        } = self;
         let mut allowed = vec![true; *vocab_size];
         if let Some(grammar) = grammar {
             allowed = grammar.allowed(*vocab_size)?;
@@ -64,6 +78,27 @@ impl Constraint for TokenRules {
     fn fork(&self) -> Box<dyn Constraint> {
         Box::new(self.clone())
     }
+
+    fn forced(&self, allowed: &[bool]) -> Option<Forced> {
+        let ids = (0..).zip(allowed).filter(|(_, is_allowed)| **is_allowed).map(|(id, _)| id);
+        let spelt =
+            ids.take(MAX_ALLOWED_IF_FORCED + 1).map(|id| (self.tokenizer.token_bytes(id), id));
+        Some(Vec::from_iter(spelt))
+            .filter(|tokens| tokens.len() <= MAX_ALLOWED_IF_FORCED)
+            .and_then(forced_among)
+    }
+}
+
+/// The longest of `tokens` that each other one begins with, or is the beginning of.
+fn forced_among(mut tokens: Vec<(&[u8], u32)>) -> Option<Forced> {
+    // Before a number, many vocabularies allow only a space and this. The digits follow the space.
+    tokens.retain(|&(bytes, _)| bytes != b" -");
+    tokens.sort_by_key(|(bytes, _)| bytes.len());
+    let begins_the_rest = |&index: &usize| {
+        tokens[index..].iter().all(|(longer, _)| longer.starts_with(tokens[index].0))
+    };
+    let last = (0..tokens.len()).take_while(begins_the_rest).last()?;
+    Some(Forced { token: tokens[last].1, may_merge: last + 1 < tokens.len() })
 }
 
 fn set(mask: &mut [bool], ids: &[u32], value: bool) {
@@ -71,5 +106,24 @@ fn set(mask: &mut [bool], ids: &[u32], value: bool) {
         if let Some(entry) = mask.get_mut(id as usize) {
             *entry = value;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_token_within_the_forced_text_is_drafted() {
+        let forced = |tokens: &[&'static str]| {
+            let forced =
+                forced_among(tokens.iter().map(|text| text.as_bytes()).zip(0..).collect())?;
+            Some((tokens[forced.token as usize], forced.may_merge))
+        };
+        assert_eq!(forced(&["n", "name", "na"]), Some(("name", false)));
+        assert_eq!(forced(&["\"", "\":", "\":\"", "\":["]), Some(("\":", true)));
+        assert_eq!(forced(&["t", "true", "f", "false"]), None);
+        assert_eq!(forced(&[" ", " -"]), Some((" ", false)));
+        assert_eq!(forced(&[]), None);
     }
 }

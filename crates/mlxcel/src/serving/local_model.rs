@@ -101,7 +101,11 @@ impl LocalModel {
     pub fn check(&self, options: &GenerateOptions) -> Result<()> {
         match &*self.model {
             AnyModel::Language(model) => {
-                options.resolve(&model.spec.load_tokenizer(&model.options)?, 1)?;
+                options.resolve(
+                    &model.spec.load_tokenizer(&model.options)?,
+                    1,
+                    !model.options.no_speculation,
+                )?;
                 model.spec.target.verify().map(drop)
             }
             AnyModel::Retrieval(model) => {

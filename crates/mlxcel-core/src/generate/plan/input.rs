@@ -76,7 +76,8 @@ pub(crate) struct Status<'a> {
     pub snapshots: usize,
     /// Whether the sequence has state in the draft model's cache too.
     pub has_draft: bool,
-    pub decoding: Decoding,
+    /// Whether sampling needs more than the largest logit.
+    pub needs_probabilities: bool,
     /// Set for a while after a pass with this sequence has failed.
     pub is_isolated: bool,
 }
@@ -89,15 +90,6 @@ pub(crate) enum Stage {
     Prefilling,
     Decoding,
     Speculating { draft_len: usize },
-}
-
-/// What decides the memory of a sequence's decode passes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Decoding {
-    /// The longest draft that the sequence may ever have.
-    pub max_draft_len: usize,
-    /// Whether sampling needs more than the largest logit.
-    pub needs_probabilities: bool,
 }
 
 /// How a prompt may be cut into chunks.
@@ -140,15 +132,25 @@ impl Status<'_> {
         matches!(self.stage, Stage::Waiting | Stage::Admitted | Stage::Prefilling)
     }
 
-    /// The most rows that the sequence has in a decode pass.
-    pub fn decode_rows(&self, layout: &Layout) -> usize {
-        // At the end of the output, or of LongRoPE's short table, nobody would read more logits.
-        let room =
-            self.max_len.saturating_sub(self.len + 1).min(layout.room_in_rope_table(self.len));
+    /// The sequence's rows in a decode pass, without a draft.
+    pub fn plain_rows(&self, layout: &Layout) -> usize {
         match self.stage {
-            Stage::Decoding => room.min(1),
-            Stage::Speculating { draft_len } => 1 + room.min(draft_len),
+            Stage::Decoding => self.room(layout).min(1),
+            Stage::Speculating { .. } => 1,
             _ => 0,
         }
+    }
+
+    /// The draft tokens that the sequence asks for.
+    pub fn wanted_draft_len(&self, layout: &Layout) -> usize {
+        match self.stage {
+            Stage::Speculating { draft_len } => draft_len.min(self.room(layout)),
+            _ => 0,
+        }
+    }
+
+    /// At the end of the output, or of LongRoPE's short table, nobody would read more logits.
+    fn room(&self, layout: &Layout) -> usize {
+        self.max_len.saturating_sub(self.len + 1).min(layout.room_in_rope_table(self.len))
     }
 }

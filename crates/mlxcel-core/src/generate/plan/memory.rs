@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::input::{Chunking, Decoding, PlanInput, Stage, Status};
+use super::input::{Chunking, PlanInput, Stage, Status};
 use crate::backend::Device;
 use crate::cache::{Arrangement, MAX_DRAFT_TOKENS, Place, WINDOW_ROOM};
 use crate::{Layout, SequenceId};
@@ -31,6 +31,22 @@ pub(super) struct Running<'a> {
     pub status: &'a Status<'a>,
     place: Place,
     pub has_draft: bool,
+    /// The draft tokens that it has memory for.
+    draft_len: usize,
+}
+
+impl Running<'_> {
+    /// Its rows in a decode pass.
+    pub fn rows(&self, layout: &Layout) -> usize {
+        self.status.plain_rows(layout) + self.draft_len
+    }
+
+    fn capacity(&self) -> usize {
+        match self.place {
+            Place::Own { capacity } | Place::Slab { class: capacity } => capacity,
+            Place::Compact => 0,
+        }
+    }
 }
 
 impl<'a> Memory<'a> {
@@ -81,7 +97,7 @@ impl<'a> Memory<'a> {
         for (index, Running { status, place, .. }) in self.running.iter().enumerate() {
             if matches!(place, Place::Own { .. })
                 && !status.is_isolated
-                && status.decode_rows(layout) > 0
+                && status.plain_rows(layout) > 0
             {
                 let class = self.needed(status).next_power_of_two().max(shortest);
                 classes.entry(class).or_default().push(index);
@@ -138,6 +154,20 @@ impl<'a> Memory<'a> {
         }
     }
 
+    /// Drafts get only the room and the memory that are left, so that they never move a sequence,
+    /// preempt it or keep it waiting.
+    pub fn fit_drafts(&mut self) {
+        for index in 0..self.running.len() {
+            let one = &self.running[index];
+            let room = one.capacity().saturating_sub(self.needed(one.status));
+            self.running[index].draft_len =
+                one.status.wanted_draft_len(self.input.layout).min(room);
+        }
+        while self.running.iter().any(|one| one.draft_len > 0) && !self.fits(0) {
+            self.running.iter_mut().for_each(|one| one.draft_len /= 2);
+        }
+    }
+
     pub fn spare_bytes(&self) -> u64 {
         self.budget().saturating_sub(self.bytes(0))
     }
@@ -166,14 +196,15 @@ impl<'a> Memory<'a> {
             _ => self.with_room(status, TIGHT_ROOM),
         };
         let age = self.running.partition_point(|one| one.status.id < status.id);
-        self.running.insert(age, Running { status, place, has_draft: status.has_draft });
+        self.running
+            .insert(age, Running { status, place, has_draft: status.has_draft, draft_len: 0 });
     }
 
     /// The tokens that the cache must hold before the sequence is planned for again.
     fn needed(&self, status: &Status) -> usize {
         match status.stage {
             Stage::Decoding | Stage::Speculating { .. } => {
-                status.cached + status.decode_rows(self.input.layout)
+                status.cached + status.plain_rows(self.input.layout)
             }
             _ => status.len,
         }
@@ -268,15 +299,12 @@ impl<'a> Memory<'a> {
             .map(|(&class, &slots)| self.slot_bytes(class).saturating_mul(slots as u64));
         let buffers = self.running.iter().map(|one| self.own_bytes(one, headroom));
         let layouts = |one: &Running| self.input.layouts(one.has_draft);
-        let speculating = self.running.iter().flat_map(|one| {
-            let Status { decoding: Decoding { max_draft_len, .. }, samples, .. } = *one.status;
-            layouts(one).map(move |layout| {
-                layout.rollback_bytes(max_draft_len).saturating_mul(samples as u64)
-            })
-        });
+        let speculating = self
+            .running
+            .iter()
+            .flat_map(|one| layouts(one).map(|layout| layout.rollback_bytes(one.draft_len)));
         // All rows are sampled together, so they all pay if one needs probabilities.
-        let needs_probabilities =
-            self.running.iter().any(|one| one.status.decoding.needs_probabilities);
+        let needs_probabilities = self.running.iter().any(|one| one.status.needs_probabilities);
         let scratch = self.running.iter().map(|one| self.scratch_bytes(one, needs_probabilities));
         let scratch = scratch.fold(0, u64::saturating_add);
         let scratch = scratch.saturating_sub(self.input.extras.scratch_bytes);
@@ -284,19 +312,12 @@ impl<'a> Memory<'a> {
     }
 
     /// The memory of a sequence's temporary arrays, in a decode pass or a move.
-    fn scratch_bytes(
-        &self,
-        &Running { status, place, has_draft }: &Running,
-        needs_probabilities: bool,
-    ) -> u64 {
-        let decoding = Decoding { needs_probabilities, ..status.decoding };
-        let capacity = match place {
-            Place::Own { capacity } | Place::Slab { class: capacity } => capacity,
-            Place::Compact => 0,
-        };
-        let each = |layout| scratch_bytes(layout, capacity, decoding, self.input.device);
-        let most = self.input.layouts(has_draft).map(each).fold(0, u64::max);
-        most.saturating_mul(status.samples as u64)
+    fn scratch_bytes(&self, one: &Running, needs_probabilities: bool) -> u64 {
+        let (rows, device) = (1 + one.draft_len, self.input.device);
+        let each =
+            |layout| scratch_bytes(layout, one.capacity(), rows, needs_probabilities, device);
+        let most = self.input.layouts(one.has_draft).map(each).fold(0, u64::max);
+        most.saturating_mul(one.status.samples as u64)
     }
 
     fn slot_bytes(&self, class: usize) -> u64 {
@@ -307,12 +328,13 @@ impl<'a> Memory<'a> {
     }
 
     /// The memory of a sequence's own buffers. In a slab, it has none.
-    fn own_bytes(&self, &Running { status, place, has_draft }: &Running, headroom: usize) -> u64 {
+    fn own_bytes(&self, one: &Running, headroom: usize) -> u64 {
+        let Running { status, place, has_draft, .. } = *one;
         let Place::Own { capacity } = place else {
             return 0;
         };
         let capacity = capacity.max(status.max_len.min(status.len + headroom));
-        let rows = status.decode_rows(self.input.layout);
+        let rows = one.rows(self.input.layout);
         let chunk = if status.is_prefilling() { status.chunking.size } else { rows };
         let draft = self.input.draft.filter(|_| has_draft);
         let planned = sequence_bytes(self.input.layout, draft, capacity, chunk);
@@ -333,27 +355,29 @@ pub(crate) fn samples_within(
     layout: &Layout,
     draft: Option<&Layout>,
     [len, max_len]: [usize; 2],
-    decoding: Decoding,
+    needs_probabilities: bool,
     chunking: &Chunking,
 ) -> usize {
     let capacity = max_len.min(len + HEADROOM);
-    let layouts = || [layout].into_iter().chain(draft);
-    let state = layouts().map(|layout| layout.rollback_bytes(decoding.max_draft_len));
-    let state =
-        state.fold(sequence_bytes(layout, draft, capacity, chunking.size), u64::saturating_add);
-    let temporary = layouts()
-        .map(|layout| scratch_bytes(layout, capacity, decoding, Device::CURRENT))
+    let state = sequence_bytes(layout, draft, capacity, chunking.size);
+    let temporary = ([layout].into_iter().chain(draft))
+        .map(|layout| scratch_bytes(layout, capacity, 1, needs_probabilities, Device::CURRENT))
         .fold(0, u64::max);
     let with_scratch = budget.saturating_add(scratch) / state.saturating_add(temporary).max(1);
     (budget / state.max(1)).min(with_scratch).max(1) as usize
 }
 
 /// One sequence's part of the temporary arrays of a layer or of sampling, whichever are larger.
-fn scratch_bytes(layout: &Layout, capacity: usize, decoding: Decoding, device: Device) -> u64 {
-    let rows = decoding.max_draft_len + 1;
+fn scratch_bytes(
+    layout: &Layout,
+    capacity: usize,
+    rows: usize,
+    needs_probabilities: bool,
+    device: Device,
+) -> u64 {
     let for_draft = if rows > 1 { layout.row_bytes(capacity, rows, device) } else { 0 };
     let layer = layout.copy_bytes(capacity).saturating_add(for_draft.saturating_mul(rows as u64));
-    let copies = rows * LOGIT_COPIES[usize::from(decoding.needs_probabilities)];
+    let copies = rows * LOGIT_COPIES[usize::from(needs_probabilities)];
     layer.max((copies * layout.vocab_size() * size_of::<f32>()) as u64)
 }
 

@@ -10,7 +10,7 @@ mod step;
 mod tests;
 
 pub use input::Limits;
-pub(super) use input::{Chunking, Decoding, Extras, PlanInput, Stage, Start, Status};
+pub(super) use input::{Chunking, Extras, PlanInput, Stage, Start, Status};
 pub(super) use memory::samples_within;
 pub(super) use prompts::Chunk;
 pub(super) use step::{Decode, Pass, Plan, plan};

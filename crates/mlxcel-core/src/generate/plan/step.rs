@@ -1,7 +1,7 @@
 //! The plan of one step, and the pure function that makes it.
 
 use super::input::{Extras, PlanInput, Stage, Start, Status};
-use super::memory::Memory;
+use super::memory::{Memory, Running};
 use super::prompts::{self, Chunk, FindStart};
 use crate::cache::{Arrangement, UNDO};
 use crate::{Layout, SequenceId};
@@ -12,7 +12,7 @@ pub(crate) struct Plan {
     /// The sequences that lose their state and wait again.
     pub preempted: Vec<SequenceId>,
     pub admitted: Vec<SequenceId>,
-    /// The sequences that stop speculating, since the draft model's cache does not fit.
+    /// The sequences that go on without the draft model, since its cache does not fit.
     pub undrafted: Vec<SequenceId>,
     /// How many snapshots each running sequence has memory for.
     pub snapshot_room: Vec<(SequenceId, usize)>,
@@ -45,6 +45,7 @@ pub(crate) fn plan(input: &PlanInput, find_start: FindStart) -> Plan {
     memory.assign_slots();
     let admitted = if preempted.is_empty() { memory.admit() } else { Vec::new() };
     memory.widen();
+    memory.fit_drafts();
 
     let running: Vec<&Status> = memory.running.iter().map(|one| one.status).collect();
     let undrafted = memory.running.iter().filter(|one| one.status.has_draft && !one.has_draft);
@@ -81,7 +82,7 @@ pub(crate) fn plan(input: &PlanInput, find_start: FindStart) -> Plan {
     plan.prefix_cache_bytes =
         spare.saturating_add(memory.shared_bytes()).min(input.limits.prefix_cache_bytes);
 
-    plan.passes = decode_passes(input, &running);
+    plan.passes = decode_passes(input, &memory.running);
     plan.passes.extend(prefill_passes.into_iter().map(Pass::Prefill));
     plan
 }
@@ -122,13 +123,11 @@ impl Plan {
     }
 }
 
-fn decode_passes(input: &PlanInput, running: &[&Status]) -> Vec<Pass> {
-    let decodes =
-        |status: &&&Status| matches!(status.stage, Stage::Decoding | Stage::Speculating { .. });
-    let (alone, shared): (Vec<&Status>, Vec<_>) =
-        running.iter().filter(decodes).partition(|status| status.is_isolated);
-    let decode =
-        |status: &&Status| Decode { id: status.id, rows: status.decode_rows(input.layout) };
+fn decode_passes(input: &PlanInput, running: &[Running]) -> Vec<Pass> {
+    let (alone, shared): (Vec<&Running>, Vec<_>) = (running.iter())
+        .filter(|one| !one.status.is_prefilling())
+        .partition(|one| one.status.is_isolated);
+    let decode = |one: &&Running| Decode { id: one.status.id, rows: one.rows(input.layout) };
     let passes = [&shared[..]].into_iter().chain(alone.chunks(1)).filter(|pass| !pass.is_empty());
     passes.map(|pass| Pass::Decode(pass.iter().map(decode).collect())).collect()
 }

@@ -36,7 +36,7 @@ fn waiting(number: u64, len: usize) -> Status<'static> {
         bytes: 0,
         snapshots: 0,
         has_draft: false,
-        decoding: Decoding::default(),
+        needs_probabilities: false,
         is_isolated: false,
     }
 }
@@ -209,12 +209,34 @@ fn temporary_arrays_beyond_their_allowance_shorten_chunks_and_batches() {
     // Three arrays of 300 scores a token, in the allowance and half of the 19,444 bytes left.
     assert_eq!(chunk_lengths(&plan(&layout(1), vec![waiting(1, 300)])), [[44]]);
     let admitted = |needs_probabilities| {
-        let decoding = Decoding { needs_probabilities, max_draft_len: 0 };
-        let sequences = (1..=32).map(|number| Status { decoding, ..waiting(number, 10) });
+        let sequences =
+            (1..=32).map(|number| Status { needs_probabilities, ..waiting(number, 10) });
         plan(&layout(0), sequences.collect()).admitted.len()
     };
     // Each takes 266 bytes of cache, and 800 or 4,800 for its 100 logits.
     assert_eq!([admitted(false), admitted(true)], [32, 9]);
+}
+
+#[test]
+fn drafts_get_the_room_and_the_memory_that_are_left() {
+    let rows = |capacity, cache_bytes| {
+        let speculating = |number| Status {
+            stage: Stage::Speculating { draft_len: 8 },
+            cached: 99,
+            ..decoding(number, 100, own(capacity))
+        };
+        let layout = Layout::new(100, 1 << 20)
+            .with_states(vec![StateSize { bytes_per_token: 1, ..StateSize::default() }]);
+        let mut input = input(&layout, cache_bytes, &[], vec![speculating(1), speculating(2)]);
+        input.extras.scratch_bytes = 0;
+        let plan = plan(&input, &|_, _| None);
+        assert_eq!((places(&plan), plan.preempted), (vec![own(capacity); 2], vec![]));
+        let [Pass::Decode(decodes)] = &plan.passes[..] else { panic!("{:?}", plan.passes) };
+        decodes[0].rows
+    };
+    assert_eq!([rows(200, 1 << 30), rows(103, 1 << 30)], [9, 4]);
+    // Each takes 200 bytes of cache, and 800 for each row's logits.
+    assert_eq!([rows(200, 2 * (200 + 5 * 800)), rows(200, 2 * (200 + 800))], [5, 1]);
 }
 
 #[test]

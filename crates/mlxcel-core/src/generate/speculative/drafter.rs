@@ -2,7 +2,6 @@
 
 use mlx_rs::Array;
 
-use super::length::DraftLength;
 use crate::backend::Kernels;
 use crate::cache::{Caches, Content};
 use crate::generate::launcher::Launcher;
@@ -19,21 +18,6 @@ pub(crate) trait Drafter {
     /// The most tokens in a draft, if the request does not say.
     fn default_len(&self) -> usize {
         3
-    }
-
-    /// The length of the draft that would follow `tokens` now. At 0, the sequence decodes plainly.
-    fn planned_len(&self, _tokens: &[u32], length: &DraftLength) -> usize {
-        length.next_try()
-    }
-
-    /// Updates `length`, now that `next` has followed `tokens`.
-    fn observe_token(&self, _tokens: &[u32], _next: u32, length: &mut DraftLength) {
-        length.note_token();
-    }
-
-    /// Updates `length`, now that the model has accepted so many of the `drafted` tokens.
-    fn observe_draft(&self, drafted: usize, accepted: usize, length: &mut DraftLength) {
-        length.note_draft(drafted, accepted);
     }
 
     /// Whether [`Draft::hidden_state`] must be filled in.
@@ -62,6 +46,8 @@ pub(crate) struct Draft<'a> {
     pub chunk_size: usize,
     /// `[1, 1, D]`: the model's hidden state of the last token in its cache.
     pub hidden_state: Option<Array>,
+    /// The tokens that known text suggests next.
+    pub proposal: Vec<u32>,
     pub max_len: usize,
     pub tokens: Vec<NextToken>,
     /// Set by a drafter that can never draft for this sequence again.

@@ -1,108 +1,129 @@
-//! How many tokens to draft, given how many of the recent ones were accepted.
+//! How long each draft of a pass is: as long as its tokens are likelier than their rows are costly.
 
-/// The least chance of acceptance at which a draft token repays its making and its row in the pass.
-const WORTHWHILE: f32 = 0.25;
-/// Each verified draft token multiplies the weight of the earlier ones by this.
-const DECAY: f32 = 0.9;
-/// A failing drafter rests for this many tokens, and each further rest is this many times longer.
-const FIRST_REST: usize = 4;
-const LONGEST_REST: usize = 256;
+use super::cost::CostCurve;
 
-pub(crate) struct DraftLength {
-    pub max: usize,
-    /// Decaying counts of the draft tokens that were verified, and of those that were accepted.
-    verified: f32,
-    accepted: f32,
-    /// The tokens until the drafter is tried again.
-    resting: usize,
-    /// The length of the latest rest.
-    rest: usize,
+/// A pass with drafts must promise this much more speed than a plain one.
+const MARGIN: f32 = 0.02;
+
+/// The drafts of one pass.
+#[derive(Debug, PartialEq)]
+pub(super) struct Lengths {
+    /// One for each sequence.
+    pub lens: Vec<usize>,
+    /// The tokens that the drafts are expected to gain, less the ones that their time is worth.
+    pub profit: f32,
+    /// How much faster than a plain pass they are expected to be: 1 is twice as fast.
+    pub gain: f32,
 }
 
-impl DraftLength {
-    /// The first draft has `max` tokens.
-    pub fn new(max: usize) -> Self {
-        Self { max, verified: 1.0, accepted: 1.0, resting: 0, rest: 1 }
-    }
-
-    /// The longest draft whose last token is worthwhile. That token counts only if all before it do.
-    pub fn worthwhile(&self) -> usize {
-        let rate = self.accepted / self.verified;
-        (1..=self.max).take_while(|&count| rate.powi(count as i32) >= WORTHWHILE).count()
-    }
-
-    /// The length for a drafter that is judged only when it runs: none while it rests, and otherwise
-    /// at least one token, so that it can show that it has improved.
-    pub fn next_try(&self) -> usize {
-        if self.resting > 0 { 0 } else { self.worthwhile().max(1) }
-    }
-
-    pub fn note_draft_token(&mut self, is_accepted: bool) {
-        self.verified = DECAY * self.verified + 1.0;
-        self.accepted = DECAY * self.accepted + f32::from(is_accepted);
-    }
-
-    pub fn note_token(&mut self) {
-        self.resting = self.resting.saturating_sub(1);
-    }
-
-    /// Notes a whole draft. Its tokens after the first rejected one say nothing of the drafter.
-    pub fn note_draft(&mut self, drafted: usize, accepted: usize) {
-        (0..drafted.min(accepted + 1)).for_each(|index| self.note_draft_token(index < accepted));
-        if accepted > 0 {
-            self.rest = 1;
-        } else if self.worthwhile() == 0 {
-            self.rest = LONGEST_REST.min(self.rest * FIRST_REST);
-            self.resting = self.rest;
+/// Chooses the most profitable drafts for a pass of `sequences`.
+///
+/// `chances` has, for some of those sequences, the chance that each possible draft token is accepted.
+/// `speed` is their usual speed against plain decoding, which says how many tokens time is worth.
+pub(super) fn choose(
+    chances: &[Vec<f32>],
+    sequences: usize,
+    speed: f32,
+    costs: &CostCurve,
+) -> Lengths {
+    let of_sequence = |(index, chances): (usize, &Vec<f32>)| {
+        Vec::from_iter(chances.iter().map(|&chance| (chance, index)))
+    };
+    let mut tokens = Vec::from_iter(chances.iter().enumerate().flat_map(of_sequence));
+    // Chances fall along a draft, so the likeliest tokens are the starts of drafts.
+    tokens.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut best = Lengths { lens: vec![0; chances.len()], profit: 0.0, gain: 0.0 };
+    let (mut best_rows, mut expected) = (0, 0.0);
+    for (rows, (chance, _)) in (1..=costs.max_rows).zip(&tokens) {
+        expected += chance;
+        let cost = costs.cost(rows);
+        let profit = expected - speed * cost * sequences as f32;
+        let gain = (1.0 + expected / sequences as f32) / (1.0 + cost) - 1.0;
+        if profit > best.profit && gain > MARGIN {
+            (best_rows, best.profit, best.gain) = (rows, profit, gain);
         }
     }
+    tokens[..best_rows].iter().for_each(|&(_, index)| best.lens[index] += 1);
+    best
 }
 
 #[cfg(test)]
 mod tests {
-    use super::DraftLength;
+    use std::time::Duration;
 
-    /// The draft tokens made and kept over `tokens`, by a drafter that is right where `knows` says.
-    fn run(
-        length: &mut DraftLength,
-        tokens: usize,
-        knows: impl Fn(usize) -> bool,
-    ) -> (usize, usize) {
-        let (mut position, mut all_made, mut all_kept) = (0, 0, 0);
-        while position < tokens {
-            let made = length.next_try();
-            let kept = (position..position + made).take_while(|&at| knows(at)).count();
-            (0..=kept).for_each(|_| length.note_token());
-            if made > 0 {
-                length.note_draft(made, kept);
-            }
-            position += kept + 1;
-            all_made += made;
-            all_kept += kept;
-        }
-        (all_made, all_kept)
-    }
+    use super::*;
+    use crate::generate::speculative::cost::{BatchClass, PassShape, PassTimes};
 
-    #[test]
-    fn a_drafter_that_is_always_right_is_never_held_back() {
-        assert_eq!(run(&mut DraftLength::new(7), 80, |_| true), (70, 70));
-    }
+    /// A name, and the seconds of a pass with so many rows.
+    type Machine = (&'static str, fn(f32) -> f32);
 
-    #[test]
-    fn a_useless_drafter_is_seldom_asked_and_can_earn_its_way_back() {
-        let mut length = DraftLength::new(3);
-        let (made, _) = run(&mut length, 1000, |_| false);
-        assert!(made <= 12, "{made}");
-        let (_, kept) = run(&mut length, 1000, |_| true);
-        assert!(kept > 500 && length.next_try() == 3, "{kept}");
-    }
-
-    #[test]
-    fn a_middling_drafter_gets_shorter_drafts() {
+    /// The speed against plain decoding on a machine whose passes take `seconds(rows)`, give or take a
+    /// tenth, with drafts whose tokens are each right with `chance`.
+    fn speed(sequences: usize, chance: f32, seconds: impl Fn(f32) -> f32) -> f32 {
+        let (batch, mut times) = (BatchClass::new(sequences, 100), PassTimes::default());
+        let chances = vec![Vec::from_iter((1..=16).map(|len| chance.powi(len))); sequences];
         let mut rng = fastrand::Rng::with_seed(1);
-        let knows = Vec::from_iter((0..3100).map(|_| rng.f32() < 0.6));
-        // Two draft tokens a pass would keep 1,470 of 3,060, and all sixteen 1,800 of 19,200.
-        let (made, kept) = run(&mut DraftLength::new(16), 3000, |position| knows[position]);
-        assert!(kept > 1300 && made < 3 * kept, "{kept} of {made}");
+        let (mut tokens, mut elapsed) = (0.0, 0.0);
+        for _ in 0..2000 {
+            let Lengths { lens, .. } = choose(&chances, sequences, 1.0, &times.curve(batch, false));
+            let draft_rows = lens.iter().sum();
+            let time = seconds((sequences + draft_rows) as f32);
+            tokens +=
+                lens.iter().map(|&len| 1.0 + chances[0][..len].iter().sum::<f32>()).sum::<f32>();
+            elapsed += time;
+            times.count(batch);
+            let shape = PassShape { batch, draft_rows, by_network: false, follows_a_wait: false };
+            times.record(shape, Duration::from_secs_f32(time * (0.9 + 0.2 * rng.f32())));
+        }
+        tokens / elapsed / (sequences as f32 / seconds(sequences as f32))
+    }
+
+    #[test]
+    fn no_machine_gets_slower() {
+        let machines: [Machine; 4] = [
+            ("every row costs a pass", |rows| rows),
+            ("rows cost more and more", |rows| rows.powf(1.2)),
+            (
+                "a slow kernel takes over",
+                |rows| if [1.0, 8.0, 32.0].contains(&rows) { 1.0 } else { 9.0 },
+            ),
+            ("half of a pass is fixed", |rows| 1.0 + rows),
+        ];
+        for (name, seconds) in machines {
+            for (sequences, chance) in
+                [1, 8, 32].into_iter().flat_map(|n| [0.3, 0.6, 0.9].map(|p| (n, p)))
+            {
+                let speed = speed(sequences, chance, seconds);
+                assert!(speed > 0.97, "{name}, {sequences} sequences at {chance}: {speed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_machine_gets_most_of_what_its_best_length_would_give() {
+        let machines: [Machine; 3] = [
+            ("rows are cheap", |rows| 10.0 + rows),
+            ("a ninth row is dear", |rows| if rows > 8.0 { 30.0 + rows } else { 10.0 + rows }),
+            (
+                "any draft is dear, and more rows are not",
+                |rows| if rows > 1.0 { 16.0 } else { 10.0 },
+            ),
+        ];
+        for (name, seconds) in machines {
+            let of_length = |len: i32| {
+                let tokens: f32 = (0..=len).map(|accepted| 0.85_f32.powi(accepted)).sum();
+                tokens * seconds(1.0) / seconds(1.0 + len as f32)
+            };
+            let best = (0..=16).map(of_length).fold(0.0, f32::max);
+            let speed = speed(1, 0.85, seconds);
+            assert!(speed > 0.85 * best, "{name}: {speed} of {best}");
+        }
+    }
+
+    #[test]
+    fn a_batch_spends_its_rows_on_its_surest_drafts() {
+        let chances = [vec![0.3, 0.1], vec![0.99, 0.98, 0.97], Vec::new()];
+        let costs = CostCurve::fixed(BatchClass::new(8, 100), false);
+        assert_eq!(choose(&chances, 8, 1.0, &costs).lens, [0, 3, 0]);
     }
 }

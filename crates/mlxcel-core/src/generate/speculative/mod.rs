@@ -6,29 +6,37 @@
 //!
 //! | [`Drafter`] | Drafts from |
 //! |---|---|
-//! | `PromptLookup` | What followed the last time that the text ended as it does now |
+//! | `TextDrafter` | A grammar, the markup of tool calls, a prediction, the prompt and answers |
 //! | `DraftModel` | A smaller model with a cache of its own |
 //! | `HeadDrafter` | The model's last hidden state, through its prediction layers or an assistant |
 //! | `BlockDrafter` | The outputs of several of the model's layers, a whole block in one pass |
+//!
+//! The [`Speculator`] plans each pass. It weighs the chance of each draft token (`text`,
+//! `acceptance`) against the cost of its row (`clock`, `cost`), and so chooses the drafts (`length`).
 
+mod acceptance;
+mod clock;
+mod cost;
 mod draft_block;
 mod draft_head;
 mod draft_model;
 mod drafter;
 mod length;
-mod lookup;
+mod sequence;
+mod speculator;
+mod text;
 
 use std::rc::Rc;
 
-use mlx_rs::Array;
-
+pub(super) use self::cost::BatchClass;
 use self::draft_block::BlockDrafter;
 use self::draft_head::HeadDrafter;
 use self::draft_model::DraftModel;
 pub(super) use self::drafter::{Draft, DraftContext, Drafter};
-use self::length::DraftLength;
-use self::lookup::PromptLookup;
-use crate::cache::MAX_DRAFT_TOKENS;
+pub(super) use self::sequence::Speculation;
+pub(super) use self::speculator::{Candidate, Speculator};
+pub use self::text::DraftHints;
+pub(super) use self::text::RequestTexts;
 use crate::sampling::{PendingToken, Token};
 use crate::{Error, ErrorKind, LanguageModel, Layout, Prediction, Result};
 
@@ -38,104 +46,36 @@ pub enum DraftSource {
     /// Nowhere: the request decodes one token a pass.
     #[default]
     Off,
-    /// The scheduler's draft model, or else the model's own prediction layers, if there are any.
+    /// Known text and the network, whichever promises more in each pass.
     Auto,
-    /// The prompt and the output so far.
-    PromptLookup,
+    /// Known text: what a grammar forces, the request's [`DraftHints`], its prompt, its output so
+    /// far, and earlier outputs.
+    Text,
+    /// The scheduler's draft model, or else the model's own prediction layers.
+    Network,
 }
 
-/// The drafters that a scheduler can give to requests.
-pub(super) struct Drafters {
-    lookup: Rc<dyn Drafter>,
-    network: Option<Rc<dyn Drafter>>,
-}
-
-/// One sequence's part in speculative decoding.
-pub(super) struct Speculation {
-    pub drafter: Rc<dyn Drafter>,
-    length: DraftLength,
-    /// `[1, 1, D]`: the model's hidden state of the last token in the cache, if the drafter needs it.
-    pub hidden_state: Option<Array>,
-}
-
-impl Drafters {
-    /// `draft_model` comes with its measured layout.
-    pub fn new(
-        model: &dyn LanguageModel,
-        draft_model: Option<(Rc<dyn LanguageModel>, Layout)>,
-    ) -> Result<Self> {
-        let network: Option<Rc<dyn Drafter>> = match draft_model {
-            Some((assistant, layout)) if layout.prediction() == Some(Prediction::Assistant) => {
-                Some(Rc::new(HeadDrafter { assistant: Some(assistant) }))
-            }
-            Some((draft_model, layout)) => {
-                check_draft(model.layout(), Some(&layout))?;
-                Some(Rc::new(DraftModel { model: draft_model, layout }))
-            }
-            None => match model.layout().prediction() {
-                Some(Prediction::OwnLayers) => Some(Rc::new(HeadDrafter { assistant: None })),
-                Some(Prediction::Block { size, mask_token }) => {
-                    Some(Rc::new(BlockDrafter { size, mask_token }))
-                }
-                _ => None,
-            },
-        };
-        Ok(Self { lookup: Rc::new(PromptLookup), network })
-    }
-
-    /// The layout of the draft model, if there is one with a cache of its own.
-    pub fn cache_layout(&self) -> Option<&Layout> {
-        self.network.as_ref()?.cache_layout()
-    }
-
-    /// How a sequence speculates, with drafts of up to `max_len` tokens. `None` if it does not.
-    pub fn start(
-        &self,
-        source: DraftSource,
-        max_len: Option<usize>,
-        layout: &Layout,
-    ) -> Result<Option<Speculation>> {
-        let drafter = match (source, &self.network, max_len) {
-            (DraftSource::PromptLookup, ..) => &self.lookup,
-            (DraftSource::Auto, Some(network), _) => network,
-            (_, _, None) => return Ok(None),
-            (_, _, Some(_)) => {
-                return Err(Error::input(
-                    "the number of draft tokens needs a draft model, prediction layers or prompt lookup",
-                ));
-            }
-        };
-        let max_len = max_len.unwrap_or(drafter.default_len().min(layout.fused_draft_tokens()));
-        if !(1..=MAX_DRAFT_TOKENS).contains(&max_len) {
-            return Err(Error::input(format!(
-                "the number of draft tokens is {max_len}, but must be from 1 to {MAX_DRAFT_TOKENS}"
-            )));
+/// The network that drafts for `model`, if there is one. `draft_model` comes with its measured layout.
+pub(super) fn network_drafter(
+    model: &dyn LanguageModel,
+    draft_model: Option<(Rc<dyn LanguageModel>, Layout)>,
+) -> Result<Option<Rc<dyn Drafter>>> {
+    Ok(match draft_model {
+        Some((assistant, layout)) if layout.prediction() == Some(Prediction::Assistant) => {
+            Some(Rc::new(HeadDrafter { assistant: Some(assistant) }))
         }
-        let length = DraftLength::new(max_len);
-        Ok(Some(Speculation { drafter: drafter.clone(), length, hidden_state: None }))
-    }
-}
-
-impl Speculation {
-    /// The longest draft that the sequence may ever have.
-    pub fn max_len(&self) -> usize {
-        self.length.max
-    }
-
-    /// The length of the draft that would follow `tokens` now.
-    pub fn planned_len(&self, tokens: &[u32]) -> usize {
-        self.drafter.planned_len(tokens, &self.length)
-    }
-
-    /// Learns that `next` has followed `tokens`.
-    pub fn observe_token(&mut self, tokens: &[u32], next: u32) {
-        self.drafter.observe_token(tokens, next, &mut self.length);
-    }
-
-    /// Learns that the model accepted so many of the `drafted` tokens.
-    pub fn observe_draft(&mut self, drafted: usize, accepted: usize) {
-        self.drafter.observe_draft(drafted, accepted, &mut self.length);
-    }
+        Some((draft_model, layout)) => {
+            check_draft(model.layout(), Some(&layout))?;
+            Some(Rc::new(DraftModel { model: draft_model, layout }))
+        }
+        None => match model.layout().prediction() {
+            Some(Prediction::OwnLayers) => Some(Rc::new(HeadDrafter { assistant: None })),
+            Some(Prediction::Block { size, mask_token }) => {
+                Some(Rc::new(BlockDrafter { size, mask_token }))
+            }
+            _ => None,
+        },
+    })
 }
 
 /// Waits for the tokens that were `sampled` before and after each token of `draft`. Returns the ones

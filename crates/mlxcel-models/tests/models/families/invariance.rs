@@ -68,7 +68,7 @@ fn decoding_alone_in_a_batch_with_drafts_and_scoring_again_all_agree() {
         assert_eq!(logprobs.len(), 12);
 
         // These start from the prefix cache too.
-        let ids = [DraftSource::Off, DraftSource::Auto, DraftSource::PromptLookup].map(|source| {
+        let ids = [DraftSource::Off, DraftSource::Network, DraftSource::Text].map(|source| {
             run.submit_request(request(3));
             run.submit(&prompt(248), &drafting(source, 5, &scored(12, 0)))
         });

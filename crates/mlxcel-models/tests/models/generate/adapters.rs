@@ -84,7 +84,7 @@ impl Adapted {
         // The last ones start as an earlier one does, with another adapter and with the same.
         let cases = [(1, 9), (0, 9), (2, 14), (3, 5), (1, 1), (0, 30), (2, 40), (1, 33)];
         let sources =
-            [DraftSource::Auto, DraftSource::Off, DraftSource::PromptLookup, DraftSource::Auto];
+            [DraftSource::Network, DraftSource::Off, DraftSource::Text, DraftSource::Network];
         // Without prediction layers the model drafts for itself, with no adapter, and is often wrong.
         let draft_model = self.model.layout().prediction().is_none().then(|| self.model.clone());
         let config = SchedulerConfig { draft_model, ..with_kernels(self.kernels, ROOMY) };

@@ -168,8 +168,8 @@ fn a_draft_is_restored_with_its_model() {
             for turn in 0..2 {
                 draft.1.set(0);
                 let mut run = start_with_draft(model.as_ref(), draft.clone(), folder.path());
-                let output =
-                    run.answer(Request::new(&tokens, &drafting(DraftSource::Auto, 2, &up_to(7))));
+                let output = run
+                    .answer(Request::new(&tokens, &drafting(DraftSource::Network, 2, &up_to(7))));
                 assert_eq!(output.tokens, generate(model.as_ref(), &tokens, &up_to(7)), "{name}");
                 assert_eq!(output.reused, turn * 106, "{name}");
                 // The draft is the model itself, so a rejected token shows a wrong state.
@@ -189,7 +189,7 @@ fn recurrent_state_that_ended_within_a_draft_is_restored() {
     let mut options = up_to(20);
     options.stop_tokens = vec![answer[2]];
     let folder = TempDir::new().unwrap();
-    let request = Request::new(&text(0, 40), &drafting(DraftSource::Auto, 4, &options));
+    let request = Request::new(&text(0, 40), &drafting(DraftSource::Network, 4, &options));
     assert_eq!(
         start_with_draft(model.as_ref(), draft, folder.path()).answer(request).tokens,
         answer

@@ -56,5 +56,5 @@ fn every_family_decodes_a_batch_in_a_fixed_number_of_launches() {
 fn so_does_a_draft_model() {
     let model = load(&fixture("llama"), KernelChoice::Mlx);
     let draft = Some(Rc::from(load(&fixture("mistral"), KernelChoice::Mlx)));
-    assert_flat("draft", model.as_ref(), draft, |_| drafting(DraftSource::Auto, 3, &up_to(20)));
+    assert_flat("draft", model.as_ref(), draft, |_| drafting(DraftSource::Network, 3, &up_to(20)));
 }

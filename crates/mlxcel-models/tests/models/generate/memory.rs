@@ -74,7 +74,7 @@ fn a_drafts_cache_is_counted_and_is_given_up_where_only_the_models_fits() {
             model.as_ref(),
             with_draft(Rc::clone(&draft), Limits { cache_bytes, ..ROOMY }),
         );
-        let id = run.submit(&prompt(300), &drafting(DraftSource::Auto, 3, &up_to(20)));
+        let id = run.submit(&prompt(300), &drafting(DraftSource::Network, 3, &up_to(20)));
         (0..3).for_each(|_| run.step());
         assert_eq!(run.scheduler.load().cache_bytes, held);
         assert_eq!(run.finish(id).tokens, generate(model.as_ref(), &prompt(300), &up_to(20)));

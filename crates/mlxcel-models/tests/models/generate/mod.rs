@@ -14,4 +14,5 @@ mod reuse;
 mod shortlist;
 mod snapshots;
 mod speculation;
+mod text_drafts;
 mod traffic;

@@ -146,7 +146,7 @@ impl Pair {
     }
 
     fn request(&self, prompt: &[u32], options: &Options) -> Request {
-        Request::new(prompt, &drafting(DraftSource::Auto, DRAFT_TOKENS, options))
+        Request::new(prompt, &drafting(DraftSource::Network, DRAFT_TOKENS, options))
     }
 
     fn run(&self) -> Run<'_> {

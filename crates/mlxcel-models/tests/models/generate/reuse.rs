@@ -116,7 +116,7 @@ fn a_draft_reads_only_what_is_new_and_once_for_all_samples() {
     for name in ["llama", "mistral"] {
         let draft = Rc::new(Counted(load(&fixture(name), KernelChoice::Auto), Cell::new(0)));
         let request = |len: usize, seed: u64| {
-            Request::new(&prompt(len), &drafting(DraftSource::Auto, 1, &seeded(3, seed)))
+            Request::new(&prompt(len), &drafting(DraftSource::Network, 1, &seeded(3, seed)))
         };
         let mut run = Run::with(model.as_ref(), with_draft(draft.clone(), ROOMY));
         run.answer(request(600, 0));

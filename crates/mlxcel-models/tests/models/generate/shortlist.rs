@@ -119,7 +119,7 @@ fn every_drafter_scores_the_listed_tokens_as_the_whole_head_does() {
             // A model with no drafter of its own drafts for itself.
             let draft_model = model.layout().prediction().is_none().then(|| model.clone() as _);
             let config = SchedulerConfig { draft_model, ..with_kernels(kernels, ROOMY) };
-            let request = Request::new(&LISTED, &drafting(DraftSource::Auto, 3, &up_to(6)));
+            let request = Request::new(&LISTED, &drafting(DraftSource::Network, 3, &up_to(6)));
             let tokens = Run::with(model.as_ref(), config).answer(request).tokens.clone();
             assert!(model.1.get() > 0, "{name}");
             assert_eq!(

@@ -17,7 +17,7 @@ fn speculate(
     prompt: &[u32],
     options: &Options,
 ) -> Result<Vec<u32>> {
-    let source = if drafter.is_some() { DraftSource::Auto } else { DraftSource::PromptLookup };
+    let source = if drafter.is_some() { DraftSource::Network } else { DraftSource::Text };
     let request = Request::new(prompt, &drafting(source, 4, options));
     let config = SchedulerConfig { draft_model: drafter.clone(), ..SchedulerConfig::default() };
     Ok(token_ids(&mut Generation::with_config(model, &mut Cache::new(), request, config)?))
@@ -74,7 +74,7 @@ fn drafts_and_plain_sequences_share_one_pass() {
         let twin = Rc::from(load(&fixture("gemma2"), kernels));
         let mut run = Run::with(&watched, with_draft(twin, ROOMY));
         let drafts =
-            [(1, DraftSource::Off, 0), (2, DraftSource::Auto, 4), (3, DraftSource::Auto, 2)];
+            [(1, DraftSource::Off, 0), (2, DraftSource::Network, 4), (3, DraftSource::Network, 2)];
         let requests = drafts.map(|(seed, source, tokens)| {
             let prompt = [60 + seed as u32; 4];
             (run.submit(&prompt, &drafting(source, tokens, &seeded(11, seed))), prompt, seed)

@@ -106,7 +106,7 @@ fn drive(name: &str, kernels: KernelChoice, traffic: &Traffic, seed: u64) -> usi
             let prompt = random_prompt(&mut rng, &sent, &run);
             let options = random_options(&mut rng, traffic.longest_output);
             let sources =
-                [DraftSource::Off, DraftSource::Off, DraftSource::PromptLookup, DraftSource::Auto];
+                [DraftSource::Off, DraftSource::Off, DraftSource::Text, DraftSource::Network];
             let source = rng.choice(sources).unwrap();
             let draft_tokens = if source == DraftSource::Off { 0 } else { rng.usize(1..6) };
             let request = Request::new(&prompt, &drafting(source, draft_tokens, &options));
