@@ -12,3 +12,4 @@ mod rollouts;
 mod routes;
 mod sampling_defaults;
 mod several_models;
+mod speculation;

@@ -289,18 +289,6 @@ fn sigterm_lets_a_running_request_finish() {
 }
 
 #[test]
-fn usage_and_metrics_count_the_draft_tokens() {
-    let server = serve("llama", &format!("--draft-model {}", checkpoint("llama").display()));
-    let request = json!({"prompt": "x", "max_tokens": 9, "n": 2, "ignore_eos": true, "seed": 1});
-    assert_eq!(
-        server.send("POST /v1/completions", request).json()["usage"]["completion_tokens_details"],
-        json!({"reasoning_tokens": 0, "accepted_prediction_tokens": 12, "rejected_prediction_tokens": 0})
-    );
-    assert_eq!(server.metric("draft_tokens_total"), 12.0);
-    assert_eq!(server.metric("accepted_draft_tokens_total"), 12.0);
-}
-
-#[test]
 fn a_forced_tool_call_fits_its_schema() {
     let parameters = json!({"$defs": {"unit": {"enum": ["C", "F"]}},
         "properties": {"unit": {"$ref": "#/$defs/unit"}}, "required": ["unit"],

@@ -59,6 +59,35 @@ enum Effort {
     },
 }
 
+/// `prediction`: the text that the answer is expected to resemble.
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Prediction {
+    Content { content: PredictedText },
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected `content` to be a string, or a list of text parts")]
+enum PredictedText {
+    Whole(String),
+    Parts(Vec<TextPart>),
+}
+
+#[derive(Deserialize)]
+struct TextPart {
+    text: String,
+}
+
+impl Prediction {
+    fn into_text(self) -> String {
+        let Self::Content { content } = self;
+        match content {
+            PredictedText::Whole(text) => text,
+            PredictedText::Parts(parts) => parts.into_iter().map(|part| part.text).collect(),
+        }
+    }
+}
+
 impl ChatRequest {
     /// Takes everything but the messages. `chat` and `options` hold the defaults on entry.
     pub fn take(
@@ -71,6 +100,7 @@ impl ChatRequest {
         let tools = take_tools(fields, chat, &mut options)?;
         take_logprobs(fields, &mut options)?;
         fields.accept_only("modalities", &[json!(["text"])])?;
+        options.prediction = fields.take_unless_column("prediction")?.map(Prediction::into_text);
         let samples = fields.take("n")?.unwrap_or(1);
 
         // A format or a pattern in the request replaces the schema of `--json-schema`.

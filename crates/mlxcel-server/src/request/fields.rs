@@ -13,13 +13,12 @@ use super::typos::is_typo_of;
 use crate::error::{ApiError, Result};
 
 /// Parameters that say who asks, or how a provider should bill, rank, cache or keep a request.
-const HINTS: [&str; 16] = [
+const HINTS: [&str; 15] = [
     "cache_control",
     "cache_prompt",
     "client_metadata",
     "keep_alive",
     "metadata",
-    "prediction",
     "priority",
     "prompt_cache_key",
     "prompt_cache_options",
