@@ -195,10 +195,11 @@ def families() -> Iterator[Row]:
 
 
 def criterion() -> Iterator[Row]:
-    results = cargo_bench("experts", "diffusion")
+    results = cargo_bench("experts", "drafting", "diffusion")
     loop = "a wait at each position"
     for task, key, title, against, at_most in [
         ("experts", "seconds", "Decode step, 2 of 64 experts", "2 of 8", 1.3),
+        ("drafting", "seconds", "Host time of 20 steps that draft, at 100,000 tokens", "at 1,000", 2),
         ("boost 2048 1024", "seconds", "End-of-thinking boost, 2048 tokens, vocabulary 1,024", loop, 1 / 50),
         ("boost 4096 1024", "seconds", "End-of-thinking boost, 4096 tokens, vocabulary 1,024", loop, 1 / 50),
         (

@@ -49,10 +49,22 @@ pub fn compare(
     criterion: &mut Criterion,
     task: &str,
     names: [&str; 2],
+    run: impl FnMut(usize) -> Result<()>,
+) {
+    compare_after(criterion, task, names, |_| Ok(()), run);
+}
+
+/// Like [`compare`], with work to `prepare` each run that is not timed.
+pub fn compare_after(
+    criterion: &mut Criterion,
+    task: &str,
+    names: [&str; 2],
+    mut prepare: impl FnMut(usize) -> Result<()>,
     mut run: impl FnMut(usize) -> Result<()>,
 ) {
     let (mut totals, mut peaks, mut turns) = ([Duration::ZERO; 2], [0; 2], 0);
     let mut measure = |side: usize| -> Result<(Duration, usize)> {
+        prepare(side)?;
         memory::reset_peak_memory()?;
         let started = Instant::now();
         run(side)?;
