@@ -24,10 +24,10 @@ pub use config::SchedulerConfig;
 pub use event::{Event, FinishReason, Update};
 pub use generation::Generation;
 pub use last_row::logits_at_position;
-pub use options::{DiffusionOptions, Options};
+pub use options::{DiffusionOptions, DraftSource, Options};
 pub use plan::Limits;
-pub use request::{ImageEncoder, PromptImage, Request};
+pub use request::{DraftHints, ImageEncoder, PromptImage, Request};
 pub use scheduler::{Load, Scheduler};
-pub use speculative::{DraftHints, DraftSource, check_draft};
+pub use speculative::check_draft;
 
 pub use crate::sampling::{Constraint, EndThinkBoost, Forced, Token, apply_end_think_logit_boost};

@@ -1,6 +1,5 @@
 //! What to generate, and what to report.
 
-use super::DraftSource;
 use crate::backend::Device;
 use crate::sampling::EndThinkBoost;
 use crate::{Error, Layout, Result, Sampling};
@@ -43,6 +42,21 @@ pub struct Options {
     pub diffusion: DiffusionOptions,
     /// The mask token of a diffusion model whose config names none.
     pub mask_token: Option<u32>,
+}
+
+/// Where a request's draft tokens come from.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum DraftSource {
+    /// Nowhere: the request decodes one token a pass.
+    #[default]
+    Off,
+    /// Known text and the network, whichever promises more in each pass.
+    Auto,
+    /// Known text: what a grammar forces, the request's hints, its prompt, its output so
+    /// far, and earlier outputs.
+    Text,
+    /// The scheduler's draft model, or else the model's own prediction layers.
+    Network,
 }
 
 /// How a masked-diffusion model fills its blocks.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use mlx_rs::Array;
 
-use super::{DraftHints, Options};
+use super::Options;
 use crate::sampling::Constraint;
 use crate::{Digest, Error, ErrorKind, ImageSpan, Layout, Result};
 
@@ -32,6 +32,15 @@ pub struct Request {
     pub hints: DraftHints,
 }
 
+/// Text that an output is likely to contain. It is only ever drafted from, so it changes no output.
+#[derive(Clone, Debug, Default)]
+pub struct DraftHints {
+    /// The output that the caller expects, such as a file before a small edit.
+    pub prediction: Vec<u32>,
+    /// Pieces of markup, such as those of a tool call around its arguments, in their usual order.
+    pub markup: Vec<Vec<u32>>,
+}
+
 /// An image, or one tile of it, whose features replace a run of placeholder tokens.
 #[derive(Clone)]
 pub struct PromptImage {
@@ -49,6 +58,13 @@ pub trait ImageEncoder {
     /// `[1 + K, positions, D]`: the embeddings, and then any features for the early layers. This is
     /// called only when a prefill chunk holds some of those positions.
     fn encode(&self, image: &PromptImage) -> Result<Array>;
+}
+
+impl DraftHints {
+    /// The memory of their tokens.
+    pub fn bytes(&self) -> usize {
+        self.markup.iter().chain([&self.prediction]).map(|tokens| size_of_val(&tokens[..])).sum()
+    }
 }
 
 impl Request {

@@ -35,25 +35,9 @@ use self::draft_model::DraftModel;
 pub(super) use self::drafter::{Draft, DraftContext, Drafter};
 pub(super) use self::sequence::Speculation;
 pub(super) use self::speculator::{Candidate, Speculator};
-pub use self::text::DraftHints;
 pub(super) use self::text::RequestTexts;
 use crate::sampling::{PendingToken, Token};
 use crate::{Error, ErrorKind, LanguageModel, Layout, Prediction, Result};
-
-/// Where a request's draft tokens come from.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub enum DraftSource {
-    /// Nowhere: the request decodes one token a pass.
-    #[default]
-    Off,
-    /// Known text and the network, whichever promises more in each pass.
-    Auto,
-    /// Known text: what a grammar forces, the request's [`DraftHints`], its prompt, its output so
-    /// far, and earlier outputs.
-    Text,
-    /// The scheduler's draft model, or else the model's own prediction layers.
-    Network,
-}
 
 /// The network that drafts for `model`, if there is one. `draft_model` comes with its measured layout.
 pub(super) fn network_drafter(

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use super::DraftSource;
 use super::acceptance::{Acceptance, WORTHWHILE};
 use super::clock::PassClock;
 use super::cost::{BatchClass, CostCurve};
@@ -11,7 +10,7 @@ use super::length::{Lengths, choose};
 use super::sequence::{LengthRule, NetworkDrafts, Speculation};
 use super::text::{History, RequestTexts, TextDrafter, TextDrafts};
 use crate::cache::{Content, MAX_DRAFT_TOKENS};
-use crate::generate::Request;
+use crate::generate::{DraftSource, Request};
 use crate::sampling::Sampler;
 use crate::{Error, Layout, Result};
 

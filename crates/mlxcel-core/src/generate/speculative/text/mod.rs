@@ -19,7 +19,7 @@ use self::history::VOLUMES_SEARCHED;
 use super::drafter::{Draft, DraftContext, Drafter};
 use crate::Result;
 use crate::cache::Content;
-use crate::generate::Request;
+use crate::generate::{DraftHints, Request};
 use crate::sampling::{Forced, NextToken, Sampler};
 
 /// A match of this length that proves right moves its corpus's cursor there.
@@ -28,22 +28,6 @@ const SURE_MATCH: usize = 4;
 const PREDICTION_LEAD_IN: usize = 4;
 /// The prediction, the markup, the answer, the prompt, and earlier answers.
 const CORPORA: usize = 4 + VOLUMES_SEARCHED;
-
-/// Text that an output is likely to contain. It is only ever drafted from, so it changes no output.
-#[derive(Clone, Debug, Default)]
-pub struct DraftHints {
-    /// The output that the caller expects, such as a file before a small edit.
-    pub prediction: Vec<u32>,
-    /// Pieces of markup, such as those of a tool call around its arguments, in their usual order.
-    pub markup: Vec<Vec<u32>>,
-}
-
-impl DraftHints {
-    /// The memory of their tokens.
-    pub fn bytes(&self) -> usize {
-        self.markup.iter().chain([&self.prediction]).map(|tokens| size_of_val(&tokens[..])).sum()
-    }
-}
 
 /// The drafter for every kind of text. Its work is done by then: see [`TextDrafts::propose`].
 pub(super) struct TextDrafter;
