@@ -71,6 +71,17 @@ fn bench_reports_the_median_of_its_runs() {
 }
 
 #[test]
+fn bench_decodes_plainly_unless_asked() {
+    let accepted = |flags: &str| {
+        let words =
+            format!("bench --prompt-tokens 9 --generation-tokens 300 --num-trials 1 {flags}");
+        mlxcel(&words, checkpoint("llama")).json()["accepted_tokens"].as_u64().unwrap()
+    };
+    // A random model soon repeats itself.
+    assert!(accepted("") == 0 && accepted("--speculation") > 0);
+}
+
+#[test]
 fn bench_runs_batches_and_needs_no_tokenizer() {
     let copy = copy_of("llama");
     fs::remove_file(copy.path().join("tokenizer.json")).unwrap();

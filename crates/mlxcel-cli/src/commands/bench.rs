@@ -31,6 +31,9 @@ pub struct Args {
     /// Also measure a prefill that computes the logits of every row
     #[arg(long, conflicts_with = "prefill_step_size")]
     compare_full_logits: bool,
+    /// Decode speculatively, as requests do by default; the gain on random tokens says little about real ones
+    #[arg(long)]
+    speculation: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -48,6 +51,7 @@ pub fn run(mut args: Args) -> Result<()> {
         trials: args.num_trials,
         prefill_step_size: args.engine.prefill_step_size(),
         compare_full_logits: args.compare_full_logits,
+        speculation: args.speculation,
     };
     let report = progress::during("measuring", || bench(&loader, &options))?;
     if args.json {
@@ -61,6 +65,9 @@ pub fn run(mut args: Args) -> Result<()> {
     ))?;
     print_line(format_args!("prefill      {:.1} tokens/s", median.prefill_tps))?;
     print_line(format_args!("decode       {:.1} tokens/s", median.decode_tps))?;
+    if args.speculation {
+        print_line(format_args!("drafts       {} tokens accepted", median.accepted_tokens))?;
+    }
     print_line(format_args!(
         "peak memory  {} in MLX, {} resident",
         DecimalBytes(median.peak_memory_bytes),

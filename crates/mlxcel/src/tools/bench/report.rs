@@ -16,6 +16,8 @@ pub struct BenchRun {
     pub decode_tps: f64,
     /// The most memory that MLX held, weights included.
     pub peak_memory_bytes: u64,
+    /// The draft tokens that were accepted, which is 0 without speculation.
+    pub accepted_tokens: usize,
     /// The baseline, if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub full_logits: Option<FullLogitsRun>,

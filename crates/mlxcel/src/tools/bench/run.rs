@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use mlxcel_core::backend::device;
+use mlxcel_core::generate::DraftSource;
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_hub::Part;
 
@@ -29,6 +30,8 @@ pub struct BenchOptions {
     pub prefill_step_size: Option<usize>,
     /// Also measures a prefill that computes every row's logits. Both then take one pass.
     pub compare_full_logits: bool,
+    /// Decodes speculatively, as requests do by default. Otherwise decoding is plain.
+    pub speculation: bool,
 }
 
 impl Default for BenchOptions {
@@ -40,6 +43,7 @@ impl Default for BenchOptions {
             trials: 5,
             prefill_step_size: None,
             compare_full_logits: false,
+            speculation: false,
         }
     }
 }
@@ -47,14 +51,20 @@ impl Default for BenchOptions {
 /// Measures prefill and decode speed on random tokens. Needs no tokenizer.
 pub fn bench(loader: &Loader, options: &BenchOptions) -> Result<BenchReport> {
     let load_options = &loader.options;
+    if options.speculation && load_options.no_speculation {
+        return Err(Error::input("the benchmark is to speculate, but speculation is switched off"));
+    }
     let ledger = Ledger::of_process();
-    let target = Sources::new(load_options).check_and_fetch(&[Part::Weights], |sources| {
+    let mut target = Sources::new(load_options).check_and_fetch(&[Part::Weights], |sources| {
         let spec = LanguageSpec::measure(sources, load_options)?;
         let claim = load::claim(&spec, load_options, ledger.memory)?;
         check(options, &spec.target, ledger.budget_alone(claim))?;
         load_options.apply_threads()?;
         Ok(spec.target)
     })?;
+    if options.speculation {
+        target.add_prediction_layer(load_options, ledger.memory);
+    }
     let (adapter, options) = (load_options.adapter.clone(), options.clone());
     threads::run(move || run(&target, adapter.as_deref(), &options))
 }
@@ -75,6 +85,7 @@ fn run(
     let workload = Workload {
         model,
         adapter,
+        drafts: if options.speculation { DraftSource::Auto } else { DraftSource::Off },
         kernels: settings.kernels,
         context_length: settings.context_length,
         prefill_step_size: options
@@ -105,6 +116,7 @@ fn run(
         prefill_tps: median(&runs, |run| run.prefill_tps),
         decode_tps: median(&runs, |run| run.decode_tps),
         peak_memory_bytes: median(&runs, |run| run.peak_memory_bytes as f64) as u64,
+        accepted_tokens: median(&runs, |run| run.accepted_tokens as f64) as usize,
         full_logits: options.compare_full_logits.then(|| FullLogitsRun {
             prefill_tps: median(&baselines, |run| run.prefill_tps),
             peak_memory_bytes: median(&baselines, |run| run.peak_memory_bytes as f64) as u64,
@@ -117,7 +129,9 @@ fn run(
             .layout()
             .diffusion()
             .is_none()
-            .then(|| decode_step(&workload, options.batch_size))
+            .then(|| {
+                decode_step(&Workload { drafts: DraftSource::Off, ..workload }, options.batch_size)
+            })
             .transpose()?,
         dtype: dtype_name(network.dtype).into(),
         runs,
@@ -143,6 +157,9 @@ fn check(options: &BenchOptions, model: &MeasuredModel, cache_budget: u64) -> Re
         return Err(Error::input(
             "the comparison with full logits takes one sequence, of a model that is not a diffusion model",
         ));
+    }
+    if options.speculation && layout.diffusion().is_some() {
+        return Err(Error::input("a diffusion model cannot honour speculative decoding"));
     }
     if batch_size > 1 && layout.diffusion().is_some() {
         return Err(Error::input("a diffusion model runs one sequence at a time"));

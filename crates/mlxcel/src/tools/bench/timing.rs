@@ -19,15 +19,19 @@ pub(super) fn alone(workload: &Workload, prompts: &[Vec<u32>], count: usize) -> 
     let mut cache = Cache::new();
     let started = start_clock()?;
     let mut prefill_time = started.elapsed();
+    let mut accepted_tokens = 0;
     for event in Generation::with_config(workload.model, &mut cache, request, workload.config(1))? {
-        if let Event::Prefilled(_) = event? {
-            prefill_time = started.elapsed();
+        match event? {
+            Event::Prefilled(_) => prefill_time = started.elapsed(),
+            Event::Verified { accepted, .. } => accepted_tokens += accepted,
+            _ => {}
         }
     }
     Ok(BenchRun {
         prefill_tps: rate(prompt.len(), prefill_time),
         decode_tps: rate(count - 1, started.elapsed() - prefill_time),
         peak_memory_bytes: memory::peak_memory()? as u64,
+        accepted_tokens,
         full_logits: None,
     })
 }
@@ -48,15 +52,17 @@ pub(super) fn together(
     let mut prefilled = 0;
     let mut tokens = 0;
     let mut prefill_time = started.elapsed();
+    let mut accepted_tokens = 0;
     let mut failure = None;
     while !scheduler.is_idle() && (prefilled < prompts.len() || tokens < count * prompts.len()) {
         scheduler.step(&mut |_, update| match update {
             Update::Event(Event::Prefilled(len)) => {
                 prefilled += usize::from(len == length);
-                tokens = 0;
+                (tokens, accepted_tokens) = (0, 0);
                 prefill_time = started.elapsed();
             }
             Update::Event(Event::Token(_)) => tokens += 1,
+            Update::Event(Event::Verified { accepted, .. }) => accepted_tokens += accepted,
             Update::Finished(Err(error)) => failure = Some(error),
             _ => {}
         });
@@ -68,6 +74,7 @@ pub(super) fn together(
         prefill_tps: rate(prompts.len() * length, prefill_time),
         decode_tps: rate(tokens, started.elapsed() - prefill_time),
         peak_memory_bytes: memory::peak_memory()? as u64,
+        accepted_tokens,
         full_logits: None,
     })
 }

@@ -1,11 +1,12 @@
 //! The model under test, and the requests that a benchmark sends it.
 
-use mlxcel_core::generate::{Limits, Options, Request, SchedulerConfig};
+use mlxcel_core::generate::{DraftSource, Limits, Options, Request, SchedulerConfig};
 use mlxcel_core::{Digest, KernelChoice, LanguageModel};
 
 pub(super) struct Workload<'a> {
     pub model: &'a dyn LanguageModel,
     pub adapter: Option<Digest>,
+    pub drafts: DraftSource,
     pub kernels: KernelChoice,
     pub context_length: Option<usize>,
     pub prefill_step_size: Option<usize>,
@@ -26,6 +27,7 @@ impl Workload<'_> {
     pub fn request(&self, prompt: &[u32], max_tokens: Option<usize>) -> Request {
         let mut options = Options::default();
         options.max_tokens = max_tokens;
+        options.drafts = self.drafts;
         options.prefill_step_size = self.prefill_step_size;
         // There is no tokenizer to name a diffusion model's mask, and any token costs the same.
         options.mask_token = Some(0);
