@@ -90,14 +90,15 @@ fn a_step_with_nothing_to_draft_is_a_plain_step() {
     let model = load(&fixture("llama"), KernelChoice::Mlx);
     let steps = |options: &Options| {
         let mut run = Run::with(model.as_ref(), with_kernels(KernelChoice::Mlx, ROOMY));
-        run.submit(&prompt(9), options);
+        let id = run.submit(&prompt(9), options);
         (0..2).for_each(|_| run.step());
+        // Two tokens are sampled by now. A host that does not wait has seen only the first.
+        assert_eq!(run.outputs[&id].tokens.len(), 1);
         let step = |_| {
             let mut updates = 0;
             (run.scheduler.step_and_count(&mut |_, _| updates += 1), updates)
         };
         Vec::from_iter((0..12).map(step))
     };
-    // A step that had waited for its token would launch fewer operations: none to pass that token on.
     assert_eq!(steps(&by_default(&unrepeating(30))), steps(&unrepeating(30)));
 }
