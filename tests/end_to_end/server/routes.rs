@@ -72,8 +72,12 @@ fn a_chat_answers_as_the_command_line_does_streamed_or_not() {
             .count(),
         8
     );
+    // How much is drafted depends on the machine's speed.
+    let mut usage = chunks.last().unwrap()["usage"].clone();
+    let details = usage["completion_tokens_details"].as_object_mut().unwrap();
+    details.retain(|name, _| !name.ends_with("_prediction_tokens"));
     assert_eq!(
-        chunks.last().unwrap()["usage"],
+        usage,
         json!({"prompt_tokens": prompt_tokens, "completion_tokens": 8,
             "total_tokens": prompt_tokens + 8,
             "prompt_tokens_details": {"cached_tokens": prompt_tokens - 1},
