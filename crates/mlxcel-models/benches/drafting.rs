@@ -7,7 +7,9 @@ use std::cell::RefCell;
 
 use criterion::Criterion;
 use mlx_rs::{Array, ops};
-use mlxcel_core::generate::{DraftSource, Options, Request, Scheduler, SchedulerConfig};
+use mlxcel_core::generate::{
+    DraftSource, Event, Options, Request, Scheduler, SchedulerConfig, Update,
+};
 use mlxcel_core::{LanguageModel, Layout, Step};
 use support::{Result, compare_after};
 
@@ -62,9 +64,14 @@ fn main() {
         Ok(())
     };
     compare_after(&mut criterion, "drafting", ["100000", "1000"], prepare, |_| {
+        let mut drafts = 0;
+        let mut count = |_, update| {
+            drafts += usize::from(matches!(update, Update::Event(Event::Verified { .. })));
+        };
         for scheduler in scheduler.borrow_mut().iter_mut() {
-            (0..STEPS).for_each(|_| scheduler.step(&mut |_, _| {}));
+            (0..STEPS).for_each(|_| scheduler.step(&mut count));
         }
+        assert!(drafts > STEPS / 2, "only {drafts} steps had a draft");
         Ok(())
     });
     criterion.final_summary();
