@@ -7,8 +7,10 @@ const DECAY: f32 = 0.9;
 /// A failing drafter rests for this many tokens, and each further rest is this many times longer.
 const FIRST_REST: usize = 4;
 const LONGEST_REST: usize = 256;
-/// A drafter that has been passed over for this many tokens is tried again.
-const RETRY_AFTER: usize = 64;
+/// A drafter that is passed over is tried again after this many tokens, since it may only have been
+/// unlucky. Each further interval is twice as long.
+const FIRST_RETRY: usize = 1;
+const LATEST_RETRY: usize = 64;
 
 pub(super) struct Acceptance {
     /// Decaying counts of the draft tokens that were verified, and of those that were accepted.
@@ -18,12 +20,14 @@ pub(super) struct Acceptance {
     undrafted: usize,
     /// How many tokens after the latest draft the drafter rests.
     rest: usize,
+    /// How many tokens after the latest draft it is tried again, whatever its rate.
+    retry_after: usize,
 }
 
 impl Default for Acceptance {
     /// A drafter is trusted until it has failed.
     fn default() -> Self {
-        Self { verified: 1.0, accepted: 1.0, undrafted: 0, rest: 0 }
+        Self { verified: 1.0, accepted: 1.0, undrafted: 0, rest: 0, retry_after: FIRST_RETRY }
     }
 }
 
@@ -36,7 +40,7 @@ impl Acceptance {
         if self.undrafted < self.rest {
             return Vec::new();
         }
-        let is_due = self.rate() < WORTHWHILE || self.undrafted >= RETRY_AFTER;
+        let is_due = self.rate() < WORTHWHILE || self.undrafted >= self.retry_after;
         let chance = |len| if is_due && len == 1 { 1.0 } else { self.rate().powi(len as i32) };
         (1..=max_len).map(chance).collect()
     }
@@ -53,6 +57,10 @@ impl Acceptance {
         }
         let is_failing = accepted == 0 && self.rate() < WORTHWHILE;
         self.rest = if is_failing { LONGEST_REST.min(self.rest.max(1) * FIRST_REST) } else { 0 };
+        // The draft's own pass has added its accepted tokens and one more.
+        let was_retried = self.undrafted > self.retry_after + accepted;
+        self.retry_after =
+            if was_retried { LATEST_RETRY.min(2 * self.retry_after) } else { FIRST_RETRY };
         self.undrafted = 0;
     }
 
@@ -99,6 +107,31 @@ mod tests {
         assert!(made <= 12, "{made}");
         let (_, kept) = run(&mut acceptance, 3, 1000, |_| true);
         assert!(kept > 500 && acceptance.chances(3)[2] > 0.99, "{kept}");
+    }
+
+    /// The share of `tokens` that were drafted, where a draft token must have an even chance.
+    fn drafted_share(tokens: usize, knows: impl Fn(usize) -> bool) -> f32 {
+        let (mut acceptance, mut drafted) = (Acceptance::default(), 0);
+        for position in 0..tokens {
+            let is_drafted = acceptance.chances(1).first().is_some_and(|&chance| chance >= 0.5);
+            acceptance.note_token();
+            if is_drafted {
+                let accepted = usize::from(knows(position));
+                (0..accepted).for_each(|_| acceptance.note_token());
+                acceptance.note_draft(1, accepted);
+                drafted += 1;
+            }
+        }
+        drafted as f32 / tokens as f32
+    }
+
+    #[test]
+    fn an_unlucky_start_is_soon_forgiven_and_a_weak_drafter_is_seldom_retried() {
+        assert!(drafted_share(40, |position| position >= 2) > 0.8);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let knows = Vec::from_iter((0..4000).map(|_| rng.f32() < 0.3));
+        let share = drafted_share(4000, |position| knows[position]);
+        assert!(share < 0.1, "{share}");
     }
 
     #[test]
