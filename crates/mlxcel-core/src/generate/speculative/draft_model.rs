@@ -12,8 +12,9 @@ use crate::sampling::{NextToken, pack};
 use crate::step::Segment;
 use crate::{Batch, Cache, LanguageModel, Layout, Result, Shortlist, forward};
 
-/// After a draft that was accepted whole, the draft model's cache lacks the last two tokens.
-const USUAL_LAG: usize = 2;
+/// The draft model's cache falls behind while other drafts are used, or none. Up to this many tokens
+/// are caught up within its first pass, since a pass of their own would cost as much as a draft token.
+const MAX_LAG: usize = 16;
 
 pub(super) struct DraftModel {
     pub model: Rc<dyn LanguageModel>,
@@ -24,7 +25,7 @@ impl Drafter for DraftModel {
     fn draft(&self, drafts: &mut [Draft], context: &mut DraftContext) -> Result<()> {
         for draft in drafts.iter_mut() {
             let len = draft.content.tokens.len();
-            self.prefill(draft, len.saturating_sub(USUAL_LAG), context.caches)?;
+            self.prefill(draft, len.saturating_sub(MAX_LAG), context.caches)?;
             draft.max_len =
                 draft.max_len.min(self.layout.room_in_rope_table(len).saturating_add(1));
         }
