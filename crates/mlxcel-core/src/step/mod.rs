@@ -136,7 +136,7 @@ impl<'a> Step<'a> {
         self.append_kv(&[keys.clone(), values.clone()], AttentionPattern::Causal)?;
         self.attend_to(View::default(), queries, &|queries, seen, visible| {
             let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
-            MlxKernels.attention(queries, &seen, &AttentionOptions::scaled(scale), visible)
+            MlxKernels::DEFAULT.attention(queries, &seen, &AttentionOptions::scaled(scale), visible)
         })
     }
 }

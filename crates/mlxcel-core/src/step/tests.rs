@@ -25,7 +25,7 @@ fn entries(number: u64, positions: std::ops::Range<usize>) -> Array {
 
 fn attend(queries: &Array, seen: &[Array], visible: Visible) -> Result<Array> {
     let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
-    MlxKernels.attention(queries, &seen, &AttentionOptions::scaled(1.0), visible)
+    MlxKernels::DEFAULT.attention(queries, &seen, &AttentionOptions::scaled(1.0), visible)
 }
 
 /// One pass of one layer over the next tokens of some sequences: their outputs, by number.

@@ -307,7 +307,7 @@ impl Weights {
 
     /// Loads `matrix` in its stored form, for an embedding whose rows are only looked up.
     pub(crate) fn keep_as_stored(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
-        self.load_for(&MlxKernels, matrix)
+        self.load_for(&MlxKernels::DEFAULT, matrix)
     }
 
     fn load_for(&self, kernels: &dyn Kernels, mut matrix: Matrix) -> Result<Rc<dyn Projection>> {

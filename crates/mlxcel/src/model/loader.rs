@@ -41,7 +41,7 @@ impl Loader {
         self
     }
 
-    /// Chooses the kernels, in place of the environment variable `MLXCEL_KERNELS`.
+    /// Chooses the kernels, in place of the environment variables `MLXCEL_KERNELS` and `MLXCEL_COMPILE`.
     pub fn kernels(mut self, kernels: KernelChoice) -> Self {
         self.options.kernels = Some(kernels);
         self

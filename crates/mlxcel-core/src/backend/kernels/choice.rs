@@ -2,9 +2,10 @@
 
 use std::env;
 
-use mlx_rs::Dtype;
+use mlx_rs::{Array, Dtype};
 
-use super::{Kernels, MlxKernels};
+use super::{Activation, Kernels, MlxKernels};
+use crate::backend::ffi::pending_operations;
 use crate::{Error, Result};
 
 /// The type of activations and caches.
@@ -32,18 +33,38 @@ pub enum KernelChoice {
     Auto,
     /// MLX's own operations only, as on Metal.
     Mlx,
+    /// MLX's own operations, with all that Metal compiles compiled on a CPU too. There, MLX runs
+    /// `g++` to build each kernel.
+    Compiled,
 }
 
 impl KernelChoice {
-    /// The choice that the environment variable `MLXCEL_KERNELS` names.
+    /// The choice that the environment variables `MLXCEL_KERNELS` and `MLXCEL_COMPILE` name.
     pub fn from_env() -> Result<Self> {
-        match env::var_os("MLXCEL_KERNELS").unwrap_or_default().to_string_lossy().as_ref() {
-            "" | "auto" => Ok(Self::Auto),
-            "mlx" => Ok(Self::Mlx),
+        let read = |name| env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+        let choice = match read("MLXCEL_KERNELS").as_str() {
+            "" | "auto" => Self::Auto,
+            "mlx" => Self::Mlx,
             other => {
-                Err(Error::input(format!("MLXCEL_KERNELS is `{other}`; set it to `mlx` or `auto`")))
+                let complaint = format!("MLXCEL_KERNELS is `{other}`; set it to `mlx` or `auto`");
+                return Err(Error::input(complaint));
             }
-        }
+        };
+        let complaint = match read("MLXCEL_COMPILE").as_str() {
+            "" => return Ok(choice),
+            "0" if !choice.kernels().compiles() => return Ok(choice),
+            "0" => "is 0, but Metal compiles unless MLX_DISABLE_COMPILE is set".into(),
+            "1" if !choice.kernels().is_mlx() => {
+                "applies to MLX's operations only; set MLXCEL_KERNELS=mlx too".into()
+            }
+            "1" if can_compile()? => return Ok(Self::Compiled),
+            "1" => {
+                "is 1, but MLX does not compile: MLX_DISABLE_COMPILE is set, or `g++` is missing"
+                    .into()
+            }
+            other => format!("is `{other}`; set it to `1` or `0`"),
+        };
+        Err(Error::input(format!("MLXCEL_COMPILE {complaint}")))
     }
 
     pub(crate) fn kernels(self) -> &'static dyn Kernels {
@@ -56,7 +77,7 @@ impl KernelChoice {
             return cpu;
         }
         let _ = precision;
-        &MlxKernels
+        if self == Self::Compiled { &MlxKernels::COMPILED } else { &MlxKernels::DEFAULT }
     }
 
     /// The name of the kernels that this choice gives here: `mlx`, `avx2` or `avx512`.
@@ -68,6 +89,12 @@ impl KernelChoice {
     pub fn threads(self) -> Option<usize> {
         self.kernels().threads()
     }
+}
+
+/// Where MLX cannot compile, it runs a chain's operations one by one, and only the graph shows that.
+fn can_compile() -> Result<bool> {
+    let activated = MlxKernels::COMPILED.activate(Activation::Silu, &Array::from_f32(0.0), None)?;
+    Ok(pending_operations(&[&activated]).len() == 1)
 }
 
 impl Precision {

@@ -208,7 +208,7 @@ impl Kernels for CpuKernels {
                 let kv = kv.each_ref().map(as_weight);
                 Ok(self.cpu.attention(queries, kv, *scale, *soft_cap, sinks.as_ref(), visible)?)
             }
-            Visible::Mask(_) => MlxKernels.attention(queries, kv, options, visible),
+            Visible::Mask(_) => MlxKernels::DEFAULT.attention(queries, kv, options, visible),
         }
     }
 

@@ -133,6 +133,11 @@ pub(crate) trait Kernels {
     /// should use as few as it can.
     fn is_mlx(&self) -> bool;
 
+    /// Whether chains of element-wise operations are compiled into one launch.
+    fn compiles(&self) -> bool {
+        false
+    }
+
     /// The type of activations for `Precision::Auto`, given the type of the weights.
     fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype;
 
@@ -168,6 +173,11 @@ pub(crate) trait Kernels {
 
     /// `activation(x)`, times `factor` if there is one.
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;
+
+    /// `activation(x + bias)`.
+    fn activate_biased(&self, activation: Activation, x: &Array, bias: &Array) -> Result<Array> {
+        self.activate(activation, &x.add(bias)?, None)
+    }
 
     /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions are consecutive.
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array>;

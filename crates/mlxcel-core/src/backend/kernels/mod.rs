@@ -5,6 +5,7 @@ mod activation;
 mod choice;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod cpu;
+mod elementwise;
 mod interface;
 mod low_rank;
 mod mlx;

@@ -45,7 +45,7 @@ impl Recurrence for GatedConv {
         state: &[Array],
         _lora: &LoraRows,
     ) -> Result<(Array, Vec<Array>)> {
-        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0])?;
+        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0], None)?;
         Ok((convolved, vec![recent]))
     }
 }

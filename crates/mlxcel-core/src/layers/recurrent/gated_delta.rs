@@ -141,7 +141,7 @@ impl Recurrence for GatedDelta {
         let Shape { key_heads, key_dim, value_dim, .. } = self.shape;
         let (batch, length) = (inputs[0].dim(0), inputs[0].dim(1));
         let by_head = |x: Array, width: i32| x.reshape(&[batch, length, -1, width]);
-        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0])?;
+        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0], None)?;
         let activated = self.kernels.activate(self.activation, &convolved, None)?;
         let [both, values] = split(&activated, -1, [2 * self.shape.keys(), self.shape.values()])?;
         let both = self.unit_length.forward(&by_head(both, key_dim)?)?;

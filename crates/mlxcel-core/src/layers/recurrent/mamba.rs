@@ -62,9 +62,8 @@ impl StateSpace {
     ) -> Result<(Array, Vec<Array>)> {
         let (batch, length) = (x.dim(0), x.dim(1));
         let [heads, width, size] = self.state_shape;
-        let [convolved, recent] = self.conv.forward(x, &state[0])?;
-        let [input, dt, b, c] =
-            prepare(&self.kernels.activate(self.activation, &convolved, None)?)?;
+        let [convolved, recent] = self.conv.forward(x, &state[0], Some(self.activation))?;
+        let [input, dt, b, c] = prepare(&convolved)?;
         let by_group = |x: Array| x.reshape(&[batch, length, -1, size]);
         let scan = Scan {
             x: input.reshape(&[batch, length, heads, width])?,

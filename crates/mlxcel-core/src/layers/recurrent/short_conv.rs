@@ -2,8 +2,8 @@
 
 use mlx_rs::{Array, ops};
 
-use crate::backend::Kernels;
 use crate::backend::ops::{join, narrow};
+use crate::backend::{Activation, Kernels};
 use crate::layers::basic::bytes_per_value;
 use crate::{Result, Weights};
 
@@ -33,13 +33,24 @@ impl ShortConv {
         Ok(ops::zeros_dtype(&[batch, self.taps.dim(1) - 1, self.taps.dim(0)], self.taps.dtype())?)
     }
 
-    /// Convolves `[B, L, C]`. Returns an output of the same shape, and the next state.
-    pub fn forward(&self, x: &Array, state: &Array) -> Result<[Array; 2]> {
+    /// Convolves `[B, L, C]`, and applies the `activation` if there is one. Returns an output of the
+    /// same shape, and the next state.
+    pub fn forward(
+        &self,
+        x: &Array,
+        state: &Array,
+        activation: Option<Activation>,
+    ) -> Result<[Array; 2]> {
         let padded = join(&[state.clone(), x.clone()], 1)?;
-        let mut convolved = self.kernels.depthwise_conv(&padded, &self.taps)?;
-        if let Some(bias) = &self.bias {
-            convolved = convolved.add(bias)?;
-        }
+        let sums = self.kernels.depthwise_conv(&padded, &self.taps)?;
+        let convolved = match (activation, &self.bias) {
+            (Some(activation), Some(bias)) => {
+                self.kernels.activate_biased(activation, &sums, bias)?
+            }
+            (Some(activation), None) => self.kernels.activate(activation, &sums, None)?,
+            (None, Some(bias)) => sums.add(bias)?,
+            (None, None) => sums,
+        };
         let recent = x.dim(1)..padded.dim(1);
         // A view of a long input would keep all of it alive in the cache, so the state is copied.
         let state = match x.dim(1) {

@@ -4,8 +4,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::elementwise::Elementwise;
-use super::{attention, scan};
+use super::{activation, attention, scan};
 use crate::Result;
 use crate::backend::ops::{cast, merge_heads, narrow};
 use crate::backend::{
@@ -13,7 +12,15 @@ use crate::backend::{
     Scan, Visible,
 };
 
-pub(crate) struct MlxKernels;
+pub(crate) struct MlxKernels {
+    compiles: bool,
+}
+
+impl MlxKernels {
+    /// Compiles on Metal only. On a CPU, MLX needs a C++ compiler at run time for that.
+    pub const DEFAULT: Self = Self { compiles: Device::CURRENT.is_metal() };
+    pub const COMPILED: Self = Self { compiles: true };
+}
 
 impl Kernels for MlxKernels {
     fn name(&self) -> &'static str {
@@ -26,6 +33,10 @@ impl Kernels for MlxKernels {
 
     fn is_mlx(&self) -> bool {
         true
+    }
+
+    fn compiles(&self) -> bool {
+        self.compiles
     }
 
     fn fastest_dtype(&self, checkpoint: Dtype) -> Dtype {
@@ -55,8 +66,11 @@ impl Kernels for MlxKernels {
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
-        let inputs: Vec<Array> = [x].into_iter().chain(factor).cloned().collect();
-        Ok(Elementwise::Activate(activation).run(Device::CURRENT, &inputs)?.remove(0))
+        activation::run(self, activation, x, [None, factor])
+    }
+
+    fn activate_biased(&self, activation: Activation, x: &Array, bias: &Array) -> Result<Array> {
+        activation::run(self, activation, x, [Some(bias), None])
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {
@@ -113,7 +127,7 @@ impl Kernels for MlxKernels {
     }
 
     fn selective_scan(&self, scan: &Scan, state: &Array) -> Result<[Array; 2]> {
-        scan::run(scan, state)
+        scan::run(self, scan, state)
     }
 
     fn log_sum_exp(&self, x: &Array) -> Result<Array> {

@@ -1,8 +1,8 @@
 //! The kernels written in MLX's own operations. This is what Metal runs.
 
+mod activation;
 mod attention;
 pub(super) mod delta;
-mod elementwise;
 mod kernels;
 mod scan;
 

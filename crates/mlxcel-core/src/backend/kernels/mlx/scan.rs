@@ -2,10 +2,9 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::elementwise::Elementwise;
 use crate::Result;
 use crate::backend::ops::{cast, count_to, every_other, join, narrow};
-use crate::backend::{Device, Scan};
+use crate::backend::{Kernels, Scan};
 
 /// The number of tokens scanned at once. Temporary arrays grow with it, in Mamba-2 with its square.
 const BLOCK: i32 = 256;
@@ -21,24 +20,29 @@ struct Block {
     c: Array,
 }
 
-pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
+pub(super) fn run(
+    kernels: &(dyn Kernels + 'static),
+    scan: &Scan,
+    state: &Array,
+) -> Result<[Array; 2]> {
     let (batch, length, width) = (scan.x.dim(0), scan.x.dim(1), scan.x.dim(3));
     let (groups, size, rates) = (scan.b.dim(2), scan.b.dim(3), scan.a.dim(1));
-    let grouped = |x: &Array, last: [i32; 2]| -> Result<Array> {
-        Ok(cast(x, Dtype::Float32)?.reshape(&[batch, length, groups, -1, last[0], last[1]])?)
-    };
+    let grouped =
+        |x: &Array, last: [i32; 2]| x.reshape(&[batch, length, groups, -1, last[0], last[1]]);
     let x = grouped(&scan.x, [width, 1])?;
-    let dt = grouped(&scan.dt, [1, 1])?;
+    let dt = cast(&grouped(&scan.dt, [1, 1])?, Dtype::Float32)?;
     let a = scan.a.reshape(&[groups, -1, 1, rates])?;
-    let (b, c) = (grouped(&scan.b, [1, size])?, grouped(&scan.c, [1, size])?);
+    let b = grouped(&scan.b, [1, size])?;
+    let c = cast(&scan.c, Dtype::Float32)?;
     let mut carried = state.reshape(&[batch, 1, groups, -1, width, size])?;
     if length == 1 {
-        let next = Elementwise::ScanStep.run(Device::CURRENT, &[x, dt, a, b, carried])?.remove(0);
+        let [next] = kernels.elementwise((), [&x, &dt, &a, &b, &carried], [], one_token)?;
         let by_group = next.reshape(&[batch, groups, -1, size])?;
         let y = by_group.matmul(c.reshape(&[batch, groups, size, 1])?)?;
         return Ok([y.reshape(scan.x.shape())?, next.reshape(state.shape())?]);
     }
 
+    let (b, c) = (cast(&b, Dtype::Float32)?, grouped(&c, [1, size])?);
     let log_decay = dt.multiply(a)?;
     let drive = dt.multiply(x)?;
     let mut outputs = Vec::new();
@@ -56,6 +60,16 @@ pub(super) fn run(scan: &Scan, state: &Array) -> Result<[Array; 2]> {
         outputs.push(y);
     }
     Ok([join(&outputs, 1)?.reshape(scan.x.shape())?, carried.reshape(state.shape())?])
+}
+
+/// The next state. `dt` is `f32`, and so promotes `x` and `b` within the launch.
+fn one_token(
+    (): (),
+    [x, dt, a, b, state]: [&Array; 5],
+    []: [Option<&Array>; 0],
+) -> Result<[Array; 1]> {
+    let kept = dt.multiply(a)?.exp()?.multiply(state)?;
+    Ok([kept.add(dt.multiply(x)?.multiply(b)?)?])
 }
 
 impl Block {

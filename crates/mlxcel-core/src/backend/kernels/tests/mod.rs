@@ -38,7 +38,7 @@ fn assert_close(case: impl std::fmt::Debug, got: &Array, want: &Array) {
 
 #[track_caller]
 fn assert_agree(case: impl std::fmt::Debug, operation: impl Fn(&dyn Kernels) -> Result<Array>) {
-    let want = operation(&MlxKernels).unwrap();
+    let want = operation(&MlxKernels::DEFAULT).unwrap();
     for cpu in each_cpu(false) {
         assert_close((&case, cpu.name()), &operation(&cpu).unwrap(), &want);
     }
@@ -157,7 +157,7 @@ fn heads_that_are_cut_and_rotated_at_once() {
         let positions = Positions::new((17..17 + length).collect());
         let x = gapped(&[batch, length, 10 * width], 1);
         let [queries, keys, values] = split(&split_heads(&x, 10).unwrap(), 1, [6, 2, 2]).unwrap();
-        let rotate = |x| MlxKernels.rope(x, &rotation, &positions).unwrap();
+        let rotate = |x| MlxKernels::DEFAULT.rope(x, &rotation, &positions).unwrap();
         let want = [rotate(&queries), rotate(&keys), values];
         for cpu in each_cpu(false) {
             let got = cpu.rotated_heads(&x, [6, 2], &rotation, &positions).unwrap().unwrap();
@@ -239,9 +239,9 @@ fn a_fused_delta_layer_agrees_with_its_separate_operations() {
 
         let separately = || -> Result<[Array; 3]> {
             let padded = join(&[state[0].clone(), inputs[0].clone()], 1)?;
-            let mixed = MlxKernels.activate(
+            let mixed = MlxKernels::DEFAULT.activate(
                 Activation::Silu,
-                &MlxKernels.depthwise_conv(&padded, &taps)?,
+                &MlxKernels::DEFAULT.depthwise_conv(&padded, &taps)?,
                 None,
             )?;
             let [queries, keys, values] = split(&mixed, 2, [2 * size, 2 * size, heads * width])?;
@@ -257,7 +257,7 @@ fn a_fused_delta_layer_agrees_with_its_separate_operations() {
                 beta: ops::sigmoid(&inputs[1])?,
             };
             let [y, memory] = super::mlx::delta::fused(&delta, &state[1])?;
-            let y = MlxKernels.rms_norm(&y, Some(&weight), 0.1)?.flatten(2, 3)?;
+            let y = MlxKernels::DEFAULT.rms_norm(&y, Some(&weight), 0.1)?.flatten(2, 3)?;
             Ok([y, narrow(&padded, 1, length..length + count - 1)?, memory])
         };
         let want = separately().unwrap();
@@ -382,8 +382,8 @@ proptest! {
         };
         assert_close(
             "unpacked",
-            &packed(&MlxKernels).unwrap(),
-            &attend(&MlxKernels, [&queries, &k, &v], &options, &visible).unwrap(),
+            &packed(&MlxKernels::DEFAULT).unwrap(),
+            &attend(&MlxKernels::DEFAULT, [&queries, &k, &v], &options, &visible).unwrap(),
         );
         assert_agree("packed", packed);
     }
