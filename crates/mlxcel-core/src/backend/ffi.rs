@@ -281,6 +281,34 @@ pub(crate) fn is_ready(x: &Array) -> bool {
     unsafe { mlx_sys::_mlx_array_is_available(&mut ready, x.as_ptr()) == 0 && ready }
 }
 
+/// Calls `launch`, and then lets MLX write to `buffers` in place although the launched work may still
+/// read them. A buffer that anything else held before the call is left alone.
+///
+/// The caller must not keep a view of a buffer that `launch` evaluates, or a later write shows in it.
+pub(crate) fn launch_and_release<'a>(
+    buffers: impl Iterator<Item = &'a Array>,
+    launch: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the handle is live.
+    let is_sole_owner = |x: &&Array| unsafe { mlx_sys::mlxcel_array_is_sole_owner(x.as_ptr()) };
+    let owners = Vec::from_iter(buffers.filter(is_sole_owner));
+    launch()?;
+    for owner in owners {
+        // SAFETY: the handle is live, and no other thread has the array. Whatever holds its buffer
+        // keeps that alive as before.
+        unsafe { mlx_sys::mlxcel_array_restart_count(owner.as_ptr()) };
+    }
+    Ok(())
+}
+
+/// Where the values of a launched array lie. This does not wait for them.
+#[cfg(test)]
+pub(crate) fn address(x: &Array) -> usize {
+    assert!(pending_operations(&[x]).is_empty(), "the array has no buffer yet");
+    // SAFETY: the handle is live and has a buffer, which is not read.
+    unsafe { mlx_sys::mlx_array_data_uint8(x.as_ptr()) as usize }
+}
+
 /// Waits for everything that this thread has queued.
 pub fn synchronize() -> Result<()> {
     let stream = stream();

@@ -12,6 +12,7 @@ mod last_row;
 mod launcher;
 mod options;
 mod plan;
+mod queue;
 mod request;
 mod reuse;
 mod runner;

@@ -11,6 +11,7 @@ use mlx_rs::{Array, transforms};
 use super::ImageEncoder;
 use super::launcher::Launcher;
 use super::plan::{Chunk, Decode};
+use super::queue::launch_over;
 use super::speculative::{DraftContext, Speculation};
 use super::task::{Phase, Task, Tasks, samples_of, task_mut};
 use crate::backend::Kernels;
@@ -114,8 +115,9 @@ impl Runner<'_> {
         };
         let sequences = chunks.iter().flat_map(|chunk| self.caches.sequences(chunk.id));
         let states = sequences.flat_map(|sequence| sequence.arrays());
-        transforms::eval(states.chain(tokens.iter().flat_map(|tokens| tokens.arrays())))
-            .map_err(Error::from)?;
+        let outputs = states.chain(tokens.iter().flat_map(|tokens| tokens.arrays()));
+        let ids = Vec::from_iter(chunks.iter().map(|chunk| chunk.id));
+        launch_over([&self.caches.target], &ids, || Ok(transforms::eval(outputs)?))?;
 
         for chunk in chunks {
             self.prefill_drafter(chunk, task_mut(tasks, chunk.id))?;
@@ -152,10 +154,9 @@ impl Runner<'_> {
         };
         let (logits, hidden_states) = guarded(build).map_err(Failure::Building)?;
 
-        // MLX holds every output until all are done. If keys and values were among them, the next
-        // pass, which is queued before then, would copy them instead of writing in place.
         let ids = Vec::from_iter(rows.iter().map(|(id, _)| *id));
-        self.launcher.launch([&logits].into_iter().chain(cache.arrays_beside_logits(&ids)))?;
+        let outputs = [&logits].into_iter().chain(cache.arrays_beside_logits(&ids));
+        launch_over([&*cache], &ids, || self.launcher.launch(outputs))?;
         let has_network_drafts = rows.iter().any(|(id, tokens)| {
             tokens.len() > 1
                 && tasks[id].speculation.as_ref().is_some_and(Speculation::is_by_network)

@@ -5,6 +5,7 @@ use mlx_rs::Array;
 use crate::backend::Kernels;
 use crate::cache::{Caches, Content};
 use crate::generate::launcher::Launcher;
+use crate::generate::queue::launch_over;
 use crate::sampling::{NextToken, SampledTokens, Sampler};
 use crate::{LanguageModel, Layout, Result, SequenceId};
 
@@ -75,7 +76,8 @@ impl DraftContext<'_> {
     /// The sampler gives the random key that the model will use at the same position, which makes the
     /// two agree more often.
     pub fn sample(&mut self, logits: &Array, drafts: &mut [&mut Draft]) -> Result<()> {
-        self.launcher.launch([logits])?;
+        let ids = Vec::from_iter(drafts.iter().map(|draft| draft.id));
+        launch_over(self.caches.iter(), &ids, || self.launcher.launch([logits]))?;
         let mut choices = Vec::new();
         for draft in drafts.iter_mut() {
             let earlier = NextToken::wait_for_all(&draft.tokens)?;

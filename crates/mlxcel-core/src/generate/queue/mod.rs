@@ -1,0 +1,7 @@
+//! How a decode pass is queued on the device behind one that is still running.
+
+mod in_place;
+#[cfg(test)]
+mod tests;
+
+pub(super) use in_place::launch_over;
