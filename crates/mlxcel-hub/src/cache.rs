@@ -89,6 +89,11 @@ impl Repository {
         self.absence_marker(commit, file).is_file()
     }
 
+    /// Whether whatever downloaded `commit` noted the files that it asked for in vain.
+    pub fn records_absences(&self, commit: &str) -> bool {
+        self.absence_marker(commit, "").is_dir()
+    }
+
     pub fn mark_absent(&self, commit: &str, file: &str) -> io::Result<()> {
         let marker = self.absence_marker(commit, file);
         create_parent(&marker)?;

@@ -1,6 +1,7 @@
 //! Requests to the Hub about one repository.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -27,6 +28,10 @@ pub(crate) struct Client {
     name: HubName,
     metadata_timeout: Duration,
     pub download_timeout: Duration,
+    /// Whether the Hub has answered this client or a clone of it.
+    has_answered: Arc<AtomicBool>,
+    /// Whether a cached copy can stand in if the Hub does not answer.
+    pub has_stand_in: bool,
 }
 
 /// The Hub's answer to a HEAD request for a file.
@@ -80,21 +85,14 @@ impl Client {
             name: name.clone(),
             metadata_timeout: environment::metadata_timeout()?,
             download_timeout: environment::download_timeout()?,
+            has_answered: Arc::default(),
+            has_stand_in: false,
         })
     }
 
-    /// The commit that the revision points to now. There are no retries if a cached copy
-    /// `can_stand_in`.
-    pub fn current_commit(&self, can_stand_in: bool) -> Result<String> {
-        let subject = self.name.to_string();
-        let ask = |timeout| self.head(&self.name.revision, "config.json", timeout);
-        let lookup = if can_stand_in {
-            ask(self.metadata_timeout).map_err(|failure| failure.into_error(&subject))?
-        } else {
-            Retries::for_first_request(self.metadata_timeout)
-                .run(&subject, |retries| ask(retries.timeout()))?
-        };
-        match lookup {
+    /// The commit that the revision points to now.
+    pub fn current_commit(&self) -> Result<String> {
+        match self.ask(&self.name.revision, "config.json", &self.name.to_string())? {
             Lookup::Found(metadata) => Ok(metadata.commit),
             Lookup::Absent { .. } if self.is_adapter() => Err(Error::input(format!(
                 "{} is an adapter, not a model; download its folder, name its base as the model, \
@@ -113,19 +111,38 @@ impl Client {
     /// Asks for a file of `commit`. The revision's name is tried first, because a simple mirror
     /// knows no commit hashes.
     pub fn look_up(&self, commit: &str, file: &str) -> Result<Lookup> {
-        let ask = |revision: &str| {
-            Retries::new(self.metadata_timeout)
-                .run(&self.describe(file), |retries| self.head(revision, file, retries.timeout()))
+        let ask = |revision: &str| self.ask(revision, file, &self.describe(file));
+        let is_of_another = |lookup: &Lookup| match lookup {
+            Lookup::Found(metadata) => metadata.commit != commit,
+            Lookup::Absent { commit: stated } => stated.as_ref().is_some_and(|one| one != commit),
         };
-        match ask(&self.name.revision)? {
-            Lookup::Found(Metadata { commit: other, .. })
-            | Lookup::Absent { commit: Some(other) }
-                if other != commit =>
-            {
-                ask(commit)
-            }
-            lookup => Ok(lookup),
+        let by_name = ask(&self.name.revision)?;
+        if !is_of_another(&by_name) {
+            return Ok(by_name);
         }
+        match (by_name, ask(commit)) {
+            // A simple mirror has no file at all under a hash, and says so without naming a commit.
+            (Lookup::Found(_), Ok(Lookup::Absent { commit: None })) => Err(self.gone(commit)),
+            (_, Ok(lookup)) if is_of_another(&lookup) => Err(self.gone(commit)),
+            (_, Err(error)) if error.kind() == ErrorKind::NotFound => Err(self.gone(commit)),
+            (_, lookup) => lookup,
+        }
+    }
+
+    /// Describes a file, with retries. The first request gets few, since a failure then most likely
+    /// means that the machine is offline, and none if a cached copy can stand in.
+    fn ask(&self, revision: &str, file: &str, subject: &str) -> Result<Lookup> {
+        let timeout = self.metadata_timeout;
+        let attempt = |retries: &mut Retries| self.head(revision, file, retries.timeout());
+        let lookup = if self.has_answered.load(Ordering::Relaxed) {
+            Retries::new(timeout).run(subject, attempt)
+        } else if self.has_stand_in {
+            self.head(revision, file, timeout).map_err(|failure| failure.into_error(subject))
+        } else {
+            Retries::for_first_request(timeout).run(subject, attempt)
+        }?;
+        self.has_answered.store(true, Ordering::Relaxed);
+        Ok(lookup)
     }
 
     /// The names of all the files of `commit`.
@@ -314,6 +331,15 @@ impl Client {
             self.name
         );
         Error::new(ErrorKind::NotFound, message)
+    }
+
+    fn gone(&self, commit: &str) -> Error {
+        let name = &self.name;
+        let message = format!(
+            "the cache has only a part of {name}, and the Hub no longer serves its commit \
+             {commit:.8}\n`mlxcel models pull {name}` fetches the newest"
+        );
+        Error::new(ErrorKind::Download, message)
     }
 
     fn refusal(&self, reason: &str) -> Failure {

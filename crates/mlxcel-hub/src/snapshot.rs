@@ -69,36 +69,71 @@ impl Part {
 /// Files are downloaded in a fixed order, the optional ones first. So a required file in the cache
 /// proves that every optional file before it was asked for, and an interrupted download cannot pass
 /// for a complete one.
+///
+/// A snapshot takes every file from its one commit, and asks the Hub only for what the cache lacks.
 #[derive(Clone)]
 pub struct Snapshot {
     name: HubName,
     repository: Repository,
     commit: String,
+    /// Whether the Hub has just named this commit as the revision's.
+    is_newest: bool,
     /// An error here says why nothing can be downloaded. The cache can still be used.
     client: Result<Client>,
     observer: Option<Observer>,
 }
 
 impl Snapshot {
-    /// Finds the current commit, or else the cached one, and fetches its `config.json`.
+    /// The commit that the cache has for the revision, with its [`Part::Config`]. The Hub is asked
+    /// for the newest commit only if the cache has none.
     pub fn open(name: HubName, observer: Option<Observer>) -> Result<Self> {
-        let repository = Repository::new(&name.id);
-        let cached = (repository.commit_of(&name.revision))
-            .filter(|commit| repository.snapshot(commit).join(CONFIG_FILE).exists());
-        let client = Client::new(&name);
-        let current = match (&cached, &client) {
-            (Some(commit), _) if is_commit(&name.revision) => Ok(commit.clone()),
-            (_, Ok(client)) => client.current_commit(cached.is_some()),
-            (_, Err(error)) => Err(error.clone()),
+        let mut snapshot = match Self::in_cache(&name, &observer) {
+            Some(cached) => cached,
+            None => Self::on_hub(Client::new(&name)?, name, observer)?,
         };
-        let (commit, client) = match (current, cached) {
-            (Ok(commit), _) => (commit, client),
-            (Err(error), Some(commit)) => (commit, Err(error)),
-            (Err(error), None) => return Err(error),
-        };
-        let mut snapshot = Self { name, repository, commit, client, observer };
         snapshot.fetch_or_use_cached(&[Part::Config])?;
         Ok(snapshot)
+    }
+
+    /// The revision's newest commit, with its [`Part::Config`]. If the Hub cannot be asked which that
+    /// is, this warns and takes the cached one.
+    pub fn open_newest(name: HubName, observer: Option<Observer>) -> Result<Self> {
+        let snapshot = match Self::in_cache(&name, &observer) {
+            None => Self::on_hub(Client::new(&name)?, name, observer)?,
+            Some(cached) if is_commit(&name.revision) => cached,
+            Some(cached) => {
+                let client = cached.clone().with_stand_in().client;
+                client.and_then(|client| Self::on_hub(client, name, observer)).unwrap_or_else(
+                    |error| {
+                        tracing::warn!(
+                            "cannot look for a newer commit of {}: {error}",
+                            cached.name
+                        );
+                        Self { client: Err(error), ..cached }
+                    },
+                )
+            }
+        };
+        snapshot.fetch(&[Part::Config])?;
+        Ok(snapshot)
+    }
+
+    fn in_cache(name: &HubName, observer: &Option<Observer>) -> Option<Self> {
+        let repository = Repository::new(&name.id);
+        let commit = repository.commit_of(&name.revision)?;
+        repository.snapshot(&commit).join(CONFIG_FILE).exists().then(|| Self {
+            name: name.clone(),
+            repository,
+            commit,
+            is_newest: false,
+            client: Client::new(name),
+            observer: observer.clone(),
+        })
+    }
+
+    fn on_hub(client: Client, name: HubName, observer: Option<Observer>) -> Result<Self> {
+        let (repository, commit) = (Repository::new(&name.id), client.current_commit()?);
+        Ok(Self { name, repository, commit, is_newest: true, client: Ok(client), observer })
     }
 
     /// A commit of `id` that is completely in the cache: `main`, or else the latest. No server is
@@ -111,11 +146,11 @@ impl Snapshot {
             name: HubName { id: id.into(), revision: DEFAULT_REVISION.into() },
             repository: repository.clone(),
             commit,
+            is_newest: false,
             client: Err(only_the_cache()),
             observer: None,
         };
-        let is_whole = |snapshot: &Self| Part::ALL.into_iter().all(|part| snapshot.holds(part));
-        commits.into_iter().map(snapshot).find(is_whole)
+        commits.into_iter().map(snapshot).find(Self::is_whole)
     }
 
     /// The snapshot's folder in the cache, which a loader reads like any local model.
@@ -132,30 +167,27 @@ impl Snapshot {
             cached.commit != self.commit
                 && Part::ALL.into_iter().all(|part| self.holds(part) || !cached.holds(part))
         };
-        if self.client.is_ok() && self.cached().is_none_or(replaces) {
+        if self.is_newest && self.cached().is_none_or(replaces) {
             // A read-only cache is still usable, so a failure here is ignored.
             _ = self.repository.set_commit(&self.name.revision, &self.commit);
         }
         Ok(())
     }
 
-    /// Like [`Self::fetch`]. If the download fails and another cached commit has `parts`, this
-    /// snapshot switches to that commit.
+    /// Like [`Self::fetch`], but takes a whole model as it is. If a download fails and a cached commit
+    /// has `parts`, this snapshot switches to that commit.
     pub fn fetch_or_use_cached(&mut self, parts: &[Part]) -> Result<()> {
-        let Err(error) = self.fetch(parts) else {
+        // Where absences are recorded, an optional file without a record was never asked for. Where
+        // they are not, as after a download of a whole repository, nothing would ever settle that.
+        if !self.is_newest && !self.repository.records_absences(&self.commit) && self.is_whole() {
+            return Ok(());
+        }
+        let stand_in = self.stand_in(parts);
+        let asking = if stand_in.is_some() { self.clone().with_stand_in() } else { self.clone() };
+        let Err(error) = asking.fetch(parts) else {
             return Ok(());
         };
-        let mut candidates = Vec::from_iter(self.cached());
-        // Python moves `main` to a commit as soon as it has that commit's config, so an older
-        // commit may be the only complete one.
-        if self.name.has_default_revision() && !candidates.is_empty() {
-            let older = self.repository.unnamed_commits().into_iter();
-            candidates.extend(older.map(|commit| Self { commit, ..self.clone() }));
-        }
-        let is_enough = |snapshot: &Self| {
-            snapshot.holds(Part::Config) && parts.iter().all(|&part| snapshot.holds(part))
-        };
-        let Some(cached) = candidates.into_iter().find(is_enough) else {
+        let Some(cached) = stand_in else {
             return Err(error);
         };
         tracing::warn!(
@@ -163,13 +195,36 @@ impl Snapshot {
             self.name,
             cached.commit
         );
-        *self = Self { client: Err(error), ..cached };
+        *self = Self { client: Err(error), is_newest: false, ..cached };
         Ok(())
+    }
+
+    /// A cached commit of this revision that has `parts`.
+    fn stand_in(&self, parts: &[Part]) -> Option<Self> {
+        let mut candidates = Vec::from_iter(self.cached());
+        // Python moves `main` to a commit as soon as it has that commit's config, so an older
+        // commit may be the only complete one.
+        if self.name.has_default_revision() && !candidates.is_empty() {
+            let older = self.repository.unnamed_commits().into_iter();
+            candidates.extend(older.map(|commit| Self { commit, ..self.clone() }));
+        }
+        candidates.into_iter().find(|snapshot| {
+            snapshot.holds(Part::Config) && parts.iter().all(|&part| snapshot.holds(part))
+        })
+    }
+
+    fn with_stand_in(mut self) -> Self {
+        self.client.iter_mut().for_each(|client| client.has_stand_in = true);
+        self
     }
 
     /// The snapshot of the commit that the cache has recorded for this revision.
     fn cached(&self) -> Option<Self> {
         Some(Self { commit: self.repository.commit_of(&self.name.revision)?, ..self.clone() })
+    }
+
+    fn is_whole(&self) -> bool {
+        Part::ALL.into_iter().all(|part| self.holds(part))
     }
 
     fn holds(&self, part: Part) -> bool {

@@ -243,12 +243,14 @@ fn given_models_download_at_the_start_and_never_again() {
     let server = Server::start(&mut hub.mlxcel("serve --dtype f32 -m test/a -m test/b@v0"));
     assert_eq!(hub.gets_of("model.safetensors").len(), 3);
     hub.state().commits.push(files_of("qwen2"));
-    let downloads = hub.state().gets.len();
+    let requests = hub.state().requests;
+    drop(server);
+    let server = Server::start(&mut hub.mlxcel("serve --dtype f32 -m test/a -m test/b@v0"));
     for name in ["test/a", "test/b@v0"] {
         assert_eq!(ask(&server, name), [json!(name), answer_of("llama")]);
     }
     server.send(TEXT, request("test/other")).fails(404, "the models are test/a, test/b@v0");
-    assert_eq!(hub.state().gets.len(), downloads);
+    assert_eq!(hub.state().requests, requests);
 }
 
 #[test]

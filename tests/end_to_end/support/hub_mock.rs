@@ -65,6 +65,10 @@ pub struct State {
     pub is_down: bool,
     pub wants_token: bool,
     pub has_token_reached_storage: bool,
+    /// Like a simple mirror, it knows no commit by its hash, and names none for a missing file.
+    pub is_simple_mirror: bool,
+    /// Every request of any kind, even while it is down.
+    pub requests: usize,
     pub gets: Vec<Get>,
     storage: String,
 }
@@ -116,6 +120,13 @@ impl Hub {
 
     pub fn gets_of(&self, file: &str) -> Vec<Get> {
         self.state().gets.iter().filter(|get| get.file == file).cloned().collect()
+    }
+
+    /// How many requests arrive while `action` runs.
+    pub fn requests_during<T>(&self, action: impl FnOnce() -> T) -> usize {
+        let before = self.state().requests;
+        action();
+        self.state().requests - before
     }
 
     pub fn repository(&self) -> PathBuf {
@@ -171,6 +182,7 @@ impl Reply {
 fn serve(mut stream: TcpStream, state: &Mutex<State>, is_storage: bool) {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    state.lock().unwrap().requests += 1;
     if head.is_empty() || state.lock().unwrap().is_down {
         return;
     }
@@ -209,6 +221,9 @@ fn answer(head: &[String], state: &mut State, is_storage: bool) -> Reply {
         ["", "api", "models", "test", _, rest] => (rest.trim_start_matches("revision/"), None),
         _ => return missing("RepoNotFound"),
     };
+    if state.is_simple_mirror && revision != "main" {
+        return Reply::new(404, Vec::new(), "");
+    }
     let last = state.commits.len() - 1;
     let is_named =
         |&number: &usize| [commit(number), format!("v{number}")].contains(&revision.into());
@@ -223,6 +238,7 @@ fn answer(head: &[String], state: &mut State, is_storage: bool) -> Reply {
     let mut headers = vec![format!("X-Repo-Commit: {}", commit(number))];
     let Some(bytes) = state.commits[number].get(file).cloned() else {
         headers.push("X-Error-Code: EntryNotFound".into());
+        headers.retain(|_| !state.is_simple_mirror);
         return Reply::new(404, headers, "");
     };
     if file.ends_with(".safetensors") && !is_storage {

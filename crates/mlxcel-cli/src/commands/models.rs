@@ -19,7 +19,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Download a model, and print its folder
+    /// Download a model, or update it to its newest commit, and print its folder
     Pull {
         /// A Hub id, which may end in @REVISION
         id: PathBuf,

@@ -8,16 +8,26 @@ use mlxcel_hub::{HubName, Observer, Part, Snapshot, find_download};
 use super::checkpoint::Checkpoint;
 use super::options::LoadOptions;
 
+/// Chooses the commit that a Hub id stands for.
+type Open = fn(HubName, Option<Observer>) -> Result<Snapshot>;
+
 /// The folders and Hub repositories of one load: the model's, and any draft model's.
 pub(crate) struct Sources {
     on_download: Option<Observer>,
+    open: Open,
     /// Each with the name that the user gave it.
     located: Vec<(PathBuf, Source)>,
 }
 
 impl Sources {
+    /// A Hub id stands for the commit that the cache has, if it has one.
     pub fn new(options: &LoadOptions) -> Self {
-        Self { on_download: options.on_download.clone(), located: Vec::new() }
+        Self { on_download: options.on_download.clone(), open: Snapshot::open, located: Vec::new() }
+    }
+
+    /// A Hub id stands for its newest commit.
+    pub fn newest(options: &LoadOptions) -> Self {
+        Self { open: Snapshot::open_newest, ..Self::new(options) }
     }
 
     /// The folder of the model called `name`. For a Hub id, the first call downloads the configs.
@@ -25,7 +35,7 @@ impl Sources {
         if let Some((_, source)) = self.located.iter().find(|(known, _)| known == name) {
             return Ok(source.folder());
         }
-        let source = Source::locate(name, self.on_download.clone())?;
+        let source = Source::locate(name, self.open, self.on_download.clone())?;
         let folder = source.folder();
         self.located.push((name.into(), source));
         Ok(folder)
@@ -37,7 +47,7 @@ impl Sources {
 
     /// Runs `check`, and if that succeeds downloads `parts` of each model that it looked at.
     ///
-    /// If a new commit fails to download, an older one in the cache stands in for it. That changes
+    /// If a commit cannot be completed, an older one in the cache stands in for it. That changes
     /// the folder, so `check` then runs again.
     pub fn check_and_fetch<T>(
         &mut self,
@@ -72,7 +82,7 @@ enum Source {
 
 impl Source {
     /// `name` is a folder, a Hub id, or the part of a cached model's id after the slash.
-    fn locate(name: &Path, observer: Option<Observer>) -> Result<Self> {
+    fn locate(name: &Path, open: Open, observer: Option<Observer>) -> Result<Self> {
         if name.is_dir() {
             return Ok(Self::Folder(name.into()));
         }
@@ -89,7 +99,7 @@ impl Source {
             Ok(name) => name,
             Err(error) => HubName::parse(&find_download(&name)?.ok_or(error)?)?,
         };
-        Ok(Self::Hub(Snapshot::open(name, observer)?.into()))
+        Ok(Self::Hub(open(name, observer)?.into()))
     }
 
     fn folder(&self) -> PathBuf {

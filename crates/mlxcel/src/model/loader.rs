@@ -227,11 +227,12 @@ impl Loader {
         Inspection::new(&self.options)
     }
 
-    /// Downloads what loading would, and returns the folder that holds it.
+    /// Downloads what loading needs, and returns the folder that holds it. Unlike loading, this asks
+    /// the Hub for a newer commit than the cache has.
     pub fn download(&self) -> Result<PathBuf> {
         let options = &self.options;
         let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
-        let mut sources = Sources::new(options);
+        let mut sources = Sources::newest(options);
         // Measuring refuses a model that could not load, before its weights are downloaded.
         let checkpoint = sources.checkpoint(&options.source)?;
         if let Some(kind) = DrafterKind::of(&checkpoint.config) {

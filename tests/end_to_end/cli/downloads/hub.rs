@@ -118,17 +118,20 @@ fn a_new_commit_replaces_the_cached_one_only_when_it_is_whole() {
     hub.mlxcel(GENERATE).stdout_text();
     hub.state().commits.push(files_of("qwen2"));
     assert_ne!(answer_of("llama"), answer_of("qwen2"));
-    assert_eq!(hub.mlxcel("inspect test/model").json()["model_type"], "qwen2");
-    hub.plan(WEIGHTS, [Fault::Busy(Some(3600)); 2]);
-    hub.mlxcel("models pull test/model").fails(1, "status 503");
-    let output = hub.mlxcel(GENERATE).output().unwrap();
-    assert_eq!(String::from_utf8_lossy(&output.stdout), answer_of("llama"));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("warning: using the cached copy"));
+    for file in ["config.json", WEIGHTS] {
+        hub.plan(file, [Fault::Busy(Some(3600))]);
+        hub.mlxcel("models pull test/model").fails(1, "status 503");
+        assert_eq!(hub.mlxcel(GENERATE).stdout_text(), answer_of("llama"));
+    }
     assert_eq!(offline(&hub).stdout_text(), answer_of("llama"));
     assert_eq!(fs::read_to_string(hub.repository().join("refs/main")).unwrap(), commit(0));
     // As Python, or the first release, would have left it.
     fs::write(hub.repository().join("refs/main"), commit(1)).unwrap();
     assert_eq!(offline(&hub).stdout_text(), answer_of("llama"));
+    hub.plan(WEIGHTS, [Fault::Busy(Some(3600))]);
+    let output = hub.mlxcel(GENERATE).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), answer_of("llama"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("warning: using the cached copy"));
 
     assert_eq!(hub.mlxcel(GENERATE).stdout_text(), answer_of("qwen2"));
     assert_eq!(offline(&hub).stdout_text(), answer_of("qwen2"));
@@ -142,6 +145,7 @@ fn a_commit_that_keeps_the_config_is_fetched_and_older_ones_can_be_named() {
     let mut files = files_of("llama");
     files.insert("chat_template.jinja".into(), "new".into());
     hub.state().commits.push(files);
+    hub.mlxcel("models pull test/model").stdout_text();
     assert_eq!(prompt("test/model").json()["prompt"], "new");
     assert_eq!(hub.gets_of("tokenizer.json").len(), 1);
     prompt("test/model@v7").fails(1, "no branch, tag or commit `v7`");
@@ -221,7 +225,7 @@ fn variables_mean_what_they_do_in_python() {
 }
 
 #[test]
-fn a_cache_as_the_first_release_wrote_it_loads_with_no_download() {
+fn a_cache_as_the_first_release_wrote_it_loads_with_no_request() {
     let hub = Hub::serving(files_of("llama"));
     let snapshot = hub.repository().join("snapshots").join(commit(0));
     for folder in [snapshot.clone(), hub.repository().join("blobs"), hub.repository().join("refs")]
@@ -236,7 +240,7 @@ fn a_cache_as_the_first_release_wrote_it_loads_with_no_download() {
     }
     assert_eq!(offline(&hub).stdout_text(), answer_of("llama"));
     assert_eq!(hub.mlxcel(GENERATE).stdout_text(), answer_of("llama"));
-    assert!(hub.state().gets.is_empty());
+    assert_eq!(hub.state().requests, 0);
 }
 
 #[test]

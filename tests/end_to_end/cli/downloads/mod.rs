@@ -2,3 +2,4 @@
 
 mod hub;
 mod hub_answers;
+mod start;
