@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::num::NonZeroUsize;
 
 pub use super::ffi::{peak_resident_bytes, pending_operations, synchronize};
@@ -39,10 +39,44 @@ impl Device {
 
 const TF32: &CStr = c"MLX_ENABLE_TF32";
 
+/// Whether the GPU has neural accelerators, as an M5 does.
+pub(crate) fn has_neural_accelerators() -> bool {
+    // SAFETY: it takes nothing, and a build without Metal has it too.
+    unsafe { mlx_sys::mlxcel_metal_is_nax_available() }
+}
+
+/// Whether the user has given one of MLX's settings a value.
+pub(crate) fn is_set_by_user(setting: &CStr) -> bool {
+    std::env::var_os(&*setting.to_string_lossy()).is_some()
+}
+
+/// The value that MLX would use on this thread for `setting`.
+pub(crate) fn setting(setting: &CStr, default: i32) -> i32 {
+    // SAFETY: the name is a C string.
+    unsafe { mlx_sys::mlxcel_config_get(setting.as_ptr(), default) }
+}
+
+/// Gives one of MLX's settings a value on this thread, until it is dropped.
+pub(crate) struct Override(*mut c_void);
+
+impl Override {
+    pub fn new(setting: &CStr, value: i32) -> Self {
+        // SAFETY: the name is a C string.
+        Self(unsafe { mlx_sys::mlxcel_config_scope_new(setting.as_ptr(), value) })
+    }
+}
+
+impl Drop for Override {
+    fn drop(&mut self) {
+        // SAFETY: the scope is freed once, and the pointer keeps this value on its thread.
+        unsafe { mlx_sys::mlxcel_config_scope_free(self.0) }
+    }
+}
+
 /// Turns TF32 off for the whole process, so that an M5 multiplies `f32` matrices exactly. It does
 /// nothing if the user has set `MLX_ENABLE_TF32`.
 pub fn forbid_tf32() {
-    if std::env::var_os(&*TF32.to_string_lossy()).is_none() {
+    if !is_set_by_user(TF32) {
         // SAFETY: the name is a C string.
         unsafe { mlx_sys::mlxcel_config_update(TF32.as_ptr(), 0) };
     }
@@ -50,8 +84,7 @@ pub fn forbid_tf32() {
 
 /// Whether MLX may round the operands of an `f32` matmul to TF32, on a device that has it.
 pub fn allows_tf32() -> bool {
-    // SAFETY: the name is a C string.
-    unsafe { mlx_sys::mlxcel_config_get(TF32.as_ptr(), 1) != 0 }
+    setting(TF32, 1) != 0
 }
 
 /// Metal's recommended working set: the memory that it can use without swapping. `None` on a CPU.

@@ -8,6 +8,7 @@ mod format;
 mod kernels;
 mod matrix;
 pub mod ops;
+mod optimization;
 
 pub use device::Device;
 pub(crate) use format::{Format, Mode, Packing};
@@ -17,3 +18,4 @@ pub(crate) use kernels::{
     MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, gated_delta,
 };
 pub(crate) use matrix::{Matrix, row_scales};
+pub use optimization::Optimization;

@@ -11,7 +11,7 @@ use mlx_rs::{Array, transforms};
 use super::ImageEncoder;
 use super::launcher::Launcher;
 use super::plan::{Chunk, Decode};
-use super::queue::launch_over;
+use super::queue::{CommandBuffers, launch_over};
 use super::speculative::{DraftContext, Speculation};
 use super::task::{Phase, Task, Tasks, samples_of, task_mut};
 use crate::backend::Kernels;
@@ -33,6 +33,7 @@ pub(super) struct Runner<'a> {
     pub kernels: &'static dyn Kernels,
     pub caches: Caches,
     pub launcher: Launcher,
+    pub command_buffers: CommandBuffers,
 }
 
 /// Why a pass did not end.
@@ -156,7 +157,10 @@ impl Runner<'_> {
 
         let ids = Vec::from_iter(rows.iter().map(|(id, _)| *id));
         let outputs = [&logits].into_iter().chain(cache.arrays_beside_logits(&ids));
-        launch_over([&*cache], &ids, || self.launcher.launch(outputs))?;
+        let is_behind_another =
+            ids.iter().any(|id| matches!(tasks[id].phase(), Phase::Decoding(_)));
+        let size = if is_behind_another { self.command_buffers } else { CommandBuffers::Usual };
+        size.during(|| launch_over([&*cache], &ids, || self.launcher.launch(outputs)))?;
         let has_network_drafts = rows.iter().any(|(id, tokens)| {
             tokens.len() > 1
                 && tasks[id].speculation.as_ref().is_some_and(Speculation::is_by_network)

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use super::launcher::Launcher;
 use super::plan::{Chunk, Decode, Extras, Pass, Plan, PlanInput, Start, plan, samples_within};
+use super::queue::CommandBuffers;
 use super::reuse::Reuse;
 use super::runner::{Failure, Runner, Sampled, measured_layout};
 use super::speculative::{RequestTexts, Speculator, network_drafter};
 use super::survey::{batch_class, candidates, statuses};
 use super::task::{Ending, Phase, Task, Tasks, samples_of, task_mut};
 use super::{Event, FinishReason, Limits, Request, SchedulerConfig, Token, Update};
-use crate::backend::Device;
 use crate::backend::ops::narrow;
+use crate::backend::{Device, Optimization};
 use crate::cache::{Caches, Content, Place};
 use crate::guard::guarded;
 use crate::prefix_cache::{DiskLookup, PrefixCache, Removal};
@@ -84,6 +85,7 @@ impl<'a> Scheduler<'a> {
                 kernels,
                 caches,
                 launcher: Launcher::default(),
+                command_buffers: CommandBuffers::for_this_process(config.scratch_bytes.is_some()),
             },
             speculator,
             prefixes: PrefixCache::new(config.disk_cache, config.after_evictions),
@@ -455,7 +457,9 @@ impl Scheduler<'_> {
         self.speculator.clock.restart();
         for sampled in prefilled.sampled {
             // A pass over several hosts is waited for, so running ahead would hold back the first token.
-            let waits = self.layout.hosts() > 1 || self.tasks[&sampled.id].speculation.is_some();
+            let waits = self.layout.hosts() > 1
+                || self.tasks[&sampled.id].speculation.is_some()
+                || !Optimization::Pipelining.is_on();
             self.advance(sampled, waits)?;
         }
         Ok(())
@@ -517,8 +521,9 @@ impl Scheduler<'_> {
 
         let is_sampled = |id, _: &Task| sampled.iter().any(|one| one.id == id);
         let mut candidates = candidates(&mut self.tasks, is_sampled);
-        let waits =
-            self.speculator.is_worth_waiting(&mut candidates, batch) || shape.draft_rows > 0;
+        let waits = self.speculator.is_worth_waiting(&mut candidates, batch)
+            || shape.draft_rows > 0
+            || !Optimization::Pipelining.is_on();
         for sampled in sampled {
             self.advance(sampled, waits)?;
         }

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use mlxcel_core::backend::Optimization;
 use mlxcel_core::backend::device;
 use mlxcel_core::generate::Limits;
 use mlxcel_core::{
@@ -69,6 +70,7 @@ impl LoadOptions {
             let drafter = if self.mtp { "mtp" } else { "a draft model" };
             return Err(Error::input(format!("{drafter} is set, but speculation is switched off")));
         }
+        Optimization::check_env()?;
         Ok(NetworkSettings {
             precision: self.precision,
             kernels: self.kernels.map_or_else(KernelChoice::from_env, Ok)?,

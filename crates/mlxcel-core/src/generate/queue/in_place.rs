@@ -17,7 +17,7 @@
 
 use mlx_rs::Array;
 
-use crate::backend::ffi;
+use crate::backend::{Optimization, ffi};
 use crate::cache::State;
 use crate::{Cache, Result, SequenceId};
 
@@ -28,6 +28,9 @@ pub(in crate::generate) fn launch_over<'a>(
     ids: &[SequenceId],
     launch: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
+    if !Optimization::Pipelining.is_on() {
+        return launch();
+    }
     ffi::launch_and_release(caches.into_iter().flat_map(|cache| kv_buffers(cache, ids)), launch)
 }
 
