@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{cast, narrow};
+use mlxcel_core::backend::sharing;
 use mlxcel_core::generate::{ImageEncoder, PromptImage};
 use mlxcel_core::{
     BlockHead, Cache, Config, Digest, DraftHead, Error, ImageSpan, LanguageModel, Layout, Result,
@@ -123,8 +124,8 @@ impl ImageEncoder for CachingEncoder {
                 self.encoder.encode(&cast(&pixels, self.dtype)?, group)?
             }
         };
-        // Evaluating one group at a time bounds the tower's memory.
-        features.eval()?;
+        // Evaluating one group at a time bounds the tower's memory. Any tower's pass is a long one.
+        sharing::eval([&features], usize::MAX)?;
         while recent.iter().map(|(_, features)| features.nbytes()).sum::<usize>()
             > FEATURE_CACHE_BYTES
         {

@@ -301,6 +301,25 @@ pub(crate) fn launch_and_release<'a>(
     Ok(())
 }
 
+/// Nodes of the graph of `outputs`. Evaluating them in order runs that graph, but for a rest, in pieces
+/// of about so many `operations`.
+pub(crate) fn graph_cuts(outputs: &[&Array], operations: usize) -> Result<Vec<Array>> {
+    let handles = Vec::from_iter(outputs.iter().map(|array| array.as_ptr()));
+    // SAFETY: the handles are live, the pointer comes with its length, each index is within the
+    // vector, and each vector is freed once.
+    unsafe {
+        let outputs = mlx_sys::mlx_vector_array_new_data(handles.as_ptr(), handles.len());
+        let cuts = mlx_sys::mlxcel_graph_cuts(outputs, operations);
+        let cut = |index| {
+            make("graph_cuts", &[], |result, _| mlx_sys::mlx_vector_array_get(result, cuts, index))
+        };
+        let arrays = (0..mlx_sys::mlx_vector_array_size(cuts)).map(cut).collect();
+        mlx_sys::mlx_vector_array_free(outputs);
+        mlx_sys::mlx_vector_array_free(cuts);
+        arrays
+    }
+}
+
 /// Where the values of a launched array lie. This does not wait for them.
 #[cfg(test)]
 pub(crate) fn address(x: &Array) -> usize {

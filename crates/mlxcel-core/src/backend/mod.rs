@@ -9,6 +9,7 @@ mod kernels;
 mod matrix;
 pub mod ops;
 mod optimization;
+pub mod sharing;
 
 pub use device::Device;
 pub(crate) use format::{Format, Mode, Packing};

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use mlx_rs::{Array, Dtype, ops, transforms};
+use mlx_rs::{Array, Dtype, ops};
 
 use super::{DiffusionOptions, Request};
 use crate::backend::Kernels;
 use crate::backend::ops::{cast, overwrite, scale, split, token_row};
+use crate::backend::sharing;
 use crate::sampling::{EndThinkBoost, apply_end_think_logit_boost, broken_logits, draw};
 use crate::{
     Batch, Cache, Diffusion, Digest, Error, LanguageModel, Result, Sampling, SequenceId, forward,
@@ -99,7 +100,7 @@ impl Denoiser {
             )?;
         }
         let [proposals, confidence] = self.propose(&cast(&logits, Dtype::Float32)?, kernels)?;
-        transforms::eval([&proposals, &confidence].into_iter().chain(cache.arrays(id)))?;
+        sharing::eval([&proposals, &confidence].into_iter().chain(cache.arrays(id)), canvas.len())?;
         let confidence: Vec<f32> = confidence.to_vec_exact()?;
         if confidence.iter().any(|share| share.is_nan()) {
             return Err(broken_logits());

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 
-use mlx_rs::{Array, transforms};
+use mlx_rs::Array;
 
 use super::ImageEncoder;
 use super::launcher::Launcher;
@@ -14,8 +14,8 @@ use super::plan::{Chunk, Decode};
 use super::queue::{CommandBuffers, launch_over};
 use super::speculative::{DraftContext, Speculation};
 use super::task::{Phase, Task, Tasks, samples_of, task_mut};
-use crate::backend::Kernels;
 use crate::backend::ops::{narrow, select_rows, token_row};
+use crate::backend::{Kernels, sharing};
 use crate::cache::Caches;
 use crate::forward::Output;
 use crate::guard::guarded;
@@ -118,7 +118,8 @@ impl Runner<'_> {
         let states = sequences.flat_map(|sequence| sequence.arrays());
         let outputs = states.chain(tokens.iter().flat_map(|tokens| tokens.arrays()));
         let ids = Vec::from_iter(chunks.iter().map(|chunk| chunk.id));
-        launch_over([&self.caches.target], &ids, || Ok(transforms::eval(outputs)?))?;
+        let rows = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        launch_over([&self.caches.target], &ids, || sharing::eval(outputs, rows))?;
 
         for chunk in chunks {
             self.prefill_drafter(chunk, task_mut(tasks, chunk.id))?;
@@ -277,6 +278,7 @@ impl Runner<'_> {
         let with_ranks = task.prompt_top_logprobs.is_some();
         let mut following = &task.content.tokens[chunk.tokens.start + 1..];
         let (mut last_row, mut scores) = (None, Vec::new());
+        sharing::eval(output.logit_slices.first(), chunk.tokens.len())?;
         for logits in output.logit_slices {
             let logits = logits.squeeze_axes(&[0])?;
             let rows = logits.dim(0);

@@ -5,6 +5,7 @@ use std::path::Path;
 use mlx_rs::{Array, Dtype, ops};
 use mlxcel_base::retrieval::is_encoder;
 use mlxcel_core::backend::ops::{cast, token_row};
+use mlxcel_core::backend::sharing;
 use mlxcel_core::layers::{Embedding, Encoder, NO_LORA, PackedTexts};
 use mlxcel_core::{Config, Result, Weights};
 
@@ -100,6 +101,7 @@ impl RetrievalModel {
     pub fn run(&self, texts: &[Text]) -> Result<Vec<Vec<f32>>> {
         let hidden = self.hidden_states(texts)?;
         let width = hidden.dim(-1) as usize;
+        sharing::eval([&hidden], texts.iter().map(|text| text.ids.len()).sum())?;
         let hidden = computed(&hidden)?;
         let mut rows = hidden.as_slice::<f32>();
         let mut pooled = Vec::new();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mlxcel_core::backend::sharing::Tenant;
 use mlxcel_core::{Error, Result};
 use parking_lot::Mutex;
 
@@ -72,12 +73,15 @@ impl<W: Worker> Engine<W> {
         let status = Arc::new(Mutex::new(Ok(Status::default())));
         let (report, loaded) = flume::unbounded();
         let (model, published) = (model.clone(), status.clone());
-        let thread = spawn(move || match catch_panic(|| load(model, account, wake)).flatten() {
-            Ok(worker) => {
-                _ = report.send(Ok(()));
-                serve(worker, &queue, &published);
+        let thread = spawn(move || {
+            let tenant = Tenant::enter();
+            match catch_panic(|| load(model, account, wake)).flatten() {
+                Ok(worker) => {
+                    _ = report.send(Ok(()));
+                    serve(worker, tenant, &queue, &published);
+                }
+                Err(error) => _ = report.send(Err(error)),
             }
-            Err(error) => _ = report.send(Err(error)),
         })?;
         let engine = Self { status, running: Some((calls, thread)) };
         let outcome = meanwhile();
@@ -137,10 +141,12 @@ fn waker<W: Worker>(calls: &flume::Sender<Call<W>>) -> Waker {
 /// Runs every call until the engine is dropped. Once the worker has failed, calls get its error.
 fn serve<W: Worker>(
     mut worker: W,
+    tenant: Tenant,
     queue: &flume::Receiver<Call<W>>,
     status: &Mutex<Result<Status>>,
 ) {
-    let Err(error) = catch_panic(|| take_steps(&mut worker, queue, status)).flatten() else {
+    let Err(error) = catch_panic(|| take_steps(&mut worker, tenant, queue, status)).flatten()
+    else {
         return;
     };
     *status.lock() = Err(error.clone());
@@ -153,6 +159,7 @@ fn serve<W: Worker>(
 
 fn take_steps<W: Worker>(
     worker: &mut W,
+    mut tenant: Tenant,
     queue: &flume::Receiver<Call<W>>,
     status: &Mutex<Result<Status>>,
 ) -> Result<()> {
@@ -160,7 +167,7 @@ fn take_steps<W: Worker>(
         let was_idle = worker.is_idle();
         worker.step()?;
         *status.lock() = Ok(worker.status());
-        let awaited = if was_idle { queue.recv().ok() } else { None };
+        let awaited = if was_idle { tenant.idle(|| queue.recv().ok()) } else { None };
         for call in awaited.into_iter().chain(queue.drain()) {
             call(Ok(worker));
         }

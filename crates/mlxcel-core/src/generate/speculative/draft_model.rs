@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 
-use mlx_rs::{Array, ops, transforms};
+use mlx_rs::{Array, ops};
 
 use super::drafter::{Draft, DraftContext, Drafter};
 use crate::backend::ops::{join, narrow, scalar, token_row};
+use crate::backend::sharing;
 use crate::cache::{Caches, MAX_DRAFT_TOKENS};
 use crate::model::clamped_ids;
 use crate::sampling::{NextToken, pack};
@@ -66,7 +67,7 @@ impl Drafter for DraftModel {
             let segment = Segment { needs_logits: false, ..segment(draft, cache, length) };
             let batch = Batch::new(vec![segment], Some(token_row(&tokens[start..start + length])))?;
             forward(self.model.as_ref(), &batch, cache)?;
-            transforms::eval(cache.arrays(id).chain(cache.slab_arrays()))?;
+            sharing::eval(cache.arrays(id).chain(cache.slab_arrays()), length)?;
         }
         Ok(())
     }
