@@ -1,11 +1,15 @@
 //! A model's sizes, and the memory that its sequences take.
 
-use crate::backend::Device;
-use crate::cache::{MlxAttention, StateSize};
+use crate::cache::StateSize;
 use crate::{Error, Result};
 
 /// The most memory for one layer's attention scores, where those are stored.
 const MAX_SCORE_BYTES: u64 = 1 << 30;
+/// The most arithmetic in one fused attention. macOS ends a dispatch that takes about five seconds,
+/// and the slowest Macs need most of that for this much.
+const MAX_FUSED_OPERATIONS: u64 = 1 << 42;
+/// The most queries that verify a draft by default. More would take the kernel that is made for chunks.
+const MAX_VERIFIED: usize = 8;
 /// A shorter chunk would spend a pass over the weights on too few tokens.
 const MIN_CHUNK: usize = 32;
 /// How many arrays as large as its state, or as its scores, a layer holds at once with MLX's
@@ -153,13 +157,12 @@ impl Layout {
     }
 
     /// The memory of one layer's temporary arrays for each token of a chunk that ends at `len`.
-    pub(crate) fn row_bytes(&self, len: usize, chunk: usize, device: Device) -> u64 {
+    pub(crate) fn row_bytes(&self, len: usize, chunk: usize) -> u64 {
         let row = |state: &StateSize| match state.mlx_attention {
-            Some(MlxAttention { score_bytes, score_bytes_on_cpu, .. }) => {
-                let each = if device.is_metal() { score_bytes } else { score_bytes_on_cpu };
+            Some(attention) => {
                 let keys =
                     state.window().map_or(len, |window| len.min(chunk.saturating_add(window)));
-                each.saturating_mul(keys as u64 * SCORE_COPIES)
+                attention.stored_bytes().saturating_mul(keys as u64 * SCORE_COPIES)
             }
             None if state.unrolls => state.fixed_bytes.saturating_mul(UNROLLED_COPIES),
             None => state.fixed_bytes.saturating_mul(2) / TOKENS_TO_A_STATE,
@@ -197,23 +200,36 @@ impl Layout {
         self.states.iter().any(|state| state.mlx_attention.is_some())
     }
 
-    /// The most draft tokens that Metal's fused attention for a few queries can verify in one pass.
+    /// The most draft tokens that one pass verifies with fused attention, in the layers that have it.
     pub(crate) fn fused_draft_tokens(&self) -> usize {
         let layers = self.states.iter().filter_map(|state| state.mlx_attention);
-        let queries = layers.map(|layer| (32 / layer.heads_per_key_head.max(1)).clamp(2, 8));
+        let queries = layers.map(|layer| layer.fused.up_to_queries.unwrap_or(MAX_VERIFIED));
         queries.min().map_or(usize::MAX, |queries| queries - 1)
     }
 
-    /// `chunk`, or fewer tokens if their stored scores would be too large after `cached` others.
-    pub(crate) fn affordable_chunk(&self, chunk: usize, cached: usize) -> usize {
-        let per_query = |state: &StateSize| {
+    /// `chunk`, or fewer tokens if their attention after `cached` others would store too many scores,
+    /// or take too long. A chunk `is_masked` if it has an image whose tokens see each other.
+    pub(crate) fn affordable_chunk(&self, chunk: usize, cached: usize, is_masked: bool) -> usize {
+        let in_layer = |state: &StateSize| {
+            let layer = state.mlx_attention?;
             let before = state.window().map_or(cached, |window| cached.min(window));
             let keys = before.saturating_add(chunk) as u64;
-            state.mlx_attention.map_or(0, |layer| layer.score_bytes.saturating_mul(keys))
+            let within = |most: u64, each: u64| most.checked_div(each.saturating_mul(keys));
+            let from =
+                if is_masked { layer.fused.from_masked_chunk } else { layer.fused.from_chunk };
+            match from.filter(|&from| from <= chunk) {
+                // The kernels that want long chunks work in blocks, or on the quickest chips.
+                Some(from) => {
+                    Some(within(MAX_FUSED_OPERATIONS, layer.pair_operations)?.max(from as u64))
+                }
+                None => within(MAX_SCORE_BYTES, layer.score_bytes),
+            }
         };
-        match MAX_SCORE_BYTES.checked_div(self.states.iter().map(per_query).fold(0, u64::max)) {
-            Some(most) => chunk.min(MIN_CHUNK.max(most as usize)),
-            None => chunk,
+        match self.states.iter().filter_map(in_layer).min().map(|most| MIN_CHUNK.max(most as usize))
+        {
+            // A shorter chunk may be too short for another layer's fused kernel.
+            Some(most) if most < chunk => self.affordable_chunk(most, cached, is_masked),
+            _ => chunk,
         }
     }
 

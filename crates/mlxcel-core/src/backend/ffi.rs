@@ -274,6 +274,42 @@ pub(crate) fn gated_delta_update(operands: [&Array; 6]) -> Result<[Array; 2]> {
     Ok([output, unsafe { Array::from_ptr(state) }])
 }
 
+/// The keys that MLX's attention hides from a query. The last query is at the last key.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Masking<'a> {
+    /// Hides the later keys.
+    pub is_causal: bool,
+    /// Hides the keys that are at least this far away.
+    pub window: Option<i32>,
+    /// Hides the keys where it is false.
+    pub array: Option<&'a Array>,
+}
+
+/// MLX's attention. It builds the graph of the parts where it has no fused kernel, or expects them to
+/// be quicker. With `force_fused` it takes the kernel, and fails where there is none.
+pub(crate) fn attention(
+    operands @ [queries, keys, values]: [&Array; 3],
+    scale: f32,
+    masking: Masking,
+    sinks: Option<&Array>,
+    force_fused: bool,
+) -> Result<Array> {
+    let handles = [Some(queries), Some(keys), Some(values), masking.array, sinks]
+        .map(|operand| operand.map_or(ABSENT, Array::as_ptr));
+    // SAFETY: there are five handles, of which the first three are live and the others may be absent.
+    make("attention", &operands, |result, stream| unsafe {
+        mlx_sys::mlxcel_attention(
+            result,
+            handles.as_ptr(),
+            scale,
+            masking.is_causal,
+            masking.window.unwrap_or(-1),
+            force_fused,
+            stream,
+        )
+    })
+}
+
 /// Whether `x` can be read without waiting for the device.
 pub(crate) fn is_ready(x: &Array) -> bool {
     let mut ready = false;

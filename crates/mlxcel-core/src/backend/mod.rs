@@ -5,6 +5,7 @@
 pub mod device;
 pub(crate) mod ffi;
 mod format;
+mod fused_attention;
 mod kernels;
 mod matrix;
 pub mod ops;
@@ -13,6 +14,7 @@ pub mod sharing;
 
 pub use device::Device;
 pub(crate) use format::{Format, Mode, Packing};
+pub(crate) use fused_attention::{AttentionShape, FusedAttention};
 pub use kernels::{Activation, KernelChoice, Precision, named_activation};
 pub(crate) use kernels::{
     AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, Kernels, LowRank,

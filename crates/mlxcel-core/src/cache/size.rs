@@ -1,6 +1,7 @@
 //! How much memory one layer's state takes.
 
 use super::AttentionPattern;
+use crate::backend::FusedAttention;
 
 /// The memory that one layer keeps for a sequence.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,11 +21,18 @@ pub struct StateSize {
 /// What limits a layer's attention with MLX's operations.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct MlxAttention {
-    pub heads_per_key_head: usize,
-    /// The memory of one query's scores for one key on Metal. It is 0 where a fused kernel runs.
+    /// The memory of one query's scores for one key, where no fused kernel runs.
     pub score_bytes: u64,
-    /// The memory of those scores on a CPU, where MLX always stores them.
-    pub score_bytes_on_cpu: u64,
+    /// The multiplications and additions of one query with one key and its value.
+    pub pair_operations: u64,
+    pub fused: FusedAttention,
+}
+
+impl MlxAttention {
+    /// The memory of one query's scores for one key, in a pass of any shape.
+    pub fn stored_bytes(&self) -> u64 {
+        if self.fused.takes_every_chunk() { 0 } else { self.score_bytes }
+    }
 }
 
 impl StateSize {

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 
 use super::input::{Chunking, PlanInput, Stage, Status};
-use crate::backend::Device;
 use crate::cache::{Arrangement, MAX_DRAFT_TOKENS, Place, WINDOW_ROOM};
 use crate::{Layout, SequenceId};
 
@@ -313,9 +312,8 @@ impl<'a> Memory<'a> {
 
     /// The memory of a sequence's temporary arrays, in a decode pass or a move.
     fn scratch_bytes(&self, one: &Running, needs_probabilities: bool) -> u64 {
-        let (rows, device) = (1 + one.draft_len, self.input.device);
-        let each =
-            |layout| scratch_bytes(layout, one.capacity(), rows, needs_probabilities, device);
+        let rows = 1 + one.draft_len;
+        let each = |layout| scratch_bytes(layout, one.capacity(), rows, needs_probabilities);
         let most = self.input.layouts(one.has_draft).map(each).fold(0, u64::max);
         most.saturating_mul(one.status.samples as u64)
     }
@@ -361,21 +359,15 @@ pub(crate) fn samples_within(
     let capacity = max_len.min(len + HEADROOM);
     let state = sequence_bytes(layout, draft, capacity, chunking.size);
     let temporary = ([layout].into_iter().chain(draft))
-        .map(|layout| scratch_bytes(layout, capacity, 1, needs_probabilities, Device::CURRENT))
+        .map(|layout| scratch_bytes(layout, capacity, 1, needs_probabilities))
         .fold(0, u64::max);
     let with_scratch = budget.saturating_add(scratch) / state.saturating_add(temporary).max(1);
     (budget / state.max(1)).min(with_scratch).max(1) as usize
 }
 
 /// One sequence's part of the temporary arrays of a layer or of sampling, whichever are larger.
-fn scratch_bytes(
-    layout: &Layout,
-    capacity: usize,
-    rows: usize,
-    needs_probabilities: bool,
-    device: Device,
-) -> u64 {
-    let for_draft = if rows > 1 { layout.row_bytes(capacity, rows, device) } else { 0 };
+fn scratch_bytes(layout: &Layout, capacity: usize, rows: usize, needs_probabilities: bool) -> u64 {
+    let for_draft = if rows > 1 { layout.row_bytes(capacity, rows) } else { 0 };
     let layer = layout.copy_bytes(capacity).saturating_add(for_draft.saturating_mul(rows as u64));
     let copies = rows * LOGIT_COPIES[usize::from(needs_probabilities)];
     layer.max((copies * layout.vocab_size() * size_of::<f32>()) as u64)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::input::{PlanInput, Stage, Start, Status};
-use crate::SequenceId;
+use crate::{Layout, SequenceId};
 
 /// The most prompt tokens in a step on Metal while other sequences decode. The usual chunk would stall
 /// them for long. A processor's usual chunk is shorter than this anyway.
@@ -96,7 +96,7 @@ fn row_bytes(input: &PlanInput, prefills: &[Prefill]) -> u64 {
         let end = len.min(prefill.cached().saturating_add(chunking.size));
         input
             .layouts(has_draft)
-            .map(|layout| layout.row_bytes(end, chunking.size, input.device))
+            .map(|layout| layout.row_bytes(end, chunking.size))
             .fold(0, u64::max)
     };
     prefills.iter().map(each).fold(0, u64::max)
@@ -104,9 +104,8 @@ fn row_bytes(input: &PlanInput, prefills: &[Prefill]) -> u64 {
 
 /// Chunks share a pass where they can. A sequence's second chunk comes after everyone's first.
 pub(super) fn passes(input: &PlanInput, prefills: &[Prefill]) -> Vec<Vec<Chunk>> {
-    let hosts = input.layout.hosts();
     let mut chunks =
-        Vec::from_iter(prefills.iter().map(|prefill| prefill.chunks(hosts).into_iter()));
+        Vec::from_iter(prefills.iter().map(|prefill| prefill.chunks(input.layout).into_iter()));
     let mut passes: Vec<Vec<Chunk>> = Vec::new();
     while chunks.iter().any(|left| left.len() > 0) {
         let mut shared: Option<usize> = None;
@@ -137,27 +136,38 @@ impl Prefill<'_> {
 
     /// Adds up to `offered` tokens to its share, and says how many.
     fn take(&mut self, input: &PlanInput, offered: usize) -> usize {
-        let chunk = self.status.chunking.size.min(self.remaining());
-        let taken = offered.min(input.layout.affordable_chunk(chunk, self.cached()) - self.share);
+        let most = self.status.chunking.size.min(self.remaining());
+        let wanted = most.min(self.share.saturating_add(offered));
+        let taken = self.affordable(input.layout, self.cached(), wanted).saturating_sub(self.share);
         self.share += taken;
         taken
     }
 
-    /// Cuts the share into chunks: at least one for each of the `hosts`, so that they all have work
-    /// even within one step.
-    fn chunks(&self, hosts: usize) -> Vec<Chunk> {
+    /// How many of so many `tokens` from `start` on one pass can take.
+    fn affordable(&self, layout: &Layout, start: usize, tokens: usize) -> usize {
+        let images = &self.status.chunking.bidirectional;
+        let is_masked =
+            images.iter().any(|image| image.start < start + tokens && start < image.end);
+        layout.affordable_chunk(tokens, start, is_masked)
+    }
+
+    /// Cuts the share into chunks: at least one for each host, so that they all have work even
+    /// within one step.
+    fn chunks(&self, layout: &Layout) -> Vec<Chunk> {
         let Status { id, len, chunking, .. } = *self.status;
         let snapshots = self.start.as_ref().map_or(&chunking.snapshots, |start| &start.snapshots);
         // Scoring needs the logits of every row but the last, which then goes through an entry
         // point on its own.
         let pauses = snapshots.iter().copied().chain(chunking.is_scored.then_some(len - 1));
         let share_end = self.cached() + self.share;
-        let longest = self.share.div_ceil(hosts).max(MIN_PIPELINED_CHUNK);
+        let longest = self.share.div_ceil(layout.hosts()).max(MIN_PIPELINED_CHUNK);
         let mut chunks = Vec::new();
         let mut start = self.cached();
         while start < share_end {
             let end = share_end.min(start + longest);
             let end = pauses.clone().filter(|&pause| pause > start).fold(end, usize::min);
+            // A part of the share may be too short for the fused kernel that the whole would take.
+            let end = start + self.affordable(layout, start, end - start);
             let split = chunking.bidirectional.iter().find(|run| run.start < end && end < run.end);
             let end = split.map_or(end, |run| run.end);
             chunks.push(Chunk {

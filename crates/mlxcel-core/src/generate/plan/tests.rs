@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::*;
-use crate::backend::Device;
+use crate::backend::{Device, FusedAttention};
 use crate::cache::{MlxAttention, Place};
 
 use crate::{Layout, SequenceId, StateSize};
@@ -13,8 +13,7 @@ static CHUNKING: LazyLock<Chunking> =
 
 /// One byte a token.
 fn layout(score_bytes: u64) -> Layout {
-    let mlx_attention =
-        Some(MlxAttention { heads_per_key_head: 4, score_bytes, score_bytes_on_cpu: score_bytes });
+    let mlx_attention = Some(MlxAttention { score_bytes, ..MlxAttention::default() });
     let state = StateSize { bytes_per_token: 1, mlx_attention, ..StateSize::default() };
     Layout::new(100, 1 << 20).with_states(vec![state])
 }
@@ -248,4 +247,42 @@ fn only_metal_shortens_a_chunk_while_others_decode() {
         chunk_lengths(&plan(&input, &|_, _| Some(Start::default())))
     });
     assert_eq!(lengths, [[[512]], [[2048]]]);
+}
+
+/// The chunks of a step with `cached` tokens behind it and `left` ahead, for 32 heads in bf16 that are
+/// fused from a chunk of `from_chunk` on.
+fn late_chunks(
+    (head_dim, from_chunk): (u64, usize),
+    [cached, left]: [usize; 2],
+    chunking: &Chunking,
+) -> Vec<usize> {
+    let fused = FusedAttention { from_chunk: Some(from_chunk), ..FusedAttention::default() };
+    let mlx_attention =
+        Some(MlxAttention { score_bytes: 64, pair_operations: 4 * 32 * head_dim, fused });
+    let state = StateSize { bytes_per_token: 1, mlx_attention, ..StateSize::default() };
+    let layout = Layout::new(100, 1 << 20).with_states(vec![state]);
+    let late = Status { stage: Stage::Prefilling, cached, chunking, ..waiting(1, cached + left) };
+    let input = input(&layout, 1 << 30, &[], vec![late]);
+    chunk_lengths(&plan(&input, &|_, _| None)).concat()
+}
+
+#[test]
+fn a_chunk_stays_long_where_it_is_fused_and_no_dispatch_takes_too_long() {
+    let (common, wide) = ((128, 0), (512, 1024));
+    assert_eq!(late_chunks(common, [100_000, 9000], &CHUNKING), [2048]);
+    assert_eq!(late_chunks(common, [522_240, 9000], &CHUNKING), [512]);
+    assert_eq!(late_chunks(wide, [30_000, 9000], &CHUNKING), [2048]);
+    assert_eq!(late_chunks(wide, [200_000, 9000], &CHUNKING), [1024]);
+}
+
+#[test]
+fn a_chunk_that_the_fused_kernel_would_refuse_stores_few_scores() {
+    let wide = (512, 1024);
+    // The end of a prompt, a chunk with an image, and a part that a snapshot cuts off.
+    assert_eq!(late_chunks(wide, [30_000, 1000], &CHUNKING), [541]);
+    let image = 30_100..30_200;
+    let with_image = Chunking { bidirectional: vec![image], ..CHUNKING.clone() };
+    assert_eq!(late_chunks(wide, [30_000, 9000], &with_image), [523]);
+    let with_snapshot = Chunking { snapshots: vec![31_000], ..CHUNKING.clone() };
+    assert_eq!(late_chunks(wide, [30_000, 9000], &with_snapshot), [541, 459, 1048]);
 }

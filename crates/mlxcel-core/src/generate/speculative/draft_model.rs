@@ -63,7 +63,7 @@ impl Drafter for DraftModel {
             let start = cache.len(id);
             // A drafter that has rested may be far behind, and a window in a slab has little room.
             let most = if cache.slot(id).is_some() { MAX_DRAFT_TOKENS } else { draft.chunk_size };
-            let length = self.layout.affordable_chunk(most.min(len - start), start);
+            let length = self.layout.affordable_chunk(most.min(len - start), start, false);
             let segment = Segment { needs_logits: false, ..segment(draft, cache, length) };
             let batch = Batch::new(vec![segment], Some(token_row(&tokens[start..start + length])))?;
             forward(self.model.as_ref(), &batch, cache)?;

@@ -111,9 +111,8 @@ impl LatentAttention {
                 // No fused kernel takes heads this wide, so their number does not limit the draft
                 // tokens.
                 mlx_attention: weights.kernels().is_mlx().then_some(MlxAttention {
-                    heads_per_key_head: 1,
                     score_bytes: heads as u64 * bytes_per_value(weights.dtype()),
-                    score_bytes_on_cpu: heads as u64 * bytes_per_value(weights.dtype()),
+                    ..MlxAttention::default()
                 }),
                 ..StateSize::default()
             },

@@ -1,14 +1,11 @@
 //! What a config says of its attention layers.
 
 use super::{Rope, RopeSpec};
-use crate::cache::AttentionPattern;
-use crate::cache::MlxAttention;
+use crate::backend::{AttentionShape, FusedAttention};
+use crate::cache::{AttentionPattern, MlxAttention};
 use crate::layers::basic::bytes_per_value;
 use crate::step::ImageSight;
 use crate::{Config, Result, Weights};
-
-/// The head widths for which Metal has a fused prefill kernel, which never stores the scores.
-const FUSED_HEAD_DIMS: [i32; 5] = [64, 72, 80, 96, 128];
 
 /// The shape and the options of one attention layer.
 #[derive(Clone)]
@@ -111,12 +108,16 @@ impl AttentionSpec {
 
     /// What the scheduler needs to know of this layer when MLX's operations run it.
     pub(crate) fn on_metal(&self, weights: &Weights) -> MlxAttention {
-        let is_fused = self.soft_cap.is_none() && FUSED_HEAD_DIMS.contains(&self.head_dim);
-        let stored_heads = if is_fused { 0 } else { self.heads as u64 };
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        let (dtype, has_window) = (weights.dtype(), self.pattern.limit().is_some());
+        let shape = AttentionShape { heads, kv_heads, head_dim, dtype, has_window };
         MlxAttention {
-            heads_per_key_head: (self.heads / self.kv_heads) as usize,
-            score_bytes: stored_heads * bytes_per_value(weights.dtype()),
-            score_bytes_on_cpu: self.heads as u64 * bytes_per_value(weights.dtype()),
+            score_bytes: heads as u64 * bytes_per_value(dtype),
+            pair_operations: 4 * heads as u64 * head_dim as u64,
+            fused: match self.soft_cap {
+                Some(_) => FusedAttention::default(),
+                None => FusedAttention::of(shape),
+            },
         }
     }
 

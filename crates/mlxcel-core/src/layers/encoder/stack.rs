@@ -84,7 +84,7 @@ impl Encoder {
         let specs = || blocks.iter().map(|block| &block.attention.spec);
         let heads = specs().map(|spec| (spec.heads + spec.kv_heads) as u64 * spec.head_dim as u64);
         let values = 4 * heads.max().unwrap_or(0) + 4 * mlp.width as u64 + 3 * mlp.hidden as u64;
-        let scores = specs().map(|spec| spec.on_metal(weights).score_bytes).max();
+        let scores = specs().map(|spec| spec.on_metal(weights).stored_bytes()).max();
         Self {
             token_bytes: values * bytes_per_value(weights.dtype()),
             score_bytes: scores.filter(|_| pads_texts).unwrap_or(0),
