@@ -66,7 +66,12 @@ impl SlowModel {
             };
             let (keys, values) = seen.split_at(seen.len() / 2);
             let options = AttentionOptions::scaled(0.05);
-            MlxKernels.attention(queries, &[matrix(keys), matrix(values)], &options, visible)
+            MlxKernels::DEFAULT.attention(
+                queries,
+                &[matrix(keys), matrix(values)],
+                &options,
+                visible,
+            )
         })
     }
 
