@@ -27,6 +27,14 @@ pub fn scale(x: &Array, factor: f32) -> Result<Array> {
     Ok(if factor == 1.0 { x.clone() } else { x.multiply(scalar(factor, x)?)? })
 }
 
+/// `x + term`, or `x` if there is no such term.
+pub fn plus(x: Array, term: Option<&Array>) -> Result<Array> {
+    Ok(match term {
+        Some(term) => x.add(term)?,
+        None => x,
+    })
+}
+
 /// `cap · tanh(x / cap)`.
 pub fn soft_cap(x: &Array, cap: f32) -> Result<Array> {
     scale(&mlx_rs::ops::tanh(x.divide(scalar(cap, x)?)?)?, cap)

@@ -21,15 +21,24 @@ pub enum Optimization {
     SpareBuffers,
     /// A long pass runs in slices, between which another model gets the device.
     TimeSlices,
+    /// One product weighs and sums the outputs of a token's experts.
+    ExpertProduct,
+    /// A layer does more or wider launches where that spares it a copy of a slice.
+    UncopiedSlices,
+    /// In a decode step, a short convolution sums its state before the new token's input is there.
+    EarlyConvolution,
 }
 
-const NAMES: [(&str, Optimization); 6] = [
+const NAMES: [(&str, Optimization); 9] = [
     ("pipelining", Optimization::Pipelining),
     ("large-command-buffers", Optimization::LargeCommandBuffers),
     ("window-size", Optimization::WindowSize),
     ("batched-heads", Optimization::BatchedHeads),
     ("spare-buffers", Optimization::SpareBuffers),
     ("time-slices", Optimization::TimeSlices),
+    ("expert-product", Optimization::ExpertProduct),
+    ("uncopied-slices", Optimization::UncopiedSlices),
+    ("early-convolution", Optimization::EarlyConvolution),
 ];
 
 static DISABLED: LazyLock<Result<Vec<Optimization>>> =

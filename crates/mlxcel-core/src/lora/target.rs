@@ -110,7 +110,7 @@ impl ActiveLora<'_> {
         })
     }
 
-    /// Applies the adapters to `output`, the result of a stack of experts for `x`, `[R, 1, in]`.
+    /// Applies the adapters to `output`, the result of a stack of experts for `x`, `[.., 1, in]`.
     pub fn project_chosen(&self, x: &Array, output: Array, choices: &ExpertRows) -> Result<Array> {
         let ExpertRows { experts, are_sorted, sources, rows_per_token, tokens } = *choices;
         let by_choice = |mask: &Array| {

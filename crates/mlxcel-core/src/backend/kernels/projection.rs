@@ -7,7 +7,7 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::Activation;
 use crate::Result;
-use crate::backend::ops::{cast, count_to, narrow};
+use crate::backend::ops::{cast, narrow, plus};
 use crate::backend::{Device, Matrix, ffi};
 
 /// The operations to fuse with a matmul: one on its input, and adding a residual to its output.
@@ -46,7 +46,8 @@ pub(crate) trait Projection {
         None
     }
 
-    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack.
+    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack. MLX's operations also take
+    /// `[T, K or 1, 1, in]` with choices `[T, K]`.
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array>;
 
     /// The dequantised rows `ids`, which must be in range. This is the lookup of an embedding.
@@ -69,12 +70,14 @@ impl Projection for Matrix {
                 None => x.matmul(transposed)?,
             });
         };
-        add_bias(ffi::quantized_matmul(x, &self.values, packing, true)?, bias)
+        plus(ffi::quantized_matmul(x, &self.values, packing, true)?, bias)
     }
 
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
         // Without row indices, MLX spends a launch on making them, except in its kernel for sorted rows.
-        let rows = (!sorted).then(|| count_to(x.dim(0)));
+        let outer = &x.shape()[..x.ndim() - 2];
+        let rows =
+            (!sorted).then(|| Array::from_iter(0..outer.iter().product::<i32>() as u32, outer));
         if let Some(packing) = &self.packing {
             return ffi::gather_qmm(x, &self.values, packing, rows.as_ref(), choices, sorted);
         }
@@ -106,7 +109,7 @@ pub(crate) struct RowScaled {
 
 impl Projection for RowScaled {
     fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
-        add_bias(rescale(&self.inner.multiply(x, None)?, &self.scales)?, bias)
+        plus(rescale(&self.inner.multiply(x, None)?, &self.scales)?, bias)
     }
 
     fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
@@ -130,11 +133,4 @@ impl Projection for RowScaled {
 
 fn rescale(output: &Array, row_scales: &Array) -> Result<Array> {
     cast(&output.multiply(row_scales.swap_axes(-1, -2)?)?, output.dtype())
-}
-
-fn add_bias(output: Array, bias: Option<&Array>) -> Result<Array> {
-    Ok(match bias {
-        Some(bias) => output.add(bias)?,
-        None => output,
-    })
 }

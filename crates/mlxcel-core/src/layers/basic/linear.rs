@@ -111,7 +111,7 @@ impl Linear {
         self.weight.multiply_fused(x, self.bias.as_ref(), fusion)
     }
 
-    /// For a stack of experts: multiplies each row of `x`, `[R, 1, in]`, by the matrix of its
+    /// For a stack of experts: multiplies each row of `x`, `[.., 1, in]`, by the matrix of its
     /// expert.
     pub(crate) fn forward_chosen(
         &self,
@@ -124,7 +124,7 @@ impl Linear {
             output = active.project_chosen(x, output, choices)?;
         }
         Ok(match &self.bias {
-            Some(biases) => output.add(biases.take_axis(choices.experts.expand_dims(1)?, 0)?)?,
+            Some(biases) => output.add(biases.take_axis(choices.experts.expand_dims(-1)?, 0)?)?,
             None => output,
         })
     }

@@ -3,8 +3,9 @@
 use mlx_rs::{Array, ops};
 
 use super::{Mlp, MlpSpec, Router, expert_stack};
-use crate::backend::ops::cast;
-use crate::layers::basic::{Layer, Linear, Norm};
+use crate::backend::ops::plus;
+use crate::backend::{Kernels, Optimization};
+use crate::layers::basic::{Layer, Linear, Norm, normed};
 use crate::lora::{ExpertRows, LoraRows};
 use crate::{Result, Step, Weights};
 
@@ -25,6 +26,7 @@ pub struct Experts {
     latent: Option<[Linear; 2]>,
     /// Whether a router weight scales an expert's input rather than its output.
     router_weight_on_input: bool,
+    kernels: &'static dyn Kernels,
 }
 
 impl Experts {
@@ -39,6 +41,7 @@ impl Experts {
             input_norm: None,
             latent: None,
             router_weight_on_input: false,
+            kernels: weights.kernels(),
         })
     }
 
@@ -71,66 +74,102 @@ impl Experts {
     /// `[T, K, D]`. `x` is `[T, D]`, or `[T · K, D]` with a row for each choice.
     fn run_chosen(&self, x: &Array, chosen: &Array, lora: &LoraRows) -> Result<Array> {
         let (tokens, active) = (chosen.dim(0), chosen.dim(1));
-        let x = x.expand_dims(1)?;
-        let chosen = chosen.reshape(&[-1])?;
-        let choices_per_row = tokens * active / x.dim(0);
-        let sources = Array::from_iter(
-            (0..tokens * active).map(|choice| choice / choices_per_row),
-            &[tokens * active],
-        );
+        let rows_per_token = x.dim(0) / tokens;
+        let sources = |shape: &[i32]| {
+            let choices = 0..tokens * active;
+            Array::from_iter(choices.map(|choice| choice / (active / rows_per_token)), shape)
+        };
         let run = |rows: Array, sources: &Array, experts: &Array, are_sorted: bool| {
-            let rows_per_token = x.dim(0) / tokens;
             let choices = ExpertRows { experts, are_sorted, sources, rows_per_token, tokens };
             self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, &choices, lora))
         };
-        let outputs = if x.dim(0) == 1 {
-            run(ops::broadcast_to(&x, &[active, 1, x.dim(2)])?, &sources, &chosen, false)?
-        } else if tokens * active < SORT_FROM {
-            run(x.take_axis(&sources, 0)?, &sources, &chosen, false)?
+        let is_few = tokens * active < SORT_FROM;
+        let outputs = if is_few && self.kernels.is_mlx() {
+            // MLX's product broadcasts a row over its choices, so neither is copied.
+            let rows = x.reshape(&[tokens, rows_per_token, 1, -1])?;
+            run(rows, &sources(chosen.shape()), chosen, false)?
         } else {
-            let order = ops::argsort(&chosen)?;
-            let sources = sources.take(&order)?;
-            run(x.take_axis(&sources, 0)?, &sources, &chosen.take(&order)?, true)?
-                .take_axis(ops::argsort(&order)?, 0)?
+            let (x, chosen) = (x.expand_dims(1)?, chosen.reshape(&[-1])?);
+            let sources = sources(chosen.shape());
+            if x.dim(0) == 1 {
+                run(ops::broadcast_to(&x, &[active, 1, x.dim(2)])?, &sources, &chosen, false)?
+            } else if is_few {
+                run(x.take_axis(&sources, 0)?, &sources, &chosen, false)?
+            } else {
+                let order = ops::argsort(&chosen)?;
+                let sources = sources.take(&order)?;
+                run(x.take_axis(&sources, 0)?, &sources, &chosen.take(&order)?, true)?
+                    .take_axis(ops::argsort(&order)?, 0)?
+            }
         };
         Ok(outputs.reshape(&[tokens, active, -1])?)
     }
-}
 
-impl Layer for Experts {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let lora = &step.lora();
+    /// `residual + mixture(x)`.
+    fn mix(&self, x: &Array, mut residual: Option<&Array>, lora: &LoraRows) -> Result<Array> {
         let tokens = x.reshape(&[-1, x.dim(-1)])?;
         let (chosen, router_weights) = self.router.route(&tokens, lora)?;
-        let router_weights = cast(&router_weights, x.dtype())?.expand_dims(2)?;
-        let mut inputs = tokens;
-        if let Some(norm) = &self.input_norm {
-            inputs = norm.forward(&inputs)?;
-        }
+        let mut inputs = normed(&tokens, self.input_norm.as_ref())?;
         if let Some([into_latent, _]) = &self.latent {
             inputs = into_latent.forward(&inputs, lora)?;
         }
-        let outputs = if self.router_weight_on_input {
-            self.run_chosen(
-                &inputs.expand_dims(1)?.multiply(router_weights)?.flatten(0, 1)?,
-                &chosen,
-                lora,
-            )?
+        let mut routed = if self.router_weight_on_input {
+            let weighted = inputs.expand_dims(1)?.multiply(router_weights.expand_dims(2)?)?;
+            self.run_chosen(&weighted.flatten(0, 1)?, &chosen, lora)?.sum_axis(1, false)?
+        } else if self.kernels.is_mlx() && Optimization::ExpertProduct.is_on() {
+            // One product weighs the outputs and sums them. If nothing follows, it adds the residual.
+            let outputs = self.run_chosen(&inputs, &chosen, lora)?;
+            let shares = router_weights.expand_dims(1)?;
+            match residual.take_if(|_| self.latent.is_none() && self.shared.is_none()) {
+                Some(residual) => {
+                    ops::addmm(residual.reshape(&[-1, 1, x.dim(-1)])?, shares, outputs, None, None)?
+                }
+                None => shares.matmul(outputs)?,
+            }
         } else {
-            self.run_chosen(&inputs, &chosen, lora)?.multiply(router_weights)?
+            let outputs = self.run_chosen(&inputs, &chosen, lora)?;
+            outputs.multiply(router_weights.expand_dims(2)?)?.sum_axis(1, false)?
         };
-        let mut routed = outputs.sum_axis(1, false)?;
         if let Some([_, out_of_latent]) = &self.latent {
             routed = out_of_latent.forward(&routed, lora)?;
         }
         let routed = routed.reshape(x.shape())?;
         let Some(shared) = &self.shared else {
-            return Ok(routed);
+            return plus(routed, residual);
         };
-        let mut shared = shared.forward(x, step)?;
-        if let Some(gate) = &self.shared_gate {
-            shared = shared.multiply(ops::sigmoid(gate.forward(x, lora)?)?)?;
-        }
-        Ok(routed.add(shared)?)
+        let shared = shared.run(x, lora)?;
+        let gate = self.shared_gate.as_ref().map(|gate| gate.forward(x, lora)).transpose()?;
+        let (operands, optional) = ([&routed, &shared], [gate.as_ref(), residual]);
+        let [sum] = self.kernels.elementwise((), operands, optional, add_shared)?;
+        Ok(sum)
+    }
+}
+
+/// `residual + routed + shared · sigmoid(gate)`.
+fn add_shared(
+    (): (),
+    [routed, shared]: [&Array; 2],
+    [gate, residual]: [Option<&Array>; 2],
+) -> Result<[Array; 1]> {
+    let mixture = match gate {
+        Some(gate) => routed.add(shared.multiply(ops::sigmoid(gate)?)?)?,
+        None => routed.add(shared)?,
+    };
+    Ok([plus(mixture, residual)?])
+}
+
+impl Layer for Experts {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.mix(x, None, &step.lora())
+    }
+
+    fn forward_residual(
+        &self,
+        x: &Array,
+        norm: &Norm,
+        residual: &Array,
+        step: &mut Step,
+    ) -> Result<Array> {
+        self.mix(&norm.forward(x)?, Some(residual), &step.lora())
     }
 }

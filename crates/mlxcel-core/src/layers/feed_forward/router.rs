@@ -2,9 +2,9 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use crate::layers::basic::{Linear, Norm};
-
-use crate::backend::ops::{bottom_indices, cast, scale, top_indices};
+use crate::backend::Kernels;
+use crate::backend::ops::{bottom_indices, cast, narrow, plus, scale, top_indices};
+use crate::layers::basic::{Linear, Norm, normed};
 use crate::lora::LoraRows;
 use crate::{Config, Result, Weights};
 
@@ -17,6 +17,7 @@ pub struct Router {
     input_norm: Option<Norm>,
     /// `[E]`: a factor on each expert's router weight.
     expert_scales: Option<Array>,
+    kernels: &'static dyn Kernels,
 }
 
 enum Scoring {
@@ -47,8 +48,9 @@ impl Default for Balancing {
 }
 
 impl Router {
-    fn new(gate: Linear, experts: i32, active: i32, scoring: Scoring) -> Self {
-        Self { gate, experts, active, scoring, input_norm: None, expert_scales: None }
+    fn new(gate: Linear, experts: i32, active: i32, scoring: Scoring, weights: &Weights) -> Self {
+        let kernels = weights.kernels();
+        Self { gate, experts, active, scoring, input_norm: None, expert_scales: None, kernels }
     }
 
     fn load(
@@ -60,7 +62,7 @@ impl Router {
     ) -> Result<Self> {
         let experts = config.count(experts_key)?;
         let gate = Linear::load(weights, config.size("hidden_size")?, experts, bias)?;
-        Ok(Self::new(gate, experts, active_experts(config, experts)?, scoring))
+        Ok(Self::new(gate, experts, active_experts(config, experts)?, scoring, weights))
     }
 
     /// A softmax over the `config[experts_key]` experts. With `renormalise`, the weights of the
@@ -113,7 +115,7 @@ impl Router {
         };
         let gate = Linear::from_floats(gate, None, weights)?;
         let active = active_experts(config, experts / balancing.groups * balancing.active_groups)?;
-        Ok(Self::new(gate, experts, active, Scoring::Balanced(balancing)))
+        Ok(Self::new(gate, experts, active, Scoring::Balanced(balancing), weights))
     }
 
     /// DeepSeek V3's router, which is balanced and chooses from the best groups of experts.
@@ -145,46 +147,68 @@ impl Router {
         Self::balanced(config, weights, experts, balancing)
     }
 
-    /// For `[T, D]`, the chosen experts and their router weights, both `[T, active]`.
+    /// For `[T, D]`, the chosen experts and their router weights in the type of `x`, both
+    /// `[T, active]`.
     pub(super) fn route(&self, x: &Array, lora: &LoraRows) -> Result<(Array, Array)> {
-        let x = match &self.input_norm {
-            Some(norm) => norm.forward(x)?,
-            None => x.clone(),
-        };
+        let x = normed(x, self.input_norm.as_ref())?;
         if let Scoring::Balanced(balancing) = &self.scoring {
-            return balancing
-                .choose(&self.gate.forward(&cast(&x, Dtype::Float32)?, lora)?, self.active);
+            let logits = self.gate.forward(&cast(&x, Dtype::Float32)?, lora)?;
+            return self.route_balanced(balancing, &logits, x.dtype());
         }
         let logits = self.gate.forward(&x, lora)?;
-        let chosen = top_indices(&logits, self.active)?;
+        let chosen = self.best(&logits)?;
         let of_chosen = |x: &Array| x.take_along_axis(&chosen, -1);
-        let mut router_weights = match self.scoring {
-            Scoring::SoftmaxOfAll => of_chosen(&ops::softmax_axis(&logits, -1, true)?)?,
-            Scoring::SoftmaxOfChosen => ops::softmax_axis(of_chosen(&logits)?, -1, true)?,
-            _ => ops::sigmoid(cast(&of_chosen(&logits)?, Dtype::Float32)?)?,
+        let [mut router_weights] = match self.scoring {
+            Scoring::SoftmaxOfAll => [of_chosen(&ops::softmax_axis(&logits, -1, true)?)?],
+            Scoring::SoftmaxOfChosen => [ops::softmax_axis(of_chosen(&logits)?, -1, true)?],
+            _ => self.kernels.elementwise((), [&of_chosen(&logits)?], [], |(), [logits], []| {
+                Ok([cast(&ops::sigmoid(cast(logits, Dtype::Float32)?)?, logits.dtype())?])
+            })?,
         };
         if let Some(scales) = &self.expert_scales {
             router_weights = router_weights.multiply(scales.take_axis(&chosen, 0)?)?;
         }
+        Ok((chosen, cast(&router_weights, x.dtype())?))
+    }
+
+    fn route_balanced(
+        &self,
+        balancing: &Balancing,
+        logits: &Array,
+        dtype: Dtype,
+    ) -> Result<(Array, Array)> {
+        let Balancing { ref bias, groups, active_groups, epsilon, factor } = *balancing;
+        let [scores, biased] =
+            self.kernels.elementwise((), [logits], [bias.as_ref()], |(), [logits], [bias]| {
+                let scores = ops::sigmoid(logits)?;
+                Ok([scores.clone(), plus(scores, bias)?])
+            })?;
+        let chosen = self.best(&keep_best_groups(biased, groups, active_groups)?)?;
+        let scores = scores.take_along_axis(&chosen, -1)?;
+        let sum = epsilon.map(|_| scores.sum_axis(-1, true)).transpose()?;
+        let [router_weights] = self.kernels.elementwise(
+            (epsilon, factor, dtype),
+            [&scores],
+            [sum.as_ref()],
+            |(epsilon, factor, dtype), [scores], [sum]| {
+                let shares = match sum.zip(epsilon) {
+                    Some((sum, epsilon)) => scores.divide(sum.add(Array::from_f32(epsilon))?)?,
+                    None => scores.clone(),
+                };
+                Ok([cast(&scale(&shares, factor)?, dtype)?])
+            },
+        )?;
         Ok((chosen, router_weights))
     }
-}
 
-impl Balancing {
-    fn choose(&self, logits: &Array, active: i32) -> Result<(Array, Array)> {
-        let scores = ops::sigmoid(logits)?;
-        let biased = match &self.bias {
-            Some(bias) => scores.add(bias)?,
-            None => scores.clone(),
-        };
-        let chosen =
-            top_indices(&keep_best_groups(biased, self.groups, self.active_groups)?, active)?;
-        let mut router_weights = scores.take_along_axis(&chosen, -1)?;
-        if let Some(epsilon) = self.epsilon {
-            router_weights = router_weights
-                .divide(router_weights.sum_axis(-1, true)?.add(Array::from_f32(epsilon))?)?;
+    /// The active experts with the highest `scores`, `[T, E]`.
+    fn best(&self, scores: &Array) -> Result<Array> {
+        if !self.kernels.is_mlx() {
+            return top_indices(scores, self.active);
         }
-        Ok((chosen, scale(&router_weights, self.factor)?))
+        // Taking the top of a partition saves the launch that negates. Ties go to later experts.
+        let first = self.experts - self.active;
+        narrow(&ops::argpartition_axis(scores, first, -1)?, -1, first..self.experts)
     }
 }
 
