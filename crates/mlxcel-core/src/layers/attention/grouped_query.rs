@@ -5,9 +5,9 @@ use mlx_rs::Array;
 use super::kv_quantization::KvQuantization;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
 use super::{AttentionSpec, Rope, Temperature};
-use crate::backend::ops::{cast, split_heads};
+use crate::backend::ops::cast;
 use crate::backend::{Activation, AttentionOptions, Kernels, Matrix};
-use crate::layers::basic::{Layer, Linear, Norm};
+use crate::layers::basic::{Layer, Linear, Norm, normed_heads};
 use crate::step::{Reach, Side, View};
 use crate::{Result, StateSize, Step, Weights};
 
@@ -42,11 +42,9 @@ impl Attention {
     }
 
     /// Normalises each query head and each key head before RoPE.
-    pub fn with_head_norms(mut self, queries: Norm, keys: Norm) -> Result<Self> {
-        let joint = queries.joint(&keys, [self.spec.heads, self.spec.kv_heads])?;
-        let joint = joint.filter(|_| self.reader.kernels.is_mlx());
-        self.qkv.norms = Some(QueryKeyNorms::EachHead { queries, keys, joint });
-        Ok(self)
+    pub fn with_head_norms(mut self, queries: Norm, keys: Norm) -> Self {
+        self.qkv.norms = Some(QueryKeyNorms::EachHead { queries, keys });
+        self
     }
 
     /// Normalises all of a token's query heads as one vector, and all of its key heads as another.
@@ -183,7 +181,7 @@ impl SharedAttention {
 impl Layer for SharedAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let mut queries =
-            self.norm.forward(&split_heads(&self.query.forward(x, &step.lora())?, self.heads)?)?;
+            normed_heads(&self.query.forward(x, &step.lora())?, self.heads, Some(&self.norm))?;
         if let Some(rope) = &self.rope {
             queries = rope.forward(&queries, step, Side::Output)?;
         }

@@ -4,7 +4,8 @@ use mlx_rs::Array;
 
 use super::AttentionSpec;
 use crate::backend::ops::{narrow, split, split_heads};
-use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed};
+use crate::backend::{Kernels, Optimization, ffi};
+use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed, normed_heads};
 use crate::step::Side;
 use crate::{Result, Step, Weights};
 
@@ -14,11 +15,12 @@ pub(super) struct Qkv {
     projections: FusedLinear,
     pub norms: Option<QueryKeyNorms>,
     pub value_norm: Option<Norm>,
+    kernels: &'static dyn Kernels,
 }
 
 pub(super) enum QueryKeyNorms {
-    /// A norm for each head. `joint` is both norms as one, if that saves launches.
-    EachHead { queries: Norm, keys: Norm, joint: Option<Norm> },
+    /// A norm for each head.
+    EachHead { queries: Norm, keys: Norm },
     /// A norm over all heads at once.
     AllHeads { queries: Norm, keys: Norm },
 }
@@ -37,24 +39,28 @@ pub(super) struct Heads {
 impl Qkv {
     pub fn load(spec: &AttentionSpec, weights: &Weights) -> Result<Self> {
         let projections = load_projections(spec, weights)?;
-        Ok(Self { spec: spec.clone(), projections, norms: None, value_norm: None })
+        let kernels = weights.kernels();
+        Ok(Self { spec: spec.clone(), projections, norms: None, value_norm: None, kernels })
     }
 
     /// The heads of `norm(x)`.
     pub fn forward(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Heads> {
+        if step.is_narrowing() {
+            return self.heads_of_parts(self.project_apart(x, norm, step)?, step);
+        }
         let lora = &step.lora();
-        let whole = self.projections.whole().filter(|_| !step.is_narrowing());
-        let mut heads = match (whole, &self.norms) {
-            (Some(whole), None) => {
-                self.heads_of_fused(&whole.forward_normed(x, norm, lora)?, None, step)?
+        let has_norms = self.norms.is_some() || self.value_norm.is_some();
+        let parts = match self.projections.whole() {
+            _ if self.would_copy_slices(x, has_norms) => self.project_apart(x, norm, step)?,
+            Some(whole) if !has_norms => {
+                return self.heads_of_fused(&whole.forward_normed(x, norm, lora)?, step);
             }
-            (Some(whole), Some(QueryKeyNorms::EachHead { joint: Some(joint), .. })) => {
-                self.heads_of_fused(&whole.forward_normed(x, norm, lora)?, Some(joint), step)?
-            }
-            _ => self.heads_of_parts(self.project_each(x, norm, step)?, step)?,
+            _ => self.projections.apply_normed(x, norm, lora)?,
         };
-        if let Some(norm) = &self.value_norm {
-            heads.values = norm.forward(&heads.values)?;
+        let mut heads = self.heads_of_parts(parts, step)?;
+        if self.kernels.is_mlx() {
+            // MLX runs a node as late as it can. Tied to the keys, the queries share their barriers.
+            heads.keys = ffi::depends(&heads.keys, &[heads.queries.clone()])?;
         }
         Ok(heads)
     }
@@ -63,19 +69,28 @@ impl Qkv {
     /// used.
     pub fn forward_apart(&self, x: &Array, step: &mut Step) -> Result<Heads> {
         let parts = self.projections.parts.iter().map(|part| part.forward(x, &step.lora()));
-        let mut heads = self.heads_of_parts(parts.collect::<Result<_>>()?, step)?;
-        heads.values = normed(&heads.values, self.value_norm.as_ref())?;
-        Ok(heads)
+        self.heads_of_parts(parts.collect::<Result<_>>()?, step)
+    }
+
+    fn avoids_copies(&self) -> bool {
+        self.kernels.is_mlx() && Optimization::UncopiedSlices.is_on()
+    }
+
+    /// Whether Metal would copy the queries and keys out of a joined product, and make the next launch
+    /// wait for that. Its norms copy a slice of several rows, and a RoPE of part of a head any slice.
+    fn would_copy_slices(&self, x: &Array, has_norms: bool) -> bool {
+        let AttentionSpec { rope, head_dim, .. } = &self.spec;
+        let would_copy = if has_norms {
+            x.size() > x.dim(-1) as usize
+        } else {
+            rope.as_ref().is_some_and(|rope| rope.width() < *head_dim)
+        };
+        would_copy && self.avoids_copies()
     }
 
     /// Splits the output of the fused projection. Queries and keys lie side by side in it, so one
-    /// launch of the norm or of RoPE serves both.
-    fn heads_of_fused(
-        &self,
-        projected: &Array,
-        norm: Option<&Norm>,
-        step: &mut Step,
-    ) -> Result<Heads> {
+    /// launch of RoPE serves both.
+    fn heads_of_fused(&self, projected: &Array, step: &mut Step) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;
         let mut projected = projected.clone();
         let mut gate = None;
@@ -84,7 +99,7 @@ impl Qkv {
             let [rest, logits] = split(&projected, -1, [projected.dim(-1) - width, width])?;
             (projected, gate) = (rest, Some(logits));
         }
-        if let (Some(rope), None, false) = (&self.spec.rope, norm, self.spec.values_are_keys)
+        if let (Some(rope), false) = (&self.spec.rope, self.spec.values_are_keys)
             && let Some(rotated) = rope.rotated_heads(&projected, [heads, kv_heads], step)
         {
             let [queries, keys, values] = rotated?;
@@ -96,11 +111,14 @@ impl Qkv {
         } else {
             split(&all, 1, [heads + kv_heads, kv_heads])?
         };
-        if let Some(norm) = norm {
-            both = norm.forward(&both)?;
-        }
         if let Some(rope) = &self.spec.rope {
-            both = rope.forward(&both, step, Side::Input)?;
+            // For rows of several sequences Metal's RoPE would copy a slice first. Turning the values
+            // too, and dropping them, spares it that wait.
+            both = if self.avoids_copies() && step.positions_of(Side::Input).offsets.is_some() {
+                narrow(&rope.forward(&all, step, Side::Input)?, 1, 0..heads + kv_heads)?
+            } else {
+                rope.forward(&both, step, Side::Input)?
+            };
         }
         let [queries, keys] = split(&both, 1, [heads, kv_heads])?;
         Ok(Heads { queries, keys, values, gate })
@@ -110,12 +128,12 @@ impl Qkv {
     fn heads_of_parts(&self, mut parts: Vec<Array>, step: &mut Step) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, .. } = self.spec;
         let gate = parts.pop_if(|_| self.spec.output_gate);
-        let values = split_heads(&parts[parts.len() - 1], kv_heads)?;
+        let values = normed_heads(&parts[parts.len() - 1], kv_heads, self.value_norm.as_ref())?;
         let [mut queries, mut keys] = match &self.norms {
             None => [split_heads(&parts[0], heads)?, split_heads(&parts[1], kv_heads)?],
-            Some(QueryKeyNorms::EachHead { queries, keys, .. }) => [
-                queries.forward(&split_heads(&parts[0], heads)?)?,
-                keys.forward(&split_heads(&parts[1], kv_heads)?)?,
+            Some(QueryKeyNorms::EachHead { queries, keys }) => [
+                normed_heads(&parts[0], heads, Some(queries))?,
+                normed_heads(&parts[1], kv_heads, Some(keys))?,
             ],
             Some(QueryKeyNorms::AllHeads { queries, keys }) => [
                 split_heads(&queries.forward(&parts[0])?, heads)?,
@@ -129,11 +147,9 @@ impl Qkv {
         Ok(Heads { queries, keys, values, gate })
     }
 
-    /// The output of each projection. If the step narrows here, only keys and values get every row.
-    fn project_each(&self, x: &Array, norm: Option<&Norm>, step: &Step) -> Result<Vec<Array>> {
-        if !step.is_narrowing() {
-            return self.projections.apply_normed(x, norm, &step.lora());
-        }
+    /// Multiplies by each projection alone. If the step narrows here, only keys and values get every
+    /// row.
+    fn project_apart(&self, x: &Array, norm: Option<&Norm>, step: &Step) -> Result<Vec<Array>> {
         let x = &normed(x, norm)?;
         let output_rows = step.output_rows(x)?;
         let cached = if self.spec.values_are_keys { 1..2 } else { 1..3 };

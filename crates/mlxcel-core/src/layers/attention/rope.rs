@@ -51,6 +51,11 @@ impl Rope {
         })
     }
 
+    /// The number of features that turn.
+    pub(super) fn width(&self) -> i32 {
+        2 * self.rotation.periods.dim(0)
+    }
+
     /// The sequence length beyond which LongRoPE uses its second table.
     pub(super) fn switch(&self) -> Option<usize> {
         self.long.as_ref().map(|(limit, _)| *limit)

@@ -11,4 +11,4 @@ pub(super) use layer::bytes_per_value;
 pub use linear::Linear;
 pub(super) use linear::UnloadedLinear;
 pub use norm::Norm;
-pub(super) use norm::normed;
+pub(super) use norm::{normed, normed_heads};

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use crate::backend::ops::{cast, join, scale};
+use crate::backend::ops::{cast, scale, split_heads};
 use crate::backend::{Before, Kernels};
 use crate::{Result, Weights};
 
@@ -58,26 +58,14 @@ impl Norm {
         }
     }
 
-    /// Joins two norms into one for `[B, H, L, D]`: `self` for the first `heads[0]` heads, and
-    /// `other` for the next `heads[1]`. `None` if the two differ in more than their weights.
-    pub(crate) fn joint(&self, other: &Self, heads: [i32; 2]) -> Result<Option<Self>> {
-        if self.centred || other.centred || self.epsilon != other.epsilon {
-            return Ok(None);
-        }
-        let repeat = |weight: &Array, heads| ops::broadcast_to(weight, &[heads, 1, weight.dim(0)]);
-        let weight = match (&self.weight, &other.weight) {
-            (Some(first), Some(second)) => {
-                Some(join(&[repeat(first, heads[0])?, repeat(second, heads[1])?], 0)?)
-            }
-            (None, None) => None,
-            _ => return Ok(None),
-        };
-        Ok(Some(Self { weight, bias: None, ..*self }))
+    /// The kernels that it runs on.
+    pub(crate) fn kernels(&self) -> &'static dyn Kernels {
+        self.kernels
     }
 
     /// This norm as the first step of a fused linear layer. Only a plain RMSNorm can be one.
     pub(crate) fn as_fused(&self) -> Option<Before<'_>> {
-        let weight = self.weight.as_ref().filter(|weight| !self.centred && weight.ndim() == 1)?;
+        let weight = self.weight.as_ref().filter(|_| !self.centred)?;
         Some(Before::RmsNorm(weight, self.epsilon))
     }
 
@@ -87,9 +75,6 @@ impl Norm {
             Some(weight) if self.centred => {
                 self.kernels.layer_norm(x, weight, self.bias.as_ref(), self.epsilon)
             }
-            Some(by_head) if by_head.ndim() > 1 => {
-                Ok(self.kernels.rms_norm(x, None, self.epsilon)?.multiply(by_head)?)
-            }
             weight => self.kernels.rms_norm(x, weight.as_ref(), self.epsilon),
         }
     }
@@ -98,4 +83,15 @@ impl Norm {
 /// `norm(x)`, or `x` if there is no norm.
 pub(crate) fn normed(x: &Array, norm: Option<&Norm>) -> Result<Array> {
     norm.map_or_else(|| Ok(x.clone()), |norm| norm.forward(x))
+}
+
+/// `[B, L, H · D]` as `[B, H, L, D]`, with `norm` on each head.
+pub(crate) fn normed_heads(x: &Array, heads: i32, norm: Option<&Norm>) -> Result<Array> {
+    match norm {
+        // Metal's norm would copy heads that are transposed already, and its RoPE would copy again.
+        Some(norm) if x.dim(1) > 1 => {
+            Ok(norm.forward(&x.reshape(&[x.dim(0), x.dim(1), heads, -1])?)?.swap_axes(1, 2)?)
+        }
+        _ => normed(&split_heads(x, heads)?, norm),
+    }
 }

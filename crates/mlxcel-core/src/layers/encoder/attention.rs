@@ -7,7 +7,7 @@ use super::grouping::Grouping;
 use crate::backend::ops::{select_rows, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Positions};
 use crate::layers::attention::AttentionSpec;
-use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear};
+use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed_heads};
 use crate::lora::NO_LORA;
 use crate::{Result, Weights};
 
@@ -67,13 +67,10 @@ impl EncoderAttention {
                 parts[2].forward(x, NO_LORA)?,
             ],
         };
-        let mut queries = split_heads(&queries, self.spec.heads)?;
-        let mut keys = split_heads(&keys, self.spec.kv_heads)?;
+        let norm = |index: usize| self.head_norms.as_ref().map(|norms| &norms[index]);
+        let mut queries = normed_heads(&queries, self.spec.heads, norm(0))?;
+        let mut keys = normed_heads(&keys, self.spec.kv_heads, norm(1))?;
         let values = split_heads(&values, self.spec.kv_heads)?;
-        if let Some([of_queries, of_keys]) = &self.head_norms {
-            queries = of_queries.forward(&queries)?;
-            keys = of_keys.forward(&keys)?;
-        }
         if let Some(rope) = &self.spec.rope {
             queries =
                 rope.at(&queries, rows.outputs.map_or(rows.positions, |(_, positions)| positions))?;

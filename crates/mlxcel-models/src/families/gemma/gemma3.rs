@@ -40,7 +40,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
                 1.0,
             )
         };
-        Attention::load(spec, weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?)
+        Ok(Attention::load(spec, weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?))
     })
 }
 

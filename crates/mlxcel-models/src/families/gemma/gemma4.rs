@@ -65,9 +65,9 @@ pub(crate) fn rms_norm(config: &Config, weights: &Weights, width: i32) -> Result
 
 fn attention(config: &Config, spec: &AttentionSpec, weights: &Weights) -> Result<Attention> {
     let norm = |name: &str| rms_norm(config, &weights.at(name), spec.head_dim);
-    Attention::load(spec, weights)?
+    Ok(Attention::load(spec, weights)?
         .with_value_norm(Norm::weightless(weights, config.positive("rms_norm_eps")?))
-        .with_head_norms(norm("q_norm")?, norm("k_norm")?)
+        .with_head_norms(norm("q_norm")?, norm("k_norm")?))
 }
 
 pub(crate) fn feed_forward(

@@ -54,7 +54,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
         let mut attention = Attention::load(&spec, &layer.at("self_attn"))?;
         if has_norms && uses_rope[index] {
             let norm = || Norm::weightless(weights, epsilon);
-            attention = attention.with_head_norms(norm(), norm())?;
+            attention = attention.with_head_norms(norm(), norm());
         }
         let weights = layer.at("feed_forward");
         let has_experts = match &listed {

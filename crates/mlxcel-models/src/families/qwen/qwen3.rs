@@ -31,5 +31,5 @@ pub(crate) fn normed_attention(
     let weights = layer.at("self_attn");
     let norm =
         |name: &str| Norm::rms(&weights.at(name), spec.head_dim, config.positive("rms_norm_eps")?);
-    Attention::load(spec, &weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?)
+    Ok(Attention::load(spec, &weights)?.with_head_norms(norm("q_norm")?, norm("k_norm")?))
 }

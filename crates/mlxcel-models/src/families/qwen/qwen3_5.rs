@@ -84,7 +84,8 @@ impl<'a> Parts<'a> {
     fn attention(&self, spec: &AttentionSpec, layer: &Weights) -> Result<Attention> {
         let weights = layer.at("self_attn");
         let head_norm = |name: &str| self.norm(weights.at(name), spec.head_dim);
-        Attention::load(spec, &weights)?.with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?)
+        Ok(Attention::load(spec, &weights)?
+            .with_head_norms(head_norm("q_norm")?, head_norm("k_norm")?))
     }
 
     fn prediction_layer(&self, weights: &Weights) -> Result<PredictionLayer> {
