@@ -18,7 +18,7 @@ pub(crate) use fused_attention::{AttentionShape, FusedAttention};
 pub use kernels::{Activation, KernelChoice, Precision, named_activation};
 pub(crate) use kernels::{
     AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, Kernels, LowRank,
-    MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, gated_delta,
+    MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, activate, gated_delta,
 };
 pub(crate) use matrix::{Matrix, row_scales};
 pub use optimization::Optimization;

@@ -104,6 +104,8 @@ pub(crate) struct Delta {
     pub values: Array,
     /// `[B, L, H]`, in `f32`.
     pub log_decay: Array,
+    /// `exp(log_decay)`.
+    pub decay: Array,
     /// `[B, L, H]`: the update rate, or how far the state moves towards the value for this key.
     pub beta: Array,
 }
@@ -173,11 +175,6 @@ pub(crate) trait Kernels {
 
     /// `activation(x)`, times `factor` if there is one.
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;
-
-    /// `activation(x + bias)`.
-    fn activate_biased(&self, activation: Activation, x: &Array, bias: &Array) -> Result<Array> {
-        self.activate(activation, &x.add(bias)?, None)
-    }
 
     /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions are consecutive.
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array>;

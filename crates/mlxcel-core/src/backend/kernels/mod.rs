@@ -19,5 +19,5 @@ pub(crate) use interface::{
     AttentionOptions, Delta, DeltaLayer, Filter, Kernels, Positions, Rotation, Scan, Visible,
 };
 pub(crate) use low_rank::{Block, LowRank};
-pub(crate) use mlx::{MlxKernels, gated_delta};
+pub(crate) use mlx::{MlxKernels, activate, gated_delta};
 pub(crate) use projection::{Before, Fusion, Projection, RowScaled};

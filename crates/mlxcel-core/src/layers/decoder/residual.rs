@@ -54,20 +54,34 @@ impl Residual {
     /// The body takes `x`, and its output is added to `residual`: the rows of `x` that the body
     /// returns.
     pub(super) fn forward(&self, x: &Array, residual: &Array, step: &mut Step) -> Result<Array> {
-        let sum = match (&self.before, &self.after) {
-            (Some(before), None) if self.update_scale == 1.0 => {
-                self.body.forward_residual(x, before, residual, step)?
+        let is_plain = self.update_scale == 1.0 && self.gain.is_none();
+        if let (Some(before), None, true) = (&self.before, &self.after, is_plain) {
+            return self.body.forward_residual(x, before, residual, step);
+        }
+        let update = self.body.forward(&normed(x, self.before.as_ref())?, step)?;
+        let update = normed(&update, self.after.as_ref())?;
+        let (operands, gain) = ([residual, &update], [self.gain.as_ref()]);
+        let [sum] = match self.before.as_ref().or(self.after.as_ref()) {
+            Some(norm) if !is_plain => {
+                norm.kernels().elementwise(self.update_scale, operands, gain, add_update)?
             }
-            (before, after) => {
-                let update = self.body.forward(&normed(x, before.as_ref())?, step)?;
-                residual.add(scale(&normed(&update, after.as_ref())?, self.update_scale)?)?
-            }
+            _ => add_update(self.update_scale, operands, gain)?,
         };
-        Ok(match &self.gain {
-            Some(gain) => sum.multiply(gain)?,
-            None => sum,
-        })
+        Ok(sum)
     }
+}
+
+/// `(residual + update · factor) · gain`.
+fn add_update(
+    factor: f32,
+    [residual, update]: [&Array; 2],
+    [gain]: [Option<&Array>; 1],
+) -> Result<[Array; 1]> {
+    let sum = residual.add(scale(update, factor)?)?;
+    Ok([match gain {
+        Some(gain) => sum.multiply(gain)?,
+        None => sum,
+    }])
 }
 
 /// The sum of a layer with state and one without, on the same input.

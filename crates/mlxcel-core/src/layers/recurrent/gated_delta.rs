@@ -3,9 +3,9 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::short_conv::ShortConv;
-use crate::backend::ops::{softplus, split};
+use crate::backend::ops::{cast, softplus, split};
 use crate::backend::{
-    Activation, Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation,
+    Activation, Before, Delta, DeltaLayer, Kernels, Optimization, gated_delta, named_activation,
 };
 use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, UnloadedLinear, bytes_per_value};
 use crate::lora::LoraRows;
@@ -138,27 +138,46 @@ impl Recurrence for GatedDelta {
             let [y, recent, memory] = fused?;
             return Ok((y, vec![recent, memory]));
         }
-        let Shape { key_heads, key_dim, value_dim, .. } = self.shape;
-        let (batch, length) = (inputs[0].dim(0), inputs[0].dim(1));
-        let by_head = |x: Array, width: i32| x.reshape(&[batch, length, -1, width]);
-        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0], None)?;
-        let activated = self.kernels.activate(self.activation, &convolved, None)?;
-        let [both, values] = split(&activated, -1, [2 * self.shape.keys(), self.shape.values()])?;
-        let both = self.unit_length.forward(&by_head(both, key_dim)?)?;
-        let [queries, keys] = split(&both, 2, [key_heads; 2])?;
-        let delta = Delta {
-            queries,
-            keys,
-            values: by_head(values, value_dim)?,
-            beta: ops::sigmoid(&inputs[1])?,
-            log_decay: softplus(&inputs[2].add(&self.dt_bias)?)?.multiply(&self.rates)?,
-        };
+        let [queries, keys, values, recent] = self.convolve(&inputs[0], &state[0])?;
+        let operands = [&inputs[1], &inputs[2], &self.dt_bias, &self.rates];
+        let [beta, log_decay, decay] = self.kernels.elementwise((), operands, [], gates)?;
+        let delta = Delta { queries, keys, values, log_decay, decay, beta };
         let [y, memory] = gated_delta(&delta, &state[1])?;
         Ok((self.norm.forward(&y)?, vec![recent, memory]))
     }
 }
 
+/// Beta, the log of the decay, and the decay, all in `f32` as MLX's kernel takes them.
+fn gates(
+    (): (),
+    [beta, decay, dt_bias, rates]: [&Array; 4],
+    []: [Option<&Array>; 0],
+) -> Result<[Array; 3]> {
+    let log_decay = softplus(&decay.add(dt_bias)?)?.multiply(rates)?;
+    Ok([cast(&ops::sigmoid(beta)?, Dtype::Float32)?, log_decay.clone(), log_decay.exp()?])
+}
+
 impl GatedDelta {
+    /// The queries, keys and values, each `[B, L, heads, _]`, and the convolution's next state.
+    fn convolve(&self, x: &Array, state: &Array) -> Result<[Array; 4]> {
+        let Shape { key_heads, key_dim, value_dim, .. } = self.shape;
+        let (batch, length) = (x.dim(0), x.dim(1));
+        let (keys, values) = (self.shape.keys(), self.shape.values());
+        let by_head = |x: Array, width: i32| x.reshape(&[batch, length, -1, width]);
+        let unit = |x: Array| self.unit_length.forward(&by_head(x, key_dim)?);
+        // Metal's norm and delta rule copy a slice of several rows, but an activation reads it in place.
+        if self.kernels.is_mlx() && batch * length > 1 && Optimization::UncopiedSlices.is_on() {
+            let [convolved, recent] = self.conv.forward(x, state, None)?;
+            let [queries, keys, values] = split(&convolved, -1, [keys, keys, values])?
+                .map(|part| self.kernels.activate(self.activation, &part, None));
+            return Ok([unit(queries?)?, unit(keys?)?, by_head(values?, value_dim)?, recent]);
+        }
+        let [activated, recent] = self.conv.forward(x, state, Some(self.activation))?;
+        let [both, values] = split(&activated, -1, [2 * keys, values])?;
+        let [queries, keys] = split(&unit(both)?, 2, [key_heads; 2])?;
+        Ok([queries, keys, by_head(values, value_dim)?, recent])
+    }
+
     fn as_fused(&self) -> Option<DeltaLayer<'_>> {
         let Before::RmsNorm(weight, epsilon) = self.norm.as_fused()? else { return None };
         Some(DeltaLayer {

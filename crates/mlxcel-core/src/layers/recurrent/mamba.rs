@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::short_conv::ShortConv;
-use crate::backend::ops::{cast, softplus, split};
+use crate::backend::ops::{cast, plus, softplus, split};
 use crate::backend::{Activation, Kernels, Scan};
 use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
 use crate::lora::LoraRows;
@@ -73,7 +73,12 @@ impl StateSpace {
             c: by_group(c)?,
         };
         let [y, scanned] = self.kernels.selective_scan(&scan, &state[1])?;
-        let y = cast(&y.add(scan.x.multiply(&self.skip)?)?, x.dtype())?;
+        let [y] = self.kernels.elementwise(
+            (),
+            [&y, &scan.x, &self.skip],
+            [],
+            |(), [y, x, skip], []| Ok([cast(&y.add(x.multiply(skip)?)?, x.dtype())?]),
+        )?;
         Ok((y.reshape(&[batch, length, -1])?, vec![recent, scanned]))
     }
 
@@ -85,6 +90,25 @@ impl StateSpace {
             ..StateSize::default()
         }
     }
+}
+
+/// The limits of a time step that has none.
+const UNLIMITED: [f32; 2] = [0.0, f32::INFINITY];
+
+/// `softplus(logits + bias)` in `f32`, kept within limits.
+fn time_step(
+    [least, most]: [f32; 2],
+    [logits]: [&Array; 1],
+    [bias]: [Option<&Array>; 1],
+) -> Result<[Array; 1]> {
+    let mut dt = softplus(&plus(logits.clone(), bias)?)?;
+    if least > 0.0 {
+        dt = ops::maximum(dt, Array::from_f32(least))?;
+    }
+    if most.is_finite() {
+        dt = ops::minimum(dt, Array::from_f32(most))?;
+    }
+    Ok([dt])
 }
 
 /// The shape of a Mamba-1 layer.
@@ -168,7 +192,8 @@ impl Recurrence for Mamba1 {
         self.state_space.advance(&inputs[0], state, |x| {
             let [dt, b, c] =
                 split(&self.selection.forward(x, lora)?, -1, [dt_rank, state_size, state_size])?;
-            let dt = softplus(&self.dt.forward(&dt_norm.forward(&dt)?, lora)?)?;
+            let dt = self.dt.forward(&dt_norm.forward(&dt)?, lora)?;
+            let [dt] = self.state_space.kernels.elementwise(UNLIMITED, [&dt], [None], time_step)?;
             Ok([x.clone(), dt, b_norm.forward(&b)?, c_norm.forward(&c)?])
         })
     }
@@ -284,30 +309,24 @@ impl Recurrence for Mamba2 {
 
 impl Layer for Mamba2 {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let Mamba2Spec {
-            heads,
-            head_dim,
-            groups,
-            state_size,
-            dt_limit: [least, most],
-            epsilon,
-            ..
-        } = self.spec;
+        let Mamba2Spec { heads, head_dim, groups, state_size, dt_limit, epsilon, .. } = self.spec;
         let inner = heads * head_dim;
         let shared = groups * state_size;
         let kernels = self.state_space.kernels;
         let [gate, xbc, dt] =
             split(&self.input.forward(x, &step.lora())?, -1, [inner, inner + 2 * shared, heads])?;
-        let mut dt = softplus(&dt.add(&self.dt_bias)?)?;
-        if least > 0.0 || most.is_finite() {
-            dt = ops::minimum(ops::maximum(dt, Array::from_f32(least))?, Array::from_f32(most))?;
-        }
+        let [dt] = kernels.elementwise(dt_limit, [&dt], [Some(&self.dt_bias)], time_step)?;
         let y = step.recur(self, &[xbc, dt])?;
         // The gate is applied before the norm, and each group is normalised separately.
         let gated = kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))?;
-        let normalised = kernels.rms_norm(&gated.reshape(&[-1, inner / groups])?, None, epsilon)?;
-        self.output
-            .forward(&normalised.reshape(gated.shape())?.multiply(&self.norm_weight)?, &step.lora())
+        let normalised = if groups == 1 && kernels.is_mlx() {
+            kernels.rms_norm(&gated, Some(&self.norm_weight), epsilon)?
+        } else {
+            let by_group =
+                kernels.rms_norm(&gated.reshape(&[-1, inner / groups])?, None, epsilon)?;
+            by_group.reshape(gated.shape())?.multiply(&self.norm_weight)?
+        };
+        self.output.forward(&normalised, &step.lora())
     }
 
     fn state(&self) -> Option<StateSize> {

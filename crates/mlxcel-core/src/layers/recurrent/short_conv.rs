@@ -1,9 +1,9 @@
 //! The causal convolution over a few tokens that recurrent layers start with.
 
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, Dtype, ops};
 
-use crate::backend::ops::{join, narrow};
-use crate::backend::{Activation, Kernels};
+use crate::backend::ops::{cast, join, narrow, plus, split};
+use crate::backend::{Activation, Kernels, Optimization, activate};
 use crate::layers::basic::bytes_per_value;
 use crate::{Result, Weights};
 
@@ -12,6 +12,9 @@ use crate::{Result, Weights};
 pub(super) struct ShortConv {
     /// The weights, `[C, K, 1]`.
     pub taps: Array,
+    /// For a decode step with MLX's operations: the taps of the state, `[C, K − 1, 1]`, and the tap of
+    /// the new token, `[C]` in `f32`.
+    token_taps: Option<[Array; 2]>,
     bias: Option<Array>,
     kernels: &'static dyn Kernels,
 }
@@ -22,8 +25,16 @@ impl ShortConv {
         let channels_last =
             weights.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
         let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };
+        let taps = weights.tensor("weight", &stored)?.reshape(&[channels, size, 1])?;
+        let mut token_taps = None;
+        if weights.kernels().is_mlx() && size > 1 && Optimization::EarlyConvolution.is_on() {
+            let [earlier, last] = split(&taps, 1, [size - 1, 1])?;
+            token_taps =
+                Some([earlier.contiguous()?, cast(&last, Dtype::Float32)?.reshape(&[-1])?]);
+        }
         Ok(Self {
-            taps: weights.tensor("weight", &stored)?.reshape(&[channels, size, 1])?,
+            taps,
+            token_taps,
             bias: bias.then(|| weights.tensor("bias", &[channels])).transpose()?,
             kernels: weights.kernels(),
         })
@@ -41,15 +52,24 @@ impl ShortConv {
         state: &Array,
         activation: Option<Activation>,
     ) -> Result<[Array; 2]> {
+        if let (Some(activation), Some([earlier, last]), 1) =
+            (activation, &self.token_taps, x.dim(1))
+        {
+            // Convolving the state alone waits for nothing, so the new token waits for one launch.
+            let sums = self.kernels.depthwise_conv(state, earlier)?;
+            let optional = [self.bias.as_ref(), Some(x), Some(last)];
+            let [convolved] = self.kernels.elementwise(activation, [&sums], optional, finish)?;
+            return Ok([convolved, join(&[narrow(state, 1, 1..state.dim(1))?, x.clone()], 1)?]);
+        }
         let padded = join(&[state.clone(), x.clone()], 1)?;
         let sums = self.kernels.depthwise_conv(&padded, &self.taps)?;
-        let convolved = match (activation, &self.bias) {
-            (Some(activation), Some(bias)) => {
-                self.kernels.activate_biased(activation, &sums, bias)?
+        let bias = self.bias.as_ref();
+        let [convolved] = match activation {
+            Some(activation) if self.kernels.is_mlx() => {
+                self.kernels.elementwise(activation, [&sums], [bias, None, None], finish)?
             }
-            (Some(activation), None) => self.kernels.activate(activation, &sums, None)?,
-            (None, Some(bias)) => sums.add(bias)?,
-            (None, None) => sums,
+            Some(activation) => [self.kernels.activate(activation, &plus(sums, bias)?, None)?],
+            None => [plus(sums, bias)?],
         };
         let recent = x.dim(1)..padded.dim(1);
         // A view of a long input would keep all of it alive in the cache, so the state is copied.
@@ -64,4 +84,15 @@ impl ShortConv {
         let values = self.taps.dim(0) as u64 * (self.taps.dim(1) as u64 - 1);
         values * bytes_per_value(self.taps.dtype())
     }
+}
+
+/// `activation(sums + x · tap + bias)`, in the type of `sums`.
+fn finish(
+    activation: Activation,
+    [sums]: [&Array; 1],
+    [bias, x, tap]: [Option<&Array>; 3],
+) -> Result<[Array; 1]> {
+    let newest = x.zip(tap).map(|(x, tap)| x.multiply(tap)).transpose()?;
+    let total = plus(plus(sums.clone(), newest.as_ref())?, bias)?;
+    Ok([cast(&activate(activation, &total)?, sums.dtype())?])
 }

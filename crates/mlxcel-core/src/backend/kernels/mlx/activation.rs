@@ -5,29 +5,16 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use mlx_rs::{Array, ops};
 
 use crate::Result;
+use crate::backend::Activation;
 use crate::backend::ops::{cast, scalar, scale};
-use crate::backend::{Activation, Kernels};
 
-/// `activation(x + bias) · factor`.
-pub(super) fn run(
-    kernels: &(dyn Kernels + 'static),
-    activation: Activation,
-    x: &Array,
-    [bias, factor]: [Option<&Array>; 2],
-) -> Result<Array> {
-    let [y] = kernels.elementwise(activation, [x], [bias, factor], chain)?;
-    Ok(y)
-}
-
-fn chain(
+/// `activation(x) · factor`.
+pub(super) fn times(
     activation: Activation,
     [x]: [&Array; 1],
-    [bias, factor]: [Option<&Array>; 2],
+    [factor]: [Option<&Array>; 1],
 ) -> Result<[Array; 1]> {
-    let activated = match bias {
-        Some(bias) => activate(activation, &x.add(bias)?)?,
-        None => activate(activation, x)?,
-    };
+    let activated = activate(activation, x)?;
     Ok([match (factor, activation) {
         (Some(factor), Activation::ClampedSwiglu { limit, .. }) => {
             let at_most = ops::minimum(factor, scalar(limit, x)?)?;
@@ -38,7 +25,8 @@ fn chain(
     }])
 }
 
-fn activate(activation: Activation, x: &Array) -> Result<Array> {
+/// `activation(x)`, as a part of a chain. By itself it is `Kernels::activate`.
+pub(crate) fn activate(activation: Activation, x: &Array) -> Result<Array> {
     let gate = match activation {
         Activation::Silu => ops::sigmoid(x)?,
         Activation::Gelu => scale(&ops::erf(scale(x, FRAC_1_SQRT_2)?)?.add(scalar(1.0, x)?)?, 0.5)?,
@@ -80,7 +68,7 @@ mod tests {
                 let [x, factor] = [0.0, 1.0].map(|offset| ramp(rows, offset));
                 let kernels = KernelChoice::Compiled.kernels();
                 let got = kernels.activate(activation, &x, Some(&factor)).unwrap();
-                let [want] = chain(activation, [&x], [None, Some(&factor)]).unwrap();
+                let [want] = times(activation, [&x], [Some(&factor)]).unwrap();
                 let launches = pending_operations(&[&got]);
                 assert_eq!(launches.len(), 1, "{launches:?}");
                 assert_eq!(got.shape(), want.shape());

@@ -28,8 +28,8 @@ pub(crate) fn gated_delta(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
 }
 
 pub(in crate::backend::kernels) fn fused(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
-    let Delta { queries, keys, values, log_decay, beta } = delta;
-    ffi::gated_delta_update([queries, keys, values, &log_decay.exp()?, beta, state])
+    let Delta { queries, keys, values, decay, beta, .. } = delta;
+    ffi::gated_delta_update([queries, keys, values, decay, beta, state])
 }
 
 /// Whether MLX has a fused kernel for these head shapes. MLX does not say, so this builds the graph
@@ -57,7 +57,7 @@ fn one_token(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     let (batch, groups, size) = (state.dim(0), delta.keys.dim(2), state.dim(3));
     let by_group = |x: &Array, width: i32| x.reshape(&[batch, groups, -1, width]);
     let column = |x: &Array| by_group(&cast(x, Dtype::Float32)?, 1).map_err(crate::Error::from);
-    let decay = delta.log_decay.exp()?.reshape(&[batch, -1, 1, 1])?;
+    let decay = delta.decay.reshape(&[batch, -1, 1, 1])?;
     let kept = by_group(&state.multiply(decay)?, size)?;
     let key = column(&delta.keys)?;
     let recalled = kept.matmul(&key)?.reshape(delta.values.shape())?;

@@ -66,11 +66,8 @@ impl Kernels for MlxKernels {
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {
-        activation::run(self, activation, x, [None, factor])
-    }
-
-    fn activate_biased(&self, activation: Activation, x: &Array, bias: &Array) -> Result<Array> {
-        activation::run(self, activation, x, [Some(bias), None])
+        let [y] = <dyn Kernels>::elementwise(self, activation, [x], [factor], activation::times)?;
+        Ok(y)
     }
 
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array> {

@@ -6,5 +6,6 @@ pub(super) mod delta;
 mod kernels;
 mod scan;
 
+pub(crate) use activation::activate;
 pub(crate) use delta::gated_delta;
 pub(crate) use kernels::MlxKernels;

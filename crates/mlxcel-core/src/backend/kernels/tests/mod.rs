@@ -196,11 +196,13 @@ fn delta_operands(length: i32, heads: i32, [width, size]: [i32; 2]) -> (Delta, A
     let keys = random(&[2, length, 2, size], 2);
     let lengths = keys.square().unwrap().sum_axis(-1, true).unwrap().sqrt().unwrap();
     let rates = |seed| random(&[2, length, heads], seed).abs().unwrap();
+    let log_decay = rates(4).multiply(Array::from_f32(-0.2)).unwrap();
     let delta = Delta {
         queries: gapped(&[2, length, 2, size], 1),
         keys: keys.divide(lengths).unwrap(),
         values: gapped(&[2, length, heads, width], 3),
-        log_decay: rates(4).multiply(Array::from_f32(-0.2)).unwrap(),
+        decay: log_decay.exp().unwrap(),
+        log_decay,
         beta: rates(5),
     };
     (delta, random(&[2, heads, width, size], 6))
@@ -249,11 +251,13 @@ fn a_fused_delta_layer_agrees_with_its_separate_operations() {
                 let x = x.reshape(&[2, length, 2, size])?;
                 x.multiply(x.square()?.sum_axis(-1, true)?.add(Array::from_f32(0.01))?.rsqrt()?)
             };
+            let log_decay = softplus(&inputs[2].add(&dt_bias)?)?.multiply(&rates)?;
             let delta = Delta {
                 queries: unit(queries)?,
                 keys: unit(keys)?,
                 values: values.reshape(&[2, length, heads, width])?,
-                log_decay: softplus(&inputs[2].add(&dt_bias)?)?.multiply(&rates)?,
+                decay: log_decay.exp()?,
+                log_decay,
                 beta: ops::sigmoid(&inputs[1])?,
             };
             let [y, memory] = super::mlx::delta::fused(&delta, &state[1])?;
@@ -284,8 +288,8 @@ fn the_delta_rule_survives_one_key_repeated_and_sudden_forgetting() {
     let keys = ops::broadcast_to(narrow(&delta.keys, 1, 0..1).unwrap(), delta.keys.shape());
     let constant = |value| ops::broadcast_to(Array::from_f32(value), &[2, 130, 2]).unwrap();
     let mut delta = Delta { keys: keys.unwrap(), beta: constant(1.0), ..delta };
-    for log_decay in [0.0, -200.0] {
-        delta.log_decay = constant(log_decay);
+    for log_decay in [0.0f32, -200.0] {
+        (delta.log_decay, delta.decay) = (constant(log_decay), constant(log_decay.exp()));
         assert_follows_the_recurrence(log_decay, &delta, &state);
     }
 }
