@@ -143,6 +143,22 @@ fn impossible_options_and_an_empty_prompt_are_named() {
 }
 
 #[test]
+fn a_request_to_compile_that_cannot_be_met_is_refused() {
+    let with = |value: &str, kernels: &str| {
+        let mut command = mlxcel("generate -p x -n 1", checkpoint("llama"));
+        command.env("MLXCEL_COMPILE", value).env("MLXCEL_KERNELS", kernels);
+        command
+    };
+    with("yes", "mlx").fails(1, "MLXCEL_COMPILE is `yes`");
+    with("1", "mlx").env("MLX_DISABLE_COMPILE", "1").fails(1, "MLX does not compile");
+    if cfg!(all(target_arch = "x86_64", target_os = "linux")) {
+        with("1", "mlx").env("PATH", "").fails(1, "`g++` is missing");
+        with("1", "auto").fails(1, "set MLXCEL_KERNELS=mlx too");
+        with("0", "auto").json();
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_every_command_quietly() {
     let lines = file_with(r#"{"prompt": "x"}"#);
     let [mut batch, mut completions] =

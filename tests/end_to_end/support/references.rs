@@ -9,10 +9,15 @@ use serde_json::Value;
 use super::{Run, copy_of, mlxcel, read_json};
 
 /// Checks the model in `folder` against the cases that lie in `recorded`, with its images.
+/// `kernels` is a value of `MLXCEL_KERNELS`, or `compiled` for `mlx` with `MLXCEL_COMPILE=1`.
 pub fn check_cases(folder: &Path, recorded: &Path, kernels: &str) {
     for case in read_json(recorded.join("cases.json")).as_array().unwrap() {
         check_case(folder, recorded, case, |generate, _| {
-            generate.env("MLXCEL_KERNELS", kernels).json()
+            match kernels {
+                "compiled" => generate.env("MLXCEL_KERNELS", "mlx").env("MLXCEL_COMPILE", "1"),
+                _ => generate.env("MLXCEL_KERNELS", kernels),
+            }
+            .json()
         });
     }
 }

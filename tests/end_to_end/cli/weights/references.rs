@@ -21,3 +21,8 @@ fn with_the_default_kernels() {
 fn with_mlx_operations() {
     check_all("mlx");
 }
+
+#[test]
+fn with_mlx_operations_compiled_as_on_metal() {
+    check_all("compiled");
+}

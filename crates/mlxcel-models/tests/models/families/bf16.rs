@@ -86,6 +86,11 @@ fn with_mlx_operations() {
 }
 
 #[test]
+fn with_mlx_operations_compiled_as_on_metal() {
+    assert_within_one_bit(KernelChoice::Compiled);
+}
+
+#[test]
 fn the_tolerance_notices_weights_that_lose_three_bits() {
     for name in mlxcel_models::model_types() {
         let coarse = edited(name, |_| {});

@@ -114,7 +114,7 @@ fn half_precision_is_never_promoted() {
         for (precision, dtype) in
             [(Precision::Bf16, Dtype::Bfloat16), (Precision::F16, Dtype::Float16)]
         {
-            for kernels in BOTH_KERNELS {
+            for kernels in BOTH_KERNELS.into_iter().chain([KernelChoice::Compiled]) {
                 let (model, mut cache) =
                     (try_load(&fixture(&name), precision, kernels).unwrap(), Cache::new());
                 for ids in [&ids, &token_row(&[60])] {
