@@ -9,7 +9,6 @@ mod diffusion;
 mod event;
 mod generation;
 mod last_row;
-mod launcher;
 mod options;
 mod plan;
 mod queue;

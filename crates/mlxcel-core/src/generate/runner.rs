@@ -6,10 +6,9 @@ use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 
-use mlx_rs::Array;
+use mlx_rs::{Array, transforms};
 
 use super::ImageEncoder;
-use super::launcher::Launcher;
 use super::plan::{Chunk, Decode};
 use super::queue::{CommandBuffers, launch_over};
 use super::speculative::{DraftContext, Speculation};
@@ -32,7 +31,6 @@ pub(super) struct Runner<'a> {
     pub image_encoder: Option<Rc<dyn ImageEncoder>>,
     pub kernels: &'static dyn Kernels,
     pub caches: Caches,
-    pub launcher: Launcher,
     pub command_buffers: CommandBuffers,
 }
 
@@ -161,7 +159,7 @@ impl Runner<'_> {
         let is_behind_another =
             ids.iter().any(|id| matches!(tasks[id].phase(), Phase::Decoding(_)));
         let size = if is_behind_another { self.command_buffers } else { CommandBuffers::Usual };
-        size.during(|| launch_over([&*cache], &ids, || self.launcher.launch(outputs)))?;
+        size.during(|| launch_over([&*cache], &ids, || Ok(transforms::async_eval(outputs)?)))?;
         let has_network_drafts = rows.iter().any(|(id, tokens)| {
             tokens.len() > 1
                 && tasks[id].speculation.as_ref().is_some_and(Speculation::is_by_network)
@@ -191,7 +189,7 @@ impl Runner<'_> {
         }
         let (sampled, tokens) = self.sample(&pass.logits, wanted, tasks)?;
         if let Some(tokens) = tokens {
-            self.launcher.launch(tokens.arrays())?;
+            transforms::async_eval(tokens.arrays()).map_err(Error::from)?;
         }
         Ok(sampled)
     }
@@ -330,7 +328,6 @@ impl Runner<'_> {
                 target: &**self.model,
                 caches: &mut self.caches,
                 kernels: self.kernels,
-                launcher: &mut self.launcher,
             };
             drafter.draft(&mut drafts, &mut context)?;
             abandoned

@@ -6,7 +6,6 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::launcher::Launcher;
 use super::plan::{Chunk, Decode, Extras, Pass, Plan, PlanInput, Start, plan, samples_within};
 use super::queue::CommandBuffers;
 use super::reuse::Reuse;
@@ -84,7 +83,6 @@ impl<'a> Scheduler<'a> {
                 image_encoder: config.image_encoder,
                 kernels,
                 caches,
-                launcher: Launcher::default(),
                 command_buffers: CommandBuffers::for_this_process(config.scratch_bytes.is_some()),
             },
             speculator,
@@ -159,13 +157,6 @@ impl<'a> Scheduler<'a> {
             // No step may follow for a long time, so finished sequences give up their room now.
             self.schedule();
         }
-    }
-
-    /// Like [`Self::step`]. Returns the number of operations that its decode passes launched.
-    pub fn step_and_count(&mut self, report: Report) -> usize {
-        self.runner.launcher.operations = Some(0);
-        self.step(report);
-        self.runner.launcher.operations.take().unwrap_or(0)
     }
 
     /// Ends a sequence before the next step does any work for it.

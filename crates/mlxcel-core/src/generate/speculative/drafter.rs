@@ -1,10 +1,10 @@
 //! The trait that every source of draft tokens implements.
 
 use mlx_rs::Array;
+use mlx_rs::transforms::async_eval;
 
 use crate::backend::Kernels;
 use crate::cache::{Caches, Content};
-use crate::generate::launcher::Launcher;
 use crate::generate::queue::launch_over;
 use crate::sampling::{NextToken, SampledTokens, Sampler};
 use crate::{LanguageModel, Layout, Result, SequenceId};
@@ -61,7 +61,6 @@ pub(crate) struct DraftContext<'a> {
     pub target: &'a dyn LanguageModel,
     pub caches: &'a mut Caches,
     pub kernels: &'static dyn Kernels,
-    pub(in crate::generate) launcher: &'a mut Launcher,
 }
 
 impl Draft<'_> {
@@ -77,14 +76,14 @@ impl DraftContext<'_> {
     /// two agree more often.
     pub fn sample(&mut self, logits: &Array, drafts: &mut [&mut Draft]) -> Result<()> {
         let ids = Vec::from_iter(drafts.iter().map(|draft| draft.id));
-        launch_over(self.caches.iter(), &ids, || self.launcher.launch([logits]))?;
+        launch_over(self.caches.iter(), &ids, || Ok(async_eval([logits])?))?;
         let mut choices = Vec::new();
         for draft in drafts.iter_mut() {
             let earlier = NextToken::wait_for_all(&draft.tokens)?;
             choices.push(draft.sampler.choice(&draft.content.tokens, &earlier)?);
         }
         let sampled = SampledTokens::new(logits, &choices, None, self.kernels)?;
-        self.launcher.launch(sampled.arrays())?;
+        async_eval(sampled.arrays())?;
         for (row, draft) in drafts.iter_mut().enumerate() {
             draft.tokens.push(NextToken::Pending(sampled.row(row)));
         }

@@ -110,7 +110,8 @@ impl Adapted {
     }
 
     /// Those of a decode step of `sequences`, which take turns among `policies`.
-    fn primitives(&self, sequences: usize, policies: &[usize]) -> usize {
+    #[cfg(target_os = "linux")]
+    fn dispatches(&self, sequences: usize, policies: &[usize]) -> usize {
         let mut run = self.run(Limits { batch_size: sequences, ..ROOMY });
         for row in 0..sequences {
             let mut request = self.request(policies[row % policies.len()], 1);
@@ -119,7 +120,7 @@ impl Adapted {
         }
         (0..3).for_each(|_| run.step());
         assert_eq!(run.scheduler.load().running, sequences);
-        run.scheduler.step_and_count(&mut |_, _| {})
+        mlxcel_dispatches::count(|| run.step()).dispatches.len()
     }
 }
 
@@ -160,11 +161,12 @@ fn with_mlx_operations_an_answer_is_the_same_beside_other_adapters() {
     });
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn on_metals_branch_launches_grow_with_the_adapters_and_not_with_the_sequences() {
     for_every_adapter(Precision::F32, KernelChoice::Mlx, |case, adapted| {
         let added = |sequences, policies: &[usize]| {
-            adapted.primitives(sequences, policies) - adapted.primitives(sequences, &[0])
+            adapted.dispatches(sequences, policies) - adapted.dispatches(sequences, &[0])
         };
         let (one, three) = (added(4, &[0, 1]), added(4, &[0, 1, 2, 3]));
         assert!(one > 0 && three <= 3 * one, "{case}: {one} for one adapter, {three} for three");
@@ -174,14 +176,15 @@ fn on_metals_branch_launches_grow_with_the_adapters_and_not_with_the_sequences()
     });
 }
 
+#[cfg(target_os = "linux")]
 #[test]
-fn adapters_that_are_not_in_use_cost_no_primitive() {
+fn adapters_that_are_not_in_use_cost_no_dispatch() {
     for kernels in BOTH_KERNELS {
         for_every_adapter(Precision::F32, kernels, |case, adapted| {
-            let with_adapters = adapted.primitives(2, &[0]);
+            let with_adapters = adapted.dispatches(2, &[0]);
             adapted.policies.iter().flatten().for_each(|&digest| adapted.adapters.remove(digest));
-            assert_eq!(with_adapters, adapted.primitives(2, &[0]), "{case}");
-            assert_eq!(with_adapters, adapted.primitives(2, &[1]), "{case}: it was not removed");
+            assert_eq!(with_adapters, adapted.dispatches(2, &[0]), "{case}");
+            assert_eq!(with_adapters, adapted.dispatches(2, &[1]), "{case}: it was not removed");
         });
     }
 }

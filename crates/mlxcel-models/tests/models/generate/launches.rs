@@ -1,9 +1,12 @@
-//! On Metal's branch, a decode step's graph does not grow with the batch.
+//! On Metal's branch, a decode step's dispatches do not grow with the batch.
+
+#![cfg(target_os = "linux")]
 
 use std::rc::Rc;
 
 use mlxcel_core::generate::{DraftSource, Limits, Options, SchedulerConfig};
 use mlxcel_core::{KernelChoice, LanguageModel};
+use mlxcel_dispatches::count;
 
 use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
@@ -29,7 +32,8 @@ fn assert_flat(
     draft: Option<Rc<dyn LanguageModel>>,
     options: impl Fn(usize) -> Options,
 ) {
-    let [one, eight, thirty_two] = [1, 8, 32].map(|batch_size| {
+    // Sorting the choices of experts, from 64 on, takes a few dispatches more.
+    let [one, thirty_two, forty] = [1, 32, 40].map(|batch_size| {
         let config = with_kernels(KernelChoice::Mlx, Limits { batch_size, ..ROOMY });
         let mut run = Run::with(model, SchedulerConfig { draft_model: draft.clone(), ..config });
         for row in 0..batch_size {
@@ -37,10 +41,10 @@ fn assert_flat(
         }
         (0..3).for_each(|_| run.step());
         assert_eq!(run.scheduler.load().running, batch_size);
-        run.scheduler.step_and_count(&mut |_, _| {})
+        count(|| run.step()).dispatches.len()
     });
-    let is_flat = one > 50 && eight <= 2 * one && 4 * thirty_two <= 5 * eight;
-    assert!(is_flat, "{case}: {one}, {eight} and {thirty_two} primitives");
+    let is_flat = one > 20 && thirty_two <= 2 * one && forty == thirty_two;
+    assert!(is_flat, "{case}: {one}, {thirty_two} and {forty} dispatches");
 }
 
 #[test]

@@ -85,6 +85,7 @@ fn a_prediction_is_followed_again_after_an_edit() {
     assert!(output.accepted >= 38, "{}", output.accepted);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_step_with_nothing_to_draft_is_a_plain_step() {
     let model = load(&fixture("llama"), KernelChoice::Mlx);
@@ -96,7 +97,9 @@ fn a_step_with_nothing_to_draft_is_a_plain_step() {
         assert_eq!(run.outputs[&id].tokens.len(), 1);
         let step = |_| {
             let mut updates = 0;
-            (run.scheduler.step_and_count(&mut |_, _| updates += 1), updates)
+            let count = mlxcel_dispatches::count(|| run.scheduler.step(&mut |_, _| updates += 1));
+            assert!(count.barriers > 0);
+            (count, updates)
         };
         Vec::from_iter((0..12).map(step))
     };

@@ -1,12 +1,14 @@
 //! Counts what a decode step costs the host.
 
+use std::cell::Cell;
 use std::time::Instant;
 
-use mlx_rs::transforms;
+use mlx_rs::ops::indexing::argmax_axis;
+use mlx_rs::{Array, transforms};
 use mlxcel_core::backend::device;
 use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Event, Scheduler, SchedulerConfig, Update};
-use mlxcel_core::{Batch, Cache, Result, SequenceId, forward};
+use mlxcel_core::{Batch, Cache, LanguageModel, Layout, Result, SequenceId, Step, forward};
 
 use super::report::{DecodeStep, median};
 use super::workload::Workload;
@@ -37,7 +39,8 @@ pub(super) fn decode_step(workload: &Workload, batch_size: usize) -> Result<Deco
 fn batch_primitives(workload: &Workload, batch_size: usize) -> Result<usize> {
     let config =
         SchedulerConfig { context_length: Some(usize::MAX), ..workload.config(batch_size) };
-    let mut scheduler = Scheduler::new(workload.model, config)?;
+    let model = Counted { model: workload.model, primitives: Cell::new(0) };
+    let mut scheduler = Scheduler::new(&model as &dyn LanguageModel, config)?;
     for row in 0..batch_size {
         scheduler.submit(&workload.request(&vec![0; 1 + row % 7], None), 1)?;
     }
@@ -45,7 +48,7 @@ fn batch_primitives(workload: &Workload, batch_size: usize) -> Result<usize> {
     loop {
         let mut tokens = 0;
         let mut failure = None;
-        let primitives = scheduler.step_and_count(&mut |_, update| match update {
+        scheduler.step(&mut |_, update| match update {
             Update::Event(Event::Token(_)) => tokens += 1,
             Update::Finished(Err(error)) => failure = Some(error),
             _ => {}
@@ -53,7 +56,33 @@ fn batch_primitives(workload: &Workload, batch_size: usize) -> Result<usize> {
         failure.map_or(Ok(()), Err)?;
         full_steps += usize::from(tokens == batch_size);
         if full_steps == 2 || scheduler.is_idle() {
-            return Ok(primitives);
+            return Ok(model.primitives.get());
         }
+    }
+}
+
+/// A model that notes the nodes in the graph of its last pass, up to the greedy tokens.
+struct Counted<'a> {
+    model: &'a dyn LanguageModel,
+    primitives: Cell<usize>,
+}
+
+impl LanguageModel for Counted<'_> {
+    fn layout(&self) -> &Layout {
+        self.model.layout()
+    }
+
+    fn embed(&self, ids: &Array) -> Result<Array> {
+        self.model.embed(ids)
+    }
+
+    fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
+        self.model.hidden_states(embeddings, step)
+    }
+
+    fn head(&self, hidden: &Array) -> Result<Array> {
+        let logits = self.model.head(hidden)?;
+        self.primitives.set(device::pending_operations(&[&argmax_axis(&logits, -1, false)?]).len());
+        Ok(logits)
     }
 }
