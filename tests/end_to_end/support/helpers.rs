@@ -104,6 +104,7 @@ pub fn file_with(content: impl AsRef<[u8]>) -> NamedTempFile {
 pub fn bare_mlxcel() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_mlxcel"));
     command.env_remove("MLXCEL_MODEL").env_remove("MLXCEL_KERNELS").env_remove("MLXCEL_COMPILE");
+    command.env_remove("MLXCEL_DISABLE");
     command
 }
 

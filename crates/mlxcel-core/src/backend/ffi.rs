@@ -338,9 +338,10 @@ pub(crate) fn launch_and_release<'a>(
 }
 
 /// Nodes of the graph of `outputs`. Evaluating them in order runs that graph, but for a rest, in pieces
-/// of about so many `operations`.
+/// of about so many `operations`. The outputs of later layers must come later.
 pub(crate) fn graph_cuts(outputs: &[&Array], operations: usize) -> Result<Vec<Array>> {
-    let handles = Vec::from_iter(outputs.iter().map(|array| array.as_ptr()));
+    // The walk counts from each output apart, so from the first layer up it would find no long path.
+    let handles = Vec::from_iter(outputs.iter().rev().map(|array| array.as_ptr()));
     // SAFETY: the handles are live, the pointer comes with its length, each index is within the
     // vector, and each vector is freed once.
     unsafe {

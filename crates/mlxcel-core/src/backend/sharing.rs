@@ -1,13 +1,16 @@
 //! Shares the device among the models of a process.
 //!
-//! MLX lets a process have ten tasks in flight, and beyond those makes a thread wait after each
-//! operation that it queues. A long pass keeps all ten, so another model would stand still until that
-//! pass ends. So where there are several models, a long pass runs in slices of less than a layer.
-//! That also serves passes that cannot be cut into chunks, such as an image's or an encoder's.
+//! A long pass would stop every other model until it ends. MLX lets a process have ten tasks in flight,
+//! and beyond those makes a thread wait after each operation that it queues. And the CPU kernels have
+//! one pool of threads, where each of a short pass's kernels would wait for one of the long pass's.
+//!
+//! So where there are several models, a long pass runs in slices of about a layer, and gives way
+//! between them. That also serves passes that cannot be cut into chunks, such as an image's.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use mlx_rs::{Array, transforms};
+use parking_lot::{Condvar, Mutex};
 
 use super::{Optimization, ffi};
 use crate::Result;
@@ -17,63 +20,114 @@ const SHORT_PASS: usize = 128;
 /// The operations in a slice. So few make fewer than ten tasks, on Metal and on a CPU.
 const SLICE: usize = 20;
 
-static TENANTS: AtomicUsize = AtomicUsize::new(0);
-static BUSY_TENANTS: AtomicUsize = AtomicUsize::new(0);
+static TENANTS: Tenants = Tenants::new();
 
-/// One model's presence on the device. It is busy at first, and leaves when it is dropped.
-pub struct Tenant {
-    is_busy: bool,
+/// The models on the device.
+struct Tenants {
+    counts: Mutex<Counts>,
+    changed: Condvar,
 }
+
+struct Counts {
+    all: usize,
+    /// Those that have no work, or are giving way.
+    resting: usize,
+}
+
+impl Counts {
+    fn busy(&self) -> usize {
+        self.all.saturating_sub(self.resting)
+    }
+}
+
+impl Tenants {
+    const fn new() -> Self {
+        Self { counts: Mutex::new(Counts { all: 0, resting: 0 }), changed: Condvar::new() }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Counts)) {
+        change(&mut self.counts.lock());
+        self.changed.notify_all();
+    }
+
+    fn slices(&self, rows: usize) -> bool {
+        rows > SHORT_PASS && self.counts.lock().all > 1
+    }
+
+    /// The caller counts as one of the busy.
+    fn is_another_busy(&self) -> bool {
+        self.counts.lock().busy() > 1
+    }
+
+    fn rest<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.change(|counts| counts.resting += 1);
+        let outcome = wait();
+        self.change(|counts| counts.resting -= 1);
+        outcome
+    }
+
+    /// Waits until no other model is busy, or for `longest`. With that bound, no model can hold up
+    /// another, whatever it is waiting for itself.
+    fn give_way(&self, longest: Duration) {
+        let is_busy = |counts: &mut Counts| counts.busy() > 0;
+        self.rest(|| self.changed.wait_while_for(&mut self.counts.lock(), is_busy, longest));
+    }
+}
+
+/// One model's presence on the device, which ends when this is dropped. It is busy unless it rests.
+pub struct Tenant(&'static Tenants);
 
 impl Tenant {
     /// Announces a model.
     pub fn enter() -> Self {
-        TENANTS.fetch_add(1, Ordering::Relaxed);
-        BUSY_TENANTS.fetch_add(1, Ordering::Relaxed);
-        Self { is_busy: true }
+        Self::among(&TENANTS)
+    }
+
+    fn among(tenants: &'static Tenants) -> Self {
+        tenants.change(|counts| counts.all += 1);
+        Self(tenants)
     }
 
     /// Calls `wait`, during which the model has no use for the device.
-    pub fn idle<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        BUSY_TENANTS.fetch_sub(1, Ordering::Relaxed);
-        self.is_busy = false;
-        let outcome = wait();
-        BUSY_TENANTS.fetch_add(1, Ordering::Relaxed);
-        self.is_busy = true;
-        outcome
+    pub fn rest<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        self.0.rest(wait)
     }
 }
 
 impl Drop for Tenant {
     fn drop(&mut self) {
-        BUSY_TENANTS.fetch_sub(self.is_busy.into(), Ordering::Relaxed);
-        TENANTS.fetch_sub(1, Ordering::Relaxed);
+        self.0.change(|counts| counts.all -= 1);
     }
 }
 
-/// Evaluates the `outputs` of a pass over so many `rows`, and lets other models run meanwhile.
+/// Evaluates the `outputs` of a pass over so many `rows`, and lets other models run meanwhile. Any
+/// states of layers among them must be in the layers' order.
 pub fn eval<'a>(outputs: impl IntoIterator<Item = &'a Array>, rows: usize) -> Result<()> {
     let outputs = Vec::from_iter(outputs);
-    if is_sliced(rows, TENANTS.load(Ordering::Relaxed)) && Optimization::TimeSlices.is_on() {
-        run_slices(&outputs, || BUSY_TENANTS.load(Ordering::Relaxed) > 1)?;
+    if TENANTS.slices(rows) && Optimization::TimeSlices.is_on() {
+        run_slices(&outputs, || TENANTS.is_another_busy(), |time| TENANTS.give_way(time))?;
     }
     Ok(transforms::eval(outputs)?)
 }
 
-fn is_sliced(rows: usize, tenants: usize) -> bool {
-    rows > SHORT_PASS && tenants > 1
-}
-
-/// Runs the graph of `outputs`, but for a rest. While `is_another_busy`, each slice ends before the
-/// next is queued. Otherwise the next is queued first, so that the device does not fall idle.
-fn run_slices(outputs: &[&Array], mut is_another_busy: impl FnMut() -> bool) -> Result<()> {
+/// Runs the graph of `outputs`, but for a rest.
+///
+/// While `is_another_busy`, each slice is waited for, and the others are then offered as much time as
+/// it took. Otherwise the next slice is queued first, so that the device does not fall idle.
+fn run_slices(
+    outputs: &[&Array],
+    mut is_another_busy: impl FnMut() -> bool,
+    mut give_way: impl FnMut(Duration),
+) -> Result<()> {
     let mut running: Option<Array> = None;
     for cut in ffi::graph_cuts(outputs, SLICE)? {
-        if is_another_busy() {
-            transforms::eval(running.take().iter())?;
-        }
+        let started = Instant::now();
         transforms::async_eval([&cut])?;
         transforms::eval(running.replace(cut).iter())?;
+        if is_another_busy() {
+            transforms::eval(running.take().iter())?;
+            give_way(started.elapsed());
+        }
     }
     Ok(())
 }
@@ -97,34 +151,57 @@ mod tests {
             }
             x
         });
-        outputs.insert(0, join(&tops, 0).unwrap());
+        outputs.push(join(&tops, 0).unwrap());
         outputs
     }
 
     #[test]
-    fn only_a_long_pass_beside_another_model_is_sliced() {
-        let cases = [(2048, 2), (2048, 1), (2048, 0), (20, 2)];
-        assert_eq!(cases.map(|(rows, all)| is_sliced(rows, all)), [true, false, false, false]);
+    fn only_a_long_pass_beside_another_model_is_sliced_and_it_gives_way_only_to_work() {
+        static TENANTS: Tenants = Tenants::new();
+        let _long = Tenant::among(&TENANTS);
+        assert!(!TENANTS.slices(2048));
+        let mut other = Tenant::among(&TENANTS);
+        assert!(TENANTS.slices(2048) && !TENANTS.slices(20));
+        assert!(TENANTS.is_another_busy() && !other.rest(|| TENANTS.is_another_busy()));
+        drop(other);
+        assert!(!TENANTS.slices(2048) && !TENANTS.is_another_busy());
     }
 
     #[test]
-    fn a_model_that_gets_work_waits_for_two_slices_at_most() {
+    fn giving_way_ends_with_the_other_models_work_or_with_its_time() {
+        static TENANTS: Tenants = Tenants::new();
+        let [_long, mut other] = [(); 2].map(|()| Tenant::among(&TENANTS));
+        TENANTS.give_way(Duration::ZERO);
+        let waiting = std::thread::spawn(|| TENANTS.give_way(Duration::MAX));
+        // The other model does not give way in turn, or neither would run.
+        while TENANTS.is_another_busy() {
+            std::thread::yield_now();
+        }
+        assert!(!waiting.is_finished());
+        other.rest(|| waiting.join()).unwrap();
+    }
+
+    #[test]
+    fn a_model_that_gets_work_has_the_device_to_itself_after_each_slice() {
         let (sliced, whole) = (towers(), towers());
         let outputs = Vec::from_iter(&sliced);
-        let (top, mut left) = (&outputs[..1], Vec::new());
+        let left = || ffi::pending_operations(&outputs[outputs.len() - 1..]).len();
         let cuts = ffi::graph_cuts(&outputs, SLICE).unwrap();
-        run_slices(&outputs, || {
-            // Another model gets work as the fourth slice is due, and keeps it.
-            let slice = left.len();
-            left.push(ffi::pending_operations(top).len());
-            let in_flight = cuts[..slice].iter().filter(|cut| !ffi::is_ready(cut)).count();
-            assert!(in_flight <= 1, "{in_flight} slices are in flight");
-            slice >= 3
+        let (mut marks, mut turns) = (vec![left()], 0);
+        let is_another_busy = || {
+            marks.push(left());
+            // The other model gets work during the third slice, and keeps it.
+            marks.len() > 3
+        };
+        run_slices(&outputs, is_another_busy, |_| {
+            let (done, later) = cuts.split_at(3 + turns);
+            assert!(done.iter().all(ffi::is_ready) && !later.iter().any(ffi::is_ready));
+            turns += 1;
         })
         .unwrap();
-        left.extend([ffi::pending_operations(top).len(), 0]);
-        let longest = left.windows(2).map(|pair| pair[0] - pair[1]).max().unwrap();
-        assert!(left[0] > 15 * SLICE && longest <= 2 * SLICE, "{left:?}");
+        marks.push(0);
+        let longest = marks.windows(2).map(|pair| pair[0] - pair[1]).max().unwrap();
+        assert!(turns > 10 && turns == cuts.len() - 2 && longest <= 2 * SLICE, "{marks:?}");
         for (got, want) in sliced.iter().zip(&whole) {
             assert_eq!(got.to_vec_exact::<f32>().unwrap(), want.to_vec_exact::<f32>().unwrap());
         }

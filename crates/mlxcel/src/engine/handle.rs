@@ -167,7 +167,7 @@ fn take_steps<W: Worker>(
         let was_idle = worker.is_idle();
         worker.step()?;
         *status.lock() = Ok(worker.status());
-        let awaited = if was_idle { tenant.idle(|| queue.recv().ok()) } else { None };
+        let awaited = if was_idle { tenant.rest(|| queue.recv().ok()) } else { None };
         for call in awaited.into_iter().chain(queue.drain()) {
             call(Ok(worker));
         }

@@ -2,6 +2,7 @@
 
 mod agent_cache;
 mod disk_cache;
+mod optimizations;
 #[cfg(target_os = "linux")]
 mod real_sizes;
 mod resident_memory;
