@@ -16,10 +16,12 @@ CLIENTS = 8
 
 
 @contextmanager
-def server(*flags: str, model: object = None, program: object = MLXCEL) -> Iterator[tuple[str, int]]:
+def server(
+    *flags: str, model: object = None, program: object = MLXCEL, env: dict[str, str] | None = None
+) -> Iterator[tuple[str, int]]:
     """Yield the address and the process id."""
     command = [program, "serve", "--port", "0", "--model", model or smollm2(quantised=True), *flags]
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             assert process.stderr
             line = process.stderr.readline().strip()
