@@ -87,18 +87,45 @@ def layers(depth: int) -> dict[str, Layer]:
     }
     oss = of_type("sliding_attention") | {"head_dim": 64, "sliding_window": 128}
     lfm2 = of_type("conv") | {"block_dim": 512, "block_multiple_of": 64}
+    pair = {
+        "layer_types": ["linear_attention", "full_attention"] * depth,
+        "full_attention_interval": 2,
+        "num_hidden_layers": 2 * depth,
+    }
+    latent = {
+        "num_key_value_heads": 8,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    }
+    jamba = {
+        "attn_layer_period": depth + 1,
+        "attn_layer_offset": depth,
+        "mamba_dt_rank": 64,
+        "num_experts": 1,
+        "num_experts_per_tok": 1,
+    }
+    windows = {"sliding_window": 512, "sliding_window_pattern": depth + 1}
     return {
         "llama": Layer("llama", plain | UNSCALED, 13),
         "phi3": Layer("phi3", plain | WIDE | UNSCALED, 16),
+        "cohere2": Layer("cohere2", plain | WIDE | windows, 12),
         "qwen3": Layer("qwen3", plain | UNSCALED, 16),
         "qwen3_moe": Layer("qwen3_moe", mixture | UNSCALED | {"mlp_only_layers": []}, 20),
         "qwen3_5_moe": Layer("qwen3_5_moe_text", mixture | delta, 28),
+        # A delta layer and an attention layer, since mlx-lm builds no model with more of the latter.
+        "qwen3_5_moe_pair": Layer("qwen3_5_moe_text", mixture | delta | pair, 54),
+        "gemma3": Layer("gemma3_text", plain | windows | UNSCALED, 18),
         "gemma4": Layer("gemma4_text", plain | gemma, 19),
         "gemma4_moe": Layer("gemma4_text-moe", mixture | gemma | {"top_k_experts": 4}, 34),
         "gpt_oss": Layer("gpt_oss", local | oss, 25),
+        "deepseek_v3": Layer("deepseek_v3", balanced | latent, 42),
         "glm4_moe": Layer("glm4_moe", balanced, 28),
         "granitemoe": Layer("granitemoe", local | WIDE, 17),
         "minimax_m2": Layer("minimax_m2", local | {"rotary_dim": 64}, 23),
+        "mamba1": Layer("jamba", plain | WIDE | jamba, 25),
         "mamba2": Layer("nemotron_h", plain | mamba, 16),
         "lfm2": Layer("lfm2", plain | WIDE | lfm2, 14),
     }
@@ -210,8 +237,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(layers(1)), default=list(layers(1)))
     parser.add_argument("--names", action="store_true", help="also list each engine's dispatches")
     args = parser.parse_args()
+    binary = args.binary.resolve()
+    if sys.platform != "linux":
+        parser.error("the counter runs on Linux only")
+    if not binary.is_file():
+        parser.error(f"there is no {binary}; run `cargo build --release`")
+    if min(args.batch) < 1:
+        parser.error("a batch has at least one sequence")
     with tempfile.TemporaryDirectory() as scratch:
-        ours, theirs = build_counters(args.binary, Path(scratch))
+        ours, theirs = build_counters(binary, Path(scratch))
         models = {
             name: [make_model(layers(depth)[name], Path(scratch, f"{name}-{depth}")) for depth in DEPTHS]
             for name in args.only
@@ -219,7 +253,7 @@ def main() -> None:
         folders = [folder for pair in models.values() for folder in pair]
         runs = [Run(folder, batch, tokens) for folder in folders for batch in args.batch for tokens in TOKENS]
         for run in runs:
-            run_mlxcel(args.binary, ours, run)
+            run_mlxcel(binary, ours, run)
         run_mlx_lm(theirs, runs)
 
         titles = ["Layer", "Batch", "mlxcel", "mlx-lm"] + ["mlxcel's dispatches", "mlx-lm's"] * args.names
