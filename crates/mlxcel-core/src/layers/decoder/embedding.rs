@@ -6,7 +6,7 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::clusters::Clusters;
 use crate::backend::ops::{cast, join, scalar, scale, soft_cap};
-use crate::backend::{Matrix, Projection};
+use crate::backend::{Kernels, Matrix, Projection};
 use crate::layers::basic::Linear;
 use crate::lora::{LoraRows, LoraTarget, Origin, TargetKind};
 use crate::shortlist::UNLIKELY;
@@ -70,6 +70,7 @@ pub struct Head {
     /// The size of the vocabulary.
     tokens: i32,
     scaling: LogitScaling,
+    kernels: &'static dyn Kernels,
 }
 
 /// What turns a head's scores into logits: a factor, and then a soft cap.
@@ -84,12 +85,17 @@ pub struct LogitScaling {
 impl LogitScaling {
     const NONE: Self = Self { factor: 1.0, cap: None };
 
-    fn apply(self, scores: &Array) -> Result<Array> {
-        let logits = scale(scores, self.factor)?;
-        match self.cap {
-            Some(cap) => soft_cap(&logits, cap),
-            None => Ok(logits),
-        }
+    fn apply(self, scores: &Array, kernels: &(dyn Kernels + 'static)) -> Result<Array> {
+        let Some(cap) = self.cap else {
+            return scale(scores, self.factor);
+        };
+        let [logits] = kernels.elementwise(
+            [self.factor, cap],
+            [scores],
+            [],
+            |[factor, cap], [scores], []| Ok([soft_cap(&scale(scores, factor)?, cap)?]),
+        )?;
+        Ok(logits)
     }
 }
 
@@ -116,7 +122,12 @@ impl Head {
             }
             _ => Linear::load(weights, width, tokens, false)?,
         };
-        Ok(Self { scorer: Scorer::Full(projection), tokens, scaling: LogitScaling::NONE })
+        Ok(Self {
+            scorer: Scorer::Full(projection),
+            tokens,
+            scaling: LogitScaling::NONE,
+            kernels: weights.kernels(),
+        })
     }
 
     /// A head that scores a few clusters of tokens. `weights` is the whole checkpoint.
@@ -131,7 +142,12 @@ impl Head {
         };
         let clusters = Clusters::load(config, &weights.at("masked_embedding"), table)?;
         let tokens = config.size("vocab_size")?;
-        Ok(Self { scorer: Scorer::Clusters(clusters), tokens, scaling: LogitScaling::NONE })
+        Ok(Self {
+            scorer: Scorer::Clusters(clusters),
+            tokens,
+            scaling: LogitScaling::NONE,
+            kernels: weights.kernels(),
+        })
     }
 
     /// Multiplies the logits by `factor`.
@@ -159,18 +175,18 @@ impl Head {
         shortlist: Option<&Shortlist>,
         scaling: Option<LogitScaling>,
     ) -> Result<Array> {
-        let scaling = scaling.unwrap_or(self.scaling);
+        let scaled = |scores| scaling.unwrap_or(self.scaling).apply(&scores, self.kernels);
         let projection = match &self.scorer {
             Scorer::Full(projection) => projection,
-            Scorer::Clusters(clusters) => return scaling.apply(&clusters.forward(hidden, lora)?),
+            Scorer::Clusters(clusters) => return scaled(clusters.forward(hidden, lora)?),
         };
         // An adapter can change a range of a layer's outputs, but not a scattered few.
         let Some(Shortlist { rare, recent }) = shortlist.filter(|_| !projection.is_adapted(lora))
         else {
-            return scaling.apply(&projection.forward(hidden, lora)?);
+            return scaled(projection.forward(hidden, lora)?);
         };
         let shape = |tokens: usize| [hidden.dim(0), hidden.dim(1), tokens as i32];
-        let of_range = |ids| scaling.apply(&projection.outputs(ids)?.forward(hidden, lora)?);
+        let of_range = |ids| scaled(projection.outputs(ids)?.forward(hidden, lora)?);
         let common = of_range(0..rare.start as i32)?;
         let unscored = ops::broadcast_to(scalar(UNLIKELY, &common)?, &shape(rare.len()))?;
         let logits = join(&[common, unscored, of_range(rare.end as i32..self.tokens)?], -1)?;
@@ -178,7 +194,7 @@ impl Head {
             return Ok(logits);
         }
         let ids = Array::from_slice(recent, &[recent.len() as i32]);
-        let of_recent = scaling.apply(&projection.multiply_outputs(hidden, &ids)?)?;
+        let of_recent = scaled(projection.multiply_outputs(hidden, &ids)?)?;
         Ok(logits.put_along_axis(ops::broadcast_to(ids, &shape(recent.len()))?, of_recent, -1)?)
     }
 }
