@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::{Activation, LowRank, Projection};
 use crate::Result;
-use crate::backend::Matrix;
+use crate::backend::{Matrix, Optimization};
 
 /// The angles of a rotary embedding.
 #[derive(Clone)]
@@ -138,6 +138,12 @@ pub(crate) trait Kernels {
     /// Whether chains of element-wise operations are compiled into one launch.
     fn compiles(&self) -> bool {
         false
+    }
+
+    /// Whether a layer should take more or wider launches to avoid slices of several rows. Metal's
+    /// norms, RoPE and recurrences copy those, and the next launch waits for the copy.
+    fn avoids_slices(&self) -> bool {
+        self.is_mlx() && Optimization::UncopiedSlices.is_on()
     }
 
     /// The type of activations for `Precision::Auto`, given the type of the weights.

@@ -12,7 +12,7 @@ use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::AttentionPattern;
 use crate::cache::MlxAttention;
-use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
+use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, bytes_per_value};
 use crate::lora::{Origin, TargetKind};
 use crate::step::{Side, View};
 use crate::{Config, Result, StateSize, Step, Weights};
@@ -24,7 +24,8 @@ const EPSILON: f32 = 1e-6;
 pub struct LatentAttention {
     query_compression: Option<(Linear, Norm)>,
     query: Linear,
-    compression: Linear,
+    /// The latent, and the features of the key that RoPE turns.
+    compression: FusedLinear,
     latent_norm: Norm,
     /// The keys' half of `kv_b_proj`, `[H, rank, content]`.
     into_latent: Linear,
@@ -95,7 +96,10 @@ impl LatentAttention {
         Ok(Self {
             query_compression,
             query,
-            compression: linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
+            compression: FusedLinear::split(
+                linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
+                [rank, rotary],
+            )?,
             latent_norm: norm("kv_a_layernorm", rank)?,
             key_map: weights.kernels().is_mlx().then(|| into_latent.clone()),
             into_latent: head_map(into_latent, TargetKind::LatentKeys { heads }, 0)?,
@@ -178,7 +182,7 @@ fn load_head_maps(
 
 impl Layer for LatentAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let Shape { heads, rank, content, rotary, .. } = self.shape;
+        let Shape { heads, content, rotary, .. } = self.shape;
         let lora = &step.lora();
         let mut query_input = step.output_rows(x)?;
         if let Some((compression, norm)) = &self.query_compression {
@@ -190,7 +194,7 @@ impl Layer for LatentAttention {
             [content, rotary],
         )?;
         let [latent, key_rotary] =
-            split(&self.compression.forward(x, lora)?.expand_dims(1)?, -1, [rank, rotary])?;
+            self.compression.apply_unsliced(&x.expand_dims(1)?, lora, self.kernels)?;
         let latent = self.latent_norm.forward(&latent)?;
 
         let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;

@@ -4,7 +4,7 @@ use mlx_rs::Array;
 
 use super::AttentionSpec;
 use crate::backend::ops::{narrow, split, split_heads};
-use crate::backend::{Kernels, Optimization, ffi};
+use crate::backend::{Kernels, ffi};
 use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed, normed_heads};
 use crate::step::Side;
 use crate::{Result, Step, Weights};
@@ -72,10 +72,6 @@ impl Qkv {
         self.heads_of_parts(parts.collect::<Result<_>>()?, step)
     }
 
-    fn avoids_copies(&self) -> bool {
-        self.kernels.is_mlx() && Optimization::UncopiedSlices.is_on()
-    }
-
     /// Whether Metal would copy the queries and keys out of a joined product, and make the next launch
     /// wait for that. Its norms copy a slice of several rows, and a RoPE of part of a head any slice.
     fn would_copy_slices(&self, x: &Array, has_norms: bool) -> bool {
@@ -85,7 +81,7 @@ impl Qkv {
         } else {
             rope.as_ref().is_some_and(|rope| rope.width() < *head_dim)
         };
-        would_copy && self.avoids_copies()
+        would_copy && self.kernels.avoids_slices()
     }
 
     /// Splits the output of the fused projection. Queries and keys lie side by side in it, so one
@@ -114,7 +110,9 @@ impl Qkv {
         if let Some(rope) = &self.spec.rope {
             // For rows of several sequences Metal's RoPE would copy a slice first. Turning the values
             // too, and dropping them, spares it that wait.
-            both = if self.avoids_copies() && step.positions_of(Side::Input).offsets.is_some() {
+            both = if self.kernels.avoids_slices()
+                && step.positions_of(Side::Input).offsets.is_some()
+            {
                 narrow(&rope.forward(&all, step, Side::Input)?, 1, 0..heads + kv_heads)?
             } else {
                 rope.forward(&both, step, Side::Input)?

@@ -3,8 +3,8 @@
 use mlx_rs::Array;
 
 use super::{Linear, Norm, UnloadedLinear, normed};
-use crate::backend::Matrix;
 use crate::backend::ops::split_all;
+use crate::backend::{Kernels, Matrix};
 use crate::lora::LoraRows;
 use crate::{Result, Weights};
 
@@ -65,6 +65,21 @@ impl FusedLinear {
         project: impl Fn(&Linear) -> Result<Array>,
     ) -> Result<[Array; N]> {
         Ok(self.apply_all(project)?.try_into().expect("one output a part"))
+    }
+
+    /// The output of each of the `N` parts, for a norm or a RoPE to take.
+    pub fn apply_unsliced<const N: usize>(
+        &self,
+        x: &Array,
+        lora: &LoraRows,
+        kernels: &dyn Kernels,
+    ) -> Result<[Array; N]> {
+        let project = |linear: &Linear| linear.forward(x, lora);
+        if !kernels.avoids_slices() || x.size() == x.dim(-1) as usize {
+            return self.apply(project);
+        }
+        let outputs = self.parts.iter().map(project).collect::<Result<Vec<_>>>()?;
+        Ok(outputs.try_into().expect("one output a part"))
     }
 
     /// The output of each part for `norm(x)`.

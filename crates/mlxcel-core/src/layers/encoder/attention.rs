@@ -60,6 +60,9 @@ impl EncoderAttention {
     pub(super) fn forward(&self, x: &Array, rows: Rows) -> Result<Array> {
         let parts = &self.projections.parts;
         let [queries, keys, values] = match rows.outputs {
+            None if self.head_norms.is_some() => {
+                self.projections.apply_unsliced(x, NO_LORA, self.kernels)?
+            }
             None => self.projections.apply(|linear| linear.forward(x, NO_LORA))?,
             Some((outputs, _)) => [
                 parts[0].forward(&select_rows(x, 1, outputs)?, NO_LORA)?,

@@ -5,7 +5,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::short_conv::ShortConv;
 use crate::backend::ops::{cast, softplus, split};
 use crate::backend::{
-    Activation, Before, Delta, DeltaLayer, Kernels, Optimization, gated_delta, named_activation,
+    Activation, Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation,
 };
 use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, UnloadedLinear, bytes_per_value};
 use crate::lora::LoraRows;
@@ -165,8 +165,8 @@ impl GatedDelta {
         let (keys, values) = (self.shape.keys(), self.shape.values());
         let by_head = |x: Array, width: i32| x.reshape(&[batch, length, -1, width]);
         let unit = |x: Array| self.unit_length.forward(&by_head(x, key_dim)?);
-        // Metal's norm and delta rule copy a slice of several rows, but an activation reads it in place.
-        if self.kernels.is_mlx() && batch * length > 1 && Optimization::UncopiedSlices.is_on() {
+        // An activation reads a slice in place, so one for each part leaves no slice to copy.
+        if self.kernels.avoids_slices() && batch * length > 1 {
             let [convolved, recent] = self.conv.forward(x, state, None)?;
             let [queries, keys, values] = split(&convolved, -1, [keys, keys, values])?
                 .map(|part| self.kernels.activate(self.activation, &part, None));

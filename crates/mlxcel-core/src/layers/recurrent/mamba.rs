@@ -5,7 +5,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::short_conv::ShortConv;
 use crate::backend::ops::{cast, plus, softplus, split};
 use crate::backend::{Activation, Kernels, Scan};
-use crate::layers::basic::{Layer, Linear, Norm, bytes_per_value};
+use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, bytes_per_value};
 use crate::lora::LoraRows;
 use crate::step::Recurrence;
 use crate::{Config, Result, StateSize, Step, Weights};
@@ -139,7 +139,7 @@ pub struct Mamba1 {
     spec: Mamba1Spec,
     input: Linear,
     /// `x_proj`, which makes the time step, B and C from the convolved input.
-    selection: Linear,
+    selection: FusedLinear,
     selection_norms: [Norm; 3],
     dt: Linear,
     state_space: StateSpace,
@@ -157,7 +157,10 @@ impl Mamba1 {
         Ok(Self {
             spec: *spec,
             input: linear("in_proj", width, 2 * inner, bias)?,
-            selection: linear("x_proj", inner, dt_rank + 2 * state_size, false)?,
+            selection: FusedLinear::split(
+                linear("x_proj", inner, dt_rank + 2 * state_size, false)?,
+                [dt_rank, state_size, state_size],
+            )?,
             selection_norms: [
                 norm("dt_layernorm", dt_rank)?,
                 norm("b_layernorm", state_size)?,
@@ -187,13 +190,12 @@ impl Recurrence for Mamba1 {
         state: &[Array],
         lora: &LoraRows,
     ) -> Result<(Array, Vec<Array>)> {
-        let Mamba1Spec { state_size, dt_rank, .. } = self.spec;
+        let kernels = self.state_space.kernels;
         let [dt_norm, b_norm, c_norm] = &self.selection_norms;
         self.state_space.advance(&inputs[0], state, |x| {
-            let [dt, b, c] =
-                split(&self.selection.forward(x, lora)?, -1, [dt_rank, state_size, state_size])?;
+            let [dt, b, c] = self.selection.apply_unsliced(x, lora, kernels)?;
             let dt = self.dt.forward(&dt_norm.forward(&dt)?, lora)?;
-            let [dt] = self.state_space.kernels.elementwise(UNLIMITED, [&dt], [None], time_step)?;
+            let [dt] = kernels.elementwise(UNLIMITED, [&dt], [None], time_step)?;
             Ok([x.clone(), dt, b_norm.forward(&b)?, c_norm.forward(&c)?])
         })
     }
