@@ -88,7 +88,8 @@ mod tests {
 
     #[test]
     fn a_chain_is_traced_once_for_all_shapes() {
-        let bias = Array::from_slice(&[1.0f32, 2.0], &[2]);
+        // MLX keeps traces by the thread's stream, which its first operation makes.
+        let bias = Array::from_slice(&[1.0f32, 2.0], &[2]).abs().unwrap();
         for rows in 1..40 {
             let x = Array::from_iter((0..2 * rows).map(|at| at as f32), &[rows, 2]);
             let want = Vec::from_iter((0..2 * rows).map(|at| (3 * at + 1 + at % 2) as f32));
