@@ -60,6 +60,21 @@ SIZES: dict[str, Json] = {
         "vocab_size": 262144,
         "vocab_size_per_layer_input": 262144,
     },
+    # Nemotron-H 8B, likewise
+    "nemotron_h": {
+        "hidden_size": 4096,
+        "intermediate_size": 21504,
+        "num_hidden_layers": 12,
+        "hybrid_override_pattern": "M-M-M-M*-M-M",
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "mamba_num_heads": 128,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "vocab_size": 131072,
+    },
 }
 # Linux needs widths that 4-bit groups divide.
 TINY = {
@@ -116,6 +131,21 @@ CHOICES = [
         [("llama", 8192, 1)],
         off=without("spare-buffers"),
         flags="--memory-limit 4GB",
+    ),
+    Choice(
+        "One product over the experts' outputs, against a multiplication and a sum",
+        [("qwen3_moe", 2048, 1), ("qwen3_moe", 512, 8)],
+        off=without("expert-product"),
+    ),
+    Choice(
+        "More or wider dispatches, against copies of slices",
+        [("llama", 512, 8), ("qwen3_moe", 512, 8), ("gemma4_text", 512, 8)],
+        off=without("uncopied-slices"),
+    ),
+    Choice(
+        "Convolving the state early, against joining it with the token",
+        [("nemotron_h", 512, 1), ("nemotron_h", 512, 8)],
+        off=without("early-convolution"),
     ),
     Choice(
         "Compiled chains, against their parts",

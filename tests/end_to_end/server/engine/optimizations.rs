@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::http::*;
 use crate::support::retrieval::tiny;
@@ -22,6 +22,24 @@ fn each_can_be_switched_off_and_an_unknown_name_is_refused() {
         };
         assert_eq!(generate(all).json()["token_ids"], generate("").json()["token_ids"], "{model}");
         generate("window-size,speed").fails(1, "MLXCEL_DISABLE names `speed`, but takes these");
+    }
+}
+
+#[test]
+fn the_layers_score_a_batch_the_same_with_their_plain_launches() {
+    let lines = file_with("{\"prompt\": \"a longer prompt\"}\n{\"prompt\": \"short\"}");
+    for model in ["llama", "qwen3_moe", "qwen3_next", "deepseek_v3", "jamba", "nemotron_h"] {
+        let [on, off] = ["", "expert-product,uncopied-slices,early-convolution"].map(|disabled| {
+            let words = "generate -n 5 --dtype f32 --ignore-eos --logprobs --no-speculation";
+            let mut command = mlxcel(words, checkpoint(model));
+            command.env("MLXCEL_KERNELS", "mlx").env("MLXCEL_DISABLE", disabled);
+            let output = command.arg("--batch").arg(lines.path()).output().unwrap();
+            let records = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+            let scores =
+                records.flat_map(|record: Result<Value, _>| floats(&record.unwrap()["logprobs"]));
+            json!(Vec::from_iter(scores))
+        });
+        assert_close(model, &on, &off, 1e-4);
     }
 }
 
