@@ -55,7 +55,7 @@ pub struct BenchReport {
 pub struct DecodeStep {
     /// The nodes of one sequence's graph, up to the logits.
     pub primitives: usize,
-    /// The nodes of a step of the whole batch through the scheduler, sampling included.
+    /// The nodes of a step of the whole batch through the scheduler, up to its greedy tokens.
     pub batch_primitives: usize,
     /// The median time to build the graph of one sequence.
     pub build_seconds: f64,
