@@ -19,6 +19,7 @@ use crate::support::*;
 
 struct Adapted {
     model: Rc<dyn LanguageModel>,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     adapters: Adapters,
     kernels: KernelChoice,
     /// The base, the fixture's adapter, and the same at two other scales.
