@@ -6,12 +6,15 @@ use std::borrow::Cow;
 use std::ffi::c_void;
 use std::slice;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use mlx_rs::Dtype;
 
+use crate::lanes::Scalar;
+
 pub(crate) const MAX_RANK: usize = 6;
 
-/// An evaluated, non-empty array. Only `primitive.cpp` makes these.
+/// An evaluated, non-empty array. Only `graph/program.cpp` makes these.
 #[repr(C)]
 pub(crate) struct Buffer {
     data: *mut c_void,
@@ -65,6 +68,19 @@ impl Buffer {
         self.shape[self.rank - 1]
     }
 
+    pub fn item_size(&self) -> usize {
+        self.item_size as usize
+    }
+
+    /// The type of an array of floats.
+    pub fn scalar(&self) -> Scalar {
+        match (self.holds::<bf16>(), self.holds::<f16>()) {
+            (true, _) => Scalar::Bf16,
+            (_, true) => Scalar::F16,
+            _ => Scalar::F32,
+        }
+    }
+
     pub fn holds<T: Element>(&self) -> bool {
         self.dtype == T::DTYPE as u32
     }
@@ -103,7 +119,7 @@ impl Buffer {
         if self.holds::<bf16>() {
             self.dense::<bf16>().iter().map(|value| value.to_f32()).collect()
         } else if self.holds::<f16>() {
-            self.dense::<f16>().iter().map(|value| value.to_f32()).collect()
+            self.dense::<f16>().to_f32_vec().into()
         } else {
             self.dense()
         }
@@ -111,21 +127,37 @@ impl Buffer {
 
     /// The values as `f32` with a contiguous last axis. Slices and transposes are not copied.
     pub fn rows(&self) -> Rows<'_> {
-        let strides = &self.strides[..self.rank];
-        let in_place = self.holds::<f32>()
-            && strides[self.rank - 1] == 1
-            && strides.iter().all(|&stride| stride >= 0);
-        if !in_place {
-            return Rows {
-                values: self.dense_f32(),
-                shape: self.shape(),
-                strides: self.packed_strides(),
-            };
+        match self.strides_of_rows().filter(|_| self.holds::<f32>()) {
+            Some((strides, len)) => Rows::new(Cow::Borrowed(self.span(len)), self, strides),
+            None => Rows::new(self.dense_f32(), self, self.packed_strides()),
         }
-        let strides = self.strides.map(|stride| stride as usize);
-        let last: usize =
-            self.shape().iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum();
-        Rows { values: Cow::Borrowed(self.span(last + 1)), shape: self.shape(), strides }
+    }
+
+    /// Like [`Self::rows`], as the bytes that are stored.
+    pub fn byte_rows(&self) -> Rows<'_, u8> {
+        let size = self.item_size();
+        let (bytes, strides) = match self.strides_of_rows() {
+            Some((strides, len)) => {
+                // SAFETY: `len` is the distance to the end of the array's last element.
+                let bytes = unsafe { slice::from_raw_parts(self.data.cast(), len * size) };
+                (Cow::Borrowed(bytes), strides)
+            }
+            None => (self.bytes(), self.packed_strides()),
+        };
+        Rows {
+            width: self.width() * size,
+            ..Rows::new(bytes, self, strides.map(|stride| stride * size))
+        }
+    }
+
+    /// The strides, and how many elements they span, if each row is contiguous.
+    fn strides_of_rows(&self) -> Option<([usize; MAX_RANK], usize)> {
+        let strides = &self.strides[..self.rank];
+        (strides[self.rank - 1] == 1 && strides.iter().all(|&stride| stride >= 0)).then(|| {
+            let strides = self.strides.map(|stride| stride as usize);
+            let last = self.shape().iter().zip(strides).map(|(size, stride)| (size - 1) * stride);
+            (strides, last.sum::<usize>() + 1)
+        })
     }
 
     fn packed_strides(&self) -> [usize; MAX_RANK] {
@@ -166,33 +198,58 @@ impl Buffer {
     }
 }
 
-/// `f32` values whose last axis is contiguous.
-pub(crate) struct Rows<'a> {
-    values: Cow<'a, [f32]>,
-    shape: &'a [usize],
+/// Values whose last axis is contiguous.
+pub(crate) struct Rows<'a, T: Clone = f32> {
+    values: Cow<'a, [T]>,
+    /// The axes before the last.
+    leading: &'a [usize],
+    width: usize,
     strides: [usize; MAX_RANK],
 }
 
-impl Rows<'_> {
+impl<'a, T: Clone> Rows<'a, T> {
+    fn new(values: Cow<'a, [T]>, of: &'a Buffer, strides: [usize; MAX_RANK]) -> Self {
+        Self { values, leading: &of.shape[..of.rank - 1], width: of.width(), strides }
+    }
+
     /// A row by its number in row-major order.
     #[inline]
-    pub fn row(&self, number: usize) -> &[f32] {
-        let last = self.shape.len() - 1;
+    pub fn row(&self, number: usize) -> &[T] {
         let (mut rest, mut start) = (number, 0);
-        for axis in (0..last).rev() {
-            start += rest % self.shape[axis] * self.strides[axis];
-            rest /= self.shape[axis];
+        for (size, stride) in self.leading.iter().zip(&self.strides).rev() {
+            start += rest % size * stride;
+            rest /= size;
         }
-        &self.values[start..][..self.shape[last]]
+        &self.values[start..][..self.width]
+    }
+
+    /// All the rows, if they follow each other with no gap.
+    pub fn as_dense(&self) -> Option<&[T]> {
+        let mut len = self.width;
+        for (&size, &stride) in self.leading.iter().zip(&self.strides).rev() {
+            if size > 1 && stride != len {
+                return None;
+            }
+            len *= size;
+        }
+        Some(&self.values[..len])
     }
 
     /// Everything from the element at the leading `index` on.
     #[inline]
-    pub fn from(&self, index: &[usize]) -> &[f32] {
+    pub fn from(&self, index: &[usize]) -> &[T] {
         &self.values[index.iter().zip(self.strides).map(|(at, stride)| at * stride).sum()..]
     }
 
     pub fn stride(&self, axis: usize) -> usize {
         self.strides[axis]
+    }
+}
+
+impl Rows<'_, u8> {
+    /// Whether each row is a whole number of aligned 4-byte words.
+    pub fn is_in_words(&self) -> bool {
+        let steps = self.strides[..self.leading.len()].iter().chain([&self.width]);
+        steps.chain([&self.values.as_ptr().addr()]).all(|bytes| bytes % 4 == 0)
     }
 }

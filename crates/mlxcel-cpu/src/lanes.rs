@@ -53,6 +53,11 @@ impl Cpu {
         matches!(self.vectors, Vectors::AvxVnni | Vectors::Avx512Vnni)
     }
 
+    /// Whether it multiplies pairs of `bf16`, which is twice as fast as `f32`.
+    pub fn has_bf16(self) -> bool {
+        self.is_wide() && is_x86_feature_detected!("avx512bf16")
+    }
+
     pub(crate) fn vectors(self) -> Vectors {
         self.vectors
     }
@@ -82,6 +87,12 @@ pub(crate) enum Scalar {
 }
 
 impl Scalar {
+    /// The type of plain floats whose discriminant is `tag`, since a const generic cannot be an enum.
+    #[inline(always)]
+    pub const fn float(tag: u8) -> Self {
+        [Self::F32, Self::Bf16, Self::F16][tag as usize]
+    }
+
     pub const fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,

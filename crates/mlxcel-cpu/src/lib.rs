@@ -10,16 +10,19 @@
 mod activation;
 mod attention;
 mod buffer;
+mod convert;
 mod convolution;
 mod delta;
 mod forecast;
+mod graph;
+mod kv_cache;
 mod lanes;
 mod math;
 mod matmul;
 mod norm;
 mod packed;
+mod panel;
 mod pool;
-mod primitive;
 mod read_ahead;
 mod rope;
 mod state_space;
@@ -27,10 +30,12 @@ mod tile;
 mod vocabulary;
 
 pub use activation::function::Activation;
-pub use attention::Visible;
+pub use attention::{Scoring, Visible};
 pub use delta::DeltaLayer;
+pub use graph::merge;
 pub use lanes::Cpu;
 pub use matmul::{Before, LowRank, Mode, Operands, Packing, Tiled, Weight};
 pub use pool::{set_threads, threads};
+pub use rope::Heads;
 
 use mlx_rs::error::Result;

@@ -3,8 +3,8 @@
 use mlx_rs::Array;
 
 use crate::buffer::Buffer;
+use crate::graph::{are_floats, require};
 use crate::math::sum_of;
-use crate::primitive::{are_floats, require};
 use crate::{Cpu, Result, pool};
 
 pub(crate) struct NormParams {

@@ -1,12 +1,34 @@
 //! Rotary position embedding.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use mlx_rs::{Array, Dtype};
 
 use crate::buffer::Buffer;
-use crate::primitive::{are_floats, require};
-use crate::{Cpu, Result, pool};
+use crate::graph::{are_floats, place, require};
+use crate::norm::{NormParams, normalise};
+use crate::panel::Scratch;
+use crate::{Cpu, Result, convert, pool};
+
+/// How the output of a joined QKV projection becomes heads.
+#[derive(Clone, Copy)]
+pub struct Heads<'a> {
+    /// The number of query heads, and of key heads.
+    pub counts: [i32; 2],
+    /// For queries, keys and values: the weight and the epsilon of an RMS norm on each head.
+    pub norms: [Option<(Option<&'a Array>, f32)>; 3],
+    /// The type that keys and values are rounded to.
+    pub kv_dtype: Dtype,
+}
+
+struct HeadsParams {
+    rope: RopeParams,
+    width: usize,
+    /// Each weight is named by its index among the inputs.
+    norms: [Option<(Option<usize>, f32)>; 3],
+    kv_dtype: Dtype,
+}
 
 struct RopeParams {
     frequencies: Arc<[f32]>,
@@ -38,25 +60,34 @@ impl Cpu {
     }
 
     /// Cuts `x`, `[B, L, (H + 2 · Hk) · D]` in `f32`, into queries, keys and values, each
-    /// `[B, heads, L, D]`, and rotates the first two as [`Self::rope`] does.
+    /// `[B, heads, L, D]`. It norms them, and rotates the first two as [`Self::rope`] does.
     pub fn rotated_heads(
         self,
         x: &Array,
-        [heads, kv_heads]: [i32; 2],
+        Heads { counts: [heads, kv_heads], norms, kv_dtype }: Heads,
         frequencies: Arc<[f32]>,
         interleaved: bool,
         positions: Arc<[i32]>,
     ) -> Result<[Array; 3]> {
         let &[batch, length, all] = x.shape().first_chunk().unwrap_or(&[0; 3]);
         let width = all.checked_div(heads + 2 * kv_heads).unwrap_or(0);
+        let mut inputs = vec![x];
+        let norms = norms.map(|norm| {
+            norm.map(|(weight, epsilon)| (weight.map(|weight| place(weight, &mut inputs)), epsilon))
+        });
         let fits = x.shape() == [batch, length, width * (heads + 2 * kv_heads)]
             && x.dtype() == Dtype::Float32
+            && are_floats(&inputs)
+            && inputs[1..].iter().all(|weight| weight.shape() == [width])
+            && matches!(kv_dtype, Dtype::Float32 | Dtype::Float16 | Dtype::Bfloat16)
             && length as usize == positions.len()
             && (1..=width as usize / 2).contains(&frequencies.len());
-        require(c"RotatedHeads", fits, &[x])?;
+        require(c"RotatedHeads", fits, &inputs)?;
         let [queries, keys] = [heads, kv_heads].map(|heads| [batch, heads, length, width]);
-        let params = (RopeParams { frequencies, interleaved, positions }, width as usize);
-        self.launch_many(c"RotatedHeads", heads_kernel, params, &[x], [&queries, &keys, &keys])
+        let rope = RopeParams { frequencies, interleaved, positions };
+        let params = HeadsParams { rope, width: width as usize, norms, kv_dtype };
+        let outputs = [(&queries[..], Dtype::Float32), (&keys, kv_dtype), (&keys, kv_dtype)];
+        self.launch_typed(c"RotatedHeads", heads_kernel, params, &inputs, outputs)
     }
 }
 
@@ -71,19 +102,33 @@ fn kernel(params: &RopeParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn heads_kernel(params: &(RopeParams, usize), inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
+fn heads_kernel(params: &HeadsParams, inputs: &[Buffer], outputs: &mut [&mut [u8]]) {
+    thread_local!(static HEAD: RefCell<Scratch> = RefCell::default());
     let (x, [batch, length, _]) = (inputs[0].rows(), inputs[0].dims());
-    let (turns, width) = (Turns::new(&params.0), params.1);
+    let (turns, width, kv_dtype) = (Turns::new(&params.rope), params.width, params.kv_dtype);
+    let kinds = [(Dtype::Float32, true), (kv_dtype, true), (kv_dtype, false)];
     let mut first_head = 0;
-    for (output, is_rotated) in outputs.iter_mut().zip([true, true, false]) {
-        let heads = output.len() / (batch * length * width);
-        pool::for_each_row(output, width, |row, out| {
-            let (head, token) = (row / length, row % length);
-            let all = x.from(&[head / heads, token]);
-            out.copy_from_slice(&all[(first_head + head % heads) * width..][..width]);
-            if is_rotated {
-                turns.apply(token, out);
-            }
+    for ((output, (dtype, is_rotated)), norm) in outputs.iter_mut().zip(kinds).zip(params.norms) {
+        let weight = norm.and_then(|(weight, _)| Some(inputs[weight?].dense_f32()));
+        let norm = norm.map(|(_, epsilon)| NormParams { epsilon, centred: false });
+        let row_bytes = width * if dtype == Dtype::Float32 { 4 } else { 2 };
+        let heads = output.len() / (batch * length * row_bytes);
+        pool::for_each_costly_row(output, length * row_bytes, length * width, |head, out| {
+            HEAD.with_borrow_mut(|values| {
+                let values = values.take(width);
+                for (token, out) in out.chunks_exact_mut(row_bytes).enumerate() {
+                    let all = x.from(&[head / heads, token]);
+                    let projected = &all[(first_head + head % heads) * width..][..width];
+                    match &norm {
+                        Some(norm) => normalise(norm, projected, weight.as_deref(), values),
+                        None => values.copy_from_slice(projected),
+                    }
+                    if is_rotated {
+                        turns.apply(token, values);
+                    }
+                    convert::store(dtype, values, out);
+                }
+            });
         });
         first_head += heads;
     }

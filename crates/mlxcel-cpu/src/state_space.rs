@@ -5,8 +5,8 @@
 use mlx_rs::Array;
 
 use crate::buffer::Buffer;
+use crate::graph::{are_floats, require};
 use crate::pool::{self, SharedOutput};
-use crate::primitive::{are_floats, require};
 use crate::{Cpu, Result, math};
 
 /// Channels that one task carries through time.

@@ -1,60 +1,23 @@
-//! The register tile under every matmul with many rows, and the packing that feeds it.
+//! The register tile under every matmul with many rows.
 
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
 
 use crate::Cpu;
-use crate::lanes::{Avx2, Avx512, Lanes};
-use crate::read_ahead::ReadAhead;
+use crate::lanes::{Avx2, Avx512, Lanes, Scalar};
+use crate::panel::{COLUMNS, Panel, Strided};
+use crate::read_ahead::{CACHE_LINE, ReadAhead};
 
-/// Columns of a panel: two AVX-512 vectors, or twice two of AVX2.
-pub(crate) const COLUMNS: usize = 32;
 /// Rows that share one pass over a panel.
 pub(crate) const ROWS: usize = 12;
 
 pub(crate) const ROWS_AHEAD: usize = 4;
-/// The cache lines in a row of a panel.
-const STREAM_REQUESTS: usize = 2;
 /// The most columns of the left operand that one call takes.
 pub(crate) const DEPTH: usize = 256;
 /// How far apart the rows of the left operand lie. A constant spares the inner loop its address
 /// arithmetic, and an odd number of cache lines spreads the rows over the cache.
 pub(crate) const STRIDE: usize = DEPTH + 16;
-
-/// Rows that lie `stride` apart.
-#[derive(Clone, Copy)]
-pub(crate) struct Strided<'a, T = f32> {
-    pub values: &'a [T],
-    pub stride: usize,
-}
-
-impl<'a, T> Strided<'a, T> {
-    pub fn new(values: &'a [T], stride: usize) -> Self {
-        Self { values, stride }
-    }
-
-    /// A view that starts at `row` and `column`.
-    pub fn from(&self, row: usize, column: usize) -> Self {
-        Self::new(&self.values[row * self.stride + column..], self.stride)
-    }
-
-    fn covers(&self, rows: usize, columns: usize) -> bool {
-        self.values.len() >= (rows - 1) * self.stride + columns
-    }
-
-    /// Prefetches `[rows, columns]`, whether or not they exist.
-    #[inline(always)]
-    pub fn prefetch(&self, first_row: usize, first_column: usize, rows: usize, columns: usize) {
-        for row in first_row..first_row + rows {
-            for column in (first_column..first_column + columns).step_by(64 / size_of::<T>()) {
-                let address = self.values.as_ptr().wrapping_add(row * self.stride + column);
-                // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
-                unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
-            }
-        }
-    }
-}
 
 /// What to prefetch during a matmul.
 #[derive(Clone, Copy)]
@@ -62,24 +25,40 @@ pub(crate) enum Ahead<'a> {
     Nothing,
     /// The first [`ROWS_AHEAD`] of these rows, as deep as the matmul.
     Rows(Strided<'a>),
-    /// As many values from here on as `b` has, which need not exist. Only few rows wait for memory.
-    Stream(*const f32),
+    /// As many bytes from here on as `b` has, which need not exist. Only few rows wait for memory.
+    Stream(*const u8),
+}
+
+/// What a word of each operand of a matmul is.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Products {
+    /// A float.
+    Single,
+    /// Two `bf16` that are neighbours in depth. This needs [`Cpu::has_bf16`].
+    Pairs,
+}
+
+impl Products {
+    /// The inputs that one word holds.
+    pub fn per_word(self) -> usize {
+        if self == Self::Pairs { 2 } else { 1 }
+    }
 }
 
 /// `c += a · b`, where `a` is `[rows, depth]` at [`STRIDE`], `b` is `[depth, COLUMNS]` and `c` is
 /// `[rows, COLUMNS]`. Meanwhile it prefetches what is `ahead`.
 #[inline(never)]
 pub(crate) fn accumulate(
-    cpu: Cpu,
+    (cpu, products): (Cpu, Products),
     a: &[f32],
-    b: Strided,
+    b: Panel,
     (c, c_stride): (&mut [f32], usize),
     [rows, depth]: [usize; 2],
     ahead: Ahead,
 ) {
     assert!(
         Strided::new(a, STRIDE).covers(rows, depth)
-            && b.covers(depth, COLUMNS)
+            && b.bytes.covers(depth, COLUMNS * b.scalar.bytes())
             && c.len() >= (rows - 1) * c_stride + COLUMNS
     );
     let (rows_ahead, stream) = match ahead {
@@ -89,24 +68,32 @@ pub(crate) fn accumulate(
     };
     let ahead =
         std::array::from_fn(|row| rows_ahead.values.as_ptr().wrapping_add(row * rows_ahead.stride));
-    let stream =
-        ReadAhead::new(stream.unwrap_or(b.values.as_ptr()).cast(), 4 * COLUMNS, STREAM_REQUESTS);
     let operands = Operands {
         ahead,
-        stream,
+        stream: ReadAhead::new(stream.unwrap_or(b.bytes.values.as_ptr()), CACHE_LINE, 1),
         a: a.as_ptr(),
-        b: b.values.as_ptr(),
+        b: b.bytes.values.as_ptr(),
         c: c.as_mut_ptr(),
-        strides: [b.stride, c_stride],
+        strides: [b.bytes.stride, c_stride],
         depth,
     };
     // SAFETY: `cpu` vouches for the features, and the assertion for every row and column.
-    unsafe { if cpu.is_wide() { operands.wide(rows) } else { operands.narrow(rows) } }
+    unsafe {
+        match b.scalar {
+            Scalar::F32 if products == Products::Pairs && cpu.has_bf16() => operands.pairs(rows),
+            Scalar::F16 => operands.multiply::<{ Scalar::F16 as u8 }>(cpu, rows),
+            Scalar::Bf16 => operands.multiply::<{ Scalar::Bf16 as u8 }>(cpu, rows),
+            _ => operands.multiply::<{ Scalar::F32 as u8 }>(cpu, rows),
+        }
+    }
 }
+
+trait MultiplyAdd<L: Lanes>: Copy + Fn(L::Floats, L::Floats, L::Floats) -> L::Floats {}
+impl<L: Lanes, F: Copy + Fn(L::Floats, L::Floats, L::Floats) -> L::Floats> MultiplyAdd<L> for F {}
 
 struct Operands {
     a: *const f32,
-    b: *const f32,
+    b: *const u8,
     c: *mut f32,
     strides: [usize; 2],
     /// Only ever prefetched.
@@ -117,51 +104,85 @@ struct Operands {
 
 /// # Safety
 /// Each method needs its features, and operands that cover the rows and columns that it is given.
+/// `B` is the [`Scalar`] of `b`.
 impl Operands {
-    #[target_feature(enable = "avx2,fma")]
-    unsafe fn narrow(&self, rows: usize) {
+    #[inline(always)]
+    unsafe fn multiply<const B: u8>(&self, cpu: Cpu, rows: usize) {
+        // SAFETY: by the contract above.
+        unsafe { if cpu.is_wide() { self.wide::<B>(rows) } else { self.narrow::<B>(rows) } }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn narrow<const B: u8>(&self, rows: usize) {
         // Twelve sums, two operands and a broadcast fill the sixteen registers.
         for first in (0..rows).step_by(6) {
             for column in [0, COLUMNS / 2] {
+                let multiply_add = |a, b, c| _mm256_fmadd_ps(a, b, c);
                 // SAFETY: by the contract above.
-                unsafe { self.few::<Avx2>(first, column, rows - first) };
+                unsafe { self.few::<Avx2, B>([first, column], rows - first, multiply_add) };
             }
         }
     }
 
     #[target_feature(enable = "avx512f")]
-    unsafe fn wide(&self, rows: usize) {
+    unsafe fn wide<const B: u8>(&self, rows: usize) {
+        // SAFETY: by the contract above.
+        unsafe { self.wide_tiles::<B>(rows, |a, b, c| _mm512_fmadd_ps(a, b, c)) }
+    }
+
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    unsafe fn pairs(&self, rows: usize) {
+        // SAFETY: by the contract above, and any bits are a valid vector.
+        unsafe {
+            let pairs = |words| std::mem::transmute::<__m512, __m512bh>(words);
+            let multiply_add = |a, b, c| _mm512_dpbf16_ps(c, pairs(a), pairs(b));
+            self.wide_tiles::<{ Scalar::F32 as u8 }>(rows, multiply_add);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn wide_tiles<const B: u8>(&self, rows: usize, multiply_add: impl MultiplyAdd<Avx512>) {
         let whole = rows / ROWS * ROWS;
         // SAFETY: by the contract above.
         unsafe {
             for first in (0..whole).step_by(ROWS) {
-                self.tile::<Avx512, ROWS>(first, 0);
+                self.tile::<Avx512, B, ROWS>([first, 0], multiply_add);
             }
             for first in (whole..rows).step_by(6) {
-                self.few::<Avx512>(first, 0, rows - first);
+                self.few::<Avx512, B>([first, 0], rows - first, multiply_add);
             }
         }
     }
 
     /// At most six of the rows that are `left`.
     #[inline(always)]
-    unsafe fn few<L: Lanes>(&self, first: usize, column: usize, left: usize) {
+    unsafe fn few<L: Lanes, const B: u8>(
+        &self,
+        corner: [usize; 2],
+        left: usize,
+        multiply_add: impl MultiplyAdd<L>,
+    ) {
         // SAFETY: by the contract above.
         unsafe {
             match left {
-                1 => self.tile::<L, 1>(first, column),
-                2 => self.tile::<L, 2>(first, column),
-                3 => self.tile::<L, 3>(first, column),
-                4 => self.tile::<L, 4>(first, column),
-                5 => self.tile::<L, 5>(first, column),
-                _ => self.tile::<L, 6>(first, column),
+                1 => self.tile::<L, B, 1>(corner, multiply_add),
+                2 => self.tile::<L, B, 2>(corner, multiply_add),
+                3 => self.tile::<L, B, 3>(corner, multiply_add),
+                4 => self.tile::<L, B, 4>(corner, multiply_add),
+                5 => self.tile::<L, B, 5>(corner, multiply_add),
+                _ => self.tile::<L, B, 6>(corner, multiply_add),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn tile<L: Lanes, const R: usize>(&self, first: usize, column: usize) {
-        let [b_stride, c_stride] = self.strides;
+    unsafe fn tile<L: Lanes, const B: u8, const R: usize>(
+        &self,
+        [first, column]: [usize; 2],
+        multiply_add: impl MultiplyAdd<L>,
+    ) {
+        let ([b_stride, c_stride], scalar) = (self.strides, Scalar::float(B));
+        let size = scalar.bytes();
         // SAFETY: by the contract above.
         unsafe {
             let (a, mut sums) = (self.a.add(first * STRIDE), [[L::splat(0.0); 2]; R]);
@@ -175,21 +196,21 @@ impl Operands {
             let mut stream = self.stream;
             for k in 0..self.depth {
                 if R < 6 {
-                    stream.request(STREAM_REQUESTS);
-                }
-                if k % 16 == 0 {
+                    stream.request(COLUMNS * size / CACHE_LINE);
+                } else if k % 16 == 0 {
                     for row in self.ahead {
                         _mm_prefetch::<_MM_HINT_T1>(row.wrapping_add(k).cast());
                     }
                 }
-                let b = self.b.add(k * b_stride + column);
-                for line in (0..2 * L::COUNT).step_by(16) {
+                let b = self.b.add(k * b_stride + column * size);
+                for line in (0..2 * L::COUNT * size).step_by(CACHE_LINE) {
                     _mm_prefetch::<_MM_HINT_T0>(b.wrapping_add(8 * b_stride + line).cast());
                 }
-                let (left, right) = (L::load(b), L::load(b.add(L::COUNT)));
+                let (left, right) =
+                    (L::load_as(scalar, b), L::load_as(scalar, b.add(L::COUNT * size)));
                 for (row, sum) in sums.iter_mut().enumerate() {
                     let a = L::splat(*a.add(row * STRIDE + k));
-                    *sum = [L::multiply_add(a, left, sum[0]), L::multiply_add(a, right, sum[1])];
+                    *sum = [multiply_add(a, left, sum[0]), multiply_add(a, right, sum[1])];
                 }
             }
             for (row, sum) in sums.iter().enumerate() {
@@ -200,72 +221,4 @@ impl Operands {
             }
         }
     }
-}
-
-/// A four-byte value for which any bits are valid.
-pub(crate) trait Word: Copy + Default {}
-impl Word for f32 {}
-impl Word for u32 {}
-
-/// Writes the transpose of `source`, `[rows, depth]`, into `panel`, `[depth, COLUMNS]`.
-/// Columns past `rows` become zero.
-#[target_feature(enable = "avx2,fma")]
-pub(crate) fn transpose_into<T: Word>(
-    panel: &mut [T],
-    source: Strided<T>,
-    rows: usize,
-    depth: usize,
-) {
-    assert!(rows <= COLUMNS && source.covers(rows, depth) && panel.len() >= depth * COLUMNS);
-    let (block_rows, block_depth) = (rows / 8 * 8, depth / 4 * 4);
-    for first in (0..block_rows).step_by(8) {
-        for k in (0..block_depth).step_by(4) {
-            // SAFETY: the block of 8 rows by 4 columns lies within what the assertion covers, and
-            // shuffles move any four bytes unchanged.
-            unsafe {
-                let at = |row: usize| {
-                    source.values.as_ptr().add((first + row) * source.stride + k).cast()
-                };
-                let pair = |row: usize| _mm256_loadu2_m128(at(row + 4), at(row));
-                let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-                let out: *mut f32 = panel.as_mut_ptr().add(k * COLUMNS + first).cast();
-                _mm256_storeu_ps(out, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
-                _mm256_storeu_ps(out.add(COLUMNS), _mm256_shuffle_ps::<0xEE>(ab_low, cd_low));
-                _mm256_storeu_ps(out.add(2 * COLUMNS), _mm256_shuffle_ps::<0x44>(ab_high, cd_high));
-                _mm256_storeu_ps(out.add(3 * COLUMNS), _mm256_shuffle_ps::<0xEE>(ab_high, cd_high));
-            }
-        }
-    }
-    let whole = if block_rows == COLUMNS { block_depth } else { 0 };
-    for (k, out) in panel.chunks_exact_mut(COLUMNS).enumerate().take(depth).skip(whole) {
-        out[rows..].fill(T::default());
-        let done = if k < block_depth { block_rows } else { 0 };
-        for (row, out) in (done..).zip(&mut out[done..rows]) {
-            *out = source.values[row * source.stride + k];
-        }
-    }
-}
-
-/// Working memory that starts on a cache line, so that no vector load straddles two.
-#[derive(Default)]
-pub(crate) struct Scratch<T = f32>(Vec<T>);
-
-impl<T: Word> Scratch<T> {
-    /// `len` values, which hold whatever their last user left.
-    pub fn take(&mut self, len: usize) -> &mut [T] {
-        const LINE: usize = 64;
-        if self.0.len() < len + LINE {
-            self.0.resize(len + LINE, T::default());
-        }
-        let start = self.0.as_ptr().align_offset(LINE);
-        &mut self.0[start..start + len]
-    }
-}
-
-/// Copies floats. Adding zero keeps the compiler from calling `memcpy`, which waits for its stores.
-#[inline(always)]
-pub(crate) fn copy(out: &mut [f32], from: &[f32]) {
-    out.iter_mut().zip(from).for_each(|(out, from)| *out = from + 0.0);
 }

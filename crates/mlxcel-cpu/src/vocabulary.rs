@@ -3,7 +3,7 @@
 use mlx_rs::Array;
 
 use crate::buffer::Buffer;
-use crate::primitive::{are_floats, require};
+use crate::graph::{are_floats, require};
 use crate::{Cpu, Result, math, pool};
 
 impl Cpu {

@@ -48,7 +48,7 @@ impl VisionLanguageModel {
         let text = Self::load_text_model(config, weights, load_text)?;
         let family = families::of(config)?;
         let config = family.complete(config)?;
-        let encoder = (family.encoder)(&config, &weights.usually_dense())?;
+        let encoder = (family.encoder)(&config, &weights.for_tower())?;
         Ok(Self {
             text,
             vision: CachingEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }

@@ -17,8 +17,9 @@ pub(crate) use format::{Format, Mode, Packing};
 pub(crate) use fused_attention::{AttentionShape, FusedAttention};
 pub use kernels::{Activation, KernelChoice, Precision, named_activation};
 pub(crate) use kernels::{
-    AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, Kernels, LowRank,
-    MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, activate, gated_delta,
+    AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, HeadsSpec, Kernels,
+    LowRank, MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, activate,
+    gated_delta, launch,
 };
 pub(crate) use matrix::{Matrix, row_scales};
 pub use optimization::Optimization;

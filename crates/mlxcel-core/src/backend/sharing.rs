@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use mlx_rs::{Array, transforms};
 use parking_lot::{Condvar, Mutex};
 
+use super::kernels::merged;
 use super::{Optimization, ffi};
 use crate::Result;
 
@@ -107,7 +108,7 @@ pub fn eval<'a>(outputs: impl IntoIterator<Item = &'a Array>, rows: usize) -> Re
     if TENANTS.slices(rows) && Optimization::TimeSlices.is_on() {
         run_slices(&outputs, || TENANTS.is_another_busy(), |time| TENANTS.give_way(time))?;
     }
-    Ok(transforms::eval(outputs)?)
+    Ok(transforms::eval(merged(outputs))?)
 }
 
 /// Runs the graph of `outputs`, but for a rest.

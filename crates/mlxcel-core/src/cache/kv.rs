@@ -11,7 +11,8 @@ use mlx_rs::{Array, ops};
 
 use super::AttentionPattern;
 use crate::Result;
-use crate::backend::ops::{join, narrow, overwrite};
+use crate::backend::Kernels;
+use crate::backend::ops::{join, narrow};
 
 /// The most tokens of room that a sliding window has beyond its size.
 pub(crate) const WINDOW_ROOM: i32 = 256;
@@ -57,14 +58,13 @@ impl KvCache {
         position: i32,
         undo: i32,
         capacity: i32,
+        kernels: &dyn Kernels,
     ) -> Result<()> {
         let end = position + entries[0].dim(TIME);
         if end > self.end_of_room() {
-            return self.grow(entries, self.needed(position, undo), capacity);
+            return self.grow(entries, self.needed(position, undo), capacity, kernels);
         }
-        for (buffer, entry) in self.buffers.iter_mut().zip(entries) {
-            *buffer = overwrite(buffer, TIME, position - self.start, entry)?;
-        }
+        self.buffers = kernels.write_entries(&self.buffers, entries, position - self.start)?;
         Ok(())
     }
 
@@ -91,14 +91,21 @@ impl KvCache {
         self.buffers.first().map_or(0, |buffer| self.start + buffer.dim(TIME))
     }
 
-    fn grow(&mut self, entries: &[Array], kept: Range<i32>, capacity: i32) -> Result<()> {
+    fn grow(
+        &mut self,
+        entries: &[Array],
+        kept: Range<i32>,
+        capacity: i32,
+        kernels: &dyn Kernels,
+    ) -> Result<()> {
         let old = self.entries(kept.clone())?;
         let room = self.room(kept.end + entries[0].dim(TIME), capacity);
         let mut buffers = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
             let mut parts = Vec::from_iter(old.get(index).cloned());
             parts.push(entry.clone());
-            buffers.push(join_with_room(parts, room)?);
+            let joined = kernels.join_entries(&parts, room);
+            buffers.push(joined.unwrap_or_else(|| join_with_room(parts, room))?);
         }
         self.buffers = buffers;
         self.start = kept.start;

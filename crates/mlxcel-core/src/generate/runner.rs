@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 
-use mlx_rs::{Array, transforms};
+use mlx_rs::Array;
 
 use super::ImageEncoder;
 use super::plan::{Chunk, Decode};
@@ -14,7 +14,7 @@ use super::queue::{CommandBuffers, launch_over};
 use super::speculative::{DraftContext, Speculation};
 use super::task::{Phase, Task, Tasks, samples_of, task_mut};
 use crate::backend::ops::{narrow, select_rows, token_row};
-use crate::backend::{Kernels, sharing};
+use crate::backend::{Kernels, launch, sharing};
 use crate::cache::Caches;
 use crate::forward::Output;
 use crate::guard::guarded;
@@ -159,7 +159,7 @@ impl Runner<'_> {
         let is_behind_another =
             ids.iter().any(|id| matches!(tasks[id].phase(), Phase::Decoding(_)));
         let size = if is_behind_another { self.command_buffers } else { CommandBuffers::Usual };
-        size.during(|| launch_over([&*cache], &ids, || Ok(transforms::async_eval(outputs)?)))?;
+        size.during(|| launch_over([&*cache], &ids, || launch(outputs)))?;
         let has_network_drafts = rows.iter().any(|(id, tokens)| {
             tokens.len() > 1
                 && tasks[id].speculation.as_ref().is_some_and(Speculation::is_by_network)
@@ -189,7 +189,7 @@ impl Runner<'_> {
         }
         let (sampled, tokens) = self.sample(&pass.logits, wanted, tasks)?;
         if let Some(tokens) = tokens {
-            transforms::async_eval(tokens.arrays()).map_err(Error::from)?;
+            launch(tokens.arrays())?;
         }
         Ok(sampled)
     }

@@ -133,7 +133,11 @@ impl<'a> Step<'a> {
             )));
         }
         (self.layer, self.rows) = (layer, Rows::All);
-        self.append_kv(&[keys.clone(), values.clone()], AttentionPattern::Causal)?;
+        self.append_kv(
+            &[keys.clone(), values.clone()],
+            AttentionPattern::Causal,
+            &MlxKernels::DEFAULT,
+        )?;
         self.attend_to(View::default(), queries, &|queries, seen, visible| {
             let seen = [0, 1].map(|side| Matrix::dense(seen[side].clone()));
             MlxKernels::DEFAULT.attention(queries, &seen, &AttentionOptions::scaled(scale), visible)
@@ -232,11 +236,16 @@ impl Step<'_> {
 /// The running layer's state.
 impl Step<'_> {
     /// Appends `entries`, each `[B, Hk, L, D]`, to the running layer's KV cache of each sequence.
-    pub(crate) fn append_kv(&mut self, entries: &[Array], pattern: AttentionPattern) -> Result<()> {
+    pub(crate) fn append_kv(
+        &mut self,
+        entries: &[Array],
+        pattern: AttentionPattern,
+        kernels: &dyn Kernels,
+    ) -> Result<()> {
         for spans in self.spans.chunk_by_mut(Span::shares_a_slab_with) {
             match spans[0].class().and_then(|class| self.slabs.get_mut(&class)) {
                 Some(slab) => slab.append_kv(self.layer, spans, entries)?,
-                None => spans[0].append_kv(self.layer, entries, pattern)?,
+                None => spans[0].append_kv(self.layer, entries, pattern, kernels)?,
             }
         }
         Ok(())
@@ -312,7 +321,7 @@ impl Step<'_> {
         if size.is_recurrent() {
             self.recur(&NoRecurrence, &[zeros(&[1, rows, 1])])?;
         } else {
-            self.append_kv(&[zeros(&[1, 1, rows, 1])], size.pattern)?;
+            self.append_kv(&[zeros(&[1, 1, rows, 1])], size.pattern, &MlxKernels::DEFAULT)?;
         }
         if let Some(limit) = size.rope_switch {
             self.rows_longer_than(limit, Side::Input)?;

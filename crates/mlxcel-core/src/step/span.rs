@@ -5,8 +5,8 @@ use std::ops::Range;
 use mlx_rs::Array;
 
 use super::batch::Segment;
-use crate::backend::Visible;
 use crate::backend::ops::narrow;
+use crate::backend::{Kernels, Visible};
 use crate::cache::{AttentionPattern, KvCache, Sequence, State, TIME};
 use crate::{Digest, Error, Result};
 
@@ -113,6 +113,7 @@ impl<'a> Span<'a> {
         layer: usize,
         entries: &[Array],
         pattern: AttentionPattern,
+        kernels: &dyn Kernels,
     ) -> Result<()> {
         let own_rows = |entry: &Array| narrow(entry, TIME, self.rows.clone());
         let entries = entries.iter().map(own_rows).collect::<Result<Vec<_>>>()?;
@@ -125,7 +126,7 @@ impl<'a> Span<'a> {
             *state = State::Kv(KvCache::new(pattern, &entries));
         }
         match state {
-            State::Kv(kv) => kv.write(&entries, position, undo, capacity),
+            State::Kv(kv) => kv.write(&entries, position, undo, capacity, kernels),
             _ => Err(foreign_state()),
         }
     }

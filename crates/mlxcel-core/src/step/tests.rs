@@ -46,7 +46,7 @@ fn pass(
     };
     let batch = Batch::new(lengths.iter().map(segment).collect(), None).unwrap();
     let mut step = Step::new(Cow::Owned(batch), cache).unwrap();
-    step.append_kv(&[x.clone(), x.clone()], pattern).unwrap();
+    step.append_kv(&[x.clone(), x.clone()], pattern, &MlxKernels::DEFAULT).unwrap();
     let outputs = step.attend_to(View::default(), &x, &attend).unwrap();
     let mut outputs = outputs.to_vec_exact::<f32>().unwrap().into_iter();
     let mut outputs: Vec<(u64, Vec<f32>)> = lengths
@@ -122,7 +122,7 @@ fn a_later_layer_reads_an_earlier_ones_kv_cache_with_the_wanted_rows_only() {
     let batch = Batch::new(vec![Segment { wanted: 6..8, ..Segment::new(id(1), 0, 9) }], None);
     let mut step = Step::new(Cow::Owned(batch.unwrap()), &mut cache).unwrap();
     step.enter(0, true);
-    step.append_kv(&[x.clone(), x.clone()], pattern).unwrap();
+    step.append_kv(&[x.clone(), x.clone()], pattern, &MlxKernels::DEFAULT).unwrap();
     step.enter(1, false);
     assert_eq!(*step.positions_of(Side::Input).values, [6, 7]);
     let earlier = View { source: Some(0), ..View::default() };

@@ -29,6 +29,7 @@ pub struct Weights {
     access: Access,
     kernels: &'static dyn Kernels,
     dtype: Dtype,
+    kv_dtype: Dtype,
     cache_bits: Option<i32>,
     wants_prediction_layers: bool,
     /// The checkpoint of a drafter that becomes a part of this model.
@@ -76,8 +77,10 @@ impl Weights {
         kernels: KernelChoice,
     ) -> Self {
         let kernels = kernels.kernels_for(precision);
+        let dtype = precision.dtype(kernels, checkpoint.stored_dtype);
         Self {
-            dtype: precision.dtype(kernels, checkpoint.stored_dtype),
+            dtype,
+            kv_dtype: kernels.kv_dtype(dtype, checkpoint.stored_dtype),
             checkpoint: Rc::new(checkpoint),
             scope: Scope::default(),
             access,
@@ -142,6 +145,17 @@ impl Weights {
         Self { usually_dense: true, ..self.clone() }
     }
 
+    /// A view of a vision tower, which may multiply in the checkpoint's `bf16` where that is faster.
+    pub fn for_tower(&self) -> Self {
+        let kernels = self.kernels.for_tower(self.checkpoint.stored_dtype);
+        Self { kernels: kernels.unwrap_or(self.kernels), ..self.usually_dense() }
+    }
+
+    /// Whether [`Self::for_tower`] rounds more than this view does.
+    pub fn rounds_in_tower(&self) -> bool {
+        self.kernels.for_tower(self.checkpoint.stored_dtype).is_some()
+    }
+
     /// A view of modules that will never run. They count as parameters, and take no memory.
     pub fn skipped(&self) -> Self {
         Self { access: Access::Skip, ..self.clone() }
@@ -157,6 +171,11 @@ impl Weights {
         self.dtype
     }
 
+    /// The type of keys and values in a KV cache that is not quantised.
+    pub fn kv_dtype(&self) -> Dtype {
+        self.kv_dtype
+    }
+
     /// Whether the multi-token prediction layers are to be loaded.
     pub fn wants_prediction_layers(&self) -> bool {
         self.wants_prediction_layers
@@ -166,8 +185,8 @@ impl Weights {
     /// activations and cache, so they get this view's types and kernels.
     pub fn drafter(&self) -> Option<(&Config, Self)> {
         let (config, weights) = self.drafter.as_deref()?;
-        let Self { kernels, dtype, cache_bits, .. } = *self;
-        Some((config, Self { kernels, dtype, cache_bits, ..weights.clone() }))
+        let Self { kernels, dtype, kv_dtype, cache_bits, .. } = *self;
+        Some((config, Self { kernels, dtype, kv_dtype, cache_bits, ..weights.clone() }))
     }
 
     pub(crate) fn kernels(&self) -> &'static dyn Kernels {

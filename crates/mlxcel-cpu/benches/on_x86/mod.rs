@@ -8,7 +8,7 @@ use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, Throughput};
 use mlx_rs::error::Result;
 use mlx_rs::{Array, Dtype, ops, transforms};
-use mlxcel_cpu::{Cpu, Mode, Operands, Packing, Tiled, Visible, Weight};
+use mlxcel_cpu::{Cpu, Mode, Operands, Packing, Scoring, Tiled, Visible, Weight};
 
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
 
@@ -97,8 +97,7 @@ fn attention(group: &mut Group, cpu: Cpu) {
                 let result = cpu.attention(
                     &x,
                     seen,
-                    0.125,
-                    None,
+                    Scoring { scale: 0.125, soft_cap: None, may_use_bf16: false },
                     None,
                     Visible { ranges: &visible, origin: 0 },
                 );

@@ -5,8 +5,8 @@ pub(crate) mod function;
 use mlx_rs::Array;
 
 use crate::buffer::Buffer;
+use crate::graph::{are_floats, require};
 use crate::math::{normal_cdf, sigmoid};
-use crate::primitive::{are_floats, require};
 use crate::{Activation, Cpu, Result, pool};
 
 impl Cpu {

@@ -5,16 +5,20 @@
 
 use std::ops::Range;
 
+use super::panels::{KeyPanels, ValuePanels};
 use crate::buffer::Rows;
+use crate::convert::round_to_pairs;
+use crate::lanes::Scalar;
 use crate::packed::{MAX_READ, Packed};
-use crate::tile::{self, Ahead, COLUMNS, DEPTH, ROWS, STRIDE, Scratch, Strided};
+use crate::panel::{COLUMNS, Panel, Scratch, Strided};
+use crate::tile::{self, Ahead, DEPTH, Products, ROWS, STRIDE};
 use crate::{Cpu, math};
 
 pub(super) const KEYS_PER_BLOCK: usize = DEPTH;
 
 /// The keys, or the values, of every head.
 pub(super) enum Entries<'a> {
-    Floats(Rows<'a>),
+    Floats(Rows<'a, u8>, Scalar),
     Packed(Packed<'a>, [usize; 4]),
 }
 
@@ -27,10 +31,11 @@ impl Entries<'_> {
         [sequence, head]: [usize; 2],
         positions: Range<usize>,
         room: &'a mut [f32],
-    ) -> Strided<'a> {
+    ) -> Panel<'a> {
         match self {
-            Self::Floats(rows) => {
-                Strided::new(rows.from(&[sequence, head, positions.start]), rows.stride(2))
+            Self::Floats(rows, scalar) => {
+                let bytes = rows.from(&[sequence, head, positions.start]);
+                Panel { bytes: Strided::new(bytes, rows.stride(2)), scalar: *scalar }
             }
             Self::Packed(packed, [_, heads, length, width]) => {
                 let start = ((sequence * heads + head) * length + positions.start) * width;
@@ -38,7 +43,7 @@ impl Entries<'_> {
                 {
                     packed.read(start + index * MAX_READ, out);
                 }
-                Strided::new(room, *width)
+                Panel::packed(room, *width, Scalar::F32)
             }
         }
     }
@@ -97,6 +102,7 @@ pub(super) struct Seen<'a> {
     pub width: usize,
     pub value_width: usize,
     pub soft_cap: Option<f32>,
+    pub products: Products,
     pub cpu: Cpu,
 }
 
@@ -111,45 +117,41 @@ impl Seen<'_> {
         mut take: impl FnMut(usize, &[f32]),
     ) {
         let (rows, record_len) = (queries.visible.len(), record_len(self.value_width));
-        let widest = self.width.max(self.value_width);
-        let working =
-            working.take(ROWS * (STRIDE + record_len) + (2 * widest + COLUMNS) * KEYS_PER_BLOCK);
+        let entries_room = (self.width.max(self.value_width) + COLUMNS) * KEYS_PER_BLOCK;
+        let working = working.take(ROWS * (2 * STRIDE + record_len) + 4 * entries_room);
         let (scores, working) = working.split_at_mut(ROWS * STRIDE);
+        let (rounded, working) = working.split_at_mut(ROWS * STRIDE);
         let (records, working) = working.split_at_mut(ROWS * record_len);
-        let (last_values, working) = working.split_at_mut(COLUMNS * KEYS_PER_BLOCK);
-        let (unpacked, panels) = working.split_at_mut(widest * KEYS_PER_BLOCK);
+        let mut rooms = working.chunks_exact_mut(entries_room);
+        let mut room = || rooms.next().expect("there are four");
+        let keys = self.keys.block(queries.head, block.clone(), room());
+        let values = self.values.block(queries.head, block.clone(), room());
 
         // With few queries, memory is the limit. So the values are prefetched while the scores are worked
         // out, and the next block's keys while the values are weighed.
-        let streams = rows < 6 && matches!(self.keys, Entries::Floats(_));
-        let stream = |start: *const f32, offset: usize| {
-            if streams { Ahead::Stream(start.wrapping_add(offset)) } else { Ahead::Nothing }
+        let streams = rows < 6 && matches!(self.keys, Entries::Floats(..));
+        let stream = |from: Panel, row: usize, more: usize| {
+            let offset = row * from.bytes.stride + more * from.scalar.bytes();
+            let start = from.bytes.values.as_ptr().wrapping_add(offset);
+            if streams { Ahead::Stream(start) } else { Ahead::Nothing }
         };
-        let keys = self.keys.block(queries.head, block.clone(), unpacked);
-        for key in (0..block.len()).step_by(COLUMNS) {
-            if !streams || block.start == queries.visible[0].start {
-                keys.prefetch(key + COLUMNS, 0, COLUMNS, self.width);
-            }
-            let count = COLUMNS.min(block.len() - key);
-            tile::transpose_into(
-                &mut panels[key * self.width..],
-                keys.from(key, 0),
-                count,
-                self.width,
-            );
-        }
-        let next_keys = keys.values.as_ptr().wrapping_add(block.len() * keys.stride);
-        let values = self.values.block(queries.head, block.clone(), unpacked);
         if !streams {
-            values.prefetch(0, 0, block.len(), self.value_width);
+            values.prefetch(0..block.len(), self.value_width);
         }
-        let (whole_columns, left) =
-            (self.value_width / COLUMNS * COLUMNS, self.value_width % COLUMNS);
-        if left > 0 {
-            for (key, out) in last_values.chunks_exact_mut(COLUMNS).enumerate().take(block.len()) {
-                out[..left].copy_from_slice(&values.from(key, whole_columns).values[..left]);
-            }
-        }
+        let (how, per_word) = ((self.cpu, self.products), self.products.per_word());
+        let prefetches = !streams || block.start == queries.visible[0].start;
+        let mut key_panels = KeyPanels {
+            keys: if per_word == 2 { Panel { scalar: Scalar::F32, ..keys } } else { keys },
+            size: [block.len(), self.width / per_word],
+            room: room(),
+            is_read_again: rows > ROWS,
+            prefetches,
+            transposed: 0,
+        };
+        let value_panels = self.cpu.vectorised(
+            #[inline(always)]
+            || ValuePanels::new(values, [block.len(), self.value_width], self.products, room()),
+        );
 
         for (first, visible) in (0..).step_by(ROWS).zip(queries.visible.chunks(ROWS)) {
             let seen = hull(visible);
@@ -161,19 +163,13 @@ impl Seen<'_> {
             records.fill(0.0);
             scores[..visible.len() * STRIDE].fill(0.0);
             for key in (0..count).step_by(COLUMNS) {
-                for (slice, start) in (0..self.width).step_by(DEPTH).enumerate() {
-                    let keys = Strided::new(&panels[key * self.width + start * COLUMNS..], COLUMNS);
+                let (panel, depth) = (key_panels.from(key), self.width / per_word);
+                for (slice, start) in (0..depth).step_by(DEPTH).enumerate() {
                     let queries = &queries.values[(slice * rows + first) * STRIDE..];
-                    let size = [visible.len(), DEPTH.min(self.width - start)];
-                    let ahead = stream(values.values.as_ptr(), key * self.width + start * COLUMNS);
-                    tile::accumulate(
-                        self.cpu,
-                        queries,
-                        keys,
-                        (&mut scores[key..], STRIDE),
-                        size,
-                        ahead,
-                    );
+                    let size = [visible.len(), DEPTH.min(depth - start)];
+                    let ahead = stream(values, key, start * COLUMNS);
+                    let sums = (&mut scores[key..], STRIDE);
+                    tile::accumulate(how, queries, panel.from(start, 0), sums, size, ahead);
                 }
             }
             self.cpu.vectorised(
@@ -184,29 +180,24 @@ impl Seen<'_> {
                     for (visible, (scores, record)) in visible.iter().zip(by_row) {
                         let within = |key: usize| key.saturating_sub(block.start).min(count);
                         let in_block = within(visible.start)..within(visible.end);
-                        record[record_len - 2..].copy_from_slice(&weigh(
-                            &mut scores[..count],
-                            in_block,
-                            self.soft_cap,
-                        ));
+                        let totals = weigh(&mut scores[..count], in_block, self.soft_cap);
+                        record[record_len - 2..].copy_from_slice(&totals);
                     }
                 },
             );
+            let mut weights = &*scores;
+            if self.products == Products::Pairs {
+                let by_row = scores.chunks_exact(STRIDE).zip(rounded.chunks_exact_mut(STRIDE));
+                for (scores, out) in by_row.take(visible.len()) {
+                    round_to_pairs(self.cpu, &scores[..count], out);
+                }
+                weights = rounded;
+            }
             for column in (0..self.value_width).step_by(COLUMNS) {
-                let values = if column < whole_columns {
-                    values.from(0, column)
-                } else {
-                    Strided::new(last_values, COLUMNS)
-                };
                 let sums = (&mut records[column..], record_len);
-                tile::accumulate(
-                    self.cpu,
-                    scores,
-                    values,
-                    sums,
-                    [visible.len(), count],
-                    stream(next_keys, column * count),
-                );
+                let size = [visible.len(), count.div_ceil(per_word)];
+                let ahead = stream(keys, block.len(), column * count);
+                tile::accumulate(how, weights, value_panels.from(column), sums, size, ahead);
             }
             (first..)
                 .zip(records.chunks_exact(record_len))

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod block;
+mod panels;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -11,10 +12,13 @@ use mlx_rs::Array;
 
 use self::block::{Entries, KEYS_PER_BLOCK, Queries, Seen, hull, record_len};
 use crate::buffer::{Buffer, Rows};
+use crate::convert::round_to_pairs;
+use crate::graph::{are_floats, require};
+use crate::lanes::Scalar;
 use crate::packed::Packed;
+use crate::panel::Scratch;
 use crate::pool::{self, SharedOutput};
-use crate::primitive::{are_floats, require};
-use crate::tile::{DEPTH, ROWS, STRIDE, Scratch};
+use crate::tile::{DEPTH, Products, ROWS, STRIDE};
 use crate::{Cpu, Mode, Result, Weight};
 
 const QUERIES_PER_TASK: usize = 16 * ROWS;
@@ -30,9 +34,20 @@ pub struct Visible<'a> {
     pub origin: usize,
 }
 
+/// How queries and keys become weights.
+#[derive(Clone, Copy)]
+pub struct Scoring {
+    /// The factor on each score.
+    pub scale: f32,
+    /// The limit that scores approach.
+    pub soft_cap: Option<f32>,
+    /// Whether queries and weights may be rounded to `bf16`, for keys and values of that type on a
+    /// processor that has it.
+    pub may_use_bf16: bool,
+}
+
 struct AttentionParams {
-    scale: f32,
-    soft_cap: Option<f32>,
+    scoring: Scoring,
     /// Whether the last input holds attention sinks.
     has_sinks: bool,
     visible: Vec<Range<usize>>,
@@ -50,8 +65,7 @@ impl Cpu {
         self,
         queries: &Array,
         seen: [Weight; 2],
-        scale: f32,
-        soft_cap: Option<f32>,
+        scoring: Scoring,
         sinks: Option<&Array>,
         visible: Visible,
     ) -> Result<Array> {
@@ -96,8 +110,7 @@ impl Cpu {
             c"Attention",
             kernel,
             AttentionParams {
-                scale,
-                soft_cap,
+                scoring,
                 has_sinks: sinks.is_some(),
                 visible,
                 origin,
@@ -131,7 +144,7 @@ fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]
     let [_, key_heads, key_count, _] = inputs[1].dims();
     let value_width = outputs[0].len() / (batch * heads * length);
     let [keys, values] = [0, 1].map(|side| match params.packing {
-        None => Entries::Floats(inputs[1 + side].rows()),
+        None => Entries::Floats(inputs[1 + side].byte_rows(), inputs[1 + side].scalar()),
         Some((bits, group)) => Entries::Packed(
             Packed::new(&inputs[1 + 3 * side..], bits, group),
             [batch, key_heads, key_count, width],
@@ -140,10 +153,14 @@ fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]
     let sinks = params.has_sinks.then(|| inputs[inputs.len() - 1].dense_f32());
     let sharing = heads / key_heads;
     let visible = params.visible.iter().flat_map(|keys| std::iter::repeat_n(keys.clone(), sharing));
+    let Scoring { soft_cap, may_use_bf16, .. } = params.scoring;
+    let is_bf16 = |entries: &Entries| matches!(entries, Entries::Floats(rows, Scalar::Bf16) if rows.is_in_words());
+    let in_pairs = may_use_bf16 && params.cpu.has_bf16() && is_bf16(&keys) && is_bf16(&values);
+    let products = if in_pairs { Products::Pairs } else { Products::Single };
     let problem = Problem {
         params,
         queries: inputs[0].rows(),
-        seen: Seen { keys, values, width, value_width, soft_cap: params.soft_cap, cpu: params.cpu },
+        seen: Seen { keys, values, width, value_width, soft_cap, products, cpu: params.cpu },
         sinks: sinks.as_deref(),
         key_heads,
         sharing,
@@ -240,13 +257,24 @@ impl Problem<'_> {
         rows: Range<usize>,
         room: &'a mut Scratch,
     ) -> Queries<'a> {
-        let width = self.seen.width;
-        let scaled = room.take(width.div_ceil(DEPTH) * rows.len() * STRIDE);
+        let Seen { width, products, cpu, .. } = self.seen;
+        let (scale, depth) = (self.params.scoring.scale, DEPTH * products.per_word());
+        let scaled = room.take(width.div_ceil(depth) * rows.len() * STRIDE);
         for (index, row) in rows.clone().enumerate() {
             let query = &self.queries.from(&self.index(group, row))[..width];
-            for (slice, query) in query.chunks(DEPTH).enumerate() {
+            for (slice, query) in query.chunks(depth).enumerate() {
                 let out = &mut scaled[(slice * rows.len() + index) * STRIDE..];
-                out.iter_mut().zip(query).for_each(|(out, query)| *out = query * self.params.scale);
+                let scale = |out: &mut [f32]| {
+                    out.iter_mut().zip(query).for_each(|(out, query)| *out = query * scale);
+                };
+                match products {
+                    Products::Single => scale(out),
+                    Products::Pairs => {
+                        let floats = &mut [0.0; 2 * DEPTH][..query.len()];
+                        scale(floats);
+                        round_to_pairs(cpu, floats, out);
+                    }
+                }
             }
         }
         let head = [group / self.key_heads, group % self.key_heads];

@@ -1,6 +1,6 @@
 //! The delta rule on some rows of one head's recurrent state, which is called its memory here.
 
-use crate::tile::{self, COLUMNS, Strided, transpose_into};
+use crate::panel::{self, COLUMNS, Strided, transpose_into};
 
 /// One feature of a key, for [`COLUMNS`] rows. Each row goes through time on its own, so with a lane
 /// for each, no sum crosses a vector.
@@ -62,7 +62,7 @@ pub(super) fn store(state: &[Cells], rows: &mut [f32]) {
             COLUMNS,
         );
         for (row, part) in rows.chunks_exact_mut(size).zip(square.chunks_exact(COLUMNS)) {
-            tile::copy(&mut row[first..first + cells.len()], part);
+            panel::copy(&mut row[first..first + cells.len()], part);
         }
     }
 }

@@ -15,9 +15,9 @@ use mlx_rs::Array;
 
 use self::memory::Cells;
 use crate::buffer::{Buffer, Rows};
+use crate::graph::{are_floats, require};
+use crate::panel::{self, COLUMNS, Scratch, Strided};
 use crate::pool::{self, SharedOutput};
-use crate::primitive::{are_floats, require};
-use crate::tile::{self, COLUMNS, Scratch, Strided};
 use crate::{Activation, Cpu, Result, math, norm};
 
 const TOKENS_AT_ONCE: usize = 16;
@@ -260,7 +260,7 @@ impl<'a> Task<'a> {
                 }
                 let part;
                 (part, out) = out.split_at_mut(channels.len());
-                tile::copy(part, &row.values[channels.start..]);
+                panel::copy(part, &row.values[channels.start..]);
             }
         }
     }
@@ -304,7 +304,7 @@ impl<'a> Task<'a> {
             let decay = math::exp(all.rates[head] * softplus);
             let beta = math::sigmoid(all.beta.from(&[self.sequence, time])[head]);
             let mut update = [0.0; COLUMNS];
-            tile::copy(&mut update[..rows.len()], &token(index)[first_value..]);
+            panel::copy(&mut update[..rows.len()], &token(index)[first_value..]);
             for row in 0..COLUMNS {
                 update[row] = beta * (update[row] - decay * recalled[row]);
             }
@@ -312,7 +312,7 @@ impl<'a> Task<'a> {
             let answer;
             [answer, recalled] = memory::advance(state, decay, update, vectors);
             // SAFETY: these outputs belong to this task.
-            tile::copy(unsafe { all.y.part(self.place(time, head, rows.clone())) }, &answer);
+            panel::copy(unsafe { all.y.part(self.place(time, head, rows.clone())) }, &answer);
         }
     }
 
@@ -323,7 +323,7 @@ impl<'a> Task<'a> {
             for head in self.heads.clone() {
                 // SAFETY: these outputs belong to this task.
                 let y = unsafe { all.y.part(self.place(time, head, 0..width)) };
-                tile::copy(&mut spare[..width], y);
+                panel::copy(&mut spare[..width], y);
                 norm::normalise(&all.params.norm, &spare[..width], Some(&all.norm_weight), y);
             }
         }
@@ -339,7 +339,7 @@ impl<'a> Task<'a> {
                 let out = unsafe {
                     self.all.next_recent.part(start + channels.start..start + channels.end)
                 };
-                tile::copy(out, row);
+                panel::copy(out, row);
                 row = &row[channels.len()..];
             }
         }

@@ -6,7 +6,7 @@
 
 use super::layout::{LINE, Layout, Mode};
 use crate::lanes::Lanes;
-use crate::tile::COLUMNS;
+use crate::panel::COLUMNS;
 
 pub(super) const PLANES: [usize; 4] = [8, 4, 2, 1];
 /// Steps of four inputs that fill a run's lines.

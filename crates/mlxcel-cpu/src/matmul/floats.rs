@@ -8,9 +8,11 @@ use std::ops::Range;
 use super::codes::{Codes, WithCodes, for_each_step, with_codes};
 use super::layout::{Layout, MOST_VECTORS, Piece, Tiles, vectors};
 use crate::Cpu;
+use crate::convert::round_to_pairs;
 use crate::lanes::{Avx2, Avx512, Lanes, Scalar};
+use crate::panel::{self, COLUMNS, Panel, Scratch, Strided, pair_rows_into};
 use crate::read_ahead::ReadAhead;
-use crate::tile::{self, Ahead, COLUMNS, DEPTH, STRIDE, Scratch, Strided};
+use crate::tile::{self, Ahead, DEPTH, Products, STRIDE};
 
 /// Up to this many rows, weights are widened in registers. More share panels that are widened once.
 pub(super) const FEW_ROWS: usize = 8;
@@ -90,6 +92,7 @@ impl Floats {
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn multiply_many(
         &self,
+        products: Products,
         x: &[f32],
         tiles: Tiles,
         sums: &mut [f32],
@@ -101,26 +104,39 @@ impl Floats {
         let rows = x.values.len() / x.stride;
         let working = scratch.take(tile::ROWS * STRIDE + tiles.count * PANEL);
         let (block, panels) = working.split_at_mut(tile::ROWS * STRIDE);
-        for inputs in tiles.parts(DEPTH) {
+        let per_word = products.per_word();
+        for inputs in tiles.parts(DEPTH * per_word) {
             for (tile, panel) in panels.chunks_exact_mut(PANEL).enumerate() {
-                self.widen(tiles.piece(tile, &inputs), tiles.next_across(tile, &inputs), panel);
+                let piece = tiles.piece(tile, &inputs);
+                match products {
+                    Products::Single => self.widen(piece, tiles.next_across(tile, &inputs), panel),
+                    Products::Pairs => {
+                        pair_rows_into(panel, Strided::new(piece.bytes, 2 * COLUMNS), inputs.len());
+                    }
+                }
             }
             // A block's rows of `x` stay in the L1 cache while every panel passes.
             for first in (0..rows).step_by(tile::ROWS) {
                 let count = tile::ROWS.min(rows - first);
                 for (row, out) in (first..first + count).zip(block.chunks_exact_mut(STRIDE)) {
-                    tile::copy(&mut out[..inputs.len()], x.from(row, inputs.start).values);
+                    let x = &x.from(row, inputs.start).values[..inputs.len()];
+                    match products {
+                        Products::Single => panel::copy(out, x),
+                        Products::Pairs => round_to_pairs(self.cpu, x, out),
+                    }
                 }
                 for (tile, panel) in panels.chunks_exact(PANEL).enumerate() {
                     let sums = (&mut sums[first * stride + tile * COLUMNS..], stride);
-                    let next = first + tile::ROWS + tile * tile::ROWS_AHEAD;
-                    let ahead = if next < rows {
-                        Ahead::Rows(x.from(next, inputs.start))
+                    let next = first + tile::ROWS + tile / per_word * tile::ROWS_AHEAD;
+                    let column = inputs.start + tile % per_word * DEPTH;
+                    let ahead = if next < rows && column < inputs.end {
+                        Ahead::Rows(x.from(next, column))
                     } else {
                         Ahead::Nothing
                     };
-                    let panel = Strided::new(panel, COLUMNS);
-                    tile::accumulate(self.cpu, block, panel, sums, [count, inputs.len()], ahead);
+                    let panel = Panel::packed(panel, COLUMNS, Scalar::F32);
+                    let size = [count, inputs.len().div_ceil(per_word)];
+                    tile::accumulate((self.cpu, products), block, panel, sums, size, ahead);
                 }
                 if inputs.end == x.stride {
                     deliver(first..first + count, &sums[first * stride..]);
@@ -164,7 +180,7 @@ impl<const SCALAR: u8> Widen for Plain<SCALAR> {
 
     #[inline(always)]
     unsafe fn widen<L: Lanes>(columns: Columns, mut take: impl FnMut([L::Floats; MOST_VECTORS])) {
-        let scalar = [Scalar::F32, Scalar::Bf16, Scalar::F16][SCALAR as usize];
+        let scalar = Scalar::float(SCALAR);
         let Columns { piece, first, vectors } = columns;
         for input in piece.bytes.chunks_exact(COLUMNS * scalar.bytes()) {
             // SAFETY: by the contract.

@@ -1,14 +1,16 @@
 //! The small operations before and after a matmul, fused into its node.
 //!
-//! With few rows, a node costs more in MLX's graph than its arithmetic does. The results are bit for bit
-//! those of separate nodes.
+//! A row then goes from its norm or its gate straight to its rounding, and never leaves the L1 cache.
+//! The results are bit for bit those of separate nodes.
 
 use std::borrow::Cow;
 
 use mlx_rs::Array;
 
-use crate::buffer::Buffer;
-use crate::{Activation, Cpu, norm};
+use crate::buffer::{Buffer, Rows};
+use crate::graph::place;
+use crate::panel::Scratch;
+use crate::{Activation, Cpu, norm, pool};
 
 /// Everything that a matmul takes besides `x` and its weights.
 #[derive(Clone, Copy, Default)]
@@ -23,6 +25,8 @@ pub struct Operands<'a> {
     pub choices: Option<&'a Array>,
     /// Whether `x` may be rounded to 8 bits, for weights that are small integers.
     pub may_round: bool,
+    /// Whether `x` may be rounded to `bf16`, for weights of that type on a processor that has it.
+    pub may_use_bf16: bool,
 }
 
 /// What is done to each row on its way into a matmul.
@@ -62,35 +66,70 @@ impl Before<&Array> {
     }
 }
 
-impl Before<usize> {
-    /// The rows of `inputs[0]`, after this operation.
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub(super) fn apply(self, cpu: Cpu, inputs: &[Buffer]) -> Cow<'_, [f32]> {
-        let (x, width) = (inputs[0].dense_f32(), inputs[0].width());
-        let by_row = |outputs: usize, work: &dyn Fn(&[f32], &mut [f32])| {
-            let mut rows = vec![0.0; x.len() / width * outputs];
-            for (x, out) in x.chunks_exact(width).zip(rows.chunks_exact_mut(outputs)) {
-                work(x, out);
-            }
-            Cow::Owned(rows)
-        };
-        match self {
-            Self::Nothing => x,
-            Self::RmsNorm(weight, epsilon) => {
-                let weight = inputs[weight].dense_f32();
-                let params = norm::NormParams { epsilon, centred: false };
-                by_row(width, &|x, out| norm::normalise(&params, x, Some(&weight), out))
-            }
-            Self::Gate(activation) => by_row(width / 2, &|x, out| {
-                let (gate, factor) = x.split_at(width / 2);
-                activation.apply(cpu, gate, Some(factor), out);
-            }),
-        }
-    }
+/// A matmul's rows, each of which goes through [`Before`] when it is asked for.
+pub(super) struct Inputs<'a> {
+    x: Rows<'a>,
+    pub count: usize,
+    /// The width of a row after `before`.
+    width: usize,
+    before: Before<Cow<'a, [f32]>>,
+    cpu: Cpu,
 }
 
-/// Adds `array` to a kernel's inputs, and returns its index.
-pub(super) fn place<'a>(array: &'a Array, inputs: &mut Vec<&'a Array>) -> usize {
-    inputs.push(array);
-    inputs.len() - 1
+impl<'a> Inputs<'a> {
+    /// The rows of `inputs[0]`.
+    pub fn new(cpu: Cpu, before: Before<usize>, inputs: &'a [Buffer]) -> Self {
+        let (x, width) = (&inputs[0], inputs[0].width());
+        let (before, width) = match before {
+            Before::Nothing => (Before::Nothing, width),
+            Before::RmsNorm(weight, epsilon) => {
+                (Before::RmsNorm(inputs[weight].dense_f32(), epsilon), width)
+            }
+            Before::Gate(activation) => (Before::Gate(activation), width / 2),
+        };
+        Self { x: x.rows(), count: x.len() / x.width(), width, before, cpu }
+    }
+
+    /// One row, which lies in `room` if it had to be computed.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn row<'b>(&'b self, row: usize, room: &'b mut Scratch) -> &'b [f32] {
+        if matches!(self.before, Before::Nothing) {
+            return self.x.row(row);
+        }
+        let out = room.take(self.width);
+        self.write_row(row, out);
+        out
+    }
+
+    /// Every row, one after another.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn all(&self) -> Cow<'_, [f32]> {
+        if let (Before::Nothing, Some(dense)) = (&self.before, self.x.as_dense()) {
+            return Cow::Borrowed(dense);
+        }
+        let mut rows = vec![0.0; self.count * self.width];
+        pool::for_each_row(&mut rows, self.width, |row, out| self.write_row(row, out));
+        Cow::Owned(rows)
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn write_row(&self, row: usize, out: &mut [f32]) {
+        let x = self.x.row(row);
+        match self.before {
+            Before::Nothing => out.copy_from_slice(x),
+            Before::RmsNorm(ref weight, epsilon) => {
+                norm::normalise(
+                    &norm::NormParams { epsilon, centred: false },
+                    x,
+                    Some(weight),
+                    out,
+                );
+            }
+            Before::Gate(activation) => {
+                let (gate, factor) = x.split_at(self.width);
+                activation.apply(self.cpu, gate, Some(factor), out);
+            }
+        }
+    }
 }

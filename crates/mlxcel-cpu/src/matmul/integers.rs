@@ -5,12 +5,13 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::codes::{Codes, WithCodes, for_each_step, with_codes};
+use super::fusion::Inputs;
 use super::layout::{LINE, Layout, MOST_VECTORS, Mode, Piece, Tiles, vectors};
 use super::rounding::{Block, block_size, round_rows};
 use crate::Cpu;
 use crate::lanes::{Avx2, Avx512, Avx512Vnni, AvxVnni, Lanes, Scalar, Vectors};
+use crate::panel::{COLUMNS, Scratch};
 use crate::read_ahead::{CACHE_LINE, ReadAhead, bring_nearest};
-use crate::tile::{COLUMNS, Scratch};
 
 /// Up to this many rows, codes are unpacked in registers. More share bytes that are unpacked once.
 pub(super) const FEW_ROWS: usize = 8;
@@ -52,13 +53,14 @@ struct Pass<'a> {
 }
 
 impl Rounded {
-    /// Rounds the rows of `x`. `None` if the weights have no byte codes.
-    pub fn new(cpu: Cpu, layout: &Layout, x: &[f32]) -> Option<Self> {
-        let rows = x.len() / layout.inputs;
+    /// Rounds the rows of `x` in `range`. `None` if the weights have no byte codes.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn new(cpu: Cpu, layout: &Layout, x: &Inputs, range: Range<usize>) -> Option<Self> {
+        let rows = range.len();
         let rows_per_pass =
             rows.div_ceil(rows.div_ceil(ROWS_PER_PASS[usize::from(rows > FEW_ROWS)]));
         let routines = with_codes(layout, Choice { cpu, rows_per_pass })?;
-        let blocks = round_rows(cpu, layout, x, rows_per_pass, routines.first_sum);
+        let blocks = round_rows(layout, x, range, rows_per_pass, routines.first_sum);
         Some(Self { blocks, rows_per_pass, routines })
     }
 

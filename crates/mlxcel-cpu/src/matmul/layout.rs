@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::lanes::{Lanes, Scalar};
-use crate::tile::COLUMNS;
+use crate::panel::COLUMNS;
 
 /// The bytes of one word for each output.
 pub(super) const LINE: usize = 4 * COLUMNS;
@@ -45,15 +45,20 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// The bytes of a group's scales and biases.
+    /// How many factors a group has for each output: a scale, and perhaps a bias.
     #[inline(always)]
-    pub fn header_bytes(&self) -> usize {
-        let factors = match self.mode {
+    pub fn factors(&self) -> usize {
+        match self.mode {
             None => 0,
             Some(Mode::Affine) => 2,
             Some(_) => 1,
-        };
-        factors * COLUMNS * self.scalar.bytes()
+        }
+    }
+
+    /// The bytes of a group's scales and biases.
+    #[inline(always)]
+    pub fn header_bytes(&self) -> usize {
+        self.factors() * COLUMNS * self.scalar.bytes()
     }
 
     #[inline(always)]

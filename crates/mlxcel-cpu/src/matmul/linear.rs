@@ -6,14 +6,16 @@ use std::ops::Range;
 use mlx_rs::{Array, Dtype};
 
 use super::floats::{self, Floats};
-use super::fusion::{Before, Operands, place};
+use super::fusion::{Before, Inputs, Operands};
 use super::integers::{self, Rounded};
 use super::tiled::{Tiled, View};
 use crate::Result;
 use crate::buffer::Buffer;
+use crate::graph::{are_floats, place, require};
+use crate::lanes::Scalar;
+use crate::panel::{self, COLUMNS, Scratch};
 use crate::pool::{self, SharedOutput};
-use crate::primitive::{are_floats, require};
-use crate::tile::{self, COLUMNS, Scratch};
+use crate::tile::Products;
 
 /// The fewest bytes of weights that are worth a task, when there are few rows.
 const BYTES_PER_TASK: usize = 32 << 10;
@@ -28,13 +30,14 @@ struct LinearParams {
     residual: Option<usize>,
     choices: Option<usize>,
     rounds: bool,
+    products: Products,
 }
 
 impl Tiled {
     /// `before(x) · weightᵀ + bias + residual`.
     pub fn multiply(&self, x: &Array, operands: Operands) -> Result<Array> {
         let View { cpu, layout, stack, ref outputs, .. } = self.view;
-        let Operands { before, bias, residual, choices, may_round } = operands;
+        let Operands { before, bias, residual, choices, may_round, may_use_bf16 } = operands;
         let (&width, leading) = x.shape().split_last().unwrap_or((&0, &[]));
         let outputs = outputs.len() as i32;
         let shape = [leading, &[outputs]].concat();
@@ -50,6 +53,7 @@ impl Tiled {
             && choices.is_none_or(|choices| {
                 choices.dtype() == Dtype::Uint32 && choices.size() * width as usize == x.size()
             });
+        let is_bf16 = layout.mode.is_none() && layout.scalar == Scalar::Bf16;
         let params = LinearParams {
             view: self.view.clone(),
             before: placed,
@@ -57,6 +61,11 @@ impl Tiled {
             residual: residual_at,
             choices: choices.map(|choices| place(choices, &mut inputs)),
             rounds: may_round,
+            products: if may_use_bf16 && is_bf16 && cpu.has_bf16() {
+                Products::Pairs
+            } else {
+                Products::Single
+            },
         };
         require(c"Linear", fits, &inputs)?;
         cpu.launch(c"Linear", kernel, params, &inputs, &shape)
@@ -64,14 +73,13 @@ impl Tiled {
 }
 
 /// Neighbouring rows of `x` that use one matrix.
-struct Run<'a> {
+struct Run {
     rows: Range<usize>,
     matrix: usize,
-    x: &'a [f32],
     rounded: Option<Rounded>,
 }
 
-impl Run<'_> {
+impl Run {
     fn tiles_per_task(&self, view: &View) -> usize {
         match (self.rows.len(), &self.rounded) {
             (..=integers::FEW_ROWS, Some(_)) | (..=floats::FEW_ROWS, None) => {
@@ -88,9 +96,10 @@ impl Run<'_> {
 fn kernel(params: &LinearParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) {
     thread_local!(static SCRATCH: RefCell<[Scratch; 2]> = RefCell::default());
     let (view, bytes) = (&params.view, inputs[1].bytes());
-    let x = params.before.apply(view.cpu, inputs);
+    let x = Inputs::new(view.cpu, params.before, inputs);
     let [bias, residual] = [params.bias, params.residual].map(|at| Some(inputs[at?].dense_f32()));
     let runs = runs(params, &x, inputs);
+    let unrounded = runs[0].rounded.is_none().then(|| x.all()).unwrap_or_default();
     let floats = Floats::new(view.cpu, &view.layout);
 
     let all = view.outputs.start / COLUMNS..view.outputs.end.div_ceil(COLUMNS);
@@ -115,7 +124,7 @@ fn kernel(params: &LinearParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) 
                 let start = (run.rows.start + row) * view.outputs.len() + column;
                 // SAFETY: these rows and columns belong to this task alone.
                 let out = unsafe { output.part(start..start + wanted.len()) };
-                tile::copy(out, &sums[wanted.start - first..]);
+                panel::copy(out, &sums[wanted.start - first..]);
                 for (terms, first) in [(&bias, column), (&residual, start)] {
                     let Some(terms) = terms else { continue };
                     out.iter_mut().zip(&terms[first..]).for_each(|(out, term)| *out += term);
@@ -126,25 +135,38 @@ fn kernel(params: &LinearParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) 
             let rows = run.rounded.as_ref().map_or(run.rows.len(), |x| x.padded_rows(&view.layout));
             let sums = sums.take(rows * stride);
             sums.fill(0.0);
+            let width = view.layout.inputs;
+            let x = || &unrounded[run.rows.start * width..run.rows.end * width];
             match &run.rounded {
                 Some(x) => x.multiply(tiles, sums, working),
-                None if rows <= floats::FEW_ROWS => floats.multiply_few(run.x, tiles, sums),
-                None => return floats.multiply_many(run.x, tiles, sums, working, deliver),
+                None if rows <= floats::FEW_ROWS && params.products == Products::Single => {
+                    floats.multiply_few(x(), tiles, sums)
+                }
+                None => {
+                    return floats.multiply_many(
+                        params.products,
+                        x(),
+                        tiles,
+                        sums,
+                        working,
+                        deliver,
+                    );
+                }
             }
             deliver(0..run.rows.len(), sums);
         });
     });
 }
 
-fn runs<'a>(params: &LinearParams, x: &'a [f32], inputs: &[Buffer]) -> Vec<Run<'a>> {
+#[target_feature(enable = "avx2,fma,f16c")]
+fn runs(params: &LinearParams, x: &Inputs, inputs: &[Buffer]) -> Vec<Run> {
     let View { cpu, layout, stack, .. } = params.view;
     let run = |rows: Range<usize>, matrix: usize| {
-        let x = &x[rows.start * layout.inputs..rows.end * layout.inputs];
-        let rounded = params.rounds.then(|| Rounded::new(cpu, &layout, x)).flatten();
-        Run { rows, matrix, x, rounded }
+        let rounded = params.rounds.then(|| Rounded::new(cpu, &layout, x, rows.clone())).flatten();
+        Run { rows, matrix, rounded }
     };
     let Some((count, choices)) = stack.zip(params.choices) else {
-        return vec![run(0..x.len() / layout.inputs, 0)];
+        return vec![run(0..x.count, 0)];
     };
     let mut runs: Vec<Run> = Vec::new();
     for same in inputs[choices].dense::<u32>().chunk_by(|a, b| a == b) {

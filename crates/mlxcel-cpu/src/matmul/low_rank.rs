@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use mlx_rs::Array;
 
-use super::fusion::place;
 use crate::buffer::Buffer;
+use crate::graph::{are_floats, place, require};
 use crate::lanes::{Avx2, Avx512, Lanes};
 use crate::pool::{self, SharedOutput};
-use crate::primitive::{are_floats, require};
 use crate::{Cpu, Result};
 
 /// The rows of one adapter that share each fetch of its factors.

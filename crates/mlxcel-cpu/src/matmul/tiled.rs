@@ -10,11 +10,12 @@ use super::floats::Floats;
 use super::layout::{Layout, Mode, Tiles};
 use crate::buffer::Buffer;
 use crate::forecast::Successor;
+use crate::graph::{are_floats, joined_parts, require};
 use crate::lanes::Scalar;
+use crate::panel::{COLUMNS, Scratch};
 use crate::pool::SharedOutput;
-use crate::primitive::{are_floats, require};
 use crate::read_ahead::CACHE_LINE;
-use crate::tile::{COLUMNS, DEPTH, Scratch};
+use crate::tile::DEPTH;
 use crate::{Cpu, Result, pool};
 
 /// A matrix `[outputs, inputs]`, or a stack of them, as MLX stores it.
@@ -126,6 +127,7 @@ impl Cpu {
         let words = (layout.tile_bytes() + CACHE_LINE) / 4;
         let shape =
             [stack.unwrap_or(1), tiles_per_matrix, words].map(|size| size.try_into().unwrap_or(0));
+        let stored = rows_to_be_joined(&stored).unwrap_or(stored);
         let stored = Vec::from_iter(&stored);
         let [array] =
             self.launch_many(c"Tile", arrange::kernel, (self, layout), &stored, [&shape])?;
@@ -141,6 +143,19 @@ impl Cpu {
             },
         })
     }
+}
+
+/// The arrays of each part in turn, if all of `stored` are yet to be joined from the same runs of whole
+/// tiles. Laying those out directly saves a copy of the matrix.
+fn rows_to_be_joined(stored: &[Array]) -> Option<Vec<Array>> {
+    let parts: Vec<Vec<Array>> = stored.iter().map(joined_parts).collect();
+    let heights = |parts: &[Array]| Vec::from_iter(parts.iter().map(|part| part.dim(-2)));
+    let first = heights(&parts[0]);
+    let fits = first.iter().sum::<i32>() == stored[0].dim(-2)
+        && first.iter().all(|&height| height > 0 && height as usize % COLUMNS == 0)
+        && parts.iter().all(|parts| heights(parts) == first);
+    let of_part = |index: usize| parts.iter().map(move |parts| parts[index].clone());
+    (fits && first.len() > 1).then(|| (0..first.len()).flat_map(of_part).collect())
 }
 
 impl Tiled {

@@ -8,7 +8,10 @@ use std::path::Path;
 use blake3::Hasher;
 use mlxcel_base::shards::weight_files;
 use mlxcel_core::backend::{Device, device};
-use mlxcel_core::{Config, Digest, DiskCache, DiskKey, DiskKeys, Error, Layout, Precision, Result};
+use mlxcel_core::{
+    Config, Digest, DiskCache, DiskKey, DiskKeys, Error, Layout, Precision, Result, Weights,
+};
+use mlxcel_vision::VisionLanguageModel;
 use serde_json::Value;
 
 use super::checkpoint::Checkpoint;
@@ -96,6 +99,9 @@ fn disk_key(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<DiskK
 fn key_name(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Digest> {
     let mut hasher = Hasher::new();
     hasher.update(describe(&checkpoint.config, settings).as_bytes());
+    for rounding in roundings(checkpoint, settings)? {
+        hasher.update(rounding.as_bytes());
+    }
     let drafter = Checkpoint::of_drafter(settings);
     for Checkpoint { folder, config } in [checkpoint].into_iter().chain(&drafter) {
         // The parsed config and not its file, since a trainer's new weights may come without one.
@@ -113,6 +119,19 @@ fn key_name(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Diges
         hasher.update(&identify(&program)?);
     }
     Ok(hasher.finalize().into())
+}
+
+/// What the kernels round for this checkpoint, where the settings alone do not tell. A network that
+/// rounds neither adds nothing to its key, so the entries of releases that never did still serve it.
+fn roundings(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Vec<&'static str>> {
+    let Checkpoint { folder, config } = checkpoint;
+    let weights = Weights::open(folder, config, settings.precision, settings.kernels)?;
+    let in_cache = settings.kv_bits.is_none() && weights.kv_dtype() != weights.dtype();
+    let in_tower = weights.rounds_in_tower() && VisionLanguageModel::has_tower(config, &weights);
+    Ok([in_cache.then_some("KV cache"), in_tower.then_some("tower")]
+        .into_iter()
+        .flatten()
+        .collect())
 }
 
 fn describe(config: &Config, settings: &NetworkSettings) -> String {

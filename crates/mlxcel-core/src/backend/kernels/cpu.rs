@@ -5,30 +5,42 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_cpu::{Cpu, Operands, Tiled, Weight};
+use mlxcel_cpu::{Cpu, Operands, Scoring, Tiled, Weight};
 
 use super::{
-    Activation, AttentionOptions, Before, DeltaLayer, Filter, Fusion, Kernels, LowRank, MlxKernels,
-    Positions, Projection, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Before, DeltaLayer, Filter, Fusion, HeadsSpec, Kernels, LowRank,
+    MlxKernels, Positions, Projection, Rotation, Scan, Visible,
 };
 use crate::Result;
 use crate::backend::ops::{cast, count_to};
 use crate::backend::{Matrix, Mode};
 
-/// The most rows for which a matmul is fused with the operations before and after it.
-const FUSED_ROWS: usize = 8;
-
 pub(super) struct CpuKernels {
     pub cpu: Cpu,
-    /// Whether activations may be rounded to 8 bits for a matmul with quantised weights.
-    pub may_round: bool,
+    pub rounding: Rounding,
+}
+
+/// What may be rounded for speed. Each level includes those before it.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) enum Rounding {
+    Nothing,
+    /// Activations go to 8 bits for a matmul with quantised weights, and to 16 for the KV cache of a
+    /// model whose weights have no more.
+    LanguageModel,
+    /// Both operands of attention's matmuls go to `bf16`, as do activations for weights of that type.
+    Tower,
 }
 
 pub(super) fn detect(may_round: bool) -> Option<&'static CpuKernels> {
-    static DETECTED: LazyLock<Option<[CpuKernels; 2]>> = LazyLock::new(|| {
-        Cpu::detect().map(|cpu| [false, true].map(|may_round| CpuKernels { cpu, may_round }))
+    with_rounding(if may_round { Rounding::LanguageModel } else { Rounding::Nothing })
+}
+
+fn with_rounding(rounding: Rounding) -> Option<&'static CpuKernels> {
+    static DETECTED: LazyLock<Option<[CpuKernels; 3]>> = LazyLock::new(|| {
+        let levels = [Rounding::Nothing, Rounding::LanguageModel, Rounding::Tower];
+        Cpu::detect().map(|cpu| levels.map(|rounding| CpuKernels { cpu, rounding }))
     });
-    Some(&DETECTED.as_ref()?[usize::from(may_round)])
+    Some(&DETECTED.as_ref()?[rounding as usize])
 }
 
 fn as_weight(matrix: &Matrix) -> Weight<'_> {
@@ -59,12 +71,16 @@ fn as_low_rank(adapter: &LowRank) -> mlxcel_cpu::LowRank<&Array> {
 
 struct TiledMatrix {
     tiled: Tiled,
-    may_round: bool,
+    rounding: Rounding,
 }
 
 impl TiledMatrix {
     fn operands(&self) -> Operands<'_> {
-        Operands { may_round: self.may_round, ..Operands::default() }
+        Operands {
+            may_round: self.rounding > Rounding::Nothing,
+            may_use_bf16: self.rounding == Rounding::Tower,
+            ..Operands::default()
+        }
     }
 }
 
@@ -84,9 +100,8 @@ impl Projection for TiledMatrix {
         bias: Option<&Array>,
         fusion: Fusion,
     ) -> Option<Result<Array>> {
-        // With many rows, the norm or gate is faster as a node of its own, on all threads. Types
-        // narrower than `f32` round between operations, so fusing would change their results.
-        let gains = x.size() <= FUSED_ROWS * x.dim(-1) as usize && x.dtype() == Dtype::Float32;
+        // Types narrower than `f32` round between operations, so fusing would change their results.
+        let gains = x.dtype() == Dtype::Float32;
         let before = match fusion.before {
             Before::Nothing => mlxcel_cpu::Before::Nothing,
             Before::RmsNorm(weight, epsilon) => mlxcel_cpu::Before::RmsNorm(weight, epsilon),
@@ -114,6 +129,12 @@ impl Projection for TiledMatrix {
     }
 }
 
+impl CpuKernels {
+    fn rounds_for(&self, checkpoint: Dtype) -> bool {
+        self.rounding > Rounding::Nothing && checkpoint != Dtype::Float32
+    }
+}
+
 impl Kernels for CpuKernels {
     fn name(&self) -> &'static str {
         self.cpu.name()
@@ -135,9 +156,37 @@ impl Kernels for CpuKernels {
         stored
     }
 
+    fn for_tower(&self, checkpoint: Dtype) -> Option<&'static dyn Kernels> {
+        let gains =
+            self.rounds_for(checkpoint) && checkpoint == Dtype::Bfloat16 && self.cpu.has_bf16();
+        Some(with_rounding(Rounding::Tower).filter(|_| gains)?)
+    }
+
+    fn kv_dtype(&self, activations: Dtype, checkpoint: Dtype) -> Dtype {
+        // `f16` keeps three more bits than `bf16`, and keys and values come from normed inputs.
+        if self.rounds_for(checkpoint) { Dtype::Float16 } else { activations }
+    }
+
+    fn cast(&self, x: &Array, dtype: Dtype) -> Result<Array> {
+        Ok(self.cpu.convert(x, dtype)?)
+    }
+
+    fn write_entries(
+        &self,
+        buffers: &[Array],
+        entries: &[Array],
+        start: i32,
+    ) -> Result<Vec<Array>> {
+        Ok(self.cpu.write_entries(buffers, entries, start)?)
+    }
+
+    fn join_entries(&self, parts: &[Array], room: i32) -> Option<Result<Array>> {
+        Some(self.cpu.join_entries(parts, room).map_err(Into::into))
+    }
+
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
         let tiled = self.cpu.tile(as_weight(&matrix))?;
-        Ok(Rc::new(TiledMatrix { tiled, may_round: self.may_round }))
+        Ok(Rc::new(TiledMatrix { tiled, rounding: self.rounding }))
     }
 
     fn add_low_rank(
@@ -184,13 +233,19 @@ impl Kernels for CpuKernels {
     fn rotated_heads(
         &self,
         x: &Array,
-        heads: [i32; 2],
+        HeadsSpec { counts, norms, kv_dtype }: HeadsSpec,
         rotation: &Rotation,
         positions: &Positions,
     ) -> Option<Result<[Array; 3]>> {
         let (frequencies, positions) = (rotation.frequencies.clone(), positions.values.clone());
         (x.dtype() == Dtype::Float32).then(|| {
-            Ok(self.cpu.rotated_heads(x, heads, frequencies, rotation.interleaved, positions)?)
+            Ok(self.cpu.rotated_heads(
+                x,
+                mlxcel_cpu::Heads { counts, norms, kv_dtype },
+                frequencies,
+                rotation.interleaved,
+                positions,
+            )?)
         })
     }
 
@@ -205,8 +260,13 @@ impl Kernels for CpuKernels {
         match visible {
             Visible::Ranges(ranges, origin) => {
                 let visible = mlxcel_cpu::Visible { ranges, origin: origin as usize };
-                let kv = kv.each_ref().map(as_weight);
-                Ok(self.cpu.attention(queries, kv, *scale, *soft_cap, sinks.as_ref(), visible)?)
+                let may_use_bf16 = self.rounding == Rounding::Tower;
+                let round = |x: &Matrix| x.map(|x| self.cast(x, Dtype::Bfloat16));
+                let rounded =
+                    if may_use_bf16 { Some([round(&kv[0])?, round(&kv[1])?]) } else { None };
+                let kv = rounded.as_ref().unwrap_or(kv).each_ref().map(as_weight);
+                let scoring = Scoring { scale: *scale, soft_cap: *soft_cap, may_use_bf16 };
+                Ok(self.cpu.attention(queries, kv, scoring, sinks.as_ref(), visible)?)
             }
             Visible::Mask(_) => MlxKernels::DEFAULT.attention(queries, kv, options, visible),
         }

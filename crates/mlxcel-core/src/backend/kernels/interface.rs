@@ -8,6 +8,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::{Activation, LowRank, Projection};
 use crate::Result;
+use crate::backend::ops::{cast, overwrite};
 use crate::backend::{Matrix, Optimization};
 
 /// The angles of a rotary embedding.
@@ -45,6 +46,18 @@ impl Positions {
         let offsets = (!counts_up).then(|| Array::from_slice(&values, &[values.len() as i32]));
         Self { values, offsets }
     }
+}
+
+/// How the output of a joined QKV projection becomes heads.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub(crate) struct HeadsSpec<'a> {
+    /// The number of query heads, and of key heads.
+    pub counts: [i32; 2],
+    /// For queries, keys and values: the weight and the epsilon of an RMS norm on each head.
+    pub norms: [Option<(Option<&'a Array>, f32)>; 3],
+    /// The type that keys and values are rounded to.
+    pub kv_dtype: Dtype,
 }
 
 /// What attention does to its scores before the softmax.
@@ -152,6 +165,38 @@ pub(crate) trait Kernels {
     /// The type in which to keep a matrix, given its `stored` type and that of the `activations`.
     fn weight_dtype(&self, stored: Dtype, activations: Dtype) -> Dtype;
 
+    /// The kernels for the vision tower of a checkpoint of this type, if they differ from these.
+    fn for_tower(&self, _checkpoint: Dtype) -> Option<&'static dyn Kernels> {
+        None
+    }
+
+    /// The type of an unquantised KV cache, given the types of the activations and of the weights.
+    fn kv_dtype(&self, activations: Dtype, _checkpoint: Dtype) -> Dtype {
+        activations
+    }
+
+    /// `x` in `dtype`.
+    fn cast(&self, x: &Array, dtype: Dtype) -> Result<Array> {
+        cast(x, dtype)
+    }
+
+    /// Writes `entries`, each `[B, H, L, D]`, into the `buffers` of a KV cache from column `start` on.
+    fn write_entries(
+        &self,
+        buffers: &[Array],
+        entries: &[Array],
+        start: i32,
+    ) -> Result<Vec<Array>> {
+        let write = |(buffer, entries)| overwrite(buffer, 2, start, entries);
+        buffers.iter().zip(entries).map(write).collect()
+    }
+
+    /// `parts`, each `[B, H, L, D]`, and then zeros for `room` tokens, in a buffer that holds nothing
+    /// else. `None` if these kernels have no operation for that.
+    fn join_entries(&self, _parts: &[Array], _room: i32) -> Option<Result<Array>> {
+        None
+    }
+
     /// Lays `matrix` out in the form that these kernels multiply. Its row scales are ignored.
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>>;
 
@@ -185,12 +230,12 @@ pub(crate) trait Kernels {
     /// Rotates `[B, H, L, D]`. `B` is 1 unless the positions are consecutive.
     fn rope(&self, x: &Array, rotation: &Rotation, positions: &Positions) -> Result<Array>;
 
-    /// Splits a joined QKV output `[B, L, _]` into heads and applies RoPE, in one operation. `None`
-    /// if these kernels have no such operation. `heads` is the number of query and of key heads.
+    /// Splits a joined QKV output `[B, L, _]` into heads, norms them and applies RoPE, in one operation.
+    /// `None` if these kernels have no such operation.
     fn rotated_heads(
         &self,
         _x: &Array,
-        _heads: [i32; 2],
+        _heads: HeadsSpec,
         _rotation: &Rotation,
         _positions: &Positions,
     ) -> Option<Result<[Array; 3]>> {

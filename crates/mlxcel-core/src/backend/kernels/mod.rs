@@ -7,6 +7,7 @@ mod choice;
 mod cpu;
 mod elementwise;
 mod interface;
+mod launch;
 mod low_rank;
 mod mlx;
 mod projection;
@@ -16,8 +17,11 @@ mod tests;
 pub use activation::{Activation, named_activation};
 pub use choice::{KernelChoice, Precision};
 pub(crate) use interface::{
-    AttentionOptions, Delta, DeltaLayer, Filter, Kernels, Positions, Rotation, Scan, Visible,
+    AttentionOptions, Delta, DeltaLayer, Filter, HeadsSpec, Kernels, Positions, Rotation, Scan,
+    Visible,
 };
+pub(crate) use launch::launch;
+pub(super) use launch::merged;
 pub(crate) use low_rank::{Block, LowRank};
 pub(crate) use mlx::{MlxKernels, activate, gated_delta};
 pub(crate) use projection::{Before, Fusion, Projection, RowScaled};

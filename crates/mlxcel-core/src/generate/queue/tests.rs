@@ -99,7 +99,7 @@ impl LanguageModel for SlowModel {
         let positions = cast(&step.positions(), Dtype::Float32)?.expand_dims(1)?;
         let entry = x.add(positions)?.sin()?.expand_dims(1)?;
         let entry = if self.is_quantized { ffi::quantize(&entry, FORMAT)? } else { vec![entry] };
-        step.append_kv(&[entry.clone(), entry].concat(), self.pattern)?;
+        step.append_kv(&[entry.clone(), entry].concat(), self.pattern, &MlxKernels::DEFAULT)?;
         self.attend(x, View::default(), step)
     }
 

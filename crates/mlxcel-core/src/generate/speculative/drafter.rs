@@ -1,9 +1,8 @@
 //! The trait that every source of draft tokens implements.
 
 use mlx_rs::Array;
-use mlx_rs::transforms::async_eval;
 
-use crate::backend::Kernels;
+use crate::backend::{Kernels, launch};
 use crate::cache::{Caches, Content};
 use crate::generate::queue::launch_over;
 use crate::sampling::{NextToken, SampledTokens, Sampler};
@@ -76,14 +75,14 @@ impl DraftContext<'_> {
     /// two agree more often.
     pub fn sample(&mut self, logits: &Array, drafts: &mut [&mut Draft]) -> Result<()> {
         let ids = Vec::from_iter(drafts.iter().map(|draft| draft.id));
-        launch_over(self.caches.iter(), &ids, || Ok(async_eval([logits])?))?;
+        launch_over(self.caches.iter(), &ids, || launch([logits]))?;
         let mut choices = Vec::new();
         for draft in drafts.iter_mut() {
             let earlier = NextToken::wait_for_all(&draft.tokens)?;
             choices.push(draft.sampler.choice(&draft.content.tokens, &earlier)?);
         }
         let sampled = SampledTokens::new(logits, &choices, None, self.kernels)?;
-        async_eval(sampled.arrays())?;
+        launch(sampled.arrays())?;
         for (row, draft) in drafts.iter_mut().enumerate() {
             draft.tokens.push(NextToken::Pending(sampled.row(row)));
         }

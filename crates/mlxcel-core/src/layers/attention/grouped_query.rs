@@ -1,6 +1,6 @@
 //! Grouped-query attention.
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 
 use super::kv_quantization::KvQuantization;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
@@ -17,6 +17,7 @@ pub struct Attention {
     qkv: Qkv,
     reader: KvReader,
     output: Linear,
+    kv_dtype: Dtype,
     state: StateSize,
 }
 
@@ -37,6 +38,7 @@ impl Attention {
             qkv: Qkv::load(spec, weights)?,
             reader: KvReader::new(spec, None, weights),
             output: load_output(spec, weights)?,
+            kv_dtype: weights.kv_dtype(),
             state,
         })
     }
@@ -79,13 +81,16 @@ impl Attention {
     }
 
     fn append(&self, keys: Array, values: Array, step: &mut Step) -> Result<()> {
+        let kernels = self.reader.kernels;
         let entries = match self.reader.quantization {
             Some(quantization) => {
                 [quantization.quantize(&keys)?, quantization.quantize(&values)?].concat()
             }
-            None => vec![keys, values],
+            None => {
+                vec![kernels.cast(&keys, self.kv_dtype)?, kernels.cast(&values, self.kv_dtype)?]
+            }
         };
-        step.append_kv(&entries, self.spec.pattern)
+        step.append_kv(&entries, self.spec.pattern, kernels)
     }
 
     /// Attention over `norm(x)`, before the output projection.
@@ -207,10 +212,7 @@ struct KvReader {
 
 impl KvReader {
     fn new(spec: &AttentionSpec, source: Option<usize>, weights: &Weights) -> Self {
-        // The CPU kernels convert all of a half-precision buffer to `f32`, so that is cut to size
-        // first.
-        let takes_whole_buffers = !weights.kernels().is_mlx()
-            && (weights.dtype() == mlx_rs::Dtype::Float32 || weights.cache_bits().is_some());
+        let takes_whole_buffers = !weights.kernels().is_mlx();
         Self {
             view: View { source, images: spec.image_sight, takes_whole_buffers, reach: Reach::Own },
             options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },

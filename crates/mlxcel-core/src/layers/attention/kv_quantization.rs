@@ -23,10 +23,10 @@ impl KvQuantization {
     /// The quantisation that `weights` asks for, if any, and the bytes of one entry of `width`
     /// values.
     pub fn plan(width: i32, weights: &Weights) -> (Option<Self>, u64) {
-        let float_bytes = bytes_per_value(weights.dtype());
         let Some(bits) = weights.cache_bits() else {
-            return (None, width as u64 * float_bytes);
+            return (None, width as u64 * bytes_per_value(weights.kv_dtype()));
         };
+        let float_bytes = bytes_per_value(weights.dtype());
         let padded = (width as u32).next_multiple_of(SMALL_GROUP as u32) as i32;
         // With 4 bits, small groups lose much less of a key that has a few large features.
         let group = if bits == 8 && padded % 64 == 0 { 64 } else { SMALL_GROUP };

@@ -4,7 +4,7 @@
 //! latents themselves, and the results are mapped out again (weight absorption). With many queries,
 //! MLX does less work if the latents are expanded into keys and values.
 
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, Dtype, ops};
 
 use super::Rope;
 use super::kv_quantization::KvQuantization;
@@ -39,6 +39,7 @@ pub struct LatentAttention {
     scale: f32,
     shape: Shape,
     quantization: Option<KvQuantization>,
+    kv_dtype: Dtype,
     state: StateSize,
     kernels: &'static dyn Kernels,
 }
@@ -109,6 +110,7 @@ impl LatentAttention {
             scale: gain * ((content + rotary) as f32).powf(-0.5),
             shape,
             quantization,
+            kv_dtype: weights.kv_dtype(),
             state: StateSize {
                 bytes_per_token,
                 rope_switch: rope.switch(),
@@ -149,7 +151,8 @@ impl LatentAttention {
         })
     }
 
-    /// The cached latents with their rotated features, `[B, 1, S, _]`, in the type of `like`.
+    /// The cached latents with their rotated features, `[B, 1, S, _]`. Quantised ones take the type
+    /// of `like`.
     fn dequantize(&self, kv: &[Array], like: &Array) -> Result<Array> {
         let Some(quantization) = self.quantization else {
             return Ok(kv[0].clone());
@@ -198,12 +201,11 @@ impl Layer for LatentAttention {
         let latent = self.latent_norm.forward(&latent)?;
 
         let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;
-        match self.quantization {
-            Some(quantization) => {
-                step.append_kv(&quantization.quantize(&entry)?, AttentionPattern::Causal)?
-            }
-            None => step.append_kv(&[entry], AttentionPattern::Causal)?,
-        }
+        let entries = match self.quantization {
+            Some(quantization) => quantization.quantize(&entry)?.to_vec(),
+            None => vec![self.kernels.cast(&entry, self.kv_dtype)?],
+        };
+        step.append_kv(&entries, AttentionPattern::Causal, self.kernels)?;
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
         let attended = if let Some(key_map) = &self.key_map
             && self.shape.should_expand(step.fewest_outputs())

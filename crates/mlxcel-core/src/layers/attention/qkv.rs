@@ -1,10 +1,10 @@
 //! From a layer's input to the heads of its queries, keys and values, normed and rotated.
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 
 use super::AttentionSpec;
 use crate::backend::ops::{narrow, split, split_heads};
-use crate::backend::{Kernels, ffi};
+use crate::backend::{HeadsSpec, Kernels, ffi};
 use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed, normed_heads};
 use crate::step::Side;
 use crate::{Result, Step, Weights};
@@ -15,6 +15,8 @@ pub(super) struct Qkv {
     projections: FusedLinear,
     pub norms: Option<QueryKeyNorms>,
     pub value_norm: Option<Norm>,
+    /// The type that the cache takes keys and values in. It quantises those of the activations' type.
+    kv_dtype: Dtype,
     kernels: &'static dyn Kernels,
 }
 
@@ -40,13 +42,25 @@ impl Qkv {
     pub fn load(spec: &AttentionSpec, weights: &Weights) -> Result<Self> {
         let projections = load_projections(spec, weights)?;
         let kernels = weights.kernels();
-        Ok(Self { spec: spec.clone(), projections, norms: None, value_norm: None, kernels })
+        let kv_dtype =
+            if weights.cache_bits().is_some() { weights.dtype() } else { weights.kv_dtype() };
+        Ok(Self {
+            spec: spec.clone(),
+            projections,
+            norms: None,
+            value_norm: None,
+            kv_dtype,
+            kernels,
+        })
     }
 
     /// The heads of `norm(x)`.
     pub fn forward(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Heads> {
         if step.is_narrowing() {
             return self.heads_of_parts(self.project_apart(x, norm, step)?, step);
+        }
+        if let Some(heads) = self.in_one_kernel(x, norm, step)? {
+            return Ok(heads);
         }
         let lora = &step.lora();
         let has_norms = self.norms.is_some() || self.value_norm.is_some();
@@ -84,23 +98,57 @@ impl Qkv {
         would_copy && self.kernels.avoids_slices()
     }
 
+    /// The heads of `norm(x)`, if the kernels make them from the fused projection in one operation.
+    fn in_one_kernel(
+        &self,
+        x: &Array,
+        norm: Option<&Norm>,
+        step: &mut Step,
+    ) -> Result<Option<Heads>> {
+        let whole = self.projections.whole().filter(|_| !self.kernels.is_mlx());
+        let (Some(whole), Some(rope), Some(heads)) = (whole, &self.spec.rope, self.heads_spec())
+        else {
+            return Ok(None);
+        };
+        let (projected, gate) =
+            self.without_gate(&whole.forward_normed(x, norm, &step.lora())?)?;
+        let rotated = rope.rotated_heads(&projected, heads, step).transpose()?;
+        Ok(rotated.map(|[queries, keys, values]| Heads { queries, keys, values, gate }))
+    }
+
+    /// `None` if the heads need more than a [`HeadsSpec`] can say.
+    fn heads_spec(&self) -> Option<HeadsSpec<'_>> {
+        let [queries, keys] = match &self.norms {
+            _ if self.spec.values_are_keys => return None,
+            None => [None, None],
+            Some(QueryKeyNorms::EachHead { queries, keys }) => {
+                [Some(queries.as_rms()?), Some(keys.as_rms()?)]
+            }
+            Some(QueryKeyNorms::AllHeads { .. }) => return None,
+        };
+        let values = match &self.value_norm {
+            Some(norm) => Some(norm.as_rms()?),
+            None => None,
+        };
+        let counts = [self.spec.heads, self.spec.kv_heads];
+        Some(HeadsSpec { counts, norms: [queries, keys, values], kv_dtype: self.kv_dtype })
+    }
+
+    /// Cuts the output gate, if there is one, off the output of the fused projection.
+    fn without_gate(&self, projected: &Array) -> Result<(Array, Option<Array>)> {
+        if !self.spec.output_gate {
+            return Ok((projected.clone(), None));
+        }
+        let width = self.spec.heads * self.spec.head_dim;
+        let [rest, gate] = split(projected, -1, [projected.dim(-1) - width, width])?;
+        Ok((rest, Some(gate)))
+    }
+
     /// Splits the output of the fused projection. Queries and keys lie side by side in it, so one
     /// launch of RoPE serves both.
     fn heads_of_fused(&self, projected: &Array, step: &mut Step) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;
-        let mut projected = projected.clone();
-        let mut gate = None;
-        if self.spec.output_gate {
-            let width = heads * head_dim;
-            let [rest, logits] = split(&projected, -1, [projected.dim(-1) - width, width])?;
-            (projected, gate) = (rest, Some(logits));
-        }
-        if let (Some(rope), false) = (&self.spec.rope, self.spec.values_are_keys)
-            && let Some(rotated) = rope.rotated_heads(&projected, [heads, kv_heads], step)
-        {
-            let [queries, keys, values] = rotated?;
-            return Ok(Heads { queries, keys, values, gate });
-        }
+        let (projected, gate) = self.without_gate(projected)?;
         let all = split_heads(&projected, projected.dim(-1) / head_dim)?;
         let [mut both, values] = if self.spec.values_are_keys {
             [all.clone(), narrow(&all, 1, heads..heads + kv_heads)?]

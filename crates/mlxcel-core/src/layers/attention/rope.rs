@@ -4,7 +4,7 @@ use mlx_rs::{Array, ops};
 
 use super::RopeSpec;
 use crate::backend::ops::cast;
-use crate::backend::{Kernels, Positions, Rotation};
+use crate::backend::{HeadsSpec, Kernels, Positions, Rotation};
 use crate::step::Side;
 use crate::{Error, Result, Step, Weights};
 
@@ -66,7 +66,7 @@ impl Rope {
     pub(super) fn rotated_heads(
         &self,
         x: &Array,
-        heads: [i32; 2],
+        heads: HeadsSpec,
         step: &mut Step,
     ) -> Option<Result<[Array; 3]>> {
         let (None, None, None) = (&self.long, &self.by_axis, &self.gain) else { return None };

@@ -69,6 +69,11 @@ impl Norm {
         Some(Before::RmsNorm(weight, self.epsilon))
     }
 
+    /// The weight and the epsilon, if this is an RMSNorm.
+    pub(crate) fn as_rms(&self) -> Option<(Option<&Array>, f32)> {
+        (!self.centred).then_some((self.weight.as_ref(), self.epsilon))
+    }
+
     /// Normalises the last axis of `x`.
     pub fn forward(&self, x: &Array) -> Result<Array> {
         match &self.weight {

@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::{assert_agree, assert_close, each_cpu, gapped, laid_out, random};
+use super::{assert_agree, assert_close, cpu, each_cpu, gapped, laid_out, quantised, random};
+use crate::backend::ops::join;
 use crate::backend::ops::{cast, narrow};
 use crate::backend::{Format, Kernels, Matrix, Mode, Packing, Projection, ffi};
 
@@ -206,5 +207,25 @@ proptest! {
             let error: f32 = errors.abs().unwrap().max(None).unwrap().try_item_exact().unwrap();
             prop_assert!(error > 0.0 && error < 6.0 * deviation, "{error} against {deviation}");
         }
+    }
+}
+
+#[test]
+fn a_matrix_that_is_yet_to_be_joined_is_laid_out_from_its_parts() {
+    let cpu = cpu::detect(false).unwrap();
+    let x = random(&[3, 1, 128], 9);
+    let choices = Array::from_slice(&[1_u32, 0, 1], &[3]);
+    for (heights, axis) in [([64, 32], -2), ([40, 32], -2), ([32, 32], 0)] {
+        let parts =
+            heights.map(|height| quantised(&random(&[2, height, 128], height as u64), 4, 64));
+        let joined = || Matrix::combine(&parts, |arrays| join(arrays, axis)).unwrap().unwrap();
+        let (lazy, evaluated) = (joined(), joined());
+        mlx_rs::transforms::eval(evaluated.arrays()).unwrap();
+        let [got, want] = [lazy.clone(), evaluated].map(|matrix| {
+            cpu.arrange(matrix).unwrap().multiply_chosen(&x, &choices, false).unwrap()
+        });
+        assert!(bits_of(&got) == bits_of(&want), "{heights:?}");
+        let was_joined = crate::backend::ffi::is_ready(&lazy.values);
+        assert_eq!(was_joined, heights != [64, 32], "{heights:?}");
     }
 }

@@ -1,5 +1,6 @@
 //! The CPU kernels against MLX's operations, at shapes that reach every tail and branch.
 
+mod kv_cache;
 mod matmul;
 
 use mlx_rs::{Array, Dtype, ops};
@@ -9,8 +10,8 @@ use proptest::test_runner::RngSeed;
 
 use super::cpu::{self, CpuKernels};
 use super::{
-    Activation, AttentionOptions, Delta, DeltaLayer, Kernels, MlxKernels, Positions, Rotation,
-    Scan, Visible,
+    Activation, AttentionOptions, Delta, DeltaLayer, HeadsSpec, Kernels, MlxKernels, Positions,
+    Rotation, Scan, Visible,
 };
 use crate::Result;
 use crate::backend::ops::{join, narrow, softplus, split, split_heads};
@@ -47,7 +48,8 @@ fn assert_agree(case: impl std::fmt::Debug, operation: impl Fn(&dyn Kernels) -> 
 fn each_cpu(may_round: bool) -> Vec<CpuKernels> {
     let cpus = mlxcel_cpu::Cpu::all();
     assert!(!cpus.is_empty(), "these tests need AVX2");
-    cpus.into_iter().map(|cpu| CpuKernels { cpu, may_round }).collect()
+    let rounding = cpu::detect(may_round).unwrap().rounding;
+    cpus.into_iter().map(|cpu| CpuKernels { cpu, rounding }).collect()
 }
 
 fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
@@ -160,7 +162,15 @@ fn heads_that_are_cut_and_rotated_at_once() {
         let rotate = |x| MlxKernels::DEFAULT.rope(x, &rotation, &positions).unwrap();
         let want = [rotate(&queries), rotate(&keys), values];
         for cpu in each_cpu(false) {
-            let got = cpu.rotated_heads(&x, [6, 2], &rotation, &positions).unwrap().unwrap();
+            let got = cpu
+                .rotated_heads(
+                    &x,
+                    HeadsSpec { counts: [6, 2], norms: [None; 3], kv_dtype: Dtype::Float32 },
+                    &rotation,
+                    &positions,
+                )
+                .unwrap()
+                .unwrap();
             got.iter().zip(&want).for_each(|(got, want)| assert_close(width, got, want));
         }
     }
