@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
 pub(crate) const CACHE_LINE: usize = 64;
 
@@ -28,11 +28,4 @@ impl ReadAhead {
             self.next = self.next.wrapping_add(self.stride);
         }
     }
-}
-
-/// Prefetches one line into the L1 cache.
-#[inline(always)]
-pub(crate) fn bring_nearest(address: *const u8) {
-    // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
 }

@@ -11,7 +11,7 @@ use super::rounding::{Block, block_size, round_rows};
 use crate::Cpu;
 use crate::lanes::{Avx2, Avx512, Avx512Vnni, AvxVnni, Lanes, Scalar, Vectors};
 use crate::panel::{COLUMNS, Scratch};
-use crate::read_ahead::{CACHE_LINE, ReadAhead, bring_nearest};
+use crate::read_ahead::{CACHE_LINE, ReadAhead};
 
 /// Up to this many rows, codes are unpacked in registers. More share bytes that are unpacked once.
 pub(super) const FEW_ROWS: usize = 8;
@@ -21,8 +21,8 @@ const ROWS_PER_PASS: [usize; 2] = [4, 6];
 const DEPTH: usize = 512;
 /// The default group size of MLX's tools.
 const USUAL_GROUP: usize = 64;
-/// How many bytes ahead codes are prefetched from the L2 cache into L1.
-const NEAR: usize = 1152;
+/// How many bytes ahead of a stream of codes its lines are asked for.
+const LEAD: usize = 6144;
 
 /// Rows of activations, ready for one format.
 pub(super) struct Rounded {
@@ -72,10 +72,13 @@ impl Rounded {
     /// Multiplies, and adds the results to `sums`, `[padded rows, outputs of the tiles]`.
     pub fn multiply(&self, tiles: Tiles, sums: &mut [f32], scratch: &mut Scratch) {
         let Some(unpack) = self.routines.unpack else {
+            // A second pass over a piece would find a lead of less than a piece used up.
+            let is_one_pass = self.padded_rows(tiles.layout) == self.rows_per_pass;
             for tile in 0..tiles.count {
                 for inputs in tiles.parts(DEPTH) {
                     let piece = tiles.piece(tile, &inputs);
-                    let next = (piece.next(), piece.bytes.len());
+                    let lead = if is_one_pass { LEAD } else { piece.bytes.len() };
+                    let next = (piece.bytes.as_ptr().wrapping_add(lead), piece.bytes.len());
                     self.run(piece, &inputs, next, &mut sums[tile * COLUMNS..], tiles);
                 }
             }
@@ -292,12 +295,7 @@ impl Pass<'_> {
                     }
                     for first in (0..runs_per_block).map(|run| run * C::STEPS) {
                         for_each_step!(step in C => {
-                            for line in requests_before::<C>(step)..requests_before::<C>(step + 1) {
-                                ahead.request(1);
-                                if C::IS_STREAMED {
-                                    bring_nearest(run.wrapping_add(NEAR + line * CACHE_LINE));
-                                }
-                            }
+                            ahead.request(requests_before::<C>(step + 1) - requests_before::<C>(step));
                             let mut codes = [L::splat_word(0); MOST_VECTORS];
                             for vector in 0..vectors {
                                 codes[vector] = C::bytes::<L>(run.add(4 * vector * L::COUNT), step);
