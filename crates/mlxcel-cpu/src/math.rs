@@ -85,6 +85,22 @@ pub(crate) fn max(values: &[f32]) -> f32 {
     reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if a > b { a } else { b })
 }
 
+/// `ln Σ exp(x)`.
+#[inline(always)]
+pub(crate) fn log_sum_exp(values: &[f32]) -> f32 {
+    // Finite even if every value is masked, and the sum is then 0.
+    let (largest, mut total) = (max(values).max(f32::MIN), 0.0);
+    // One running f32 sum would round away the unlikely tokens, which together matter.
+    for block in values.chunks(256) {
+        total += f64::from(sum_of(
+            block,
+            #[inline(always)]
+            |x| exp(x - largest),
+        ));
+    }
+    largest + total.ln() as f32
+}
+
 #[inline(always)]
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a_blocks, a_tail), (b_blocks, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());

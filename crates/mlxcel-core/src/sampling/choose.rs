@@ -19,17 +19,16 @@ pub(super) struct Chosen {
 
 /// Chooses a token for each row of `raw`, `[R, V]`.
 pub(super) fn choose(raw: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Chosen> {
-    let logits = constrain(&edit(raw, choices)?, choices)?;
+    let logits = constrain(&edit(raw, choices)?, choices, kernels)?;
     let best = kernels.max(&logits)?;
-    let is_greedy = |choice: &Choice| choice.temperature.is_none();
-    // With the best at zero, no temperature is small enough to overflow.
-    let shifted = || Ok(cast(&logits, Dtype::Float32)?.subtract(&best)?);
+    let is_greedy = |choice: &Choice| choice.is_greedy;
     if choices.iter().all(is_greedy) {
+        let shifted = || Ok(cast(&logits, Dtype::Float32)?.subtract(&best)?);
         let scored = to_score(raw, choices, shifted)?;
         return Ok(Chosen { tokens: kernels.argmax(&logits)?, best, scored });
     }
-    let kept = filter(shifted()?, choices, kernels)?;
-    let tempered = kept.divide(column(choices, |choice| choice.temperature.unwrap_or(1.0)))?;
+    let filters: Vec<Filter> = choices.iter().map(|choice| choice.filter).collect();
+    let tempered = kernels.temper(&logits, &best, &filters)?;
     let keys: Vec<u64> = choices.iter().map(|choice| choice.key).collect();
     let mut tokens = draw(&tempered, &keys, kernels)?;
     if choices.iter().any(is_greedy) {
@@ -82,7 +81,7 @@ fn edit(logits: &Array, choices: &[Choice]) -> Result<Array> {
     Ok(flat.put_along_axis(places, edited, 0)?.reshape(logits.shape())?)
 }
 
-fn constrain(logits: &Array, choices: &[Choice]) -> Result<Array> {
+fn constrain(logits: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Array> {
     if choices.iter().all(|choice| choice.allowed.is_none()) {
         return Ok(logits.clone());
     }
@@ -92,27 +91,5 @@ fn constrain(logits: &Array, choices: &[Choice]) -> Result<Array> {
             row.copy_from_slice(mask);
         }
     }
-    keep(&Array::from_slice(&allowed, logits.shape()), &cast(logits, Dtype::Float32)?)
-}
-
-/// Rules out the tokens that a filter drops. Each row of `logits` has its best at zero.
-fn filter(logits: Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Array> {
-    let mut kept = logits.clone();
-    let filters: Vec<Filter> = choices.iter().map(|choice| choice.filter).collect();
-    if filters.iter().any(|filter| filter.top_p < 1.0 || filter.top_k > 0) {
-        let logprobs = logits.subtract(kernels.log_sum_exp(&logits)?)?;
-        kept = keep(&logprobs.ge(kernels.filter_floor(&logprobs, &filters)?)?, &kept)?;
-    }
-    if choices.iter().any(|choice| choice.min_p > 0.0) {
-        kept = keep(&logits.ge(column(choices, |choice| choice.min_p.ln()))?, &kept)?;
-    }
-    Ok(kept)
-}
-
-fn keep(allowed: &Array, logits: &Array) -> Result<Array> {
-    Ok(ops::select(allowed, logits, Array::from_f32(f32::NEG_INFINITY))?)
-}
-
-fn column(choices: &[Choice], setting: impl Fn(&Choice) -> f32) -> Array {
-    Array::from_iter(choices.iter().map(setting), &[choices.len() as i32, 1])
+    kernels.mask(logits, &Array::from_slice(&allowed, logits.shape()))
 }

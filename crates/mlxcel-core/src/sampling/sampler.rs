@@ -25,10 +25,9 @@ pub(crate) struct Sampler {
 
 /// How one row of logits becomes a token.
 pub(crate) struct Choice {
-    /// `None` takes the likeliest token.
-    pub(super) temperature: Option<f32>,
+    /// Whether it takes the likeliest token.
+    pub(super) is_greedy: bool,
     pub(super) filter: Filter,
-    pub(super) min_p: f32,
     pub(super) logprobs_mode: LogprobsMode,
     pub(super) key: u64,
     pub(super) edits: BTreeMap<u32, Edit>,
@@ -112,11 +111,11 @@ impl Sampler {
         let unfiltered = Sampling::default();
         let Sampling { top_k, top_p, min_p, .. } =
             *if is_greedy { &unfiltered } else { &self.sampling };
+        let temperature = if is_greedy { 1.0 } else { self.sampling.temperature };
         let place = tokens.len() - self.prompt_len + draft.len();
         let mut choice = Choice {
-            temperature: (!is_greedy).then_some(self.sampling.temperature),
-            filter: Filter { top_k, top_p },
-            min_p,
+            is_greedy,
+            filter: Filter { top_k, top_p, min_p, temperature },
             logprobs_mode: self.sampling.logprobs_mode,
             key: scramble(scramble(self.seed).wrapping_add(place as u64)),
             edits: self.penalties(tokens, draft),

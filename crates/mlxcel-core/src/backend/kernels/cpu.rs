@@ -315,8 +315,17 @@ impl Kernels for CpuKernels {
         Ok(self.cpu.max(x)?)
     }
 
-    fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array> {
-        let filters = filters.iter().map(|filter| (filter.top_k, filter.top_p)).collect();
-        Ok(self.cpu.filter_floor(logprobs, filters)?)
+    fn mask(&self, logits: &Array, allowed: &Array) -> Result<Array> {
+        Ok(self.cpu.mask(logits, allowed)?)
+    }
+
+    fn temper(&self, logits: &Array, best: &Array, filters: &[Filter]) -> Result<Array> {
+        let filter = |&Filter { top_k, top_p, min_p, temperature }| mlxcel_cpu::Filter {
+            top_k,
+            top_p,
+            min_p,
+            temperature,
+        };
+        Ok(self.cpu.temper(logits, best, filters.iter().map(filter).collect())?)
     }
 }

@@ -85,12 +85,14 @@ pub(crate) enum Visible<'a> {
     Mask(&'a Array),
 }
 
-/// Top-k and top-p filtering. A token must pass both, and each sees the unfiltered probabilities.
-/// A `top_k` of 0 is no limit.
+/// Which tokens a row may draw, and how evenly. A token must pass all three filters, and each sees
+/// the unfiltered probabilities. A `top_k` of 0 is no limit.
 #[derive(Clone, Copy)]
 pub(crate) struct Filter {
     pub top_k: usize,
     pub top_p: f32,
+    pub min_p: f32,
+    pub temperature: f32,
 }
 
 /// The operands of a selective state-space scan. `H` heads of width `P` share `G` groups.
@@ -291,6 +293,10 @@ pub(crate) trait Kernels {
     /// The result is `f32`.
     fn max(&self, x: &Array) -> Result<Array>;
 
-    /// For each row of `logprobs`, `[R, V]`, the lowest value that its filter keeps: `[R, 1]`.
-    fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array>;
+    /// `logits` in `f32`, with −∞ wherever `allowed` is false.
+    fn mask(&self, logits: &Array, allowed: &Array) -> Result<Array>;
+
+    /// What each row of `logits`, `[R, V]`, is drawn from: its distance from the row's `best`, over the
+    /// temperature, and −∞ for the tokens that its filter drops. The result is `f32`.
+    fn temper(&self, logits: &Array, best: &Array, filters: &[Filter]) -> Result<Array>;
 }

@@ -6,7 +6,7 @@ use mlx_rs::{Array, Dtype, fast, ops};
 
 use super::{activation, attention, scan};
 use crate::Result;
-use crate::backend::ops::{cast, merge_heads, narrow};
+use crate::backend::ops::{cast, merge_heads};
 use crate::backend::{
     Activation, AttentionOptions, Device, Filter, Kernels, Matrix, Positions, Projection, Rotation,
     Scan, Visible,
@@ -139,24 +139,11 @@ impl Kernels for MlxKernels {
         cast(&x.max_axis(-1, true)?, Dtype::Float32)
     }
 
-    fn filter_floor(&self, logprobs: &Array, filters: &[Filter]) -> Result<Array> {
-        let shape = [filters.len() as i32, 1];
-        let size = logprobs.dim(1);
-        let ascending = ops::sort_axis(logprobs, -1)?;
-        let dropped_by_k = |filter: &Filter| match filter.top_k {
-            0 => 0,
-            top_k => size - top_k.min(size as usize) as i32,
-        };
-        let mut dropped = Array::from_iter(filters.iter().map(dropped_by_k), &shape);
-        if filters.iter().any(|filter| filter.top_p < 1.0) {
-            // Summed from the least likely up, small probabilities are not rounded away.
-            let held = ascending.exp()?.cumsum(-1, false, true)?;
-            let spare =
-                |filter: &Filter| if filter.top_p < 1.0 { 1.0 - filter.top_p } else { -1.0 };
-            let spare = Array::from_iter(filters.iter().map(spare), &shape);
-            let dropped_by_p = narrow(&held, -1, 0..size - 1)?.le(spare)?.sum_axis(-1, true)?;
-            dropped = ops::maximum(dropped, dropped_by_p)?;
-        }
-        Ok(ascending.take_along_axis(dropped, -1)?)
+    fn mask(&self, logits: &Array, allowed: &Array) -> Result<Array> {
+        super::filter::mask(logits, allowed)
+    }
+
+    fn temper(&self, logits: &Array, best: &Array, filters: &[Filter]) -> Result<Array> {
+        super::filter::temper(self, logits, best, filters)
     }
 }

@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 pub(super) mod delta;
+mod filter;
 mod kernels;
 mod scan;
 

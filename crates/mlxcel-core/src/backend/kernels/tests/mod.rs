@@ -2,6 +2,7 @@
 
 mod kv_cache;
 mod matmul;
+mod sampling;
 
 use mlx_rs::{Array, Dtype, ops};
 use proptest::prelude::*;
