@@ -16,6 +16,7 @@ from . import (
     releases,
     retrieval,
     rollouts,
+    sampling,
     serving,
 )
 
@@ -31,6 +32,7 @@ MEASURES: list[Measure] = [
     releases.release_batch,
     peers.llama_cpp,
     peers.ik_llama_cpp,
+    peers.start,
     peers.mlx_lm,
     batches.mlx_lm_batches,
     peers.graph,
@@ -43,6 +45,7 @@ MEASURES: list[Measure] = [
     engine.memory,
     engine.memory_limit,
     engine.perplexity,
+    sampling.sampling,
     engine.lookup,
     engine.rejected_drafts,
     everyday.everyday,
@@ -60,7 +63,13 @@ MEASURES: list[Measure] = [
     engine.criterion,
 ]
 # The llama.cpp builds are for the CPU, and mlx-lm takes too long over a batch there.
-ONLY_ON = {"llama_cpp": "cpu", "ik_llama_cpp": "cpu", "everyday": "cpu", "mlx_lm_batches": "metal"}
+ONLY_ON = {
+    "llama_cpp": "cpu",
+    "ik_llama_cpp": "cpu",
+    "start": "cpu",
+    "everyday": "cpu",
+    "mlx_lm_batches": "metal",
+}
 
 
 def of_machine(machine: Json) -> dict[str, Measure]:

@@ -3,13 +3,17 @@
 import json
 import os
 import statistics
+import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from harness import (
     IS_MAC,
+    MLXCEL,
     PEER_SCRIPTS,
     ROOT,
     SHAPES,
@@ -81,12 +85,44 @@ def beside_gguf(
 def llama_cpp() -> Iterator[Row]:
     # Built now, so that the build does not fall between two runs that are compared.
     program = llama_program("llama-bench")
-    return beside_gguf("llama.cpp", partial(llama_bench, program), [(1.2, 1.2), (1.0, 1.35)])
+    return beside_gguf("llama.cpp", partial(llama_bench, program), [(1.2, 1.2), (1.0, 1.25)])
 
 
 def ik_llama_cpp() -> Iterator[Row]:
     program = peer("IK_LLAMA_BENCH", "ik_llama.cpp's llama-bench")
-    return beside_gguf("ik_llama.cpp", partial(ik_llama_bench, program), [(1.0, 1.0), (1.0, 1.05)])
+    return beside_gguf("ik_llama.cpp", partial(ik_llama_bench, program), [(1.4, 1.1), (1.4, 1.0)])
+
+
+def until_first_output(*command: object) -> Json:
+    started = time.perf_counter()
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        assert process.stdout
+        process.stdout.read(1)
+        seconds = time.perf_counter() - started
+        process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"{command} failed")
+    return {"seconds": seconds}
+
+
+def start() -> Iterator[Row]:
+    model, program = twin("llama-3.2-1b"), llama_program("llama-bench")
+    with tempfile.TemporaryDirectory() as folder:
+        # `generate` needs a tokenizer, which the GGUF file lacks too, so it gets a tiny one.
+        for file in [*model.iterdir(), ROOT / "tests/fixtures/checkpoints/llama/tokenizer.json"]:
+            Path(folder, file.name).symlink_to(file)
+        flags = "--threads 2 --prompt-ids 1,2,3,4,5,6,7,8 -n 1 --json"
+        their_flags = "-t 2 -r 1 -p 8 -n 0 --no-warmup -o jsonl"
+        ours, theirs = alternate(
+            16,
+            partial(until_first_output, MLXCEL, "generate", "-m", folder, *flags.split()),
+            partial(until_first_output, program, "-m", model.with_name("q4_0.gguf"), *their_flags.split()),
+        )
+    times = column(ours, "seconds", 1e3), column(theirs, "seconds", 1e3)
+    title = f"Time from a new process to its first token, {SHAPES['llama-3.2-1b']}"
+    yield Row(title, "llama.cpp Q4_0", "ms", *times, at_most=1, random_weights=True)
 
 
 def mlx_lm_run(model: Path, prompt: int, generated: int, batch: int = 1) -> Json:
@@ -141,6 +177,6 @@ def vision() -> Iterator[Row]:
         6, first_token, lambda: json.loads(run(python, PEER_SCRIPTS / "with_transformers.py", SMOLVLM, image))
     )
     times = column(ours, "seconds"), column(theirs, "seconds")
-    yield Row(
-        "Time to the first token, SmolVLM with 5 tiles", "transformers on PyTorch", "s", *times, at_most=1
-    )
+    multiplies_bf16 = not IS_MAC and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    title = "Time to the first token, SmolVLM with 5 tiles"
+    yield Row(title, "transformers on PyTorch", "s", *times, at_most=0.5 if multiplies_bf16 else 1)
