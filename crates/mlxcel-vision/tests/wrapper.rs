@@ -238,6 +238,36 @@ fn features_keep_half_precision_and_are_computed_once() {
 }
 
 #[test]
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+fn a_tower_under_auto_is_nearer_to_f32_than_one_that_is_all_bf16() {
+    let mut rounded = 0;
+    for name in FAMILIES {
+        let features = |precision, kernels| {
+            let (config, weights) = open(name, precision, kernels);
+            let model = VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();
+            model.image_encoder().encode(&request(name, &config).images[0]).unwrap()
+        };
+        let exact = features(Precision::F32, KernelChoice::Auto);
+        let error = |features: Array| {
+            features
+                .subtract(&exact)
+                .unwrap()
+                .abs()
+                .unwrap()
+                .mean(None)
+                .unwrap()
+                .item_exact::<f32>()
+        };
+        let auto = error(features(Precision::Auto, KernelChoice::Auto));
+        let bf16 = error(features(Precision::Bf16, KernelChoice::Mlx));
+        assert!(auto < bf16, "{name}: {auto} and {bf16}");
+        rounded += usize::from(auto > 0.0);
+    }
+    let (_, weights) = open("llava", Precision::Auto, KernelChoice::Auto);
+    assert_eq!(rounded, if weights.rounds_in_tower() { FAMILIES.len() } else { 0 });
+}
+
+#[test]
 fn a_tower_layer_that_nobody_reads_is_counted_and_not_loaded() {
     let (config, weights) = open("llava", Precision::F32, KernelChoice::Auto);
     VisionLanguageModel::load(&config, &weights, mlxcel_models::load).unwrap();

@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype, ops, transforms};
 
 use super::in_place::{kv_buffers, launch_over};
 use crate::backend::ops::{cast, narrow, token_row};
-use crate::backend::{AttentionOptions, Format, Kernels, Matrix, MlxKernels, Mode, Packing, ffi};
+use crate::backend::{AttentionOptions, Format, Matrix, Mode, Packing, ffi};
 use crate::cache::{AttentionPattern, RawState};
 use crate::generate::{
     DraftSource, Event, Limits, Options, Request, Scheduler, SchedulerConfig, Update,
@@ -31,6 +31,7 @@ struct SlowModel {
     table: Array,
     pattern: AttentionPattern,
     is_quantized: bool,
+    kernels: KernelChoice,
     /// Where the KV caches lay as each pass began.
     addresses: RefCell<Vec<Vec<usize>>>,
 }
@@ -43,6 +44,7 @@ impl SlowModel {
             table: Array::from_iter(values, &[WIDTH, WIDTH]),
             pattern,
             is_quantized,
+            kernels: KernelChoice::Mlx,
             addresses: RefCell::default(),
         }
     }
@@ -66,7 +68,7 @@ impl SlowModel {
             };
             let (keys, values) = seen.split_at(seen.len() / 2);
             let options = AttentionOptions::scaled(0.05);
-            MlxKernels::DEFAULT.attention(
+            self.kernels.kernels().attention(
                 queries,
                 &[matrix(keys), matrix(values)],
                 &options,
@@ -99,7 +101,7 @@ impl LanguageModel for SlowModel {
         let positions = cast(&step.positions(), Dtype::Float32)?.expand_dims(1)?;
         let entry = x.add(positions)?.sin()?.expand_dims(1)?;
         let entry = if self.is_quantized { ffi::quantize(&entry, FORMAT)? } else { vec![entry] };
-        step.append_kv(&[entry.clone(), entry].concat(), self.pattern, &MlxKernels::DEFAULT)?;
+        step.append_kv(&[entry.clone(), entry].concat(), self.pattern, self.kernels.kernels())?;
         self.attend(x, View::default(), step)
     }
 
@@ -136,7 +138,7 @@ impl<'a> Run<'a> {
     fn new(model: &'a SlowModel, draft_model: Option<Rc<dyn LanguageModel>>) -> Self {
         let config = SchedulerConfig {
             limits: Limits { batch_size: 4, prefix_cache_bytes: 1 << 30, ..Limits::default() },
-            kernels: KernelChoice::Mlx,
+            kernels: model.kernels,
             draft_model,
             ..SchedulerConfig::default()
         };
@@ -204,6 +206,20 @@ fn a_pass_behind_a_running_one_copies_no_cache() {
             assert_eq!(model.copies(20), 0, "{pattern:?}, {sequences} sequences, {is_quantized}");
             run.assert_right();
         }
+    }
+}
+
+#[test]
+fn nor_does_a_pass_of_the_default_kernels() {
+    for sequences in [1, 3] {
+        let model = SlowModel { kernels: KernelChoice::Auto, ..SlowModel::causal() };
+        let mut run = Run::new(&model, None);
+        for first in 0..sequences {
+            run.submit(&[first, 7, 9], DraftSource::Off);
+        }
+        run.steps(24);
+        assert_eq!(model.copies(20), 0, "{sequences} sequences");
+        run.assert_right();
     }
 }
 

@@ -44,13 +44,18 @@ fn logprob(logits: &Array, token: u32) -> f32 {
 }
 
 /// Our error over the source's own, in the chunk and in the decode steps.
-fn error_ratios(name: &str, folder: &Path, kernels: KernelChoice) -> [f32; 2] {
+fn error_ratios(
+    name: &str,
+    folder: &Path,
+    precision: Precision,
+    kernels: KernelChoice,
+) -> [f32; 2] {
     let records = Config::read(fixture("../bf16.json")).unwrap();
     let tokens: Vec<u32> = records.get("tokens").unwrap();
     let record = records.section(name).unwrap();
     let expected: Vec<f32> = record.get("logprobs").unwrap();
 
-    let model = try_load(folder, Precision::Bf16, kernels).unwrap();
+    let model = try_load(folder, precision, kernels).unwrap();
     let rows = logits(model.as_ref(), &tokens);
     let mut errors: Vec<f32> = (0..2 * CHUNK)
         .map(|index| (logprob(&rows[index], tokens[CONTEXT + index + 1]) - expected[index]).abs())
@@ -67,7 +72,7 @@ fn error_ratios(name: &str, folder: &Path, kernels: KernelChoice) -> [f32; 2] {
 fn assert_within_one_bit(kernels: KernelChoice) {
     let mut failures = Vec::new();
     for name in table().into_iter().chain(DIFFUSION.map(String::from)) {
-        let ratios = error_ratios(&name, &fixture(&name), kernels);
+        let ratios = error_ratios(&name, &fixture(&name), Precision::Bf16, kernels);
         if ratios.iter().any(|&ratio| ratio > ALLOWED_RATIO) {
             failures.push((name, ratios));
         }
@@ -90,6 +95,23 @@ fn with_mlx_operations_compiled_as_on_metal() {
     assert_within_one_bit(KernelChoice::Compiled);
 }
 
+/// `f16` has three more bits than `bf16`, so it may make an eighth of the error that is allowed above.
+#[test]
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+fn the_cpu_kernels_cache_of_16_bits_costs_three_bits_less() {
+    let is_quantised = |name: &String| {
+        Config::read(fixture(name).join("config.json")).unwrap().raw("quantization").is_some()
+    };
+    let mut failures = Vec::new();
+    for name in table().into_iter().filter(|name| !is_quantised(name)) {
+        let ratios = error_ratios(&name, &fixture(&name), Precision::Auto, KernelChoice::Auto);
+        if ratios.iter().any(|&ratio| ratio > ALLOWED_RATIO / 8.0) {
+            failures.push((name, ratios));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:?}");
+}
+
 #[test]
 fn the_tolerance_notices_weights_that_lose_three_bits() {
     for name in mlxcel_models::model_types() {
@@ -102,7 +124,7 @@ fn the_tolerance_notices_weights_that_lose_three_bits() {
                     Array::from_iter(rounded, tensor.shape()).view_dtype(Dtype::Bfloat16).unwrap();
             }
         });
-        let ratios = error_ratios(name, coarse.path(), KernelChoice::Auto);
+        let ratios = error_ratios(name, coarse.path(), Precision::Bf16, KernelChoice::Auto);
         assert!(ratios.iter().any(|&ratio| ratio > ALLOWED_RATIO), "{name}: {ratios:?}");
     }
 }
