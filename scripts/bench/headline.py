@@ -1,4 +1,4 @@
-"""The headline figures of the project's README, from one record."""
+"""The headline figures of the project's README, each from the best record that has it."""
 
 import page
 from harness import ROOT, Json
@@ -27,26 +27,30 @@ def cell(row: Json | None, published: str | None = None) -> str:
     return figure + " ‡" * row["is_earlier"] + (f" (published: {published})" if published else "")
 
 
-def text(record: Record) -> str:
-    rows = {(row["title"], row["against"]): row for row in page.rows_of(record, code())}
-    machine, lines = record.machine, []
-    is_mac = machine["device"] == "metal"
+def text(records: list[Record]) -> str:
+    """Each line is from the first of `records` that has it. Those are all of one kind of device."""
+    is_mac = records[0].machine["device"] == "metal"
     names = {"full logits": "mlxcel with full logits"}
     names |= {} if is_mac else {"mlx-lm": "mlx-lm on MLX's CPU back end"}
+    digest = code()
+    tables = [{(row["title"], row["against"]): row for row in page.rows_of(one, digest)} for one in records]
+    lines = []
     for model, against, published in LINES:
-        prefill, decode = (rows.get((f"{phase}, {model}", against)) for phase in ("Prefill", "Decode"))
-        if prefill:
-            cells = [model.split(",")[0], names.get(against, against), cell(prefill, published), cell(decode)]
-            lines.append(f"| {' | '.join(cells)} |")
-    threads = f", {machine['threads']} threads" if machine["threads"] else ""
+        for record, rows in zip(records, tables, strict=True):
+            prefill, decode = (rows.get((f"{phase}, {model}", against)) for phase in ("Prefill", "Decode"))
+            if prefill:
+                machine = record.machine["cpu"] + ("" if is_mac else f", `{record.machine['kernels']}`")
+                figures = [cell(prefill, published), cell(decode)]
+                cells = [model.split(",")[0], names.get(against, against), *figures, machine]
+                lines.append(f"| {' | '.join(cells)} |")
+                break
     return "\n".join(
         [
-            f"Measured on one machine: {machine['cpu']}, `{machine['kernels']}` kernels{threads}."
-            + ("" if is_mac else " These say nothing about a Mac."),
+            *([] if is_mac else ["These figures are from Linux, and say nothing about a Mac."]),
             "[Benchmarks](benchmark_results/README.md) has the method and every figure.",
             "",
-            "| Model | Against | Prefill | Decode |",
-            "|---|---|--:|--:|",
+            "| Model | Against | Prefill | Decode | Measured on |",
+            "|---|---|--:|--:|---|",
             *lines,
             "",
             "A shape has a model's dimensions and random 4-bit weights. The published gains are lablup/mlxcel's, on an M1 Ultra."
@@ -56,12 +60,12 @@ def text(record: Record) -> str:
 
 
 def write() -> None:
-    """Prefers a whole record of this code, then a Mac's, then the one with most measures, then the newest."""
+    """Prefers a whole record of this code, then a Mac's, then the newest."""
     digest = code()
 
-    def rank(record: Record) -> tuple[bool, bool, int, str]:
-        is_mac = record.machine["device"] == "metal"
-        return not page.lacking(record, digest), is_mac, len(record.measures), record.date
+    def rank(record: Record) -> tuple[bool, bool, str]:
+        return not page.lacking(record, digest), record.machine["device"] == "metal", record.date
 
-    if records := page.records():
-        page.replace_between(ROOT / "README.md", START, END, f"\n{text(max(records, key=rank))}\n")
+    if records := sorted(page.records(), key=rank, reverse=True):
+        alike = [one for one in records if one.machine["device"] == records[0].machine["device"]]
+        page.replace_between(ROOT / "README.md", START, END, f"\n{text(alike)}\n")
