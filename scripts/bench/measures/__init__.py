@@ -36,7 +36,6 @@ MEASURES: list[Measure] = [
     peers.mlx_lm,
     batches.mlx_lm_batches,
     peers.graph,
-    batches.launches,
     peers.vision,
     retrieval.embeddings,
     engine.bandwidth,

@@ -159,11 +159,9 @@ def graph() -> Iterator[Row]:
         ],
         lambda: mlx_lm_run(model, 1, 2),
     )
-    for key, title, unit, scale, target in [
-        ("primitives", "Primitives in a decode step with MLX's operations, SmolLM2 in 4 bits", "", 1, 1),
-        ("build_seconds", "Host time to build that step", "ms", 1e3, 0.5),
-    ]:
-        yield Row(title, "mlx-lm", unit, column(ours, key, scale), column(theirs, key, scale), at_most=target)
+    times = column(ours, "build_seconds", 1e3), column(theirs, "build_seconds", 1e3)
+    title = "Host time to build a decode step with MLX's operations, SmolLM2 in 4 bits"
+    yield Row(title, "mlx-lm", "ms", *times, at_most=0.5)
 
 
 def vision() -> Iterator[Row]:

@@ -3,7 +3,6 @@
 with_mlx_lm.py FOLDER PROMPT_TOKENS GENERATED_TOKENS BATCH_SIZE
 """
 
-import io
 import json
 import statistics
 import sys
@@ -51,8 +50,6 @@ for _ in range(8):
     started = time.perf_counter()
     logits = model(token, cache=cache)
     build_times.append(time.perf_counter() - started)
-    graph = io.StringIO()
-    mx.export_to_dot(graph, logits)
     mx.eval(logits)
 
 for _ in range(2 if mx.metal.is_available() else 1):
@@ -61,7 +58,6 @@ for _ in range(2 if mx.metal.is_available() else 1):
 result = {
     "prefill_tps": prefill_tps,
     "decode_tps": decode_tps,
-    "primitives": graph.getvalue().count("shape=rectangle"),
     "build_seconds": statistics.median(build_times[1:]),
 }
 print(json.dumps(result))
