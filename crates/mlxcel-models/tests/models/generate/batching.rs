@@ -3,7 +3,7 @@
 use mlxcel_core::generate::{FinishReason, Limits, Options, Request};
 use mlxcel_core::{ErrorKind, KernelChoice};
 
-use crate::support::run::{ROOMY, Run};
+use crate::support::run::{ROOMY, Run, with_kernels};
 use crate::support::*;
 
 #[test]
@@ -121,5 +121,25 @@ fn a_sample_whose_leader_hangs_up_reads_the_prompt_itself() {
     for seed in [1, 2] {
         let expected = generate(model.as_ref(), &prompt(19), &options(seed));
         assert_eq!(run.finish(ids[seed as usize]).tokens, expected);
+    }
+}
+
+#[test]
+fn compiled_chains_score_as_their_parts_do_while_a_batch_grows_and_shrinks() {
+    for name in table() {
+        let [compiled, plain] = [KernelChoice::Compiled, KernelChoice::Mlx].map(|kernels| {
+            let model = load(&fixture(&name), kernels);
+            let mut run = Run::with(model.as_ref(), with_kernels(kernels, ROOMY));
+            let ids = [1, 5, 2].map(|length| {
+                let mut options = up_to(4);
+                options.logprobs = true;
+                let id = run.submit(&prompt(2 * length)[length..], &options);
+                run.step();
+                id
+            });
+            ids.map(|id| run.finish(id).logprobs.clone()).concat()
+        });
+        let is_close = compiled.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 2e-4);
+        assert!(is_close && compiled.len() == 12, "{name}: {compiled:?} is not {plain:?}");
     }
 }
