@@ -99,7 +99,7 @@ fn kernel(params: &LinearParams, inputs: &[Buffer], outputs: &mut [&mut [f32]]) 
     let x = Inputs::new(view.cpu, params.before, inputs);
     let [bias, residual] = [params.bias, params.residual].map(|at| Some(inputs[at?].dense_f32()));
     let runs = runs(params, &x, inputs);
-    let unrounded = runs[0].rounded.is_none().then(|| x.all()).unwrap_or_default();
+    let unrounded = if runs[0].rounded.is_none() { x.all() } else { Default::default() };
     let floats = Floats::new(view.cpu, &view.layout);
 
     let all = view.outputs.start / COLUMNS..view.outputs.end.div_ceil(COLUMNS);

@@ -152,7 +152,7 @@ fn rows_to_be_joined(stored: &[Array]) -> Option<Vec<Array>> {
     let heights = |parts: &[Array]| Vec::from_iter(parts.iter().map(|part| part.dim(-2)));
     let first = heights(&parts[0]);
     let fits = first.iter().sum::<i32>() == stored[0].dim(-2)
-        && first.iter().all(|&height| height > 0 && height as usize % COLUMNS == 0)
+        && first.iter().all(|&height| height > 0 && (height as usize).is_multiple_of(COLUMNS))
         && parts.iter().all(|parts| heights(parts) == first);
     let of_part = |index: usize| parts.iter().map(move |parts| parts[index].clone());
     (fits && first.len() > 1).then(|| (0..first.len()).flat_map(of_part).collect())
