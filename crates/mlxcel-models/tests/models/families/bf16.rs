@@ -99,8 +99,10 @@ fn with_mlx_operations_compiled_as_on_metal() {
 #[test]
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 fn the_cpu_kernels_cache_of_16_bits_costs_three_bits_less() {
+    // Those also round their linear layers' inputs to 8 bits.
     let is_quantised = |name: &String| {
-        Config::read(fixture(name).join("config.json")).unwrap().raw("quantization").is_some()
+        let config = Config::read(fixture(name).join("config.json")).unwrap();
+        config.keys().any(|key| key.starts_with("quantization"))
     };
     let mut failures = Vec::new();
     for name in table().into_iter().filter(|name| !is_quantised(name)) {
