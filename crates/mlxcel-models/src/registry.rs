@@ -78,7 +78,8 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Box<dyn LanguageModel>
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
     };
-    let mut model = load(config, weights)?;
+    // mlx-vlm wraps even the models that have no tower.
+    let mut model = load(config, &weights.text_model())?;
     if let Some((drafter, drafter_weights)) = weights.drafter() {
         let kind = DrafterKind::of(drafter)
             .ok_or_else(|| Error::input("this drafter cannot become a part of a model"))?;

@@ -74,19 +74,8 @@ impl VisionLanguageModel {
             weights.ignore(module);
             weights.at("model").ignore(module);
         }
-        let stacks = [
-            "language_model.model",
-            "model.language_model",
-            "model.text_model",
-            "language_model",
-            "model",
-        ];
-        let stack = weights.find(&stacks, "embed_tokens.weight");
-        let head = weights.find(&["lm_head", "language_model.lm_head"], "weight");
-        load_text(
-            &families::of(config)?.complete(config)?.section("text_config")?,
-            &weights.renamed(&[("model", stack), ("lm_head", head)]),
-        )
+        let text = families::of(config)?.complete(config)?.section("text_config")?;
+        load_text(&text, &weights.text_model())
     }
 
     /// The encoder that a scheduler needs for this model. It takes each image as a [`TileGroup`].

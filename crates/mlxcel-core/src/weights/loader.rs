@@ -109,6 +109,20 @@ impl Weights {
         Self { scope: self.scope.renamed(names), ..self.clone() }
     }
 
+    /// A view in which `model` and `lm_head` are the text model's, whichever wrapper they are stored in.
+    pub fn text_model(&self) -> Self {
+        const STACKS: [&str; 5] = [
+            "model",
+            "language_model.model",
+            "model.language_model",
+            "model.text_model",
+            "language_model",
+        ];
+        let stack = self.find(&STACKS, "embed_tokens.weight");
+        let head = self.find(&["lm_head", "language_model.lm_head"], "weight");
+        self.renamed(&[("model", stack), ("lm_head", head)])
+    }
+
     /// A view whose attention layers quantise their KV caches.
     pub fn with_cache_bits(&self, cache_bits: Option<i32>) -> Self {
         Self { cache_bits, ..self.clone() }

@@ -20,9 +20,11 @@ impl Scope {
         Self { path: self.full_name(&name.to_string()), renames: self.renames.clone() }
     }
 
+    /// Earlier renames still hold, and apply to what the new ones give. So a family can rename its
+    /// modules behind a wrapper that has moved them all.
     pub fn renamed(&self, renames: &[(&'static str, &str)]) -> Self {
-        let renames = renames.iter().map(|&(usual, stored)| (usual, stored.into())).collect();
-        Self { path: self.path.clone(), renames }
+        let new = renames.iter().map(|&(usual, stored)| (usual, self.stored_name(stored)));
+        Self { path: self.path.clone(), renames: new.chain(self.renames.iter().cloned()).collect() }
     }
 
     pub fn full_name(&self, name: &str) -> String {

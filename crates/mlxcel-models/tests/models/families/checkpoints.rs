@@ -131,3 +131,15 @@ fn a_file_that_is_cut_during_loading_is_named() {
     );
     assert_eq!(error.kind(), ErrorKind::InvalidModel);
 }
+
+#[test]
+fn a_text_model_loads_from_within_mlx_vlms_wrapper() {
+    for name in ["llama", "lfm2", "gpt_oss", "qwen3_moe-mlx4"] {
+        let folder = edited(name, |_| {});
+        edit_tensors(folder.path(), |tensors| {
+            let wrap = |(name, tensor)| (format!("language_model.{name}"), tensor);
+            *tensors = tensors.drain().map(wrap).collect();
+        });
+        assert_same_as(folder.path(), name);
+    }
+}
