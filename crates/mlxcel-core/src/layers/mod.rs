@@ -19,8 +19,8 @@ mod recurrent;
 mod vision;
 
 pub use attention::{
-    Attention, AttentionSpec, LatentAttention, Rope, RopeSpec, SharedAttention, Temperature,
-    layers_of_type, sliding_layers,
+    Attention, AttentionSpec, GateFunction, LatentAttention, OutputGate, Rope, RopeSpec,
+    SharedAttention, Temperature, layers_of_type, sliding_layers,
 };
 pub use basic::{Layer, Linear, Norm};
 pub use decoder::{

@@ -6,7 +6,7 @@ use super::kv_quantization::KvQuantization;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
 use super::{AttentionSpec, Rope, Temperature};
 use crate::backend::ops::cast;
-use crate::backend::{Activation, AttentionOptions, Kernels, Matrix};
+use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::layers::basic::{Layer, Linear, Norm, normed_heads};
 use crate::step::{Reach, Side, View};
 use crate::{Result, StateSize, Step, Weights};
@@ -101,11 +101,11 @@ impl Attention {
                 apply_temperature(&queries, &step.positions_of(Side::Output).values, temperature)?;
         }
         self.append(keys, values, step)?;
-        let mut attended = self.reader.attend(&queries, step)?;
-        if let Some(gate) = gate {
-            attended = self.reader.kernels.activate(Activation::Sigmoid, &gate, Some(&attended))?;
+        let attended = self.reader.attend(&queries, step)?;
+        match self.spec.output_gate.zip(gate) {
+            Some((gate, logits)) => gate.apply(&attended, &logits, self.reader.kernels),
+            None => Ok(attended),
         }
-        Ok(attended)
     }
 }
 

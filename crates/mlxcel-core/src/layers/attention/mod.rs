@@ -1,5 +1,6 @@
 //! Attention with a KV cache, and rotary position embedding (RoPE).
 
+mod gate;
 mod grouped_query;
 mod kv_quantization;
 mod latent;
@@ -8,6 +9,7 @@ mod rope;
 mod rope_spec;
 mod spec;
 
+pub use gate::{GateFunction, OutputGate};
 pub use grouped_query::{Attention, SharedAttention};
 pub use latent::LatentAttention;
 pub use rope::Rope;

@@ -2,7 +2,7 @@
 
 use mlx_rs::{Array, Dtype};
 
-use super::AttentionSpec;
+use super::{AttentionSpec, OutputGate};
 use crate::backend::ops::{narrow, split, split_heads};
 use crate::backend::{HeadsSpec, Kernels, ffi};
 use crate::layers::basic::{FusedLinear, Linear, Norm, UnloadedLinear, normed, normed_heads};
@@ -34,7 +34,7 @@ pub(super) struct Heads {
     pub queries: Array,
     pub keys: Array,
     pub values: Array,
-    /// `[B, L, H · D]`.
+    /// The gate's logits, `[B, L, _]`.
     pub gate: Option<Array>,
 }
 
@@ -136,10 +136,10 @@ impl Qkv {
 
     /// Cuts the output gate, if there is one, off the output of the fused projection.
     fn without_gate(&self, projected: &Array) -> Result<(Array, Option<Array>)> {
-        if !self.spec.output_gate {
+        let Some(gate) = self.spec.output_gate else {
             return Ok((projected.clone(), None));
-        }
-        let width = self.spec.heads * self.spec.head_dim;
+        };
+        let width = gate.width(self.spec.heads, self.spec.head_dim);
         let [rest, gate] = split(projected, -1, [projected.dim(-1) - width, width])?;
         Ok((rest, Some(gate)))
     }
@@ -173,7 +173,7 @@ impl Qkv {
     /// Makes the heads from a separate output of each projection.
     fn heads_of_parts(&self, mut parts: Vec<Array>, step: &mut Step) -> Result<Heads> {
         let AttentionSpec { heads, kv_heads, .. } = self.spec;
-        let gate = parts.pop_if(|_| self.spec.output_gate);
+        let gate = parts.pop_if(|_| self.spec.output_gate.is_some());
         let values = normed_heads(&parts[parts.len() - 1], kv_heads, self.value_norm.as_ref())?;
         let [mut queries, mut keys] = match &self.norms {
             None => [split_heads(&parts[0], heads)?, split_heads(&parts[1], kv_heads)?],
@@ -212,16 +212,22 @@ fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<FusedLine
     let projection = |name: &str, outputs: i32| {
         UnloadedLinear::find(&weights.at(name), spec.width, outputs, spec.qkv_bias)
     };
-    if weights.has("qkv_proj.weight") && !spec.output_gate && !spec.values_are_keys {
+    if weights.has("qkv_proj.weight") && spec.output_gate.is_none() && !spec.values_are_keys {
         let whole = projection("qkv_proj", queries + 2 * keys)?.load(weights)?;
         return FusedLinear::split(whole, [queries, keys, keys]);
     }
-    let (query, gate) = if spec.output_gate {
-        let both = projection("q_proj", 2 * queries)?;
-        let [query, gate] = both.deinterleave(spec.heads, [spec.head_dim; 2])?;
-        (query, Some(gate))
-    } else {
-        (projection("q_proj", queries)?, None)
+    let (query, gate) = match spec.output_gate {
+        None => (projection("q_proj", queries)?, None),
+        Some(OutputGate::WithQueries) => {
+            let both = projection("q_proj", 2 * queries)?;
+            let [query, gate] = both.deinterleave(spec.heads, [spec.head_dim; 2])?;
+            (query, Some(gate))
+        }
+        Some(gate) => {
+            let logits = gate.width(spec.heads, spec.head_dim);
+            let gate = UnloadedLinear::find(&weights.at("g_proj"), spec.width, logits, false)?;
+            (projection("q_proj", queries)?, Some(gate))
+        }
     };
     let mut parts = vec![query, projection("k_proj", keys)?];
     if !spec.values_are_keys {

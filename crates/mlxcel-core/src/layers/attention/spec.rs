@@ -1,6 +1,6 @@
 //! What a config says of its attention layers.
 
-use super::{Rope, RopeSpec};
+use super::{OutputGate, Rope, RopeSpec};
 use crate::backend::{AttentionShape, FusedAttention};
 use crate::cache::{AttentionPattern, MlxAttention};
 use crate::layers::basic::bytes_per_value;
@@ -34,8 +34,8 @@ pub struct AttentionSpec {
     pub temperature: Option<Temperature>,
     /// What a token of a bidirectional image attends to within that image.
     pub image_sight: ImageSight,
-    /// Whether `q_proj` also holds, after each head, the logits of a gate on its output.
-    pub output_gate: bool,
+    /// A gate on the output of the heads.
+    pub output_gate: Option<OutputGate>,
     /// Whether values come from `k_proj`, before its norm and RoPE.
     pub values_are_keys: bool,
 }
@@ -91,7 +91,7 @@ impl AttentionSpec {
             soft_cap: None,
             temperature: None,
             image_sight: ImageSight::default(),
-            output_gate: false,
+            output_gate: None,
             values_are_keys: false,
         })
     }

@@ -172,8 +172,12 @@ impl UnloadedLinear {
         Ok(Linear::new(weight, self.bias, self.origin, weights))
     }
 
-    /// One layer with the outputs of all `parts`. `None` if their types or quantisations differ.
+    /// One layer with the outputs of all `parts`. `None` if their types or quantisations differ, or
+    /// if only some have a bias.
     pub fn joined(parts: &[Self]) -> Result<Option<Self>> {
+        if parts.iter().any(|part| part.bias.is_some() != parts[0].bias.is_some()) {
+            return Ok(None);
+        }
         let matrices: Vec<Matrix> = parts.iter().map(|part| part.matrix.clone()).collect();
         let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
         let bias = biases.map(|biases| join(&biases, -1)).transpose()?;

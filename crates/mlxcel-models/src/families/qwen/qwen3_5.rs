@@ -2,7 +2,7 @@
 
 use mlxcel_core::layers::{
     Attention, AttentionPattern, AttentionSpec, Decoder, Experts, GatedDelta, Layer, Linear, Mlp,
-    MlpSpec, Norm, PredictionLayer, Residual, RopeSpec, layers_of_type,
+    MlpSpec, Norm, OutputGate, PredictionLayer, Residual, RopeSpec, layers_of_type,
 };
 use mlxcel_core::{Config, Error, Result, Weights};
 use serde_json::json;
@@ -62,7 +62,8 @@ impl<'a> Parts<'a> {
         if config.model_type()? != "qwen3_next" {
             rope = rope.with_three_axes([11, 11, 10])?;
         }
-        let spec = AttentionSpec { output_gate: true, ..AttentionSpec::read(config)? }
+        let output_gate = Some(OutputGate::WithQueries);
+        let spec = AttentionSpec { output_gate, ..AttentionSpec::read(config)? }
             .with_bias(config.flag("attention_bias")?)
             .with_rope(&rope, weights)?;
         Ok(Self { config, rope, spec, is_converted })
