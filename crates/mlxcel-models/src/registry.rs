@@ -6,7 +6,7 @@ use mlxcel_core::{Config, Error, ErrorKind, LanguageModel, Result, Weights};
 use crate::drafters::DrafterKind;
 use crate::families::gemma::{gemma3, gemma4};
 use crate::families::llama::{llama3, llama4};
-use crate::families::mistral::{ministral3, mixtral};
+use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
     cohere2, deepseek_v3, glm4_moe, gpt_oss, granite, jamba, lfm2, llada, minimax_m2, nemotron_h,
@@ -39,6 +39,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("llama4_text", llama4::load),
     ("minimax_m2", minimax_m2::load),
     ("ministral3", ministral3::load),
+    ("mistral4", mistral4::load),
     ("mixtral", mixtral::load),
     ("nemotron_h", nemotron_h::load),
     ("phi3", phi3::load),

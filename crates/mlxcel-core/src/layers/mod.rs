@@ -30,7 +30,7 @@ pub use decoder::{
 pub use encoder::{
     Encoder, EncoderAttention, EncoderBlock, EncoderPattern, NormPlacement, PackedTexts,
 };
-pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router};
+pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router, Scores};
 pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
 pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};
 

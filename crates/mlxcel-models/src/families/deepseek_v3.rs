@@ -1,7 +1,7 @@
 //! DeepSeek V3: latent attention, and many small experts beside shared ones.
 
 use mlxcel_core::layers::{
-    Decoder, Experts, LatentAttention, Layer, Mlp, MlpSpec, Rope, RopeSpec, Router,
+    Decoder, Experts, LatentAttention, Layer, Mlp, MlpSpec, Rope, RopeSpec, Router, Temperature,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
@@ -31,8 +31,20 @@ pub(crate) fn deepseek_like(
     weights: &Weights,
     is_dense: impl Fn(usize) -> bool,
 ) -> Result<Decoder> {
+    latent_decoder(config, weights, RopeSpec::read(config)?, None, |index, weights| {
+        feed_forward(config, weights, is_dense(index))
+    })
+}
+
+/// Latent attention in every layer. `feed_forward` loads a layer's `mlp`, given the layer's index.
+pub(crate) fn latent_decoder(
+    config: &Config,
+    weights: &Weights,
+    mut rope_spec: RopeSpec,
+    temperature: Option<Temperature>,
+    feed_forward: impl Fn(usize, &Weights) -> Result<Box<dyn Layer>>,
+) -> Result<Decoder> {
     config.only("num_key_value_heads", config.count("num_attention_heads")?)?;
-    let mut rope_spec = RopeSpec::read(config)?;
     rope_spec.interleaved = config.flag("rope_interleave")?;
     let rope = Rope::new(&rope_spec, config.count("qk_rope_head_dim")?, weights)?;
     let gain = match rope_spec.parameters.optional("mscale_all_dim")? {
@@ -41,8 +53,9 @@ pub(crate) fn deepseek_like(
     };
     ignore_prediction_layers(config, weights)?;
     llama_like(config, weights, &rope_spec, |index, layer| {
-        let feed_forward = feed_forward(config, &layer.at("mlp"), is_dense(index))?;
-        Ok((LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?, feed_forward))
+        let feed_forward = feed_forward(index, &layer.at("mlp"))?;
+        let attention = LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?;
+        Ok((attention.with_temperature(temperature), feed_forward))
     })
 }
 
@@ -57,14 +70,29 @@ pub(crate) fn feed_forward(
     if is_dense {
         return Ok(Box::new(Mlp::load(&MlpSpec::read(config, "hidden_act")?, weights)?));
     }
-    let expert = MlpSpec::read_sized(config, "hidden_act", "moe_intermediate_size")?;
     let router = Router::grouped_sigmoid(config, &weights.at("gate"))?;
-    let mut shared = None;
-    if let Some(count @ 1..) = config.maybe("n_shared_experts", Config::index)? {
-        let spec = MlpSpec { hidden: expert.hidden.saturating_mul(count).min(1 << 29), ..expert };
-        shared = Some(Mlp::load(&spec, &weights.at("shared_experts"))?);
-    }
-    Ok(Box::new(Experts::load(router, &expert, weights)?.with_shared(shared)))
+    Ok(Box::new(mixture(config, weights, router)?))
+}
+
+/// Routed experts beside `n_shared_experts` shared ones.
+pub(crate) fn mixture(config: &Config, weights: &Weights, router: Router) -> Result<Experts> {
+    let expert = MlpSpec::read_sized(config, "hidden_act", "moe_intermediate_size")?;
+    let shared = shared_experts(config, "n_shared_experts", &expert, weights)?;
+    Ok(Experts::load(router, &expert, weights)?.with_shared(shared))
+}
+
+/// The `config[count_key]` shared experts, which are stored as one wider MLP.
+pub(crate) fn shared_experts(
+    config: &Config,
+    count_key: &str,
+    expert: &MlpSpec,
+    weights: &Weights,
+) -> Result<Option<Mlp>> {
+    let Some(count @ 1..) = config.maybe(count_key, Config::index)? else {
+        return Ok(None);
+    };
+    let spec = MlpSpec { hidden: expert.hidden.saturating_mul(count).min(1 << 29), ..*expert };
+    Mlp::load(&spec, &weights.at("shared_experts")).map(Some)
 }
 
 /// Marks the multi-token prediction layers as unused. They are numbered after the decoder's layers.

@@ -4,8 +4,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::kv_quantization::KvQuantization;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
-use super::{AttentionSpec, Rope, Temperature};
-use crate::backend::ops::cast;
+use super::{AttentionSpec, Rope};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::layers::basic::{Layer, Linear, Norm, normed_heads};
 use crate::step::{Reach, Side, View};
@@ -97,8 +96,7 @@ impl Attention {
     fn attend(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
         let Heads { mut queries, keys, values, gate } = self.qkv.forward(x, norm, step)?;
         if let Some(temperature) = self.spec.temperature {
-            queries =
-                apply_temperature(&queries, &step.positions_of(Side::Output).values, temperature)?;
+            queries = temperature.apply(&queries, &step.positions_of(Side::Output).values)?;
         }
         self.append(keys, values, step)?;
         let attended = self.reader.attend(&queries, step)?;
@@ -127,20 +125,6 @@ impl Layer for Attention {
     fn state(&self) -> Option<StateSize> {
         Some(self.state)
     }
-}
-
-/// Multiplies each query by the gain that `temperature` gives its position.
-fn apply_temperature(
-    queries: &Array,
-    positions: &[i32],
-    temperature: Temperature,
-) -> Result<Array> {
-    let gains: Vec<f32> = positions.iter().map(|&position| temperature.gain(position)).collect();
-    if gains.iter().all(|&gain| gain == 1.0) {
-        return Ok(queries.clone());
-    }
-    let gains = Array::from_slice(&gains, &[queries.dim(2), 1]);
-    Ok(queries.multiply(cast(&gains, queries.dtype())?)?)
 }
 
 /// Attention to the keys and values of an earlier block (KV sharing).

@@ -6,8 +6,8 @@
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::Rope;
 use super::kv_quantization::KvQuantization;
+use super::{Rope, Temperature};
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::AttentionPattern;
@@ -37,6 +37,7 @@ pub struct LatentAttention {
     output: Linear,
     rope: Rope,
     scale: f32,
+    temperature: Option<Temperature>,
     shape: Shape,
     quantization: Option<KvQuantization>,
     kv_dtype: Dtype,
@@ -108,6 +109,7 @@ impl LatentAttention {
             output: linear("o_proj", heads * value, width, bias)?,
             rope: rope.clone(),
             scale: gain * ((content + rotary) as f32).powf(-0.5),
+            temperature: None,
             shape,
             quantization,
             kv_dtype: weights.kv_dtype(),
@@ -124,6 +126,11 @@ impl LatentAttention {
             },
             kernels: weights.kernels(),
         })
+    }
+
+    /// Multiplies the queries by a factor that grows with their position.
+    pub fn with_temperature(self, temperature: Option<Temperature>) -> Self {
+        Self { temperature, ..self }
     }
 
     fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
@@ -191,11 +198,11 @@ impl Layer for LatentAttention {
         if let Some((compression, norm)) = &self.query_compression {
             query_input = norm.forward(&compression.forward(&query_input, lora)?)?;
         }
-        let [query_content, query_rotary] = split(
-            &split_heads(&self.query.forward(&query_input, lora)?, heads)?,
-            -1,
-            [content, rotary],
-        )?;
+        let mut queries = split_heads(&self.query.forward(&query_input, lora)?, heads)?;
+        if let Some(temperature) = self.temperature {
+            queries = temperature.apply(&queries, &step.positions_of(Side::Output).values)?;
+        }
+        let [query_content, query_rotary] = split(&queries, -1, [content, rotary])?;
         let [latent, key_rotary] =
             self.compression.apply_unsliced(&x.expand_dims(1)?, lora, self.kernels)?;
         let latent = self.latent_norm.forward(&latent)?;

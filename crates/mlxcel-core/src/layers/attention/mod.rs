@@ -8,10 +8,12 @@ mod qkv;
 mod rope;
 mod rope_spec;
 mod spec;
+mod temperature;
 
 pub use gate::{GateFunction, OutputGate};
 pub use grouped_query::{Attention, SharedAttention};
 pub use latent::LatentAttention;
 pub use rope::Rope;
 pub use rope_spec::RopeSpec;
-pub use spec::{AttentionSpec, Temperature, layers_of_type, sliding_layers};
+pub use spec::{AttentionSpec, layers_of_type, sliding_layers};
+pub use temperature::Temperature;

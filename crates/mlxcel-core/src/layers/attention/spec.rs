@@ -1,6 +1,6 @@
 //! What a config says of its attention layers.
 
-use super::{OutputGate, Rope, RopeSpec};
+use super::{OutputGate, Rope, RopeSpec, Temperature};
 use crate::backend::{AttentionShape, FusedAttention};
 use crate::cache::{AttentionPattern, MlxAttention};
 use crate::layers::basic::bytes_per_value;
@@ -38,24 +38,6 @@ pub struct AttentionSpec {
     pub output_gate: Option<OutputGate>,
     /// Whether values come from `k_proj`, before its norm and RoPE.
     pub values_are_keys: bool,
-}
-
-/// Attention temperature tuning, as in Llama 4: a query is multiplied by
-/// `1 + strength · ln(1 + ⌊(position + offset) / period⌋)`.
-#[derive(Clone, Copy)]
-pub struct Temperature {
-    /// The number of positions between two rises of the factor.
-    pub period: f32,
-    /// The weight of the logarithm.
-    pub strength: f32,
-    /// Added to each position.
-    pub offset: i32,
-}
-
-impl Temperature {
-    pub(super) fn gain(self, position: i32) -> f32 {
-        ((position + self.offset) as f32 / self.period).floor().ln_1p() * self.strength + 1.0
-    }
 }
 
 impl AttentionSpec {

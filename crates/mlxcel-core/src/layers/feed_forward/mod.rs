@@ -7,4 +7,4 @@ mod router;
 
 pub use experts::Experts;
 pub use mlp::{Mlp, MlpSpec};
-pub use router::{Balancing, Router};
+pub use router::{Balancing, Router, Scores};

@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use crate::backend::Kernels;
-use crate::backend::ops::{bottom_indices, cast, narrow, plus, scale, top_indices};
+use crate::backend::ops::{bottom_indices, cast, narrow, plus, scale, soft_cap, top_indices};
 use crate::layers::basic::{Linear, Norm, normed};
 use crate::lora::LoraRows;
 use crate::{Config, Result, Weights};
@@ -27,8 +27,10 @@ enum Scoring {
     Balanced(Balancing),
 }
 
-/// Routing as in DeepSeek V3: sigmoid scores in `f32`, with a load-balancing bias.
+/// Routing as in DeepSeek V3: every expert is scored in `f32`, with a load-balancing bias.
 pub struct Balancing {
+    /// What turns the logits into scores.
+    pub scores: Scores,
     /// `[E]`: added to the scores to choose the experts, but not to their router weights.
     pub bias: Option<Array>,
     /// The number of groups that the experts are divided into.
@@ -41,9 +43,55 @@ pub struct Balancing {
     pub factor: f32,
 }
 
+/// The function from a balanced router's logits to its scores.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scores {
+    /// The sigmoid of each logit, after a soft cap if there is one.
+    Sigmoid(Option<f32>),
+    /// A softmax over all experts. It takes no bias.
+    Softmax,
+}
+
+impl Balancing {
+    /// DeepSeek's settings for its groups of experts and for their weights, with no bias.
+    pub fn read(config: &Config) -> Result<Self> {
+        let experts = config.count("n_routed_experts")?;
+        let groups = config.maybe("n_group", Config::count)?.unwrap_or(1);
+        let active_groups = config.maybe("topk_group", Config::count)?.unwrap_or(groups);
+        if experts % groups != 0 || (active_groups < groups && experts / groups < 2) {
+            return Err(config.invalid(
+                "n_group",
+                format!(
+                    "is {groups}, which does not split {experts} experts into groups of two or more"
+                ),
+            ));
+        }
+        if active_groups > groups {
+            return Err(config.invalid(
+                "topk_group",
+                format!("is {active_groups}, but there are only {groups} groups"),
+            ));
+        }
+        Ok(Self {
+            groups,
+            active_groups,
+            epsilon: config.flag("norm_topk_prob")?.then_some(1e-20),
+            factor: config.positive("routed_scaling_factor")?,
+            ..Self::default()
+        })
+    }
+}
+
 impl Default for Balancing {
     fn default() -> Self {
-        Self { bias: None, groups: 1, active_groups: 1, epsilon: Some(1e-20), factor: 1.0 }
+        Self {
+            scores: Scores::Sigmoid(None),
+            bias: None,
+            groups: 1,
+            active_groups: 1,
+            epsilon: Some(1e-20),
+            factor: 1.0,
+        }
     }
 }
 
@@ -100,7 +148,7 @@ impl Router {
         Self::load(config, weights, experts_key, false, Scoring::SigmoidOfChosen)
     }
 
-    /// A router with sigmoid scores, which `balancing` describes.
+    /// The router that `balancing` describes.
     pub fn balanced(
         config: &Config,
         weights: &Weights,
@@ -121,29 +169,9 @@ impl Router {
     /// DeepSeek V3's router, which is balanced and chooses from the best groups of experts.
     pub fn grouped_sigmoid(config: &Config, weights: &Weights) -> Result<Self> {
         let experts = config.count("n_routed_experts")?;
-        let groups = config.maybe("n_group", Config::count)?.unwrap_or(1);
-        let active_groups = config.maybe("topk_group", Config::count)?.unwrap_or(groups);
-        if experts % groups != 0 || (active_groups < groups && experts / groups < 2) {
-            return Err(config.invalid(
-                "n_group",
-                format!(
-                    "is {groups}, which does not split {experts} experts into groups of two or more"
-                ),
-            ));
-        }
-        if active_groups > groups {
-            return Err(config.invalid(
-                "topk_group",
-                format!("is {active_groups}, but there are only {groups} groups"),
-            ));
-        }
-        let balancing = Balancing {
-            bias: Some(weights.tensor_as("e_score_correction_bias", &[experts], Dtype::Float32)?),
-            groups,
-            active_groups,
-            epsilon: config.flag("norm_topk_prob")?.then_some(1e-20),
-            factor: config.positive("routed_scaling_factor")?,
-        };
+        let bias =
+            Some(weights.tensor_as("e_score_correction_bias", &[experts], Dtype::Float32)?);
+        let balancing = Balancing { bias, ..Balancing::read(config)? };
         Self::balanced(config, weights, experts, balancing)
     }
 
@@ -177,12 +205,16 @@ impl Router {
         logits: &Array,
         dtype: Dtype,
     ) -> Result<(Array, Array)> {
-        let Balancing { ref bias, groups, active_groups, epsilon, factor } = *balancing;
-        let [scores, biased] =
-            self.kernels.elementwise((), [logits], [bias.as_ref()], |(), [logits], [bias]| {
-                let scores = ops::sigmoid(logits)?;
-                Ok([scores.clone(), plus(scores, bias)?])
-            })?;
+        let Balancing { scores, ref bias, groups, active_groups, epsilon, factor } = *balancing;
+        let [scores, biased] = match scores {
+            Scores::Sigmoid(cap) => {
+                self.kernels.elementwise(cap, [logits], [bias.as_ref()], sigmoid_scores)?
+            }
+            Scores::Softmax => {
+                let scores = ops::softmax_axis(logits, -1, true)?;
+                [scores.clone(), scores]
+            }
+        };
         let chosen = self.best(&keep_best_groups(biased, groups, active_groups)?)?;
         let scores = scores.take_along_axis(&chosen, -1)?;
         let sum = epsilon.map(|_| scores.sum_axis(-1, true)).transpose()?;
@@ -210,6 +242,19 @@ impl Router {
         let first = self.experts - self.active;
         narrow(&ops::argpartition_axis(scores, first, -1)?, -1, first..self.experts)
     }
+}
+
+/// The scores without the bias, and with it.
+fn sigmoid_scores(
+    cap: Option<f32>,
+    [logits]: [&Array; 1],
+    [bias]: [Option<&Array>; 1],
+) -> Result<[Array; 2]> {
+    let scores = match cap {
+        Some(cap) => ops::sigmoid(soft_cap(logits, cap)?)?,
+        None => ops::sigmoid(logits)?,
+    };
+    Ok([scores.clone(), plus(scores, bias)?])
 }
 
 fn active_experts(config: &Config, eligible: i32) -> Result<i32> {

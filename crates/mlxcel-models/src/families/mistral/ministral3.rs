@@ -24,10 +24,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
     let mut attention = AttentionSpec::read(config)?
         .with_window(config.maybe("sliding_window", Config::length)?)
         .with_rope(&rope, weights)?;
-    if let Some(strength) = rope.parameters.optional("llama_4_scaling_beta")? {
-        let period = rope.parameters.length("original_max_position_embeddings")? as f32;
-        attention.temperature = Some(Temperature { period, strength, offset: 0 });
-    }
+    attention.temperature = Temperature::of(&rope)?;
     let mlp = MlpSpec::read(config, "hidden_act")?;
     llama_like(config, weights, &rope, |_, layer| {
         Ok((
