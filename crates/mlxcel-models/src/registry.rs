@@ -5,7 +5,7 @@ use mlxcel_core::{Config, Error, ErrorKind, LanguageModel, Result, Weights};
 
 use crate::drafters::DrafterKind;
 use crate::families::gemma::{gemma3, gemma4};
-use crate::families::llama::{llama3, llama4};
+use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
@@ -50,6 +50,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_moe", qwen3_moe::load),
     ("qwen3_vl_moe_text", qwen3_vl::load),
     ("qwen3_vl_text", qwen3_vl::load),
+    ("smollm3", smollm3::load),
 ];
 
 /// Every `model_type` that [`load`] knows.

@@ -77,7 +77,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
 }
 
 /// Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE.
-fn rope_layers(config: &Config) -> Result<Vec<bool>> {
+pub(super) fn rope_layers(config: &Config) -> Result<Vec<bool>> {
     let layers = config.count("num_hidden_layers")?;
     let period = config.count("no_rope_layer_interval")?;
     match config.optional::<Vec<u8>>("no_rope_layers")?.unwrap_or_default() {
