@@ -9,8 +9,8 @@ use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
-    cohere2, deepseek_v3, glm4_moe, gpt_oss, granite, jamba, lfm2, llada, minimax_m2, nemotron_h,
-    phi3,
+    cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, lfm2, llada, minimax_m2,
+    nemotron_h, phi3,
 };
 
 type Family = fn(&Config, &Weights) -> Result<Decoder>;
@@ -18,6 +18,7 @@ type Family = fn(&Config, &Weights) -> Result<Decoder>;
 const FAMILIES: &[(&str, Family)] = &[
     ("cohere2", cohere2::load),
     ("deepseek_v3", deepseek_v3::load),
+    ("flint", flint::load),
     ("gemma2", gemma3::load_gemma2),
     ("gemma3_text", gemma3::load),
     ("gemma4_text", gemma4::load),

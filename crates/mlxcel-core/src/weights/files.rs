@@ -67,7 +67,22 @@ pub(super) fn open(folder: &Path) -> Result<Contents> {
         contents.tensors.extend(tensors.map_err(|error| damaged(&path, error))?);
         contents.unreadable.extend(others.into_iter().map(|(name, tensor)| (name, tensor.dtype)));
     }
+    view_codes_as_words(&mut contents.tensors)?;
     Ok(contents)
+}
+
+/// Some publishers store a quantised matrix's codes as bytes, in the order of MLX's 32-bit words.
+fn view_codes_as_words(tensors: &mut HashMap<String, Array>) -> Result<()> {
+    let quantised = tensors.keys().filter_map(|name| name.strip_suffix(".scales"));
+    for name in Vec::from_iter(quantised.map(|module| format!("{module}.weight"))) {
+        if let Some(codes) = tensors.get_mut(&name)
+            && codes.dtype() == Dtype::Uint8
+            && codes.shape().last().is_some_and(|&bytes| bytes > 0 && bytes % 4 == 0)
+        {
+            *codes = codes.view_dtype(Dtype::Uint32)?;
+        }
+    }
+    Ok(())
 }
 
 fn fits_an_array(shape: &[usize]) -> bool {

@@ -2,6 +2,7 @@
 
 pub(crate) mod cohere2;
 pub(crate) mod deepseek_v3;
+pub(crate) mod flint;
 pub(crate) mod gemma;
 pub(crate) mod glm4_moe;
 pub(crate) mod gpt_oss;

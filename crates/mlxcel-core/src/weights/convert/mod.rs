@@ -19,7 +19,8 @@ use crate::lora::Origins;
 use crate::{Config, Error, Precision, Result};
 
 /// Tensors that are never narrowed, since half precision would spoil them.
-const KEPT_WIDE: [&str; 4] = ["A_log", "e_score_correction_bias", "expert_bias", "global_scale"];
+const KEPT_WIDE: [&str; 5] =
+    ["A_log", "e_score_correction_bias", "expert_bias", "global_scale", "softmax_offset"];
 
 /// What to do to a checkpoint.
 #[derive(Clone, Debug, Default)]

@@ -1,13 +1,13 @@
 //! Qwen3-Next and Qwen3.5: the gated delta rule, with gated attention in every few layers.
 
 use mlxcel_core::layers::{
-    Attention, AttentionPattern, AttentionSpec, Decoder, Experts, GatedDelta, Layer, Linear, Mlp,
-    MlpSpec, Norm, OutputGate, PredictionLayer, Residual, RopeSpec, layers_of_type,
+    Attention, AttentionPattern, AttentionSpec, Decoder, Experts, GatedDelta, Layer, Linear, Norm,
+    OutputGate, PredictionLayer, Residual, RopeSpec, layers_of_type,
 };
 use mlxcel_core::{Config, Error, Result, Weights};
 use serde_json::json;
 
-use super::qwen3_moe::feed_forward;
+use super::qwen3_moe::{feed_forward, shared_expert};
 use crate::families::llama::llama3::llama_like_with_norm;
 
 /// The text families that this module loads, which are those with a prediction layer.
@@ -130,9 +130,9 @@ fn is_converted(weights: &Weights, attends: &[bool]) -> bool {
 }
 
 fn with_shared_expert(experts: Experts, config: &Config, weights: &Weights) -> Result<Experts> {
-    let spec = MlpSpec::read_sized(config, "hidden_act", "shared_expert_intermediate_size")?;
-    let shared = Mlp::load(&spec, &weights.at("shared_expert"))?;
-    let gate = Linear::load(&weights.at("shared_expert_gate"), spec.width, 1, false)?;
+    let shared = shared_expert(config, &weights.at("shared_expert"))?;
+    let width = config.size("hidden_size")?;
+    let gate = Linear::load(&weights.at("shared_expert_gate"), width, 1, false)?;
     Ok(experts.with_shared(Some(shared)).with_shared_gate(gate))
 }
 

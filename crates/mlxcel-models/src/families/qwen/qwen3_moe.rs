@@ -35,14 +35,25 @@ pub(crate) fn feed_forward(
     index: usize,
     finish: impl Fn(Experts) -> Result<Experts>,
 ) -> Result<Box<dyn Layer>> {
-    let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
-    let period = config.count("decoder_sparse_step")? as usize;
-    let is_sparse = (index + 1).is_multiple_of(period) && !dense_layers.contains(&index);
-    if config.index("num_experts")? == 0 || !is_sparse {
+    if !has_experts(config, index)? {
         return Ok(Box::new(Mlp::load(&MlpSpec::read(config, "hidden_act")?, weights)?));
     }
     let expert = MlpSpec::read_sized(config, "hidden_act", "moe_intermediate_size")?;
     let renormalise = config.flag("norm_topk_prob")?;
     let router = Router::softmax(config, &weights.at("gate"), "num_experts", renormalise)?;
     Ok(Box::new(finish(Experts::load(router, &expert, weights)?)?))
+}
+
+/// Whether layer `index` is a mixture of experts.
+pub(crate) fn has_experts(config: &Config, index: usize) -> Result<bool> {
+    let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
+    let period = config.count("decoder_sparse_step")? as usize;
+    let is_sparse = (index + 1).is_multiple_of(period) && !dense_layers.contains(&index);
+    Ok(config.index("num_experts")? > 0 && is_sparse)
+}
+
+/// The expert that every token uses, in the families that give it a size of its own.
+pub(crate) fn shared_expert(config: &Config, weights: &Weights) -> Result<Mlp> {
+    let spec = MlpSpec::read_sized(config, "hidden_act", "shared_expert_intermediate_size")?;
+    Mlp::load(&spec, weights)
 }
