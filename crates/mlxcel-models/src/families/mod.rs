@@ -8,6 +8,7 @@ pub(crate) mod glm4_moe;
 pub(crate) mod gpt_oss;
 pub(crate) mod granite;
 pub(crate) mod jamba;
+pub(crate) mod laguna;
 pub(crate) mod lfm2;
 pub(crate) mod llada;
 pub(crate) mod llama;

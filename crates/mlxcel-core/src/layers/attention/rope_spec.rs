@@ -55,6 +55,11 @@ impl RopeSpec {
         Self::new(&section, config, "rope_theta")
     }
 
+    /// The settings of one type of layer, where `rope_parameters` has a table for each.
+    pub fn of_layer_type(config: &Config, layer_type: &str) -> Result<Self> {
+        Self::new(&config.section("rope_parameters")?.section(layer_type)?, config, "rope_theta")
+    }
+
     /// The settings in `section`, whose base defaults to `config[theta_key]`.
     pub fn new(section: &Config, config: &Config, theta_key: &str) -> Result<Self> {
         let parameters = section.clone().with_alias("rope_type", "type").with_defaults(json!({

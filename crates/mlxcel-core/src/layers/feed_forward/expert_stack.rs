@@ -14,8 +14,13 @@ pub(super) fn load(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Ml
     if expert.gated && (experts.has("gate_up_proj") || experts.has("gate_up_proj_blocks")) {
         return load_joined(count, expert, &experts);
     }
-    if weights.has("input_linear.weight") {
-        return load_granite(count, expert, weights);
+    // Granite's names, and mlx-vlm's for Laguna.
+    for modules in
+        [["input_linear", "output_linear"], ["switch_mlp.gate_up_proj", "switch_mlp.down_proj"]]
+    {
+        if weights.at(modules[0]).has("weight") {
+            return load_two_modules(count, expert, weights, modules);
+        }
     }
     Mlp::assemble(expert, weights, |name, inputs, outputs| {
         let (matrix, bias) = load_projection(weights, name, [count, outputs, inputs], expert.bias)?;
@@ -65,8 +70,13 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     Ok(Mlp::gated(expert, gate_up, down, experts))
 }
 
-/// Granite's layout, which has a module for gate and up and one for down.
-fn load_granite(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Mlp> {
+/// The layout with one module for gate and up, and one for down.
+fn load_two_modules(
+    count: i32,
+    expert: &MlpSpec,
+    weights: &Weights,
+    [gate_up, down]: [&str; 2],
+) -> Result<Mlp> {
     let MlpSpec { width, hidden, .. } = *expert;
     let load = |name: &str, inputs, outputs, origin| {
         let matrix = weights.at(name).matrix(&[count, outputs, inputs])?;
@@ -74,8 +84,8 @@ fn load_granite(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Mlp> 
     };
     let [of_gate, of_up, of_down] = ["gate_proj", "up_proj", "down_proj"]
         .map(|name| origin(count, expert, &weights.at("experts"), name));
-    let gate_up = load("input_linear", width, 2 * hidden, Origin::joined([&of_gate, &of_up]))?;
-    let down = load("output_linear", hidden, width, of_down)?;
+    let gate_up = load(gate_up, width, 2 * hidden, Origin::joined([&of_gate, &of_up]))?;
+    let down = load(down, hidden, width, of_down)?;
     Ok(Mlp::gated(expert, FusedLinear::split(gate_up, [hidden; 2])?, down, weights))
 }
 
