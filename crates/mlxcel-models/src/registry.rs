@@ -9,7 +9,7 @@ use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
-    cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, laguna, lfm2, llada,
+    cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, laguna, lfm2, lfm3, llada,
     minimax_m2, nemotron_h, phi3,
 };
 
@@ -33,6 +33,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("laguna", laguna::load),
     ("lfm2", lfm2::load),
     ("lfm2_moe", lfm2::load),
+    ("lfm3", lfm3::load),
     ("illada", llada::load_illada),
     ("llada", llada::load),
     ("llama", llama3::load),

@@ -20,7 +20,7 @@ mod vision;
 
 pub use attention::{
     Attention, AttentionSpec, GateFunction, LatentAttention, OutputGate, Rope, RopeSpec,
-    SharedAttention, Temperature, layers_of_type, sliding_layers,
+    SharedAttention, Temperature, layer_types, layers_of_type, sliding_layers,
 };
 pub use basic::{Layer, Linear, Norm};
 pub use decoder::{

@@ -11,6 +11,9 @@ use serde_json::json;
 use super::llama::llama3::llama_like;
 use super::qwen::qwen3::normed_attention;
 
+pub(super) const MLP_NAMES: [(&str, &str); 3] =
+    [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")];
+
 /// Loads LFM2 and LFM2.5, dense or with experts.
 pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
     let has_experts = config.model_type()? == "lfm2_moe";
@@ -50,8 +53,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
                 // mlx-lm gives `w1`, `w2` and `w3` Llama's names, but only in models with experts.
                 Box::new(Mlp::load(&mlp, &weights)?)
             } else {
-                let names = [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")];
-                Box::new(Mlp::load(&mlp, &weights.renamed(&names))?)
+                Box::new(Mlp::load(&mlp, &weights.renamed(&MLP_NAMES))?)
             };
         Ok((mixer, feed_forward))
     })

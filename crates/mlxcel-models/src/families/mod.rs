@@ -10,6 +10,7 @@ pub(crate) mod granite;
 pub(crate) mod jamba;
 pub(crate) mod laguna;
 pub(crate) mod lfm2;
+pub(crate) mod lfm3;
 pub(crate) mod llada;
 pub(crate) mod llama;
 pub(crate) mod minimax_m2;

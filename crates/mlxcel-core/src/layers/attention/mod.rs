@@ -15,5 +15,5 @@ pub use grouped_query::{Attention, SharedAttention};
 pub use latent::LatentAttention;
 pub use rope::Rope;
 pub use rope_spec::RopeSpec;
-pub use spec::{AttentionSpec, layers_of_type, sliding_layers};
+pub use spec::{AttentionSpec, layer_types, layers_of_type, sliding_layers};
 pub use temperature::Temperature;

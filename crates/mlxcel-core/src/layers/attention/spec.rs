@@ -126,6 +126,18 @@ pub fn layers_of_type(
     kinds: [&str; 2],
     by_default: impl Fn(i32) -> bool,
 ) -> Result<Vec<bool>> {
+    let types = layer_types(config, key, kinds, |index| kinds[usize::from(!by_default(index))])?;
+    Ok(types.into_iter().map(|kind| kind == kinds[0]).collect())
+}
+
+/// Each layer's kind, one of `kinds`, by the list `config[key]`. Without that list, `by_default`
+/// decides from the layer's index.
+pub fn layer_types<'a, const N: usize>(
+    config: &Config,
+    key: &str,
+    kinds: [&'a str; N],
+    by_default: impl Fn(i32) -> &'a str,
+) -> Result<Vec<&'a str>> {
     let layers = config.count("num_hidden_layers")?;
     let Some(types) = config.optional::<Vec<String>>(key)? else {
         return Ok((0..layers).map(by_default).collect());
@@ -133,8 +145,6 @@ pub fn layers_of_type(
     if types.len() != layers as usize {
         return Err(config.invalid(key, format!("has {} entries for {layers} layers", types.len())));
     }
-    if !types.iter().all(|kind| kinds.contains(&kind.as_str())) {
-        return Err(config.unsupported(key));
-    }
-    Ok(types.iter().map(|kind| kind == kinds[0]).collect())
+    let known = |name: &String| kinds.into_iter().find(|kind| kind == name);
+    types.iter().map(|name| known(name).ok_or_else(|| config.unsupported(key))).collect()
 }
