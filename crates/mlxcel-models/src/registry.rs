@@ -17,6 +17,7 @@ type Family = fn(&Config, &Weights) -> Result<Decoder>;
 
 const FAMILIES: &[(&str, Family)] = &[
     ("cohere2", cohere2::load),
+    ("cohere2_moe", cohere2::load_moe),
     ("deepseek_v3", deepseek_v3::load),
     ("flint", flint::load),
     ("gemma2", gemma3::load_gemma2),

@@ -3,7 +3,7 @@
 use mlx_rs::{Array, ops};
 
 use super::{Mlp, MlpSpec, Router, expert_stack};
-use crate::backend::ops::plus;
+use crate::backend::ops::{plus, scale};
 use crate::backend::{Kernels, Optimization};
 use crate::layers::basic::{Layer, Linear, Norm, normed};
 use crate::lora::{ExpertRows, LoraRows};
@@ -20,6 +20,8 @@ pub struct Experts {
     shared: Option<Mlp>,
     /// Gives the logit of the shared expert's weight, which is otherwise 1.
     shared_gate: Option<Linear>,
+    /// A factor on the sum of the routed experts and the shared one.
+    sum_factor: f32,
     /// Normalises the input of the routed experts, but not that of the router.
     input_norm: Option<Norm>,
     /// Projections into and out of a narrower space that the routed experts work in.
@@ -38,6 +40,7 @@ impl Experts {
             stack,
             shared: None,
             shared_gate: None,
+            sum_factor: 1.0,
             input_norm: None,
             latent: None,
             router_weight_on_input: false,
@@ -53,6 +56,11 @@ impl Experts {
     /// Adds a shared expert.
     pub fn with_shared(self, shared: Option<Mlp>) -> Self {
         Self { shared, ..self }
+    }
+
+    /// Takes the mean of the routed experts' output and the shared expert's, if there is one.
+    pub fn averaged_with_shared(self) -> Self {
+        Self { sum_factor: 0.5, ..self }
     }
 
     /// Scales the shared expert's output by `sigmoid(gate(x))`.
@@ -140,14 +148,14 @@ impl Experts {
         let shared = shared.run(x, lora)?;
         let gate = self.shared_gate.as_ref().map(|gate| gate.forward(x, lora)).transpose()?;
         let (operands, optional) = ([&routed, &shared], [gate.as_ref(), residual]);
-        let [sum] = self.kernels.elementwise((), operands, optional, add_shared)?;
+        let [sum] = self.kernels.elementwise(self.sum_factor, operands, optional, add_shared)?;
         Ok(sum)
     }
 }
 
-/// `residual + routed + shared · sigmoid(gate)`.
+/// `residual + (routed + shared · sigmoid(gate)) · factor`.
 fn add_shared(
-    (): (),
+    factor: f32,
     [routed, shared]: [&Array; 2],
     [gate, residual]: [Option<&Array>; 2],
 ) -> Result<[Array; 1]> {
@@ -155,7 +163,7 @@ fn add_shared(
         Some(gate) => routed.add(shared.multiply(ops::sigmoid(gate)?)?)?,
         None => routed.add(shared)?,
     };
-    Ok([plus(mixture, residual)?])
+    Ok([plus(scale(&mixture, factor)?, residual)?])
 }
 
 impl Layer for Experts {
