@@ -61,7 +61,7 @@ impl Markup {
         let calls = (of_template().find(|format| sample.contains(&format.beginning_of(tool))))
             .or_else(|| of_template().find(|format| tokens.has_any_in(format.opener())))
             .or_else(|| asked_for_by(sample));
-        let reasoning = (REASONING_FORMATS.iter().find(|format| sample.contains(format.open)))
+        let reasoning = ReasoningFormat::shown_in(sample)
             .or_else(|| REASONING_FORMATS.iter().find(|format| tokens.has_any_in(format.open)));
         Self {
             calls: calls.unwrap_or(&CALL_FORMATS[0]),

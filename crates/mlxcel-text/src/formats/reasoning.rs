@@ -20,7 +20,15 @@ const THINK: ReasoningFormat = ReasoningFormat {
     answer_close: None,
 };
 
-pub(crate) static REASONING_FORMATS: [ReasoningFormat; 5] = [
+const COMMAND_R: ReasoningFormat = ReasoningFormat {
+    open: "<|START_THINKING|>",
+    close: "<|END_THINKING|>",
+    next_message: None,
+    answer_openers: &["<|START_RESPONSE|>"],
+    answer_close: Some("<|END_RESPONSE|>"),
+};
+
+pub(crate) static REASONING_FORMATS: [ReasoningFormat; 6] = [
     THINK,
     // Mistral
     ReasoningFormat { open: "[THINK]", close: "[/THINK]", ..THINK },
@@ -38,13 +46,12 @@ pub(crate) static REASONING_FORMATS: [ReasoningFormat; 5] = [
         ],
         answer_close: Some("<|end|>"),
     },
-    // Command R
+    COMMAND_R,
+    // North Mini Code
     ReasoningFormat {
-        open: "<|START_THINKING|>",
-        close: "<|END_THINKING|>",
-        next_message: None,
-        answer_openers: &["<|START_RESPONSE|>"],
-        answer_close: Some("<|END_RESPONSE|>"),
+        answer_openers: &["<|START_TEXT|>"],
+        answer_close: Some("<|END_TEXT|>"),
+        ..COMMAND_R
     },
 ];
 
@@ -59,6 +66,18 @@ impl ReasoningFormat {
         let format = &THINK_THEN_RESPOND;
         let mut markers = [format.open, format.close].into_iter().chain(format.answer_close);
         markers.all(|marker| template.contains(marker)).then_some(format)
+    }
+
+    /// The format that a template's `sample` shows. Its answer's markers tell apart the formats whose
+    /// reasoning looks alike.
+    pub(super) fn shown_in(sample: &str) -> Option<&'static Self> {
+        let alike = || REASONING_FORMATS.iter().filter(|format| sample.contains(format.open));
+        let first = alike().next()?;
+        let shows_answer = |format: &&Self| {
+            format.open == first.open
+                && format.answer_openers.iter().any(|opener| sample.contains(opener))
+        };
+        alike().find(shows_answer).or(Some(first))
     }
 
     /// The format whose reasoning `prompt` leaves open.
