@@ -31,6 +31,8 @@ const FAMILIES: &[(&str, Family)] = &[
     ("granitemoe", granite::load),
     ("granitemoehybrid", granite::load),
     ("jamba", jamba::load),
+    ("kimi_k2", deepseek_v3::load),
+    ("kimi_k25", deepseek_v3::load_kimi_k25),
     ("laguna", laguna::load),
     ("lfm2", lfm2::load),
     ("lfm2_moe", lfm2::load),

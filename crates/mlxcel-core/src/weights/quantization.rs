@@ -30,7 +30,12 @@ impl Quantization {
             .into_iter()
             .find(|key| config.raw(key).is_some())
         else {
-            return Ok(Self::None);
+            // Kimi K2.5's original states its format in the text model's config only.
+            let text = config.maybe("text_config", Config::section)?;
+            let nested = text.and_then(|text| Self::read(&text).ok());
+            return Ok(nested
+                .filter(|nested| matches!(nested, Self::Foreign { .. }))
+                .unwrap_or(Self::None));
         };
         let section = config.section(key)?;
         if let Some(method) =
@@ -43,8 +48,8 @@ impl Quantization {
                 return Ok(Self::Fp8(fp8));
             }
             let four_bits = section.flag("load_in_4bit")? || method == "mxfp4";
-            let bits =
-                section.maybe("bits", Config::count)?.unwrap_or(if four_bits { 4 } else { 8 });
+            let stated = section.maybe("bits", Config::count)?.or(compressed_bits(&section));
+            let bits = stated.unwrap_or(if four_bits { 4 } else { 8 });
             return Ok(Self::Foreign { method, bits });
         }
         let default = Format::read(&section)?;
@@ -123,6 +128,12 @@ impl Quantization {
             Self::Foreign { method, .. } => Some(method.clone()),
         }
     }
+}
+
+/// The bits of a weight in the first group of a compressed-tensors config.
+fn compressed_bits(settings: &Config) -> Option<i32> {
+    let group = settings.raw("config_groups")?.as_object()?.values().next()?;
+    Config::from_value(group["weights"].clone()).count("num_bits").ok()
 }
 
 /// `module` without its `model.` and `language_model.` prefixes. Converters disagree on those, even

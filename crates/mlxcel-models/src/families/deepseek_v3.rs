@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::llama::llama3::llama_like;
 
-/// Loads DeepSeek V3 and R1. A stored multi-token prediction layer is not loaded.
+/// Loads DeepSeek V3 and R1, and Kimi K2. A stored multi-token prediction layer is not loaded.
 pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
     let config =
         &config.clone().with_alias("n_routed_experts", "num_local_experts").with_defaults(json!({
@@ -23,6 +23,16 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
         }));
     let dense_layers = config.index("first_k_dense_replace")? as usize;
     deepseek_like(config, weights, |index| index < dense_layers)
+}
+
+/// Loads the text model of Kimi K2.5 and its successors, and leaves their tower on the disk.
+pub(crate) fn load_kimi_k25(config: &Config, weights: &Weights) -> Result<Decoder> {
+    let text = config.section("text_config")?;
+    if text.model_type().is_ok_and(|name| name != "kimi_k2") {
+        text.only("model_type", "deepseek_v3")?;
+    }
+    let is_tied = config.optional("tie_word_embeddings")?.unwrap_or(true);
+    load(&text.with_fields(json!({"tie_word_embeddings": is_tied})), weights)
 }
 
 /// Latent attention in every layer, and experts in those that are not dense.
