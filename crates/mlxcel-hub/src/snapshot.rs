@@ -261,7 +261,8 @@ impl Snapshot {
         let is_found = self.fetch_file("tokenizer.json")?
             || self.fetch_file("vocab.json")? && self.fetch_file("merges.txt")?
             || self.fetch_file("tokenizer.model")?
-            || self.fetch_file("vocab.txt")?;
+            || self.fetch_file("vocab.txt")?
+            || self.fetch_file("tiktoken.model")?;
         if is_found { Ok(()) } else { Err(self.lacks("tokenizer.json", "")) }
     }
 

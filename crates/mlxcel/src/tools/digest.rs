@@ -14,8 +14,8 @@ use crate::memory::Ledger;
 use crate::{Loader, Model};
 
 /// A tokenizer is loaded from the first of these sets of files that the folder has.
-const TOKENIZER_FILES: [&[&str]; 3] =
-    [&["tokenizer.json"], &["vocab.json", "merges.txt"], &["tokenizer.model"]];
+const TOKENIZER_FILES: [&[&str]; 4] =
+    [&["tokenizer.json"], &["vocab.json", "merges.txt"], &["tokenizer.model"], &["tiktoken.model"]];
 const ADAPTER_FILES: [&str; 3] =
     ["adapter_config.json", "adapter_model.safetensors", "adapters.safetensors"];
 

@@ -12,6 +12,7 @@ const TAKEN_AS_WRITTEN: [&str; 7] =
 pub(crate) enum TokenizerClass {
     Bert,
     Gpt2,
+    Kimi,
     Llama,
     Qwen2,
     Other,
@@ -26,6 +27,9 @@ impl TokenizerClass {
             (_, name) if TAKEN_AS_WRITTEN.contains(&name) => Self::Other,
             (Some("BertTokenizer"), _) | (None, "bert") => Self::Bert,
             (Some("GPT2Tokenizer"), _) => Self::Gpt2,
+            // Other families' code has a class of this name too, which cuts words in another way.
+            (Some("TikTokenTokenizer") | None, "kimi_k2" | "kimi_k25")
+            | (Some("TikTokenTokenizer"), "deepseek_v3") => Self::Kimi,
             (Some("LlamaTokenizer"), _) => Self::Llama,
             (Some("Qwen2Tokenizer"), _) | (None, "qwen2" | "llava_qwen2") => Self::Qwen2,
             _ => Self::Other,
@@ -40,7 +44,7 @@ impl TokenizerClass {
             Self::Gpt2 => json!({"unk_token": END, "bos_token": END, "eos_token": END}),
             Self::Llama => json!({"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}),
             Self::Qwen2 => json!({"unk_token": END, "eos_token": END, "pad_token": END}),
-            Self::Other => Value::Null,
+            Self::Kimi | Self::Other => Value::Null,
         }
     }
 }

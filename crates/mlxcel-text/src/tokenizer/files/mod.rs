@@ -4,6 +4,7 @@ mod added_tokens;
 mod class;
 mod older_files;
 mod sentencepiece;
+mod tiktoken;
 
 use std::path::Path;
 

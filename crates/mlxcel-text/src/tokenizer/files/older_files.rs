@@ -6,7 +6,7 @@ use mlxcel_base::{Config, Error, ErrorKind, Result, read_text};
 use serde_json::{Map, Value, json};
 
 use super::class::TokenizerClass;
-use super::sentencepiece;
+use super::{sentencepiece, tiktoken};
 
 /// How Qwen2's tokenizers cut text into words.
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -18,6 +18,10 @@ pub(super) fn assemble(
 ) -> Result<Value> {
     let has = |name: &str| folder.join(name).exists();
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": splits});
+    let words = |pattern: &str| {
+        let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        json!({"type": "Sequence", "pretokenizers": [split, bytes(false)]})
+    };
     let byte_pairs = || -> Result<Value> {
         let merges = read_text(folder.join("merges.txt"))?;
         let merges =
@@ -36,14 +40,14 @@ pub(super) fn assemble(
         TokenizerClass::Gpt2 if has("vocab.json") => Ok(
             json!({"model": byte_pairs()?, "pre_tokenizer": bytes(true), "decoder": bytes(true)}),
         ),
-        TokenizerClass::Qwen2 if has("vocab.json") => {
-            let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS},
-                "behavior": "Isolated", "invert": false});
-            Ok(json!({
-                "model": byte_pairs()?, "normalizer": {"type": "NFC"}, "decoder": bytes(true),
-                "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, bytes(false)]},
-            }))
-        }
+        TokenizerClass::Qwen2 if has("vocab.json") => Ok(json!({
+            "model": byte_pairs()?, "normalizer": {"type": "NFC"}, "decoder": bytes(true),
+            "pre_tokenizer": words(QWEN2_WORDS),
+        })),
+        TokenizerClass::Kimi if has("tiktoken.model") => Ok(json!({
+            "model": tiktoken::model(&folder.join("tiktoken.model"), tokenizer_config)?,
+            "pre_tokenizer": words(tiktoken::WORDS), "decoder": bytes(true),
+        })),
         TokenizerClass::Bert if has("vocab.txt") => {
             let words = read_text(folder.join("vocab.txt"))?;
             let vocab: Map<_, _> = words
