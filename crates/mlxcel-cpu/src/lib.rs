@@ -16,6 +16,7 @@ mod delta;
 mod filter;
 mod forecast;
 mod graph;
+mod hadamard;
 mod kv_cache;
 mod lanes;
 mod math;

@@ -52,7 +52,7 @@ fn the_thinnest_images_are_answered() {
         options.max_tokens = Some(1);
         // Qwen refuses thinner ones, and the tiny Gemma 4 has no positions for them.
         let long = match name {
-            _ if name.starts_with("qwen") => 200,
+            _ if name.starts_with("qwen") || name.starts_with("prism") => 200,
             _ if name.starts_with("gemma4") => 5,
             _ => 30_000,
         };

@@ -5,6 +5,7 @@ use std::fmt;
 
 use mlx_rs::Array;
 
+use super::Hadamard;
 use crate::{Config, Result};
 
 /// MLX's quantisation modes.
@@ -108,5 +109,7 @@ pub(crate) struct Packing {
     pub biases: Option<Array>,
     /// nvfp4's second level of scales: a factor for each row, `[.., out, 1]`. Kernels ignore it.
     pub row_scales: Option<Array>,
+    /// The rotation that inputs need before they meet the codes. Kernels ignore it.
+    pub hadamard: Option<Hadamard>,
     pub format: Format,
 }

@@ -6,7 +6,7 @@ use mlx_rs::{Array, Dtype};
 
 use crate::Result;
 use crate::backend::ops::{cast, deinterleave, narrow};
-use crate::backend::{Packing, ffi};
+use crate::backend::{Hadamard, Packing, ffi};
 
 /// `[out, in]`, or a stack `[count, out, in]`.
 #[derive(Clone)]
@@ -34,13 +34,14 @@ impl Matrix {
     /// Applies an operation on the leading axes to the values and to their scales alike.
     pub fn map(&self, mut operation: impl FnMut(&Array) -> Result<Array>) -> Result<Self> {
         let values = operation(&self.values)?;
-        let Some(Packing { scales, biases, row_scales, format }) = &self.packing else {
+        let Some(Packing { scales, biases, row_scales, hadamard, format }) = &self.packing else {
             return Ok(Self::dense(values));
         };
         let packing = Packing {
             scales: operation(scales)?,
             biases: biases.as_ref().map(&mut operation).transpose()?,
             row_scales: row_scales.as_ref().map(operation).transpose()?,
+            hadamard: hadamard.clone(),
             format: *format,
         };
         Ok(Self { values, packing: Some(packing) })
@@ -57,8 +58,14 @@ impl Matrix {
                 matrix.arrays().map(Array::dtype).collect::<Vec<_>>(),
             )
         };
-        if parts.iter().any(|part| storage(part) != storage(&parts[0])) {
-            return Ok(None);
+        for part in &parts[1..] {
+            let rotates_alike = match (part.hadamard(), parts[0].hadamard()) {
+                (Some(rotation), Some(first)) => rotation.is_like(first)?,
+                (rotation, first) => rotation.is_none() && first.is_none(),
+            };
+            if storage(part) != storage(&parts[0]) || !rotates_alike {
+                return Ok(None);
+            }
         }
         let mut arrays: Vec<_> = parts.iter().map(Self::arrays).collect();
         let joined = parts[0].map(|_| {
@@ -83,6 +90,13 @@ impl Matrix {
 
     /// The dequantised matrix, in `dtype`.
     pub fn to_floats(&self, dtype: Dtype) -> Result<Array> {
+        match self.hadamard() {
+            Some(hadamard) => hadamard.rotate_back(&self.unpacked(Dtype::Float32)?, dtype),
+            None => self.unpacked(dtype),
+        }
+    }
+
+    fn unpacked(&self, dtype: Dtype) -> Result<Array> {
         // Scales are widened first, since MLX unpacks in their type.
         let widened = self.map(|array| {
             if array.dtype().is_float() { cast(array, dtype) } else { Ok(array.clone()) }
@@ -95,6 +109,10 @@ impl Matrix {
             Some(scales) => cast(&floats.multiply(scales)?, dtype),
             None => Ok(floats),
         }
+    }
+
+    fn hadamard(&self) -> Option<&Hadamard> {
+        self.packing.as_ref()?.hadamard.as_ref()
     }
 
     pub fn row_scales(&self) -> Option<&Array> {

@@ -6,6 +6,7 @@ pub mod device;
 pub(crate) mod ffi;
 mod format;
 mod fused_attention;
+mod hadamard;
 mod kernels;
 mod matrix;
 pub mod ops;
@@ -15,11 +16,12 @@ pub mod sharing;
 pub use device::Device;
 pub(crate) use format::{Format, Mode, Packing};
 pub(crate) use fused_attention::{AttentionShape, FusedAttention};
+pub(crate) use hadamard::Hadamard;
 pub use kernels::{Activation, KernelChoice, Precision, named_activation};
 pub(crate) use kernels::{
     AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, HeadsSpec, Kernels,
-    LowRank, MlxKernels, Positions, Projection, Rotation, RowScaled, Scan, Visible, activate,
-    gated_delta, launch,
+    LowRank, MlxKernels, Positions, Projection, Rotated, Rotation, RowScaled, Scan, Visible,
+    activate, gated_delta, launch,
 };
 pub(crate) use matrix::{Matrix, row_scales};
 pub use optimization::Optimization;

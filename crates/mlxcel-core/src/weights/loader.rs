@@ -14,7 +14,7 @@ use super::scope::Scope;
 use super::tally::byte_size;
 use super::unused::Unused;
 use crate::backend::ops::{cast, count_to};
-use crate::backend::{Kernels, Matrix, MlxKernels, Projection, RowScaled};
+use crate::backend::{Kernels, Matrix, MlxKernels, Projection, Rotated, RowScaled};
 use crate::lora::{Adapters, LoraTarget, Origin};
 use crate::{Config, Error, KernelChoice, PipelineStage, Precision, Result};
 
@@ -345,12 +345,16 @@ impl Weights {
 
     fn load_for(&self, kernels: &dyn Kernels, mut matrix: Matrix) -> Result<Rc<dyn Projection>> {
         let row_scales = matrix.packing.as_mut().and_then(|packing| packing.row_scales.take());
+        let hadamard = matrix.packing.as_mut().and_then(|packing| packing.hadamard.take());
         let mut projection = match self.access {
             Access::Load => kernels.arrange(matrix)?,
             _ => Rc::new(matrix),
         };
         if let Some(scales) = row_scales {
             projection = Rc::new(RowScaled { inner: projection, scales });
+        }
+        if let Some(hadamard) = hadamard {
+            projection = Rc::new(Rotated { inner: projection, hadamard, kernels: self.kernels });
         }
         self.evaluate(projection.arrays())?;
         Ok(projection)

@@ -7,6 +7,7 @@ mod checkpoint;
 mod convert;
 mod files;
 mod fp8;
+mod hadamard_pack;
 mod loader;
 mod module;
 mod quantization;

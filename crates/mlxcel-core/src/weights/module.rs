@@ -11,7 +11,7 @@ use super::scope::Scope;
 use super::stacks::from_mxfp4_blocks;
 use super::tally::{byte_size, element_count};
 use crate::backend::ops::cast;
-use crate::backend::{Format, Kernels, Matrix, Mode, Packing, row_scales};
+use crate::backend::{Format, Hadamard, Kernels, Matrix, Mode, Packing, row_scales};
 use crate::{Error, Result};
 
 /// What taking a tensor does.
@@ -162,6 +162,9 @@ impl StoredModule<'_> {
             return Ok(format.and_then(|format| Some((format, format.widths(inputs)?))));
         }
         let Some(scales) = self.peek("scales") else {
+            if quantization.hadamard_block(self.scope.path()).is_some() {
+                return Err(self.invalid("scales", "is missing"));
+            }
             return Ok(None);
         };
         let values = self.peek("weight").ok_or_else(|| self.invalid("weight", "is missing"))?;
@@ -189,16 +192,34 @@ impl StoredModule<'_> {
                 scales: self.take_floats("scales", grouped)?,
                 biases: Some(self.take_floats("biases", grouped)?),
                 row_scales: None,
+                hadamard: self.take_hadamard(grouped[grouped.len() - 1] * format.group)?,
                 format,
             },
             _ => Packing {
                 scales: self.take("scales", grouped, &[Dtype::Uint8])?,
                 biases: None,
                 row_scales: self.take_row_scales(format, &values)?,
+                hadamard: None,
                 format,
             },
         };
         Ok(Matrix { values, packing: Some(packing) })
+    }
+
+    fn take_hadamard(&self, inputs: i32) -> Result<Option<Hadamard>> {
+        let Some(block) = self.checkpoint.quantization.hadamard_block(self.scope.path()) else {
+            return Ok(None);
+        };
+        let signs = cast(&self.take("signs", &[inputs], &FLOATS)?, Dtype::Float32)?;
+        self.count(&[0], byte_size(&signs));
+        let hadamard = Hadamard { signs, block };
+        if !self.access.makes_placeholders() {
+            self.checkpoint.store.load_queued()?;
+            if let Some(complaint) = hadamard.complaint()? {
+                return Err(self.invalid("signs", complaint));
+            }
+        }
+        Ok(Some(hadamard))
     }
 
     fn take_row_scales(&self, format: Format, values: &Array) -> Result<Option<Array>> {

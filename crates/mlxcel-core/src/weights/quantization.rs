@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::fp8::Fp8;
+use super::hadamard_pack::{self, PackedModule};
 use crate::backend::Format;
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -12,6 +13,11 @@ pub(crate) enum Quantization {
         default: Format,
         /// `None` leaves a module unquantised.
         modules: Vec<(String, Option<Format>)>,
+    },
+    /// Only the listed modules are quantised, most of them in a rotated basis.
+    HadamardPack {
+        format: Format,
+        modules: Vec<PackedModule>,
     },
     /// gpt-oss as it is published: its experts in mxfp4, and all else in floats.
     Mxfp4Experts,
@@ -26,6 +32,13 @@ pub(crate) enum Quantization {
 
 impl Quantization {
     pub fn read(config: &Config) -> Result<Self> {
+        if config.model_type().is_ok_and(|name| name == hadamard_pack::MODEL_TYPE) {
+            let format = Format::read(&config.section("quantization")?)?;
+            return Ok(Self::HadamardPack {
+                format,
+                modules: hadamard_pack::read(config, format)?,
+            });
+        }
         let Some(key) = ["quantization", "quantization_config"]
             .into_iter()
             .find(|key| config.raw(key).is_some())
@@ -85,11 +98,26 @@ impl Quantization {
         if matches!(self, Self::Mxfp4Experts) {
             return module.contains(".experts.").then_some(Format::MXFP4);
         }
+        if let Self::HadamardPack { format, .. } = self {
+            return self.packed_module(module).map(|_| *format);
+        }
         let Self::Mlx { default, modules } = self else {
             return None;
         };
         let listed = modules.iter().find(|(name, _)| name == without_wrappers(module));
         listed.map_or(Some(*default), |(_, format)| *format)
+    }
+
+    /// The size of the blocks in which `module` rotates its inputs, if it does.
+    pub fn hadamard_block(&self, module: &str) -> Option<i32> {
+        Some(self.packed_module(module)?.block).filter(|&block| block > 0)
+    }
+
+    fn packed_module(&self, module: &str) -> Option<&PackedModule> {
+        let Self::HadamardPack { modules, .. } = self else {
+            return None;
+        };
+        modules.iter().find(|listed| without_wrappers(&listed.path) == without_wrappers(module))
     }
 
     /// The formats that a quantised `module` may have, the likeliest first. Converters do not list
@@ -123,6 +151,7 @@ impl Quantization {
             Self::Mlx { .. } => {
                 Some(self.formats().iter().map(Format::to_string).collect::<Vec<_>>().join("; "))
             }
+            Self::HadamardPack { format, .. } => Some(format!("{format}, rotated")),
             Self::Mxfp4Experts => Some(Format::MXFP4.to_string()),
             Self::Fp8(_) => Some("fp8".into()),
             Self::Foreign { method, .. } => Some(method.clone()),

@@ -14,7 +14,8 @@ pub(crate) fn has_transposed_experts(gate_up: &[i32], down: &[i32]) -> bool {
 /// A stack of experts from gpt-oss's `_blocks` and `_scales` tensors.
 pub(super) fn from_mxfp4_blocks(blocks: &Array, scales: Array) -> Result<Matrix> {
     let values = mxfp4_values(blocks)?;
-    let packing = Packing { scales, biases: None, row_scales: None, format: Format::MXFP4 };
+    let packing =
+        Packing { scales, biases: None, row_scales: None, hadamard: None, format: Format::MXFP4 };
     Ok(Matrix { values, packing: Some(packing) })
 }
 

@@ -36,6 +36,11 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
     with_defaults(&config, top_level, json!({"tie_word_embeddings": false}), vision)
 }
 
+/// Ternary Bonsai 2 is Qwen3.5 but for how its weights are stored, which `Weights` undoes.
+pub(super) fn pack_defaults(config: &Config) -> Result<Config> {
+    defaults(&config.with_fields(json!({"model_type": "qwen3_5"})))
+}
+
 pub(super) fn processor(
     config: &Config,
     preprocessor: &Config,

@@ -28,7 +28,7 @@ macro_rules! family {
     };
 }
 
-const FAMILIES: [(&str, Family); 15] = [
+const FAMILIES: [(&str, Family); 16] = [
     ("fast_vlm", family!(fast_vlm)),
     ("gemma3", family!(gemma3)),
     ("gemma4", family!(gemma4)),
@@ -39,6 +39,7 @@ const FAMILIES: [(&str, Family); 15] = [
     ("llava_next", family!(llava_next)),
     ("llava_qwen2", family!(fast_vlm)),
     ("mistral3", family!(mistral3)),
+    ("prism_hadamard_qwen35", Family { defaults: qwen3_vl::pack_defaults, ..family!(qwen3_vl) }),
     ("qwen3_5", family!(qwen3_vl)),
     ("qwen3_5_moe", family!(qwen3_vl)),
     ("qwen3_vl", family!(qwen3_vl)),
@@ -61,7 +62,9 @@ pub(crate) fn has_lost_tower(config: &Config) -> bool {
     const IMPLYING_A_TOWER: [&str; 6] =
         ["fast_vlm", "idefics3", "llava", "llava_next", "llava_qwen2", "smolvlm"];
     let model_type = config.model_type().unwrap_or_default();
-    !IMPLYING_A_TOWER.contains(&model_type.as_str()) && config.raw("vision_config").is_none()
+    let is_text_pack = config.raw("tensor_namespace").is_some_and(|name| name == "mlx-lm-text");
+    is_text_pack
+        || !IMPLYING_A_TOWER.contains(&model_type.as_str()) && config.raw("vision_config").is_none()
 }
 
 /// Every `model_type` of a vision family.

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::Result;
 use crate::backend::ops::{cast, count_to};
-use crate::backend::{Matrix, Mode};
+use crate::backend::{Hadamard, Matrix, Mode};
 
 pub(super) struct CpuKernels {
     pub cpu: Cpu,
@@ -215,6 +215,10 @@ impl Kernels for CpuKernels {
         epsilon: f32,
     ) -> Result<Array> {
         Ok(self.cpu.layer_norm(x, weight, bias, epsilon)?)
+    }
+
+    fn hadamard(&self, x: &Array, hadamard: &Hadamard) -> Result<Array> {
+        Ok(self.cpu.hadamard(x, &hadamard.signs, hadamard.block as usize)?)
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {

@@ -9,7 +9,7 @@ use mlx_rs::{Array, Dtype};
 use super::{Activation, LowRank, Projection};
 use crate::Result;
 use crate::backend::ops::{cast, overwrite};
-use crate::backend::{Matrix, Optimization};
+use crate::backend::{Hadamard, Matrix, Optimization};
 
 /// The angles of a rotary embedding.
 #[derive(Clone)]
@@ -225,6 +225,9 @@ pub(crate) trait Kernels {
         bias: Option<&Array>,
         epsilon: f32,
     ) -> Result<Array>;
+
+    /// Rotates the last axis of `x`, in `f32` whatever its type.
+    fn hadamard(&self, x: &Array, hadamard: &Hadamard) -> Result<Array>;
 
     /// `activation(x)`, times `factor` if there is one.
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array>;

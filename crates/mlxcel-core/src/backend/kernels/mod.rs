@@ -24,4 +24,4 @@ pub(crate) use launch::launch;
 pub(super) use launch::merged;
 pub(crate) use low_rank::{Block, LowRank};
 pub(crate) use mlx::{MlxKernels, activate, gated_delta};
-pub(crate) use projection::{Before, Fusion, Projection, RowScaled};
+pub(crate) use projection::{Before, Fusion, Projection, Rotated, RowScaled};

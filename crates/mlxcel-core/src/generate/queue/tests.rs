@@ -63,6 +63,7 @@ impl SlowModel {
                     scales: parts[1].clone(),
                     biases: Some(parts[2].clone()),
                     row_scales: None,
+                    hadamard: None,
                     format: FORMAT,
                 }),
             };

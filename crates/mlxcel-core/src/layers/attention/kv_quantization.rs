@@ -64,6 +64,7 @@ impl KvQuantization {
             scales: quantized[1].clone(),
             biases: Some(quantized[2].clone()),
             row_scales: None,
+            hadamard: None,
             format: self.format,
         };
         Matrix { values: quantized[0].clone(), packing: Some(packing) }

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use self::packing::Formats;
 use super::files::{self, FLOATS};
+use super::hadamard_pack;
 use super::quantization::Quantization;
 use super::writer::{self, Named, Planned, Tensors};
 use crate::backend::Format;
@@ -47,9 +48,11 @@ impl Conversion {
             (Quantization::None, _, true) => {
                 Err(Error::input("the model is not quantised, so it cannot be dequantised"))
             }
-            (Quantization::Mlx { .. }, true, _) => Err(Error::input(
-                "the model is quantised already; start from the original, or dequantise it first",
-            )),
+            (Quantization::Mlx { .. } | Quantization::HadamardPack { .. }, true, _) => {
+                Err(Error::input(
+                    "the model is quantised already; start from the original, or dequantise it first",
+                ))
+            }
             _ => Ok(()),
         }
     }
@@ -156,6 +159,12 @@ impl Conversion {
         let mut fields = config.fields().clone();
         if self.dequantize || matches!(quantization, Quantization::Fp8(_)) {
             fields.retain(|key, _| !KEYS.contains(&key.as_str()));
+            if let Some(Value::Object(text)) = fields.get_mut("text_config") {
+                text.retain(|key, _| !KEYS.contains(&key.as_str()));
+            }
+            if matches!(quantization, Quantization::HadamardPack { .. }) {
+                hadamard_pack::make_plain(&mut fields);
+            }
         }
         if let Some(format) = self.format()? {
             let mut settings = describe(format);

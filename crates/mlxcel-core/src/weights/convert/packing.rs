@@ -2,7 +2,8 @@
 
 use mlx_rs::{Array, Dtype};
 
-use crate::backend::{Format, Matrix, Mode, Packing, ffi, row_scales};
+use crate::backend::ops::cast;
+use crate::backend::{Format, Hadamard, Matrix, Mode, Packing, ffi, row_scales};
 use crate::weights::files::FLOATS;
 use crate::weights::quantization::Quantization;
 use crate::weights::writer::{Named, Planned, Tensors};
@@ -86,10 +87,34 @@ pub(super) fn dequantize(
         let dtype =
             dtype.unwrap_or(if biases.is_some() { scales.dtype() } else { Dtype::Bfloat16 });
         let row_scales = global_scale.map(|scale| row_scales(&scale, &values)).transpose()?;
-        let matrix =
-            Matrix { values, packing: Some(Packing { scales, biases, row_scales, format }) };
+        let hadamard =
+            take_hadamard(tensors, &module, quantization, scales.dim(-1) * format.group)?;
+        let packing = Packing { scales, biases, row_scales, hadamard, format };
+        let matrix = Matrix { values, packing: Some(packing) };
         let array = matrix.to_floats(dtype)?;
         tensors.insert(format!("{module}.weight"), Planned { array, sources });
     }
     Ok(())
+}
+
+/// Takes the rotation of `module`, which has so many `inputs`, if it has one.
+fn take_hadamard(
+    tensors: &mut Tensors,
+    module: &str,
+    quantization: &Quantization,
+    inputs: i32,
+) -> Result<Option<Hadamard>> {
+    let Some(block) = quantization.hadamard_block(module) else {
+        return Ok(None);
+    };
+    let name = format!("{module}.signs");
+    let signs = tensors.remove(&name).filter(|signs| signs.array.shape() == [inputs]);
+    let signs = signs.ok_or_else(|| {
+        Error::model(format!("tensor {name} is missing, or has not {inputs} values"))
+    })?;
+    let hadamard = Hadamard { signs: cast(&signs.load_sources()?, Dtype::Float32)?, block };
+    match hadamard.complaint()? {
+        Some(complaint) => Err(Error::model(format!("tensor {name} {complaint}"))),
+        None => Ok(Some(hadamard)),
+    }
 }

@@ -214,7 +214,8 @@ mod tests {
         let kv = [0.7, 1.1].map(|seed| {
             let parts = ffi::quantize(&noise([2, 2, 20, 64], seed), format).unwrap();
             let [values, scales, biases] = parts.try_into().unwrap();
-            let packing = Packing { scales, biases: Some(biases), row_scales: None, format };
+            let packing =
+                Packing { scales, biases: Some(biases), row_scales: None, hadamard: None, format };
             Matrix { values, packing: Some(packing) }
         });
         let unpacked =

@@ -8,8 +8,8 @@ use super::{activation, attention, scan};
 use crate::Result;
 use crate::backend::ops::{cast, merge_heads};
 use crate::backend::{
-    Activation, AttentionOptions, Device, Filter, Kernels, Matrix, Positions, Projection, Rotation,
-    Scan, Visible,
+    Activation, AttentionOptions, Device, Filter, Hadamard, Kernels, Matrix, Positions, Projection,
+    Rotation, Scan, Visible,
 };
 
 pub(crate) struct MlxKernels {
@@ -63,6 +63,17 @@ impl Kernels for MlxKernels {
         epsilon: f32,
     ) -> Result<Array> {
         Ok(fast::layer_norm(x, weight, bias, epsilon)?)
+    }
+
+    fn hadamard(&self, x: &Array, hadamard: &Hadamard) -> Result<Array> {
+        let [signed] = <dyn Kernels>::elementwise(
+            self,
+            (),
+            [x, &hadamard.signs],
+            [],
+            |(), [x, signs], []| Ok([x.multiply(signs)?]),
+        )?;
+        cast(&hadamard.transform(&signed)?, x.dtype())
     }
 
     fn activate(&self, activation: Activation, x: &Array, factor: Option<&Array>) -> Result<Array> {

@@ -17,7 +17,8 @@ const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Bfloat16, Dtype::Float16];
 fn in_format(weights: &Array, format: Format) -> Matrix {
     let mut parts = ffi::quantize(weights, format).unwrap().into_iter();
     let (values, scales) = (parts.next().unwrap(), parts.next().unwrap());
-    let packing = Packing { scales, biases: parts.next(), row_scales: None, format };
+    let packing =
+        Packing { scales, biases: parts.next(), row_scales: None, hadamard: None, format };
     Matrix { values, packing: Some(packing) }
 }
 

@@ -59,6 +59,7 @@ fn quantised(weights: &Array, bits: i32, group: i32) -> Matrix {
         values,
         packing: Some(Packing {
             row_scales: None,
+            hadamard: None,
             scales,
             biases: Some(biases),
             format: Format { mode: Mode::Affine, bits, group },
@@ -101,6 +102,15 @@ fn attention() {
                 });
             }
         }
+    }
+}
+
+#[test]
+fn hadamard_rotations() {
+    for (width, block) in [(32, 32), (192, 64), (8192, 4096)] {
+        let signs = ops::sign(random(&[width], 2)).unwrap();
+        let (x, hadamard) = (gapped(&[2, 3, width], 1), crate::backend::Hadamard { signs, block });
+        assert_agree(block, |kernels| kernels.hadamard(&x, &hadamard));
     }
 }
 
