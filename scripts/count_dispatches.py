@@ -107,6 +107,12 @@ def layers(depth: int) -> dict[str, Layer]:
         "num_experts": 1,
         "num_experts_per_tok": 1,
     }
+    laguna = of_type("sliding_attention") | {
+        "sliding_window": 512,
+        "num_attention_heads_per_layer": None,
+        "mlp_layer_types": ["sparse"] * (depth + 1),
+        "shared_expert_intermediate_size": 64,
+    }
     windows = {"sliding_window": 512, "sliding_window_pattern": depth + 1}
     return {
         "llama": Layer("llama", plain | UNSCALED, 13),
@@ -125,6 +131,8 @@ def layers(depth: int) -> dict[str, Layer]:
         "glm4_moe": Layer("glm4_moe", balanced, 28),
         "granitemoe": Layer("granitemoe", local | WIDE, 17),
         "minimax_m2": Layer("minimax_m2", local | {"rotary_dim": 64}, 23),
+        "laguna": Layer("laguna", mixture | laguna, 99),
+        "mistral4": Layer("mistral4", balanced | latent, 99),
         "mamba1": Layer("jamba", plain | WIDE | jamba, 25),
         "mamba2": Layer("nemotron_h", plain | mamba, 16),
         "lfm2": Layer("lfm2", plain | WIDE | lfm2, 14),

@@ -1,10 +1,14 @@
-"""The class that reads a text checkpoint. Qwen3-VL's text models have none in transformers."""
+"""The class that reads a text checkpoint. Kimi K2 and Qwen3-VL's text models have none in transformers."""
 
 from typing import Any
 
 import torch
 import transformers as hf
 from common import Json
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    register_checkpoint_conversion_mapping,
+)
 from transformers.modeling_outputs import CausalLMOutput
 
 
@@ -36,6 +40,26 @@ class Qwen3VLMoeForCausalLM(TextWithHead):
     config_class = hf.Qwen3VLMoeTextConfig
 
 
+class KimiK2Config(hf.DeepseekV3Config):
+    """Kimi K2's checkpoints bring DeepSeek V3's code under a name of their own."""
+
+    model_type = "kimi_k2"
+
+
+class KimiK2ForCausalLM(hf.DeepseekV3ForCausalLM):
+    config_class = KimiK2Config
+
+
+hf.AutoConfig.register("kimi_k2", KimiK2Config)
+hf.AutoModelForCausalLM.register(KimiK2Config, KimiK2ForCausalLM)
+register_checkpoint_conversion_mapping("kimi_k2", get_checkpoint_conversion_mapping("deepseek_v3"))
+
+
 def causal_class(config: Json) -> Any:
-    own = {"qwen3_vl_text": Qwen3VLForCausalLM, "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM}
+    own = {
+        "qwen3_vl_text": Qwen3VLForCausalLM,
+        "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM,
+        "kimi_k25": hf.AutoModelForImageTextToText,
+        "mistral4": hf.AutoModelForImageTextToText,
+    }
     return own.get(config["model_type"], hf.AutoModelForCausalLM)

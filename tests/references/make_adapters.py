@@ -29,6 +29,7 @@ from common import (
     with_scores,
     write_json,
 )
+from recipes import RECIPES
 
 TOLERANCE = 2e-3
 NOT_TEXT = re.compile(r"vision|visual|audio|projector|connector")
@@ -65,6 +66,7 @@ FAMILIES = [
         "qwen3_next",
     ),
     *("granite", "granitemoe"),
+    *("cohere2_moe", "flint", "kimi_k25", "lfm3", "mistral4", "prism_hadamard_qwen35", "smollm3"),
     "qwen3_next-other",
     "qwen3_vl_moe",
 ]
@@ -72,6 +74,8 @@ ADAPTERS = {name: Adapter(name) for name in FAMILIES} | {
     "jamba": Adapter("jamba", is_merged=True),
     "nemotron_h": Adapter("nemotron_h", skips="out_proj"),
     "granitemoehybrid": Adapter("granitemoehybrid", skips="out_proj"),
+    # PEFT misses the shared experts' tensors when it reads its own file back.
+    "laguna": Adapter("laguna", skips="shared_experts"),
     "dora-joined": dora("granitemoehybrid-dense", "out_proj"),
     "dora-biases": dora("qwen2"),
     "dora-interleaved": dora("qwen3_next", "mlp"),
@@ -101,6 +105,8 @@ ADAPTERS = {name: Adapter(name) for name in FAMILIES} | {
 
 
 def load_base(folder: Path) -> hf.PreTrainedModel:
+    if folder.name in RECIPES:
+        return RECIPES[folder.name].reload(folder)
     sees = "vision_config" in read_json(folder / "config.json")
     return load(hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM, folder)
 

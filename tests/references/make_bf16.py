@@ -45,6 +45,8 @@ def text_logits(folder: Path, dtype: torch.dtype) -> torch.Tensor:
     config = read_json(folder / "config.json")
     if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
         model = load_unpacked(folder, dtype)
+    elif folder.name in RECIPES:
+        model = RECIPES[folder.name].reload(folder, dtype)
     else:
         model = load(causal_class(config), folder, dtype)
     return model(torch.tensor([TOKENS]), use_cache=False).logits[0]
@@ -78,7 +80,10 @@ def vision_record(folder: Path) -> Json:
     inputs = processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
 
     def logits(dtype: torch.dtype) -> torch.Tensor:
-        model = load(hf.AutoModelForImageTextToText, folder, dtype)
+        if folder.name in RECIPES:
+            model = RECIPES[folder.name].reload(folder, dtype)
+        else:
+            model = load(hf.AutoModelForImageTextToText, folder, dtype)
         typed = {
             key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()
         }

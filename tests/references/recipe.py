@@ -56,6 +56,9 @@ class Recipe:
     def auto_class(self) -> Any:
         return hf.AutoModelForImageTextToText if self.processor else causal_class(self.config)
 
+    def reload(self, folder: Path, dtype: torch.dtype = torch.float32) -> hf.PreTrainedModel:
+        return load(self.auto_class(), folder, dtype)
+
     def save(self, folder: Path) -> hf.PreTrainedModel:
         reader, token_ids = self.processor() if self.processor else (make_tokenizer(), {})
         model = save_random(self.auto_class(), self.config | token_ids, folder, self.fill)
@@ -68,7 +71,7 @@ class Recipe:
         viewer = Viewer(model, self.processor()[0], folder)
         resized = viewer.resized_cases()
         # Qwen's models keep the last image's shift of positions, so these start from a fresh one.
-        plain = cases_without_images(load(self.auto_class(), folder), self.prompt_length)
+        plain = cases_without_images(self.reload(folder), self.prompt_length)
         return plain + resized + (viewer.exact_cases(self.exact_sizes) if self.exact_sizes else [])
 
     def make(self, folder: Path) -> None:

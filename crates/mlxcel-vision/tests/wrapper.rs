@@ -18,7 +18,7 @@ use mlxcel_core::{
 use mlxcel_image::Image;
 use mlxcel_vision::{VisionLanguageModel, image_processor};
 
-const FAMILIES: [&str; 11] = [
+const FAMILIES: [&str; 12] = [
     "fast_vlm",
     "gemma3",
     "gemma4",
@@ -28,6 +28,7 @@ const FAMILIES: [&str; 11] = [
     "llava",
     "llava_next",
     "mistral3",
+    "prism_hadamard_qwen35",
     "qwen3_5",
     "qwen3_vl",
 ];
@@ -240,7 +241,6 @@ fn features_keep_half_precision_and_are_computed_once() {
 #[test]
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 fn a_tower_under_auto_is_nearer_to_f32_than_one_that_is_all_bf16() {
-    let mut rounded = 0;
     for name in FAMILIES {
         let features = |precision, kernels| {
             let (config, weights) = open(name, precision, kernels);
@@ -261,10 +261,9 @@ fn a_tower_under_auto_is_nearer_to_f32_than_one_that_is_all_bf16() {
         let auto = error(features(Precision::Auto, KernelChoice::Auto));
         let bf16 = error(features(Precision::Bf16, KernelChoice::Mlx));
         assert!(auto < bf16, "{name}: {auto} and {bf16}");
-        rounded += usize::from(auto > 0.0);
+        let (_, weights) = open(name, Precision::Auto, KernelChoice::Auto);
+        assert_eq!(auto > 0.0, weights.rounds_in_tower(), "{name}");
     }
-    let (_, weights) = open("llava", Precision::Auto, KernelChoice::Auto);
-    assert_eq!(rounded, if weights.rounds_in_tower() { FAMILIES.len() } else { 0 });
 }
 
 #[test]

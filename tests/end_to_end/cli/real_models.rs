@@ -200,11 +200,16 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
         "granitemoe",
         "granitemoehybrid",
         "granitemoehybrid-dense",
+        "kimi_k2",
+        "kimi_k25",
+        "laguna",
         "lfm2",
         "lfm2_moe",
         "minimax_m2",
         "mistral3",
+        "mistral4",
         "qwen3_next",
+        "smollm3",
     ]
     .map(|name| (name, "-q --q-group-size 32"));
     let others = [

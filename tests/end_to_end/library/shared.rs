@@ -1,6 +1,6 @@
 //! Other people's configs and chat templates, which the repository does not hold. These tests run on
 //! request, with `MLXCEL_SHARED` naming a folder that has `hub-configs/` and `chat-templates/`, and
-//! both again under `current/`.
+//! both again under `current/` and `autumn/`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -12,6 +12,22 @@ use crate::library::fitting::random::Conversation;
 use crate::library::fitting::tools::awkward_tools;
 use crate::library::fitting::{call, calls, chat, result, says, tokenizer};
 use crate::support::*;
+
+/// The configs and the templates under `autumn/` whose families load.
+const AUTUMN_CONFIGS: [&str; 11] = [
+    "flint-mlx-4bit",
+    "granite-3.3-8b",
+    "granite-4.0-h-1b",
+    "granite-4.0-h-small",
+    "kimi-k2.5",
+    "laguna-xs-2.1-mlx-nvfp4",
+    "laguna-xs.2",
+    "laguna-xs.2-int4",
+    "lfm3-1.7b",
+    "mistral-small-4",
+    "north-mini-code",
+];
+const AUTUMN_TEMPLATES: [&str; 4] = ["cohere2-moe", "laguna-v2", "laguna-v8", "smollm3"];
 
 /// Templates and conversations of which transformers drops a part, with a sign of that part.
 const REPAIRED: [(&str, &str, &str); 5] = [
@@ -78,22 +94,30 @@ fn published_templates_render_exactly() {
 #[test]
 #[ignore = "needs MLXCEL_SHARED, and MLXCEL_PYTHON with transformers"]
 fn current_templates_render_as_transformers_renders_them() {
-    let templates = shared("current/chat-templates");
-    for conversations in [shared("chat-templates"), fixtures().join("conversations")] {
-        let folders = [&checkpoint("llama"), &templates, &conversations];
-        let expected = python("render_templates.py").args(folders).stdout_text();
-        assert_renderings(&serde_json::from_str(&expected).unwrap(), &templates, &conversations);
+    for (folder, only) in [("current", None), ("autumn", Some(AUTUMN_TEMPLATES))] {
+        let templates = shared(&format!("{folder}/chat-templates"));
+        for conversations in [shared("chat-templates"), fixtures().join("conversations")] {
+            let folders = [&checkpoint("llama"), &templates, &conversations];
+            let expected = python("render_templates.py").args(folders).stdout_text();
+            let mut expected: serde_json::Map<_, _> = serde_json::from_str(&expected).unwrap();
+            expected.retain(|name, _| only.is_none_or(|only| only.contains(&name.as_str())));
+            assert_renderings(&expected.into(), &templates, &conversations);
+        }
     }
 }
 
 #[test]
 #[ignore = "needs MLXCEL_SHARED"]
 fn published_configs_have_the_parameters_that_transformers_counts() {
-    for folder in ["hub-configs", "current/hub-configs"].map(shared) {
+    for folder in ["hub-configs", "current/hub-configs", "autumn/hub-configs"].map(shared) {
         let counts = read_json(folder.join("parameters.json"));
-        // An assistant drafts for another model, and is not supported.
+        // An assistant only drafts for another model.
+        let is_counted = |name: &str| {
+            !name.ends_with("-assistant")
+                && (!folder.ends_with("autumn/hub-configs") || AUTUMN_CONFIGS.contains(&name))
+        };
         for (name, expected) in
-            counts.as_object().unwrap().iter().filter(|(name, _)| !name.ends_with("-assistant"))
+            counts.as_object().unwrap().iter().filter(|(name, _)| is_counted(name))
         {
             let counted =
                 mlxcel("inspect", folder.join(name)).json()["parameters"].as_f64().unwrap();
@@ -109,6 +133,9 @@ fn published_configs_have_the_parameters_that_transformers_counts() {
 #[ignore = "needs MLXCEL_SHARED"]
 fn chats_end_where_published_templates_end_them() {
     for (template, token) in [
+        ("autumn/chat-templates/cohere2-moe.jinja", "<|END_TEXT|>"),
+        ("autumn/chat-templates/laguna-v8.jinja", "</assistant>"),
+        ("autumn/chat-templates/smollm3.jinja", "<|im_end|>"),
         ("current/chat-templates/cohere2.jinja", "<|END_RESPONSE|>"),
         ("current/chat-templates/gemma-4-31b.jinja", "<turn|>"),
         ("current/chat-templates/gemma-4-e2b.jinja", "<turn|>"),
@@ -149,7 +176,9 @@ fn chats_end_where_published_templates_end_them() {
 fn published_templates() -> Vec<(String, String)> {
     let folders = ["chat-templates", "current/chat-templates"].map(shared);
     let files = folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
-    let templates: Vec<_> = (files.map(|file| file.unwrap().path()))
+    let autumn =
+        AUTUMN_TEMPLATES.map(|name| shared(&format!("autumn/chat-templates/{name}.jinja")));
+    let templates: Vec<_> = (files.map(|file| file.unwrap().path()).chain(autumn))
         .filter(|path| path.extension().is_some_and(|extension| extension == "jinja"))
         .map(|path| {
             let name = path.file_stem().unwrap().to_str().unwrap().to_owned();

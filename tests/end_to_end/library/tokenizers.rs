@@ -65,6 +65,19 @@ fn every_file_has_the_effect_that_it_has_in_transformers() {
 }
 
 #[test]
+fn kimis_vocabulary_gives_the_tokens_that_tiktoken_gives() {
+    let (record, folder) = (read_json(fixtures().join("tiktoken.json")), TempDir::new().unwrap());
+    for (name, text) in record["files"].as_object().unwrap() {
+        fs::write(folder.path().join(name), text.as_str().unwrap()).unwrap();
+    }
+    let tokenizer = Loader::new(folder.path()).load_tokenizer().unwrap();
+    for (text, expected) in record["ids"].as_object().unwrap() {
+        let ids = ids_of(&tokenizer, text);
+        assert_eq!((&json!(ids), &tokenizer.decode(&ids).unwrap()), (expected, text));
+    }
+}
+
+#[test]
 fn a_long_text_has_the_tokens_that_it_has_in_one_piece() {
     let page = fs::read_to_string(fixtures().join("page.txt")).unwrap();
     let prose = format!("{page} 語🌍 </s> ").repeat(200_000 / page.len());

@@ -13,7 +13,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 pub const GRANITE: &str = "ibm-granite/granite-4.0-350m";
 
-pub const VISION_FAMILIES: [&str; 14] = [
+pub const VISION_FAMILIES: [&str; 15] = [
     "fast_vlm",
     "gemma3",
     "gemma4",
@@ -24,6 +24,7 @@ pub const VISION_FAMILIES: [&str; 14] = [
     "llava",
     "llava_next",
     "mistral3",
+    "prism_hadamard_qwen35",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_vl",

@@ -3,10 +3,41 @@
 NAME-other has the options that NAME leaves at one value, in a model of half the width.
 """
 
-from recipes import gemma4, glm4, gpt_oss, granite, lfm2, minimax, mistral3, qwen3_5, qwen3_vl
+from recipes import (
+    cohere2_moe,
+    flint,
+    gemma4,
+    glm4,
+    gpt_oss,
+    granite,
+    laguna,
+    latent,
+    lfm2,
+    lfm3,
+    minimax,
+    mistral3,
+    prism,
+    qwen3_5,
+    qwen3_vl,
+    smollm3,
+)
 
-RECIPES = {
-    name: recipe
-    for family in (qwen3_5, qwen3_vl, gemma4, gpt_oss, mistral3, lfm2, glm4, minimax, granite)
-    for name, recipe in family.RECIPES.items()
-}
+FAMILIES = (
+    cohere2_moe,
+    flint,
+    gemma4,
+    glm4,
+    gpt_oss,
+    granite,
+    laguna,
+    latent,
+    lfm2,
+    lfm3,
+    minimax,
+    mistral3,
+    prism,
+    qwen3_5,
+    qwen3_vl,
+    smollm3,
+)
+RECIPES = {name: recipe for family in FAMILIES for name, recipe in family.RECIPES.items()}

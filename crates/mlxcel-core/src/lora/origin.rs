@@ -109,7 +109,10 @@ pub(super) fn canonical(module: &str) -> String {
         }
         parts.push(match part {
             "layer" if parent == "router" => continue,
+            "proj" if parent == "gate" => continue,
             "switch_glu" => continue,
+            "shared_experts" => "shared_expert",
+            "gate_proj" if parent == "self_attn" => "g_proj",
             "block_sparse_moe" | "shared_mlp" => "mlp",
             "input_linear" => "gate_up_proj",
             "output_linear" => "down_proj",

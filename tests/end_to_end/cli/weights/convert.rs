@@ -30,6 +30,7 @@ fn quantising_writes_the_tensors_that_mlx_lm_wrote() {
         "lfm2_moe",
         "minimax_m2",
         "qwen3_next",
+        "smollm3",
     ] {
         let folder = TempDir::new().unwrap();
         let target = folder.path().join("new/model");
@@ -59,6 +60,10 @@ fn dequantising_keeps_the_scores() {
         "gpt_oss-original-mlx4",
         "gemma4-mlxvlm",
         "qwen3_5_moe-mlxvlm",
+        "kimi_k25-mlx4",
+        "laguna-mlx4",
+        "prism_hadamard_qwen35",
+        "prism_hadamard_qwen35-other",
     ] {
         let folder = TempDir::new().unwrap();
         let target = folder.path().join("model");
@@ -89,14 +94,20 @@ fn vision_and_diffusion_models_still_answer_in_8_bits() {
 #[test]
 fn every_layout_of_experts_and_every_tower_survives_8_bits() {
     for name in [
+        "cohere2_moe",
+        "flint",
         "gemma4",
         "gemma4-moe",
         "gemma4_unified",
         "glm4_moe_lite",
         "gpt_oss",
         "gpt_oss-original",
+        "kimi_k25",
+        "laguna",
         "lfm2",
+        "lfm3",
         "mistral3",
+        "mistral4",
         "qwen3_5",
         "qwen3_5_moe",
         "qwen3_5_moe-other",

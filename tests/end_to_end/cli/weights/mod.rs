@@ -4,6 +4,7 @@ mod bf16;
 mod checkpoints;
 mod convert;
 mod group_sizes;
+mod hadamard;
 mod properties;
 mod references;
 mod unread_tensors;

@@ -147,6 +147,78 @@ fn a_random_model_is_forced_to_call_in_its_templates_format() {
     }
 }
 
+/// Each reply is as its template would write it, after a prompt that has opened the reasoning.
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn north_laguna_and_smollm3_reason_answer_and_call_in_their_own_way() {
+    let north = "<|START_THINKING|> <|END_THINKING|> <|START_TEXT|> <|END_TEXT|> <|START_ACTION|> <|END_ACTION|>";
+    let glm = "<think> </think> <tool_call> </tool_call>";
+    let list = r#"{"tool_call_id": "0", "tool_name": "f", "parameters": {"city": "Oslo"}}"#;
+    let (key, value) = ("<arg_key>city</arg_key>", "<arg_value>Oslo</arg_value>");
+    let json = r#"{"name": "f", "arguments": {"city": "Oslo"}}"#;
+    for (name, tokens, reasoning, answer, call) in [
+        (
+            "cohere2-moe",
+            north,
+            "Hm.<|END_THINKING|>",
+            "<|START_TEXT|>{}<|END_TEXT|>",
+            format!("<|START_ACTION|>[\n    {list}\n]<|END_ACTION|>"),
+        ),
+        (
+            "laguna-v2",
+            glm,
+            "\nHm.\n</think>\n",
+            "{}",
+            format!("<tool_call>f\n{key}\n{value}\n</tool_call>"),
+        ),
+        ("laguna-v8", glm, "Hm.</think>", "{}", format!("<tool_call>f{key}{value}</tool_call>")),
+        (
+            "smollm3",
+            glm,
+            "<think>\nHm.\n</think>\n",
+            "{}",
+            format!("<tool_call>\n{json}\n</tool_call>"),
+        ),
+    ] {
+        let template =
+            std::fs::read_to_string(shared(&format!("autumn/chat-templates/{name}.jinja")))
+                .unwrap();
+        let tokens = Vec::from_iter(tokens.split(' '));
+        let serve = |rest: &str| {
+            Script::new(&format!("{reasoning}{rest}"))
+                .with_template(&template)
+                .with_tokens(&tokens)
+                .serve()
+        };
+        let request = json!({"messages": [{"role": "user", "content": "Go."}], "max_tokens": 999,
+            "chat_template_kwargs": {"enable_thinking": true}});
+        let server = serve(answer);
+        for held in [json!({}), json!({"response_format": {"type": "json_object"}})] {
+            let message =
+                server.send(CHAT, with(request.clone(), held)).json()["choices"][0]["message"]
+                    .take();
+            assert_eq!(
+                [&message["reasoning_content"], &message["content"]],
+                ["Hm.", "{}"],
+                "{name}"
+            );
+        }
+        let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
+        let tools = json!([{"type": "function", "function": {"name": "f", "description": "", "parameters": parameters}}]);
+        let server = serve(&call);
+        for choice in ["auto", "required"] {
+            let request = with(request.clone(), json!({"tools": tools, "tool_choice": choice}));
+            let message = server.send(CHAT, request).json()["choices"][0]["message"].take();
+            let expected = json!({"name": "f", "arguments": r#"{"city":"Oslo"}"#});
+            assert_eq!(
+                message["tool_calls"][0]["function"], expected,
+                "{name} {choice}: {message}"
+            );
+            assert_eq!(message["reasoning_content"], "Hm.", "{name} {choice}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs MLXCEL_SHARED"]
 fn an_effort_that_a_template_refuses_becomes_the_nearest() {

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
+use mlxcel_core::backend::ops::join;
 use mlxcel_core::{Config, ErrorKind, KernelChoice, Precision, Weights};
 use serde_json::{Value, json};
 
@@ -142,4 +143,59 @@ fn a_text_model_loads_from_within_mlx_vlms_wrapper() {
         });
         assert_same_as(folder.path(), name);
     }
+}
+
+#[test]
+fn modules_load_under_the_names_that_transformers_has_for_them() {
+    for (name, published, other) in [
+        ("flint", "softmax_offset", "sinks"),
+        ("laguna", "experts.e_score", "gate.e_score"),
+        ("laguna", "shared_expert.", "shared_experts."),
+        ("lfm3", "self_attn.gate_proj", "self_attn.g_proj"),
+    ] {
+        let folder = edited(name, |_| {});
+        edit_tensors(folder.path(), |tensors| {
+            assert!(tensors.keys().any(|tensor| tensor.contains(published)), "{name}");
+            let rename = |(name, tensor): (String, _)| (name.replace(published, other), tensor);
+            *tensors = tensors.drain().map(rename).collect();
+        });
+        assert_same_as(folder.path(), name);
+    }
+}
+
+#[test]
+fn codes_may_be_stored_as_bytes() {
+    let folder = edited("laguna-mlx4", |_| {});
+    edit_tensors(folder.path(), |tensors| {
+        for codes in tensors.values_mut().filter(|tensor| tensor.dtype() == Dtype::Uint32) {
+            *codes = codes.view_dtype(Dtype::Uint8).unwrap();
+        }
+    });
+    assert_same_as(folder.path(), "laguna-mlx4");
+}
+
+#[test]
+fn stacked_experts_may_have_their_gate_and_up_joined() {
+    let folder = edited("laguna-mlx4", |_| {});
+    edit_tensors(folder.path(), |tensors| {
+        for part in ["weight", "scales", "biases"] {
+            let name = |projection| format!("model.layers.1.mlp.switch_mlp.{projection}.{part}");
+            let halves = ["gate_proj", "up_proj"].map(|half| tensors.remove(&name(half)).unwrap());
+            tensors.insert(name("gate_up_proj"), join(&halves, 1).unwrap());
+        }
+    });
+    assert_same_as(folder.path(), "laguna-mlx4");
+}
+
+#[test]
+fn a_bias_in_a_conversion_of_flint_steers_its_router() {
+    let with_bias = |bias: [f32; 3]| {
+        let folder = edited("flint", |_| {});
+        edit_tensors(folder.path(), |tensors| {
+            tensors.insert("model.layers.1.mlp.expert_bias".into(), Array::from_slice(&bias, &[3]));
+        });
+        difference(&logits_of(folder.path()), &logits_of(&fixture("flint")))
+    };
+    assert_eq!(with_bias([0.0; 3]), 0.0);
+    assert!(with_bias([0.0, -1.0, 0.0]) > 0.01);
 }
