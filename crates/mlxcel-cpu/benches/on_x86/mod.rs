@@ -98,7 +98,7 @@ fn attention(group: &mut Group, cpu: Cpu) {
                     &x,
                     seen,
                     Scoring { scale: 0.125, soft_cap: None, may_use_bf16: false },
-                    None,
+                    [None; 2],
                     Visible { ranges: &visible, origin: 0 },
                 );
                 result.and_then(|result| result.eval()).expect("the kernel runs");

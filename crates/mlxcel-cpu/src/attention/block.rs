@@ -91,9 +91,31 @@ pub(super) fn finish(record: &[f32], out: &mut [f32]) {
 pub(super) struct Queries<'a> {
     /// Scaled, as `[slices of a head, rows, STRIDE]`. Only heads wider than [`DEPTH`] need two.
     pub values: &'a [f32],
+    /// The number of the first query among all that attend to this key head.
+    pub first_row: usize,
     pub visible: &'a [Range<usize>],
     /// The sequence and the key head that the queries attend to.
     pub head: [usize; 2],
+}
+
+/// What is added to a score for the distance from its query to its key.
+#[derive(Clone, Copy)]
+pub(super) struct Biases<'a> {
+    /// `span` values for each query head, with that of distance 0 in the middle.
+    pub table: &'a [f32],
+    pub span: usize,
+    /// The query heads for each key head.
+    pub sharing: usize,
+}
+
+impl Biases<'_> {
+    /// Adds to the `scores` of one row of `key_head`, which begin at `first_key`.
+    #[inline(always)]
+    fn add(self, key_head: usize, row: usize, first_key: usize, scores: &mut [f32]) {
+        let (head, position) = (key_head * self.sharing + row % self.sharing, row / self.sharing);
+        let biases = &self.table[head * self.span + self.span / 2 + first_key - position..];
+        scores.iter_mut().zip(biases).for_each(|(score, bias)| *score += bias);
+    }
 }
 
 pub(super) struct Seen<'a> {
@@ -102,6 +124,7 @@ pub(super) struct Seen<'a> {
     pub width: usize,
     pub value_width: usize,
     pub soft_cap: Option<f32>,
+    pub biases: Option<Biases<'a>>,
     pub products: Products,
     pub cpu: Cpu,
 }
@@ -177,7 +200,11 @@ impl Seen<'_> {
                 || {
                     let by_row =
                         scores.chunks_exact_mut(STRIDE).zip(records.chunks_exact_mut(record_len));
-                    for (visible, (scores, record)) in visible.iter().zip(by_row) {
+                    let rows = (queries.first_row + first..).zip(visible);
+                    for ((row, visible), (scores, record)) in rows.zip(by_row) {
+                        if let Some(biases) = self.biases {
+                            biases.add(queries.head[1], row, block.start, &mut scores[..count]);
+                        }
                         let within = |key: usize| key.saturating_sub(block.start).min(count);
                         let in_block = within(visible.start)..within(visible.end);
                         let totals = weigh(&mut scores[..count], in_block, self.soft_cap);

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use mlx_rs::Array;
 
-use self::block::{Entries, KEYS_PER_BLOCK, Queries, Seen, hull, record_len};
+use self::block::{Biases, Entries, KEYS_PER_BLOCK, Queries, Seen, hull, record_len};
 use crate::buffer::{Buffer, Rows};
 use crate::convert::round_to_pairs;
 use crate::graph::{are_floats, require};
@@ -48,8 +48,9 @@ pub struct Scoring {
 
 struct AttentionParams {
     scoring: Scoring,
-    /// Whether the last input holds attention sinks.
-    has_sinks: bool,
+    /// The places of the attention sinks and of the biases by distance among the inputs.
+    sinks: Option<usize>,
+    biases: Option<usize>,
     visible: Vec<Range<usize>>,
     origin: usize,
     /// The bits and the group size of a quantised KV cache.
@@ -60,19 +61,23 @@ struct AttentionParams {
 impl Cpu {
     /// Attends `[B, H, L, D]` queries to `[B, Hk, S, D]` keys and `[B, Hk, S, Dv]` values, and
     /// returns `[B, L, H · Dv]`. Keys and values may both be quantised, in the same way.
-    /// `sinks`, `[H]`, are scores that have no value.
+    /// `sinks`, `[H]`, are scores that have no value. `biases`, `[H, 2R + 1]`, are added to the scores of
+    /// the keys from `R` places before a query's to `R` after it.
     pub fn attention(
         self,
         queries: &Array,
         seen: [Weight; 2],
         scoring: Scoring,
-        sinks: Option<&Array>,
+        [sinks, biases]: [Option<&Array>; 2],
         visible: Visible,
     ) -> Result<Array> {
         let Visible { ranges: visible, origin } = visible;
         let mut inputs = vec![queries];
         inputs.extend(seen.iter().flat_map(Weight::arrays));
-        inputs.extend(sinks);
+        let [sinks_at, biases_at] = [sinks, biases].map(|optional| {
+            inputs.push(optional?);
+            Some(inputs.len() - 1)
+        });
         let [packing, value_packing] = seen.map(|seen| {
             seen.packing.map(|packing| (packing.bits as usize, packing.group as usize))
         });
@@ -88,6 +93,10 @@ impl Cpu {
                     && leading == [batch, key_heads, key_count]
                     && heads % key_heads == 0
                     && sinks.is_none_or(|sinks| sinks.shape() == [heads] && are_floats(&[sinks]))
+                    && biases.is_none_or(|biases| {
+                        let spans_all = matches!(*biases.shape(), [rows, span] if rows == heads && span % 2 == 1 && span / 2 + 1 >= length.max(key_count));
+                        spans_all && are_floats(&[biases])
+                    })
                     && packing == value_packing
                     && seen
                         .iter()
@@ -111,7 +120,8 @@ impl Cpu {
             kernel,
             AttentionParams {
                 scoring,
-                has_sinks: sinks.is_some(),
+                sinks: sinks_at,
+                biases: biases_at,
                 visible,
                 origin,
                 packing,
@@ -150,17 +160,28 @@ fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]
             [batch, key_heads, key_count, width],
         ),
     });
-    let sinks = params.has_sinks.then(|| inputs[inputs.len() - 1].dense_f32());
+    let [sinks, biases] = [params.sinks, params.biases].map(|at| Some(inputs[at?].dense_f32()));
     let sharing = heads / key_heads;
     let visible = params.visible.iter().flat_map(|keys| std::iter::repeat_n(keys.clone(), sharing));
     let Scoring { soft_cap, may_use_bf16, .. } = params.scoring;
     let is_bf16 = |entries: &Entries| matches!(entries, Entries::Floats(rows, Scalar::Bf16) if rows.is_in_words());
     let in_pairs = may_use_bf16 && params.cpu.has_bf16() && is_bf16(&keys) && is_bf16(&values);
     let products = if in_pairs { Products::Pairs } else { Products::Single };
+    let biases =
+        biases.as_deref().map(|table| Biases { table, span: table.len() / heads, sharing });
     let problem = Problem {
         params,
         queries: inputs[0].rows(),
-        seen: Seen { keys, values, width, value_width, soft_cap, products, cpu: params.cpu },
+        seen: Seen {
+            keys,
+            values,
+            width,
+            value_width,
+            soft_cap,
+            biases,
+            products,
+            cpu: params.cpu,
+        },
         sinks: sinks.as_deref(),
         key_heads,
         sharing,
@@ -278,7 +299,7 @@ impl Problem<'_> {
             }
         }
         let head = [group / self.key_heads, group % self.key_heads];
-        Queries { values: scaled, visible: &self.visible[rows], head }
+        Queries { values: scaled, first_row: rows.start, visible: &self.visible[rows], head }
     }
 
     /// The sequence, head and position of a row.

@@ -260,7 +260,7 @@ impl Kernels for CpuKernels {
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array> {
-        let AttentionOptions { scale, soft_cap, sinks } = options;
+        let AttentionOptions { scale, soft_cap, sinks, distance_bias } = options;
         match visible {
             Visible::Ranges(ranges, origin) => {
                 let visible = mlxcel_cpu::Visible { ranges, origin: origin as usize };
@@ -270,7 +270,13 @@ impl Kernels for CpuKernels {
                     if may_use_bf16 { Some([round(&kv[0])?, round(&kv[1])?]) } else { None };
                 let kv = rounded.as_ref().unwrap_or(kv).each_ref().map(as_weight);
                 let scoring = Scoring { scale: *scale, soft_cap: *soft_cap, may_use_bf16 };
-                Ok(self.cpu.attention(queries, kv, scoring, sinks.as_ref(), visible)?)
+                Ok(self.cpu.attention(
+                    queries,
+                    kv,
+                    scoring,
+                    [sinks.as_ref(), distance_bias.as_ref()],
+                    visible,
+                )?)
             }
             Visible::Mask(_) => MlxKernels::DEFAULT.attention(queries, kv, options, visible),
         }

@@ -67,11 +67,14 @@ pub(crate) struct AttentionOptions {
     pub soft_cap: Option<f32>,
     /// Attention sinks, `[H]`: for each head, a score that joins the softmax and has no value.
     pub sinks: Option<Array>,
+    /// `[H, 2R + 1]`: for each head, what is added to the score of a key from `R` tokens before its query
+    /// to `R` after it. Queries and keys must be the same tokens, at most `R + 1` of them.
+    pub distance_bias: Option<Array>,
 }
 
 impl AttentionOptions {
     pub fn scaled(scale: f32) -> Self {
-        Self { scale, soft_cap: None, sinks: None }
+        Self { scale, soft_cap: None, sinks: None, distance_bias: None }
     }
 }
 

@@ -199,7 +199,10 @@ impl KvReader {
         let takes_whole_buffers = !weights.kernels().is_mlx();
         Self {
             view: View { source, images: spec.image_sight, takes_whole_buffers, reach: Reach::Own },
-            options: AttentionOptions { scale: spec.scale, soft_cap: spec.soft_cap, sinks: None },
+            options: AttentionOptions {
+                soft_cap: spec.soft_cap,
+                ..AttentionOptions::scaled(spec.scale)
+            },
             quantization: KvQuantization::plan(spec.head_dim, weights).0,
             kernels: weights.kernels(),
         }

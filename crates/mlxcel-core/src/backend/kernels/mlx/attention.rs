@@ -34,6 +34,10 @@ pub(super) fn run(
         ffi::attention([queries, &keys, &values], *scale, masking, sinks.as_ref(), force_fused)
     };
     let key_count = keys.dim(2);
+    if let Some(table) = &options.distance_bias {
+        let biases = biases(table, visible, key_count)?;
+        return attend(Masking { array: Some(&biases), ..Masking::default() }, false);
+    }
     match by_rule(visible, key_count) {
         Some(masking) if gains_from_skipping(masking, queries, key_count) => {
             // MLX says whether it has a kernel only by failing.
@@ -93,6 +97,18 @@ fn mask(visible: Visible, key_count: i32) -> Result<Option<Array>> {
     Ok(Some(keys.ge(column(|keys| keys.start))?.logical_and(keys.lt(column(|keys| keys.end))?)?))
 }
 
+/// What `table` adds to the score of each query and key, or minus infinity where the key is hidden.
+fn biases(table: &Array, visible: Visible, key_count: i32) -> Result<Array> {
+    let reach = table.dim(1) / 2;
+    let of_first_key =
+        Array::from_iter((0..key_count).map(|query| (reach - query) as u32), &[key_count, 1]);
+    let biases = table.take_axis(of_first_key.add(count_to(key_count))?, 1)?;
+    Ok(match mask(visible, key_count)? {
+        Some(mask) => ops::select(mask, &biases, scalar(f32::NEG_INFINITY, &biases)?)?,
+        None => biases,
+    })
+}
+
 /// MLX's fused attention has no soft cap, and takes no quantised KV cache.
 fn unfused(
     queries: &Array,
@@ -106,6 +122,9 @@ fn unfused(
     let by_key_head = |x: &Array| x.reshape(&[batch, key_heads, -1, x.dim(3)]);
     let scores = matmul(&by_key_head(&scale(queries, options.scale)?)?, keys, true)?;
     let mut scores = scores.reshape(&[batch, heads, length, key_count])?;
+    if let Some(table) = &options.distance_bias {
+        scores = scores.add(biases(table, visible, key_count)?)?;
+    }
     if let Some(cap) = options.soft_cap {
         scores = soft_cap(&scores, cap)?;
     }

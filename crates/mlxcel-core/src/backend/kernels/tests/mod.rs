@@ -96,11 +96,29 @@ fn attention() {
             let visible: Vec<_> =
                 (keys - length + 1..=keys).map(|end| (end - window).max(0)..end).collect();
             for sinks in [None, Some(random(&[heads], 4))] {
-                let options = AttentionOptions { scale: 0.7, soft_cap: cap, sinks };
+                let options =
+                    AttentionOptions { soft_cap: cap, sinks, ..AttentionOptions::scaled(0.7) };
                 assert_agree((heads, length, window, cap, options.sinks.is_some()), |kernels| {
                     attend(kernels, qkv.each_ref(), &options, &visible)
                 });
             }
+        }
+    }
+}
+
+#[test]
+fn attention_with_a_bias_by_distance() {
+    for length in [1, 5, 300] {
+        let queries = random(&[2, 4, length, 16], 1);
+        let kv = [2, 3].map(|seed| Matrix::dense(random(&[2, 2, length, 16], seed)));
+        let distance_bias = Some(random(&[4, 2 * 299 + 1], 4));
+        let options = AttentionOptions { distance_bias, ..AttentionOptions::scaled(0.3) };
+        for reach in [2, length] {
+            let ranges =
+                Vec::from_iter((0..length).map(|at| (at - reach).max(0)..length.min(at + reach)));
+            assert_agree(length, |kernels| {
+                kernels.attention(&queries, &kv, &options, Visible::Ranges(&ranges, 0))
+            });
         }
     }
 }
