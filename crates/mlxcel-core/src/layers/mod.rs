@@ -29,6 +29,7 @@ pub use decoder::{
 };
 pub use encoder::{
     Encoder, EncoderAttention, EncoderBlock, EncoderPattern, NormPlacement, PackedTexts,
+    PerLayerInputs, SharedPrefix,
 };
 pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router, Scores};
 pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};

@@ -13,6 +13,7 @@ mod temperature;
 pub use gate::{GateFunction, OutputGate};
 pub use grouped_query::{Attention, SharedAttention};
 pub use latent::LatentAttention;
+pub(super) use qkv::load_projections;
 pub use rope::Rope;
 pub use rope_spec::RopeSpec;
 pub use spec::{AttentionSpec, layer_types, layers_of_type, sliding_layers};

@@ -11,7 +11,6 @@ use crate::{Result, Step, Weights};
 
 pub(super) struct Qkv {
     spec: AttentionSpec,
-    /// Queries and keys, then the values and the output gate if the layer projects those.
     projections: FusedLinear,
     pub norms: Option<QueryKeyNorms>,
     pub value_norm: Option<Norm>,
@@ -206,7 +205,8 @@ impl Qkv {
     }
 }
 
-fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<FusedLinear> {
+/// Queries and keys, then the values and the output gate if the layer projects those.
+pub(crate) fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Result<FusedLinear> {
     let queries = spec.heads * spec.head_dim;
     let keys = spec.kv_heads * spec.head_dim;
     let projection = |name: &str, outputs: i32| {

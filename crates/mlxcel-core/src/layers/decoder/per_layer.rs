@@ -9,6 +9,7 @@ use super::Embedding;
 use crate::backend::ops::{scale, split_all};
 use crate::backend::{Activation, Kernels, named_activation};
 use crate::layers::basic::{Layer, Linear, Norm};
+use crate::lora::LoraRows;
 use crate::{Config, Error, Result, Step, Weights};
 
 const WIDTH: &str = "hidden_size_per_layer_input";
@@ -89,6 +90,12 @@ impl PerLayerGate {
             kernels: weights.kernels(),
         })
     }
+
+    /// The update for `x`, from the per-layer `embedding` of the same rows.
+    pub(crate) fn apply(&self, x: &Array, embedding: &Array, lora: &LoraRows) -> Result<Array> {
+        let gate = self.gate.forward(x, lora)?;
+        self.output.forward(&self.kernels.activate(self.activation, &gate, Some(embedding))?, lora)
+    }
 }
 
 impl Layer for PerLayerGate {
@@ -96,12 +103,6 @@ impl Layer for PerLayerGate {
         let embedding = step.layer_inputs.get(self.layer);
         let embedding =
             embedding.ok_or_else(|| Error::model("the decoder has no embedding for each layer"))?;
-        let embedding = step.yielded_rows(embedding)?;
-        let gated = self.kernels.activate(
-            self.activation,
-            &self.gate.forward(x, &step.lora())?,
-            Some(&embedding),
-        )?;
-        self.output.forward(&gated, &step.lora())
+        self.apply(x, &step.yielded_rows(embedding)?, &step.lora())
     }
 }

@@ -122,29 +122,31 @@ impl Group {
         pattern: EncoderPattern,
     ) -> Result<Self> {
         let longest = members.iter().map(|&text| texts.spans[text].len()).max().unwrap_or(0) as i32;
+        // The rows of a shared prefix come first among the keys, and it has no queries.
+        let before = texts.prefix_length();
         let mut query_rows = Vec::new();
         let mut key_rows = Vec::new();
         let mut ranges = Vec::new();
         for &text in members {
             let span = &texts.spans[text];
             let length = span.len() as i32;
-            let positions = (0..longest).map(|position| position.min(length - 1));
-            key_rows.extend(positions.clone().map(|position| span.start + position));
+            let keys = |place| pattern.keys(before + place, before + length);
+            let places = (0..longest).map(|place| place.min(length - 1));
+            key_rows
+                .extend((0..before).chain(places.clone().map(|place| before + span.start + place)));
             if let Some(wanted) = wanted {
                 query_rows.push(text as i32);
-                ranges.push(pattern.keys(wanted[text], length));
+                ranges.push(keys(wanted[text]));
             } else {
-                query_rows.extend(positions.clone().map(|position| span.start + position));
+                query_rows.extend(places.clone().map(|place| span.start + place));
                 // No token looks ahead to the padding, so causal texts need no mask of their own.
                 match pattern {
-                    EncoderPattern::Causal(_) => {
-                        ranges.extend((0..longest).map(|at| pattern.keys(at, length)))
-                    }
-                    _ => ranges.extend(positions.map(|at| pattern.keys(at, length))),
+                    EncoderPattern::Causal(_) => ranges.extend((0..longest).map(keys)),
+                    _ => ranges.extend(places.map(keys)),
                 }
             }
         }
-        let visible = VisibleKeys::new(ranges, members.len(), longest)?;
+        let visible = VisibleKeys::new(ranges, members.len(), before + longest)?;
         Ok(Self { texts: members.len() as i32, query_rows, key_rows, visible })
     }
 }

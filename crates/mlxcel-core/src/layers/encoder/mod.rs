@@ -2,10 +2,12 @@
 
 mod attention;
 mod grouping;
+mod per_layer;
 mod stack;
 mod texts;
 
 pub use attention::EncoderAttention;
 pub use grouping::EncoderPattern;
+pub use per_layer::PerLayerInputs;
 pub use stack::{Encoder, EncoderBlock, NormPlacement};
-pub use texts::PackedTexts;
+pub use texts::{PackedTexts, SharedPrefix};
