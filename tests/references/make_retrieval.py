@@ -6,6 +6,7 @@
 OUT_DIR/cases.json holds `texts` and `cases`. A case names a `folder` beside it or a `model` of the Hub.
 Its `files` replace the folder's own JSON files, or delete them where they are null. It expects the
 texts' `embeddings`, or their `scores` for a `query`; which were `truncated`; and the `tokens` read.
+A Qwen3 reranker's scores come from transformers, with the prompt and the cut of Qwen3-Reranker's model card.
 Needs: torch, sentence-transformers 6.
 """
 
@@ -50,7 +51,39 @@ CONFIGS: dict[str, Json] = {
         "query_pre_attn_scalar": 24,
     },
 }
-POOLING = {"bert": "mean", "xlm-roberta": "cls", "qwen3": "lasttoken", "gemma3_text": "mean"}
+WORDPIECE = {"vocab_size": 160, "pad_token_id": 0, "cls_token_id": 2, "sep_token_id": 3}
+MODERNBERT = SHAPE | WORDPIECE | {"bos_token_id": 2, "eos_token_id": 3, "max_position_embeddings": 64}
+GEMMA2 = DECODER | {
+    "intermediate_size": 24,
+    "head_dim": 8,
+    "num_key_value_heads": 2,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 12,
+    "embedding_dim": 24,
+}
+# By the names of their folders, which begin with the family's.
+LATER_CONFIGS: dict[str, Json] = {
+    "gemma3_text-plain-dense": CONFIGS["gemma3_text"] | {"head_dim": 8, "intermediate_size": 16},
+    "modernbert": MODERNBERT | {"num_hidden_layers": 4, "intermediate_size": 16, "local_attention": 10},
+    "modernbert-reranker": MODERNBERT
+    | {"local_attention": 7, "global_attn_every_n_layers": 2, "local_rope_theta": 50.0, "norm_eps": 1e-2}
+    | {"attention_bias": True, "mlp_bias": True, "norm_bias": True, "classifier_pooling": "mean"},
+    "nomic_bert": SHAPE | {"vocab_size": 160, "max_position_embeddings": 64, "intermediate_size": 24},
+    "mpnet": SHAPE | {"vocab_size": 160, "max_position_embeddings": LIMIT + 2},
+    "embedding_gemma2_text": GEMMA2 | {"num_hidden_layers": 3, "sliding_window": 5},
+    "qwen3-reranker": DECODER | {"vocab_size": 400, "head_dim": 16, "tie_word_embeddings": True},
+    "qwen3-untied-reranker": DECODER
+    | {"vocab_size": 400, "head_dim": 16, "use_sliding_window": True, "sliding_window": 30}
+    | {"max_window_layers": 1, "intermediate_size": 16},
+}
+POOLING = {"xlm-roberta": "cls", "qwen3": "lasttoken", "modernbert": "cls"}
+JUDGE_LIMIT = 150
+JUDGE_OPENING = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+)
+JUDGE_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 OLDER_FLAGS = {
     "cls": "cls_token",
     "mean": "mean_tokens",
@@ -64,10 +97,14 @@ WORDS = "the cat dog saw day keeper is".split()
 
 def make_tokenizer(family: str) -> Any:
     letters = [chr(code) for code in range(33, 127)]
-    if family == "bert":
+    if family in ("bert", "modernbert", "nomic_bert", "mpnet"):
         pieces = [f"##{letter}" for letter in letters if letter.islower() or letter.isdigit()]
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters, *pieces]
-        return hf.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)})
+        if family == "mpnet":
+            tokens = ["<s>", "<pad>", "</s>", "[UNK]", "<mask>", *tokens[5:]]
+            return hf.MPNetTokenizer(vocab={token: i for i, token in enumerate(tokens)})
+        names = {"model_input_names": ["input_ids", "attention_mask"]} if family == "modernbert" else {}
+        return hf.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)}, **names)
     if family == "xlm-roberta":
         scored = [(piece, -5 - i / 100) for i, piece in enumerate([*(f"▁{w}" for w in WORDS), *letters, "▁"])]
         specials = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
@@ -92,13 +129,22 @@ def randomize(model: Any, family: str) -> None:
     model.to(torch.bfloat16)
 
 
+def config_of(family: str, folder: Path, **more: Any) -> Any:
+    return hf.AutoConfig.for_model(family, **(LATER_CONFIGS.get(folder.name) or CONFIGS[family]), **more)
+
+
 def make_embedder(family: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as base:
-        hf.AutoModel.from_config(hf.AutoConfig.for_model(family, **CONFIGS[family])).save_pretrained(base)
+        hf.AutoModel.from_config(config_of(family, folder)).save_pretrained(base)
         make_tokenizer(family).save_pretrained(base)
-        steps = [modules.Transformer(base, max_seq_length=LIMIT), modules.Pooling(WIDTH, POOLING[family])]
-        if family == "gemma3_text":
-            steps += [modules.Dense(WIDTH, 40), modules.Dense(40, 24, False, torch.nn.Identity())]
+        transformer = modules.Transformer(base, max_seq_length=LIMIT)
+        width = 24 if family == "embedding_gemma2_text" else WIDTH
+        steps = [transformer, modules.Pooling(width, POOLING.get(family, "mean"))]
+        identity = torch.nn.Identity()
+        if folder.name == "gemma3_text-plain-dense":
+            steps += [modules.Dense(a, b, False, identity) for a, b in ((WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH))]
+        elif family == "gemma3_text":
+            steps += [modules.Dense(WIDTH, 40), modules.Dense(40, 24, False, identity)]
         if family != "bert":
             steps.append(modules.Normalize())
         model = st.SentenceTransformer(modules=steps, prompts=PROMPTS, device="cpu")
@@ -107,12 +153,28 @@ def make_embedder(family: str, folder: Path) -> None:
 
 
 def make_reranker(family: str, folder: Path) -> None:
-    config = hf.AutoConfig.for_model(family, **CONFIGS[family], num_labels=1)
-    model = hf.AutoModelForSequenceClassification.from_config(config)
+    model = hf.AutoModelForSequenceClassification.from_config(config_of(family, folder, num_labels=1))
     randomize(model, family)
     model.save_pretrained(folder)
     tokenizer = make_tokenizer(family)
     tokenizer.model_max_length = LIMIT
+    tokenizer.save_pretrained(folder)
+
+
+def ask(query: str, document: str) -> str:
+    return f"<Instruct>: {INSTRUCTION}\n<Query>: {query}\n<Document>: {document}"
+
+
+def make_judge(folder: Path) -> None:
+    """Its tokenizer has Qwen's rules, and merges across the ends of the prompt's parts."""
+    model = hf.AutoModelForCausalLM.from_config(config_of("qwen3", folder))
+    randomize(model, "qwen3")
+    model.save_pretrained(folder)
+    corpus = [JUDGE_OPENING, JUDGE_CLOSING, *["yes", "no"] * 9, *[ask(QUERIES[0], text) for text in TEXTS[:3]]]
+    tokenizer = hf.Qwen2Tokenizer().train_new_from_iterator(corpus, 396, show_progress=False)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.model_max_length = JUDGE_LIMIT
     tokenizer.save_pretrained(folder)
 
 
@@ -158,6 +220,19 @@ def list_cases(out: Path) -> list[Json]:
         },
         {"model": "sentence-transformers/all-MiniLM-L6-v2"},
         {"model": "cross-encoder/ms-marco-MiniLM-L6-v2", "query": QUERIES[0]},
+        *({"folder": name} for name in LATER_CONFIGS if not name.endswith("reranker")),
+        *(pooled(name, {"pooling_mode": "lasttoken"}) for name in ("modernbert", "nomic_bert", "mpnet")),
+        pooled("modernbert", {"pooling_mode": "mean"}, prompt_name="query"),
+        pooled("embedding_gemma2_text", {"pooling_mode": ["cls", "mean"]}, prompt_name="document"),
+        {"folder": "qwen3", "files": {"modules.json": None}},
+        *({"folder": "modernbert-reranker", "query": query} for query in QUERIES[:2]),
+        *(
+            {"folder": name, "query": query}
+            for name in ("qwen3-reranker", "qwen3-untied-reranker")
+            for query in (QUERIES[0], " the dog ")
+        ),
+        {"model": "sentence-transformers/all-mpnet-base-v2"},
+        {"model": "ibm-granite/granite-embedding-small-english-r2"},
     ]
 
 
@@ -181,9 +256,27 @@ def expect(case: Json, source: str) -> Json:
     return case | results | {"truncated": truncated, "tokens": sum(min(n, limit) for n in lengths)}
 
 
+def expect_of_judge(case: Json, folder: Path) -> Json:
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="eager")
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    opening, closing = tokenizer.encode(JUDGE_OPENING), tokenizer.encode(JUDGE_CLOSING)
+    room = JUDGE_LIMIT - len(opening) - len(closing)
+    bodies = [tokenizer.encode(ask(case["query"], text)) for text in TEXTS]
+    prompts = [opening + body[:room] + closing for body in bodies]
+    answers = tokenizer.convert_tokens_to_ids(["no", "yes"])
+    chances = [model(torch.tensor([ids])).logits[0, -1, answers].softmax(-1)[1].item() for ids in prompts]
+    return case | {
+        "scores": [round(chance, 5) for chance in chances],
+        "truncated": [index for index, body in enumerate(bodies) if len(body) > room],
+        "tokens": sum(map(len, prompts)),
+    }
+
+
 def run(case: Json, out: Path) -> Json:
     if "model" in case:
         return expect(case, case["model"])
+    if case["folder"].startswith("qwen3-"):
+        return expect_of_judge(case, out / case["folder"])
     with tempfile.TemporaryDirectory() as copy:
         shutil.copytree(out / case["folder"], copy, dirs_exist_ok=True)
         for name, content in case.get("files", {}).items():
@@ -204,6 +297,12 @@ def main() -> None:
         make_embedder(family, out / family)
     for family in ("bert", "xlm-roberta"):
         make_reranker(family, out / f"{family}-reranker")
+    for name in LATER_CONFIGS:
+        family = name.split("-")[0]
+        if family == "qwen3":
+            make_judge(out / name)
+        else:
+            (make_reranker if name.endswith("reranker") else make_embedder)(family, out / name)
     cases = [run(case, out) for case in list_cases(out)]
     text = json.dumps({"texts": TEXTS, "cases": cases}, ensure_ascii=False, separators=(",", ":"))
     (out / "cases.json").write_text(text + "\n")

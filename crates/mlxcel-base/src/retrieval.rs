@@ -3,6 +3,7 @@
 //! Their `modules.json` lists the steps from a text to its embedding, each with a folder.
 
 use std::path::{Component, Path};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -11,8 +12,18 @@ use crate::{Error, Result, read_text};
 /// The file that lists a model's modules.
 pub const MODULES_FILE: &str = "modules.json";
 
-/// The families that `mlxcel-models` loads for retrieval: BERT and its kin, and two decoders.
-const ENCODER_TYPES: [&str; 4] = ["bert", "camembert", "roberta", "xlm-roberta"];
+/// The families that `mlxcel-models` loads for retrieval: those that cannot generate, and two that can.
+const ENCODER_TYPES: [&str; 9] = [
+    "bert",
+    "camembert",
+    "embedding_gemma2",
+    "embedding_gemma2_text",
+    "modernbert",
+    "mpnet",
+    "nomic_bert",
+    "roberta",
+    "xlm-roberta",
+];
 const DECODER_TYPES: [&str; 2] = ["gemma3_text", "qwen3"];
 
 /// One entry of `modules.json`.
@@ -27,12 +38,21 @@ pub struct Module {
 /// The tokens of one text, or of a query and a document together. It is never empty.
 #[derive(Clone, Debug, Default)]
 pub struct Text {
+    /// The tokens before `ids` that the request's other texts have too. A causal model reads them once.
+    pub prefix: Option<Arc<[u32]>>,
     /// The token ids.
     pub ids: Vec<u32>,
     /// The segment of each token. If this is empty, all are in the first.
     pub type_ids: Vec<u32>,
     /// How many of the first tokens belong to the prompt.
     pub prompt_tokens: usize,
+}
+
+impl Text {
+    /// The number of tokens, with those of the prefix.
+    pub fn token_count(&self) -> usize {
+        self.prefix.as_ref().map_or(0, |prefix| prefix.len()) + self.ids.len()
+    }
 }
 
 /// The modules of the model in `folder`, or `None` if it has no `modules.json`.
@@ -74,4 +94,9 @@ pub fn may_retrieve(model_type: &str) -> bool {
 /// Every `model_type` that an embedding or reranking model can have.
 pub fn model_types() -> impl Iterator<Item = &'static str> {
     ENCODER_TYPES.into_iter().chain(DECODER_TYPES)
+}
+
+/// Whether this family's models all have the same modules, so that nothing is lost with their folders.
+pub fn has_usual_modules(model_type: &str) -> bool {
+    DECODER_TYPES.contains(&model_type) || model_type == "embedding_gemma2"
 }

@@ -10,9 +10,42 @@ use crate::{Config, Error, ErrorKind, Result};
 pub const SINGLE_FILE: &str = "model.safetensors";
 /// The file that says which shard holds each tensor.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// Where NVIDIA's Model Optimizer states the format of the weights, when `config.json` does not.
+pub const MODELOPT_FILE: &str = "hf_quant_config.json";
 
-/// The names of the weight files in `folder`. An error if one is missing.
+/// The names of the weight files in `folder`: its shards, and those of its sidecars that are there.
 pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    let mut files = shard_files(folder)?;
+    for name in sidecar_names(folder)? {
+        // Some downloaders put the files of a subfolder beside the others.
+        let places = [&name[..], name.rsplit('/').next().unwrap_or_default()];
+        files.extend(places.into_iter().find(|name| folder.join(name).is_file()).map(String::from));
+    }
+    Ok(files)
+}
+
+/// The files in which OptiQ keeps a vision tower and a prediction layer, as `config.json` names them.
+pub fn sidecar_names(folder: &Path) -> Result<BTreeSet<String>> {
+    let config = Config::read_if_present(&folder.join("config.json"))?;
+    let places = [
+        (config.maybe("optiq_vision", Config::section)?, "sidecar"),
+        (config.maybe("mlx_lm_extra_tensors", Config::section)?, "mtp_file"),
+        (Some(config), "mtp_file"),
+    ];
+    let mut names = BTreeSet::new();
+    for (section, key) in places {
+        if let Some(section) = section
+            && let Some(name) = section.optional::<String>(key)?
+        {
+            check_inside(&name, &section, key)?;
+            names.insert(name);
+        }
+    }
+    Ok(names)
+}
+
+/// The names of the files with the model's own weights in `folder`. An error if one is missing.
+pub fn shard_files(folder: &Path) -> Result<BTreeSet<String>> {
     // As in transformers, a single file wins over an index: converted checkpoints often keep the
     // original's stale index.
     if folder.join(SINGLE_FILE).exists() {
@@ -45,14 +78,19 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let index = Config::read(index)?;
     let names: BTreeSet<String> =
         index.get::<HashMap<String, String>>("weight_map")?.into_values().collect();
-    let is_inside =
-        |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    match names.iter().find(|name| !is_inside(name)) {
-        Some(name) => Err(index
-            .invalid("weight_map", format!("names {name}, which is outside the model's folder"))),
-        None if names.is_empty() => Err(index.invalid("weight_map", "is empty")),
-        None => Ok(names),
+    if names.is_empty() {
+        return Err(index.invalid("weight_map", "is empty"));
     }
+    names.iter().try_for_each(|name| check_inside(name, &index, "weight_map"))?;
+    Ok(names)
+}
+
+/// Refuses a file's `name`, from the field `key` of `config`, that leads out of the model's folder.
+fn check_inside(name: &str, config: &Config, key: &str) -> Result<()> {
+    if Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+        return Ok(());
+    }
+    Err(config.invalid(key, format!("names {name}, which is outside the model's folder")))
 }
 
 /// Every `model-i-of-n.safetensors`, if `names` has them all for exactly one `n`.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use mlxcel_base::Config;
-use mlxcel_base::retrieval::{Module, is_encoder, list_modules, may_retrieve};
+use mlxcel_base::retrieval::{Module, has_usual_modules, is_encoder, list_modules, may_retrieve};
 
 /// Optional files of an embedding or reranking model. `tokenizer_config.json` has the token limit
 /// of a model that states no other.
@@ -21,12 +21,20 @@ pub(crate) fn is_for_retrieval(folder: &Path) -> bool {
         || !modules(folder).is_empty()
 }
 
-pub(crate) fn module_configs(folder: &Path) -> Vec<String> {
-    files_of(folder, &["Pooling", "Dense"], "config.json")
+/// Whether the loader can do without the modules' folders, which converters drop.
+pub(crate) fn may_lack_module_folders(folder: &Path) -> bool {
+    model_type(folder).is_some_and(|model_type| has_usual_modules(&model_type))
 }
 
+pub(crate) fn module_configs(folder: &Path) -> Vec<String> {
+    files_of(folder, &["Pooling", "Dense", "LogitScore"], "config.json")
+}
+
+/// A conversion may have dropped a module's folder, and moved its weights to the model's.
 pub(crate) fn module_weights(folder: &Path) -> Vec<String> {
-    files_of(folder, &["Dense"], "model.safetensors")
+    let mut files = files_of(folder, &["Dense"], "model.safetensors");
+    files.retain(|file| folder.join(file).with_file_name("config.json").exists());
+    files
 }
 
 fn files_of(folder: &Path, classes: &[&str], file: &str) -> Vec<String> {

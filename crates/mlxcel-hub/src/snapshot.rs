@@ -7,7 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 use mlxcel_base::retrieval::MODULES_FILE;
-use mlxcel_base::shards::{INDEX_FILE, shard_names, weight_files, whole_shard_set};
+use mlxcel_base::shards::{
+    INDEX_FILE, MODELOPT_FILE, shard_files, shard_names, sidecar_names, whole_shard_set,
+};
 use mlxcel_base::{Error, ErrorKind, Result};
 
 use crate::HubName;
@@ -243,6 +245,10 @@ impl Snapshot {
     fn fetch_configs(&self) -> Result<()> {
         self.require(CONFIG_FILE)?;
         let folder = self.folder();
+        // This spares the download of weights that would be refused.
+        if shard_files(&folder).is_err() {
+            self.fetch_file(MODELOPT_FILE)?;
+        }
         if modules::may_have_modules(&folder) {
             self.fetch_file(MODULES_FILE)?;
         }
@@ -251,7 +257,17 @@ impl Snapshot {
                 self.fetch_file(file)?;
             }
         }
-        modules::module_configs(&folder).iter().try_for_each(|file| self.require(file))
+        for file in modules::module_configs(&folder) {
+            // Only the Hub can tell a folder that a converter dropped from one that is not downloaded yet.
+            let is_dropped = |file: &str| {
+                modules::may_lack_module_folders(&folder)
+                    && (self.client.is_ok() || self.repository.is_known_absent(&self.commit, file))
+            };
+            if !self.fetch_file(&file)? && !is_dropped(&file) {
+                return Err(self.lacks(&file, ""));
+            }
+        }
+        Ok(())
     }
 
     fn fetch_tokenizer(&self) -> Result<()> {
@@ -270,7 +286,13 @@ impl Snapshot {
         if let Some(missing) = self.fetch_all(modules::module_weights(&self.folder()))? {
             return Err(self.lacks(&missing, "; PyTorch weights are not supported"));
         }
-        if weight_files(&self.folder()).is_ok() || self.fetch_file("model.safetensors")? {
+        self.fetch_shards()?;
+        // The model runs without these, so one that the repository lacks is no error.
+        sidecar_names(&self.folder())?.iter().try_for_each(|file| self.fetch_file(file).map(drop))
+    }
+
+    fn fetch_shards(&self) -> Result<()> {
+        if shard_files(&self.folder()).is_ok() || self.fetch_file("model.safetensors")? {
             return Ok(());
         }
         let mut missing = "model.safetensors".to_owned();

@@ -14,7 +14,7 @@ use crate::library::fitting::{call, calls, chat, result, says, tokenizer};
 use crate::support::*;
 
 /// The configs and the templates under `autumn/` whose families load.
-const AUTUMN_CONFIGS: [&str; 11] = [
+const AUTUMN_CONFIGS: [&str; 15] = [
     "flint-mlx-4bit",
     "granite-3.3-8b",
     "granite-4.0-h-1b",
@@ -25,6 +25,10 @@ const AUTUMN_CONFIGS: [&str; 11] = [
     "laguna-xs.2-int4",
     "lfm3-1.7b",
     "mistral-small-4",
+    "modernbert-base",
+    "nemotron-3.5-lightning-nvfp4",
+    "nomic-embed-text-v1.5",
+    "qwen3.6-27b-nvfp4",
     "north-mini-code",
 ];
 const AUTUMN_TEMPLATES: [&str; 4] = ["cohere2-moe", "laguna-v2", "laguna-v8", "smollm3"];

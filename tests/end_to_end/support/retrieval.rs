@@ -10,8 +10,18 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-pub const EMBEDDERS: [&str; 4] = ["bert", "xlm-roberta", "qwen3", "gemma3_text"];
+pub const EMBEDDERS: [&str; 8] = [
+    "bert",
+    "xlm-roberta",
+    "qwen3",
+    "gemma3_text",
+    "modernbert",
+    "nomic_bert",
+    "mpnet",
+    "embedding_gemma2_text",
+];
 pub const RERANKER: &str = "bert-reranker";
+pub const JUDGE: &str = "qwen3-reranker";
 /// The references have five decimals.
 pub const TOLERANCE: f64 = 5e-5;
 
@@ -57,6 +67,7 @@ pub fn variant(name: &str, files: &Value) -> TempDir {
     }
     for (file, content) in files.as_object().into_iter().flatten() {
         let path = copy.path().join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
         match content {
             Value::Null => fs::remove_file(path).unwrap(),
             _ => fs::write(path, content.to_string()).unwrap(),

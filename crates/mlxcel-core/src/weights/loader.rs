@@ -259,6 +259,15 @@ impl Weights {
         Some(self.module().peek(name)?.shape().to_vec())
     }
 
+    /// The mean of the small tensor `name`, if the files hold it and its values are to be loaded.
+    pub fn mean_of(&self, name: &str) -> Result<Option<f32>> {
+        let Some(tensor) = self.module().peek(name).filter(|_| self.access == Access::Load) else {
+            return Ok(None);
+        };
+        tensor.eval()?;
+        Ok(Some(tensor.as_dtype(Dtype::Float32)?.mean(false)?.try_item()?))
+    }
+
     /// The first of `modules` that holds the tensor `witness`, or `modules[0]` if none does.
     pub fn find<'a>(&self, modules: &[&'a str], witness: &str) -> &'a str {
         modules.iter().find(|module| self.at(module).has(witness)).unwrap_or(&modules[0])
@@ -361,7 +370,7 @@ impl Weights {
     }
 
     /// Loads every tensor taken so far from the disk, and only then computes `arrays` from them.
-    pub(crate) fn evaluate<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    pub fn evaluate<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
         if self.access == Access::Load {
             self.checkpoint.store.load_queued()?;
             mlx_rs::transforms::eval(arrays)?;

@@ -60,7 +60,11 @@ impl Quantization {
             if let Some(fp8) = Fp8::read(&method, &section)? {
                 return Ok(Self::Fp8(fp8));
             }
-            let four_bits = section.flag("load_in_4bit")? || method == "mxfp4";
+            let method = match section.optional::<String>("quant_algo")? {
+                Some(algorithm) => format!("{method} {algorithm}"),
+                None => method,
+            };
+            let four_bits = section.flag("load_in_4bit")? || method.to_lowercase().contains("fp4");
             let stated = section.maybe("bits", Config::count)?.or(compressed_bits(&section));
             let bits = stated.unwrap_or(if four_bits { 4 } else { 8 });
             return Ok(Self::Foreign { method, bits });
@@ -84,9 +88,8 @@ impl Quantization {
                              first: mlxcel convert MODEL -q --mlx-path FOLDER"
                 .into(),
             Self::Foreign { method, .. } => format!(
-                "the weights are quantised with `{method}` (quantization_config.quant_method), \
-                 which is not supported; use an MLX conversion of this model, such as one from \
-                 mlx-community"
+                "the weights are quantised with `{method}`, which is not supported; use an MLX \
+                 conversion of this model, such as one from mlx-community"
             ),
             _ => return Ok(()),
         };

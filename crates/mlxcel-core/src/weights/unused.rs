@@ -3,8 +3,17 @@
 use std::collections::HashSet;
 
 /// The prefixes that publishers and converters put before the names of a model's parts.
-const WRAPPERS: [&str; 7] =
-    ["model", "language_model", "text_model", "backbone", "transformer", "bert", "roberta"];
+const WRAPPERS: [&str; 9] = [
+    "model",
+    "language_model",
+    "text_model",
+    "backbone",
+    "transformer",
+    "bert",
+    "mpnet",
+    "nomic_bert",
+    "roberta",
+];
 /// The parts after the layers: the LM head, and mlx-embeddings' name for the `Dense` modules.
 const OUTPUT_PARTS: [&str; 2] = ["lm_head", "dense"];
 /// The parts that plain text generation does not need.

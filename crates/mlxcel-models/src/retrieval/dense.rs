@@ -31,7 +31,7 @@ impl Function {
         }))
     }
 
-    fn apply(self, x: Array) -> Result<Array> {
+    pub fn apply(self, x: Array) -> Result<Array> {
         Ok(match self {
             Self::Identity => x,
             Self::Tanh => ops::tanh(x)?,

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use mlxcel_base::retrieval::{MODULES_FILE, Module, is_encoder, list_modules, may_retrieve};
+use mlxcel_base::retrieval::{is_encoder, list_modules, may_retrieve};
 use mlxcel_core::{Config, Error, ErrorKind, Result};
-use serde_json::{Map, Value};
+use serde_json::Map;
 
-use super::dense::Function;
+use super::families::Family;
 use super::pooling::{Mode, Pooling};
-use super::{bert, decoders};
+use super::stages::{self, Stage};
 
 /// What a retrieval model computes.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -18,18 +18,6 @@ pub enum Purpose {
     Embedding,
     /// A score for a query and a document.
     Reranking,
-}
-
-/// One step that follows pooling.
-#[derive(Clone)]
-pub(super) enum Stage {
-    Dense {
-        folder: PathBuf,
-        config: Config,
-    },
-    Normalize,
-    /// The checkpoint's classification head, with the activation for its score.
-    Classifier(Function),
 }
 
 /// Everything about a retrieval model except its weights and its tokenizer.
@@ -51,57 +39,68 @@ pub struct Recipe {
     pub prompts: BTreeMap<String, String>,
     /// The prompt for a request that names none.
     pub default_prompt_name: Option<String>,
+    /// For a model that [judges](Self::judges), the tokens of "yes" and "no". If its files do not name
+    /// them, set them from its tokenizer before it is loaded.
+    pub answer_tokens: Option<[u32; 2]>,
     pub(super) pooling: Pooling,
     pub(super) stages: Vec<Stage>,
 }
 
 impl Purpose {
-    /// What the model in `folder` computes. `None` for a language model or an unknown family.
+    /// What the files of the model in `folder` say that it computes. `None` for a language model or an
+    /// unknown family.
     pub fn of(folder: &Path, config: &Config) -> Result<Option<Self>> {
         let model_type = config.model_type()?;
         if !may_retrieve(&model_type) {
             return Ok(None);
         }
         let modules = list_modules(folder)?.unwrap_or_default();
-        if modules.iter().any(|module| module.class == "Pooling") {
-            return Ok(Some(Self::Embedding));
-        }
-        let classes: Vec<String> = config.optional("architectures")?.unwrap_or_default();
-        let classifies = classes.iter().any(|class| class.ends_with("ForSequenceClassification"));
-        let purpose = if classifies { Self::Reranking } else { Self::Embedding };
-        Ok(is_encoder(&model_type).then_some(purpose))
+        let has = |class: &str| modules.iter().any(|module| module.class == class);
+        Ok(match is_encoder(&model_type) {
+            _ if has("Pooling") => Some(Self::Embedding),
+            true if classifies(config)? => Some(Self::Reranking),
+            true => Some(Self::Embedding),
+            false if model_type == "qwen3" => has("LogitScore").then_some(Self::Reranking),
+            false => config.flag("use_bidirectional_attention")?.then_some(Self::Embedding),
+        })
+    }
+
+    /// Whether a model of this config may serve any purpose. A conversion of Qwen3-Embedding or
+    /// Qwen3-Reranker shows no sign of being one.
+    pub fn may_be_unmarked(config: &Config) -> bool {
+        config.model_type().is_ok_and(|model_type| model_type == "qwen3")
     }
 }
 
+fn classifies(config: &Config) -> Result<bool> {
+    let classes: Vec<String> = config.optional("architectures")?.unwrap_or_default();
+    Ok(classes.iter().any(|class| class.ends_with("ForSequenceClassification")))
+}
+
 impl Recipe {
-    /// Reads the configuration in `folder`. `None` if that holds no retrieval model.
-    pub fn read(folder: &Path, config: &Config) -> Result<Option<Self>> {
-        let Some(purpose) = Purpose::of(folder, config)? else {
-            return Ok(None);
-        };
-        let (config, context_length) = if is_encoder(&config.model_type()?) {
-            let config = bert::with_defaults(config)?;
-            (config.clone(), bert::context_length(&config)? as usize)
-        } else {
-            let config = decoders::with_defaults(config)?;
-            (config.clone(), config.length("max_position_embeddings")? as usize)
-        };
+    /// Reads the configuration in `folder`, whose model serves `purpose`.
+    pub fn read(folder: &Path, config: &Config, purpose: Purpose) -> Result<Self> {
+        let family = Family::of(config)?;
+        let config = (family.with_defaults)(config)?;
+        let context_length = (family.context_length)(&config)? as usize;
         let read = |name: &str| Config::read_if_present(&folder.join(name));
         let settings = read("config_sentence_transformers.json")?;
         let transformer = read("sentence_bert_config.json")?;
-        refuse_unimplemented(&settings, &transformer)?;
-        let modules = list_modules(folder)?;
-        let (pooling, stages) = match (purpose, modules) {
-            (Purpose::Embedding, Some(modules)) => read_modules(folder, &modules)?,
-            (Purpose::Embedding, None) => (Pooling::by(Mode::Mean), Vec::new()),
-            (Purpose::Reranking, modules) => {
-                if let Some(module) = modules.iter().flatten().nth(1) {
-                    return Err(unsupported(folder, module));
-                }
-                let classifier = Stage::Classifier(score_function(&config, &settings)?);
-                (Pooling::by(Mode::Cls), vec![classifier])
-            }
+        let listed = list_modules(folder)?;
+        let modules = listed.as_deref().unwrap_or_default();
+        let judges = purpose == Purpose::Reranking
+            && Purpose::may_be_unmarked(&config)
+            && !classifies(&config)?;
+        refuse_unimplemented(&config, &settings, &transformer, judges)?;
+        let (pooling, stages) = match purpose {
+            Purpose::Embedding => stages::for_embedding(folder, &config, listed.as_deref())?,
+            Purpose::Reranking if judges => stages::for_judge(folder, &config, &settings, modules)?,
+            Purpose::Reranking => stages::for_classifier(folder, &config, &settings, modules)?,
         };
+        if family.projection.is_some() && pooling.modes.contains(&Mode::Max) {
+            let message = format!("`max` pooling is not supported for {}", config.model_type()?);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
 
         let max_tokens = match transformer.maybe("max_seq_length", Config::length)? {
             Some(tokens) => tokens as usize,
@@ -120,7 +119,7 @@ impl Recipe {
             return Err(settings.invalid("default_prompt_name", "is not one of the `prompts`"));
         }
         let prompts = prompts.into_iter().map(|(name, text)| (name, text.unwrap_or_default()));
-        Ok(Some(Self {
+        Ok(Self {
             purpose,
             folder: folder.into(),
             config,
@@ -129,9 +128,24 @@ impl Recipe {
             lowercases: transformer.flag("do_lower_case")?,
             prompts: prompts.collect(),
             default_prompt_name,
+            answer_tokens: stages::answer_tokens(folder, modules)?,
             pooling,
             stages,
-        }))
+        })
+    }
+
+    /// Whether this is a language model that reranks by being asked, as Qwen3-Reranker is.
+    pub fn judges(&self) -> bool {
+        matches!(self.stages[..], [Stage::Margin(_)])
+    }
+
+    /// How a text's hidden states become its vector, in words, for a model without a `modules.json`.
+    pub fn describe_default(&self) -> Option<&'static str> {
+        match (&self.pooling.modes[..], &self.stages[..]) {
+            ([Mode::Mean], []) => Some("the mean over the tokens, not normalised"),
+            ([Mode::LastToken], []) => Some("the last token's state, not normalised"),
+            _ => None,
+        }
     }
 
     /// Whether the embeddings are normalised to length 1.
@@ -141,75 +155,28 @@ impl Recipe {
 }
 
 /// Refuses the newer settings that would change the tokens or the vectors.
-fn refuse_unimplemented(settings: &Config, transformer: &Config) -> Result<()> {
+fn refuse_unimplemented(
+    config: &Config,
+    settings: &Config,
+    transformer: &Config,
+    judges: bool,
+) -> Result<()> {
     settings.only("truncate_dim", ())?;
     for key in ["query_length", "document_length", "query_expansion"] {
         transformer.only(key, ())?;
     }
+    if judges {
+        // Its tokenizer checks the chat template that these concern.
+        return Ok(());
+    }
     transformer.only("processing_kwargs", Map::new())?;
     match transformer.raw("modality_config") {
-        // Texts would go through the chat template.
-        Some(inputs) if inputs.get("message").is_some() => {
+        // Texts would go through the chat template. EmbeddingGemma 2's only puts the prompt before the text.
+        Some(inputs)
+            if inputs.get("message").is_some() && config.model_type()? != "embedding_gemma2" =>
+        {
             Err(transformer.unsupported("modality_config"))
         }
         _ => Ok(()),
     }
-}
-
-fn read_modules(folder: &Path, modules: &[Module]) -> Result<(Pooling, Vec<Stage>)> {
-    let config_of = |module: &Module| Config::read(folder.join(&module.path).join("config.json"));
-    let mut pooling = None;
-    let mut stages = Vec::new();
-    for (index, module) in modules.iter().enumerate() {
-        match (index, module.class.as_str()) {
-            (0, "Transformer") if module.path.is_empty() => {}
-            (1, "Pooling") => pooling = Some(Pooling::read(&config_of(module)?)?),
-            (2.., "Dense") => {
-                let config = config_of(module)?;
-                stages.push(Stage::Dense { folder: folder.join(&module.path), config });
-            }
-            (2.., "Normalize") => stages.push(Stage::Normalize),
-            _ => return Err(unsupported(folder, module)),
-        }
-    }
-    let file = folder.join(MODULES_FILE);
-    let missing = || Error::model(format!("{} lists no Pooling module", file.display()));
-    Ok((pooling.ok_or_else(missing)?, stages))
-}
-
-fn unsupported(folder: &Path, module: &Module) -> Error {
-    let message = format!(
-        "the module `{}` in {} is not supported there\nsupported: a Transformer in the model's own \
-         folder, then Pooling, then any of Dense and Normalize",
-        module.class,
-        folder.join(MODULES_FILE).display()
-    );
-    Error::new(ErrorKind::Unsupported, message)
-}
-
-/// The activation on a reranker's score. Three versions of sentence-transformers store it in three
-/// places.
-fn score_function(config: &Config, settings: &Config) -> Result<Function> {
-    let labels = match config.optional::<Map<String, Value>>("id2label")? {
-        Some(labels) => labels.len(),
-        None => config.optional("num_labels")?.unwrap_or(2),
-    };
-    if labels != 1 {
-        let message = format!("this is a classifier with {labels} labels, and a reranker has one");
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
-    let section = config.maybe("sentence_transformers", Config::section)?;
-    let places = [
-        (Some(settings), "activation_fn"),
-        (section.as_ref(), "activation_fn"),
-        (Some(config), "sbert_ce_default_activation_function"),
-    ];
-    for (config, key) in places {
-        if let Some(config) = config
-            && let Some(function) = Function::read(config, key)?
-        {
-            return Ok(function);
-        }
-    }
-    Ok(Function::Sigmoid)
 }

@@ -4,6 +4,7 @@ mod chat_renderer;
 mod detokenizer;
 mod files;
 mod images;
+mod judge;
 mod passages;
 mod prompt;
 mod vocabulary;
@@ -24,7 +25,7 @@ use crate::formats::Markup;
 use crate::template::Templates;
 
 pub use detokenizer::Detokenizer;
-pub use passages::{Opening, Passage, PassageTokenizer};
+pub use passages::{Passage, PassageTokenizer, Query};
 pub use prompt::{Bounds, EncodedPrompt, Prompt};
 pub use vocabulary::Vocabulary;
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 
 use mlxcel_base::retrieval::Text;
 use mlxcel_base::{Config, Error, Result};
@@ -9,6 +10,7 @@ use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{Encoding, NormalizerWrapper, Token};
 
 use super::files::{self, LoadedTokenizer, TokenizerClass};
+use super::judge::JudgePrompt;
 
 /// Cutting a text changes the tokens near the cut, so this many extra tokens are made and dropped.
 const MARGIN_TOKENS: usize = 128;
@@ -21,6 +23,8 @@ const LEAST_REACH_BYTES: usize = 256 << 10;
 /// When both texts of a pair are truncated, the longer keeps the odd token. Texts beyond this many
 /// times the limit count as equally long.
 const COMPARED_LIMITS: usize = 8;
+/// A judge's query is cut only where it would leave its documents less than one in so many tokens.
+const DOCUMENT_SHARE: usize = 8;
 /// Ids that stand for the first and the second text in a [`Frame`].
 const PLACEHOLDERS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 
@@ -33,8 +37,15 @@ pub struct Passage {
 }
 
 /// The start of a text's tokens, with no special ones around them.
-pub struct Opening {
+struct Opening {
     ids: Vec<u32>,
+    is_whole: bool,
+}
+
+/// A query's tokens, ready to be paired with documents. For a judge they are all of its prompt up to the
+/// document.
+pub struct Query {
+    ids: Arc<[u32]>,
     is_whole: bool,
 }
 
@@ -47,6 +58,8 @@ pub struct PassageTokenizer {
     inner: tokenizers::Tokenizer,
     single: Frame,
     pair: Frame,
+    /// Takes the place of `pair`, for a language model that reranks.
+    judge: Option<JudgePrompt>,
     max_tokens: usize,
     vocab_size: u32,
 }
@@ -85,14 +98,33 @@ impl PassageTokenizer {
             }
         };
         let vocab_size = config.size("vocab_size")? as u32;
-        Ok(Self { inner, single, pair, max_tokens, vocab_size })
+        Ok(Self { inner, single, pair, judge: None, max_tokens, vocab_size })
+    }
+
+    /// Makes pairs into Qwen3-Reranker's prompt. `folder` is the tokenizer's.
+    pub fn for_judge(mut self, folder: &Path) -> Result<Self> {
+        let tokenizer_config = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
+        self.judge = Some(JudgePrompt::new(folder, &tokenizer_config, &self.inner)?);
+        // A document that spells the end of its turn must not be able to give its own verdict.
+        self.inner.set_encode_special_tokens(true);
+        Ok(self)
+    }
+
+    /// A judge's tokens for "yes" and "no".
+    pub fn answer_tokens(&self) -> Result<[u32; 2]> {
+        let answers = self.judge.as_ref().and_then(|judge| judge.answers);
+        answers.ok_or_else(|| Error::model("the tokenizer has no tokens for `yes` and `no`"))
     }
 
     /// The length at which a text or a pair is truncated: the model's limit, or a lower one that is
     /// `asked` for. Refuses a limit that the special tokens alone would fill.
     pub fn limit(&self, asked: Option<usize>, is_for_pairs: bool) -> Result<usize> {
         let limit = asked.map_or(self.max_tokens, |asked| asked.min(self.max_tokens));
-        let least = if is_for_pairs { self.pair.len() } else { self.single.len() };
+        let least = match &self.judge {
+            Some(judge) => judge.token_count() + DOCUMENT_SHARE,
+            None if is_for_pairs => self.pair.len(),
+            None => self.single.len(),
+        };
         if limit >= least {
             return Ok(limit);
         }
@@ -146,20 +178,53 @@ impl PassageTokenizer {
         Ok(Passage { text, is_cut })
     }
 
-    /// Tokenizes a query once for all its documents, and keeps at `most` so many tokens.
-    pub fn query(&self, prompt: &str, query: &str, most: usize) -> Result<Opening> {
-        self.opening(prompt, query, most.min(COMPARED_LIMITS * self.max_tokens))
+    /// Tokenizes a query once for all its documents, and keeps at `most` so many tokens. `limit` is that of
+    /// the pairs.
+    pub fn query(&self, prompt: &str, query: &str, most: usize, limit: usize) -> Result<Query> {
+        let Some(judge) = &self.judge else {
+            let Opening { ids, is_whole } =
+                self.opening(prompt, query, most.min(COMPARED_LIMITS * self.max_tokens))?;
+            return Ok(Query { ids: ids.into(), is_whole });
+        };
+        let before = JudgePrompt::before_query(prompt);
+        let room = limit - judge.token_count();
+        let instruction = self.opening(before.trim_end(), "", room)?.ids.len();
+        let kept = instruction.saturating_add(most).min(room - room / DOCUMENT_SHARE);
+        if kept <= instruction {
+            return Err(Error::input(format!(
+                "a context of {limit} tokens leaves no room for a query after the model's instruction"
+            )));
+        }
+        let Opening { mut ids, is_whole } =
+            self.opening(&before, &format!("{query}\n"), kept + judge.line_end.len())?;
+        if !is_whole {
+            ids.truncate(kept);
+            ids.extend(&judge.line_end);
+        }
+        let text = self.checked(Text {
+            ids: [&judge.opening[..], &ids, &judge.middle].concat(),
+            ..Text::default()
+        })?;
+        Ok(Query { ids: text.ids.into(), is_whole })
     }
 
     /// Pairs `query` with a document, of which at `most` so many tokens are kept. A pair that is
-    /// still longer than `limit` loses tokens from its longer text.
+    /// still longer than `limit` loses tokens from its longer text, or for a judge from the document.
     pub fn pair(
         &self,
-        query: &Opening,
+        query: &Query,
         document: &str,
         most: usize,
         limit: usize,
     ) -> Result<Passage> {
+        if let Some(judge) = &self.judge {
+            let room = limit - query.ids.len() - judge.closing.len();
+            let Opening { ids, is_whole } = self.opening(" ", document, most.min(room))?;
+            let ids = [&ids[..], &judge.closing].concat();
+            let text =
+                self.checked(Text { prefix: Some(query.ids.clone()), ids, ..Text::default() })?;
+            return Ok(Passage { text, is_cut: !is_whole || !query.is_whole });
+        }
         let room = limit + 2 - self.pair.len();
         let document = self.opening("", document, most.min(room.max(query.ids.len())))?;
         let [first, second] = share_room([query.ids.len(), document.ids.len()], room);

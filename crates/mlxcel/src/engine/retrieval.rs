@@ -1,4 +1,5 @@
-//! The run loop of an embedder or a reranker. It keeps no state between passes.
+//! The run loop of an embedder or a reranker. Between passes it keeps only the prefixes that
+//! a request's later texts share.
 
 use std::collections::VecDeque;
 
@@ -44,7 +45,9 @@ impl Worker for RetrievalWorker {
             passes.push(pass);
         }
         self.answer(&passes);
-        self.account.record(0, false);
+        drop(passes);
+        self.model.release_prefixes(false);
+        self.account.record(self.model.prefix_bytes(&[]), false);
         Ok(())
     }
 
@@ -63,7 +66,7 @@ impl RetrievalWorker {
     }
 
     /// If a shared pass fails, its parts run one by one, so that only the one at fault gets the error.
-    fn answer(&self, passes: &[Pass]) {
+    fn answer(&mut self, passes: &[Pass]) {
         let texts = Vec::from_iter(passes.iter().flat_map(|pass| &pass.texts).cloned());
         match (catch_panic(|| self.run(&texts)).flatten(), passes) {
             (Ok(vectors), _) => {
@@ -78,10 +81,14 @@ impl RetrievalWorker {
     }
 
     /// Halves a pass that does not fit the memory budget.
-    fn run(&self, texts: &[Text]) -> Result<Vectors> {
-        let longest = extent_of(texts).longest;
-        let needed = self.spec.pass_bytes(texts.len(), longest);
+    fn run(&mut self, texts: &[Text]) -> Result<Vectors> {
+        let longest = texts.iter().map(Text::token_count).max().unwrap_or(0);
+        let pass_bytes = self.spec.pass_bytes(texts.len(), longest);
         let budget = self.account.request_budget();
+        if texts.len() == 1 && pass_bytes.saturating_add(self.model.prefix_bytes(texts)) > budget {
+            self.model.release_prefixes(true);
+        }
+        let needed = pass_bytes.saturating_add(self.model.prefix_bytes(texts));
         if needed <= budget {
             self.account.record(needed, true);
             return self.model.run(texts);

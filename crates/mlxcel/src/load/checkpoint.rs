@@ -1,11 +1,13 @@
 //! A model's files, and the handling of weights that is the same for every kind of model.
 
-use std::ops::Deref;
-use std::path::PathBuf;
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
 
 use mlx_rs::{Dtype, memory};
+use mlxcel_base::shards::MODELOPT_FILE;
 use mlxcel_core::backend::device;
 use mlxcel_core::{Config, Error, ErrorKind, Precision, Result, Weights};
+use serde_json::json;
 
 use super::options::{Depth, NetworkSettings};
 use crate::memory::Residency;
@@ -27,7 +29,7 @@ impl Checkpoint {
                 ),
                 _ => error,
             })?;
-        Ok(Self { folder, config })
+        Ok(Self { config: with_modelopt_format(config, &folder)?, folder })
     }
 
     /// The checkpoint of the drafter that becomes a part of a network with these `settings`.
@@ -67,6 +69,21 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+/// Adds the format that NVIDIA's exports state in a file of its own. Their conversions may keep that file.
+fn with_modelopt_format(config: Config, folder: &Path) -> Result<Config> {
+    if ["quantization", "quantization_config"].iter().any(|key| config.raw(key).is_some()) {
+        return Ok(config);
+    }
+    let stated = Config::read_if_present(&folder.join(MODELOPT_FILE))?;
+    let settings = stated.maybe("quantization", Config::section)?.unwrap_or(stated);
+    Ok(match settings.optional::<String>("quant_algo")? {
+        Some(algorithm) => config.with_fields(
+            json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": algorithm}}),
+        ),
+        None => config,
+    })
 }
 
 /// The size and the type of the weights that a network was built from.
@@ -146,5 +163,11 @@ impl<N> Deref for Resident<N> {
 
     fn deref(&self) -> &N {
         &self.network
+    }
+}
+
+impl<N> DerefMut for Resident<N> {
+    fn deref_mut(&mut self) -> &mut N {
+        &mut self.network
     }
 }

@@ -1,5 +1,7 @@
 //! What a model is for, and the error for one that is asked to do something else.
 
+use std::path::Path;
+
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_models::retrieval::Purpose;
 
@@ -18,12 +20,46 @@ pub enum ModelKind {
 }
 
 impl ModelKind {
-    /// A family that the application has registered generates text, whatever its config says.
-    pub(crate) fn of(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+    /// The kind that a checkpoint is loaded as. One that could be of any is of the `wanted` kind, or else
+    /// of the one that its name suggests. A family that the application has registered generates text,
+    /// whatever its config says.
+    pub(crate) fn of(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        wanted: Option<Self>,
+    ) -> Result<Self> {
         if options.families.contains_key(&checkpoint.config.model_type()?) {
             return Ok(Self::Language);
         }
-        Purpose::of(&checkpoint.folder, &checkpoint.config).map(Self::from_purpose)
+        let marked = Self::from_purpose(Purpose::of(&checkpoint.folder, &checkpoint.config)?);
+        if !Purpose::may_be_unmarked(&checkpoint.config) {
+            return Ok(marked);
+        }
+        Ok(match (marked, wanted) {
+            (Self::Language, None) => Self::suggested_by(&options.source),
+            // A reranker that is asked for "yes" or "no" is still a language model.
+            (Self::Language, Some(wanted)) | (Self::Reranking, Some(wanted @ Self::Language)) => {
+                wanted
+            }
+            _ => marked,
+        })
+    }
+
+    fn suggested_by(source: &Path) -> Self {
+        let name = source.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let kinds = [("reranker", Self::Reranking), ("embedding", Self::Embedding)];
+        kinds
+            .into_iter()
+            .find(|(word, _)| name.contains(word))
+            .map_or(Self::Language, |(_, kind)| kind)
+    }
+
+    pub(crate) fn as_purpose(self) -> Option<Purpose> {
+        match self {
+            Self::Language => None,
+            Self::Embedding => Some(Purpose::Embedding),
+            Self::Reranking => Some(Purpose::Reranking),
+        }
     }
 
     pub(crate) fn from_purpose(purpose: Option<Purpose>) -> Self {

@@ -163,7 +163,8 @@ impl MeasuredModel {
         settings: NetworkSettings,
     ) -> Result<Self> {
         let checkpoint = sources.checkpoint(name)?;
-        ModelKind::of(&checkpoint, options)?.require(ModelKind::Language)?;
+        ModelKind::of(&checkpoint, options, Some(ModelKind::Language))?
+            .require(ModelKind::Language)?;
         let model = Self::new(checkpoint, settings, Depth::Config)?;
         model.weights.loadable.clone()?;
         Ok(model)

@@ -13,6 +13,8 @@ use mlxcel_core::{
 };
 use mlxcel_hub::Observer;
 
+use super::kind::ModelKind;
+
 const DEFAULT_BATCH_SIZE: usize = 32;
 /// By default the prefix cache may take a quarter of the memory for caches.
 const PREFIX_CACHE_DIVISOR: u64 = 4;
@@ -25,6 +27,8 @@ type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
 #[derive(Clone, Default)]
 pub(crate) struct LoadOptions {
     pub source: PathBuf,
+    /// The kind of retrieval model that the caller has asked for, if it has.
+    pub kind: Option<ModelKind>,
     pub draft: Option<PathBuf>,
     pub adapter: Option<PathBuf>,
     pub mtp: bool,

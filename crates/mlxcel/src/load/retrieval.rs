@@ -4,13 +4,14 @@ use std::num::NonZeroUsize;
 
 use mlxcel_base::retrieval::{may_retrieve, model_types};
 use mlxcel_core::{Error, ErrorKind, Result, Weights};
-use mlxcel_models::retrieval::{Purpose, Recipe, RetrievalModel};
+use mlxcel_models::retrieval::{Recipe, RetrievalModel};
 
 use super::checkpoint::{Checkpoint, Resident, WeightSummary};
 use super::kind::ModelKind;
 use super::options::{Depth, LoadOptions, NetworkSettings};
 use super::source::Sources;
 use super::spec::{MemoryNeed, ModelSpec, WORKING_CONTEXT};
+use super::tokenizers::read_passage_tokenizer;
 use crate::threads;
 
 #[derive(Clone)]
@@ -53,7 +54,11 @@ impl ModelSpec for RetrievalSpec {
 
 impl RetrievalSpec {
     /// Refuses a checkpoint that is not of the `wanted` kind, or of no architecture that mlxcel has.
-    pub fn require(checkpoint: &Checkpoint, wanted: ModelKind) -> Result<()> {
+    pub fn require(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        wanted: ModelKind,
+    ) -> Result<()> {
         let model_type = checkpoint.config.model_type()?;
         let mut generating = mlxcel_models::model_types().chain(mlxcel_vision::model_types());
         if !may_retrieve(&model_type) && !generating.any(|known| known == model_type) {
@@ -64,15 +69,15 @@ impl RetrievalSpec {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let purpose = Purpose::of(&checkpoint.folder, &checkpoint.config)?;
-        ModelKind::from_purpose(purpose).require(wanted)
+        ModelKind::of(checkpoint, options, Some(wanted))?.require(wanted)
     }
 
     /// Measures the model, even if its weights are in a format that cannot load.
     pub fn from_config(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let Checkpoint { folder, config } = checkpoint;
         let changed = || Error::model(format!("{} holds no retrieval model", folder.display()));
-        let mut recipe = Recipe::read(folder, config)?.ok_or_else(changed)?;
+        let purpose = ModelKind::of(checkpoint, options, options.kind)?.as_purpose();
+        let mut recipe = Recipe::read(folder, config, purpose.ok_or_else(changed)?)?;
         match options.context_length.map(NonZeroUsize::get) {
             // A server's context length is for all its models, and so is only a ceiling.
             Some(tokens) if options.is_shared => recipe.max_tokens = recipe.max_tokens.min(tokens),
@@ -94,7 +99,10 @@ impl RetrievalSpec {
     }
 
     pub fn load(&self) -> Result<Resident<RetrievalModel>> {
-        let Self { recipe, settings, .. } = self;
+        let (recipe, settings) = (&mut self.recipe.clone(), &self.settings);
+        if recipe.judges() && recipe.answer_tokens.is_none() {
+            recipe.answer_tokens = Some(read_passage_tokenizer(recipe)?.answer_tokens()?);
+        }
         Resident::load(settings, || {
             let (model, main, modules) = build(recipe, settings, Depth::Tensors)?;
             let checkpoint =

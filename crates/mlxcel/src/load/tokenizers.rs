@@ -20,5 +20,7 @@ pub(crate) fn read_tokenizer(
 
 /// The tokenizer of an embedding or reranking model.
 pub(crate) fn read_passage_tokenizer(recipe: &Recipe) -> Result<PassageTokenizer> {
-    PassageTokenizer::read(&recipe.folder, &recipe.config, recipe.lowercases, recipe.max_tokens)
+    let Recipe { folder, config, lowercases, max_tokens, .. } = recipe;
+    let tokenizer = PassageTokenizer::read(folder, config, *lowercases, *max_tokens)?;
+    if recipe.judges() { tokenizer.for_judge(folder) } else { Ok(tokenizer) }
 }

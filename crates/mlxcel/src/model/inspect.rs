@@ -58,7 +58,7 @@ impl Inspection {
             options.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
         if let Some(kind) = DrafterKind::of(&checkpoint.config) {
             Self::of_drafter(kind, checkpoint, options, memory_bytes)
-        } else if ModelKind::of(&checkpoint, options)? == ModelKind::Language {
+        } else if ModelKind::of(&checkpoint, options, None)? == ModelKind::Language {
             Self::of_language_model(checkpoint, options, memory_bytes)
         } else {
             Self::of_retrieval_model(&checkpoint, options, memory_bytes)

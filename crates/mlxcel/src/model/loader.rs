@@ -237,7 +237,7 @@ impl Loader {
         let checkpoint = sources.checkpoint(&options.source)?;
         if let Some(kind) = DrafterKind::of(&checkpoint.config) {
             MeasuredModel::of_drafter(kind, checkpoint, settings, Depth::Config)?;
-        } else if ModelKind::of(&checkpoint, options)? == ModelKind::Language {
+        } else if ModelKind::of(&checkpoint, options, None)? == ModelKind::Language {
             MeasuredModel::find(&mut sources, &options.source, options, settings)?;
         } else {
             RetrievalSpec::measure(&mut sources, options)?;
@@ -253,10 +253,10 @@ impl Loader {
     }
 
     fn load_retriever(&self, wanted: ModelKind) -> Result<Arc<Retriever>> {
-        let options = &self.options;
+        let options = &LoadOptions { kind: Some(wanted), ..self.options.clone() };
         options.refuse_generation_options()?;
         let mut sources = Sources::new(options);
-        RetrievalSpec::require(&sources.checkpoint(&options.source)?, wanted)?;
+        RetrievalSpec::require(&sources.checkpoint(&options.source)?, options, wanted)?;
         Retriever::start(&load::fetch(sources, options, &Ledger::of_process())?)
     }
 }

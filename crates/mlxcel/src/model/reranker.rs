@@ -85,9 +85,10 @@ pub fn score_pairs(
     let limit = tokenizer.limit(limits.pair, true)?;
     let [of_query, of_document] =
         [limits.query, limits.document].map(|most| most.unwrap_or(usize::MAX));
-    let query = tokenizer.query(reranker.model.prompt(None)?, query, of_query)?;
+    let query = tokenizer.query(reranker.model.prompt(None)?, query, of_query, limit)?;
+    // The pairs alone hold the query, so the model can drop what it has read of it with the last of them.
     let pairs =
-        documents.iter().map(|text| tokenizer.pair(&query, text.as_ref(), of_document, limit));
+        documents.iter().map(move |text| tokenizer.pair(&query, text.as_ref(), of_document, limit));
     let Outputs { vectors, tokens, truncated } = reranker.model.run(pairs, is_abandoned)?;
     Ok(Scores { scores: vectors.concat(), tokens, truncated })
 }

@@ -46,9 +46,11 @@ impl Retriever {
         let tokenizer = tokenizer?;
         // Refuses a context length that leaves no room beside the special tokens.
         tokenizer.limit(None, recipe.purpose == Purpose::Reranking)?;
-        if recipe.purpose == Purpose::Embedding && !recipe.folder.join(MODULES_FILE).exists() {
+        if let Some(vector) = recipe.describe_default()
+            && !recipe.folder.join(MODULES_FILE).exists()
+        {
             tracing::warn!(
-                "{} has no {MODULES_FILE}, so an embedding is the mean over the tokens, not normalised",
+                "{} has no {MODULES_FILE}, so an embedding is {vector}",
                 recipe.folder.display()
             );
         }
@@ -86,7 +88,7 @@ impl Retriever {
             truncated.extend(is_cut.then_some(index));
             texts.push(text);
         }
-        let tokens = texts.iter().map(|text| text.ids.len()).sum();
+        let tokens = texts.iter().map(Text::token_count).sum();
         let vectors = self.run_passes(texts, &check)?;
         if !vectors.iter().flatten().all(|value| value.is_finite()) {
             let message = "the model's output is not finite: its weights are damaged, or it \

@@ -37,7 +37,7 @@ impl SharedLoader {
     pub fn fetch(&self, source: &Path) -> Result<LocalModel> {
         let options = &LoadOptions { source: source.into(), ..self.options.clone() };
         let mut sources = Sources::new(options);
-        Ok(LocalModel::new(match ModelKind::of(&sources.checkpoint(source)?, options)? {
+        Ok(LocalModel::new(match ModelKind::of(&sources.checkpoint(source)?, options, None)? {
             ModelKind::Language => AnyModel::Language(load::fetch(sources, options, &self.ledger)?),
             _ => AnyModel::Retrieval(load::fetch(sources, options, &self.ledger)?),
         }))

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use blake3::Hasher;
-use mlxcel_base::shards::weight_files;
+use mlxcel_base::shards::shard_files;
 use mlxcel_core::{Digest, Result};
 use mlxcel_hub::OPTIONAL_CONFIGS;
 
@@ -57,7 +57,7 @@ fn compute(settings: &str, folder: &Path, adapter: Option<&Path>) -> Result<Dige
     hasher.update(settings.as_bytes());
     let is_there = |names: &&[&str]| names.iter().all(|name| folder.join(name).exists());
     let tokenizer = TOKENIZER_FILES.into_iter().find(is_there).unwrap_or_default();
-    let weights = weight_files(folder)?;
+    let weights = shard_files(folder)?;
     let names = ["config.json"].iter().chain(&OPTIONAL_CONFIGS).chain(tokenizer).copied();
     add_files(&mut hasher, folder, names.chain(weights.iter().map(String::as_str)))?;
     if let Some(folder) = adapter {

@@ -65,16 +65,19 @@ fn the_context_length_moves_the_cut_within_the_positions() {
 
 #[test]
 fn a_model_of_another_kind_names_its_command() {
-    let language = checkpoint("qwen3");
     for (words, model, command) in [
         ("generate -p a", tiny("bert"), "`mlxcel embed`"),
         ("generate -p a", tiny("qwen3"), "`mlxcel embed`"),
         ("bench", tiny(RERANKER), "`mlxcel rerank`"),
-        ("embed a", language.clone(), "no Pooling module in a modules.json; use `mlxcel generate`"),
+        (
+            "embed a",
+            checkpoint("gemma3_text"),
+            "no Pooling module in a modules.json; use `mlxcel generate`",
+        ),
         ("embed a", checkpoint("llama"), "`mlxcel generate`"),
         ("embed a", tiny(RERANKER), "`mlxcel rerank`"),
         ("rerank -q a b", tiny("bert"), "`mlxcel embed`"),
-        ("rerank -q a b", language, "`mlxcel generate`"),
+        ("rerank -q a b", checkpoint("llama"), "`mlxcel generate`"),
     ] {
         mlxcel(words, model).fails(1, command);
     }
@@ -115,7 +118,7 @@ fn what_is_not_implemented_or_damaged_is_refused() {
         ("bert", json!({"sentence_bert_config.json": {"query_length": 8}}), "query_length"),
         ("bert", json!({"config_sentence_transformers.json": {"truncate_dim": 8}}), "truncate_dim"),
         ("bert", config(json!({"position_embedding_type": "relative_key"})), "relative_key"),
-        ("bert", config(json!({"model_type": "mpnet"})), "supported for retrieval: bert"),
+        ("bert", config(json!({"model_type": "deberta"})), "supported for retrieval: bert"),
         ("gemma3_text", dense(json!({"in_features": 31})), "in_features"),
         ("gemma3_text", dense(json!({"activation_function": "own.Tanh"})), "activation_function"),
     ] {

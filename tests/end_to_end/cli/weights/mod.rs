@@ -3,6 +3,7 @@
 mod bf16;
 mod checkpoints;
 mod convert;
+mod converters;
 mod group_sizes;
 mod hadamard;
 mod properties;

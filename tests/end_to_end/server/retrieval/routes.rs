@@ -228,3 +228,16 @@ fn texts_are_cut_where_vllms_parameters_say() {
         }
     }
 }
+
+#[test]
+fn a_qwen3_with_no_sign_of_its_kind_goes_by_its_name() {
+    let case = case_of(JUDGE);
+    let server = serve("", &[("judge", tiny(JUDGE)), ("plain", checkpoint("qwen3"))]);
+    let request =
+        |model: &str| json!({"model": model, "query": case["query"], "documents": texts()});
+    for result in server.send(RERANK, request("judge")).json()["results"].as_array().unwrap() {
+        let expected = &case["scores"][result["index"].as_u64().unwrap() as usize];
+        assert_close("scores", &json!([result["relevance_score"]]), &json!([expected]), TOLERANCE);
+    }
+    server.send(RERANK, request("plain")).fails(400, "/v1/chat/completions");
+}

@@ -52,7 +52,8 @@ pub(crate) fn attention_spec(
     index: usize,
     is_sliding: bool,
 ) -> Result<AttentionSpec> {
-    let base = AttentionSpec::read(&config.with_fields(head_sizes(config, index, is_sliding)?))?;
+    let sizes = head_sizes(config, index, is_sliding, config.flag("attention_k_eq_v")?)?;
+    let base = AttentionSpec::read(&config.with_fields(sizes))?;
     let image_sight = match (config.model_type()? == UNIFIED, is_sliding) {
         (true, _) => ImageSight::Whole,
         (false, true) => ImageSight::Ahead,
@@ -67,8 +68,14 @@ pub(crate) fn attention_spec(
 }
 
 /// The config fields that layer `index` overrides. transformers saves them for each layer, while
-/// configs on the Hub state them for each type of layer.
-fn head_sizes(config: &Config, index: usize, is_sliding: bool) -> Result<Value> {
+/// configs on the Hub state them for each type of layer. Global layers have a number of key heads of their
+/// own only if the family `has_global_key_heads`.
+pub(crate) fn head_sizes(
+    config: &Config,
+    index: usize,
+    is_sliding: bool,
+    has_global_key_heads: bool,
+) -> Result<Value> {
     if let Some(by_layer) = config.maybe("per_layer_config", Config::section)? {
         let key = by_layer.keys().find(|key| key.parse() == Ok(index));
         return key.map_or(Ok(Value::Null), |key| by_layer.get(key));
@@ -78,7 +85,7 @@ fn head_sizes(config: &Config, index: usize, is_sliding: bool) -> Result<Value> 
     }
     let mut sizes = json!({"head_dim": config.count("global_head_dim")?});
     let key_heads = config.maybe("num_global_key_value_heads", Config::count)?;
-    if key_heads.is_some() && config.flag("attention_k_eq_v")? {
+    if key_heads.is_some() && has_global_key_heads {
         sizes["num_key_value_heads"] = key_heads.into();
     }
     Ok(sizes)

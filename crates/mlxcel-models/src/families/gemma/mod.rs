@@ -3,4 +3,4 @@
 pub(crate) mod gemma3;
 pub(crate) mod gemma4;
 pub(crate) mod gemma4_assistant;
-mod gemma4_config;
+pub(crate) mod gemma4_config;

@@ -34,7 +34,12 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
         weights.ignore("mtp");
         return Ok(decoder);
     }
-    Ok(decoder.with_prediction_layer(parts.prediction_layer(&prediction_weights(weights)?)?))
+    let weights = &prediction_weights(weights)?;
+    // OptiQ copies an original's prediction layer as it is. This norm's weights then average 0 or less.
+    let is_copied =
+        weights.mean_of("pre_fc_norm_embedding.weight")?.is_some_and(|mean| mean < 0.15);
+    let parts = Parts { is_converted: parts.is_converted && !is_copied, ..parts };
+    Ok(decoder.with_prediction_layer(parts.prediction_layer(weights)?))
 }
 
 /// Loads a prediction layer that is a checkpoint of its own. `config` is its model's text config.

@@ -2,6 +2,7 @@
 //! tokens, so these tests look at the drafts themselves.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -203,6 +204,34 @@ fn drafts_have_the_logits_that_mlx_vlm_and_transformers_give() {
             assert_close((case, length), &got, want);
         }
     });
+}
+
+#[test]
+fn an_originals_prediction_layer_drafts_alike_from_a_sidecar_of_a_conversion() {
+    let (original, folder) = (fixture(QWEN[0]), tempfile::tempdir().unwrap());
+    let mut tensors = Array::load_safetensors(original.join("model.safetensors")).unwrap();
+    let sidecar: HashMap<_, _> = tensors.extract_if(|name, _| name.starts_with("mtp.")).collect();
+    for (name, tensor) in &mut tensors {
+        if name.ends_with("conv1d.weight") {
+            *tensor = tensor.swap_axes(1, 2).unwrap();
+        } else if name.ends_with("norm.weight") && !name.contains("linear_attn") {
+            *tensor = tensor.add(Array::from_slice(&[1.0_f32], &[1])).unwrap();
+        }
+    }
+    for (file, tensors) in [("model.safetensors", tensors), ("mtp.safetensors", sidecar)] {
+        Array::save_safetensors(&tensors, None, folder.path().join(file)).unwrap();
+    }
+    let mut fields = Config::read(original.join("config.json")).unwrap().fields().clone();
+    fields.insert("mtp_file".into(), "mtp.safetensors".into());
+    std::fs::write(folder.path().join("config.json"), serde_json::to_string(&fields).unwrap())
+        .unwrap();
+
+    let [got, want] = [folder.path().to_str().unwrap(), QWEN[0]].map(|name| {
+        Pair::load(name, KernelChoice::Mlx)
+            .draft_logits(&prompt(9), &up_to(DRAFT_TOKENS + 2))
+            .remove(0)
+    });
+    assert_close("sidecar", &got, &want);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Language models that were fine-tuned for embeddings: Qwen3-Embedding and EmbeddingGemma.
+//! Language models that were fine-tuned for retrieval: Qwen3-Embedding, Qwen3-Reranker and EmbeddingGemma.
 
 use mlx_rs::Dtype;
 use mlxcel_core::layers::{
@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::families::gemma::gemma3;
 use crate::families::llama::llama3;
+use crate::retrieval::embeddings::Embeddings;
 
 pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     Ok(match config.model_type()?.as_str() {
@@ -18,16 +19,17 @@ pub(super) fn with_defaults(config: &Config) -> Result<Config> {
     })
 }
 
-pub(super) fn load(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
+pub(super) fn load(config: &Config, weights: &Weights) -> Result<(Embeddings, Encoder)> {
     config.only("is_causal", true)?;
     weights.ignore("lm_head");
     // sentence-transformers saves the model without its head, and so without the prefix.
     let has_prefix = weights.has("model.embed_tokens.weight");
     let weights = if has_prefix { weights.at("model") } else { weights.clone() };
-    match config.model_type()?.as_str() {
-        "qwen3" => qwen3(config, &weights),
-        _ => gemma3(config, &weights),
-    }
+    let (words, encoder) = match config.model_type()?.as_str() {
+        "qwen3" => qwen3(config, &weights)?,
+        _ => gemma3(config, &weights)?,
+    };
+    Ok((Embeddings::of_words(words), encoder))
 }
 
 fn qwen3(config: &Config, weights: &Weights) -> Result<(Embedding, Encoder)> {
