@@ -60,6 +60,7 @@ def causal_class(config: Json) -> Any:
         "qwen3_vl_text": Qwen3VLForCausalLM,
         "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM,
         "kimi_k25": hf.AutoModelForImageTextToText,
+        "muse_glimmer": hf.AutoModelForImageTextToText,
         "mistral4": hf.AutoModelForImageTextToText,
     }
     return own.get(config["model_type"], hf.AutoModelForCausalLM)

@@ -10,7 +10,7 @@ use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
     cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, laguna, lfm2, lfm3, llada,
-    minimax_m2, nemotron_h, phi3,
+    minimax_m2, muse_glimmer, nemotron_h, phi3,
 };
 
 type Family = fn(&Config, &Weights) -> Result<Decoder>;
@@ -47,6 +47,8 @@ const FAMILIES: &[(&str, Family)] = &[
     ("ministral3", ministral3::load),
     ("mistral4", mistral4::load),
     ("mixtral", mixtral::load),
+    ("muse_glimmer", muse_glimmer::load),
+    ("muse_glimmer_text", muse_glimmer::load_text),
     ("nemotron_h", nemotron_h::load),
     ("phi3", phi3::load),
     ("qwen3", qwen3::load),

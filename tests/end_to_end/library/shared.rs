@@ -14,7 +14,7 @@ use crate::library::fitting::{call, calls, chat, result, says, tokenizer};
 use crate::support::*;
 
 /// The configs and the templates under `autumn/` whose families load.
-const AUTUMN_CONFIGS: [&str; 15] = [
+const AUTUMN_CONFIGS: [&str; 16] = [
     "flint-mlx-4bit",
     "granite-3.3-8b",
     "granite-4.0-h-1b",
@@ -26,6 +26,7 @@ const AUTUMN_CONFIGS: [&str; 15] = [
     "lfm3-1.7b",
     "mistral-small-4",
     "modernbert-base",
+    "muse-glimmer-30b",
     "nemotron-3.5-lightning-nvfp4",
     "nomic-embed-text-v1.5",
     "qwen3.6-27b-nvfp4",

@@ -17,7 +17,7 @@ const WRAPPERS: [&str; 9] = [
 /// The parts after the layers: the LM head, and mlx-embeddings' name for the `Dense` modules.
 const OUTPUT_PARTS: [&str; 2] = ["lm_head", "dense"];
 /// The parts that plain text generation does not need.
-const OPTIONAL_PARTS: [&str; 12] = [
+const OPTIONAL_PARTS: [&str; 14] = [
     "audio_tower",
     "connector",
     "embed_audio",
@@ -26,8 +26,10 @@ const OPTIONAL_PARTS: [&str; 12] = [
     "mm_projector",
     "mtp",
     "multi_modal_projector",
+    "vision_adapter",
     "vision_embedder",
     "vision_model",
+    "vision_projection",
     "vision_tower",
     "visual",
 ];

@@ -15,6 +15,7 @@ pub(crate) mod llada;
 pub(crate) mod llama;
 pub(crate) mod minimax_m2;
 pub(crate) mod mistral;
+pub(crate) mod muse_glimmer;
 pub(crate) mod nemotron_h;
 pub(crate) mod phi3;
 pub(crate) mod qwen;

@@ -7,7 +7,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::clusters::Clusters;
 use crate::backend::ops::{cast, join, scalar, scale, soft_cap};
 use crate::backend::{Kernels, Matrix, Projection};
-use crate::layers::basic::Linear;
+use crate::layers::basic::{Linear, Norm, normed};
 use crate::lora::{LoraRows, LoraTarget, Origin, TargetKind};
 use crate::shortlist::UNLIKELY;
 use crate::{Config, Result, Shortlist, Weights};
@@ -22,6 +22,7 @@ pub struct Embedding {
     target: Option<Rc<LoraTarget>>,
     dtype: Dtype,
     factor: f32,
+    norm: Option<Norm>,
 }
 
 impl Embedding {
@@ -40,12 +41,25 @@ impl Embedding {
             None,
             None,
         );
-        Ok(Self { table, stored: Some(stored), name, target, dtype: weights.dtype(), factor: 1.0 })
+        Ok(Self {
+            table,
+            stored: Some(stored),
+            name,
+            target,
+            dtype: weights.dtype(),
+            factor: 1.0,
+            norm: None,
+        })
     }
 
     /// Multiplies every vector by `factor`.
     pub fn scaled_by(self, factor: f32) -> Self {
         Self { factor, ..self }
+    }
+
+    /// Normalises every vector that is looked up. A tied head still has the plain table.
+    pub fn normed_by(self, norm: Norm) -> Self {
+        Self { norm: Some(norm), ..self }
     }
 
     /// Casts a caller's embeddings to the model's type, so that they cannot promote its
@@ -60,7 +74,7 @@ impl Embedding {
         if let Some(adapters) = self.target.as_ref().and_then(|target| target.active(lora)) {
             vectors = adapters.look_up(ids, vectors)?;
         }
-        scale(&vectors, self.factor)
+        scale(&normed(&vectors, self.norm.as_ref())?, self.factor)
     }
 }
 
