@@ -32,7 +32,8 @@ const AUTUMN_CONFIGS: [&str; 16] = [
     "qwen3.6-27b-nvfp4",
     "north-mini-code",
 ];
-const AUTUMN_TEMPLATES: [&str; 4] = ["cohere2-moe", "laguna-v2", "laguna-v8", "smollm3"];
+const AUTUMN_TEMPLATES: [&str; 5] =
+    ["cohere2-moe", "laguna-v2", "laguna-v8", "muse-glimmer", "smollm3"];
 
 /// Templates and conversations of which transformers drops a part, with a sign of that part.
 const REPAIRED: [(&str, &str, &str); 5] = [
@@ -140,6 +141,7 @@ fn chats_end_where_published_templates_end_them() {
     for (template, token) in [
         ("autumn/chat-templates/cohere2-moe.jinja", "<|END_TEXT|>"),
         ("autumn/chat-templates/laguna-v8.jinja", "</assistant>"),
+        ("autumn/chat-templates/muse-glimmer.jinja", "<|eot|>"),
         ("autumn/chat-templates/smollm3.jinja", "<|im_end|>"),
         ("current/chat-templates/cohere2.jinja", "<|END_RESPONSE|>"),
         ("current/chat-templates/gemma-4-31b.jinja", "<turn|>"),

@@ -4,7 +4,7 @@ use super::call_format::Head::{Filler, Marker, Name};
 use super::call_format::{Arguments, CallFormat, CallPlace, Repeat, Tags};
 use super::syntax::{GEMMA, GEMMA_IN_PARENTHESES, PYTHON};
 
-pub(crate) static CALL_FORMATS: [CallFormat; 26] = [
+pub(crate) static CALL_FORMATS: [CallFormat; 29] = [
     HERMES,
     QWEN_CODER,
     GLM_4_5,
@@ -18,6 +18,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 26] = [
     HARMONY,
     HARMONY_ON_COMMENTARY,
     HARMONY_ON_ANALYSIS,
+    MUSE,
     DEEPSEEK_V3_1,
     DEEPSEEK_R1,
     KIMI,
@@ -28,6 +29,8 @@ pub(crate) static CALL_FORMATS: [CallFormat; 26] = [
     LLAMA_TAGGED,
     QWEN_CODER_UNWRAPPED,
     MINIMAX_UNWRAPPED,
+    MUSE_UNADDRESSED,
+    MUSE_UNWRAPPED,
     GEMMA_4_IN_PARENTHESES,
     MISTRAL_WITHOUT_MARKER,
     KIMI_WITHOUT_PREFIX,
@@ -162,6 +165,30 @@ const HARMONY_ON_COMMENTARY: CallFormat = CallFormat {
 const HARMONY_ON_ANALYSIS: CallFormat =
     CallFormat { open: &["<|channel|>analysis to=functions."], ..HARMONY_ON_COMMENTARY };
 
+/// Each call is a message of its own, which names the tool as its recipient and again in its body.
+const MUSE: CallFormat = CallFormat {
+    family: "Muse Glimmer",
+    place: CallPlace::First,
+    open: &[" to="],
+    head: &[
+        Name,
+        Marker("<|message|>"),
+        Marker("<atem:function_calls>\n"),
+        Marker("<atem:invoke name=\""),
+        Name,
+        Marker("\">\n"),
+    ],
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<atem:parameter name=\"",
+        before_value: "\">",
+        after_value: "</atem:parameter>\n",
+        end: "</atem:invoke>\n",
+    }),
+    repeat: Repeat::Listed("</atem:function_calls><|eom|><|start|>assistant to="),
+    close: &["</atem:function_calls>"],
+    ..CallFormat::USUAL
+};
+
 const DEEPSEEK_V3_1: CallFormat = CallFormat {
     family: "DeepSeek-V3.1",
     open: &["<｜tool▁calls▁begin｜>"],
@@ -247,6 +274,23 @@ const MINIMAX_UNWRAPPED: CallFormat = CallFormat {
     repeat: Repeat::Whole,
     is_stray: true,
     ..MINIMAX
+};
+
+const MUSE_UNADDRESSED: CallFormat = CallFormat {
+    place: CallPlace::Anywhere,
+    open: &["<atem:function_calls>\n"],
+    head: &[Marker("<atem:invoke name=\""), Name, Marker("\">\n")],
+    repeat: Repeat::Listed(""),
+    is_stray: true,
+    ..MUSE
+};
+
+/// Also a second call within one message.
+const MUSE_UNWRAPPED: CallFormat = CallFormat {
+    open: &["<atem:invoke name=\""],
+    head: &[Name, Marker("\">\n")],
+    repeat: Repeat::Whole,
+    ..MUSE_UNADDRESSED
 };
 
 const GEMMA_4_IN_PARENTHESES: CallFormat =

@@ -6,6 +6,8 @@ pub(crate) const CHANNEL: &str = "<|channel|>";
 pub(crate) const CONSTRAIN: &str = "<|constrain|>";
 pub(crate) const MESSAGE: &str = "<|message|>";
 pub(crate) const END: &str = "<|end|>";
+/// What ends a message and not the turn. The second is Muse Glimmer's, whose headers are much like these.
+pub(crate) const ENDS: [&str; 2] = [END, "<|eom|>"];
 pub(crate) const RECIPIENT: &str = "to=";
 
 pub(crate) const REASONING_CHANNEL: &str = "analysis";

@@ -28,7 +28,7 @@ const COMMAND_R: ReasoningFormat = ReasoningFormat {
     answer_close: Some("<|END_RESPONSE|>"),
 };
 
-pub(crate) static REASONING_FORMATS: [ReasoningFormat; 6] = [
+pub(crate) static REASONING_FORMATS: [ReasoningFormat; 7] = [
     THINK,
     // Mistral
     ReasoningFormat { open: "[THINK]", close: "[/THINK]", ..THINK },
@@ -52,6 +52,14 @@ pub(crate) static REASONING_FORMATS: [ReasoningFormat; 6] = [
         answer_openers: &["<|START_TEXT|>"],
         answer_close: Some("<|END_TEXT|>"),
         ..COMMAND_R
+    },
+    // Muse Glimmer
+    ReasoningFormat {
+        open: " to=self<|message|>",
+        close: "<|eom|>",
+        next_message: Some("<|start|>assistant"),
+        answer_openers: &[" to=user<|message|>", "<|message|>"],
+        answer_close: Some("<|eom|>"),
     },
 ];
 
@@ -90,8 +98,9 @@ impl ReasoningFormat {
     /// close.
     pub fn left_open_by(beginning: &str) -> Option<&'static Self> {
         let beginning = beginning.trim_start();
-        (REASONING_FORMATS.iter())
-            .find(|format| beginning.starts_with(format.open) && !beginning.contains(format.close))
+        (REASONING_FORMATS.iter()).find(|format| {
+            beginning.starts_with(format.open.trim_start()) && !beginning.contains(format.close)
+        })
     }
 
     /// All the fixed text that the format can have, in which to look for marker tokens.

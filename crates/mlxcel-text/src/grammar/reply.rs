@@ -130,7 +130,7 @@ fn calls_after_opener<'a>(
     let call = lark.rule(&format!("{} {}", one_of(calls), lark.marker(&format.tail.concat())));
     let more = match format.repeat {
         Repeat::Listed(separator) if shape.allows_several_calls => {
-            format!("({} {call})*", text(separator))
+            format!("({} {call})*", lark.marker(separator))
         }
         _ => String::new(),
     };

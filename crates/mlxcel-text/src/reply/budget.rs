@@ -55,8 +55,9 @@ impl ReasoningBudget {
         self.recent.extend(self.tokenizer.token_bytes(token));
         let recent = String::from_utf8_lossy(&self.recent);
         if !self.is_open {
-            self.is_open = recent.trim_start().starts_with(self.format.open);
-            return !self.is_open && !self.format.open.starts_with(recent.trim_start());
+            let [recent, open] = [&recent[..], self.format.open].map(str::trim_start);
+            self.is_open = recent.starts_with(open);
+            return !self.is_open && !open.starts_with(recent);
         }
         let is_closed = recent.contains(self.format.close);
         self.recent.drain(..self.recent.len().saturating_sub(Self::RECENT_BYTES));

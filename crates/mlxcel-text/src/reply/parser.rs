@@ -227,9 +227,11 @@ impl ReplyParser {
         if let Some(call) = self.find_call(&State::Opening)? {
             return Ok(call);
         }
-        if self.has_headers && self.scanner.accept(harmony::END)? {
-            self.settle_markup();
-            return Ok(State::Opening);
+        for end in harmony::ENDS {
+            if self.has_headers && self.scanner.accept(end)? {
+                self.settle_markup();
+                return Ok(State::Opening);
+            }
         }
         Ok(match matched(read_header(&self.scanner))? {
             Some((end, body)) => self.begin_message(end, body),
@@ -427,7 +429,7 @@ impl ReplyParser {
             self.stream(ReplyPart::ToolCallAbandoned);
             return Ok(self.keep_as_text(self.scanner.at));
         };
-        self.has_headers |= call.reader.format.family == HARMONY_RECIPIENT.family;
+        self.has_headers |= call.reader.format.head_of("").contains(harmony::MESSAGE);
         self.parts.push((whole, self.settled..self.scanner.at));
         self.settle_markup();
         Ok(State::Tail(call.reader.format, call.reader.format.tail))

@@ -72,6 +72,34 @@ fn reasoning_is_opened_by_the_reply_or_by_the_prompt() {
 }
 
 #[test]
+fn muses_messages_are_reasoning_text_and_calls_in_any_order() {
+    let invoke = |a: u32| {
+        format!(
+            "<atem:invoke name=\"f\">\n<atem:parameter name=\"a\">{a}</atem:parameter>\n</atem:invoke>\n"
+        )
+    };
+    let calls = |invokes: String| {
+        format!("f<|message|><atem:function_calls>\n{invokes}</atem:function_calls>")
+    };
+    let messages = [
+        calls(invoke(1)),
+        "self<|message|>Hm.".into(),
+        "user<|message|>Wait.".into(),
+        calls(invoke(2) + &invoke(3)),
+        calls(invoke(4)),
+    ];
+    let reply = format!(" to={}", messages.join("<|eom|><|start|>assistant to="));
+    let [one, two, three, four] = [1, 2, 3, 4].map(|a| call("f", json!({"a": a})));
+    assert_parts(
+        "",
+        &["f"],
+        &reply,
+        &[one, Reasoning("Hm.".into()), Text("Wait.".into()), two, three, four],
+    );
+    assert_parts("", &["f"], "to=f is no call", &[Text("to=f is no call".into())]);
+}
+
+#[test]
 fn each_format_gives_the_same_calls() {
     let calls = [call("add", json!({"a": "</tool_call>;"})), call("now", json!({}))];
     for reply in [

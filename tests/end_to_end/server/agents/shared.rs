@@ -147,10 +147,46 @@ fn a_random_model_is_forced_to_call_in_its_templates_format() {
     }
 }
 
-/// Each reply is as its template would write it, after a prompt that has opened the reasoning.
+const MUSE_TOKENS: &str = "<|start|> <|message|> <|eom|>";
+
+fn muse_call(city: &str) -> String {
+    format!(
+        " to=f<|message|><atem:function_calls>\n<atem:invoke name=\"f\">\n<atem:parameter name=\"city\">{city}\
+         </atem:parameter>\n</atem:invoke>\n</atem:function_calls>"
+    )
+}
+
 #[test]
 #[ignore = "needs MLXCEL_SHARED"]
-fn north_laguna_and_smollm3_reason_answer_and_call_in_their_own_way() {
+fn muse_makes_each_call_in_a_message_of_its_own_and_hears_of_the_effort() {
+    let template =
+        std::fs::read_to_string(shared("autumn/chat-templates/muse-glimmer.jinja")).unwrap();
+    let script = ["Oslo", "Rome"].map(muse_call).join("<|eom|><|start|>assistant");
+    let tokens = Vec::from_iter(MUSE_TOKENS.split(' '));
+    let script = Script::new(&script).with_template(&template).with_tokens(&tokens);
+    let mut chat = mlxcel::Chat::new([mlxcel::Message::user("Go.")]);
+    chat.variables.insert("reasoning_effort".into(), "minimal".into());
+    let prompt = script.load().tokenizer().encode(&chat.into()).unwrap();
+    assert!(prompt.text.contains("Reasoning strength: low."));
+
+    let server = script.serve();
+    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
+    for strict in [false, true] {
+        let function =
+            json!({"name": "f", "description": "", "parameters": parameters, "strict": strict});
+        let request = json!({"messages": [{"role": "user", "content": "Go."}], "max_tokens": 999,
+            "tools": [{"type": "function", "function": function}]});
+        let message = server.send(CHAT, request).json()["choices"][0]["message"].take();
+        let arguments = [0, 1].map(|call| &message["tool_calls"][call]["function"]["arguments"]);
+        assert_eq!(arguments, [r#"{"city":"Oslo"}"#, r#"{"city":"Rome"}"#], "{message}");
+        assert!(message["content"].as_str().is_none_or(str::is_empty), "{message}");
+    }
+}
+
+/// Each reply is as its template would write it, after a prompt that may have opened the reasoning.
+#[test]
+#[ignore = "needs MLXCEL_SHARED"]
+fn north_laguna_muse_and_smollm3_reason_answer_and_call_in_their_own_way() {
     let north = "<|START_THINKING|> <|END_THINKING|> <|START_TEXT|> <|END_TEXT|> <|START_ACTION|> <|END_ACTION|>";
     let glm = "<think> </think> <tool_call> </tool_call>";
     let list = r#"{"tool_call_id": "0", "tool_name": "f", "parameters": {"city": "Oslo"}}"#;
@@ -172,6 +208,13 @@ fn north_laguna_and_smollm3_reason_answer_and_call_in_their_own_way() {
             format!("<tool_call>f\n{key}\n{value}\n</tool_call>"),
         ),
         ("laguna-v8", glm, "Hm.</think>", "{}", format!("<tool_call>f{key}{value}</tool_call>")),
+        (
+            "muse-glimmer",
+            MUSE_TOKENS,
+            " to=self<|message|>Hm.<|eom|><|start|>assistant",
+            " to=user<|message|>{}",
+            muse_call("Oslo"),
+        ),
         (
             "smollm3",
             glm,

@@ -5,6 +5,7 @@ use crate::chat::probe::{Prober, question};
 use crate::chat::template::{ChatTemplate, ContentForm};
 
 const VARIABLE: &str = "reasoning_effort";
+const STRENGTH: &str = "reasoning_strength";
 /// The levels of OpenAI's and Anthropic's APIs, from lowest to highest.
 const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
@@ -15,6 +16,10 @@ pub(crate) fn fit_effort(chat: &mut Chat, template: ChatTemplate, form: &Content
     let Some(asked) = asked.and_then(|asked| LEVELS.iter().position(|level| asked == level)) else {
         return;
     };
+    // Muse Glimmer's template has a variable of its own, for the levels from `low` to `xhigh`.
+    if template.source.contains(STRENGTH) {
+        chat.variables.entry(STRENGTH).or_insert(LEVELS[asked.clamp(2, 5)].into());
+    }
     let mut probe = Prober { template, form, variables: &chat.variables, offers_tool: false }
         .chat([question()]);
     let mut by_nearness = Vec::from_iter((0..LEVELS.len()).rev());
