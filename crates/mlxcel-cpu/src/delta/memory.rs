@@ -17,18 +17,18 @@ pub(super) fn recall(state: &[Cells], key: &[f32]) -> Cells {
     recalled
 }
 
-/// Updates the state with one token. Returns what the new state recalls for its query, and for the next key.
+/// Updates the state with one token, given the decay of each feature. Returns what the new state recalls for its query, and for the next key.
 #[inline(always)]
 pub(super) fn advance(
     state: &mut [Cells],
-    decay: f32,
+    decays: impl Iterator<Item = f32>,
     update: Cells,
     vectors: [&[f32]; 3],
 ) -> [Cells; 2] {
     let [key, query, next_key] = vectors;
     let (mut answer, mut recalled) = ([0.0; COLUMNS], [0.0; COLUMNS]);
-    for (cells, ((&key, &query), &next_key)) in
-        state.iter_mut().zip(key.iter().zip(query).zip(next_key))
+    for ((cells, decay), ((&key, &query), &next_key)) in
+        state.iter_mut().zip(decays).zip(key.iter().zip(query).zip(next_key))
     {
         for row in 0..COLUMNS {
             cells[row] = key.mul_add(update[row], decay * cells[row]);

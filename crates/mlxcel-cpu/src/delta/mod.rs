@@ -31,10 +31,13 @@ pub struct DeltaLayer<'a> {
     pub activation: Activation,
     /// Added to the squared length of each query and key.
     pub length_epsilon: f32,
-    /// `[H]`: the log of a decay is `rate · softplus(logit + dt_bias)`.
+    /// `[H]`: the log of a decay is `rate · softplus(logit + dt_bias)`. If `G` is `H`, it may be `[H · N]`,
+    /// for a decay of each of a key's features.
     pub rates: &'a Array,
-    /// `[H]`.
+    /// As `rates`.
     pub dt_bias: &'a Array,
+    /// With this, the log of a decay is `bound · σ(−rate · (logit + dt_bias))`.
+    pub decay_bound: Option<f32>,
     /// The weight, `[P]`, and the epsilon of the RMS norm of each head's output.
     pub norm: (&'a Array, f32),
 }
@@ -43,13 +46,15 @@ struct DeltaParams {
     cpu: Cpu,
     activation: Activation,
     length_epsilon: f32,
+    decay_bound: Option<f32>,
     norm: norm::NormParams,
 }
 
 impl Cpu {
     /// Convolves `x`, `[B, L, C]`, into queries, keys and values. Then it runs
     /// `memory = decay · memory`, `memory += beta · (value − memory · key) · keyᵀ` and
-    /// `y = norm(memory · query)` along `L`. The logits of beta and of the decay are `[B, L, H]`.
+    /// `y = norm(memory · query)` along `L`. The logits of beta are `[B, L, H]`, and those of the decay
+    /// have one for each rate.
     ///
     /// The state is the last `K − 1` of `x`, and the memory, `[B, H, P, N]`. Returns `y`,
     /// `[B, L, H · P]`, and the next state, all in `f32`.
@@ -65,26 +70,30 @@ impl Cpu {
             length_epsilon,
             rates,
             dt_bias,
+            decay_bound,
             norm: (weight, epsilon),
         } = layer;
         let inputs = [x, beta, decay, recent, memory, taps, rates, dt_bias, weight];
         let fits = match (x.shape(), memory.shape(), taps.shape()) {
             (&[batch, length, channels], &[same, heads, width, size @ (1..)], &[all, count, 1]) => {
                 let groups = (channels - heads * width) / (2 * size);
+                let decays = rates.size() as i32;
                 [same, all] == [batch, channels]
                     && groups > 0
                     && heads % groups == 0
                     && channels == 2 * groups * size + heads * width
                     && recent.shape() == [batch, count - 1, channels]
-                    && [beta, decay].iter().all(|logits| logits.shape() == [batch, length, heads])
-                    && [rates, dt_bias].iter().all(|array| array.shape() == [heads])
+                    && beta.shape() == [batch, length, heads]
+                    && (decays == heads || decays == heads * size && groups == heads)
+                    && decay.shape() == [batch, length, decays]
+                    && [rates, dt_bias].iter().all(|array| array.shape() == [decays])
                     && weight.shape() == [width]
             }
             _ => false,
         };
         require(c"GatedDelta", fits && activation.is_valid() && are_floats(&inputs), &inputs)?;
         let norm = norm::NormParams { epsilon, centred: false };
-        let params = DeltaParams { cpu: self, activation, length_epsilon, norm };
+        let params = DeltaParams { cpu: self, activation, length_epsilon, decay_bound, norm };
         let y = [x.dim(0), x.dim(1), memory.dim(1) * memory.dim(2)];
         self.launch_many(
             c"GatedDelta",
@@ -190,7 +199,8 @@ impl<'a> Task<'a> {
     fn run(&self, [rows, state]: &mut [Scratch; 2]) {
         let (all, row_len) = (self.all, self.row_len);
         let Shape { length, tap_count, size, .. } = all.shape;
-        let rows = rows.take((2 * tap_count + 2 * TOKENS_AT_ONCE) * row_len);
+        let rows = rows.take((2 * tap_count + 3 * TOKENS_AT_ONCE) * row_len);
+        let (decays, rows) = rows.split_at_mut(TOKENS_AT_ONCE * row_len);
         let (taps, rows) = rows.split_at_mut(tap_count * row_len);
         let (spare, rows) = rows.split_at_mut(row_len);
         let (mixed, window) = rows.split_at_mut(TOKENS_AT_ONCE * row_len);
@@ -216,12 +226,15 @@ impl<'a> Task<'a> {
                 self.convolve(&window[index * row_len..], taps, spare, out);
             }
             window.copy_within(mixed.len()..mixed.len() + kept, 0);
-            for ((head, rows), state) in self.parts().zip(state.chunks_exact_mut(size)) {
-                all.params.cpu.vectorised(
-                    #[inline(always)]
-                    || self.remember(head, rows, times.clone(), mixed, state),
-                );
-            }
+            all.params.cpu.vectorised(
+                #[inline(always)]
+                || {
+                    let decays = self.decay_features(times.clone(), mixed, decays);
+                    for ((head, rows), state) in self.parts().zip(state.chunks_exact_mut(size)) {
+                        self.remember(head, rows, times.clone(), mixed, decays, state);
+                    }
+                },
+            );
             self.normalise(times, spare);
         }
         self.store(&window[..kept], state);
@@ -282,7 +295,40 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// Takes some `rows` of a head's memory through `times`, whose vectors are in `mixed`.
+    /// If each feature has a decay of its own, writes a row for each of `times`: those decays, and then
+    /// the key times them.
+    #[inline(always)]
+    fn decay_features<'o>(
+        &self,
+        times: Range<usize>,
+        mixed: &[f32],
+        out: &'o mut [f32],
+    ) -> Option<&'o [f32]> {
+        let (all, size) = (self.all, self.all.shape.size);
+        if all.rates.len() == all.shape.heads {
+            return None;
+        }
+        let own = self.heads.start * size..self.heads.end * size;
+        let rows = mixed.chunks_exact(self.row_len).zip(out.chunks_exact_mut(self.row_len));
+        for (time, (token, out)) in times.zip(rows) {
+            let (decays, keys) = out.split_at_mut(size);
+            let logits = all.decay.from(&[self.sequence, time])[own.clone()]
+                .iter()
+                .zip(&all.dt_bias[own.clone()]);
+            for ((decay, (logit, bias)), &rate) in
+                decays.iter_mut().zip(logits).zip(&all.rates[own.clone()])
+            {
+                *decay = decay_of(logit + bias, rate, all.params.decay_bound);
+            }
+            for (out, (decay, key)) in keys.iter_mut().zip(decays.iter().zip(&token[size..])) {
+                *out = decay * key;
+            }
+        }
+        Some(out)
+    }
+
+    /// Takes some `rows` of a head's memory through `times`, whose vectors are in `mixed`. `decays` are
+    /// those of [`Self::decay_features`].
     #[inline(always)]
     fn remember(
         &self,
@@ -290,27 +336,38 @@ impl<'a> Task<'a> {
         rows: Range<usize>,
         times: Range<usize>,
         mixed: &[f32],
+        decays: Option<&[f32]>,
         state: &mut [Cells],
     ) {
         let all = self.all;
         let Shape { width, size, .. } = all.shape;
-        let token = |index: usize| &mixed[index.min(times.len() - 1) * self.row_len..];
-        let key = |index: usize| &token(index)[size..2 * size];
+        let start = |index: usize| index.min(times.len() - 1) * self.row_len;
+        let token = |index: usize| &mixed[start(index)..];
+        // The state is asked before it decays, so a key that asks carries its features' decays.
+        let asking = |index: usize| &decays.unwrap_or(mixed)[start(index)..][size..2 * size];
         let first_value = 2 * size + (head - self.heads.start) * width + rows.start;
-        let mut recalled = memory::recall(state, key(0));
+        let mut recalled = memory::recall(state, asking(0));
         for (index, time) in times.clone().enumerate() {
-            let logit = all.decay.from(&[self.sequence, time])[head] + all.dt_bias[head];
-            let softplus = logit.max(0.0) + math::exp(-logit.abs()).ln_1p();
-            let decay = math::exp(all.rates[head] * softplus);
+            let logit = || all.decay.from(&[self.sequence, time])[head] + all.dt_bias[head];
+            let decay = if decays.is_some() {
+                1.0
+            } else {
+                decay_of(logit(), all.rates[head], all.params.decay_bound)
+            };
             let beta = math::sigmoid(all.beta.from(&[self.sequence, time])[head]);
             let mut update = [0.0; COLUMNS];
             panel::copy(&mut update[..rows.len()], &token(index)[first_value..]);
             for row in 0..COLUMNS {
                 update[row] = beta * (update[row] - decay * recalled[row]);
             }
-            let vectors = [key(index), &token(index)[..size], key(index + 1)];
+            let vectors = [&token(index)[size..2 * size], &token(index)[..size], asking(index + 1)];
             let answer;
-            [answer, recalled] = memory::advance(state, decay, update, vectors);
+            [answer, recalled] = match decays {
+                Some(decays) => {
+                    memory::advance(state, decays[start(index)..].iter().copied(), update, vectors)
+                }
+                None => memory::advance(state, (0..size).map(|_| decay), update, vectors),
+            };
             // SAFETY: these outputs belong to this task.
             panel::copy(unsafe { all.y.part(self.place(time, head, rows.clone())) }, &answer);
         }
@@ -348,4 +405,12 @@ impl<'a> Task<'a> {
             memory::store(state, unsafe { self.all.next_memory.part(self.span(head, rows)) });
         }
     }
+}
+
+#[inline(always)]
+fn decay_of(logit: f32, rate: f32, bound: Option<f32>) -> f32 {
+    math::exp(match bound {
+        Some(bound) => bound * math::sigmoid(-rate * logit),
+        None => rate * (logit.max(0.0) + math::exp(-logit.abs()).ln_1p()),
+    })
 }

@@ -304,9 +304,17 @@ impl Kernels for CpuKernels {
         inputs: &[Array],
         state: &[Array],
     ) -> Option<Result<[Array; 3]>> {
-        let DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, norm } = layer;
-        let layer =
-            mlxcel_cpu::DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, norm };
+        let DeltaLayer { taps, activation, length_epsilon, rates, dt_bias, decay_bound, norm } =
+            layer;
+        let layer = mlxcel_cpu::DeltaLayer {
+            taps,
+            activation,
+            length_epsilon,
+            rates,
+            dt_bias,
+            decay_bound,
+            norm,
+        };
         let ([x, beta, decay], [recent, memory]) = (inputs, state) else { return None };
         let run = || {
             let [y, next, memory] =

@@ -120,7 +120,7 @@ pub(crate) struct Delta {
     pub keys: Array,
     /// `[B, L, H, P]`.
     pub values: Array,
-    /// `[B, L, H]`, in `f32`.
+    /// In `f32`: `[B, L, H]`, or `[B, L, H, N]` where each of a key's features has a decay of its own.
     pub log_decay: Array,
     /// `exp(log_decay)`.
     pub decay: Array,
@@ -136,9 +136,11 @@ pub(crate) struct DeltaLayer<'a> {
     pub activation: Activation,
     /// The epsilon of the L2 norm on queries and keys.
     pub length_epsilon: f32,
-    /// The decay rate of each head.
+    /// The decay rate of each head, or of each feature of each head's keys.
     pub rates: &'a Array,
     pub dt_bias: &'a Array,
+    /// The least log of a decay, if a sigmoid bounds it.
+    pub decay_bound: Option<f32>,
     /// The weight and the epsilon of the last norm.
     pub norm: (&'a Array, f32),
 }

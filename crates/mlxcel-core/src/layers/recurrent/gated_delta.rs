@@ -3,7 +3,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::short_conv::ShortConv;
-use crate::backend::ops::{cast, softplus, split};
+use crate::backend::ops::{cast, join, scale, softplus, split};
 use crate::backend::{
     Activation, Before, Delta, DeltaLayer, Kernels, gated_delta, named_activation,
 };
@@ -15,19 +15,23 @@ use crate::{Config, Result, StateSize, Step, Weights};
 /// The epsilon of the L2 norm of queries and keys, whatever the config says.
 const LENGTH_EPSILON: f32 = 1e-6;
 
-/// Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5.
+/// Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5, or Kimi Delta Attention (KDA), which has
+/// a decay for each feature of a key where the other has one for each head.
 pub struct GatedDelta {
     shape: Shape,
-    /// Four projections: the convolution's input, the output gate, and the logits of beta and of
-    /// the decay.
+    /// The projections of the convolution's input, which may be several, and then those of the output
+    /// gate and of the logits of beta and of the decay.
     input: FusedLinear,
     conv: ShortConv,
     activation: Activation,
     unit_length: Norm,
-    /// The decay rates, `-exp(A_log)`, `[H]`.
+    /// The decay rates, `-exp(A_log)`, one for each logit of the decay.
     rates: Array,
     dt_bias: Array,
+    /// The least log of a decay, if a sigmoid bounds it.
+    decay_bound: Option<f32>,
     norm: Norm,
+    output_gate: Activation,
     output: Linear,
     kernels: &'static dyn Kernels,
 }
@@ -55,6 +59,12 @@ impl Shape {
         Ok(shape)
     }
 
+    fn output_norm(self, config: &Config, weights: &Weights) -> Result<Norm> {
+        // The reference divides queries by the root of their width. Only the output norm would
+        // notice, so its epsilon is scaled instead.
+        Norm::rms(weights, self.value_dim, config.positive("rms_norm_eps")? * self.key_dim as f32)
+    }
+
     fn keys(self) -> i32 {
         self.key_heads * self.key_dim
     }
@@ -75,9 +85,6 @@ impl GatedDelta {
         let width = config.size("hidden_size")?;
         let conv_size = config.count("linear_conv_kernel_dim")?;
         let by_head = |name| weights.tensor_as(name, &[shape.value_heads], Dtype::Float32);
-        // The reference divides queries by the root of their width. Only the output norm would
-        // notice, so its epsilon is scaled instead.
-        let epsilon = config.positive("rms_norm_eps")? * shape.key_dim as f32;
         Ok(Self {
             shape,
             input: load_input(shape, width, weights)?,
@@ -86,8 +93,55 @@ impl GatedDelta {
             unit_length: Norm::unit_length(weights, shape.key_dim, LENGTH_EPSILON)?,
             rates: by_head("A_log")?.exp()?.negative()?,
             dt_bias: by_head("dt_bias")?,
-            norm: Norm::rms(&weights.at("norm"), shape.value_dim, epsilon)?,
+            decay_bound: None,
+            norm: shape.output_norm(config, &weights.at("norm"))?,
+            output_gate: Activation::Silu,
             output: Linear::load(&weights.at("out_proj"), shape.values(), width, false)?,
+            kernels: weights.kernels(),
+        })
+    }
+
+    /// Loads Kimi Delta Attention. With a `decay_bound`, the log of a decay lies between that and 0.
+    pub fn load_kda(config: &Config, weights: &Weights, decay_bound: Option<f32>) -> Result<Self> {
+        let (heads, head_dim) =
+            (config.count("linear_num_heads")?, config.count("linear_head_dim")?);
+        let shape =
+            Shape { key_heads: heads, key_dim: head_dim, value_heads: heads, value_dim: head_dim };
+        let (width, features) = (config.size("hidden_size")?, shape.keys());
+        let linear =
+            |name: &str, outputs| UnloadedLinear::find(&weights.at(name), width, outputs, false);
+        let apart = vec![
+            linear("q_proj", features)?,
+            linear("k_proj", features)?,
+            linear("v_proj", features)?,
+        ];
+        let mut parts = UnloadedLinear::joined(&apart)?.map_or(apart, |joined| vec![joined]);
+        parts.extend([
+            linear("g_proj", features)?,
+            linear("b_proj", heads)?,
+            linear("f_proj", features)?,
+        ]);
+        // mlx-vlm wraps each convolution in a module.
+        let conv =
+            |name: &str| weights.at(weights.find(&[name, &format!("{name}.conv")], "weight"));
+        let convs = ["q_conv1d", "k_conv1d", "v_conv1d"].map(conv);
+        let rates = weights.tensor_as("A_log", &[heads], Dtype::Float32)?.exp()?.negative()?;
+        Ok(Self {
+            shape,
+            input: FusedLinear::join(parts, weights)?,
+            conv: ShortConv::joined(
+                &convs,
+                shape.channels(),
+                config.count("linear_conv_kernel_dim")?,
+            )?,
+            activation: named_activation(config, "hidden_act")?,
+            unit_length: Norm::unit_length(weights, head_dim, LENGTH_EPSILON)?,
+            rates: ops::repeat::<f32>(rates, head_dim)?,
+            dt_bias: weights.tensor_as("dt_bias", &[features], Dtype::Float32)?,
+            decay_bound,
+            norm: shape.output_norm(config, &weights.at("o_norm"))?,
+            output_gate: Activation::Sigmoid,
+            output: Linear::load(&weights.at("o_proj"), features, width, false)?,
             kernels: weights.kernels(),
         })
     }
@@ -140,7 +194,11 @@ impl Recurrence for GatedDelta {
         }
         let [queries, keys, values, recent] = self.convolve(&inputs[0], &state[0])?;
         let operands = [&inputs[1], &inputs[2], &self.dt_bias, &self.rates];
-        let [beta, log_decay, decay] = self.kernels.elementwise((), operands, [], gates)?;
+        let [beta, mut log_decay, mut decay] =
+            self.kernels.elementwise(self.decay_bound, operands, [], gates)?;
+        if decay.shape() != beta.shape() {
+            (log_decay, decay) = (log_decay.reshape(keys.shape())?, decay.reshape(keys.shape())?);
+        }
         let delta = Delta { queries, keys, values, log_decay, decay, beta };
         let [y, memory] = gated_delta(&delta, &state[1])?;
         Ok((self.norm.forward(&y)?, vec![recent, memory]))
@@ -149,11 +207,16 @@ impl Recurrence for GatedDelta {
 
 /// Beta, the log of the decay, and the decay, all in `f32` as MLX's kernel takes them.
 fn gates(
-    (): (),
+    bound: Option<f32>,
     [beta, decay, dt_bias, rates]: [&Array; 4],
     []: [Option<&Array>; 0],
 ) -> Result<[Array; 3]> {
-    let log_decay = softplus(&decay.add(dt_bias)?)?.multiply(rates)?;
+    let log_decay = match bound {
+        Some(bound) => {
+            scale(&ops::sigmoid(decay.add(dt_bias)?.multiply(rates)?.negative()?)?, bound)?
+        }
+        None => softplus(&decay.add(dt_bias)?)?.multiply(rates)?,
+    };
     Ok([cast(&ops::sigmoid(beta)?, Dtype::Float32)?, log_decay.clone(), log_decay.exp()?])
 }
 
@@ -186,6 +249,7 @@ impl GatedDelta {
             length_epsilon: LENGTH_EPSILON,
             rates: &self.rates,
             dt_bias: &self.dt_bias,
+            decay_bound: self.decay_bound,
             norm: (weight, epsilon),
         })
     }
@@ -193,10 +257,10 @@ impl GatedDelta {
     /// The layer's output for `norm(x)`, before the output projection.
     fn mix(&self, x: &Array, norm: Option<&Norm>, step: &mut Step) -> Result<Array> {
         let parts = self.input.apply_normed(x, norm, &step.lora())?;
-        let [mixed, gate, beta, decay] = parts.try_into().expect("four parts were joined");
-
-        let y = step.recur(self, &[mixed, beta, decay])?;
-        self.kernels.activate(Activation::Silu, &step.output_rows(&gate)?, Some(&y))
+        let (mixed, [gate, beta, decay]) =
+            parts.split_last_chunk().expect("these parts were joined");
+        let y = step.recur(self, &[join(mixed, -1)?, beta.clone(), decay.clone()])?;
+        self.kernels.activate(self.output_gate, &step.output_rows(gate)?, Some(&y))
     }
 }
 

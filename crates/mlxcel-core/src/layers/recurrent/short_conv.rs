@@ -21,23 +21,25 @@ pub(super) struct ShortConv {
 
 impl ShortConv {
     pub fn load(weights: &Weights, channels: i32, size: i32, bias: bool) -> Result<Self> {
-        // PyTorch's and MLX's layouts differ only in where the axis of length 1 is.
-        let channels_last =
-            weights.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
-        let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };
-        let taps = weights.tensor("weight", &stored)?.reshape(&[channels, size, 1])?;
+        let taps = load_taps(weights, channels, size)?;
+        Self::new(taps, bias.then(|| weights.tensor("bias", &[channels])).transpose()?, weights)
+    }
+
+    /// One convolution of `channels` without a bias, from `parts` that have equal shares of them.
+    pub fn joined(parts: &[Weights], channels: i32, size: i32) -> Result<Self> {
+        let taps = parts.iter().map(|part| load_taps(part, channels / parts.len() as i32, size));
+        Self::new(join(&taps.collect::<Result<Vec<_>>>()?, 0)?, None, &parts[0])
+    }
+
+    fn new(taps: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
+        let size = taps.dim(1);
         let mut token_taps = None;
         if weights.kernels().is_mlx() && size > 1 && Optimization::EarlyConvolution.is_on() {
             let [earlier, last] = split(&taps, 1, [size - 1, 1])?;
             token_taps =
                 Some([earlier.contiguous()?, cast(&last, Dtype::Float32)?.reshape(&[-1])?]);
         }
-        Ok(Self {
-            taps,
-            token_taps,
-            bias: bias.then(|| weights.tensor("bias", &[channels])).transpose()?,
-            kernels: weights.kernels(),
-        })
+        Ok(Self { taps, token_taps, bias, kernels: weights.kernels() })
     }
 
     pub fn initial(&self, batch: i32) -> Result<Array> {
@@ -84,6 +86,13 @@ impl ShortConv {
         let values = self.taps.dim(0) as u64 * (self.taps.dim(1) as u64 - 1);
         values * bytes_per_value(self.taps.dtype())
     }
+}
+
+fn load_taps(weights: &Weights, channels: i32, size: i32) -> Result<Array> {
+    // PyTorch's and MLX's layouts differ only in where the axis of length 1 is.
+    let channels_last = weights.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
+    let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };
+    Ok(weights.tensor("weight", &stored)?.reshape(&[channels, size, 1])?)
 }
 
 /// `activation(sums + x · tap + bias)`, in the type of `sums`.

@@ -16,7 +16,8 @@ const CHUNK: i32 = 64;
 /// `y = state · query` along `L`, from a state `[B, H, P, N]`. Returns `y`, `[B, L, H, P]`, and
 /// the last state in `f32`.
 pub(crate) fn gated_delta(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
-    if has_fused_kernel(delta, state) {
+    // MLX picks its kernel without a look at the decay, and nothing shows that it takes one for each feature.
+    if delta.decay.ndim() == 3 && has_fused_kernel(delta, state) {
         return fused(delta, state);
     }
     let [y, next] = match delta.values.dim(1) {
@@ -57,7 +58,7 @@ fn one_token(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     let (batch, groups, size) = (state.dim(0), delta.keys.dim(2), state.dim(3));
     let by_group = |x: &Array, width: i32| x.reshape(&[batch, groups, -1, width]);
     let column = |x: &Array| by_group(&cast(x, Dtype::Float32)?, 1).map_err(crate::Error::from);
-    let decay = delta.decay.reshape(&[batch, -1, 1, 1])?;
+    let decay = delta.decay.reshape(&[batch, state.dim(1), 1, -1])?;
     let kept = by_group(&state.multiply(decay)?, size)?;
     let key = column(&delta.keys)?;
     let recalled = kept.matmul(&key)?.reshape(delta.values.shape())?;
@@ -83,21 +84,20 @@ fn in_chunks(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     let queries = arrange(&delta.queries, size)?;
     let keys = arrange(&delta.keys, size)?;
     let beta = arrange(&delta.beta, 1)?;
-    let elapsed = arrange(&delta.log_decay, 1)?.cumsum(4, false, true)?;
+    let decays = delta.log_decay.shape().get(3).copied().unwrap_or(1);
+    let elapsed = arrange(&delta.log_decay, decays)?.cumsum(4, false, true)?;
     let whole = narrow(&elapsed, 4, chunk - 1..chunk)?;
 
-    let between = elapsed.subtract(transposed(&elapsed)?)?;
-    let causal = cells(chunk, |row, column| column <= row);
-    let decay = ops::select(causal, between, Array::from_f32(f32::NEG_INFINITY))?.exp()?;
-    let overlap =
-        |x: &Array| Ok::<_, crate::Error>(x.matmul(transposed(&keys)?)?.multiply(&decay)?);
+    let [among_keys, attention] = match decays {
+        1 => overlaps([&keys, &queries], &keys, &elapsed)?,
+        _ => overlaps_by_feature([&keys, &queries], &keys, &elapsed)?,
+    };
     let solution =
-        invert_unit_triangle(&overlap(&keys)?.multiply(&beta)?)?.multiply(transposed(&beta)?)?;
+        invert_unit_triangle(&among_keys.multiply(&beta)?)?.multiply(transposed(&beta)?)?;
     let since_start = elapsed.exp()?;
     let from_values = solution.matmul(arrange(&delta.values, width)?)?;
     let recalling = solution.matmul(keys.multiply(&since_start)?)?;
     let asking = queries.multiply(&since_start)?;
-    let attention = overlap(&queries)?;
     let surviving = keys.multiply(whole.subtract(&elapsed)?.exp()?)?;
     let kept = whole.exp()?;
 
@@ -118,6 +118,41 @@ fn in_chunks(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
     Ok([narrow(&by_token, 1, 0..length)?, state])
 }
 
+/// For each of `vectors`, its product with each of the `keys` up to its own token, decayed over the tokens
+/// between. `elapsed` is the log of the decay since the chunk's start.
+fn overlaps(vectors: [&Array; 2], keys: &Array, elapsed: &Array) -> Result<[Array; 2]> {
+    let between = elapsed.subtract(transposed(elapsed)?)?;
+    let causal = cells(keys.dim(-2), |row, column| column <= row);
+    let decay = ops::select(causal, between, Array::from_f32(f32::NEG_INFINITY))?.exp()?;
+    let [first, second] = vectors.map(|x| x.matmul(keys.swap_axes(-1, -2)?)?.multiply(&decay));
+    Ok([first?, second?])
+}
+
+/// [`overlaps`] with a decay for each feature, which must be applied before the product. Dividing keys by
+/// their decay would overflow. So each corner of the triangle decays its keys up to the token where its
+/// columns end, and its rows from there on.
+fn overlaps_by_feature(vectors: [&Array; 2], keys: &Array, elapsed: &Array) -> Result<[Array; 2]> {
+    let side = keys.dim(-2);
+    let diagonal = cells(side, |row, column| column == row);
+    let [first, second] =
+        vectors.map(|x| x.multiply(keys)?.sum_axis(-1, true)?.multiply(&diagonal));
+    let mut sums = [first?, second?];
+    for block in (0..side.ilog2()).map(|level| 1 << level) {
+        let middles =
+            Array::from_iter((0..side).map(|token| ((token / block) | 1) * block - 1), &[side]);
+        let decay = elapsed.subtract(elapsed.take_axis(middles, -2)?)?.abs()?.negative()?.exp()?;
+        let decayed_keys = transposed(&keys.multiply(&decay)?)?;
+        for (sum, x) in sums.iter_mut().zip(vectors) {
+            *sum = ops::select(
+                corners(side, block),
+                x.multiply(&decay)?.matmul(&decayed_keys)?,
+                &*sum,
+            )?;
+        }
+    }
+    Ok(sums)
+}
+
 /// The inverse of `I + L`, where `L` is `matrix` below its diagonal. It doubles the size of the
 /// inverted diagonal blocks at each step.
 /// A power series is shorter, but overflows where keys repeat.
@@ -125,11 +160,15 @@ fn invert_unit_triangle(matrix: &Array) -> Result<Array> {
     let side = matrix.dim(-1);
     let mut inverse = ops::eye::<f32>(side, None, None)?;
     for block in (0..side.ilog2()).map(|level| 1 << level) {
-        let corners =
-            cells(side, |row, column| row / block % 2 == 1 && column / block == row / block - 1);
-        inverse = inverse.subtract(inverse.matmul(matrix.multiply(corners)?)?.matmul(&inverse)?)?;
+        let corners = matrix.multiply(corners(side, block))?;
+        inverse = inverse.subtract(inverse.matmul(corners)?.matmul(&inverse)?)?;
     }
     Ok(inverse)
+}
+
+/// The lower left quarter of each square on the diagonal that is two `block`s wide.
+fn corners(side: i32, block: i32) -> Array {
+    cells(side, |row, column| row / block % 2 == 1 && column / block == row / block - 1)
 }
 
 /// A square boolean matrix, true where `is_set(row, column)`.

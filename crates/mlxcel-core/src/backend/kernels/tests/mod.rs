@@ -266,17 +266,32 @@ fn the_delta_rule_agrees_with_mlx_at_every_length() {
 }
 
 #[test]
+fn so_does_the_delta_rule_with_a_decay_for_each_feature_however_sudden() {
+    for (length, rate) in [(1, -0.2), (2, -0.2), (5, -300.0), (65, -5.0), (200, -0.05)] {
+        let (delta, state) = delta_operands(length, 2, [5, 9]);
+        let log_decay =
+            random(&[2, length, 2, 9], 7).abs().unwrap().multiply(Array::from_f32(rate)).unwrap();
+        let delta = Delta { decay: log_decay.exp().unwrap(), log_decay, ..delta };
+        assert_follows_the_recurrence(length, &delta, &state);
+    }
+}
+
+#[test]
 fn a_fused_delta_layer_agrees_with_its_separate_operations() {
-    for (length, heads, [width, size], count) in
-        [(1, 2, [5, 9], 2), (17, 6, [40, 35], 5), (70, 4, [128, 128], 4)]
-    {
+    for (length, heads, [width, size], count, decays, decay_bound) in [
+        (1, 2, [5, 9], 2, 2, None),
+        (17, 6, [40, 35], 5, 6, None),
+        (70, 4, [128, 128], 4, 4, None),
+        (1, 2, [5, 9], 2, 2 * 9, None),
+        (37, 2, [40, 35], 4, 2 * 35, Some(-2.0)),
+    ] {
         let channels = 4 * size + heads * width;
-        let inputs = [channels, heads, heads].map(|last| gapped(&[2, length, last], last as u64));
+        let inputs = [channels, heads, decays].map(|last| gapped(&[2, length, last], last as u64));
         let inputs = [inputs[0].clone(), inputs[1].clone(), inputs[2].negative().unwrap()];
         let state = [random(&[2, count - 1, channels], 1), random(&[2, heads, width, size], 2)];
         let taps = random(&[channels, count, 1], 3);
-        let rates = random(&[heads], 4).abs().unwrap().negative().unwrap();
-        let (dt_bias, weight) = (random(&[heads], 5), random(&[width], 6));
+        let rates = random(&[decays], 4).abs().unwrap().negative().unwrap();
+        let (dt_bias, weight) = (random(&[decays], 5), random(&[width], 6));
 
         let separately = || -> Result<[Array; 3]> {
             let padded = join(&[state[0].clone(), inputs[0].clone()], 1)?;
@@ -290,7 +305,15 @@ fn a_fused_delta_layer_agrees_with_its_separate_operations() {
                 let x = x.reshape(&[2, length, 2, size])?;
                 x.multiply(x.square()?.sum_axis(-1, true)?.add(Array::from_f32(0.01))?.rsqrt()?)
             };
-            let log_decay = softplus(&inputs[2].add(&dt_bias)?)?.multiply(&rates)?;
+            let logits = inputs[2].add(&dt_bias)?;
+            let mut log_decay = match decay_bound {
+                Some(bound) => ops::sigmoid(logits.multiply(rates.negative()?)?)?
+                    .multiply(Array::from_f32(bound))?,
+                None => softplus(&logits)?.multiply(&rates)?,
+            };
+            if decays > heads {
+                log_decay = log_decay.reshape(&[2, length, heads, size])?;
+            }
             let delta = Delta {
                 queries: unit(queries)?,
                 keys: unit(keys)?,
@@ -311,6 +334,7 @@ fn a_fused_delta_layer_agrees_with_its_separate_operations() {
                 length_epsilon: 0.01,
                 rates: &rates,
                 dt_bias: &dt_bias,
+                decay_bound,
                 norm: (&weight, 0.1),
             };
             let got = cpu.fused_delta(layer, &inputs, &state).unwrap().unwrap();
