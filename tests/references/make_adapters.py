@@ -67,7 +67,7 @@ FAMILIES = [
     ),
     *("granite", "granitemoe"),
     *("cohere2_moe", "flint", "kimi_k25", "lfm3", "mistral4", "prism_hadamard_qwen35", "smollm3"),
-    "muse_glimmer",
+    *("bailing_hybrid", "muse_glimmer"),
     "qwen3_next-other",
     "qwen3_vl_moe",
 ]

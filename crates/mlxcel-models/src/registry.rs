@@ -9,13 +9,14 @@ use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
-    cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, laguna, lfm2, lfm3, llada,
-    minimax_m2, muse_glimmer, nemotron_h, phi3,
+    bailing_hybrid, cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, laguna, lfm2,
+    lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
 };
 
 type Family = fn(&Config, &Weights) -> Result<Decoder>;
 
 const FAMILIES: &[(&str, Family)] = &[
+    ("bailing_hybrid", bailing_hybrid::load),
     ("cohere2", cohere2::load),
     ("cohere2_moe", cohere2::load_moe),
     ("deepseek_v3", deepseek_v3::load),

@@ -14,7 +14,7 @@ use crate::library::fitting::{call, calls, chat, result, says, tokenizer};
 use crate::support::*;
 
 /// The configs and the templates under `autumn/` whose families load.
-const AUTUMN_CONFIGS: [&str; 16] = [
+const AUTUMN_CONFIGS: [&str; 17] = [
     "flint-mlx-4bit",
     "granite-3.3-8b",
     "granite-4.0-h-1b",
@@ -24,6 +24,7 @@ const AUTUMN_CONFIGS: [&str; 16] = [
     "laguna-xs.2",
     "laguna-xs.2-int4",
     "lfm3-1.7b",
+    "ling-3.0-tiny-mlx-4bit",
     "mistral-small-4",
     "modernbert-base",
     "muse-glimmer-30b",

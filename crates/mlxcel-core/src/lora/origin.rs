@@ -110,7 +110,10 @@ pub(super) fn canonical(module: &str) -> String {
         parts.push(match part {
             "layer" if parent == "router" => continue,
             "proj" if parent == "gate" => continue,
-            "switch_glu" => continue,
+            "forget_gate" | "switch_glu" => continue,
+            "attention" => "self_attn",
+            "dense" if parts.last() == Some(&"self_attn") => "o_proj",
+            "word_embeddings" => "embed_tokens",
             "shared_experts" => "shared_expert",
             "gate_proj" if parent == "self_attn" => "g_proj",
             "block_sparse_moe" | "shared_mlp" => "mlp",

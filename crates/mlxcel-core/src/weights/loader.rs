@@ -118,7 +118,12 @@ impl Weights {
             "model.text_model",
             "language_model",
         ];
-        let stack = self.find(&STACKS, "embed_tokens.weight");
+        let embeds = |stack: &&str| {
+            ["embed_tokens", "word_embeddings"]
+                .iter()
+                .any(|table| self.at(stack).at(table).has("weight"))
+        };
+        let stack = STACKS.into_iter().find(embeds).unwrap_or(STACKS[0]);
         let head = self.find(&["lm_head", "language_model.lm_head"], "weight");
         self.renamed(&[("model", stack), ("lm_head", head)])
     }
@@ -265,7 +270,7 @@ impl Weights {
             return Ok(None);
         };
         tensor.eval()?;
-        Ok(Some(tensor.as_dtype(Dtype::Float32)?.mean(false)?.try_item()?))
+        Ok(Some(tensor.as_dtype(Dtype::Float32)?.mean(false)?.try_item_exact()?))
     }
 
     /// The first of `modules` that holds the tensor `witness`, or `modules[0]` if none does.

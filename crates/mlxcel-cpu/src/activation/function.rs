@@ -25,4 +25,6 @@ pub enum Activation {
         /// The upper bound of `x`, and of the factor's magnitude.
         limit: f32,
     },
+    /// Ling's gate: `x · σ(x)`, and at most this limit. What it multiplies is kept within `±limit`.
+    CappedSilu(f32),
 }

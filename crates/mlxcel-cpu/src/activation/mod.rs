@@ -35,7 +35,7 @@ fn kernel(&(cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &m
 impl Activation {
     pub(crate) fn is_valid(self) -> bool {
         match self {
-            Self::ClampedSwiglu { limit, .. } => limit >= 0.0,
+            Self::ClampedSwiglu { limit, .. } | Self::CappedSilu(limit) => limit >= 0.0,
             _ => true,
         }
     }
@@ -59,6 +59,10 @@ impl Activation {
                     let x = if x > limit { limit } else { x };
                     x * sigmoid(alpha * x)
                 }),
+                Activation::CappedSilu(limit) => map(x, out, |x| {
+                    let x = x * sigmoid(x);
+                    if x > limit { limit } else { x }
+                }),
             },
         );
         let Some(factor) = factor else { return };
@@ -66,6 +70,9 @@ impl Activation {
         match self {
             Activation::ClampedSwiglu { limit, .. } => {
                 pairs.for_each(|(out, factor)| *out *= factor.clamp(-limit, limit) + 1.0);
+            }
+            Activation::CappedSilu(limit) => {
+                pairs.for_each(|(out, factor)| *out *= factor.clamp(-limit, limit));
             }
             _ => pairs.for_each(|(out, factor)| *out *= factor),
         }

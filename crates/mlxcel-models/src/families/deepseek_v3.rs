@@ -54,19 +54,28 @@ pub(crate) fn latent_decoder(
     temperature: Option<Temperature>,
     feed_forward: impl Fn(usize, &Weights) -> Result<Box<dyn Layer>>,
 ) -> Result<Decoder> {
-    config.only("num_key_value_heads", config.count("num_attention_heads")?)?;
-    rope_spec.interleaved = config.flag("rope_interleave")?;
-    let rope = Rope::new(&rope_spec, config.count("qk_rope_head_dim")?, weights)?;
-    let gain = match rope_spec.parameters.optional("mscale_all_dim")? {
-        Some(strength) if rope_spec.rule()? != "default" => rope_spec.mscale(strength)?.powi(2),
-        _ => 1.0,
-    };
+    let (rope, gain) = latent_rope(config, weights, &mut rope_spec)?;
     ignore_prediction_layers(config, weights)?;
     llama_like(config, weights, &rope_spec, |index, layer| {
         let feed_forward = feed_forward(index, &layer.at("mlp"))?;
         let attention = LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?;
         Ok((attention.with_temperature(temperature), feed_forward))
     })
+}
+
+/// The RoPE of latent attention, and the factor on its scores that goes with YaRN.
+pub(crate) fn latent_rope(
+    config: &Config,
+    weights: &Weights,
+    spec: &mut RopeSpec,
+) -> Result<(Rope, f32)> {
+    config.only("num_key_value_heads", config.count("num_attention_heads")?)?;
+    spec.interleaved = config.flag("rope_interleave")?;
+    let gain = match spec.parameters.optional("mscale_all_dim")? {
+        Some(strength) if spec.rule()? != "default" => spec.mscale(strength)?.powi(2),
+        _ => 1.0,
+    };
+    Ok((Rope::new(spec, config.count("qk_rope_head_dim")?, weights)?, gain))
 }
 
 pub(crate) fn feed_forward(

@@ -1,5 +1,6 @@
 //! One file for each text family. A family is a function from a config and weights to a `Decoder`.
 
+pub(crate) mod bailing_hybrid;
 pub(crate) mod cohere2;
 pub(crate) mod deepseek_v3;
 pub(crate) mod flint;

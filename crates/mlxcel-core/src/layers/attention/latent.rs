@@ -7,7 +7,7 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use super::kv_quantization::KvQuantization;
-use super::{Rope, Temperature};
+use super::{GateFunction, OutputGate, Rope, Temperature};
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::AttentionPattern;
@@ -34,6 +34,8 @@ pub struct LatentAttention {
     /// The matrix of `into_latent`, whose transpose expands latents into keys. It is kept only with
     /// MLX's operations, as the CPU kernels gain nothing from expanding.
     key_map: Option<Matrix>,
+    /// Gives the logit of a sigmoid gate on each head.
+    head_gate: Option<Linear>,
     output: Linear,
     rope: Rope,
     scale: f32,
@@ -106,6 +108,7 @@ impl LatentAttention {
             key_map: weights.kernels().is_mlx().then(|| into_latent.clone()),
             into_latent: head_map(into_latent, TargetKind::LatentKeys { heads }, 0)?,
             out_of_latent: head_map(out_of_latent, TargetKind::LatentValues { heads }, 1)?,
+            head_gate: None,
             output: linear("o_proj", heads * value, width, bias)?,
             rope: rope.clone(),
             scale: gain * ((content + rotary) as f32).powf(-0.5),
@@ -131,6 +134,11 @@ impl LatentAttention {
     /// Multiplies the queries by a factor that grows with their position.
     pub fn with_temperature(self, temperature: Option<Temperature>) -> Self {
         Self { temperature, ..self }
+    }
+
+    /// Multiplies each head's output by the sigmoid of a logit that `gate` gives.
+    pub fn with_head_gate(self, gate: Linear) -> Self {
+        Self { head_gate: Some(gate), ..self }
     }
 
     fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
@@ -195,6 +203,8 @@ impl Layer for LatentAttention {
         let Shape { heads, content, rotary, .. } = self.shape;
         let lora = &step.lora();
         let mut query_input = step.output_rows(x)?;
+        let gate =
+            self.head_gate.as_ref().map(|gate| gate.forward(&query_input, lora)).transpose()?;
         if let Some((compression, norm)) = &self.query_compression {
             query_input = norm.forward(&compression.forward(&query_input, lora)?)?;
         }
@@ -214,7 +224,7 @@ impl Layer for LatentAttention {
         };
         step.append_kv(&entries, AttentionPattern::Causal, self.kernels)?;
         let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
-        let attended = if let Some(key_map) = &self.key_map
+        let mut attended = if let Some(key_map) = &self.key_map
             && self.shape.should_expand(step.fewest_outputs())
             && !self.into_latent.is_adapted(lora)
         {
@@ -223,6 +233,13 @@ impl Layer for LatentAttention {
             let query_latent = self.into_latent.forward(&query_content, lora)?;
             self.attend_in_latent_space(&join(&[query_latent, query_rotary], -1)?, step)?
         };
+        if let Some(logits) = gate {
+            attended = OutputGate::ByHead(GateFunction::Sigmoid).apply(
+                &attended,
+                &logits,
+                self.kernels,
+            )?;
+        }
         self.output.forward(&attended, lora)
     }
 

@@ -15,10 +15,15 @@ pub(super) fn times(
     [factor]: [Option<&Array>; 1],
 ) -> Result<[Array; 1]> {
     let activated = activate(activation, x)?;
+    let within = |factor, limit: f32| -> Result<_> {
+        Ok(ops::maximum(ops::minimum(factor, scalar(limit, x)?)?, scalar(-limit, x)?)?)
+    };
     Ok([match (factor, activation) {
         (Some(factor), Activation::ClampedSwiglu { limit, .. }) => {
-            let at_most = ops::minimum(factor, scalar(limit, x)?)?;
-            activated.multiply(ops::maximum(at_most, scalar(-limit, x)?)?.add(scalar(1.0, x)?)?)?
+            activated.multiply(within(factor, limit)?.add(scalar(1.0, x)?)?)?
+        }
+        (Some(factor), Activation::CappedSilu(limit)) => {
+            activated.multiply(within(factor, limit)?)?
         }
         (Some(factor), _) => activated.multiply(factor)?,
         (None, _) => activated,
@@ -43,6 +48,9 @@ pub(crate) fn activate(activation: Activation, x: &Array) -> Result<Array> {
         Activation::ClampedSwiglu { alpha, limit } => {
             let x = ops::minimum(x, scalar(limit, x)?)?;
             return Ok(ops::sigmoid(scale(&x, alpha)?)?.multiply(x)?);
+        }
+        Activation::CappedSilu(limit) => {
+            return Ok(ops::minimum(x.multiply(ops::sigmoid(x)?)?, scalar(limit, x)?)?);
         }
     };
     Ok(x.multiply(gate)?)

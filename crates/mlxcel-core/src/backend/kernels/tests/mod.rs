@@ -154,6 +154,7 @@ fn norms_and_activations() {
             Activation::SquaredRelu,
             Activation::Sigmoid,
             Activation::ClampedSwiglu { alpha: 1.3, limit: 0.5 },
+            Activation::CappedSilu(0.3),
         ] {
             assert_agree(activation, |kernels| kernels.activate(activation, &x, None));
             assert_agree(activation, |kernels| kernels.activate(activation, &x, Some(&transposed)));
