@@ -113,6 +113,8 @@ def layers(depth: int) -> dict[str, Layer]:
         "mlp_layer_types": ["sparse"] * (depth + 1),
         "shared_expert_intermediate_size": 64,
     }
+    muse = of_type("sliding_attention") | {"sliding_window": 512, "layer_rope_theta": [5e5] * depth + [0]}
+    kda = {"layer_group_size": depth + 1, "first_k_dense_replace": 0, "moe_shared_expert_intermediate_size": 64}
     windows = {"sliding_window": 512, "sliding_window_pattern": depth + 1}
     return {
         "llama": Layer("llama", plain | UNSCALED, 13),
@@ -131,8 +133,10 @@ def layers(depth: int) -> dict[str, Layer]:
         "glm4_moe": Layer("glm4_moe", balanced, 28),
         "granitemoe": Layer("granitemoe", local | WIDE, 17),
         "minimax_m2": Layer("minimax_m2", local | {"rotary_dim": 64}, 23),
-        "laguna": Layer("laguna", mixture | laguna, 99),
-        "mistral4": Layer("mistral4", balanced | latent, 99),
+        "laguna": Layer("laguna", mixture | laguna, 28),
+        "mistral4": Layer("mistral4", balanced | latent, 35),
+        "muse_glimmer": Layer("muse_glimmer", plain | muse, 19),
+        "kda": Layer("bailing_hybrid", mixture | latent | kda, 43),
         "mamba1": Layer("jamba", plain | WIDE | jamba, 25),
         "mamba2": Layer("nemotron_h", plain | mamba, 16),
         "lfm2": Layer("lfm2", plain | WIDE | lfm2, 14),
@@ -140,7 +144,9 @@ def layers(depth: int) -> dict[str, Layer]:
 
 
 def make_model(layer: Layer, folder: Path) -> Path:
-    config = json.loads((FIXTURES / layer.fixture / "config.json").read_text()) | layer.changes
+    config = json.loads((FIXTURES / layer.fixture / "config.json").read_text())
+    # As mlx-lm's conversions have it, with the text model's fields at the top.
+    config = config.get("text_config", config) | {"model_type": config["model_type"]} | layer.changes
     if config["model_type"] == "qwen3_5_moe_text":
         config = {"model_type": "qwen3_5_moe", "text_config": config, "tie_word_embeddings": False}
     model_class, arguments = _get_classes(config)
