@@ -42,6 +42,10 @@ impl Element for f16 {
     const DTYPE: Dtype = Dtype::Float16;
 }
 
+impl Element for i32 {
+    const DTYPE: Dtype = Dtype::Int32;
+}
+
 impl Element for u32 {
     const DTYPE: Dtype = Dtype::Uint32;
 }
@@ -239,6 +243,11 @@ impl<'a, T: Clone> Rows<'a, T> {
     #[inline]
     pub fn from(&self, index: &[usize]) -> &[T] {
         &self.values[index.iter().zip(self.strides).map(|(at, stride)| at * stride).sum()..]
+    }
+
+    /// The length of a row.
+    pub fn width(&self) -> usize {
+        self.width
     }
 
     pub fn stride(&self, axis: usize) -> usize {

@@ -27,6 +27,7 @@ mod panel;
 mod pool;
 mod read_ahead;
 mod rope;
+mod sinkhorn;
 mod state_space;
 mod tile;
 mod vocabulary;

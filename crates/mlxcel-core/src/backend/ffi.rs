@@ -133,6 +133,14 @@ pub(crate) fn scatter(
     })
 }
 
+/// The exclusive or of two arrays of integers.
+pub(crate) fn xor(a: &Array, b: &Array) -> Result<Array> {
+    // SAFETY: the handles are live.
+    make("xor", &[a, b], |result, stream| unsafe {
+        mlx_sys::mlx_bitwise_xor(result, a.as_ptr(), b.as_ptr(), stream)
+    })
+}
+
 /// `x`, with `others` as dependencies: evaluating the result evaluates them too.
 pub(crate) fn depends(x: &Array, others: &[Array]) -> Result<Array> {
     let handles = Vec::from_iter(others.iter().map(Array::as_ptr));

@@ -66,6 +66,15 @@ pub fn select_rows(x: &Array, axis: i32, indices: &[i32]) -> Result<Array> {
     }
 }
 
+/// The `columns`, `[B, N]`, of each sequence's `entries`, `[B, H, S, D]`.
+pub fn gather_entries(entries: &Array, columns: &Array) -> Result<Array> {
+    Ok(match columns.dim(0) {
+        // This copies whole rows, where the other copies value by value.
+        1 => entries.take_axis(columns.reshape(&[-1])?, 2)?,
+        batch => entries.take_along_axis(columns.reshape(&[batch, 1, -1, 1])?, 2)?,
+    })
+}
+
 /// Every second element of `range` along `axis`, as a view.
 pub fn every_other(x: &Array, axis: i32, range: Range<i32>) -> Result<Array> {
     ffi::slice(x, &bounds(x, axis, range, 2))

@@ -166,7 +166,7 @@ fn take_row(cache: &mut Cache, id: SequenceId, layer: usize, class: usize) -> Re
         return Ok(Vec::new());
     };
     let columns = slab::columns(class, kv.pattern);
-    let start = kv.start.max(*len as i32 - columns);
+    let start = kv.start.max(*len as i32 - columns * kv.pattern.pool());
     let entries = kv.entries(start..*len as i32)?;
     kv.buffers.clear();
     kv.start = start;

@@ -1,6 +1,7 @@
 //! One layer's KV cache for one sequence: an entry a token, written in place.
 //!
-//! An entry is a token's keys and values, their quantised parts, or its latent.
+//! An entry is a token's keys and values, their quantised parts, or its latent. A pooled cache has one
+//! entry for every few tokens.
 //!
 //! A sliding window is the same buffer with its old end dropped whenever it fills. Entries stay in
 //! order, so a decode step needs no mask and no rotation of the buffer.
@@ -33,12 +34,13 @@ impl KvCache {
     /// An empty cache for entries like `entries`, each `[B, H, L, D]`.
     pub fn new(pattern: AttentionPattern, entries: &[Array]) -> Self {
         let bytes = |entry: &Array| (entry.nbytes() / entry.dim(TIME) as usize) as u64;
-        let bytes_per_token = entries.iter().map(bytes).sum();
+        let bytes_per_token =
+            entries.iter().map(bytes).sum::<u64>().div_ceil(pattern.pool() as u64);
         Self { buffers: Vec::new(), start: 0, pattern, bytes_per_token }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.buffers.first().map_or(0, |buffer| self.bytes_per_token * buffer.dim(TIME) as u64)
+        self.bytes_per_token * self.capacity() as u64
     }
 
     pub fn resumes_at(&self, position: i32) -> bool {
@@ -68,9 +70,32 @@ impl KvCache {
         Ok(())
     }
 
+    /// Writes the `entries` of the pools that the tokens at `positions` finish, if they finish any.
+    /// `blank` is an entry of zeros.
+    pub fn write_pools(
+        &mut self,
+        entries: &[Array],
+        blank: &[Array],
+        positions: Range<i32>,
+        capacity: i32,
+        kernels: &dyn Kernels,
+    ) -> Result<()> {
+        if positions.end > self.end_of_room() {
+            let kept = positions.start.max(1);
+            let old = if self.buffers.is_empty() { blank.to_vec() } else { self.entries(0..kept)? };
+            *self = self.with_copy_of(old, 0..kept, capacity.max(positions.end))?;
+        }
+        if !entries.is_empty() {
+            let first = positions.start / self.pattern.pool();
+            self.buffers = kernels.write_entries(&self.buffers, entries, first)?;
+        }
+        Ok(())
+    }
+
     /// The entries at `positions`, as views.
     pub fn entries(&self, positions: Range<i32>) -> Result<Vec<Array>> {
-        let columns = positions.start - self.start..positions.end - self.start;
+        let columns =
+            self.pattern.entries(positions.start - self.start..positions.end - self.start);
         self.buffers.iter().map(|buffer| narrow(buffer, TIME, columns.clone())).collect()
     }
 
@@ -82,13 +107,21 @@ impl KvCache {
         positions: Range<i32>,
         capacity: i32,
     ) -> Result<Self> {
-        let room = self.room(positions.end, capacity);
+        let end = |tokens| self.pattern.entries(0..tokens).end;
+        let room = end(positions.end + self.room(positions.end, capacity)) - end(positions.end);
         let buffers = entries.into_iter().map(|entries| join_with_room(vec![entries], room));
         Ok(Self { buffers: buffers.collect::<Result<_>>()?, start: positions.start, ..*self })
     }
 
     pub fn end_of_room(&self) -> i32 {
-        self.buffers.first().map_or(0, |buffer| self.start + buffer.dim(TIME))
+        if self.buffers.is_empty() { 0 } else { self.start + self.capacity() }
+    }
+
+    /// How many tokens the buffers have room for.
+    fn capacity(&self) -> i32 {
+        self.buffers
+            .first()
+            .map_or(0, |buffer| buffer.dim(TIME).saturating_mul(self.pattern.pool()))
     }
 
     fn grow(

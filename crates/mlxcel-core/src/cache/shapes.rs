@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) enum LayerShape {
     Empty,
-    /// A KV cache, with an entry for each position from `start` on. `token` is one entry, `[1, H, 1, D]`
+    /// A KV cache, with an entry for each position, or each pool, from `start` on. `token` is one entry, `[1, H, 1, D]`
     /// in each buffer.
     #[serde(rename = "History")]
     Kv {
@@ -46,8 +46,9 @@ impl LayerShape {
     pub fn tensors(&self, len: usize) -> Vec<TensorShape> {
         match self {
             Self::Empty => Vec::new(),
-            Self::Kv { start, token, .. } => {
-                token.iter().map(|token| token.with_tokens(len as i32 - start)).collect()
+            Self::Kv { pattern, start, token } => {
+                let entries = pattern.entries(0..len as i32 - start).end;
+                token.iter().map(|token| token.with_tokens(entries)).collect()
             }
             Self::Recurrent { arrays, replay, .. } => {
                 arrays.iter().chain(replay).cloned().collect()
@@ -60,7 +61,7 @@ impl LayerShape {
         let is_whole = match self {
             Self::Empty => true,
             Self::Kv { pattern, start, token } => {
-                pattern.limit().is_none_or(|tokens| tokens > 0)
+                pattern.limit().unwrap_or(pattern.pool()) > 0
                     && (0..=pattern.first_visible(earliest as i32)).contains(start)
                     && !token.is_empty()
                     && token.iter().all(|token| matches!(token.dims[..], [1, _, 1, _]))

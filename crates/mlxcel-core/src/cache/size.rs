@@ -36,6 +36,11 @@ impl MlxAttention {
 }
 
 impl StateSize {
+    /// Recurrent state of so many bytes.
+    pub(crate) fn fixed(fixed_bytes: u64) -> Self {
+        Self { fixed_bytes, ..Self::default() }
+    }
+
     /// Whether two states grow alike, and can go back to the same lengths.
     pub(crate) fn is_same_kind(&self, other: &Self) -> bool {
         self.pattern == other.pattern && self.is_recurrent() == other.is_recurrent()

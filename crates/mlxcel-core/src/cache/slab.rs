@@ -47,7 +47,9 @@ impl Slab {
 }
 
 pub(super) fn columns(class: usize, pattern: AttentionPattern) -> i32 {
-    pattern.limit().map_or(class, |window| class.min(window as usize + MAX_DRAFT_TOKENS)) as i32
+    let tokens =
+        pattern.limit().map_or(class, |window| class.min(window as usize + MAX_DRAFT_TOKENS));
+    pattern.entries(0..tokens as i32).end
 }
 
 /// A whole row that holds `entries`, the first of which is at position `start`. The rest is zeros,

@@ -169,7 +169,7 @@ impl Cache {
     ) -> Result<Vec<Array>> {
         match (&sequence.layers[layer], sequence.slot) {
             (State::Kv(kv), Some(slot)) if kv.buffers.is_empty() => {
-                self.slabs[&slot.class].entries(layer, slot.index, positions)
+                self.slabs[&slot.class].entries(layer, slot.index, kv.pattern.entries(positions))
             }
             (State::Kv(kv), _) => kv.entries(positions),
             _ => Ok(Vec::new()),

@@ -14,7 +14,9 @@ use crate::{Error, Result};
 const PLAN: &str = "plan";
 const HIDDEN: &str = "hidden";
 const LAYER_INPUTS: &str = "layer_inputs";
-const TYPES: [(Dtype, safetensors::Dtype); 3] = [
+const IDS: &str = "ids";
+const TYPES: [(Dtype, safetensors::Dtype); 4] = [
+    (Dtype::Uint32, safetensors::Dtype::U32),
     (Dtype::Float32, safetensors::Dtype::F32),
     (Dtype::Float16, safetensors::Dtype::F16),
     (Dtype::Bfloat16, safetensors::Dtype::BF16),
@@ -39,7 +41,8 @@ impl Message {
         let mut tensors = Vec::new();
         for ((name, array), bytes) in arrays.iter().zip(&bytes) {
             let known = TYPES.into_iter().find(|(dtype, _)| *dtype == array.dtype());
-            let (_, dtype) = known.ok_or_else(|| malformed(format!("{name} is not floats")))?;
+            let (_, dtype) =
+                known.ok_or_else(|| malformed(format!("{name} has an unknown type")))?;
             let shape = array.shape().iter().map(|&size| size as usize).collect();
             let view = TensorView::new(dtype, shape, bytes.try_as_slice().map_err(malformed)?);
             tensors.push((name, view.map_err(malformed)?));
@@ -61,7 +64,12 @@ impl Message {
         };
         let tensors = SafeTensors::deserialize(bytes).map_err(malformed)?;
         let array = |name: &str| tensors.tensor(name).ok().map(to_array).transpose();
-        let pass = Pass { hidden: array(HIDDEN)?, layer_inputs: array(LAYER_INPUTS)?, shape };
+        let pass = Pass {
+            hidden: array(HIDDEN)?,
+            layer_inputs: array(LAYER_INPUTS)?,
+            ids: array(IDS)?,
+            shape,
+        };
         pass.check(max_tokens)?;
         Ok(Self { edits, pass: Some(pass) })
     }
@@ -70,7 +78,7 @@ impl Message {
         let Some(pass) = &self.pass else {
             return Vec::new();
         };
-        let arrays = [(HIDDEN, &pass.hidden), (LAYER_INPUTS, &pass.layer_inputs)];
+        let arrays = [(HIDDEN, &pass.hidden), (LAYER_INPUTS, &pass.layer_inputs), (IDS, &pass.ids)];
         arrays.into_iter().filter_map(|(name, array)| Some((name, array.as_ref()?))).collect()
     }
 }
@@ -112,6 +120,7 @@ mod tests {
             shape: Shape { segments: vec![segment], width: 4, is_narrowed: false },
             hidden: floats(&[1, 2, 4]),
             layer_inputs: floats(&[3, 2, 1]),
+            ids: Some(Array::from_slice(&[7_u32, 9], &[1, 2, 1])),
         };
         Message { edits: vec![Edit::Remove(SequenceId::new(2))], pass: Some(pass) }
     }
@@ -121,9 +130,9 @@ mod tests {
         let sent = message();
         let received = Message::decode(&sent.encode([]).unwrap(), MAX_TOKENS).unwrap();
         assert_eq!(received.edits, sent.edits);
-        assert_eq!(received.named_arrays().len(), 2);
+        assert_eq!(received.named_arrays().len(), 3);
         for ((_, got), (_, want)) in received.named_arrays().into_iter().zip(sent.named_arrays()) {
-            assert!(got.dtype() == Dtype::Bfloat16 && got.eq_values(want).unwrap());
+            assert!(got.dtype() == want.dtype() && got.eq_values(want).unwrap());
         }
         assert_eq!(received.pass.unwrap().shape, sent.pass.unwrap().shape);
     }

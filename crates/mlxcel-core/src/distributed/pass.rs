@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use mlx_rs::{Array, ops};
+use mlx_rs::{Array, Dtype, ops};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::ops::{join, narrow, select_rows};
+use crate::backend::ops::{cast, join, narrow, select_rows};
 use crate::cache::ImageSpan;
 use crate::step::{Batch, Segment};
 use crate::{Cache, Error, PipelineStage, Result, Step};
@@ -25,6 +25,8 @@ pub(super) struct Pass {
     pub hidden: Option<Array>,
     /// `[N, L, _]`: [`Step::layer_inputs`], for the layers that are still to run.
     pub layer_inputs: Option<Array>,
+    /// `[1, L, 1]` in `u32`: each row's token, which some families look up in their layers.
+    pub ids: Option<Array>,
 }
 
 impl Pass {
@@ -46,7 +48,10 @@ impl Pass {
             Some(hidden.clone())
         };
         let later = step.layer_inputs.get(stage.layers.end..).filter(|later| !later.is_empty());
-        Ok(Self { shape, hidden, layer_inputs: later.map(|later| join(later, 0)).transpose()? })
+        let layer_inputs = later.map(|later| join(later, 0)).transpose()?;
+        let ids = step.token_ids().ok().filter(|_| !is_narrowed);
+        let ids = ids.map(|ids| cast(&ids.expand_dims(2)?, Dtype::Uint32)).transpose()?;
+        Ok(Self { shape, hidden, layer_inputs, ids })
     }
 
     /// Refuses a pass whose lengths disagree, or exceed `max_tokens`.
@@ -67,7 +72,11 @@ impl Pass {
             && self.hidden.as_ref().map_or(rows == 0, |hidden| {
                 hidden.dim(0) == 1 && has_rows(hidden, rows) && hidden.dim(2) == *width
             })
-            && self.layer_inputs.iter().all(|inputs| has_rows(inputs, all_rows));
+            && self.layer_inputs.iter().all(|inputs| has_rows(inputs, all_rows))
+            && self
+                .ids
+                .iter()
+                .all(|ids| ids.shape() == [1, all_rows as i32, 1] && ids.dtype() == Dtype::Uint32);
         if !agrees {
             return Err(Error::input("a pass's arrays do not have the rows that it names"));
         }
@@ -91,7 +100,8 @@ impl Pass {
 
     /// Starts the step that `stage` runs on [`Self::rows`].
     pub fn enter<'a>(self, stage: &PipelineStage, cache: &'a mut Cache) -> Result<Step<'a>> {
-        let mut step = Step::new(Cow::Owned(Batch::new(self.shape.segments, None)?), cache)?;
+        let ids = self.ids.map(|ids| ids.flatten(1, 2)).transpose()?;
+        let mut step = Step::new(Cow::Owned(Batch::new(self.shape.segments, ids)?), cache)?;
         if let Some(inputs) = self.layer_inputs {
             // Inputs are found by layer, so the layers of earlier stages get placeholders.
             let earlier = std::iter::repeat_n(0, stage.layers.start);

@@ -82,8 +82,7 @@ impl LanguageModel for Pipeline {
     fn hidden_states(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
         let hidden = self.first_stage.hidden_states(embeddings, step)?;
         let pass = Pass::leaving(&self.stage, step, &hidden)?;
-        let mut shape = pass.shape.clone();
-        shape.is_narrowed = true;
+        let shape = pass.shape.clone();
         self.send(pass, step)?;
 
         // A chunk that needs no logits is not waited for, so that the next chunk can follow it.
@@ -95,7 +94,8 @@ impl LanguageModel for Pipeline {
             return shape.filler();
         }
         let answer = self.receive()?;
-        if answer.shape != shape {
+        // The widths may differ, since some families have several residual streams between their layers.
+        if answer.shape.segments != shape.segments || !answer.shape.is_narrowed {
             return Err(wrong_answer());
         }
         answer.rows()

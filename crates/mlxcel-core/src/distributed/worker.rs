@@ -27,6 +27,9 @@ pub fn run_stage(
             edits.clear();
         }
         if let Some(pass) = pass {
+            if let Some(ids) = &pass.ids {
+                model.layout().check_token(ids.max(None)?.try_item_exact::<u32>()?.into())?;
+            }
             let rows = pass.rows()?;
             let mut step = pass.enter(stage, &mut cache)?;
             let hidden = model.hidden_states(&rows, &mut step)?;

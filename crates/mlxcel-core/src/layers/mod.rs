@@ -19,7 +19,7 @@ mod recurrent;
 mod vision;
 
 pub use attention::{
-    Attention, AttentionSpec, GateFunction, LatentAttention, OutputGate, Rope, RopeSpec,
+    Attention, AttentionSpec, GateFunction, Indexer, LatentAttention, OutputGate, Rope, RopeSpec,
     SharedAttention, Temperature, layer_types, layers_of_type, sliding_layers,
 };
 pub use basic::{Layer, Linear, Norm};

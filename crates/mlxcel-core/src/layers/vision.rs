@@ -43,6 +43,24 @@ impl Functions {
         self.0.attention(queries, &kv, &AttentionOptions::scaled(scale), Visible::Ranges(&all, 0))
     }
 
+    /// RoPE for patches at these rows and columns. `frequencies` has those of each pair for the row, and for the
+    /// column. A pair is two neighbours if `interleaved`, and otherwise one feature from each half of a head.
+    pub fn patch_rope(
+        self,
+        frequencies: [Vec<f32>; 2],
+        places: &[[i32; 2]],
+        interleaved: bool,
+    ) -> PatchRope {
+        let turn = |(axis, frequencies)| {
+            let positions = places.iter().map(|place: &[i32; 2]| place[axis]).collect();
+            (Rotation::new(frequencies, interleaved), Positions::new(positions))
+        };
+        PatchRope {
+            turns: frequencies.into_iter().enumerate().map(turn).collect(),
+            kernels: self.0,
+        }
+    }
+
     /// RoPE by one position for each row. A pair is one feature from each half of a head.
     pub fn rope(self, frequencies: Vec<f32>, positions: Vec<i32>) -> PatchRope {
         let turn = (Rotation::new(frequencies, false), Positions::new(positions.into()));
@@ -52,12 +70,13 @@ impl Functions {
     /// RoPE for patches in reading order. The first pairs turn with the row, the others with the column.
     pub fn axial_rope(self, [down, across]: [&[f32]; 2], [rows, columns]: [i32; 2]) -> PatchRope {
         let still = |frequencies: &[f32]| vec![0.0; frequencies.len()];
-        let patches = 0..rows * columns;
-        let by_row = patches.clone().map(|patch| patch / columns).collect();
-        let by_column = patches.map(|patch| patch % columns).collect();
-        let mut rope = self.rope([down, &still(across)].concat(), by_row);
-        rope.turns.extend(self.rope([&still(down), across].concat(), by_column).turns);
-        rope
+        let places =
+            Vec::from_iter((0..rows * columns).map(|patch| [patch / columns, patch % columns]));
+        self.patch_rope(
+            [[down, &still(across)].concat(), [&still(down), across].concat()],
+            &places,
+            false,
+        )
     }
 }
 

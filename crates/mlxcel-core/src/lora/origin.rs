@@ -95,7 +95,8 @@ impl Origin {
 }
 
 /// Outer modules that differ between libraries, and are dropped from the start of a name.
-const WRAPPERS: [&str; 5] = ["base_model", "model", "language_model", "text_model", "backbone"];
+const WRAPPERS: [&str; 6] =
+    ["base_model", "model", "language_model", "llm", "text_model", "backbone"];
 
 /// One spelling for each module, since an adapter and its base may come from different libraries.
 pub(super) fn canonical(module: &str) -> String {
@@ -107,11 +108,34 @@ pub(super) fn canonical(module: &str) -> String {
         if parent == "block_sparse_moe" && matches!(part, "input_linear" | "output_linear") {
             parts.push("experts");
         }
-        parts.push(match part {
+        let part = match part {
             "layer" if parent == "router" => continue,
             "proj" if parent == "gate" => continue,
-            "forget_gate" | "switch_glu" => continue,
-            "attention" => "self_attn",
+            "linear" if parent.ends_with("_proj") || parent == "relative_position_bias" => continue,
+            "compressor" if module.contains(".indexer.") => continue,
+            "forget_gate" | "scorer" | "switch_glu" => continue,
+            "gate_proj" if parent == "o_proj" => {
+                parts.pop();
+                "g_proj"
+            }
+            "attention" | "attn" => "self_attn",
+            "ffn" => "mlp",
+            "embed" => "embed_tokens",
+            "head" | "unembed" if parts.is_empty() => "lm_head",
+            // DeepSeek V4's names, and Inkling's.
+            "wq_a" => "q_a_proj",
+            "wq_b" => "q_b_proj",
+            "wkv" => "kv_proj",
+            "wgate" => "gate_proj",
+            "wo_a" => "o_a_proj",
+            "wo_b" => "o_b_proj",
+            "wq_du" => "q_proj",
+            "wk_dv" => "k_proj",
+            "wv_dv" => "v_proj",
+            "wo_ud" => "o_proj",
+            "wr_du" | "relative_position_bias" => "r_proj",
+            "gate_attn" => "g_proj",
+            "attn_sink_proj" => "sink_proj",
             "dense" if parts.last() == Some(&"self_attn") => "o_proj",
             "word_embeddings" => "embed_tokens",
             "shared_experts" => "shared_expert",
@@ -126,7 +150,8 @@ pub(super) fn canonical(module: &str) -> String {
             "fc1" if is_expert => "up_proj",
             "fc2" if is_expert => "down_proj",
             other => other,
-        });
+        };
+        parts.push(part);
     }
     parts.join(".")
 }

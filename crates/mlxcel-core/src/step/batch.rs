@@ -18,7 +18,7 @@ use crate::{Digest, Error, Result, Shortlist};
 pub struct Batch {
     /// The sequences, in the order of their rows. Those in a slab come in the order of their slots.
     pub(crate) segments: Vec<Segment>,
-    /// `[B, L]`. A host that runs only later layers has none.
+    /// `[B, L]`. A later host has none once only the wanted rows are left.
     pub(crate) ids: Option<Array>,
     pub(crate) image_features: Vec<ImageFeatures>,
     /// The adapter of each row.
@@ -62,7 +62,7 @@ pub(crate) struct ImageFeatures {
 }
 
 #[derive(Clone)]
-pub(super) struct RowPositions {
+pub(crate) struct RowPositions {
     /// Each row's index within its own sequence.
     pub in_sequence: Positions,
     /// Each row's time, row and column, for a model whose images lie on a grid. There is one axis if
@@ -123,7 +123,7 @@ impl Batch {
     }
 
     pub(crate) fn ids(&self) -> Result<&Array> {
-        self.ids.as_ref().ok_or_else(|| Error::input("only the first host has the token ids"))
+        self.ids.as_ref().ok_or_else(|| Error::input("this pass came without its token ids"))
     }
 
     /// Refuses a batch that does not go on from the state in `cache`.
@@ -206,8 +206,12 @@ impl Segment {
 }
 
 impl RowPositions {
-    fn new(segments: &[Segment], positions: fn(&Segment) -> Range<usize>) -> Self {
-        let indices = segments.iter().flat_map(positions).map(|index| index as i32);
+    /// The rows at the `positions` of each of `segments`.
+    pub(super) fn new<P: Iterator<Item = usize>>(
+        segments: &[Segment],
+        positions: impl Fn(&Segment) -> P,
+    ) -> Self {
+        let indices = segments.iter().flat_map(&positions).map(|index| index as i32);
         let in_sequence = Positions::new(indices.collect());
         let mut images = segments.iter().flat_map(|segment| &segment.images);
         if images.all(|image| image.grid.is_none()) {

@@ -1,6 +1,8 @@
 //! A forward pass as a model's layers see it: a [`Batch`], and the cache that it advances.
 
 mod batch;
+mod cells;
+mod readers;
 mod recurrence;
 mod slab;
 mod span;
@@ -14,16 +16,18 @@ use std::ops::Range;
 use mlx_rs::{Array, Dtype, ops};
 
 pub use self::batch::Batch;
-pub(crate) use self::batch::{ImageFeatures, Segment};
+pub(crate) use self::batch::{ImageFeatures, RowPositions, Segment};
+use self::cells::Cells;
+pub(crate) use self::readers::Readers;
 use self::recurrence::NoRecurrence;
 pub(crate) use self::recurrence::Recurrence;
 use self::slab::SlabPass;
 pub use self::span::ImageSight;
 use self::span::{Attend, Span};
 pub(crate) use self::span::{Reach, View};
-use crate::backend::ops::{cast, join, select_rows};
-use crate::backend::{AttentionOptions, Kernels, Matrix, MlxKernels, Positions};
-use crate::cache::{AttentionPattern, Cache, SequenceId, State, StateSize, separate_stacks};
+use crate::backend::ops::{cast, join, narrow, select_rows};
+use crate::backend::{AttentionOptions, Kernels, Matrix, MlxKernels, Positions, ffi};
+use crate::cache::{AttentionPattern, Cache, SequenceId, State, StateSize, TIME, separate_stacks};
 use crate::lora::LoraRows;
 use crate::{Error, Result};
 
@@ -39,6 +43,8 @@ pub struct Step<'a> {
     slabs: BTreeMap<usize, SlabPass<'a>>,
     /// For each layer, `[B, L, _]`: an input that the decoder has computed before its first layer.
     pub(crate) layer_inputs: Vec<Array>,
+    /// What the last indexer has chosen, for the layers that share its choice.
+    pub(crate) chosen_keys: Option<Array>,
     /// The index of the running layer, which is also the index of its state.
     layer: usize,
     rows: Rows,
@@ -101,7 +107,15 @@ impl<'a> Step<'a> {
         }
         let slabs = cache.slabs.iter_mut().map(|(&class, slab)| (class, SlabPass::new(slab)));
         let slabs = slabs.collect();
-        Ok(Self { batch, spans, slabs, layer_inputs: Vec::new(), layer: 0, rows: Rows::All })
+        Ok(Self {
+            batch,
+            spans,
+            slabs,
+            layer_inputs: Vec::new(),
+            chosen_keys: None,
+            layer: 0,
+            rows: Rows::All,
+        })
     }
 
     /// The position of each packed row within its own sequence, as `[L]` integers.
@@ -161,13 +175,20 @@ impl Step<'_> {
     }
 
     pub(crate) fn positions_of(&self, side: Side) -> &Positions {
-        &self.batch.positions[usize::from(self.is_narrowed(side))].in_sequence
+        &self.rows_of(side).in_sequence
     }
 
-    /// The time, row and column of each row, for a model whose images lie on a grid. There is one
-    /// axis if the three agree, and none if they are the plain positions.
-    pub(crate) fn grid_positions(&self, side: Side) -> &[Positions] {
-        &self.batch.positions[usize::from(self.is_narrowed(side))].on_grid
+    pub(crate) fn rows_of(&self, side: Side) -> &RowPositions {
+        &self.batch.positions[usize::from(self.is_narrowed(side))]
+    }
+
+    /// The first token of each pool of `size` tokens that the step finishes.
+    pub(crate) fn finished_pools(&self, size: i32) -> RowPositions {
+        let size = size as usize;
+        RowPositions::new(self.segments(), |segment| {
+            let Range { start, end } = segment.positions();
+            (start / size..end / size).map(move |pool| pool * size)
+        })
     }
 
     /// [`Self::token_ids`], with `filler` in the rows that an image fills.
@@ -226,6 +247,17 @@ impl Step<'_> {
         if self.is_narrowed(Side::Output) { self.wanted_rows(x) } else { Ok(x.clone()) }
     }
 
+    /// Runs `work` as if the running layer had to yield every row that it takes.
+    pub(crate) fn for_every_row<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let rows = self.rows;
+        if self.is_narrowing() {
+            self.rows = Rows::All;
+        }
+        let result = work(self);
+        self.rows = rows;
+        result
+    }
+
     /// The fewest rows that the running layer yields for any sequence.
     pub(crate) fn fewest_outputs(&self) -> usize {
         let is_narrowed = self.is_narrowed(Side::Output);
@@ -235,6 +267,14 @@ impl Step<'_> {
 
 /// The running layer's state.
 impl Step<'_> {
+    /// Runs `work` on the running layer's states from the one with this index on.
+    pub(crate) fn at_state<T>(&mut self, index: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.layer += index;
+        let result = work(self);
+        self.layer -= index;
+        result
+    }
+
     /// Appends `entries`, each `[B, Hk, L, D]`, to the running layer's KV cache of each sequence.
     pub(crate) fn append_kv(
         &mut self,
@@ -249,6 +289,87 @@ impl Step<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Appends `entries`, each `[B, 1, N, D]`, for the [pools](Self::finished_pools) of `size` tokens that
+    /// the step finishes. There are none if it finishes none. `blank` is an entry of zeros.
+    pub(crate) fn append_pools(
+        &mut self,
+        [entries, blank]: [&[Array]; 2],
+        size: i32,
+        kernels: &dyn Kernels,
+    ) -> Result<()> {
+        let mut rows = 0..0;
+        for spans in self.spans.chunk_by_mut(Span::shares_a_slab_with) {
+            let count: usize = spans.iter().map(|span| span.finished_pools(size).len()).sum();
+            rows = rows.end..rows.end + count as i32;
+            let own =
+                entries.iter().filter(|_| count > 0).map(|all| narrow(all, TIME, rows.clone()));
+            let own = own.collect::<Result<Vec<_>>>()?;
+            match spans[0].class().and_then(|class| self.slabs.get_mut(&class)) {
+                Some(slab) => slab.append_pools(self.layer, spans, &own, size)?,
+                None => spans[0].append_pools(self.layer, [&own, blank], size, kernels)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// For each pool of `size` tokens that the step finishes, the running layer's last `count` entries up
+    /// to that pool's end: `[B, pools · count, D]`. The first token stands in for any before it. The cache
+    /// must have one buffer with one head, and some pool must finish.
+    pub(crate) fn entries_of_pools(&self, size: i32, count: i32) -> Result<Array> {
+        let tokens = |span: &Span| {
+            let ends = span.finished_pools(size).map(move |pool| (pool + 1) * size);
+            ends.flat_map(move |end| end - count..end).map(|position| position.max(0))
+        };
+        let mut parts = Vec::new();
+        for spans in self.spans.chunk_by(Span::shares_a_slab_with) {
+            let kv = spans[0].kv(self.layer)?;
+            let (buffer, rows) = match spans[0].class().and_then(|class| self.slabs.get(&class)) {
+                Some(slab) => {
+                    let buffer = &slab.arrays_of(self.layer)[0];
+                    let ring = buffer.dim(TIME);
+                    let rows = spans.iter().flat_map(|span| {
+                        tokens(span).map(move |at| span.slot() * ring + at % ring)
+                    });
+                    (buffer.reshape(&[1, -1, buffer.dim(3)])?, Vec::from_iter(rows))
+                }
+                None => (
+                    kv.buffers[0].flatten(1, 2)?,
+                    Vec::from_iter(tokens(&spans[0]).map(|at| at - kv.start)),
+                ),
+            };
+            if !rows.is_empty() {
+                parts.push(select_rows(&buffer, 1, &rows)?);
+            }
+        }
+        join(&parts, 1)
+    }
+
+    /// `x`, which now waits for the running layer's KV caches with these indices. Writes that nothing reads
+    /// would otherwise never be computed, and their graphs would pile up.
+    pub(crate) fn after_writing(&mut self, x: &Array, states: Range<usize>) -> Result<Array> {
+        let buffers = states.map(|state| self.at_state(state, |step| step.kv_buffers()));
+        ffi::depends(x, &buffers.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// Calls `read` for each group of sequences whose caches lie together. It returns a result for each
+    /// cell, `[slots, depth, W]`, and those become the rows to yield.
+    pub(crate) fn read_caches(&self, read: impl Fn(&Readers) -> Result<Array>) -> Result<Array> {
+        let of_group = |spans: &[Span]| {
+            let cells = Cells::new(spans, self.is_narrowed(Side::Output));
+            let slab = spans[0].class().and_then(|class| self.slabs.get(&class));
+            let readers = Readers { cells, first: &spans[0], slab, layer: self.layer };
+            readers.cells.packed(&read(&readers)?)
+        };
+        join(
+            &self
+                .spans
+                .chunk_by(Span::shares_a_slab_with)
+                .map(of_group)
+                .collect::<Result<Vec<_>>>()?,
+            1,
+        )
     }
 
     /// The buffers that [`Self::append_kv`] has written for the running layer.
@@ -321,7 +442,11 @@ impl Step<'_> {
         if size.is_recurrent() {
             self.recur(&NoRecurrence, &[zeros(&[1, rows, 1])])?;
         } else {
-            self.append_kv(&[zeros(&[1, 1, rows, 1])], size.pattern, &MlxKernels::DEFAULT)?;
+            let pattern = match size.pattern {
+                AttentionPattern::Pooled(_) => AttentionPattern::Causal,
+                pattern => pattern,
+            };
+            self.append_kv(&[zeros(&[1, 1, rows, 1])], pattern, &MlxKernels::DEFAULT)?;
         }
         if let Some(limit) = size.rope_switch {
             self.rows_longer_than(limit, Side::Input)?;

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use mlx_rs::{Array, ops};
 
+use super::cells::Cells;
 use super::span::{Attend, Reach, Span, View};
-use crate::backend::ops::{narrow, select_rows};
+use crate::backend::ops::narrow;
 use crate::backend::{Visible, ffi};
 use crate::cache::{AttentionPattern, Slab, TIME};
 use crate::{Error, Result};
@@ -26,16 +27,13 @@ struct GridKind {
     reach: Reach,
 }
 
-/// The queries, laid out as `[slots, depth]`. Empty cells repeat a query, and their results are dropped.
+/// The queries in their cells, and the columns that they see.
 struct Grid {
-    slots: Range<i32>,
-    depth: i32,
-    /// The packed row in each cell, and the cell of each packed row.
-    rows: Vec<i32>,
-    cells: Vec<i32>,
+    cells: Cells,
     columns: Range<i32>,
-    /// `None` if every query sees all of `columns`.
-    mask: Option<Array>,
+    /// Whether each query sees each column, and how many tokens that lies before it. `None` if every
+    /// query sees all of `columns`.
+    mask: Option<[Array; 2]>,
 }
 
 impl<'a> SlabPass<'a> {
@@ -75,11 +73,25 @@ impl<'a> SlabPass<'a> {
             let shape = [rows.len() as i32];
             Ok([Array::from_iter(slots, &shape), Array::from_iter(within, &shape)])
         })?;
-        for (buffer, entry) in buffers.iter_mut().zip(entries) {
-            let updates = narrow(entry, TIME, rows.clone())?.swap_axes(0, TIME)?.expand_dims(1)?;
-            *buffer = ffi::scatter(buffer, target, [0, TIME], &updates)?;
-        }
-        Ok(())
+        let own_rows = entries.iter().map(|entry| narrow(entry, TIME, rows.clone()));
+        scatter(buffers, target, &own_rows.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Writes `entries`, which are those of the pools of `size` tokens that `spans` finish.
+    pub fn append_pools(
+        &mut self,
+        layer: usize,
+        spans: &[Span],
+        entries: &[Array],
+        size: i32,
+    ) -> Result<()> {
+        spans[0].kv(layer)?;
+        let Some(first) = entries.first() else { return Ok(()) };
+        let slots = spans.iter().flat_map(|span| span.finished_pools(size).map(|_| span.slot()));
+        let pools = spans.iter().flat_map(|span| span.finished_pools(size));
+        let shape = [first.dim(TIME)];
+        let target = [Array::from_iter(slots, &shape), Array::from_iter(pools, &shape)];
+        scatter(&mut self.slab.layers[layer], &target, entries)
     }
 
     /// The outputs of `spans`, `[1, L, W]`, given the queries of the whole step.
@@ -92,7 +104,7 @@ impl<'a> SlabPass<'a> {
         queries: &Array,
         attend: Attend,
     ) -> Result<Array> {
-        let (heads, width) = (queries.dim(1), queries.dim(3));
+        let heads = queries.dim(1);
         let kind = GridKind {
             pattern: spans[0].kv(layer)?.pattern,
             heads,
@@ -102,68 +114,68 @@ impl<'a> SlabPass<'a> {
         let buffers = &self.slab.layers[layer];
         let grid = cached(&mut self.grids, kind, || Grid::new(spans, kind, buffers[0].dim(TIME)))?;
 
-        let view =
-            |buffer| narrow(&narrow(buffer, 0, grid.slots.clone())?, TIME, grid.columns.clone());
-        let seen = buffers.iter().map(view).collect::<Result<Vec<_>>>()?;
-        let queries = select_rows(queries, TIME, &grid.rows)?;
-        let queries = queries.reshape(&[heads, -1, grid.depth, width])?.swap_axes(0, 1)?;
-        let all = vec![0..grid.columns.len() as i32; grid.depth as usize];
-        let visible = grid.mask.as_ref().map_or(Visible::Ranges(&all, 0), Visible::Mask);
-        let attended = attend(&queries, &seen, visible)?;
-        select_rows(&attended.reshape(&[1, -1, attended.dim(2)])?, 1, &grid.cells)
+        let Grid { cells, columns, mask } = grid;
+        let seen = |buffer| narrow(&narrow(buffer, 0, cells.slots.clone())?, TIME, columns.clone());
+        let seen = buffers.iter().map(seen).collect::<Result<Vec<_>>>()?;
+        let chosen = view.chosen.map(|chosen| cells.rows(chosen)).transpose()?;
+        let all = vec![0..columns.len() as i32; cells.depth as usize];
+        let visible = match (&chosen, mask) {
+            (Some(chosen), _) => Visible::Chosen(chosen),
+            (None, Some([mask, ages])) => Visible::Mask(mask, Some(ages)),
+            (None, None) => Visible::Ranges(&all, 0),
+        };
+        cells.packed(&attend(&cells.heads(queries)?, &seen, visible)?)
     }
+}
+
+/// Writes each row of `entries`, `[1, H, L, D]`, to its slot and column in `target`.
+fn scatter(buffers: &mut [Array], target: &[Array; 2], entries: &[Array]) -> Result<()> {
+    for (buffer, entry) in buffers.iter_mut().zip(entries) {
+        *buffer =
+            ffi::scatter(buffer, target, [0, TIME], &entry.swap_axes(0, TIME)?.expand_dims(1)?)?;
+    }
+    Ok(())
 }
 
 impl Grid {
     /// `spans` are in the order of their slots.
     fn new(spans: &[Span], kind: GridKind, ring: i32) -> Result<Self> {
-        let outputs = |span: &Span| span.outputs(kind.is_narrowed);
-        let slots = spans[0].slot()..spans[spans.len() - 1].slot() + 1;
-        let depth = spans.iter().map(|span| outputs(span).0.len()).max().unwrap_or(1);
-        let (first_positions, first_rows) = outputs(&spans[0]);
-        let seen_by = |span: &Span, query| span.reach_of(query, kind.pattern, kind.reach);
-        let mut seen = vec![seen_by(&spans[0], first_positions.start); slots.len() * depth];
-        let mut rows = vec![first_rows.start; slots.len() * depth];
-        let mut cells = Vec::new();
-        for span in spans {
-            let (own_positions, own_rows) = outputs(span);
-            let first_cell = (span.slot() - slots.start) as usize * depth;
-            for (cell, (position, row)) in (first_cell..).zip(own_positions.zip(own_rows)) {
-                seen[cell] = seen_by(span, position);
-                rows[cell] = row;
-                cells.push(cell as i32);
-            }
-        }
+        let cells = Cells::new(spans, kind.is_narrowed);
+        let queries = cells.owners.iter().zip(&cells.positions);
+        let seen =
+            queries.map(|(&span, &query)| spans[span].reach_of(query, kind.pattern, kind.reach));
+        let seen = Vec::from_iter(seen);
 
         let firsts = seen.iter().map(|keys| keys.start);
         let lasts = Vec::from_iter(seen.iter().map(|keys| keys.end - 1));
         let counts = Vec::from_iter(seen.iter().map(|keys| keys.end - keys.start));
         let end = lasts.iter().max().map_or(0, |last| last + 1);
         let columns = if end > ring { 0..ring } else { firsts.min().unwrap_or(0)..end };
-        let mut grid = Self { slots, depth: depth as i32, rows, cells, columns, mask: None };
+        let mut grid = Self { cells, columns, mask: None };
         if counts.iter().any(|&count| count != grid.columns.len() as i32) {
             grid.mask = Some(grid.mask_by_age(&lasts, &counts, kind.heads, ring)?);
         }
         Ok(grid)
     }
 
-    /// The mask in which each query sees `counts` columns of the ring, ending at its own position.
+    /// The mask in which each query sees `counts` columns of the ring, ending at its own position, and
+    /// the age of each column.
     fn mask_by_age(
         &self,
         positions: &[i32],
         counts: &[i32],
         heads: i32,
         ring: i32,
-    ) -> Result<Array> {
-        let slots = self.slots.len() as i32;
-        let by_cell = [slots, 1, self.depth, 1];
+    ) -> Result<[Array; 2]> {
+        let (slots, depth) = (self.cells.slots.len() as i32, self.cells.depth);
+        let by_cell = [slots, 1, depth, 1];
         let own_columns = Array::from_iter(positions.iter().map(|at| at % ring + ring), &by_cell);
         let columns = Array::from_iter(self.columns.clone(), &[self.columns.len() as i32]);
         let ages = own_columns.subtract(columns)?.remainder(Array::from_int(ring))?;
         // Metal would copy a mask that is broadcast over the heads, in every layer.
         let counts =
-            ops::broadcast_to(Array::from_slice(counts, &by_cell), &[slots, heads, self.depth, 1])?;
-        Ok(ages.lt(counts)?)
+            ops::broadcast_to(Array::from_slice(counts, &by_cell), &[slots, heads, depth, 1])?;
+        Ok([ages.lt(counts)?, ages])
     }
 }
 

@@ -40,13 +40,15 @@ pub(crate) enum Reach {
 
 /// The entries that a layer attends to.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct View {
+pub(crate) struct View<'a> {
     /// The earlier layer whose KV cache this layer uses, if it has none of its own.
     pub source: Option<usize>,
     pub images: ImageSight,
     pub reach: Reach,
     /// Whether the kernels skip the entries that no query sees, so that slicing them off is waste.
     pub takes_whole_buffers: bool,
+    /// `[B, L, K]`: the only positions that each query sees, as in [`Visible::Chosen`].
+    pub chosen: Option<&'a Array>,
 }
 
 /// A segment of the batch, with its sequence's state and its place among the packed rows.
@@ -131,6 +133,28 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// The pools of `size` tokens that this span's tokens finish.
+    pub fn finished_pools(&self, size: i32) -> Range<i32> {
+        self.positions.start / size..self.positions.end / size
+    }
+
+    /// Appends the `entries` of those pools to the sequence's own buffers. `blank` is an entry of zeros.
+    pub fn append_pools(
+        &mut self,
+        layer: usize,
+        [entries, blank]: [&[Array]; 2],
+        size: i32,
+        kernels: &dyn Kernels,
+    ) -> Result<()> {
+        let positions = self.positions.clone();
+        let capacity = self.sequence.next_capacity(positions.start as usize);
+        if positions.start == 0 {
+            *self.sequence.state(layer) =
+                State::Kv(KvCache::new(AttentionPattern::Pooled(size), blank));
+        }
+        self.kv_mut(layer)?.write_pools(entries, blank, positions, capacity, kernels)
+    }
+
     pub fn kv(&self, layer: usize) -> Result<&KvCache> {
         match self.sequence.layers.get(layer) {
             Some(State::Kv(kv)) => Ok(kv),
@@ -166,7 +190,9 @@ impl<'a> Span<'a> {
         for keys in &mut visible {
             *keys = keys.start - seen.start..keys.end - seen.start;
         }
-        let visible = Visible::Ranges(&visible, seen.start);
+        let chosen = view.chosen.map(|chosen| narrow(chosen, 1, rows.clone())).transpose()?;
+        let visible =
+            chosen.as_ref().map_or(Visible::Ranges(&visible, seen.start), Visible::Chosen);
         attend(&narrow(queries, TIME, rows)?, &kv.entries(seen)?, visible)
     }
 

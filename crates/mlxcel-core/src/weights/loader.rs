@@ -148,6 +148,11 @@ impl Weights {
         Self { adapters: Some(adapters.clone()), ..self.clone() }
     }
 
+    /// A view whose modules no adapter can change.
+    pub(crate) fn without_adapters(&self) -> Self {
+        Self { adapters: None, ..self.clone() }
+    }
+
     /// A view from which a decoder loads only what `stage` runs.
     pub fn for_stage(&self, stage: PipelineStage) -> Self {
         Self { stage, ..self.clone() }
@@ -230,7 +235,7 @@ impl Weights {
     }
 
     /// Whether tensors are placeholders.
-    pub(crate) fn is_blueprint(&self) -> bool {
+    pub fn is_blueprint(&self) -> bool {
         self.access.makes_placeholders()
     }
 
@@ -254,6 +259,13 @@ impl Weights {
 
 /// Finding and taking tensors.
 impl Weights {
+    /// Gives every tensor of the checkpoint a new name, for a family whose publishers agree on few. Returns
+    /// the [text model](Self::text_model) under the new names.
+    pub fn rename_tensors(&self, new_name: impl Fn(&str) -> String) -> Result<Self> {
+        self.checkpoint.store.rename(new_name)?;
+        Ok(Self { scope: Scope::default(), ..self.clone() }.text_model())
+    }
+
     /// Whether the files hold `name`.
     pub fn has(&self, name: &str) -> bool {
         self.module().peek(name).is_some()
@@ -315,6 +327,18 @@ impl Weights {
             return Err(self.invalid(name, format!("does not hold each number below {count} once")));
         }
         Ok(indices)
+    }
+
+    /// Takes a small tensor of integers. `None` if its values are not to be loaded.
+    pub(crate) fn integers(&self, name: &str, shape: &[i32]) -> Result<Option<Vec<i64>>> {
+        let stored =
+            self.module().take(name, shape, &[Dtype::Int64, Dtype::Int32, Dtype::Uint32])?;
+        if self.access != Access::Load {
+            return Ok(None);
+        }
+        let wide = cast(&stored, Dtype::Int64)?;
+        self.evaluate([&wide])?;
+        Ok(Some(wide.to_vec_exact()?))
     }
 
     /// Takes a large tensor that is never quantised, in the type of matrices. It stays lazy.

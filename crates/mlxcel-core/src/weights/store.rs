@@ -77,6 +77,16 @@ impl Store {
         Err(self.invalid(name, complaint))
     }
 
+    pub fn rename(&self, new_name: impl Fn(&str) -> String) -> Result<()> {
+        for (name, tensor) in self.tensors.take() {
+            let new = new_name(&name);
+            if self.tensors.borrow_mut().insert(new.clone(), tensor).is_some() {
+                return Err(self.invalid(&new, "is stored twice, under two of its names"));
+            }
+        }
+        Ok(())
+    }
+
     pub fn discard(&self, name: &str) {
         self.tensors.borrow_mut().remove(name);
     }

@@ -98,8 +98,8 @@ fn attention(group: &mut Group, cpu: Cpu) {
                     &x,
                     seen,
                     Scoring { scale: 0.125, soft_cap: None, may_use_bf16: false },
-                    [None; 2],
-                    Visible { ranges: &visible, origin: 0 },
+                    [None; 3],
+                    Visible::Ranges(&visible, 0),
                 );
                 result.and_then(|result| result.eval()).expect("the kernel runs");
             });

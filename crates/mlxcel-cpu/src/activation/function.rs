@@ -27,4 +27,14 @@ pub enum Activation {
     },
     /// Ling's gate: `x · σ(x)`, and at most this limit. What it multiplies is kept within `±limit`.
     CappedSilu(f32),
+    /// DeepSeek V4's gate: `x · σ(x)` with `x` at most this limit. What it multiplies is kept within
+    /// `±limit`.
+    ClampedSilu(f32),
+    /// Inkling's gate: `cap · tanh(x / cap) · σ(x)`.
+    SoftCappedSilu {
+        /// The soft cap on `x`.
+        cap: f32,
+        /// The soft cap on what it multiplies.
+        factor_cap: f32,
+    },
 }

@@ -6,7 +6,7 @@ use mlx_rs::Array;
 
 use crate::buffer::Buffer;
 use crate::graph::{are_floats, require};
-use crate::math::{normal_cdf, sigmoid};
+use crate::math::{normal_cdf, sigmoid, tanh};
 use crate::{Activation, Cpu, Result, pool};
 
 impl Cpu {
@@ -35,7 +35,9 @@ fn kernel(&(cpu, activation): &(Cpu, Activation), inputs: &[Buffer], outputs: &m
 impl Activation {
     pub(crate) fn is_valid(self) -> bool {
         match self {
-            Self::ClampedSwiglu { limit, .. } | Self::CappedSilu(limit) => limit >= 0.0,
+            Self::ClampedSwiglu { limit, .. }
+            | Self::CappedSilu(limit)
+            | Self::ClampedSilu(limit) => limit >= 0.0,
             _ => true,
         }
     }
@@ -59,6 +61,13 @@ impl Activation {
                     let x = if x > limit { limit } else { x };
                     x * sigmoid(alpha * x)
                 }),
+                Activation::ClampedSilu(limit) => map(x, out, |x| {
+                    let x = if x > limit { limit } else { x };
+                    x * sigmoid(x)
+                }),
+                Activation::SoftCappedSilu { cap, .. } => {
+                    map(x, out, |x| cap * tanh(x / cap) * sigmoid(x))
+                }
                 Activation::CappedSilu(limit) => map(x, out, |x| {
                     let x = x * sigmoid(x);
                     if x > limit { limit } else { x }
@@ -71,7 +80,10 @@ impl Activation {
             Activation::ClampedSwiglu { limit, .. } => {
                 pairs.for_each(|(out, factor)| *out *= factor.clamp(-limit, limit) + 1.0);
             }
-            Activation::CappedSilu(limit) => {
+            Activation::SoftCappedSilu { factor_cap: cap, .. } => {
+                pairs.for_each(|(out, factor)| *out *= cap * tanh(factor / cap));
+            }
+            Activation::CappedSilu(limit) | Activation::ClampedSilu(limit) => {
                 pairs.for_each(|(out, factor)| *out *= factor.clamp(-limit, limit));
             }
             _ => pairs.for_each(|(out, factor)| *out *= factor),

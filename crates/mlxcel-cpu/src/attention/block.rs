@@ -23,25 +23,44 @@ pub(super) enum Entries<'a> {
 }
 
 impl Entries<'_> {
-    /// The entries of one head at `positions`, unpacked into `room` if they must be.
+    /// The entries of one head at `positions`, or at those of the `chosen` ones. They are copied or
+    /// unpacked into `room` if they must be.
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c")]
-    fn block<'a>(
+    pub fn block<'a>(
         &'a self,
         [sequence, head]: [usize; 2],
         positions: Range<usize>,
+        chosen: Option<&[usize]>,
         room: &'a mut [f32],
     ) -> Panel<'a> {
-        match self {
-            Self::Floats(rows, scalar) => {
+        match (self, chosen) {
+            (Self::Floats(rows, scalar), None) => {
                 let bytes = rows.from(&[sequence, head, positions.start]);
                 Panel { bytes: Strided::new(bytes, rows.stride(2)), scalar: *scalar }
             }
-            Self::Packed(packed, [_, heads, length, width]) => {
-                let start = ((sequence * heads + head) * length + positions.start) * width;
-                for (index, out) in room[..positions.len() * width].chunks_mut(MAX_READ).enumerate()
-                {
-                    packed.read(start + index * MAX_READ, out);
+            (Self::Floats(rows, scalar), Some(chosen)) => {
+                let copies = bytemuck::cast_slice_mut(room).chunks_exact_mut(rows.width());
+                for (copy, &position) in copies.zip(&chosen[positions]) {
+                    copy.copy_from_slice(&rows.from(&[sequence, head, position])[..rows.width()]);
+                }
+                Panel::packed(room, rows.width() / scalar.bytes(), *scalar)
+            }
+            (Self::Packed(packed, [_, heads, length, width]), _) => {
+                let unpack = |position: usize, out: &mut [f32]| {
+                    let start = ((sequence * heads + head) * length + position) * width;
+                    for (index, out) in out.chunks_mut(MAX_READ).enumerate() {
+                        packed.read(start + index * MAX_READ, out);
+                    }
+                };
+                let used = &mut room[..positions.len() * width];
+                match chosen {
+                    None => unpack(positions.start, used),
+                    Some(chosen) => {
+                        used.chunks_exact_mut(*width)
+                            .zip(&chosen[positions])
+                            .for_each(|(out, &at)| unpack(at, out));
+                    }
                 }
                 Panel::packed(room, *width, Scalar::F32)
             }
@@ -96,25 +115,76 @@ pub(super) struct Queries<'a> {
     pub visible: &'a [Range<usize>],
     /// The sequence and the key head that the queries attend to.
     pub head: [usize; 2],
+    /// The only keys that the queries see, if an indexer has chosen them. `visible` then counts these.
+    pub chosen: Option<&'a [usize]>,
+}
+
+impl Queries<'_> {
+    /// Adds to `scores`, `[rows, STRIDE]`, the products of `rows` with the first `count` of `keys`.
+    /// `ahead` says what to prefetch meanwhile, given a key and a place within it.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn score(
+        &self,
+        how: (Cpu, Products),
+        rows: Range<usize>,
+        (keys, count): (&mut KeyPanels<'_>, usize),
+        scores: &mut [f32],
+        ahead: impl Fn(usize, usize) -> Ahead<'static>,
+    ) {
+        let depth = keys.size[1];
+        for key in (0..count).step_by(COLUMNS) {
+            let panel = keys.from(key);
+            for (slice, start) in (0..depth).step_by(DEPTH).enumerate() {
+                let queries = &self.values[(slice * self.visible.len() + rows.start) * STRIDE..];
+                let size = [rows.len(), DEPTH.min(depth - start)];
+                let sums = (&mut scores[key..], STRIDE);
+                tile::accumulate(
+                    how,
+                    queries,
+                    panel.from(start, 0),
+                    sums,
+                    size,
+                    ahead(key, start * COLUMNS),
+                );
+            }
+        }
+    }
 }
 
 /// What is added to a score for the distance from its query to its key.
 #[derive(Clone, Copy)]
 pub(super) struct Biases<'a> {
-    /// `span` values for each query head, with that of distance 0 in the middle.
+    /// `span` values for each query head, or for each query.
     pub table: &'a [f32],
     pub span: usize,
     /// The query heads for each key head.
     pub sharing: usize,
+    /// `None` if each head has one row, with distance 0 in its middle. Otherwise the numbers of query heads
+    /// and of positions, each with a row that starts at the query's own key and goes back.
+    pub by_query: Option<[usize; 2]>,
 }
 
 impl Biases<'_> {
-    /// Adds to the `scores` of one row of `key_head`, which begin at `first_key`.
+    /// Adds to the `scores` of one row of a sequence's key head, which begin at `first_key`. The last key
+    /// that the row sees is `own`.
     #[inline(always)]
-    fn add(self, key_head: usize, row: usize, first_key: usize, scores: &mut [f32]) {
+    fn add(
+        self,
+        [sequence, key_head]: [usize; 2],
+        row: usize,
+        [first_key, own]: [usize; 2],
+        scores: &mut [f32],
+    ) {
         let (head, position) = (key_head * self.sharing + row % self.sharing, row / self.sharing);
-        let biases = &self.table[head * self.span + self.span / 2 + first_key - position..];
-        scores.iter_mut().zip(biases).for_each(|(score, bias)| *score += bias);
+        let Some([heads, positions]) = self.by_query else {
+            let biases = &self.table[head * self.span + self.span / 2 + first_key - position..];
+            return scores.iter_mut().zip(biases).for_each(|(score, bias)| *score += bias);
+        };
+        let biases = &self.table[((sequence * heads + head) * positions + position) * self.span..];
+        for (score, key) in scores.iter_mut().zip(first_key..=own) {
+            *score += biases[(own - key).min(self.span - 1)];
+        }
     }
 }
 
@@ -147,8 +217,8 @@ impl Seen<'_> {
         let (records, working) = working.split_at_mut(ROWS * record_len);
         let mut rooms = working.chunks_exact_mut(entries_room);
         let mut room = || rooms.next().expect("there are four");
-        let keys = self.keys.block(queries.head, block.clone(), room());
-        let values = self.values.block(queries.head, block.clone(), room());
+        let keys = self.keys.block(queries.head, block.clone(), queries.chosen, room());
+        let values = self.values.block(queries.head, block.clone(), queries.chosen, room());
 
         // With few queries, memory is the limit. So the values are prefetched while the scores are worked
         // out, and the next block's keys while the values are weighed.
@@ -185,16 +255,14 @@ impl Seen<'_> {
             let records = &mut records[..visible.len() * record_len];
             records.fill(0.0);
             scores[..visible.len() * STRIDE].fill(0.0);
-            for key in (0..count).step_by(COLUMNS) {
-                let (panel, depth) = (key_panels.from(key), self.width / per_word);
-                for (slice, start) in (0..depth).step_by(DEPTH).enumerate() {
-                    let queries = &queries.values[(slice * rows + first) * STRIDE..];
-                    let size = [visible.len(), DEPTH.min(depth - start)];
-                    let ahead = stream(values, key, start * COLUMNS);
-                    let sums = (&mut scores[key..], STRIDE);
-                    tile::accumulate(how, queries, panel.from(start, 0), sums, size, ahead);
-                }
-            }
+            let ahead = |key, more| stream(values, key, more);
+            queries.score(
+                how,
+                first..first + visible.len(),
+                (&mut key_panels, count),
+                scores,
+                ahead,
+            );
             self.cpu.vectorised(
                 #[inline(always)]
                 || {
@@ -203,7 +271,12 @@ impl Seen<'_> {
                     let rows = (queries.first_row + first..).zip(visible);
                     for ((row, visible), (scores, record)) in rows.zip(by_row) {
                         if let Some(biases) = self.biases {
-                            biases.add(queries.head[1], row, block.start, &mut scores[..count]);
+                            biases.add(
+                                queries.head,
+                                row,
+                                [block.start, visible.end - 1],
+                                &mut scores[..count],
+                            );
                         }
                         let within = |key: usize| key.saturating_sub(block.start).min(count);
                         let in_block = within(visible.start)..within(visible.end);

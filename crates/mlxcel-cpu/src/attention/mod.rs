@@ -3,12 +3,13 @@
 #![allow(unsafe_code)]
 
 mod block;
+mod indexer;
 mod panels;
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 
 use self::block::{Biases, Entries, KEYS_PER_BLOCK, Queries, Seen, hull, record_len};
 use crate::buffer::{Buffer, Rows};
@@ -27,11 +28,12 @@ const FEW_QUERIES: usize = 4 * ROWS;
 
 /// The keys that each query sees.
 #[derive(Clone, Copy)]
-pub struct Visible<'a> {
-    /// A range for each query, the same in every batch row.
-    pub ranges: &'a [Range<i32>],
-    /// The position of the first key within its sequence.
-    pub origin: usize,
+pub enum Visible<'a> {
+    /// A range for each query, the same in every batch row, and the position of the first key within its
+    /// sequence.
+    Ranges(&'a [Range<i32>], usize),
+    /// `[B, L, K]` in `i32`: the keys of each query. Numbers that name no key are passed over.
+    Chosen(&'a Array),
 }
 
 /// How queries and keys become weights.
@@ -48,9 +50,8 @@ pub struct Scoring {
 
 struct AttentionParams {
     scoring: Scoring,
-    /// The places of the attention sinks and of the biases by distance among the inputs.
-    sinks: Option<usize>,
-    biases: Option<usize>,
+    /// The places among the inputs of the sinks, the biases by distance and by age, and the chosen keys.
+    optional: [Option<usize>; 4],
     visible: Vec<Range<usize>>,
     origin: usize,
     /// The bits and the group size of a quantised KV cache.
@@ -62,19 +63,23 @@ impl Cpu {
     /// Attends `[B, H, L, D]` queries to `[B, Hk, S, D]` keys and `[B, Hk, S, Dv]` values, and
     /// returns `[B, L, H · Dv]`. Keys and values may both be quantised, in the same way.
     /// `sinks`, `[H]`, are scores that have no value. `biases`, `[H, 2R + 1]`, are added to the scores of
-    /// the keys from `R` places before a query's to `R` after it.
+    /// the keys from `R` places before a query's to `R` after it. `by_age`, `[B, H, L, E]`, are added to those
+    /// of a query's last key and of the keys before that, with the last for all that remain.
     pub fn attention(
         self,
         queries: &Array,
         seen: [Weight; 2],
         scoring: Scoring,
-        [sinks, biases]: [Option<&Array>; 2],
+        [sinks, biases, by_age]: [Option<&Array>; 3],
         visible: Visible,
     ) -> Result<Array> {
-        let Visible { ranges: visible, origin } = visible;
+        let (visible, origin, chosen) = match visible {
+            Visible::Ranges(ranges, origin) => (ranges, origin, None),
+            Visible::Chosen(chosen) => (&[][..], 0, Some(chosen)),
+        };
         let mut inputs = vec![queries];
         inputs.extend(seen.iter().flat_map(Weight::arrays));
-        let [sinks_at, biases_at] = [sinks, biases].map(|optional| {
+        let optional = [sinks, biases, by_age, chosen].map(|optional| {
             inputs.push(optional?);
             Some(inputs.len() - 1)
         });
@@ -104,7 +109,12 @@ impl Cpu {
                         .all(|packing| packing.mode == Mode::Affine)
                     && keys.inputs() == Some(width)
                     && values.inputs() == Some(value_width)
-                    && visible.len() == length as usize
+                    && by_age.is_none_or(|biases| {
+                        biases.ndim() == 4 && biases.shape()[..3] == [batch, heads, length] && are_floats(&[biases])
+                    })
+                    && chosen.map_or(visible.len() == length as usize, |chosen| {
+                        chosen.ndim() == 3 && chosen.shape()[..2] == [batch, length] && chosen.dtype() == Dtype::Int32
+                    })
                     && visible.iter().all(|keys| {
                         0 <= keys.start && keys.start < keys.end && keys.end <= key_count
                     });
@@ -118,15 +128,7 @@ impl Cpu {
         self.launch(
             c"Attention",
             kernel,
-            AttentionParams {
-                scoring,
-                sinks: sinks_at,
-                biases: biases_at,
-                visible,
-                origin,
-                packing,
-                cpu: self,
-            },
+            AttentionParams { scoring, optional, visible, origin, packing, cpu: self },
             &inputs,
             &shape,
         )
@@ -143,7 +145,9 @@ struct Problem<'a> {
     sinks: Option<&'a [f32]>,
     key_heads: usize,
     sharing: usize,
-    /// The keys that each row sees.
+    /// The number of positions.
+    length: usize,
+    /// The keys that each row sees, unless they are chosen.
     visible: Vec<Range<usize>>,
     output: SharedOutput<'a, f32>,
 }
@@ -160,15 +164,18 @@ fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]
             [batch, key_heads, key_count, width],
         ),
     });
-    let [sinks, biases] = [params.sinks, params.biases].map(|at| Some(inputs[at?].dense_f32()));
+    let [sinks, by_distance, by_age, chosen] = params.optional.map(|at| Some(&inputs[at?]));
+    let [sinks, table] = [sinks, by_distance.or(by_age)].map(|input| input.map(Buffer::dense_f32));
     let sharing = heads / key_heads;
     let visible = params.visible.iter().flat_map(|keys| std::iter::repeat_n(keys.clone(), sharing));
     let Scoring { soft_cap, may_use_bf16, .. } = params.scoring;
     let is_bf16 = |entries: &Entries| matches!(entries, Entries::Floats(rows, Scalar::Bf16) if rows.is_in_words());
     let in_pairs = may_use_bf16 && params.cpu.has_bf16() && is_bf16(&keys) && is_bf16(&values);
     let products = if in_pairs { Products::Pairs } else { Products::Single };
-    let biases =
-        biases.as_deref().map(|table| Biases { table, span: table.len() / heads, sharing });
+    let biases = table.as_deref().zip(by_distance.or(by_age)).map(|(table, input)| {
+        let by_query = by_distance.is_none().then_some([heads, length]);
+        Biases { table, span: input.width(), sharing, by_query }
+    });
     let problem = Problem {
         params,
         queries: inputs[0].rows(),
@@ -185,10 +192,13 @@ fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]
         sinks: sinks.as_deref(),
         key_heads,
         sharing,
+        length,
         visible: visible.collect(),
         output: SharedOutput::new(outputs[0]),
     };
-    if problem.visible.len() <= FEW_QUERIES {
+    if let Some(chosen) = chosen {
+        problem.share_chosen(batch * key_heads, &chosen.dense(), key_count);
+    } else if problem.visible.len() <= FEW_QUERIES {
         problem.share_keys(batch * key_heads);
     } else {
         problem.share_queries(batch * key_heads);
@@ -199,7 +209,7 @@ fn kernel(params: &AttentionParams, inputs: &[Buffer], outputs: &mut [&mut [f32]
 impl Problem<'_> {
     #[target_feature(enable = "avx2,fma,f16c")]
     fn share_queries(&self, groups: usize) {
-        let (all, record_len) = (self.visible.len(), record_len(self.seen.value_width));
+        let all = self.visible.len();
         let rows_per_task = QUERIES_PER_TASK.min((groups * all).div_ceil(pool::threads()));
         let tasks_per_group = all.div_ceil(rows_per_task);
         pool::for_each(groups * tasks_per_group, |task| {
@@ -207,22 +217,52 @@ impl Problem<'_> {
             // Late queries see the most keys. Starting with them evens out the threads' finish.
             let first = (tasks_per_group - 1 - task % tasks_per_group) * rows_per_task;
             let rows = first..all.min(first + rows_per_task);
-            SCRATCH.with_borrow_mut(|[scaled, records, working]| {
-                let queries = self.queries(group, rows.clone(), scaled);
-                let records = records.take(rows.len() * record_len);
-                for (row, record) in rows.clone().zip(records.chunks_exact_mut(record_len)) {
-                    block::clear(record, self.sink(group, row));
-                }
-                for keys in self.blocks(hull(queries.visible)) {
-                    self.seen.attend(&queries, keys, working, |row, record| {
-                        block::merge(&mut records[row * record_len..][..record_len], record);
-                    });
-                }
-                for (row, record) in rows.zip(records.chunks_exact(record_len)) {
-                    // SAFETY: each row of each group belongs to one task.
-                    block::finish(record, unsafe { self.output.part(self.place(group, row)) });
-                }
-            });
+            self.attend(group, rows.clone(), &self.visible[rows], None);
+        });
+    }
+
+    /// Each position has its own `chosen` keys, so only the heads of one position share a task.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn share_chosen(&self, groups: usize, chosen: &[i32], key_count: usize) {
+        let Self { sharing, length, key_heads, .. } = *self;
+        let each = chosen.len() / (groups / key_heads * length);
+        let rows_per_task = sharing.min((groups * length * sharing).div_ceil(pool::threads()));
+        let parts = sharing.div_ceil(rows_per_task);
+        pool::for_each(groups * length * parts, |task| {
+            let (group, position) = (task / parts / length, task / parts % length);
+            let keys = chosen[(group / key_heads * length + position) * each..][..each].iter();
+            let keys = Vec::from_iter(keys.map(|&key| key as usize).filter(|&key| key < key_count));
+            let first = position * sharing + task % parts * rows_per_task;
+            let rows = first..((position + 1) * sharing).min(first + rows_per_task);
+            self.attend(group, rows.clone(), &vec![0..keys.len(); rows.len()], Some(&keys));
+        });
+    }
+
+    /// Computes `rows` of `group`, which no other task does.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    fn attend(
+        &self,
+        group: usize,
+        rows: Range<usize>,
+        visible: &[Range<usize>],
+        chosen: Option<&[usize]>,
+    ) {
+        let record_len = record_len(self.seen.value_width);
+        SCRATCH.with_borrow_mut(|[scaled, records, working]| {
+            let queries = Queries { chosen, ..self.queries(group, rows.clone(), visible, scaled) };
+            let records = records.take(rows.len() * record_len);
+            for (row, record) in rows.clone().zip(records.chunks_exact_mut(record_len)) {
+                block::clear(record, self.sink(group, row));
+            }
+            for keys in self.blocks(hull(visible)) {
+                self.seen.attend(&queries, keys, working, |row, record| {
+                    block::merge(&mut records[row * record_len..][..record_len], record);
+                });
+            }
+            for (row, record) in rows.zip(records.chunks_exact(record_len)) {
+                // SAFETY: each row of each group belongs to one task.
+                block::finish(record, unsafe { self.output.part(self.place(group, row)) });
+            }
         });
     }
 
@@ -234,7 +274,7 @@ impl Problem<'_> {
         let cost = blocks[0].len() * self.seen.width * rows;
         pool::for_each_costly_row(&mut by_block, rows * record_len, cost, |task, records| {
             SCRATCH.with_borrow_mut(|[scaled, _, working]| {
-                let queries = self.queries(task / blocks.len(), 0..rows, scaled);
+                let queries = self.queries(task / blocks.len(), 0..rows, &self.visible, scaled);
                 self.seen.attend(
                     &queries,
                     blocks[task % blocks.len()].clone(),
@@ -276,6 +316,7 @@ impl Problem<'_> {
         &'a self,
         group: usize,
         rows: Range<usize>,
+        visible: &'a [Range<usize>],
         room: &'a mut Scratch,
     ) -> Queries<'a> {
         let Seen { width, products, cpu, .. } = self.seen;
@@ -299,7 +340,7 @@ impl Problem<'_> {
             }
         }
         let head = [group / self.key_heads, group % self.key_heads];
-        Queries { values: scaled, first_row: rows.start, visible: &self.visible[rows], head }
+        Queries { values: scaled, first_row: rows.start, visible, head, chosen: None }
     }
 
     /// The sequence, head and position of a row.
@@ -315,7 +356,7 @@ impl Problem<'_> {
     /// Where a row's result goes.
     fn place(&self, group: usize, row: usize) -> Range<usize> {
         let [sequence, head, position] = self.index(group, row);
-        let token = sequence * self.params.visible.len() + position;
+        let token = sequence * self.length + position;
         let start = (token * self.key_heads * self.sharing + head) * self.seen.value_width;
         start..start + self.seen.value_width
     }

@@ -54,7 +54,7 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
         let mixer = mixer.renamed(&[("o_proj", mixer.find(&["o_proj", "dense"], "weight"))]);
         let mixer: Box<dyn Layer> = if attends[index] {
             let gate = Linear::load(&mixer.at("g_proj"), width, heads, false)?;
-            Box::new(LatentAttention::load(config, &mixer, &rope, gain)?.with_head_gate(gate))
+            Box::new(LatentAttention::load(config, &mixer, Some(&rope), gain)?.with_head_gate(gate))
         } else {
             Box::new(GatedDelta::load_kda(config, &mixer, decay_bound)?)
         };
@@ -126,7 +126,7 @@ fn with_defaults(config: &Config) -> Result<Config> {
         "v_head_dim": 128, "n_routed_experts": 512, "n_shared_experts": 1, "num_experts_per_tok": 8,
         "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5,
         "first_k_dense_replace": 2, "layer_group_size": 6, "linear_head_dim": 128,
-        "linear_conv_kernel_dim": 4, "kda_safe_gate": true, "kda_lower_bound": -5.0,
+        "linear_conv_kernel_dim": 4, "kda_safe_gate": true, "no_kda_lora": true, "kda_lower_bound": -5.0,
         "num_nextn_predict_layers": 1,
     })))
 }

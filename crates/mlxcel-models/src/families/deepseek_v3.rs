@@ -25,16 +25,6 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
     deepseek_like(config, weights, |index| index < dense_layers)
 }
 
-/// Loads the text model of Kimi K2.5 and its successors, and leaves their tower on the disk.
-pub(crate) fn load_kimi_k25(config: &Config, weights: &Weights) -> Result<Decoder> {
-    let text = config.section("text_config")?;
-    if text.model_type().is_ok_and(|name| name != "kimi_k2") {
-        text.only("model_type", "deepseek_v3")?;
-    }
-    let is_tied = config.optional("tie_word_embeddings")?.unwrap_or(true);
-    load(&text.with_fields(json!({"tie_word_embeddings": is_tied})), weights)
-}
-
 /// Latent attention in every layer, and experts in those that are not dense.
 pub(crate) fn deepseek_like(
     config: &Config,
@@ -58,7 +48,7 @@ pub(crate) fn latent_decoder(
     ignore_prediction_layers(config, weights)?;
     llama_like(config, weights, &rope_spec, |index, layer| {
         let feed_forward = feed_forward(index, &layer.at("mlp"))?;
-        let attention = LatentAttention::load(config, &layer.at("self_attn"), &rope, gain)?;
+        let attention = LatentAttention::load(config, &layer.at("self_attn"), Some(&rope), gain)?;
         Ok((attention.with_temperature(temperature), feed_forward))
     })
 }

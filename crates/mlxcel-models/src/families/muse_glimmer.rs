@@ -1,19 +1,14 @@
 //! Muse Glimmer: Gemma 2's four norms, a gate on attention's output, and layers without positions.
 
 use mlxcel_core::layers::{
-    Attention, AttentionSpec, Decoder, GateFunction, Layer, Layers, Mlp, MlpSpec, Norm, OutputGate,
-    Residual, RopeSpec, sliding_layers,
+    Attention, AttentionSpec, Decoder, Embedding, GateFunction, Head, Layer, Layers, Mlp, MlpSpec,
+    Norm, OutputGate, Residual, RopeSpec, sliding_layers,
 };
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-/// Loads the text model of a whole checkpoint, and leaves its tower on the disk.
+/// Loads Muse Glimmer's text model.
 pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
-    load_text(&config.section("text_config")?, weights)
-}
-
-/// Loads a text model.
-pub(crate) fn load_text(config: &Config, weights: &Weights) -> Result<Decoder> {
     let config = &config.with_defaults(json!({
         "vocab_size": 202048, "hidden_size": 6656, "intermediate_size": 19968,
         "num_hidden_layers": 52, "num_attention_heads": 32, "num_key_value_heads": 2,
@@ -43,7 +38,9 @@ pub(crate) fn load_text(config: &Config, weights: &Weights) -> Result<Decoder> {
     let count = config.count("num_hidden_layers")?;
     let is_local = |index: i32| (count - 1 - index) % 4 != 0;
     let rotates = rotating_layers(config, count, is_local)?;
-    let (embedding, head) = Decoder::load_ends(config, weights)?;
+    let mut embedding =
+        Embedding::load_normed(config, &weights.at("model.embed_tokens"), weightless())?;
+    let head = Head::load(config, &weights.at("lm_head"), &mut embedding)?;
     let mut layers = Layers::new(weights.at("model.layers"));
     for (slides, rotates) in sliding_layers(config, is_local)?.into_iter().zip(rotates) {
         let layer = &layers.begin();
@@ -67,14 +64,7 @@ pub(crate) fn load_text(config: &Config, weights: &Weights) -> Result<Decoder> {
         .scaled_by(config.positive("output_multiplier")?)
         .capped_at(Some(config.positive("final_logit_softcapping")?));
     let norm = Norm::rms(&weights.at("model.norm"), mlp.width, epsilon)?;
-    Decoder::new(
-        config,
-        embedding.normed_by(weightless()),
-        layers,
-        norm,
-        head,
-        rope.context_length()?,
-    )
+    Decoder::new(config, embedding, layers, norm, head, rope.context_length()?)
 }
 
 /// Whether each layer has RoPE. As in transformers, `layer_rope_theta` says no more than that.

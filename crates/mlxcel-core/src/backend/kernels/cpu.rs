@@ -260,26 +260,35 @@ impl Kernels for CpuKernels {
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array> {
-        let AttentionOptions { scale, soft_cap, sinks, distance_bias } = options;
-        match visible {
-            Visible::Ranges(ranges, origin) => {
-                let visible = mlxcel_cpu::Visible { ranges, origin: origin as usize };
-                let may_use_bf16 = self.rounding == Rounding::Tower;
-                let round = |x: &Matrix| x.map(|x| self.cast(x, Dtype::Bfloat16));
-                let rounded =
-                    if may_use_bf16 { Some([round(&kv[0])?, round(&kv[1])?]) } else { None };
-                let kv = rounded.as_ref().unwrap_or(kv).each_ref().map(as_weight);
-                let scoring = Scoring { scale: *scale, soft_cap: *soft_cap, may_use_bf16 };
-                Ok(self.cpu.attention(
-                    queries,
-                    kv,
-                    scoring,
-                    [sinks.as_ref(), distance_bias.as_ref()],
-                    visible,
-                )?)
+        let AttentionOptions { scale, soft_cap, sinks, distance_bias, age_bias } = options;
+        let visible = match visible {
+            Visible::Ranges(ranges, origin) => mlxcel_cpu::Visible::Ranges(ranges, origin as usize),
+            Visible::Chosen(chosen) => mlxcel_cpu::Visible::Chosen(chosen),
+            Visible::Mask(..) => {
+                return MlxKernels::DEFAULT.attention(queries, kv, options, visible);
             }
-            Visible::Mask(_) => MlxKernels::DEFAULT.attention(queries, kv, options, visible),
-        }
+        };
+        let may_use_bf16 = self.rounding == Rounding::Tower;
+        let round = |x: &Matrix| x.map(|x| self.cast(x, Dtype::Bfloat16));
+        let rounded = if may_use_bf16 { Some([round(&kv[0])?, round(&kv[1])?]) } else { None };
+        let kv = rounded.as_ref().unwrap_or(kv).each_ref().map(as_weight);
+        let scoring = Scoring { scale: *scale, soft_cap: *soft_cap, may_use_bf16 };
+        let added = [sinks, distance_bias, age_bias].map(Option::as_ref);
+        Ok(self.cpu.attention(queries, kv, scoring, added, visible)?)
+    }
+
+    fn top_keys(
+        &self,
+        [queries, keys]: [&Array; 2],
+        weights: Option<&Array>,
+        counts: &[i32],
+        budget: i32,
+    ) -> Result<Array> {
+        Ok(self.cpu.top_keys(queries, keys, weights, counts, budget)?)
+    }
+
+    fn sinkhorn(&self, logits: &Array, rounds: i32, epsilon: f32) -> Result<Array> {
+        Ok(self.cpu.sinkhorn(logits, rounds as usize, epsilon)?)
     }
 
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {

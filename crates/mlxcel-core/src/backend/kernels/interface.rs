@@ -70,11 +70,14 @@ pub(crate) struct AttentionOptions {
     /// `[H, 2R + 1]`: for each head, what is added to the score of a key from `R` tokens before its query
     /// to `R` after it. Queries and keys must be the same tokens, at most `R + 1` of them.
     pub distance_bias: Option<Array>,
+    /// `[B, H, L, E]`: for each query, what is added to the score of its own key, of the one before that, and
+    /// so on. The last value also serves all earlier keys.
+    pub age_bias: Option<Array>,
 }
 
 impl AttentionOptions {
     pub fn scaled(scale: f32) -> Self {
-        Self { scale, soft_cap: None, sinks: None, distance_bias: None }
+        Self { scale, soft_cap: None, sinks: None, distance_bias: None, age_bias: None }
     }
 }
 
@@ -84,8 +87,10 @@ pub(crate) enum Visible<'a> {
     /// A range of keys for each query, shared by all batch rows, and the first key's position in
     /// its sequence.
     Ranges(&'a [Range<i32>], #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))] i32),
-    /// `[B, H, L, S]` booleans.
-    Mask(&'a Array),
+    /// `[B, H, L, S]` booleans, and perhaps `[B, 1, L, S]`: how many tokens each key lies before the query.
+    Mask(&'a Array, Option<&'a Array>),
+    /// `[B, L, K]` in `i32`: the keys that each query sees, none twice, with negative numbers for gaps.
+    Chosen(&'a Array),
 }
 
 /// Which tokens a row may draw, and how evenly. A token must pass all three filters, and each sees
@@ -261,6 +266,23 @@ pub(crate) trait Kernels {
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array>;
+
+    /// An indexer's choice: for queries `[B, H, L, D]` and keys `[B, 1, S, D]`, the `budget` keys with the
+    /// highest `Σₕ weightₕ · max(queryₕ · key, 0)`, as `[B, L, budget]` in `i32`. Ties go to the earlier key.
+    ///
+    /// `weights` are `[B, L, H]`, or all 1. A query may choose from as many keys as `counts` says, which is
+    /// `[B or 1, L]`. If that is less than the budget, the result has those first, and then anything.
+    fn top_keys(
+        &self,
+        queries_and_keys: [&Array; 2],
+        weights: Option<&Array>,
+        counts: &[i32],
+        budget: i32,
+    ) -> Result<Array>;
+
+    /// Makes the square matrices of `f32` `logits`, `[.., N, N]`, doubly stochastic: a softmax of each row,
+    /// and then so many `rounds` that divide by the sums of the columns, with those of the rows in between.
+    fn sinkhorn(&self, logits: &Array, rounds: i32, epsilon: f32) -> Result<Array>;
 
     /// `[B, H, W, C]` and `[out, K, K, C or 1]` to `[B, H', W', out]`, padded by `K / 2`.
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array>;

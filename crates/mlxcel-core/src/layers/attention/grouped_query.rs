@@ -1,12 +1,12 @@
 //! Grouped-query attention.
 
-use mlx_rs::{Array, Dtype};
+use mlx_rs::Array;
 
-use super::kv_quantization::KvQuantization;
+use super::kv_format::KvFormat;
 use super::qkv::{Heads, Qkv, QueryKeyNorms};
-use super::{AttentionSpec, Rope};
-use crate::backend::{AttentionOptions, Kernels, Matrix};
-use crate::layers::basic::{Layer, Linear, Norm, normed_heads};
+use super::{AttentionSpec, Indexer, Rope};
+use crate::backend::{AttentionOptions, FusedAttention};
+use crate::layers::basic::{Layer, Linear, Norm, normed, normed_heads};
 use crate::step::{Reach, Side, View};
 use crate::{Result, StateSize, Step, Weights};
 
@@ -16,14 +16,14 @@ pub struct Attention {
     qkv: Qkv,
     reader: KvReader,
     output: Linear,
-    kv_dtype: Dtype,
+    indexer: Option<Indexer>,
     state: StateSize,
 }
 
 impl Attention {
     /// Loads `q_proj`, `k_proj` and `v_proj`, or a fused `qkv_proj`, and `o_proj`.
     pub fn load(spec: &AttentionSpec, weights: &Weights) -> Result<Self> {
-        let (_, entry_bytes) = KvQuantization::plan(spec.head_dim, weights);
+        let entry_bytes = KvFormat::new(spec.head_dim, weights).entry_bytes;
         let state = StateSize {
             bytes_per_token: 2 * spec.kv_heads as u64 * entry_bytes,
             pattern: spec.pattern,
@@ -37,7 +37,7 @@ impl Attention {
             qkv: Qkv::load(spec, weights)?,
             reader: KvReader::new(spec, None, weights),
             output: load_output(spec, weights)?,
-            kv_dtype: weights.kv_dtype(),
+            indexer: None,
             state,
         })
     }
@@ -67,6 +67,18 @@ impl Attention {
         self
     }
 
+    /// Lets each query see only the keys that `indexer` chooses.
+    pub fn with_indexer(mut self, indexer: Indexer) -> Self {
+        // Metal's kernels take no mask for every shape that they take without one.
+        if let Some(attention) = &mut self.state.mlx_attention {
+            attention.fused = FusedAttention {
+                up_to_queries: attention.fused.up_to_queries,
+                ..FusedAttention::default()
+            };
+        }
+        Self { indexer: Some(indexer), ..self }
+    }
+
     /// Lets each of a sequence's rows in a pass see all the others, and the window of the first.
     pub fn within_blocks(mut self) -> Self {
         self.reader.view.reach = Reach::Block;
@@ -80,16 +92,9 @@ impl Attention {
     }
 
     fn append(&self, keys: Array, values: Array, step: &mut Step) -> Result<()> {
-        let kernels = self.reader.kernels;
-        let entries = match self.reader.quantization {
-            Some(quantization) => {
-                [quantization.quantize(&keys)?, quantization.quantize(&values)?].concat()
-            }
-            None => {
-                vec![kernels.cast(&keys, self.kv_dtype)?, kernels.cast(&values, self.kv_dtype)?]
-            }
-        };
-        step.append_kv(&entries, self.spec.pattern, kernels)
+        let format = self.reader.format;
+        let entries = [format.encode(&keys)?, format.encode(&values)?].concat();
+        step.append_kv(&entries, self.spec.pattern, format.kernels)
     }
 
     /// Attention over `norm(x)`, before the output projection.
@@ -99,9 +104,15 @@ impl Attention {
             queries = temperature.apply(&queries, &step.positions_of(Side::Output).values)?;
         }
         self.append(keys, values, step)?;
-        let attended = self.reader.attend(&queries, step)?;
+        let mut chosen = None;
+        if let Some(indexer) = &self.indexer {
+            let x = normed(x, norm)?;
+            chosen = indexer.choose_tokens(1, &x, &step.output_rows(&x)?, step)?;
+            queries = indexer.after_writing(1, &queries, step)?;
+        }
+        let attended = self.reader.attend(&queries, chosen.as_ref(), step)?;
         match self.spec.output_gate.zip(gate) {
-            Some((gate, logits)) => gate.apply(&attended, &logits, self.reader.kernels),
+            Some((gate, logits)) => gate.apply(&attended, &logits, self.reader.format.kernels),
             None => Ok(attended),
         }
     }
@@ -122,8 +133,8 @@ impl Layer for Attention {
         self.output.forward_onto(&self.attend(x, Some(norm), step)?, Some(residual), &step.lora())
     }
 
-    fn state(&self) -> Option<StateSize> {
-        Some(self.state)
+    fn states(&self) -> Vec<StateSize> {
+        [self.state].into_iter().chain(self.indexer.iter().flat_map(Indexer::states)).collect()
     }
 }
 
@@ -174,7 +185,7 @@ impl Layer for SharedAttention {
         if let Some(rope) = &self.rope {
             queries = rope.forward(&queries, step, Side::Output)?;
         }
-        self.output.forward(&self.reader.attend(&queries, step)?, &step.lora())
+        self.output.forward(&self.reader.attend(&queries, None, step)?, &step.lora())
     }
 
     fn source(&self) -> Option<usize> {
@@ -188,35 +199,27 @@ fn load_output(spec: &AttentionSpec, weights: &Weights) -> Result<Linear> {
 
 /// Attends to the KV cache, whether that is quantised or not.
 struct KvReader {
-    view: View,
+    view: View<'static>,
     options: AttentionOptions,
-    quantization: Option<KvQuantization>,
-    kernels: &'static dyn Kernels,
+    format: KvFormat,
 }
 
 impl KvReader {
     fn new(spec: &AttentionSpec, source: Option<usize>, weights: &Weights) -> Self {
         let takes_whole_buffers = !weights.kernels().is_mlx();
         Self {
-            view: View { source, images: spec.image_sight, takes_whole_buffers, reach: Reach::Own },
+            view: View { source, images: spec.image_sight, takes_whole_buffers, ..View::default() },
             options: AttentionOptions {
                 soft_cap: spec.soft_cap,
                 ..AttentionOptions::scaled(spec.scale)
             },
-            quantization: KvQuantization::plan(spec.head_dim, weights).0,
-            kernels: weights.kernels(),
+            format: KvFormat::new(spec.head_dim, weights),
         }
     }
 
-    fn attend(&self, queries: &Array, step: &mut Step) -> Result<Array> {
-        step.attend_to(self.view, queries, &|queries, kv, visible| {
-            let Some(quantization) = self.quantization else {
-                let kv = [0, 1].map(|side| Matrix::dense(kv[side].clone()));
-                return self.kernels.attention(queries, &kv, &self.options, visible);
-            };
-            let kv = [quantization.matrix(&kv[..3]), quantization.matrix(&kv[3..])];
-            let queries = quantization.pad(queries)?;
-            quantization.unpad(&self.kernels.attention(&queries, &kv, &self.options, visible)?)
+    fn attend(&self, queries: &Array, chosen: Option<&Array>, step: &mut Step) -> Result<Array> {
+        step.attend_to(View { chosen, ..self.view }, queries, &|queries, kv, visible| {
+            self.format.attend(queries, kv.split_at(kv.len() / 2).into(), &self.options, visible)
         })
     }
 }

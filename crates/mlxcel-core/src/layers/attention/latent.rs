@@ -4,20 +4,20 @@
 //! latents themselves, and the results are mapped out again (weight absorption). With many queries,
 //! MLX does less work if the latents are expanded into keys and values.
 
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::{Array, ops};
 
-use super::kv_quantization::KvQuantization;
-use super::{GateFunction, OutputGate, Rope, Temperature};
+use super::kv_format::KvFormat;
+use super::{GateFunction, Indexer, OutputGate, Rope, Temperature};
 use crate::backend::ops::{join, merge_heads, narrow, split, split_heads};
 use crate::backend::{AttentionOptions, Kernels, Matrix};
 use crate::cache::AttentionPattern;
 use crate::cache::MlxAttention;
-use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, bytes_per_value};
+use crate::layers::basic::{FusedLinear, Layer, Linear, Norm, UnloadedLinear, bytes_per_value};
 use crate::lora::{Origin, TargetKind};
 use crate::step::{Side, View};
 use crate::{Config, Result, StateSize, Step, Weights};
 
-/// The epsilon of the two inner norms, whatever the config says.
+/// The epsilon of the two inner norms, unless the family sets `latent_norm_eps`.
 const EPSILON: f32 = 1e-6;
 
 /// Multi-head latent attention (MLA).
@@ -37,14 +37,23 @@ pub struct LatentAttention {
     /// Gives the logit of a sigmoid gate on each head.
     head_gate: Option<Linear>,
     output: Linear,
-    rope: Rope,
+    /// `None` if no feature is rotated.
+    rope: Option<Rope>,
+    sparsity: Sparsity,
     scale: f32,
     temperature: Option<Temperature>,
     shape: Shape,
-    quantization: Option<KvQuantization>,
-    kv_dtype: Dtype,
+    format: KvFormat,
     state: StateSize,
     kernels: &'static dyn Kernels,
+}
+
+/// Which keys a query sees, of those before it.
+enum Sparsity {
+    All,
+    Indexed(Box<Indexer>),
+    /// Those that the indexer of the block with this index has chosen.
+    Shared(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -68,28 +77,51 @@ impl Shape {
 
 impl LatentAttention {
     /// Loads the layer under `weights`. `gain` multiplies the usual attention scale.
-    pub fn load(config: &Config, weights: &Weights, rope: &Rope, gain: f32) -> Result<Self> {
+    pub fn load(
+        config: &Config,
+        weights: &Weights,
+        rope: Option<&Rope>,
+        gain: f32,
+    ) -> Result<Self> {
         let width = config.size("hidden_size")?;
         let bias = config.flag("attention_bias")?;
         let shape @ Shape { heads, rank, content, rotary, value } = Shape {
             heads: config.count("num_attention_heads")?,
             rank: config.count("kv_lora_rank")?,
             content: config.count("qk_nope_head_dim")?,
-            rotary: config.count("qk_rope_head_dim")?,
+            rotary: if rope.is_some() { config.count("qk_rope_head_dim")? } else { 0 },
             value: config.count("v_head_dim")?,
         };
         let linear = |name: &str, inputs, outputs, bias| {
             Linear::load(&weights.at(name), inputs, outputs, bias)
         };
-        let norm = |name: &str, width| Norm::rms(&weights.at(name), width, EPSILON);
-        let (query_compression, query) = match config.maybe("q_lora_rank", Config::size)? {
-            Some(rank) => (
-                Some((linear("q_a_proj", width, rank, bias)?, norm("q_a_layernorm", rank)?)),
-                linear("q_b_proj", rank, heads * (content + rotary), false)?,
-            ),
-            None => (None, linear("q_proj", width, heads * (content + rotary), false)?),
-        };
-        let (quantization, bytes_per_token) = KvQuantization::plan(rank + rotary, weights);
+        let epsilon = config.maybe("latent_norm_eps", Config::positive)?.unwrap_or(EPSILON);
+        let norm = |name: &str, width| Norm::rms(&weights.at(name), width, epsilon);
+        let of_keys = ("kv_a_proj_with_mqa", rank + rotary);
+        let (query_compression, query, compression) =
+            match config.maybe("q_lora_rank", Config::size)? {
+                Some(rank) => {
+                    let [queries, keys] = UnloadedLinear::find_parts(
+                        weights,
+                        "qkv_a_proj",
+                        [("q_a_proj", rank), of_keys],
+                        width,
+                        bias,
+                    )?;
+                    let expansion = linear("q_b_proj", rank, heads * (content + rotary), false)?;
+                    (
+                        Some((queries.load(weights)?, norm("q_a_layernorm", rank)?)),
+                        expansion,
+                        keys.load(weights)?,
+                    )
+                }
+                None => (
+                    None,
+                    linear("q_proj", width, heads * (content + rotary), false)?,
+                    linear(of_keys.0, width, of_keys.1, bias)?,
+                ),
+            };
+        let format = KvFormat::new(rank + rotary, weights);
         let [into_latent, out_of_latent] = load_head_maps(shape, weights)?;
         let head_map = |matrix, kind, half| -> Result<Linear> {
             let expansion = weights.at("kv_b_proj");
@@ -101,8 +133,8 @@ impl LatentAttention {
             query_compression,
             query,
             compression: FusedLinear::split(
-                linear("kv_a_proj_with_mqa", width, rank + rotary, bias)?,
-                [rank, rotary],
+                compression,
+                Vec::from_iter([rank].into_iter().chain(rope.map(|_| rotary))),
             )?,
             latent_norm: norm("kv_a_layernorm", rank)?,
             key_map: weights.kernels().is_mlx().then(|| into_latent.clone()),
@@ -110,15 +142,15 @@ impl LatentAttention {
             out_of_latent: head_map(out_of_latent, TargetKind::LatentValues { heads }, 1)?,
             head_gate: None,
             output: linear("o_proj", heads * value, width, bias)?,
-            rope: rope.clone(),
+            rope: rope.cloned(),
+            sparsity: Sparsity::All,
             scale: gain * ((content + rotary) as f32).powf(-0.5),
             temperature: None,
             shape,
-            quantization,
-            kv_dtype: weights.kv_dtype(),
+            format,
             state: StateSize {
-                bytes_per_token,
-                rope_switch: rope.switch(),
+                bytes_per_token: format.entry_bytes,
+                rope_switch: rope.and_then(Rope::switch),
                 // No fused kernel takes heads this wide, so their number does not limit the draft
                 // tokens.
                 mlx_attention: weights.kernels().is_mlx().then_some(MlxAttention {
@@ -141,10 +173,58 @@ impl LatentAttention {
         Self { head_gate: Some(gate), ..self }
     }
 
-    fn attend_in_latent_space(&self, queries: &Array, step: &mut Step) -> Result<Array> {
+    /// Lets each query see only the keys that `indexer` chooses.
+    pub fn with_indexer(self, indexer: Indexer) -> Self {
+        Self { sparsity: Sparsity::Indexed(indexer.into()), ..self }
+    }
+
+    /// Lets each query see only the keys that the last indexer has chosen, which is in the block `source`.
+    pub fn sharing_indexer_of(self, source: usize) -> Self {
+        Self { sparsity: Sparsity::Shared(source), ..self }
+    }
+
+    /// The positions that each query sees, if those are not all before it. `query_input` has the rows to yield.
+    fn choose(&self, x: &Array, query_input: &Array, step: &mut Step) -> Result<Option<Array>> {
+        match &self.sparsity {
+            Sparsity::All => Ok(None),
+            Sparsity::Indexed(indexer) => {
+                step.chosen_keys = indexer.choose_tokens(1, x, query_input, step)?;
+                Ok(step.chosen_keys.clone())
+            }
+            Sparsity::Shared(_) => {
+                step.chosen_keys.as_ref().map(|chosen| step.output_rows(chosen)).transpose()
+            }
+        }
+    }
+
+    /// Appends the latents of `x` to the cache.
+    fn append(&self, x: &Array, step: &mut Step) -> Result<()> {
+        let (x, lora) = (x.expand_dims(1)?, &step.lora());
+        let entry = match &self.rope {
+            Some(rope) => {
+                let [latent, rotary] = self.compression.apply_unsliced(&x, lora, self.kernels)?;
+                join(
+                    &[
+                        self.latent_norm.forward(&latent)?,
+                        rope.forward(&rotary, step, Side::Input)?,
+                    ],
+                    -1,
+                )?
+            }
+            None => self.latent_norm.forward(&self.compression.parts[0].forward(&x, lora)?)?,
+        };
+        step.append_kv(&self.format.encode(&entry)?, AttentionPattern::Causal, self.kernels)
+    }
+
+    fn attend_in_latent_space(
+        &self,
+        queries: &Array,
+        view: View,
+        step: &mut Step,
+    ) -> Result<Array> {
         let lora = &step.lora();
-        let attended = step.attend_to(View::default(), queries, &|queries, kv, visible| {
-            let entries = self.dequantize(kv, queries)?;
+        let attended = step.attend_to(view, queries, &|queries, kv, visible| {
+            let entries = self.format.decode(kv, queries)?;
             let latents = narrow(&entries, -1, 0..self.shape.rank)?;
             let kv = [entries, latents].map(Matrix::dense);
             self.kernels.attention(queries, &kv, &AttentionOptions::scaled(self.scale), visible)
@@ -152,11 +232,17 @@ impl LatentAttention {
         merge_heads(&self.out_of_latent.forward(&split_heads(&attended, self.shape.heads)?, lora)?)
     }
 
-    fn attend_expanded(&self, queries: &Array, key_map: &Matrix, step: &mut Step) -> Result<Array> {
+    fn attend_expanded(
+        &self,
+        queries: &Array,
+        key_map: &Matrix,
+        view: View,
+        step: &mut Step,
+    ) -> Result<Array> {
         let Shape { heads, rank, rotary, .. } = self.shape;
         let lora = &step.lora();
-        step.attend_to(View::default(), queries, &|queries, kv, visible| {
-            let [latents, rotated] = split(&self.dequantize(kv, queries)?, -1, [rank, rotary])?;
+        step.attend_to(view, queries, &|queries, kv, visible| {
+            let [latents, rotated] = split(&self.format.decode(kv, queries)?, -1, [rank, rotary])?;
             let contents = latents.matmul(key_map.to_floats(queries.dtype())?)?;
             let rotated =
                 ops::broadcast_to(rotated, &[latents.dim(0), heads, latents.dim(2), rotary])?;
@@ -164,16 +250,6 @@ impl LatentAttention {
             let kv = [keys, self.out_of_latent.forward(&latents, lora)?].map(Matrix::dense);
             self.kernels.attention(queries, &kv, &AttentionOptions::scaled(self.scale), visible)
         })
-    }
-
-    /// The cached latents with their rotated features, `[B, 1, S, _]`. Quantised ones take the type
-    /// of `like`.
-    fn dequantize(&self, kv: &[Array], like: &Array) -> Result<Array> {
-        let Some(quantization) = self.quantization else {
-            return Ok(kv[0].clone());
-        };
-        let padded = quantization.matrix(kv).to_floats(like.dtype())?;
-        narrow(&padded, -1, 0..self.shape.rank + self.shape.rotary)
     }
 }
 
@@ -212,26 +288,31 @@ impl Layer for LatentAttention {
         if let Some(temperature) = self.temperature {
             queries = temperature.apply(&queries, &step.positions_of(Side::Output).values)?;
         }
-        let [query_content, query_rotary] = split(&queries, -1, [content, rotary])?;
-        let [latent, key_rotary] =
-            self.compression.apply_unsliced(&x.expand_dims(1)?, lora, self.kernels)?;
-        let latent = self.latent_norm.forward(&latent)?;
-
-        let entry = join(&[latent, self.rope.forward(&key_rotary, step, Side::Input)?], -1)?;
-        let entries = match self.quantization {
-            Some(quantization) => quantization.quantize(&entry)?.to_vec(),
-            None => vec![self.kernels.cast(&entry, self.kv_dtype)?],
-        };
-        step.append_kv(&entries, AttentionPattern::Causal, self.kernels)?;
-        let query_rotary = self.rope.forward(&query_rotary, step, Side::Output)?;
+        self.append(x, step)?;
+        let chosen = self.choose(x, &query_input, step)?;
+        if let Sparsity::Indexed(indexer) = &self.sparsity {
+            queries = indexer.after_writing(1, &queries, step)?;
+        }
+        let mut rotated = None;
+        if let Some(rope) = &self.rope {
+            let [query_content, query_rotary] = split(&queries, -1, [content, rotary])?;
+            (queries, rotated) =
+                (query_content, Some(rope.forward(&query_rotary, step, Side::Output)?));
+        }
+        let whole =
+            |content: Array| join(&Vec::from_iter([content].into_iter().chain(rotated)), -1);
+        let view = View { chosen: chosen.as_ref(), ..View::default() };
         let mut attended = if let Some(key_map) = &self.key_map
             && self.shape.should_expand(step.fewest_outputs())
             && !self.into_latent.is_adapted(lora)
         {
-            self.attend_expanded(&join(&[query_content, query_rotary], -1)?, key_map, step)?
+            self.attend_expanded(&whole(queries)?, key_map, view, step)?
         } else {
-            let query_latent = self.into_latent.forward(&query_content, lora)?;
-            self.attend_in_latent_space(&join(&[query_latent, query_rotary], -1)?, step)?
+            self.attend_in_latent_space(
+                &whole(self.into_latent.forward(&queries, lora)?)?,
+                view,
+                step,
+            )?
         };
         if let Some(logits) = gate {
             attended = OutputGate::ByHead(GateFunction::Sigmoid).apply(
@@ -243,7 +324,14 @@ impl Layer for LatentAttention {
         self.output.forward(&attended, lora)
     }
 
-    fn state(&self) -> Option<StateSize> {
-        Some(self.state)
+    fn states(&self) -> Vec<StateSize> {
+        match &self.sparsity {
+            Sparsity::Indexed(indexer) => [vec![self.state], indexer.states()].concat(),
+            _ => vec![self.state],
+        }
+    }
+
+    fn source(&self) -> Option<usize> {
+        if let Sparsity::Shared(source) = self.sparsity { Some(source) } else { None }
     }
 }

@@ -2,8 +2,10 @@
 
 mod gate;
 mod grouped_query;
-mod kv_quantization;
+mod indexer;
+mod kv_format;
 mod latent;
+mod pool;
 mod qkv;
 mod rope;
 mod rope_spec;
@@ -12,6 +14,7 @@ mod temperature;
 
 pub use gate::{GateFunction, OutputGate};
 pub use grouped_query::{Attention, SharedAttention};
+pub use indexer::Indexer;
 pub use latent::LatentAttention;
 pub(super) use qkv::load_projections;
 pub use rope::Rope;

@@ -3,9 +3,10 @@
 use mlx_rs::{Array, ops};
 
 use super::RopeSpec;
-use crate::backend::ops::cast;
+use super::rope_spec::Axes;
+use crate::backend::ops::{cast, join, narrow};
 use crate::backend::{HeadsSpec, Kernels, Positions, Rotation};
-use crate::step::Side;
+use crate::step::{RowPositions, Side};
 use crate::{Error, Result, Step, Weights};
 
 /// Rotates queries and keys by their positions.
@@ -35,9 +36,17 @@ impl Rope {
                 ),
             ));
         }
+        if let Some(Axes::InSections(sections)) = spec.axes
+            && sections.iter().fold(0, |sum: usize, &pairs| sum.saturating_add(pairs))
+                != width as usize / 2
+        {
+            return Err(spec
+                .parameters
+                .invalid("mrope_section", format!("must add up to {}", width / 2)));
+        }
         let table = spec.table(width)?;
         let rotation = |frequencies| Rotation::new(frequencies, spec.interleaved);
-        let by_axis = spec.grid_pairs.map(|pairs| by_axis(&table.frequencies, pairs).map(rotation));
+        let by_axis = spec.axes.map(|axes| by_axis(&table.frequencies, axes).map(rotation));
         let gain = Array::from_iter(
             (0..head_dim).map(|feature| if feature < width { table.amplitude } else { 1.0 }),
             &[head_dim],
@@ -49,6 +58,48 @@ impl Rope {
             gain: (table.amplitude != 1.0).then(|| cast(&gain, weights.dtype())).transpose()?,
             kernels: weights.kernels(),
         })
+    }
+
+    /// This rotation for heads of `head_dim` features, such as an indexer's.
+    pub(super) fn for_heads_of(&self, head_dim: i32) -> Result<Self> {
+        self.placed(head_dim, 0)
+    }
+
+    /// This rotation of neighbouring features, for the last ones of heads of `head_dim`.
+    pub(super) fn at_end_of(&self, head_dim: i32) -> Result<Self> {
+        let placed = self.placed(head_dim, head_dim - self.width())?;
+        let still = vec![0.0; (head_dim - self.width()) as usize / 2];
+        Ok(Self {
+            rotation: Rotation::new([&still, &self.rotation.frequencies[..]].concat(), true),
+            ..placed
+        })
+    }
+
+    /// The rotation that undoes this one's.
+    pub(super) fn reversed(&self) -> Self {
+        let frequencies = self.rotation.frequencies.iter().map(|frequency| -frequency).collect();
+        Self { rotation: Rotation::new(frequencies, self.rotation.interleaved), ..self.clone() }
+    }
+
+    /// A copy whose gain suits heads of `head_dim` features, which turn from `first` on.
+    fn placed(&self, head_dim: i32, first: i32) -> Result<Self> {
+        let width = self.width();
+        if self.long.is_some() {
+            return Err(Error::model(
+                "LongRoPE is not supported with an indexer or with pooled keys",
+            ));
+        }
+        if width > head_dim || first % 2 != 0 {
+            return Err(Error::model(format!(
+                "RoPE's {width} features do not fit heads of {head_dim}"
+            )));
+        }
+        let moved = |gain: &Array| {
+            let ones = |count| ops::ones_dtype(&[count], gain.dtype());
+            join(&[ones(first)?, narrow(gain, 0, 0..width)?, ones(head_dim - first - width)?], 0)
+        };
+        let gain = self.gain.as_ref().map(moved).transpose()?;
+        Ok(Self { gain, ..self.clone() })
     }
 
     /// The number of features that turn.
@@ -78,11 +129,7 @@ impl Rope {
         if self.long.is_some() {
             return Err(Error::model("LongRoPE is supported in language models only"));
         }
-        let rotated = self.kernels.rope(x, &self.rotation, positions)?;
-        Ok(match &self.gain {
-            Some(gain) => rotated.multiply(gain)?,
-            None => rotated,
-        })
+        self.amplified(self.kernels.rope(x, &self.rotation, positions)?)
     }
 
     /// Rotates `[B, H, L, D]`. `side` says whether those are the layer's input rows or its output
@@ -99,18 +146,27 @@ impl Rope {
                 let is_long = Array::from_slice(&is_long, &[x.dim(2), 1]);
                 ops::select(is_long, rotate(long)?, rotate(&self.rotation)?)?
             }
-            _ => match (&self.by_axis, step.grid_positions(side)) {
-                (Some(_), [shifted]) => self.kernels.rope(x, &self.rotation, shifted)?,
-                (Some(rotations), axes @ [_, _, _]) => {
-                    let mut rotated = x.clone();
-                    for (rotation, positions) in rotations.iter().zip(axes) {
-                        rotated = self.kernels.rope(&rotated, rotation, positions)?;
-                    }
-                    rotated
-                }
-                _ => rotate(&self.rotation)?,
-            },
+            _ => return self.at_rows(x, step.rows_of(side)),
         };
+        self.amplified(rotated)
+    }
+
+    /// Rotates `[B, H, L, D]` by the positions of `rows`, with LongRoPE's short table.
+    pub(super) fn at_rows(&self, x: &Array, rows: &RowPositions) -> Result<Array> {
+        self.amplified(match (&self.by_axis, &rows.on_grid[..]) {
+            (Some(_), [shifted]) => self.kernels.rope(x, &self.rotation, shifted)?,
+            (Some(rotations), axes @ [_, _, _]) => {
+                let mut rotated = x.clone();
+                for (rotation, positions) in rotations.iter().zip(axes) {
+                    rotated = self.kernels.rope(&rotated, rotation, positions)?;
+                }
+                rotated
+            }
+            _ => self.kernels.rope(x, &self.rotation, &rows.in_sequence)?,
+        })
+    }
+
+    fn amplified(&self, rotated: Array) -> Result<Array> {
         Ok(match &self.gain {
             Some(gain) => rotated.multiply(gain)?,
             None => rotated,
@@ -118,17 +174,11 @@ impl Rope {
     }
 }
 
-/// Assigns the pairs to time, rows and columns in turn. Time also takes the pairs that are left
-/// over.
-fn by_axis(frequencies: &[f32], [rows, columns]: [usize; 2]) -> [Vec<f32>; 3] {
-    let mut axes = [(); 3].map(|()| vec![0.0; frequencies.len()]);
+/// The frequencies of the pairs that follow time, rows and columns. Each has 0 for the other pairs.
+fn by_axis(frequencies: &[f32], axes: Axes) -> [Vec<f32>; 3] {
+    let mut parts = [(); 3].map(|()| vec![0.0; frequencies.len()]);
     for (pair, &frequency) in frequencies.iter().enumerate() {
-        let axis = match pair % 3 {
-            1 if pair / 3 < rows => 1,
-            2 if pair / 3 < columns => 2,
-            _ => 0,
-        };
-        axes[axis][pair] = frequency;
+        parts[axes.of(pair)][pair] = frequency;
     }
-    axes
+    parts
 }

@@ -16,9 +16,28 @@ pub struct RopeSpec {
     pub interleaved: bool,
     /// The fraction of a head that is rotated.
     pub fraction: f32,
-    /// For multimodal RoPE: how many pairs follow an image's rows, and how many its columns.
-    pub(super) grid_pairs: Option<[usize; 2]>,
+    pub(super) axes: Option<Axes>,
     pub(super) model: Config,
+}
+
+/// For multimodal RoPE: how many pairs follow time, an image's rows and its columns, and which.
+#[derive(Clone, Copy)]
+pub(super) enum Axes {
+    /// The pairs go to each axis in turn, and time also takes those that are left over.
+    InTurn([usize; 3]),
+    InSections([usize; 3]),
+}
+
+impl Axes {
+    pub fn of(self, pair: usize) -> usize {
+        match self {
+            Self::InTurn(counts) if pair / 3 < counts[pair % 3] => pair % 3,
+            Self::InTurn(_) => 0,
+            Self::InSections([time, rows, _]) => {
+                usize::from(pair >= time) + usize::from(pair >= time + rows)
+            }
+        }
+    }
 }
 
 /// What a scaling rule yields. Frequencies are in radians a position.
@@ -67,24 +86,27 @@ impl RopeSpec {
             "partial_rotary_factor": config.raw("partial_rotary_factor"),
         }));
         let fraction = parameters.maybe("partial_rotary_factor", Config::positive)?.unwrap_or(1.0);
-        Ok(Self {
-            parameters,
-            interleaved: false,
-            fraction,
-            grid_pairs: None,
-            model: config.clone(),
-        })
+        Ok(Self { parameters, interleaved: false, fraction, axes: None, model: config.clone() })
     }
 
     /// Qwen's multimodal RoPE (M-RoPE), whose pairs follow time, rows and columns in turn.
     pub fn with_three_axes(self, default_sections: [usize; 3]) -> Result<Self> {
         self.parameters.only("mrope_interleaved", true)?;
+        self.with_axes(Axes::InTurn, default_sections)
+    }
+
+    /// The earlier M-RoPE, whose first pairs follow time, the next rows, and the last columns.
+    pub fn with_three_sections(self, default_sections: [usize; 3]) -> Result<Self> {
+        self.parameters.only("mrope_interleaved", false)?;
+        self.with_axes(Axes::InSections, default_sections)
+    }
+
+    fn with_axes(self, axes: fn([usize; 3]) -> Axes, default_sections: [usize; 3]) -> Result<Self> {
         if self.rule()? == "longrope" {
             return Err(self.parameters.unsupported("rope_type"));
         }
-        let sections = self.parameters.optional("mrope_section")?;
-        let [_, rows, columns] = sections.unwrap_or(default_sections);
-        Ok(Self { grid_pairs: Some([rows, columns]), ..self })
+        let sections = self.parameters.optional("mrope_section")?.unwrap_or(default_sections);
+        Ok(Self { axes: Some(axes(sections)), ..self })
     }
 
     /// The name of the scaling rule: the config's `rope_type`.
@@ -94,7 +116,11 @@ impl RopeSpec {
         // Early Phi-3 configs gave LongRoPE other names.
         let renamed =
             matches!(rule.as_str(), "su" | "yarn") && self.parameters.raw("long_factor").is_some();
-        Ok(if renamed { "longrope".into() } else { rule })
+        Ok(match rule.as_str() {
+            _ if renamed => "longrope".into(),
+            "mrope" if self.axes.is_some() => "default".into(),
+            _ => rule,
+        })
     }
 
     /// The model's context length. Configs often switch YaRN on without raising

@@ -22,12 +22,13 @@ pub trait Layer {
         Ok(residual.add(self.forward(&norm.forward(x)?, step)?)?)
     }
 
-    /// The size of the state that the layer keeps for a sequence, or `None` if it keeps none.
-    fn state(&self) -> Option<StateSize> {
-        None
+    /// The size of each state that the layer keeps for a sequence.
+    fn states(&self) -> Vec<StateSize> {
+        Vec::new()
     }
 
-    /// The index of the earlier block whose keys and values this layer shares, if it shares any.
+    /// The index of the earlier block that this layer takes more from than its output, such as its
+    /// keys and values. The two then run on one host.
     fn source(&self) -> Option<usize> {
         None
     }
@@ -48,8 +49,8 @@ impl Layer for Box<dyn Layer> {
         self.as_ref().forward_residual(x, norm, residual, step)
     }
 
-    fn state(&self) -> Option<StateSize> {
-        self.as_ref().state()
+    fn states(&self) -> Vec<StateSize> {
+        self.as_ref().states()
     }
 
     fn source(&self) -> Option<usize> {

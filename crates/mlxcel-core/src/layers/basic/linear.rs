@@ -165,6 +165,41 @@ impl UnloadedLinear {
         })
     }
 
+    /// Finds `parts`, each a module's name and its outputs. Some converters store them as the one module
+    /// `joined`.
+    pub fn find_parts<const N: usize>(
+        weights: &Weights,
+        joined: &str,
+        parts: [(&str, i32); N],
+        inputs: i32,
+        bias: bool,
+    ) -> Result<[Self; N]> {
+        let is_joined =
+            weights.at(joined).has("weight") && !weights.at(parts[N - 1].0).has("weight");
+        let all_outputs = parts.iter().map(|(_, outputs)| outputs).sum();
+        let whole = is_joined
+            .then(|| Self::find(&weights.at(joined), inputs, all_outputs, bias))
+            .transpose()?;
+        let (mut found, mut rows) = (Vec::new(), 0..0);
+        for (name, outputs) in parts {
+            rows = rows.end..rows.end + outputs;
+            let module = weights.at(name);
+            found.push(match &whole {
+                None => Self::find(&module, inputs, outputs, bias)?,
+                Some(whole) => Self {
+                    matrix: whole.matrix.rows(rows.clone())?,
+                    bias: whole
+                        .bias
+                        .as_ref()
+                        .map(|bias| narrow(bias, -1, rows.clone()))
+                        .transpose()?,
+                    origin: Origin::new(module.path(), TargetKind::Linear, inputs, outputs),
+                },
+            });
+        }
+        Ok(std::array::from_fn(|index| found[index].clone()))
+    }
+
     /// Loads the matrix, in the layout that the kernels want.
     pub fn load(self, weights: &Weights) -> Result<Linear> {
         let weight = weights.arrange(self.matrix)?;

@@ -52,7 +52,7 @@ pub struct DFlashLayer {
 impl DFlash {
     /// What each layer keeps for a sequence.
     pub fn states(&self) -> impl Iterator<Item = StateSize> {
-        self.layers.iter().filter_map(|layer| layer.attention.state())
+        self.layers.iter().flat_map(|layer| layer.attention.states())
     }
 
     /// Appends the context's keys and values, given the outputs of the tapped layers for every row.

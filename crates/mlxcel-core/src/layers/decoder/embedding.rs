@@ -31,6 +31,12 @@ impl Embedding {
         Self::sized(weights, config.size("vocab_size")?, config.size("hidden_size")?)
     }
 
+    /// Loads a table whose vectors go through `norm` as they are looked up. A tied head has the plain table.
+    pub fn load_normed(config: &Config, weights: &Weights, norm: Norm) -> Result<Self> {
+        // PEFT adds an update after the norm, but merges it before, so no adapter may change this table.
+        Ok(Self { norm: Some(norm), ..Self::load(config, &weights.without_adapters())? })
+    }
+
     pub(super) fn sized(weights: &Weights, tokens: i32, width: i32) -> Result<Self> {
         let weights = &weights.on_first_host();
         let stored = weights.matrix(&[tokens, width])?;
@@ -55,11 +61,6 @@ impl Embedding {
     /// Multiplies every vector by `factor`.
     pub fn scaled_by(self, factor: f32) -> Self {
         Self { factor, ..self }
-    }
-
-    /// Normalises every vector that is looked up. A tied head still has the plain table.
-    pub fn normed_by(self, norm: Norm) -> Self {
-        Self { norm: Some(norm), ..self }
     }
 
     /// Casts a caller's embeddings to the model's type, so that they cannot promote its
@@ -136,6 +137,25 @@ impl Head {
             }
             _ => Linear::load(weights, width, tokens, false)?,
         };
+        Ok(Self {
+            scorer: Scorer::Full(projection),
+            tokens,
+            scaling: LogitScaling::NONE,
+            kernels: weights.kernels(),
+        })
+    }
+
+    /// Loads a head for `vocab_size` tokens, which may be stored with `padded` rows.
+    pub fn load_unpadded(config: &Config, weights: &Weights, padded: i32) -> Result<Self> {
+        let weights = &weights.on_first_host();
+        let tokens = config.size("vocab_size")?;
+        let is_padded =
+            weights.shape_of("weight").is_some_and(|shape| shape.first() == Some(&padded));
+        let rows = if is_padded { padded } else { tokens };
+        let width = config.size("hidden_size")?;
+        let matrix = weights.matrix(&[rows, width])?.rows(0..tokens)?;
+        let origin = Origin::new(weights.path(), TargetKind::Linear, width, tokens);
+        let projection = Linear::new(weights.arrange(matrix)?, None, origin, weights);
         Ok(Self {
             scorer: Scorer::Full(projection),
             tokens,

@@ -5,7 +5,7 @@ use mlx_rs::Array;
 use super::stack::Block;
 use super::{Assistant, DFlash, Embedding, Head, Layers, PerLayerEmbedding, PredictionLayer};
 use crate::backend::ops::{scale, split_all};
-use crate::layers::basic::Norm;
+use crate::layers::basic::{Norm, normed};
 use crate::lora::scoped_rows;
 use crate::{
     BlockHead, Config, Diffusion, DraftHead, Error, LanguageModel, Layout, PipelineStage,
@@ -21,10 +21,12 @@ pub struct Decoder {
     /// The index of each layer's last block.
     layer_ends: Vec<usize>,
     stage: PipelineStage,
-    norm: Norm,
+    norm: Option<Norm>,
     head: Head,
     layout: Layout,
     width: i32,
+    /// Whether the state between blocks is several vectors of that width.
+    has_streams: bool,
     stream_scale: f32,
     per_layer_embedding: Option<PerLayerEmbedding>,
     has_deepstack: bool,
@@ -49,7 +51,7 @@ impl Decoder {
         config: &Config,
         embedding: Embedding,
         layers: Layers,
-        norm: Norm,
+        norm: impl Into<Option<Norm>>,
         head: Head,
         context_length: i32,
     ) -> Result<Self> {
@@ -61,8 +63,9 @@ impl Decoder {
             last_writer: layers.last_writer(),
             layer_ends: layers.ends(),
             stage: layers.stage().clone(),
+            has_streams: layers.has_streams(),
             blocks: layers.into_blocks(),
-            norm,
+            norm: norm.into(),
             head,
             layout,
             width: config.size("hidden_size")?,
@@ -104,6 +107,11 @@ impl Decoder {
 
     /// Adds a DFlash drafter, which must have the model's width and vocabulary.
     pub fn with_dflash(self, dflash: DFlash) -> Result<Self> {
+        if self.has_streams {
+            return Err(Error::model(
+                "DFlash cannot draft for a model with several residual streams",
+            ));
+        }
         let (taps, layers) = (&dflash.tapped_layers, self.layer_count());
         if !taps.is_sorted_by(|a, b| a < b) || taps.last().is_none_or(|&last| last >= layers) {
             return Err(Error::model(format!(
@@ -150,6 +158,7 @@ impl Decoder {
     fn split_deepstack(&self, embeddings: &Array, step: &mut Step) -> Result<Array> {
         match embeddings.shape().last() {
             Some(&width) if width == self.width => Ok(embeddings.clone()),
+            Some(_) if self.has_streams && !self.stage.is_first() => Ok(embeddings.clone()),
             Some(&width) if self.has_deepstack && width > 0 && width % self.width == 0 => {
                 let widths = vec![self.width; (width / self.width) as usize];
                 step.layer_inputs = split_all(embeddings, -1, &widths)?;
@@ -189,7 +198,7 @@ impl Decoder {
                     step.stand_in(state)?;
                     continue;
                 }
-                Block::Remote => continue,
+                Block::Idle => continue,
             };
             x = block.forward(&x, &step.output_rows(&x)?, step)?;
             if self.has_deepstack
@@ -205,7 +214,7 @@ impl Decoder {
                 x = self.dflash()?.append_kv(self.blocks.len(), &taps, step)?;
             }
         }
-        if self.stage.is_last() { self.norm.forward(&x) } else { Ok(x) }
+        normed(&x, self.norm.as_ref().filter(|_| self.stage.is_last()))
     }
 }
 

@@ -49,7 +49,7 @@ impl PredictionLayer {
     pub fn states(&self) -> impl Iterator<Item = StateSize> {
         let fixed_bytes = self.delay.width as u64 * bytes_per_value(self.delay.dtype);
         self.attention
-            .state()
+            .states()
             .into_iter()
             .chain([StateSize { fixed_bytes, ..StateSize::default() }])
     }

@@ -15,6 +15,8 @@ pub struct Residual {
     update_scale: f32,
     /// A factor on the sum.
     gain: Option<Array>,
+    /// Whether the body does its own adding, so that its output is the block's.
+    replaces: bool,
 }
 
 impl Residual {
@@ -25,7 +27,18 @@ impl Residual {
 
     /// `x + body(x)`.
     pub fn bare(body: impl Layer + 'static) -> Self {
-        Self { before: None, body: Box::new(body), after: None, update_scale: 1.0, gain: None }
+        let body = Box::new(body);
+        Self { before: None, body, after: None, update_scale: 1.0, gain: None, replaces: false }
+    }
+
+    /// `body(x)`, for a body that has its own way of joining its update to `x`.
+    pub(crate) fn replacing(body: impl Layer + 'static) -> Self {
+        Self { replaces: true, ..Self::bare(body) }
+    }
+
+    /// Whether the block's input or output may be wider than the model.
+    pub(super) fn replaces(&self) -> bool {
+        self.replaces
     }
 
     /// Normalises the body's output before it is added.
@@ -43,8 +56,8 @@ impl Residual {
         Self { gain: Some(gain), ..self }
     }
 
-    pub(super) fn state(&self) -> Option<StateSize> {
-        self.body.state()
+    pub(super) fn states(&self) -> Vec<StateSize> {
+        self.body.states()
     }
 
     pub(super) fn source(&self) -> Option<usize> {
@@ -54,6 +67,9 @@ impl Residual {
     /// The body takes `x`, and its output is added to `residual`: the rows of `x` that the body
     /// returns.
     pub(super) fn forward(&self, x: &Array, residual: &Array, step: &mut Step) -> Result<Array> {
+        if self.replaces {
+            return self.body.forward(x, step);
+        }
         let is_plain = self.update_scale == 1.0 && self.gain.is_none();
         if let (Some(before), None, true) = (&self.before, &self.after, is_plain) {
             return self.body.forward_residual(x, before, residual, step);
@@ -92,7 +108,7 @@ impl<M: Layer, F: Layer> Layer for Parallel<M, F> {
         Ok(self.0.forward(x, step)?.add(self.1.forward(&step.output_rows(x)?, step)?)?)
     }
 
-    fn state(&self) -> Option<StateSize> {
-        self.0.state()
+    fn states(&self) -> Vec<StateSize> {
+        self.0.states()
     }
 }

@@ -103,7 +103,7 @@ impl Grouping {
             let kv = [by_text(keys, &group.key_rows)?, by_text(values, &group.key_rows)?];
             let visible = match &group.visible {
                 VisibleKeys::Ranges(ranges) => Visible::Ranges(ranges, 0),
-                VisibleKeys::Mask(mask) => Visible::Mask(mask),
+                VisibleKeys::Mask(mask) => Visible::Mask(mask, None),
             };
             let queries = by_text(queries, &group.query_rows)?;
             let mixed = kernels.attention(&queries, &kv.map(Matrix::dense), options, visible)?;

@@ -12,7 +12,12 @@ use crate::{Result, Weights};
 pub(super) fn load(count: i32, expert: &MlpSpec, weights: &Weights) -> Result<Mlp> {
     let experts = weights.at("experts");
     if expert.gated && (experts.has("gate_up_proj") || experts.has("gate_up_proj_blocks")) {
-        return load_joined(count, expert, &experts);
+        // Only gpt-oss has biases here.
+        return load_joined(count, expert, &experts, expert.bias);
+    }
+    if experts.has("w13_weight") {
+        let names = [("gate_up_proj", "w13_weight"), ("down_proj", "w2_weight")];
+        return load_joined(count, expert, &experts.renamed(&names), true);
     }
     // Granite's names, and mlx-vlm's for Laguna.
     for modules in
@@ -37,8 +42,9 @@ fn origin(count: i32, expert: &MlpSpec, experts: &Weights, projection: &str) -> 
     Origin::new(&format!("{}.{projection}", experts.path()), kind, inputs, outputs)
 }
 
-/// The layouts of transformers, in which one tensor holds every expert's gate and up.
-fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
+/// The layouts of transformers, in which one tensor holds every expert's gate and up. Their rows may
+/// `alternate`.
+fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights, alternate: bool) -> Result<Mlp> {
     let MlpSpec { width, hidden, .. } = *expert;
     let shapes = experts.shape_of("gate_up_proj").zip(experts.shape_of("down_proj"));
     let is_transposed =
@@ -58,8 +64,7 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights) -> Result<Mlp> {
     let [of_gate, of_up, of_down] =
         ["gate_proj", "up_proj", "down_proj"].map(|name| origin(count, expert, experts, name));
     let gate_up = load("gate_up_proj", width, 2 * hidden, Origin::joined([&of_gate, &of_up]))?;
-    // Only gpt-oss has biases here, and only there do the rows of gate and up alternate.
-    let gate_up = if expert.bias {
+    let gate_up = if alternate {
         let [mut gate, mut up] = gate_up.deinterleave(hidden, [1, 1])?;
         (gate.origin, up.origin) = (of_gate, of_up);
         FusedLinear::join([gate, up], experts)?

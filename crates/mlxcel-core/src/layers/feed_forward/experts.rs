@@ -114,9 +114,10 @@ impl Experts {
     }
 
     /// `residual + mixture(x)`.
-    fn mix(&self, x: &Array, mut residual: Option<&Array>, lora: &LoraRows) -> Result<Array> {
+    fn mix(&self, x: &Array, mut residual: Option<&Array>, step: &Step) -> Result<Array> {
+        let lora = &step.lora();
         let tokens = x.reshape(&[-1, x.dim(-1)])?;
-        let (chosen, router_weights) = self.router.route(&tokens, lora)?;
+        let (chosen, router_weights) = self.router.route(&tokens, step)?;
         let mut inputs = normed(&tokens, self.input_norm.as_ref())?;
         if let Some([into_latent, _]) = &self.latent {
             inputs = into_latent.forward(&inputs, lora)?;
@@ -168,7 +169,7 @@ fn add_shared(
 
 impl Layer for Experts {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        self.mix(x, None, &step.lora())
+        self.mix(x, None, step)
     }
 
     fn forward_residual(
@@ -178,6 +179,6 @@ impl Layer for Experts {
         residual: &Array,
         step: &mut Step,
     ) -> Result<Array> {
-        self.mix(&norm.forward(x)?, Some(residual), &step.lora())
+        self.mix(&norm.forward(x)?, Some(residual), step)
     }
 }

@@ -3,10 +3,11 @@
 use mlx_rs::{Array, Dtype, ops};
 
 use crate::backend::Kernels;
-use crate::backend::ops::{bottom_indices, cast, narrow, plus, scale, soft_cap, top_indices};
+use crate::backend::ops::{
+    bottom_indices, cast, narrow, plus, scale, soft_cap, softplus, top_indices,
+};
 use crate::layers::basic::{Linear, Norm, normed};
-use crate::lora::LoraRows;
-use crate::{Config, Result, Weights};
+use crate::{Config, Result, Step, Weights};
 
 /// Scores the experts for each token, and keeps the best.
 pub struct Router {
@@ -17,6 +18,8 @@ pub struct Router {
     input_norm: Option<Norm>,
     /// `[E]`: a factor on each expert's router weight.
     expert_scales: Option<Array>,
+    /// `[V, active]`: the experts of each token, if its id chooses them and the scores only weigh them.
+    by_token: Option<Array>,
     kernels: &'static dyn Kernels,
 }
 
@@ -50,6 +53,8 @@ pub enum Scores {
     Sigmoid(Option<f32>),
     /// A softmax over all experts. It takes no bias.
     Softmax,
+    /// `√ln(1 + exp(x))` of each logit.
+    SqrtSoftplus,
 }
 
 impl Balancing {
@@ -98,7 +103,16 @@ impl Default for Balancing {
 impl Router {
     fn new(gate: Linear, experts: i32, active: i32, scoring: Scoring, weights: &Weights) -> Self {
         let kernels = weights.kernels();
-        Self { gate, experts, active, scoring, input_norm: None, expert_scales: None, kernels }
+        Self {
+            gate,
+            experts,
+            active,
+            scoring,
+            input_norm: None,
+            expert_scales: None,
+            by_token: None,
+            kernels,
+        }
     }
 
     fn load(
@@ -175,13 +189,49 @@ impl Router {
         Self::balanced(config, weights, experts, balancing)
     }
 
+    /// A balanced router without groups, whose scores come from the function that `scoring_func` names.
+    pub fn balanced_by_name(config: &Config, weights: &Weights, has_bias: bool) -> Result<Self> {
+        let scores = match config.get::<String>("scoring_func")?.as_str() {
+            "sigmoid" => Scores::Sigmoid(None),
+            "sqrtsoftplus" => Scores::SqrtSoftplus,
+            _ => return Err(config.unsupported("scoring_func")),
+        };
+        let experts = config.count("n_routed_experts")?;
+        let bias = || weights.tensor_as("e_score_correction_bias", &[experts], Dtype::Float32);
+        let (bias, factor) =
+            (has_bias.then(bias).transpose()?, config.positive("routed_scaling_factor")?);
+        Self::balanced(
+            config,
+            weights,
+            experts,
+            Balancing { scores, bias, factor, ..Balancing::default() },
+        )
+    }
+
+    /// Has a balanced router take each token's experts from the table `tid2eid`.
+    pub fn by_token_id(self, config: &Config, weights: &Weights) -> Result<Self> {
+        let shape = [config.size("vocab_size")?, self.active];
+        let table = match weights.integers("tid2eid", &shape)? {
+            Some(table)
+                if table.iter().any(|expert| !(0..self.experts.into()).contains(expert)) =>
+            {
+                return Err(weights
+                    .invalid("tid2eid", format!("names an expert beyond the {}", self.experts)));
+            }
+            Some(table) => Array::from_iter(table.into_iter().map(|expert| expert as u32), &shape),
+            None => ops::zeros::<u32>(&shape)?,
+        };
+        Ok(Self { by_token: Some(table), ..self })
+    }
+
     /// For `[T, D]`, the chosen experts and their router weights in the type of `x`, both
     /// `[T, active]`.
-    pub(super) fn route(&self, x: &Array, lora: &LoraRows) -> Result<(Array, Array)> {
+    pub(super) fn route(&self, x: &Array, step: &Step) -> Result<(Array, Array)> {
+        let lora = &step.lora();
         let x = normed(x, self.input_norm.as_ref())?;
         if let Scoring::Balanced(balancing) = &self.scoring {
             let logits = self.gate.forward(&cast(&x, Dtype::Float32)?, lora)?;
-            return self.route_balanced(balancing, &logits, x.dtype());
+            return self.route_balanced(balancing, &logits, x.dtype(), step);
         }
         let logits = self.gate.forward(&x, lora)?;
         let chosen = self.best(&logits)?;
@@ -204,18 +254,22 @@ impl Router {
         balancing: &Balancing,
         logits: &Array,
         dtype: Dtype,
+        step: &Step,
     ) -> Result<(Array, Array)> {
         let Balancing { scores, ref bias, groups, active_groups, epsilon, factor } = *balancing;
         let [scores, biased] = match scores {
-            Scores::Sigmoid(cap) => {
-                self.kernels.elementwise(cap, [logits], [bias.as_ref()], sigmoid_scores)?
-            }
             Scores::Softmax => {
                 let scores = ops::softmax_axis(logits, -1, true)?;
                 [scores.clone(), scores]
             }
+            _ => self.kernels.elementwise(scores, [logits], [bias.as_ref()], scores_of_each)?,
         };
-        let chosen = self.best(&keep_best_groups(biased, groups, active_groups)?)?;
+        let chosen = match &self.by_token {
+            Some(table) => {
+                table.take_axis(step.yielded_rows(step.token_ids()?)?.reshape(&[-1])?, 0)?
+            }
+            None => self.best(&keep_best_groups(biased, groups, active_groups)?)?,
+        };
         let scores = scores.take_along_axis(&chosen, -1)?;
         let sum = epsilon.map(|_| scores.sum_axis(-1, true)).transpose()?;
         let [router_weights] = self.kernels.elementwise(
@@ -245,14 +299,15 @@ impl Router {
 }
 
 /// The scores without the bias, and with it.
-fn sigmoid_scores(
-    cap: Option<f32>,
+fn scores_of_each(
+    function: Scores,
     [logits]: [&Array; 1],
     [bias]: [Option<&Array>; 1],
 ) -> Result<[Array; 2]> {
-    let scores = match cap {
-        Some(cap) => ops::sigmoid(soft_cap(logits, cap)?)?,
-        None => ops::sigmoid(logits)?,
+    let scores = match function {
+        Scores::Sigmoid(Some(cap)) => ops::sigmoid(soft_cap(logits, cap)?)?,
+        Scores::SqrtSoftplus => softplus(logits)?.sqrt()?,
+        _ => ops::sigmoid(logits)?,
     };
     Ok([scores.clone(), plus(scores, bias)?])
 }

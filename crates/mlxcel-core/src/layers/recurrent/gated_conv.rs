@@ -5,8 +5,6 @@ use mlx_rs::Array;
 use super::short_conv::ShortConv;
 use crate::backend::ops::split;
 use crate::layers::basic::{Layer, Linear};
-use crate::lora::LoraRows;
-use crate::step::Recurrence;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// LFM2's gated convolution: `output(after · conv(before · values))`. One linear layer makes
@@ -34,31 +32,15 @@ impl GatedConv {
     }
 }
 
-impl Recurrence for GatedConv {
-    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
-        Ok(vec![self.conv.initial(batch)?])
-    }
-
-    fn advance(
-        &self,
-        inputs: &[Array],
-        state: &[Array],
-        _lora: &LoraRows,
-    ) -> Result<(Array, Vec<Array>)> {
-        let [convolved, recent] = self.conv.forward(&inputs[0], &state[0], None)?;
-        Ok((convolved, vec![recent]))
-    }
-}
-
 impl Layer for GatedConv {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let [before, after, values] =
             split(&self.input.forward(x, &step.lora())?, -1, [x.dim(-1); 3])?;
-        let convolved = step.recur(self, &[before.multiply(values)?])?;
+        let convolved = step.recur(&self.conv, &[before.multiply(values)?])?;
         self.output.forward(&step.output_rows(&after)?.multiply(convolved)?, &step.lora())
     }
 
-    fn state(&self) -> Option<StateSize> {
-        Some(StateSize { fixed_bytes: self.conv.state_bytes(), ..StateSize::default() })
+    fn states(&self) -> Vec<StateSize> {
+        vec![StateSize::fixed(self.conv.state_bytes())]
     }
 }

@@ -22,6 +22,8 @@ pub struct GatedDelta {
     /// The projections of the convolution's input, which may be several, and then those of the output
     /// gate and of the logits of beta and of the decay.
     input: FusedLinear,
+    /// If those of the output gate and of the decay are of low rank, the second factor of each.
+    expansions: Option<[Linear; 2]>,
     conv: ShortConv,
     activation: Activation,
     unit_length: Norm,
@@ -88,6 +90,7 @@ impl GatedDelta {
         Ok(Self {
             shape,
             input: load_input(shape, width, weights)?,
+            expansions: None,
             conv: ShortConv::load(&weights.at("conv1d"), shape.channels(), conv_size, false)?,
             activation: named_activation(config, "hidden_act")?,
             unit_length: Norm::unit_length(weights, shape.key_dim, LENGTH_EPSILON)?,
@@ -101,34 +104,49 @@ impl GatedDelta {
         })
     }
 
-    /// Loads Kimi Delta Attention. With a `decay_bound`, the log of a decay lies between that and 0.
+    /// Gates the output with another function than SiLU.
+    pub fn with_output_gate(self, output_gate: Activation) -> Self {
+        Self { output_gate, ..self }
+    }
+
+    /// Loads Kimi Delta Attention. With a `decay_bound`, the log of a decay lies between that and 0. Unless
+    /// the config says `no_kda_lora`, the output gate and the decay come from products of low rank.
     pub fn load_kda(config: &Config, weights: &Weights, decay_bound: Option<f32>) -> Result<Self> {
         let (heads, head_dim) =
             (config.count("linear_num_heads")?, config.count("linear_head_dim")?);
         let shape =
             Shape { key_heads: heads, key_dim: head_dim, value_heads: heads, value_dim: head_dim };
         let (width, features) = (config.size("hidden_size")?, shape.keys());
-        let linear =
-            |name: &str, outputs| UnloadedLinear::find(&weights.at(name), width, outputs, false);
-        let apart = vec![
-            linear("q_proj", features)?,
-            linear("k_proj", features)?,
-            linear("v_proj", features)?,
-        ];
-        let mut parts = UnloadedLinear::joined(&apart)?.map_or(apart, |joined| vec![joined]);
-        parts.extend([
-            linear("g_proj", features)?,
-            linear("b_proj", heads)?,
-            linear("f_proj", features)?,
-        ]);
-        // mlx-vlm wraps each convolution in a module.
+        let mixed = ["q_proj", "k_proj", "v_proj"].map(|name| (name, features));
+        let apart = UnloadedLinear::find_parts(weights, "qkv_proj", mixed, width, false)?;
+        let mut parts = UnloadedLinear::joined(&apart)?.map_or(apart.into(), |joined| vec![joined]);
+        let is_low_rank = !config.flag("no_kda_lora")?;
+        let gates = match is_low_rank {
+            true => [("f_a_proj", head_dim), ("b_proj", heads), ("g_a_proj", head_dim)],
+            false => [("f_proj", features), ("b_proj", heads), ("g_proj", features)],
+        };
+        parts.extend(
+            UnloadedLinear::find_parts(weights, "fbg_a_proj", gates, width, false)?
+                .into_iter()
+                .rev(),
+        );
+        let expansion = |name| Linear::load(&weights.at(name), head_dim, features, false);
+        let expansions =
+            if is_low_rank { Some([expansion("g_b_proj")?, expansion("f_b_proj")?]) } else { None };
+        // mlx-vlm wraps each convolution in a module, and may join the three.
         let conv =
             |name: &str| weights.at(weights.find(&[name, &format!("{name}.conv")], "weight"));
-        let convs = ["q_conv1d", "k_conv1d", "v_conv1d"].map(conv);
+        let joined = weights.at(weights.find(&["qkv_conv.conv", "conv1d"], "weight"));
+        let convs = if joined.has("weight") {
+            vec![joined]
+        } else {
+            ["q_conv1d", "k_conv1d", "v_conv1d"].map(conv).into()
+        };
         let rates = weights.tensor_as("A_log", &[heads], Dtype::Float32)?.exp()?.negative()?;
         Ok(Self {
             shape,
             input: FusedLinear::join(parts, weights)?,
+            expansions,
             conv: ShortConv::joined(
                 &convs,
                 shape.channels(),
@@ -259,8 +277,13 @@ impl GatedDelta {
         let parts = self.input.apply_normed(x, norm, &step.lora())?;
         let (mixed, [gate, beta, decay]) =
             parts.split_last_chunk().expect("these parts were joined");
-        let y = step.recur(self, &[join(mixed, -1)?, beta.clone(), decay.clone()])?;
-        self.kernels.activate(self.output_gate, &step.output_rows(gate)?, Some(&y))
+        let (mut gate, mut decay) = (step.output_rows(gate)?, decay.clone());
+        if let Some([of_gate, of_decay]) = &self.expansions {
+            (gate, decay) =
+                (of_gate.forward(&gate, &step.lora())?, of_decay.forward(&decay, &step.lora())?);
+        }
+        let y = step.recur(self, &[join(mixed, -1)?, beta.clone(), decay])?;
+        self.kernels.activate(self.output_gate, &gate, Some(&y))
     }
 }
 
@@ -279,9 +302,9 @@ impl Layer for GatedDelta {
         self.output.forward_onto(&self.mix(x, Some(norm), step)?, Some(residual), &step.lora())
     }
 
-    fn state(&self) -> Option<StateSize> {
+    fn states(&self) -> Vec<StateSize> {
         let memory = self.shape.values() as u64 * self.shape.key_dim as u64;
         let fixed_bytes = self.conv.state_bytes() + memory * bytes_per_value(Dtype::Float32);
-        Some(StateSize { fixed_bytes, ..StateSize::default() })
+        vec![StateSize { fixed_bytes, ..StateSize::default() }]
     }
 }

@@ -212,8 +212,8 @@ impl Layer for Mamba1 {
         )
     }
 
-    fn state(&self) -> Option<StateSize> {
-        Some(self.state_space.state())
+    fn states(&self) -> Vec<StateSize> {
+        vec![self.state_space.state()]
     }
 }
 
@@ -331,7 +331,7 @@ impl Layer for Mamba2 {
         self.output.forward(&normalised, &step.lora())
     }
 
-    fn state(&self) -> Option<StateSize> {
-        Some(self.state_space.state())
+    fn states(&self) -> Vec<StateSize> {
+        vec![self.state_space.state()]
     }
 }

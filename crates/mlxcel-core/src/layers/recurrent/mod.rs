@@ -8,3 +8,4 @@ mod short_conv;
 pub use gated_conv::GatedConv;
 pub use gated_delta::GatedDelta;
 pub use mamba::{Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
+pub(super) use short_conv::ShortConv;

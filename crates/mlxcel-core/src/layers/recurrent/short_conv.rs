@@ -5,11 +5,13 @@ use mlx_rs::{Array, Dtype, ops};
 use crate::backend::ops::{cast, join, narrow, plus, split};
 use crate::backend::{Activation, Kernels, Optimization, activate};
 use crate::layers::basic::bytes_per_value;
+use crate::lora::LoraRows;
+use crate::step::Recurrence;
 use crate::{Result, Weights};
 
 /// A causal depthwise convolution of size `K` over `C` channels. Its state is the last `K − 1`
 /// inputs, `[B, K − 1, C]`.
-pub(super) struct ShortConv {
+pub(crate) struct ShortConv {
     /// The weights, `[C, K, 1]`.
     pub taps: Array,
     /// For a decode step with MLX's operations: the taps of the state, `[C, K − 1, 1]`, and the tap of
@@ -31,7 +33,25 @@ impl ShortConv {
         Self::new(join(&taps.collect::<Result<Vec<_>>>()?, 0)?, None, &parts[0])
     }
 
-    fn new(taps: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
+    /// A convolution without a bias whose `size` taps lie `dilation` tokens apart.
+    pub fn dilated(weights: &Weights, channels: i32, size: i32, dilation: i32) -> Result<Self> {
+        // The first zeros are dropped, but for one that keeps the state from being empty.
+        let spread = ops::pad(
+            &load_taps(weights, channels, size)?,
+            &[(0, 0), (0, 0), (dilation - 1, 0)],
+            None,
+            None,
+        )?;
+        let first = dilation - 1 - i32::from(size == 1);
+        Self::new(
+            narrow(&spread.reshape(&[channels, -1, 1])?, 1, first..size * dilation)?
+                .contiguous()?,
+            None,
+            weights,
+        )
+    }
+
+    pub(super) fn new(taps: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
         let size = taps.dim(1);
         let mut token_taps = None;
         if weights.kernels().is_mlx() && size > 1 && Optimization::EarlyConvolution.is_on() {
@@ -88,7 +108,23 @@ impl ShortConv {
     }
 }
 
-fn load_taps(weights: &Weights, channels: i32, size: i32) -> Result<Array> {
+impl Recurrence for ShortConv {
+    fn initial(&self, batch: i32) -> Result<Vec<Array>> {
+        Ok(vec![Self::initial(self, batch)?])
+    }
+
+    fn advance(
+        &self,
+        inputs: &[Array],
+        state: &[Array],
+        _lora: &LoraRows,
+    ) -> Result<(Array, Vec<Array>)> {
+        let [convolved, recent] = self.forward(&inputs[0], &state[0], None)?;
+        Ok((convolved, vec![recent]))
+    }
+}
+
+pub(super) fn load_taps(weights: &Weights, channels: i32, size: i32) -> Result<Array> {
     // PyTorch's and MLX's layouts differ only in where the axis of length 1 is.
     let channels_last = weights.shape_of("weight").is_some_and(|shape| shape.last() == Some(&1));
     let stored = if channels_last { [channels, size, 1] } else { [channels, 1, size] };

@@ -93,7 +93,7 @@ impl Entry {
         let keeps_every_token = |layer: &LayerShape| match layer {
             LayerShape::Empty => true,
             LayerShape::Kv { pattern, .. } => {
-                matches!(pattern, AttentionPattern::Causal | AttentionPattern::AfterFirst)
+                pattern.limit().is_none() && *pattern != AttentionPattern::Bidirectional
             }
             LayerShape::Recurrent { .. } => false,
         };
@@ -140,11 +140,14 @@ impl Entry {
     pub fn slices(&self, positions: &Range<usize>) -> Vec<Slice> {
         let mut slices = Vec::new();
         for (layer, shape) in self.kv_layers.iter().enumerate() {
-            let LayerShape::Kv { start, token, .. } = shape else { continue };
+            let LayerShape::Kv { pattern, start, token } = shape else { continue };
             for (buffer, token) in token.iter().enumerate() {
                 let heads = token.dims[1] as usize;
                 let width = token.bytes() as usize / heads;
-                let offset = |position: usize| position.saturating_sub(*start as usize) * width;
+                // A pool lies in the block of its last token, so a block depends on no later token.
+                let pool = pattern.pool() as usize;
+                let offset =
+                    |position: usize| position.saturating_sub(*start as usize) / pool * width;
                 let bytes = offset(positions.start)..offset(positions.end);
                 slices.push(Slice { layer, buffer, heads, bytes });
             }

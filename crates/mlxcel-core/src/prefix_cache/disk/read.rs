@@ -127,8 +127,8 @@ fn load_kv(
     if !entry.kv_layers.iter().all(|layer| layer.is_possible(capacity, capacity)) {
         return Err(io::ErrorKind::OutOfMemory.into());
     }
-    let wholes = entry.slices(&(0..capacity));
-    let mut buffers = Vec::from_iter(wholes.iter().map(|all| vec![0; all.heads * all.bytes.end]));
+    let tensors = entry.kv_layers.iter().flat_map(|layer| layer.tensors(capacity));
+    let mut buffers = Vec::from_iter(tensors.map(|tensor| vec![0; tensor.bytes() as usize]));
     for block in blocks {
         // The last block may extend beyond `len`.
         let wanted = entry.slices(&(block.positions.start..block.positions.end.min(len)));

@@ -12,9 +12,25 @@ pub(super) fn rearrange(tensors: &mut Tensors, config: &Config) -> Result<()> {
     let text = config.maybe("text_config", Config::section)?;
     let text_type = text.and_then(|text| text.model_type().ok());
     let model_type = text_type.unwrap_or(config.model_type()?);
+    let is_inkling = tensors.keys().any(|name| name.ends_with(".experts.w13_weight"));
+    if is_inkling {
+        let usual = |name: String| {
+            name.replace(".w13_weight", ".gate_up_proj").replace(".w2_weight", ".down_proj")
+        };
+        *tensors = std::mem::take(tensors)
+            .into_iter()
+            .map(|(name, tensor)| (usual(name), tensor))
+            .collect();
+    }
     for name in Vec::from_iter(tensors.keys().cloned()) {
         if let Some((module, ending)) = name.split_once(".experts.gate_up_proj") {
-            divide_stacks(tensors, module, ending, &model_type)?;
+            divide_stacks(
+                tensors,
+                module,
+                ending,
+                &model_type,
+                is_inkling || model_type == "gpt_oss",
+            )?;
         } else if let Some((module, part)) =
             name.strip_suffix(".weight").and_then(|name| name.split_once(".experts.0."))
         {
@@ -43,12 +59,14 @@ pub(super) fn names_in_mlx(module: &str, config: &Config) -> Vec<String> {
     [module.to_owned()].into_iter().chain(renamed).collect()
 }
 
-/// Turns transformers' two stacks, or their biases, blocks or scales, into mlx-lm's three.
+/// Turns transformers' two stacks, or their biases, blocks or scales, into mlx-lm's three. The rows
+/// of gate and up may `alternate`.
 fn divide_stacks(
     tensors: &mut Tensors,
     module: &str,
     ending: &str,
     model_type: &str,
+    alternate: bool,
 ) -> Result<()> {
     let part = match ending {
         "" | "_blocks" => "weight",
@@ -74,7 +92,7 @@ fn divide_stacks(
 
     let [joined, down] = stacks;
     let rows = joined.array.dim(1);
-    let halves = if model_type == "gpt_oss" {
+    let halves = if alternate {
         [every_other(&joined.array, 1, 0..rows)?, every_other(&joined.array, 1, 1..rows)?]
     } else {
         split(&joined.array, 1, [rows / 2; 2])?

@@ -20,8 +20,14 @@ use crate::lora::Origins;
 use crate::{Config, Error, Precision, Result};
 
 /// Tensors that are never narrowed, since half precision would spoil them.
-const KEPT_WIDE: [&str; 5] =
-    ["A_log", "e_score_correction_bias", "expert_bias", "global_scale", "softmax_offset"];
+const KEPT_WIDE: [&str; 6] = [
+    "A_log",
+    "e_score_correction_bias",
+    "expert_bias",
+    "gate.bias",
+    "global_scale",
+    "softmax_offset",
+];
 
 /// What to do to a checkpoint.
 #[derive(Clone, Debug, Default)]

@@ -6,7 +6,7 @@ use mlx_rs::{Array, ops};
 
 use crate::Result;
 use crate::backend::Activation;
-use crate::backend::ops::{cast, scalar, scale};
+use crate::backend::ops::{cast, scalar, scale, soft_cap};
 
 /// `activation(x) · factor`.
 pub(super) fn times(
@@ -22,8 +22,11 @@ pub(super) fn times(
         (Some(factor), Activation::ClampedSwiglu { limit, .. }) => {
             activated.multiply(within(factor, limit)?.add(scalar(1.0, x)?)?)?
         }
-        (Some(factor), Activation::CappedSilu(limit)) => {
+        (Some(factor), Activation::CappedSilu(limit) | Activation::ClampedSilu(limit)) => {
             activated.multiply(within(factor, limit)?)?
+        }
+        (Some(factor), Activation::SoftCappedSilu { factor_cap, .. }) => {
+            activated.multiply(soft_cap(factor, factor_cap)?)?
         }
         (Some(factor), _) => activated.multiply(factor)?,
         (None, _) => activated,
@@ -49,6 +52,12 @@ pub(crate) fn activate(activation: Activation, x: &Array) -> Result<Array> {
             let x = ops::minimum(x, scalar(limit, x)?)?;
             return Ok(ops::sigmoid(scale(&x, alpha)?)?.multiply(x)?);
         }
+        Activation::ClampedSilu(limit) => {
+            return activate(Activation::Silu, &ops::minimum(x, scalar(limit, x)?)?);
+        }
+        Activation::SoftCappedSilu { cap, .. } => {
+            return Ok(soft_cap(x, cap)?.multiply(ops::sigmoid(x)?)?);
+        }
         Activation::CappedSilu(limit) => {
             return Ok(ops::minimum(x.multiply(ops::sigmoid(x)?)?, scalar(limit, x)?)?);
         }
@@ -70,7 +79,7 @@ mod tests {
     fn a_compiled_activation_is_one_launch_with_the_same_values() {
         use Activation::*;
         let clamped = |limit| ClampedSwiglu { alpha: 1.5, limit };
-        let all = [Silu, Gelu, GeluTanh, QuickGelu, Relu, SquaredRelu, Sigmoid];
+        let all = [Silu, Gelu, GeluTanh, QuickGelu, Relu, SquaredRelu, Sigmoid, ClampedSilu(0.5)];
         for activation in all.into_iter().chain([0.5, 0.7].map(clamped)) {
             for rows in [1, 3] {
                 let [x, factor] = [0.0, 1.0].map(|offset| ramp(rows, offset));

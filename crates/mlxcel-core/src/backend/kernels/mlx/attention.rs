@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops};
 
+use super::sparse;
 use crate::Result;
 use crate::backend::ffi::{self, Masking};
 use crate::backend::ops::{cast, count_to, join, narrow, scalar, scale, soft_cap};
@@ -23,6 +24,9 @@ pub(super) fn run(
     options: &AttentionOptions,
     visible: Visible,
 ) -> Result<Array> {
+    if let Visible::Chosen(chosen) = visible {
+        return sparse::attend(queries, kv, options, chosen);
+    }
     let [keys, values] = kv;
     if options.soft_cap.is_some() || (keys.packing.is_some() && queries.dim(2) <= FEW_QUERIES) {
         return unfused(queries, kv, options, visible);
@@ -34,8 +38,7 @@ pub(super) fn run(
         ffi::attention([queries, &keys, &values], *scale, masking, sinks.as_ref(), force_fused)
     };
     let key_count = keys.dim(2);
-    if let Some(table) = &options.distance_bias {
-        let biases = biases(table, visible, key_count)?;
+    if let Some(biases) = biases(options, visible, key_count)? {
         return attend(Masking { array: Some(&biases), ..Masking::default() }, false);
     }
     match by_rule(visible, key_count) {
@@ -84,7 +87,8 @@ fn gains_from_skipping(masking: Masking, queries: &Array, key_count: i32) -> boo
 /// True where a query sees a key, or `None` if that is everywhere.
 fn mask(visible: Visible, key_count: i32) -> Result<Option<Array>> {
     let ranges = match visible {
-        Visible::Mask(mask) => return Ok(Some(mask.clone())),
+        Visible::Mask(mask, _) => return Ok(Some(mask.clone())),
+        Visible::Chosen(_) => unreachable!("chosen keys have become a mask by now"),
         Visible::Ranges(ranges, _) => ranges,
     };
     if ranges.iter().all(|keys| *keys == (0..key_count)) {
@@ -97,16 +101,49 @@ fn mask(visible: Visible, key_count: i32) -> Result<Option<Array>> {
     Ok(Some(keys.ge(column(|keys| keys.start))?.logical_and(keys.lt(column(|keys| keys.end))?)?))
 }
 
-/// What `table` adds to the score of each query and key, or minus infinity where the key is hidden.
-fn biases(table: &Array, visible: Visible, key_count: i32) -> Result<Array> {
-    let reach = table.dim(1) / 2;
-    let of_first_key =
-        Array::from_iter((0..key_count).map(|query| (reach - query) as u32), &[key_count, 1]);
-    let biases = table.take_axis(of_first_key.add(count_to(key_count))?, 1)?;
-    Ok(match mask(visible, key_count)? {
+/// What `options` add to the score of each query and key, or minus infinity where the key is hidden.
+fn biases(options: &AttentionOptions, visible: Visible, key_count: i32) -> Result<Option<Array>> {
+    let biases = match (&options.distance_bias, &options.age_bias) {
+        (Some(table), _) => {
+            let reach = table.dim(1) / 2;
+            let of_first_key = Array::from_iter(
+                (0..key_count).map(|query| (reach - query) as u32),
+                &[key_count, 1],
+            );
+            table.take_axis(of_first_key.add(count_to(key_count))?, 1)?
+        }
+        (None, Some(table)) => {
+            table.take_along_axis(ages(visible, key_count, table.dim(3) - 1)?, 3)?
+        }
+        (None, None) => return Ok(None),
+    };
+    Ok(Some(match mask(visible, key_count)? {
         Some(mask) => ops::select(mask, &biases, scalar(f32::NEG_INFINITY, &biases)?)?,
         None => biases,
-    })
+    }))
+}
+
+/// `[B, 1, L, S]`: how many tokens each key lies before each query, but from 0 to `most`.
+fn ages(visible: Visible, key_count: i32, most: i32) -> Result<Array> {
+    let ages = match visible {
+        Visible::Ranges([only], _) => {
+            let ages = (0..key_count).map(|key| (only.end - 1 - key).clamp(0, most));
+            return Ok(Array::from_iter(ages, &[1, 1, 1, key_count]));
+        }
+        Visible::Ranges(ranges, _) => {
+            let own = Array::from_iter(
+                ranges.iter().map(|keys| keys.end - 1),
+                &[1, 1, ranges.len() as i32, 1],
+            );
+            ops::maximum(
+                own.subtract(Array::from_iter(0..key_count, &[key_count]))?,
+                Array::from_int(0),
+            )?
+        }
+        Visible::Mask(_, Some(ages)) => ages.clone(),
+        _ => unreachable!("no layer has both an indexer and a bias by age"),
+    };
+    Ok(ops::minimum(ages, Array::from_int(most))?)
 }
 
 /// MLX's fused attention has no soft cap, and takes no quantised KV cache.
@@ -122,8 +159,8 @@ fn unfused(
     let by_key_head = |x: &Array| x.reshape(&[batch, key_heads, -1, x.dim(3)]);
     let scores = matmul(&by_key_head(&scale(queries, options.scale)?)?, keys, true)?;
     let mut scores = scores.reshape(&[batch, heads, length, key_count])?;
-    if let Some(table) = &options.distance_bias {
-        scores = scores.add(biases(table, visible, key_count)?)?;
+    if let Some(biases) = biases(options, visible, key_count)? {
+        scores = scores.add(biases)?;
     }
     if let Some(cap) = options.soft_cap {
         scores = soft_cap(&scores, cap)?;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::{activation, attention, scan};
+use super::{activation, attention, scan, sinkhorn, sparse};
 use crate::Result;
 use crate::backend::ops::{cast, merge_heads};
 use crate::backend::{
@@ -110,6 +110,20 @@ impl Kernels for MlxKernels {
         visible: Visible,
     ) -> Result<Array> {
         merge_heads(&attention::run(queries, kv, options, visible)?)
+    }
+
+    fn top_keys(
+        &self,
+        queries_and_keys: [&Array; 2],
+        weights: Option<&Array>,
+        counts: &[i32],
+        budget: i32,
+    ) -> Result<Array> {
+        sparse::top_keys(self, queries_and_keys, weights, counts, budget)
+    }
+
+    fn sinkhorn(&self, logits: &Array, rounds: i32, epsilon: f32) -> Result<Array> {
+        sinkhorn::run(self, logits, rounds, epsilon)
     }
 
     fn conv2d(&self, x: &Array, weight: &Array, stride: i32) -> Result<Array> {

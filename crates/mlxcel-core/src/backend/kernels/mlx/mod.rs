@@ -6,6 +6,8 @@ pub(super) mod delta;
 mod filter;
 mod kernels;
 mod scan;
+mod sinkhorn;
+mod sparse;
 
 pub(crate) use activation::activate;
 pub(crate) use delta::gated_delta;
