@@ -9,8 +9,8 @@ use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
 use crate::families::{
-    bailing_hybrid, cohere2, deepseek_v3, flint, glm4_moe, gpt_oss, granite, jamba, laguna, lfm2,
-    lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
+    bailing_hybrid, cohere2, deepseek_v3, deepseek_v4, flint, glm4_moe, glm5, gpt_oss, granite,
+    jamba, laguna, lfm2, lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
 };
 
 type Family = fn(&Config, &Weights) -> Result<Decoder>;
@@ -20,6 +20,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("cohere2", cohere2::load),
     ("cohere2_moe", cohere2::load_moe),
     ("deepseek_v3", deepseek_v3::load),
+    ("deepseek_v4", deepseek_v4::load),
     ("flint", flint::load),
     ("gemma2", gemma3::load_gemma2),
     ("gemma3_text", gemma3::load),
@@ -27,6 +28,8 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gemma4_unified_text", gemma4::load),
     ("glm4_moe", glm4_moe::load),
     ("glm4_moe_lite", glm4_moe::load_lite),
+    ("glm5_next_text", glm5::load_next),
+    ("glm_moe_dsa", glm5::load),
     ("gpt_oss", gpt_oss::load),
     ("granite", granite::load),
     ("granitemoe", granite::load),

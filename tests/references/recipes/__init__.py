@@ -5,9 +5,11 @@ NAME-other has the options that NAME leaves at one value, in a model of half the
 
 from recipes import (
     cohere2_moe,
+    deepseek_v4,
     flint,
     gemma4,
     glm4,
+    glm5,
     gpt_oss,
     granite,
     laguna,
@@ -26,9 +28,11 @@ from recipes import (
 
 FAMILIES = (
     cohere2_moe,
+    deepseek_v4,
     flint,
     gemma4,
     glm4,
+    glm5,
     gpt_oss,
     granite,
     laguna,

@@ -16,11 +16,13 @@ mod decoder;
 mod encoder;
 mod feed_forward;
 mod recurrent;
+mod streams;
 mod vision;
 
 pub use attention::{
-    Attention, AttentionSpec, GateFunction, Indexer, LatentAttention, OutputGate, Rope, RopeSpec,
-    SharedAttention, Temperature, layer_types, layers_of_type, sliding_layers,
+    Attention, AttentionSpec, CompressedAttention, Compression, GateFunction, Indexer,
+    LatentAttention, OutputGate, Rope, RopeSpec, SharedAttention, Temperature, layer_types,
+    layers_of_type, sliding_layers,
 };
 pub use basic::{Layer, Linear, Norm};
 pub use decoder::{
@@ -33,6 +35,7 @@ pub use encoder::{
 };
 pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router, Scores};
 pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
+pub use streams::{MixedStreams, mean_of_streams, spread_into_streams};
 pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};
 
 pub use crate::backend::{Activation, named_activation};

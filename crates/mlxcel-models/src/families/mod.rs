@@ -3,9 +3,11 @@
 pub(crate) mod bailing_hybrid;
 pub(crate) mod cohere2;
 pub(crate) mod deepseek_v3;
+pub(crate) mod deepseek_v4;
 pub(crate) mod flint;
 pub(crate) mod gemma;
 pub(crate) mod glm4_moe;
+pub(crate) mod glm5;
 pub(crate) mod gpt_oss;
 pub(crate) mod granite;
 pub(crate) mod jamba;

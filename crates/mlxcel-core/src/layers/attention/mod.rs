@@ -1,5 +1,6 @@
 //! Attention with a KV cache, and rotary position embedding (RoPE).
 
+mod compressed;
 mod gate;
 mod grouped_query;
 mod indexer;
@@ -12,6 +13,7 @@ mod rope_spec;
 mod spec;
 mod temperature;
 
+pub use compressed::{CompressedAttention, Compression};
 pub use gate::{GateFunction, OutputGate};
 pub use grouped_query::{Attention, SharedAttention};
 pub use indexer::Indexer;
