@@ -7,7 +7,7 @@ use crate::drafters::DrafterKind;
 use crate::families::gemma::{gemma3, gemma4};
 use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
-use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl};
+use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl, qwen4};
 use crate::families::{
     bailing_hybrid, cohere2, deepseek_v3, deepseek_v4, flint, glm4_moe, glm5, gpt_oss, granite,
     jamba, laguna, lfm2, lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
@@ -60,6 +60,9 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_moe", qwen3_moe::load),
     ("qwen3_vl_moe_text", qwen3_vl::load),
     ("qwen3_vl_text", qwen3_vl::load),
+    ("qwen4_exp_text", qwen4::load),
+    ("qwen4_moe_text", qwen4::load),
+    ("qwen4_text", qwen4::load),
     ("smollm3", smollm3::load),
 ];
 

@@ -23,6 +23,7 @@ from recipes import (
     prism,
     qwen3_5,
     qwen3_vl,
+    qwen4,
     smollm3,
 )
 
@@ -46,6 +47,7 @@ FAMILIES = (
     prism,
     qwen3_5,
     qwen3_vl,
+    qwen4,
     smollm3,
 )
 RECIPES = {name: recipe for family in FAMILIES for name, recipe in family.RECIPES.items()}

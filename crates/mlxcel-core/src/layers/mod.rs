@@ -35,7 +35,9 @@ pub use encoder::{
 };
 pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router, Scores};
 pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
-pub use streams::{MixedStreams, mean_of_streams, spread_into_streams};
+pub use streams::{
+    GatedStreams, MixedStreams, NGrams, NormWeights, mean_of_streams, spread_into_streams,
+};
 pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};
 
 pub use crate::backend::{Activation, named_activation};

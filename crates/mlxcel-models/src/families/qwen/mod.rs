@@ -4,3 +4,4 @@ pub(crate) mod qwen3;
 pub(crate) mod qwen3_5;
 pub(crate) mod qwen3_moe;
 pub(crate) mod qwen3_vl;
+pub(crate) mod qwen4;

@@ -51,16 +51,16 @@ pub(crate) fn load_prediction_layer(config: &Config, weights: &Weights) -> Resul
 }
 
 /// Loads the parts that the model's layers and its prediction layer have in common.
-struct Parts<'a> {
+pub(super) struct Parts<'a> {
     config: &'a Config,
-    rope: RopeSpec,
-    spec: AttentionSpec,
+    pub rope: RopeSpec,
+    pub spec: AttentionSpec,
     /// See [`is_converted`].
     is_converted: bool,
 }
 
 impl<'a> Parts<'a> {
-    fn new(config: &'a Config, weights: &Weights, is_converted: bool) -> Result<Self> {
+    pub fn new(config: &'a Config, weights: &Weights, is_converted: bool) -> Result<Self> {
         config.only("attn_output_gate", true)?;
         config.only("use_sliding_window", false)?;
         let mut rope = RopeSpec::read_partial(config)?;
@@ -74,7 +74,7 @@ impl<'a> Parts<'a> {
         Ok(Self { config, rope, spec, is_converted })
     }
 
-    fn norm(&self, weights: Weights, width: i32) -> Result<Norm> {
+    pub fn norm(&self, weights: Weights, width: i32) -> Result<Norm> {
         let epsilon = self.config.positive("rms_norm_eps")?;
         if self.is_converted {
             Norm::rms(&weights, width, epsilon)
@@ -87,7 +87,7 @@ impl<'a> Parts<'a> {
         self.norm(weights, self.spec.width)
     }
 
-    fn attention(&self, spec: &AttentionSpec, layer: &Weights) -> Result<Attention> {
+    pub fn attention(&self, spec: &AttentionSpec, layer: &Weights) -> Result<Attention> {
         let weights = layer.at("self_attn");
         let head_norm = |name: &str| self.norm(weights.at(name), spec.head_dim);
         Ok(Attention::load(spec, &weights)?
@@ -110,7 +110,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-fn mlp(config: &Config, index: usize, layer: &Weights) -> Result<Box<dyn Layer>> {
+pub(super) fn mlp(config: &Config, index: usize, layer: &Weights) -> Result<Box<dyn Layer>> {
     let weights = layer.at("mlp");
     feed_forward(config, &weights, index, |experts| with_shared_expert(experts, config, &weights))
 }
@@ -128,7 +128,7 @@ fn prediction_weights(weights: &Weights) -> Result<Weights> {
 
 /// Whether an MLX converter wrote these weights. Originals store most norm weights as `w − 1`, and
 /// the converters add the 1. The only sign of that is that they also transpose `conv1d.weight`.
-fn is_converted(weights: &Weights, attends: &[bool]) -> bool {
+pub(super) fn is_converted(weights: &Weights, attends: &[bool]) -> bool {
     let first_linear = attends.iter().position(|attends| !attends).unwrap_or(0);
     let layer = weights.at("model.layers").at(first_linear);
     layer.shape_of("linear_attn.conv1d.weight").is_some_and(|shape| shape.last() == Some(&1))
