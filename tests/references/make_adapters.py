@@ -67,7 +67,7 @@ FAMILIES = [
     ),
     *("granite", "granitemoe"),
     *("cohere2_moe", "flint", "kimi_k25", "lfm3", "mistral4", "prism_hadamard_qwen35", "smollm3"),
-    *("bailing_hybrid", "muse_glimmer"),
+    *("bailing_hybrid", "glm5_next_text", "glm_moe_dsa", "qwen4_text"),
     "qwen3_next-other",
     "qwen3_vl_moe",
 ]
@@ -77,6 +77,11 @@ ADAPTERS = {name: Adapter(name) for name in FAMILIES} | {
     "granitemoehybrid": Adapter("granitemoehybrid", skips="out_proj"),
     # PEFT misses the shared experts' tensors when it reads its own file back.
     "laguna": Adapter("laguna", skips="shared_experts"),
+    # PEFT adds an update after the norm of these embeddings, but merges it before.
+    "muse_glimmer": Adapter("muse_glimmer_text", skips="embed_tokens"),
+    "inkling2_loop_text": Adapter("inkling2_loop_text", skips="embed_tokens|sconv"),
+    "qwen4_exp_text": Adapter("qwen4_exp_text", skips="ngram_embedding"),
+    "deepseek_v4": Adapter("deepseek_v4-other"),
     "dora-joined": dora("granitemoehybrid-dense", "out_proj"),
     "dora-biases": dora("qwen2"),
     "dora-interleaved": dora("qwen3_next", "mlp"),

@@ -10,7 +10,7 @@ use crate::families::mistral::{ministral3, mistral4, mixtral};
 use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl, qwen4};
 use crate::families::{
     bailing_hybrid, cohere2, deepseek_v3, deepseek_v4, flint, glm4_moe, glm5, gpt_oss, granite,
-    jamba, laguna, lfm2, lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
+    inkling2, jamba, laguna, lfm2, lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
 };
 
 type Family = fn(&Config, &Weights) -> Result<Decoder>;
@@ -34,6 +34,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("granite", granite::load),
     ("granitemoe", granite::load),
     ("granitemoehybrid", granite::load),
+    ("inkling2_loop_text", inkling2::load),
     ("jamba", jamba::load),
     ("kimi_k2", deepseek_v3::load),
     ("laguna", laguna::load),

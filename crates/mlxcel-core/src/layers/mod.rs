@@ -21,8 +21,8 @@ mod vision;
 
 pub use attention::{
     Attention, AttentionSpec, CompressedAttention, Compression, GateFunction, Indexer,
-    LatentAttention, OutputGate, Rope, RopeSpec, SharedAttention, Temperature, layer_types,
-    layers_of_type, sliding_layers,
+    LatentAttention, OutputGate, RelativeAttention, Rope, RopeSpec, SharedAttention, Temperature,
+    layer_types, layers_of_type, sliding_layers,
 };
 pub use basic::{Layer, Linear, Norm};
 pub use decoder::{
@@ -36,7 +36,8 @@ pub use encoder::{
 pub use feed_forward::{Balancing, Experts, Mlp, MlpSpec, Router, Scores};
 pub use recurrent::{GatedConv, GatedDelta, Mamba1, Mamba1Spec, Mamba2, Mamba2Spec};
 pub use streams::{
-    GatedStreams, MixedStreams, NGrams, NormWeights, mean_of_streams, spread_into_streams,
+    DepthLayer, DepthQueries, GatedStreams, MixedStreams, NGrams, NormWeights, mean_of_streams,
+    spread_into_streams,
 };
 pub use vision::{Conv2d, Conv2dSpec, Functions, PatchRope};
 

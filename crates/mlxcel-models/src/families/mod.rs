@@ -10,6 +10,7 @@ pub(crate) mod glm4_moe;
 pub(crate) mod glm5;
 pub(crate) mod gpt_oss;
 pub(crate) mod granite;
+pub(crate) mod inkling2;
 pub(crate) mod jamba;
 pub(crate) mod laguna;
 pub(crate) mod lfm2;

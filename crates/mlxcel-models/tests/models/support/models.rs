@@ -237,9 +237,20 @@ fn reads_ids(model: &dyn LanguageModel) -> bool {
 }
 
 pub fn is_recurrent(name: &str) -> bool {
-    ["granitemoehybrid", "jamba", "lfm2", "nemotron_h", "qwen3_5", "qwen3_next"]
-        .iter()
-        .any(|family| name.starts_with(family))
+    [
+        "bailing",
+        "glm5_next",
+        "granitemoehybrid",
+        "inkling2",
+        "jamba",
+        "lfm",
+        "nemotron_h",
+        "qwen3_5",
+        "qwen3_next",
+        "qwen4",
+    ]
+    .iter()
+    .any(|family| name.starts_with(family))
 }
 
 pub const DIFFUSION: [&str; 2] = ["illada", "llada"];
