@@ -2,9 +2,7 @@
 
 use image::RgbImage;
 use mlx_rs::Array;
-use mlxcel_core::layers::{
-    Conv2dSpec, Functions, Linear, MlpSpec, NO_LORA, Norm, named_activation,
-};
+use mlxcel_core::layers::{Conv2dSpec, Functions, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 use mlxcel_image::{Expansion, Grid, ImageProcessor, TileGroup, Tiling};
 use serde_json::json;
@@ -86,8 +84,8 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
     vision.only("model_type", "pixtral")?;
     vision.only("num_channels", 3)?;
     let weights = root.at(root.find(&PLACES, "ln_pre.weight"));
-    let mut spec = BlockSpec::read(vision, named_activation(vision, "hidden_act")?, EPSILON)?;
-    spec.mlp = MlpSpec { gated: true, bias: false, ..spec.mlp };
+    let activation = named_activation(vision, "hidden_act")?;
+    let spec = BlockSpec::read(vision, activation, EPSILON)?.like_llama(false);
     let width = spec.mlp.width;
     let patch = vision.count("patch_size")?;
     let convolution = Conv2dSpec {
