@@ -1,4 +1,4 @@
-"""The class that reads a text checkpoint. Kimi K2 and Qwen3-VL's text models have none in transformers."""
+"""The class that reads a text checkpoint. Kimi K2 and some text models have none in transformers."""
 
 from typing import Any
 
@@ -40,6 +40,31 @@ class Qwen3VLMoeForCausalLM(TextWithHead):
     config_class = hf.Qwen3VLMoeTextConfig
 
 
+class Qwen2VLForCausalLM(TextWithHead):
+    config_class = hf.Qwen2VLTextConfig
+
+
+class Qwen25VLForCausalLM(TextWithHead):
+    config_class = hf.Qwen2_5_VLTextConfig
+
+
+class GlmOcrForCausalLM(TextWithHead):
+    config_class = hf.GlmOcrTextConfig
+
+
+class Glm5NextForCausalLM(TextWithHead):
+    config_class = hf.Glm5NextTextConfig
+
+
+class MuseGlimmerForCausalLM(TextWithHead):
+    config_class = hf.MuseGlimmerTextConfig
+
+    def forward(self, input_ids: torch.Tensor, use_cache: bool) -> CausalLMOutput:
+        logits = super().forward(input_ids, use_cache).logits * self.config.output_multiplier
+        cap = self.config.final_logit_softcapping
+        return CausalLMOutput(logits=cap * torch.tanh(logits / cap))
+
+
 class KimiK2Config(hf.DeepseekV3Config):
     """Kimi K2's checkpoints bring DeepSeek V3's code under a name of their own."""
 
@@ -57,10 +82,13 @@ register_checkpoint_conversion_mapping("kimi_k2", get_checkpoint_conversion_mapp
 
 def causal_class(config: Json) -> Any:
     own = {
+        "glm5_next_text": Glm5NextForCausalLM,
+        "glm_ocr_text": GlmOcrForCausalLM,
+        "muse_glimmer_text": MuseGlimmerForCausalLM,
+        "qwen2_vl_text": Qwen2VLForCausalLM,
+        "qwen2_5_vl_text": Qwen25VLForCausalLM,
         "qwen3_vl_text": Qwen3VLForCausalLM,
         "qwen3_vl_moe_text": Qwen3VLMoeForCausalLM,
-        "kimi_k25": hf.AutoModelForImageTextToText,
-        "muse_glimmer": hf.AutoModelForImageTextToText,
         "mistral4": hf.AutoModelForImageTextToText,
     }
     return own.get(config["model_type"], hf.AutoModelForCausalLM)

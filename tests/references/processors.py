@@ -20,8 +20,8 @@ def token_ids(tokenizer: hf.PreTrainedTokenizerFast, names: dict[str, str]) -> d
     return {f"{key}_token_id": tokenizer.convert_tokens_to_ids(token) for key, token in names.items()}
 
 
-def qwen(least: int = 1024, most: int = 4096, **options: Any) -> Processor:
-    """`least` and `most` count pixels."""
+def qwen(least: int = 1024, most: int = 4096, family: str = "Qwen3VL", **options: Any) -> Processor:
+    """`least` and `most` count pixels. `family` begins the name of transformers' class."""
     names = {
         "vision_start": "<|vision_start|>",
         "vision_end": "<|vision_end|>",
@@ -32,7 +32,24 @@ def qwen(least: int = 1024, most: int = 4096, **options: Any) -> Processor:
     usual = {"patch_size": 8, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     pixels = hf.Qwen2VLImageProcessor(size={"shortest_edge": least, "longest_edge": most}, **usual | options)
     template = TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
-    return hf.Qwen3VLProcessor(pixels, text, hf.Qwen3VLVideoProcessor(), template), token_ids(text, names)
+    video = hf.Qwen3VLVideoProcessor() if family == "Qwen3VL" else hf.Qwen2VLVideoProcessor()
+    return getattr(hf, family + "Processor")(pixels, text, video, template), token_ids(text, names)
+
+
+def glm(family: str, **options: Any) -> Processor:
+    """`family` begins the names of transformers' classes."""
+    names = {
+        "image_start": "<|begin_of_image|>",
+        "image": "<|image|>",
+        "image_end": "<|end_of_image|>",
+        "video_start": "<|begin_of_video|>",
+        "video": "<|video|>",
+        "video_end": "<|end_of_video|>",
+    }
+    text = tokenizer_with(*names.values())
+    pixels, video, whole = (getattr(hf, f"{family}{part}Processor") for part in ("Image", "Video", ""))
+    template = TEMPLATE.replace("IMAGE", "<|begin_of_image|><|image|><|end_of_image|>")
+    return whole(pixels(**options), text, video(), template), token_ids(text, names)
 
 
 def pixtral(longest_edge: int = 64, patch: int = 8, merge: int = 2, **options: Any) -> Processor:

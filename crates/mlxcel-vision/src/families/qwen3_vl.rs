@@ -1,4 +1,5 @@
-//! Qwen3-VL and Qwen3.5: the whole image at its own size, with its tokens on a grid of positions.
+//! Qwen3-VL and its successors: the whole image at its own size, with its tokens on a grid of
+//! positions.
 
 use image::RgbImage;
 use mlx_rs::Array;
@@ -16,24 +17,35 @@ const MAX_ASPECT_RATIO: f64 = 200.0;
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let model_type = config.model_type()?;
-    let is_qwen3_5 = model_type.starts_with("qwen3_5");
     let [start, end, image] =
-        if is_qwen3_5 { [248053, 248054, 248056] } else { [151652, 151653, 151655] };
+        if is_qwen3_vl(config)? { [151652, 151653, 151655] } else { [248053, 248054, 248056] };
     let top_level = json!({"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image});
-    // A text-only conversion may have the text model's fields at the top level.
+    let output = if matches!(model_type.as_str(), "qwen4" | "qwen4_moe") { 2048 } else { 3584 };
+    let vision = json!({
+        "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16,
+        "hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "temporal_patch_size": 2,
+        "spatial_merge_size": 2, "out_hidden_size": output, "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24], "rope_theta": 10000,
+    });
+    let text = json!({"tie_word_embeddings": false});
+    with_defaults(&with_text_section(config)?, top_level, text, vision)
+}
+
+/// Whether the model is Qwen3-VL itself. Its successors have other tokens, and no DeepStack.
+fn is_qwen3_vl(config: &Config) -> Result<bool> {
+    Ok(config.model_type()?.starts_with("qwen3_vl"))
+}
+
+/// `config` with a `text_config`, whose type is the model's with `_text` unless it states another.
+/// Early configs and text-only conversions have the text model's fields at the top level.
+pub(super) fn with_text_section(config: &Config) -> Result<Config> {
+    let model_type = config.model_type()?;
     let text = config.maybe("text_config", Config::section)?.unwrap_or_else(|| config.clone());
     let mut text = text.fields().clone();
     if text.get("model_type").is_none_or(|name| *name == model_type) {
         text.insert("model_type".into(), format!("{model_type}_text").into());
     }
-    let vision = json!({
-        "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16,
-        "hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "temporal_patch_size": 2,
-        "spatial_merge_size": 2, "out_hidden_size": 3584, "num_position_embeddings": 2304,
-        "deepstack_visual_indexes": [8, 16, 24], "rope_theta": 10000,
-    });
-    let config = config.with_fields(json!({"text_config": text}));
-    with_defaults(&config, top_level, json!({"tie_word_embeddings": false}), vision)
+    Ok(config.with_fields(json!({"text_config": text})))
 }
 
 /// Ternary Bonsai 2 is Qwen3.5 but for how its weights are stored, which `Weights` undoes.
@@ -46,88 +58,134 @@ pub(super) fn processor(
     preprocessor: &Config,
     token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let vision = config.section("vision_config")?;
-    let merge = vision.count("spatial_merge_size")?;
-    preprocessor.only("merge_size", merge)?;
-    let tiling = WithinArea {
-        side: token_side(&vision, merge, preprocessor)?,
-        least: pixel_bound(preprocessor, ["min_pixels", "shortest_edge"], 56 * 56)?,
-        most: pixel_bound(preprocessor, ["max_pixels", "longest_edge"], 28 * 28 * 1280)?,
-        start: token(config, "vision_start_token_id", token_name)?,
-        end: token(config, "vision_end_token_id", token_name)?,
-    };
-    if tiling.least > MAX_PIXELS as f64 {
-        return Err(preprocessor.invalid("size", "would enlarge every image past 100 megapixels"));
-    }
+    let tiling = WithinArea::read(&config.section("vision_config")?, preprocessor)?;
+    let tags = ["vision_start_token_id", "vision_end_token_id"];
+    tagged_processor(config, preprocessor, token_name, tags, tiling)
+}
+
+/// The processor of a family whose template writes an image's token between two others. The config
+/// has their ids under `keys`.
+pub(super) fn tagged_processor(
+    config: &Config,
+    preprocessor: &Config,
+    token_name: TokenNames,
+    keys: [&str; 2],
+    tiling: impl Tiling + 'static,
+) -> Result<ImageProcessor> {
+    let tags = [token(config, keys[0], token_name)?, token(config, keys[1], token_name)?];
     let placeholder = token(config, "image_token_id", token_name)?;
-    let marker = format!("{}{placeholder}{}", tiling.start, tiling.end);
+    let marker = tags.join(&placeholder);
+    let tiling = Tagged { tags, tiling };
     ImageProcessor::new(&with_clip_defaults(preprocessor), &marker, &placeholder, tiling)
+}
+
+/// Puts another tiling's tokens between two tags.
+pub(super) struct Tagged<T> {
+    pub tags: [String; 2],
+    pub tiling: T,
+}
+
+impl<T: Tiling> Tiling for Tagged<T> {
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
+        expansion.text += &self.tags[0];
+        self.tiling.expand(image, expansion)?;
+        expansion.text += &self.tags[1];
+        Ok(())
+    }
 }
 
 /// A bound on an image's pixels, from `key` or else from `size`. Despite its name, an `edge` in
 /// `size` counts the pixels of the whole image.
-fn pixel_bound(preprocessor: &Config, [key, edge]: [&str; 2], default: i32) -> Result<f64> {
+fn pixel_bound(preprocessor: &Config, [key, edge]: [&str; 2], default: i32) -> Result<i32> {
     let mut bound = preprocessor.maybe(key, Config::length)?;
     if let (None, Some(size)) = (bound, preprocessor.maybe("size", Config::section)?) {
         bound = size.with_alias(edge, key).maybe(edge, Config::length)?;
     }
-    Ok(bound.unwrap_or(default).into())
+    Ok(bound.unwrap_or(default))
 }
 
 /// Rounds each side to the nearest whole number of tokens, and rescales an image that would have
 /// too few pixels or too many.
-struct WithinArea {
+pub(super) struct WithinArea {
     side: u32,
-    least: f64,
-    most: f64,
-    start: String,
-    end: String,
+    /// The least and the most pixels.
+    bounds: [f64; 2],
+    /// Whether an image that is narrower than a token is first enlarged to one.
+    enlarges_slivers: bool,
 }
 
 impl WithinArea {
-    fn grid(&self, height: f64, width: f64) -> Grid {
-        let side = f64::from(self.side);
-        let edges = [height, width];
-        let mut counts = edges.map(|edge| (edge / side).round_ties_even());
-        let pixels = counts[0] * counts[1] * side * side;
-        if pixels > self.most {
-            let excess = (height * width / self.most).sqrt();
-            counts = edges.map(|edge| (edge / excess / side).floor().max(1.0));
-        } else if pixels < self.least {
-            let shortfall = (self.least / (height * width)).sqrt();
-            counts = edges.map(|edge| (edge * shortfall / side).ceil());
-        }
-        Grid { rows: counts[0] as usize, columns: counts[1] as usize }
+    /// Reads the settings of Qwen's image processor.
+    pub fn read(vision: &Config, preprocessor: &Config) -> Result<Self> {
+        let bounds = [
+            pixel_bound(preprocessor, ["min_pixels", "shortest_edge"], 56 * 56)?,
+            pixel_bound(preprocessor, ["max_pixels", "longest_edge"], 28 * 28 * 1280)?,
+        ];
+        Self::new(merged_side(vision, preprocessor)?, bounds.map(f64::from), preprocessor)
     }
-}
 
-impl Tiling for WithinArea {
-    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
-        let width = f64::from(image.width());
-        let height = f64::from(image.height());
-        if width.max(height) > MAX_ASPECT_RATIO * width.min(height) {
+    /// `side` is a token's, and `bounds` are the least and the most pixels.
+    pub fn new(side: u32, bounds: [f64; 2], preprocessor: &Config) -> Result<Self> {
+        if bounds[0] > MAX_PIXELS as f64 {
+            return Err(
+                preprocessor.invalid("size", "would enlarge every image past 100 megapixels")
+            );
+        }
+        Ok(Self { side, bounds, enlarges_slivers: false })
+    }
+
+    pub fn enlarging_slivers(self) -> Self {
+        Self { enlarges_slivers: true, ..self }
+    }
+
+    /// `image` at whole tokens, and the grid of those.
+    pub fn resize(&self, image: &RgbImage, expansion: &Expansion) -> Result<(RgbImage, Grid)> {
+        let mut size @ (width, height) = image.dimensions();
+        let shorter = f64::from(width.min(height));
+        if f64::from(width.max(height)) > MAX_ASPECT_RATIO * shorter {
             return Err(Error::input(format!(
                 "an image has {width} × {height} pixels, but this model takes none with one side \
                  more than {MAX_ASPECT_RATIO} times the other"
             )));
         }
-        let grid = self.grid(height, width).within_tiles(expansion.max_tiles());
-        let picture = grid.fill(image, self.side, expansion.resampler())?;
-        expansion.text += &self.start;
+        if self.enlarges_slivers {
+            let scale = (f64::from(self.side) / shorter).max(1.0);
+            size = [width, height].map(|edge| (f64::from(edge) * scale) as u32).into();
+        }
+        let grid = Grid::nearest(size, self.side).within_area(size, self.side, self.bounds);
+        let grid = grid.within_tiles(expansion.max_tiles());
+        Ok((grid.fill(image, self.side, expansion.resampler())?, grid))
+    }
+}
+
+impl Tiling for WithinArea {
+    fn expand(&self, image: &RgbImage, expansion: &mut Expansion) -> Result<()> {
+        let (picture, grid) = self.resize(image, expansion)?;
         expansion.add_grid(picture, grid);
-        expansion.text += &self.end;
         Ok(())
     }
 }
 
+/// The side of a token in pixels, on which the tower and the preprocessor must agree.
+pub(super) fn merged_side(vision: &Config, preprocessor: &Config) -> Result<u32> {
+    let merge = vision.count("spatial_merge_size")?;
+    preprocessor.only("merge_size", merge)?;
+    token_side(vision, merge, preprocessor)
+}
+
+/// The config and the weights of a tower that is named as Qwen's are.
+pub(super) fn tower_of(config: &Config, weights: &Weights) -> Result<(Config, Weights)> {
+    const PLACES: [&str; 4] = ["model.visual", "vision_tower", "visual", "model.vision_tower"];
+    let vision = config.section("vision_config")?.with_alias("num_attention_heads", "num_heads");
+    Ok((vision, weights.at(weights.find(&PLACES, "patch_embed.proj.weight"))))
+}
+
 pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
-    let mut vision =
-        config.section("vision_config")?.with_alias("num_attention_heads", "num_heads");
-    if config.model_type()?.starts_with("qwen3_5") {
+    let (mut vision, weights) = tower_of(config, weights)?;
+    if !is_qwen3_vl(config)? {
         vision = vision.with_fields(json!({"deepstack_visual_indexes": []}));
     }
-    let place = weights.find(&["model.visual", "vision_tower", "visual"], "pos_embed.weight");
-    Ok(Box::new(QwenTower::load(&vision, &weights.at(place))?))
+    Ok(Box::new(QwenTower::load(&vision, &weights)?))
 }
 
 impl Encoder for QwenTower {

@@ -5,10 +5,11 @@ use mlxcel_core::backend::ops::{cast, join};
 use mlxcel_core::layers::{Activation, Functions, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 
+use super::positions::{Filter, PositionGrid};
 use super::{Block, BlockSpec, Projector, patch_grid, rope_frequencies, squares};
 
 /// The norms' epsilon is fixed, whatever the config says.
-const EPSILON: f32 = 1e-6;
+pub(super) const EPSILON: f32 = 1e-6;
 const NAMES: [(&str, &str); 6] = [
     ("input_layernorm", "norm1"),
     ("post_attention_layernorm", "norm2"),
@@ -21,8 +22,7 @@ const NAMES: [(&str, &str); 6] = [
 pub(crate) struct QwenTower {
     patch: i32,
     patches: Linear,
-    /// Learnt position embeddings, `[side, side, width]`.
-    positions: Array,
+    positions: PositionGrid,
     frequencies: Vec<f32>,
     blocks: Vec<Block>,
     merger: Merger,
@@ -33,7 +33,6 @@ pub(crate) struct QwenTower {
 
 impl QwenTower {
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        config.only("in_channels", 3)?;
         let spec = BlockSpec::read(config, named_activation(config, "hidden_act")?, EPSILON)?;
         let depth = config.count("depth")? as usize;
         let layers = weights.at("blocks").renamed(&NAMES);
@@ -45,15 +44,15 @@ impl QwenTower {
                 return Err(config.invalid(TAPS, format!("does not fit a tower of {depth} layers")));
             }
             let weights = weights.at("deepstack_merger_list").at(index);
-            deepstack.push((layer, Merger::load(config, &weights, Normed::Squares)?));
+            deepstack.push((layer, Merger::load(config, &spec, &weights, Normed::Squares)?));
         }
         Ok(Self {
             patch: config.count("patch_size")?,
-            patches: load_patches(config, &weights.at("patch_embed.proj"))?,
+            patches: load_patches(config, &weights.at("patch_embed.proj"), true)?,
             positions: load_positions(config, &weights.at("pos_embed"))?,
             frequencies: rope_frequencies(config, spec.head_dim(), spec.head_dim() / 4)?,
             blocks: (0..depth).map(block).collect::<Result<_>>()?,
-            merger: Merger::load(config, &weights.at("merger"), Normed::Patches)?,
+            merger: Merger::load(config, &spec, &weights.at("merger"), Normed::Patches)?,
             deepstack,
             functions: Functions::of(weights),
         })
@@ -65,7 +64,7 @@ impl QwenTower {
         let grid = patch_grid(pixels, self.patch);
         let rope = self.functions.axial_rope([&self.frequencies; 2], grid);
         let patches = self.patches.forward(&squares(pixels, self.patch)?, NO_LORA)?;
-        let mut x = patches.add(cast(&self.stretched_positions(grid)?, patches.dtype())?)?;
+        let mut x = self.positions.add_to(&patches, grid)?;
         let mut sets = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
             x = block.forward(&x, |heads| rope.forward(heads))?;
@@ -76,30 +75,12 @@ impl QwenTower {
         sets.insert(0, self.merger.forward(&x, grid)?);
         join(&sets, 0)
     }
-
-    /// The position embeddings for a grid, `[1, rows · columns, width]`, by bilinear interpolation
-    /// with aligned corners.
-    fn stretched_positions(&self, [rows, columns]: [i32; 2]) -> Result<Array> {
-        let side = self.positions.dim(0);
-        let table = cast(&self.positions, Dtype::Float32)?.flatten(1, 2)?;
-        let by_row = interpolation(rows, side).matmul(table)?.reshape(&[rows, side, -1])?;
-        Ok(interpolation(columns, side).matmul(by_row)?.reshape(&[1, rows * columns, -1])?)
-    }
-}
-
-/// The matrix `[to, from]` that resamples `from` points on a line to `to` points, by linear
-/// interpolation.
-fn interpolation(to: i32, from: i32) -> Array {
-    let step = (from - 1) as f32 / (to - 1).max(1) as f32;
-    let shares = |point: i32| {
-        (0..from).map(move |source| (1.0 - (point as f32 * step - source as f32).abs()).max(0.0))
-    };
-    Array::from_iter((0..to).flat_map(shares), &[to, from])
 }
 
 /// Loads the patch embedding, a convolution over a few video frames, as a linear layer. A still
 /// picture is repeated in every frame, so the frames' weights are summed.
-fn load_patches(config: &Config, weights: &Weights) -> Result<Linear> {
+pub(super) fn load_patches(config: &Config, weights: &Weights, bias: bool) -> Result<Linear> {
+    config.only("in_channels", 3)?;
     let width = config.size("hidden_size")?;
     let patch = config.count("patch_size")?;
     let frames = config.count("temporal_patch_size")?;
@@ -110,22 +91,23 @@ fn load_patches(config: &Config, weights: &Weights) -> Result<Linear> {
         weights.tensor("weight", &[width, frames, patch, patch, 3])?
     };
     let matrix = cast(&kernel, Dtype::Float32)?.sum_axis(1, false)?.flatten(1, 3)?;
-    let bias = weights.tensor("bias", &[width])?;
-    Linear::from_floats(cast(&matrix, weights.dtype())?, Some(bias), weights)
+    let bias = bias.then(|| weights.tensor("bias", &[width])).transpose()?;
+    Linear::from_floats(cast(&matrix, weights.dtype())?, bias, weights)
 }
 
-fn load_positions(config: &Config, weights: &Weights) -> Result<Array> {
+fn load_positions(config: &Config, weights: &Weights) -> Result<PositionGrid> {
     const KEY: &str = "num_position_embeddings";
     let count = config.size(KEY)?;
     let side = count.isqrt();
     if side * side != count {
         return Err(config.invalid(KEY, format!("is {count}, which is not a square")));
     }
-    Ok(weights.table(&[count, config.size("hidden_size")?])?.reshape(&[side, side, -1])?)
+    let table = weights.table(&[count, config.size("hidden_size")?])?;
+    PositionGrid::new(&table, [side; 2], Filter::Aligned)
 }
 
 /// Makes one token of each square of patches.
-struct Merger {
+pub(super) struct Merger {
     size: i32,
     normed: Normed,
     norm: Norm,
@@ -134,13 +116,18 @@ struct Merger {
 
 /// Whether a merger normalises each patch before merging, or each square after it.
 #[derive(Clone, Copy, PartialEq)]
-enum Normed {
+pub(super) enum Normed {
     Patches,
     Squares,
 }
 
 impl Merger {
-    fn load(config: &Config, weights: &Weights, normed: Normed) -> Result<Self> {
+    pub fn load(
+        config: &Config,
+        spec: &BlockSpec,
+        weights: &Weights,
+        normed: Normed,
+    ) -> Result<Self> {
         let size = config.count("spatial_merge_size")?;
         let width = config.size("hidden_size")?;
         let merged = width.saturating_mul(size * size);
@@ -150,12 +137,12 @@ impl Merger {
         Ok(Self {
             size,
             normed,
-            norm: Norm::layer(&weights.at("norm"), norm_width, EPSILON, true)?,
+            norm: spec.norm_across(&weights.at("norm"), norm_width)?,
             projector: Projector::load(weights, names, widths, Activation::Gelu, true)?,
         })
     }
 
-    fn forward(&self, x: &Array, [rows, columns]: [i32; 2]) -> Result<Array> {
+    pub fn forward(&self, x: &Array, [rows, columns]: [i32; 2]) -> Result<Array> {
         let merge = |x: &Array| squares(&x.reshape(&[1, rows, columns, -1])?, self.size);
         self.projector.forward(&match self.normed {
             Normed::Patches => merge(&self.norm.forward(x)?)?,
