@@ -1,5 +1,6 @@
 //! Image files as people have them, decoded to the picture that a viewer shows.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::io::Cursor;
 use std::path::Path;
@@ -8,10 +9,12 @@ use std::sync::Arc;
 
 use image::metadata::Orientation;
 use image::{
-    DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, Rgb, RgbImage,
+    DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage, RgbaImage,
 };
 use mlxcel_base::{Error, Result};
 use tiff::tags::Tag;
+
+use crate::Backdrop;
 
 /// The most pixels that an image may have.
 pub const MAX_PIXELS: u64 = 100_000_000;
@@ -22,7 +25,14 @@ const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
 /// A picture for a model to look at. Clones share their pixels.
 #[derive(Clone, PartialEq)]
 pub struct Image {
-    pub(crate) pixels: Arc<RgbImage>,
+    pixels: Arc<Pixels>,
+}
+
+/// Transparency is kept, because families differ in what they put behind it.
+#[derive(PartialEq)]
+enum Pixels {
+    Opaque(RgbImage),
+    Transparent(RgbaImage),
 }
 
 impl Image {
@@ -77,13 +87,30 @@ impl Image {
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut picture = DynamicImage::from_decoder(decoder).map_err(failed)?;
         picture.apply_orientation(orientation);
-        Ok(Self { pixels: on_white(picture).into() })
+        let pixels = if picture.has_alpha() {
+            Pixels::Transparent(picture.into_rgba8())
+        } else {
+            Pixels::Opaque(picture.into_rgb8())
+        };
+        Ok(Self { pixels: pixels.into() })
+    }
+
+    /// The picture as it looks on `backdrop`.
+    pub(crate) fn on(&self, backdrop: Backdrop) -> Cow<'_, RgbImage> {
+        match &*self.pixels {
+            Pixels::Opaque(picture) => Cow::Borrowed(picture),
+            Pixels::Transparent(picture) => Cow::Owned(backdrop.behind(picture)),
+        }
     }
 }
 
 impl fmt::Debug for Image {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "Image({} × {})", self.pixels.width(), self.pixels.height())
+        let (width, height) = match &*self.pixels {
+            Pixels::Opaque(picture) => picture.dimensions(),
+            Pixels::Transparent(picture) => picture.dimensions(),
+        };
+        write!(formatter, "Image({width} × {height})")
     }
 }
 
@@ -92,18 +119,6 @@ pub fn count_pixels(bytes: &[u8]) -> Option<u64> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().ok()?;
     let (width, height) = reader.into_dimensions().ok()?;
     Some(u64::from(width) * u64::from(height))
-}
-
-fn on_white(picture: DynamicImage) -> RgbImage {
-    if !picture.has_alpha() {
-        return picture.into_rgb8();
-    }
-    let picture = picture.into_rgba8();
-    RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
-        let [red, green, blue, alpha] = picture[(x, y)].0.map(u32::from);
-        Rgb([red, green, blue]
-            .map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    })
 }
 
 /// Whether a JPEG has its end marker. The decoder would silently fill a missing part with grey.

@@ -3,7 +3,7 @@
 use image::RgbImage;
 use mlxcel_base::Result;
 
-use crate::pixels::Resampler;
+use crate::pixels::{Resampler, Size};
 
 /// What one tile counts for in a limit on tiles, for a family that cuts none. Tiles of other
 /// families take about as many tokens.
@@ -19,6 +19,43 @@ pub struct Grid {
 }
 
 impl Grid {
+    /// The grid nearest to an image of `size`, with tokens of `side` pixels. A side of under half a
+    /// token gets none.
+    pub fn nearest(size: Size, side: u32) -> Self {
+        Self::from_edges(size, |edge| (edge / f64::from(side)).round_ties_even())
+    }
+
+    /// The smallest grid that covers an image of `size`, with tokens of `side` pixels.
+    pub fn covering(size: Size, side: u32) -> Self {
+        Self::from_edges(size, |edge| (edge / f64::from(side)).ceil())
+    }
+
+    fn from_edges((width, height): Size, count: impl Fn(f64) -> f64) -> Self {
+        Self { rows: count(height.into()) as usize, columns: count(width.into()) as usize }
+    }
+
+    /// This grid, if it has from `least` to `most` pixels. Otherwise the grid of an image of `size`
+    /// that is rescaled to the bound that was crossed.
+    pub fn within_area(self, size: Size, side: u32, [least, most]: [f64; 2]) -> Self {
+        let side = f64::from(side);
+        let area = f64::from(size.0) * f64::from(size.1);
+        let pixels = self.tokens() as f64 * side * side;
+        if pixels > most {
+            let excess = (area / most).sqrt();
+            Self::from_edges(size, |edge| (edge / excess / side).floor().max(1.0))
+        } else if pixels < least {
+            let shortfall = (least / area).sqrt();
+            Self::from_edges(size, |edge| (edge * shortfall / side).ceil())
+        } else {
+            self
+        }
+    }
+
+    /// The pixels that the grid covers, with tokens of `side` pixels.
+    pub fn size(self, side: u32) -> Size {
+        (self.columns as u32 * side, self.rows as u32 * side)
+    }
+
     /// How many tokens the grid has.
     pub fn tokens(self) -> usize {
         self.rows * self.columns
@@ -40,7 +77,7 @@ impl Grid {
 
     /// Resizes `image` so that each token covers a square of `side` pixels.
     pub fn fill(self, image: &RgbImage, side: u32, resampler: Resampler) -> Result<RgbImage> {
-        resampler.resize(image, (self.columns as u32 * side, self.rows as u32 * side))
+        resampler.resize(image, self.size(side))
     }
 }
 

@@ -8,11 +8,13 @@
 //!
 //! The crate needs no MLX, so the tokenizer can expand images on the caller's thread.
 
+mod backdrop;
 mod decode;
 mod grid;
 pub mod pixels;
 mod processor;
 
+pub use backdrop::Backdrop;
 pub use decode::{Image, MAX_PIXELS, count_pixels};
 pub use grid::Grid;
 pub use processor::{Expansion, ImageProcessor, Mosaic, TileGroup, Tiling};

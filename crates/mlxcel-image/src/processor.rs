@@ -8,9 +8,9 @@ use std::sync::Arc;
 use image::RgbImage;
 use mlxcel_base::{Config, Result};
 
-use crate::Image;
 use crate::grid::Grid;
-use crate::pixels::{Levels, Resampler, levels};
+use crate::pixels::{Levels, Resampler, Size, levels};
+use crate::{Backdrop, Image};
 
 /// How one family cuts up an image.
 pub trait Tiling: Send + Sync {
@@ -27,6 +27,7 @@ pub struct ImageProcessor {
     pub placeholder: String,
     tiling: Box<dyn Tiling>,
     resampler: Resampler,
+    backdrop: Backdrop,
     levels: Arc<Levels>,
 }
 
@@ -80,6 +81,7 @@ impl ImageProcessor {
             placeholder: placeholder.into(),
             tiling: Box::new(tiling),
             resampler: Resampler::read(preprocessor)?,
+            backdrop: Backdrop::White,
             levels: levels(preprocessor, false)?.into(),
         })
     }
@@ -87,6 +89,11 @@ impl ImageProcessor {
     /// Normalises pixels in bfloat16, for a family whose reference implementation does.
     pub fn normalizing_in_bf16(self, preprocessor: &Config) -> Result<Self> {
         Ok(Self { levels: levels(preprocessor, true)?.into(), ..self })
+    }
+
+    /// Lays transparent images on `backdrop` rather than on white.
+    pub fn with_backdrop(self, backdrop: Backdrop) -> Self {
+        Self { backdrop, ..self }
     }
 
     /// Cuts `image` into at most `max_tiles` tiles, its overview included. A family that cuts no
@@ -98,7 +105,7 @@ impl ImageProcessor {
             processor: self,
             max_tiles: max_tiles.get(),
         };
-        self.tiling.expand(&image.pixels, &mut expansion)?;
+        self.tiling.expand(&image.on(self.backdrop), &mut expansion)?;
         Ok(expansion)
     }
 }
@@ -112,6 +119,19 @@ impl Expansion<'_> {
     /// The most tiles that the image may be cut into, its overview included.
     pub fn max_tiles(&self) -> usize {
         self.max_tiles
+    }
+
+    /// `image` at `size`, and the grid of tokens of `side` pixels that covers it. It is made smaller
+    /// if that grid would be over the limit on tiles.
+    pub fn covered(&self, image: &RgbImage, size: Size, side: u32) -> Result<(RgbImage, Grid)> {
+        let room = Grid::covering(size, side).within_tiles(self.max_tiles).size(side);
+        let ratio = |room: u32, edge: u32| f64::from(room) / f64::from(edge);
+        let scale = ratio(room.0, size.0).min(ratio(room.1, size.1)).min(1.0);
+        let scaled = |edge: u32| ((f64::from(edge) * scale) as u32).max(1);
+        let size = (scaled(size.0), scaled(size.1));
+        let is_kept = size == image.dimensions();
+        let picture = if is_kept { image.clone() } else { self.resampler().resize(image, size)? };
+        Ok((picture, Grid::covering(size, side)))
     }
 
     /// Adds one tile, and its placeholders.
@@ -185,6 +205,11 @@ impl TileGroup {
     pub fn shape(&self) -> [i32; 4] {
         let (width, height) = self.tiles[0].dimensions();
         [self.tiles.len() as i32, height as i32, width as i32, 3]
+    }
+
+    /// What each channel's `value` is normalised to. It may lie outside 0 to 255.
+    pub fn normalized(&self, value: f32) -> [f32; 3] {
+        self.levels.each_ref().map(|levels| levels[0] + (levels[255] - levels[0]) * value / 255.0)
     }
 
     /// The normalised pixels of every tile.

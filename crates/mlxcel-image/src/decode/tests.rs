@@ -12,7 +12,8 @@ fn every_kind_of_file_gives_the_picture_that_pillow_shows() {
     for entry in std::fs::read_dir(fixture("files")).unwrap().map(|entry| entry.unwrap()) {
         let name = entry.file_name().into_string().unwrap();
         let shown = image::open(fixture(&format!("shown/{name}.png"))).unwrap().into_rgb8();
-        let decoded = Image::open(entry.path()).unwrap_or_else(|error| panic!("{error}")).pixels;
+        let image = Image::open(entry.path()).unwrap_or_else(|error| panic!("{error}"));
+        let decoded = image.on(Backdrop::White);
         assert_eq!(decoded.dimensions(), shown.dimensions(), "{name}");
         // JPEG decoders may round and upsample colour differently.
         let tolerance = if name.ends_with(".jpg") { 6 } else { 1 };
