@@ -28,6 +28,14 @@ pub(super) fn with_defaults(
     ))
 }
 
+/// `config` for a family in which the top level alone says whether the head is tied. It is by default.
+pub(super) fn with_outer_tying(config: &Config) -> Result<Config> {
+    let is_tied = config.optional("tie_word_embeddings")?.unwrap_or(true);
+    let tying = json!({"tie_word_embeddings": is_tied, "tie_embedding": null});
+    let text = config.section("text_config")?.with_fields(tying);
+    Ok(config.with_fields(json!({"text_config": text.fields()})))
+}
+
 pub(super) fn text_width(config: &Config) -> Result<i32> {
     config.section("text_config")?.size("hidden_size")
 }

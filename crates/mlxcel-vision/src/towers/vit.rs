@@ -1,4 +1,4 @@
-//! The vision transformer of CLIP and of SigLIP.
+//! The vision transformer of CLIP, SigLIP and SigLIP 2.
 
 use mlx_rs::{Array, ops};
 use mlxcel_core::backend::ops::join;
@@ -6,7 +6,10 @@ use mlxcel_core::layers::{Conv2dSpec, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::{Block, BlockSpec, TowerShape, squares};
+use super::positions::{Filter, PositionGrid};
+use super::{Block, BlockSpec, TowerShape, patch_grid, squares};
+
+const SIGLIP2: &str = "siglip2_vision_model";
 
 /// Where checkpoints keep the tower.
 const PLACES: [&str; 6] = [
@@ -29,13 +32,20 @@ const NAMES: [(&str, &str); 5] = [
 pub(crate) struct Vit {
     pub shape: TowerShape,
     patches: Linear,
-    positions: Array,
+    positions: Positions,
     /// CLIP's class token, and its norm before the first layer.
     class: Option<(Array, Norm)>,
     blocks: Vec<Block>,
     /// The depths whose hidden states are joined into the output.
     taps: Vec<usize>,
     last_norm: Option<Norm>,
+}
+
+enum Positions {
+    /// One embedding for each patch of a tile, after that of any class token.
+    Fixed(Array),
+    /// SigLIP 2 takes a picture of any size.
+    Resampled(PositionGrid),
 }
 
 impl Vit {
@@ -54,6 +64,26 @@ impl Vit {
             "num_attention_heads": 12,
             "image_size": 224, "patch_size": 32, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
         })))
+    }
+
+    /// Like [`Self::with_defaults`], for SigLIP 2. Its `image_size` becomes the size at which
+    /// positions need no resampling.
+    pub fn with_siglip2_defaults(config: &Config) -> Result<Config> {
+        config.only("model_type", SIGLIP2)?;
+        let siglip = config.with_fields(json!({"model_type": "siglip_vision_model"}));
+        let config = Self::with_defaults(&siglip)?.with_defaults(json!({"num_patches": 256}));
+        let count = config.size("num_patches")?;
+        if count.isqrt().pow(2) != count {
+            return Err(config.invalid("num_patches", format!("is {count}, which is not a square")));
+        }
+        let side = count.isqrt() * config.count("patch_size")?;
+        Ok(config.with_fields(json!({"model_type": SIGLIP2, "image_size": side})))
+    }
+
+    /// Whether the checkpoint holds the tower's layer `index`.
+    pub fn has_layer(weights: &Weights, index: i32) -> bool {
+        let witness = format!("encoder.layers.{index}.layer_norm1.weight");
+        PLACES.iter().any(|place| weights.at(place).has(&witness))
     }
 
     pub fn has_class_token(config: &Config) -> Result<bool> {
@@ -85,13 +115,23 @@ impl Vit {
         blocks.truncate(depth);
 
         let embeddings = weights.at("embeddings");
-        let patches = Conv2dSpec {
-            inputs: 3,
-            outputs: width,
-            size: patch,
-            stride: patch,
-            depthwise: false,
-            bias: !is_clip,
+        let patches = embeddings.at("patch_embedding");
+        let table = embeddings
+            .at("position_embedding")
+            .table(&[shape.grid().pow(2) + i32::from(is_clip), width])?;
+        let (patches, positions) = if config.model_type()? == SIGLIP2 {
+            let grid = PositionGrid::new(&table, [shape.grid(); 2], Filter::Antialiased)?;
+            (Linear::load(&patches, 3 * patch * patch, width, true)?, Positions::Resampled(grid))
+        } else {
+            let convolution = Conv2dSpec {
+                inputs: 3,
+                outputs: width,
+                size: patch,
+                stride: patch,
+                depthwise: false,
+                bias: !is_clip,
+            };
+            (convolution.load_as_linear(&patches)?, Positions::Fixed(table))
         };
         let class = if is_clip {
             let token = embeddings.tensor("class_embedding", &[width])?;
@@ -99,28 +139,22 @@ impl Vit {
         } else {
             None
         };
-        Ok(Self {
-            shape,
-            patches: patches.load_as_linear(&embeddings.at("patch_embedding"))?,
-            positions: embeddings
-                .at("position_embedding")
-                .table(&[shape.grid().pow(2) + i32::from(is_clip), width])?,
-            class,
-            blocks,
-            taps,
-            last_norm,
-        })
+        Ok(Self { shape, patches, positions, class, blocks, taps, last_norm })
     }
 
-    /// `[N, side, side, 3]` to `[N, patches, width · taps]`, with any class token first.
+    /// `[N, H, W, 3]` to `[N, patches, width · taps]`, with any class token first.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let patches = self.patches.forward(&squares(pixels, self.shape.patch)?, NO_LORA)?;
+        let placed = |x: Array| match &self.positions {
+            Positions::Fixed(table) => Ok(x.add(table)?),
+            Positions::Resampled(grid) => grid.add_to(&x, patch_grid(pixels, self.shape.patch)),
+        };
         let mut states = vec![match &self.class {
             Some((token, norm)) => {
                 let tokens = ops::broadcast_to(token, &[pixels.dim(0), 1, self.shape.width])?;
-                norm.forward(&join(&[tokens, patches], 1)?.add(&self.positions)?)?
+                norm.forward(&placed(join(&[tokens, patches], 1)?)?)?
             }
-            None => patches.add(&self.positions)?,
+            None => placed(patches)?,
         }];
         for (depth, block) in self.blocks.iter().enumerate() {
             states.push(block.forward(&states[depth], Ok)?);
