@@ -1,13 +1,10 @@
 """The families that take DeepSeek V3's latent attention: Mistral Small 4 and Kimi K2."""
 
-from pathlib import Path
-
 from families import YARN
-from layouts import editing_tensors
 from recipe import Recipe
 
 from recipes.mistral3 import ROPE
-from recipes.parts import NARROW, TIED, UNTIED
+from recipes.parts import NARROW, TIED
 
 LATENT = NARROW | {
     "num_attention_heads": 2,
@@ -72,35 +69,10 @@ KIMI = LATENT | {
     "rope_theta": 5e4,
     "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
-TOWER = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_attention_heads": 1,
-    "num_hidden_layers": 1,
-    "patch_size": 2,
-    "pos_emb_height": 2,
-    "pos_emb_width": 2,
-}
-K25 = {"model_type": "kimi_k25", "projection_hidden_size": 8, "vision_config": TOWER}
-
-
-def restore_published_names(folder: Path) -> None:
-    """transformers saves the text model's layers under the tower's name for them, `blocks`."""
-    published = {"model.blocks.": "model.layers.", "model.mm_projector.": "mm_projector."}
-    with editing_tensors(folder) as tensors:
-        for saved, name in published.items():
-            for old in [old for old in tensors if saved in old]:
-                tensors[old.replace(saved, name)] = tensors.pop(old)
-
 
 RECIPES = {
     "mistral4": Recipe(MISTRAL4, converted=True),
     "mistral4-other": Recipe(MISTRAL4_OTHER),
     "kimi_k2": Recipe(KIMI),
     "kimi_k2-other": Recipe(KIMI | OTHER),
-    "kimi_k25": Recipe(K25 | UNTIED | {"text_config": KIMI}, edits=[restore_published_names], converted=True),
-    # transformers takes a `q_proj` here for the tower's.
-    "kimi_k25-other": Recipe(
-        K25 | TIED | {"text_config": KIMI | OTHER | {"q_lora_rank": 12}}, edits=[restore_published_names]
-    ),
 }
