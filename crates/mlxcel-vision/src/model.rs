@@ -70,7 +70,7 @@ impl VisionLanguageModel {
         weights: &Weights,
         load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
     ) -> Result<Box<dyn LanguageModel>> {
-        for module in ["audio_tower", "embed_audio"] {
+        for module in ["audio", "audio_tower", "embed_audio"] {
             weights.ignore(module);
             weights.at("model").ignore(module);
         }
