@@ -9,6 +9,7 @@ from processors import glm
 from recipe import Recipe
 
 from recipes.parts import COLOURS, NARROW, TIED, without
+from recipes.qwen3_vl import limit_by_pixel_counts
 
 
 def add_prediction_layer(folder: Path) -> None:
@@ -88,6 +89,7 @@ RECIPES = {
         },
         partial(glm, "Glm46V", size={"shortest_edge": 9000, "longest_edge": 12000}, **OTHER_PIXELS),
         exact_sizes=[(72, 48), (36, 84)],
+        edits=[limit_by_pixel_counts],  # as mlx-vlm writes them
     ),
     "glm_ocr_text": Recipe(without(TEXT, "num_nextn_predict_layers")),
 }

@@ -10,7 +10,9 @@ use mlxcel_image::{Expansion, Grid, ImageProcessor, MAX_PIXELS, TileGroup, Tilin
 use serde_json::json;
 
 use super::config::{TokenNames, with_defaults};
-use super::qwen3_vl::{WithinArea, merged_side, tagged_processor, tower_of, with_text_section};
+use super::qwen3_vl::{
+    WithinArea, merged_side, pixel_bounds, tagged_processor, tower_of, with_text_section,
+};
 use crate::encoder::Encoder;
 use crate::towers::glm::GlmTower;
 
@@ -47,11 +49,9 @@ pub(super) fn processor(
     }
     let frames = vision.count("temporal_patch_size")?;
     preprocessor.only("temporal_patch_size", frames)?;
-    let usual = json!({"size": {"shortest_edge": 112 * 112, "longest_edge": 28 * 28 * 15000}});
-    let size = preprocessor.with_defaults(usual).section("size")?;
-    let bounds = [size.length("shortest_edge")?, size.length("longest_edge")?];
+    let bounds = pixel_bounds(preprocessor, [112 * 112, 28 * 28 * 15000])?;
     // The bounds count a still picture once for each frame of a patch.
-    let bounds = bounds.map(|pixels| f64::from(pixels) / f64::from(frames));
+    let bounds = bounds.map(|pixels| pixels / f64::from(frames));
     let tiling = WithinArea::new(side, bounds, preprocessor)?.enlarging_slivers();
     tagged_processor(config, preprocessor, token_name, TAGS, tiling)
 }

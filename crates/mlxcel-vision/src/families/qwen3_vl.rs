@@ -94,14 +94,17 @@ impl<T: Tiling> Tiling for Tagged<T> {
     }
 }
 
-/// A bound on an image's pixels, from `key` or else from `size`. Despite its name, an `edge` in
-/// `size` counts the pixels of the whole image.
-fn pixel_bound(preprocessor: &Config, [key, edge]: [&str; 2], default: i32) -> Result<i32> {
-    let mut bound = preprocessor.maybe(key, Config::length)?;
-    if let (None, Some(size)) = (bound, preprocessor.maybe("size", Config::section)?) {
-        bound = size.with_alias(edge, key).maybe(edge, Config::length)?;
-    }
-    Ok(bound.unwrap_or(default))
+/// The least and the most pixels of an image, from fields of their own or else from `size`. Despite
+/// its name, an `edge` in `size` counts the pixels of the whole image.
+pub(super) fn pixel_bounds(preprocessor: &Config, [least, most]: [i32; 2]) -> Result<[f64; 2]> {
+    let bound = |key, edge, default| -> Result<f64> {
+        let mut bound = preprocessor.maybe(key, Config::length)?;
+        if let (None, Some(size)) = (bound, preprocessor.maybe("size", Config::section)?) {
+            bound = size.with_alias(edge, key).maybe(edge, Config::length)?;
+        }
+        Ok(f64::from(bound.unwrap_or(default)))
+    };
+    Ok([bound("min_pixels", "shortest_edge", least)?, bound("max_pixels", "longest_edge", most)?])
 }
 
 /// Rounds each side to the nearest whole number of tokens, and rescales an image that would have
@@ -117,11 +120,8 @@ pub(super) struct WithinArea {
 impl WithinArea {
     /// Reads the settings of Qwen's image processor.
     pub fn read(vision: &Config, preprocessor: &Config) -> Result<Self> {
-        let bounds = [
-            pixel_bound(preprocessor, ["min_pixels", "shortest_edge"], 56 * 56)?,
-            pixel_bound(preprocessor, ["max_pixels", "longest_edge"], 28 * 28 * 1280)?,
-        ];
-        Self::new(merged_side(vision, preprocessor)?, bounds.map(f64::from), preprocessor)
+        let bounds = pixel_bounds(preprocessor, [56 * 56, 28 * 28 * 1280])?;
+        Self::new(merged_side(vision, preprocessor)?, bounds, preprocessor)
     }
 
     /// `side` is a token's, and `bounds` are the least and the most pixels.
