@@ -145,3 +145,20 @@ impl Encoder for Muse {
         self.norm.forward(&self.projection.forward(&activated, NO_LORA)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The counts are those of transformers' `smart_resize`.
+    #[test]
+    fn a_square_image_is_rounded_up_or_down_as_in_transformers() {
+        let tiling = NearestShape { side: 28, most: 4096.0 };
+        let rounded_up = [(64, 3), (200, 8), (256, 10), (512, 19), (768, 28), (1024, 37)];
+        let rounded_down = [(30, 1), (128, 4), (300, 10), (400, 14), (600, 21), (4000, 64)];
+        for (edge, count) in rounded_up.into_iter().chain(rounded_down) {
+            let grid = tiling.grid(edge.into(), edge.into());
+            assert_eq!(grid, Grid { rows: count, columns: count }, "{edge} pixels");
+        }
+    }
+}
