@@ -160,3 +160,24 @@ impl Encoder for Kimi {
         self.projector.forward(&squares(&features, self.merge)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_preprocessor_is_read_by_its_own_names() {
+        let published = |fixed: Option<u32>| {
+            respelt(&Config::from_value(json!({"media_proc_cfg": {
+                "in_patch_limit": 500, "patch_limit_on_one_side": 14, "merge_kernel_size": 3,
+                "image_mean": 0.25, "fixed_output_tokens": fixed,
+            }})))
+        };
+        let config = published(None).unwrap();
+        assert_eq!(config.size("max_patches").unwrap(), 500);
+        assert_eq!(config.size("merge_size").unwrap(), 3);
+        assert_eq!(config.positive("image_mean").unwrap(), 0.25);
+        assert_eq!(config.section("size").unwrap().size("max_height").unwrap(), 14);
+        assert!(published(Some(64)).err().unwrap().to_string().contains("fixed_output_tokens"));
+    }
+}
