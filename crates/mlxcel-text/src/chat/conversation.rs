@@ -7,6 +7,9 @@ use serde_json::{Map, Value};
 use super::message::Message;
 use crate::template::Templates;
 
+/// The two names that templates have for the variable that switches reasoning on or off.
+pub(super) const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+
 /// A conversation in which the assistant speaks next.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -32,5 +35,9 @@ impl Chat {
     /// A conversation of `messages`, without tools.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
         Self { messages: messages.into_iter().collect(), ..Self::default() }
+    }
+
+    pub(crate) fn thinking_switch(&self) -> Option<&Value> {
+        THINKING_SWITCHES.iter().find_map(|name| self.variables.get(*name))
     }
 }

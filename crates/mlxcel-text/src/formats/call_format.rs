@@ -52,9 +52,9 @@ pub(crate) enum Arguments {
     /// One object in this notation.
     Literal(&'static Syntax),
     /// A member of a JSON object that the head opens, beside the tool's name. The parser takes the
-    /// members in any order.
-    Member,
-    /// Bare text between tags. Only the tool's schema gives each value a type.
+    /// members in any order. The notation is JSON, with the family's spacing and order of keys.
+    Member(&'static Syntax),
+    /// Bare text between tags. Unless the tags say, only the tool's schema gives each value a type.
     Tagged(Tags),
 }
 
@@ -62,6 +62,8 @@ pub(crate) enum Arguments {
 pub(crate) struct Tags {
     pub before_key: &'static str,
     pub before_value: &'static str,
+    /// What replaces `before_value` if the value is no string, in a format that tells them apart.
+    pub before_json: Option<&'static str>,
     pub after_value: &'static str,
     /// What follows the last argument.
     pub end: &'static str,
@@ -71,6 +73,16 @@ impl Tags {
     /// Splits `before_value` into the tag or bracket that closes a key, and the rest.
     pub fn key_end_and_value_start(&self) -> (&'static str, &'static str) {
         self.before_value.split_at(self.before_value.find('>').map_or(0, |place| place + 1))
+    }
+
+    /// Each tag or bracket that may close a key.
+    pub fn key_ends(&self) -> impl Iterator<Item = &'static str> {
+        [self.key_end_and_value_start().0].into_iter().chain(self.before_json)
+    }
+
+    /// What stands between a key and its value.
+    pub fn before(&self, is_string: bool) -> &'static str {
+        self.before_json.filter(|_| !is_string).unwrap_or(self.before_value)
     }
 }
 
@@ -104,6 +116,18 @@ impl CallFormat {
         self.open.first().copied().unwrap_or_default()
     }
 
+    /// Whether a call begins with the tool's name, as any word of prose might.
+    pub fn begins_with_name(&self) -> bool {
+        self.open.is_empty() && matches!(self.head.first(), Some(Head::Name))
+    }
+
+    /// The head, without what lies in the JSON object of which the arguments are a member.
+    pub fn outer_head(&self) -> &'static [Head] {
+        let opens_object =
+            |part: &Head| matches!(part, Head::Marker(text) if text.starts_with('{'));
+        &self.head[..self.head.iter().position(opens_object).unwrap_or(self.head.len())]
+    }
+
     /// The markers that may come right after a call's arguments.
     pub fn followers(&self) -> impl Iterator<Item = &'static str> {
         let next = match (self.repeat, self.head.first()) {
@@ -128,7 +152,7 @@ impl CallFormat {
     pub(super) fn beginning_of(&self, name: &str) -> String {
         let first = match &self.arguments {
             Arguments::Literal(syntax) => syntax.argument_brackets[0],
-            Arguments::Member => "",
+            Arguments::Member(_) => "",
             Arguments::Tagged(tags) => tags.before_key,
         };
         self.open.concat() + &self.head_of(name) + first
@@ -138,7 +162,7 @@ impl CallFormat {
     pub(super) fn spellings(&self) -> String {
         let of_arguments = match &self.arguments {
             Arguments::Literal(syntax) => syntax.quotes.iter().map(|quote| quote.mark).collect(),
-            Arguments::Member => Vec::new(),
+            Arguments::Member(_) => Vec::new(),
             Arguments::Tagged(tags) => {
                 vec![tags.before_key, tags.before_value, tags.after_value, tags.end]
             }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::call_format::{Arguments, CallFormat};
-use super::syntax::{JSON, Syntax};
+use super::syntax::Syntax;
 use super::tool::Tool;
 
 /// The pieces of a call of `tool` that gives every argument. A value lies between each two.
@@ -14,19 +14,22 @@ pub(crate) fn call_markup(format: &CallFormat, tool: &Tool) -> Vec<String> {
     let mut piece = format.open.concat() + &format.head_of(&tool.name);
     match &format.arguments {
         Arguments::Tagged(tags) => {
-            for (key, _) in properties {
-                pieces.push([&piece, tags.before_key, key, tags.before_value].concat());
+            for (key, schema) in properties {
+                let before_value = tags.before(schema["type"] == "string");
+                pieces.push([&piece, tags.before_key, key, before_value].concat());
                 piece = tags.after_value.into();
             }
             piece += tags.end;
         }
-        Arguments::Literal(syntax) => {
+        Arguments::Literal(syntax) | Arguments::Member(syntax) => {
             if syntax.sorts_keys {
                 properties.sort_by_key(|(key, _)| *key);
             }
             piece = push_literal(&mut pieces, piece, syntax, &properties);
+            if matches!(format.arguments, Arguments::Member(_)) {
+                piece += "}";
+            }
         }
-        Arguments::Member => piece = push_literal(&mut pieces, piece, &JSON, &properties) + "}",
     }
     pieces.push(piece + &format.tail.concat() + &format.close.concat());
     pieces
@@ -72,6 +75,14 @@ mod tests {
         assert_eq!(
             markup("Hermes"),
             "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"city\": \"_\", \"days\":_}}\n</tool_call>"
+        );
+        assert_eq!(
+            markup("Inkling"),
+            r#"f<|content_invoke_tool_json|>{"name":"f","args":{"city":"_","days":_}}<|end_message|>"#
+        );
+        let typed = markup("DeepSeek-V4");
+        assert!(
+            typed.contains(r#"city" string="true">_"#) && typed.contains(r#"s" string="false">_"#)
         );
         assert_eq!(markup("LFM2"), "<|tool_call_start|>[f(city='_', days=_)]<|tool_call_end|>");
         assert_eq!(markup("Gemma 4"), "<|tool_call>call:f{city:<|\"|>_<|\"|>,days:_}<tool_call|>");

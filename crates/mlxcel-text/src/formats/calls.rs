@@ -2,9 +2,9 @@
 
 use super::call_format::Head::{Filler, Marker, Name};
 use super::call_format::{Arguments, CallFormat, CallPlace, Repeat, Tags};
-use super::syntax::{GEMMA, GEMMA_IN_PARENTHESES, PYTHON};
+use super::syntax::{COMPACT_JSON, GEMMA, GEMMA_IN_PARENTHESES, JSON, PYTHON};
 
-pub(crate) static CALL_FORMATS: [CallFormat; 29] = [
+pub(crate) static CALL_FORMATS: [CallFormat; 33] = [
     HERMES,
     QWEN_CODER,
     GLM_4_5,
@@ -19,8 +19,11 @@ pub(crate) static CALL_FORMATS: [CallFormat; 29] = [
     HARMONY_ON_COMMENTARY,
     HARMONY_ON_ANALYSIS,
     MUSE,
+    INKLING,
+    INKLING_UNADDRESSED,
     DEEPSEEK_V3_1,
     DEEPSEEK_R1,
+    DEEPSEEK_V4,
     KIMI,
     COMMAND_R,
     GRANITE,
@@ -29,6 +32,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 29] = [
     LLAMA_TAGGED,
     QWEN_CODER_UNWRAPPED,
     MINIMAX_UNWRAPPED,
+    DEEPSEEK_V4_UNWRAPPED,
     MUSE_UNADDRESSED,
     MUSE_UNWRAPPED,
     GEMMA_4_IN_PARENTHESES,
@@ -42,7 +46,7 @@ const HERMES: CallFormat = CallFormat {
     family: "Hermes",
     open: &["<tool_call>\n"],
     head: &[Marker(r#"{"name": ""#), Name, Marker(r#"", "arguments": "#)],
-    arguments: Arguments::Member,
+    arguments: Arguments::Member(&JSON),
     close: &["\n</tool_call>"],
     ..CallFormat::USUAL
 };
@@ -55,6 +59,7 @@ const QWEN_CODER: CallFormat = CallFormat {
     arguments: Arguments::Tagged(Tags {
         before_key: "<parameter=",
         before_value: ">\n",
+        before_json: None,
         after_value: "\n</parameter>\n",
         end: "</function>",
     }),
@@ -69,6 +74,7 @@ const GLM_4_5: CallFormat = CallFormat {
     arguments: Arguments::Tagged(Tags {
         before_key: "<arg_key>",
         before_value: "</arg_key>\n<arg_value>",
+        before_json: None,
         after_value: "</arg_value>\n",
         end: "</tool_call>",
     }),
@@ -83,6 +89,7 @@ const GLM_4_7: CallFormat = CallFormat {
     arguments: Arguments::Tagged(Tags {
         before_key: "<arg_key>",
         before_value: "</arg_key><arg_value>",
+        before_json: None,
         after_value: "</arg_value>",
         end: "</tool_call>",
     }),
@@ -96,6 +103,7 @@ const MINIMAX: CallFormat = CallFormat {
     arguments: Arguments::Tagged(Tags {
         before_key: "<parameter name=\"",
         before_value: "\">",
+        before_json: None,
         after_value: "</parameter>\n",
         end: "</invoke>\n",
     }),
@@ -181,12 +189,37 @@ const MUSE: CallFormat = CallFormat {
     arguments: Arguments::Tagged(Tags {
         before_key: "<atem:parameter name=\"",
         before_value: "\">",
+        before_json: None,
         after_value: "</atem:parameter>\n",
         end: "</atem:invoke>\n",
     }),
     repeat: Repeat::Listed("</atem:function_calls><|eom|><|start|>assistant to="),
     close: &["</atem:function_calls>"],
     ..CallFormat::USUAL
+};
+
+/// Each call is a message of its own. Nothing opens it but the tool's name, as the recipient.
+const INKLING: CallFormat = CallFormat {
+    family: "Inkling",
+    place: CallPlace::First,
+    head: &[
+        Name,
+        Marker("<|content_invoke_tool_json|>"),
+        Marker(r#"{"name":""#),
+        Name,
+        Marker(r#"","args":"#),
+    ],
+    arguments: Arguments::Member(&COMPACT_JSON),
+    repeat: Repeat::Listed("<|end_message|><|message_model|>"),
+    close: &["<|end_message|>"],
+    ..CallFormat::USUAL
+};
+
+const INKLING_UNADDRESSED: CallFormat = CallFormat {
+    open: &["<|content_invoke_tool_json|>"],
+    head: &[Marker(r#"{"name":""#), Name, Marker(r#"","args":"#)],
+    repeat: Repeat::Listed("<|end_message|><|message_model|><|content_invoke_tool_json|>"),
+    ..INKLING
 };
 
 const DEEPSEEK_V3_1: CallFormat = CallFormat {
@@ -205,6 +238,23 @@ const DEEPSEEK_R1: CallFormat = CallFormat {
     tail: &["\n```", "<｜tool▁call▁end｜>"],
     repeat: Repeat::Listed("\n"),
     ..DEEPSEEK_V3_1
+};
+
+/// Of each tag, only `｜DSML｜` is a token.
+const DEEPSEEK_V4: CallFormat = CallFormat {
+    family: "DeepSeek-V4",
+    open: &["<｜DSML｜tool_calls>\n"],
+    head: &[Marker("<｜DSML｜invoke name=\""), Name, Marker("\">\n")],
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<｜DSML｜parameter name=\"",
+        before_value: "\" string=\"true\">",
+        before_json: Some("\" string=\"false\">"),
+        after_value: "</｜DSML｜parameter>\n",
+        end: "</｜DSML｜invoke>\n",
+    }),
+    repeat: Repeat::Listed(""),
+    close: &["</｜DSML｜tool_calls>"],
+    ..CallFormat::USUAL
 };
 
 const KIMI: CallFormat = CallFormat {
@@ -229,7 +279,7 @@ const COMMAND_R: CallFormat = CallFormat {
         Name,
         Marker(r#"", "parameters": "#),
     ],
-    arguments: Arguments::Member,
+    arguments: Arguments::Member(&JSON),
     repeat: Repeat::Listed(",\n    "),
     close: &["\n]", "<|END_ACTION|>"],
     ..CallFormat::USUAL
@@ -247,7 +297,7 @@ const LLAMA: CallFormat = CallFormat {
     family: "Llama 3",
     place: CallPlace::First,
     head: &[Marker(r#"{"name": ""#), Name, Marker(r#"", "parameters": "#)],
-    arguments: Arguments::Member,
+    arguments: Arguments::Member(&JSON),
     repeat: Repeat::Listed("; "),
     needs_known_name: true,
     ends_turn: Some("<|eom_id|>"),
@@ -274,6 +324,14 @@ const MINIMAX_UNWRAPPED: CallFormat = CallFormat {
     repeat: Repeat::Whole,
     is_stray: true,
     ..MINIMAX
+};
+
+const DEEPSEEK_V4_UNWRAPPED: CallFormat = CallFormat {
+    open: &["<｜DSML｜invoke name=\""],
+    head: &[Name, Marker("\">\n")],
+    repeat: Repeat::Whole,
+    is_stray: true,
+    ..DEEPSEEK_V4
 };
 
 const MUSE_UNADDRESSED: CallFormat = CallFormat {

@@ -21,8 +21,8 @@ impl MarkerTokens {
             let is_one_word = !text.contains(char::is_whitespace);
             text.len() > 2
                 && is_one_word
-                && text.starts_with(['<', '['])
-                && text.ends_with(['>', ']'])
+                && text.starts_with(['<', '[', '｜'])
+                && text.ends_with(['>', ']', '｜'])
         };
         let tags = added_tokens.into_iter().filter(|(_, text)| is_tag(text));
         let used = tags.filter(|(_, text)| spellings.contains(text));
@@ -86,14 +86,15 @@ impl Markup {
 
     /// The call formats to look for: the family's, and then the others, into which models stray. If
     /// the model has a token to open a call with, an opener that it can only spell out is a
-    /// quotation, and that format is left out.
+    /// quotation, and that format is left out. So is one that would hold back any answer's first word.
     pub fn likely_call_formats(&self) -> Vec<&'static CallFormat> {
         let is_spelt = |format: &CallFormat| {
             !format.open.is_empty() && !self.tokens.has_any_in(format.opener())
         };
         let of_family = self.family_call_formats();
         let has_token = of_family.iter().any(|format| self.tokens.has_any_in(format.opener()));
-        let others = CALL_FORMATS.iter().filter(|format| format.family != self.calls.family);
+        let others = (CALL_FORMATS.iter())
+            .filter(|format| format.family != self.calls.family && !format.begins_with_name());
         of_family
             .into_iter()
             .chain(others.filter(|format| !(has_token && is_spelt(format))))

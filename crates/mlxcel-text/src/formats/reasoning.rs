@@ -28,7 +28,7 @@ const COMMAND_R: ReasoningFormat = ReasoningFormat {
     answer_close: Some("<|END_RESPONSE|>"),
 };
 
-pub(crate) static REASONING_FORMATS: [ReasoningFormat; 7] = [
+pub(crate) static REASONING_FORMATS: [ReasoningFormat; 8] = [
     THINK,
     // Mistral
     ReasoningFormat { open: "[THINK]", close: "[/THINK]", ..THINK },
@@ -60,6 +60,14 @@ pub(crate) static REASONING_FORMATS: [ReasoningFormat; 7] = [
         next_message: Some("<|start|>assistant"),
         answer_openers: &[" to=user<|message|>", "<|message|>"],
         answer_close: Some("<|eom|>"),
+    },
+    // Inkling
+    ReasoningFormat {
+        open: "<|content_thinking|>",
+        close: "<|end_message|>",
+        next_message: Some("<|message_model|>"),
+        answer_openers: &["<|content_text|>"],
+        answer_close: Some("<|end_message|>"),
     },
 ];
 
@@ -101,6 +109,11 @@ impl ReasoningFormat {
         (REASONING_FORMATS.iter()).find(|format| {
             beginning.starts_with(format.open.trim_start()) && !beginning.contains(format.close)
         })
+    }
+
+    /// What ends a message and not the turn, where a reply is made of several.
+    pub fn message_end(&self) -> Option<&'static str> {
+        self.next_message.and(self.answer_close)
     }
 
     /// All the fixed text that the format can have, in which to look for marker tokens.

@@ -45,6 +45,9 @@ pub(crate) const JSON: Syntax = Syntax {
     has_python_words: false,
 };
 
+pub(super) const COMPACT_JSON: Syntax =
+    Syntax { after_argument: ":", after_key: ":", separator: ",", sorts_keys: true, ..JSON };
+
 pub(crate) const PYTHON: Syntax = Syntax {
     argument_brackets: ["(", ")"],
     after_argument: "=",

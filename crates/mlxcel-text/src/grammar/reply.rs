@@ -8,7 +8,7 @@ use super::patterns::whole_match;
 use super::shape::{AnswerShape, ReasoningShape, ReplyShape, Schema};
 use super::tagged::tagged_arguments;
 use super::values::literal_arguments;
-use crate::formats::{Arguments, CallFormat, CallPlace, JSON, ReasoningFormat, Repeat};
+use crate::formats::{Arguments, CallFormat, CallPlace, JSON, ReasoningFormat, Repeat, Syntax};
 
 /// The line breaks that may stand between the parts of a reply. More would let a weak model write
 /// nothing else.
@@ -23,15 +23,20 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
 
     let mut choices = Vec::new();
     let opener = lark.marker(shape.answer_opener.unwrap_or_default());
+    // A message of text, where another with a call may follow it.
+    let mut preamble = String::new();
     match &shape.answer {
         Some(AnswerShape::Text) => {
             // A closing marker that has no token is matched as text already.
             let close = shape.markup.reasoning.answer_close.filter(|close| lark.has_token(close));
-            let close = lark.marker(close.unwrap_or_default());
-            choices.push(format!("{opener} {} {close}?", lark.terminal(&prose)));
+            let answer = format!("{opener} {}", lark.terminal(&prose));
+            if let Some((close, next)) = close.zip(shape.markup.reasoning.next_message) {
+                preamble = format!("({answer} {})?", lark.marker(&[close, next].concat()));
+            }
+            choices.push(format!("{answer} {}?", lark.marker(close.unwrap_or_default())));
         }
         Some(AnswerShape::Json(schema)) => {
-            choices.push(format!("{opener} {}", json(&mut lark, schema)))
+            choices.push(format!("{opener} {}", json(&mut lark, schema, &JSON)))
         }
         Some(AnswerShape::Pattern(pattern)) => {
             choices.push(format!("{opener} {}", lark.terminal(&whole_match(pattern)?)));
@@ -59,7 +64,7 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
         let opener = lark.marker(format.opener());
         let first = match format.place {
             CallPlace::Anywhere if is_bare_text => lark.followed_by(&prose, format.opener()),
-            _ => opener.clone(),
+            _ => format!("{preamble} {opener}"),
         };
         let may_reopen = shape.allows_several_calls && format.place == CallPlace::Anywhere;
         let more =
@@ -67,7 +72,8 @@ pub(super) fn reply_grammar(shape: &ReplyShape) -> Result<String> {
         choices.push(format!("{first} {calls} {more}"));
     }
     let reasoning = reasoning(&mut lark, shape.reasoning);
-    Ok(lark.finish(&format!("{reasoning} {}", one_of(choices))))
+    let header = lark.marker(shape.header.unwrap_or_default());
+    Ok(lark.finish(&format!("{header} {reasoning} {}", one_of(choices))))
 }
 
 fn reasoning(lark: &mut Lark, shape: ReasoningShape) -> String {
@@ -95,7 +101,8 @@ fn prose(lark: &Lark, shape: &ReplyShape, formats: &[&CallFormat]) -> String {
     if let ReasoningShape::Optional(format) = shape.reasoning {
         openers.push(format.open);
     }
-    let is_json_a_call = openers.contains(&"");
+    let is_json_a_call =
+        formats.iter().any(|format| format.open.is_empty() && !format.begins_with_name());
     openers.retain(|opener| !opener.is_empty());
     let prose = lark.without(ANY_TEXT, &openers);
     if is_json_a_call { format!(r"({prose} & ~/\s*\{{(?s:.*)/)") } else { prose }
@@ -103,8 +110,8 @@ fn prose(lark: &Lark, shape: &ReplyShape, formats: &[&CallFormat]) -> String {
 
 fn arguments_of(lark: &mut Lark, schema: &Schema, format: &'static CallFormat) -> Result<String> {
     let body = match &format.arguments {
-        Arguments::Member => format!(r#"{} "}}""#, json(lark, schema)),
-        Arguments::Literal(syntax) if **syntax == JSON => json(lark, schema),
+        Arguments::Member(syntax) => format!(r#"{} "}}""#, json(lark, schema, syntax)),
+        Arguments::Literal(syntax) if **syntax == JSON => json(lark, schema, syntax),
         Arguments::Literal(syntax) => literal_arguments(lark, schema, syntax)?,
         Arguments::Tagged(tags) => {
             tagged_arguments(lark, schema, tags, &closed_with_arguments(format))?
@@ -123,8 +130,8 @@ fn calls_after_opener<'a>(
     let mut calls = Vec::new();
     for ((name, _), arguments) in shape.tools.iter().zip(arguments) {
         let quoted = Value::from(name.as_str()).to_string();
-        let name =
-            if format.arguments == Arguments::Member { &quoted[1..quoted.len() - 1] } else { name };
+        let is_in_json = matches!(format.arguments, Arguments::Member(_));
+        let name = if is_in_json { &quoted[1..quoted.len() - 1] } else { name };
         calls.push(format!("{} {arguments}", lark.marker(&format.head_of(name))));
     }
     let call = lark.rule(&format!("{} {}", one_of(calls), lark.marker(&format.tail.concat())));
@@ -146,6 +153,6 @@ fn closed_with_arguments(format: &CallFormat) -> String {
     if is_tagged && format.repeat == Repeat::Whole { format.close.concat() } else { String::new() }
 }
 
-fn json(lark: &mut Lark, schema: &Schema) -> String {
-    lark.rule(&format!("%json {}", schema.for_llguidance(&schema.root)))
+fn json(lark: &mut Lark, schema: &Schema, syntax: &Syntax) -> String {
+    lark.rule(&format!("%json {}", schema.for_llguidance_in(&schema.root, syntax)))
 }

@@ -3,11 +3,13 @@
 use mlxcel_base::Error;
 use serde_json::{Value, json};
 
-use crate::formats::{Markup, ReasoningFormat};
+use crate::formats::{JSON, Markup, ReasoningFormat, Syntax};
 
 /// The shape of a whole reply: reasoning, and then an answer or tool calls.
 pub(crate) struct ReplyShape {
     pub markup: Markup,
+    /// What opens the reply's first message, if the prompt leaves that to the model.
+    pub header: Option<&'static str>,
     pub reasoning: ReasoningShape,
     /// The shape of the answer, or `None` if a call is forced.
     pub answer: Option<AnswerShape>,
@@ -64,11 +66,20 @@ impl Schema {
 
     /// A `part` of this schema, with llguidance's options added.
     pub(super) fn for_llguidance(&self, part: &Value) -> Value {
+        self.for_llguidance_in(part, &JSON)
+    }
+
+    /// The same, for JSON with the spacing and the order of keys that `syntax` has.
+    pub(super) fn for_llguidance_in(&self, part: &Value, syntax: &Syntax) -> Value {
         let mut part = part.as_object().cloned().unwrap_or_default();
         // Free white space lets a weak model write nothing else until its budget ends.
-        let options = json!({"whitespace_flexible": false, "item_separator": ", ",
-            "key_separator": ": ", "lenient": !self.is_strict});
+        let options = json!({"whitespace_flexible": false, "item_separator": syntax.separator,
+            "key_separator": syntax.after_key, "lenient": !self.is_strict});
         part.insert("x-guidance".into(), options);
-        part.into()
+        let mut part = Value::from(part);
+        if syntax.sorts_keys {
+            part.sort_all_objects();
+        }
+        part
     }
 }

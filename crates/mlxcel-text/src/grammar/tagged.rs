@@ -3,6 +3,8 @@
 //! A string and all the tags up to the next key are one terminal. That way the string can also end
 //! without its closing tag, which models leave out and the parser accepts.
 
+use std::collections::BTreeMap;
+
 use mlxcel_base::Result;
 use serde_json::Value;
 
@@ -46,35 +48,60 @@ pub(super) fn tagged_arguments(
 
 impl TaggedGrammar<'_> {
     fn arguments(&mut self, members: Members) -> Result<String> {
-        let Tags { before_key, before_value, .. } = self.tags;
         let keys = (!members.others.is_empty()).then(|| self.values.lark.declare());
         let mut rest = Rest { keys, may_end: true };
         if let Some(rule) = &rest.keys {
             let mut choices = Vec::new();
             for others in &members.others {
                 let key = format!("({ANY_KEY}{})", others.narrowing);
-                let key = self.values.lark.followed_by(&key, before_value);
-                choices.push(format!("{key} {}", self.value(&others.schema, &rest, "")?));
+                for (before, value) in self.values_by_tag(&others.schema, &rest, "")? {
+                    choices.push(format!("{} {value}", self.values.lark.followed_by(&key, before)));
+                }
             }
             self.values.lark.define(rule, &one_of(choices));
         }
         for named in members.named.iter().rev() {
-            let key = self.values.lark.marker(&format!("{}{before_value}", named.key));
-            let value = self.value(&named.schema, &rest, &format!("/properties/{}", named.key))?;
+            let place = format!("/properties/{}", named.key);
+            let values = self.values_by_tag(&named.schema, &rest, &place)?;
+            let given = values.iter().map(|(before, value)| {
+                format!("{} {value}", self.values.lark.marker(&format!("{}{before}", named.key)))
+            });
             let skipping = rest.keys.filter(|_| !named.is_required);
-            let keys = one_of([format!("{key} {value}")].into_iter().chain(skipping));
+            let keys = one_of(given.chain(skipping));
             let may_end = rest.may_end && !named.is_required;
             rest = Rest { keys: Some(self.values.lark.rule(&keys)), may_end };
         }
-        let ways = rest.ways(before_key, &self.end);
+        let ways = rest.ways(self.tags.before_key, &self.end);
         Ok(one_of(ways.map(|(tag, then)| format!("{} {then}", self.values.lark.marker(tag)))))
     }
 
+    /// Each tag that may stand before a value of the schema `part`, with the grammar that follows it.
+    fn values_by_tag(
+        &mut self,
+        part: &Value,
+        rest: &Rest,
+        place: &str,
+    ) -> Result<Vec<(&'static str, String)>> {
+        let mut by_tag = BTreeMap::<_, Vec<_>>::new();
+        for branch in branches(self.values.schema, part, place)? {
+            let is_string = match &branch {
+                Branch::Typed(name, _) => name == "string",
+                Branch::Constant(value) => value.is_string(),
+            };
+            by_tag.entry(self.tags.before(is_string)).or_default().push(branch);
+        }
+        // A schema that nothing fits is an error, which `value` reports.
+        if by_tag.is_empty() {
+            by_tag.insert(self.tags.before_value, Vec::new());
+        }
+        by_tag.into_iter().map(|(tag, all)| Ok((tag, self.value(all, rest, place)?))).collect()
+    }
+
     /// The grammar of a value and of the `rest` of the arguments after it.
-    fn value(&mut self, part: &Value, rest: &Rest, place: &str) -> Result<String> {
+    fn value(&mut self, branches: Vec<Branch>, rest: &Rest, place: &str) -> Result<String> {
         let Tags { before_key, after_value, .. } = *self.tags;
         let mut choices = Vec::new();
-        for branch in branches(self.values.schema, part, place)? {
+        for branch in branches {
             let (body, is_string, may_be_unclosed) = match branch {
                 Branch::Typed(name, keywords) if name == "string" && self.needs_lazy(&keywords) => {
                     choices.extend(self.counted_string(&keywords, rest));

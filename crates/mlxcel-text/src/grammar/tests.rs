@@ -14,7 +14,8 @@ const END: u32 = 128;
 const TAGS: &str = r#"<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value>
     </arg_value> <minimax:tool_call> </minimax:tool_call> <|tool_call> <tool_call|> <|"|> [ARGS]
     <|tool_call_start|> <|tool_call_end|> [TOOL_CALLS] <|channel|> <|message|> <|constrain|> <|end|>
-    <|start|> <｜tool▁sep｜> <｜tool▁calls▁begin｜> <|START_ACTION|> <|python_tag|> </parameter>"#;
+    <|start|> <｜tool▁sep｜> <｜tool▁calls▁begin｜> <|START_ACTION|> <|python_tag|> </parameter> ｜DSML｜
+    <|message_model|> <|content_thinking|> <|content_text|> <|content_invoke_tool_json|> <|end_message|>"#;
 
 /// ASCII, an end token, a few longer words, and perhaps tokens for markers.
 struct Vocabulary {
@@ -40,6 +41,7 @@ impl Vocabulary {
         let schema = Schema { root: root.clone(), is_strict: true, title: "it".into() };
         ReplyShape {
             markup: Markup { calls, reasoning: &REASONING_FORMATS[0], tokens: self.tokens.clone() },
+            header: None,
             reasoning: ReasoningShape::Absent,
             answer: None,
             answer_opener: None,

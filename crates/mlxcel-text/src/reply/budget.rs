@@ -56,8 +56,11 @@ impl ReasoningBudget {
         let recent = String::from_utf8_lossy(&self.recent);
         if !self.is_open {
             let [recent, open] = [&recent[..], self.format.open].map(str::trim_start);
-            self.is_open = recent.starts_with(open);
-            return !self.is_open && !open.starts_with(recent);
+            // A prompt may leave the first message's header to the model.
+            let header = self.format.next_message.unwrap_or_default();
+            let body = recent.strip_prefix(header).unwrap_or(recent).trim_start();
+            self.is_open = body.starts_with(open);
+            return !self.is_open && !open.starts_with(body) && !header.starts_with(recent);
         }
         let is_closed = recent.contains(self.format.close);
         self.recent.drain(..self.recent.len().saturating_sub(Self::RECENT_BYTES));

@@ -113,9 +113,11 @@ pub fn expect_reply(
     if !may_reason && !is_forced && expected.tools.is_empty() {
         return Ok((expected, answer_only(options, tokenizer)?));
     }
-    let answer_opener = expected.markup.reasoning.answer_openers.first().copied();
+    let format = expected.markup.reasoning;
+    let answer_opener = format.answer_openers.first().copied();
     let shape = ReplyShape {
         markup: expected.markup.clone(),
+        header: format.next_message.filter(|_| prompt.ends_with(format.close)),
         reasoning,
         answer: (!is_forced).then_some(answer_shape(options)?),
         answer_opener: answer_opener
@@ -179,8 +181,7 @@ fn continued_reasoning(chat: &Chat) -> Option<&'static ReasoningFormat> {
 }
 
 fn asks_for_thinking(chat: &Chat) -> bool {
-    let switch = ["enable_thinking", "thinking"].iter().find_map(|name| chat.variables.get(*name));
-    match switch {
+    match chat.thinking_switch() {
         Some(switch) => *switch == true,
         None => chat.variables.get("reasoning_effort").is_some_and(|effort| effort != "none"),
     }

@@ -219,7 +219,7 @@ impl ReplyParser {
         }
         for format in self.model_reasoning.into_iter().chain(&REASONING_FORMATS) {
             if let Some(state) = self.accept_opener(format)? {
-                self.has_headers |= format.next_message.is_some();
+                self.has_headers |= format.open.contains(harmony::MESSAGE);
                 self.settle_markup();
                 return Ok(state);
             }
@@ -235,8 +235,15 @@ impl ReplyParser {
         }
         Ok(match matched(read_header(&self.scanner))? {
             Some((end, body)) => self.begin_message(end, body),
-            None => State::Prose(Prose { kind: self.plain, close: None }),
+            None => self.plain_prose(),
         })
+    }
+
+    /// Prose that no marker has opened. If it is a continued message, one still closes it.
+    fn plain_prose(&self) -> State {
+        let format = self.model_reasoning.filter(|_| self.plain == ProseKind::Text);
+        let close = format.and_then(ReasoningFormat::message_end);
+        State::Prose(Prose { kind: self.plain, close })
     }
 
     fn begin_message(&mut self, header_end: usize, body: Body) -> State {
@@ -283,7 +290,7 @@ impl ReplyParser {
         self.ruled_out = 0;
         self.is_after_marker = false;
         self.visible_end = self.scanner.text[..end].trim_end().len();
-        State::Prose(Prose { kind: self.plain, close: None })
+        self.plain_prose()
     }
 
     fn accept_opener(&mut self, format: &ReasoningFormat) -> Scan<Option<State>> {

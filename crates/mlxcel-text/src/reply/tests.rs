@@ -1,4 +1,6 @@
 mod damage;
+mod deepseek_v4;
+mod inkling;
 mod slips;
 
 use proptest::prelude::*;
@@ -287,13 +289,30 @@ fn a_broken_call_stays_in_the_text() {
     }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
-        cases: 20_000,
+        cases,
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
+    }
+}
+
+/// A value of any type, whose strings look like other types or like the beginnings of tags.
+fn argument() -> impl Strategy<Value = Value> {
+    let fragments = vec![
+        "1", "true", "null", "[", "]", "{}", "\"", "\\", " ", "\n", "é", "<", "</", "｜", "<|", ">",
+    ];
+    let string = prop::collection::vec(prop::sample::select(fragments), 0..5);
+    (string, -9..99, 0..7_usize).prop_map(|(string, number, kind)| {
+        let text = string.concat();
+        let others = [json!(number), json!(number > 0), Value::Null, json!({"k": [text, 1.5]})];
+        others.get(kind).cloned().unwrap_or(text.into())
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(20_000))]
 
     #[test]
     fn parts_do_not_depend_on_the_pieces_and_only_tags_are_lost(
@@ -304,6 +323,9 @@ proptest! {
             "é", " ", "\n", ";", "\\", "\\ud83d", "1", "'", ")]", ",", "<function=f>", "<parameter=x>",
             "</parameter>", "</function>", "<tool_call>f<arg_key>x</arg_key><arg_value>", "</arg_value>",
             "<|tool_call>call:f{x:", "<|\"|>", "}", "<|tool_call_start|>[f(x=",
+            "<｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"x\" string=\"true\">",
+            "<｜DSML｜parameter name=\"y\" string=\"false\">", "</｜DSML｜parameter>", "</｜DSML｜invoke>",
+            "</｜", "<|content_invoke_tool_json|>",
         ]), 0..12),
         size in 1..9_usize,
     ) {

@@ -166,15 +166,15 @@ impl ChatRenderer<'_> {
         // words.
         let is_control = |token: &tokenizers::AddedToken| {
             let text = &token.content;
-            let is_tag = text.contains(char::is_alphabetic) && text.contains(['<', '[']);
+            let is_tag = text.contains(char::is_alphabetic) && text.contains(['<', '[', '｜']);
             token.special || is_tag && profile.builds_with(text)
         };
         let control: Vec<(u32, &str)> = (self.vocabulary.added_tokens())
             .filter(|(_, token)| is_control(token))
             .map(|(id, token)| (id, token.content.as_str()))
             .collect();
-        let closing =
-            control.iter().filter(|(_, text)| profile.ending.trim_start().starts_with(text));
+        let ending = profile.turn_ending();
+        let closing = control.iter().filter(|(_, text)| ending.starts_with(text));
         let turn_end = closing.max_by_key(|(_, text)| text.len()).map(|&(id, _)| id);
         let turn_end = turn_end.filter(|&id| self.vocabulary.has_row_for(id));
 

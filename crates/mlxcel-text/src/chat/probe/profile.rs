@@ -8,6 +8,7 @@ use super::prober::{
 };
 use super::reasoning::ReasoningForm;
 use crate::chat::Chat;
+use crate::chat::conversation::THINKING_SWITCHES;
 use crate::chat::message::{ImagePart, Message, Part, Role};
 use crate::chat::template::{ChatTemplate, ContentForm};
 use crate::formats::{Arguments, CALL_FORMATS, CallFormat, MarkerTokens, Markup};
@@ -24,7 +25,7 @@ pub(crate) struct TemplateProfile {
     /// no tools.
     pub(crate) call_example: Option<String>,
     /// What follows the assistant's text in a conversation's last message.
-    pub ending: String,
+    ending: String,
     /// A rendering of turns of each kind, with tool use and reasoning. It contains every token that
     /// the template builds turns with.
     pub sample: String,
@@ -66,7 +67,12 @@ impl TemplateProfile {
         if shows_turns {
             turn_needs = TurnNeeds::learn(plain);
             tool_needs = ToolNeeds::learn(with_tool, image_marker);
-            reasoning = ReasoningForm::learn(plain, &tool_needs);
+            reasoning = ReasoningForm::learn(plain, &tool_needs).or_else(|| {
+                // DeepSeek V4's template shows earlier reasoning only if thinking is switched on.
+                let mut variables = variables.clone();
+                variables.extend(THINKING_SWITCHES.map(|name| (name.into(), true.into())));
+                ReasoningForm::learn(Prober { variables: &variables, ..plain }, &tool_needs)
+            });
             turn_needs.ends_round =
                 roles_that_end_a_round(with_tool, &tool_needs, reasoning.as_ref());
             if !shows_parts(with_tool, tool_needs.round(""), &Role::Tool) {
@@ -96,6 +102,14 @@ impl TemplateProfile {
 
     pub fn markup(&self, tokens: MarkerTokens) -> Markup {
         Markup::learn(&self.sample, TOOL, !self.spells_out_calls(), tokens)
+    }
+
+    /// What closes the assistant's turn. Inkling's template first closes the message, as it closes
+    /// the reasoning.
+    pub fn turn_ending(&self) -> &str {
+        let message_end = self.markup(MarkerTokens::default()).reasoning.message_end();
+        let ending = self.ending.trim_start();
+        message_end.and_then(|end| ending.strip_prefix(end)).unwrap_or(ending)
     }
 
     fn spells_out_calls(&self) -> bool {
@@ -181,7 +195,7 @@ fn example_of_call(rendered: &str) -> Option<String> {
     })?;
     let arguments = match &format.arguments {
         Arguments::Literal(syntax) => syntax.argument_brackets.join("..."),
-        Arguments::Member => "{...}}".into(),
+        Arguments::Member(_) => "{...}}".into(),
         Arguments::Tagged(tags) => {
             [tags.before_key, "KEY", tags.before_value, "VALUE", tags.after_value, tags.end]
                 .concat()

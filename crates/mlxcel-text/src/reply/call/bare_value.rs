@@ -1,16 +1,25 @@
 //! The type of an argument that is written as bare text.
 //!
-//! A value has the type that it looks like, unless the tool's schema allows only a string.
+//! A value has the type that it looks like, unless the tool's schema allows only a string. If the
+//! tags say whether it is a string, they are believed as far as the schema allows.
 
 use serde_json::{Map, Value, json};
 
 use super::literal::whole_value;
 use super::parameters::{Compare, Parameters};
-use crate::formats::PYTHON;
+use crate::formats::{JSON, PYTHON};
 use crate::json_schema::is_combined;
 
 /// The words that are not strings. Templates write them as JSON does, or as Python does.
 const WORDS: [&str; 6] = ["true", "false", "null", "True", "False", "None"];
+
+/// What the tags around a value say of its type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Label {
+    Absent,
+    String,
+    Json,
+}
 
 /// Whether the argument `key` must be a string, whatever follows its `beginning`. A string can be
 /// streamed at once. `beginning` has no leading white space.
@@ -31,18 +40,30 @@ pub(super) fn can_only_be_string(beginning: &str, key: &str, parameters: Paramet
             });
         }
     };
-    let allows = |value| parameters.allow(Map::from_iter([(key.into(), value)]), Compare::Types);
-    !allows(example) && allows(json!(""))
+    !allows(example, key, parameters) && may_be_string(key, parameters)
+}
+
+pub(super) fn may_be_string(key: &str, parameters: Parameters) -> bool {
+    allows(json!(""), key, parameters)
+}
+
+fn allows(example: Value, key: &str, parameters: Parameters) -> bool {
+    parameters.allow(Map::from_iter([(key.into(), example)]), Compare::Types)
 }
 
 /// The JSON for the bare `text` of the argument `key`. The `earlier` arguments may choose among the
 /// schema's alternatives.
 pub(super) fn json_of(
     text: &str,
+    label: Label,
     key: &str,
     parameters: Parameters,
     earlier: impl FnOnce() -> Map<String, Value>,
 ) -> String {
+    let json = (label == Label::Json).then(|| whole_value(text, &JSON)).flatten();
+    if let Some(quoted) = json.filter(|json| json.starts_with('"')) {
+        return quoted;
+    }
     let string = Value::from(text);
     let typed = whole_value(text, &PYTHON).filter(|json| !json.starts_with('"'));
     let Some((value, json)) = typed.and_then(|json| Some((json.parse::<Value>().ok()?, json)))

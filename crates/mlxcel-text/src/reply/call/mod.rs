@@ -50,19 +50,17 @@ impl CallReader {
         markers: &[&'static str],
         needs_known_name: bool,
     ) -> Self {
-        let (head, arguments) = match &format.arguments {
+        let arguments = match &format.arguments {
             Arguments::Literal(syntax) => {
-                (format.head, ArgumentsReader::Literal(LiteralReader::of_arguments(syntax)))
+                ArgumentsReader::Literal(LiteralReader::of_arguments(syntax))
             }
-            Arguments::Member => (&[][..], ArgumentsReader::Member(MemberReader::default())),
-            Arguments::Tagged(tags) => {
-                (format.head, ArgumentsReader::Tagged(TaggedReader::new(format, tags)))
-            }
+            Arguments::Member(_) => ArgumentsReader::Member(MemberReader::default()),
+            Arguments::Tagged(tags) => ArgumentsReader::Tagged(TaggedReader::new(format, tags)),
         };
         Self {
             format,
             markers: markers.to_vec(),
-            head,
+            head: format.outer_head(),
             arguments,
             needs_known_name,
             name: None,

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::bare_value::{can_only_be_string, json_of};
+use super::bare_value::{Label, can_only_be_string, json_of, may_be_string};
 use super::literal::push_escaped;
 use super::parameters::Parameters;
 use super::value_end::{TaggedValue, can_follow_value, has_likeness_of, is_tag_at, key_at};
@@ -21,9 +21,10 @@ pub(super) struct TaggedReader {
     tags: &'static Tags,
     next: Next,
     keys: HashSet<String>,
-    /// The current argument: its key, the start of its value, and the span of what ends the value,
-    /// once that is known.
+    /// The current argument: its key and label, the start of its value, and the span of what ends
+    /// the value, once that is known.
     key: String,
+    label: Label,
     start: usize,
     end: Option<Range<usize>>,
     doubts: usize,
@@ -49,6 +50,7 @@ impl TaggedReader {
             next: Next::ArgumentOrEnd,
             keys: HashSet::new(),
             key: String::new(),
+            label: Label::Absent,
             start: 0,
             end: None,
             doubts: 0,
@@ -89,7 +91,12 @@ impl TaggedReader {
                 Next::BeforeValue => {
                     scanner.at = self.value_start(scanner)?;
                     (self.start, self.end) = (scanner.at, None);
-                    Next::Undecided { first_visible: scanner.at }
+                    if self.label == Label::String && may_be_string(&self.key, parameters) {
+                        json.push('"');
+                        Next::Characters
+                    } else {
+                        Next::Undecided { first_visible: scanner.at }
+                    }
                 }
                 Next::Undecided { first_visible } => {
                     self.decide(first_visible, scanner, parameters, json)?
@@ -112,13 +119,14 @@ impl TaggedReader {
     }
 
     fn read_key(&mut self, scanner: &mut Scanner, parameters: Parameters) -> Scan<()> {
-        let (key, end) = key_at(scanner, scanner.at, self.tags)?;
+        let (key, label, end) = key_at(scanner, scanner.at, self.tags)?;
         // A key without its closing bracket may have run into its value, so it must be one that the
         // schema names.
         if !scanner.text[..end].ends_with('>') && !parameters.names().contains(key) {
             return Err(Halt::Mismatch);
         }
         self.key = key.into();
+        self.label = label;
         scanner.at = end;
         Ok(())
     }
@@ -154,15 +162,16 @@ impl TaggedReader {
         parameters: Parameters,
         json: &mut String,
     ) -> Scan<Next> {
-        if can_only_be_string(&scanner.text[first_visible..scanner.at], &self.key, parameters) {
+        let beginning = &scanner.text[first_visible..scanner.at];
+        if self.label != Label::Json && can_only_be_string(beginning, &self.key, parameters) {
             json.push('"');
             scanner.at = self.start;
             return Ok(Next::Characters);
         }
         if let Some(end) = self.end_of_value(scanner, parameters)? {
             let earlier = || serde_json::from_str(&format!("{json}null}}")).unwrap_or_default();
-            let value =
-                json_of(&scanner.text[self.start..scanner.at], &self.key, parameters, earlier);
+            let text = &scanner.text[self.start..scanner.at];
+            let value = json_of(text, self.label, &self.key, parameters, earlier);
             *json += &value;
             scanner.at = end;
             return Ok(Next::ArgumentOrEnd);

@@ -7,11 +7,12 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use super::bare_value::Label;
 use crate::formats::{CallFormat, Head, Tags};
-use crate::reply::scanner::{Halt, Scan, Scanner, matched};
+use crate::reply::scanner::{Halt, Scan, Scanner};
 
 /// How far from a tag its neighbours are looked for.
-const NEAR_BYTES: usize = 64;
+const NEAR_BYTES: usize = 96;
 /// The most quoted keys in a value whose tags do not balance. For each, the rest of the call is
 /// scanned.
 const MAX_PASSED_KEYS: usize = 100;
@@ -125,7 +126,7 @@ impl<'a> TaggedValue<'a> {
         let scanner = self.scanner;
         let after = |marker| scanner.marker_at(place, marker).ok();
         if let Some(start) = after(self.tags.before_key) {
-            let (key, end) = key_at(scanner, start, self.tags).ok()?;
+            let (key, _, end) = key_at(scanner, start, self.tags).ok()?;
             return Some((Tag::Key(key), end));
         }
         let head = match self.format.head.first() {
@@ -175,8 +176,8 @@ impl<'a> TaggedValue<'a> {
     fn has_broken_key_after(&self, place: usize) -> bool {
         let text = &self.scanner.text;
         let near = &text[place..text.floor_char_boundary(place + NEAR_BYTES)];
-        let key_end = self.tags.key_end_and_value_start().0;
-        near.match_indices(key_end).any(|(end, _)| self.ends_with_key(&near[..end]))
+        let mut key_ends = self.tags.key_ends().flat_map(|key_end| near.match_indices(key_end));
+        key_ends.any(|(end, _)| self.ends_with_key(&near[..end]))
     }
 
     fn ends_with_key(&self, before: &str) -> bool {
@@ -201,8 +202,8 @@ impl<'a> TaggedValue<'a> {
         let value = self.scanner.text[self.start..place].trim_end();
         let tail =
             &value[value.floor_char_boundary(value.len().saturating_sub(closer.len() + 4))..];
-        let is_begun =
-            (1..closer.len()).any(|end| tail.trim_end_matches('>').ends_with(&closer[..end]));
+        let mut beginnings = closer.char_indices().skip(1).map(|(end, _)| &closer[..end]);
+        let is_begun = beginnings.any(|beginning| tail.trim_end_matches('>').ends_with(beginning));
         if is_begun || has_likeness_of(tail, closer) {
             return Err(Halt::Mismatch);
         }
@@ -214,19 +215,26 @@ impl<'a> TaggedValue<'a> {
     }
 }
 
-/// The key that starts at `place`, and the end of what closes it.
+/// The key that starts at `place`, its label, and the end of what closes it.
 pub(super) fn key_at<'a>(
     scanner: &'a Scanner,
     place: usize,
     tags: &Tags,
-) -> Scan<(&'a str, usize)> {
+) -> Scan<(&'a str, Label, usize)> {
     let (key_end, value_start) = tags.key_end_and_value_start();
     let end = scanner.word_at(place, |c| !"<>\n".contains(c) && !key_end.starts_with(c))?;
     let key = scanner.text[place..end].trim();
-    match matched(scanner.marker_at(end, key_end))? {
-        Some(after) => Ok((key, after)),
+    let label = |key_end| match tags.before_json {
+        Some(before_json) if before_json == key_end => Label::Json,
+        Some(_) => Label::String,
+        None => Label::Absent,
+    };
+    match scanner.which_at(end, tags.key_ends())? {
+        Some(key_end) => Ok((key, label(key_end), scanner.marker_at(end, key_end)?)),
         // Models drop the bracket before the line break.
-        None if value_start == "\n" && scanner.char_at(end)? == '\n' => Ok((key, end)),
+        None if value_start == "\n" && scanner.char_at(end)? == '\n' => {
+            Ok((key, Label::Absent, end))
+        }
         None => Err(Halt::Mismatch),
     }
 }

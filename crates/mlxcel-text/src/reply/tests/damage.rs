@@ -54,8 +54,8 @@ impl Reply {
 
     fn arguments(&mut self, notation: &Arguments, rng: &mut Rng) {
         let syntax = match notation {
-            Arguments::Literal(syntax) => syntax,
-            _ => &crate::formats::JSON,
+            Arguments::Literal(syntax) | Arguments::Member(syntax) => syntax,
+            Arguments::Tagged(_) => &crate::formats::JSON,
         };
         let mut keys = KEYS;
         rng.shuffle(&mut keys);
@@ -69,6 +69,7 @@ impl Reply {
             };
             let places = if let Arguments::Tagged(tags) = notation {
                 let (key_end, value_start) = tags.key_end_and_value_start();
+                let key_end = tags.before_json.filter(|_| !value.is_string()).unwrap_or(key_end);
                 self.markers(&[tags.before_key]);
                 let key = self.push(key);
                 self.markers(&[key_end, value_start]);
@@ -93,7 +94,7 @@ impl Reply {
         }
         match notation {
             Arguments::Tagged(tags) => self.markers(&[tags.end]),
-            Arguments::Member => self.markers(&["}", "}"]),
+            Arguments::Member(_) => self.markers(&["}", "}"]),
             Arguments::Literal(syntax) => self.markers(&[syntax.argument_brackets[1]]),
         }
     }
