@@ -13,9 +13,15 @@ use crate::library::fitting::tools::awkward_tools;
 use crate::library::fitting::{call, calls, chat, result, says, tokenizer};
 use crate::support::*;
 
-/// The configs and the templates under `autumn/` whose families load.
-const AUTUMN_CONFIGS: [&str; 17] = [
+/// The configs under `autumn/` whose families load.
+const AUTUMN_CONFIGS: [&str; 26] = [
+    "deepseek-v4-flash",
+    "deepseek-v4-flash-mlx-4bit",
     "flint-mlx-4bit",
+    "glm-5.2",
+    "glm-5.3-flash-mlx-4bit",
+    "glm-ocr",
+    "glm-ocr-mlx-bf16",
     "granite-3.3-8b",
     "granite-4.0-h-1b",
     "granite-4.0-h-small",
@@ -23,6 +29,7 @@ const AUTUMN_CONFIGS: [&str; 17] = [
     "laguna-xs-2.1-mlx-nvfp4",
     "laguna-xs.2",
     "laguna-xs.2-int4",
+    "lfm2-vl-1.6b",
     "lfm3-1.7b",
     "ling-3.0-tiny-mlx-4bit",
     "mistral-small-4",
@@ -30,19 +37,28 @@ const AUTUMN_CONFIGS: [&str; 17] = [
     "muse-glimmer-30b",
     "nemotron-3.5-lightning-nvfp4",
     "nomic-embed-text-v1.5",
-    "qwen3.6-27b-nvfp4",
     "north-mini-code",
+    "qwen2.5-vl-7b",
+    "qwen3.6-27b-nvfp4",
+    "qwen3.8-flash-next-mlx-4bit",
 ];
-const AUTUMN_TEMPLATES: [&str; 5] =
-    ["cohere2-moe", "laguna-v2", "laguna-v8", "muse-glimmer", "smollm3"];
 
-/// Templates and conversations of which transformers drops a part, with a sign of that part.
-const REPAIRED: [(&str, &str, &str); 5] = [
+/// Templates and conversations of which transformers loses a part or a setting, or adds an empty
+/// message, with a sign of the repair.
+const REPAIRED: [(&str, &str, &str); 13] = [
     ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "agent", "Looking."),
+    ("cohere2-moe", "agent", "Looking."),
+    ("glm-5.2", "thinking", "Effort: High"),
+    ("granite-3.3", "agent", r#""days": 2"#),
+    ("granite-3.3", "tools", r#""days": 2"#),
+    ("inkling", "not-thinking", "effort level: 0<"),
+    ("inkling", "tools", "?<|end_message|><|message_model|>weather"),
     ("lfm2", "agent", r#""unit":"C""#),
     ("lfm2", "tools", r#""days":2"#),
     ("ministral-3-reasoning", "agent", "[THINK]Two places.[/THINK]Looking."),
     ("ministral-3-reasoning", "thinking", "[THINK]Hm.[/THINK]Because."),
+    ("muse-glimmer", "agent", "Looking."),
+    ("muse-glimmer", "thinking", "strength: low"),
 ];
 
 /// `expected` has, by template and conversation, a prompt, a refusal, or null where Python crashes.
@@ -101,14 +117,13 @@ fn published_templates_render_exactly() {
 #[test]
 #[ignore = "needs MLXCEL_SHARED, and MLXCEL_PYTHON with transformers"]
 fn current_templates_render_as_transformers_renders_them() {
-    for (folder, only) in [("current", None), ("autumn", Some(AUTUMN_TEMPLATES))] {
+    for folder in ["current", "autumn"] {
         let templates = shared(&format!("{folder}/chat-templates"));
         for conversations in [shared("chat-templates"), fixtures().join("conversations")] {
             let folders = [&checkpoint("llama"), &templates, &conversations];
             let expected = python("render_templates.py").args(folders).stdout_text();
-            let mut expected: serde_json::Map<_, _> = serde_json::from_str(&expected).unwrap();
-            expected.retain(|name, _| only.is_none_or(|only| only.contains(&name.as_str())));
-            assert_renderings(&expected.into(), &templates, &conversations);
+            let expected = serde_json::from_str(&expected).unwrap();
+            assert_renderings(&expected, &templates, &conversations);
         }
     }
 }
@@ -141,8 +156,10 @@ fn published_configs_have_the_parameters_that_transformers_counts() {
 fn chats_end_where_published_templates_end_them() {
     for (template, token) in [
         ("autumn/chat-templates/cohere2-moe.jinja", "<|END_TEXT|>"),
+        ("autumn/chat-templates/deepseek-v4.jinja", "<｜end▁of▁sentence｜>"),
         ("autumn/chat-templates/laguna-v8.jinja", "</assistant>"),
         ("autumn/chat-templates/muse-glimmer.jinja", "<|eot|>"),
+        ("autumn/chat-templates/qwen2.5-vl.jinja", "<|im_end|>"),
         ("autumn/chat-templates/smollm3.jinja", "<|im_end|>"),
         ("current/chat-templates/cohere2.jinja", "<|END_RESPONSE|>"),
         ("current/chat-templates/gemma-4-31b.jinja", "<turn|>"),
@@ -182,11 +199,9 @@ fn chats_end_where_published_templates_end_them() {
 
 /// By name.
 fn published_templates() -> Vec<(String, String)> {
-    let folders = ["chat-templates", "current/chat-templates"].map(shared);
+    let folders = ["chat-templates", "current/chat-templates", "autumn/chat-templates"].map(shared);
     let files = folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
-    let autumn =
-        AUTUMN_TEMPLATES.map(|name| shared(&format!("autumn/chat-templates/{name}.jinja")));
-    let templates: Vec<_> = (files.map(|file| file.unwrap().path()).chain(autumn))
+    let templates: Vec<_> = (files.map(|file| file.unwrap().path()))
         .filter(|path| path.extension().is_some_and(|extension| extension == "jinja"))
         .map(|path| {
             let name = path.file_stem().unwrap().to_str().unwrap().to_owned();

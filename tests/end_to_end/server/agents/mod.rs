@@ -12,5 +12,6 @@ mod parameters;
 mod replies;
 mod responses;
 mod rigged;
+mod round_trips;
 mod schemas;
 mod shared;

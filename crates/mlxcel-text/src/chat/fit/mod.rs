@@ -12,7 +12,7 @@ mod turns;
 use mlxcel_base::{ErrorKind, Result};
 
 use self::offer::offer_tools;
-use self::schemas::SIMPLIFICATIONS;
+use self::schemas::{SIMPLIFICATIONS, wrap};
 use self::tool_use::fit_rounds;
 use self::turns::fit_turns;
 use crate::chat::Chat;
@@ -60,6 +60,9 @@ pub(crate) fn render_fitted(
 
 fn fit(mut chat: Chat, profile: &TemplateProfile) -> Chat {
     let offer = offer_tools(&mut chat, profile.shows_tools, profile.call_example.as_deref());
+    if profile.tool_needs.wrapped_tools {
+        chat.tools.iter_mut().flatten().for_each(wrap);
+    }
     let messages = fit_rounds(chat.messages, &profile.tool_needs, offer);
     chat.messages = fit_turns(messages, &profile.turn_needs, &profile.tool_needs, offer);
     for message in &mut chat.messages {

@@ -8,8 +8,8 @@ use crate::json_schema::COMBINING;
 /// the earlier steps.
 pub(crate) const SIMPLIFICATIONS: [fn(&mut Value); 3] = [complete, give_types, flatten];
 
-/// Adds what OpenAI's API lets a tool leave out.
-fn complete(tool: &mut Value) {
+/// Puts a bare function, or Anthropic's description of one, in OpenAI's form.
+pub(super) fn wrap(tool: &mut Value) {
     if !tool.is_object() {
         return;
     }
@@ -20,12 +20,25 @@ fn complete(tool: &mut Value) {
     }
     tool["type"] = "function".into();
     let function = &mut tool["function"];
+    if !function["parameters"].is_object()
+        && let Some(schema) =
+            function.as_object_mut().and_then(|all| all.shift_remove("input_schema"))
+    {
+        function["parameters"] = schema;
+    }
+}
+
+/// Adds what OpenAI's API lets a tool leave out.
+fn complete(tool: &mut Value) {
+    wrap(tool);
+    let Some(function) = tool.get_mut("function") else {
+        return;
+    };
     if !function["description"].is_string() {
         function["description"] = "".into();
     }
     if !function["parameters"].is_object() {
-        let schema = function.as_object_mut().and_then(|all| all.shift_remove("input_schema"));
-        function["parameters"] = schema.filter(Value::is_object).unwrap_or(json!({}));
+        function["parameters"] = json!({});
     }
     let parameters = &mut function["parameters"];
     for (name, default) in

@@ -64,7 +64,7 @@ pub(crate) fn fit_rounds(
             spell_out_calls(&mut round.message, needs);
         } else {
             round.message.tool_calls_mut().for_each(|call| fit_call(call, needs));
-            if offer == ToolOffer::Described && needs.null_beside_calls {
+            if offer != ToolOffer::NoTools && needs.null_beside_calls {
                 round.message.fields.shift_remove("content");
             }
             if needs.ids {

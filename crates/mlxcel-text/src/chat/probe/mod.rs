@@ -6,5 +6,5 @@ mod profile;
 mod reasoning;
 
 pub(crate) use needs::{SystemPlace, TextPlace, ToolNeeds, TurnNeeds};
-pub(crate) use prober::{FIRST, Prober, answer, question};
+pub(crate) use prober::{FIRST, Prober, answer, question, quotes};
 pub(crate) use profile::TemplateProfile;

@@ -5,6 +5,7 @@
 use serde_json::{Value, json};
 
 use super::prober::*;
+use crate::chat::Chat;
 use crate::chat::message::{Content, ImagePart, Message, Part, Role};
 use crate::formats::{CallFormat, asked_for_by};
 use crate::template;
@@ -49,6 +50,8 @@ pub(crate) enum SystemPlace {
 /// What a template needs of calls and results.
 #[derive(Default)]
 pub(crate) struct ToolNeeds {
+    /// The template drops a tool or its schema, without failing, unless that is in OpenAI's form.
+    pub wrapped_tools: bool,
     /// The template does not show tool calls.
     pub hides_calls: bool,
     /// The format of calls that the template's instructions ask the model for, if any.
@@ -146,6 +149,13 @@ pub(crate) fn shows_parts(prober: Prober, mut messages: Vec<Message>, role: &Rol
     has_in_order(&rendered, &[FIRST, SECOND]) && !quotes(&rendered, "text")
 }
 
+fn drops_bare_tools(prober: Prober) -> bool {
+    let tool = json!({"name": TOOL, "input_schema": {"properties": {ARGUMENT: {}}}});
+    let chat = Chat { tools: Some(vec![tool]), ..prober.chat([question()]) };
+    let rendered = prober.template.render(&chat, prober.form);
+    rendered.is_ok_and(|rendered| !rendered.contains(ARGUMENT))
+}
+
 impl ToolNeeds {
     /// `prober` must offer a tool. `image_marker` is `None` for a text model.
     pub fn learn(prober: Prober, image_marker: Option<&str>) -> Self {
@@ -167,6 +177,7 @@ impl ToolNeeds {
         let arguments_as_text = !takes_objects && of_text.contains(&json);
         let plain = if arguments_as_text { &of_text } else { &of_object };
         let mut needs = Self {
+            wrapped_tools: drops_bare_tools(prober),
             hides_calls: !plain.contains(ARGUMENT),
             asked_calls: asked_for_by(plain),
             hides_results: !plain.contains(RESULT),
