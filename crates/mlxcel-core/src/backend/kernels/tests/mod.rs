@@ -1,5 +1,6 @@
 //! The CPU kernels against MLX's operations, at shapes that reach every tail and branch.
 
+mod definitions;
 mod kv_cache;
 mod matmul;
 mod sampling;
