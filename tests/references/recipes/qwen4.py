@@ -79,6 +79,8 @@ OTHER = TIED | {
     "split_ngram_parts": 3,
     "seed": 7,
 }
+# Narrower heads would not shrink in a quantised cache.
+MOE = {"model_type": "qwen4_moe_text", "head_dim": 16, "partial_rotary_factor": 0.5}
 
 
 def drop_constants(folder: Path) -> None:
@@ -91,5 +93,5 @@ def drop_constants(folder: Path) -> None:
 RECIPES = {
     "qwen4_text": Recipe(DENSE),
     "qwen4_exp_text": Recipe(EXPERTS),
-    "qwen4_moe_text": Recipe(EXPERTS | OTHER | {"model_type": "qwen4_moe_text"}, edits=[drop_constants]),
+    "qwen4_moe_text": Recipe(EXPERTS | OTHER | MOE, edits=[drop_constants]),
 }

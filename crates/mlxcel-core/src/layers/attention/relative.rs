@@ -34,6 +34,8 @@ pub struct RelativeAttention {
     output: Linear,
     options: AttentionOptions,
     format: KvFormat,
+    /// The type of activations.
+    dtype: Dtype,
     scores: Option<MlxAttention>,
 }
 
@@ -81,6 +83,7 @@ impl RelativeAttention {
             output: Linear::load(&weights.at("o_proj"), heads * head_dim, width, false)?,
             options: AttentionOptions { sinks, ..AttentionOptions::scaled(spec.scale) },
             format: KvFormat::new(head_dim, weights),
+            dtype: weights.dtype(),
             // The biases are as large as the scores, even where a fused kernel runs.
             scores: weights
                 .kernels()
@@ -109,7 +112,8 @@ impl RelativeAttention {
             step.at_state(1 + side, |step| mixer.forward(&linear.forward(x, lora)?, x, step))
         };
         let keys = self.clipped(&mixed(0)?, kv_heads, self.limits[0], [None; 2])?;
-        let values = normed_heads(&mixed(1)?, kv_heads, Some(&self.value_norm))?;
+        let values =
+            cast(&normed_heads(&mixed(1)?, kv_heads, Some(&self.value_norm))?, self.dtype)?;
         let entries = [self.format.encode(&keys)?, self.format.encode(&values)?].concat();
         step.append_kv(&entries, self.spec.pattern, self.format.kernels)?;
 
@@ -154,7 +158,7 @@ impl RelativeAttention {
         limit: f32,
         [scales, gains]: [Option<&Array>; 2],
     ) -> Result<Array> {
-        let (kernels, dtype) = (self.format.kernels, x.dtype());
+        let (kernels, dtype) = (self.format.kernels, self.dtype);
         let x = x.reshape(&[x.dim(0), x.dim(1), heads, -1])?;
         let [scaled, squares] = kernels.elementwise((), [&x], [scales], |(), [x], [scales]| {
             let x = cast(x, Dtype::Float32)?;

@@ -150,7 +150,7 @@ impl Head {
         let weights = &weights.on_first_host();
         let tokens = config.size("vocab_size")?;
         let is_padded =
-            weights.shape_of("weight").is_some_and(|shape| shape.first() == Some(&padded));
+            weights.shape_of("weight").is_none_or(|shape| shape.first() == Some(&padded));
         let rows = if is_padded { padded } else { tokens };
         let width = config.size("hidden_size")?;
         let matrix = weights.matrix(&[rows, width])?.rows(0..tokens)?;

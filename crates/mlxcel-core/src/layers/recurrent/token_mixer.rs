@@ -10,7 +10,8 @@ use crate::lora::LoraRows;
 use crate::step::Recurrence;
 use crate::{Error, Result, StateSize, Step, Weights};
 
-/// `(x + conv(x)) / √terms`. The sum and the division are folded into the taps.
+/// `(x + conv(x)) / √terms`. The sum and the division are folded into the taps. It computes in
+/// `f32`, as the model was trained to.
 pub(crate) struct TokenMixer {
     conv: ShortConv,
     /// Gives more taps for each token and head, newest first.
@@ -46,7 +47,7 @@ impl TokenMixer {
         }
         let own = Array::from_iter((1..=size).map(|tap| f32::from(tap == size)), &[size, 1]);
         let taps = scale(&cast(taps, Dtype::Float32)?.add(own)?, factor)?;
-        let conv = ShortConv::new(cast(&taps, weights.dtype())?.contiguous()?, None, weights)?;
+        let conv = ShortConv::new(taps.contiguous()?, None, weights)?;
         Ok(Self { conv, dynamic, factor, kernels: weights.kernels() })
     }
 
@@ -54,11 +55,12 @@ impl TokenMixer {
         StateSize::fixed(self.conv.state_bytes())
     }
 
-    /// Mixes `x`. Dynamic taps come from `input`.
+    /// Mixes `x`, and returns `f32`. Dynamic taps come from `input`.
     pub fn forward(&self, x: &Array, input: &Array, step: &mut Step) -> Result<Array> {
+        let x = cast(x, Dtype::Float32)?;
         match &self.dynamic {
-            Some(dynamic) => step.recur(self, &[x.clone(), dynamic.forward(input, &step.lora())?]),
-            None => step.recur(&self.conv, std::slice::from_ref(x)),
+            Some(dynamic) => step.recur(self, &[x, dynamic.forward(input, &step.lora())?]),
+            None => step.recur(&self.conv, &[x]),
         }
     }
 }

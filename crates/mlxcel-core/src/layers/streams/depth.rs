@@ -1,6 +1,7 @@
 //! Inkling's layers, which read an attention over the outputs of earlier blocks of layers in place of their sum.
 //!
-//! What goes from layer to layer is the sum of each finished block, and then that of the block so far.
+//! What goes from layer to layer is the sum of each finished block, and then that of the block so far,
+//! in `f32`.
 
 use std::rc::Rc;
 
@@ -26,6 +27,8 @@ const MLP_MIXER: usize = 4;
 pub struct DepthQueries {
     /// `[1, 1, N, D]` in `f32`.
     queries: Array,
+    /// The type of activations.
+    dtype: Dtype,
     kernels: &'static dyn Kernels,
 }
 
@@ -54,6 +57,7 @@ impl DepthQueries {
     fn new(queries: &Array, weights: &Weights) -> Result<Self> {
         Ok(Self {
             queries: queries.reshape(&[1, 1, -1, queries.dim(-1)])?,
+            dtype: weights.dtype(),
             kernels: weights.kernels(),
         })
     }
@@ -70,11 +74,7 @@ impl DepthQueries {
     /// What each of the queries reads from `sums`, `[B, L, M · D]`. A single query serves for all `N`.
     fn read<const N: usize>(&self, sums: &Array) -> Result<[Array; N]> {
         let (rows, count, width) = (sums.dim(0) * sums.dim(1), self.queries.dim(2), self.width());
-        let keys = self.kernels.rms_norm(
-            &cast(sums, Dtype::Float32)?.reshape(&[rows, 1, -1, width])?,
-            None,
-            EPSILON,
-        )?;
+        let keys = self.kernels.rms_norm(&sums.reshape(&[rows, 1, -1, width])?, None, EPSILON)?;
         let all = vec![0..keys.dim(2); count as usize];
         let queries = ops::broadcast_to(&self.queries, &[rows, 1, count, width])?;
         let options = AttentionOptions::scaled((width as f32).powf(-0.5));
@@ -84,7 +84,7 @@ impl DepthQueries {
             &options,
             Visible::Ranges(&all, 0),
         )?;
-        let read = cast(&read.reshape(&[sums.dim(0), sums.dim(1), -1])?, sums.dtype())?;
+        let read = read.reshape(&[sums.dim(0), sums.dim(1), -1])?;
         if count == 1 { Ok([(); N].map(|()| read.clone())) } else { split(&read, 2, [width; N]) }
     }
 }
@@ -92,7 +92,7 @@ impl DepthQueries {
 impl Layer for DepthQueries {
     fn forward(&self, x: &Array, _step: &mut Step) -> Result<Array> {
         let [read] = self.read(x)?;
-        Ok(read)
+        cast(&read, self.dtype)
     }
 }
 
@@ -118,10 +118,10 @@ impl MessageGate {
         })
     }
 
-    fn forward(&self, x: &Array, message: &Array, lora: &LoraRows) -> Result<Array> {
-        let hidden = self
-            .down
-            .forward(&join(&[self.norm.forward(x)?, self.norm.forward(message)?], 2)?, lora)?;
+    /// `x` and `message` are `f32`, and the projections take `dtype`.
+    fn forward(&self, x: &Array, message: &Array, dtype: Dtype, lora: &LoraRows) -> Result<Array> {
+        let both = join(&[self.norm.forward(x)?, self.norm.forward(message)?], 2)?;
+        let hidden = self.down.forward(&cast(&both, dtype)?, lora)?;
         let operands =
             [x, message, &self.forget.forward(&hidden, lora)?, &self.admit.forward(&hidden, lora)?];
         let [mixed] = self.norm.kernels().elementwise(
@@ -130,8 +130,8 @@ impl MessageGate {
             [],
             |(), [x, message, forget, admit], []| {
                 Ok([x
-                    .subtract(ops::tanh(forget)?.multiply(x)?)?
-                    .add(ops::tanh(admit)?.multiply(message)?)?])
+                    .subtract(ops::tanh(cast(forget, Dtype::Float32)?)?.multiply(x)?)?
+                    .add(ops::tanh(cast(admit, Dtype::Float32)?)?.multiply(message)?)?])
             },
         )?;
         Ok(mixed)
@@ -168,7 +168,13 @@ impl DepthLayer {
         let is_global = attention.states()[0].window().is_none();
         let queries = |name: &str, shape: &[i32]| DepthQueries::load(&weights.at(name), shape);
         let shape = if is_global { vec![3, width] } else { vec![width] };
-        let norm = |name: &str| Norm::rms(&weights.at(name), width, epsilon);
+        let norm = |name: &str| -> Result<_> {
+            Ok(Norm::new(
+                weights.at(name).tensor_as("weight", &[width], Dtype::Float32)?,
+                epsilon,
+                weights,
+            ))
+        };
         let inputs: &[&str] = if is_global { &["q_", "k_", "v_"] } else { &[""] };
         let mixer =
             |name| TokenMixer::load(&weights.at(name), width, config.count("conv_kernel_size")?);
@@ -213,23 +219,29 @@ impl DepthLayer {
 
     /// The step must want every row, since the last convolution takes them all.
     fn run(&self, sums: &Array, messages: Option<[Array; 4]>, step: &mut Step) -> Result<Array> {
-        let lora = &step.lora();
-        let informed = |x: &Array, input: usize| match &messages {
-            Some(messages) => self.message_gates[input].forward(x, &messages[input], lora),
-            None => Ok(x.clone()),
+        let (lora, dtype) = (&step.lora(), self.mlp_input.dtype);
+        let prepared = |x: &Array, input: usize, norm: &Norm| {
+            let informed = match &messages {
+                Some(messages) => {
+                    self.message_gates[input].forward(x, &messages[input], dtype, lora)?
+                }
+                None => x.clone(),
+            };
+            cast(&norm.forward(&informed)?, dtype)
         };
+        let sums = &cast(sums, Dtype::Float32)?;
         let mut inputs: [Array; 3] = match &self.attention_input {
             Some(queries) => queries.read(sums)?,
             None => [(); 3].map(|()| sums.clone()),
         };
         if let ([norm], None) = (&self.attention_norms[..], &messages) {
-            let normed = norm.forward(&inputs[0])?;
+            let normed = prepared(&inputs[0], 0, norm)?;
             inputs.fill(normed);
         } else {
             for ((input, x), norm) in
                 inputs.iter_mut().enumerate().zip(self.attention_norms.iter().cycle())
             {
-                *x = norm.forward(&informed(x, input)?)?;
+                *x = prepared(x, input, norm)?;
             }
         }
         let update = self.attention.forward(&inputs, step)?;
@@ -242,7 +254,7 @@ impl DepthLayer {
         };
 
         let [input] = self.mlp_input.read(&sums)?;
-        let update = self.mlp.forward(&self.mlp_norm.forward(&informed(&input, 3)?)?, step)?;
+        let update = self.mlp.forward(&prepared(&input, 3, &self.mlp_norm)?, step)?;
         added(
             &sums,
             &step.at_state(MLP_MIXER, |step| self.mixers[1].forward(&update, &update, step))?,

@@ -152,10 +152,12 @@ fn a_quantised_cache_is_smaller_and_close() {
     }
 }
 
-/// Rounding can then send no token to another expert.
-fn with_every_expert_active(config: Config) -> Config {
+/// Rounding can then send no token to another expert, and no query to other keys.
+fn with_nothing_to_choose(config: Config) -> Config {
+    let config = config.with_fields(json!({"index_topk": 48, "indexer_budget": 48}));
     let keys = ["num_experts", "num_local_experts", "n_routed_experts"];
-    match keys.iter().find_map(|key| config.raw(key)) {
+    // A table of each token's experts fixes their number.
+    match keys.iter().find_map(|key| config.raw(key)).filter(|_| config.raw("num_hash_layers").is_none()) {
         Some(count) => config.with_fields(json!({"num_experts_per_tok": count, "top_k_experts": count, "topk_group": config.raw("n_group")})),
         None => config,
     }
@@ -169,7 +171,7 @@ fn every_familys_quantised_cache_errs_only_by_rounding() {
         for kernels in BOTH_KERNELS {
             let [(exact, floats), (eight, bytes), (four, _)] =
                 [None, Some(8), Some(4)].map(|bits| {
-                    let config = with_every_expert_active(
+                    let config = with_nothing_to_choose(
                         Config::read(fixture(name).join("config.json")).unwrap(),
                     );
                     let weights =

@@ -205,11 +205,8 @@ fn no_value_of_any_config_field_panics() {
                 fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
                 match try_load(folder.path(), Precision::Auto, KernelChoice::Auto) {
                     Ok(model) => assert_eq!(
-                        full_logits(model.as_ref(), &prompt(3))
-                            .to_vec_exact::<f32>()
-                            .unwrap()
-                            .len(),
-                        3 * 320
+                        full_logits(model.as_ref(), &[0; 3]).to_vec_exact::<f32>().unwrap().len(),
+                        if key == "unpadded_vocab_size" { 3 } else { 3 * 320 }
                     ),
                     Err(error) => assert_ne!(
                         error.kind(),

@@ -142,14 +142,21 @@ fn half_precision_is_never_promoted() {
                         "{name} {kernels:?}"
                     );
                 }
-                // A scan's state, which follows its convolution's of rank 3, is f32 on purpose.
-                let arrays: Vec<&Array> = cache.arrays(DEFAULT).collect();
+                // A scan's state, which follows its convolution's of rank 3, is f32 on purpose. So are
+                // Inkling's convolutions.
+                let is_ids = |array: &&Array| array.dtype() == Dtype::Uint32;
+                let arrays = Vec::from_iter(cache.arrays(DEFAULT).filter(|array| !is_ids(array)));
                 for (index, array) in arrays.iter().enumerate() {
-                    let is_scan_state =
-                        index > 0 && arrays[index - 1].ndim() == 3 && !name.starts_with("lfm2");
+                    let follows_convolution = index > 0 && arrays[index - 1].ndim() == 3;
+                    let is_wide = match name.split(['_', '-']).next().unwrap() {
+                        "inkling2" => array.ndim() == 3,
+                        "lfm2" | "lfm3" => false,
+                        "qwen4" => follows_convolution && array.ndim() == 4,
+                        _ => follows_convolution,
+                    };
                     assert_eq!(
                         array.dtype(),
-                        if is_scan_state { Dtype::Float32 } else { dtype },
+                        if is_wide { Dtype::Float32 } else { dtype },
                         "{name} {kernels:?} {index}"
                     );
                 }
