@@ -6,7 +6,7 @@ from families import YARN
 from layouts import editing_json, editing_tensors
 from recipe import Recipe
 
-from recipes.parts import FULL, LINEAR, NARROW, TIED
+from recipes.parts import FULL, LINEAR, NARROW
 
 # With the fields that mlx-lm needs.
 LING = NARROW | {
@@ -39,34 +39,30 @@ LING = NARROW | {
     "topk_group": 1,
     "routed_scaling_factor": 2.5,
 }
-OTHER = (
-    LING
-    | TIED
-    | {
-        "num_hidden_layers": 3,
-        "layer_types": [LINEAR, FULL, LINEAR],
-        "mlp_layer_types": ["sparse", "dense", "sparse"],
-        "num_attention_heads": 3,
-        "num_key_value_heads": 3,
-        "head_dim": 10,
-        "short_conv_kernel_size": 3,
-        "kda_safe_gate": False,
-        "q_lora_rank": None,
-        "kv_lora_rank": 12,
-        "qk_nope_head_dim": 6,
-        "v_head_dim": 10,
-        "attention_bias": True,
-        "rope_parameters": YARN | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 0.5},
-        "rms_norm_eps": 0.01,
-        "intermediate_size": 20,
-        "moe_intermediate_size": 8,
-        "moe_shared_expert_intermediate_size": 8,
-        "num_shared_experts": 2,
-        "norm_topk_prob": False,
-        "expert_swiglu_limit_list": [0.4, 0, 0],
-        "share_expert_swiglu_limit_list": [0, 0, 0.3],
-    }
-)
+OTHER = LING | {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "mlp_layer_types": ["sparse", "dense", "sparse"],
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "head_dim": 10,
+    "short_conv_kernel_size": 3,
+    "kda_safe_gate": False,
+    "q_lora_rank": None,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 6,
+    "v_head_dim": 10,
+    "attention_bias": True,
+    "rope_parameters": YARN | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 0.5},
+    "rms_norm_eps": 0.01,
+    "intermediate_size": 20,
+    "moe_intermediate_size": 8,
+    "moe_shared_expert_intermediate_size": 8,
+    "num_shared_experts": 2,
+    "norm_topk_prob": False,
+    "expert_swiglu_limit_list": [0.4, 0, 0],
+    "share_expert_swiglu_limit_list": [0, 0, 0.3],
+}
 
 
 def use_published_names(folder: Path) -> None:

@@ -35,4 +35,4 @@ OTHER = (
     }
 )
 
-RECIPES = {"smollm3": Recipe(SMOLLM3, converted=True), "smollm3-other": Recipe(OTHER)}
+RECIPES = {"smollm3": Recipe(SMOLLM3 | {"head_dim": 16}, converted=True), "smollm3-other": Recipe(OTHER)}
