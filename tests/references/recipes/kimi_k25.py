@@ -100,6 +100,5 @@ RECIPES = {
         K25_OTHER,
         partial(processor, 14, patch_size=4, merge_size=3, max_patches=500, resample=2, **COLOURS),
         exact_sizes=[(48, 12), (24, 36)],
-        edits=[restore_published_names],
     ),
 }

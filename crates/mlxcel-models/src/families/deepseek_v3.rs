@@ -21,6 +21,9 @@ pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
             "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
             "routed_scaling_factor": 2.5,
         }));
+    // transformers saves Kimi K2.5's layers under its tower's name for them.
+    let layers = weights.find(&["model.layers", "model.blocks"], "0.input_layernorm.weight");
+    let weights = &weights.renamed(&[("model.layers", layers)]);
     let dense_layers = config.index("first_k_dense_replace")? as usize;
     deepseek_like(config, weights, |index| index < dense_layers)
 }
