@@ -114,7 +114,11 @@ def layers(depth: int) -> dict[str, Layer]:
         "shared_expert_intermediate_size": 64,
     }
     muse = of_type("sliding_attention") | {"sliding_window": 512, "layer_rope_theta": [5e5] * depth + [0]}
-    kda = {"layer_group_size": depth + 1, "first_k_dense_replace": 0, "moe_shared_expert_intermediate_size": 64}
+    kda = {
+        "layer_group_size": depth + 1,
+        "first_k_dense_replace": 0,
+        "moe_shared_expert_intermediate_size": 64,
+    }
     windows = {"sliding_window": 512, "sliding_window_pattern": depth + 1}
     return {
         "llama": Layer("llama", plain | UNSCALED, 13),

@@ -142,7 +142,9 @@ def make_embedder(family: str, folder: Path) -> None:
         steps = [transformer, modules.Pooling(width, POOLING.get(family, "mean"))]
         identity = torch.nn.Identity()
         if folder.name == "gemma3_text-plain-dense":
-            steps += [modules.Dense(a, b, False, identity) for a, b in ((WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH))]
+            steps += [
+                modules.Dense(a, b, False, identity) for a, b in ((WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH))
+            ]
         elif family == "gemma3_text":
             steps += [modules.Dense(WIDTH, 40), modules.Dense(40, 24, False, identity)]
         if family != "bert":
@@ -170,7 +172,12 @@ def make_judge(folder: Path) -> None:
     model = hf.AutoModelForCausalLM.from_config(config_of("qwen3", folder))
     randomize(model, "qwen3")
     model.save_pretrained(folder)
-    corpus = [JUDGE_OPENING, JUDGE_CLOSING, *["yes", "no"] * 9, *[ask(QUERIES[0], text) for text in TEXTS[:3]]]
+    corpus = [
+        JUDGE_OPENING,
+        JUDGE_CLOSING,
+        *["yes", "no"] * 9,
+        *[ask(QUERIES[0], text) for text in TEXTS[:3]],
+    ]
     tokenizer = hf.Qwen2Tokenizer().train_new_from_iterator(corpus, 396, show_progress=False)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.add_tokens(["<think>", "</think>"])

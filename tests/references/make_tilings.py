@@ -13,9 +13,10 @@ import transformers as hf
 from common import Json
 from PIL import Image
 
-TILED = ["idefics3", "llama4", "llava_next"]
+TILED = ["idefics3", "llama4", "llava_next", "lfm2_vl", "lfm2_vl-other"]
 # Read whole, at their own aspect ratio.
 WHOLE = ["gemma4", "gemma4_unified-other", "mistral3", "mistral3-other", "qwen3_vl", "qwen3_vl-other"]
+WHOLE += ["kimi_k25", "kimi_k25-other"]
 TINY = [(1, 1), (2, 1), (1, 7), (3, 17), (15, 16), (17, 16)]
 # Qwen takes no image over 200 times as long as it is wide, and Pixtral none whose short side shrinks to nothing.
 THIN = [

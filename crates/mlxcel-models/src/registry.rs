@@ -7,10 +7,11 @@ use crate::drafters::DrafterKind;
 use crate::families::gemma::{gemma3, gemma4};
 use crate::families::llama::{llama3, llama4, smollm3};
 use crate::families::mistral::{ministral3, mistral4, mixtral};
-use crate::families::qwen::{qwen3, qwen3_5, qwen3_moe, qwen3_vl, qwen4};
+use crate::families::qwen::{qwen2_vl, qwen3, qwen3_5, qwen3_moe, qwen3_vl, qwen4};
 use crate::families::{
-    bailing_hybrid, cohere2, deepseek_v3, deepseek_v4, flint, glm4_moe, glm5, gpt_oss, granite,
-    inkling2, jamba, laguna, lfm2, lfm3, llada, minimax_m2, muse_glimmer, nemotron_h, phi3,
+    bailing_hybrid, cohere2, deepseek_v3, deepseek_v4, flint, glm_ocr, glm4_moe, glm5, gpt_oss,
+    granite, inkling2, jamba, laguna, lfm2, lfm3, llada, minimax_m2, muse_glimmer, nemotron_h,
+    phi3,
 };
 
 type Family = fn(&Config, &Weights) -> Result<Decoder>;
@@ -30,6 +31,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("glm4_moe_lite", glm4_moe::load_lite),
     ("glm5_next_text", glm5::load_next),
     ("glm_moe_dsa", glm5::load),
+    ("glm_ocr_text", glm_ocr::load),
     ("gpt_oss", gpt_oss::load),
     ("granite", granite::load),
     ("granitemoe", granite::load),
@@ -54,6 +56,8 @@ const FAMILIES: &[(&str, Family)] = &[
     ("muse_glimmer_text", muse_glimmer::load),
     ("nemotron_h", nemotron_h::load),
     ("phi3", phi3::load),
+    ("qwen2_5_vl_text", qwen2_vl::load),
+    ("qwen2_vl_text", qwen2_vl::load),
     ("qwen3", qwen3::load),
     ("qwen3_5_moe_text", qwen3_5::load),
     ("qwen3_5_text", qwen3_5::load),

@@ -18,19 +18,29 @@ use mlxcel_core::{
 use mlxcel_image::Image;
 use mlxcel_vision::{VisionLanguageModel, image_processor};
 
-const FAMILIES: [&str; 12] = [
+const FAMILIES: [&str; 22] = [
     "fast_vlm",
     "gemma3",
     "gemma4",
     "gemma4_unified",
+    "glm5_next",
+    "glm_ocr",
     "idefics3",
+    "inkling2_loop",
+    "kimi_k25",
+    "lfm2_vl",
+    "lfm3_vl",
     "llama4",
     "llava",
     "llava_next",
     "mistral3",
+    "muse_glimmer",
     "prism_hadamard_qwen35",
+    "qwen2_5_vl",
+    "qwen2_vl",
     "qwen3_5",
     "qwen3_vl",
+    "qwen4_exp",
 ];
 
 fn fixture(name: &str) -> PathBuf {

@@ -50,8 +50,9 @@ fn the_thinnest_images_are_answered() {
         let (model, mut options) =
             (Model::load(checkpoint(name)).unwrap(), GenerateOptions::default());
         options.max_tokens = Some(1);
-        // Qwen refuses thinner ones, and the tiny Gemma 4 has no positions for them.
+        // Qwen's rule refuses thinner ones, Inkling shrinks none, and the tiny Gemma 4 has no positions for them.
         let long = match name {
+            "glm_ocr" | "inkling2_loop" | "lfm3_vl" => 200,
             _ if name.starts_with("qwen") || name.starts_with("prism") => 200,
             _ if name.starts_with("gemma4") => 5,
             _ => 30_000,

@@ -13,22 +13,32 @@ use tempfile::{NamedTempFile, TempDir};
 
 pub const GRANITE: &str = "ibm-granite/granite-4.0-350m";
 
-pub const VISION_FAMILIES: [&str; 15] = [
+pub const VISION_FAMILIES: [&str; 25] = [
     "fast_vlm",
     "gemma3",
     "gemma4",
     "gemma4-moe",
     "gemma4_unified",
+    "glm5_next",
+    "glm_ocr",
     "idefics3",
+    "inkling2_loop",
+    "kimi_k25",
+    "lfm2_vl",
+    "lfm3_vl",
     "llama4",
     "llava",
     "llava_next",
     "mistral3",
+    "muse_glimmer",
     "prism_hadamard_qwen35",
+    "qwen2_5_vl",
+    "qwen2_vl",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "qwen4_exp",
 ];
 
 pub fn fixtures() -> PathBuf {

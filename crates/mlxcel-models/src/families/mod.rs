@@ -8,6 +8,7 @@ pub(crate) mod flint;
 pub(crate) mod gemma;
 pub(crate) mod glm4_moe;
 pub(crate) mod glm5;
+pub(crate) mod glm_ocr;
 pub(crate) mod gpt_oss;
 pub(crate) mod granite;
 pub(crate) mod inkling2;

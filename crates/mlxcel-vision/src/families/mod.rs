@@ -4,11 +4,18 @@ mod config;
 mod fast_vlm;
 mod gemma3;
 mod gemma4;
+mod glm_ocr;
 mod idefics3;
+mod inkling2;
+mod kimi_k25;
+mod lfm2_vl;
+mod lfm3_vl;
 mod llama4;
 mod llava;
 mod llava_next;
 mod mistral3;
+mod muse_glimmer;
+mod qwen2_vl;
 mod qwen3_vl;
 mod registry;
 

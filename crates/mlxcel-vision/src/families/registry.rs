@@ -7,7 +7,10 @@ use mlxcel_image::ImageProcessor;
 use serde_json::json;
 
 use super::config::TokenNames;
-use super::{fast_vlm, gemma3, gemma4, idefics3, llama4, llava, llava_next, mistral3, qwen3_vl};
+use super::{
+    fast_vlm, gemma3, gemma4, glm_ocr, idefics3, inkling2, kimi_k25, lfm2_vl, lfm3_vl, llama4,
+    llava, llava_next, mistral3, muse_glimmer, qwen2_vl, qwen3_vl,
+};
 use crate::encoder::Encoder;
 
 pub(crate) struct Family {
@@ -16,6 +19,9 @@ pub(crate) struct Family {
     /// Builds the image processor from the model's config and the preprocessor's.
     pub processor: fn(&Config, &Config, TokenNames) -> Result<ImageProcessor>,
     pub encoder: fn(&Config, &Weights) -> Result<Box<dyn Encoder>>,
+    /// Whether `do_resize` means anything. In transformers, LFM2-VL resizes and Inkling 2 does not,
+    /// whatever it says.
+    heeds_do_resize: bool,
 }
 
 macro_rules! family {
@@ -24,26 +30,42 @@ macro_rules! family {
             defaults: $module::defaults,
             processor: $module::processor,
             encoder: $module::encoder,
+            heeds_do_resize: true,
         }
     };
 }
 
-const FAMILIES: [(&str, Family); 16] = [
+const LFM2_VL: Family = Family { heeds_do_resize: false, ..family!(lfm2_vl) };
+
+const FAMILIES: &[(&str, Family)] = &[
     ("fast_vlm", family!(fast_vlm)),
     ("gemma3", family!(gemma3)),
     ("gemma4", family!(gemma4)),
     ("gemma4_unified", family!(gemma4)),
+    ("glm5_next", family!(glm_ocr)),
+    ("glm_ocr", family!(glm_ocr)),
     ("idefics3", family!(idefics3)),
+    ("inkling2_loop", Family { heeds_do_resize: false, ..family!(inkling2) }),
+    ("kimi_k25", family!(kimi_k25)),
+    ("lfm2-vl", LFM2_VL),
+    ("lfm2_vl", LFM2_VL),
+    ("lfm3_vl", family!(lfm3_vl)),
     ("llama4", family!(llama4)),
     ("llava", family!(llava)),
     ("llava_next", family!(llava_next)),
     ("llava_qwen2", family!(fast_vlm)),
     ("mistral3", family!(mistral3)),
+    ("muse_glimmer", family!(muse_glimmer)),
     ("prism_hadamard_qwen35", Family { defaults: qwen3_vl::pack_defaults, ..family!(qwen3_vl) }),
+    ("qwen2_5_vl", family!(qwen2_vl)),
+    ("qwen2_vl", family!(qwen2_vl)),
     ("qwen3_5", family!(qwen3_vl)),
     ("qwen3_5_moe", family!(qwen3_vl)),
     ("qwen3_vl", family!(qwen3_vl)),
     ("qwen3_vl_moe", family!(qwen3_vl)),
+    ("qwen4", family!(qwen3_vl)),
+    ("qwen4_exp", family!(qwen3_vl)),
+    ("qwen4_moe", family!(qwen3_vl)),
     ("smolvlm", family!(idefics3)),
 ];
 
@@ -78,7 +100,8 @@ impl Family {
     }
 }
 
-/// The image processor of the model in `folder`, or `None` if the model takes only text.
+/// The image processor of the model in `folder`, or `None` if the model takes only text, as
+/// does one with neither a preprocessor's config nor an image token in its tokenizer.
 /// `token_name` gives the text of a token id.
 pub fn image_processor(
     folder: &Path,
@@ -94,9 +117,35 @@ pub fn image_processor(
         Some(nested) => nested,
         None => Config::read_if_present(&folder.join("preprocessor_config.json"))?,
     };
-    preprocessor.only("do_resize", true)?;
+    let config = family.complete(config)?;
+    let lacks_token = config.get("image_token_id").is_ok_and(|id| token_name(id).is_none());
+    let is_for_text_alone = lacks_token && preprocessor.fields().is_empty();
+    if family.heeds_do_resize {
+        preprocessor.only("do_resize", true)?;
+    }
     let preprocessor = preprocessor.with_defaults(
         json!({"do_rescale": true, "rescale_factor": 1.0 / 255.0, "do_normalize": true}),
     );
-    (family.processor)(&family.complete(config)?, &preprocessor, token_name).map(Some)
+    match (family.processor)(&config, &preprocessor, token_name) {
+        // FastVLM does without the token, so the family is asked first.
+        Err(_) if is_for_text_alone => Ok(None),
+        processor => processor.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_folder_with_no_sign_of_images_reads_text_alone() {
+        let checkpoints =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints");
+        let [bare, whole] = ["kimi_k2", "kimi_k25"].map(|name| checkpoints.join(name));
+        let config = Config::read(whole.join("config.json")).unwrap();
+        assert!(image_processor(&bare, &config, &|_| None).unwrap().is_none());
+        assert!(image_processor(&bare, &config, &|_| Some("<image>".into())).unwrap().is_some());
+        let error = image_processor(&whole, &config, &|_| None).err().unwrap().to_string();
+        assert!(error.contains("which the tokenizer does not have"), "{error}");
+    }
 }

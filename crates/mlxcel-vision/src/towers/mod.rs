@@ -3,10 +3,18 @@
 mod block;
 mod fastvit;
 mod gemma4;
+pub(crate) mod glm;
+pub(crate) mod inkling2;
+pub(crate) mod kimi;
+pub(crate) mod lfm3;
+pub(crate) mod muse;
+pub(crate) mod positions;
 mod projector;
 mod qwen;
+pub(crate) mod qwen2;
 mod shape;
 mod vit;
+pub(crate) mod windows;
 
 pub(crate) use block::{Block, BlockSpec};
 pub(crate) use fastvit::FastVit;
