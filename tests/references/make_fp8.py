@@ -10,7 +10,9 @@ Activations are not quantised.
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,8 +21,9 @@ from common import Json, load, write_json
 from layouts import Tensors, declare_quantization, read_tensors, transpose_experts, write_tensors
 from processors import qwen
 from recipe import Recipe
-from recipes import minimax, mistral3, qwen3_vl
+from recipes import deepseek_v4, minimax, mistral3, qwen3_vl
 from recipes.parts import TIED
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 FP8 = torch.float8_e4m3fn
 ROW = (1, 1 << 20)
@@ -100,6 +103,33 @@ def make(original: Original, folder: Path) -> None:
         edit(folder)
 
 
+def make_deepseek_v4(folder: Path) -> None:
+    """Its scales are powers of two, and its routed experts are in FP4. transformers gives their values."""
+    config = deepseek_v4.V4 | TIED | {"num_hidden_layers": 1, "compress_ratios": [0], "expert_dtype": "fp4"}
+    recipe = Recipe(config | {"moe_intermediate_size": 64}, fill=deepseek_v4.with_routing_tables)
+    recipe.save(folder)
+    exact = read_tensors(folder)
+    stored: Tensors = dict(exact)
+    for name in sorted(filter(re.compile(r".*\.w([123]|kv|[qo]_[ab])\.weight").fullmatch, exact)):
+        rows, columns = exact[name].shape
+        if ".experts." in name:
+            codes = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+            exponents = torch.randint(-5, -2, (rows, columns // 32))
+        else:
+            codes = (exact[name].float() * 256).to(FP8)
+            exponents = torch.randint(-9, -6, (rows // 16, columns // 16))
+        scales = torch.exp2(exponents.float()).to(torch.float8_e8m0fnu)
+        stored[name], stored[name.removesuffix("weight") + "scale"] = codes, scales
+        exact[name] = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    write_tensors(folder, exact)
+    cases = recipe.cases(recipe.reload(folder), folder)
+    write_json(folder / "cases.json", [case for case in cases if "config" not in case])
+    (folder / "config.v5.json").unlink(missing_ok=True)
+    write_tensors(folder, stored)
+    declare_quantization(folder, {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [16, 16]})
+    deepseek_v4.use_published_names(folder)
+
+
 NARROW = TIED | {"num_hidden_layers": 2, "head_dim": 32}
 STACKED = TIED | {
     "model_type": "qwen3_vl_moe",
@@ -130,11 +160,13 @@ def main() -> None:
     torch.set_grad_enabled(False)
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    for name in names or ORIGINALS:
+    makers: dict[str, Callable[[Path], None]] = {"fp4-experts": make_deepseek_v4}
+    makers |= {name: partial(make, original) for name, original in ORIGINALS.items()}
+    for name in names or makers:
         folder = Path(out, name)
         shutil.rmtree(folder, ignore_errors=True)
         torch.manual_seed(0)
-        make(ORIGINALS[name], folder)
+        makers[name](folder)
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ impl StoredModule<'_> {
             }
         };
         let bytes = match self.checkpoint.quantization {
-            Quantization::Fp8(_) => element_count(shape),
+            Quantization::Fp8(_) if matrix.packing.is_none() => element_count(shape),
             Quantization::Foreign { bits, .. } => {
                 element_count(shape).saturating_mul(bits as u64) / 8
             }

@@ -57,7 +57,7 @@ impl Quantization {
             if method == "mxfp4" && config.model_type().is_ok_and(|name| name == "gpt_oss") {
                 return Ok(Self::Mxfp4Experts);
             }
-            if let Some(fp8) = Fp8::read(&method, &section)? {
+            if let Some(fp8) = Fp8::read(&method, &section, config)? {
                 return Ok(Self::Fp8(fp8));
             }
             let method = match section.optional::<String>("quant_algo")? {
@@ -98,8 +98,9 @@ impl Quantization {
 
     /// The format that the config gives `module`.
     pub fn of(&self, module: &str) -> Option<Format> {
-        if matches!(self, Self::Mxfp4Experts) {
-            return module.contains(".experts.").then_some(Format::MXFP4);
+        if matches!(self, Self::Mxfp4Experts | Self::Fp8(Fp8 { has_fp4_experts: true, .. })) {
+            let is_expert = [".experts.", ".switch_mlp."].iter().any(|part| module.contains(part));
+            return is_expert.then_some(Format::MXFP4);
         }
         if let Self::HadamardPack { format, .. } = self {
             return self.packed_module(module).map(|_| *format);
@@ -156,6 +157,7 @@ impl Quantization {
             }
             Self::HadamardPack { format, .. } => Some(format!("{format}, rotated")),
             Self::Mxfp4Experts => Some(Format::MXFP4.to_string()),
+            Self::Fp8(fp8) if fp8.has_fp4_experts => Some(format!("fp8; {}", Format::MXFP4)),
             Self::Fp8(_) => Some("fp8".into()),
             Self::Foreign { method, .. } => Some(method.clone()),
         }

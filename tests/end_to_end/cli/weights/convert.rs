@@ -153,6 +153,34 @@ fn fp8_originals_convert_to_the_products_of_their_weights_and_scales() {
 }
 
 #[test]
+fn experts_in_fp4_keep_their_values_and_under_quantisation_their_bits() {
+    const EXPERT: &str = "layers.0.ffn.experts.1.w2.weight";
+    const STACK: &str = "layers.0.ffn.switch_mlp.down_proj.weight";
+    let (original, folder) = (fp8("fp4-experts"), TempDir::new().unwrap());
+    let [exact, quantised, back] =
+        ["exact", "quantised", "back"].map(|name| folder.path().join(name));
+    convert("--dtype f32", &original, &exact);
+    check_cases(&exact, &original, "auto");
+
+    convert("-q --q-bits 8 --q-group-size 32 --dtype f32", &original, &quantised);
+    assert_close("8 bits", &scores(&quantised), &scores(&exact), 0.2);
+    convert("-d --dtype f32", &quantised, &back);
+    let tensor = |model: &Path, name: &str| {
+        let tensor = &Array::load_safetensors(model.join("model.safetensors")).unwrap()[name];
+        tensor.to_vec_exact::<f32>().unwrap()
+    };
+    let expert = tensor(&exact, EXPERT);
+    assert_eq!(tensor(&back, STACK)[expert.len()..][..expert.len()], expert);
+
+    let damaged = copy_of(&original);
+    edit_tensors(&damaged, |tensors| {
+        tensors.insert(EXPERT.replace("weight", "scale"), Array::from_slice(&[127_u8], &[1, 1]));
+    });
+    let mut command = mlxcel("convert", damaged.path());
+    command.arg("--mlx-path").arg(damaged.path().join("out")).fails(1, "w2.weight is in FP4");
+}
+
+#[test]
 fn fp8_is_measured_and_loading_it_says_to_convert() {
     assert_eq!(mlxcel("inspect", fp8("blocks")).json()["quantization"], "fp8");
     mlxcel("generate -p x", fp8("blocks")).fails(1, "mlxcel convert");

@@ -31,10 +31,10 @@ pub(super) fn rearrange(tensors: &mut Tensors, config: &Config) -> Result<()> {
                 &model_type,
                 is_inkling || model_type == "gpt_oss",
             )?;
-        } else if let Some((module, part)) =
-            name.strip_suffix(".weight").and_then(|name| name.split_once(".experts.0."))
+        } else if let Some((module, rest)) = name.split_once(".experts.0.")
+            && let Some((part, tensor @ ("weight" | "scales"))) = rest.rsplit_once('.')
         {
-            stack_experts(tensors, module, part)?;
+            stack_experts(tensors, module, part, tensor)?;
         }
     }
     match model_type.as_str() {
@@ -56,7 +56,9 @@ pub(super) fn names_in_mlx(module: &str, config: &Config) -> Vec<String> {
     ];
     let renamed = (RENAMED.iter().filter(|_| config.raw("text_config").is_some()))
         .find_map(|(stored, in_mlx)| Some(format!("{in_mlx}{}", module.strip_prefix(stored)?)));
-    [module.to_owned()].into_iter().chain(renamed).collect()
+    // DeepSeek's own names have no `model.`.
+    let prefixed = module.starts_with("layers.").then(|| format!("language_model.model.{module}"));
+    [module.to_owned()].into_iter().chain(renamed).chain(prefixed).collect()
 }
 
 /// Turns transformers' two stacks, or their biases, blocks or scales, into mlx-lm's three. The rows
@@ -109,10 +111,10 @@ fn divide_stacks(
     Ok(())
 }
 
-/// Stacks the projection `part` of experts that are stored one tensor an expert.
-fn stack_experts(tensors: &mut Tensors, module: &str, part: &str) -> Result<()> {
+/// Stacks the `tensor` of the projection `part`, where each expert has its own.
+fn stack_experts(tensors: &mut Tensors, module: &str, part: &str, tensor: &str) -> Result<()> {
     let experts: Vec<Planned> = (0..)
-        .map_while(|expert| tensors.remove(&format!("{module}.experts.{expert}.{part}.weight")))
+        .map_while(|expert| tensors.remove(&format!("{module}.experts.{expert}.{part}.{tensor}")))
         .collect();
     let part = match (part, module.ends_with("mixer")) {
         ("up_proj", true) => "fc1",
@@ -122,7 +124,7 @@ fn stack_experts(tensors: &mut Tensors, module: &str, part: &str) -> Result<()> 
     let arrays: Vec<&Array> = experts.iter().map(|expert| &expert.array).collect();
     let array = ops::stack(&arrays, 0)?;
     let sources = experts.into_iter().flat_map(|expert| expert.sources).collect();
-    tensors.insert(format!("{module}.switch_mlp.{part}.weight"), Planned { array, sources });
+    tensors.insert(format!("{module}.switch_mlp.{part}.{tensor}"), Planned { array, sources });
     Ok(())
 }
 

@@ -135,6 +135,10 @@ impl Conversion {
         let quantization = Quantization::read(config)?;
         if let Quantization::Fp8(fp8) = quantization {
             fp8.widen(&mut tensors, dtype.unwrap_or(Dtype::Bfloat16))?;
+            // Quantising would round experts in FP4 a second time, so they stay as they are.
+            if !self.quantize {
+                packing::dequantize(&mut tensors, &quantization, dtype)?;
+            }
         } else if self.dequantize {
             if matches!(quantization, Quantization::Mxfp4Experts) {
                 layout::rearrange(&mut tensors, config)?;
@@ -175,14 +179,14 @@ impl Conversion {
         if let Some(format) = self.format()? {
             let mut settings = describe(format);
             // A module that was already quantised keeps its format.
-            for module in tensors.iter().filter_map(|(name, _)| name.strip_suffix(".scales")) {
-                if let Some(stored) = quantization.of(module) {
-                    settings[module] = describe(stored);
-                }
-            }
-            for (module, fitted) in formats.iter().filter(|(_, fitted)| *fitted != format) {
+            let kept = tensors.iter().filter_map(|(name, _)| {
+                let module = name.strip_suffix(".scales")?;
+                Some((module, quantization.of(module)?))
+            });
+            let fitted = formats.iter().filter(|(_, fitted)| *fitted != format);
+            for (module, own) in kept.chain(fitted.map(|(module, own)| (module.as_str(), *own))) {
                 for name in layout::names_in_mlx(module, config) {
-                    settings[name] = describe(*fitted);
+                    settings[name] = describe(own);
                 }
             }
             fields.extend(KEYS.map(|key| (key.to_owned(), settings.clone())));
