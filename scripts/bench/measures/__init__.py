@@ -59,6 +59,7 @@ MEASURES: list[Measure] = [
     rollouts.rollouts_in_transformers,
     hosts.hosts,
     engine.families,
+    engine.layers,
     engine.criterion,
 ]
 # The llama.cpp builds are for the CPU, and mlx-lm takes too long over a batch there.

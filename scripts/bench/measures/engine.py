@@ -188,10 +188,13 @@ def families() -> Iterator[Row]:
     ours, baseline = ([512 / seconds] for seconds in results["gemma4 prefill"]["seconds"])
     title = "Prefill, Gemma 4 E2B shape, 512 tokens"
     yield Row(title, "full logits", "tokens/s", ours, baseline, at_least=3, random_weights=True)
-    for task, counts in results["weights"]["multiplied"].items():
-        ours, baseline = ([counts[side] / results[task]["seconds"][side] / 1e9] for side in (0, 1))
-        title = f"Weights multiplied in {task.split()[1]}, Qwen3.5 0.8B shape"
-        yield Row(title, "Llama 3.2 1B shape", "billion/s", ours, baseline, at_least=0.7, random_weights=True)
+
+
+def layers() -> Iterator[Row]:
+    for shape, rates in cargo_bench("layers").items():
+        for phase in ("prefill", "decode"):
+            title, (ours, baseline) = f"Weights multiplied in {phase}, {shape} shape", rates[phase]
+            yield Row(title, "Llama 3.2 1B shape", "billion/s", ours, baseline, at_least=0.7, random_weights=True)
 
 
 def criterion() -> Iterator[Row]:

@@ -437,6 +437,12 @@ impl Weights {
         self.checkpoint.tally.bytes()
     }
 
+    /// The tensors that a model has asked of a [blueprint](Self::blueprint), as lazy zeros. A checkpoint with
+    /// these names, shapes and types loads.
+    pub fn placeholders(&self) -> Vec<(String, Array)> {
+        self.checkpoint.store.placeholders.borrow().clone()
+    }
+
     /// The names of the tensors that no layer has taken or [skipped](Self::skipped), in order.
     pub fn unused_tensors(&self) -> Vec<String> {
         self.checkpoint.store.unused()

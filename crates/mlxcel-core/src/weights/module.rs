@@ -69,7 +69,11 @@ impl StoredModule<'_> {
                 Ok(tensor)
             }
             Access::Verify => store.take(&name, shape, allowed),
-            Access::Blueprint => placeholder(),
+            Access::Blueprint => {
+                let tensor: Array = placeholder()?;
+                store.placeholders.borrow_mut().push((name, tensor.clone()));
+                Ok(tensor)
+            }
             Access::Skip => {
                 store.skip(&name);
                 placeholder()

@@ -24,6 +24,8 @@ pub(super) struct Store {
     used_parts: RefCell<HashSet<String>>,
     /// Tensors that have been taken, and are still on the disk.
     queued: RefCell<Vec<Array>>,
+    /// What a blueprint has handed out in place of tensors.
+    pub placeholders: RefCell<Vec<(String, Array)>>,
 }
 
 impl Store {

@@ -1,47 +1,15 @@
 //! Models with random weights, and measurements that take turns.
 
-mod shapes;
+mod random;
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
-use mlx_rs::{Array, Dtype, memory, ops};
-use mlxcel_core::{Config, KernelChoice, LanguageModel, Precision, Weights};
-use serde_json::{Value, json};
-pub use shapes::Shapes;
+use mlx_rs::memory;
+pub use random::random_model;
+use serde_json::json;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-/// A 4-bit model with a tied head.
-pub fn random_model(config: Value) -> Result<Box<dyn LanguageModel>> {
-    let config = Config::from_value(config).with_fields(
-        json!({"tie_word_embeddings": true, "quantization": {"bits": 4, "group_size": 64}}),
-    );
-    let Shapes { floats, matrices } = Shapes::of(&config)?;
-    let mut tensors = HashMap::new();
-    let mut rng = fastrand::Rng::with_seed(0);
-    for (name, shape) in floats {
-        tensors.insert(name, ops::ones_dtype(&shape, Dtype::Bfloat16)?);
-    }
-    for (name, shape) in matrices {
-        let narrowed =
-            |by: i32| [&shape[..shape.len() - 1], &[shape[shape.len() - 1] / by]].concat();
-        let constant = |value: f32| {
-            ops::broadcast_to(Array::from_f32(value).as_dtype(Dtype::Bfloat16)?, &narrowed(64))
-        };
-        let one = &narrowed(8)[shape.len() - 2..];
-        let words = Array::from_iter((0..one[0] * one[1]).map(|_| rng.u32(..)), one);
-        tensors.insert(format!("{name}.weight"), ops::broadcast_to(words, &narrowed(8))?);
-        tensors.insert(format!("{name}.scales"), constant(0.01)?);
-        tensors.insert(format!("{name}.biases"), constant(-0.07)?);
-    }
-    let folder = tempfile::tempdir()?;
-    Array::save_safetensors(tensors, None, folder.path().join("model.safetensors"))?;
-    let weights =
-        Weights::open(folder.path(), &config, Precision::Auto, KernelChoice::from_env()?)?;
-    Ok(mlxcel_models::load(&config, &weights)?)
-}
 
 /// Benchmarks two ways to do `task`. They alternate throughout, so that a change in the machine's
 /// speed hits both. A line of JSON then gives each one's mean time and peak memory.
