@@ -8,7 +8,7 @@ from recipe import Recipe
 
 from recipes.parts import COLOURS, TIED
 from recipes.qwen3_vl import SMALL_TOWER
-from recipes.qwen4 import EXPERTS, OTHER
+from recipes.qwen4 import DENSE, EXPERTS, MOE, OTHER
 
 TOWER = SMALL_TOWER | {"model_type": "qwen4_exp"}
 OTHER_TOWER = TOWER | {
@@ -34,5 +34,23 @@ RECIPES = {
         TIED | {"model_type": "qwen4_exp", "text_config": EXPERTS | OTHER, "vision_config": OTHER_TOWER},
         partial(qwen, 1500, 3500, patch_size=4, merge_size=3, temporal_patch_size=1, **COLOURS),
         exact_sizes=[(60, 36), (24, 72)],
+    ),
+    "qwen4": Recipe(
+        TIED
+        | {
+            "model_type": "qwen4",
+            "text_config": DENSE | OTHER | MOE | {"model_type": "qwen4_text"},
+            "vision_config": OTHER_TOWER | {"model_type": "qwen4", "spatial_merge_size": 2},
+        },
+        partial(qwen, 512, 2048, patch_size=4, temporal_patch_size=1),
+    ),
+    "qwen4_moe": Recipe(
+        TIED
+        | {
+            "model_type": "qwen4_moe",
+            "text_config": EXPERTS | TIED | {"model_type": "qwen4_moe_text", "moe_intermediate_size": 8},
+            "vision_config": OTHER_TOWER | {"model_type": "qwen4_moe", "spatial_merge_size": 2},
+        },
+        partial(qwen, 512, 2048, patch_size=4, temporal_patch_size=1),
     ),
 }
