@@ -93,6 +93,18 @@ fn one_for_a_vision_tower() {
 }
 
 #[test]
+fn one_for_an_embedding_that_a_norm_follows() {
+    let folder = copy_of(adapter("peft-muse_glimmer"));
+    edit_adapter(folder.path(), |tensors| {
+        for (factor, shape) in [("A", [2, 320]), ("B", [32, 2])] {
+            let name = format!("base_model.model.model.embed_tokens.lora_embedding_{factor}");
+            tensors.insert(name, ops::ones::<f32>(&shape).unwrap());
+        }
+    });
+    assert_refused("muse_glimmer_text", folder.path(), "lora_embedding_A fits nothing");
+}
+
+#[test]
 fn files_that_are_missing_or_half_written() {
     let folder = copy_of(adapter("peft-llama"));
     let weights = folder.path().join("adapter_model.safetensors");

@@ -59,3 +59,17 @@ fn embeddinggemma_needs_no_list_of_modules_but_does_need_its_dense_layers() {
     let bare = variant(GEMMA, &json!({"modules.json": null}));
     mlxcel("embed a", bare.path()).fails(1, "dense.0.weight");
 }
+
+#[test]
+fn a_qwen3_language_model_without_modules_gives_its_last_token() {
+    let (model, case) = (converted("qwen3"), case_of("qwen3"));
+    fs::remove_file(model.path().join("modules.json")).unwrap();
+    set_field(&model, "config.json", "architectures", json!(["Qwen3ForCausalLM"]));
+    let result = command_for(&case, &model, "--dtype f32").json();
+    // The original also lists `Normalize`.
+    let normalised = result["embeddings"].as_array().unwrap().iter().map(floats).map(|vector| {
+        let length = vector.iter().map(|value| value * value).sum::<f64>().sqrt();
+        Vec::from_iter(vector.iter().map(|value| value / length))
+    });
+    assert_vectors("qwen3", &json!(Vec::from_iter(normalised)), &case["embeddings"], TOLERANCE);
+}

@@ -143,6 +143,9 @@ fn options_that_are_not_implemented_are_refused_by_name() {
         ("deepseek_v3", "quantization_config", json!({"quant_method": "fp8"}), "mlxcel convert"),
         ("llama", "quantization_config", json!({"quant_method": "awq"}), "MLX conversion"),
         ("nemotron_h", "hybrid_override_pattern", json!("M-*MX"), "hybrid_override_pattern"),
+        ("bailing_hybrid", "architectures", json!(["BailingMoeV2_5ForCausalLM"]), "BailingMoeV2_5"),
+        ("qwen4_exp_text", "ple_storage", json!({"manifest": "table.json"}), "ple_storage"),
+        ("glm5_next_text", "index_kpool_always_select_tail", json!(false), "select_tail"),
     ];
     for (name, key, value, expected) in cases {
         assert_eq!(
@@ -154,7 +157,7 @@ fn options_that_are_not_implemented_are_refused_by_name() {
 
 #[test]
 fn a_config_that_contradicts_itself_or_its_weights_is_refused_by_name() {
-    let cases: [(_, _, _, &[&str]); 8] = [
+    let cases: [(_, _, _, &[&str]); 13] = [
         ("llama", "hidden_size", json!(0), &["hidden_size"]),
         ("llama", "num_hidden_layers", json!(1_000_000_000), &["num_hidden_layers"]),
         ("llama", "num_key_value_heads", json!(3), &["num_key_value_heads"]),
@@ -173,6 +176,16 @@ fn a_config_that_contradicts_itself_or_its_weights_is_refused_by_name() {
         ("llama-mlx4", "quantization", json!(null), &["embed_tokens.weight", "no quantization"]),
         ("mixtral", "num_experts_per_tok", json!(5), &["num_experts_per_tok"]),
         ("deepseek_v3", "n_group", json!(3), &["n_group"]),
+        ("deepseek_v4", "compress_ratios", json!([0, 64, 4]), &["compress_ratios"]),
+        ("qwen4_exp_text", "ple_layer_ids", json!([0]), &["ple_layer_ids", "from 1 to 2"]),
+        ("qwen4_exp_text", "indexer_budget", json!(15), &["indexer_budget", "pools of 4"]),
+        ("glm_moe_dsa", "indexer_types", json!(["shared", "full"]), &["indexer_types", "layer 0"]),
+        (
+            "inkling2_loop_text",
+            "loop_config",
+            json!({"core_start": 3, "core_end": 5}),
+            &["loop_layer"],
+        ),
     ];
     for (name, key, value, expected) in cases {
         assert_eq!(
