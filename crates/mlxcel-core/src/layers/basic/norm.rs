@@ -28,8 +28,13 @@ impl Norm {
     }
 
     /// L2 normalisation: `x / |x|`.
-    pub(crate) fn unit_length(weights: &Weights, width: i32, epsilon: f32) -> Result<Self> {
-        let ones = ops::ones_dtype(&[width], weights.dtype())?;
+    pub(crate) fn unit_length(
+        weights: &Weights,
+        width: i32,
+        epsilon: f32,
+        dtype: Dtype,
+    ) -> Result<Self> {
+        let ones = ops::ones_dtype(&[width], dtype)?;
         let weight = scale(&ones, (width as f32).powf(-0.5))?;
         weights.evaluate([&weight])?;
         Ok(Self::new(weight, epsilon / width as f32, weights))

@@ -93,7 +93,12 @@ impl GatedDelta {
             expansions: None,
             conv: ShortConv::load(&weights.at("conv1d"), shape.channels(), conv_size, false)?,
             activation: named_activation(config, "hidden_act")?,
-            unit_length: Norm::unit_length(weights, shape.key_dim, LENGTH_EPSILON)?,
+            unit_length: Norm::unit_length(
+                weights,
+                shape.key_dim,
+                LENGTH_EPSILON,
+                weights.dtype(),
+            )?,
             rates: by_head("A_log")?.exp()?.negative()?,
             dt_bias: by_head("dt_bias")?,
             decay_bound: None,
@@ -153,7 +158,8 @@ impl GatedDelta {
                 config.count("linear_conv_kernel_dim")?,
             )?,
             activation: named_activation(config, "hidden_act")?,
-            unit_length: Norm::unit_length(weights, head_dim, LENGTH_EPSILON)?,
+            // Its keys go on in `f32`, so rounding them here would only lose bits.
+            unit_length: Norm::unit_length(weights, head_dim, LENGTH_EPSILON, Dtype::Float32)?,
             rates: ops::repeat::<f32>(rates, head_dim)?,
             dt_bias: weights.tensor_as("dt_bias", &[features], Dtype::Float32)?,
             decay_bound,

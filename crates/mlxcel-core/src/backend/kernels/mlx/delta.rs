@@ -24,7 +24,7 @@ pub(crate) fn gated_delta(delta: &Delta, state: &Array) -> Result<[Array; 2]> {
         1 => one_token(delta, state)?,
         _ => in_chunks(delta, state)?,
     };
-    let y = cast(&y, delta.queries.dtype())?.reshape(delta.values.shape())?;
+    let y = cast(&y, delta.values.dtype())?.reshape(delta.values.shape())?;
     Ok([y, next.reshape(state.shape())?])
 }
 
