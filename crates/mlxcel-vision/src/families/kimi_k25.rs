@@ -130,8 +130,10 @@ impl Tiling for Padded {
 pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
     let (vision, merge) = tower_config(config)?;
     let tower = KimiTower::load(&vision, &weights.at("vision_tower"))?;
-    let weights =
-        weights.at(weights.find(&["mm_projector", "model.mm_projector"], "proj.0.weight"));
+    // transformers saves the projector's norm and its linear layers under different prefixes.
+    let holding =
+        |tensor| weights.at(weights.find(&["mm_projector", "model.mm_projector"], tensor));
+    let (norm, linear) = (holding("pre_norm.weight").at("pre_norm"), holding("proj.0.weight"));
     let width = vision.size("hidden_size")?;
     let merged = width.saturating_mul(merge * merge);
     let widths = [merged, merged, text_width(config)?];
@@ -142,8 +144,8 @@ pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Enco
     Ok(Box::new(Kimi {
         tower,
         merge,
-        norm: Norm::layer(&weights.at("pre_norm"), width, epsilon, true)?,
-        projector: Projector::load(&weights, ["proj.0", "proj.2"], widths, Activation::Gelu, true)?,
+        norm: Norm::layer(&norm, width, epsilon, true)?,
+        projector: Projector::load(&linear, ["proj.0", "proj.2"], widths, Activation::Gelu, true)?,
     }))
 }
 
