@@ -32,9 +32,9 @@ pub(super) fn for_embedding(
 ) -> Result<(Pooling, Vec<Stage>)> {
     let model_type = config.model_type()?;
     let classes: Vec<String> = config.optional("architectures")?.unwrap_or_default();
-    let is_causal =
-        model_type == "qwen3" && classes.iter().any(|class| class.ends_with("ForCausalLM"));
-    let usual = if is_causal { Mode::LastToken } else { Mode::Mean };
+    // sentence-transformers goes by the class only where there is no list of modules.
+    let is_causal = modules.is_some() || classes.iter().any(|class| class.ends_with("ForCausalLM"));
+    let usual = if model_type == "qwen3" && is_causal { Mode::LastToken } else { Mode::Mean };
     let has_merged_dense = model_type == "gemma3_text";
     let Some(modules) = modules else {
         let stages = [Stage::MergedDense(0), Stage::MergedDense(1), Stage::Normalize];
