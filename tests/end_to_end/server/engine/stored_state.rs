@@ -84,7 +84,9 @@ impl Tensor {
 fn tensors(layers: &Value, first: u64, end: u64) -> Vec<Tensor> {
     let mut tensors = Vec::new();
     for layer in layers.as_array().unwrap() {
-        let tokens = end - layer["History"]["start"].as_u64().unwrap_or(0).max(first);
+        let pool = layer["History"]["pattern"]["Pooled"].as_u64().unwrap_or(1);
+        let start = layer["History"]["start"].as_u64().unwrap_or(0).max(first);
+        let tokens = end.div_ceil(pool) - start / pool;
         let recurrent = &layer["Recurrent"];
         let lists = [
             (&layer["History"]["token"], tokens),
