@@ -9,6 +9,7 @@
 //!
 //! The crate needs no MLX. Its `mlx` feature lets `?` turn MLX's errors into an [`Error`].
 
+mod bytes;
 mod config;
 mod error;
 mod python_json;
@@ -16,6 +17,7 @@ pub mod retrieval;
 pub mod shards;
 mod text;
 
+pub use bytes::describe_bytes;
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
 pub use python_json::{json_string_length, plain_numbers, replace_non_finite};

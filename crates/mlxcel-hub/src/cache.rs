@@ -116,6 +116,18 @@ impl Repository {
         Ok(())
     }
 
+    /// The bytes that have yet to arrive of a blob of `size`.
+    pub fn missing_bytes(&self, etag: &str, size: u64) -> u64 {
+        let held = self.blob(etag).metadata().or_else(|_| self.partial(etag).metadata());
+        size.saturating_sub(held.map_or(0, |file| file.len()))
+    }
+
+    /// The room on the cache's disk. `None` if its file system does not say.
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = rustix::fs::statvfs(self.folder().join("blobs")).ok()?;
+        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
     /// Locks a blob for writing, until the returned file is dropped. `None` while another process
     /// holds the lock.
     pub fn try_lock(&self, etag: &str) -> Result<Option<File>> {

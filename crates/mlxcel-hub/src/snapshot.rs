@@ -10,7 +10,7 @@ use mlxcel_base::retrieval::MODULES_FILE;
 use mlxcel_base::shards::{
     INDEX_FILE, MODELOPT_FILE, shard_files, shard_names, sidecar_names, whole_shard_set,
 };
-use mlxcel_base::{Error, ErrorKind, Result};
+use mlxcel_base::{Error, ErrorKind, Result, describe_bytes};
 
 use crate::HubName;
 use crate::cache::Repository;
@@ -306,7 +306,9 @@ impl Snapshot {
         // repository's list of files.
         let listing = self.client.as_ref().ok().and_then(|client| client.list(&self.commit).ok());
         match listing.and_then(|files| whole_shard_set(&files)) {
-            Some(shards) => shards.iter().try_for_each(|shard| self.require(shard)),
+            Some(shards) => {
+                self.fetch_all(shards)?.map_or(Ok(()), |shard| Err(self.lacks(&shard, "")))
+            }
             None => Err(self.lacks(&missing, "; GGUF and PyTorch weights are not supported")),
         }
     }
@@ -314,6 +316,11 @@ impl Snapshot {
     /// Fetches `files` in order. Stops at the first that the repository lacks, and returns its
     /// name.
     fn fetch_all(&self, files: impl IntoIterator<Item = String>) -> Result<Option<String>> {
+        let files = Vec::from_iter(files);
+        if files.len() > 1 {
+            let sizes = files.iter().filter_map(|file| self.describe(file).transpose());
+            self.check_room(&sizes.collect::<Result<Vec<_>>>()?)?;
+        }
         for file in files {
             if !self.fetch_file(&file)? {
                 return Ok(Some(file));
@@ -336,24 +343,47 @@ impl Snapshot {
     /// Downloads `file` unless it is cached. Returns false if the repository lacks it, or cannot be
     /// asked.
     fn fetch_file(&self, file: &str) -> Result<bool> {
-        if self.folder().join(file).exists() {
-            return Ok(true);
+        if let (Ok(client), Some(metadata)) = (&self.client, self.describe(file)?) {
+            self.download(client, file, &metadata)?;
         }
-        let Ok(client) = &self.client else {
-            return Ok(false);
+        Ok(self.folder().join(file).exists())
+    }
+
+    /// What the Hub says of `file`. `None` if it is cached, the repository lacks it, or nobody can be asked.
+    fn describe(&self, file: &str) -> Result<Option<Metadata>> {
+        let is_known = self.folder().join(file).exists()
+            || self.repository.is_known_absent(&self.commit, file);
+        let (Ok(client), false) = (&self.client, is_known) else {
+            return Ok(None);
         };
-        if self.repository.is_known_absent(&self.commit, file) {
-            return Ok(false);
-        }
         match client.look_up(&self.commit, file)? {
-            Lookup::Found(metadata) => self.download(client, file, &metadata).map(|()| true),
+            Lookup::Found(metadata) => Ok(Some(metadata)),
             Lookup::Absent { commit } => {
                 if commit.as_ref() == Some(&self.commit) {
                     _ = self.repository.mark_absent(&self.commit, file);
                 }
-                Ok(false)
+                Ok(None)
             }
         }
+    }
+
+    /// Refuses to begin on `files` that the disk cannot hold together.
+    fn check_room(&self, files: &[Metadata]) -> Result<()> {
+        let missing =
+            |file: &Metadata| self.repository.missing_bytes(&file.etag, file.size.unwrap_or(0));
+        let needed = files.iter().map(missing).fold(0, u64::saturating_add);
+        let Some(free) = self.repository.free_bytes().filter(|&free| free < needed) else {
+            return Ok(());
+        };
+        let message = format!(
+            "{} needs {} more on the disk of {}, which has {} free\nmake room, as with `mlxcel models rm`, \
+             or set HF_HOME to a folder on another disk",
+            self.name,
+            describe_bytes(needed),
+            self.repository.folder().display(),
+            describe_bytes(free),
+        );
+        Err(Error::new(ErrorKind::Download, message))
     }
 
     fn download(&self, client: &Client, file: &str, metadata: &Metadata) -> Result<()> {
@@ -364,6 +394,7 @@ impl Snapshot {
             }
         };
         self.repository.create()?;
+        self.check_room(std::slice::from_ref(metadata))?;
         let _lock = self.lock(&metadata.etag, &report)?;
         let blob = self.repository.blob(&metadata.etag);
         if !blob.exists() {

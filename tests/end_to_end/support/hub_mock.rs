@@ -62,6 +62,8 @@ pub struct State {
     /// For each file, what its next downloads suffer.
     pub faults: BTreeMap<&'static str, VecDeque<Fault>>,
     pub redirect: Redirect,
+    /// The size that it states for each file of weights, in place of the true one.
+    pub stated_size: Option<u64>,
     pub is_down: bool,
     pub wants_token: bool,
     pub has_token_reached_storage: bool,
@@ -246,7 +248,8 @@ fn answer(head: &[String], state: &mut State, is_storage: bool) -> Reply {
         let tag = if state.redirect == Redirect::WithPlainTag { "ETag" } else { "X-Linked-Etag" };
         headers.push(format!("{tag}: \"{}\"", etag(file, &bytes)));
         if state.redirect == Redirect::AsTheHub {
-            headers.push(format!("X-Linked-Size: {}", bytes.len()));
+            let size = state.stated_size.unwrap_or(bytes.len() as u64);
+            headers.push(format!("X-Linked-Size: {size}"));
         }
         return Reply::new(302, headers, "Found");
     }

@@ -288,3 +288,15 @@ fn a_blob_that_repositories_share_is_freed_with_the_last_of_them() {
         assert_eq!(cache.join(&shared).exists(), remains);
     }
 }
+
+#[test]
+fn weights_that_the_disk_cannot_hold_are_refused_before_any_is_downloaded() {
+    // Each of the two shards would fit alone.
+    for (name, tenths_of_the_disk) in [("llama", 15), ("llama-mlxbits", 7)] {
+        let hub = Hub::serving(files_of(name));
+        let disk = rustix::fs::statvfs(hub.home.path()).unwrap();
+        hub.state().stated_size = Some(disk.f_bavail * disk.f_frsize / 10 * tenths_of_the_disk);
+        hub.mlxcel(GENERATE).fails(1, "more on the disk of");
+        assert!(hub.state().gets.iter().all(|get| !get.file.ends_with(".safetensors")));
+    }
+}
