@@ -1,5 +1,6 @@
 //! A model's sizes, and the memory that its sequences take.
 
+use crate::backend::Device;
 use crate::cache::StateSize;
 use crate::{Error, Result};
 
@@ -33,6 +34,8 @@ pub struct Layout {
     rope_switch: Option<usize>,
     diffusion: Option<Diffusion>,
     prediction: Option<Prediction>,
+    /// What the experts of a layer hold for each token of a chunk, if they are read from the disk.
+    streamed_row_bytes: Option<u64>,
 }
 
 /// How a masked-diffusion model is decoded.
@@ -81,6 +84,7 @@ impl Layout {
             rope_switch: None,
             diffusion: None,
             prediction: None,
+            streamed_row_bytes: None,
         }
     }
 
@@ -107,6 +111,16 @@ impl Layout {
 
     pub(crate) fn layers(&self) -> &[LayerSize] {
         &self.layers
+    }
+
+    pub(crate) fn with_streamed_rows(self, streamed_row_bytes: Option<u64>) -> Self {
+        Self { streamed_row_bytes, ..self }
+    }
+
+    /// Whether a prefill chunk should be long. A GPU needs that to be busy, and streamed experts are read
+    /// again for each chunk. Otherwise a long chunk only takes memory.
+    pub(crate) fn wants_long_chunks(&self, device: Device) -> bool {
+        device.is_metal() || self.streamed_row_bytes.is_some()
     }
 
     pub(crate) fn with_hosts(self, hosts: usize) -> Self {
@@ -167,7 +181,7 @@ impl Layout {
             None if state.unrolls => state.fixed_bytes.saturating_mul(UNROLLED_COPIES),
             None => state.fixed_bytes.saturating_mul(2) / TOKENS_TO_A_STATE,
         };
-        self.states.iter().map(row).fold(0, u64::max)
+        self.states.iter().map(row).chain(self.streamed_row_bytes).fold(0, u64::max)
     }
 
     /// Whether some state cannot rewind far, and so needs snapshots to be reused.

@@ -28,6 +28,7 @@ mod sampling;
 mod shortlist;
 mod stage;
 mod step;
+mod streaming;
 mod weights;
 
 pub use backend::{KernelChoice, Precision};
@@ -43,4 +44,5 @@ pub use sampling::{LogprobsMode, Sampling};
 pub use shortlist::Shortlist;
 pub use stage::PipelineStage;
 pub use step::{Batch, Step};
+pub use streaming::{ExpertCounts, Streamable, Streamer, Streaming};
 pub use weights::{Conversion, Weights};

@@ -38,7 +38,7 @@ pub use delta::DeltaLayer;
 pub use filter::Filter;
 pub use graph::merge;
 pub use lanes::Cpu;
-pub use matmul::{Before, LowRank, Mode, Operands, Packing, Tiled, Weight};
+pub use matmul::{Before, LowRank, Mode, Operands, Packing, Tiled, Tiler, Weight};
 pub use pool::{set_threads, threads};
 pub use rope::Heads;
 

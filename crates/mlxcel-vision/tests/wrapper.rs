@@ -13,7 +13,7 @@ use mlxcel_core::generate::{
 };
 use mlxcel_core::{
     Cache, Config, KernelChoice, LanguageModel, Layout, Precision, Result, SequenceId, Step,
-    Weights,
+    Streamer, Streaming, Weights,
 };
 use mlxcel_image::Image;
 use mlxcel_vision::{VisionLanguageModel, image_processor};
@@ -273,6 +273,35 @@ fn a_tower_under_auto_is_nearer_to_f32_than_one_that_is_all_bf16() {
         assert!(auto < bf16, "{name}: {auto} and {bf16}");
         let (_, weights) = open(name, Precision::Auto, KernelChoice::Auto);
         assert_eq!(auto > 0.0, weights.rounds_in_tower(), "{name}");
+    }
+}
+
+#[test]
+fn a_tower_that_stays_on_the_disk_gives_the_same_bits() {
+    for (name, kernels) in FAMILIES
+        .into_iter()
+        .flat_map(|name| [(name, KernelChoice::Auto), (name, KernelChoice::Mlx)])
+    {
+        let load = |config: &Config, weights: &Weights| {
+            VisionLanguageModel::load(config, weights, mlxcel_models::load).unwrap()
+        };
+        let features = |streaming| {
+            let (config, weights) = open(name, Precision::Auto, kernels);
+            let model = load(&config, &weights.with_streamer(&Streamer::new(streaming)));
+            let features = model.image_encoder().encode(&request(name, &config).images[0]).unwrap();
+            (features, weights.streamable().saved_by(&streaming))
+        };
+        let (config, _) = open(name, Precision::Auto, kernels);
+        let measured =
+            Weights::to_verify(&fixture(name), &config, Precision::Auto, kernels).unwrap();
+        load(&config, &measured);
+        let streaming = measured.streamable().choices()[1];
+        let ((want, _), (got, saved)) = (features(Streaming::default()), features(streaming));
+        assert!(
+            streaming.has_tower() && saved == measured.streamable().saved_by(&streaming),
+            "{name}"
+        );
+        assert!(got.eq_values(&want).unwrap(), "{name} with {kernels:?}");
     }
 }
 

@@ -113,3 +113,13 @@ pub fn set_threads(count: NonZeroUsize) {
     #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
     let _ = count;
 }
+
+/// Keeps this thread from interrupting another when it wakes. A CPU kernel waits for each of its threads,
+/// so one that is interrupted stops them all.
+pub(crate) fn run_in_background() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the parameters are valid for the call, and all zeros is a valid value of them.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+    }
+}

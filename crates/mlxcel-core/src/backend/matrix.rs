@@ -25,10 +25,15 @@ impl Matrix {
     }
 
     pub fn arrays(&self) -> impl Iterator<Item = &Array> {
-        let packing = self.packing.iter().flat_map(|packing| {
-            [&packing.scales].into_iter().chain(&packing.biases).chain(&packing.row_scales)
-        });
-        [&self.values].into_iter().chain(packing)
+        self.planes().chain(self.row_scales())
+    }
+
+    /// The arrays that a checkpoint stores by row: the values, and any scales and biases.
+    pub fn planes(&self) -> impl Iterator<Item = &Array> {
+        let packing = self.packing.iter();
+        let factors =
+            packing.flat_map(|packing| [&packing.scales].into_iter().chain(&packing.biases));
+        [&self.values].into_iter().chain(factors)
     }
 
     /// Applies an operation on the leading axes to the values and to their scales alike.

@@ -19,9 +19,9 @@ pub(crate) use fused_attention::{AttentionShape, FusedAttention};
 pub(crate) use hadamard::Hadamard;
 pub use kernels::{Activation, KernelChoice, Precision, named_activation};
 pub(crate) use kernels::{
-    AttentionOptions, Before, Block, Delta, DeltaLayer, Filter, Fusion, HeadsSpec, Kernels,
-    LowRank, MlxKernels, Positions, Projection, Rotated, Rotation, RowScaled, Scan, Visible,
-    activate, gated_delta, launch,
+    AttentionOptions, Before, Block, Chosen, Delta, DeltaLayer, Filter, Fusion, HeadsSpec, Kernels,
+    LowRank, MlxKernels, Positions, Projection, Rotated, Rotation, RowScaled, SORT_FROM, Scan,
+    TILE_ROWS, Tiling, Visible, activate, gated_delta, launch,
 };
 pub(crate) use matrix::{Matrix, row_scales};
 pub use optimization::Optimization;

@@ -76,9 +76,12 @@ pub struct DiffusionOptions {
 }
 
 impl Options {
-    pub(super) fn step_size(&self) -> usize {
-        // A GPU needs long chunks to be busy; a processor only spends memory on them.
-        self.prefill_step_size.unwrap_or(if Device::CURRENT.is_metal() { 2048 } else { 256 })
+    pub(super) fn step_size(&self, layout: &Layout) -> usize {
+        self.prefill_step_size.unwrap_or(if layout.wants_long_chunks(Device::CURRENT) {
+            2048
+        } else {
+            256
+        })
     }
 
     pub(super) fn validate(&self, layout: &Layout) -> Result<()> {
@@ -87,7 +90,7 @@ impl Options {
         let boosted = self.end_think.iter().flat_map(|boost| boost.sequence());
         (biased.chain(boosted).chain(&self.stop_tokens).chain(&self.mask_token))
             .try_for_each(|&id| layout.check_token(id.into()))?;
-        let complaint: String = if self.step_size() == 0 {
+        let complaint: String = if self.step_size(layout) == 0 {
             "the prefill step size is 0, but must be at least 1".into()
         } else if self.top_logprobs > MAX_TOP_LOGPROBS {
             format!("top_logprobs is {}, but can be at most {MAX_TOP_LOGPROBS}", self.top_logprobs)

@@ -114,7 +114,7 @@ impl Task {
             max_len: prompt_len + budget,
             events: VecDeque::new(),
             chunking: Chunking {
-                size: options.step_size(),
+                size: options.step_size(layout),
                 snapshots: Vec::new(),
                 bidirectional: content.bidirectional().cloned().collect(),
                 is_scored: options.prompt_logprobs,

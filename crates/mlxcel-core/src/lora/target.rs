@@ -13,6 +13,7 @@ use mlx_rs::{Array, ops};
 use super::origin::TargetKind;
 use super::rows::{AdaptedRows, LoraRows, MixedRows};
 use super::update::{BaseLayer, Update};
+use crate::backend::Chosen;
 use crate::backend::ops::{cast, narrow};
 use crate::{Digest, Result};
 
@@ -32,10 +33,7 @@ pub(crate) struct ActiveLora<'a> {
 
 /// The rows that go through a stack of experts.
 pub(crate) struct ExpertRows<'a> {
-    /// The expert of each row.
-    pub experts: &'a Array,
-    /// Whether the rows are sorted by expert.
-    pub are_sorted: bool,
+    pub chosen: Chosen<'a>,
     /// The index of each row in the mixture's input, which has `rows_per_token` rows for each of
     /// `tokens`.
     pub sources: &'a Array,
@@ -112,15 +110,15 @@ impl ActiveLora<'_> {
 
     /// Applies the adapters to `output`, the result of a stack of experts for `x`, `[.., 1, in]`.
     pub fn project_chosen(&self, x: &Array, output: Array, choices: &ExpertRows) -> Result<Array> {
-        let ExpertRows { experts, are_sorted, sources, rows_per_token, tokens } = *choices;
+        let ExpertRows { chosen, sources, rows_per_token, tokens } = *choices;
         let by_choice = |mask: &Array| {
             let by_source = ops::broadcast_to(mask, &[tokens, rows_per_token])?;
             Ok(by_source.reshape(&[-1, 1, 1])?.take_axis(sources, 0)?)
         };
         self.apply_each(output, self.rows.mixed(tokens as usize)?, by_choice, |update, output| {
             let Some([down, up]) = &update.chain else { return Ok(None) };
-            let narrowed = down.multiply_chosen(x, experts, are_sorted)?;
-            Ok(Some(output.add(up.multiply_chosen(&narrowed, experts, are_sorted)?)?))
+            let narrowed = down.multiply_chosen(x, chosen.among_all())?;
+            Ok(Some(output.add(up.multiply_chosen(&narrowed, chosen.among_all())?)?))
         })
     }
 

@@ -12,6 +12,7 @@ use safetensors::tensor::Metadata;
 use serde_json::json;
 
 use super::reader::{self, Masked};
+use crate::streaming::{Extent, WeightFile};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const FLOATS: [Dtype; 3] = [Dtype::Float32, Dtype::Float16, Dtype::Bfloat16];
@@ -42,6 +43,8 @@ pub(super) const TYPES: [(Stored, Dtype); 15] = [
 pub(super) struct Contents {
     /// Lazy arrays, whose data is still on the disk.
     pub tensors: HashMap<String, Array>,
+    /// Where each of those lies.
+    pub extents: HashMap<String, Extent>,
     /// The tensors whose type is not in [`TYPES`].
     pub unreadable: HashMap<String, Stored>,
 }
@@ -50,12 +53,19 @@ pub(super) fn open(folder: &Path) -> Result<Contents> {
     let mut contents = Contents::default();
     for name in weight_files(folder)? {
         let path = folder.join(name);
-        let Header { file, size, length, metadata } = check(&path)?;
+        let Header { file, status, length, metadata } = check(&path)?;
+        let (size, shared) = (status.len(), WeightFile::new(&path, status));
         let (readable, others): (HashMap<_, _>, HashMap<_, _>) = (metadata.tensors().into_iter())
             .partition(|(_, tensor)| TYPES.iter().any(|(stored, _)| *stored == tensor.dtype));
         if let Some(name) = readable.keys().find(|name| !fits_an_array(&readable[*name].shape)) {
             return Err(damaged(&path, format!("tensor {name} has an impossible shape")));
         }
+        contents.extents.extend(readable.iter().filter_map(|(name, tensor)| {
+            let (_, dtype) = *TYPES.iter().find(|(stored, _)| *stored == tensor.dtype)?;
+            let (start, end) = tensor.data_offsets;
+            let (start, bytes) = ((8 + length + start) as u64, (end - start) as u64);
+            Some((name.clone(), Extent { file: shared.clone(), start, bytes, dtype }))
+        }));
         // MLX refuses a whole file for one tensor of a type that it lacks, so such tensors are
         // left out of the header that it sees.
         let masked = (!others.is_empty()).then(|| {
@@ -107,8 +117,7 @@ pub(super) fn explain(folder: &Path, error: Error) -> Error {
 
 struct Header {
     file: File,
-    /// The size of the file in bytes.
-    size: u64,
+    status: std::fs::Metadata,
     /// The size of the JSON header in bytes.
     length: usize,
     metadata: Metadata,
@@ -118,7 +127,8 @@ struct Header {
 fn check(path: &Path) -> Result<Header> {
     let unreadable = |error| Error::reading(path, error);
     let mut file = File::open(path).map_err(unreadable)?;
-    let size = file.metadata().map_err(unreadable)?.len();
+    let status = file.metadata().map_err(unreadable)?;
+    let size = status.len();
     let mut start = [0; 8];
     if size < start.len() as u64 {
         return Err(damaged(path, format!("it has only {size} bytes")));
@@ -139,7 +149,7 @@ fn check(path: &Path) -> Result<Header> {
     let metadata: Metadata =
         serde_json::from_slice(&header).map_err(|error| damaged(path, error))?;
     match (8 + header_size).saturating_add(metadata.data_len() as u64) {
-        expected if expected == size => Ok(Header { file, size, length: header.len(), metadata }),
+        expected if expected == size => Ok(Header { file, status, length: header.len(), metadata }),
         expected => {
             Err(damaged(path, format!("it has {size} bytes, but its header describes {expected}")))
         }

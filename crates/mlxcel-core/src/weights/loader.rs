@@ -11,12 +11,15 @@ use super::files::FLOATS;
 use super::module::{Access, StoredModule};
 use super::quantization::Quantization;
 use super::scope::Scope;
-use super::tally::byte_size;
+use super::tally::{byte_size, plane_bytes};
 use super::unused::Unused;
 use crate::backend::ops::{cast, count_to};
 use crate::backend::{Kernels, Matrix, MlxKernels, Projection, Rotated, RowScaled};
 use crate::lora::{Adapters, LoraTarget, Origin};
-use crate::{Config, Error, KernelChoice, PipelineStage, Precision, Result};
+use crate::streaming::{ExpertCache, Mixture, OnDisk, Place, StoredMatrix};
+use crate::{
+    Config, Error, KernelChoice, PipelineStage, Precision, Result, Step, Streamable, Streamer,
+};
 
 /// The tensors of a checkpoint. Loading a model takes them out, so one `Weights` makes one model.
 ///
@@ -39,6 +42,17 @@ pub struct Weights {
     /// Where linear layers register, if LoRA adapters may change them.
     adapters: Option<Adapters>,
     stage: PipelineStage,
+    streamer: Rc<Streamer>,
+    role: Role,
+}
+
+/// What the linear layers of a view belong to, which says how they can stay on the disk.
+#[derive(Clone)]
+enum Role {
+    Other,
+    Tower,
+    /// The routed experts of the layer that was begun last, with their cache if they are streamed.
+    Experts(Option<Rc<ExpertCache>>),
 }
 
 /// Opening a checkpoint.
@@ -92,6 +106,8 @@ impl Weights {
             usually_dense: false,
             adapters: None,
             stage: PipelineStage::WHOLE,
+            streamer: Rc::default(),
+            role: Role::Other,
         }
     }
 }
@@ -158,6 +174,32 @@ impl Weights {
         Self { stage, ..self.clone() }
     }
 
+    /// A view that leaves on the disk what `streamer` says.
+    pub fn with_streamer(&self, streamer: &Rc<Streamer>) -> Self {
+        Self { streamer: streamer.clone(), ..self.clone() }
+    }
+
+    /// A view of a layer's routed `experts`, of which `route` gives a token `active`. Each of those
+    /// computes `row_values` for it. Also returns their cache, if they are streamed.
+    pub(crate) fn for_experts(
+        &self,
+        experts: i32,
+        active: i32,
+        row_values: i32,
+        route: impl Fn(&Array, &Step) -> Result<Array> + 'static,
+    ) -> Result<(Self, Option<Rc<ExpertCache>>)> {
+        let row_bytes =
+            active as u64 * row_values as u64 * if self.dtype == Dtype::Float32 { 4 } else { 2 };
+        let mixture =
+            Mixture { experts: experts as u64, active: active as u64, row_bytes, bytes: 0 };
+        self.checkpoint.tally.streamable.borrow_mut().mixtures.push(mixture);
+        let cache = match self.access {
+            Access::Load => self.streamer.cache_for(mixture, self.kernels, route)?,
+            _ => None,
+        };
+        Ok((Self { role: Role::Experts(cache.clone()), ..self.clone() }, cache))
+    }
+
     /// A view that says whether convolutions are stored in MLX's layout, for shapes that fit both.
     pub fn with_channels_last(&self, channels_last: bool) -> Self {
         Self { channels_last, ..self.clone() }
@@ -172,7 +214,7 @@ impl Weights {
     /// A view of a vision tower, which may multiply in the checkpoint's `bf16` where that is faster.
     pub fn for_tower(&self) -> Self {
         let kernels = self.kernels.for_tower(self.checkpoint.stored_dtype);
-        Self { kernels: kernels.unwrap_or(self.kernels), ..self.usually_dense() }
+        Self { kernels: kernels.unwrap_or(self.kernels), role: Role::Tower, ..self.usually_dense() }
     }
 
     /// Whether [`Self::for_tower`] rounds more than this view does.
@@ -215,6 +257,10 @@ impl Weights {
 
     pub(crate) fn kernels(&self) -> &'static dyn Kernels {
         self.kernels
+    }
+
+    pub(crate) fn streamer(&self) -> &Streamer {
+        &self.streamer
     }
 
     pub(crate) fn cache_bits(&self) -> Option<i32> {
@@ -371,21 +417,86 @@ impl Weights {
         self.module().differs_from(matrix)
     }
 
-    /// Loads `matrix` into the form that the kernels multiply.
-    pub(crate) fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
-        self.load_for(self.kernels(), matrix)
+    /// The matrix of a linear layer that `take` takes from this checkpoint, with its place if it may stay
+    /// on the disk.
+    pub(crate) fn locate(&self, take: impl FnOnce() -> Result<Matrix>) -> Result<StoredMatrix> {
+        let stays = match &self.role {
+            Role::Other => return Ok(take()?.into()),
+            Role::Tower => self.streamer.streaming.tower,
+            Role::Experts(cache) => cache.is_some(),
+        };
+        self.locate_if(take, |_| stays)
+    }
+
+    /// A model that is only measured gets an empty place, so that the matrix is counted as streamable.
+    fn locate_if(
+        &self,
+        take: impl FnOnce() -> Result<Matrix>,
+        stays: impl FnOnce(&Matrix) -> bool,
+    ) -> Result<StoredMatrix> {
+        let store = &self.checkpoint.store;
+        let first = store.queue_len();
+        let lazy = take()?;
+        let place = match self.access {
+            Access::Load if stays(&lazy) => {
+                let tensors = store.leave_on_disk(first..first + lazy.planes().count());
+                Some(Place::new(&lazy, tensors)?)
+            }
+            Access::Load | Access::Skip => None,
+            Access::Verify | Access::Blueprint => Some(Place::default()),
+        };
+        Ok(StoredMatrix { lazy, place })
+    }
+
+    /// Loads `matrix` into the form that the kernels multiply, unless it stays on the disk.
+    pub(crate) fn arrange(&self, matrix: impl Into<StoredMatrix>) -> Result<Rc<dyn Projection>> {
+        let StoredMatrix { lazy, place } = matrix.into();
+        let Some(place) = place else {
+            return self.load_with(lazy, |matrix| self.kernels.arrange(matrix));
+        };
+        let mut streamable = self.checkpoint.tally.streamable.borrow_mut();
+        let Streamable { tower_bytes, mixtures, .. } = &mut *streamable;
+        let total = match (&self.role, mixtures.last_mut()) {
+            (Role::Experts(_), Some(mixture)) => &mut mixture.bytes,
+            _ => tower_bytes,
+        };
+        *total = total.saturating_add(plane_bytes(&lazy));
+        self.load_with(lazy, |matrix| match &self.role {
+            Role::Experts(Some(cache)) => cache.add_stack(place, &matrix),
+            _ => Ok(Rc::new(OnDisk::new(place, &matrix, self.kernels))),
+        })
     }
 
     /// Loads `matrix` in its stored form, for an embedding whose rows are only looked up.
     pub(crate) fn keep_as_stored(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
-        self.load_for(&MlxKernels::DEFAULT, matrix)
+        self.load_with(matrix, |matrix| Ok(Rc::new(matrix)))
     }
 
-    fn load_for(&self, kernels: &dyn Kernels, mut matrix: Matrix) -> Result<Rc<dyn Projection>> {
+    /// Takes a part of a table that is only ever read by row, and has so many `rows` in all.
+    pub(super) fn table_part(&self, shape: [i32; 2], rows: i32) -> Result<StoredMatrix> {
+        let bytes_of_table = |part: &Matrix| plane_bytes(part) / shape[0] as u64 * rows as u64;
+        self.locate_if(
+            || self.matrix(&shape),
+            |part| self.streamer.streaming.has_table_of(bytes_of_table(part)),
+        )
+    }
+
+    /// Leaves such a `table` at its `place` on the disk.
+    pub(super) fn leave_table(&self, table: Matrix, place: Place) -> Result<Rc<dyn Projection>> {
+        self.checkpoint.tally.streamable.borrow_mut().tables.push(plane_bytes(&table));
+        self.load_with(table, |table| Ok(Rc::new(OnDisk::new(place, &table, &MlxKernels::DEFAULT))))
+    }
+
+    /// `load` gets `matrix` without its row scales and its rotation, which are then put around it.
+    fn load_with(
+        &self,
+        mut matrix: Matrix,
+        load: impl FnOnce(Matrix) -> Result<Rc<dyn Projection>>,
+    ) -> Result<Rc<dyn Projection>> {
         let row_scales = matrix.packing.as_mut().and_then(|packing| packing.row_scales.take());
         let hadamard = matrix.packing.as_mut().and_then(|packing| packing.hadamard.take());
         let mut projection = match self.access {
-            Access::Load => kernels.arrange(matrix)?,
+            Access::Load => load(matrix)?,
             _ => Rc::new(matrix),
         };
         if let Some(scales) = row_scales {
@@ -435,6 +546,11 @@ impl Weights {
     /// The memory that the weights taken so far occupy.
     pub fn bytes(&self) -> u64 {
         self.checkpoint.tally.bytes()
+    }
+
+    /// The part of [`Self::bytes`] that could stay on the disk. Of weights that load, it is the part that does.
+    pub fn streamable(&self) -> Streamable {
+        self.checkpoint.tally.streamable.borrow().clone()
     }
 
     /// The tensors that a model has asked of a [blueprint](Self::blueprint), as lazy zeros. A checkpoint with

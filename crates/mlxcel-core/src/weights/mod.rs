@@ -15,6 +15,7 @@ mod reader;
 mod scope;
 mod stacks;
 mod store;
+mod table;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -24,3 +25,4 @@ mod writer;
 pub use convert::Conversion;
 pub use loader::Weights;
 pub(crate) use stacks::has_transposed_experts;
+pub(crate) use table::lookup_table;

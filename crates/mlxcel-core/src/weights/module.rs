@@ -65,7 +65,7 @@ impl StoredModule<'_> {
         match self.access {
             Access::Load => {
                 let tensor = store.take(&name, shape, allowed)?;
-                store.queue(tensor.clone());
+                store.queue(name, tensor.clone());
                 Ok(tensor)
             }
             Access::Verify => store.take(&name, shape, allowed),
@@ -144,7 +144,7 @@ impl StoredModule<'_> {
         }
         if self.access == Access::Load {
             for (tensor, other) in stored.iter().zip(matrix.arrays()) {
-                store.queue(tensor.clone());
+                store.load(vec![tensor.clone()])?;
                 store.load_queued()?;
                 if !cast(tensor, other.dtype())?.eq_values(other)? {
                     return Ok(true);
@@ -214,11 +214,12 @@ impl StoredModule<'_> {
         let Some(block) = self.checkpoint.quantization.hadamard_block(self.scope.path()) else {
             return Ok(None);
         };
-        let signs = cast(&self.take("signs", &[inputs], &FLOATS)?, Dtype::Float32)?;
+        let stored = self.take("signs", &[inputs], &FLOATS)?;
+        let signs = cast(&stored, Dtype::Float32)?;
         self.count(&[0], byte_size(&signs));
         let hadamard = Hadamard { signs, block };
         if !self.access.makes_placeholders() {
-            self.checkpoint.store.load_queued()?;
+            self.checkpoint.store.load(vec![stored])?;
             if let Some(complaint) = hadamard.complaint()? {
                 return Err(self.invalid("signs", complaint));
             }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use mlx_rs::{Array, Dtype};
@@ -11,29 +12,32 @@ use super::files::{self, Contents, FLOATS};
 use super::fp8::Fp8;
 use super::unused::{Unused, part_of};
 use super::writer::Planned;
+use crate::streaming::Extent;
 use crate::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Store {
     folder: PathBuf,
     tensors: RefCell<HashMap<String, Array>>,
+    extents: RefCell<HashMap<String, Extent>>,
     unreadable: HashMap<String, safetensors::Dtype>,
     /// The names of tensors that are left unused on purpose.
     skipped: RefCell<HashSet<String>>,
     /// The parts of the model from which a tensor was taken.
     used_parts: RefCell<HashSet<String>>,
     /// Tensors that have been taken, and are still on the disk.
-    queued: RefCell<Vec<Array>>,
+    queued: RefCell<Vec<(String, Array)>>,
     /// What a blueprint has handed out in place of tensors.
     pub placeholders: RefCell<Vec<(String, Array)>>,
 }
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let Contents { tensors, unreadable } = files::open(folder)?;
+        let Contents { tensors, extents, unreadable } = files::open(folder)?;
         Ok(Self {
             folder: folder.to_owned(),
             tensors: tensors.into(),
+            extents: extents.into(),
             unreadable,
             ..Self::default()
         })
@@ -80,6 +84,8 @@ impl Store {
     }
 
     pub fn rename(&self, new_name: impl Fn(&str) -> String) -> Result<()> {
+        let extents = self.extents.take().into_iter();
+        self.extents.replace(extents.map(|(name, extent)| (new_name(&name), extent)).collect());
         for (name, tensor) in self.tensors.take() {
             let new = new_name(&name);
             if self.tensors.borrow_mut().insert(new.clone(), tensor).is_some() {
@@ -129,13 +135,27 @@ impl Store {
         names
     }
 
-    pub fn queue(&self, tensor: Array) {
-        self.queued.borrow_mut().push(tensor);
+    pub fn queue(&self, name: String, tensor: Array) {
+        self.queued.borrow_mut().push((name, tensor));
+    }
+
+    pub fn queue_len(&self) -> usize {
+        self.queued.borrow().len()
+    }
+
+    /// Takes these `places` out of the queue, and returns where their tensors lie.
+    pub fn leave_on_disk(&self, places: Range<usize>) -> Vec<Extent> {
+        let (mut queued, extents) = (self.queued.borrow_mut(), self.extents.borrow());
+        queued.drain(places).map(|(name, _)| extents[&name].clone()).collect()
     }
 
     /// Loads the queued tensors in parallel, and empties the queue.
     pub fn load_queued(&self) -> Result<()> {
-        files::load(self.queued.take()).map_err(|error| files::explain(&self.folder, error))
+        self.load(self.queued.take().into_iter().map(|(_, tensor)| tensor).collect())
+    }
+
+    pub fn load(&self, tensors: Vec<Array>) -> Result<()> {
+        files::load(tensors).map_err(|error| files::explain(&self.folder, error))
     }
 
     pub fn invalid(&self, name: &str, complaint: impl Display) -> Error {

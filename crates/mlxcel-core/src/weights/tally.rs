@@ -1,13 +1,18 @@
 //! How much of a model has been loaded. The sums saturate, since a config can ask for any size.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use mlx_rs::Array;
+
+use crate::Streamable;
+use crate::backend::Matrix;
 
 #[derive(Default)]
 pub(super) struct Tally {
     parameters: Cell<u64>,
     bytes: Cell<u64>,
+    /// The part of those bytes that could stay on the disk.
+    pub streamable: RefCell<Streamable>,
 }
 
 impl Tally {
@@ -31,4 +36,8 @@ pub(super) fn element_count(shape: &[i32]) -> u64 {
 
 pub(super) fn byte_size(array: &Array) -> u64 {
     element_count(array.shape()).saturating_mul(array.item_size() as u64)
+}
+
+pub(super) fn plane_bytes(matrix: &Matrix) -> u64 {
+    matrix.planes().map(byte_size).fold(0, u64::saturating_add)
 }

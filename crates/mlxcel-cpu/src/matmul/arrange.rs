@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -19,7 +20,47 @@ const TRANSPOSED_BYTES: usize = 16 << 10;
 
 /// The tiles start on the first cache line of their array.
 pub(super) fn first_tile(bytes: &[u8]) -> usize {
-    bytes.as_ptr().align_offset(CACHE_LINE)
+    first_tile_at(bytes.as_ptr().addr())
+}
+
+fn first_tile_at(address: usize) -> usize {
+    address.next_multiple_of(CACHE_LINE) - address
+}
+
+/// Lays rows out in the tiles of one stack, on any thread and outside MLX's graph.
+#[derive(Clone, Copy)]
+pub struct Tiler {
+    pub(super) cpu: Cpu,
+    pub(super) layout: Layout,
+    pub(super) tiles_per_matrix: usize,
+}
+
+impl Tiler {
+    /// The rows of one tile.
+    pub const ROWS: usize = COLUMNS;
+
+    /// Where `rows` of `matrix` lie within the stack's array, which is at `address`. They begin a tile.
+    pub fn bytes_of(&self, address: usize, matrix: usize, rows: Range<usize>) -> Range<usize> {
+        let start_of = |tile: usize| {
+            first_tile_at(address)
+                + (matrix * self.tiles_per_matrix + tile) * self.layout.tile_bytes()
+        };
+        start_of(rows.start / COLUMNS)..start_of(rows.end.div_ceil(COLUMNS))
+    }
+
+    /// Fills `tiles` with so many `rows`. `stored` has their weights, and then any scales and biases.
+    pub fn fill(&self, stored: &[&[u8]], rows: usize, tiles: &mut [u8]) {
+        let cut = with_codes(&self.layout, Cut(self.cpu));
+        for (index, tile) in tiles.chunks_exact_mut(self.layout.tile_bytes()).enumerate() {
+            let own = index * COLUMNS..rows.min((index + 1) * COLUMNS);
+            let of_tile = stored.iter().map(|stored| {
+                let row_bytes = stored.len() / rows;
+                Strided::new(&stored[own.start * row_bytes..own.end * row_bytes], row_bytes)
+            });
+            // SAFETY: a `Cpu` vouches for AVX2 and FMA.
+            unsafe { fill(&self.layout, cut, &Vec::from_iter(of_tile), tile) };
+        }
+    }
 }
 
 /// The inputs are the weights, and then any scales and biases, of each run of rows in turn.

@@ -19,6 +19,7 @@ mod low_rank;
 mod rounding;
 mod tiled;
 
+pub use arrange::Tiler;
 pub use fusion::{Before, Operands};
 pub use layout::Mode;
 pub use low_rank::LowRank;

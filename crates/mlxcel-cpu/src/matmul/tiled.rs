@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype};
 
-use super::arrange::{self, first_tile};
+use super::arrange::{self, Tiler, first_tile};
 use super::floats::Floats;
 use super::layout::{Layout, Mode, Tiles};
 use crate::buffer::Buffer;
@@ -97,6 +97,24 @@ pub(super) struct View {
 impl Cpu {
     /// Lays `weight` out for matmuls, in as much memory as it takes now.
     pub fn tile(self, weight: Weight) -> Result<Tiled> {
+        let (stored, view) = self.view_of(weight)?;
+        let stored = rows_to_be_joined(&stored).unwrap_or(stored);
+        let (stored, params) = (Vec::from_iter(&stored), (self, view.layout));
+        let [array] =
+            self.launch_many(c"Tile", arrange::kernel, params, &stored, [&view.shape()])?;
+        Ok(Tiled { array, view })
+    }
+
+    /// Tiles of zeros for a stack like `weight`, which is not read, and what fills them.
+    pub fn empty_tiles(self, weight: Weight) -> Result<(Tiled, Tiler)> {
+        let (_, view) = self.view_of(weight)?;
+        let tiler =
+            Tiler { cpu: self, layout: view.layout, tiles_per_matrix: view.tiles_per_matrix };
+        Ok((Tiled { array: mlx_rs::ops::zeros::<f32>(&view.shape())?, view }, tiler))
+    }
+
+    /// The arrays of `weight` in the types that its tiles have, and the view of those tiles.
+    fn view_of(self, weight: Weight) -> Result<(Vec<Array>, View)> {
         let stored: Vec<&Array> = weight.arrays().collect();
         let inputs = weight.inputs().filter(|_| matches!(weight.values.ndim(), 2 | 3));
         require(c"Tile", inputs.is_some(), &stored)?;
@@ -122,26 +140,15 @@ impl Cpu {
         let layout = Layout { mode, scalar, bits, group, inputs: inputs.unwrap_or(0) as usize };
         let outputs = weight.values.dim(-2) as usize;
         let stack = (weight.values.ndim() == 3).then(|| weight.values.dim(0) as usize);
-        let tiles_per_matrix = outputs.div_ceil(COLUMNS);
-
-        let words = (layout.tile_bytes() + CACHE_LINE) / 4;
-        let shape =
-            [stack.unwrap_or(1), tiles_per_matrix, words].map(|size| size.try_into().unwrap_or(0));
-        let stored = rows_to_be_joined(&stored).unwrap_or(stored);
-        let stored = Vec::from_iter(&stored);
-        let [array] =
-            self.launch_many(c"Tile", arrange::kernel, (self, layout), &stored, [&shape])?;
-        Ok(Tiled {
-            array,
-            view: View {
-                cpu: self,
-                layout,
-                stack,
-                outputs: 0..outputs,
-                successor: Successor::default(),
-                tiles_per_matrix,
-            },
-        })
+        let view = View {
+            cpu: self,
+            layout,
+            stack,
+            outputs: 0..outputs,
+            successor: Successor::default(),
+            tiles_per_matrix: outputs.div_ceil(COLUMNS),
+        };
+        Ok((stored, view))
     }
 }
 
@@ -190,6 +197,13 @@ impl Tiled {
 }
 
 impl View {
+    /// The shape of the whole array, in words.
+    fn shape(&self) -> [i32; 3] {
+        let words = (self.layout.tile_bytes() + CACHE_LINE) / 4;
+        [self.stack.unwrap_or(1), self.tiles_per_matrix, words]
+            .map(|size| size.try_into().unwrap_or(0))
+    }
+
     /// The tiles in `range` of one matrix, from the `bytes` of the whole array.
     pub fn tiles<'a>(&'a self, bytes: &'a [u8], matrix: usize, range: Range<usize>) -> Tiles<'a> {
         let first = matrix * self.tiles_per_matrix + range.start;

@@ -5,11 +5,12 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_cpu::{Cpu, Operands, Scoring, Tiled, Weight};
+use mlxcel_cpu::{Cpu, Operands, Scoring, Tiled, Tiler, Weight};
 
 use super::{
-    Activation, AttentionOptions, Before, DeltaLayer, Filter, Fusion, HeadsSpec, Kernels, LowRank,
-    MlxKernels, Positions, Projection, Rotation, Scan, Visible,
+    Activation, AttentionOptions, Before, Chosen, DeltaLayer, EmptyStack, Filter, Fusion,
+    HeadsSpec, Kernels, LowRank, MlxKernels, Positions, Projection, Rotation, Scan, TILE_ROWS,
+    Tiling, Visible,
 };
 use crate::Result;
 use crate::backend::ops::{cast, count_to};
@@ -111,8 +112,10 @@ impl Projection for TiledMatrix {
         gains.then(|| Ok(self.tiled.multiply(x, operands)?))
     }
 
-    fn multiply_chosen(&self, x: &Array, choices: &Array, _sorted: bool) -> Result<Array> {
-        Ok(self.tiled.multiply(x, Operands { choices: Some(choices), ..self.operands() })?)
+    fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array> {
+        Ok(self
+            .tiled
+            .multiply(x, Operands { choices: Some(chosen.matrices()), ..self.operands() })?)
     }
 
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
@@ -126,6 +129,18 @@ impl Projection for TiledMatrix {
 
     fn arrays(&self) -> Vec<&Array> {
         vec![self.tiled.array()]
+    }
+}
+
+const _: () = assert!(TILE_ROWS.is_multiple_of(Tiler::ROWS));
+
+impl Tiling for Tiler {
+    fn bytes_of(&self, address: usize, matrix: usize, rows: Range<usize>) -> Range<usize> {
+        self.bytes_of(address, matrix, rows)
+    }
+
+    fn fill(&self, stored: &[&[u8]], rows: usize, tiles: &mut [u8]) {
+        self.fill(stored, rows, tiles);
     }
 }
 
@@ -187,6 +202,11 @@ impl Kernels for CpuKernels {
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>> {
         let tiled = self.cpu.tile(as_weight(&matrix))?;
         Ok(Rc::new(TiledMatrix { tiled, rounding: self.rounding }))
+    }
+
+    fn empty_stack(&self, zeros: Matrix) -> Result<EmptyStack> {
+        let (tiled, tiler) = self.cpu.empty_tiles(as_weight(&zeros))?;
+        Ok((Rc::new(TiledMatrix { tiled, rounding: self.rounding }), Some(Box::new(tiler))))
     }
 
     fn add_low_rank(

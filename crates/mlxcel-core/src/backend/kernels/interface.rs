@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mlx_rs::{Array, Dtype};
 
-use super::{Activation, LowRank, Projection};
+use super::{Activation, EmptyStack, LowRank, Projection};
 use crate::Result;
 use crate::backend::ops::{cast, overwrite};
 use crate::backend::{Hadamard, Matrix, Optimization};
@@ -211,6 +211,11 @@ pub(crate) trait Kernels {
 
     /// Lays `matrix` out in the form that these kernels multiply. Its row scales are ignored.
     fn arrange(&self, matrix: Matrix) -> Result<Rc<dyn Projection>>;
+
+    /// [`Self::arrange`] for a stack of `zeros`, whose matrices are written later.
+    fn empty_stack(&self, zeros: Matrix) -> Result<EmptyStack> {
+        Ok((Rc::new(zeros), None))
+    }
 
     /// Adds each row's LoRA update to `base`, a linear layer's output for `x`, in one operation.
     /// `None` if these kernels have no such operation. `row_adapters` indexes `adapters`, and

@@ -24,4 +24,7 @@ pub(crate) use launch::launch;
 pub(super) use launch::merged;
 pub(crate) use low_rank::{Block, LowRank};
 pub(crate) use mlx::{MlxKernels, activate, gated_delta};
-pub(crate) use projection::{Before, Fusion, Projection, Rotated, RowScaled};
+pub(crate) use projection::{
+    Before, Chosen, EmptyStack, Fusion, Projection, Rotated, RowScaled, SORT_FROM, TILE_ROWS,
+    Tiling,
+};

@@ -30,6 +30,50 @@ pub(crate) enum Before<'a> {
     Gate(Activation),
 }
 
+/// From this many choices on, rows are sorted by expert, so that each expert's weights are fetched
+/// once for all of its rows.
+pub(crate) const SORT_FROM: i32 = 64;
+/// A [`Tiling`] takes rows in multiples of this.
+pub(crate) const TILE_ROWS: usize = 32;
+
+/// Which matrix of a stack each row is multiplied by.
+#[derive(Clone, Copy)]
+pub(crate) struct Chosen<'a> {
+    pub experts: &'a Array,
+    /// Where the stack holds each row's expert, if it holds only some.
+    pub slots: Option<&'a Array>,
+    /// Whether the rows are sorted by their [matrices](Self::matrices).
+    pub are_sorted: bool,
+}
+
+impl<'a> Chosen<'a> {
+    /// For a stack that holds every expert.
+    pub fn new(experts: &'a Array, are_sorted: bool) -> Self {
+        Self { experts, slots: None, are_sorted }
+    }
+
+    pub fn matrices(&self) -> &'a Array {
+        self.slots.unwrap_or(self.experts)
+    }
+
+    /// The same choices, for a stack that holds every expert.
+    pub fn among_all(&self) -> Self {
+        Self::new(self.experts, self.are_sorted && self.slots.is_none())
+    }
+}
+
+/// Lays rows out in a stack, for kernels that do not multiply a matrix as it is stored.
+pub(crate) trait Tiling: Send + Sync {
+    /// Where `rows` of `matrix` lie within the stack's array, which is at `address`.
+    fn bytes_of(&self, address: usize, matrix: usize, rows: Range<usize>) -> Range<usize>;
+
+    /// Fills `tiles` with so many `rows`. `stored` has their values, and then any scales and biases.
+    fn fill(&self, stored: &[&[u8]], rows: usize, tiles: &mut [u8]);
+}
+
+/// A stack whose matrices are yet to be written, with its tiling if it has one.
+pub(crate) type EmptyStack = (Rc<dyn Projection>, Option<Box<dyn Tiling>>);
+
 /// The weight of a linear layer: `[out, in]`, or a stack `[count, out, in]`. Results have the type
 /// of `x`.
 pub(crate) trait Projection {
@@ -46,9 +90,9 @@ pub(crate) trait Projection {
         None
     }
 
-    /// Row `i` of `x`, `[R, 1, in]`, times matrix `choices[i]` of a stack. MLX's operations also take
+    /// Row `i` of `x`, `[R, 1, in]`, times its chosen matrix of a stack. MLX's operations also take
     /// `[T, K or 1, 1, in]` with choices `[T, K]`.
-    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array>;
+    fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array>;
 
     /// The dequantised rows `ids`, which must be in range. This is the lookup of an embedding.
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array>;
@@ -74,7 +118,8 @@ impl Projection for Matrix {
         plus(ffi::quantized_matmul(x, &self.values, packing, true)?, bias)
     }
 
-    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
+    fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array> {
+        let (choices, sorted) = (chosen.matrices(), chosen.are_sorted);
         // Without row indices, MLX spends a launch on making them, except in its kernel for sorted rows.
         let outer = &x.shape()[..x.ndim() - 2];
         let rows =
@@ -113,9 +158,9 @@ impl Projection for RowScaled {
         plus(rescale(&self.inner.multiply(x, None)?, &self.scales)?, bias)
     }
 
-    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        let output = self.inner.multiply_chosen(x, choices, sorted)?;
-        rescale(&output, &self.scales.take_axis(choices, 0)?)
+    fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array> {
+        let output = self.inner.multiply_chosen(x, chosen)?;
+        rescale(&output, &self.scales.take_axis(chosen.experts, 0)?)
     }
 
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
@@ -148,8 +193,8 @@ impl Projection for Rotated {
         self.inner.multiply(&self.kernels.hadamard(x, &self.hadamard)?, bias)
     }
 
-    fn multiply_chosen(&self, x: &Array, choices: &Array, sorted: bool) -> Result<Array> {
-        self.inner.multiply_chosen(&self.kernels.hadamard(x, &self.hadamard)?, choices, sorted)
+    fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array> {
+        self.inner.multiply_chosen(&self.kernels.hadamard(x, &self.hadamard)?, chosen)
     }
 
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {

@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::input::{PlanInput, Stage, Start, Status};
 use crate::{Layout, SequenceId};
 
-/// The most prompt tokens in a step on Metal while other sequences decode. The usual chunk would stall
-/// them for long. A processor's usual chunk is shorter than this anyway.
-const BUSY_CHUNK_ON_METAL: usize = 512;
+/// The most prompt tokens in a step while other sequences decode, where the usual chunk is long and would
+/// stall them.
+const BUSY_CHUNK: usize = 512;
 /// The most prompt tokens in a step over several hosts, which bounds the size of a message.
 const MAX_PIPELINED_STEP: usize = 4096;
 /// The fewest tokens that are worth a pass of their own over several hosts.
@@ -59,8 +59,10 @@ pub(super) fn prefills<'a>(
         return prefills;
     };
     let mut left = oldest.status.chunking.size;
-    if input.device.is_metal() && running.iter().any(|status| !status.is_prefilling()) {
-        left = left.min(BUSY_CHUNK_ON_METAL);
+    if input.layout.wants_long_chunks(input.device)
+        && running.iter().any(|status| !status.is_prefilling())
+    {
+        left = left.min(BUSY_CHUNK);
     }
     if input.layout.hosts() > 1 {
         left = left.min(MAX_PIPELINED_STEP);

@@ -21,8 +21,8 @@ impl FusedLinear {
     /// Loads `parts` as one matrix if they can be joined, and separately if not.
     pub fn join(parts: impl Into<Vec<UnloadedLinear>>, weights: &Weights) -> Result<Self> {
         let parts = parts.into();
-        let sizes: Vec<i32> = parts.iter().map(|part| part.matrix.outputs()).collect();
-        match UnloadedLinear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix)) {
+        let sizes: Vec<i32> = parts.iter().map(|part| part.matrix.lazy.outputs()).collect();
+        match UnloadedLinear::joined(&parts)?.filter(|whole| is_safely_joined(&whole.matrix.lazy)) {
             Some(whole) => {
                 // Frees the parts now, or they would stay in memory beside the joined copy.
                 drop(parts);
@@ -33,11 +33,11 @@ impl FusedLinear {
     }
 
     fn separate(parts: Vec<UnloadedLinear>, weights: &Weights) -> Result<Self> {
-        let sizes = parts.iter().map(|part| part.matrix.outputs()).collect();
-        let load = |UnloadedLinear { matrix, bias, origin }| {
+        let sizes = parts.iter().map(|part| part.matrix.lazy.outputs()).collect();
+        let load = |mut part: UnloadedLinear| {
             // A part may be a transposed view, which every multiplication would copy.
-            UnloadedLinear { matrix: matrix.map(|array| Ok(array.contiguous()?))?, bias, origin }
-                .load(weights)
+            part.matrix.lazy = part.matrix.lazy.map(|array| Ok(array.contiguous()?))?;
+            part.load(weights)
         };
         Ok(Self { whole: None, parts: parts.into_iter().map(load).collect::<Result<_>>()?, sizes })
     }
@@ -125,7 +125,7 @@ mod tests {
         let config = Config::from_value(config);
         let weights = Weights::blueprint(&config, Precision::Auto, KernelChoice::Mlx).unwrap();
         let part = |name| UnloadedLinear {
-            matrix: weights.at(name).matrix(&shape).unwrap(),
+            matrix: weights.at(name).matrix(&shape).unwrap().into(),
             bias: None,
             origin: Origin::default(),
         };
@@ -156,7 +156,7 @@ mod tests {
         let weights = Weights::blueprint(&config, Precision::F32, KernelChoice::Mlx).unwrap();
         let stack = Array::from_iter((0..6).map(|value| value as f32), &[1, 2, 3]);
         let part = UnloadedLinear {
-            matrix: Matrix::dense(stack.swap_axes(1, 2).unwrap()),
+            matrix: Matrix::dense(stack.swap_axes(1, 2).unwrap()).into(),
             bias: None,
             origin: Origin::default(),
         };

@@ -9,6 +9,7 @@ use super::Norm;
 use crate::backend::ops::{deinterleave, join, narrow};
 use crate::backend::{Before, Fusion, Matrix, Projection};
 use crate::lora::{ActiveLora, ExpertRows, LoraRows, LoraTarget, Origin, TargetKind};
+use crate::streaming::StoredMatrix;
 use crate::{Result, Weights};
 
 /// A linear layer: `x · Wᵀ + b`. A clone shares the weights.
@@ -30,7 +31,8 @@ impl Linear {
     /// The layer with the dense weight `matrix`, `[out, in]`.
     pub fn from_floats(matrix: Array, bias: Option<Array>, weights: &Weights) -> Result<Self> {
         let origin = Origin::new(weights.path(), TargetKind::Linear, matrix.dim(1), matrix.dim(0));
-        UnloadedLinear { matrix: Matrix::dense(matrix.contiguous()?), bias, origin }.load(weights)
+        UnloadedLinear { matrix: Matrix::dense(matrix.contiguous()?).into(), bias, origin }
+            .load(weights)
     }
 
     /// A layer of a weight that is loaded already. It becomes a LoRA target if `weights` has
@@ -119,12 +121,14 @@ impl Linear {
         choices: &ExpertRows,
         lora: &LoraRows,
     ) -> Result<Array> {
-        let mut output = self.weight.multiply_chosen(x, choices.experts, choices.are_sorted)?;
+        let mut output = self.weight.multiply_chosen(x, choices.chosen)?;
         if let Some((active, _)) = self.active_lora(lora) {
             output = active.project_chosen(x, output, choices)?;
         }
         Ok(match &self.bias {
-            Some(biases) => output.add(biases.take_axis(choices.experts.expand_dims(-1)?, 0)?)?,
+            Some(biases) => {
+                output.add(biases.take_axis(choices.chosen.experts.expand_dims(-1)?, 0)?)?
+            }
             None => output,
         })
     }
@@ -147,7 +151,7 @@ impl Linear {
 /// no second copy.
 #[derive(Clone)]
 pub(crate) struct UnloadedLinear {
-    pub matrix: Matrix,
+    pub matrix: StoredMatrix,
     /// A stack of experts has one row of biases for each expert.
     pub bias: Option<Array>,
     pub origin: Origin,
@@ -156,7 +160,7 @@ pub(crate) struct UnloadedLinear {
 impl UnloadedLinear {
     /// Finds the module's tensors and checks their shapes.
     pub fn find(weights: &Weights, inputs: i32, outputs: i32, bias: bool) -> Result<Self> {
-        let matrix = weights.matrix(&[outputs, inputs])?;
+        let matrix = weights.locate(|| weights.matrix(&[outputs, inputs]))?;
         let bias = bias.then(|| weights.tensor("bias", &[outputs])).transpose()?;
         Ok(Self {
             matrix,
@@ -213,10 +217,10 @@ impl UnloadedLinear {
         if parts.iter().any(|part| part.bias.is_some() != parts[0].bias.is_some()) {
             return Ok(None);
         }
-        let matrices: Vec<Matrix> = parts.iter().map(|part| part.matrix.clone()).collect();
+        let matrices: Vec<StoredMatrix> = parts.iter().map(|part| part.matrix.clone()).collect();
         let biases: Option<Vec<Array>> = parts.iter().map(|part| part.bias.clone()).collect();
         let bias = biases.map(|biases| join(&biases, -1)).transpose()?;
-        let matrix = Matrix::combine(&matrices, |arrays| join(arrays, -2))?;
+        let matrix = StoredMatrix::joined(&matrices)?;
         let origin = Origin::joined(parts.iter().map(|part| &part.origin));
         Ok(matrix.map(|matrix| Self { matrix, bias, origin }))
     }

@@ -10,12 +10,13 @@ use crate::backend::{Kernels, Matrix, Projection};
 use crate::layers::basic::{Linear, Norm, normed};
 use crate::lora::{LoraRows, LoraTarget, Origin, TargetKind};
 use crate::shortlist::UNLIKELY;
+use crate::weights::lookup_table;
 use crate::{Config, Result, Shortlist, Weights};
 
 /// A table with a vector for each token.
 pub struct Embedding {
     table: Rc<dyn Projection>,
-    /// The table as the checkpoint stores it, in the same memory, until a head is loaded.
+    /// A tied table as the checkpoint stores it, in the same memory, until a head is loaded.
     stored: Option<Matrix>,
     /// The module's name in the checkpoint.
     name: String,
@@ -28,7 +29,8 @@ pub struct Embedding {
 impl Embedding {
     /// Loads a table of `vocab_size` vectors of `hidden_size`.
     pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
-        Self::sized(weights, config.size("vocab_size")?, config.size("hidden_size")?)
+        let is_head = config.flag("tie_word_embeddings")?;
+        Self::sized(weights, [config.size("vocab_size")?, config.size("hidden_size")?], is_head)
     }
 
     /// Loads a table whose vectors go through `norm` as they are looked up. A tied head has the plain table.
@@ -37,25 +39,25 @@ impl Embedding {
         Ok(Self { norm: Some(norm), ..Self::load(config, &weights.without_adapters())? })
     }
 
-    pub(super) fn sized(weights: &Weights, tokens: i32, width: i32) -> Result<Self> {
+    /// A table that `is_head` too is read whole at each step, so it cannot stay on the disk.
+    pub(super) fn sized(
+        weights: &Weights,
+        [tokens, width]: [i32; 2],
+        is_head: bool,
+    ) -> Result<Self> {
         let weights = &weights.on_first_host();
-        let stored = weights.matrix(&[tokens, width])?;
-        let table = weights.keep_as_stored(stored.clone())?;
+        let stored = is_head.then(|| weights.matrix(&[tokens, width])).transpose()?;
+        let table = match &stored {
+            Some(stored) => weights.keep_as_stored(stored.clone())?,
+            None => lookup_table(weights, &[(weights.clone(), tokens)], width)?,
+        };
         let name = weights.path().to_owned();
         let target = weights.lora_target(
             Origin::new(&name, TargetKind::Embedding, width, tokens),
             None,
             None,
         );
-        Ok(Self {
-            table,
-            stored: Some(stored),
-            name,
-            target,
-            dtype: weights.dtype(),
-            factor: 1.0,
-            norm: None,
-        })
+        Ok(Self { table, stored, name, target, dtype: weights.dtype(), factor: 1.0, norm: None })
     }
 
     /// Multiplies every vector by `factor`.

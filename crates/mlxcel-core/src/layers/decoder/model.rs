@@ -57,7 +57,8 @@ impl Decoder {
     ) -> Result<Self> {
         let layout = Layout::new(config.size("vocab_size")? as usize, context_length as usize)
             .with_states(layers.states())
-            .with_layers(layers.sizes.clone());
+            .with_layers(layers.sizes.clone())
+            .with_streamed_rows(layers.streamed_row_bytes());
         Ok(Self {
             embedding,
             last_writer: layers.last_writer(),

@@ -42,8 +42,11 @@ impl PerLayerEmbedding {
                 config.invalid("pad_token_id", format!("is {filler}, outside the vocabulary"))
             );
         }
-        let table =
-            Embedding::sized(&weights.at("embed_tokens_per_layer"), tokens, layers * width)?;
+        let table = Embedding::sized(
+            &weights.at("embed_tokens_per_layer"),
+            [tokens, layers * width],
+            false,
+        )?;
         let projection = weights.at("per_layer_model_projection");
         // The reference divides the projection by the root of the model's width. Only the norm
         // would notice, so its epsilon is scaled instead.

@@ -52,6 +52,10 @@ impl Layers {
         if is_local { weights.clone() } else { weights.skipped() }
     }
 
+    pub(super) fn streamed_row_bytes(&self) -> Option<u64> {
+        self.weights.streamer().row_bytes()
+    }
+
     /// Adds a block to the layer that was begun last.
     pub fn push(&mut self, block: Residual) {
         let layer = self.sizes.len() - 1;

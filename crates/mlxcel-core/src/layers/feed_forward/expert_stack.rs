@@ -6,6 +6,7 @@ use super::{Mlp, MlpSpec};
 use crate::backend::Matrix;
 use crate::layers::basic::{FusedLinear, UnloadedLinear};
 use crate::lora::{Origin, TargetKind};
+use crate::streaming::StoredMatrix;
 use crate::weights::has_transposed_experts;
 use crate::{Result, Weights};
 
@@ -49,14 +50,16 @@ fn load_joined(count: i32, expert: &MlpSpec, experts: &Weights, alternate: bool)
     let shapes = experts.shape_of("gate_up_proj").zip(experts.shape_of("down_proj"));
     let is_transposed =
         shapes.is_some_and(|(gate_up, down)| has_transposed_experts(&gate_up, &down));
+    let floats = |name: &str, shape: [i32; 3]| {
+        experts.locate(|| experts.lazy_floats(name, &shape).map(Matrix::dense))
+    };
     let load = |name: &str, inputs: i32, outputs: i32, origin| -> Result<UnloadedLinear> {
         let matrix = if experts.has(&format!("{name}_blocks")) {
-            experts.mxfp4_blocks(name, [count, outputs, inputs])?
+            experts.locate(|| experts.mxfp4_blocks(name, [count, outputs, inputs]))?
         } else if is_transposed {
-            let stored = experts.lazy_floats(name, &[count, inputs, outputs])?;
-            Matrix::dense(stored.swap_axes(1, 2)?.contiguous()?)
+            floats(name, [count, inputs, outputs])?.transposed()?
         } else {
-            Matrix::dense(experts.lazy_floats(name, &[count, outputs, inputs])?)
+            floats(name, [count, outputs, inputs])?
         };
         let bias = expert.bias.then(|| experts.tensor(&format!("{name}_bias"), &[count, outputs]));
         Ok(UnloadedLinear { matrix, bias: bias.transpose()?, origin })
@@ -84,7 +87,7 @@ fn load_two_modules(
 ) -> Result<Mlp> {
     let MlpSpec { width, hidden, .. } = *expert;
     let load = |name: &str, inputs, outputs, origin| {
-        let matrix = weights.at(name).matrix(&[count, outputs, inputs])?;
+        let matrix = weights.locate(|| weights.at(name).matrix(&[count, outputs, inputs]))?;
         UnloadedLinear { matrix, bias: None, origin }.load(weights)
     };
     let [of_gate, of_up, of_down] = ["gate_proj", "up_proj", "down_proj"]
@@ -100,7 +103,7 @@ fn load_projection(
     projection: &str,
     shape: [i32; 3],
     bias: bool,
-) -> Result<(Matrix, Option<Array>)> {
+) -> Result<(StoredMatrix, Option<Array>)> {
     let names: &[&str] = match projection {
         "gate_proj" => &["gate_proj", "w1"],
         "up_proj" => &["up_proj", "w3", "fc1"],
@@ -113,14 +116,14 @@ fn load_projection(
         if let Some(name) = find(&module).or(weights.is_blueprint().then_some(projection)) {
             let stack = module.at(name);
             let bias = bias.then(|| stack.tensor("bias", &shape[..2])).transpose()?;
-            return Ok((stack.matrix(&shape)?, bias));
+            return Ok((stack.locate(|| stack.matrix(&shape))?, bias));
         }
     }
     let name = find(&experts.at(0)).unwrap_or(projection);
     let each = || (0..shape[0]).map(|expert| experts.at(expert).at(name));
-    let matrices = each().map(|one| one.matrix(&shape[1..])).collect::<Result<Vec<_>>>()?;
-    let stacked = Matrix::combine(&matrices, |arrays| Ok(ops::stack(arrays, 0)?))?;
-    let stacked = stacked.ok_or_else(|| {
+    let matrices =
+        each().map(|one| one.locate(|| one.matrix(&shape[1..]))).collect::<Result<Vec<_>>>()?;
+    let stacked = StoredMatrix::stacked(&matrices)?.ok_or_else(|| {
         experts.invalid(&format!("*.{name}"), "is not stored in the same way for every expert")
     })?;
     let mut biases = None;

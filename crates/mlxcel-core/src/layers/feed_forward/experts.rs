@@ -1,22 +1,23 @@
 //! A mixture of experts (MoE) that computes only the chosen experts.
 
+use std::rc::Rc;
+
 use mlx_rs::{Array, ops};
 
 use super::{Mlp, MlpSpec, Router, expert_stack};
-use crate::backend::ops::{plus, scale};
-use crate::backend::{Kernels, Optimization};
+use crate::backend::ops::{plus, scale, select_rows};
+use crate::backend::{Chosen, Kernels, Optimization, SORT_FROM};
 use crate::layers::basic::{Layer, Linear, Norm, normed};
-use crate::lora::{ExpertRows, LoraRows};
+use crate::lora::ExpertRows;
+use crate::streaming::{ExpertCache, Wave};
 use crate::{Result, Step, Weights};
-
-/// From this many choices on, rows are sorted by expert, so that each expert's weights are fetched
-/// once for all of its rows.
-const SORT_FROM: i32 = 64;
 
 /// A mixture of routed experts, perhaps with a shared expert that every token uses.
 pub struct Experts {
-    router: Router,
+    router: Rc<Router>,
     stack: Mlp,
+    /// Set if `stack` holds only some of the experts.
+    cache: Option<Rc<ExpertCache>>,
     shared: Option<Mlp>,
     /// Gives the logit of the shared expert's weight, which is otherwise 1.
     shared_gate: Option<Linear>,
@@ -34,10 +35,18 @@ pub struct Experts {
 impl Experts {
     /// Loads the experts under `weights`, stored one by one or already stacked.
     pub fn load(router: Router, expert: &MlpSpec, weights: &Weights) -> Result<Self> {
-        let stack = expert_stack::load(router.experts, expert, weights)?;
+        let router = Rc::new(router);
+        let own = router.clone();
+        let route = move |tokens: &Array, step: &Step| Ok(own.route(tokens, step)?.0);
+        // The outputs are held twice while they are put back in order.
+        let row_values = 2 * expert.width + expert.hidden;
+        let (weights, cache) =
+            weights.for_experts(router.experts, router.active, row_values, route)?;
+        let stack = expert_stack::load(router.experts, expert, &weights)?;
         Ok(Self {
             router,
             stack,
+            cache,
             shared: None,
             shared_gate: None,
             sum_factor: 1.0,
@@ -78,21 +87,34 @@ impl Experts {
         Self { latent, ..self }
     }
 
-    /// Runs each of `T` tokens through its `K` experts in `chosen`, `[T, K]`, and returns
-    /// `[T, K, D]`. `x` is `[T, D]`, or `[T · K, D]` with a row for each choice.
-    fn run_chosen(&self, x: &Array, chosen: &Array, lora: &LoraRows) -> Result<Array> {
-        let (tokens, active) = (chosen.dim(0), chosen.dim(1));
+    /// Runs each of the `T` rows of `routed` through its `K` experts in `chosen`, `[T, K]`, and returns
+    /// `[T, K, D]`. The experts get `x`, which is `[T, D]`, or `[T · K, D]` with a row for each choice.
+    fn run_chosen(&self, routed: &Array, x: &Array, chosen: &Array, step: &Step) -> Result<Array> {
+        let (tokens, active, lora) = (chosen.dim(0), chosen.dim(1), &step.lora());
         let rows_per_token = x.dim(0) / tokens;
-        let sources = |shape: &[i32]| {
-            let choices = 0..tokens * active;
-            Array::from_iter(choices.map(|choice| choice / (active / rows_per_token)), shape)
-        };
-        let run = |rows: Array, sources: &Array, experts: &Array, are_sorted: bool| {
-            let choices = ExpertRows { experts, are_sorted, sources, rows_per_token, tokens };
+        let source_of = |choice: i32| choice / (active / rows_per_token);
+        let sources = |shape: &[i32]| Array::from_iter((0..tokens * active).map(source_of), shape);
+        let run_stack = |rows: Array, sources: &Array, chosen: Chosen| {
+            let choices = ExpertRows { chosen, sources, rows_per_token, tokens };
             self.stack.apply(&rows, |linear, x| linear.forward_chosen(x, &choices, lora))
         };
+        let run = |rows: Array, sources: &Array, experts: &Array, are_sorted: bool| {
+            run_stack(rows, sources, Chosen::new(experts, are_sorted))
+        };
+        let run_wave = |Wave { choices, experts, slots, are_sorted }: &Wave| {
+            let sources = Vec::from_iter(choices.iter().copied().map(source_of));
+            let count = sources.len() as i32;
+            let rows = match x.dim(0) {
+                1 => ops::broadcast_to(x, &[count, 1, x.dim(1)])?,
+                _ => select_rows(x, 0, &sources)?.expand_dims(1)?,
+            };
+            let chosen = Chosen { experts, slots: Some(slots), are_sorted: *are_sorted };
+            run_stack(rows, &Array::from_slice(&sources, &[count]), chosen)
+        };
         let is_few = tokens * active < SORT_FROM;
-        let outputs = if is_few && self.kernels.is_mlx() {
+        let outputs = if let Some(cache) = &self.cache {
+            cache.run(routed, chosen, step, run_wave)?
+        } else if is_few && self.kernels.is_mlx() {
             // MLX's product broadcasts a row over its choices, so neither is copied.
             let rows = x.reshape(&[tokens, rows_per_token, 1, -1])?;
             run(rows, &sources(chosen.shape()), chosen, false)?
@@ -124,10 +146,10 @@ impl Experts {
         }
         let mut routed = if self.router_weight_on_input {
             let weighted = inputs.expand_dims(1)?.multiply(router_weights.expand_dims(2)?)?;
-            self.run_chosen(&weighted.flatten(0, 1)?, &chosen, lora)?.sum_axis(1, false)?
+            self.run_chosen(&tokens, &weighted.flatten(0, 1)?, &chosen, step)?.sum_axis(1, false)?
         } else if self.kernels.is_mlx() && Optimization::ExpertProduct.is_on() {
             // One product weighs the outputs and sums them. If nothing follows, it adds the residual.
-            let outputs = self.run_chosen(&inputs, &chosen, lora)?;
+            let outputs = self.run_chosen(&tokens, &inputs, &chosen, step)?;
             let shares = router_weights.expand_dims(1)?;
             match residual.take_if(|_| self.latent.is_none() && self.shared.is_none()) {
                 Some(residual) => {
@@ -136,7 +158,7 @@ impl Experts {
                 None => shares.matmul(outputs)?,
             }
         } else {
-            let outputs = self.run_chosen(&inputs, &chosen, lora)?;
+            let outputs = self.run_chosen(&tokens, &inputs, &chosen, step)?;
             outputs.multiply(router_weights.expand_dims(2)?)?.sum_axis(1, false)?
         };
         if let Some([_, out_of_latent]) = &self.latent {

@@ -1,4 +1,4 @@
-//! The router of a mixture of experts. It runs on the device, so the host never waits for it.
+//! The router of a mixture of experts. It runs on the device, and the host waits for it only if experts are streamed.
 
 use mlx_rs::{Array, Dtype, ops};
 

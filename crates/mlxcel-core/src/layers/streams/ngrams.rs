@@ -6,12 +6,13 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::connection::apart;
 use super::gated::{NormWeights, StreamNorm};
-use crate::backend::ops::{cast, join, narrow, overwrite, scalar, scale};
-use crate::backend::{Activation, Kernels, Matrix, Projection, ffi};
+use crate::backend::ops::{cast, join, narrow, scalar, scale};
+use crate::backend::{Activation, Kernels, Projection, ffi};
 use crate::layers::basic::{FusedLinear, Layer, UnloadedLinear};
 use crate::layers::recurrent::ShortConv;
 use crate::lora::LoraRows;
 use crate::step::Recurrence;
+use crate::weights::lookup_table;
 use crate::{Config, Result, StateSize, Step, Weights};
 
 /// Adds to each stream the embeddings of the n-grams that end at a token, as far as they agree with it.
@@ -59,7 +60,7 @@ impl NGrams {
         let (taps, dilation) = (config.count("ple_conv_kernel_size")?, config.count("ngram_size")?);
         Ok(Self {
             hashes,
-            table: weights.keep_as_stored(table)?,
+            table,
             projections: FusedLinear::join(
                 [linear("key_proj", streams * width)?, linear("value_proj", width)?],
                 weights,
@@ -223,12 +224,12 @@ impl Recurrence for Hashes {
 }
 
 /// A table of `shape`, or its parts as one, which must have the `needed` rows.
-fn load_table(weights: &Weights, shape: [i32; 2], needed: i32) -> Result<Matrix> {
+fn load_table(weights: &Weights, shape: [i32; 2], needed: i32) -> Result<Rc<dyn Projection>> {
     let spelling = ["shard_", "shards.", ""]
         .into_iter()
         .find(|prefix| weights.has(&format!("{prefix}0.weight")));
     let Some(prefix) = spelling else {
-        return weights.matrix(&shape);
+        return lookup_table(weights, &[(weights.clone(), shape[0])], shape[1]);
     };
     let part = |index: usize| weights.at(format!("{prefix}{index}"));
     let sizes =
@@ -240,19 +241,6 @@ fn load_table(weights: &Weights, shape: [i32; 2], needed: i32) -> Result<Matrix>
             format!("has {rows} rows, but the config implies {}", shape[0]),
         ));
     }
-    // Each part is written into its place and freed, since the table may not fit in memory twice.
-    let (mut table, mut start): (Option<Matrix>, _) = (None, 0);
-    for (index, &size) in sizes.iter().enumerate() {
-        let stored = part(index).matrix(&[size, shape[1]])?;
-        let blank =
-            || stored.map(|array| Ok(ops::zeros_dtype(&[rows, array.dim(1)], array.dtype())?));
-        let pair = [table.take().map_or_else(blank, Ok)?, stored];
-        let filled = Matrix::combine(&pair, |pair| overwrite(&pair[0], 0, start, &pair[1]))?;
-        drop(pair);
-        let filled = filled
-            .ok_or_else(|| part(index).invalid("weight", "is not stored as the other parts are"))?;
-        weights.evaluate(filled.arrays())?;
-        (table, start) = (Some(filled), start + size);
-    }
-    Ok(table.expect("there is a first part"))
+    let parts = sizes.into_iter().enumerate().map(|(index, rows)| (part(index), rows));
+    lookup_table(weights, &Vec::from_iter(parts), shape[1])
 }

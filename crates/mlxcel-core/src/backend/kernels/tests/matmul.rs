@@ -1,5 +1,6 @@
 //! Matmuls in every format, against plain matmuls with the weights that MLX dequantises.
 
+use crate::backend::Chosen;
 use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, ops};
@@ -124,7 +125,7 @@ fn stacks_multiply_by_head_and_by_choice() {
                 let got = projection.multiply(&x, None).unwrap();
                 assert_close((&format, length), &got, &plain_matmul(&x, &matrix));
             }
-            let got = projection.multiply_chosen(&rows, &choices, false).unwrap();
+            let got = projection.multiply_chosen(&rows, Chosen::new(&choices, false)).unwrap();
             assert_close(&format, &got, &plain_matmul(&rows, &chosen));
         }
     }
@@ -223,7 +224,7 @@ fn a_matrix_that_is_yet_to_be_joined_is_laid_out_from_its_parts() {
         let (lazy, evaluated) = (joined(), joined());
         mlx_rs::transforms::eval(evaluated.arrays()).unwrap();
         let [got, want] = [lazy.clone(), evaluated].map(|matrix| {
-            cpu.arrange(matrix).unwrap().multiply_chosen(&x, &choices, false).unwrap()
+            cpu.arrange(matrix).unwrap().multiply_chosen(&x, Chosen::new(&choices, false)).unwrap()
         });
         assert!(bits_of(&got) == bits_of(&want), "{heights:?}");
         let was_joined = crate::backend::ffi::is_ready(&lazy.values);
