@@ -28,6 +28,10 @@ pub struct Record<'a> {
     cached_tokens: usize,
     draft_tokens: usize,
     accepted_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expert_hits: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expert_misses: Option<u64>,
     prefill_tps: f64,
     decode_tps: f64,
     peak_memory_bytes: u64,
@@ -87,6 +91,8 @@ impl<'a> Record<'a> {
             cached_tokens: completion.cached_tokens,
             draft_tokens: completion.draft_tokens,
             accepted_tokens: completion.accepted_draft_tokens,
+            expert_hits: completion.expert_hits,
+            expert_misses: completion.expert_misses,
             prefill_tps: completion.prefill_tps,
             decode_tps: completion.decode_tps,
             peak_memory_bytes: completion.peak_memory_bytes,

@@ -1,6 +1,7 @@
 //! Counters for Prometheus.
 
 use axum::http::StatusCode;
+use mlxcel::serving::ExpertCounts;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -72,6 +73,17 @@ impl Metrics {
             "model_loads",
             "Times a model was loaded",
             ConstCounter::new(stats.loads),
+        );
+        let ExpertCounts { hits, misses } = ExpertCounts::of_process();
+        registry.register(
+            "expert_hits",
+            "Uses of a streamed expert that was in memory",
+            ConstCounter::new(hits),
+        );
+        registry.register(
+            "expert_misses",
+            "Uses of one that waited for the disk",
+            ConstCounter::new(misses),
         );
         for (name, help, value) in [
             ("loaded_models", "Models in memory", stats.loaded_models as u64),

@@ -6,5 +6,6 @@ mod conversations;
 pub mod fitting;
 mod retrieval;
 mod shared;
+mod streaming;
 mod template_properties;
 pub mod tokenizers;

@@ -410,3 +410,22 @@ fn the_log_names_the_model_and_the_kind_of_cause_and_nothing_of_the_clients() {
         "{log}"
     );
 }
+
+#[test]
+fn an_idle_model_is_dropped_before_another_streams_and_the_metrics_count_its_experts() {
+    let size = mlxcel("inspect --dtype f32", checkpoint("mixtral")).json();
+    let models = [("dense", &*checkpoint("mistral")), ("mixture", &*checkpoint("mixtral"))];
+    let [weights, cache] =
+        ["weight_bytes", "cache_bytes_at_full_context"].map(|key| size[key].as_u64().unwrap());
+    for (limit, streams) in [(weights + cache, false), (weights - 1, true)] {
+        let server = Server::start(&mut command(&format!("--memory-limit {limit}"), &models));
+        ask(&server, "dense");
+        assert_eq!(ask(&server, "mixture")[1], answer_of("mixtral"));
+        assert_eq!(loaded(&server), ["mixture"]);
+        // The counts outlive their model.
+        ask(&server, "dense");
+        for name in ["expert_hits_total", "expert_misses_total"] {
+            assert_eq!(server.metric(name) > 0.0, streams, "{name}");
+        }
+    }
+}

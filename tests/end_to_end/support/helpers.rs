@@ -89,6 +89,18 @@ pub fn map_tensors(folder: &TempDir, change: impl Fn(String, Array) -> (String, 
     });
 }
 
+/// A mixture whose experts outweigh all else: two layers of four, each of 1.5 MB in `bf16`.
+pub fn large_mixture() -> TempDir {
+    let copy = copy_of("mixtral");
+    set_field(&copy, "config.json", "intermediate_size", 4096);
+    map_tensors(&copy, |name, tensor| {
+        let copies = if name.contains(".experts.") { 64 } else { 1 };
+        let axis = i32::from(name.contains(".w2."));
+        (name, mlx_rs::ops::concatenate(&vec![tensor; copies], axis).unwrap())
+    });
+    copy
+}
+
 /// The Python of `MLXCEL_PYTHON`, running a script of `support/python`.
 pub fn python(script: &str) -> Command {
     let mut command =

@@ -32,8 +32,9 @@ impl Server {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut line = String::new();
-        BufReader::new(process.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let mut lines =
+            BufReader::new(process.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+        let line = lines.find(|line| !line.contains("read from the disk")).unwrap_or_default();
         let address = line.trim().strip_prefix("listening on http://").expect(&line).to_owned();
         Self { address, process: Some(process) }
     }

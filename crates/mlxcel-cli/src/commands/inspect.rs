@@ -47,6 +47,12 @@ pub fn run(mut args: Args) -> Result<()> {
         "drafting" => format!("{}: a drafter, for another model's --draft-model", model.model_type),
         _ => model.model_type,
     };
+    let streamed = if model.least_memory_bytes < model.weight_bytes {
+        ", reading weights from the disk"
+    } else {
+        ""
+    };
+    let least = format!("{}{streamed}", DecimalBytes(model.least_memory_bytes));
     let rows = [
         ("family", family),
         ("parameters", HumanCount(model.parameters).to_string()),
@@ -62,6 +68,7 @@ pub fn run(mut args: Args) -> Result<()> {
                 DecimalBytes(model.memory_bytes)
             ),
         ),
+        ("least memory", least),
         ("machines", machines),
     ];
     let refusal = model.load_error.map(|error| ("loads", format!("no: {error}")));

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use mlxcel_base::describe_bytes;
 use mlxcel_core::{Adapters, Digest, Error, ErrorKind, FittedAdapter, Result};
 
 use super::handle::Waker;
-use crate::memory::describe_bytes;
 use crate::request::{Adapter, WeakAdapter};
 
 /// How long installing may delay the next decode step. The linear layer under way is finished first.

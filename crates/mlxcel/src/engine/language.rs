@@ -8,18 +8,23 @@ use mlx_rs::memory;
 use mlxcel_core::distributed::Pipeline;
 use mlxcel_core::generate::{Request, Scheduler, SchedulerConfig, Update};
 use mlxcel_core::{
-    Digest, Error, FittedAdapter, LanguageModel, Origins, Removal, Result, SequenceId,
+    Digest, Error, FittedAdapter, LanguageModel, Origins, Removal, Result, SequenceId, Streaming,
 };
 
 use super::adapters::{Installation, LoadedAdapters};
+use super::expert_loan::ExpertLoan;
 use super::handle::{Status, Waker, Worker};
 use crate::hosts::Ring;
-use crate::load::{Fetched, LanguageSpec, MeasuredModel, Network, Resident, load_with_disk_cache};
+use crate::load::{
+    Fetched, LanguageSpec, MeasuredModel, Network, Resident, WORKING_CONTEXT, load_with_disk_cache,
+};
 use crate::memory::{Account, trim_heap};
 use crate::request::{Adapter, Session};
 
 /// What a layer's temporary arrays may take beyond a memory limit.
 const SCRATCH_UNDER_A_LIMIT: u64 = 48 << 20;
+/// The tokens that streamed experts make room for ahead of an answer.
+const ANSWER_ROOM: usize = 512;
 
 /// Fields are dropped in order, so whatever uses the weights comes before what accounts for them.
 pub(crate) struct LanguageWorker {
@@ -28,6 +33,8 @@ pub(crate) struct LanguageWorker {
     /// A sequence may outlast its session by a step, and needs its adapter to the end.
     held_adapters: HashMap<SequenceId, Adapter>,
     adapters: LoadedAdapters,
+    loan: ExpertLoan,
+    context_length: usize,
     /// Set if other hosts run the later layers.
     pipeline: Option<(Rc<Pipeline>, Arc<Ring>)>,
     /// Only the scheduler runs the draft model. This keeps its weights wired.
@@ -37,14 +44,23 @@ pub(crate) struct LanguageWorker {
 }
 
 impl Worker for LanguageWorker {
-    /// An error is another host's failure, after which no step can succeed.
+    /// An error is another host's failure or the loss of the experts' slots, after which no step can succeed.
     fn step(&mut self) -> Result<()> {
         self.adapters.continue_installing();
+        if self.loan.most_bytes() > 0
+            && let Some(longest) = self.sessions.values().map(Session::length).max()
+        {
+            self.borrow_from_experts(longest + ANSWER_ROOM, 0)?;
+        }
         self.record_memory();
-        let budget = self.account.step_budget().saturating_sub(self.adapters.bytes());
-        self.scheduler.set_cache_budget(budget);
+        self.scheduler.set_cache_budget(self.for_caches(self.account.step_budget()));
+        let streams = self.network.streamer.expert_counts().is_some();
+        let cache_bytes = streams.then(|| self.scheduler.load().cache_bytes);
         self.advance_answers();
         self.free_adapters();
+        if cache_bytes.is_some_and(|before| before != self.scheduler.load().cache_bytes) {
+            trim_heap();
+        }
         self.record_memory();
         let Some((pipeline, ring)) = &self.pipeline else {
             return Ok(());
@@ -88,14 +104,18 @@ impl LanguageWorker {
         wake: Waker,
     ) -> Result<Self> {
         let Fetched { spec: LanguageSpec { target, draft }, options, claim, ledger } = fetched;
-        let load = |model: &MeasuredModel| Network::load(&model.checkpoint, &model.settings);
+        let load = |model: &MeasuredModel, streaming| {
+            Network::load(&model.checkpoint, &model.settings, streaming)
+        };
+        let load_draft = |draft| load(draft, Streaming::default());
         let ((network, draft), disk_cache) = load_with_disk_cache(
             &options,
             (&target.checkpoint, &target.settings),
             draft.as_ref().map(|draft| (&draft.checkpoint, &draft.settings)),
-            || Ok((load(&target)?, draft.as_ref().map(load).transpose()?)),
+            || Ok((load(&target, claim.streaming)?, draft.as_ref().map(load_draft).transpose()?)),
         )?;
-        let settings = target.settings;
+        let loan = ExpertLoan::new(&target.weights.streamable, claim.streaming);
+        let (context_length, settings) = (target.context_length(), target.settings);
         let pipeline = ring.map(|ring| {
             let wake = wake.clone();
             ring.on_failure(move |_| wake());
@@ -108,8 +128,13 @@ impl LanguageWorker {
             None => network.model.clone(),
         };
         let has_limit = settings.memory_limit.is_some();
+        let mut limits = options.limits(ledger.budget_alone(claim));
+        if claim.streaming.experts_held().is_some() && options.prefix_cache_bytes.is_none() {
+            // This budget is no larger than a conversation, and a prefill from the disk is slow.
+            limits.prefix_cache_bytes = limits.cache_bytes + loan.most_bytes();
+        }
         let config = SchedulerConfig {
-            limits: options.limits(ledger.budget_alone(claim)),
+            limits,
             scratch_bytes: has_limit.then_some(SCRATCH_UNDER_A_LIMIT),
             context_length: settings.context_length,
             kernels: settings.kernels,
@@ -124,6 +149,8 @@ impl LanguageWorker {
             scheduler: Scheduler::new(model, config)?,
             held_adapters: HashMap::new(),
             adapters: LoadedAdapters::new(network.adapters.clone(), wake),
+            loan,
+            context_length,
             pipeline,
             _draft: draft,
             network,
@@ -145,13 +172,15 @@ impl LanguageWorker {
         self.free_adapters();
         let submitted = self.adapters.resolve(adapter.as_ref()).and_then(|adapter| {
             request.adapter = adapter.as_ref().map(Adapter::digest);
-            self.scheduler.set_cache_budget(self.request_budget());
+            self.repay_experts()?;
+            let unborrowed = self.loan.most_bytes() - self.loan.bytes();
+            self.scheduler.set_cache_budget(self.request_budget().saturating_add(unborrowed));
             Ok((self.scheduler.submit(&request, sessions.len())?, adapter))
         });
         match submitted {
             Ok((ids, adapter)) => {
                 for (id, mut session) in ids.into_iter().zip(sessions) {
-                    session.begin();
+                    session.begin(self.network.streamer.expert_counts());
                     self.sessions.insert(id, session);
                     self.held_adapters.extend(adapter.clone().map(|adapter| (id, adapter)));
                 }
@@ -175,7 +204,12 @@ impl LanguageWorker {
     ) -> flume::Receiver<Result<Adapter>> {
         let (reply, outcome) = flume::bounded(1);
         self.free_adapters();
-        self.adapters.accept(Installation { fitted, is_default, reply }, self.request_budget());
+        match self.borrow_from_experts(WORKING_CONTEXT, fitted.bytes) {
+            Ok(()) => self
+                .adapters
+                .accept(Installation { fitted, is_default, reply }, self.request_budget()),
+            Err(error) => _ = reply.send(Err(error)),
+        }
         outcome
     }
 
@@ -191,14 +225,36 @@ impl LanguageWorker {
         }
     }
 
-    /// Adapters take their memory from the budget for caches.
+    /// Has streamed experts make room for a sequence of so many `tokens`, and for `more` bytes beside it.
+    fn borrow_from_experts(&mut self, tokens: usize, more: u64) -> Result<()> {
+        // Experts must be read again after each change, so the room grows in large steps.
+        let tokens = tokens.next_multiple_of(WORKING_CONTEXT).min(self.context_length);
+        let needed = self.network.model.layout().cache_bytes(tokens);
+        let needed = needed.saturating_add(self.adapters.bytes() + more);
+        let wanted = needed.saturating_sub(self.account.request_budget());
+        self.loan.ask(wanted).map_or(Ok(()), |streaming| self.network.streamer.resize(&streaming))
+    }
+
+    fn repay_experts(&mut self) -> Result<()> {
+        let Some(streaming) = self.loan.begin_request(self.is_idle()) else { return Ok(()) };
+        // An idle step frees cached prefixes, before the experts take their place.
+        self.scheduler.set_cache_budget(self.request_budget());
+        self.advance_answers();
+        self.network.streamer.resize(&streaming)
+    }
+
     fn request_budget(&self) -> u64 {
-        self.account.request_budget().saturating_sub(self.adapters.bytes())
+        self.for_caches(self.account.request_budget())
+    }
+
+    /// Adapters take their memory from the `budget` for caches, and streamed experts can add to it.
+    fn for_caches(&self, budget: u64) -> u64 {
+        budget.saturating_add(self.loan.bytes()).saturating_sub(self.adapters.bytes())
     }
 
     fn record_memory(&self) {
         let held_bytes = self.scheduler.load().cache_bytes + self.adapters.bytes();
-        self.account.record(held_bytes, !self.is_idle());
+        self.account.record(held_bytes.saturating_sub(self.loan.bytes()), !self.is_idle());
     }
 
     fn advance_answers(&mut self) {
@@ -218,8 +274,9 @@ impl LanguageWorker {
                 }
             };
             if let Some(outcome) = ending
-                && let Some(session) = sessions.remove(&id)
+                && let Some(mut session) = sessions.remove(&id)
             {
+                session.count_experts(self.network.streamer.expert_counts());
                 session.close(outcome);
                 stopped.push(id);
             }

@@ -5,6 +5,7 @@
 //! batching), and [`RetrievalWorker`] runs the passes of an embedder or a reranker.
 
 mod adapters;
+mod expert_loan;
 mod handle;
 mod language;
 mod passes;

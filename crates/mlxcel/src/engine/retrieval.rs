@@ -3,13 +3,14 @@
 
 use std::collections::VecDeque;
 
+use mlxcel_base::describe_bytes;
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_models::retrieval::{RetrievalModel, Text};
 
 use super::handle::Worker;
 use super::passes::Extent;
 use crate::load::{Resident, RetrievalSpec};
-use crate::memory::{Account, describe_bytes};
+use crate::memory::Account;
 use crate::threads::catch_panic;
 
 type Vectors = Vec<Vec<f32>>;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mlx_rs::{Dtype, memory};
 use mlxcel_base::shards::MODELOPT_FILE;
 use mlxcel_core::backend::device;
-use mlxcel_core::{Config, Error, ErrorKind, Precision, Result, Weights};
+use mlxcel_core::{Config, Error, ErrorKind, Precision, Result, Streamable, Streaming, Weights};
 use serde_json::json;
 
 use super::options::{Depth, NetworkSettings};
@@ -91,6 +91,8 @@ fn with_modelopt_format(config: Config, folder: &Path) -> Result<Config> {
 pub(crate) struct WeightSummary {
     pub parameters: u64,
     pub bytes: u64,
+    /// The part of those bytes that could stay on the disk.
+    pub streamable: Streamable,
     pub quantization: Option<String>,
     pub dtype: Dtype,
     /// An error if the weights are stored in a format that mlxcel cannot run.
@@ -106,6 +108,7 @@ impl WeightSummary {
         Self {
             parameters: total(Weights::parameters),
             bytes: total(Weights::bytes),
+            streamable: main.streamable(),
             quantization: main.describe_quantization(),
             dtype: main.dtype(),
             loadable: main.check_loadable(),
@@ -142,12 +145,14 @@ impl<N> Resident<N> {
     /// `load` returns the network, and the bytes of its weights.
     pub fn load(
         settings: &NetworkSettings,
+        streaming: Streaming,
         load: impl FnOnce() -> Result<(N, u64)>,
     ) -> Result<Self> {
         if settings.precision == Precision::F32 {
             device::forbid_tf32();
         }
-        let mut residency = Residency::new(settings.memory_limit)?;
+        let mut residency =
+            Residency::new(settings.memory_limit, streaming.experts_held().is_some())?;
         let (network, weight_bytes) = load()?;
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
         memory::clear_cache()?;

@@ -13,6 +13,7 @@ use super::network::Network;
 use super::options::{Depth, LoadOptions, NetworkSettings};
 use super::source::Sources;
 use super::spec::{MemoryNeed, ModelSpec, WORKING_CONTEXT};
+use super::streaming::Footprint;
 use super::tokenizers::read_tokenizer;
 use crate::hosts::Hosts;
 use crate::memory::{Memory, cache_pool};
@@ -20,6 +21,8 @@ use crate::{Tokenizer, threads};
 
 /// Stands in for the KV cache of a working context, if a family does not state its cache's size.
 const UNSTATED_CACHE_BYTES: u64 = 256 << 20;
+/// The tokens that a model has room for in the least memory that it runs in.
+const SHORT_CONTEXT: usize = 64;
 
 #[derive(Clone)]
 pub(crate) struct LanguageSpec {
@@ -44,7 +47,11 @@ impl ModelSpec for LanguageSpec {
     }
 
     fn remeasure(&mut self, options: &LoadOptions, memory: Memory) {
-        self.draft.iter_mut().chain([&mut self.target]).for_each(MeasuredModel::remeasure);
+        let whole = self.memory_need().footprint;
+        let is_tight = whole.weight_bytes.saturating_add(whole.working_bytes) > memory.usable_bytes;
+        if is_tight || options.memory_limit.is_some() {
+            self.draft.iter_mut().chain([&mut self.target]).for_each(MeasuredModel::remeasure);
+        }
         self.target.add_prediction_layer(options, memory);
     }
 
@@ -57,19 +64,18 @@ impl ModelSpec for LanguageSpec {
     }
 
     fn memory_need(&self) -> MemoryNeed<'_> {
+        let mut footprint = self.target.footprint();
         let draft_bytes = self.draft.as_ref().map_or(0, |draft| draft.weights.bytes);
-        let working_bytes = self.cache_bytes(WORKING_CONTEXT);
+        footprint.weight_bytes = footprint.weight_bytes.saturating_add(draft_bytes);
         MemoryNeed {
             folder: &self.target.checkpoint.folder,
-            weight_bytes: self.target.weights.bytes.saturating_add(draft_bytes),
-            least_bytes: self.cache_bytes(1),
-            working_bytes: if working_bytes == 0 { UNSTATED_CACHE_BYTES } else { working_bytes },
+            footprint,
             includes_activations: false,
         }
     }
 
     fn cache_bytes(&self, tokens: usize) -> u64 {
-        self.target.layout.cache_bytes(tokens.min(self.context_length()))
+        self.target.cache_bytes(tokens)
     }
 }
 
@@ -229,16 +235,17 @@ impl MeasuredModel {
         let measured = threads::run(move || {
             let (network, weights) = Network::open(&checkpoint, &trial, Depth::Headers)?;
             let is_whole = weights.unused_within_model().is_empty();
-            Ok(is_whole.then(|| (network.model.layout().clone(), weights.bytes())))
+            Ok(is_whole.then(|| (network.model.layout().clone(), WeightSummary::of(&weights, &[]))))
         });
         // Whatever is wrong with the layer, the model loads as it would without one.
-        let Ok(Some((layout, bytes))) = measured else { return };
+        let Ok(Some((layout, WeightSummary { bytes, streamable, .. }))) = measured else { return };
         let room = match options.memory_limit {
             Some(limit) => limit.saturating_sub(bytes),
             None => cache_pool(memory.usable_bytes, bytes),
         };
         if layout.cache_bytes(self.context_length().min(WORKING_CONTEXT)) <= room {
-            (self.settings, self.layout, self.weights.bytes) = (settings, layout, bytes);
+            (self.settings, self.layout) = (settings, layout);
+            (self.weights.bytes, self.weights.streamable) = (bytes, streamable);
         }
     }
 
@@ -251,15 +258,26 @@ impl MeasuredModel {
         self.settings.context_length.unwrap_or(self.layout.context_length())
     }
 
-    /// A config may name a narrower type than its files have, and a memory limit leaves no room for
-    /// that mistake. Files that fail here are left for the load to report.
-    fn remeasure(&mut self) {
-        if self.settings.memory_limit.is_some()
-            && let Ok(stored) = self.verify()
-            && stored.weights.bytes > self.weights.bytes
-        {
-            self.layout = stored.layout;
-            self.weights.bytes = stored.weights.bytes;
+    pub fn footprint(&self) -> Footprint<'_> {
+        let working_bytes = self.cache_bytes(WORKING_CONTEXT);
+        Footprint {
+            weight_bytes: self.weights.bytes,
+            streamable: Some(&self.weights.streamable),
+            short_bytes: self.cache_bytes(SHORT_CONTEXT),
+            working_bytes: if working_bytes == 0 { UNSTATED_CACHE_BYTES } else { working_bytes },
+        }
+    }
+
+    fn cache_bytes(&self, tokens: usize) -> u64 {
+        self.layout.cache_bytes(tokens.min(self.context_length()))
+    }
+
+    /// Takes the sizes from the headers of the files, which may have other types than the config names,
+    /// or lack its tower. Files that fail here are left for the load to report.
+    pub fn remeasure(&mut self) {
+        if let Ok(MeasuredModel { layout, weights, .. }) = self.verify() {
+            self.layout = layout;
+            (self.weights.bytes, self.weights.streamable) = (weights.bytes, weights.streamable);
         }
     }
 

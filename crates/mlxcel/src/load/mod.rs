@@ -5,7 +5,7 @@
 //! | Step | Where |
 //! |---|---|
 //! | Find its folder or its Hub repository | [`Sources`] |
-//! | Measure it from its config, and refuse it if it cannot fit | [`ModelSpec::measure`], [`claim`] |
+//! | Measure it from its config, choose what stays on the disk, and refuse it if it cannot fit | [`ModelSpec::measure`], [`claim`] |
 //! | Download the rest | [`fetch`] |
 //! | Enter its claim in the ledger, and start its thread | `engine::Engine::start` |
 //! | Load the weights on that thread | [`Resident::load`] |
@@ -26,6 +26,7 @@ mod revision;
 mod source;
 mod spec;
 pub(crate) mod split;
+mod streaming;
 mod tokenizers;
 
 pub(crate) use checkpoint::{Checkpoint, Resident, WeightSummary, dtype_name};
@@ -39,4 +40,5 @@ pub(crate) use retrieval::RetrievalSpec;
 pub(crate) use revision::revision;
 pub(crate) use source::Sources;
 pub(crate) use spec::{Fetched, ModelSpec, WORKING_CONTEXT, claim, fetch};
+pub(crate) use streaming::Footprint;
 pub(crate) use tokenizers::{read_passage_tokenizer, read_tokenizer};

@@ -3,12 +3,15 @@
 use std::rc::Rc;
 
 use mlx_rs::Dtype;
-use mlxcel_core::{Adapters, Config, Error, ErrorKind, LanguageModel, Result, Weights};
+use mlxcel_core::{
+    Adapters, Config, Error, ErrorKind, LanguageModel, Result, Streamer, Streaming, Weights,
+};
 use mlxcel_models::DrafterKind;
 use mlxcel_vision::VisionLanguageModel;
 
 use super::checkpoint::{Checkpoint, Resident, WeightSummary};
 use super::options::{Depth, NetworkSettings};
+use super::streaming::notice;
 
 /// A language model's layers. They stay on the thread that built them.
 pub(crate) struct Network {
@@ -18,12 +21,19 @@ pub(crate) struct Network {
     /// Adapters apply to the text model only, since image features are cached by content alone.
     pub adapters: Adapters,
     pub dtype: Dtype,
+    pub streamer: Rc<Streamer>,
 }
 
 impl Network {
-    pub fn load(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Resident<Self>> {
-        Resident::load(settings, || {
-            let (network, weights) = Self::open(checkpoint, settings, Depth::Tensors)?;
+    /// Loads all weights but those that `streaming` leaves on the disk.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        settings: &NetworkSettings,
+        streaming: Streaming,
+    ) -> Result<Resident<Self>> {
+        Resident::load(settings, streaming, || {
+            let weights = open_with_drafter(checkpoint, settings, Depth::Tensors)?;
+            let network = Self::build(&checkpoint.config, &weights, settings, streaming)?;
             if settings.stage.hosts == 1 {
                 checkpoint.check_unused(&weights, settings)?;
             } else if settings.stage.is_first() {
@@ -36,7 +46,9 @@ impl Network {
             {
                 drafter.check_unused(&weights, settings)?;
             }
-            Ok((network, WeightSummary::with_drafter(&weights).bytes))
+            notice(&streaming).inspect(|notice| tracing::warn!("{notice}"));
+            let WeightSummary { bytes, streamable, .. } = WeightSummary::with_drafter(&weights);
+            Ok((network, bytes - streamable.saved_by(&streaming)))
         })
     }
 
@@ -46,11 +58,8 @@ impl Network {
         settings: &NetworkSettings,
         depth: Depth,
     ) -> Result<(Self, Weights)> {
-        let mut weights = checkpoint.open(settings, depth)?;
-        if let Some(drafter) = Checkpoint::of_drafter(settings) {
-            weights = weights.with_drafter(drafter.config.clone(), drafter.open(settings, depth)?);
-        }
-        Ok((Self::build(&checkpoint.config, &weights, settings)?, weights))
+        let weights = open_with_drafter(checkpoint, settings, depth)?;
+        Ok((Self::build(&checkpoint.config, &weights, settings, Streaming::default())?, weights))
     }
 
     /// Whether the checkpoint is of a vision family and has its tower's weights. Loads no tensor.
@@ -63,8 +72,15 @@ impl Network {
         Ok(VisionLanguageModel::has_tower(&checkpoint.config, &weights))
     }
 
-    fn build(config: &Config, weights: &Weights, settings: &NetworkSettings) -> Result<Self> {
+    fn build(
+        config: &Config,
+        weights: &Weights,
+        settings: &NetworkSettings,
+        streaming: Streaming,
+    ) -> Result<Self> {
+        let streamer = Streamer::new(streaming);
         let weights = weights
+            .with_streamer(&streamer)
             .for_stage(settings.stage.clone())
             .with_cache_bits(settings.kv_bits)
             .with_prediction_layers(settings.loads_prediction_layers);
@@ -92,6 +108,7 @@ impl Network {
             vision: None,
             adapters: adapters.clone(),
             dtype,
+            streamer: streamer.clone(),
         };
         if settings.families.contains_key(&model_type)
             || mlxcel_models::model_types().any(|known| known == model_type)
@@ -111,7 +128,7 @@ impl Network {
             }
             let vision = Rc::new(VisionLanguageModel::load(config, &weights, load_text)?);
             let model = vision.clone();
-            return Ok(Self { model, vision: Some(vision), adapters, dtype });
+            return Ok(Self { model, vision: Some(vision), adapters, dtype, streamer });
         }
         let known = mlxcel_models::model_types()
             .chain(mlxcel_vision::model_types())
@@ -123,6 +140,16 @@ impl Network {
         );
         Err(Error::new(ErrorKind::Unsupported, message))
     }
+}
+
+fn open_with_drafter(
+    checkpoint: &Checkpoint,
+    settings: &NetworkSettings,
+    depth: Depth,
+) -> Result<Weights> {
+    let weights = checkpoint.open(settings, depth)?;
+    let Some(drafter) = Checkpoint::of_drafter(settings) else { return Ok(weights) };
+    Ok(weights.with_drafter(drafter.config.clone(), drafter.open(settings, depth)?))
 }
 
 #[cfg(test)]
@@ -138,7 +165,8 @@ mod tests {
         let folder = fixtures.join("checkpoints/llama");
         let wired_bytes = |loader: Loader| {
             let checkpoint = Checkpoint::read(folder.clone()).unwrap();
-            let network = Network::load(&checkpoint, &loader.options.settings().unwrap());
+            let settings = loader.options.settings().unwrap();
+            let network = Network::load(&checkpoint, &settings, Streaming::default());
             network.unwrap()._residency.wired_bytes
         };
         let loader = Loader::new(&folder).precision(Precision::Bf16);

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use mlxcel_base::retrieval::{may_retrieve, model_types};
-use mlxcel_core::{Error, ErrorKind, Result, Weights};
+use mlxcel_core::{Error, ErrorKind, Result, Streaming, Weights};
 use mlxcel_models::retrieval::{Recipe, RetrievalModel};
 
 use super::checkpoint::{Checkpoint, Resident, WeightSummary};
@@ -11,6 +11,7 @@ use super::kind::ModelKind;
 use super::options::{Depth, LoadOptions, NetworkSettings};
 use super::source::Sources;
 use super::spec::{MemoryNeed, ModelSpec, WORKING_CONTEXT};
+use super::streaming::Footprint;
 use super::tokenizers::read_passage_tokenizer;
 use crate::threads;
 
@@ -42,13 +43,13 @@ impl ModelSpec for RetrievalSpec {
     }
 
     fn memory_need(&self) -> MemoryNeed<'_> {
-        MemoryNeed {
-            folder: &self.recipe.folder,
+        let footprint = Footprint {
             weight_bytes: self.weights.bytes,
-            least_bytes: self.pass_bytes(1, 1),
+            streamable: None,
+            short_bytes: self.pass_bytes(1, 1),
             working_bytes: self.pass_bytes(1, self.recipe.max_tokens.min(WORKING_CONTEXT)),
-            includes_activations: true,
-        }
+        };
+        MemoryNeed { folder: &self.recipe.folder, footprint, includes_activations: true }
     }
 }
 
@@ -103,7 +104,7 @@ impl RetrievalSpec {
         if recipe.judges() && recipe.answer_tokens.is_none() {
             recipe.answer_tokens = Some(read_passage_tokenizer(recipe)?.answer_tokens()?);
         }
-        Resident::load(settings, || {
+        Resident::load(settings, Streaming::default(), || {
             let (model, main, modules) = build(recipe, settings, Depth::Tensors)?;
             let checkpoint =
                 Checkpoint { folder: recipe.folder.clone(), config: recipe.config.clone() };

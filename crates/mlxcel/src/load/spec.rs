@@ -3,13 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use mlxcel_core::{Error, ErrorKind, Result};
+use mlxcel_base::describe_bytes;
+use mlxcel_core::{Error, ErrorKind, Result, Streaming};
 use mlxcel_hub::Part;
 
 use super::kind::ModelKind;
 use super::options::LoadOptions;
 use super::source::Sources;
-use crate::memory::{CacheClaim, Claim, Ledger, Memory, cache_pool, describe_bytes};
+use super::streaming::Footprint;
+use crate::memory::{CacheClaim, Claim, Ledger, Memory, cache_pool};
 
 /// The tokens that a loaded model always has memory for, and that `inspect` leaves room for.
 pub(crate) const WORKING_CONTEXT: usize = 4096;
@@ -40,11 +42,7 @@ pub(crate) trait ModelSpec {
 pub(crate) struct MemoryNeed<'a> {
     /// Names the model in an error.
     pub folder: &'a Path,
-    pub weight_bytes: u64,
-    /// What one token takes beside the weights. A model without that much could never run.
-    pub least_bytes: u64,
-    /// What a [`WORKING_CONTEXT`] takes beside the weights.
-    pub working_bytes: u64,
+    pub footprint: Footprint<'a>,
     /// Whether those figures include activations, so that no memory need be held back for them.
     pub includes_activations: bool,
 }
@@ -76,29 +74,21 @@ pub(crate) fn fetch<S: ModelSpec>(
     Ok(Fetched { spec, options: options.clone(), claim, ledger: ledger.clone() })
 }
 
-/// The memory that a model asks for. This refuses only a model that could never run: one that is
-/// beyond Metal's working set is merely slow.
+/// The memory that a model asks for, with the weights that must stay on the disk for it to fit.
 pub(crate) fn claim(spec: &impl ModelSpec, options: &LoadOptions, memory: Memory) -> Result<Claim> {
     if options.hosts.is_some() && spec.kind() == ModelKind::Language {
         // This host's part is known only once the hosts have connected; see `split`.
-        return Ok(Claim { weight_bytes: 0, caches: CacheClaim::Fixed(0) });
+        return Ok(Claim::resident(0, CacheClaim::Fixed(0)));
     }
-    let MemoryNeed { folder, weight_bytes, least_bytes, working_bytes, includes_activations } =
-        spec.memory_need();
+    let MemoryNeed { folder, footprint, includes_activations } = spec.memory_need();
     let limit = options.memory_limit.unwrap_or(memory.total_bytes);
-    let needed = weight_bytes.saturating_add(least_bytes);
-    if needed > limit {
-        let whose =
-            if options.memory_limit.is_some() { "the memory limit is" } else { "this machine has" };
-        let message = format!(
-            "the model in {} needs {} of memory, but {whose} {}\nchoose a smaller or \
-             quantised model, split it with --hosts, or pass a higher --memory-limit to try anyway",
-            folder.join("config.json").display(),
-            describe_bytes(needed),
-            describe_bytes(limit),
-        );
-        return Err(Error::new(ErrorKind::OutOfMemory, message));
-    }
+    let streaming = match options.memory_limit {
+        Some(limit) => footprint.fit_limit(limit),
+        None => footprint.fit_machine(memory),
+    };
+    let streaming = streaming.ok_or_else(|| too_large(folder, &footprint, options, limit))?;
+    let (weight_bytes, working_bytes) =
+        (footprint.resident_bytes(&streaming), footprint.working_bytes);
     let left = limit - weight_bytes;
     let caches = match options.memory_limit {
         Some(_) if !options.is_shared => CacheClaim::Fixed(left),
@@ -107,5 +97,30 @@ pub(crate) fn claim(spec: &impl ModelSpec, options: &LoadOptions, memory: Memory
         }
         _ => CacheClaim::Shared { at_least: working_bytes.min(left) },
     };
-    Ok(Claim { weight_bytes, caches })
+    Ok(Claim { weight_bytes, caches, streaming })
+}
+
+fn too_large(folder: &Path, footprint: &Footprint, options: &LoadOptions, limit: u64) -> Error {
+    let least = footprint.least_bytes();
+    let (needed, advice) = if least <= limit {
+        let advice = format!(
+            "under a quarter of its experts fit; to read the rest from the disk, slowly, pass a \
+             --memory-limit above {}",
+            describe_bytes(least)
+        );
+        (footprint.resident_bytes(&Streaming::default()), advice)
+    } else {
+        let advice = "choose a smaller or quantised model, split it with --hosts, or pass a higher \
+                      --memory-limit to try anyway";
+        (least, advice.into())
+    };
+    let whose =
+        if options.memory_limit.is_some() { "the memory limit is" } else { "this machine has" };
+    let message = format!(
+        "the model in {} needs {} of memory, but {whose} {}\n{advice}",
+        folder.join("config.json").display(),
+        describe_bytes(needed),
+        describe_bytes(limit),
+    );
+    Error::new(ErrorKind::OutOfMemory, message)
 }

@@ -6,9 +6,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use mlxcel_base::describe_bytes;
 use mlxcel_base::shards::weight_files;
 use mlxcel_core::distributed::{Group, Splitter, run_stage};
-use mlxcel_core::{Error, ErrorKind, PipelineStage, Result};
+use mlxcel_core::{Error, ErrorKind, PipelineStage, Result, Streaming};
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
@@ -20,7 +21,7 @@ use super::revision::revision;
 use super::source::Sources;
 use super::spec::{Fetched, ModelSpec, WORKING_CONTEXT, fetch};
 use crate::hosts::{Description, Hosts, Ring};
-use crate::memory::{CacheClaim, Claim, Ledger, cache_pool, describe_bytes};
+use crate::memory::{CacheClaim, Claim, Ledger, cache_pool};
 use crate::threads;
 
 /// Raise this whenever the messages between hosts change.
@@ -97,7 +98,7 @@ fn follow(ring: &Arc<Ring>, model: Fetched<LanguageSpec>) -> Result<()> {
     settings.stage = stage;
     let ring = ring.clone();
     threads::run(move || {
-        let network = Network::load(&checkpoint, &settings)?;
+        let network = Network::load(&checkpoint, &settings, Streaming::default())?;
         ring.send_value(&ring.receive_value::<Loaded>()?)?;
         let host = ring.hosts().describe(settings.stage.rank);
         match settings.stage.layers {
@@ -200,7 +201,7 @@ fn assign_layers(
         }
     }
     let weight_bytes = splitter.weight_bytes(&stages[0]);
-    Ok((stages, Claim { weight_bytes, caches: CacheClaim::Fixed(cache_bytes) }))
+    Ok((stages, Claim::resident(weight_bytes, CacheClaim::Fixed(cache_bytes))))
 }
 
 impl HostMemory {

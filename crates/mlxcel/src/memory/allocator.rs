@@ -6,7 +6,7 @@ use mlxcel_core::Result;
 use mlxcel_core::backend::{Optimization, device};
 use parking_lot::Mutex;
 
-use super::heap::keep_buffers_off_the_heap;
+use super::heap::{keep_buffers_off_the_heap, keep_buffers_on_the_heap};
 use super::machine::Memory;
 
 /// How much freed memory MLX may keep for reuse. Its default on Metal is nearly all of the machine's.
@@ -14,6 +14,9 @@ const SPARE_ON_METAL: u64 = 2 << 30;
 const SPARE_ON_CPU: u64 = 96 << 20;
 /// Where a memory limit does not count spare buffers, there must be few.
 const SPARE_UNDER_A_LIMIT: u64 = 32 << 20;
+/// Streamed experts fill their limit, so a layer's temporary arrays are always above it. At its ceiling,
+/// MLX would wait for the device after each operation.
+const STREAMING_SCRATCH: u64 = 64 << 20;
 /// Metal rounds each tensor up to whole pages, and wires none that would pass the limit.
 const WIRING_SLACK: u64 = 64 << 20;
 
@@ -115,10 +118,14 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
-    pub fn new(memory_limit: Option<u64>) -> Result<Self> {
-        if memory_limit.is_some() {
+    pub fn new(memory_limit: Option<u64>, streams_experts: bool) -> Result<Self> {
+        if streams_experts {
+            keep_buffers_on_the_heap();
+        } else if memory_limit.is_some() {
             keep_buffers_off_the_heap();
         }
+        let scratch_bytes = if streams_experts { STREAMING_SCRATCH } else { 0 };
+        let memory_limit = memory_limit.map(|limit| limit.saturating_add(scratch_bytes));
         let residency = Self { wired_bytes: 0, memory_limit };
         update(|demand| demand.memory_limits.push(memory_limit))?;
         Ok(residency)

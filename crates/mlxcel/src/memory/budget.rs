@@ -6,6 +6,7 @@
 
 use std::sync::{Arc, LazyLock};
 
+use mlxcel_core::Streaming;
 use parking_lot::Mutex;
 
 use super::machine::Memory;
@@ -13,9 +14,11 @@ use super::machine::Memory;
 /// The memory that a model asks for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Claim {
-    /// The weights, with those of any draft model.
+    /// The weights that are in memory, with those of any draft model.
     pub weight_bytes: u64,
     pub caches: CacheClaim,
+    /// The weights that stay on the disk.
+    pub streaming: Streaming,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +30,11 @@ pub(crate) enum CacheClaim {
 }
 
 impl Claim {
+    /// The claim of a model whose weights are all in memory.
+    pub fn resident(weight_bytes: u64, caches: CacheClaim) -> Self {
+        Self { weight_bytes, caches, streaming: Streaming::default() }
+    }
+
     /// The bytes of the pool that are set aside for this model before the rest is divided.
     fn minimum(&self) -> u64 {
         match self.caches {
@@ -232,7 +240,7 @@ mod tests {
     }
 
     fn busy(ledger: &Arc<Ledger>, weight_bytes: u64, caches: CacheClaim) -> Account {
-        let account = ledger.open(Claim { weight_bytes, caches }, || ());
+        let account = ledger.open(Claim::resident(weight_bytes, caches), || ());
         account.record(0, true);
         account
     }
@@ -280,8 +288,8 @@ mod tests {
 
         let has_room = |weight_bytes, cache_bytes| {
             ledger.has_room(&[
-                (Claim { weight_bytes: 100, caches: hungry }, 0),
-                (Claim { weight_bytes, caches: SHARED }, cache_bytes),
+                (Claim::resident(100, hungry), 0),
+                (Claim::resident(weight_bytes, SHARED), cache_bytes),
             ])
         };
         assert!(has_room(390, 0) && !has_room(391, 0));

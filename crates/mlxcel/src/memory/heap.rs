@@ -22,3 +22,16 @@ pub(super) fn keep_buffers_off_the_heap() {
         libc::mallopt(libc::M_MMAP_MAX, 1 << 15);
     }
 }
+
+/// Has glibc keep buffers on the heap, from now on, where freed pages serve one of any size. The waves of
+/// streamed experts all differ in size, and faulting their pages in would take longer than computing them.
+/// Whoever calls this must [trim](trim_heap) the heap when a cache has changed its size.
+pub(super) fn keep_buffers_on_the_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes no pointer, and locks the main arena.
+    unsafe {
+        // The first is the most that glibc takes. The second keeps it from giving pages back after each layer.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+    }
+}

@@ -8,4 +8,4 @@ mod machine;
 pub(crate) use allocator::Residency;
 pub(crate) use budget::{Account, CacheClaim, Claim, Ledger, cache_pool};
 pub(crate) use heap::trim_heap;
-pub(crate) use machine::{Memory, describe_bytes};
+pub(crate) use machine::Memory;

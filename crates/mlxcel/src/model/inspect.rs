@@ -6,8 +6,8 @@ use mlxcel_models::DrafterKind;
 use serde::Serialize;
 
 use crate::load::{
-    Checkpoint, Depth, LoadOptions, MeasuredModel, ModelKind, ModelSpec, NetworkSettings,
-    RetrievalSpec, Sources, WORKING_CONTEXT, WeightSummary, dtype_name,
+    Checkpoint, Depth, Footprint, LoadOptions, MeasuredModel, ModelKind, ModelSpec,
+    NetworkSettings, RetrievalSpec, Sources, WORKING_CONTEXT, WeightSummary, dtype_name,
 };
 use crate::memory::Memory;
 
@@ -44,6 +44,9 @@ pub struct Inspection {
     pub memory_bytes: u64,
     /// Whether that memory holds the weights and a KV cache of 4096 tokens.
     pub fits: bool,
+    /// The least memory limit that the model runs under, with all of its weights that can be read from
+    /// the disk left there.
+    pub least_memory_bytes: u64,
     /// How many machines with that memory would hold both, as [`Loader::hosts`](crate::Loader::hosts)
     /// splits them. `None` if no number would.
     pub machines: Option<usize>,
@@ -72,6 +75,11 @@ impl Inspection {
     ) -> Result<Self> {
         let mut model = MeasuredModel::new(checkpoint, options.settings()?, Depth::Config)?;
         let bits_per_weight = Some(bits_per_weight(&model, MeasuredModel::new)?);
+        // A load is refused by the config before its download, and by the files after it.
+        let mut stored = model.clone();
+        stored.remeasure();
+        let least_memory_bytes =
+            model.footprint().least_bytes().max(stored.footprint().least_bytes());
         model.add_prediction_layer(options, Memory::of_machine());
         let common = Self::of_network(&model, memory_bytes)?;
         let tokens = common.context_length.min(WORKING_CONTEXT);
@@ -79,6 +87,7 @@ impl Inspection {
         Ok(Self {
             purpose: ModelKind::Language.purpose().into(),
             bits_per_weight,
+            least_memory_bytes,
             machines: common.machines.or_else(|| splitter?.hosts_needed(memory_bytes)),
             ..common
         })
@@ -107,11 +116,12 @@ impl Inspection {
         let MeasuredModel { checkpoint, layout, weights, .. } = model;
         let context_length = model.context_length();
         let working_bytes = layout.cache_bytes(context_length.min(WORKING_CONTEXT));
+        let footprint = Footprint { working_bytes, ..model.footprint() };
         Ok(Self {
             cache_bytes_per_token: layout.cache_bytes(1) - layout.cache_bytes(0),
             cache_bytes_at_full_context: layout.cache_bytes(context_length),
             context_length,
-            ..Self::of_weights(checkpoint, weights, working_bytes, memory_bytes)?
+            ..Self::of_weights(checkpoint, weights, footprint, memory_bytes)?
         })
     }
 
@@ -122,13 +132,13 @@ impl Inspection {
     ) -> Result<Self> {
         options.refuse_generation_options()?;
         let spec = RetrievalSpec::from_config(checkpoint, options)?;
-        let working_bytes = spec.memory_need().working_bytes;
+        let footprint = spec.memory_need().footprint;
         Ok(Self {
             model_type: spec.recipe.config.model_type()?,
             purpose: spec.kind().purpose().into(),
             dimensions: (spec.kind() == ModelKind::Embedding).then_some(spec.dimensions),
             context_length: spec.context_length(),
-            ..Self::of_weights(checkpoint, &spec.weights, working_bytes, memory_bytes)?
+            ..Self::of_weights(checkpoint, &spec.weights, footprint, memory_bytes)?
         })
     }
 
@@ -136,10 +146,10 @@ impl Inspection {
     fn of_weights(
         checkpoint: &Checkpoint,
         weights: &WeightSummary,
-        working_bytes: u64,
+        footprint: Footprint,
         memory_bytes: u64,
     ) -> Result<Self> {
-        let fits = weights.bytes.saturating_add(working_bytes) <= memory_bytes;
+        let fits = weights.bytes.saturating_add(footprint.working_bytes) <= memory_bytes;
         Ok(Self {
             model_type: checkpoint.config.model_type()?,
             purpose: String::new(),
@@ -154,6 +164,7 @@ impl Inspection {
             context_length: 0,
             memory_bytes,
             fits,
+            least_memory_bytes: footprint.least_bytes(),
             machines: fits.then_some(1),
             load_error: weights.loadable.as_ref().err().map(ToString::to_string),
         })

@@ -37,6 +37,11 @@ pub struct Completion {
     pub draft_tokens: usize,
     /// How many of the draft tokens the model accepted.
     pub accepted_draft_tokens: usize,
+    /// Where experts are read from the disk: how often a layer found one in memory during the answer,
+    /// other requests included.
+    pub expert_hits: Option<u64>,
+    /// How often a layer had to wait for one.
+    pub expert_misses: Option<u64>,
     /// Prompt tokens a second, not counting the cached ones.
     pub prefill_tps: f64,
     /// Generated tokens after the first, a second.

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mlx_rs::memory;
-use mlxcel_core::{Error, ErrorKind, Result, generate};
+use mlxcel_core::{Error, ErrorKind, ExpertCounts, Result, generate};
 use mlxcel_text::grammar::Check;
 use mlxcel_text::reply::Transcript;
 use mlxcel_text::tokenizer::Detokenizer;
@@ -42,6 +42,8 @@ pub(crate) struct Session {
     prefilled: usize,
     drafted: usize,
     accepted: usize,
+    /// The model's counts when the answer began, and then those of the answer.
+    experts: Option<ExpertCounts>,
     started: Instant,
     prefill_time: Duration,
 }
@@ -81,6 +83,7 @@ impl Session {
             prefilled: 0,
             drafted: 0,
             accepted: 0,
+            experts: None,
             started: Instant::now(),
             prefill_time: Duration::ZERO,
         };
@@ -88,9 +91,19 @@ impl Session {
     }
 
     /// Tells the caller that the scheduler has taken the request.
-    pub fn begin(&mut self) {
-        self.started = Instant::now();
+    pub fn begin(&mut self, experts: Option<ExpertCounts>) {
+        (self.started, self.experts) = (Instant::now(), experts);
         self.send(Event::Accepted);
+    }
+
+    /// Takes the model's counts at the end of the answer.
+    pub fn count_experts(&mut self, now: Option<ExpertCounts>) {
+        self.experts = now.zip(self.experts).map(|(now, began)| now.since(began));
+    }
+
+    /// The tokens of the prompt, and of the answer so far.
+    pub fn length(&self) -> usize {
+        self.prompt.token_ids.len() + self.tokens.len()
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -171,6 +184,8 @@ impl Session {
             cached_tokens: self.cached,
             draft_tokens: self.drafted,
             accepted_draft_tokens: self.accepted,
+            expert_hits: self.experts.map(|counts| counts.hits),
+            expert_misses: self.experts.map(|counts| counts.misses),
             prefill_tps: rate(self.prefilled.saturating_sub(self.cached), self.prefill_time),
             decode_tps: rate(tokens.len().saturating_sub(1), decode_time),
             peak_memory_bytes: memory::peak_memory()? as u64,

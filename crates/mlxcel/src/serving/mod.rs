@@ -13,6 +13,7 @@ mod update;
 
 pub use loaded_model::LoadedModel;
 pub use local_model::{LocalModel, SharedLoader};
+pub use mlxcel_core::ExpertCounts;
 pub use requests::{checkpoint_sampling, forget_prefixes_of, prepare, shared_tokenizer, tokenize};
 
 pub use crate::engine::Status;

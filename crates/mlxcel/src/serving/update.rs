@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::fs;
 use std::path::{self, Path, PathBuf};
 
-use mlxcel_core::{Error, Result};
+use mlxcel_core::{Error, Result, Streamable};
 
 use crate::load::{
     self, Checkpoint, Depth, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelSpec, Network,
@@ -50,6 +50,8 @@ pub(super) fn measure_update(
     let options = LoadOptions { draft, ..original.options.clone() };
     let mut spec = LanguageSpec::with_target(target, &mut Sources::new(&options), &options)?;
     spec.remeasure(&options, original.ledger.memory);
+    // A trainer soon overwrites its files, so none of the new weights can stay in them.
+    spec.target.weights.streamable = Streamable::default();
     let claim = load::claim(&spec, &options, original.ledger.memory)?;
     Ok(Fetched { spec, options, claim, ledger: original.ledger.clone() })
 }

@@ -47,7 +47,7 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
     let conversion = conversion.clone();
     let folder = staging.clone();
     let write = move || {
-        let _residency = Residency::new(settings.memory_limit)?;
+        let _residency = Residency::new(settings.memory_limit, false)?;
         let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
         source.check_unused(&weights, &settings)?;
         let origins = network.adapters.origins();

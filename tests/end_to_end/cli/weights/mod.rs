@@ -8,4 +8,5 @@ mod group_sizes;
 mod hadamard;
 mod properties;
 mod references;
+mod streaming;
 mod unread_tensors;

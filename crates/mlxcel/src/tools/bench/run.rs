@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use mlxcel_base::describe_bytes;
 use mlxcel_core::backend::device;
 use mlxcel_core::generate::DraftSource;
 use mlxcel_core::{Error, ErrorKind, Result};
@@ -11,9 +12,12 @@ use super::decode_step::decode_step;
 use super::report::{BenchReport, BenchRun, FullLogitsRun, Machine, median};
 use super::timing::{alone, together, with_full_logits};
 use super::workload::Workload;
-use crate::load::{self, LanguageSpec, MeasuredModel, ModelSpec, Network, Sources, dtype_name};
-use crate::memory::{Ledger, describe_bytes};
+use crate::load::{
+    self, LanguageSpec, LoadOptions, MeasuredModel, ModelSpec, Network, Sources, dtype_name,
+};
+use crate::memory::Ledger;
 use crate::{Loader, threads};
+use mlxcel_core::Streaming;
 
 /// What to measure.
 #[derive(Clone, Debug)]
@@ -55,26 +59,29 @@ pub fn bench(loader: &Loader, options: &BenchOptions) -> Result<BenchReport> {
         return Err(Error::input("the benchmark is to speculate, but speculation is switched off"));
     }
     let ledger = Ledger::of_process();
-    let mut target = Sources::new(load_options).check_and_fetch(&[Part::Weights], |sources| {
+    let mut spec = Sources::new(load_options).check_and_fetch(&[Part::Weights], |sources| {
         let spec = LanguageSpec::measure(sources, load_options)?;
         let claim = load::claim(&spec, load_options, ledger.memory)?;
         check(options, &spec.target, ledger.budget_alone(claim))?;
         load_options.apply_threads()?;
-        Ok(spec.target)
+        Ok(spec)
     })?;
-    if options.speculation {
-        target.add_prediction_layer(load_options, ledger.memory);
-    }
+    spec.remeasure(
+        &LoadOptions { no_speculation: !options.speculation, ..load_options.clone() },
+        ledger.memory,
+    );
+    let streaming = load::claim(&spec, load_options, ledger.memory)?.streaming;
     let (adapter, options) = (load_options.adapter.clone(), options.clone());
-    threads::run(move || run(&target, adapter.as_deref(), &options))
+    threads::run(move || run(&spec.target, streaming, adapter.as_deref(), &options))
 }
 
 fn run(
     MeasuredModel { checkpoint, settings, .. }: &MeasuredModel,
+    streaming: Streaming,
     adapter: Option<&Path>,
     options: &BenchOptions,
 ) -> Result<BenchReport> {
-    let network = Network::load(checkpoint, settings)?;
+    let network = Network::load(checkpoint, settings, streaming)?;
     let install = |folder| network.adapters.install(network.adapters.origins().fit(folder)?);
     let adapter = adapter.map(install).transpose()?;
     let model = network.model.as_ref();
