@@ -18,6 +18,7 @@ from . import (
     rollouts,
     sampling,
     serving,
+    streaming,
 )
 
 Measure = Callable[[], Iterator[Row]]
@@ -43,6 +44,10 @@ MEASURES: list[Measure] = [
     formats.rounding,
     engine.memory,
     engine.memory_limit,
+    streaming.half_of_the_experts,
+    streaming.cold_experts,
+    streaming.mapped_experts,
+    streaming.table_on_disk,
     engine.perplexity,
     sampling.sampling,
     engine.lookup,
@@ -68,6 +73,8 @@ ONLY_ON = {
     "ik_llama_cpp": "cpu",
     "start": "cpu",
     "everyday": "cpu",
+    "cold_experts": "cpu",
+    "mapped_experts": "cpu",
     "mlx_lm_batches": "metal",
 }
 
