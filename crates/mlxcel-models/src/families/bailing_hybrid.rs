@@ -29,7 +29,9 @@ const ALIASES: [(&str, &str); 11] = [
 pub(crate) fn load(config: &Config, weights: &Weights) -> Result<Decoder> {
     let config = &with_defaults(config)?;
     let weights = &weights.renamed(&[("model.embed_tokens", "model.word_embeddings")]);
-    let mut rope_spec = RopeSpec::read(config)?;
+    // The published `partial_rotary_factor` only says again that `qk_rope_head_dim` features turn.
+    let mut rope_spec = RopeSpec::read_partial(config)?;
+    rope_spec.fraction = 1.0;
     let (rope, gain) = latent_rope(config, weights, &mut rope_spec)?;
     let decay_bound =
         config.flag("kda_safe_gate")?.then(|| config.get("kda_lower_bound")).transpose()?;
