@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::file::AdapterFile;
 use super::fit::{Fitter, Origins, PendingUpdate};
 use super::origin::{Origin, TargetKind, canonical};
-use crate::backend::ops::cast;
+use crate::backend::ops::{cast, join, split};
 use crate::{Error, Result};
 
 /// Fuses one adapter into a checkpoint, a module at a time.
@@ -55,6 +55,17 @@ impl<'a> Merger<'a> {
         else {
             return Ok(None);
         };
+        // A head may be stored with more rows than the vocabulary has tokens.
+        if let (TargetKind::Linear, [piece], None) = (whole.kind, &whole.pieces[..], &stored.bias)
+            && let used = piece.outputs as i32
+            && used < outputs
+        {
+            let [weight, padding] = split(&stored.weight, 0, [used, outputs - used])?;
+            let merged = self.merge(module, &Merged { weight, bias: None })?;
+            let padded =
+                |Merged { weight, bias }| Ok(Merged { weight: join(&[weight, padding], 0)?, bias });
+            return merged.map(padded).transpose();
+        }
         let kind = match whole.kind {
             TargetKind::LatentKeys { .. } | TargetKind::LatentValues { .. } => TargetKind::Linear,
             kind => kind,

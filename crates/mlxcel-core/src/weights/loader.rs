@@ -1,5 +1,6 @@
 //! Hands a checkpoint's tensors to layers, in the types that their kernels want.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
 use std::rc::Rc;
@@ -310,6 +311,11 @@ impl Weights {
     pub fn rename_tensors(&self, new_name: impl Fn(&str) -> String) -> Result<Self> {
         self.checkpoint.store.rename(new_name)?;
         Ok(Self { scope: Scope::default(), ..self.clone() }.text_model())
+    }
+
+    /// The name that [`Self::rename_tensors`] has given to each stored one.
+    pub fn new_names(&self) -> HashMap<String, String> {
+        self.checkpoint.store.new_names.borrow().clone()
     }
 
     /// Whether the files hold `name`.

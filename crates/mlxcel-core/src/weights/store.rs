@@ -20,6 +20,8 @@ pub(super) struct Store {
     folder: PathBuf,
     tensors: RefCell<HashMap<String, Array>>,
     extents: RefCell<HashMap<String, Extent>>,
+    /// For each stored name that the family has changed, the name that its layers ask for.
+    pub new_names: RefCell<HashMap<String, String>>,
     unreadable: HashMap<String, safetensors::Dtype>,
     /// The names of tensors that are left unused on purpose.
     skipped: RefCell<HashSet<String>>,
@@ -88,6 +90,7 @@ impl Store {
         self.extents.replace(extents.map(|(name, extent)| (new_name(&name), extent)).collect());
         for (name, tensor) in self.tensors.take() {
             let new = new_name(&name);
+            self.new_names.borrow_mut().insert(name, new.clone());
             if self.tensors.borrow_mut().insert(new.clone(), tensor).is_some() {
                 return Err(self.invalid(&new, "is stored twice, under two of its names"));
             }

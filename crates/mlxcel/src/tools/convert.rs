@@ -50,7 +50,7 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
         let _residency = Residency::new(settings.memory_limit, false)?;
         let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
         source.check_unused(&weights, &settings)?;
-        let origins = network.adapters.origins();
+        let (origins, new_names) = (network.adapters.origins(), weights.new_names());
         drop((network, weights));
         copy_companions(&source.folder, &folder)?;
         if source.folder.join(TEMPLATES).is_dir() {
@@ -61,7 +61,7 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
         let Checkpoint { folder: from, config } = &source;
         match &adapter {
             Some(adapter) => {
-                Conversion::write_fused(from, config, &folder, adapter, &origins)?;
+                Conversion::write_fused(from, config, &folder, adapter, &origins, &new_names)?;
                 Templates::adopt(&folder, adapter)?;
             }
             None => conversion.write(from, config, &folder)?,

@@ -4,6 +4,7 @@ mod fuse;
 mod layout;
 mod packing;
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use mlx_rs::Dtype;
@@ -83,13 +84,14 @@ impl Conversion {
     }
 
     /// Writes the model in `f32`, with the adapter in `folder` fused in. `origins` describes the
-    /// model's linear layers.
+    /// model's linear layers, which know some tensors by `new_names`.
     pub fn write_fused(
         source: &Path,
         config: &Config,
         target: &Path,
         folder: &Path,
         origins: &Origins,
+        new_names: &HashMap<String, String>,
     ) -> Result<()> {
         let changes_experts = origins.fit(folder)?.changes_experts(origins);
         let dequantize = !matches!(Quantization::read(config)?, Quantization::None);
@@ -98,7 +100,7 @@ impl Conversion {
         if changes_experts && !matches!(Quantization::read(config)?, Quantization::Mxfp4Experts) {
             layout::rearrange(&mut tensors, config)?;
         }
-        let is_untied = fuse::fuse(&mut tensors, folder, origins)?;
+        let is_untied = fuse::fuse(&mut tensors, folder, origins, new_names)?;
         let tensors = Named::from_iter(tensors);
         let mut fused_config = exact.converted_config(config, &tensors, &Formats::new())?;
         if is_untied {
