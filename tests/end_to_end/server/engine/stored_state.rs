@@ -86,7 +86,7 @@ fn tensors(layers: &Value, first: u64, end: u64) -> Vec<Tensor> {
     for layer in layers.as_array().unwrap() {
         let pool = layer["History"]["pattern"]["Pooled"].as_u64().unwrap_or(1);
         let start = layer["History"]["start"].as_u64().unwrap_or(0).max(first);
-        let tokens = end.div_ceil(pool) - start / pool;
+        let tokens = end / pool - start / pool;
         let recurrent = &layer["Recurrent"];
         let lists = [
             (&layer["History"]["token"], tokens),
@@ -150,6 +150,7 @@ fn sum_up(arrays: &[Vec<f64>]) -> [f64; SUMS] {
 
 /// The digits that tell the model and its adapter, and the sums of the state.
 fn store(case: &str, kernels: &str) -> (String, [f64; SUMS]) {
+    println!("{case} with {kernels} kernels");
     let (name, flags) = case.split_once(' ').unwrap();
     let folder = TempDir::new().unwrap();
     let template = if flags.contains("--image") { "" } else { "--ignore-chat-template" };
