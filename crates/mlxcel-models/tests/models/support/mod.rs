@@ -2,6 +2,7 @@
 
 pub mod cluster;
 mod models;
+mod one_core;
 pub mod run;
 
 pub use models::*;

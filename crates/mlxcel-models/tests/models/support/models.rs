@@ -257,6 +257,7 @@ pub const DIFFUSION: [&str; 2] = ["illada", "llada"];
 
 /// The name of every fixture of a family in the registry that decodes token by token.
 pub fn table() -> Vec<String> {
+    super::one_core::stay_on_this_core();
     let mut names = Vec::new();
     for model_type in mlxcel_models::model_types().filter(|name| !DIFFUSION.contains(name)) {
         let all = fs::read_dir(fixture(""))
