@@ -120,8 +120,9 @@ impl Loader {
 
     /// Sets the memory for this model's weights and caches, whatever other models take.
     ///
-    /// By default the weights must fit in the machine's memory, and the models of a process share
-    /// three quarters of what all their weights leave of it, or on Metal of its working set.
+    /// By default the models of a process share three quarters of what all their weights leave of the
+    /// machine's memory, or on Metal of its working set. A model that does not fit reads its tower, its
+    /// tables and then its experts from the disk, so its files must not change while it is loaded.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.options.memory_limit = Some(bytes);
         self
@@ -253,7 +254,7 @@ impl Loader {
     }
 
     fn load_retriever(&self, wanted: ModelKind) -> Result<Arc<Retriever>> {
-        let options = &LoadOptions { kind: Some(wanted), ..self.options.clone() };
+        let options = &LoadOptions { purpose: wanted.as_purpose(), ..self.options.clone() };
         options.refuse_generation_options()?;
         let mut sources = Sources::new(options);
         RetrievalSpec::require(&sources.checkpoint(&options.source)?, options, wanted)?;
