@@ -3,7 +3,6 @@
 use mlx_rs::{Array, Dtype};
 
 use crate::Result;
-use crate::backend::ops::cast;
 
 /// A change of signs, and then the orthonormal Walsh-Hadamard transform of each block.
 #[derive(Clone)]
@@ -31,12 +30,12 @@ impl Hadamard {
 
     /// The transform alone, in `f32`, which is its own inverse.
     pub fn transform(&self, x: &Array) -> Result<Array> {
-        let blocks = cast(x, Dtype::Float32)?.reshape(&[-1, self.block])?;
+        let blocks = x.as_dtype(Dtype::Float32)?.reshape(&[-1, self.block])?;
         Ok(blocks.hadamard_transform((self.block as f32).sqrt().recip())?.reshape(x.shape())?)
     }
 
     /// Takes the stored `rows` of a matrix back to the basis of its inputs.
     pub fn rotate_back(&self, rows: &Array, dtype: Dtype) -> Result<Array> {
-        cast(&self.transform(rows)?.multiply(&self.signs)?, dtype)
+        Ok(self.transform(rows)?.multiply(&self.signs)?.as_dtype(dtype)?)
     }
 }

@@ -12,8 +12,7 @@ use mlxcel_core::{
     Config, Error, KernelChoice, LanguageModel, PipelineStage, Precision, Result, Weights,
 };
 use mlxcel_hub::Observer;
-
-use super::kind::ModelKind;
+use mlxcel_models::retrieval::Purpose;
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 /// By default the prefix cache may take a quarter of the memory for caches.
@@ -28,7 +27,7 @@ type FailureObserver = Arc<dyn Fn(&Error) + Send + Sync>;
 pub(crate) struct LoadOptions {
     pub source: PathBuf,
     /// The kind of retrieval model that the caller has asked for, if it has.
-    pub kind: Option<ModelKind>,
+    pub purpose: Option<Purpose>,
     pub draft: Option<PathBuf>,
     pub adapter: Option<PathBuf>,
     pub mtp: bool,

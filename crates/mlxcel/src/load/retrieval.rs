@@ -77,7 +77,8 @@ impl RetrievalSpec {
     pub fn from_config(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let Checkpoint { folder, config } = checkpoint;
         let changed = || Error::model(format!("{} holds no retrieval model", folder.display()));
-        let purpose = ModelKind::of(checkpoint, options, options.kind)?.as_purpose();
+        let wanted = options.purpose.map(|purpose| ModelKind::from_purpose(Some(purpose)));
+        let purpose = ModelKind::of(checkpoint, options, wanted)?.as_purpose();
         let mut recipe = Recipe::read(folder, config, purpose.ok_or_else(changed)?)?;
         match options.context_length.map(NonZeroUsize::get) {
             // A server's context length is for all its models, and so is only a ceiling.

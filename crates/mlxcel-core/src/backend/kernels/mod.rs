@@ -11,6 +11,7 @@ mod launch;
 mod low_rank;
 mod mlx;
 mod projection;
+mod rotated;
 #[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
 mod tests;
 
@@ -25,6 +26,6 @@ pub(super) use launch::merged;
 pub(crate) use low_rank::{Block, LowRank};
 pub(crate) use mlx::{MlxKernels, activate, gated_delta};
 pub(crate) use projection::{
-    Before, Chosen, EmptyStack, Fusion, Projection, Rotated, RowScaled, SORT_FROM, TILE_ROWS,
-    Tiling,
+    Before, Chosen, EmptyStack, Fusion, Projection, RowScaled, SORT_FROM, TILE_ROWS, Tiling,
 };
+pub(crate) use rotated::Rotated;

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Activation, Kernels};
+use super::Activation;
 use crate::Result;
 use crate::backend::ops::{cast, narrow, plus};
-use crate::backend::{Device, Hadamard, Matrix, ffi};
+use crate::backend::{Device, Matrix, ffi};
 
 /// The operations to fuse with a matmul: one on its input, and adding a residual to its output.
 #[derive(Clone, Copy, Default)]
@@ -179,34 +179,4 @@ impl Projection for RowScaled {
 
 fn rescale(output: &Array, row_scales: &Array) -> Result<Array> {
     cast(&output.multiply(row_scales.swap_axes(-1, -2)?)?, output.dtype())
-}
-
-/// A matrix that is stored in a rotated basis.
-pub(crate) struct Rotated {
-    pub inner: Rc<dyn Projection>,
-    pub hadamard: Hadamard,
-    pub kernels: &'static dyn Kernels,
-}
-
-impl Projection for Rotated {
-    fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
-        self.inner.multiply(&self.kernels.hadamard(x, &self.hadamard)?, bias)
-    }
-
-    fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array> {
-        self.inner.multiply_chosen(&self.kernels.hadamard(x, &self.hadamard)?, chosen)
-    }
-
-    fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
-        self.hadamard.rotate_back(&self.inner.rows(ids, Dtype::Float32)?, dtype)
-    }
-
-    fn outputs(&self, range: Range<i32>) -> Result<Rc<dyn Projection>> {
-        let (hadamard, kernels) = (self.hadamard.clone(), self.kernels);
-        Ok(Rc::new(Self { inner: self.inner.outputs(range)?, hadamard, kernels }))
-    }
-
-    fn arrays(&self) -> Vec<&Array> {
-        [self.inner.arrays(), vec![&self.hadamard.signs]].concat()
-    }
 }

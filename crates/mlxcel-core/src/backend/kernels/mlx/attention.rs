@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use mlx_rs::{Array, Dtype, ops};
 
-use super::sparse;
 use crate::Result;
 use crate::backend::ffi::{self, Masking};
 use crate::backend::ops::{cast, count_to, join, narrow, scalar, scale, soft_cap};
@@ -24,9 +23,6 @@ pub(super) fn run(
     options: &AttentionOptions,
     visible: Visible,
 ) -> Result<Array> {
-    if let Visible::Chosen(chosen) = visible {
-        return sparse::attend(queries, kv, options, chosen);
-    }
     let [keys, values] = kv;
     if options.soft_cap.is_some() || (keys.packing.is_some() && queries.dim(2) <= FEW_QUERIES) {
         return unfused(queries, kv, options, visible);

@@ -109,7 +109,10 @@ impl Kernels for MlxKernels {
         options: &AttentionOptions,
         visible: Visible,
     ) -> Result<Array> {
-        merge_heads(&attention::run(queries, kv, options, visible)?)
+        merge_heads(&match visible {
+            Visible::Chosen(chosen) => sparse::attend(queries, kv, options, chosen)?,
+            _ => attention::run(queries, kv, options, visible)?,
+        })
     }
 
     fn top_keys(
