@@ -194,7 +194,9 @@ def layers() -> Iterator[Row]:
     for shape, rates in cargo_bench("layers").items():
         for phase in ("prefill", "decode"):
             title, (ours, baseline) = f"Weights multiplied in {phase}, {shape} shape", rates[phase]
-            yield Row(title, "Llama 3.2 1B shape", "billion/s", ours, baseline, at_least=0.7, random_weights=True)
+            yield Row(
+                title, "Llama 3.2 1B shape", "billion/s", ours, baseline, at_least=0.7, random_weights=True
+            )
 
 
 def criterion() -> Iterator[Row]:

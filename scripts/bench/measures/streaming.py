@@ -94,10 +94,14 @@ def half_of_the_experts() -> Iterator[Row]:
     half = int(experts * config["num_hidden_layers"] * 8.5 / 8 / 2)
     limit = size["weight_bytes"] - half + size["cache_bytes_at_full_context"]
     prompt = " ".join(PAGE.read_text().split()[:350]) + "\n\nExplain this to a child, at length."
-    ours, whole = alternate(6, *(partial(generate, model, "-n 256", one, "-p", prompt) for one in (limit, None)))
+    ours, whole = alternate(
+        6, *(partial(generate, model, "-n 256", one, "-p", prompt) for one in (limit, None))
+    )
     title = "Granite 3.1 1B-A400M in 8 bits, half of its experts in memory"
     for name, key, target in [("Decode", "decode_tps", 0.6), ("Prefill", "prefill_tps", 0.8)]:
-        yield Row(f"{name}, {title}", "all", "tokens/s", column(ours, key), column(whole, key), at_least=target)
+        yield Row(
+            f"{name}, {title}", "all", "tokens/s", column(ours, key), column(whole, key), at_least=target
+        )
     misses = column(ours, "expert_misses")
     uses = [one["expert_hits"] + one["expert_misses"] for one in ours]
     yield Row(f"Experts waited for, {title}", "all uses", "", misses, uses, at_most=0.1)
@@ -118,7 +122,9 @@ def drop_from_page_cache(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def random_tokens(model: Path, prompt: int, generated: int, limit: int | None, cgroup: Path | None = None) -> Json:
+def random_tokens(
+    model: Path, prompt: int, generated: int, limit: int | None, cgroup: Path | None = None
+) -> Json:
     """Both the prompt and the answer are random, so that a token's experts say nothing of the next one's."""
     ids = ",".join(map(str, random.Random(0).sample(range(1000, 40_000), prompt)))
     return generate(model, f"--prompt-ids {ids} -n {generated} --temp 1000 --seed 1", limit, cgroup=cgroup)
@@ -161,10 +167,14 @@ def cold_experts() -> Iterator[Row]:
 @contextmanager
 def cgroup_of(limit: int) -> Iterator[Path]:
     """A group whose processes have `limit` bytes, with their page cache."""
-    parent = peer("MEMORY_CGROUP", "a cgroup's folder in which this user may make a group with a memory limit")
+    parent = peer(
+        "MEMORY_CGROUP", "a cgroup's folder in which this user may make a group with a memory limit"
+    )
     group = Path(tempfile.mkdtemp(dir=parent))
     try:
-        (setting,) = (path for name in ("memory.max", "memory.limit_in_bytes") if (path := group / name).exists())
+        (setting,) = (
+            path for name in ("memory.max", "memory.limit_in_bytes") if (path := group / name).exists()
+        )
         setting.write_text(str(limit))
         yield group
     finally:
@@ -192,7 +202,9 @@ def mapped_experts() -> Iterator[Row]:
         ]:
             speeds = [column(side, "speed") for side in alternate(4, *sides)]
             title = f"{name}, {MIXTURE}, in a quarter of its size and 300 MB with the page cache"
-            yield Row(title, "llama.cpp, mapped", "tokens/s", speeds[0], speeds[1], at_least=2, random_weights=True)
+            yield Row(
+                title, "llama.cpp, mapped", "tokens/s", speeds[0], speeds[1], at_least=2, random_weights=True
+            )
 
 
 def table_on_disk() -> Iterator[Row]:
@@ -203,7 +215,9 @@ def table_on_disk() -> Iterator[Row]:
         run(sys.executable, "scripts/bench/random_checkpoint.py", model)
         (model / "ready").touch()
     limit = mlxcel("inspect", model)["weight_bytes"]
-    sides = (partial(bench, model, 512, 64, f"--num-trials 1 {flag}") for flag in (f"--memory-limit {limit}", ""))
+    sides = (
+        partial(bench, model, 512, 64, f"--num-trials 1 {flag}") for flag in (f"--memory-limit {limit}", "")
+    )
     ours, whole = alternate(6, *sides)
     title, against = "Gemma 4 E2B shape with its table on the disk", "all in memory"
     for name, key in [("Prefill", "prefill_tps"), ("Decode", "decode_tps")]:
