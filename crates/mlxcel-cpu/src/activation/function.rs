@@ -17,6 +17,8 @@ pub enum Activation {
     SquaredRelu,
     /// `σ(x)`.
     Sigmoid,
+    /// `tanh(x)`.
+    Tanh,
     /// gpt-oss's gate: `x · σ(alpha · x)` with `x` at most `limit`. What it multiplies is kept
     /// within `±limit`, and then raised by 1.
     ClampedSwiglu {

@@ -57,6 +57,7 @@ impl Activation {
                 Activation::Relu => map(x, out, |x| if x < 0.0 { 0.0 } else { x }),
                 Activation::SquaredRelu => map(x, out, |x| if x < 0.0 { 0.0 } else { x * x }),
                 Activation::Sigmoid => map(x, out, sigmoid),
+                Activation::Tanh => map(x, out, tanh),
                 Activation::ClampedSwiglu { alpha, limit } => map(x, out, |x| {
                     let x = if x > limit { limit } else { x };
                     x * sigmoid(alpha * x)

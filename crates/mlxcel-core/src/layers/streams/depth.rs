@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype, ops};
 
+use crate::backend::Activation;
 use crate::backend::ops::{cast, join, narrow, split};
 use crate::backend::{AttentionOptions, Kernels, Matrix, Visible};
 use crate::layers::attention::RelativeAttention;
@@ -122,11 +123,18 @@ impl MessageGate {
     fn forward(&self, x: &Array, message: &Array, dtype: Dtype, lora: &LoraRows) -> Result<Array> {
         let both = join(&[self.norm.forward(x)?, self.norm.forward(message)?], 2)?;
         let hidden = self.down.forward(&cast(&both, dtype)?, lora)?;
-        let operands =
-            [x, message, &self.forget.forward(&hidden, lora)?, &self.admit.forward(&hidden, lora)?];
-        let [mixed] = self.norm.kernels().elementwise(
+        let [forget, admit] =
+            [self.forget.forward(&hidden, lora)?, self.admit.forward(&hidden, lora)?];
+        let kernels = self.norm.kernels();
+        if !kernels.is_mlx() {
+            // MLX's CPU back end takes a tanh value by value, on one thread.
+            let gated =
+                |gate, x| kernels.activate(Activation::Tanh, &cast(gate, Dtype::Float32)?, Some(x));
+            return Ok(x.subtract(gated(&forget, x)?)?.add(gated(&admit, message)?)?);
+        }
+        let [mixed] = kernels.elementwise(
             (),
-            operands,
+            [x, message, &forget, &admit],
             [],
             |(), [x, message, forget, admit], []| {
                 Ok([x

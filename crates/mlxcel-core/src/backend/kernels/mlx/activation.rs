@@ -48,6 +48,7 @@ pub(crate) fn activate(activation: Activation, x: &Array) -> Result<Array> {
         Activation::Relu => cast(&x.gt(scalar(0.0, x)?)?, x.dtype())?,
         Activation::SquaredRelu => ops::maximum(x, scalar(0.0, x)?)?,
         Activation::Sigmoid => return Ok(ops::sigmoid(x)?),
+        Activation::Tanh => return Ok(ops::tanh(x)?),
         Activation::ClampedSwiglu { alpha, limit } => {
             let x = ops::minimum(x, scalar(limit, x)?)?;
             return Ok(ops::sigmoid(scale(&x, alpha)?)?.multiply(x)?);

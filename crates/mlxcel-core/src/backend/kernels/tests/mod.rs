@@ -154,6 +154,7 @@ fn norms_and_activations() {
             Activation::Relu,
             Activation::SquaredRelu,
             Activation::Sigmoid,
+            Activation::Tanh,
             Activation::ClampedSwiglu { alpha: 1.3, limit: 0.5 },
             Activation::CappedSilu(0.3),
         ] {
