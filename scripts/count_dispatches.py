@@ -119,6 +119,8 @@ def layers(depth: int) -> dict[str, Layer]:
         "first_k_dense_replace": 0,
         "moe_shared_expert_intermediate_size": 64,
     }
+    # Every prompt is longer than this budget.
+    indexed = {"index_topk": 2, "index_head_dim": 128, "indexer_types": None, "head_dim": 64}
     windows = {"sliding_window": 512, "sliding_window_pattern": depth + 1}
     return {
         "llama": Layer("llama", plain | UNSCALED, 13),
@@ -140,7 +142,8 @@ def layers(depth: int) -> dict[str, Layer]:
         "laguna": Layer("laguna", mixture | laguna, 28),
         "mistral4": Layer("mistral4", balanced | latent, 35),
         "muse_glimmer": Layer("muse_glimmer", plain | muse, 19),
-        "kda": Layer("bailing_hybrid", mixture | latent | kda, 43),
+        "kda": Layer("bailing_hybrid", mixture | latent | kda, 42),
+        "glm_moe_dsa": Layer("glm_moe_dsa", balanced | latent | indexed, 59),
         "mamba1": Layer("jamba", plain | WIDE | jamba, 25),
         "mamba2": Layer("nemotron_h", plain | mamba, 16),
         "lfm2": Layer("lfm2", plain | WIDE | lfm2, 14),
