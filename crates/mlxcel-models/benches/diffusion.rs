@@ -11,7 +11,8 @@ use mlxcel_core::generate::{
 };
 use mlxcel_core::{Cache, KernelChoice};
 use serde_json::json;
-use support::{Result, compare, random_model};
+use support::random::random_model;
+use support::{Result, compare};
 
 const MASK: u32 = 5;
 const END_THINK: [u32; 3] = [7, 8, 9];

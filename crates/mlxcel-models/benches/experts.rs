@@ -6,7 +6,8 @@ use criterion::Criterion;
 use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::{Cache, SequenceId};
 use serde_json::json;
-use support::{Result, compare, random_model};
+use support::random::random_model;
+use support::{Result, compare};
 
 const VOCABULARY: u32 = 4096;
 const PROMPT: [u32; 16] = [1; 16];

@@ -6,7 +6,8 @@ use criterion::Criterion;
 use mlxcel_core::Cache;
 use mlxcel_core::backend::ops::token_row;
 use serde_json::json;
-use support::{Result, compare, random_model};
+use support::random::random_model;
+use support::{Result, compare};
 
 const PROMPT_TOKENS: u32 = 512;
 

@@ -8,7 +8,8 @@ use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::generate::{Generation, Limits, Options, Request, Scheduler, SchedulerConfig};
 use mlxcel_core::{Cache, KernelChoice, LanguageModel, Layout, Step};
 use serde_json::json;
-use support::{Result, compare, random_model};
+use support::random::random_model;
+use support::{Result, compare};
 
 /// A model that costs nothing, so that a step is all sampling.
 struct FixedLogits(Layout, Array);

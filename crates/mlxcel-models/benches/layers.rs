@@ -8,6 +8,7 @@ mod random;
 
 use std::time::Instant;
 
+use mlxcel_core::backend::heap;
 use mlxcel_core::backend::ops::token_row;
 use mlxcel_core::{Cache, Config, LanguageModel};
 use random::{random_model, tensors_of};
@@ -16,6 +17,9 @@ use serde_json::{Value, json};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const PROMPT_TOKENS: u32 = 512;
+/// The engine's chunk and its spare buffers on a CPU.
+const CHUNK: usize = 256;
+const SPARE_BYTES: usize = 96 << 20;
 const DECODED_TOKENS: u32 = 32;
 const ROUNDS: usize = 3;
 /// Every indexer's budget, so that the prompt goes past it.
@@ -107,7 +111,7 @@ fn matrices(config: &Config) -> Result<Vec<(String, Vec<i32>)>> {
 fn weights_multiplied(config: &Value) -> Result<[f64; 2]> {
     let config = Config::from_value(config.get("text_config").unwrap_or(config).clone());
     let last = config.count("num_hidden_layers")? - 1;
-    let looped =
+    let looped: Option<(i32, i32)> =
         config.optional("loop_layer_index_start")?.zip(config.optional("loop_layer_index_end")?);
     let active = match config.model_type()?.as_str() {
         "qwen4_exp_text" => 10.0,
@@ -116,7 +120,7 @@ fn weights_multiplied(config: &Value) -> Result<[f64; 2]> {
     };
     let (mut for_each_row, mut for_one_row) = (0.0, 0.0);
     for (name, shape) in matrices(&config.with_fields(json!({"tie_word_embeddings": true})))? {
-        let layer =
+        let layer: Option<i32> =
             name.split_once("layers.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
         let is_looped =
             looped.zip(layer).is_some_and(|((start, end), layer)| (start..end).contains(&layer));
@@ -140,7 +144,9 @@ fn weights_multiplied(config: &Value) -> Result<[f64; 2]> {
 fn time(model: &dyn LanguageModel) -> Result<[f64; 2]> {
     let (prompt, cache) = (Vec::from_iter(0..PROMPT_TOKENS), &mut Cache::new());
     let started = Instant::now();
-    model.forward_last_logits(&token_row(&prompt), cache, prompt.len() - 1)?.eval()?;
+    for chunk in prompt.chunks(CHUNK) {
+        model.forward_last_logits(&token_row(chunk), cache, chunk.len() - 1)?.eval()?;
+    }
     let prefilled = Instant::now();
     for token in 0..DECODED_TOKENS {
         model.forward_last_logits(&token_row(&[token]), cache, 0)?.eval()?;
@@ -149,6 +155,8 @@ fn time(model: &dyn LanguageModel) -> Result<[f64; 2]> {
 }
 
 fn main() -> Result<()> {
+    heap::keep_buffers_on_the_heap();
+    mlx_rs::memory::set_cache_limit(SPARE_BYTES)?;
     let wanted =
         std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
     let (baseline, baseline_weights) = (random_model(llama())?, weights_multiplied(&llama())?);

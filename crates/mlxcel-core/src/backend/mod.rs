@@ -7,6 +7,7 @@ pub(crate) mod ffi;
 mod format;
 mod fused_attention;
 mod hadamard;
+pub mod heap;
 mod kernels;
 mod matrix;
 pub mod ops;

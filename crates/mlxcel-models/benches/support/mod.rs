@@ -1,12 +1,11 @@
 //! Models with random weights, and measurements that take turns.
 
-mod random;
+pub mod random;
 
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
 use mlx_rs::memory;
-pub use random::random_model;
 use serde_json::json;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

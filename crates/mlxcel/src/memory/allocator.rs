@@ -3,10 +3,9 @@
 
 use mlx_rs::memory;
 use mlxcel_core::Result;
-use mlxcel_core::backend::{Optimization, device};
+use mlxcel_core::backend::{Optimization, device, heap};
 use parking_lot::Mutex;
 
-use super::heap::{keep_buffers_off_the_heap, keep_buffers_on_the_heap};
 use super::machine::Memory;
 
 /// How much freed memory MLX may keep for reuse. Its default on Metal is nearly all of the machine's.
@@ -119,10 +118,12 @@ pub(crate) struct Residency {
 
 impl Residency {
     pub fn new(memory_limit: Option<u64>, streams_experts: bool) -> Result<Self> {
-        if streams_experts {
-            keep_buffers_on_the_heap();
-        } else if memory_limit.is_some() {
-            keep_buffers_off_the_heap();
+        // A limit counts on freed buffers leaving. A model that streams trims the heap for that itself.
+        let others_have_limits = ALLOCATOR.lock().demand.memory_limits.iter().any(Option::is_some);
+        if memory_limit.is_some() && !streams_experts {
+            heap::keep_buffers_off_the_heap();
+        } else if !others_have_limits {
+            heap::keep_buffers_on_the_heap();
         }
         let scratch_bytes = if streams_experts { STREAMING_SCRATCH } else { 0 };
         let memory_limit = memory_limit.map(|limit| limit.saturating_add(scratch_bytes));

@@ -2,10 +2,9 @@
 
 mod allocator;
 mod budget;
-mod heap;
 mod machine;
 
 pub(crate) use allocator::Residency;
 pub(crate) use budget::{Account, CacheClaim, Claim, Ledger, cache_pool};
-pub(crate) use heap::trim_heap;
 pub(crate) use machine::Memory;
+pub(crate) use mlxcel_core::backend::heap::trim_heap;
