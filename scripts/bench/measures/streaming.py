@@ -192,7 +192,9 @@ def mapped_experts() -> Iterator[Row]:
     def theirs(prompt: int, generated: int, cgroup: Path) -> Json:
         drop_from_page_cache(gguf)
         # Repacked weights are a copy, which would not fit.
-        flags = f"-t 2 -r 1 -o json --no-warmup --repack 0 -p {prompt} -n {generated}".split()
+        flags = (
+            f"-t 2 -r 1 -o json --no-warmup --load-mode mmap --repack 0 -p {prompt} -n {generated}".split()
+        )
         return {"speed": measured(llama_program("llama-bench"), "-m", gguf, *flags, cgroup=cgroup)["avg_ts"]}
 
     with cgroup_of(limit + 300_000_000) as cgroup:

@@ -77,10 +77,15 @@ fn every_mixture_gives_the_same_bits_with_any_share_of_its_experts() {
 fn every_mixture_gives_the_same_tokens_with_mlxs_operations() {
     for folder in mixtures() {
         let loader = loader(&folder).kernels(KernelChoice::Mlx).precision(Precision::F32);
-        let [want, got] = [loader.clone(), holding(&loader, 0)]
-            .map(|loader| complete(&loader.load().unwrap(), tokens(40), &options(None, 4)));
-        assert!(got.token_ids == want.token_ids && got.expert_misses > Some(0), "{folder:?}");
-        assert_close(&folder, &got.logprobs.into(), &want.logprobs.into(), 1e-3);
+        let [want, got] = [loader.clone(), holding(&loader, 0)].map(|loader| {
+            let batch =
+                [40, 2, 3].map(|length| BatchRequest::new(tokens(length), options(None, 4)));
+            Vec::from_iter(loader.load().unwrap().generate_batch(batch).flat_map(Result::unwrap))
+        });
+        for (got, want) in got.into_iter().zip(want) {
+            assert!(got.token_ids == want.token_ids && got.expert_misses > Some(0), "{folder:?}");
+            assert_close(&folder, &got.logprobs.into(), &want.logprobs.into(), 1e-3);
+        }
     }
 }
 

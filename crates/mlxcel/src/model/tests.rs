@@ -161,3 +161,31 @@ fn a_prediction_layer_is_loaded_if_it_is_there_is_welcome_and_fits() {
     assert!(!has_layer(original.clone().memory_limit(needed - 1), roomy()));
     assert!(!has_layer(original, mac(with.weight_bytes)));
 }
+
+#[test]
+fn a_mac_streams_unasked_what_its_working_set_cannot_hold() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    let loader =
+        Loader::new(fixtures.join("checkpoints/mixtral")).context_length(64.try_into().unwrap());
+    let size = loader.inspect().unwrap();
+    let whole = size.weight_bytes + size.cache_bytes_at_full_context;
+    let misses = |total_bytes, usable_bytes| {
+        let model = Model::load_within(
+            &loader.options,
+            &Ledger::new(Memory { total_bytes, usable_bytes }),
+        )?;
+        let options = GenerateOptions { max_tokens: Some(4), ..GenerateOptions::default() };
+        model
+            .generate(Prompt::Tokens(vec![60; 9]), &options)?
+            .finish()
+            .map(|answer| answer.expert_misses)
+    };
+    assert_eq!(misses(2 * whole, whole).unwrap(), None);
+    // Its embedding is enough to give up.
+    assert_eq!(misses(2 * whole, whole - 1).unwrap(), None);
+    assert!(misses(whole - 1, whole / 4 * 3).unwrap() > Some(0));
+    assert_eq!(
+        misses(whole - 1, size.least_memory_bytes - 1).unwrap_err().kind(),
+        ErrorKind::OutOfMemory
+    );
+}
