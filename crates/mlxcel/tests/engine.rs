@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use mlxcel::family::mlx_rs::memory;
-use mlxcel::{Answer, GenerateOptions, Loader, Model, Precision, Prompt, Result};
+use mlxcel::{Loader, Precision};
 use mlxcel_core::backend::device;
 
 fn llama() -> Loader {
@@ -12,20 +12,19 @@ fn llama() -> Loader {
     )
 }
 
-fn ask(model: &Model) -> Result<Answer> {
-    let mut options = GenerateOptions::default();
-    options.max_tokens = Some(2);
-    model.generate(Prompt::Tokens(vec![60, 61]), &options)
-}
-
 #[test]
 #[cfg(target_os = "linux")]
 fn models_that_are_loaded_and_dropped_leave_no_threads_behind() {
+    let ask = |model: &mlxcel::Model| {
+        let mut options = mlxcel::GenerateOptions::default();
+        options.max_tokens = Some(2);
+        model.generate(mlxcel::Prompt::Tokens(vec![60, 61]), &options)
+    };
     const LOADS: usize = 40;
     let count_threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
     // From a new thread each time, as `spawn_blocking` may.
     let use_once =
-        || std::thread::spawn(|| ask(&llama().load()?)?.finish()).join().unwrap().unwrap();
+        || std::thread::spawn(move || ask(&llama().load()?)?.finish()).join().unwrap().unwrap();
     use_once();
     let before = count_threads();
     for _ in 0..LOADS {

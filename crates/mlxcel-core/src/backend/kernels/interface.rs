@@ -15,7 +15,6 @@ use crate::backend::{Hadamard, Matrix, Optimization};
 #[derive(Clone)]
 pub(crate) struct Rotation {
     /// The radians that each pair of features turns by for each position.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub frequencies: Arc<[f32]>,
     /// The reciprocals of the frequencies, which MLX takes.
     pub periods: Array,
