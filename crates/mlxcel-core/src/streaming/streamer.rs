@@ -27,6 +27,11 @@ impl Streamer {
         Rc::new(Self { streaming, ..Self::default() })
     }
 
+    /// Whether any weights stay on the disk.
+    pub fn is_active(&self) -> bool {
+        self.streaming != Streaming::default()
+    }
+
     /// The uses of experts so far, or `None` if all are in memory.
     pub fn expert_counts(&self) -> Option<ExpertCounts> {
         Some(self.shared.get()?.counts.get())

@@ -54,8 +54,9 @@ impl Worker for LanguageWorker {
         }
         self.record_memory();
         self.scheduler.set_cache_budget(self.for_caches(self.account.step_budget()));
-        let streams = self.network.streamer.expert_counts().is_some();
-        let cache_bytes = streams.then(|| self.scheduler.load().cache_bytes);
+        // A model that streams keeps its buffers on the heap, where a cache that moves leaves a hole.
+        let cache_bytes =
+            self.network.streamer.is_active().then(|| self.scheduler.load().cache_bytes);
         self.advance_answers();
         self.free_adapters();
         if cache_bytes.is_some_and(|before| before != self.scheduler.load().cache_bytes) {

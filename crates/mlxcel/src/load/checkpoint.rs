@@ -152,7 +152,7 @@ impl<N> Resident<N> {
             device::forbid_tf32();
         }
         let mut residency =
-            Residency::new(settings.memory_limit, streaming.experts_held().is_some())?;
+            Residency::new(settings.memory_limit, streaming != Streaming::default())?;
         let (network, weight_bytes) = load()?;
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
         memory::clear_cache()?;

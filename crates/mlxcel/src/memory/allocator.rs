@@ -13,7 +13,7 @@ const SPARE_ON_METAL: u64 = 2 << 30;
 const SPARE_ON_CPU: u64 = 96 << 20;
 /// Where a memory limit does not count spare buffers, there must be few.
 const SPARE_UNDER_A_LIMIT: u64 = 32 << 20;
-/// Streamed experts fill their limit, so a layer's temporary arrays are always above it. At its ceiling,
+/// A model that streams fills its limit, so a layer's temporary arrays are always above it. At its ceiling,
 /// MLX would wait for the device after each operation.
 const STREAMING_SCRATCH: u64 = 64 << 20;
 /// Metal rounds each tensor up to whole pages, and wires none that would pass the limit.
@@ -117,15 +117,15 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
-    pub fn new(memory_limit: Option<u64>, streams_experts: bool) -> Result<Self> {
+    pub fn new(memory_limit: Option<u64>, streams: bool) -> Result<Self> {
         // A limit counts on freed buffers leaving. A model that streams trims the heap for that itself.
         let others_have_limits = ALLOCATOR.lock().demand.memory_limits.iter().any(Option::is_some);
-        if memory_limit.is_some() && !streams_experts {
+        if memory_limit.is_some() && !streams {
             heap::keep_buffers_off_the_heap();
         } else if !others_have_limits {
             heap::keep_buffers_on_the_heap();
         }
-        let scratch_bytes = if streams_experts { STREAMING_SCRATCH } else { 0 };
+        let scratch_bytes = if streams { STREAMING_SCRATCH } else { 0 };
         let memory_limit = memory_limit.map(|limit| limit.saturating_add(scratch_bytes));
         let residency = Self { wired_bytes: 0, memory_limit };
         update(|demand| demand.memory_limits.push(memory_limit))?;
