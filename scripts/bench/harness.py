@@ -73,6 +73,14 @@ def run(*command: object, env: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
+def peak_resident_bytes(process: subprocess.Popen[str]) -> int:
+    """Waits for the process to end."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    assert process.returncode == 0, process.args
+    return usage.ru_maxrss * (1 if IS_MAC else 1024)
+
+
 def mlxcel(
     words: str, model: object, *more: object, env: dict[str, str] | None = None, program: object = MLXCEL
 ) -> Json:

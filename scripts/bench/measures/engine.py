@@ -24,13 +24,12 @@ from harness import (
     column,
     converted,
     mlxcel,
+    peak_resident_bytes,
     pulled,
     run,
     smollm2,
     twin,
 )
-
-from .hosts import peak_resident_bytes
 
 
 def last_row(shape: str, tokens: int, pairs: int, target: float | None) -> Iterator[Row]:

@@ -1,14 +1,13 @@
 """One model over two processes on loopback, against one process. Each has one thread."""
 
 import json
-import os
 import random
 import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from harness import IS_MAC, MLXCEL, Json, Row, alternate, column
+from harness import IS_MAC, MLXCEL, Json, Row, alternate, column, peak_resident_bytes
 
 from .adapters import base
 
@@ -20,14 +19,6 @@ def free_addresses(count: int) -> str:
     with ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return ",".join(f"127.0.0.1:{server.getsockname()[1]}" for server in servers)
-
-
-def peak_resident_bytes(process: subprocess.Popen[str]) -> int:
-    """Waits for the process to end."""
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0, process.args
-    return usage.ru_maxrss * (1 if IS_MAC else 1024)
 
 
 def generate(count: int) -> Json:

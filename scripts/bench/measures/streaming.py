@@ -28,6 +28,7 @@ from harness import (
     converted,
     in_turns,
     mlxcel,
+    peak_resident_bytes,
     peer,
     pulled,
     run,
@@ -66,18 +67,12 @@ def measured(*command: object, cgroup: Path | None = None) -> Json:
     """What the command prints, with its memory and the bytes that it read."""
     if cgroup:
         command = ("sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup / "cgroup.procs", *command)
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=log)
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, text=True)
         read_bytes = 0 if IS_MAC else bytes_read_by(process.pid)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+        figures = {"resident_bytes": peak_resident_bytes(process), "read_bytes": read_bytes}
         output.seek(0)
-        log.seek(0)
-        if process.returncode:
-            raise RuntimeError(f"{command} failed:\n{log.read()[-2000:]}")
         printed = json.load(output)
-    resident_bytes = usage.ru_maxrss * (1 if IS_MAC else 1024)
-    figures = {"resident_bytes": resident_bytes, "read_bytes": read_bytes}
     return (printed[0] if isinstance(printed, list) else printed) | figures
 
 
