@@ -1,0 +1,131 @@
+//! From a file's packets to one channel of samples, at the file's own rate.
+
+use std::io;
+
+use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
+use symphonia::core::errors::{Error, Result};
+use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_MP3, FORMAT_ID_WAVE};
+use symphonia::core::formats::{FormatReader, Track, TrackType};
+use symphonia::core::io::MediaSourceStream;
+
+use crate::SAMPLE_RATE;
+use crate::opus::Opus;
+use crate::source::Source;
+
+/// A program that writes WAV to a pipe cannot know the length, and states about 2 or 4 GiB.
+const WAV_OF_UNKNOWN_LENGTH: u64 = 0x7f00_0000;
+/// Full scale is 1. Files of floats may go beyond it, and some hold the values of 16-bit samples.
+const LOUDEST: f32 = 65_536.0;
+
+enum Codec {
+    Opus(Box<Opus>),
+    Other(Box<dyn AudioDecoder>),
+}
+
+pub(crate) struct Decoder {
+    container: Box<dyn FormatReader>,
+    track: u32,
+    codec: Codec,
+    interleaved: Vec<f32>,
+    /// The length that the header states, if it can be trusted.
+    pub stated_seconds: Option<f64>,
+}
+
+impl Decoder {
+    /// `None` if the file has no sound track.
+    pub fn open(source: &Source) -> Result<Option<Self>> {
+        let stream = MediaSourceStream::new(source.reader(), Default::default());
+        let (format, metadata) = Default::default();
+        let container =
+            symphonia::default::get_probe().probe(&Hint::new(), stream, format, metadata)?;
+        let Some(track) = container.default_track(TrackType::Audio) else { return Ok(None) };
+        Ok(Some(Self {
+            stated_seconds: stated_seconds(&*container, track, source.length()),
+            codec: codec_of(track)?,
+            track: track.id,
+            interleaved: Vec::new(),
+            container,
+        }))
+    }
+
+    /// Replaces `samples` with the mean of the next packet's channels. Returns their rate, or `None`
+    /// at the end.
+    pub fn next(&mut self, samples: &mut Vec<f32>) -> Result<Option<usize>> {
+        let packet = loop {
+            match self.container.next_packet() {
+                Ok(Some(packet)) if packet.track_id == self.track => break packet,
+                Ok(Some(_)) => {}
+                Ok(None) => return Ok(None),
+                // A live recording just stops. The caller compares the length with the stated one.
+                Err(Error::IoError(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Ok(None);
+                }
+                // Ogg files that were joined follow each other, each with headers of its own.
+                Err(Error::ResetRequired) => {
+                    let track = self.container.default_track(TrackType::Audio);
+                    let track = track.ok_or(Error::DecodeError("a later part has no sound"))?;
+                    (self.track, self.codec) = (track.id, codec_of(track)?);
+                }
+                Err(error) => return Err(error),
+            }
+        };
+        let (rate, channels) = match &mut self.codec {
+            Codec::Opus(opus) => {
+                opus.decode(&packet.data, packet.trim_end.get(), &mut self.interleaved)?;
+                (SAMPLE_RATE, opus.channels)
+            }
+            Codec::Other(decoder) => {
+                let decoded = decoder.decode(&packet)?;
+                decoded.copy_to_vec_interleaved(&mut self.interleaved);
+                (decoded.spec().rate() as usize, decoded.num_planes().max(1))
+            }
+        };
+        samples.clear();
+        let mean = |frame: &[f32]| frame.iter().sum::<f32>() / channels as f32;
+        samples.extend(self.interleaved.chunks_exact(channels).map(mean));
+        if !are_levels(samples) {
+            return Err(Error::DecodeError("a sample is not a number, or far beyond full scale"));
+        }
+        Ok(Some(rate))
+    }
+}
+
+/// Whether every sample could be the level of a sound.
+pub(crate) fn are_levels(samples: &[f32]) -> bool {
+    samples.iter().fold(true, |all, sample| all & (sample.abs() <= LOUDEST))
+}
+
+fn codec_of(track: &Track) -> Result<Codec> {
+    let parameters = track.codec_params.as_ref().and_then(|parameters| parameters.audio());
+    let parameters = parameters.ok_or(Error::Unsupported("its codec is unknown"))?;
+    if parameters.codec == CODEC_ID_OPUS {
+        return Ok(Codec::Opus(Opus::new(parameters)?.into()));
+    }
+    let options = AudioDecoderOptions::default();
+    symphonia::default::get_codecs().make_audio_decoder(parameters, &options).map(Codec::Other)
+}
+
+fn stated_seconds(container: &dyn FormatReader, track: &Track, file_bytes: u64) -> Option<f64> {
+    let parameters = track.codec_params.as_ref()?.audio()?;
+    match container.format_info().format {
+        // These lengths may be estimates from the bit rate of the first frames.
+        FORMAT_ID_MP3 | FORMAT_ID_ADTS => return None,
+        FORMAT_ID_WAVE => {
+            let bits = parameters.bits_per_coded_sample.or(parameters.bits_per_sample)?;
+            let frame_bytes = u64::from(bits / 8) * parameters.channels.as_ref()?.count() as u64;
+            let bytes = track.num_frames?.saturating_mul(frame_bytes);
+            if bytes >= WAV_OF_UNKNOWN_LENGTH && bytes > file_bytes {
+                return None;
+            }
+        }
+        _ => {}
+    }
+    let of_track = track.time_base.zip(track.duration);
+    // Matroska states only the whole file's length, and a video may outlast its sound.
+    let whole = container.media_info();
+    let of_file = whole.time_base.zip(whole.duration).filter(|_| container.tracks().len() == 1);
+    let (unit, duration) = of_track.or(of_file)?;
+    Some(unit.calc_duration(duration)?.as_secs_f64())
+}
