@@ -4,7 +4,7 @@
 //! - [`Config`] is a model's `config.json`, or another JSON file of a model. Its getters check each
 //!   field, and their errors name the file and the field.
 //! - [`read_text`] reads a text file in UTF-8 or UTF-16, with or without a byte-order mark.
-//! - [`shards`] and [`retrieval`] say which files a checkpoint is made of. The Hub client downloads
+//! - [`shards`], [`retrieval`] and [`speech`] say which files a checkpoint is made of. The Hub client downloads
 //!   by them, and the loaders load by them.
 //!
 //! The crate needs no MLX. Its `mlx` feature lets `?` turn MLX's errors into an [`Error`].
@@ -15,6 +15,7 @@ mod error;
 mod python_json;
 pub mod retrieval;
 pub mod shards;
+pub mod speech;
 mod text;
 
 pub use bytes::describe_bytes;

@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::path::{Component, Path};
 
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result, speech};
 
 /// The file of a checkpoint whose weights are not cut into shards.
 pub const SINGLE_FILE: &str = "model.safetensors";
 /// The file that says which shard holds each tensor.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The files in which mlx-whisper keeps a model's weights, the newer first.
+pub const WHISPER_FILES: [&str; 2] = ["weights.safetensors", NPZ_FILE];
+/// The one file of weights that is not in the safetensors format.
+pub const NPZ_FILE: &str = "weights.npz";
 /// Where NVIDIA's Model Optimizer states the format of the weights, when `config.json` does not.
 pub const MODELOPT_FILE: &str = "hf_quant_config.json";
 
@@ -50,6 +54,10 @@ pub fn shard_files(folder: &Path) -> Result<BTreeSet<String>> {
     // original's stale index.
     if folder.join(SINGLE_FILE).exists() {
         return Ok([SINGLE_FILE.to_owned()].into());
+    }
+    let of_whisper = WHISPER_FILES.into_iter().find(|name| folder.join(name).exists());
+    if let Some(name) = of_whisper.filter(|_| speech::is_in(folder)) {
+        return Ok([name.to_owned()].into());
     }
     let present = file_names(folder);
     let missing = if folder.join(INDEX_FILE).exists() {

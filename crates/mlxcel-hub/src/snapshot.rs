@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use mlxcel_base::retrieval::MODULES_FILE;
 use mlxcel_base::shards::{
-    INDEX_FILE, MODELOPT_FILE, shard_files, shard_names, sidecar_names, whole_shard_set,
+    INDEX_FILE, MODELOPT_FILE, WHISPER_FILES, shard_files, shard_names, sidecar_names,
+    whole_shard_set,
 };
-use mlxcel_base::{Error, ErrorKind, Result, describe_bytes};
+use mlxcel_base::{Error, ErrorKind, Result, describe_bytes, speech};
 
 use crate::HubName;
 use crate::cache::Repository;
@@ -118,6 +119,12 @@ impl Snapshot {
         };
         snapshot.fetch(&[Part::Config])?;
         Ok(snapshot)
+    }
+
+    /// Like [`Self::open`], but nothing is downloaded, now or later.
+    pub fn open_cached(name: HubName, observer: Option<Observer>) -> Result<Self> {
+        let cached = Self::in_cache(&name, &observer).ok_or_else(only_the_cache)?;
+        Ok(Self { client: Err(only_the_cache()), ..cached })
     }
 
     fn in_cache(name: &HubName, observer: &Option<Observer>) -> Option<Self> {
@@ -279,7 +286,11 @@ impl Snapshot {
             || self.fetch_file("tokenizer.model")?
             || self.fetch_file("vocab.txt")?
             || self.fetch_file("tiktoken.model")?;
-        if is_found { Ok(()) } else { Err(self.lacks("tokenizer.json", "")) }
+        // mlx-whisper's conversions have no tokenizer, and the loader takes the original's.
+        if is_found || speech::is_in(&self.folder()) {
+            return Ok(());
+        }
+        Err(self.lacks("tokenizer.json", ""))
     }
 
     fn fetch_weights(&self) -> Result<()> {
@@ -294,6 +305,11 @@ impl Snapshot {
     fn fetch_shards(&self) -> Result<()> {
         if shard_files(&self.folder()).is_ok() || self.fetch_file("model.safetensors")? {
             return Ok(());
+        }
+        for file in WHISPER_FILES {
+            if speech::is_in(&self.folder()) && self.fetch_file(file)? {
+                return Ok(());
+            }
         }
         let mut missing = "model.safetensors".to_owned();
         if self.fetch_file(INDEX_FILE)? {

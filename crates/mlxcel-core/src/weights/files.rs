@@ -6,11 +6,12 @@ use std::io::Read;
 use std::path::Path;
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_base::shards::weight_files;
+use mlxcel_base::shards::{NPZ_FILE, weight_files};
 use safetensors::Dtype as Stored;
 use safetensors::tensor::Metadata;
 use serde_json::json;
 
+use super::npz;
 use super::reader::{self, Masked};
 use crate::streaming::{Extent, WeightFile};
 use crate::{Error, ErrorKind, Result};
@@ -53,6 +54,12 @@ pub(super) fn open(folder: &Path) -> Result<Contents> {
     let mut contents = Contents::default();
     for name in weight_files(folder)? {
         let path = folder.join(name);
+        if path.ends_with(NPZ_FILE) {
+            let (file, status) = open_file(&path)?;
+            let tensors = npz::open(&path, file, status.len());
+            contents.tensors.extend(tensors.map_err(|error| damaged(&path, error))?);
+            continue;
+        }
         let Header { file, status, length, metadata } = check(&path)?;
         let (size, shared) = (status.len(), WeightFile::new(&path, status));
         let (readable, others): (HashMap<_, _>, HashMap<_, _>) = (metadata.tensors().into_iter())
@@ -71,7 +78,7 @@ pub(super) fn open(folder: &Path) -> Result<Contents> {
         let masked = (!others.is_empty()).then(|| {
             let mut header = json!(readable).to_string().into_bytes();
             header.resize(length, b' ');
-            Masked::new(file, size, [&(length as u64).to_le_bytes(), &header[..]].concat())
+            Masked::replacing(&header, file, size)
         });
         let tensors = reader::open(&path, masked, readable.into_keys().collect());
         contents.tensors.extend(tensors.map_err(|error| damaged(&path, error))?);
@@ -107,10 +114,8 @@ pub(super) fn load(tensors: Vec<Array>) -> Result<()> {
 
 /// Replaces MLX's load error, which names no file, if a file has been damaged since `open`.
 pub(super) fn explain(folder: &Path, error: Error) -> Error {
-    let check_all =
-        || weight_files(folder)?.iter().try_for_each(|name| check(&folder.join(name)).map(drop));
     match error.kind() {
-        ErrorKind::Backend => check_all().err().unwrap_or(error),
+        ErrorKind::Backend => open(folder).err().unwrap_or(error),
         _ => error,
     }
 }
@@ -123,11 +128,15 @@ struct Header {
     metadata: Metadata,
 }
 
+fn open_file(path: &Path) -> Result<(File, std::fs::Metadata)> {
+    let opened = File::open(path).and_then(|file| Ok((file.metadata()?, file)));
+    opened.map(|(status, file)| (file, status)).map_err(|error| Error::reading(path, error))
+}
+
 /// Checks a file against its header. MLX would notice a truncated file only during an evaluation.
 fn check(path: &Path) -> Result<Header> {
     let unreadable = |error| Error::reading(path, error);
-    let mut file = File::open(path).map_err(unreadable)?;
-    let status = file.metadata().map_err(unreadable)?;
+    let (mut file, status) = open_file(path)?;
     let size = status.len();
     let mut start = [0; 8];
     if size < start.len() as u64 {

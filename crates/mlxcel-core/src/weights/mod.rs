@@ -10,6 +10,7 @@ mod fp8;
 mod hadamard_pack;
 mod loader;
 mod module;
+mod npz;
 mod quantization;
 mod reader;
 mod scope;

@@ -17,28 +17,37 @@ use mlx_sys::{mlx_io_vtable, mlx_map_string_to_array};
 use crate::backend::ffi;
 use crate::{Error, Result};
 
-/// A file that MLX sees with `start` in place of its first bytes, which hold the header.
+/// A file that MLX sees with a header of ours.
 pub(super) struct Masked {
     file: File,
     size: u64,
+    /// The header, after its length.
     start: Vec<u8>,
+    /// How much later than in the file MLX sees each byte.
+    shift: usize,
     position: AtomicU64,
 }
 
 impl Masked {
-    pub fn new(file: File, size: u64, start: Vec<u8>) -> Self {
-        Self { file, size, start, position: AtomicU64::new(0) }
+    /// `header` takes the place of the file's own, which has the same length.
+    pub fn replacing(header: &[u8], file: File, size: u64) -> Self {
+        let start = [&(header.len() as u64).to_le_bytes(), header].concat();
+        Self { file, size, start, shift: 0, position: AtomicU64::new(0) }
+    }
+
+    /// The whole file follows `header`.
+    pub fn behind(header: &[u8], file: File, size: u64) -> Self {
+        let masked = Self::replacing(header, file, size);
+        Self { shift: masked.start.len(), size: size + masked.start.len() as u64, ..masked }
     }
 
     /// Fills `buffer` and returns its length, or returns 0 on failure.
     fn read_at(&self, buffer: &mut [u8], offset: usize) -> usize {
-        if self.file.read_exact_at(buffer, offset as u64).is_err() {
-            return 0;
-        }
         let shown = self.start.get(offset..).unwrap_or_default();
-        let count = shown.len().min(buffer.len());
-        buffer[..count].copy_from_slice(&shown[..count]);
-        buffer.len()
+        let (ours, rest) = buffer.split_at_mut(shown.len().min(buffer.len()));
+        ours.copy_from_slice(&shown[..ours.len()]);
+        let in_file = (offset + ours.len()).saturating_sub(self.shift);
+        if self.file.read_exact_at(rest, in_file as u64).is_ok() { buffer.len() } else { 0 }
     }
 
     fn seek(&self, offset: i64, whence: c_int) -> c_int {

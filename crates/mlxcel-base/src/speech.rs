@@ -1,0 +1,21 @@
+//! Which checkpoints transcribe speech.
+
+use std::path::Path;
+
+use crate::Config;
+
+/// The `model_type` of the one family that does.
+pub const MODEL_TYPE: &str = "whisper";
+
+/// Whether `config` is Whisper's. The first conversions for MLX name no `model_type`.
+pub fn is_whisper(config: &Config) -> bool {
+    match config.raw("model_type") {
+        Some(model_type) => model_type == MODEL_TYPE,
+        None => config.raw("n_audio_ctx").is_some(),
+    }
+}
+
+/// Whether `folder` holds the config of such a model.
+pub fn is_in(folder: &Path) -> bool {
+    Config::read(folder.join("config.json")).is_ok_and(|config| is_whisper(&config))
+}
