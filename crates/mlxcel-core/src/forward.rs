@@ -17,6 +17,8 @@ pub struct Output {
     pub(crate) logit_slices: Vec<Array>,
     /// `[B, wanted rows, D]`, if the batch asked for them.
     pub(crate) hidden_states: Option<Array>,
+    /// `[B, H, rows, D]` for each cross-attention layer, if the batch asked for them.
+    pub cross_queries: Vec<Array>,
 }
 
 impl Output {
@@ -40,7 +42,8 @@ pub fn forward(model: &dyn LanguageModel, batch: &Batch, cache: &mut Cache) -> R
     lora::with_rows(&batch.lora, || {
         if let Some(segment) = entry_point_segment(batch) {
             let logits = through_entry_point(model, batch, segment, cache)?;
-            return Ok(Output { logit_slices: vec![logits], hidden_states: None });
+            let cross_queries = Vec::new();
+            return Ok(Output { logit_slices: vec![logits], hidden_states: None, cross_queries });
         }
         let embeddings = embed(model, batch)?;
         let mut step = Step::new(Cow::Borrowed(batch), cache)?;
@@ -48,6 +51,7 @@ pub fn forward(model: &dyn LanguageModel, batch: &Batch, cache: &mut Cache) -> R
         Ok(Output {
             logit_slices: lora::with_rows(&lora_of_head(batch), || head(model, batch, &hidden))?,
             hidden_states: batch.returns_hidden_states.then_some(hidden),
+            cross_queries: step.cross_queries,
         })
     })
 }
@@ -56,7 +60,8 @@ pub fn forward(model: &dyn LanguageModel, batch: &Batch, cache: &mut Cache) -> R
 fn entry_point_segment(batch: &Batch) -> Option<&Segment> {
     let [segment] = &batch.segments[..] else { return None };
     let wants_last_logits = segment.needs_logits && segment.wanted.start + 1 == segment.length;
-    let is_plain = !batch.returns_hidden_states && batch.shortlist.is_none();
+    let is_plain =
+        !batch.returns_hidden_states && batch.shortlist.is_none() && batch.cross_kvs.is_empty();
     (wants_last_logits && segment.draft_tokens == 0 && is_plain).then_some(segment)
 }
 

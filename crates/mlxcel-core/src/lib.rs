@@ -43,6 +43,6 @@ pub use prefix_cache::{DiskCache, DiskKey, DiskKeys, Removal};
 pub use sampling::{LogprobsMode, Sampling};
 pub use shortlist::Shortlist;
 pub use stage::PipelineStage;
-pub use step::{Batch, Step};
+pub use step::{Batch, CrossKv, Step};
 pub use streaming::{ExpertCounts, Streamable, Streamer, Streaming};
 pub use weights::{Conversion, Weights};

@@ -224,7 +224,7 @@ impl Runner<'_> {
         let any = |test: fn(&Chunk, &Task) -> bool| {
             chunks.iter().any(|chunk| test(chunk, &tasks[&chunk.id]))
         };
-        let mut batch = Batch::new(segments, Some(token_row(&ids)))?;
+        let mut batch = batch_of(segments, token_row(&ids), tasks)?;
         batch.image_features = image_features;
         batch.rows_per_head_call = any(is_scored).then_some(SCORED_ROWS);
         batch.returns_hidden_states =
@@ -398,6 +398,14 @@ pub(super) fn measured_layout(model: &dyn LanguageModel, uses_slabs: bool) -> La
     }
 }
 
+fn batch_of(segments: Vec<Segment>, ids: Array, tasks: &Tasks) -> Result<Batch> {
+    let cross_kvs = segments.iter().filter_map(|segment| tasks[&segment.id].cross_kv.clone());
+    let cross_kvs = cross_kvs.collect();
+    let mut batch = Batch::new(segments, Some(ids))?;
+    batch.cross_kvs = cross_kvs;
+    Ok(batch)
+}
+
 fn decode_batch(
     rows: &[(SequenceId, Vec<NextToken>)],
     tasks: &Tasks,
@@ -409,7 +417,7 @@ fn decode_batch(
         ..Segment::of(&tasks[id].content, *id, cache.len(*id), tokens.len())
     };
     let ids = pack(rows.iter().flat_map(|(_, tokens)| tokens))?;
-    let mut batch = Batch::new(rows.iter().map(segment).collect(), Some(ids))?;
+    let mut batch = batch_of(rows.iter().map(segment).collect(), ids, tasks)?;
     batch.returns_hidden_states = rows.iter().any(|(id, _)| tasks[id].needs_hidden_states());
     Ok(batch)
 }

@@ -19,7 +19,7 @@ use crate::backend::{Device, Optimization};
 use crate::cache::{Caches, Content, Place};
 use crate::guard::guarded;
 use crate::prefix_cache::{DiskLookup, PrefixCache, Removal};
-use crate::{Cache, Digest, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
+use crate::{Cache, CrossKv, Digest, Error, ErrorKind, LanguageModel, Layout, Result, SequenceId};
 
 /// How long a step with nothing else to do waits for the disk, before it lets new requests in.
 const DISK_WAIT: Duration = Duration::from_millis(2);
@@ -134,6 +134,18 @@ impl<'a> Scheduler<'a> {
             self.tasks.insert(ids[sample], task);
         }
         Ok(ids)
+    }
+
+    /// Queues `request` as a sequence that decodes the output of the model's encoder.
+    pub fn submit_across(
+        &mut self,
+        request: &Request,
+        cross_kv: &Rc<CrossKv>,
+    ) -> Result<SequenceId> {
+        let id = self.submit(request, 1)?[0];
+        let task = self.task(id);
+        (task.content.salt, task.cross_kv) = (Some(cross_kv.salt), Some(cross_kv.clone()));
+        Ok(id)
     }
 
     /// Decodes a token for every running sequence, and then prefills one chunk's worth of prompts.

@@ -12,7 +12,7 @@ use super::{Event, FinishReason, PromptImage, Request};
 use crate::cache::{Content, pins};
 use crate::prefix_cache::DiskLookup;
 use crate::sampling::{PendingToken, Sampler, Token};
-use crate::{ImageSpan, Layout, Result, SequenceId};
+use crate::{CrossKv, ImageSpan, Layout, Result, SequenceId};
 
 /// A scheduler's sequences, the oldest first.
 pub(super) type Tasks = BTreeMap<SequenceId, Task>;
@@ -26,6 +26,8 @@ pub(super) struct Task {
     pub content: Content,
     /// One for each of `content.images`.
     pub images: Vec<PromptImage>,
+    /// For an encoder-decoder model, the encoder's output.
+    pub cross_kv: Option<Rc<CrossKv>>,
     pub prompt_len: usize,
     /// The most tokens that the prompt and the output can have together.
     pub max_len: usize,
@@ -110,6 +112,7 @@ impl Task {
         Ok(Self {
             phase: Phase::Waiting,
             images: request.images.clone(),
+            cross_kv: None,
             prompt_len,
             max_len: prompt_len + budget,
             events: VecDeque::new(),

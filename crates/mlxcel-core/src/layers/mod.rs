@@ -20,11 +20,11 @@ mod streams;
 mod vision;
 
 pub use attention::{
-    Attention, AttentionSpec, CompressedAttention, Compression, GateFunction, Indexer,
-    LatentAttention, OutputGate, RelativeAttention, Rope, RopeSpec, SharedAttention, Temperature,
-    layer_types, layers_of_type, sliding_layers,
+    Attention, AttentionSpec, CompressedAttention, Compression, CrossAttention, CrossProjections,
+    GateFunction, Indexer, LatentAttention, OutputGate, RelativeAttention, Rope, RopeSpec,
+    SharedAttention, Temperature, layer_types, layers_of_type, sliding_layers,
 };
-pub use basic::{Layer, Linear, Norm};
+pub use basic::{Conv1d, Layer, Linear, Norm};
 pub use decoder::{
     Assistant, BlockConv, DFlash, DFlashLayer, Decoder, Embedding, Head, Layers, LogitScaling,
     Parallel, PerLayerEmbedding, PerLayerGate, PredictionLayer, Residual, Selector,

@@ -5,7 +5,7 @@ use mlx_rs::{Array, Dtype, ops};
 use super::sampler::Edit;
 use super::{Choice, LogprobsMode, draw};
 use crate::Result;
-use crate::backend::ops::cast;
+use crate::backend::ops::{cast, narrow};
 use crate::backend::{Filter, Kernels};
 
 pub(super) struct Chosen {
@@ -20,6 +20,7 @@ pub(super) struct Chosen {
 /// Chooses a token for each row of `raw`, `[R, V]`.
 pub(super) fn choose(raw: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Chosen> {
     let logits = constrain(&edit(raw, choices)?, choices, kernels)?;
+    let logits = weigh_pool(logits, choices, kernels)?;
     let best = kernels.max(&logits)?;
     let is_greedy = |choice: &Choice| choice.is_greedy;
     if choices.iter().all(is_greedy) {
@@ -92,4 +93,23 @@ fn constrain(logits: &Array, choices: &[Choice], kernels: &dyn Kernels) -> Resul
         }
     }
     kernels.mask(logits, &Array::from_slice(&allowed, logits.shape()))
+}
+
+/// Leaves a row only its pooled tokens, if together they are likelier than its best other token. The rows of
+/// a pass are of one model, and so have the same pool if they have any.
+fn weigh_pool(logits: Array, choices: &[Choice], kernels: &dyn Kernels) -> Result<Array> {
+    let Some(first) = choices.iter().find_map(|choice| choice.pooled_from) else {
+        return Ok(logits);
+    };
+    let (first, all) = (first as i32, logits.dim(1));
+    let (others, pool) = (narrow(&logits, 1, 0..first)?, narrow(&logits, 1, first..all)?);
+    // A pool with no allowed token may sum to NaN, which is greater than nothing.
+    let mut pool_wins = kernels.log_sum_exp(&pool)?.gt(kernels.max(&others)?)?;
+    if choices.iter().any(|choice| choice.pooled_from.is_none()) {
+        let has_pool = choices.iter().map(|choice| choice.pooled_from.is_some());
+        pool_wins = pool_wins.logical_and(Array::from_iter(has_pool, &[logits.dim(0), 1]))?;
+    }
+    let mut is_pooled = vec![false; all as usize];
+    is_pooled[first as usize..].fill(true);
+    kernels.mask(&logits, &Array::from_slice(&is_pooled, &[all]).ge(pool_wins)?)
 }

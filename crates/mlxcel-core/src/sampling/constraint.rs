@@ -17,6 +17,12 @@ pub trait Constraint: Send {
     fn forced(&self, _allowed: &[bool]) -> Option<Forced> {
         None
     }
+
+    /// The first of the vocabulary's last tokens, if those compete as one. Where together they are likelier
+    /// than each other token that is allowed, one of them comes next. Whisper's timestamps are such tokens.
+    fn pooled_from(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// The longest token that spells only text that a constraint forces.
@@ -56,6 +62,10 @@ impl Masks {
         }
         while self.draft.len() < draft.len() && self.follow(draft[self.draft.len()]) {}
         Ok(self.masks.get(draft.len()).map(Vec::as_slice))
+    }
+
+    pub fn pooled_from(&self) -> Option<u32> {
+        self.constraint.pooled_from()
     }
 
     /// What the constraint forces after `draft`.

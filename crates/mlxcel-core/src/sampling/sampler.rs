@@ -33,6 +33,8 @@ pub(crate) struct Choice {
     pub(super) edits: BTreeMap<u32, Edit>,
     /// For each token, whether it may be chosen.
     pub(super) allowed: Option<Vec<bool>>,
+    /// As [`Constraint::pooled_from`].
+    pub(super) pooled_from: Option<u32>,
 }
 
 /// What happens to one token's logit, in this order.
@@ -120,6 +122,7 @@ impl Sampler {
             key: scramble(scramble(self.seed).wrapping_add(place as u64)),
             edits: self.penalties(tokens, draft),
             allowed: None,
+            pooled_from: self.masks.as_ref().and_then(Masks::pooled_from),
         };
         for &(token, bias) in &self.sampling.logit_bias {
             choice.add_bias(token, bias);

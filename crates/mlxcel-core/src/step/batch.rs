@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::rc::Rc;
 
 use mlx_rs::Array;
 use serde::{Deserialize, Serialize};
 
+use super::CrossKv;
 use crate::backend::Positions;
 use crate::cache::{Cache, Content, ImageSpan, MAX_LEN, Sequence, SequenceId};
 use crate::lora::{LoraRows, LoraRun};
@@ -21,10 +23,14 @@ pub struct Batch {
     /// `[B, L]`. A later host has none once only the wanted rows are left.
     pub(crate) ids: Option<Array>,
     pub(crate) image_features: Vec<ImageFeatures>,
+    /// For an encoder-decoder model, what each segment's cross-attention reads. Otherwise empty.
+    pub(crate) cross_kvs: Vec<Rc<CrossKv>>,
     /// The adapter of each row.
     pub(crate) lora: LoraRows,
     /// Whether the caller also wants the hidden states that go into the head.
     pub(crate) returns_hidden_states: bool,
+    /// Whether the caller also wants the queries of each cross-attention layer.
+    pub(crate) returns_cross_queries: bool,
     /// The most rows in one call of the head, which bounds the memory of the logits.
     pub(crate) rows_per_head_call: Option<usize>,
     /// For a drafter's pass: the tokens whose logits are needed, if not all are.
@@ -92,6 +98,16 @@ impl Batch {
         Self::new(vec![Segment { wanted, adapter, ..segment }], Some(ids.clone()))
     }
 
+    /// Has the one sequence of this batch decode an encoder's output.
+    pub fn attending_to(self, cross_kv: &Rc<CrossKv>) -> Self {
+        Self { cross_kvs: vec![cross_kv.clone()], ..self }
+    }
+
+    /// Asks for [`Output::cross_queries`](crate::Output::cross_queries).
+    pub fn with_cross_queries(self) -> Self {
+        Self { returns_cross_queries: true, ..self }
+    }
+
     pub(crate) fn new(segments: Vec<Segment>, ids: Option<Array>) -> Result<Self> {
         let mut seen = HashSet::new();
         for segment in &segments {
@@ -112,6 +128,8 @@ impl Batch {
             ids,
             image_features: Vec::new(),
             returns_hidden_states: false,
+            cross_kvs: Vec::new(),
+            returns_cross_queries: false,
             rows_per_head_call: None,
             shortlist: None,
         })

@@ -2,6 +2,7 @@
 
 mod batch;
 mod cells;
+mod cross_kv;
 mod readers;
 mod recurrence;
 mod slab;
@@ -18,6 +19,7 @@ use mlx_rs::{Array, Dtype, ops};
 pub use self::batch::Batch;
 pub(crate) use self::batch::{ImageFeatures, RowPositions, Segment};
 use self::cells::Cells;
+pub use self::cross_kv::CrossKv;
 pub(crate) use self::readers::Readers;
 use self::recurrence::NoRecurrence;
 pub(crate) use self::recurrence::Recurrence;
@@ -45,6 +47,8 @@ pub struct Step<'a> {
     pub(crate) layer_inputs: Vec<Array>,
     /// What the last indexer has chosen, for the layers that share its choice.
     pub(crate) chosen_keys: Option<Array>,
+    /// The queries of each cross-attention layer so far, if the batch asks for them.
+    pub(crate) cross_queries: Vec<Array>,
     /// The index of the running layer, which is also the index of its state.
     layer: usize,
     rows: Rows,
@@ -113,6 +117,7 @@ impl<'a> Step<'a> {
             slabs,
             layer_inputs: Vec::new(),
             chosen_keys: None,
+            cross_queries: Vec::new(),
             layer: 0,
             rows: Rows::All,
         })
@@ -403,6 +408,25 @@ impl Step<'_> {
             });
         }
         join(&outputs, 1)
+    }
+
+    /// Attends each sequence's `queries`, which are the rows to yield, to its [`CrossKv`].
+    pub(crate) fn attend_across(
+        &mut self,
+        queries: &Array,
+        attend: impl Fn(&Array, &CrossKv) -> Result<Array>,
+    ) -> Result<Array> {
+        if self.batch.cross_kvs.len() != self.spans.len() {
+            return Err(Error::input("this model decodes only the output of its encoder"));
+        }
+        if self.batch.returns_cross_queries {
+            self.cross_queries.push(queries.clone());
+        }
+        let is_narrowed = self.is_narrowed(Side::Output);
+        let outputs = self.spans.iter().zip(&self.batch.cross_kvs).map(|(span, cross_kv)| {
+            attend(&narrow(queries, TIME, span.outputs(is_narrowed).1)?, cross_kv)
+        });
+        join(&outputs.collect::<Result<Vec<_>>>()?, 1)
     }
 
     /// Runs a recurrent layer over the packed `inputs`, and returns the rows to yield.

@@ -34,6 +34,9 @@ pub struct Weights {
     kernels: &'static dyn Kernels,
     dtype: Dtype,
     kv_dtype: Dtype,
+    precision: Precision,
+    /// The type that unquantised matrices are rounded to as they load, if they are.
+    matrix_dtype: Option<Dtype>,
     cache_bits: Option<i32>,
     wants_prediction_layers: bool,
     /// The checkpoint of a drafter that becomes a part of this model.
@@ -96,6 +99,8 @@ impl Weights {
         Self {
             dtype,
             kv_dtype: kernels.kv_dtype(dtype, checkpoint.stored_dtype),
+            precision,
+            matrix_dtype: None,
             checkpoint: Rc::new(checkpoint),
             scope: Scope::default(),
             access,
@@ -221,6 +226,25 @@ impl Weights {
     /// Whether [`Self::for_tower`] rounds more than this view does.
     pub fn rounds_in_tower(&self) -> bool {
         self.kernels.for_tower(self.checkpoint.stored_dtype).is_some()
+    }
+
+    /// A view of a model that was trained in `f16`. If it is stored in `f32`, [`Precision::Auto`] runs it as if
+    /// it were not, which halves its memory.
+    pub fn trained_in_f16(&self) -> Self {
+        if self.precision != Precision::Auto || self.checkpoint.stored_dtype != Dtype::Float32 {
+            return self.clone();
+        }
+        let dtype = self.kernels.fastest_dtype(Dtype::Float16);
+        let kv_dtype = self.kernels.kv_dtype(dtype, Dtype::Float16);
+        Self { dtype, kv_dtype, matrix_dtype: Some(Dtype::Float16), ..self.clone() }
+    }
+
+    /// A view of modules that take many rows at once, and multiply in `bf16` where that is faster.
+    pub fn tolerating_bf16(&self) -> Self {
+        match self.kernels.for_tower(Dtype::Bfloat16) {
+            Some(kernels) => Self { kernels, matrix_dtype: Some(Dtype::Bfloat16), ..self.clone() },
+            None => self.clone(),
+        }
     }
 
     /// A view of modules that will never run. They count as parameters, and take no memory.
@@ -382,7 +406,7 @@ impl Weights {
     }
 
     /// Takes a small tensor of integers. `None` if its values are not to be loaded.
-    pub(crate) fn integers(&self, name: &str, shape: &[i32]) -> Result<Option<Vec<i64>>> {
+    pub fn integers(&self, name: &str, shape: &[i32]) -> Result<Option<Vec<i64>>> {
         let stored =
             self.module().take(name, shape, &[Dtype::Int64, Dtype::Int32, Dtype::Uint32])?;
         if self.access != Access::Load {
@@ -395,7 +419,7 @@ impl Weights {
 
     /// Takes a large tensor that is never quantised, in the type of matrices. It stays lazy.
     pub(crate) fn lazy_floats(&self, name: &str, shape: &[i32]) -> Result<Array> {
-        let floats = self.module().take_floats(name, shape)?;
+        let floats = self.module().take_dense(name, shape)?;
         self.module().count(shape, byte_size(&floats));
         Ok(floats)
     }
@@ -530,13 +554,14 @@ impl Weights {
     }
 
     fn module(&self) -> StoredModule<'_> {
-        let Self { access, kernels, dtype, usually_dense, .. } = *self;
+        let Self { access, kernels, dtype, matrix_dtype, usually_dense, .. } = *self;
         StoredModule {
             checkpoint: &self.checkpoint,
             scope: &self.scope,
             access,
             kernels,
             dtype,
+            matrix_dtype,
             usually_dense,
         }
     }

@@ -41,6 +41,8 @@ pub(super) struct StoredModule<'a> {
     pub kernels: &'a dyn Kernels,
     /// The type of activations.
     pub dtype: Dtype,
+    /// The type that unquantised matrices are rounded to, if they are.
+    pub matrix_dtype: Option<Dtype>,
     /// Whether a placeholder is unquantised, whatever the config says.
     pub usually_dense: bool,
 }
@@ -87,6 +89,14 @@ impl StoredModule<'_> {
         cast(&stored, self.kernels.weight_dtype(stored.dtype(), self.dtype))
     }
 
+    /// Like [`Self::take_floats`], for the values of an unquantised matrix.
+    pub fn take_dense(&self, name: &str, shape: &[i32]) -> Result<Array> {
+        match self.matrix_dtype {
+            Some(dtype) => self.kernels.cast(&self.take(name, shape, &FLOATS)?, dtype),
+            None => self.take_floats(name, shape),
+        }
+    }
+
     /// Adds a tensor to the totals of parameters and bytes.
     pub fn count(&self, shape: &[i32], bytes: u64) {
         self.checkpoint.tally.add(shape, if self.access == Access::Skip { 0 } else { bytes });
@@ -100,7 +110,7 @@ impl StoredModule<'_> {
     pub fn matrix(&self, shape: &[i32]) -> Result<Matrix> {
         let (leading, inputs) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
         let matrix = match self.format(inputs)? {
-            None => Matrix::dense(self.take_floats("weight", shape)?),
+            None => Matrix::dense(self.take_dense("weight", shape)?),
             Some((format, widths)) => {
                 let [packed, grouped] = widths.map(|width| [leading, &[width]].concat());
                 self.take_packed(format, &packed, &grouped)?

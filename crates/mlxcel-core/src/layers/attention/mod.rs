@@ -1,6 +1,7 @@
 //! Attention with a KV cache, and rotary position embedding (RoPE).
 
 mod compressed;
+mod cross;
 mod gate;
 mod grouped_query;
 mod indexer;
@@ -15,6 +16,7 @@ mod spec;
 mod temperature;
 
 pub use compressed::{CompressedAttention, Compression};
+pub use cross::{CrossAttention, CrossProjections};
 pub use gate::{GateFunction, OutputGate};
 pub use grouped_query::{Attention, SharedAttention};
 pub use indexer::Indexer;

@@ -1,6 +1,6 @@
 //! From a layer's input to the heads of its queries, keys and values, normed and rotated.
 
-use mlx_rs::{Array, Dtype};
+use mlx_rs::{Array, Dtype, ops};
 
 use super::{AttentionSpec, OutputGate};
 use crate::backend::ops::{narrow, split, split_heads};
@@ -229,10 +229,20 @@ pub(crate) fn load_projections(spec: &AttentionSpec, weights: &Weights) -> Resul
             (projection("q_proj", queries)?, Some(gate))
         }
     };
-    let mut parts = vec![query, projection("k_proj", keys)?];
+    let mut parts = vec![query, find_keys(spec, weights)?];
     if !spec.values_are_keys {
         parts.push(projection("v_proj", keys)?);
     }
     parts.extend(gate);
     FusedLinear::join(parts, weights)
+}
+
+/// The key projection. If it alone lacks a bias it gets one of zeros, so that it can be joined to the others.
+pub(super) fn find_keys(spec: &AttentionSpec, weights: &Weights) -> Result<UnloadedLinear> {
+    let (outputs, has_bias) = (spec.kv_heads * spec.head_dim, spec.qkv_bias && !spec.unbiased_keys);
+    let mut keys = UnloadedLinear::find(&weights.at("k_proj"), spec.width, outputs, has_bias)?;
+    if spec.qkv_bias && !has_bias {
+        keys.bias = Some(ops::zeros_dtype(&[outputs], weights.dtype())?);
+    }
+    Ok(keys)
 }

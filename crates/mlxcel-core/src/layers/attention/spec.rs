@@ -22,6 +22,8 @@ pub struct AttentionSpec {
     pub scale: f32,
     /// Whether the query, key and value projections have biases.
     pub qkv_bias: bool,
+    /// Whether the key projection lacks its bias all the same.
+    pub unbiased_keys: bool,
     /// Whether the output projection has a bias.
     pub output_bias: bool,
     /// `None` for a layer without positions (NoPE).
@@ -67,6 +69,7 @@ impl AttentionSpec {
             head_dim,
             scale,
             qkv_bias: false,
+            unbiased_keys: false,
             output_bias: false,
             rope: None,
             pattern: AttentionPattern::Causal,

@@ -16,11 +16,13 @@ pub(super) type Formats = Vec<(String, Format)>;
 pub(super) const TOWERS: [&str; 2] = ["vision", "visual"];
 /// Name fragments of the other modules that stay unquantised. Most are small and sensitive, and
 /// latent attention splits `kv_b_proj` as it loads.
-const KEPT_WHOLE: [&str; 9] = [
+const KEPT_WHOLE: [&str; 11] = [
     "projector",
     "connector",
     "audio",
     "conv1d",
+    "encoder.conv",
+    "embed_positions",
     ".conv.conv.",
     "kv_b_proj",
     ".gate.",
