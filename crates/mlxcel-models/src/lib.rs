@@ -5,6 +5,7 @@ mod families;
 mod named;
 mod registry;
 pub mod retrieval;
+pub mod speech;
 
 pub use drafters::{DrafterKind, may_have_prediction_layer};
 pub use families::gemma::gemma4_assistant::{is_assistant, load_assistant};
