@@ -17,6 +17,8 @@
 //! Each family's markers are rows of the tables in [`formats`]. The parser and the grammar both
 //! follow those tables, and nothing else knows a family's format.
 //!
+//! [`speech`] is the text side of transcription.
+//!
 //! The crate needs no MLX.
 
 mod chat;
@@ -25,6 +27,7 @@ pub mod formats;
 pub mod grammar;
 pub mod json_schema;
 pub mod reply;
+pub mod speech;
 pub mod template;
 pub mod tokenizer;
 

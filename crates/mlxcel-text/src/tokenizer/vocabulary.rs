@@ -8,7 +8,7 @@ use llguidance::toktrie::TokTrie;
 use mlxcel_base::{Config, Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tokenizers::{AddedToken, Model, OffsetType, PreTokenizer, Token};
+use tokenizers::{AddedToken, Model, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
 use super::files::{self, LoadedTokenizer};
 use crate::chat::EscapeMark;
@@ -68,7 +68,7 @@ enum TokenIds {
 
 impl Vocabulary {
     /// Also returns `bos_token` and the other named tokens, for the chat template.
-    pub(super) fn read(
+    pub(crate) fn read(
         folder: &Path,
         tokenizer_config: &Config,
         config: &Config,
@@ -122,6 +122,19 @@ impl Vocabulary {
     /// tokens.
     pub fn plain_ids_within(&self, text: &str, most: usize) -> Result<Vec<u32>> {
         Ok(self.tokenize(text, None, &[], most)?.ids)
+    }
+
+    /// The tokens of a short `text` in which the name of an added token is text like any other.
+    pub(crate) fn literal_ids(&self, text: &str) -> Result<Vec<u32>> {
+        let steps = || -> tokenizers::Result<_> {
+            let mut words = PreTokenizedString::from(text);
+            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+                pre_tokenizer.pre_tokenize(&mut words)?;
+            }
+            words.tokenize(|word| self.tokenize_as_text(word.get()))?;
+            words.into_encoding(None, 0, OffsetType::Byte)
+        };
+        Ok(steps().map_err(failed)?.get_ids().into())
     }
 
     /// Adds the special tokens that the tokenizer puts around a text. Start tokens that `ids` has
