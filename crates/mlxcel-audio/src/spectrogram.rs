@@ -21,6 +21,12 @@ const MARGIN: usize = FRAME / 2;
 /// The powers of ten that are kept below the loudest value.
 const DYNAMIC_RANGE: f32 = 8.0;
 const LEAST_ENERGY: f32 = 1e-10;
+/// Speech lifts the level of some part of the spectrum this far above its lower quartile: 6 dB, in the model's
+/// units of 40. Noise stays within 4 dB, and a word that stands out less is not understood.
+const SPEECH_RISE: f32 = 6.0 / 40.0;
+const SPECTRUM_PARTS: usize = 8;
+/// Levels are medians of this many frames, which a click is too short to move.
+const SOUND_FRAMES: usize = 9;
 /// About a minute of frames stays in memory.
 const MEMORY_BYTES: usize = 2 << 20;
 /// Frames are written out when this many samples wait.
@@ -107,14 +113,6 @@ impl Spectrogram {
 
     /// The values of `frames` as the model takes them, frame after frame.
     pub fn read(&mut self, frames: Range<usize>) -> Result<Vec<f32>> {
-        let floor = self.peak - DYNAMIC_RANGE;
-        let mut values = self.logarithms(frames)?;
-        values.iter_mut().for_each(|value| *value = (value.max(floor) + 4.0) / 4.0);
-        Ok(values)
-    }
-
-    /// The energy of each band in `frames`, as a power of ten. A tone at full scale has about 2.
-    pub fn logarithms(&mut self, frames: Range<usize>) -> Result<Vec<f32>> {
         let frame_bytes = self.bands * size_of::<f32>();
         let mut bytes = vec![0; frames.len() * frame_bytes];
         let start = SeekFrom::Start((frames.start * frame_bytes) as u64);
@@ -122,7 +120,28 @@ impl Spectrogram {
             .seek(start)
             .and_then(|_| self.file.read_exact(&mut bytes))
             .map_err(spool_error)?;
-        Ok(bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect())
+        let floor = self.peak - DYNAMIC_RANGE;
+        let scaled = |bytes: &[u8; 4]| (f32::from_ne_bytes(*bytes).max(floor) + 4.0) / 4.0;
+        Ok(bytes.as_chunks().0.iter().map(scaled).collect())
+    }
+
+    /// Whether the sound in `frames` keeps its level in every part of the spectrum, as silence, a hum or a hiss
+    /// does, however loud. Speech never does, however quiet.
+    pub fn is_steady(&mut self, frames: Range<usize>) -> Result<bool> {
+        let (values, bands) = (self.read(frames)?, self.bands);
+        let rank =
+            |levels: &mut [f32], at: usize| *levels.select_nth_unstable_by(at, f32::total_cmp).1;
+        let width = bands.div_ceil(SPECTRUM_PARTS);
+        Ok((0..bands).step_by(width).all(|first| {
+            let mean =
+                |frame: &[f32]| frame[first..].iter().take(width).sum::<f32>() / width as f32;
+            let mut levels = Vec::from_iter(values.chunks_exact(bands).map(mean));
+            let medians =
+                levels.chunks_exact_mut(SOUND_FRAMES).map(|run| rank(run, SOUND_FRAMES / 2));
+            let mut levels = Vec::from_iter(medians);
+            let count = levels.len();
+            count == 0 || rank(&mut levels, count - 1) - rank(&mut levels, count / 4) < SPEECH_RISE
+        }))
     }
 }
 

@@ -97,6 +97,21 @@
 //! # Ok::<(), mlxcel::Error>(())
 //! ```
 //!
+//! # Speech
+//!
+//! A [`Transcriber`] writes down what is said in a [`Recording`].
+//!
+//! ```no_run
+//! use mlxcel::{Loader, Recording, TranscribeOptions};
+//!
+//! let transcriber = Loader::new("openai/whisper-base").load_transcriber()?;
+//! let transcript = transcriber.transcribe(&Recording::open("memo.m4a")?, &TranscribeOptions::default())?;
+//! for segment in &transcript.segments {
+//!     println!("{:.1} s:{}", segment.start, segment.text);
+//! }
+//! # Ok::<(), mlxcel::Error>(())
+//! ```
+//!
 //! # One row of logits
 //!
 //! Every text and vision family is a [`family::LanguageModel`], and [`Loader::family`] registers one of
@@ -127,15 +142,18 @@ pub mod serving;
 mod threads;
 pub mod tools;
 
+pub use mlxcel_audio::Recording;
 pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_hub::Download;
 pub use mlxcel_image::Image;
 pub use mlxcel_text::grammar::InputGrammar;
 pub use mlxcel_text::reply::ToolChoice;
+pub use mlxcel_text::speech::{Segment, SubtitleFormat, Subtitles, Transcript, Word};
 pub use mlxcel_text::{Chat, EncodedPrompt, Message, Prompt, ReplyParser, ReplyPart, Tokenizer};
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};
+pub use model::{TranscribeOptions, Transcriber, Transcription};
 pub use request::{Adapter, Canceller, Completion, Event, GenerateOptions};
 
 /// What a model family of your own needs; see [`Loader::family`]. Only here do MLX's types appear.

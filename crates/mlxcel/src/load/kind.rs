@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use mlxcel_base::speech::is_whisper;
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_models::retrieval::Purpose;
 
@@ -17,6 +18,8 @@ pub enum ModelKind {
     Embedding,
     /// A cross-encoder, which scores a document for a query.
     Reranking,
+    /// A model that transcribes speech.
+    Speech,
 }
 
 impl ModelKind {
@@ -28,6 +31,9 @@ impl ModelKind {
         options: &LoadOptions,
         wanted: Option<Self>,
     ) -> Result<Self> {
+        if is_whisper(&checkpoint.config) {
+            return Ok(Self::Speech);
+        }
         if options.families.contains_key(&checkpoint.config.model_type()?) {
             return Ok(Self::Language);
         }
@@ -56,7 +62,7 @@ impl ModelKind {
 
     pub(crate) fn as_purpose(self) -> Option<Purpose> {
         match self {
-            Self::Language => None,
+            Self::Language | Self::Speech => None,
             Self::Embedding => Some(Purpose::Embedding),
             Self::Reranking => Some(Purpose::Reranking),
         }
@@ -76,6 +82,7 @@ impl ModelKind {
             Self::Language => "generation",
             Self::Embedding => "embedding",
             Self::Reranking => "reranking",
+            Self::Speech => "transcription",
         }
     }
 
@@ -85,6 +92,7 @@ impl ModelKind {
             Self::Language => "a language model",
             Self::Embedding => "an embedding model",
             Self::Reranking => "a reranker",
+            Self::Speech => "a speech model",
         }
     }
 
@@ -92,6 +100,8 @@ impl ModelKind {
     pub(crate) fn require(self, wanted: Self) -> Result<()> {
         let lack = match (wanted, self) {
             _ if wanted == self => return Ok(()),
+            (_, Self::Speech) => "which only transcribes",
+            (Self::Speech, _) => "not Whisper",
             (Self::Language, _) => "which generates no text",
             (Self::Embedding, Self::Language) => "with no Pooling module in a modules.json",
             (Self::Embedding, _) => "which scores pairs of texts",
@@ -101,6 +111,7 @@ impl ModelKind {
             Self::Language => ("`mlxcel generate` or `mlxcel chat`", "load"),
             Self::Embedding => ("`mlxcel embed`", "load_embedder"),
             Self::Reranking => ("`mlxcel rerank`", "load_reranker"),
+            Self::Speech => ("`mlxcel transcribe`", "load_transcriber"),
         };
         let message = format!(
             "this is {}, {lack}; use {command}, or in the library `Loader::{method}`",

@@ -11,8 +11,8 @@
 //! | Load the weights on that thread | [`Resident::load`] |
 //! | Run requests, report status and unload | `engine::Engine` |
 //!
-//! A kind of model supplies a [`ModelSpec`] and an `engine::Worker`. There are two kinds:
-//! [`LanguageSpec`] and [`RetrievalSpec`].
+//! A kind of model supplies a [`ModelSpec`] and an `engine::Worker`. There are three kinds:
+//! [`LanguageSpec`], [`RetrievalSpec`] and [`SpeechSpec`].
 
 mod checkpoint;
 mod disk_cache;
@@ -25,6 +25,7 @@ mod retrieval;
 mod revision;
 mod source;
 mod spec;
+mod speech;
 pub(crate) mod split;
 mod streaming;
 mod tokenizers;
@@ -40,5 +41,6 @@ pub(crate) use retrieval::RetrievalSpec;
 pub(crate) use revision::revision;
 pub(crate) use source::Sources;
 pub(crate) use spec::{Fetched, ModelSpec, WORKING_CONTEXT, claim, fetch};
+pub(crate) use speech::SpeechSpec;
 pub(crate) use streaming::Footprint;
 pub(crate) use tokenizers::{read_passage_tokenizer, read_tokenizer};

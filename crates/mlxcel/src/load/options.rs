@@ -124,8 +124,8 @@ impl LoadOptions {
         Limits { batch_size: self.batch_size(), cache_bytes, prefix_cache_bytes }
     }
 
-    /// Refuses the options that an embedder or a reranker has no use for.
-    pub fn refuse_generation_options(&self) -> Result<()> {
+    /// Refuses the options that an embedder or a reranker has no use for, or else a speech model.
+    pub fn refuse_generation_options(&self, is_speech: bool) -> Result<()> {
         let has_disk_cache =
             self.prefix_cache_dir.is_some() || self.prefix_cache_dir_bytes.is_some();
         let options = [
@@ -137,13 +137,20 @@ impl LoadOptions {
             (self.hosts.is_some(), "the list of hosts"),
             (self.kv_bits.is_some(), "kv-bits"),
             (self.max_image_tiles.is_some(), "max-image-tiles"),
-            (self.batch_size.is_some(), "the batch size"),
+            (self.batch_size.is_some() && !is_speech, "the batch size"),
+            (self.context_length.is_some() && is_speech, "the context length"),
+            (self.pass_tokens.is_some() && is_speech, "the size of a pass"),
             (self.prefix_cache_bytes.is_some(), "the prefix cache's size"),
             (has_disk_cache, "the prefix cache on disk"),
         ];
         match options.into_iter().find(|(is_set, _)| *is_set) {
             Some((_, name)) => Err(Error::input(format!(
-                "{name} is set, but applies to generation only, not to embedding or reranking"
+                "{name} is set, but {}",
+                if is_speech {
+                    "does not apply to transcription"
+                } else {
+                    "applies to generation only, not to embedding or reranking"
+                }
             ))),
             None => Ok(()),
         }

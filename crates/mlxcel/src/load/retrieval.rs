@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use mlxcel_base::retrieval::{may_retrieve, model_types};
+use mlxcel_base::speech::is_whisper;
 use mlxcel_core::{Error, ErrorKind, Result, Streaming, Weights};
 use mlxcel_models::retrieval::{Recipe, RetrievalModel};
 
@@ -60,6 +61,9 @@ impl RetrievalSpec {
         options: &LoadOptions,
         wanted: ModelKind,
     ) -> Result<()> {
+        if is_whisper(&checkpoint.config) {
+            return ModelKind::Speech.require(wanted);
+        }
         let model_type = checkpoint.config.model_type()?;
         let mut generating = mlxcel_models::model_types().chain(mlxcel_vision::model_types());
         if !may_retrieve(&model_type) && !generating.any(|known| known == model_type) {

@@ -30,6 +30,18 @@ impl Sources {
         Self { open: Snapshot::open_newest, ..Self::new(options) }
     }
 
+    /// Nothing is downloaded.
+    pub fn cached(options: &LoadOptions) -> Self {
+        Self { open: Snapshot::open_cached, ..Self::new(options) }
+    }
+
+    /// The folder of the Hub model `id`, with its configs and its tokenizer but perhaps not its weights.
+    pub fn tokenizer_of(&self, id: &str) -> Result<PathBuf> {
+        let mut snapshot = (self.open)(HubName::parse(id)?, self.on_download.clone())?;
+        snapshot.fetch_or_use_cached(&[Part::Tokenizer])?;
+        Ok(snapshot.folder())
+    }
+
     /// The folder of the model called `name`. For a Hub id, the first call downloads the configs.
     pub fn folder(&mut self, name: &Path) -> Result<PathBuf> {
         if let Some((_, source)) = self.located.iter().find(|(known, _)| known == name) {

@@ -23,6 +23,11 @@ pub(crate) trait ModelSpec {
     where
         Self: Sized;
 
+    /// Downloads what the model's own files show that it needs of other repositories.
+    fn fetch_more(&mut self, _sources: &Sources) -> Result<()> {
+        Ok(())
+    }
+
     /// Corrects the measurement once the weights' files are on this disk.
     fn remeasure(&mut self, _options: &LoadOptions, _memory: Memory) {}
 
@@ -69,6 +74,7 @@ pub(crate) fn fetch<S: ModelSpec>(
         options.apply_threads()?;
         Ok(spec)
     })?;
+    spec.fetch_more(&sources)?;
     spec.remeasure(options, ledger.memory);
     let claim = claim(&spec, options, ledger.memory)?;
     Ok(Fetched { spec, options: options.clone(), claim, ledger: ledger.clone() })

@@ -1,13 +1,16 @@
 //! A model's size and needs, from its config alone.
 
+use mlxcel_base::speech;
 use mlxcel_core::distributed::Splitter;
 use mlxcel_core::{KernelChoice, Precision, Result};
 use mlxcel_models::DrafterKind;
 use serde::Serialize;
+use serde_json::json;
 
 use crate::load::{
     Checkpoint, Depth, Footprint, LoadOptions, MeasuredModel, ModelKind, ModelSpec,
-    NetworkSettings, RetrievalSpec, Sources, WORKING_CONTEXT, WeightSummary, dtype_name,
+    NetworkSettings, RetrievalSpec, Sources, SpeechSpec, WORKING_CONTEXT, WeightSummary,
+    dtype_name,
 };
 use crate::memory::Memory;
 
@@ -17,7 +20,7 @@ use crate::memory::Memory;
 pub struct Inspection {
     /// The family.
     pub model_type: String,
-    /// `generation`, `embedding` or `reranking`, or `drafting` for a drafter that becomes a part of
+    /// `generation`, `embedding`, `reranking` or `transcription`, or `drafting` for a drafter that becomes a part of
     /// another model. A drafter's figures are what it adds to that model.
     pub purpose: String,
     /// The length of an embedding model's vectors.
@@ -27,7 +30,7 @@ pub struct Inspection {
     /// How the weights are quantised, if they are.
     pub quantization: Option<String>,
     /// The bits that a weight takes on average as it is stored, scales and unquantised modules
-    /// included. `None` for an embedder or a reranker.
+    /// included. `None` for a model that does not generate.
     pub bits_per_weight: Option<f64>,
     /// The type of activations and caches.
     pub dtype: String,
@@ -60,11 +63,12 @@ impl Inspection {
         let memory_bytes =
             options.memory_limit.unwrap_or_else(|| Memory::of_machine().usable_bytes);
         if let Some(kind) = DrafterKind::of(&checkpoint.config) {
-            Self::of_drafter(kind, checkpoint, options, memory_bytes)
-        } else if ModelKind::of(&checkpoint, options, None)? == ModelKind::Language {
-            Self::of_language_model(checkpoint, options, memory_bytes)
-        } else {
-            Self::of_retrieval_model(&checkpoint, options, memory_bytes)
+            return Self::of_drafter(kind, checkpoint, options, memory_bytes);
+        }
+        match ModelKind::of(&checkpoint, options, None)? {
+            ModelKind::Language => Self::of_language_model(checkpoint, options, memory_bytes),
+            ModelKind::Speech => Self::of_speech_model(checkpoint, options, memory_bytes),
+            _ => Self::of_retrieval_model(&checkpoint, options, memory_bytes),
         }
     }
 
@@ -130,7 +134,7 @@ impl Inspection {
         options: &LoadOptions,
         memory_bytes: u64,
     ) -> Result<Self> {
-        options.refuse_generation_options()?;
+        options.refuse_generation_options(false)?;
         let spec = RetrievalSpec::from_config(checkpoint, options)?;
         let footprint = spec.memory_need().footprint;
         Ok(Self {
@@ -139,6 +143,26 @@ impl Inspection {
             dimensions: (spec.kind() == ModelKind::Embedding).then_some(spec.dimensions),
             context_length: spec.context_length(),
             ..Self::of_weights(checkpoint, &spec.weights, footprint, memory_bytes)?
+        })
+    }
+
+    fn of_speech_model(
+        mut checkpoint: Checkpoint,
+        options: &LoadOptions,
+        memory_bytes: u64,
+    ) -> Result<Self> {
+        options.refuse_generation_options(true)?;
+        checkpoint.config =
+            checkpoint.config.with_fields(json!({"model_type": speech::MODEL_TYPE}));
+        let spec = SpeechSpec::new(checkpoint, options.settings()?, Depth::Config)?;
+        let [cross_kv, cache] = spec.window_bytes;
+        let footprint = spec.memory_need().footprint;
+        Ok(Self {
+            purpose: spec.kind().purpose().into(),
+            cache_bytes_per_token: cache / spec.context_length() as u64,
+            cache_bytes_at_full_context: cross_kv + cache,
+            context_length: spec.context_length(),
+            ..Self::of_weights(&spec.checkpoint, &spec.weights, footprint, memory_bytes)?
         })
     }
 

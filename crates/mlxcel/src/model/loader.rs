@@ -13,10 +13,11 @@ use super::inspect::Inspection;
 use super::language::Model;
 use super::reranker::Reranker;
 use super::retriever::Retriever;
+use super::transcriber::Transcriber;
 use crate::Tokenizer;
 use crate::load::{
     self, Depth, LoadOptions, MeasuredModel, ModelKind, ModelSpec, NetworkSettings, RetrievalSpec,
-    Sources, read_tokenizer, split,
+    Sources, SpeechSpec, read_tokenizer, split,
 };
 use crate::memory::Ledger;
 
@@ -212,6 +213,19 @@ impl Loader {
         Ok(Reranker { model: self.load_retriever(ModelKind::Reranking)? })
     }
 
+    /// Loads a Whisper model, downloading what the cache lacks. This blocks.
+    ///
+    /// [`batch_size`](Self::batch_size) sets how many recordings are decoded at once. The other settings that
+    /// only generation has are refused.
+    pub fn load_transcriber(&self) -> Result<Transcriber> {
+        let options = &self.options;
+        options.refuse_generation_options(true)?;
+        let mut sources = Sources::new(options);
+        ModelKind::of(&sources.checkpoint(&options.source)?, options, None)?
+            .require(ModelKind::Speech)?;
+        Transcriber::load(&load::fetch(sources, options, &Ledger::of_process())?)
+    }
+
     /// Loads the tokenizer and the chat template. Needs no weights.
     pub fn load_tokenizer(&self) -> Result<Tokenizer> {
         let LoadOptions { source, adapter, max_image_tiles, .. } = &self.options;
@@ -236,14 +250,19 @@ impl Loader {
         let mut sources = Sources::newest(options);
         // Measuring refuses a model that could not load, before its weights are downloaded.
         let checkpoint = sources.checkpoint(&options.source)?;
-        if let Some(kind) = DrafterKind::of(&checkpoint.config) {
-            MeasuredModel::of_drafter(kind, checkpoint, settings, Depth::Config)?;
-        } else if ModelKind::of(&checkpoint, options, None)? == ModelKind::Language {
-            MeasuredModel::find(&mut sources, &options.source, options, settings)?;
-        } else {
-            RetrievalSpec::measure(&mut sources, options)?;
+        let mut speech = None;
+        match (DrafterKind::of(&checkpoint.config), ModelKind::of(&checkpoint, options, None)?) {
+            (Some(kind), _) => {
+                _ = MeasuredModel::of_drafter(kind, checkpoint, settings, Depth::Config)?
+            }
+            (_, ModelKind::Language) => {
+                MeasuredModel::find(&mut sources, &options.source, options, settings)?;
+            }
+            (_, ModelKind::Speech) => speech = Some(SpeechSpec::measure(&mut sources, options)?),
+            _ => _ = RetrievalSpec::measure(&mut sources, options)?,
         }
         sources.fetch_exactly()?;
+        speech.iter_mut().try_for_each(|speech| speech.fetch_more(&sources))?;
         sources.folder(&options.source)
     }
 
@@ -255,7 +274,7 @@ impl Loader {
 
     fn load_retriever(&self, wanted: ModelKind) -> Result<Arc<Retriever>> {
         let options = &LoadOptions { purpose: wanted.as_purpose(), ..self.options.clone() };
-        options.refuse_generation_options()?;
+        options.refuse_generation_options(false)?;
         let mut sources = Sources::new(options);
         RetrievalSpec::require(&sources.checkpoint(&options.source)?, options, wanted)?;
         Retriever::start(&load::fetch(sources, options, &Ledger::of_process())?)

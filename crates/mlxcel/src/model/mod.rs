@@ -11,6 +11,8 @@ mod reranker;
 mod retriever;
 #[cfg(test)]
 mod tests;
+mod transcriber;
+mod transcription;
 
 pub use answer::{Answer, AnswerStream};
 pub use batch::BatchRequest;
@@ -21,3 +23,5 @@ pub use loader::Loader;
 pub use prepared::PreparedRequest;
 pub use reranker::{PairLimits, Reranker, Scores, score_pairs};
 pub(crate) use retriever::Retriever;
+pub use transcriber::{TranscribeOptions, Transcriber, start_transcription};
+pub use transcription::Transcription;

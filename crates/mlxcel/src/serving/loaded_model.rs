@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::engine::Status;
 use crate::memory::trim_heap;
-use crate::{Embedder, Model, Reranker};
+use crate::{Embedder, Model, Reranker, Transcriber};
 
 const POLL: Duration = Duration::from_millis(2);
 
@@ -19,6 +19,8 @@ pub enum LoadedModel {
     Embedding(Embedder),
     /// A cross-encoder, which scores documents for a query.
     Reranking(Reranker),
+    /// A model that transcribes speech.
+    Speech(Transcriber),
 }
 
 impl LoadedModel {
@@ -26,6 +28,7 @@ impl LoadedModel {
     pub fn status(&self) -> Option<Status> {
         match self {
             Self::Language(model) => model.engine.status().ok(),
+            Self::Speech(model) => model.engine.status().ok(),
             Self::Embedding(Embedder { model }) | Self::Reranking(Reranker { model }) => {
                 model.engine.status().ok()
             }
@@ -45,6 +48,7 @@ impl LoadedModel {
     fn handles(&self) -> usize {
         match self {
             Self::Language(model) => Arc::strong_count(&model.engine),
+            Self::Speech(model) => Arc::strong_count(&model.engine),
             Self::Embedding(Embedder { model }) | Self::Reranking(Reranker { model }) => {
                 Arc::strong_count(model)
             }

@@ -10,11 +10,11 @@ use super::loaded_model::LoadedModel;
 use super::update::{measure_update, with_absolute_folders};
 use crate::load::{
     self, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelKind, ModelSpec, Network,
-    RetrievalSpec, Sources, read_passage_tokenizer,
+    RetrievalSpec, Sources, SpeechSpec, read_passage_tokenizer,
 };
 use crate::memory::{Claim, Ledger};
 use crate::model::Retriever;
-use crate::{Embedder, GenerateOptions, Loader, Model, Reranker, Tokenizer, threads};
+use crate::{Embedder, GenerateOptions, Loader, Model, Reranker, Tokenizer, Transcriber, threads};
 
 /// Loads models with the same settings. Its memory limit covers them all together.
 #[derive(Clone)]
@@ -35,10 +35,20 @@ impl SharedLoader {
 
     /// Downloads what the cache lacks of a model of any kind, unless it could not load even alone.
     pub fn fetch(&self, source: &Path) -> Result<LocalModel> {
+        self.find(source, Sources::new)
+    }
+
+    /// Like [`Self::fetch`], but a model that needs any download is refused.
+    pub fn measure(&self, source: &Path) -> Result<LocalModel> {
+        self.find(source, Sources::cached)
+    }
+
+    fn find(&self, source: &Path, sources: fn(&LoadOptions) -> Sources) -> Result<LocalModel> {
         let options = &LoadOptions { source: source.into(), ..self.options.clone() };
-        let mut sources = Sources::new(options);
+        let mut sources = sources(options);
         Ok(LocalModel::new(match ModelKind::of(&sources.checkpoint(source)?, options, None)? {
             ModelKind::Language => AnyModel::Language(load::fetch(sources, options, &self.ledger)?),
+            ModelKind::Speech => AnyModel::Speech(load::fetch(sources, options, &self.ledger)?),
             _ => AnyModel::Retrieval(load::fetch(sources, options, &self.ledger)?),
         }))
     }
@@ -74,6 +84,7 @@ pub struct LocalModel {
 enum AnyModel {
     Language(Fetched<LanguageSpec>),
     Retrieval(Fetched<RetrievalSpec>),
+    Speech(Fetched<SpeechSpec>),
 }
 
 impl LocalModel {
@@ -112,6 +123,10 @@ impl LocalModel {
                 read_passage_tokenizer(&model.spec.recipe)?;
                 model.spec.verify()
             }
+            AnyModel::Speech(model) => {
+                model.spec.load_vocabulary()?;
+                model.spec.verify().map(drop)
+            }
         }
     }
 
@@ -123,6 +138,7 @@ impl LocalModel {
                 &with_absolute_folders(model)?,
                 &model.ledger,
             )?),
+            AnyModel::Speech(model) => LoadedModel::Speech(Transcriber::load(model)?),
             AnyModel::Retrieval(model) if self.kind() == ModelKind::Embedding => {
                 LoadedModel::Embedding(Embedder { model: Retriever::start(model)? })
             }
@@ -152,13 +168,14 @@ impl LocalModel {
         match &*self.model {
             AnyModel::Language(model) => (&model.spec, model.claim),
             AnyModel::Retrieval(model) => (&model.spec, model.claim),
+            AnyModel::Speech(model) => (&model.spec, model.claim),
         }
     }
 
     fn language(&self) -> Result<&Fetched<LanguageSpec>> {
         match &*self.model {
             AnyModel::Language(model) => Ok(model),
-            AnyModel::Retrieval(_) => Err(Error::input("this is not a language model")),
+            _ => Err(Error::input("this is not a language model")),
         }
     }
 }

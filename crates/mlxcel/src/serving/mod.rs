@@ -13,11 +13,14 @@ mod update;
 
 pub use loaded_model::LoadedModel;
 pub use local_model::{LocalModel, SharedLoader};
+pub use mlxcel_audio::MAX_RECORDING_BYTES;
 pub use mlxcel_core::ExpertCounts;
 pub use requests::{checkpoint_sampling, forget_prefixes_of, prepare, shared_tokenizer, tokenize};
 
 pub use crate::engine::Status;
 pub use crate::load::ModelKind;
-pub use crate::model::{PairLimits, PreparedRequest, embed_texts, embed_token_ids, score_pairs};
+pub use crate::model::{
+    PairLimits, PreparedRequest, embed_texts, embed_token_ids, score_pairs, start_transcription,
+};
 pub use crate::request::SamplingOverrides;
 pub use crate::request::truncation::drop_oldest_turns;

@@ -3,11 +3,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use mlxcel_core::{Conversion, Error, Result};
+use mlxcel_base::speech::is_whisper;
+use mlxcel_core::{Conversion, Error, Result, Weights};
 use mlxcel_hub::Part;
 use mlxcel_text::template::Templates;
 
-use crate::load::{Checkpoint, Depth, MeasuredModel, Network, NetworkSettings, Sources};
+use crate::load::{
+    Checkpoint, Depth, MeasuredModel, ModelSpec, Network, NetworkSettings, Sources, SpeechSpec,
+};
 use crate::memory::Residency;
 use crate::{Loader, threads};
 
@@ -31,9 +34,15 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
     }
     let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
     let source = Sources::new(options).check_and_fetch(&Part::ALL, |sources| {
-        let model = MeasuredModel::find(sources, &options.source, options, settings.clone())?;
-        conversion.check(&model.checkpoint.config)?;
-        Ok(model.checkpoint)
+        let checkpoint = sources.checkpoint(&options.source)?;
+        if is_whisper(&checkpoint.config) {
+            options.refuse_generation_options(true)?;
+            SpeechSpec::measure(sources, options)?;
+        } else {
+            MeasuredModel::find(sources, &options.source, options, settings.clone())?;
+        }
+        conversion.check(&checkpoint.config)?;
+        Ok(checkpoint)
     })?;
 
     let failed = |error| Error::writing(target, error);
@@ -48,10 +57,7 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
     let folder = staging.clone();
     let write = move || {
         let _residency = Residency::new(settings.memory_limit, false)?;
-        let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
-        source.check_unused(&weights, &settings)?;
-        let (origins, new_names) = (network.adapters.origins(), weights.new_names());
-        drop((network, weights));
+        source.check_unused(&verify(&source, &settings)?, &settings)?;
         copy_companions(&source.folder, &folder)?;
         if source.folder.join(TEMPLATES).is_dir() {
             let templates = folder.join(TEMPLATES);
@@ -61,12 +67,15 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
         let Checkpoint { folder: from, config } = &source;
         match &adapter {
             Some(adapter) => {
+                let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
+                let (origins, new_names) = (network.adapters.origins(), weights.new_names());
+                drop((network, weights));
                 Conversion::write_fused(from, config, &folder, adapter, &origins, &new_names)?;
                 Templates::adopt(&folder, adapter)?;
             }
             None => conversion.write(from, config, &folder)?,
         }
-        Network::open(&Checkpoint::read(folder)?, &settings, Depth::Headers).map(drop)
+        verify(&Checkpoint::read(folder)?, &settings).map(drop)
     };
     let publish = || {
         threads::run(write)?;
@@ -74,6 +83,14 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
         fs::rename(&staging, target).map_err(failed)
     };
     publish().inspect_err(|_| _ = fs::remove_dir_all(&staging))
+}
+
+/// Checks the shape of each tensor that the model takes, and returns the weights that are left.
+fn verify(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Weights> {
+    if is_whisper(&checkpoint.config) {
+        return Ok(SpeechSpec::open(checkpoint, settings, Depth::Headers)?.1);
+    }
+    Ok(Network::open(checkpoint, settings, Depth::Headers)?.1)
 }
 
 /// Where this process writes `target` until it is whole: beside it, so that a rename publishes it.
