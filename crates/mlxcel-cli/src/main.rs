@@ -15,11 +15,12 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use commands::{
-    bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize, worker,
+    bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize,
+    transcribe, worker,
 };
 use terminal::{log, signals};
 
-/// Language and vision-language model inference on MLX.
+/// Language, vision and speech model inference on MLX.
 #[derive(Parser)]
 #[command(name = "mlxcel", version)]
 struct Cli {
@@ -37,6 +38,8 @@ enum Command {
     Embed(retrieval::EmbedArgs),
     /// Score documents by how well they answer a query
     Rerank(retrieval::RerankArgs),
+    /// Write down what is said in recordings
+    Transcribe(transcribe::Args),
     /// Show a prompt as the model would see it; needs no weights
     Tokenize(tokenize::Args),
     /// Show a model's family, size and memory need; needs only config.json
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
         Command::Chat(args) => chat::run(args),
         Command::Embed(args) => retrieval::embed(args),
         Command::Rerank(args) => retrieval::rerank(args),
+        Command::Transcribe(args) => transcribe::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Bench(args) => bench::run(args),

@@ -13,6 +13,7 @@
 //! | `reply` | Queue the request, submit it, and send its events in the API's shape |
 
 mod anthropic;
+mod audio;
 mod connections;
 mod error;
 mod guard;

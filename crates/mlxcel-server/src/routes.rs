@@ -14,7 +14,9 @@ use tokio::net::TcpListener;
 use crate::error::ApiError;
 use crate::models::Models;
 use crate::state::{Server, ServerConfig};
-use crate::{anthropic, connections, guard, log, model_list, openai, policy, responses, retrieval};
+use crate::{
+    anthropic, audio, connections, guard, log, model_list, openai, policy, responses, retrieval,
+};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -23,6 +25,8 @@ const MESSAGES: &str = anthropic::ROUTE;
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
 const EMBEDDINGS: &str = "/v1/embeddings";
 const RERANK: &str = "/v1/rerank";
+const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
+const TRANSLATIONS: &str = "/v1/audio/translations";
 const MODELS: &str = "/v1/models";
 
 /// Serves until `shutdown` resolves, and then until the running requests have finished.
@@ -53,6 +57,8 @@ pub async fn serve(
         // As vLLM and Cohere spell it.
         .route("/rerank", post(retrieval::rerank))
         .route("/v2/rerank", post(retrieval::rerank))
+        .route(TRANSCRIPTIONS, post(audio::transcribe))
+        .route(TRANSLATIONS, post(audio::translate))
         .merge(policy::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
@@ -110,6 +116,9 @@ async fn unknown_route(uri: Uri) -> ApiError {
         ("/embed", EMBEDDINGS),
         ("/rerank", RERANK),
         ("/reranking", RERANK),
+        ("/transcriptions", TRANSCRIPTIONS),
+        ("/inference", TRANSCRIPTIONS),
+        ("/translations", TRANSLATIONS),
         ("/models", MODELS),
         ("/tags", MODELS),
     ];
@@ -122,7 +131,7 @@ async fn unknown_route(uri: Uri) -> ApiError {
         None if path.starts_with(RESPONSES) => "no response is stored".into(),
         None => format!(
             "there are {CHAT}, {COMPLETIONS}, {RESPONSES}, {MESSAGES}, {EMBEDDINGS}, {RERANK}, \
-             {MODELS}, /health and /metrics"
+             {TRANSCRIPTIONS}, {MODELS}, /health and /metrics"
         ),
     };
     ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))

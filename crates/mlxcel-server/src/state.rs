@@ -18,6 +18,8 @@ const LEAST_BODY_BYTES: usize = 64 << 20;
 const PREPARERS: usize = 4;
 /// Requests that embed or rerank at once. Each holds a thread, and small ones share passes.
 const RETRIEVERS: usize = 16;
+/// Recordings that are transcribed at once. Each holds a thread, and their windows share passes.
+const TRANSCRIBERS: usize = 32;
 /// The memory that running and waiting requests may hold in the tiles of images.
 pub(crate) const TILE_BYTES: usize = 512 << 20;
 /// The other memory that running and waiting requests may hold: texts, tokens, tools, grammars and options.
@@ -33,6 +35,8 @@ pub struct ServerConfig {
     pub allowed_origins: Vec<String>,
     /// The largest body that is accepted.
     pub max_request_bytes: usize,
+    /// The largest form with a recording, which goes to the disk and not into memory.
+    pub max_upload_bytes: usize,
     /// How long a client may stall while it sends a request or reads a reply.
     pub client_timeout: Duration,
     /// The template and its variables, and a system message for chats that have none.
@@ -47,8 +51,9 @@ pub(crate) struct Server {
     pub sequence_permits: Arc<Semaphore>,
     /// The sequences that may run or wait, over all models.
     pub capacity: usize,
-    /// This semaphore and the next three have a permit for each byte.
+    /// This semaphore and the next four have a permit for each byte.
     pub body_bytes: Arc<Semaphore>,
+    pub upload_bytes: Arc<Semaphore>,
     pub unprepared_bytes: Arc<Semaphore>,
     pub prepared_bytes: Arc<Semaphore>,
     pub tile_bytes: Arc<Semaphore>,
@@ -56,6 +61,7 @@ pub(crate) struct Server {
     pub text_preparers: Arc<Semaphore>,
     pub image_preparers: Arc<Semaphore>,
     pub retrievers: Arc<Semaphore>,
+    pub transcribers: Arc<Semaphore>,
     pub stopping: CancellationToken,
     /// When the server started, in Unix seconds.
     pub started: u64,
@@ -64,8 +70,8 @@ pub(crate) struct Server {
 impl Server {
     pub fn new(models: Models, config: ServerConfig) -> Self {
         let capacity = models.capacity();
-        let body_bytes =
-            config.max_request_bytes.saturating_mul(LARGEST_BODIES).max(LEAST_BODY_BYTES);
+        let [body_bytes, upload_bytes] = [config.max_request_bytes, config.max_upload_bytes]
+            .map(|largest| largest.saturating_mul(LARGEST_BODIES).max(LEAST_BODY_BYTES));
         let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         Self {
             models,
@@ -74,6 +80,7 @@ impl Server {
             sequence_permits: permits(capacity),
             capacity,
             body_bytes: permits(body_bytes),
+            upload_bytes: permits(upload_bytes),
             unprepared_bytes: permits(UNPREPARED_BYTES),
             prepared_bytes: permits(PREPARED_BYTES),
             tile_bytes: permits(TILE_BYTES),
@@ -81,6 +88,7 @@ impl Server {
             text_preparers: permits(PREPARERS),
             image_preparers: permits(PREPARERS),
             retrievers: permits(RETRIEVERS),
+            transcribers: permits(TRANSCRIBERS),
             stopping: CancellationToken::new(),
             started: now(),
         }

@@ -33,6 +33,9 @@ pub fn run(mut args: Args) -> Result<()> {
     let use_or_cache = match model.dimensions {
         Some(dimensions) => ("embeddings", format!("{dimensions} dimensions")),
         None if model.purpose == "reranking" => ("scores", "a query with a document".into()),
+        None if model.purpose == "transcription" => {
+            ("cache", format!("{full} for each recording that is being transcribed"))
+        }
         None => {
             ("cache", format!("{per_token} a token in {}, {full} at full context", model.dtype))
         }

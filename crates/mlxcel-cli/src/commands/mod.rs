@@ -11,4 +11,5 @@ pub mod perplexity;
 pub mod retrieval;
 pub mod serve;
 pub mod tokenize;
+pub mod transcribe;
 pub mod worker;

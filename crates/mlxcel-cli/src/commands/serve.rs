@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use clap::builder::NonEmptyStringValueParser;
 use clap::parser::ValueSource;
+use mlxcel::serving::MAX_RECORDING_BYTES;
 use mlxcel::{Error, Model};
 use mlxcel_server::{
     AdapterSource, ModelSettings, ModelSource, Models, ServerConfig, UpdateRoot,
@@ -94,9 +95,9 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_queue: usize,
 
-    /// The largest request
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = parse_size)]
-    max_request_size: u64,
+    /// The largest request [default: 64MiB, and 1GB for a recording to transcribe]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_request_size: Option<u64>,
 
     /// Drop a client that sends or reads nothing for this long, unless it waits for the model
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
@@ -134,7 +135,9 @@ pub fn run(mut args: Args) -> Result<()> {
     let config = ServerConfig {
         api_key: args.api_key.clone(),
         allowed_origins: args.allow_origin.clone(),
-        max_request_bytes: args.max_request_size as usize,
+        max_request_bytes: args.max_request_size.unwrap_or(64 << 20) as usize,
+        max_upload_bytes: args.max_request_size.unwrap_or(1_000_000_000).min(MAX_RECORDING_BYTES)
+            as usize,
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         chat: args.template.chat()?,
     };

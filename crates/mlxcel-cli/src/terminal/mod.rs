@@ -7,4 +7,4 @@ pub mod progress;
 pub mod signals;
 
 pub use escape::escape_controls;
-pub use print::{note, print_json, print_line, stream};
+pub use print::{note, print, print_json, print_line, stream};

@@ -15,8 +15,12 @@ pub fn note(text: impl Display) {
     _ = progress::suspend(|| write(&mut io::stderr(), &format!("{text}\n")));
 }
 
+pub fn print(text: &str) -> Result<()> {
+    Ok(progress::suspend(|| write(&mut io::stdout(), text))?)
+}
+
 pub fn print_line(text: impl Display) -> Result<()> {
-    Ok(progress::suspend(|| write(&mut io::stdout(), &format!("{text}\n")))?)
+    print(&format!("{text}\n"))
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {

@@ -28,7 +28,11 @@ impl Bar {
     }
 
     pub fn advance(&self) {
-        self.0.inc(1);
+        self.advance_by(1);
+    }
+
+    pub fn advance_by(&self, units: u64) {
+        self.0.inc(units);
     }
 }
 
@@ -69,6 +73,11 @@ pub fn of_prompt(answer: &Answer) -> Bar {
         };
     };
     Bar::new(None, style("{spinner} {stage} {elapsed}").with_key("stage", stage))
+}
+
+/// Shows the share that is done of work that has so many `units`.
+pub fn of_work(activity: &str, units: u64) -> Bar {
+    Bar::new(Some(units), style(&format!("{activity} {{wide_bar}} {{percent}}% {{eta}}")))
 }
 
 pub fn of_requests(total: Option<usize>) -> Bar {

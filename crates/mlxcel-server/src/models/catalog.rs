@@ -55,6 +55,7 @@ impl Listing {
             ModelKind::Language => "/v1/chat/completions or /v1/completions",
             ModelKind::Embedding => "/v1/embeddings",
             ModelKind::Reranking => "/v1/rerank",
+            ModelKind::Speech => "/v1/audio/transcriptions",
         };
         let name = &entry.name;
         let actual = entry.model.kind().describe();
@@ -121,7 +122,7 @@ impl Downloads {
         let mut measured = self.measured.lock();
         let mut listing = Listing::default();
         for (id, folder) in whole_downloads()? {
-            let measure = |folder: &PathBuf| self.loader.fetch(folder);
+            let measure = |folder: &PathBuf| self.loader.measure(folder);
             match measured.entry(folder.clone()).or_insert_with_key(measure).clone() {
                 Ok(model) => listing.entries.push(Entry { name: id.into(), model }),
                 Err(error) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mlxcel::serving::LoadedModel;
-use mlxcel::{Embedder, GenerateOptions, Model, Reranker};
+use mlxcel::{Embedder, GenerateOptions, Model, Reranker, Transcriber};
 use tokio::time::Instant;
 
 use super::adapters::AdapterLease;
@@ -38,6 +38,12 @@ impl Handle for Embedder {
 impl Handle for Reranker {
     fn of(model: &LoadedModel) -> Option<&Self> {
         if let LoadedModel::Reranking(model) = model { Some(model) } else { None }
+    }
+}
+
+impl Handle for Transcriber {
+    fn of(model: &LoadedModel) -> Option<&Self> {
+        if let LoadedModel::Speech(model) = model { Some(model) } else { None }
     }
 }
 

@@ -175,7 +175,7 @@ impl Models {
     }
 
     /// The embedder or the reranker that `name` means. A pause holds back only generation.
-    pub(crate) async fn acquire_retriever<M: Handle>(
+    pub(crate) async fn acquire_of_kind<M: Handle>(
         &self,
         name: Option<&str>,
         kind: ModelKind,

@@ -11,6 +11,7 @@ mod received;
 mod structured;
 mod tools;
 mod typos;
+mod upload;
 
 pub use chat::{ChatRequest, take_messages, take_template_settings, take_tools};
 pub(crate) use conversation::{conversation, set_effort, set_thinking, take_variables};
@@ -26,3 +27,4 @@ pub(crate) use structured::{set_format, take_format};
 pub use tools::Tools;
 pub(crate) use tools::{DeclaredTool, ToolKind};
 pub use typos::is_typo_of;
+pub(crate) use upload::Upload;

@@ -1,4 +1,4 @@
-//! The parameters in a request's query string. Each is taken once, and whatever is left over is refused.
+//! The parameters in a request's query string or form. Each is taken once, and whatever is left over is refused.
 
 use axum::extract::{self, FromRequestParts};
 use axum::http::StatusCode;
@@ -15,6 +15,12 @@ impl<S: Sync> FromRequestParts<S> for Query {
         let pairs = extract::Query::<Vec<(String, String)>>::try_from_uri(&parts.uri);
         let pairs = pairs.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
         Ok(Self(pairs.0))
+    }
+}
+
+impl From<Vec<(String, String)>> for Query {
+    fn from(pairs: Vec<(String, String)>) -> Self {
+        Self(pairs)
     }
 }
 

@@ -79,7 +79,7 @@ pub(crate) async fn embed(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
-    let lease = server.models.acquire_retriever(fields.model(), ModelKind::Embedding).await?;
+    let lease = server.models.acquire_of_kind(fields.model(), ModelKind::Embedding).await?;
     let input: EmbeddingInput = fields.require("input")?;
     check_count("input", input.count())?;
     let encoding: Encoding = fields.take("encoding_format")?.unwrap_or_default();

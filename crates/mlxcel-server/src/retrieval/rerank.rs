@@ -42,7 +42,7 @@ pub(crate) async fn rerank(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
-    let lease = server.models.acquire_retriever(fields.model(), ModelKind::Reranking).await?;
+    let lease = server.models.acquire_of_kind(fields.model(), ModelKind::Reranking).await?;
     let query: String = fields.require("query")?;
     let documents: Vec<Given> = match fields.peek("documents") {
         Some(one) if !one.starts_with('[') => vec![fields.require("documents")?],
