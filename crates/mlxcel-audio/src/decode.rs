@@ -2,13 +2,16 @@
 
 use std::io;
 
-use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
-use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_AAC, CODEC_ID_OPUS};
+use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::{Error, Result};
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_MP3, FORMAT_ID_WAVE};
+use symphonia::core::formats::well_known::{
+    FORMAT_ID_ADTS, FORMAT_ID_MP1, FORMAT_ID_MP2, FORMAT_ID_MP3, FORMAT_ID_WAVE,
+};
 use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::MediaSourceStream;
+use symphonia::core::packet::Packet;
 
 use crate::SAMPLE_RATE;
 use crate::opus::Opus;
@@ -18,6 +21,10 @@ use crate::source::Source;
 const WAV_OF_UNKNOWN_LENGTH: u64 = 0x7f00_0000;
 /// Full scale is 1. Files of floats may go beyond it, and some hold the values of 16-bit samples.
 const LOUDEST: f32 = 65_536.0;
+
+/// Bytes of a tag or a cover picture amid an MP3 can pass for a frame. This many are skipped, which as sound
+/// would be half a second.
+const MOST_FALSE_FRAMES: usize = 20;
 
 enum Codec {
     Opus(Box<Opus>),
@@ -29,6 +36,10 @@ pub(crate) struct Decoder {
     track: u32,
     codec: Codec,
     interleaved: Vec<f32>,
+    /// For an MP3, the most that may be trimmed off its end. Symphonia would trim all that follows the length
+    /// that it expects, which is too short for files that were joined, and for some of varying bit rate.
+    padding: Option<u64>,
+    false_frames: usize,
     /// The length that the header states, if it can be trusted.
     pub stated_seconds: Option<f64>,
 }
@@ -46,6 +57,8 @@ impl Decoder {
             codec: codec_of(track)?,
             track: track.id,
             interleaved: Vec::new(),
+            false_frames: 0,
+            padding: is_bare_stream(&*container).then(|| track.padding.unwrap_or(0).into()),
             container,
         }))
     }
@@ -53,7 +66,31 @@ impl Decoder {
     /// Replaces `samples` with the mean of the next packet's channels. Returns their rate, or `None`
     /// at the end.
     pub fn next(&mut self, samples: &mut Vec<f32>) -> Result<Option<usize>> {
-        let packet = loop {
+        let (rate, channels) = loop {
+            let Some(packet) = self.next_packet()? else { return Ok(None) };
+            let mut decoded = self.decode(&packet);
+            if decoded.is_err() && is_bare_stream(&*self.container) {
+                // Another rate or other channels need another decoder, as where an advert was put in.
+                self.start_track()?;
+                decoded = self.decode(&packet);
+                self.false_frames += usize::from(decoded.is_err());
+                if decoded.is_err() && self.false_frames <= MOST_FALSE_FRAMES {
+                    continue;
+                }
+            }
+            break decoded?;
+        };
+        samples.clear();
+        let mean = |frame: &[f32]| frame.iter().sum::<f32>() / channels as f32;
+        samples.extend(self.interleaved.chunks_exact(channels).map(mean));
+        if !are_levels(samples) {
+            return Err(Error::DecodeError("a sample is not a number, or far beyond full scale"));
+        }
+        Ok(Some(rate))
+    }
+
+    fn next_packet(&mut self) -> Result<Option<Packet>> {
+        let mut packet = loop {
             match self.container.next_packet() {
                 Ok(Some(packet)) if packet.track_id == self.track => break packet,
                 Ok(Some(_)) => {}
@@ -63,32 +100,36 @@ impl Decoder {
                     return Ok(None);
                 }
                 // Ogg files that were joined follow each other, each with headers of its own.
-                Err(Error::ResetRequired) => {
-                    let track = self.container.default_track(TrackType::Audio);
-                    let track = track.ok_or(Error::DecodeError("a later part has no sound"))?;
-                    (self.track, self.codec) = (track.id, codec_of(track)?);
-                }
+                Err(Error::ResetRequired) => self.start_track()?,
                 Err(error) => return Err(error),
             }
         };
-        let (rate, channels) = match &mut self.codec {
+        if self.padding.is_some_and(|padding| packet.trim_end.get() > padding) {
+            packet.trim_end = Default::default();
+        }
+        Ok(Some(packet))
+    }
+
+    fn start_track(&mut self) -> Result<()> {
+        let track = self.container.default_track(TrackType::Audio);
+        let track = track.ok_or(Error::DecodeError("a later part has no sound"))?;
+        (self.track, self.codec) = (track.id, codec_of(track)?);
+        Ok(())
+    }
+
+    /// Fills `interleaved`, and returns its rate and its channels.
+    fn decode(&mut self, packet: &Packet) -> Result<(usize, usize)> {
+        match &mut self.codec {
             Codec::Opus(opus) => {
                 opus.decode(&packet.data, packet.trim_end.get(), &mut self.interleaved)?;
-                (SAMPLE_RATE, opus.channels)
+                Ok((SAMPLE_RATE, opus.channels))
             }
             Codec::Other(decoder) => {
-                let decoded = decoder.decode(&packet)?;
+                let decoded = decoder.decode(packet)?;
                 decoded.copy_to_vec_interleaved(&mut self.interleaved);
-                (decoded.spec().rate() as usize, decoded.num_planes().max(1))
+                Ok((decoded.spec().rate() as usize, decoded.num_planes().max(1)))
             }
-        };
-        samples.clear();
-        let mean = |frame: &[f32]| frame.iter().sum::<f32>() / channels as f32;
-        samples.extend(self.interleaved.chunks_exact(channels).map(mean));
-        if !are_levels(samples) {
-            return Err(Error::DecodeError("a sample is not a number, or far beyond full scale"));
         }
-        Ok(Some(rate))
     }
 }
 
@@ -103,24 +144,51 @@ fn codec_of(track: &Track) -> Result<Codec> {
     if parameters.codec == CODEC_ID_OPUS {
         return Ok(Codec::Opus(Opus::new(parameters)?.into()));
     }
-    let options = AudioDecoderOptions::default();
-    symphonia::default::get_codecs().make_audio_decoder(parameters, &options).map(Codec::Other)
+    let (parameters, options) = (core_of_aac(parameters.clone()), AudioDecoderOptions::default());
+    symphonia::default::get_codecs().make_audio_decoder(&parameters, &options).map(Codec::Other)
+}
+
+/// Describes HE-AAC as the plain AAC at its core, which Symphonia can decode. The rest only adds treble
+/// and stereo.
+fn core_of_aac(mut parameters: AudioCodecParameters) -> AudioCodecParameters {
+    const PLAIN: u16 = 2;
+    let config = parameters.extra_data.as_deref().filter(|_| parameters.codec == CODEC_ID_AAC);
+    let Some(config) = config.and_then(|config| config.first_chunk().copied()) else {
+        return parameters;
+    };
+    // Five bits for the kind, four for the core's rate, four for the channels, and three flags.
+    let config = u16::from_be_bytes(config);
+    let (kind, rate, channels) = (config >> 11, config >> 7 & 15, config >> 3 & 15);
+    let core = match kind {
+        // With these values, more bytes state the rate or the channels.
+        _ if rate == 15 || channels == 0 => return parameters,
+        PLAIN => config,
+        5 | 29 => PLAIN << 11 | rate << 7 | channels << 3,
+        _ => return parameters,
+    };
+    parameters.extra_data = Some(core.to_be_bytes().into());
+    parameters
+}
+
+/// Whether the file is only a run of frames, whose length may be an estimate from the bit rate of the first.
+fn is_bare_stream(container: &dyn FormatReader) -> bool {
+    [FORMAT_ID_MP1, FORMAT_ID_MP2, FORMAT_ID_MP3, FORMAT_ID_ADTS]
+        .contains(&container.format_info().format)
 }
 
 fn stated_seconds(container: &dyn FormatReader, track: &Track, file_bytes: u64) -> Option<f64> {
     let parameters = track.codec_params.as_ref()?.audio()?;
-    match container.format_info().format {
-        // These lengths may be estimates from the bit rate of the first frames.
-        FORMAT_ID_MP3 | FORMAT_ID_ADTS => return None,
-        FORMAT_ID_WAVE => {
-            let bits = parameters.bits_per_coded_sample.or(parameters.bits_per_sample)?;
-            let frame_bytes = u64::from(bits / 8) * parameters.channels.as_ref()?.count() as u64;
-            let bytes = track.num_frames?.saturating_mul(frame_bytes);
-            if bytes >= WAV_OF_UNKNOWN_LENGTH && bytes > file_bytes {
-                return None;
-            }
+    if is_bare_stream(container) {
+        return None;
+    }
+    if container.format_info().format == FORMAT_ID_WAVE {
+        let bits = parameters.bits_per_coded_sample.or(parameters.bits_per_sample).unwrap_or(64);
+        let frame_bytes =
+            u64::from(bits.div_ceil(8)) * parameters.channels.as_ref()?.count() as u64;
+        let bytes = track.num_frames?.saturating_mul(frame_bytes);
+        if bytes >= WAV_OF_UNKNOWN_LENGTH && bytes > file_bytes {
+            return None;
         }
-        _ => {}
     }
     let of_track = track.time_base.zip(track.duration);
     // Matroska states only the whole file's length, and a video may outlast its sound.

@@ -155,6 +155,9 @@ impl Recording {
             DecodeError::Unsupported(why) if why.contains("no suitable format") => {
                 self.refuse(format_args!("is not a {FORMATS} recording"))
             }
+            DecodeError::Unsupported(why) if why.contains("missing moov") => {
+                self.refuse("is damaged: it ends before its index, as when a recorder was cut off")
+            }
             DecodeError::Unsupported(why) => {
                 self.refuse(format_args!("cannot be decoded ({why}); save it as WAV, FLAC or MP3"))
             }

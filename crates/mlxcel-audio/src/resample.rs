@@ -24,7 +24,10 @@ pub(crate) struct Resampler {
 impl Resampler {
     pub fn new(rate: usize) -> Result<Self> {
         let filter = (rate != SAMPLE_RATE).then(|| {
-            let (block, window) = (rate / BLOCKS_PER_SECOND, WindowFunction::BlackmanHarris2);
+            // A block is whole at both rates. With an even length, so is the filter's delay.
+            let unit = (1..rate).find(|count| (count * SAMPLE_RATE).is_multiple_of(rate));
+            let block = (rate / BLOCKS_PER_SECOND).next_multiple_of(2 * unit.unwrap_or(rate));
+            let window = WindowFunction::BlackmanHarris2;
             Fft::new_custom(rate, SAMPLE_RATE, block, 1, 1, window, FixedSync::Both)
         });
         let filter = filter.transpose().map_err(Error::input)?;
