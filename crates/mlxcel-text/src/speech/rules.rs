@@ -32,16 +32,18 @@ impl TimestampRules {
     pub fn allowed(&self) -> Vec<bool> {
         let SpeechVocabulary { size, ref suppressed, latest_start, .. } = *self.vocabulary;
         let (end, first) = (self.vocabulary.end as usize, self.first_timestamp() as usize);
+        // The token before the timestamps would ask for an output without them.
+        let untimed = first - 1;
         let is_timestamp = |token: &u32| *token as usize >= first;
         let latest = self.output.iter().copied().rfind(is_timestamp).unwrap_or(0) as usize;
         let (others, timestamps) = match &self.output[..] {
             [] => (0..0, first..size.min(first + latest_start as usize + 1)),
             // A segment has ended, so the output ends or the next segment starts.
             [.., text, last] if is_timestamp(last) && !is_timestamp(text) => {
-                (end..end + 1, latest..size)
+                (end..untimed, latest..size)
             }
-            [.., last] if is_timestamp(last) => (0..end + 1, 0..0),
-            _ => (0..end + 1, latest + 1..size),
+            [.., last] if is_timestamp(last) => (0..untimed, 0..0),
+            _ => (0..untimed, latest + 1..size),
         };
         let mut allowed = vec![false; size];
         allowed[others].fill(true);

@@ -87,12 +87,16 @@ impl SpeechVocabulary {
                 .collect())
         };
         let default_language: Option<String> = generation.optional("language")?;
+        let (end, untimed) = (id("<|endoftext|>")?, id("<|notimestamps|>")?);
+        if untimed < end {
+            return Err(lacks("<|notimestamps|> after <|endoftext|>"));
+        }
         Ok(Self {
             size,
-            end: id("<|endoftext|>")?,
+            end,
             start,
             no_speech: find("<|nocaptions|>").map_or_else(|| id("<|nospeech|>"), Ok)?,
-            first_timestamp: id("<|notimestamps|>")? + 1,
+            first_timestamp: untimed + 1,
             previous_text: id("<|startofprev|>")?,
             transcribe: id("<|transcribe|>")?,
             translate,
