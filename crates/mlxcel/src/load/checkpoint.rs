@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use mlx_rs::{Dtype, memory};
 use mlxcel_base::shards::MODELOPT_FILE;
+use mlxcel_base::speech;
 use mlxcel_core::backend::device;
 use mlxcel_core::{Config, Error, ErrorKind, Precision, Result, Streamable, Streaming, Weights};
 use serde_json::json;
@@ -29,6 +30,7 @@ impl Checkpoint {
                 ),
                 _ => error,
             })?;
+        let config = speech::with_model_type(config);
         Ok(Self { config: with_modelopt_format(config, &folder)?, folder })
     }
 

@@ -1,11 +1,9 @@
 //! A model's size and needs, from its config alone.
 
-use mlxcel_base::speech;
 use mlxcel_core::distributed::Splitter;
 use mlxcel_core::{KernelChoice, Precision, Result};
 use mlxcel_models::DrafterKind;
 use serde::Serialize;
-use serde_json::json;
 
 use crate::load::{
     Checkpoint, Depth, Footprint, LoadOptions, MeasuredModel, ModelKind, ModelSpec,
@@ -147,13 +145,11 @@ impl Inspection {
     }
 
     fn of_speech_model(
-        mut checkpoint: Checkpoint,
+        checkpoint: Checkpoint,
         options: &LoadOptions,
         memory_bytes: u64,
     ) -> Result<Self> {
         options.refuse_generation_options(true)?;
-        checkpoint.config =
-            checkpoint.config.with_fields(json!({"model_type": speech::MODEL_TYPE}));
         let spec = SpeechSpec::new(checkpoint, options.settings()?, Depth::Config)?;
         let [cross_kv, cache] = spec.window_bytes;
         let footprint = spec.memory_need().footprint;
