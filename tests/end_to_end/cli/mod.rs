@@ -15,6 +15,7 @@ mod prompts;
 mod real_models;
 mod resume;
 mod retrieval;
+mod speech;
 mod typing;
 mod vision;
 mod weights;

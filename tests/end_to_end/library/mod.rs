@@ -6,6 +6,7 @@ mod conversations;
 pub mod fitting;
 mod retrieval;
 mod shared;
+mod speech;
 mod streaming;
 mod template_properties;
 pub mod tokenizers;

@@ -1,6 +1,7 @@
 //! `mlxcel serve`, over HTTP on loopback.
 
 mod agents;
+mod audio;
 mod engine;
 mod limits;
 mod load;

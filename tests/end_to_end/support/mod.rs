@@ -9,5 +9,6 @@ pub mod hub_mock;
 pub mod references;
 pub mod retrieval;
 pub mod scripted;
+pub mod speech;
 
 pub use helpers::*;

@@ -73,6 +73,7 @@ impl Script {
             api_key: None,
             allowed_origins: Vec::new(),
             max_request_bytes: 1 << 20,
+            max_upload_bytes: 1 << 20,
             client_timeout: Duration::from_secs(30),
             chat: Chat::default(),
         };

@@ -1,0 +1,5 @@
+//! `mlxcel transcribe`.
+
+mod checkpoints;
+mod command;
+mod real_models;
