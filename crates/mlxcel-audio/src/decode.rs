@@ -13,8 +13,8 @@ use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::packet::Packet;
 
-use crate::SAMPLE_RATE;
 use crate::opus::Opus;
+use crate::resample::SAMPLE_RATE;
 use crate::source::Source;
 
 /// A program that writes WAV to a pipe cannot know the length, and states about 2 or 4 GiB.

@@ -17,7 +17,5 @@ mod spectrogram;
 
 pub use mel::{MelBank, MelScale, MelSpec};
 pub use recording::{MAX_RECORDING_BYTES, Recording};
+pub use resample::SAMPLE_RATE;
 pub use spectrogram::{FRAMES_PER_SECOND, Spectrogram, SpectrogramWriter};
-
-/// The samples a second that every speech model takes.
-pub const SAMPLE_RATE: usize = 16_000;

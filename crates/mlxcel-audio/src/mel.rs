@@ -6,7 +6,7 @@ use std::sync::Arc;
 use realfft::num_complex::Complex32;
 use realfft::{RealFftPlanner, RealToComplex};
 
-use crate::SAMPLE_RATE;
+use crate::resample::SAMPLE_RATE;
 
 /// How frequencies are spaced, and the bands weighted.
 #[derive(Clone, Copy, Debug, PartialEq)]

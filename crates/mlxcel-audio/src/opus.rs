@@ -4,7 +4,7 @@ use ropus::OpusMSDecoder;
 use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::errors::{Error, Result};
 
-use crate::SAMPLE_RATE;
+use crate::resample::SAMPLE_RATE;
 
 /// The rate that Opus's headers and containers count samples in.
 pub(crate) const OPUS_RATE: usize = 48_000;

@@ -4,8 +4,8 @@ use mlxcel_base::{Error, Result};
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler as _, WindowFunction};
 
-use crate::SAMPLE_RATE;
-
+/// The samples a second that every speech model takes.
+pub const SAMPLE_RATE: usize = 16_000;
 /// Longer blocks give a steeper filter, which keeps more of the sound just below 8 kHz.
 const BLOCKS_PER_SECOND: usize = 10;
 

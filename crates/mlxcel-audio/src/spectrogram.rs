@@ -9,8 +9,8 @@ use std::ops::Range;
 use mlxcel_base::{Error, ErrorKind, Result};
 use tempfile::SpooledTempFile;
 
-use crate::SAMPLE_RATE;
 use crate::mel::{MelBank, MelScale, MelSpec};
+use crate::resample::SAMPLE_RATE;
 
 /// The frames of a [`Spectrogram`] for each second of sound.
 pub const FRAMES_PER_SECOND: usize = 100;
