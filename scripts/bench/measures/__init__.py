@@ -18,6 +18,7 @@ from . import (
     rollouts,
     sampling,
     serving,
+    speech,
     streaming,
 )
 
@@ -39,6 +40,10 @@ MEASURES: list[Measure] = [
     peers.graph,
     peers.vision,
     retrieval.embeddings,
+    speech.whisper_base,
+    speech.whisper_small,
+    speech.recordings_at_once,
+    speech.long_recording,
     engine.bandwidth,
     formats.formats,
     formats.rounding,
@@ -73,6 +78,8 @@ ONLY_ON = {
     "ik_llama_cpp": "cpu",
     "start": "cpu",
     "everyday": "cpu",
+    "whisper_base": "cpu",
+    "whisper_small": "cpu",
     "cold_experts": "cpu",
     "mapped_experts": "cpu",
     "mlx_lm_batches": "metal",
