@@ -55,6 +55,7 @@ FORMATS = {
     "opus.mp4": "-c:a libopus -b:a 32k -strict -2",
     "surround.opus": "-c:a libopus -ac 6 -b:a 96k",
     "vorbis.ogg": "-ar 22050 -c:a libvorbis",
+    "message.caf": "-c:a libopus -b:a 32k -vbr off",
     "mac.aiff": "-ar 8000",
     "video.mp4": "-c:v libx264 -c:a aac -ar 44100 -b:a 48k",
     "video.mkv": "-c:v libx264 -c:a libopus -b:a 32k",

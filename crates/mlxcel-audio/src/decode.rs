@@ -140,12 +140,19 @@ pub(crate) fn are_levels(samples: &[f32]) -> bool {
 
 fn codec_of(track: &Track) -> Result<Codec> {
     let parameters = track.codec_params.as_ref().and_then(|parameters| parameters.audio());
-    let parameters = parameters.ok_or(Error::Unsupported("its codec is unknown"))?;
+    let parameters = parameters.ok_or(Error::Unsupported("its codec is not supported"))?;
     if parameters.codec == CODEC_ID_OPUS {
         return Ok(Codec::Opus(Opus::new(parameters)?.into()));
     }
     let (parameters, options) = (core_of_aac(parameters.clone()), AudioDecoderOptions::default());
-    symphonia::default::get_codecs().make_audio_decoder(&parameters, &options).map(Codec::Other)
+    let is_surround = parameters.channels.as_ref().is_some_and(|channels| channels.count() > 2);
+    match symphonia::default::get_codecs().make_audio_decoder(&parameters, &options) {
+        Err(Error::Unsupported(_)) if parameters.codec == CODEC_ID_AAC && is_surround => {
+            Err(Error::Unsupported("it is AAC with more than two channels"))
+        }
+        Err(Error::Unsupported(_)) => Err(Error::Unsupported("its codec is not supported")),
+        made => made.map(Codec::Other),
+    }
 }
 
 /// Describes HE-AAC as the plain AAC at its core, which Symphonia can decode. The rest only adds treble

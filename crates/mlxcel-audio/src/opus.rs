@@ -24,8 +24,12 @@ impl Opus {
     /// Reads the identification header of RFC 7845. MP4 stores its numbers big-endian, as version 0.
     pub fn new(parameters: &AudioCodecParameters) -> Result<Self> {
         let invalid = || Error::DecodeError("the Opus header is not valid");
-        let header = parameters.extra_data.as_deref().ok_or_else(invalid)?;
-        let header = header.strip_prefix(b"OpusHead").unwrap_or(header);
+        // CAF, in which Apple's Messages keeps voice notes, states only the channels.
+        let channels = parameters.channels.as_ref().map_or(0, |channels| channels.count() as u8);
+        let plain = [1, channels, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let header =
+            parameters.extra_data.as_deref().and_then(|data| data.strip_prefix(b"OpusHead"));
+        let header = header.unwrap_or(&plain);
         let &[version, channels, first, second, _, _, _, _, _, _, ref table @ ..] = header else {
             return Err(invalid());
         };

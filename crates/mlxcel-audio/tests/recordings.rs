@@ -62,7 +62,7 @@ fn decode(bytes: &[u8], limit: f64) -> Result<Vec<f32>, String> {
 
 #[test]
 fn every_format_gives_its_tones_at_their_times() {
-    assert_eq!(tones().len(), 15);
+    assert_eq!(tones().len(), 16);
     for file in tones() {
         let samples =
             Recording::open(&file).and_then(|recording| recording.samples(LIMIT)).unwrap();
