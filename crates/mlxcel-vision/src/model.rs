@@ -96,6 +96,7 @@ impl ImageEncoder for CachingEncoder {
             positions: image.start..image.start + group.tokens,
             bidirectional: self.encoder.is_bidirectional(),
             grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
+            time: None,
         })
     }
 

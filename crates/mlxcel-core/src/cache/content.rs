@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Digest;
 
-/// An image, or one tile of it, that stands in for a run of placeholder tokens.
+/// An image or one tile of it, frames of a video, or a stretch of sound, that stands in for a run of
+/// placeholder tokens.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct ImageSpan {
     /// Names the image by its content.
@@ -18,6 +19,10 @@ pub struct ImageSpan {
     pub bidirectional: bool,
     /// Its frames, rows and columns of tokens, if the model gives positions three axes.
     pub grid: Option<[usize; 3]>,
+    /// For frames whose grid shares its origin with the previous span's: how far from that origin they
+    /// lie in time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<usize>,
 }
 
 /// What identifies a cached state: sequences with equal content have equal state.
@@ -81,6 +86,7 @@ mod tests {
     fn with_image(digest: u8, bidirectional: bool) -> Content {
         let image = ImageSpan {
             digest: [digest; 32],
+            time: None,
             positions: 2..8,
             bidirectional,
             grid: Some([1, 2, 3]),

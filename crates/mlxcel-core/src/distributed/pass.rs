@@ -127,10 +127,11 @@ impl Shape {
 /// Whether `segment` lies within a sequence of `max_tokens`, with images that fill their positions.
 fn is_within(segment: &Segment, max_tokens: usize) -> bool {
     let Segment { position, length, wanted, expected_len, draft_tokens, images, .. } = segment;
-    let is_whole = |ImageSpan { positions, grid, .. }: &ImageSpan| {
+    let is_whole = |ImageSpan { positions, grid, time, .. }: &ImageSpan| {
         let cells = grid.map(|sides| sides.into_iter().fold(1, usize::saturating_mul));
         !positions.is_empty()
             && positions.end <= max_tokens
+            && time.is_none_or(|time| i32::try_from(time).is_ok())
             && cells.is_none_or(|cells| cells == positions.len())
     };
     position.saturating_add(*length).max(*expected_len).max(*draft_tokens) <= max_tokens

@@ -41,12 +41,13 @@ pub struct DraftHints {
     pub markup: Vec<Vec<u32>>,
 }
 
-/// An image, or one tile of it, whose features replace a run of placeholder tokens.
+/// An image or one tile of it, frames of a video, or a stretch of sound, whose features replace a run
+/// of placeholder tokens. The scheduler treats them all alike.
 #[derive(Clone)]
 pub struct PromptImage {
     /// The position of its first placeholder.
     pub start: usize,
-    /// Its pixels, in the form that the model's [`ImageEncoder`] takes.
+    /// Its content, in the form that the model's [`ImageEncoder`] takes.
     pub input: Arc<dyn Any + Send + Sync>,
 }
 

@@ -248,19 +248,25 @@ impl RowPositions {
 /// The time, row and column of token `index`. Text counts on from the largest position before it,
 /// so an image shifts all that follows.
 fn grid_position(images: &[ImageSpan], index: usize) -> [usize; 3] {
-    let mut skipped = 0;
-    for ImageSpan { positions, grid, .. } in images {
+    // The index of the token after the last grid, and that token's position.
+    let (mut end, mut next) = (0, 0);
+    let mut origin = 0;
+    for ImageSpan { positions, grid, time, .. } in images {
         let Some([frames, rows, columns]) = grid.filter(|_| positions.start <= index) else {
             continue;
         };
+        if time.is_none() {
+            origin = next + positions.start - end;
+        }
+        let time = time.unwrap_or(0);
         if positions.contains(&index) {
             let at = index - positions.start;
-            let within = [at / (rows * columns), at / columns % rows, at % columns];
-            return within.map(|offset| positions.start - skipped + offset);
+            let within = [time + at / (rows * columns), at / columns % rows, at % columns];
+            return within.map(|offset| origin + offset);
         }
-        skipped += positions.len() - frames.max(rows).max(columns);
+        (end, next) = (positions.end, origin + (time + frames).max(rows).max(columns));
     }
-    [index - skipped; 3]
+    [next + index - end; 3]
 }
 
 #[cfg(test)]
@@ -268,7 +274,15 @@ mod tests {
     use super::*;
 
     fn image(positions: Range<usize>, grid: [usize; 3]) -> ImageSpan {
-        ImageSpan { digest: [1; 32], positions, bidirectional: false, grid: Some(grid) }
+        ImageSpan { digest: [1; 32], positions, bidirectional: false, grid: Some(grid), time: None }
+    }
+
+    #[test]
+    fn later_frames_share_the_first_ones_origin_and_text_counts_on_from_their_time() {
+        let later = ImageSpan { time: Some(9), ..image(4..6, [1, 1, 2]) };
+        let images = [image(2..4, [1, 1, 2]), later];
+        let positions = [3, 4, 5, 6].map(|index| grid_position(&images, index));
+        assert_eq!(positions, [[2, 2, 3], [11, 2, 2], [11, 2, 3], [12; 3]]);
     }
 
     #[test]

@@ -54,7 +54,7 @@ impl ImageEncoder for Numbering {
     fn span(&self, image: &PromptImage) -> Result<ImageSpan> {
         let digest = [*image.input.downcast_ref::<u8>().unwrap(); 32];
         let positions = image.start..image.start + 4;
-        Ok(ImageSpan { digest, positions, bidirectional: false, grid: Some([1, 2, 2]) })
+        Ok(ImageSpan { digest, positions, bidirectional: false, grid: Some([1, 2, 2]), time: None })
     }
 
     fn encode(&self, _image: &PromptImage) -> Result<Array> {
