@@ -16,6 +16,7 @@ mod source;
 mod spectrogram;
 
 pub use mel::{MelBank, MelScale, MelSpec};
-pub use recording::{MAX_RECORDING_BYTES, Recording};
+pub use recording::{MAX_RECORDING_BYTES, Recording, seekable};
 pub use resample::SAMPLE_RATE;
+pub use source::Source;
 pub use spectrogram::{FRAMES_PER_SECOND, Spectrogram, SpectrogramWriter};

@@ -25,13 +25,13 @@ const SLACK_SECONDS: f64 = 0.5;
 const PIECE: usize = 1 << 16;
 
 /// Sound for a model to listen to. It is decoded when it is used, and clones share its bytes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Recording {
     name: Arc<str>,
     sound: Sound,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 enum Sound {
     Encoded(Source),
     Samples { samples: Arc<[f32]>, rate: usize },
@@ -204,7 +204,7 @@ impl fmt::Debug for Recording {
 }
 
 /// Copies a pipe to a temporary file, since an M4A's index may come last.
-fn seekable(file: File) -> io::Result<File> {
+pub fn seekable(file: File) -> io::Result<File> {
     if file.metadata()?.is_file() {
         return Ok(file);
     }

@@ -7,17 +7,22 @@ use std::sync::Arc;
 
 use symphonia::core::io::MediaSource;
 
-#[derive(Clone)]
-pub(crate) enum Source {
+/// The content of a file with sound or video. Clones share it.
+#[derive(Clone, PartialEq)]
+pub enum Source {
+    /// In memory.
     Bytes(Arc<[u8]>),
+    /// On the disk.
     File(FileCursor),
 }
 
 impl Source {
+    /// Takes a file that can seek.
     pub fn of_file(file: File) -> io::Result<Self> {
         Ok(Self::File(FileCursor { length: file.metadata()?.len(), file: file.into(), at: 0 }))
     }
 
+    /// The number of bytes.
     pub fn length(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
@@ -25,6 +30,7 @@ impl Source {
         }
     }
 
+    /// A reader from the start, with a position of its own.
     pub fn reader(&self) -> Box<dyn MediaSource> {
         match self {
             Self::Bytes(bytes) => Box::new(Cursor::new(bytes.clone())),
@@ -35,10 +41,16 @@ impl Source {
 
 /// Reads at a position of its own, since the clones of a file share theirs.
 #[derive(Clone)]
-pub(crate) struct FileCursor {
+pub struct FileCursor {
     file: Arc<File>,
     length: u64,
     at: u64,
+}
+
+impl PartialEq for FileCursor {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file)
+    }
 }
 
 impl Read for FileCursor {

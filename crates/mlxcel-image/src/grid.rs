@@ -36,10 +36,21 @@ impl Grid {
 
     /// This grid, if it has from `least` to `most` pixels. Otherwise the grid of an image of `size`
     /// that is rescaled to the bound that was crossed.
-    pub fn within_area(self, size: Size, side: u32, [least, most]: [f64; 2]) -> Self {
+    pub fn within_area(self, size: Size, side: u32, bounds: [f64; 2]) -> Self {
+        self.within_volume(size, 1, side, bounds)
+    }
+
+    /// Like [`Self::within_area`], with bounds on the pixels of so many `frames` together.
+    pub fn within_volume(
+        self,
+        size: Size,
+        frames: usize,
+        side: u32,
+        [least, most]: [f64; 2],
+    ) -> Self {
         let side = f64::from(side);
-        let area = f64::from(size.0) * f64::from(size.1);
-        let pixels = self.tokens() as f64 * side * side;
+        let area = frames as f64 * f64::from(size.0) * f64::from(size.1);
+        let pixels = (frames * self.tokens()) as f64 * side * side;
         if pixels > most {
             let excess = (area / most).sqrt();
             Self::from_edges(size, |edge| (edge / excess / side).floor().max(1.0))

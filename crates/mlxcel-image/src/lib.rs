@@ -17,4 +17,4 @@ mod processor;
 pub use backdrop::Backdrop;
 pub use decode::{Image, MAX_PIXELS, count_pixels};
 pub use grid::Grid;
-pub use processor::{Expansion, ImageProcessor, Mosaic, TileGroup, Tiling};
+pub use processor::{Expansion, FrameNormalizer, ImageProcessor, Mosaic, TileGroup, Tiling};

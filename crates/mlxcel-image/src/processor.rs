@@ -52,12 +52,18 @@ pub struct TileGroup {
     pub mosaic: Option<Mosaic>,
     /// The rows and columns of its tokens, if the text model gives them positions on three axes.
     pub grid: Option<Grid>,
+    /// For frames that go on from the previous group's grid, as in Qwen2-VL: how far their position in
+    /// time is from that of the video's first frames.
+    pub time: Option<usize>,
     /// Which row of the tiles' features this group stands for, if text separates the rows. The
     /// groups of one image then share their tiles.
     pub row: Option<usize>,
     tiles: Arc<[RgbImage]>,
     levels: Arc<Levels>,
 }
+
+/// Makes the [`TileGroup`]s of a video's frames, whose normalisation has settings of its own.
+pub struct FrameNormalizer(Arc<Levels>);
 
 /// How the tiles after the first, which is an overview, are put together again.
 #[derive(Clone)]
@@ -159,20 +165,30 @@ impl Expansion<'_> {
     }
 
     fn group(&self, tiles: Vec<RgbImage>, mosaic: Option<Mosaic>, tokens: usize) -> TileGroup {
-        TileGroup {
-            tokens,
-            digest: digest(&tiles, mosaic.as_ref()),
-            mosaic,
-            grid: None,
-            row: None,
-            tiles: tiles.into(),
-            levels: self.processor.levels.clone(),
-        }
+        TileGroup::new(tiles, mosaic, tokens, &self.processor.levels)
     }
 
     fn add(&mut self, group: TileGroup) {
         self.text += &self.processor.placeholder.repeat(group.tokens);
         self.tile_groups.push(group);
+    }
+}
+
+impl FrameNormalizer {
+    /// `settings` are those of a video processor, with the family's defaults.
+    pub fn read(settings: &Config) -> Result<Self> {
+        Ok(Self(levels(settings, false)?.into()))
+    }
+
+    /// A group of `frames`, which are all of one size, for so many `tokens`.
+    pub fn group(&self, frames: Vec<RgbImage>, tokens: usize) -> TileGroup {
+        let group = TileGroup::new(frames, None, tokens, &self.0);
+        // An image with the same pixels may be normalised differently.
+        let mut hasher = blake3::Hasher::new_keyed(&group.digest);
+        for level in self.0.as_flattened() {
+            hasher.update(&level.to_le_bytes());
+        }
+        TileGroup { digest: hasher.finalize().into(), ..group }
     }
 }
 
@@ -193,6 +209,24 @@ fn digest(tiles: &[RgbImage], mosaic: Option<&Mosaic>) -> [u8; 32] {
 }
 
 impl TileGroup {
+    fn new(
+        tiles: Vec<RgbImage>,
+        mosaic: Option<Mosaic>,
+        tokens: usize,
+        levels: &Arc<Levels>,
+    ) -> Self {
+        Self {
+            tokens,
+            digest: digest(&tiles, mosaic.as_ref()),
+            mosaic,
+            grid: None,
+            time: None,
+            row: None,
+            tiles: tiles.into(),
+            levels: levels.clone(),
+        }
+    }
+
     /// The memory of its tiles. Where rows share their tiles, only the first row counts them.
     pub fn bytes(&self) -> usize {
         if self.row > Some(0) {
