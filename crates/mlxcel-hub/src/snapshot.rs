@@ -34,6 +34,9 @@ pub const OPTIONAL_CONFIGS: [&str; 9] = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ];
+/// Optional too. It is kept out of [`OPTIONAL_CONFIGS`], whose digest a batch's records store, so that
+/// the batches of earlier releases still resume.
+const VIDEO_CONFIG: &str = "video_preprocessor_config.json";
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
 /// How far the download of one file has come.
@@ -278,7 +281,7 @@ impl Snapshot {
     }
 
     fn fetch_tokenizer(&self) -> Result<()> {
-        for file in OPTIONAL_CONFIGS {
+        for file in OPTIONAL_CONFIGS.into_iter().chain([VIDEO_CONFIG]) {
             self.fetch_file(file)?;
         }
         let is_found = self.fetch_file("tokenizer.json")?
