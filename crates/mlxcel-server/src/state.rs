@@ -14,13 +14,13 @@ use crate::stamps::now;
 /// The bodies that are being received or prepared share the memory of this many largest requests.
 const LARGEST_BODIES: usize = 4;
 const LEAST_BODY_BYTES: usize = 64 << 20;
-/// How many requests of each class are prepared at once. The classes are: with images, large and small.
+/// How many requests of each class are prepared at once. The classes are: with media, large and small.
 const PREPARERS: usize = 4;
 /// Requests that embed or rerank at once. Each holds a thread, and small ones share passes.
 const RETRIEVERS: usize = 16;
 /// Recordings that are transcribed at once. Each holds a thread, and their windows share passes.
 const TRANSCRIBERS: usize = 32;
-/// The memory that running and waiting requests may hold in the tiles of images.
+/// The memory that running and waiting requests may hold in tiles, and in frames of video and of sound.
 pub(crate) const TILE_BYTES: usize = 512 << 20;
 /// The other memory that running and waiting requests may hold: texts, tokens, tools, grammars and options.
 pub(crate) const PREPARED_BYTES: usize = 64 << 20;
@@ -59,7 +59,7 @@ pub(crate) struct Server {
     pub tile_bytes: Arc<Semaphore>,
     pub large_preparers: Arc<Semaphore>,
     pub text_preparers: Arc<Semaphore>,
-    pub image_preparers: Arc<Semaphore>,
+    pub media_preparers: Arc<Semaphore>,
     pub retrievers: Arc<Semaphore>,
     pub transcribers: Arc<Semaphore>,
     pub stopping: CancellationToken,
@@ -86,7 +86,7 @@ impl Server {
             tile_bytes: permits(TILE_BYTES),
             large_preparers: permits(PREPARERS),
             text_preparers: permits(PREPARERS),
-            image_preparers: permits(PREPARERS),
+            media_preparers: permits(PREPARERS),
             retrievers: permits(RETRIEVERS),
             transcribers: permits(TRANSCRIBERS),
             stopping: CancellationToken::new(),

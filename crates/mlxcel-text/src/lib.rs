@@ -3,7 +3,7 @@
 //! On the way in:
 //!
 //! - A [`Prompt`] is a text, token ids, or a [`Chat`] of [`Message`]s.
-//! - The [`Tokenizer`] fits a chat to the model's template, renders it, expands its images and
+//! - The [`Tokenizer`] fits a chat to the model's template, renders it, expands its media and
 //!   returns an [`EncodedPrompt`].
 //! - [`reply::expect_reply`] works out how the reply will be marked up, and compiles a
 //!   [`Grammar`](grammar::Grammar) if the request asks for JSON, a pattern or a tool call.

@@ -1,4 +1,4 @@
-//! The part of a vision family that turns pixels into embeddings.
+//! The parts of a family that turn pixels and sound into embeddings.
 
 use mlx_rs::Array;
 use mlxcel_core::Result;
@@ -14,4 +14,10 @@ pub(crate) trait Encoder {
     fn is_bidirectional(&self) -> bool {
         false
     }
+}
+
+/// An audio tower, and the projector that maps its features into the text model's embedding space.
+pub(crate) trait AudioEncoder {
+    /// Encodes `frames`, `[1, frames, width]`, as `[1, tokens, D]`.
+    fn encode(&self, frames: &Array) -> Result<Array>;
 }

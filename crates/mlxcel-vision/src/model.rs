@@ -1,7 +1,6 @@
-//! The one wrapper around every vision family's text model.
+//! The one wrapper around the text model of every family that sees or hears.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 
 use mlx_rs::{Array, Dtype};
@@ -9,57 +8,68 @@ use mlxcel_core::backend::ops::{cast, narrow};
 use mlxcel_core::backend::sharing;
 use mlxcel_core::generate::{ImageEncoder, PromptImage};
 use mlxcel_core::{
-    BlockHead, Cache, Config, Digest, DraftHead, Error, ImageSpan, LanguageModel, Layout, Result,
+    BlockHead, Cache, Config, DraftHead, Error, ImageSpan, LanguageModel, Layout, Result,
     SequenceId, Shortlist, Step, Weights,
 };
 use mlxcel_image::TileGroup;
+use mlxcel_media::{Recent, Span};
 
-use crate::encoder::Encoder;
+use crate::encoder::{AudioEncoder, Encoder};
 use crate::families;
 
-/// The size limit of the cache of image features.
+/// The size limit of the cache of features.
 const FEATURE_CACHE_BYTES: usize = 128 << 20;
 
-/// A text model with an image encoder.
+/// A text model with an image encoder, an audio encoder or both.
 ///
 /// Every method goes to the same method of the text model, so that an override there is never
-/// skipped. Images reach it as embeddings.
+/// skipped. Media reach it as embeddings.
 pub struct VisionLanguageModel {
     text: Box<dyn LanguageModel>,
-    vision: Rc<CachingEncoder>,
+    encoder: Rc<CachingEncoder>,
 }
 
 struct CachingEncoder {
-    encoder: Box<dyn Encoder>,
+    vision: Option<Box<dyn Encoder>>,
+    audio: Option<Box<dyn AudioEncoder>>,
     dtype: Dtype,
-    /// Features by their pixels' digest, the least recently used first. This cache spares the tower
-    /// where the prefix cache cannot, as when the words before an image change.
-    recent: RefCell<VecDeque<(Digest, Array)>>,
+    /// This cache spares the tower where the prefix cache cannot, as when the words before an image
+    /// change.
+    recent: RefCell<Recent<Array>>,
 }
 
 impl VisionLanguageModel {
-    /// Builds the vision model that `config` describes. `load_text` builds the text model from its
-    /// config and weights, as `mlxcel_models::load` does.
+    /// Builds the model that `config` describes. `load_text` builds the text model from its config and
+    /// weights, as `mlxcel_models::load` does.
     pub fn load(
         config: &Config,
         weights: &Weights,
         load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
     ) -> Result<Self> {
-        let text = Self::load_text_model(config, weights, load_text)?;
         let family = families::of(config)?;
-        let config = family.complete(config)?;
-        let encoder = (family.encoder)(&config, &weights.for_tower())?;
-        Ok(Self {
-            text,
-            vision: CachingEncoder { encoder, dtype: weights.dtype(), recent: RefCell::default() }
-                .into(),
-        })
+        let (config, text) = (family.complete(config)?, text_model(config, weights, load_text)?);
+        let tower = &weights.for_tower();
+        let vision = family.vision.map(|vision| (vision.encoder)(&config, tower)).transpose()?;
+        let audio = family.audio.map_or(Ok(None), |audio| (audio.encoder)(&config, tower))?;
+        ignore_audio(weights);
+        let recent = Recent::new(FEATURE_CACHE_BYTES).into();
+        let encoder = CachingEncoder { vision, audio, dtype: weights.dtype(), recent };
+        Ok(Self { text, encoder: encoder.into() })
+    }
+
+    /// Whether a checkpoint has a tower to [load](Self::load): its vision tower, or the audio tower of a
+    /// family that only hears.
+    pub fn has_tower(config: &Config, weights: &Weights) -> bool {
+        match families::of(config) {
+            Ok(family) if family.vision.is_none() => weights.mentions("audio_tower"),
+            _ => Self::has_vision_tower(config, weights),
+        }
     }
 
     /// Whether a checkpoint has its vision tower. mlx-lm's conversions keep the `model_type`, but
     /// drop everything except the text model. Some keep Gemma 4's projector, `embed_vision`, which
     /// is not a tower.
-    pub fn has_tower(config: &Config, weights: &Weights) -> bool {
+    pub fn has_vision_tower(config: &Config, weights: &Weights) -> bool {
         !families::has_lost_tower(config)
             && (weights.mentions("vision_") || weights.mentions("visual"))
     }
@@ -70,62 +80,116 @@ impl VisionLanguageModel {
         weights: &Weights,
         load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
     ) -> Result<Box<dyn LanguageModel>> {
-        for module in ["audio", "audio_tower", "embed_audio"] {
-            weights.ignore(module);
-            weights.at("model").ignore(module);
-        }
-        let text = families::of(config)?.complete(config)?.section("text_config")?;
-        load_text(&text, &weights.text_model())
+        let text = text_model(config, weights, load_text);
+        ignore_audio(weights);
+        text
     }
 
-    /// The encoder that a scheduler needs for this model. It takes each image as a [`TileGroup`].
+    /// The encoder that a scheduler needs for this model. It takes each input as a [`Span`].
     pub fn image_encoder(&self) -> Rc<dyn ImageEncoder> {
-        self.vision.clone()
+        self.encoder.clone()
+    }
+
+    /// What to call the model's towers.
+    pub fn describe_towers(&self) -> &'static str {
+        match (&self.encoder.vision, &self.encoder.audio) {
+            (Some(_), Some(_)) => "vision and audio towers",
+            (None, _) => "audio tower",
+            (_, None) => "vision tower",
+        }
     }
 }
 
-fn tiles_of(image: &PromptImage) -> Result<&TileGroup> {
-    image.input.downcast_ref().ok_or_else(|| Error::input("the image is not a `TileGroup`"))
+fn text_model(
+    config: &Config,
+    weights: &Weights,
+    load_text: impl FnOnce(&Config, &Weights) -> Result<Box<dyn LanguageModel>>,
+) -> Result<Box<dyn LanguageModel>> {
+    let family = families::of(config)?;
+    let weights = match family.tensor_name {
+        Some(new_name) => weights.rename_tensors(new_name)?,
+        None => weights.text_model(),
+    };
+    load_text(&family.complete(config)?.section("text_config")?, &weights)
+}
+
+/// Passes over the audio tensors that nothing has taken, as in a family whose audio is not supported.
+fn ignore_audio(weights: &Weights) {
+    for module in ["audio", "audio_tower", "embed_audio"] {
+        weights.ignore(module);
+        weights.at("model").ignore(module);
+    }
+}
+
+fn span_of(image: &PromptImage) -> Result<&Span> {
+    image.input.downcast_ref().ok_or_else(|| Error::input("the image is not a `Span`"))
+}
+
+impl CachingEncoder {
+    fn vision(&self) -> Result<&dyn Encoder> {
+        self.vision.as_deref().ok_or_else(|| Error::input("this model has no vision tower"))
+    }
+
+    fn audio(&self) -> Result<&dyn AudioEncoder> {
+        self.audio.as_deref().ok_or_else(|| {
+            Error::input(
+                "the prompt has a recording, but this checkpoint was saved without its audio tower",
+            )
+        })
+    }
+
+    fn run_tower(&self, span: &Span) -> Result<Array> {
+        match span {
+            Span::Tiles(group) => {
+                let pixels = Array::from_iter(group.pixels(), &group.shape());
+                self.vision()?.encode(&cast(&pixels, self.dtype)?, group)
+            }
+            Span::Audio(sound) => {
+                let frames = Array::from_slice(sound.values(), &sound.shape());
+                self.audio()?.encode(&cast(&frames, self.dtype)?)
+            }
+        }
+    }
 }
 
 impl ImageEncoder for CachingEncoder {
     fn span(&self, image: &PromptImage) -> Result<ImageSpan> {
-        let group = tiles_of(image)?;
-        Ok(ImageSpan {
-            digest: group.digest,
-            positions: image.start..image.start + group.tokens,
-            bidirectional: self.encoder.is_bidirectional(),
-            grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
+        let span = span_of(image)?;
+        let causal = ImageSpan {
+            digest: span.digest(),
+            positions: image.start..image.start + span.tokens(),
+            bidirectional: false,
+            grid: None,
             time: None,
-        })
+        };
+        match span {
+            Span::Tiles(group) => Ok(ImageSpan {
+                bidirectional: self.vision()?.is_bidirectional(),
+                grid: group.grid.map(|grid| [1, grid.rows, grid.columns]),
+                time: group.time,
+                ..causal
+            }),
+            Span::Audio(_) => self.audio().map(|_| causal),
+        }
     }
 
     fn encode(&self, image: &PromptImage) -> Result<Array> {
-        let group = tiles_of(image)?;
+        let span = span_of(image)?;
         let mut recent = self.recent.borrow_mut();
-        let known = recent
-            .iter()
-            .position(|(digest, _)| *digest == group.digest)
-            .and_then(|place| recent.remove(place));
-        let features = match known {
-            Some((_, features)) => features,
+        let features = match recent.get(&span.digest()) {
+            Some(features) => features,
             None => {
-                let pixels = Array::from_iter(group.pixels(), &group.shape());
-                self.encoder.encode(&cast(&pixels, self.dtype)?, group)?
+                let features = self.run_tower(span)?;
+                // Evaluating one span at a time bounds the tower's memory. Any tower's pass is a long one.
+                sharing::eval([&features], usize::MAX)?;
+                recent.insert(span.digest(), features.clone(), features.nbytes());
+                features
             }
         };
-        // Evaluating one group at a time bounds the tower's memory. Any tower's pass is a long one.
-        sharing::eval([&features], usize::MAX)?;
-        while recent.iter().map(|(_, features)| features.nbytes()).sum::<usize>()
-            > FEATURE_CACHE_BYTES
-        {
-            recent.pop_front();
-        }
-        recent.push_back((group.digest, features.clone()));
-        let Some(row) = group.row else {
+        let Span::Tiles(TileGroup { row: Some(row), tokens, .. }) = span else {
             return Ok(features);
         };
-        narrow(&features, 1, (row * group.tokens) as i32..((row + 1) * group.tokens) as i32)
+        narrow(&features, 1, (row * tokens) as i32..((row + 1) * tokens) as i32)
     }
 }
 

@@ -16,7 +16,8 @@ use mlxcel_core::{
     Streamer, Streaming, Weights,
 };
 use mlxcel_image::Image;
-use mlxcel_vision::{VisionLanguageModel, image_processor};
+use mlxcel_media::Span;
+use mlxcel_vision::{VisionLanguageModel, processor};
 
 const FAMILIES: [&str; 22] = [
     "fast_vlm",
@@ -56,16 +57,17 @@ fn open(name: &str, precision: Precision, kernels: KernelChoice) -> (Config, Wei
 /// Three tokens, the wide picture's placeholders, and two more.
 fn request(name: &str, config: &Config) -> Request {
     let processor =
-        image_processor(&fixture(name), config, &|_| Some("<image>".into())).unwrap().unwrap();
+        processor(&fixture(name), config, &|_| Some("<image>".into())).unwrap().image.unwrap();
     let mut request = Request::new(&[60, 61, 62], &Options::default());
     for group in processor
         .expand(&Image::open(fixture(name).join("wide.png")).unwrap(), NonZeroUsize::MAX)
         .unwrap()
         .tile_groups
     {
-        request
-            .images
-            .push(PromptImage { start: request.tokens.len(), input: Arc::new(group.clone()) });
+        request.images.push(PromptImage {
+            start: request.tokens.len(),
+            input: Arc::new(Span::Tiles(group.clone())),
+        });
         request.tokens.extend(vec![4; group.tokens]);
     }
     request.tokens.extend([63, 64]);

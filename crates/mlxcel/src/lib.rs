@@ -20,6 +20,7 @@
 //! | Learn what a model needs, before its download | [`Loader::inspect`] |
 //! | Ask | [`Model::generate`], with a [`Chat`] or another [`Prompt`] |
 //! | Show an image | [`Message::with_image`] |
+//! | Show a video, or play a recording | [`Message::with_video`], [`Message::with_audio`] |
 //! | Sample, stop, or hold an answer to a schema | [`GenerateOptions`], [`Sampling`] |
 //! | Get token ids and log-probabilities | [`Answer::finish`], [`Completion`] |
 //! | Stream in async code | [`Answer::into_stream`], [`Event`] |
@@ -147,6 +148,7 @@ pub use mlxcel_core::generate::{DiffusionOptions, FinishReason, Token};
 pub use mlxcel_core::{Error, ErrorKind, KernelChoice, LogprobsMode, Precision, Result, Sampling};
 pub use mlxcel_hub::Download;
 pub use mlxcel_image::Image;
+pub use mlxcel_media::{Media, MediaKind, Video};
 pub use mlxcel_text::grammar::InputGrammar;
 pub use mlxcel_text::reply::ToolChoice;
 pub use mlxcel_text::speech::{Segment, SubtitleFormat, Subtitles, Transcript, Word};

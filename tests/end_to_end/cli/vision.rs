@@ -181,8 +181,8 @@ fn an_image_too_thin_for_its_model_is_an_error() {
 }
 
 #[test]
-fn audio_and_video_are_refused_by_name() {
-    for name in ["gemma4", "gemma4_unified", "qwen3_5", "gpt_oss"] {
+fn a_model_without_audio_and_video_refuses_them_by_name() {
+    for name in ["gemma3", "idefics3", "gpt_oss"] {
         for kind in ["audio", "input_audio", "video", "video_url"] {
             let content = json!([{"type": "text", "text": "x"}, {"type": kind, kind: "a.bin"}]);
             let messages = file_with(json!([{"role": "user", "content": content}]).to_string());

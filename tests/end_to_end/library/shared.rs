@@ -143,10 +143,14 @@ fn published_configs_have_the_parameters_that_transformers_counts() {
         {
             let counted =
                 mlxcel("inspect", folder.join(name)).json()["parameters"].as_f64().unwrap();
-            assert!(
-                (counted / expected.as_f64().unwrap() - 1.0).abs() < 0.01,
-                "{name}: {counted}, not {expected}"
-            );
+            // `parameters.json` leaves audio towers out. These are transformers' counts of those.
+            let of_audio = match name.as_str() {
+                "gemma-4-e2b" => 307_183_904.0,
+                "gemma-4-e4b" => 308_756_768.0,
+                _ => 0.0,
+            };
+            let expected = expected.as_f64().unwrap() + of_audio;
+            assert!((counted / expected - 1.0).abs() < 0.01, "{name}: {counted}, not {expected}");
         }
     }
 }

@@ -94,10 +94,10 @@ impl<'a> Fitter<'a> {
         for module in self.file.modules.values() {
             let unused = module.tensors().find(|tensor| !self.used.contains(tensor.name.as_str()));
             let Some(tensor) = unused.filter(|_| !module.is_untrained()) else { continue };
-            let is_for_images = ["vision", "visual", "projector", "connector"]
+            let is_for_media = ["vision", "visual", "audio", "projector", "connector"]
                 .iter()
                 .any(|part| tensor.name.contains(part));
-            let cause = match is_for_images {
+            let cause = match is_for_media {
                 true => "towers and projectors cannot be adapted, so merge it with its own library",
                 false => "was it trained on another?",
             };

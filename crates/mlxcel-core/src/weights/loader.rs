@@ -217,7 +217,7 @@ impl Weights {
         Self { usually_dense: true, ..self.clone() }
     }
 
-    /// A view of a vision tower, which may multiply in the checkpoint's `bf16` where that is faster.
+    /// A view of a vision or an audio tower, which may multiply in the checkpoint's `bf16` where that is faster.
     pub fn for_tower(&self) -> Self {
         let kernels = self.kernels.for_tower(self.checkpoint.stored_dtype);
         Self { kernels: kernels.unwrap_or(self.kernels), role: Role::Tower, ..self.usually_dense() }

@@ -30,7 +30,7 @@ impl QueuedPrompts {
         counted: usize,
     ) -> Result<(Self, &Arc<Semaphore>)> {
         let preparers = match other_bytes + prompts.iter().map(Prompt::bytes).sum::<usize>() {
-            _ if prompts.iter().any(Prompt::has_images) => &server.image_preparers,
+            _ if prompts.iter().any(Prompt::has_media) => &server.media_preparers,
             0..=SMALL_BYTES => &server.text_preparers,
             _ => &server.large_preparers,
         };

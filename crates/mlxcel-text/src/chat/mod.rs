@@ -19,6 +19,6 @@ pub(crate) use marks::{
     CachePoints, Continuation, ControlTokens, EscapeMark, NumberSpellings, Privilege,
 };
 pub use message::Message;
-pub(crate) use message::{Content, ImagePart, Part, Role};
+pub(crate) use message::{Content, MediaPart, MediaSource, Part, Role};
 pub(crate) use probe::TemplateProfile;
 pub(crate) use template::ChatTemplate;

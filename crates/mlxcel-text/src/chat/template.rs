@@ -1,21 +1,26 @@
 //! One chat template, and a conversation as the variables that it is rendered with.
 
+use std::collections::BTreeMap;
+
 use mlxcel_base::{Error, ErrorKind, Result};
+use mlxcel_media::MediaKind;
 use serde_json::{Map, Value, json};
 
 use super::conversation::Chat;
 use super::message::{Content, Message, Part};
 use crate::template::{self, Templates};
 
+/// The marker of each kind of media that a model takes.
+pub(crate) type Markers = BTreeMap<MediaKind, String>;
+
 /// How a template wants a message's content.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ContentForm {
-    /// One string, for a text model.
-    Text,
-    /// One string, with this marker for each image.
-    Marked(String),
-    /// A list of parts. With `always`, a plain string becomes a list too.
-    Parts { always: bool },
+    /// One string, with a marker for each image, video or recording.
+    Marked(Markers),
+    /// A list of parts. With `always`, a plain string becomes a list too. The kinds of media that are
+    /// `unknown` to the template become text parts with their markers.
+    Parts { always: bool, unknown: Markers },
 }
 
 /// The Jinja template that renders one chat.
@@ -66,7 +71,7 @@ fn describe(message: &Message, form: &ContentForm) -> Result<Value> {
         (content, _) if content.is_empty() && !message.fields.contains_key("content") => {
             Value::Null
         }
-        (Content::Text(text), ContentForm::Parts { always: true }) => {
+        (Content::Text(text), ContentForm::Parts { always: true, .. }) => {
             json!([{"type": "text", "text": text}])
         }
         (Content::Text(text), _) => text.as_str().into(),
@@ -74,8 +79,8 @@ fn describe(message: &Message, form: &ContentForm) -> Result<Value> {
             // A reasoning part exists only if the template wants one, and then the content must
             // stay a list.
             let has_reasoning = matches!(parts.first(), Some(Part::Thinking(_)));
-            let form = if has_reasoning && !message.has_images() {
-                &ContentForm::Parts { always: false }
+            let form = if has_reasoning && !message.has_media() {
+                &ContentForm::Parts { always: false, unknown: Markers::new() }
             } else {
                 form
             };
@@ -94,29 +99,29 @@ fn describe(message: &Message, form: &ContentForm) -> Result<Value> {
 }
 
 fn describe_part(part: &Part, form: &ContentForm) -> Result<Value> {
-    let kind = match (part, form) {
+    let as_text = |text: &String| describe_part(&Part::text(text.clone()), form);
+    let unreadable = |kind| {
+        Error::input(format!("a message has a part of type `{kind}`, which cannot be shown"))
+    };
+    match (part, form) {
         (Part::Text { text, fields }, ContentForm::Parts { .. }) => {
             let mut fields = fields.clone();
             fields.insert("text".into(), text.as_str().into());
-            return Ok(fields.into());
+            Ok(fields.into())
         }
-        (Part::Text { text, .. }, _) => return Ok(text.as_str().into()),
-        (Part::Thinking(text), _) => return Ok(json!({"type": "thinking", "thinking": text})),
-        (Part::Image(_), ContentForm::Parts { .. }) => return Ok(json!({"type": "image"})),
-        (Part::Image(_), ContentForm::Marked(marker)) => return Ok(format!("{marker}\n").into()),
-        (Part::Image(_), ContentForm::Text) => "image",
-        (Part::ToolReference { name, .. }, _) => {
-            return describe_part(&Part::text(name.clone()), form);
+        (Part::Text { text, .. }, _) => Ok(text.as_str().into()),
+        (Part::Thinking(text), _) => Ok(json!({"type": "thinking", "thinking": text})),
+        (Part::Media(part), ContentForm::Parts { unknown, .. }) => {
+            unknown.get(&part.kind).map_or_else(|| Ok(json!({"type": part.kind.name()})), as_text)
         }
-        (Part::Unreadable { kind, .. }, _) => kind,
+        (Part::Media(part), ContentForm::Marked(markers)) => {
+            let marker = markers.get(&part.kind).ok_or_else(|| unreadable(&part.type_name))?;
+            Ok(format!("{marker}\n").into())
+        }
+        (Part::ToolReference { name, .. }, _) => as_text(name),
+        (Part::Unreadable { kind, .. }, _) => Err(unreadable(kind)),
         (Part::Malformed, _) => {
-            return Err(Error::input(
-                r#"a part of a message must look like {"type": "text", "text": "…"}"#,
-            ));
+            Err(Error::input(r#"a part of a message must look like {"type": "text", "text": "…"}"#))
         }
-    };
-    let readable = if *form == ContentForm::Text { "text" } else { "text and images" };
-    Err(Error::input(format!(
-        "a message has a part of type `{kind}`, but this model reads only {readable}"
-    )))
+    }
 }

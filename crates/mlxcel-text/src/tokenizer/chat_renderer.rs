@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use mlxcel_base::{Error, Result};
-use mlxcel_image::ImageProcessor;
+use mlxcel_media::Processor;
 use serde_json::{Map, Value};
 
 use super::vocabulary::Vocabulary;
 use crate::chat::{
-    CachePoints, Chat, ChatTemplate, Continuation, ControlTokens, EscapeMark, Fitted,
+    CachePoints, Chat, ChatTemplate, Continuation, ControlTokens, EscapeMark, Fitted, Message,
     NumberSpellings, Privilege, TemplateProfile, check_roles, fit_effort, normalize, render_fitted,
 };
 use crate::formats::Markup;
@@ -20,8 +20,8 @@ const LONG_TOKEN_BYTES: usize = 16;
 
 pub(super) struct Rendered {
     pub text: String,
-    /// The indices of the chat's tiled images, in the order of their markers in `text`.
-    pub images: Vec<usize>,
+    /// The indices of the chat's expanded media, in the order of their markers in `text`.
+    pub media: Vec<usize>,
     /// The character that breaks the spellings of control tokens in `text`, if any had to be
     /// broken.
     pub mark: Option<EscapeMark>,
@@ -72,7 +72,7 @@ impl ChatFormats {
 /// Renders chats for one model, with what its vocabulary says of control tokens.
 pub(super) struct ChatRenderer<'a> {
     pub vocabulary: &'a Vocabulary,
-    pub processor: Option<&'a ImageProcessor>,
+    pub processor: &'a Processor,
     pub formats: &'a ChatFormats,
 }
 
@@ -95,8 +95,14 @@ impl ChatRenderer<'_> {
         let ChatFormat { profile, control_tokens, turn_end } = format.as_ref();
         fit_effort(&mut chat, template, &profile.form);
         check_roles(&chat, template, profile)?;
+        if profile.only_hears && chat.messages.iter().any(Message::has_users_text) {
+            tracing::warn!(
+                "this model's chat template leaves out the user's text; give names and terms in the \
+                 system prompt"
+            );
+        }
         let render = |chat: Chat, mark: Option<EscapeMark>| -> Result<Fitted> {
-            let Fitted { mut text, images } = render_fitted(chat, template, profile)
+            let Fitted { mut text, media } = render_fitted(chat, template, profile)
                 .map_err(|error| Error::new(error.kind(), numbers.restore(error.to_string())))?;
             if let Some(continuation) = &continuation {
                 continuation.cut(&mut text)?;
@@ -104,11 +110,11 @@ impl ChatRenderer<'_> {
             text = numbers.restore(text);
             Ok(Fitted {
                 text: if let Some(mark) = mark { mark.restore(&text) } else { text },
-                images,
+                media,
             })
         };
         let mut of_answers = Privilege::Assistant;
-        let Fitted { mut text, images } = render(chat.clone(), None).or_else(|error| {
+        let Fitted { mut text, media } = render(chat.clone(), None).or_else(|error| {
             // gpt-oss's template refuses its markers in an earlier answer, so a failure is retried
             // with those markers escaped.
             of_answers = Privilege::Outsider;
@@ -132,7 +138,7 @@ impl ChatRenderer<'_> {
         let cache_points = CachePoints::mark(&mut chat)
             .and_then(|points| Some(points.find(&render(chat, mark).ok()?.text, &text)))
             .unwrap_or_default();
-        Ok(Rendered { text, images, mark, cache_points, generation_prompt, turn_end: *turn_end })
+        Ok(Rendered { text, media, mark, cache_points, generation_prompt, turn_end: *turn_end })
     }
 
     /// How the model marks its reply to `chat`.
@@ -149,12 +155,13 @@ impl ChatRenderer<'_> {
         if let Some(format) = self.formats.get(template) {
             return Ok(format);
         }
-        let marker = self.processor.map(|processor| processor.marker.as_str());
-        let profile = TemplateProfile::learn(template, &Default::default(), marker);
+        let markers =
+            self.processor.all_tags().map(|(kind, tags)| (kind, tags.marker.into())).collect();
+        let profile = TemplateProfile::learn(template, &Default::default(), &markers);
         // This template renders only with the request's variables. What they reveal may not hold
         // for the next request, so it is not cached.
         if profile.sample.is_empty() {
-            let profile = TemplateProfile::learn(template, &chat.variables, marker);
+            let profile = TemplateProfile::learn(template, &chat.variables, &markers);
             return self.format_of(profile).map(Arc::new);
         }
         Ok(self.formats.remember(template, self.format_of(profile)?))
@@ -182,11 +189,11 @@ impl ChatRenderer<'_> {
             let is_end = turn_end == Some(id) || self.vocabulary.end_tokens().contains(&id);
             (text.to_owned(), if is_end { Privilege::System } else { Privilege::Assistant })
         };
-        let of_images = (self.processor.iter())
-            .flat_map(|processor| [&processor.marker, &processor.placeholder])
-            .map(|text| (text.clone(), Privilege::Template));
+        let of_media = (self.processor.all_tags())
+            .flat_map(|(_, tags)| [tags.marker, tags.placeholder])
+            .map(|text| (text.into(), Privilege::Template));
         let control_tokens =
-            ControlTokens::new(control.iter().map(with_privilege).chain(of_images))?;
+            ControlTokens::new(control.iter().map(with_privilege).chain(of_media))?;
         Ok(ChatFormat { profile, control_tokens, turn_end })
     }
 }

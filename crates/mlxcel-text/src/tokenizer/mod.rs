@@ -3,24 +3,27 @@
 mod chat_renderer;
 mod detokenizer;
 mod files;
-mod images;
 mod judge;
+mod markers;
+mod media;
 mod passages;
 mod prompt;
 mod vocabulary;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
 use mlxcel_base::{Config, Error, Result};
-use mlxcel_image::{Expansion, Image, ImageProcessor};
+use mlxcel_media::{Expansion, Media, MediaKind, Processor, Span, Tags};
 use serde_json::{Map, Value};
 
 use self::chat_renderer::{ChatFormats, ChatRenderer, Rendered};
-use self::images::Tiler;
+use self::markers::{expand, find_markers};
+use self::media::Expander;
 use self::vocabulary::{CountedTokens, check_length};
-use crate::chat::{Chat, ChatTemplate, EscapeMark, ImagePart};
+use crate::chat::{Chat, ChatTemplate, EscapeMark, MediaPart};
 use crate::formats::Markup;
 use crate::template::Templates;
 
@@ -69,26 +72,25 @@ pub struct Tokenizer {
     /// The checkpoint's templates. They differ from `templates` if the default adapter brings others.
     base_templates: Arc<Templates>,
     chat_formats: ChatFormats,
-    processor: Option<ImageProcessor>,
+    processor: Processor,
     max_image_tiles: NonZeroUsize,
 }
 
 impl Tokenizer {
     /// Reads the tokenizer of the checkpoint in `folder`. `read_processor` gives the checkpoint's
-    /// image processor from its config, or `None` for a text model.
+    /// processor of media from its config.
     pub fn read(
         folder: &Path,
         max_image_tiles: Option<NonZeroUsize>,
-        read_processor: impl FnOnce(&Config, &Vocabulary) -> Result<Option<ImageProcessor>>,
+        read_processor: impl FnOnce(&Config, &Vocabulary) -> Result<Processor>,
     ) -> Result<Self> {
         let tokenizer_config = Config::read_if_present(&folder.join("tokenizer_config.json"))?;
         let config = Config::read_if_present(&folder.join("config.json"))?;
         let (vocabulary, named_tokens) = Vocabulary::read(folder, &tokenizer_config, &config)?;
         let processor = read_processor(&config, &vocabulary)?;
-        if processor.is_none() && max_image_tiles.is_some() {
-            return Err(Error::input(
-                "the number of image tiles is limited, but this model reads only text",
-            ));
+        if !processor.takes(MediaKind::Image) && max_image_tiles.is_some() {
+            let only = processor.reads_only();
+            return Err(Error::input(format!("the number of image tiles is limited, but {only}")));
         }
         let templates = Arc::new(Templates::read(folder, &tokenizer_config, named_tokens)?);
         Ok(Self {
@@ -132,7 +134,12 @@ impl Tokenizer {
 
     /// Whether the model takes images.
     pub fn takes_images(&self) -> bool {
-        self.processor.is_some()
+        self.processor.takes(MediaKind::Image)
+    }
+
+    /// Fails, and says why, unless the model takes this kind of media.
+    pub fn check_takes(&self, kind: MediaKind) -> Result<()> {
+        self.processor.tags(kind).map(drop)
     }
 
     /// The model's tokens, for questions about single ones.
@@ -170,7 +177,12 @@ impl Tokenizer {
             }
             Prompt::Chat(chat) => return self.encode_chat(chat, bounds),
             Prompt::Text(text) => self.encode_text(Source::plain(text), &[], bounds.context)?,
-            Prompt::Illustrated(text, images) => self.encode_illustrated(text, images, bounds)?,
+            Prompt::Illustrated(text, images) => {
+                self.encode_with_media(text, images.iter().cloned().map(Media::Image), bounds)?
+            }
+            Prompt::WithMedia(text, media) => {
+                self.encode_with_media(text, media.iter().cloned(), bounds)?
+            }
         };
         self.with_special_tokens(bare)
     }
@@ -183,45 +195,48 @@ impl Tokenizer {
     fn chat_renderer(&self) -> ChatRenderer<'_> {
         ChatRenderer {
             vocabulary: &self.vocabulary,
-            processor: self.processor.as_ref(),
+            processor: &self.processor,
             formats: &self.chat_formats,
         }
     }
 
-    fn encode_illustrated(
+    fn encode_with_media(
         &self,
         text: &str,
-        images: &[Image],
+        media: impl Iterator<Item = Media>,
         bounds: Bounds,
     ) -> Result<EncodedPrompt> {
-        let mut tiler = Tiler::new(self.processor.as_ref(), self.max_image_tiles, bounds);
-        for image in images {
-            tiler.add(self.image_processor()?, &ImagePart::Attached(image.clone()))?;
+        let mut expander = Expander::new(&self.processor, self.max_image_tiles, bounds);
+        let mut opening = String::new();
+        for media in media {
+            let Tags { marker, .. } = self.processor.tags(media.kind())?;
+            opening += if text.contains(marker) { "" } else { marker };
+            expander.add(&MediaPart::attached(media))?;
         }
-        let marker = self.processor.as_ref().map_or("", |processor| &processor.marker);
-        let text = marker.repeat(if text.contains(marker) { 0 } else { images.len() }) + text;
-        self.encode_text(Source::plain(&text), &Vec::from_iter(&tiler.expansions), bounds.context)
+        let expansions = Vec::from_iter(&expander.expansions);
+        self.encode_text(Source::plain(&(opening + text)), &expansions, bounds.context)
     }
 
     fn encode_chat(&self, chat: &Chat, bounds: Bounds) -> Result<EncodedPrompt> {
         let template = ChatTemplate::choose(chat, &self.templates)?;
-        let mut tiler = Tiler::new(self.processor.as_ref(), self.max_image_tiles, bounds);
-        let mut tiled = chat.clone();
-        tiler.tile_chat(&mut tiled)?;
-        let Rendered { text, images, mark, cache_points, generation_prompt, turn_end } =
-            self.chat_renderer().render(tiled, template, bounds.context)?;
-        let images = Vec::from_iter(images.into_iter().map(|place| &tiler.expansions[place]));
+        let mut expander = Expander::new(&self.processor, self.max_image_tiles, bounds);
+        let mut expanded = chat.clone();
+        expander.expand_chat(&mut expanded)?;
+        let Rendered { text, media, mark, cache_points, generation_prompt, turn_end } =
+            self.chat_renderer().render(expanded, template, bounds.context)?;
+        let media = Vec::from_iter(media.into_iter().map(|place| &expander.expansions[place]));
         let source = Source { text: &text, mark, cache_points: &cache_points };
         let encoded = EncodedPrompt {
             is_chat: !chat.continue_final_message,
             generation_prompt_len: self.plain_ids(&generation_prompt)?.len(),
             turn_end,
-            ..self.encode_text(source, &images, bounds.context)?
+            ..self.encode_text(source, &media, bounds.context)?
         };
-        // A text model's template writes the start token if the model wants one. For a vision
-        // model, transformers' processor adds it.
+        // A text model's template writes the start token if the model wants one. For a model
+        // that takes media, transformers' processor adds it.
         let start = template.named_tokens.get("bos_token").and_then(|token| token.as_str());
-        if self.processor.is_none() || start.is_some_and(|start| text.starts_with(start)) {
+        let reads_only_text = self.processor.all_tags().next().is_none();
+        if reads_only_text || start.is_some_and(|start| text.starts_with(start)) {
             return Ok(encoded);
         }
         self.with_special_tokens(encoded)
@@ -230,25 +245,21 @@ impl Tokenizer {
     fn with_special_tokens(&self, mut prompt: EncodedPrompt) -> Result<EncodedPrompt> {
         let opening = self.vocabulary.add_special_tokens(&mut prompt.token_ids)?;
         prompt.tile_groups.iter_mut().for_each(|(start, _)| *start += opening);
+        prompt.audio_spans.iter_mut().for_each(|(start, _)| *start += opening);
         prompt.snapshot_points.iter_mut().for_each(|point| *point += opening);
         Ok(prompt)
     }
 
-    fn image_processor(&self) -> Result<&ImageProcessor> {
-        (self.processor.as_ref())
-            .ok_or_else(|| Error::input("the prompt has an image, but this model reads only text"))
-    }
-
-    /// Tokenizes a text, in which each image's marker becomes the runs of placeholders that its
-    /// tiles will fill.
+    /// Tokenizes a text, in which the marker of each of `media` becomes the runs of placeholders that
+    /// its spans will fill.
     fn encode_text(
         &self,
         source: Source,
-        images: &[&Expansion],
+        media: &[&(MediaKind, Expansion)],
         context: usize,
     ) -> Result<EncodedPrompt> {
         let Source { text, mark, cache_points } = source;
-        if images.is_empty() {
+        if media.is_empty() {
             return Ok(source.encoded(self.vocabulary.tokenize(
                 text,
                 mark,
@@ -256,37 +267,31 @@ impl Tokenizer {
                 context,
             )?));
         }
-        let ImageProcessor { marker, placeholder, .. } = self.image_processor()?;
-        let markers = text.matches(marker).count();
-        if markers != images.len() {
-            return Err(Error::input(format!(
-                "the prompt has {} images, but its text has {markers} of the marker {marker}",
-                images.len()
-            )));
-        }
-        let expand = |text: &str| {
-            let expansions = images.iter().map(|image| image.text.as_str());
-            let pairs = std::iter::once("").chain(expansions).zip(text.split(marker));
-            pairs.flat_map(<[&str; 2]>::from).collect::<String>()
-        };
+        let markers = find_markers(text, media, &self.processor)?;
         let cache_points =
-            Vec::from_iter(cache_points.iter().map(|&end| expand(&text[..end]).len()));
-        let source = Source { text: &expand(text), mark, cache_points: &cache_points };
+            Vec::from_iter(cache_points.iter().map(|&end| expand(&text[..end], &markers).len()));
+        let source = Source { text: &expand(text, &markers), mark, cache_points: &cache_points };
 
-        let (counted, places) = self.find_placeholders(source, placeholder, context)?;
-        let tile_groups = || images.iter().flat_map(|image| &image.tile_groups);
-        let needed: usize = tile_groups().map(|group| group.tokens).sum();
+        let placeholders = BTreeSet::from_iter(markers.iter().map(|marker| marker.placeholder));
+        let placeholders = Vec::from_iter(placeholders);
+        let (counted, places) = self.find_placeholders(source, &placeholders, context)?;
+        let spans = || markers.iter().flat_map(|marker| &marker.expansion.spans);
+        let needed: usize = spans().map(Span::tokens).sum();
         if places.len() != needed {
             return Err(Error::input(format!(
-                "the images need {needed} of the token {placeholder}, but the prompt has {}",
+                "the media need {needed} of the token {}, but the prompt has {}",
+                placeholders.join(" or "),
                 places.len()
             )));
         }
         let mut encoded = source.encoded(counted);
         let mut taken = 0;
-        for group in tile_groups() {
-            encoded.tile_groups.push((places[taken], group.clone()));
-            taken += group.tokens;
+        for span in spans() {
+            match span.clone() {
+                Span::Tiles(group) => encoded.tile_groups.push((places[taken], group)),
+                Span::Audio(sound) => encoded.audio_spans.push((places[taken], sound)),
+            }
+            taken += span.tokens();
         }
         Ok(encoded)
     }
@@ -295,14 +300,18 @@ impl Tokenizer {
     fn find_placeholders(
         &self,
         Source { text, mark, cache_points }: Source,
-        placeholder: &str,
+        placeholders: &[&str],
         context: usize,
     ) -> Result<(CountedTokens, Vec<usize>)> {
-        if let Some(id) = self.vocabulary.token_id(placeholder) {
+        let ids =
+            Vec::from_iter(placeholders.iter().filter_map(|text| self.vocabulary.token_id(text)));
+        // Only FastVLM's placeholder is no token, and FastVLM has no other.
+        let ([placeholder], []) = (placeholders, &ids[..]) else {
             let counted = self.vocabulary.tokenize(text, mark, cache_points, context)?;
-            let places = (0..counted.ids.len()).filter(|&place| counted.ids[place] == id).collect();
+            let places =
+                (0..counted.ids.len()).filter(|&at| ids.contains(&counted.ids[at])).collect();
             return Ok((counted, places));
-        }
+        };
         let mut all = CountedTokens::new(cache_points);
         let mut places = Vec::new();
         let mut start = 0;

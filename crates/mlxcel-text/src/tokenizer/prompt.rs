@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use mlxcel_image::{Image, TileGroup};
+use mlxcel_media::{AudioSpan, Media, Span};
 
 use crate::chat::{Chat, Message};
 use crate::footprint;
@@ -21,6 +22,8 @@ pub enum Prompt {
     /// Text to continue, and images: one for each of the model's image markers in it, or else all
     /// before it.
     Illustrated(String, Vec<Image>),
+    /// Like [`Self::Illustrated`], with videos and recordings too. Each kind has its own marker.
+    WithMedia(String, Vec<Media>),
     /// Token ids, taken as they are.
     Tokens(Vec<u32>),
 }
@@ -41,10 +44,10 @@ impl Prompt {
         }
     }
 
-    /// About the memory that the prompt holds, without decoded images.
+    /// About the memory that the prompt holds, without attached media.
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Text(text) | Self::Illustrated(text, _) => text.len(),
+            Self::Text(text) | Self::Illustrated(text, _) | Self::WithMedia(text, _) => text.len(),
             Self::Tokens(ids) => size_of_val(&ids[..]),
             Self::Chat(chat) => {
                 let tools = chat.tools.iter().flatten().map(footprint::of_value);
@@ -59,7 +62,17 @@ impl Prompt {
         match self {
             Self::Chat(chat) => chat.messages.iter().any(Message::has_images),
             Self::Illustrated(_, images) => !images.is_empty(),
+            Self::WithMedia(_, media) => media.iter().any(|one| matches!(one, Media::Image(_))),
             Self::Text(_) | Self::Tokens(_) => false,
+        }
+    }
+
+    /// Whether the prompt has any image, video or recording.
+    pub fn has_media(&self) -> bool {
+        match self {
+            Self::Chat(chat) => chat.messages.iter().any(Message::has_media),
+            Self::WithMedia(_, media) => !media.is_empty(),
+            _ => self.has_images(),
         }
     }
 }
@@ -76,10 +89,12 @@ impl From<Chat> for Prompt {
 pub struct EncodedPrompt {
     /// The text, after any chat template.
     pub text: String,
-    /// The token ids, including the images' placeholders.
+    /// The token ids, including the placeholders of any media.
     pub token_ids: Vec<u32>,
-    /// The images' groups of tiles, each with the position of its first placeholder.
+    /// The groups of images' tiles and of videos' frames, each with the position of its first placeholder.
     pub tile_groups: Vec<(usize, TileGroup)>,
+    /// The stretches of sound, each with the position of its first placeholder.
+    pub audio_spans: Vec<(usize, AudioSpan)>,
     /// How many tokens at the end open the assistant's turn. The next prompt may render that turn
     /// differently.
     pub generation_prompt_len: usize,
@@ -98,6 +113,7 @@ impl EncodedPrompt {
             text,
             token_ids,
             tile_groups: Vec::new(),
+            audio_spans: Vec::new(),
             generation_prompt_len: 0,
             snapshot_points: Vec::new(),
             is_chat: false,
@@ -105,10 +121,23 @@ impl EncodedPrompt {
         }
     }
 
-    /// About the memory that the prompt holds, which is mostly its images' tiles.
+    /// The tile groups and the stretches of sound together, in the order of their positions.
+    pub fn spans(&self) -> Vec<(usize, Span)> {
+        let tiles = self.tile_groups.iter().map(|(at, group)| (*at, Span::Tiles(group.clone())));
+        let audio = self.audio_spans.iter().map(|(at, sound)| (*at, Span::Audio(sound.clone())));
+        let mut spans = Vec::from_iter(tiles.chain(audio));
+        spans.sort_by_key(|(start, _)| *start);
+        spans
+    }
+
+    /// About the memory that the prompt holds, which is mostly that of its media.
     pub fn bytes(&self) -> usize {
-        let tiles: usize = self.tile_groups.iter().map(|(_, group)| group.bytes()).sum();
-        tiles + self.text.len() + size_of_val(&self.token_ids[..])
+        self.media_bytes() + self.text.len() + size_of_val(&self.token_ids[..])
+    }
+
+    /// The memory of its [spans](Self::spans).
+    pub fn media_bytes(&self) -> usize {
+        self.spans().iter().map(|(_, span)| span.bytes()).sum()
     }
 }
 
@@ -127,6 +156,6 @@ impl fmt::Debug for EncodedPrompt {
 pub struct Bounds<'a> {
     /// The most tokens that the prompt may have.
     pub context: usize,
-    /// Asked before each image is decoded. True ends the work with an error.
+    /// Asked while media are decoded. True ends the work with an error.
     pub is_abandoned: &'a dyn Fn() -> bool,
 }

@@ -76,3 +76,19 @@ pub(super) fn token_side(vision: &Config, merge: i32, preprocessor: &Config) -> 
         side => Err(vision.invalid("patch_size", format!("makes tokens of {side} pixels a side"))),
     }
 }
+
+/// A video processor's `fps`, if it has one, in the precision that transformers computes with.
+pub(super) fn frame_rate(settings: &Config) -> Result<Option<f64>> {
+    settings.maybe("fps", Config::positive)?;
+    settings.optional("fps")
+}
+
+/// A number of frames in a video processor's settings, if it is there.
+pub(super) fn frame_count(settings: &Config, key: &str) -> Result<Option<usize>> {
+    Ok(settings.maybe(key, Config::count)?.map(|count| count as usize))
+}
+
+/// A time as `MM:SS`, rounded down.
+pub(super) fn minutes_and_seconds(seconds: f64) -> String {
+    format!("{:02}:{:02}", seconds as u64 / 60, seconds as u64 % 60)
+}

@@ -2,7 +2,7 @@
 //! embedding in place of a tower.
 
 use image::RgbImage;
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::cast;
 use mlxcel_core::layers::{Linear, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
@@ -13,12 +13,14 @@ use super::config::{TokenNames, text_width, token, token_side, with_defaults};
 use crate::encoder::Encoder;
 use crate::towers::{Gemma4Tower, grid_positions, patch_grid, squares};
 
-const UNIFIED: &str = "gemma4_unified";
+pub(super) const UNIFIED: &str = "gemma4_unified";
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let model_type = config.model_type()?;
-    let top_level =
-        json!({"boi_token_id": 255999, "eoi_token_id": 258882, "image_token_id": 258880});
+    let top_level = json!({
+    "boi_token_id": 255999, "eoi_token_id": 258882, "image_token_id": 258880,
+     "video_token_id": 258884, "audio_token_id": 258881,
+    });
     let text = json!({
         "model_type": format!("{model_type}_text"), "hidden_size": 2304,
         "use_bidirectional_attention": (model_type == UNIFIED).then_some("vision"),
@@ -38,32 +40,41 @@ pub(super) fn processor(
     preprocessor: &Config,
     token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let vision = config.section("vision_config")?;
-    let pool = vision.count("pooling_kernel_size")?;
-    preprocessor.only("pooling_kernel_size", pool)?;
-    let preprocessor = preprocessor.with_defaults(
-        json!({"resample": 3, "image_mean": 0.0, "image_std": 1.0, "max_soft_tokens": 280}),
-    );
-    let tiling = WithinBudget {
-        side: token_side(&vision, pool, &preprocessor)?,
-        tokens: preprocessor.count("max_soft_tokens")? as usize,
-        start: token(config, "boi_token_id", token_name)?,
-        end: token(config, "eoi_token_id", token_name)?,
-    };
+    let preprocessor = with_pixel_defaults(preprocessor, 280);
+    let tiling = WithinBudget::read(config, &preprocessor, token_name)?;
     let placeholder = token(config, "image_token_id", token_name)?;
     ImageProcessor::new(&preprocessor, &placeholder, &placeholder, tiling)
 }
 
+/// `preprocessor` with the defaults that images and video share, and so many `tokens` a picture.
+pub(super) fn with_pixel_defaults(preprocessor: &Config, tokens: i32) -> Config {
+    preprocessor.with_defaults(
+        json!({"resample": 3, "image_mean": 0.0, "image_std": 1.0, "max_soft_tokens": tokens}),
+    )
+}
+
 /// Resizes an image to the largest grid with its aspect ratio and at most `tokens`.
-struct WithinBudget {
-    side: u32,
+pub(super) struct WithinBudget {
+    pub side: u32,
     tokens: usize,
-    start: String,
-    end: String,
+    pub start: String,
+    pub end: String,
 }
 
 impl WithinBudget {
-    fn grid(&self, height: u32, width: u32) -> Grid {
+    pub fn read(config: &Config, preprocessor: &Config, token_name: TokenNames) -> Result<Self> {
+        let vision = config.section("vision_config")?;
+        let pool = vision.count("pooling_kernel_size")?;
+        preprocessor.only("pooling_kernel_size", pool)?;
+        Ok(Self {
+            side: token_side(&vision, pool, preprocessor)?,
+            tokens: preprocessor.count("max_soft_tokens")? as usize,
+            start: token(config, "boi_token_id", token_name)?,
+            end: token(config, "eoi_token_id", token_name)?,
+        })
+    }
+
+    pub fn grid(&self, height: u32, width: u32) -> Grid {
         let side = f64::from(self.side);
         let scale =
             (self.tokens as f64 * side * side / (f64::from(height) * f64::from(width))).sqrt();
@@ -88,9 +99,7 @@ impl Tiling for WithinBudget {
 
 pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Encoder>> {
     let vision = &config.section("vision_config")?;
-    const PROJECTION: &str = "embed_vision.embedding_projection";
-    let is_nested = weights.at("model").has(&format!("{PROJECTION}.weight"));
-    let weights = if is_nested { weights.at("model") } else { weights.clone() };
+    let weights = beside(weights, "embed_vision");
     let (tower, width) = if config.model_type()? == UNIFIED {
         let embedder = PatchEmbedder::load(vision, &weights.at("vision_embedder"))?;
         (Tower::Unified(embedder), vision.size("mm_embed_dim")?)
@@ -102,16 +111,47 @@ pub(super) fn encoder(config: &Config, weights: &Weights) -> Result<Box<dyn Enco
         config.section("text_config")?.optional::<String>("use_bidirectional_attention")?;
     Ok(Box::new(Gemma4 {
         tower,
-        norm: Norm::weightless(&weights, vision.positive("rms_norm_eps")?),
-        projection: Linear::load(&weights.at(PROJECTION), width, text_width(config)?, false)?,
+        embedder: Embedder::load(config, vision, &weights.at("embed_vision"), width)?,
         is_bidirectional: bidirectional.is_some(),
     }))
 }
 
-struct Gemma4 {
-    tower: Tower,
+/// The parent of the module `embedder` and of its tower, which is `model` in transformers' layout.
+pub(super) fn beside(weights: &Weights, embedder: &str) -> Weights {
+    let nested = weights.at("model");
+    if Embedder::is_in(&nested.at(embedder)) { nested } else { weights.clone() }
+}
+
+/// Maps a tower's features into the text model's embedding space.
+pub(super) struct Embedder {
     norm: Norm,
     projection: Linear,
+    dtype: Dtype,
+}
+
+impl Embedder {
+    pub fn is_in(weights: &Weights) -> bool {
+        weights.has("embedding_projection.weight")
+    }
+
+    /// `tower` is the config of a tower whose features have this `width`.
+    pub fn load(config: &Config, tower: &Config, weights: &Weights, width: i32) -> Result<Self> {
+        let projection = weights.at("embedding_projection");
+        Ok(Self {
+            norm: Norm::weightless(weights, tower.positive("rms_norm_eps")?),
+            projection: Linear::load(&projection, width, text_width(config)?, false)?,
+            dtype: weights.dtype(),
+        })
+    }
+
+    pub fn forward(&self, features: &Array) -> Result<Array> {
+        self.projection.forward(&cast(&self.norm.forward(features)?, self.dtype)?, NO_LORA)
+    }
+}
+
+struct Gemma4 {
+    tower: Tower,
+    embedder: Embedder,
     is_bidirectional: bool,
 }
 
@@ -126,7 +166,7 @@ impl Encoder for Gemma4 {
             Tower::Transformer(tower) => tower.forward(pixels)?,
             Tower::Unified(embedder) => embedder.forward(pixels)?,
         };
-        self.projection.forward(&cast(&self.norm.forward(&features)?, pixels.dtype())?, NO_LORA)
+        self.embedder.forward(&features)
     }
 
     fn is_bidirectional(&self) -> bool {

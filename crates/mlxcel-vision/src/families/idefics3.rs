@@ -13,7 +13,8 @@ use super::config::{TokenNames, check_square, text_width, token, with_defaults};
 use crate::encoder::Encoder;
 use crate::towers::{TowerShape, Vit, squares};
 
-const FENCE: &str = "<fake_token_around_image>";
+pub(super) const FENCE: &str = "<fake_token_around_image>";
+pub(super) const OVERVIEW: &str = "<global-img>";
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let top_level = json!({"image_token_id": 128257, "scale_factor": 2});
@@ -43,34 +44,40 @@ pub(super) fn processor(
     preprocessor: &Config,
     token_name: TokenNames,
 ) -> Result<ImageProcessor> {
-    let (vision, factor) = tower_config(config)?;
     let marker = token(config, "image_token_id", token_name)?;
-    let shape = TowerShape::read(&vision)?;
-    check_square(preprocessor, "max_image_size", shape.side)?;
-    let preprocessor = preprocessor.with_defaults(json!({
-        "resample": 1, "image_mean": 0.5, "image_std": 0.5, "do_image_splitting": true,
-        "size": {"longest_edge": 4 * shape.side},
-    }));
-    let tiling = Tagged {
-        side: shape.side as u32,
-        longest_edge: preprocessor.section("size")?.count("longest_edge")? as u32,
-        splits: preprocessor.flag("do_image_splitting")?,
-        tokens: (shape.grid() / factor).pow(2) as usize,
-    };
+    let (tiling, preprocessor) = Tagged::read(config, preprocessor)?;
     ImageProcessor::new(&preprocessor, &marker, &marker, tiling)
 }
 
 /// Cuts an image into tiles that are each tagged with their row and column, and adds an overview.
-struct Tagged {
-    side: u32,
-    longest_edge: u32,
+pub(super) struct Tagged {
+    pub side: u32,
+    pub longest_edge: u32,
     splits: bool,
-    tokens: usize,
+    pub tokens: usize,
 }
 
 impl Tagged {
+    /// Also returns `preprocessor` with the family's defaults.
+    pub fn read(config: &Config, preprocessor: &Config) -> Result<(Self, Config)> {
+        let (vision, factor) = tower_config(config)?;
+        let shape = TowerShape::read(&vision)?;
+        check_square(preprocessor, "max_image_size", shape.side)?;
+        let preprocessor = preprocessor.with_defaults(json!({
+            "resample": 1, "image_mean": 0.5, "image_std": 0.5, "do_image_splitting": true,
+            "size": {"longest_edge": 4 * shape.side},
+        }));
+        let tiling = Self {
+            side: shape.side as u32,
+            longest_edge: preprocessor.section("size")?.count("longest_edge")? as u32,
+            splits: preprocessor.flag("do_image_splitting")?,
+            tokens: (shape.grid() / factor).pow(2) as usize,
+        };
+        Ok((tiling, preprocessor))
+    }
+
     /// The image's size with its longer edge at `longest`, and that size rounded up to whole tiles.
-    fn sizes(&self, (width, height): Size, longest: u32) -> [Size; 2] {
+    pub fn sizes(&self, (width, height): Size, longest: u32) -> [Size; 2] {
         let shorter = |longer: u32, (width, height): Size| {
             let ratio = f64::from(width) / f64::from(height);
             (if width >= height { f64::from(longer) / ratio } else { f64::from(longer) * ratio }
@@ -110,7 +117,7 @@ impl Tiling for Tagged {
             }
             expansion.text += "\n";
         }
-        expansion.text += &format!("{FENCE}<global-img>");
+        expansion.text += &format!("{FENCE}{OVERVIEW}");
         expansion.add_tile(resampler.resize(&picture, (self.side, self.side))?, self.tokens);
         expansion.text += FENCE;
         Ok(())

@@ -14,6 +14,7 @@ use crate::towers::qwen2::Qwen2Tower;
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let top_level = json!({
         "vision_start_token_id": 151652, "vision_end_token_id": 151653, "image_token_id": 151655,
+        "video_token_id": 151656,
     });
     // Each generation reads its own fields of these.
     let vision = json!({
@@ -22,12 +23,12 @@ pub(super) fn defaults(config: &Config) -> Result<Config> {
         "hidden_act": if is_first(config)? { "quick_gelu" } else { "silu" },
         "embed_dim": 1280, "mlp_ratio": 4,
         "intermediate_size": 3420, "out_hidden_size": 3584, "window_size": 112,
-        "fullatt_block_indexes": [7, 15, 23, 31],
+        "fullatt_block_indexes": [7, 15, 23, 31], "tokens_per_second": 4,
     });
     with_defaults(&with_text_section(config)?, top_level, json!({}), vision)
 }
 
-fn is_first(config: &Config) -> Result<bool> {
+pub(super) fn is_first(config: &Config) -> Result<bool> {
     Ok(config.model_type()? == "qwen2_vl")
 }
 

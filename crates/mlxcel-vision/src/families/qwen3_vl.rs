@@ -4,6 +4,7 @@
 use image::RgbImage;
 use mlx_rs::Array;
 use mlxcel_core::{Config, Error, Result, Weights};
+use mlxcel_image::pixels::Size;
 use mlxcel_image::{Expansion, Grid, ImageProcessor, MAX_PIXELS, TileGroup, Tiling};
 use serde_json::json;
 
@@ -17,9 +18,15 @@ const MAX_ASPECT_RATIO: f64 = 200.0;
 
 pub(super) fn defaults(config: &Config) -> Result<Config> {
     let model_type = config.model_type()?;
-    let [start, end, image] =
-        if is_qwen3_vl(config)? { [151652, 151653, 151655] } else { [248053, 248054, 248056] };
-    let top_level = json!({"vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image});
+    let [start, end, image, video] = if is_qwen3_vl(config)? {
+        [151652, 151653, 151655, 151656]
+    } else {
+        [248053, 248054, 248056, 248057]
+    };
+    let top_level = json!({
+        "vision_start_token_id": start, "vision_end_token_id": end, "image_token_id": image,
+        "video_token_id": video,
+    });
     let output = if matches!(model_type.as_str(), "qwen4" | "qwen4_moe") { 2048 } else { 3584 };
     let vision = json!({
         "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16,
@@ -109,10 +116,11 @@ pub(super) fn pixel_bounds(preprocessor: &Config, [least, most]: [i32; 2]) -> Re
 
 /// Rounds each side to the nearest whole number of tokens, and rescales an image that would have
 /// too few pixels or too many.
+#[derive(Clone, Copy)]
 pub(super) struct WithinArea {
-    side: u32,
+    pub side: u32,
     /// The least and the most pixels.
-    bounds: [f64; 2],
+    pub bounds: [f64; 2],
     /// Whether an image that is narrower than a token is first enlarged to one.
     enlarges_slivers: bool,
 }
@@ -140,7 +148,13 @@ impl WithinArea {
 
     /// `image` at whole tokens, and the grid of those.
     pub fn resize(&self, image: &RgbImage, expansion: &Expansion) -> Result<(RgbImage, Grid)> {
-        let mut size @ (width, height) = image.dimensions();
+        let grid = self.grid(image.dimensions(), 1)?.within_tiles(expansion.max_tiles());
+        Ok((grid.fill(image, self.side, expansion.resampler())?, grid))
+    }
+
+    /// The grid of each of so many `frames` of `size`, which share the bounds.
+    pub fn grid(&self, mut size: Size, frames: usize) -> Result<Grid> {
+        let (width, height) = size;
         let shorter = f64::from(width.min(height));
         if f64::from(width.max(height)) > MAX_ASPECT_RATIO * shorter {
             return Err(Error::input(format!(
@@ -152,9 +166,7 @@ impl WithinArea {
             let scale = (f64::from(self.side) / shorter).max(1.0);
             size = [width, height].map(|edge| (f64::from(edge) * scale) as u32).into();
         }
-        let grid = Grid::nearest(size, self.side).within_area(size, self.side, self.bounds);
-        let grid = grid.within_tiles(expansion.max_tiles());
-        Ok((grid.fill(image, self.side, expansion.resampler())?, grid))
+        Ok(Grid::nearest(size, self.side).within_volume(size, frames, self.side, self.bounds))
     }
 }
 

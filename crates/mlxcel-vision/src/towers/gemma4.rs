@@ -1,12 +1,13 @@
 //! Gemma 4's tower: a Gemma transformer over patches, whose projections may be clamped.
 
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::{Array, Dtype};
 use mlxcel_core::backend::ops::{cast, narrow, scalar, scale, split_heads};
 use mlxcel_core::layers::{
     Activation, AttentionSpec, Functions, Linear, NO_LORA, Norm, PatchRope, named_activation,
 };
 use mlxcel_core::{Config, Error, Result, Weights};
 
+use super::clamped::Clamped;
 use super::{patch_grid, rope_frequencies, squares};
 
 pub(crate) struct Gemma4Tower {
@@ -164,34 +165,5 @@ impl Block {
         let keys = rotate(heads(&self.k_proj, &self.k_norm)?)?;
         let values = heads(&self.v_proj, &self.v_norm)?;
         self.o_proj.forward(&self.functions.full_attention_scaled([&queries, &keys, &values], 1.0)?)
-    }
-}
-
-/// A projection whose input and output stay within the ranges that training saw.
-struct Clamped {
-    linear: Linear,
-    /// The minimum and the maximum, for the input and for the output.
-    ranges: Option<[[Array; 2]; 2]>,
-}
-
-impl Clamped {
-    fn load(weights: &Weights, inputs: i32, outputs: i32, is_clamped: bool) -> Result<Self> {
-        let range = |side: &str| -> Result<[Array; 2]> {
-            Ok([
-                weights.tensor(&format!("{side}_min"), &[])?,
-                weights.tensor(&format!("{side}_max"), &[])?,
-            ])
-        };
-        let ranges = if is_clamped { Some([range("input")?, range("output")?]) } else { None };
-        Ok(Self { linear: Linear::load(&weights.at("linear"), inputs, outputs, false)?, ranges })
-    }
-
-    fn forward(&self, x: &Array) -> Result<Array> {
-        let Some([input, output]) = &self.ranges else {
-            return self.linear.forward(x, NO_LORA);
-        };
-        let clamp =
-            |x: &Array, [least, most]: &[Array; 2]| ops::minimum(ops::maximum(x, least)?, most);
-        Ok(clamp(&self.linear.forward(&clamp(x, input)?, NO_LORA)?, output)?)
     }
 }

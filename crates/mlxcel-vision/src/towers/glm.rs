@@ -4,7 +4,7 @@ use mlx_rs::Array;
 use mlxcel_core::layers::{Activation, Conv2dSpec, Functions, Linear, Mlp, MlpSpec, NO_LORA, Norm};
 use mlxcel_core::{Config, Result, Weights};
 
-use super::qwen::load_patches;
+use super::qwen::Patches;
 use super::windows::Stack;
 use super::{BlockSpec, patch_grid, squares};
 
@@ -13,7 +13,7 @@ const MERGER_EPSILON: f32 = 1e-5;
 
 pub(crate) struct GlmTower {
     patch: i32,
-    patches: Linear,
+    patches: Patches,
     stack: Stack,
     last_norm: Norm,
     merge: i32,
@@ -50,7 +50,7 @@ impl GlmTower {
         let mlp = MlpSpec { width, hidden: merger_hidden, bias: false, ..spec.mlp };
         Ok(Self {
             patch: config.count("patch_size")?,
-            patches: load_patches(config, &weights.at("patch_embed.proj"), true)?,
+            patches: Patches::load(config, &weights.at("patch_embed.proj"), true)?,
             stack: Stack::load(config, &spec, config.count("depth")?, &weights.at("blocks"))?,
             last_norm: spec.norm(&weights.at("post_layernorm"))?,
             merge,
@@ -65,7 +65,7 @@ impl GlmTower {
     /// `[1, H, W, 3]` to `[1, tokens, D]`.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let grid @ [rows, columns] = patch_grid(pixels, self.patch);
-        let patches = self.patches.forward(&squares(pixels, self.patch)?, NO_LORA)?;
+        let patches = self.patches.forward(pixels)?;
         let x = self.last_norm.forward(&self.stack.forward(&patches, grid)?)?;
         let merged = squares(&x.reshape(&[1, rows, columns, -1])?, self.merge)?;
         let x = self.projection.forward(&self.downsample.forward(&merged, NO_LORA)?, NO_LORA)?;

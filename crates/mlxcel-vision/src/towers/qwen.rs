@@ -1,7 +1,7 @@
 //! Qwen's tower: a learnt grid of positions stretched over the picture, RoPE, and mergers of patches.
 
 use mlx_rs::{Array, Dtype};
-use mlxcel_core::backend::ops::{cast, join};
+use mlxcel_core::backend::ops::{cast, join, narrow};
 use mlxcel_core::layers::{Activation, Functions, Linear, NO_LORA, Norm, named_activation};
 use mlxcel_core::{Config, Result, Weights};
 
@@ -21,7 +21,7 @@ const NAMES: [(&str, &str); 6] = [
 
 pub(crate) struct QwenTower {
     patch: i32,
-    patches: Linear,
+    patches: Patches,
     positions: PositionGrid,
     frequencies: Vec<f32>,
     blocks: Vec<Block>,
@@ -48,7 +48,7 @@ impl QwenTower {
         }
         Ok(Self {
             patch: config.count("patch_size")?,
-            patches: load_patches(config, &weights.at("patch_embed.proj"), true)?,
+            patches: Patches::load(config, &weights.at("patch_embed.proj"), true)?,
             positions: load_positions(config, &weights.at("pos_embed"))?,
             frequencies: rope_frequencies(config, spec.head_dim(), spec.head_dim() / 4)?,
             blocks: (0..depth).map(block).collect::<Result<_>>()?,
@@ -58,12 +58,12 @@ impl QwenTower {
         })
     }
 
-    /// `[1, H, W, 3]` to `[sets, tokens, D]`. The first set is the tower's output, and the others
+    /// `[frames, H, W, 3]` to `[sets, tokens, D]`. The first set is the tower's output, and the others
     /// are DeepStack's.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let grid = patch_grid(pixels, self.patch);
         let rope = self.functions.axial_rope([&self.frequencies; 2], grid);
-        let patches = self.patches.forward(&squares(pixels, self.patch)?, NO_LORA)?;
+        let patches = self.patches.forward(pixels)?;
         let mut x = self.positions.add_to(&patches, grid)?;
         let mut sets = Vec::new();
         for (index, block) in self.blocks.iter().enumerate() {
@@ -77,22 +77,50 @@ impl QwenTower {
     }
 }
 
-/// Loads the patch embedding, a convolution over a few video frames, as a linear layer. A still
-/// picture is repeated in every frame, so the frames' weights are summed.
-pub(super) fn load_patches(config: &Config, weights: &Weights, bias: bool) -> Result<Linear> {
-    config.only("in_channels", 3)?;
-    let width = config.size("hidden_size")?;
-    let patch = config.count("patch_size")?;
-    let frames = config.count("temporal_patch_size")?;
-    let channels_first = [width, 3, frames, patch, patch];
-    let kernel = if weights.shape_of("weight").is_none_or(|shape| shape == channels_first) {
-        weights.tensor("weight", &channels_first)?.transpose_axes(&[0, 2, 3, 4, 1])?
-    } else {
-        weights.tensor("weight", &[width, frames, patch, patch, 3])?
-    };
-    let matrix = cast(&kernel, Dtype::Float32)?.sum_axis(1, false)?.flatten(1, 3)?;
-    let bias = bias.then(|| weights.tensor("bias", &[width])).transpose()?;
-    Linear::from_floats(cast(&matrix, weights.dtype())?, bias, weights)
+/// The patch embedding, which is a convolution over a few frames of video.
+pub(super) struct Patches {
+    size: i32,
+    /// For a still picture, which is repeated in every frame, so the frames' weights are summed.
+    still: Linear,
+    /// For how each later frame differs from the first.
+    motion: Vec<Linear>,
+}
+
+impl Patches {
+    pub fn load(config: &Config, weights: &Weights, bias: bool) -> Result<Self> {
+        config.only("in_channels", 3)?;
+        let width = config.size("hidden_size")?;
+        let size = config.count("patch_size")?;
+        let frames = config.count("temporal_patch_size")?;
+        let channels_first = [width, 3, frames, size, size];
+        let kernel = if weights.shape_of("weight").is_none_or(|shape| shape == channels_first) {
+            weights.tensor("weight", &channels_first)?.transpose_axes(&[0, 2, 3, 4, 1])?
+        } else {
+            weights.tensor("weight", &[width, frames, size, size, 3])?
+        };
+        let sum = cast(&kernel, Dtype::Float32)?.sum_axis(1, false)?.flatten(1, 3)?;
+        let bias = bias.then(|| weights.tensor("bias", &[width])).transpose()?;
+        let of_frame = |frame: i32| {
+            Linear::from_floats(narrow(&kernel, 1, frame..frame + 1)?.flatten(1, 4)?, None, weights)
+        };
+        Ok(Self {
+            size,
+            still: Linear::from_floats(cast(&sum, weights.dtype())?, bias, weights)?,
+            motion: (1..frames).map(of_frame).collect::<Result<_>>()?,
+        })
+    }
+
+    /// `[frames, H, W, 3]` to `[1, patches, width]`. A still picture is one frame.
+    pub fn forward(&self, pixels: &Array) -> Result<Array> {
+        let patches = squares(pixels, self.size)?;
+        let first = narrow(&patches, 0, 0..1)?;
+        let mut x = self.still.forward(&first, NO_LORA)?;
+        for (frame, motion) in (1..patches.dim(0)).zip(&self.motion) {
+            let change = narrow(&patches, 0, frame..frame + 1)?.subtract(&first)?;
+            x = x.add(motion.forward(&change, NO_LORA)?)?;
+        }
+        Ok(x)
+    }
 }
 
 fn load_positions(config: &Config, weights: &Weights) -> Result<PositionGrid> {

@@ -1,20 +1,20 @@
 //! The towers of Qwen2-VL and Qwen2.5-VL, which have RoPE and no learnt positions.
 
 use mlx_rs::Array;
-use mlxcel_core::layers::{Linear, NO_LORA, named_activation};
+use mlxcel_core::layers::named_activation;
 use mlxcel_core::{Config, Result, Weights};
 use serde_json::json;
 
-use super::qwen::{EPSILON, Merger, Normed, load_patches};
+use super::qwen::{EPSILON, Merger, Normed, Patches};
 use super::windows::Stack;
-use super::{BlockSpec, patch_grid, squares};
+use super::{BlockSpec, patch_grid};
 
 const MERGER_NAMES: [(&str, &str); 3] =
     [("norm", "ln_q"), ("linear_fc1", "mlp.0"), ("linear_fc2", "mlp.2")];
 
 pub(crate) struct Qwen2Tower {
     patch: i32,
-    patches: Linear,
+    patches: Patches,
     stack: Stack,
     merger: Merger,
 }
@@ -53,7 +53,7 @@ impl Qwen2Tower {
         let merger = weights.at("merger").renamed(&MERGER_NAMES);
         Ok(Self {
             patch: config.count("patch_size")?,
-            patches: load_patches(config, &weights.at("patch_embed.proj"), false)?,
+            patches: Patches::load(config, &weights.at("patch_embed.proj"), false)?,
             stack: Stack::load(config, spec, config.count("depth")?, &weights.at("blocks"))?,
             merger: Merger::load(config, spec, &merger, Normed::Patches)?,
         })
@@ -62,7 +62,7 @@ impl Qwen2Tower {
     /// `[1, H, W, 3]` to `[1, tokens, D]`.
     pub fn forward(&self, pixels: &Array) -> Result<Array> {
         let grid = patch_grid(pixels, self.patch);
-        let patches = self.patches.forward(&squares(pixels, self.patch)?, NO_LORA)?;
+        let patches = self.patches.forward(pixels)?;
         self.merger.forward(&self.stack.forward(&patches, grid)?, grid)
     }
 }

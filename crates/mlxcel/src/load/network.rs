@@ -16,7 +16,7 @@ use super::streaming::notice;
 /// A language model's layers. They stay on the thread that built them.
 pub(crate) struct Network {
     pub model: Rc<dyn LanguageModel>,
-    /// `model` again, if it takes images.
+    /// `model` again, if it takes images or audio.
     pub vision: Option<Rc<VisionLanguageModel>>,
     /// Adapters apply to the text model only, since image features are cached by content alone.
     pub adapters: Adapters,
@@ -46,7 +46,8 @@ impl Network {
             {
                 drafter.check_unused(&weights, settings)?;
             }
-            notice(&streaming).inspect(|notice| tracing::warn!("{notice}"));
+            let towers = network.vision.as_ref().map_or("", |model| model.describe_towers());
+            notice(&streaming, towers).inspect(|notice| tracing::warn!("{notice}"));
             let WeightSummary { bytes, streamable, .. } = WeightSummary::with_drafter(&weights);
             Ok((network, bytes - streamable.saved_by(&streaming)))
         })
@@ -69,7 +70,7 @@ impl Network {
             return Ok(false);
         }
         let weights = checkpoint.open(settings, Depth::Headers)?;
-        Ok(VisionLanguageModel::has_tower(&checkpoint.config, &weights))
+        Ok(VisionLanguageModel::has_vision_tower(&checkpoint.config, &weights))
     }
 
     fn build(

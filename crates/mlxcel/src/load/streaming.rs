@@ -76,12 +76,12 @@ impl Footprint<'_> {
 }
 
 /// The line that tells a user what is read from the disk. `None` if nothing is.
-pub(super) fn notice(streaming: &Streaming) -> Option<String> {
+pub(super) fn notice(streaming: &Streaming, towers: &str) -> Option<String> {
     let experts = streaming
         .experts_held()
         .map(|[held, of]| format!("experts (holding {held} of {of} a layer)"));
     let parts = [
-        streaming.has_tower().then(|| "vision tower".into()),
+        streaming.has_tower().then(|| towers.into()),
         streaming.has_tables().then(|| "embeddings".into()),
         experts,
     ];

@@ -8,13 +8,13 @@ use mlxcel_models::retrieval::Recipe;
 use mlxcel_text::Tokenizer;
 use mlxcel_text::tokenizer::PassageTokenizer;
 
-/// The tokenizer of the language model in `folder`, with its image processor if it has one.
+/// The tokenizer of the language model in `folder`, with its processor of media.
 pub(crate) fn read_tokenizer(
     folder: &Path,
     max_image_tiles: Option<NonZeroUsize>,
 ) -> Result<Tokenizer> {
     Tokenizer::read(folder, max_image_tiles, |config, vocabulary| {
-        mlxcel_vision::image_processor(folder, config, &|id| vocabulary.token_name(id))
+        mlxcel_vision::processor(folder, config, &|id| vocabulary.token_name(id))
     })
 }
 

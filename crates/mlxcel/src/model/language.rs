@@ -180,7 +180,7 @@ impl Model {
         removal.map_or(Ok(()), Removal::wait)
     }
 
-    /// Does all the work on a request that needs no weights. Gives up between two images if the
+    /// Does all the work on a request that needs no weights. Gives up on decoding media if the
     /// request `is_abandoned`.
     pub(crate) fn prepare(
         &self,
@@ -201,8 +201,8 @@ impl Model {
         let prompt = &*prompt.for_adapter(options.adapter.as_ref());
         let bounds = Bounds { context: self.context_length, is_abandoned };
         let encoded = Arc::new(truncation::encode(tokenizer, prompt, options, bounds)?);
-        let images = (encoded.tile_groups.iter())
-            .map(|(start, tiles)| PromptImage { start: *start, input: Arc::new(tiles.clone()) });
+        let images = (encoded.spans().into_iter())
+            .map(|(start, span)| PromptImage { start, input: Arc::new(span) });
         let mut request = Request {
             tokens: encoded.token_ids.clone(),
             generation_prompt_len: encoded.generation_prompt_len,

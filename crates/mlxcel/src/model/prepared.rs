@@ -35,9 +35,9 @@ impl PreparedRequest {
         self.bytes
     }
 
-    /// The part of [`Self::bytes`] that the tiles of its images take.
+    /// The part of [`Self::bytes`] that its tiles and its frames of video and of sound take.
     pub fn tile_bytes(&self) -> usize {
-        self.answers[0].prompt().tile_groups.iter().map(|(_, tiles)| tiles.bytes()).sum()
+        self.answers[0].prompt().media_bytes()
     }
 
     /// Starts the request, and returns an answer for each sample. This does not block.

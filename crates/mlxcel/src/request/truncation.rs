@@ -29,13 +29,15 @@ pub(crate) fn encode(
     if kept == 0 {
         return Err(Error::input("truncate_prompt_tokens and max_tokens leave no prompt"));
     }
-    // Images are never cut, and their tiles take memory.
-    let context = if prompt.has_images() { bounds.context } else { MAX_COUNTED_TOKENS };
+    // Media are never cut, and they take memory.
+    let context = if prompt.has_media() { bounds.context } else { MAX_COUNTED_TOKENS };
     let mut encoded = encode_whole(tokenizer, prompt, options, Bounds { context, ..bounds })?;
     let dropped = encoded.token_ids.len().saturating_sub(kept);
     if dropped > 0 {
-        if prompt.has_images() {
-            return Err(Error::input("truncate_prompt_tokens cannot cut a prompt with images"));
+        if prompt.has_media() {
+            return Err(Error::input(
+                "truncate_prompt_tokens cannot cut a prompt with images, video or audio",
+            ));
         }
         encoded.token_ids = encoded.token_ids.split_off(dropped);
         encoded.text = tokenizer.decode(&encoded.token_ids)?;
@@ -53,8 +55,8 @@ fn encode_whole(
     bounds: Bounds,
 ) -> Result<EncodedPrompt> {
     match prompt {
-        Prompt::Text(text) | Prompt::Illustrated(text, _)
-            if options.no_start_token && !prompt.has_images() =>
+        Prompt::Text(text) | Prompt::Illustrated(text, _) | Prompt::WithMedia(text, _)
+            if options.no_start_token && !prompt.has_media() =>
         {
             let ids = tokenizer.vocabulary().plain_ids_within(text, bounds.context)?;
             let mut encoded = tokenizer.encode_within(&Prompt::Tokens(ids), bounds)?;
@@ -84,10 +86,10 @@ pub fn drop_oldest_turns(
         encoded => encoded.map(|encoded| Some(encoded.token_ids.len())),
     };
     let room = context - max_tokens.unwrap_or(context).min(context / ANSWER_DIVISOR);
-    let has_images = chat.messages.iter().any(Message::has_images);
+    let has_media = chat.messages.iter().any(Message::has_media);
     let step = context.div_ceil(STEP_DIVISOR);
     let wanted =
-        match length(chat.clone(), if has_images { 2 * context } else { MAX_COUNTED_TOKENS })? {
+        match length(chat.clone(), if has_media { 2 * context } else { MAX_COUNTED_TOKENS })? {
             Some(whole) if whole <= room => return Ok(0),
             Some(whole) => whole.saturating_sub((whole - room).next_multiple_of(step)),
             None => room,

@@ -9,7 +9,7 @@ use crate::request::SamplingOverrides;
 use crate::request::truncation::MAX_COUNTED_TOKENS;
 use crate::{Adapter, GenerateOptions, Model, Prompt, Result, Tokenizer};
 
-/// The slow half of [`Model::sample`]. Gives up between two images if the request `is_abandoned`.
+/// The slow half of [`Model::sample`]. Gives up on decoding media if the request `is_abandoned`.
 pub fn prepare(
     model: &Model,
     prompt: &Prompt,
@@ -21,7 +21,7 @@ pub fn prepare(
 }
 
 /// The tokens of `prompt`, even if it is longer than the context. A text gets the tokenizer's start
-/// token only with `add_special_tokens`. Gives up between two images if the request `is_abandoned`.
+/// token only with `add_special_tokens`. Gives up on decoding media if the request `is_abandoned`.
 pub fn tokenize(
     model: &Model,
     prompt: &Prompt,
@@ -32,8 +32,8 @@ pub fn tokenize(
         Prompt::Text(text) if !add_special_tokens => {
             return model.tokenizer.vocabulary().plain_ids_within(text, MAX_COUNTED_TOKENS);
         }
-        // The tiles of images take memory, so such a prompt has a lower limit.
-        Prompt::Chat(_) if prompt.has_images() => model.context_length().saturating_mul(2),
+        // Media take memory, so such a prompt has a lower limit.
+        Prompt::Chat(_) if prompt.has_media() => model.context_length().saturating_mul(2),
         _ => MAX_COUNTED_TOKENS,
     };
     Ok(model.tokenizer.encode_within(prompt, Bounds { context, is_abandoned })?.token_ids)

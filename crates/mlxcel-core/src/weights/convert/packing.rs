@@ -12,8 +12,8 @@ use crate::{Error, Result};
 /// The format of each module that was quantised.
 pub(super) type Formats = Vec<(String, Format)>;
 
-/// A tensor with one of these in its name belongs to a vision tower, which stays unquantised.
-pub(super) const TOWERS: [&str; 2] = ["vision", "visual"];
+/// A tensor with one of these in its name belongs to a tower, which stays unquantised.
+pub(super) const TOWERS: [&str; 3] = ["vision", "visual", "audio_tower"];
 /// Name fragments of the other modules that stay unquantised. Most are small and sensitive, and
 /// latent attention splits `kv_b_proj` as it loads.
 const KEPT_WHOLE: [&str; 11] = [

@@ -16,7 +16,7 @@ use self::schemas::{SIMPLIFICATIONS, wrap};
 use self::tool_use::fit_rounds;
 use self::turns::fit_turns;
 use crate::chat::Chat;
-use crate::chat::message::{ImagePart, Message};
+use crate::chat::message::{MediaPart, Message};
 use crate::chat::probe::TemplateProfile;
 use crate::chat::template::ChatTemplate;
 
@@ -26,8 +26,8 @@ pub(crate) use roles::check_roles;
 
 pub(crate) struct Fitted {
     pub text: String,
-    /// The indices of the chat's tiled images, in the order of their markers in `text`.
-    pub images: Vec<usize>,
+    /// The indices of the chat's expanded media, in the order of their markers in `text`.
+    pub media: Vec<usize>,
 }
 
 /// Fits `chat` to the template and renders it. This must come after escaping, since the tags that
@@ -38,10 +38,10 @@ pub(crate) fn render_fitted(
     profile: &TemplateProfile,
 ) -> Result<Fitted> {
     let mut chat = fit(chat, profile);
-    let images =
-        chat.messages.iter().flat_map(Message::images).filter_map(ImagePart::place).collect();
+    let media =
+        chat.messages.iter().flat_map(Message::media).filter_map(MediaPart::place).collect();
     let error = match template.render(&chat, &profile.form) {
-        Ok(text) => return Ok(Fitted { text, images }),
+        Ok(text) => return Ok(Fitted { text, media }),
         Err(error) => error,
     };
     // No probe can foresee every schema, so the tools' schemas are simplified only after rendering
@@ -51,7 +51,7 @@ pub(crate) fn render_fitted(
         for simplify in SIMPLIFICATIONS {
             chat.tools.iter_mut().flatten().for_each(simplify);
             if let Ok(text) = template.render(&chat, &profile.form) {
-                return Ok(Fitted { text, images });
+                return Ok(Fitted { text, media });
             }
         }
     }

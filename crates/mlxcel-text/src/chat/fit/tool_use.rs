@@ -30,16 +30,16 @@ pub(crate) fn fit_rounds(
     let mut ids = Ids { taken: HashSet::new(), are_short: needs.short_ids };
     for mut round in gather(messages) {
         if !round.message.has_calls() {
-            let mut images = Vec::new();
+            let mut media = Vec::new();
             if round.message.role == Role::Tool
                 && (spells_results || needs_call(&round.message, needs))
             {
                 spell_out_result(&mut round.message);
-            } else if round.message.role == Role::Tool && needs.hides_images_in_results {
-                take_images(&mut round.message, &mut images);
+            } else if round.message.role == Role::Tool && needs.hides_media_in_results {
+                take_media(&mut round.message, &mut media);
             }
             fitted.push(round.message);
-            fitted.extend(showing(images));
+            fitted.extend(showing(media));
             continue;
         }
         if needs.single_calls {
@@ -51,13 +51,13 @@ pub(crate) fn fit_rounds(
         if needs.names_in_results {
             name_results(&mut round);
         }
-        let mut images = Vec::new();
+        let mut media = Vec::new();
         for ToolResult { call, message } in &mut round.results {
             let is_alone = spells_calls || needs.single_calls && call.is_none();
             if spells_results || is_alone && needs_call(message, needs) {
                 spell_out_result(message);
-            } else if needs.hides_images_in_results {
-                take_images(message, &mut images);
+            } else if needs.hides_media_in_results {
+                take_media(message, &mut media);
             }
         }
         if spells_calls {
@@ -77,7 +77,7 @@ pub(crate) fn fit_rounds(
             fitted.push(round.message);
             fitted.extend(round.results.into_iter().map(|result| result.message));
         }
-        fitted.extend(showing(images));
+        fitted.extend(showing(media));
     }
     fitted
 }
@@ -107,19 +107,19 @@ fn spell_out_result(message: &mut Message) {
     message.content.surround("<tool_response>", "</tool_response>");
 }
 
-fn take_images(result: &mut Message, images: &mut Vec<Part>) {
+fn take_media(result: &mut Message, media: &mut Vec<Part>) {
     if let Content::Parts(parts) = &mut result.content {
-        images.extend(parts.extract_if(.., |part| part.image().is_some()));
-        if parts.is_empty() {
-            result.content = Content::Text("The image follows.".into());
+        media.extend(parts.extract_if(.., |part| part.media().is_some()));
+        if let Some(last) = media.last().and_then(Part::media).filter(|_| parts.is_empty()) {
+            result.content = Content::Text(format!("The {} follows.", last.kind.noun()));
         }
     }
 }
 
-/// A user's message with `images`, for a template that shows none in a result.
-fn showing(images: Vec<Part>) -> Option<Message> {
-    let is_needed = !images.is_empty();
-    is_needed.then(|| Message { content: Content::Parts(images), ..Message::user("") })
+/// A user's message with `media`, for a template that shows none in a result.
+fn showing(media: Vec<Part>) -> Option<Message> {
+    let is_needed = !media.is_empty();
+    is_needed.then(|| Message { content: Content::Parts(media), ..Message::user("") })
 }
 
 /// Pairs results whose ids match no call with the unanswered calls, in order.

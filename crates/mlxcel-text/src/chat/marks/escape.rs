@@ -51,7 +51,7 @@ pub(crate) enum Privilege {
     Assistant,
     /// The opening system prompt may also write end tokens.
     System,
-    /// Only the template may write image markers.
+    /// Only the template may write the markers of media.
     Template,
 }
 

@@ -1,11 +1,14 @@
 //! One turn of a conversation.
 
 mod content;
+mod media;
 mod part;
 mod spellings;
 
+use mlxcel_audio::Recording;
 use mlxcel_base::{Error, Result};
 use mlxcel_image::Image;
+use mlxcel_media::{Media, MediaKind, Video};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -14,7 +17,8 @@ use self::spellings::{REASONING_FIELDS, reasoning_in, respell};
 use crate::footprint;
 
 pub(crate) use content::{Content, Position};
-pub(crate) use part::{ImagePart, Part};
+pub(crate) use media::{MediaPart, MediaSource};
+pub(crate) use part::Part;
 pub(crate) use spellings::{is_data, take_cache_mark};
 
 /// Fields that are dropped if they are null or empty. Clients send back every field that a reply
@@ -37,8 +41,8 @@ const OPTIONAL_FIELDS: [&str; 12] = [
 /// One turn of a conversation.
 ///
 /// As JSON it is an object with a `role`, and the template sees all its fields. Its `content` is a
-/// string or a list of parts, in which an image is a data URL as in OpenAI's API. Nothing that a
-/// message names is ever fetched or opened.
+/// string or a list of parts, in which an image, a video or a recording is a data URL or base64, as in
+/// OpenAI's API. Nothing that a message names is ever fetched or opened.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(try_from = "Map<String, Value>")]
 pub struct Message {
@@ -106,12 +110,33 @@ impl Message {
     /// Adds an image. It fills the first image part that lacks one. If there is no such part, it
     /// goes after any images that open the message, and before the text.
     #[must_use]
-    pub fn with_image(mut self, image: Image) -> Self {
+    pub fn with_image(self, image: Image) -> Self {
+        self.with_media(Media::Image(image))
+    }
+
+    /// Adds a video, as [`Self::with_image`] adds an image. The model gets frames, and no sound.
+    #[must_use]
+    pub fn with_video(self, video: Video) -> Self {
+        self.with_media(Media::Video(video))
+    }
+
+    /// Adds a recording, as [`Self::with_image`] adds an image.
+    #[must_use]
+    pub fn with_audio(self, recording: Recording) -> Self {
+        self.with_media(Media::Audio(recording))
+    }
+
+    /// Adds an image, a video or a recording. It fills the first part of its kind that lacks one. If
+    /// there is no such part, it goes after any media that open the message, and before the text.
+    #[must_use]
+    pub fn with_media(mut self, media: Media) -> Self {
         let parts = self.content.parts_mut();
-        let attached = Part::Image(ImagePart::Attached(image));
-        match parts.iter().position(|part| part.image().is_some_and(ImagePart::is_awaited)) {
+        let awaits = |part: &Part| part.media().is_some_and(|part| part.awaits(media.kind()));
+        let awaiting = parts.iter().position(awaits);
+        let attached = Part::Media(MediaPart::attached(media));
+        match awaiting {
             Some(place) => parts[place] = attached,
-            None => parts.insert(parts.iter().map_while(Part::image).count(), attached),
+            None => parts.insert(parts.iter().map_while(Part::media).count(), attached),
         }
         self
     }
@@ -128,12 +153,22 @@ impl Message {
 
     /// Whether an image part still waits for [`Self::with_image`].
     pub fn lacks_image(&self) -> bool {
-        self.images().any(ImagePart::is_awaited)
+        self.lacks(MediaKind::Image)
+    }
+
+    /// Whether a part of this kind still waits for [`Self::with_media`].
+    pub fn lacks(&self, kind: MediaKind) -> bool {
+        self.media().any(|part| part.awaits(kind))
     }
 
     /// Whether the message has any image part.
     pub fn has_images(&self) -> bool {
-        self.images().next().is_some()
+        self.media().any(|part| part.kind == MediaKind::Image)
+    }
+
+    /// Whether the message has any part that is an image, a video or a recording.
+    pub fn has_media(&self) -> bool {
+        self.media().next().is_some()
     }
 
     /// The arguments of the message's tool calls that are still JSON inside a string.
@@ -168,12 +203,22 @@ impl Message {
         }
     }
 
-    pub(crate) fn images(&self) -> impl Iterator<Item = &ImagePart> {
+    pub(crate) fn media(&self) -> impl Iterator<Item = &MediaPart> {
         let parts = match &self.content {
             Content::Text(_) => &[][..],
             Content::Parts(parts) => parts,
         };
-        parts.iter().filter_map(Part::image)
+        parts.iter().filter_map(Part::media)
+    }
+
+    /// Whether this is the user's message, and says anything in words.
+    pub(crate) fn has_users_text(&self) -> bool {
+        let has_words = |text: &str| !text.trim().is_empty();
+        self.role == Role::User
+            && match &self.content {
+                Content::Text(text) => has_words(text),
+                Content::Parts(parts) => parts.iter().filter_map(Part::as_text).any(has_words),
+            }
     }
 
     /// The message's reasoning, from whichever field holds it.
@@ -200,11 +245,11 @@ impl Message {
         })
     }
 
-    /// About the memory that the message holds, without decoded images.
+    /// About the memory that the message holds, without attached media.
     pub(crate) fn bytes(&self) -> usize {
         let of_part = |part: &Part| match part {
             Part::Text { text, fields } => text.len() + footprint::of_map(fields),
-            Part::Image(ImagePart::Url { url, .. }) => url.len(),
+            Part::Media(MediaPart { source: MediaSource::Url { url, .. }, .. }) => url.len(),
             Part::Thinking(text) => text.len(),
             _ => 0,
         };

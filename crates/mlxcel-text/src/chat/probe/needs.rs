@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::prober::*;
 use crate::chat::Chat;
-use crate::chat::message::{Content, ImagePart, Message, Part, Role};
+use crate::chat::message::{Content, Message, Part, Role};
+use crate::chat::template::Markers;
 use crate::formats::{CallFormat, asked_for_by};
 use crate::template;
 
@@ -62,7 +63,7 @@ pub(crate) struct ToolNeeds {
     pub tools_for_calls: bool,
     /// The template shows a result only after a call.
     pub calls_for_results: bool,
-    pub hides_images_in_results: bool,
+    pub hides_media_in_results: bool,
     /// A call's arguments must be a string of JSON, not an object.
     pub arguments_as_text: bool,
     pub refuses_text_arguments: bool,
@@ -157,8 +158,8 @@ fn drops_bare_tools(prober: Prober) -> bool {
 }
 
 impl ToolNeeds {
-    /// `prober` must offer a tool. `image_marker` is `None` for a text model.
-    pub fn learn(prober: Prober, image_marker: Option<&str>) -> Self {
+    /// `prober` must offer a tool. A text model has no `markers`.
+    pub fn learn(prober: Prober, markers: &Markers) -> Self {
         let with_arguments = |arguments: Value| {
             prober.render([
                 question(),
@@ -190,7 +191,7 @@ impl ToolNeeds {
         // be left without a result.
         needs.hides_calls |= needs.hides_results;
         if !needs.hides_results {
-            needs.learn_results(prober, image_marker);
+            needs.learn_results(prober, markers);
         }
         if !needs.hides_calls {
             needs.learn_calls(prober);
@@ -212,7 +213,7 @@ impl ToolNeeds {
         )
     }
 
-    fn learn_results(&mut self, prober: Prober, image_marker: Option<&str>) {
+    fn learn_results(&mut self, prober: Prober, markers: &Markers) {
         let lone = || result(ID, RESULT);
         self.calls_for_results = [
             vec![question(), lone(), question()],
@@ -230,10 +231,11 @@ impl ToolNeeds {
         let prints_name = !prober.render(self.round("")).eq(&unnamed);
         self.names_in_results = unnamed.is_empty() || prints_name && unnamed == blanked;
 
-        let mut round = self.round("");
-        round[2].content.parts_mut().push(Part::Image(ImagePart::Awaited));
-        self.hides_images_in_results =
-            image_marker.is_some_and(|marker| !prober.shows(round, &[RESULT, marker]));
+        self.hides_media_in_results = markers.iter().any(|(&kind, marker)| {
+            let mut round = self.round("");
+            round[2].content.parts_mut().push(Part::awaited(kind));
+            !prober.shows(round, &[RESULT, marker])
+        });
 
         let user = [Message::user(SECOND)];
         self.answer_after_results =

@@ -1,5 +1,6 @@
 //! All that probing has learnt of one template.
 
+use mlxcel_media::MediaKind;
 use serde_json::{Map, Value};
 
 use super::needs::{ToolNeeds, TurnNeeds, shows_parts};
@@ -9,8 +10,8 @@ use super::prober::{
 use super::reasoning::ReasoningForm;
 use crate::chat::Chat;
 use crate::chat::conversation::THINKING_SWITCHES;
-use crate::chat::message::{ImagePart, Message, Part, Role};
-use crate::chat::template::{ChatTemplate, ContentForm};
+use crate::chat::message::{Message, Part, Role};
+use crate::chat::template::{ChatTemplate, ContentForm, Markers};
 use crate::formats::{Arguments, CALL_FORMATS, CallFormat, MarkerTokens, Markup};
 
 /// The tags that fitting writes around calls and results that the template would not show.
@@ -32,24 +33,25 @@ pub(crate) struct TemplateProfile {
     /// Whether the template shows a plain conversation. If not, probing can tell nothing of its
     /// needs.
     pub(crate) shows_turns: bool,
+    /// Whether the template has a place for the user's recordings but none for the user's text, as
+    /// Qwen3-ASR's has.
+    pub(crate) only_hears: bool,
     pub(crate) turn_needs: TurnNeeds,
     pub(crate) tool_needs: ToolNeeds,
     pub(crate) reasoning: Option<ReasoningForm>,
 }
 
 impl TemplateProfile {
-    /// Probes `template`. `image_marker` is `None` for a text model.
+    /// Probes `template`. A text model has no `markers`.
     pub fn learn(
         template: ChatTemplate,
         variables: &Map<String, Value>,
-        image_marker: Option<&str>,
+        markers: &Markers,
     ) -> Self {
-        let of_text = Prober { template, form: &ContentForm::Text, variables, offers_tool: false };
+        let text_form = ContentForm::Marked(Markers::new());
+        let of_text = Prober { template, form: &text_form, variables, offers_tool: false };
         let exchange = of_text.chat([question(), answer()]);
-        let form = match image_marker {
-            Some(marker) => form_for_images(template, exchange, marker),
-            None => ContentForm::Text,
-        };
+        let form = form_for_media(template, &exchange, markers);
         let bare = Prober { form: &form, ..of_text };
         let with_tool = bare.with_tool(true);
         let answered = bare.render([question(), answer()]);
@@ -66,7 +68,7 @@ impl TemplateProfile {
         let mut reasoning = None;
         if shows_turns {
             turn_needs = TurnNeeds::learn(plain);
-            tool_needs = ToolNeeds::learn(with_tool, image_marker);
+            tool_needs = ToolNeeds::learn(with_tool, markers);
             reasoning = ReasoningForm::learn(plain, &tool_needs).or_else(|| {
                 // DeepSeek V4's template shows earlier reasoning only if thinking is switched on.
                 let mut variables = variables.clone();
@@ -92,6 +94,9 @@ impl TemplateProfile {
                 .filter(|_| !tool_needs.hides_calls && !tool_needs.tools_for_calls),
             ending: answered.rsplit_once(ANSWER).map_or("", |(_, ending)| ending).into(),
             sample: [&answered, &instructed, &offered, &called, reasoned].concat(),
+            only_hears: markers.contains_key(&MediaKind::Audio)
+                && !answered.is_empty()
+                && !answered.contains(QUESTION),
             form,
             shows_turns,
             turn_needs,
@@ -139,20 +144,31 @@ impl TemplateProfile {
     }
 }
 
-/// How a vision model's template wants content. This must be probed: a template that expects parts
+/// How a template wants content with media. This must be probed: a template that expects parts
 /// silently drops a string, and one that expects a string prints the list.
-fn form_for_images(template: ChatTemplate, mut chat: Chat, marker: &str) -> ContentForm {
+fn form_for_media(template: ChatTemplate, chat: &Chat, markers: &Markers) -> ContentForm {
     let render = |chat: &Chat, always| {
-        template.render(chat, &ContentForm::Parts { always }).unwrap_or_default()
+        let form = ContentForm::Parts { always, unknown: Markers::new() };
+        template.render(chat, &form).unwrap_or_default()
     };
-    let of_strings = render(&chat, false);
-    let takes_strings = of_strings.contains(QUESTION) && of_strings.contains(ANSWER);
-    chat.messages[0].content.parts_mut().insert(0, Part::Image(ImagePart::Awaited));
-    let of_parts = render(&chat, !takes_strings);
-    if of_parts.contains(QUESTION) && of_parts.contains(marker) {
-        ContentForm::Parts { always: !takes_strings }
+    if markers.is_empty() {
+        return ContentForm::Marked(Markers::new());
+    }
+    let of_strings = render(chat, false);
+    let always = !(of_strings.contains(QUESTION) && of_strings.contains(ANSWER));
+    let mut unknown = markers.clone();
+    unknown.retain(|&kind, marker| {
+        let mut chat = chat.clone();
+        chat.messages[0].content.parts_mut().insert(0, Part::awaited(kind));
+        let of_parts = render(&chat, always);
+        // Qwen3-ASR's template shows the user's recordings, and never any of the user's text.
+        let loses_text = of_strings.contains(QUESTION) && !of_parts.contains(QUESTION);
+        loses_text || !of_parts.contains(marker.as_str())
+    });
+    if unknown == *markers {
+        ContentForm::Marked(unknown)
     } else {
-        ContentForm::Marked(marker.into())
+        ContentForm::Parts { always, unknown }
     }
 }
 
