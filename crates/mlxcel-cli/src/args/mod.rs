@@ -2,6 +2,7 @@
 
 mod decoding;
 mod generation;
+mod media;
 mod model;
 mod prompt;
 mod sampling;
@@ -9,6 +10,7 @@ mod texts;
 
 pub use decoding::{DecodingArgs, is_host_failure};
 pub use generation::{GenerationArgs, TokenLimit};
+pub use media::{MediaArgs, MediaFile, open_media};
 pub use model::{
     BatchingArgs, Dtype, EngineArgs, ImageArgs, MemoryArgs, ModelArgs, load, loader_for, parse_size,
 };

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
-use mlxcel::{Chat, Image, Message, Prompt, Tokenizer};
+use mlxcel::{Chat, Media, Message, Prompt, Tokenizer};
 use mlxcel_base::read_text;
 use mlxcel_text::template::template_in;
 use serde_json::{Map, Value, json};
 
-use super::ModelArgs;
+use super::{MediaArgs, MediaFile, ModelArgs, open_media};
 use crate::files::{has_piped_input, parse_json, read_conversation, read_input};
 use crate::terminal::{self, progress};
 
@@ -57,7 +57,7 @@ const TEMPLATE_FLAGS: [&str; 3] = ["system_prompt", "chat_template", "chat_templ
 #[derive(Args)]
 #[command(
     next_help_heading = "Prompt",
-    group = ArgGroup::new("input").required(true).multiple(true),
+    group = ArgGroup::new("input").args(["image", "video", "audio"]).required(true).multiple(true),
     group = ArgGroup::new("whole_input").conflicts_with_all(["prompt", "prompt_file"]),
 )]
 pub struct PromptArgs {
@@ -75,12 +75,11 @@ pub struct PromptArgs {
     messages: Option<PathBuf>,
     /// Token ids, taken as they are
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', groups = ["input", "whole_input"],
-        conflicts_with_all = TEMPLATE_FLAGS,
+        conflicts_with = "media", conflicts_with_all = TEMPLATE_FLAGS,
           value_parser = |id: &str| id.trim().parse::<u32>())]
     prompt_ids: Option<Vec<u32>>,
-    /// A picture, which goes before the text; may be repeated
-    #[arg(long, value_name = "FILE", conflicts_with = "prompt_ids")]
-    image: Vec<PathBuf>,
+    #[command(flatten)]
+    media: MediaArgs,
 
     /// Continue the text itself, with no chat template
     #[arg(long, conflicts_with = "messages", conflicts_with_all = TEMPLATE_FLAGS)]
@@ -108,7 +107,7 @@ pub struct PromptStyle {
     ignores_template: bool,
     /// Whether a flag needs the template, so that a model without one is an error.
     insists_on_template: bool,
-    images: Vec<Image>,
+    media: Vec<Media>,
 }
 
 impl PromptArgs {
@@ -159,15 +158,15 @@ impl PromptArgs {
         let from_file = self.prompt_file.as_deref().map(read_input).transpose()?;
         let texts =
             Vec::from_iter(typed.into_iter().chain(from_file).filter(|text| !text.is_empty()));
-        ensure!(!texts.is_empty() || !self.image.is_empty(), "the prompt is empty");
+        ensure!(!texts.is_empty() || !self.media_files().is_empty(), "the prompt is empty");
         Ok(PromptSource::Text(texts.join("\n\n")))
     }
 
-    pub fn images(&self) -> &[PathBuf] {
-        &self.image
+    pub fn media_files(&self) -> Vec<MediaFile> {
+        self.media.files()
     }
 
-    /// What these flags say about every prompt, apart from its images, for a batch's fingerprint.
+    /// What these flags say about every prompt, apart from its media, for a batch's fingerprint.
     pub fn describe(&self, style: &PromptStyle) -> Value {
         let chat = &style.opening;
         json!([
@@ -187,9 +186,7 @@ impl PromptArgs {
             opening,
             ignores_template: self.ignore_chat_template,
             insists_on_template: self.template.is_used() || self.continue_final_message,
-            images: progress::during("opening the images", || {
-                self.image.iter().map(Image::open).collect::<Result<_, _>>()
-            })?,
+            media: progress::during("opening the files", || open_media(&self.media_files()))?,
         })
     }
 }
@@ -218,24 +215,26 @@ impl PromptStyle {
         Self { ignores_template: true, ..self }
     }
 
-    /// The prompt from `source`, with the flags' images and then `more_images`.
+    /// The prompt from `source`, with the flags' media and then `more_media`.
     pub fn prompt(
         &self,
         source: PromptSource,
-        more_images: Vec<Image>,
+        more_media: Vec<Media>,
         tokenizer: &Tokenizer,
     ) -> Result<Prompt> {
         let mut chat = self.opening.clone();
-        let images = [self.images.clone(), more_images].concat();
+        let media = [self.media.clone(), more_media].concat();
         let is_plain =
             self.ignores_template || !(self.insists_on_template || tokenizer.has_chat_template());
         match source {
-            PromptSource::Tokens(ids) if images.is_empty() => return Ok(Prompt::Tokens(ids)),
-            PromptSource::Tokens(_) => bail!("token ids cannot be combined with images"),
-            PromptSource::Text(text) if text.is_empty() && images.is_empty() => {
+            PromptSource::Tokens(ids) if media.is_empty() => return Ok(Prompt::Tokens(ids)),
+            PromptSource::Tokens(_) => {
+                bail!("token ids cannot be combined with images, video or audio")
+            }
+            PromptSource::Text(text) if text.is_empty() && media.is_empty() => {
                 bail!("the prompt is empty")
             }
-            PromptSource::Text(text) if is_plain => return Ok(Prompt::Illustrated(text, images)),
+            PromptSource::Text(text) if is_plain => return Ok(Prompt::WithMedia(text, media)),
             PromptSource::Text(text) => chat.messages.push(Message::user(text)),
             PromptSource::Conversation(conversation) => {
                 ensure!(
@@ -252,15 +251,16 @@ impl PromptStyle {
                 chat.continue_final_message = conversation.continue_final_message;
             }
         }
-        for image in images {
-            let messages = &mut chat.messages;
+        for media in media {
+            let (messages, kind) = (&mut chat.messages, media.kind());
             let place = messages
                 .iter()
-                .position(Message::lacks_image)
+                .position(|message| message.lacks(kind))
                 .or(messages.iter().rposition(|message| message.role() == "user"));
-            let place =
-                place.context("the conversation has no user message to put the image in")?;
-            messages[place] = messages[place].clone().with_image(image);
+            let place = place.with_context(|| {
+                format!("the conversation has no user message to put the {} in", kind.noun())
+            })?;
+            messages[place] = messages[place].clone().with_media(media);
         }
         Ok(chat.into())
     }

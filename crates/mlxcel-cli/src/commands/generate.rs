@@ -85,7 +85,7 @@ pub fn run(mut args: Args) -> Result<()> {
             &options,
             end_tokens,
             args.prompt.describe(&style),
-            args.prompt.images(),
+            &args.prompt.media_files(),
         );
         let batch = Batch::open(path, args.output.as_deref(), args.resume, flags)?;
         let loader = args.batching.apply(args.decoding.loader()?);

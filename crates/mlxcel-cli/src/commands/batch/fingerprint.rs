@@ -1,14 +1,15 @@
 //! A record's fingerprint: digests of all that made it, so that `--resume` can refuse another batch.
 
 use std::fs::File;
-use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use mlxcel::MediaKind;
 use mlxcel::{GenerateOptions, Sampling};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::request::{fields_of, take_images};
+use super::request::{fields_of, take_media_files};
+use crate::args::MediaFile;
 
 const VERSION: &str = "2";
 const DIGITS: usize = 16;
@@ -25,13 +26,13 @@ pub struct FlagDigests {
 }
 
 impl FlagDigests {
-    /// `end_tokens` are the values of `--extra-eos-token`. `prompt` describes the flags for the template, and `images` are
-    /// the files of `--image`.
+    /// `end_tokens` are the values of `--extra-eos-token`. `prompt` describes the flags for the template, and `media` are
+    /// the files of `--image`, `--video` and `--audio`.
     pub fn new(
         defaults: &GenerateOptions,
         end_tokens: &[String],
         prompt: Value,
-        images: &[impl AsRef<Path>],
+        media: &[MediaFile],
     ) -> Self {
         let sampling = &defaults.sampling;
         let common = json!([
@@ -66,7 +67,7 @@ impl FlagDigests {
         ]);
         Self {
             generation: digest(&generation),
-            prompt: digest(&json!([prompt, digest_files(images)])),
+            prompt: digest(&json!([prompt, digest_files(media)])),
             of_version_1: digest(&common),
         }
     }
@@ -93,7 +94,7 @@ impl FlagDigests {
                 ensure!(
                     prompt == self.prompt,
                     "it was made with other flags for the prompt, such as --system-prompt, the \
-                     chat template or --image"
+                     chat template, --image, --video or --audio"
                 );
                 (
                     [of_request.into(), digest_request(request)],
@@ -105,7 +106,7 @@ impl FlagDigests {
         };
         ensure!(
             requests[0] == requests[1],
-            "it answers another request than the batch has there, or other images"
+            "it answers another request than the batch has there, or other images, videos or recordings"
         );
         ensure!(
             generation[0] == generation[1],
@@ -128,8 +129,8 @@ pub fn is_same_json(one: &str, other: &str) -> bool {
 
 fn digest_request(request: Option<&RawValue>) -> String {
     let numbers = Vec::from_iter(request.iter().flat_map(|json| long_numbers(json.get())));
-    let images = request.and_then(|line| take_images(&mut fields_of(line).ok()?).ok());
-    digest(&json!([tree_of(request), numbers, digest_files(&images.unwrap_or_default())]))
+    let media = request.and_then(|line| take_media_files(&mut fields_of(line).ok()?).ok());
+    digest(&json!([tree_of(request), numbers, digest_files(&media.unwrap_or_default())]))
 }
 
 fn tree_of(request: Option<&RawValue>) -> Value {
@@ -142,12 +143,14 @@ fn long_numbers(json: &str) -> impl Iterator<Item = &str> {
 
 /// The digest of each file. It is `None` for an unreadable file, and for a pipe, which can be read
 /// only once.
-fn digest_files(paths: &[impl AsRef<Path>]) -> Vec<Option<String>> {
-    let of_file = |path: &Path| {
+fn digest_files(files: &[MediaFile]) -> Vec<Option<String>> {
+    let of_file = |(kind, path): &MediaFile| {
         let file = path.is_file().then(|| File::open(path))?.ok()?;
-        Some(shorten(blake3::Hasher::new().update_reader(file).ok()?.finalize().into()))
+        let digest = shorten(blake3::Hasher::new().update_reader(file).ok()?.finalize().into());
+        // One file may serve as a video or as its sound. Stored records have bare digests for images.
+        Some(if *kind == MediaKind::Image { digest } else { format!("{} {digest}", kind.name()) })
     };
-    paths.iter().map(|path| of_file(path.as_ref())).collect()
+    files.iter().map(of_file).collect()
 }
 
 fn digest(value: &Value) -> String {

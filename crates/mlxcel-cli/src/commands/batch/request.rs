@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use mlxcel::{BatchRequest, Chat, GenerateOptions, Image, Tokenizer};
+use mlxcel::{BatchRequest, Chat, GenerateOptions, MediaKind, Tokenizer};
 use mlxcel_server::request::{ChatRequest, Fields, GenerationParams, take_messages};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::args::{PromptSource, PromptStyle};
+use crate::args::{MediaFile, PromptSource, PromptStyle, open_media};
 use crate::files::{schema_warnings, take_conversation};
 
 /// Fields that say whose request it is, or how an API would deliver it.
@@ -67,7 +67,7 @@ pub fn read(
         options.no_start_token = is_completion && fields.take("add_special_tokens")? == Some(false);
         refuse_fields_of_chats(&mut fields)?;
     }
-    let images = take_images(&mut fields)?;
+    let files = take_media_files(&mut fields)?;
     let mut chat = style.blank_chat();
     let GenerationParams { options, samples, .. } =
         ChatRequest::take(&mut fields, &mut chat, options)?.generation;
@@ -84,19 +84,24 @@ pub fn read(
         conversation.continue_final_message = chat.continue_final_message;
     }
     let source = source.context("a request needs a `prompt`, `messages` or `prompt_ids`")?;
-    let images = images.iter().map(Image::open).collect::<Result<_, _>>()?;
-    let mut request = BatchRequest::new(style.prompt(source, images, tokenizer)?, options);
+    let mut request =
+        BatchRequest::new(style.prompt(source, open_media(&files)?, tokenizer)?, options);
     request.samples = samples;
     Ok(Line { request, extra_fields, warnings })
 }
 
-/// The names of the request's image files.
-pub fn take_images(fields: &mut Fields) -> Result<Vec<PathBuf>> {
-    Ok(match fields.take("images")? {
-        Some(Paths::One(path)) => vec![path],
-        Some(Paths::Many(paths)) => paths,
-        None => Vec::new(),
-    })
+/// The files that the request names in `images`, `videos` and `audios`.
+pub fn take_media_files(fields: &mut Fields) -> Result<Vec<MediaFile>> {
+    let mut files = Vec::new();
+    for (kind, field) in MediaKind::ALL.into_iter().zip(["images", "videos", "audios"]) {
+        let paths = match fields.take(field)? {
+            Some(Paths::One(path)) => vec![path],
+            Some(Paths::Many(paths)) => paths,
+            None => Vec::new(),
+        };
+        files.extend(paths.into_iter().map(|path| (kind, path)));
+    }
+    Ok(files)
 }
 
 fn take_source(fields: &mut Fields) -> Result<Option<PromptSource>> {

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use mlxcel::GenerateOptions;
 use mlxcel::serving::SamplingOverrides;
+use mlxcel::{GenerateOptions, MediaKind};
 
 use crate::args::TokenLimit;
 
-pub const NAMES: [&str; 8] =
-    ["/bye", "/clear", "/exit", "/help", "/image", "/quit", "/reset", "/set"];
+pub const NAMES: [&str; 10] =
+    ["/audio", "/bye", "/clear", "/exit", "/help", "/image", "/quit", "/reset", "/set", "/video"];
 pub const HELP: &str = r#"/image FILE [TEXT]  add a picture to this message, or to the next
+/video, /audio      the same for a video, or for a recording
 /set NAME VALUE     change system, temp, top_p, top_k, min_p, repeat_penalty, seed or max_tokens
 /reset, /clear      forget the conversation
 /exit, /bye, Ctrl-D leave
@@ -22,7 +23,7 @@ pub enum Command<'a> {
     Help,
     Reset,
     /// A file, and what is said with it.
-    Image(PathBuf, &'a str),
+    Media(MediaKind, PathBuf, &'a str),
     System(&'a str),
     Set {
         name: &'a str,
@@ -39,15 +40,15 @@ impl<'a> Command<'a> {
         if !word.strip_prefix('/').is_some_and(is_name) {
             return Ok(None);
         }
+        if let Some(kind) = media_kind(word) {
+            ensure!(!rest.is_empty(), "{word} needs a file");
+            let (path, text) = split_path(rest);
+            return Ok(Some(Self::Media(kind, path, text)));
+        }
         Ok(Some(match word {
             "/exit" | "/quit" | "/bye" => Self::Exit,
             "/help" | "/?" => Self::Help,
             "/reset" | "/clear" => Self::Reset,
-            "/image" => {
-                ensure!(!rest.is_empty(), "/image needs a file");
-                let (path, text) = split_path(rest);
-                Self::Image(path, text)
-            }
             "/set" => match first_word(rest.strip_prefix("parameter ").unwrap_or(rest)) {
                 (_, "") => bail!("/set needs a name and a value, as in /set temp 0.5"),
                 ("system", text) => Self::System(text.trim_matches('"')),
@@ -58,6 +59,11 @@ impl<'a> Command<'a> {
             _ => bail!("unknown command {word}; /help lists the commands"),
         }))
     }
+}
+
+/// The kind of file that `command` adds, if it adds one.
+pub fn media_kind(command: &str) -> Option<MediaKind> {
+    MediaKind::ALL.into_iter().find(|kind| command.strip_prefix('/') == Some(kind.name()))
 }
 
 /// `options` after `/set name value`.

@@ -3,20 +3,23 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, ensure};
-use mlxcel::serving::drop_oldest_turns;
-use mlxcel::{Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Image, Message, Model};
+use mlxcel::serving::{self, drop_oldest_turns};
+use mlxcel::{
+    Answer, Canceller, Chat, ErrorKind, FinishReason, GenerateOptions, Media, Message, Model,
+};
 use parking_lot::Mutex;
 
 use super::command::{self, Command, HELP};
 use super::editor::{Editor, Typed};
 use super::reply;
-use crate::args::{DecodingArgs, GenerationArgs, GenerationConfigArgs, TemplateArgs, load};
+use crate::args::{
+    DecodingArgs, GenerationArgs, GenerationConfigArgs, MediaArgs, TemplateArgs, load, open_media,
+};
 use crate::terminal::signals::{self, SIGINT};
 use crate::terminal::{self, progress};
-
-const READS_ONLY_TEXT: &str = "this model reads only text";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -24,9 +27,8 @@ pub struct Args {
     /// The model, in place of --model
     #[arg(value_name = "MODEL")]
     named: Option<PathBuf>,
-    /// A picture for the first message; may be repeated
-    #[arg(long, value_name = "FILE")]
-    image: Vec<PathBuf>,
+    #[command(flatten)]
+    media: MediaArgs,
     #[command(flatten)]
     template: TemplateArgs,
     #[command(flatten)]
@@ -42,9 +44,9 @@ pub fn run(mut args: Args) -> Result<()> {
     args.decoding.engine.model_mut().set(args.named)?;
     let mut options = args.generation.options(&args.decoding)?;
     let chat = args.template.chat()?;
-    let images: Vec<_> = args.image.iter().map(Image::open).collect::<Result<_, _>>()?;
+    let media = open_media(&args.media.files())?;
     let model = load(&args.decoding.loader()?)?;
-    ensure!(images.is_empty() || model.tokenizer().takes_images(), READS_ONLY_TEXT);
+    media.iter().try_for_each(|one| model.tokenizer().check_takes(one.kind()))?;
     ensure!(
         chat.template.is_some() || model.tokenizer().has_chat_template(),
         "this model has no chat template; pass --chat-template, or use `mlxcel generate`"
@@ -54,7 +56,7 @@ pub fn run(mut args: Args) -> Result<()> {
     args.generation.warn_if_unused(&options.sampling);
     options.stop_tokens = args.generation.stop_tokens(model.tokenizer())?;
     let mut editor = Editor::new()?;
-    let mut session = Session { model, chat, options, images, interrupts: Interrupts::catch()? };
+    let mut session = Session { model, chat, options, media, interrupts: Interrupts::catch()? };
     if editor.is_interactive {
         terminal::note("/help lists the commands, and Ctrl-D leaves.");
     }
@@ -92,9 +94,9 @@ struct Session {
     model: Model,
     chat: Chat,
     options: GenerateOptions,
-    /// The images that go with the next message.
-    images: Vec<Image>,
-    interrupts: Interrupts,
+    /// The media that go with the next message.
+    media: Vec<Media>,
+    interrupts: Arc<Interrupts>,
 }
 
 impl Session {
@@ -104,15 +106,15 @@ impl Session {
             Command::Help => terminal::note(HELP),
             Command::Reset => {
                 self.chat.messages.retain(Message::is_system);
-                self.images.clear();
+                self.media.clear();
             }
-            Command::Image(..) if !self.model.tokenizer().takes_images() => {
-                terminal::note(format_args!("error: {READS_ONLY_TEXT}"));
-            }
-            Command::Image(path, text) => {
-                self.images.push(Image::open(path)?);
-                self.say(text)?;
-            }
+            Command::Media(kind, path, text) => match self.model.tokenizer().check_takes(kind) {
+                Err(refusal) => terminal::note(format_args!("error: {refusal}")),
+                Ok(()) => {
+                    self.media.push(Media::open(kind, path)?);
+                    self.say(text)?;
+                }
+            },
             Command::System(text) => {
                 self.chat.messages.retain(|message| !message.is_system());
                 self.chat.messages.insert(0, Message::system(text));
@@ -130,13 +132,9 @@ impl Session {
             return Ok(());
         }
         let mut chat = self.chat.clone();
-        chat.messages.push(self.images.drain(..).fold(Message::user(text), Message::with_image));
-        let (dropped, answer) = progress::during("preparing the prompt", || {
-            anyhow::Ok((
-                self.make_room(&mut chat)?,
-                self.model.generate(chat.clone(), &self.options)?,
-            ))
-        })?;
+        chat.messages.push(self.media.drain(..).fold(Message::user(text), Message::with_media));
+        self.interrupts.is_pressed.store(false, Relaxed);
+        let (dropped, answer) = progress::during("preparing the prompt", || self.start(&mut chat))?;
         if dropped > 0 {
             terminal::note(format_args!(
                 "[the context is full, so the oldest turns are forgotten: {dropped}]"
@@ -156,30 +154,39 @@ impl Session {
         Ok(())
     }
 
-    /// Drops the oldest turns until an answer has room, and returns their number.
-    fn make_room(&self, chat: &mut Chat) -> Result<usize> {
+    /// Drops the oldest turns until an answer has room, and starts it. Also returns their number.
+    fn start(&self, chat: &mut Chat) -> Result<(usize, Answer)> {
         let Self { model, options, .. } = self;
+        let is_abandoned = &|| self.interrupts.is_pressed.load(Relaxed);
         let context = model.context_length();
-        Ok(drop_oldest_turns(model.tokenizer(), context, chat, options.max_tokens, &|| false)? / 2)
+        let dropped =
+            drop_oldest_turns(model.tokenizer(), context, chat, options.max_tokens, is_abandoned)?;
+        let request = serving::prepare(model, &chat.clone().into(), 1, options, is_abandoned)?;
+        Ok((dropped / 2, request.submit()?.remove(0)))
     }
 }
 
 /// Sends Ctrl-C to the running answer. At the prompt, the line editor takes the key itself.
-struct Interrupts(Arc<Mutex<Option<Canceller>>>);
+#[derive(Default)]
+struct Interrupts {
+    answer: Mutex<Option<Canceller>>,
+    /// Set if there is no answer yet, as while a video is decoded.
+    is_pressed: AtomicBool,
+}
 
 impl Interrupts {
-    fn catch() -> Result<Self> {
-        let target = Arc::<Mutex<Option<Canceller>>>::default();
-        let interrupts = Self(target.clone());
-        signals::on(&[SIGINT], move |_| match &*target.lock() {
+    fn catch() -> Result<Arc<Self>> {
+        let interrupts = Arc::<Self>::default();
+        let shared = interrupts.clone();
+        signals::on(&[SIGINT], move |_| match &*shared.answer.lock() {
             Some(answer) => answer.cancel(),
-            None if io::stdin().is_terminal() => {}
+            None if io::stdin().is_terminal() => shared.is_pressed.store(true, Relaxed),
             None => signals::exit_interrupted(),
         })?;
         Ok(interrupts)
     }
 
     fn direct_to(&self, answer: Option<Canceller>) {
-        *self.0.lock() = answer;
+        *self.answer.lock() = answer;
     }
 }
