@@ -10,6 +10,7 @@ mod drafters;
 mod generate;
 mod hosts;
 mod measure;
+mod media;
 mod naming;
 mod prompts;
 mod real_models;

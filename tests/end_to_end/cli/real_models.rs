@@ -16,6 +16,7 @@ use crate::support::*;
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
+const SMOLVLM2: &str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct";
 
 #[test]
 #[ignore = "downloads 270 MB"]
@@ -305,4 +306,26 @@ fn on_a_terminal_typing_works_progress_shows_and_no_text_steers() {
         .arg(checkpoint("llama"))
         .arg(folder.path())
         .stdout_text();
+}
+
+#[test]
+#[ignore = "downloads 1 GB"]
+fn smolvlm2_watches_a_clip_as_transformers_does() {
+    let expected = read_json(fixtures().join("media/smolvlm2.json"));
+    let folder = TempDir::new().unwrap();
+    let clip = folder.path().join("pan.mov");
+    let pan = expected["ffmpeg"].as_array().unwrap().iter().filter_map(|word| word.as_str());
+    let mut ffmpeg = std::process::Command::new("ffmpeg");
+    ffmpeg.args(["-loop", "1", "-framerate", "6", "-i"]).arg(fixtures().join("cat.png"));
+    ffmpeg.args(pan).arg(&clip).stdout_text();
+    let mut generate = mlxcel("generate --dtype f32 -n 8 --ignore-eos --logprobs", SMOLVLM2);
+    let got = generate
+        .args(["-p", expected["question"].as_str().unwrap()])
+        .arg("--video")
+        .arg(clip)
+        .json();
+    for key in ["prompt_token_ids", "token_ids"] {
+        assert_eq!(got[key], expected[key], "{key}");
+    }
+    assert_close("logprobs", &got["logprobs"], &expected["logprobs"], 2e-3);
 }

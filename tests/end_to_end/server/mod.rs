@@ -5,6 +5,7 @@ mod audio;
 mod engine;
 mod limits;
 mod load;
+mod media;
 mod one_reader;
 mod policies;
 mod properties;

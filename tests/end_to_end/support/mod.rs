@@ -6,6 +6,7 @@ pub mod convert;
 mod helpers;
 pub mod http;
 pub mod hub_mock;
+pub mod media;
 pub mod references;
 pub mod retrieval;
 pub mod scripted;
