@@ -96,10 +96,10 @@ impl ChatRenderer<'_> {
         fit_effort(&mut chat, template, &profile.form);
         check_roles(&chat, template, profile)?;
         if profile.only_hears && chat.messages.iter().any(Message::has_users_text) {
-            tracing::warn!(
-                "this model's chat template leaves out the user's text; give names and terms in the \
-                 system prompt"
-            );
+            return Err(Error::input(
+                "this model's chat template has no place for the user's text; send the recording \
+                 alone, and give names and terms in the system prompt",
+            ));
         }
         let render = |chat: Chat, mark: Option<EscapeMark>| -> Result<Fitted> {
             let Fitted { mut text, media } = render_fitted(chat, template, profile)
