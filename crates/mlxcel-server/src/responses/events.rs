@@ -53,12 +53,14 @@ impl ResponseEvents {
 
     fn frame(&mut self, name: &str, data: JsonObject) -> Frame {
         let name = format!("response.{name}");
-        let data = data.with("type", &name).with("sequence_number", self.sequence_number);
+        // With log-probabilities an event has megabytes, so each copy is freed before the next is made.
+        let data =
+            to_raw_json(&data.with("type", &name).with("sequence_number", self.sequence_number));
         self.sequence_number += 1;
-        Frame::default().event(name).data(to_raw_json(&data).get())
+        Frame::default().event(name).data(data.get())
     }
 
-    fn frame_with(&mut self, name: &str, response: &JsonObject) -> Frame {
+    fn frame_with(&mut self, name: &str, response: JsonObject) -> Frame {
         self.frame(name, JsonObject::of(json!({})).with("response", response))
     }
 
@@ -207,7 +209,7 @@ impl Protocol for ResponseEvents {
     fn take(&mut self, _: usize, event: Event, _: &Usage) -> Vec<Frame> {
         let changes = match event {
             Event::Accepted if self.is_streamed => {
-                return vec![self.frame_with("created", &self.response.clone()), self.keep_alive()];
+                return vec![self.frame_with("created", self.response.clone()), self.keep_alive()];
             }
             Event::Token(token) => {
                 let describe = |tokenizer| describe_token(tokenizer, &token, false);
@@ -225,7 +227,7 @@ impl Protocol for ResponseEvents {
     }
 
     fn keep_alive(&mut self) -> Frame {
-        self.frame_with("in_progress", &self.response.clone())
+        self.frame_with("in_progress", self.response.clone())
     }
 
     fn close(mut self, outcome: Result<&Usage, &ApiError>) -> Vec<Frame> {
@@ -236,7 +238,8 @@ impl Protocol for ResponseEvents {
                 (self.response.clone().with("status", "failed").with("error", error), "failed")
             }
         };
-        vec![self.frame_with(status, &response)]
+        self.logprobs.clear();
+        vec![self.frame_with(status, response)]
     }
 
     fn whole(self, usage: &Usage) -> RawJson {
