@@ -90,6 +90,11 @@ impl VisionLanguageModel {
         self.encoder.clone()
     }
 
+    /// Whether the model can encode a recording.
+    pub fn has_audio_tower(&self) -> bool {
+        self.encoder.audio.is_some()
+    }
+
     /// What to call the model's towers.
     pub fn describe_towers(&self) -> &'static str {
         match (&self.encoder.vision, &self.encoder.audio) {
@@ -131,11 +136,7 @@ impl CachingEncoder {
     }
 
     fn audio(&self) -> Result<&dyn AudioEncoder> {
-        self.audio.as_deref().ok_or_else(|| {
-            Error::input(
-                "the prompt has a recording, but this checkpoint was saved without its audio tower",
-            )
-        })
+        self.audio.as_deref().ok_or_else(|| Error::input("this model has no audio tower"))
     }
 
     fn run_tower(&self, span: &Span) -> Result<Array> {

@@ -225,6 +225,16 @@ fn gemma_loads_without_its_audio_tensors_and_says_so() {
         );
         let mut generate = mlxcel("generate", model.path());
         generate.arg("--audio").arg(media("chirp.wav")).fails(1, "without its audio tower");
+
+        let audio = json!({"type": "input_audio", "input_audio": {"data": in_base64("chirp.wav")}});
+        let turns = [("user", json!([audio])), ("assistant", json!("a")), ("user", json!("b"))];
+        let turns = turns.map(|(role, content)| json!({"role": role, "content": content}));
+        let messages = file_with(json!(turns).to_string());
+        let got =
+            mlxcel("generate -n 1", model.path()).arg("--messages").arg(messages.path()).json();
+        let ids: Vec<u32> = serde_json::from_value(got["prompt_token_ids"].clone()).unwrap();
+        let prompt = Loader::new(model.path()).load_tokenizer().unwrap().decode(&ids).unwrap();
+        assert!(prompt.contains("A recording was left out here"), "{prompt}");
     }
 }
 
@@ -272,23 +282,20 @@ fn qwen3_asr_loads_in_qwens_layout_and_in_mlx_audios() {
 }
 
 #[test]
-fn a_template_that_only_hears_gets_its_recording_and_warns_of_text() {
+fn a_template_that_only_hears_gets_its_recording_and_refuses_text() {
     let template = file_with(
         "{% for m in messages if m.content is not string %}{% for c in m.content if c.type == 'audio' %}\
          [<|audio_pad|>]{% endfor %}{% endfor %}:",
     );
-    for (text, warns) in [("", false), ("x", true)] {
-        let mut generate = mlxcel("generate -n 0 --json", checkpoint("qwen3_asr"));
+    let generate = |text| {
+        let mut generate = mlxcel("generate -n 0", checkpoint("qwen3_asr"));
         generate.args(["-p", text]).arg("--chat-template").arg(template.path());
-        let output = generate.arg("--audio").arg(media("click.wav")).output().unwrap();
-        let record: Value = serde_json::from_slice(&output.stdout).unwrap();
-        // The start token, three characters, and half a second in 7 tokens.
-        assert_eq!(record["prompt_token_ids"].as_array().unwrap().len(), 11);
-        assert_eq!(
-            String::from_utf8_lossy(&output.stderr).contains("leaves out the user's text"),
-            warns
-        );
-    }
+        generate.arg("--audio").arg(media("click.wav"));
+        generate
+    };
+    // The start token, three characters, and half a second in 7 tokens.
+    assert_eq!(generate("").json()["prompt_token_ids"].as_array().unwrap().len(), 11);
+    generate("x").fails(1, "no place for the user's text");
 }
 
 #[test]

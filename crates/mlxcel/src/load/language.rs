@@ -116,11 +116,13 @@ impl LanguageSpec {
 
     /// Loads the tokenizer and the chat template, and checks that a draft model has the same tokens.
     pub fn load_tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
-        let tokenizer = read_tokenizer(&self.target.checkpoint.folder, options.max_image_tiles)?;
+        let folder = &self.target.checkpoint.folder;
+        let tokenizer =
+            read_tokenizer(folder, options.max_image_tiles, || self.target.lacks_audio_tower())?;
         // An assistant uses the model's own embeddings, and has no tokenizer.
         if let Some(draft) = self.draft.as_ref().filter(|draft| draft.layout.prediction().is_none())
         {
-            let draft = read_tokenizer(&draft.checkpoint.folder, None)?;
+            let draft = read_tokenizer(&draft.checkpoint.folder, None, || false)?;
             tokenizer.vocabulary().check_draft(draft.vocabulary())?;
         }
         tokenizer.with_default_adapter(options.adapter.as_deref())
@@ -247,6 +249,16 @@ impl MeasuredModel {
             (self.settings, self.layout) = (settings, layout);
             (self.weights.bytes, self.weights.streamable) = (bytes, streamable);
         }
+    }
+
+    /// Whether the files' headers show no audio tower. Other faults are left for the load to report.
+    fn lacks_audio_tower(&self) -> bool {
+        let (checkpoint, settings) = (self.checkpoint.clone(), self.settings.unsplit());
+        let lacks = threads::run(move || {
+            let (network, _) = Network::open(&checkpoint, &settings, Depth::Headers)?;
+            Ok(!network.vision.is_some_and(|model| model.has_audio_tower()))
+        });
+        lacks.unwrap_or(false)
     }
 
     /// Measures this model again from the headers of its files, which checks each tensor's shape.
