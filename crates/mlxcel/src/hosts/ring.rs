@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use super::handshake::handshake;
 use super::heartbeat::{Heartbeat, Signal};
 use super::{Description, Hosts};
+use crate::memory::during_transfer;
 use crate::threads::{Running, spawn};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -143,7 +144,7 @@ impl Transfers {
         let next = self.heartbeat.hosts.next();
         for message in messages {
             self.heartbeat.tell_next(&Signal::Message(message.len()));
-            if let Err(error) = self.group.send(&message, next) {
+            if let Err(error) = during_transfer(|| self.group.send(&message, next)) {
                 return self.lose(next, &error);
             }
         }
@@ -154,7 +155,9 @@ impl Transfers {
         let previous = self.heartbeat.hosts.previous();
         for signal in signals {
             let Signal::Message(len) = signal else { continue };
-            match check_len(len).and_then(|()| self.group.receive(len, previous)) {
+            match check_len(len)
+                .and_then(|()| during_transfer(|| self.group.receive(len, previous)))
+            {
                 Ok(message) => _ = inbox.send(message),
                 Err(error) => return self.lose(previous, &error),
             }

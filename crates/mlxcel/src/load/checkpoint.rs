@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 
-use mlx_rs::{Dtype, memory};
+use mlx_rs::Dtype;
 use mlxcel_base::shards::MODELOPT_FILE;
 use mlxcel_base::speech;
 use mlxcel_core::backend::device;
@@ -11,7 +11,7 @@ use mlxcel_core::{Config, Error, ErrorKind, Precision, Result, Streamable, Strea
 use serde_json::json;
 
 use super::options::{Depth, NetworkSettings};
-use crate::memory::Residency;
+use crate::memory::{Residency, free_spare_buffers};
 
 /// A folder, and the `config.json` that describes the weights in it.
 #[derive(Clone)]
@@ -157,7 +157,7 @@ impl<N> Resident<N> {
             Residency::new(settings.memory_limit, streaming != Streaming::default())?;
         let (network, weight_bytes) = load()?;
         // Joining and converting weights leaves buffers of sizes that nothing will ask for again.
-        memory::clear_cache()?;
+        free_spare_buffers()?;
         if settings.wires_weights {
             residency.wire(weight_bytes)?;
         }

@@ -4,7 +4,7 @@
 use mlx_rs::memory;
 use mlxcel_core::Result;
 use mlxcel_core::backend::{Optimization, device, heap};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::machine::Memory;
 
@@ -24,6 +24,9 @@ static ALLOCATOR: Mutex<Allocator> = Mutex::new(Allocator {
     applied: Limits { wired_bytes: 0, spare_bytes: 0, ceiling_bytes: None },
     default_ceiling: None,
 });
+
+/// Each transfer between hosts holds this for reading.
+static TRANSFERS: RwLock<()> = RwLock::new(());
 
 struct Allocator {
     demand: Demand,
@@ -110,6 +113,17 @@ fn update(change: impl FnOnce(&mut Demand)) -> Result<()> {
     Ok(())
 }
 
+/// Runs a transfer between hosts, which stays in its stream for ever if the other host stalls.
+pub(crate) fn during_transfer<T>(transfer: impl FnOnce() -> T) -> T {
+    let _under_way = TRANSFERS.read();
+    transfer()
+}
+
+/// Frees MLX's spare buffers, unless a transfer is under way: the CPU build would first wait for every stream.
+pub(crate) fn free_spare_buffers() -> Result<()> {
+    Ok(TRANSFERS.try_write().map_or(Ok(()), |_no_transfers| memory::clear_cache())?)
+}
+
 /// One network's part of the demand. Drop it after the network.
 pub(crate) struct Residency {
     pub wired_bytes: u64,
@@ -147,7 +161,7 @@ impl Drop for Residency {
     fn drop(&mut self) {
         // Free this network's buffers first, or the lower limit could unwire another network's.
         _ = device::synchronize();
-        _ = memory::clear_cache();
+        _ = free_spare_buffers();
         _ = update(|demand| {
             demand.wired_bytes -= self.wired_bytes;
             demand.wired_networks -= usize::from(self.wired_bytes > 0);

@@ -4,7 +4,7 @@ mod allocator;
 mod budget;
 mod machine;
 
-pub(crate) use allocator::Residency;
+pub(crate) use allocator::{Residency, during_transfer, free_spare_buffers};
 pub(crate) use budget::{Account, CacheClaim, Claim, Ledger, cache_pool};
 pub(crate) use machine::Memory;
 pub(crate) use mlxcel_core::backend::heap::trim_heap;
