@@ -1,6 +1,7 @@
 //! The `mlxcel` command line: arguments and printing.
 
 mod args;
+mod client;
 mod commands;
 mod cut_off;
 mod files;
@@ -15,7 +16,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use commands::{
-    bench, chat, convert, generate, inspect, models, perplexity, retrieval, serve, tokenize,
+    bench, chat, convert, generate, inspect, models, perplexity, retrieval, running, serve, tokenize,
     transcribe, worker,
 };
 use terminal::{log, signals};
@@ -48,8 +49,12 @@ enum Command {
     Bench(bench::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
-    /// Serve OpenAI's and Anthropic's APIs
+    /// Serve a chat page, and OpenAI's, Anthropic's and Ollama's APIs
     Serve(serve::Args),
+    /// Show the models that a running server has loaded
+    Ps(running::PsArgs),
+    /// Have a running server drop a model from memory
+    Stop(running::StopArgs),
     /// Run some of a model's layers for the first of several machines
     Worker(worker::Args),
     /// Quantise, dequantise or change the type of a model
@@ -105,6 +110,8 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(args),
         Command::Perplexity(args) => perplexity::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Ps(args) => running::ps(&args),
+        Command::Stop(args) => running::stop(&args),
         Command::Worker(args) => worker::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Models(command) => models::run(&command),

@@ -22,6 +22,7 @@ mod metrics;
 mod model_list;
 mod models;
 mod openai;
+mod page;
 mod policy;
 mod reply;
 pub mod request;

@@ -47,6 +47,11 @@ impl LogLine {
 
 impl Drop for LogLine {
     fn drop(&mut self) {
+        // The chat page asks these many times a second.
+        let is_polled = self.route == "/status" || self.route.starts_with("/page/");
+        if is_polled && self.status.get().is_some_and(|status| status.as_u16() < 400) {
+            return;
+        }
         let status = self.status.get().map_or("unanswered", StatusCode::as_str);
         let seconds = self.arrived.elapsed().as_secs_f64();
         let mut line = format!("{} {} {status} {seconds:.3} s", self.method, self.route);

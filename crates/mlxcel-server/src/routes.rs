@@ -15,7 +15,8 @@ use crate::error::ApiError;
 use crate::models::Models;
 use crate::state::{Server, ServerConfig};
 use crate::{
-    anthropic, audio, connections, guard, log, model_list, openai, policy, responses, retrieval,
+    anthropic, audio, connections, guard, log, model_list, openai, page, policy, responses,
+    retrieval,
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -60,6 +61,7 @@ pub async fn serve(
         .route(TRANSCRIPTIONS, post(audio::transcribe))
         .route(TRANSLATIONS, post(audio::translate))
         .merge(policy::routes())
+        .merge(page::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(async || {
             ApiError::fixed(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")

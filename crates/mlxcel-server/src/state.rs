@@ -33,6 +33,8 @@ pub struct ServerConfig {
     pub api_key: Option<String>,
     /// The web pages that may call the API; `*` is any.
     pub allowed_origins: Vec<String>,
+    /// The names that the server is meant to be reached by, besides its addresses and `localhost`.
+    pub host_names: Vec<String>,
     /// The largest body that is accepted.
     pub max_request_bytes: usize,
     /// The largest form with a recording, which goes to the disk and not into memory.

@@ -72,6 +72,7 @@ impl Script {
         let settings = ServerConfig {
             api_key: None,
             allowed_origins: Vec::new(),
+            host_names: Vec::new(),
             max_request_bytes: 1 << 20,
             max_upload_bytes: 1 << 20,
             client_timeout: Duration::from_secs(30),

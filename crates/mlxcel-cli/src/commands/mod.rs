@@ -9,6 +9,7 @@ pub mod inspect;
 pub mod models;
 pub mod perplexity;
 pub mod retrieval;
+pub mod running;
 pub mod serve;
 pub mod tokenize;
 pub mod transcribe;

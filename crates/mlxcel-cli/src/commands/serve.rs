@@ -135,6 +135,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let config = ServerConfig {
         api_key: args.api_key.clone(),
         allowed_origins: args.allow_origin.clone(),
+        host_names: vec![args.host.clone()],
         max_request_bytes: args.max_request_size.unwrap_or(64 << 20) as usize,
         max_upload_bytes: args.max_request_size.unwrap_or(1_000_000_000).min(MAX_RECORDING_BYTES)
             as usize,
