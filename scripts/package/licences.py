@@ -1,4 +1,4 @@
-"""The licence texts of every library in the archive."""
+"""The licence texts of every library in the binary, and in the copy of MLX that an archive has."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+from cargo_build import ROOT, Build
+
 TEXTS = ROOT / "scripts/package/licenses"
 NOTICE = re.compile(r"(un)?licen[cs]e|copying|notice|copyright", re.IGNORECASE)
 SOURCE_SUFFIXES = {".c", ".h", ".py", ".rs"}
@@ -75,32 +76,38 @@ def rust(sysroot: Path) -> Library:
     return Library("rust-std", "MIT OR Apache-2.0, and others that its listing names", "rust-std", texts)
 
 
-def wrapper(source: Path) -> Library:
-    return Library("mlx-c", "MIT", "mlx-c", notices(source))
-
-
-def mlx(wheel: Path, archive: Path) -> Iterator[Library]:
-    """Each file under the archive's lib/, and what is compiled into MLX."""
-    (described,) = wheel.glob("mlx*.dist-info")
-    mlx_texts = notices(described / "licenses")
+def mlx_texts(build: Build) -> dict[str, Path]:
+    texts = notices(build.mlx_info / "licenses")
     # On Linux this names the packages that the bundled libraries come from, and so their source.
-    mlx_texts |= {listing.name: listing for listing in described.glob("sboms/*") if mlx_texts}
-    for file in sorted(file for file in (archive / "lib").rglob("*") if file.is_file()):
-        name, stem = str(file.relative_to(archive)), re.split(r"[-.]", file.name)[0]
-        licence, texts = BUNDLED.get(stem, ("unknown", []))
-        yield (
-            Library(name, "MIT", "mlx", mlx_texts)
-            if stem in OF_MLX
-            else Library(name, licence, stem, ours(*texts))
-        )
-    for name in INSIDE_MLX:
-        yield Library(name, "MIT", name, ours(f"{name}.txt"))
-    include = wheel / "mlx/include"
+    return texts | {listing.name: listing for listing in build.mlx_info.glob("sboms/*") if texts}
+
+
+def in_binary(build: Build) -> Iterator[Library]:
+    """MLX is among these, as the wrapper compiles in code from its headers."""
+    yield from map(crate, build.crates)
+    yield rust(build.sysroot)
+    yield Library("mlx-c", "MIT", "mlx-c", notices(build.wrapper_source))
+    yield Library("mlx", "MIT", "mlx", mlx_texts(build))
+    include = build.mlx_library.parent / "include"
     headers = notices(include) | ours("Apache-2.0.txt")
     for file in sorted(include.rglob("*.h")):
         if OTHERS_COPYRIGHT.search(file.read_text(errors="replace")):
             headers[str(file.relative_to(include))] = file
     yield Library("mlx-third-party", "see each file", "mlx-third-party", headers)
+
+
+def in_mlx(build: Build, archive: Path) -> Iterator[Library]:
+    """Each file under the archive's lib/, and what is compiled into MLX."""
+    for file in sorted(file for file in (archive / "lib").rglob("*") if file.is_file()):
+        name, stem = str(file.relative_to(archive)), re.split(r"[-.]", file.name)[0]
+        licence, texts = BUNDLED.get(stem, ("unknown", []))
+        yield (
+            Library(name, "MIT", "mlx", mlx_texts(build))
+            if stem in OF_MLX
+            else Library(name, licence, stem, ours(*texts))
+        )
+    for name in INSIDE_MLX:
+        yield Library(name, "MIT", name, ours(f"{name}.txt"))
 
 
 def copy(libraries: list[Library], folder: Path) -> None:
@@ -111,7 +118,9 @@ def copy(libraries: list[Library], folder: Path) -> None:
         if not library.texts or not all(text.is_file() for text in library.texts.values())
     ]
     if bare:
-        advice = "Add each one's text to scripts/package/licenses, and name it in scripts/package/archive_licences.py."
+        advice = (
+            "Add each one's text to scripts/package/licenses, and name it in scripts/package/licences.py."
+        )
         sys.exit("\n".join(["no licence text was found for:", *bare, advice]))
     for library in libraries:
         for path, source in library.texts.items():
