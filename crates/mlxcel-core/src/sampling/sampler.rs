@@ -1,6 +1,6 @@
 //! One sequence's side of sampling, which lives on the host.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::boost::EndThinkBoost;
 use super::constraint::{Constraint, Forced, Masks};
@@ -145,7 +145,9 @@ impl Sampler {
         }
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
             self.sampling;
-        let first = if repetition_penalty == 1.0 { self.prompt_len } else { 0 };
+        let latest = |size| tokens.iter().chain(draft).rev().take(size).copied().collect();
+        let window: Option<BTreeSet<u32>> = self.sampling.repetition_context_size.map(latest);
+        let first = if repetition_penalty == 1.0 || window.is_some() { self.prompt_len } else { 0 };
         for (place, &token) in tokens.iter().enumerate().skip(first.max(self.counted)) {
             *self.counts.entry(token).or_default() += u32::from(place >= self.prompt_len);
         }
@@ -154,12 +156,17 @@ impl Sampler {
         for &token in draft {
             *counts.entry(token).or_default() += 1;
         }
-        let edit = |count: u32| {
+        for &token in window.iter().flatten() {
+            counts.entry(token).or_default();
+        }
+        let edit = |token: u32, count: u32| {
+            let is_recent = window.as_ref().is_none_or(|window| window.contains(&token));
+            let repetition_penalty = if is_recent { repetition_penalty } else { 1.0 };
             let deduction =
                 if count > 0 { presence_penalty + count as f32 * frequency_penalty } else { 0.0 };
             Edit { bias: 0.0, repetition_penalty, deduction }
         };
-        counts.into_iter().map(|(token, count)| (token, edit(count))).collect()
+        counts.into_iter().map(|(token, count)| (token, edit(token, count))).collect()
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Sampling {
     /// Divides the positive, and multiplies the negative, logits of the tokens in the prompt and
     /// the output so far. 1 is off.
     pub repetition_penalty: f32,
+    /// Limits the repetition penalty to this many of the latest tokens. `None` is all of them.
+    pub repetition_context_size: Option<usize>,
     /// Subtracted from the logit of each token in the output so far.
     pub presence_penalty: f32,
     /// Subtracted from a token's logit once for each time that it is in the output so far.
@@ -52,6 +54,7 @@ impl Default for Sampling {
             top_k: 0,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            repetition_context_size: None,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             logit_bias: Vec::new(),

@@ -132,6 +132,10 @@ fn penalties_count_the_tokens_that_they_should() {
     let presence = Sampling { presence_penalty: 1.2, ..Sampling::default() };
     let frequency = Sampling { frequency_penalty: 1.2, ..Sampling::default() };
     assert_eq!(greedy(repetition.clone(), [4.0, 3.0, 2.5]), [1, 2, 0, 0]);
+    let recent = |size| Sampling { repetition_context_size: Some(size), ..repetition.clone() };
+    assert_eq!(greedy(recent(0), [4.0, 3.0, 2.5]), [0, 0, 0, 0]);
+    assert_eq!(greedy(recent(1), [4.0, 3.0, 2.5]), [1, 0, 1, 0]);
+    assert_eq!(greedy(recent(2), [4.0, 3.0, 2.5]), [1, 2, 0, 1]);
     assert_eq!(greedy(repetition, [-2.0, -2.5, -3.0]), [1, 2, 0, 0]);
     assert_eq!(greedy(presence, [4.0, 3.0, 2.5]), [0, 1, 0, 0]);
     assert_eq!(greedy(frequency, [4.0, 3.0, 2.5]), [0, 1, 0, 2]);

@@ -203,6 +203,7 @@ fn take_sampling(fields: &mut Fields) -> Result<SamplingOverrides> {
         top_k: take_count(fields, &["top_k"])?.map(Option::unwrap_or_default),
         // The first name is vLLM's, and the second llama.cpp's.
         repetition_penalty: fields.take_any(&["repetition_penalty", "repeat_penalty"])?,
+        repetition_context_size: take_count(fields, &["repetition_context_size", "repeat_last_n"])?,
         // To vLLM and llama.cpp, -1 is no seed. Any other negative seed stands for its bits.
         seed: fields.take::<i128>("seed")?.map(|seed| (seed != -1).then_some(seed as u64)),
         logit_bias: fields.take("logit_bias")?.map(check_biases).transpose()?,

@@ -28,6 +28,8 @@ pub struct SamplingOverrides {
     pub min_p: Option<f32>,
     /// See [`Sampling::repetition_penalty`].
     pub repetition_penalty: Option<f32>,
+    /// See [`Sampling::repetition_context_size`].
+    pub repetition_context_size: Option<Option<usize>>,
     /// See [`Sampling::presence_penalty`].
     pub presence_penalty: Option<f32>,
     /// See [`Sampling::frequency_penalty`].
@@ -48,6 +50,7 @@ impl SamplingOverrides {
             top_k: self.top_k.or(next.top_k),
             min_p: self.min_p.or(next.min_p),
             repetition_penalty: self.repetition_penalty.or(next.repetition_penalty),
+            repetition_context_size: self.repetition_context_size.or(next.repetition_context_size),
             presence_penalty: self.presence_penalty.or(next.presence_penalty),
             frequency_penalty: self.frequency_penalty.or(next.frequency_penalty),
             logit_bias: self.logit_bias.or(next.logit_bias),
@@ -69,6 +72,7 @@ impl SamplingOverrides {
         set(&mut sampling.top_k, self.top_k);
         set(&mut sampling.min_p, self.min_p);
         set(&mut sampling.repetition_penalty, self.repetition_penalty);
+        set(&mut sampling.repetition_context_size, self.repetition_context_size);
         set(&mut sampling.presence_penalty, self.presence_penalty);
         set(&mut sampling.frequency_penalty, self.frequency_penalty);
         set(&mut sampling.logit_bias, self.logit_bias);
