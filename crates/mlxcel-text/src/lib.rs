@@ -33,4 +33,4 @@ pub mod tokenizer;
 
 pub use chat::{Chat, ExactJson, Message};
 pub use reply::{ReplyParser, ReplyPart};
-pub use tokenizer::{EncodedPrompt, Prompt, Tokenizer};
+pub use tokenizer::{EncodedPrompt, Infill, Prompt, Tokenizer};

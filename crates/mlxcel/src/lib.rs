@@ -152,7 +152,9 @@ pub use mlxcel_media::{Media, MediaKind, Video};
 pub use mlxcel_text::grammar::InputGrammar;
 pub use mlxcel_text::reply::ToolChoice;
 pub use mlxcel_text::speech::{Segment, SubtitleFormat, Subtitles, Transcript, Word};
-pub use mlxcel_text::{Chat, EncodedPrompt, Message, Prompt, ReplyParser, ReplyPart, Tokenizer};
+pub use mlxcel_text::{
+    Chat, EncodedPrompt, Infill, Message, Prompt, ReplyParser, ReplyPart, Tokenizer,
+};
 pub use model::{Answer, AnswerStream, BatchRequest, Inspection, Loader, Model};
 pub use model::{EmbedOptions, Embedder, Embeddings, Reranker, Scores};
 pub use model::{TranscribeOptions, Transcriber, Transcription};

@@ -86,7 +86,7 @@ impl ReasoningFormat {
 
     /// The format that a template's `sample` shows. Its answer's markers tell apart the formats whose
     /// reasoning looks alike.
-    pub(super) fn shown_in(sample: &str) -> Option<&'static Self> {
+    pub fn shown_in(sample: &str) -> Option<&'static Self> {
         let alike = || REASONING_FORMATS.iter().filter(|format| sample.contains(format.open));
         let first = alike().next()?;
         let shows_answer = |format: &&Self| {

@@ -12,7 +12,7 @@ use crate::chat::{
     CachePoints, Chat, ChatTemplate, Continuation, ControlTokens, EscapeMark, Fitted, Message,
     NumberSpellings, Privilege, TemplateProfile, check_roles, fit_effort, normalize, render_fitted,
 };
-use crate::formats::Markup;
+use crate::formats::{Markup, ReasoningFormat};
 
 /// Far above a token's average length. A text with more bytes than this for each token of the
 /// context is probably too long.
@@ -149,6 +149,12 @@ impl ChatRenderer<'_> {
             .markup(self.vocabulary.marker_tokens().clone());
         let is_thinking = chat.variables.get("thinking").is_some_and(|switch| *switch == true);
         Ok(if is_thinking { markup.when_thinking(template.source) } else { markup })
+    }
+
+    pub fn reasons(&self, chat: &Chat, template: ChatTemplate) -> Result<bool> {
+        let format = self.chat_format(template, chat)?;
+        Ok(ReasoningFormat::shown_in(&format.profile.sample).is_some()
+            || template.source.contains("thinking"))
     }
 
     fn chat_format(&self, template: ChatTemplate, chat: &Chat) -> Result<Arc<ChatFormat>> {

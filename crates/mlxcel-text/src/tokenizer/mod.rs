@@ -3,6 +3,7 @@
 mod chat_renderer;
 mod detokenizer;
 mod files;
+mod infill;
 mod judge;
 mod markers;
 mod media;
@@ -13,13 +14,14 @@ mod vocabulary;
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use mlxcel_base::{Config, Error, Result};
 use mlxcel_media::{Expansion, Media, MediaKind, Processor, Span, Tags};
 use serde_json::{Map, Value};
 
 use self::chat_renderer::{ChatFormats, ChatRenderer, Rendered};
+use self::infill::{InfillFormat, InfillText};
 use self::markers::{expand, find_markers};
 use self::media::Expander;
 use self::vocabulary::{CountedTokens, check_length};
@@ -28,6 +30,7 @@ use crate::formats::Markup;
 use crate::template::Templates;
 
 pub use detokenizer::Detokenizer;
+pub use infill::Infill;
 pub use passages::{Passage, PassageTokenizer, Query};
 pub use prompt::{Bounds, EncodedPrompt, Prompt};
 pub use vocabulary::Vocabulary;
@@ -72,6 +75,7 @@ pub struct Tokenizer {
     /// The checkpoint's templates. They differ from `templates` if the default adapter brings others.
     base_templates: Arc<Templates>,
     chat_formats: ChatFormats,
+    infill_format: OnceLock<Result<InfillFormat>>,
     processor: Processor,
     max_image_tiles: NonZeroUsize,
 }
@@ -98,6 +102,7 @@ impl Tokenizer {
             base_templates: templates.clone(),
             templates,
             chat_formats: ChatFormats::default(),
+            infill_format: OnceLock::new(),
             processor,
             max_image_tiles: max_image_tiles.unwrap_or(NonZeroUsize::MAX),
         })
@@ -130,6 +135,18 @@ impl Tokenizer {
         let template = ChatTemplate::choose(chat, &self.templates).map(|template| template.source);
         fields.insert("chat_template".into(), template.ok().into());
         fields
+    }
+
+    /// Whether the template for `chat` shows reasoning, or has a switch for it.
+    pub fn reasons(&self, chat: &Chat) -> bool {
+        let template = ChatTemplate::choose(chat, &self.templates);
+        template.and_then(|template| self.chat_renderer().reasons(chat, template)).unwrap_or(false)
+    }
+
+    /// The tokens that end the answer to a [`Prompt::Infill`], besides the model's end tokens. Fails
+    /// if the model cannot fill a gap.
+    pub fn infill_ends(&self) -> Result<&[u32]> {
+        Ok(&self.infill_format()?.ends)
     }
 
     /// Whether the model takes images.
@@ -177,6 +194,11 @@ impl Tokenizer {
             }
             Prompt::Chat(chat) => return self.encode_chat(chat, bounds),
             Prompt::Text(text) => self.encode_text(Source::plain(text), &[], bounds.context)?,
+            Prompt::Infill(infill) => {
+                let InfillText { text, mark, files_end } = self.infill_format()?.render(infill)?;
+                let source = Source { text: &text, mark: Some(mark), cache_points: &[files_end] };
+                self.encode_text(source, &[], bounds.context)?
+            }
             Prompt::Illustrated(text, images) => {
                 self.encode_with_media(text, images.iter().cloned().map(Media::Image), bounds)?
             }
@@ -190,6 +212,11 @@ impl Tokenizer {
     /// How the model marks its reply to `chat`.
     pub(crate) fn markup_of(&self, chat: &Chat) -> Result<Markup> {
         self.chat_renderer().markup_of(chat, ChatTemplate::choose(chat, &self.templates)?)
+    }
+
+    fn infill_format(&self) -> Result<&InfillFormat> {
+        let format = self.infill_format.get_or_init(|| InfillFormat::of(&self.vocabulary));
+        format.as_ref().map_err(Error::clone)
     }
 
     fn chat_renderer(&self) -> ChatRenderer<'_> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use mlxcel_image::{Image, TileGroup};
 use mlxcel_media::{AudioSpan, Media, Span};
 
+use super::infill::Infill;
 use crate::chat::{Chat, Message};
 use crate::footprint;
 use crate::template::Templates;
@@ -24,6 +25,8 @@ pub enum Prompt {
     Illustrated(String, Vec<Image>),
     /// Like [`Self::Illustrated`], with videos and recordings too. Each kind has its own marker.
     WithMedia(String, Vec<Media>),
+    /// A gap in a text, for a model that was trained to fill in the middle.
+    Infill(Infill),
     /// Token ids, taken as they are.
     Tokens(Vec<u32>),
 }
@@ -49,6 +52,7 @@ impl Prompt {
         match self {
             Self::Text(text) | Self::Illustrated(text, _) | Self::WithMedia(text, _) => text.len(),
             Self::Tokens(ids) => size_of_val(&ids[..]),
+            Self::Infill(infill) => infill.bytes(),
             Self::Chat(chat) => {
                 let tools = chat.tools.iter().flatten().map(footprint::of_value);
                 footprint::of_map(&chat.variables)
@@ -63,7 +67,7 @@ impl Prompt {
             Self::Chat(chat) => chat.messages.iter().any(Message::has_images),
             Self::Illustrated(_, images) => !images.is_empty(),
             Self::WithMedia(_, media) => media.iter().any(|one| matches!(one, Media::Image(_))),
-            Self::Text(_) | Self::Tokens(_) => false,
+            Self::Text(_) | Self::Infill(_) | Self::Tokens(_) => false,
         }
     }
 
@@ -105,6 +109,8 @@ pub struct EncodedPrompt {
     /// The token with which the template closes an answer. Configs often leave it out of their end
     /// tokens.
     pub turn_end: Option<u32>,
+    /// Whether a part of the prompt was dropped to make it fit.
+    pub is_truncated: bool,
 }
 
 impl EncodedPrompt {
@@ -118,6 +124,7 @@ impl EncodedPrompt {
             snapshot_points: Vec::new(),
             is_chat: false,
             turn_end: None,
+            is_truncated: false,
         }
     }
 

@@ -87,6 +87,7 @@ pub struct GenerateOptions {
     /// Gives a [`Prompt::Text`](crate::Prompt::Text) no start token.
     pub no_start_token: bool,
     /// Keeps only this many tokens of the prompt's end, and no more than leave room for `max_tokens`.
+    /// An [`Infill`](crate::Infill) loses the text that is farthest from its gap instead.
     pub truncate_prompt_tokens: Option<usize>,
     /// The most prompt tokens in one forward pass, if not the device's default.
     pub prefill_step_size: Option<usize>,

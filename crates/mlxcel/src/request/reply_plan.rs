@@ -38,6 +38,9 @@ impl ReplyPlan {
         request: &mut Request,
     ) -> Result<Self> {
         let mut turn_ends = Vec::from_iter(encoded.turn_end);
+        if let Prompt::Infill(_) = prompt {
+            turn_ends.extend(tokenizer.infill_ends()?);
+        }
         let vocabulary = tokenizer.vocabulary();
         let (format, grammar) = match prompt {
             Prompt::Chat(chat) => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use mlxcel_core::{Error, ErrorKind, Result};
 use mlxcel_text::tokenizer::Bounds;
 
-use crate::{Chat, EncodedPrompt, GenerateOptions, Message, Prompt, Tokenizer};
+use crate::{Chat, EncodedPrompt, GenerateOptions, Infill, Message, Prompt, Tokenizer};
 
 /// The longest prompt that is tokenized, where the context does not bound it.
 pub(crate) const MAX_COUNTED_TOKENS: usize = 1 << 24;
@@ -29,6 +29,9 @@ pub(crate) fn encode(
     if kept == 0 {
         return Err(Error::input("truncate_prompt_tokens and max_tokens leave no prompt"));
     }
+    if let Prompt::Infill(infill) = prompt {
+        return encode_gap(tokenizer, infill.clone(), Bounds { context: kept, ..bounds });
+    }
     // Media are never cut, and they take memory.
     let context = if prompt.has_media() { bounds.context } else { MAX_COUNTED_TOKENS };
     let mut encoded = encode_whole(tokenizer, prompt, options, Bounds { context, ..bounds })?;
@@ -44,8 +47,27 @@ pub(crate) fn encode(
         encoded.generation_prompt_len = encoded.generation_prompt_len.min(kept);
         // No other prompt is likely to be cut in the same place.
         encoded.snapshot_points.clear();
+        encoded.is_truncated = true;
     }
     Ok(encoded)
+}
+
+/// A gap keeps its markers, and loses the text that is farthest from it.
+fn encode_gap(tokenizer: &Tokenizer, mut infill: Infill, bounds: Bounds) -> Result<EncodedPrompt> {
+    let mut is_truncated = false;
+    loop {
+        let encoded = tokenizer.encode_within(&Prompt::Infill(infill.clone()), bounds);
+        let is_too_long = match &encoded {
+            Ok(encoded) => encoded.token_ids.len() > bounds.context,
+            Err(error) => error.kind() == ErrorKind::ContextExceeded,
+        };
+        if !is_too_long || !infill.shorten() {
+            let mut encoded = encoded?;
+            encoded.is_truncated = is_truncated;
+            return Ok(encoded);
+        }
+        is_truncated = true;
+    }
 }
 
 fn encode_whole(

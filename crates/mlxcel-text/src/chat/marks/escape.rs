@@ -98,6 +98,13 @@ impl ControlTokens {
         (escaper.count > 0).then_some(escaped)
     }
 
+    /// A copy of a user's `text` with a mark in each control token.
+    pub fn escape_text(&self, text: &str, mark: EscapeMark) -> String {
+        let mut escaped = text.to_owned();
+        Escaper { tokens: self, mark, privilege: Privilege::Outsider, count: 0 }.text(&mut escaped);
+        escaped
+    }
+
     /// The offsets in `text` of the tokens that `privilege` may not write. A token's beginning at
     /// the very end counts too, since the template may join the text to one that completes it.
     fn starts_in(&self, text: &str, privilege: Privilege) -> BTreeSet<usize> {
