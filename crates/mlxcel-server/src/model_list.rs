@@ -8,7 +8,8 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use chrono::{DateTime, SecondsFormat};
-use mlxcel::serving::ModelKind;
+use mlxcel::MediaKind;
+use mlxcel::serving::{LocalModel, ModelKind};
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
@@ -82,17 +83,20 @@ fn describe(listed: &ModelInfo, created: u64) -> Value {
         "type": "model", "display_name": **name, "lifecycle": "active",
         "created_at": created_at.to_rfc3339_opts(SecondsFormat::Secs, true),
         "max_input_tokens": context, "max_tokens": generates.then_some(context),
-        "capabilities": capabilities(generates, model.takes_images()),
+        "capabilities": capabilities(model),
     })
 }
 
 /// Anthropic's clients require every member. Any language model takes the parameters for thinking,
 /// though only its template decides what comes of them.
-fn capabilities(generates: bool, takes_images: bool) -> Value {
+fn capabilities(model: &LocalModel) -> Value {
+    let generates = model.kind() == ModelKind::Language;
+    let input = |kind| json!({"supported": model.takes(kind)});
     let no = json!({"supported": false});
     let taken = json!({"supported": generates});
     json!({
-        "image_input": {"supported": takes_images}, "structured_outputs": taken,
+        "image_input": input(MediaKind::Image), "audio_input": input(MediaKind::Audio),
+        "video_input": input(MediaKind::Video), "structured_outputs": taken,
         "effort": {"supported": generates, "low": taken, "medium": taken, "high": taken, "max": taken},
         "thinking": {"supported": generates, "types":
             {"adaptive": taken, "between_tools": taken, "disabled": taken, "enabled": taken}},

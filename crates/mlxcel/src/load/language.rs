@@ -252,7 +252,7 @@ impl MeasuredModel {
     }
 
     /// Whether the files' headers show no audio tower. Other faults are left for the load to report.
-    fn lacks_audio_tower(&self) -> bool {
+    pub fn lacks_audio_tower(&self) -> bool {
         let (checkpoint, settings) = (self.checkpoint.clone(), self.settings.unsplit());
         let lacks = threads::run(move || {
             let (network, _) = Network::open(&checkpoint, &settings, Depth::Headers)?;

@@ -7,14 +7,18 @@ use mlx_rs::memory;
 use mlxcel_core::{Error, Result};
 
 use super::loaded_model::LoadedModel;
+use super::summary::{Abilities, Summary};
 use super::update::{measure_update, with_absolute_folders};
 use crate::load::{
-    self, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelKind, ModelSpec, Network,
-    RetrievalSpec, Sources, SpeechSpec, read_passage_tokenizer,
+    self, Checkpoint, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelKind, ModelSpec,
+    Network, RetrievalSpec, Sources, SpeechSpec, read_passage_tokenizer,
 };
 use crate::memory::{Claim, Ledger};
 use crate::model::Retriever;
-use crate::{Embedder, GenerateOptions, Loader, Model, Reranker, Tokenizer, Transcriber, threads};
+use crate::{
+    Chat, Embedder, GenerateOptions, Loader, MediaKind, Model, Reranker, Tokenizer, Transcriber,
+    threads,
+};
 
 /// Loads models with the same settings. Its memory limit covers them all together.
 #[derive(Clone)]
@@ -31,6 +35,12 @@ impl SharedLoader {
         options.apply_threads()?;
         let ledger = options.memory_limit.map_or_else(Ledger::of_process, Ledger::with_limit);
         Ok(Self { options, ledger })
+    }
+
+    /// Takes the settings of `loader`, and shares this one's memory.
+    pub fn with_settings(&self, loader: Loader) -> Self {
+        let options = LoadOptions { is_shared: true, ..loader.options };
+        Self { options, ledger: self.ledger.clone() }
     }
 
     /// Downloads what the cache lacks of a model of any kind, unless it could not load even alone.
@@ -67,6 +77,11 @@ impl SharedLoader {
         self.options.batch_size()
     }
 
+    /// The memory that all the models may take together.
+    pub fn budget_bytes(&self) -> u64 {
+        self.ledger.memory.usable_bytes
+    }
+
     /// The memory that MLX holds now, for all models.
     pub fn memory_bytes(&self) -> u64 {
         memory::active_memory().unwrap_or(0) as u64
@@ -77,7 +92,8 @@ impl SharedLoader {
 #[derive(Clone)]
 pub struct LocalModel {
     model: Arc<AnyModel>,
-    takes_images: Arc<OnceLock<bool>>,
+    media: Arc<OnceLock<Vec<MediaKind>>>,
+    abilities: Arc<OnceLock<Result<Abilities>>>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "it is only ever held in an `Arc`")]
@@ -98,14 +114,49 @@ impl LocalModel {
         self.spec_and_claim().0.context_length()
     }
 
-    /// Whether the model takes images. The first call blocks to read the headers of its files,
-    /// because a conversion may keep a vision model's config and drop its tower.
-    pub fn takes_images(&self) -> bool {
-        *self.takes_images.get_or_init(|| {
-            let Ok(model) = self.language() else { return false };
-            let MeasuredModel { checkpoint, settings, .. } = model.spec.target.clone();
-            threads::run(move || Network::has_tower(&checkpoint, &settings)).unwrap_or(false)
-        })
+    /// The memory that the weights take when loaded, without any that stay on the disk.
+    pub fn resident_bytes(&self) -> u64 {
+        self.spec_and_claim().1.weight_bytes
+    }
+
+    /// The model's family and size.
+    pub fn summary(&self) -> Summary {
+        match &*self.model {
+            AnyModel::Language(Fetched { spec, .. }) => {
+                Summary::new(&spec.target.checkpoint, &spec.target.weights)
+            }
+            AnyModel::Speech(Fetched { spec, .. }) => Summary::new(&spec.checkpoint, &spec.weights),
+            AnyModel::Retrieval(Fetched { spec, .. }) => {
+                let (folder, config) = (spec.recipe.folder.clone(), spec.recipe.config.clone());
+                let dimensions = (self.kind() == ModelKind::Embedding).then_some(spec.dimensions);
+                Summary {
+                    dimensions,
+                    ..Summary::new(&Checkpoint { folder, config }, &spec.weights)
+                }
+            }
+        }
+    }
+
+    /// Whether a chat may hold this kind of media. The first call blocks to read the headers of the
+    /// model's files, because a conversion may keep a tower's config and drop the tower.
+    pub fn takes(&self, kind: MediaKind) -> bool {
+        let find = || self.language().and_then(|model| media_of(&model.spec.target));
+        self.media.get_or_init(|| find().unwrap_or_default()).contains(&kind)
+    }
+
+    /// What a language model can do with the template of `chat`. The first call blocks to load the
+    /// tokenizer, and later calls give the same answer.
+    pub fn abilities(&self, chat: &Chat) -> Result<Abilities> {
+        let find = || {
+            let model = self.language()?;
+            let tokenizer = model.spec.load_tokenizer(&model.options)?;
+            Ok(Abilities {
+                template: tokenizer.describe(chat)["chat_template"].as_str().map(String::from),
+                reasons: tokenizer.reasons(chat),
+                fills_gaps: tokenizer.infill_ends().is_ok(),
+            })
+        };
+        self.abilities.get_or_init(find).clone()
     }
 
     /// Finds what is wrong with the files, or with `options` for a language model. Loads no weights.
@@ -161,7 +212,7 @@ impl LocalModel {
     }
 
     fn new(model: AnyModel) -> Self {
-        Self { model: model.into(), takes_images: Arc::default() }
+        Self { model: model.into(), media: Arc::default(), abilities: Arc::default() }
     }
 
     fn spec_and_claim(&self) -> (&dyn ModelSpec, Claim) {
@@ -178,4 +229,17 @@ impl LocalModel {
             _ => Err(Error::input("this is not a language model")),
         }
     }
+}
+
+fn media_of(model: &MeasuredModel) -> Result<Vec<MediaKind>> {
+    let MeasuredModel { checkpoint, settings, .. } = model.clone();
+    // Which media a family takes does not depend on the names of its tokens.
+    let any_name = |id: u32| Some(id.to_string());
+    let processor = mlxcel_vision::processor(&checkpoint.folder, &checkpoint.config, &any_name)?;
+    let sees = threads::run(move || Network::has_tower(&checkpoint, &settings))?;
+    let has_tower = |kind| if kind == MediaKind::Audio { !model.lacks_audio_tower() } else { sees };
+    Ok(MediaKind::ALL
+        .into_iter()
+        .filter(|&kind| processor.takes(kind) && has_tower(kind))
+        .collect())
 }

@@ -9,6 +9,7 @@
 mod loaded_model;
 mod local_model;
 mod requests;
+mod summary;
 mod update;
 
 pub use loaded_model::LoadedModel;
@@ -16,6 +17,7 @@ pub use local_model::{LocalModel, SharedLoader};
 pub use mlxcel_audio::MAX_RECORDING_BYTES;
 pub use mlxcel_core::ExpertCounts;
 pub use requests::{checkpoint_sampling, forget_prefixes_of, prepare, shared_tokenizer, tokenize};
+pub use summary::{Abilities, Summary};
 
 pub use crate::engine::Status;
 pub use crate::load::ModelKind;
