@@ -26,6 +26,7 @@ BUNDLED = {
 OF_REPOSITORY = {
     "https://github.com/Nugine/simd": "simd.txt",
     "https://github.com/Stranger6667/jsonschema": "jsonschema.txt",
+    "https://github.com/tmke8/math-core": "math-core.txt",
 }
 INSIDE_MLX = ("fmt", "gguf-tools", "nlohmann-json")
 # These headers are other people's work, and hold their terms.
