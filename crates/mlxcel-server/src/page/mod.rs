@@ -1,16 +1,25 @@
-//! The chat page.
+//! The chat page. Its HTML, styles and scripts are in the crate's `page` folder.
+
+mod assets;
+mod markdown;
+mod render;
 
 use std::sync::Arc;
 
 use axum::Router;
+use axum::routing::{get, post};
 
 use crate::state::Server;
+use assets::ASSETS;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
-    Router::new()
+    let routes = Router::new().route("/page/markdown", post(render::render));
+    ASSETS
+        .iter()
+        .fold(routes, |routes, asset| routes.route(asset.path, get(async move || asset.response())))
 }
 
 /// Whether `path` is a file of the page, which is served without the API key.
 pub(crate) fn is_asset(path: &str) -> bool {
-    path == "/"
+    ASSETS.iter().any(|asset| asset.path == path)
 }
