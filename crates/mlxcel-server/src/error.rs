@@ -1,4 +1,4 @@
-//! Errors, in the shapes that OpenAI's and Anthropic's clients expect.
+//! Errors, in the shapes that OpenAI's, Anthropic's and Ollama's clients expect.
 
 use std::fmt::{self, Display};
 
@@ -88,6 +88,10 @@ impl ApiError {
         };
         json!({"type": "error", "error": {"type": kind, "message": self.message}})
     }
+
+    pub(crate) fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
+    }
 }
 
 impl Display for ApiError {
@@ -115,7 +119,7 @@ impl From<mlxcel::Error> for ApiError {
     }
 }
 
-/// The response carries the error as an extension, for the log and for Anthropic's shape of errors.
+/// The response carries the error as an extension, for the log and for the other APIs' shapes of errors.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry =

@@ -1,4 +1,4 @@
-//! OpenAI's and Anthropic's APIs over one [`Model`](mlxcel::Model) or several.
+//! A chat page, and OpenAI's, Anthropic's and Ollama's APIs, over one [`Model`](mlxcel::Model) or several.
 //!
 //! This crate exists for the `mlxcel` binary, and may change in any release. [`serve`] runs the server
 //! on a set of [`Models`], and a batch's lines go through the same [`request`] reader.
@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `connections`, `guard`, `routes` | Accept the connection, check the key and the origin, and pick a handler |
 //! | `models` | Find the model by its name, load it if need be, and lease it to the request |
-//! | `request`, and one of `openai`, `responses` and `anthropic` | Turn the body into a prompt and its options |
+//! | `request`, and one of `openai`, `responses`, `anthropic`, `ollama` and `infill` | Turn the body into a prompt and its options |
 //! | `reply` | Queue the request, submit it, and send its events in the API's shape |
 
 mod anthropic;
@@ -31,10 +31,12 @@ mod retrieval;
 mod routes;
 mod stamps;
 mod state;
+mod status;
 
 pub use error::ApiError;
 pub use models::{
-    AdapterSource, Defaults, ModelSettings, ModelSource, Models, UpdateRoot, load_given_adapters,
+    AdapterSource, Defaults, ModelSettings, ModelSource, Models, PoolSettings, UpdateRoot,
+    load_given_adapters,
 };
 pub use routes::serve;
 pub use state::ServerConfig;

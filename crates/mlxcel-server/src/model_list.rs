@@ -59,7 +59,7 @@ pub(crate) async fn retrieve(
 ) -> Result<Json<Value>> {
     // An id that is not UTF-8 is one more name that no model has.
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    let model = server.models.find(&id).await?;
+    let model = server.models.find(Some(&id)).await?;
     Ok(Json(describe_all(&server, vec![model]).await?.remove(0)))
 }
 
@@ -72,14 +72,16 @@ async fn describe_all(server: &Server, models: Vec<ModelInfo>) -> Result<Vec<Val
 }
 
 fn describe(listed: &ModelInfo, created: u64) -> Value {
-    let ModelInfo { name, model, is_loaded, parent } = listed;
+    let ModelInfo { name, entry, is_loaded } = listed;
+    let model = &entry.model;
+    let parent = (*name != entry.name).then_some(&*entry.name);
     let context = model.context_length();
     let generates = model.kind() == ModelKind::Language;
     let created_at = DateTime::from_timestamp(created as i64, 0).unwrap_or_default();
     json!({
         "id": **name, "object": "model", "created": created, "owned_by": "mlxcel",
         "purpose": model.kind().purpose(), "context_length": context, "loaded": is_loaded,
-        "max_model_len": context, "parent": parent.as_deref(),
+        "max_model_len": context, "parent": parent,
         "type": "model", "display_name": **name, "lifecycle": "active",
         "created_at": created_at.to_rfc3339_opts(SecondsFormat::Secs, true),
         "max_input_tokens": context, "max_tokens": generates.then_some(context),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, Uri, header};
 use axum::middleware::{self, Next};
@@ -15,8 +16,8 @@ use crate::error::ApiError;
 use crate::models::Models;
 use crate::state::{Server, ServerConfig};
 use crate::{
-    anthropic, audio, connections, guard, log, model_list, openai, page, policy, responses,
-    retrieval,
+    anthropic, audio, connections, guard, log, model_list, openai, page, policy,
+    responses, retrieval, status,
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -41,6 +42,7 @@ pub async fn serve(
     let routes = Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
+        .route("/status", get(status::status))
         .route(MODELS, get(model_list::list))
         .route("/v1/models/{*id}", get(model_list::retrieve))
         .route(CHAT, post(openai::complete_chat))
@@ -67,7 +69,7 @@ pub async fn serve(
             ApiError::fixed(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(middleware::from_fn_with_state(server.clone(), guard::check))
-        .layer(middleware::from_fn(anthropic::reshape_errors))
+        .layer(middleware::from_fn(reshape_errors))
         .layer(guard::cors(&server.config.allowed_origins))
         .layer(middleware::from_fn_with_state(server.clone(), count))
         .layer(middleware::from_fn_with_state(server.models.only_given().cloned(), log::record))
@@ -88,6 +90,24 @@ async fn count(State(server): State<Arc<Server>>, request: Request, next: Next) 
     response
 }
 
+/// Gives an error the shape of the API that its client speaks, if that is not OpenAI's.
+async fn reshape_errors(request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let is_openais = path.ends_with("/completions") || path.ends_with("/responses");
+    let speaks_anthropic = request.headers().contains_key("anthropic-version") && !is_openais;
+    let shape = if path.starts_with(MESSAGES) || speaks_anthropic {
+        ApiError::anthropic_body
+    } else {
+        return next.run(request).await;
+    };
+    let mut response = next.run(request).await;
+    if let Some(body) = response.extensions().get().map(shape) {
+        *response.body_mut() = Body::from(body.to_string());
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
+}
+
 async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
     if server.models.stats().has_stopped_engine {
         return Err(ApiError::fixed(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"));
@@ -101,7 +121,7 @@ async fn metrics(State(server): State<Arc<Server>>) -> Response {
         .into_response()
 }
 
-/// A 404 that suggests the right route to a client with a wrong base URL, or one that speaks ollama's API.
+/// A 404 that suggests the right route to a client with a wrong base URL.
 async fn unknown_route(uri: Uri) -> ApiError {
     let path = uri.path().trim_end_matches('/');
     let endings = [
@@ -125,6 +145,7 @@ async fn unknown_route(uri: Uri) -> ApiError {
         ("/tags", MODELS),
     ];
     let hint = match endings.into_iter().find(|(ending, _)| path.ends_with(ending)) {
+        _ if path.starts_with("/v1/api/") => "Ollama's API has no /v1 in its base URL".into(),
         Some((_, route @ (MESSAGES | COUNT_TOKENS))) => {
             format!("try {route}, which follows Anthropic's API")
         }
@@ -133,7 +154,7 @@ async fn unknown_route(uri: Uri) -> ApiError {
         None if path.starts_with(RESPONSES) => "no response is stored".into(),
         None => format!(
             "there are {CHAT}, {COMPLETIONS}, {RESPONSES}, {MESSAGES}, {EMBEDDINGS}, {RERANK}, \
-             {TRANSCRIPTIONS}, {MODELS}, /health and /metrics"
+             {TRANSCRIPTIONS}, {MODELS}, /Ollama's routes under /api, /health and /metrics"
         ),
     };
     ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mlxcel::Chat;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
@@ -41,8 +40,6 @@ pub struct ServerConfig {
     pub max_upload_bytes: usize,
     /// How long a client may stall while it sends a request or reads a reply.
     pub client_timeout: Duration,
-    /// The template and its variables, and a system message for chats that have none.
-    pub chat: Chat,
 }
 
 pub(crate) struct Server {

@@ -1,7 +1,8 @@
 //! `mlxcel serve`, over HTTP on loopback.
 
-mod agents;
+pub mod agents;
 mod audio;
+mod config;
 mod engine;
 mod limits;
 mod load;

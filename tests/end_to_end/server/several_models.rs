@@ -256,8 +256,10 @@ fn given_models_download_at_the_start_and_never_again() {
 #[test]
 fn with_no_model_named_requests_reach_what_the_cache_holds_and_nothing_else() {
     let hub = Hub::serving(files_of("llama"));
-    hub.mlxcel("serve").fails(1, "no model was named, and none is downloaded");
+    let empty = Server::start(&mut hub.mlxcel("serve --dtype f32"));
+    empty.send(TEXT, request("test/llama")).fails(404, "mlxcel models pull");
     hub.mlxcel("models pull test/llama").stdout_text();
+    assert_eq!(ask(&empty, "test/llama")[1], answer_of("llama"));
     hub.mlxcel("tokenize -p x -m test/weightless").stdout_text();
     hub.mlxcel("models pull test/foreign").stdout_text();
     let foreign = format!("hub/models--test--foreign/snapshots/{}/config.json", commit(0));

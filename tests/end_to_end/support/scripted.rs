@@ -9,7 +9,7 @@ use mlxcel::family::mlx_rs::Array;
 use mlxcel::family::{Cache, SequenceId};
 use mlxcel::family::{LanguageModel, Layout, Step};
 use mlxcel::{Chat, GenerateOptions, Loader, Model, Prompt, Result, Tokenizer};
-use mlxcel_server::{ModelSettings, ModelSource, Models, ServerConfig};
+use mlxcel_server::{ModelSettings, ModelSource, Models, PoolSettings, ServerConfig};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -76,17 +76,18 @@ impl Script {
             max_request_bytes: 1 << 20,
             max_upload_bytes: 1 << 20,
             client_timeout: Duration::from_secs(30),
-            chat: Chat::default(),
         };
-        let model_settings = ModelSettings {
+        let common = Arc::new(ModelSettings {
             loader: self.loader(),
+            options: GenerateOptions::default(),
             defaults: Arc::new(|_| GenerateOptions::default()),
+            chat: Chat::default(),
             idle_timeout: None,
-            max_queue: 1,
-            update_root: None,
-        };
-        let source = ModelSource { name: "script".into(), path: self.folder.path().into() };
-        let models = Models::given(&[source], &GenerateOptions::default(), model_settings).unwrap();
+        });
+        let (name, path) = ("script".into(), self.folder.path().into());
+        let source = ModelSource { name, path, settings: common.clone(), origin: None };
+        let pool = PoolSettings { common, max_queue: 1, update_root: None, is_split: false };
+        let models = Models::given(&[source], pool).unwrap();
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap().to_string();

@@ -176,6 +176,10 @@ impl EngineArgs {
         &mut self.memory.model
     }
 
+    pub fn sources(&self) -> &[PathBuf] {
+        self.memory.model.sources()
+    }
+
     pub fn source(&self) -> Result<&Path> {
         self.memory.model.source()
     }

@@ -7,4 +7,4 @@ mod routes;
 mod signature;
 mod tools;
 
-pub(crate) use routes::{ROUTE, count_tokens, create, reshape_errors};
+pub(crate) use routes::{ROUTE, count_tokens, create};

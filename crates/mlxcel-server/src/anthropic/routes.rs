@@ -3,10 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Body;
-use axum::extract::{Request, State};
-use axum::http::header;
-use axum::middleware::Next;
+use axum::extract::State;
 use axum::response::Response;
 use mlxcel::{Answer, Chat, GenerateOptions};
 use mlxcel_text::ExactJson;
@@ -17,6 +14,7 @@ use super::events::MessageEvents;
 use super::messages::Turns;
 use super::tools::{add_tool, offer_tools};
 use crate::error::{ApiError, Result};
+use crate::models::Lease;
 use crate::reply;
 use crate::request::{
     Fields, GenerationParams, Received, Tools, conversation, set_format, set_thinking,
@@ -85,7 +83,7 @@ pub(crate) async fn create(
     let lease = server.models.acquire(fields.model()).await?;
     let mut options = lease.defaults();
     let Conversation { chat, tools, shows_reasoning } =
-        take_conversation(&server, &mut fields, &mut options)?;
+        take_conversation(&lease, &mut fields, &mut options)?;
     let max_tokens = fields.require("max_tokens")?;
     options.max_tokens = Some(max_tokens);
     let request = GenerationParams::take(&mut fields, options, 1)?;
@@ -99,7 +97,7 @@ pub(crate) async fn count_tokens(
     mut fields: Received,
 ) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
-    let Conversation { chat, .. } = take_conversation(&server, &mut fields, &mut lease.defaults())?;
+    let Conversation { chat, .. } = take_conversation(&lease, &mut fields, &mut lease.defaults())?;
     fields.ignore(&[
         "compaction",
         "max_tokens",
@@ -113,22 +111,8 @@ pub(crate) async fn count_tokens(
     Ok(Json(json!({"input_tokens": count})))
 }
 
-/// Gives Anthropic's shape to any error on Anthropic's routes or for Anthropic's clients.
-pub(crate) async fn reshape_errors(request: Request, next: Next) -> Response {
-    let path = request.uri().path();
-    let is_openais = path.ends_with("/completions") || path.ends_with("/responses");
-    let applies = path.starts_with(ROUTE)
-        || request.headers().contains_key("anthropic-version") && !is_openais;
-    let mut response = next.run(request).await;
-    if applies && let Some(error) = response.extensions().get::<ApiError>() {
-        *response.body_mut() = Body::from(error.anthropic_body().to_string());
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-    }
-    response
-}
-
 fn take_conversation(
-    server: &Server,
+    lease: &Lease,
     fields: &mut Fields,
     options: &mut GenerateOptions,
 ) -> Result<Conversation> {
@@ -149,7 +133,7 @@ fn take_conversation(
     let are_tools_marked = listed.iter().any(|tool| !tool["cache_control"].is_null());
     let (messages, removed) =
         turns.into_messages(fields.take("system")?, &tools, are_tools_marked)?;
-    let mut chat = conversation(server, fields, messages)?;
+    let mut chat = conversation(lease, fields, messages)?;
     chat.continue_final_message = is_prefilled;
     offer_tools(&mut tools, fields, &mut chat, options)?;
     removed.forbid(&tools, options);

@@ -10,21 +10,15 @@ use mlxcel::serving::{LocalModel, ModelKind, SharedLoader};
 use mlxcel_hub::whole_downloads;
 use parking_lot::Mutex;
 
+use super::settings::ModelSettings;
 use crate::error::{ApiError, Result};
 use crate::log;
 
-/// A model that the server is given.
-pub struct ModelSource {
-    /// What requests and replies call it.
-    pub name: String,
-    /// A folder or a Hub id.
-    pub path: PathBuf,
-}
-
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub name: Arc<str>,
     pub model: LocalModel,
+    pub settings: Arc<ModelSettings>,
 }
 
 /// The models that can be named at one moment.
@@ -65,8 +59,8 @@ impl Listing {
     }
 
     /// The model that `name` means on a route that takes every kind.
-    pub fn find_any(&self, name: &str) -> Result<Entry> {
-        self.choose(Some(name), self.entries.iter().collect())
+    pub fn find_any(&self, name: Option<&str>) -> Result<Entry> {
+        self.choose(name, self.entries.iter().collect())
     }
 
     fn choose(&self, name: Option<&str>, choices: Vec<&Entry>) -> Result<Entry> {
@@ -96,7 +90,7 @@ impl Listing {
 
     fn list_names(&self) -> String {
         if self.entries.is_empty() {
-            return "the server has no model".into();
+            return "the server has no model; download one with `mlxcel models pull HUB_ID`".into();
         }
         let models = self.entries.iter().map(|entry| &entry.name);
         let names =
@@ -108,13 +102,14 @@ impl Listing {
 /// The download cache, which may change while the server runs.
 pub(super) struct Downloads {
     loader: SharedLoader,
+    settings: Arc<ModelSettings>,
     /// The models that have been measured, by folder. Each commit has its own folder.
     measured: Mutex<HashMap<PathBuf, mlxcel::Result<LocalModel>>>,
 }
 
 impl Downloads {
-    pub fn new(loader: SharedLoader) -> Self {
-        Self { loader, measured: Mutex::default() }
+    pub fn new(loader: SharedLoader, settings: Arc<ModelSettings>) -> Self {
+        Self { loader, settings, measured: Mutex::default() }
     }
 
     /// Measures the downloads that are new since the last call. This blocks.
@@ -124,7 +119,11 @@ impl Downloads {
         for (id, folder) in whole_downloads()? {
             let measure = |folder: &PathBuf| self.loader.measure(folder);
             match measured.entry(folder.clone()).or_insert_with_key(measure).clone() {
-                Ok(model) => listing.entries.push(Entry { name: id.into(), model }),
+                Ok(model) => listing.entries.push(Entry {
+                    name: id.into(),
+                    model,
+                    settings: self.settings.clone(),
+                }),
                 Err(error) => {
                     // Only these two errors are permanent. After any other, the next listing tries again.
                     if !matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::OutOfMemory) {

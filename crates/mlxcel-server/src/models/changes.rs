@@ -63,7 +63,7 @@ impl<'a> Change<'a> {
             let message = "an adapter has this `lora_name`, and `load_inplace` is false";
             return Err(ApiError::new(StatusCode::CONFLICT, message));
         }
-        let parent = earlier.and_then(|adapter| adapter.parent);
+        let parent = earlier.map(|adapter| adapter.entry.name);
         let base: Lease = self
             .models
             .load(&listing.find(model.or(parent.as_deref()), ModelKind::Language)?)

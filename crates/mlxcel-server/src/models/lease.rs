@@ -1,9 +1,10 @@
 //! A request's hold on a model.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use mlxcel::serving::LoadedModel;
-use mlxcel::{Embedder, GenerateOptions, Model, Reranker, Transcriber};
+use mlxcel::{Chat, Embedder, GenerateOptions, Model, Reranker, Transcriber};
 use tokio::time::Instant;
 
 use super::adapters::AdapterLease;
@@ -21,6 +22,12 @@ const EXPECTED_ANSWER_TOKENS: usize = 2048;
 pub(crate) trait Handle: Clone {
     /// `None` if `model` is of another kind.
     fn of(model: &LoadedModel) -> Option<&Self>;
+}
+
+impl Handle for LoadedModel {
+    fn of(model: &LoadedModel) -> Option<&Self> {
+        Some(model)
+    }
 }
 
 impl Handle for Model {
@@ -82,6 +89,14 @@ impl<M> Lease<M> {
         self.adapter.as_ref().map_or(&self.resident.name, |chosen| &chosen.name)
     }
 
+    /// Sets how long the model stays once it is idle, for this stay. A pinned model is not affected.
+    pub fn set_idle_timeout(&self, timeout: Option<Duration>) {
+        let Ticket { pool, id } = &*self.ticket;
+        pool.attempt(|state| {
+            (!state.is_pinned(*id)).then(|| state.slots[id].idle_timeout = timeout)
+        });
+    }
+
     /// The model's own name, even if the lease is for an adapter.
     pub(super) fn base_name(&self) -> &Arc<str> {
         &self.resident.name
@@ -94,6 +109,11 @@ impl Lease {
         let mut options = self.resident.defaults.clone();
         options.adapter = self.adapter.as_ref().map(|chosen| chosen.adapter.clone());
         options
+    }
+
+    /// The template and its variables, and a system message for chats that have none.
+    pub fn chat(&self) -> &Chat {
+        &self.resident.settings.chat
     }
 
     /// Drops other models, if they leave this one no cache for a prompt and its answer.
@@ -134,7 +154,7 @@ impl Ticket {
         if is_new {
             let model = entry.model.clone();
             let load = move || model.load();
-            tokio::spawn(lifecycle::run(pool.clone(), id, entry.name.clone(), is_logged, load));
+            tokio::spawn(lifecycle::run(pool.clone(), id, entry.clone(), is_logged, load));
         }
         Self { pool: pool.clone(), id }
     }
@@ -149,7 +169,7 @@ impl Ticket {
         pool.state.send_modify(|state| id = add_slot(state, entry.clone(), Role::Arriving));
         let load = || load().map(LoadedModel::Language);
         // An update's errors hold a path that the client wrote, so they are not logged.
-        tokio::spawn(lifecycle::run(pool.clone(), id, entry.name, false, load));
+        tokio::spawn(lifecycle::run(pool.clone(), id, entry, false, load));
         Self { pool: pool.clone(), id }
     }
 
@@ -222,7 +242,7 @@ pub(super) fn lease_of_slot(pool: &Arc<Pool>, state: &mut PoolState, id: u64) ->
 }
 
 /// The slot that serves `name`. A failed slot does not count, so the next request tries again.
-fn slot_of(state: &PoolState, name: &str) -> Option<u64> {
+pub(super) fn slot_of(state: &PoolState, name: &str) -> Option<u64> {
     let serves = |slot: &Slot| {
         *slot.entry.name == *name
             && matches!(slot.role, Role::Original | Role::Updated)
@@ -240,6 +260,7 @@ fn enter(state: &mut PoolState, id: u64) -> Option<()> {
 
 fn add_slot(state: &mut PoolState, entry: Entry, role: Role) -> u64 {
     let slot = Slot {
+        idle_timeout: entry.settings.idle_timeout,
         entry,
         role,
         phase: Phase::Queued,

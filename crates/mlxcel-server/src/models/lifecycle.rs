@@ -10,12 +10,13 @@ use mlxcel::{Error, ErrorKind, GenerateOptions, Prompt};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
+use super::catalog::Entry;
 use super::pool::{Phase, Pool, PoolState, Resident, Role};
 
 pub(super) async fn run(
     pool: Arc<Pool>,
     id: u64,
-    name: Arc<str>,
+    entry: Entry,
     is_logged: bool,
     load: impl FnOnce() -> mlxcel::Result<LoadedModel> + Send + 'static,
 ) {
@@ -26,12 +27,10 @@ pub(super) async fn run(
         room = async { pool.make_room(pool.eviction_lock.lock().await, id, 0).await } => room,
     };
     let started = Instant::now();
-    let outcome = spawn_blocking({
-        let (pool, name) = (pool.clone(), name.clone());
-        move || {
-            room?;
-            make_resident(&pool, name, load()?)
-        }
+    let name = entry.name.clone();
+    let outcome = spawn_blocking(move || {
+        room?;
+        make_resident(entry, load()?)
     });
     let outcome = outcome.await;
     match outcome.unwrap_or_else(|panic| Err(Error::new(ErrorKind::Backend, panic.to_string()))) {
@@ -70,16 +69,17 @@ pub(super) async fn run(
     pool.state.send_modify(|state| drop(state.slots.shift_remove(&id)));
 }
 
-fn make_resident(pool: &Pool, name: Arc<str>, model: LoadedModel) -> mlxcel::Result<Arc<Resident>> {
+fn make_resident(entry: Entry, model: LoadedModel) -> mlxcel::Result<Arc<Resident>> {
+    let Entry { name, settings, .. } = entry;
     let mut defaults = GenerateOptions::default();
     if let LoadedModel::Language(model) = &model {
-        defaults = (pool.defaults)(model);
+        defaults = (settings.defaults)(model);
         // An empty request finds flags that the model would refuse with every request.
         let mut probe = defaults.clone();
         probe.max_tokens = Some(0);
         model.generate(Prompt::Tokens(vec![0]), &probe)?.finish()?;
     }
-    Ok(Arc::new(Resident { name, model, defaults }))
+    Ok(Arc::new(Resident { name, model, defaults, settings }))
 }
 
 fn unload(resident: Arc<Resident>, is_retired: bool) {
@@ -98,17 +98,21 @@ async fn await_end(pool: &Pool, id: u64) -> &'static str {
     let idle_until = |state: &PoolState| {
         let slot = &state.slots[&id];
         let timeout =
-            if slot.role == Role::Retired { Some(Duration::ZERO) } else { pool.idle_timeout };
+            if slot.role == Role::Retired { Some(Duration::ZERO) } else { slot.idle_timeout };
         let can_go = slot.users == 0 && !state.is_pinned(id);
         slot.last_used.checked_add(timeout.filter(|_| can_go)?)
     };
     loop {
         let has_expired = pool.attempt(|state| {
-            (idle_until(state)? <= Instant::now())
-                .then(|| state.slots[&id].phase = Phase::Unloading)
+            (idle_until(state)? <= Instant::now()).then(|| {
+                state.slots[&id].phase = Phase::Unloading;
+                state.slots[&id].idle_timeout
+            })
         });
-        if has_expired.is_some() {
-            return "after its idle time";
+        match has_expired {
+            Some(Some(Duration::ZERO)) => return "as a request asked",
+            Some(_) => return "after its idle time",
+            None => {}
         }
         let deadline = {
             let state = changes.borrow_and_update();

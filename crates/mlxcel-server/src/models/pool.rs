@@ -3,33 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use indexmap::IndexMap;
 use mlxcel::serving::{LoadedModel, SharedLoader};
-use mlxcel::{Error, ErrorKind, GenerateOptions, Loader, Model};
+use mlxcel::{Error, ErrorKind, GenerateOptions};
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio::time::Instant;
 
 use super::adapters::LoadedAdapter;
 use super::catalog::Entry;
 use super::eviction::{Candidate, choose_victims};
-use super::folder::UpdateRoot;
-
-/// Gives the options that a model's requests start from.
-pub type Defaults = Arc<dyn Fn(&Model) -> GenerateOptions + Send + Sync>;
-
-/// What holds for every model of a server.
-pub struct ModelSettings {
-    /// How every model is loaded. The source is not used, and the memory limit covers all the models together.
-    pub loader: Loader,
-    /// The options that a model's requests start from.
-    pub defaults: Defaults,
-    /// How long a model stays in memory with no request.
-    pub idle_timeout: Option<Duration>,
-    /// Sequences that may wait, beyond a batch.
-    pub max_queue: usize,
-    /// Where new weights and adapters may come from.
-    pub update_root: Option<UpdateRoot>,
-}
+use super::settings::ModelSettings;
+use crate::error::{ApiError, Result};
 
 /// A model in memory.
 pub(super) struct Resident {
@@ -37,6 +22,7 @@ pub(super) struct Resident {
     pub model: LoadedModel,
     /// The options that a request to a language model starts from.
     pub defaults: GenerateOptions,
+    pub settings: Arc<ModelSettings>,
 }
 
 pub(super) enum Phase {
@@ -70,6 +56,8 @@ pub(super) struct Slot {
     /// The requests that use it or wait for it.
     pub users: usize,
     pub last_used: Instant,
+    /// How long it stays with no request: by the model's settings, until a request says otherwise.
+    pub idle_timeout: Option<Duration>,
     /// Whether the slot takes no new request, so that it can be unloaded when the present ones end.
     pub is_draining: bool,
     /// The longest sequence that its present users have been promised a cache for.
@@ -93,16 +81,38 @@ pub(super) struct PoolState {
     pub adapters: IndexMap<Arc<str>, LoadedAdapter>,
     /// Stays set, so that the name of an unloaded adapter never falls back to the base model.
     pub has_had_adapters: bool,
+    /// Set if the model is split over hosts.
+    pub is_split: bool,
 }
 
 impl PoolState {
-    /// Whether a slot must stay, since the files of what it holds may be gone.
+    /// Whether a slot must stay, since what it holds could not be loaded again: its files may be gone.
     pub fn is_pinned(&self, id: u64) -> bool {
         match self.slots[&id].role {
-            Role::Original => self.changing == Some(id) || !self.adapters_of(id).is_empty(),
+            Role::Original => {
+                self.is_split || self.changing == Some(id) || !self.adapters_of(id).is_empty()
+            }
             Role::Arriving | Role::Updated => true,
             Role::Retired => false,
         }
+    }
+
+    /// Refuses a request to drop a pinned model, and says why it must stay.
+    pub fn check_unpinned(&self, id: u64) -> Result<()> {
+        let adapters = self.adapters_of(id).join(", ");
+        let reason = match self.slots[&id].role {
+            _ if !self.is_pinned(id) => return Ok(()),
+            _ if self.is_split => "it is split over several hosts".into(),
+            Role::Original if adapters.is_empty() => {
+                "its weights or adapters are being changed".into()
+            }
+            Role::Original => {
+                format!("the files of its adapters may be gone; first unload {adapters}")
+            }
+            _ => "it has new weights, whose files may be gone".into(),
+        };
+        let message = format!("{} stays loaded, because {reason}", self.slots[&id].entry.name);
+        Err(ApiError::new(StatusCode::CONFLICT, message).because("the model must stay loaded"))
     }
 
     /// The names of the adapters on a slot's model.
@@ -119,8 +129,6 @@ impl PoolState {
 
 pub(super) struct Pool {
     pub loader: SharedLoader,
-    pub defaults: Defaults,
-    pub idle_timeout: Option<Duration>,
     pub state: watch::Sender<PoolState>,
     /// Held while models are unloaded to make room. The lock is fair, so no request starves.
     pub eviction_lock: Mutex<()>,

@@ -1,19 +1,22 @@
 //! From the name in a request to a loaded model.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::StatusCode;
-use mlxcel::serving::{LocalModel, ModelKind, SharedLoader, Status};
-use mlxcel::{Error, ErrorKind, GenerateOptions};
+use mlxcel::Error;
+use mlxcel::serving::{LoadedModel, ModelKind, SharedLoader, Status};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit, watch};
 use tokio::task::spawn_blocking;
 
 use super::adapters::LoadedAdapter;
-use super::catalog::{Downloads, Entry, Listing, ModelSource};
+use super::catalog::{Downloads, Entry, Listing};
 use super::folder::UpdateRoot;
 use super::gate::Gate;
-use super::lease::{Handle, Lease, Ticket, lease_at_once, lease_of_slot};
-use super::pool::{ModelSettings, Phase, Pool, Role, Slot};
+use super::lease::{Handle, Lease, Ticket, lease_at_once, lease_of_slot, slot_of};
+use super::pool::{Phase, Pool, PoolState, Role, Slot};
+use super::settings::{ModelSource, PoolSettings};
+use super::stay::Stay;
 use crate::error::{ApiError, Result};
 use crate::log;
 
@@ -36,10 +39,9 @@ pub struct Models {
 /// What `/v1/models` says of a model or an adapter.
 pub(crate) struct ModelInfo {
     pub name: Arc<str>,
-    pub model: LocalModel,
+    /// The model itself, or the one that the adapter is on.
+    pub entry: Entry,
     pub is_loaded: bool,
-    /// For an adapter, the name of its model.
-    pub parent: Option<Arc<str>>,
 }
 
 /// The figures of all models together, for `/metrics` and `/health`.
@@ -47,6 +49,7 @@ pub(crate) struct ModelInfo {
 pub(crate) struct ModelStats {
     pub engines: Status,
     pub memory_bytes: u64,
+    pub budget_bytes: u64,
     pub loaded_models: usize,
     pub loads: u64,
     pub waiting_requests: usize,
@@ -55,70 +58,70 @@ pub(crate) struct ModelStats {
 
 impl Models {
     /// Downloads `sources`. If there are several, each loads only when a request needs it, so their
-    /// files and `options` are checked now.
-    pub fn given(
-        sources: &[ModelSource],
-        options: &GenerateOptions,
-        settings: ModelSettings,
-    ) -> mlxcel::Result<Self> {
-        let mut models = Self::new(settings)?;
-        models.listing.is_given = true;
-        for ModelSource { name, path } in sources {
-            let model = models.pool.loader.fetch(path);
-            let model = if sources.len() > 1 {
-                model
-                    .and_then(|model| model.check(options).map(|()| model))
-                    .map_err(|error| Error::new(error.kind(), format!("{name}: {error}")))?
-            } else {
-                model?
+    /// files and options are checked now.
+    pub fn given(sources: &[ModelSource], settings: PoolSettings) -> mlxcel::Result<Self> {
+        let common = SharedLoader::new(settings.common.loader.clone())?;
+        let mut listing = Listing { is_given: true, ..Listing::default() };
+        let mut batch_size = 0;
+        for ModelSource { name, path, settings, origin } in sources {
+            let loader = common.with_settings(settings.loader.clone());
+            batch_size = loader.batch_size().max(batch_size);
+            let model = loader.fetch(path);
+            let model = match origin.as_ref().or((sources.len() > 1).then_some(name)) {
+                Some(place) => model
+                    .and_then(|model| model.check(&settings.options).map(|()| model))
+                    .map_err(|error| Error::new(error.kind(), format!("{place}: {error}")))?,
+                None => model?,
             };
-            models.listing.entries.push(Entry { name: name.as_str().into(), model });
+            let (name, settings) = (name.as_str().into(), settings.clone());
+            listing.entries.push(Entry { name, model, settings });
         }
-        Ok(models)
+        Ok(Self::new(listing, common, batch_size, settings))
     }
 
     /// Serves whatever the download cache holds, now or later.
-    pub fn downloaded(settings: ModelSettings) -> mlxcel::Result<Self> {
-        let mut models = Self::new(settings)?;
-        let downloads = Downloads::new(models.pool.loader.clone());
-        models.listing = downloads.list()?;
-        models.downloads = Some(downloads.into());
-        match models.listing.left_out.first() {
-            Some((id, error)) if models.is_empty() => {
-                let message = format!("no downloaded model can be served; {id}: {error}");
-                Err(Error::new(ErrorKind::NotFound, message))
-            }
-            _ => Ok(models),
-        }
+    pub fn downloaded(settings: PoolSettings) -> mlxcel::Result<Self> {
+        let loader = SharedLoader::new(settings.common.loader.clone())?;
+        let downloads = Downloads::new(loader.clone(), settings.common.clone());
+        let batch_size = loader.batch_size();
+        let models = Self::new(downloads.list()?, loader, batch_size, settings);
+        Ok(Self { downloads: Some(downloads.into()), ..models })
     }
 
-    fn new(settings: ModelSettings) -> mlxcel::Result<Self> {
-        let ModelSettings { loader, defaults, idle_timeout, max_queue, update_root } = settings;
-        let loader = SharedLoader::new(loader)?;
-        let capacity = loader.batch_size().saturating_add(max_queue).min(u32::MAX as usize);
-        let state = watch::Sender::default();
-        let pool =
-            Arc::new(Pool { loader, defaults, idle_timeout, state, eviction_lock: Mutex::new(()) });
-        Ok(Self {
-            listing: Listing::default(),
+    fn new(
+        listing: Listing,
+        loader: SharedLoader,
+        batch_size: usize,
+        settings: PoolSettings,
+    ) -> Self {
+        let PoolSettings { max_queue, update_root, is_split, .. } = settings;
+        let capacity = batch_size.saturating_add(max_queue).min(u32::MAX as usize);
+        let state = watch::Sender::new(PoolState { is_split, ..PoolState::default() });
+        Self {
+            listing,
             downloads: None,
-            pool,
+            pool: Arc::new(Pool { loader, state, eviction_lock: Mutex::new(()) }),
             capacity,
             waiting: Semaphore::new(capacity),
             gate: Gate::default(),
             update_root,
             changes: Mutex::new(()),
-        })
+        }
+    }
+
+    /// The downloads that could not be served at the start, each with the reason.
+    pub fn left_out(&self) -> &[(String, Error)] {
+        &self.listing.left_out
+    }
+
+    /// The kind of each model that there was at the start, in order.
+    pub fn kinds(&self) -> impl Iterator<Item = ModelKind> {
+        self.listing.entries.iter().map(|entry| entry.model.kind())
     }
 
     /// Whether there was no model at the start.
     pub fn is_empty(&self) -> bool {
         self.listing.entries.is_empty()
-    }
-
-    /// Whether any of the models that there were at the start generates text.
-    pub fn generates(&self) -> bool {
-        self.first_language_model().is_some()
     }
 
     pub(super) fn first_language_model(&self) -> Option<&Entry> {
@@ -185,6 +188,33 @@ impl Models {
         self.load(&entry).await
     }
 
+    /// A model of any kind, for a request that only wants it loaded.
+    pub(crate) async fn acquire_any(&self, entry: &Entry) -> Result<Lease<LoadedModel>> {
+        let _permit = self.wait_permit()?;
+        self.load(entry).await
+    }
+
+    /// Drops the model called `name` once it is idle, and waits for that unless it is busy.
+    pub(crate) async fn unload(&self, name: &str) -> Result<()> {
+        let mark = |state: &mut PoolState| {
+            let id = slot_of(state, name)?;
+            Some(state.check_unpinned(id).map(|()| {
+                state.slots[&id].idle_timeout = Some(Duration::ZERO);
+                id
+            }))
+        };
+        let Some(id) = self.pool.attempt(mark).transpose()? else {
+            return Ok(());
+        };
+        // Another request may use the model meanwhile, and give it a new time.
+        let is_leaving = |slot: &Slot| slot.users == 0 && slot.idle_timeout == Some(Duration::ZERO);
+        let is_settled = |state: &mut PoolState| {
+            !state.slots.get(&id).is_some_and(is_leaving) || state.is_pinned(id)
+        };
+        self.pool.when(|state| is_settled(state).then_some(())).await;
+        Ok(())
+    }
+
     fn wait_permit(&self) -> Result<SemaphorePermit<'_>> {
         self.waiting.try_acquire().map_err(|_| ApiError::busy("the queue is full"))
     }
@@ -235,11 +265,17 @@ impl Models {
     }
 
     /// The model or adapter called `name`. Loads nothing.
-    pub(crate) async fn find(&self, name: &str) -> Result<ModelInfo> {
-        match self.adapters().into_iter().find(|adapter| *adapter.name == *name) {
+    pub(crate) async fn find(&self, name: Option<&str>) -> Result<ModelInfo> {
+        match self.adapters().into_iter().find(|adapter| Some(&*adapter.name) == name) {
             Some(adapter) => Ok(adapter),
             None => Ok(self.describe(&self.listing().await?.find_any(name)?)),
         }
+    }
+
+    /// The models that are in memory, or on their way in or out.
+    pub(crate) fn stays(&self) -> Vec<Stay> {
+        let state = self.pool.state.borrow();
+        state.slots.keys().filter_map(|&id| Stay::of(&state, id)).collect()
     }
 
     /// The sequences that may run or wait, over all models.
@@ -250,6 +286,7 @@ impl Models {
     pub(crate) fn stats(&self) -> ModelStats {
         let mut stats =
             ModelStats { memory_bytes: self.pool.loader.memory_bytes(), ..ModelStats::default() };
+        stats.budget_bytes = self.pool.loader.budget_bytes();
         stats.waiting_requests = self.capacity - self.waiting.available_permits();
         let state = self.pool.state.borrow();
         stats.loads = state.loads;
@@ -288,22 +325,16 @@ impl Models {
         let holds_it = |slot: &Slot| slot.entry.name == entry.name && is_in_memory(slot);
         ModelInfo {
             name: entry.name.clone(),
-            model: entry.model.clone(),
+            entry: entry.clone(),
             is_loaded: self.pool.state.borrow().slots.values().any(holds_it),
-            parent: None,
         }
     }
 
     pub(super) fn adapters(&self) -> Vec<ModelInfo> {
         let state = self.pool.state.borrow();
         let describe = |(name, attached): (&Arc<str>, &LoadedAdapter)| {
-            let base = &state.slots[&attached.slot].entry;
-            ModelInfo {
-                name: name.clone(),
-                model: base.model.clone(),
-                is_loaded: true,
-                parent: Some(base.name.clone()),
-            }
+            let entry = state.slots[&attached.slot].entry.clone();
+            ModelInfo { name: name.clone(), entry, is_loaded: true }
         };
         state.adapters.iter().map(describe).collect()
     }

@@ -18,12 +18,12 @@ pub(super) async fn replace_weights(
     served: Lease,
     folder: Arc<CheckedFolder>,
 ) -> Result<()> {
-    let Entry { name, model: original } = original;
+    let Entry { name, model: original, settings } = original;
     let model = served.model().clone();
     let measure =
         move |folder: &CheckedFolder| original.with_weights(folder.path(), model.tokenizer());
     let updated = read(&folder, measure).await?;
-    let entry = Entry { name, model: updated.clone() };
+    let entry = Entry { name, model: updated.clone(), settings };
 
     let model = served.model().clone();
     let load = move || updated.load_to_replace(&model).and_then(try_out);

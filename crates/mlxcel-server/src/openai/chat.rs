@@ -11,6 +11,7 @@ use super::chat_choice::{ChatChoice, ChatStyle};
 use super::choices::Choices;
 use super::rollout::RolloutParams;
 use crate::error::{ApiError, Result};
+use crate::models::Lease;
 use crate::reply;
 use crate::request::{ChatRequest, Fields, Received, conversation, take_messages};
 use crate::state::Server;
@@ -20,7 +21,7 @@ pub(crate) async fn complete_chat(
     mut fields: Received,
 ) -> Result<Response> {
     let lease = server.models.acquire(fields.model()).await?;
-    let mut chat = take_conversation(&server, &mut fields)?;
+    let mut chat = take_conversation(&lease, &mut fields)?;
     let ChatRequest { generation: mut request, tools, shows_reasoning } =
         ChatRequest::take(&mut fields, &mut chat, lease.defaults())?;
     fields.accept_only("echo", &[false.into()])?;
@@ -41,8 +42,8 @@ pub(crate) async fn complete_chat(
     reply::respond(server, lease, vec![chat.into()], request, receipt, protocol).await
 }
 
-pub(super) fn take_conversation(server: &Server, fields: &mut Fields) -> Result<Chat> {
+pub(super) fn take_conversation(lease: &Lease, fields: &mut Fields) -> Result<Chat> {
     let messages = take_messages(fields, "messages")?;
     let messages = messages.ok_or_else(|| ApiError::invalid("messages", "is missing"))?;
-    conversation(server, fields, messages)
+    conversation(lease, fields, messages)
 }

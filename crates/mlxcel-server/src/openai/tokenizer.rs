@@ -34,7 +34,7 @@ pub(crate) async fn tokenize(
             Prompt::Text(text)
         }
         None if fields.has("messages") => {
-            let mut chat = take_conversation(&server, &mut fields)?;
+            let mut chat = take_conversation(&lease, &mut fields)?;
             take_template_settings(&mut fields, &mut chat)?;
             take_tools(&mut fields, &mut chat, &mut GenerateOptions::default())?;
             chat.into()
@@ -77,7 +77,7 @@ pub(crate) async fn detokenize(
 /// lm-evaluation-harness uses the other two routes only if this one answers.
 pub(crate) async fn tokenizer_info(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
     let lease = server.models.acquire_despite_pause(None).await?;
-    let mut info = lease.model().tokenizer().describe(&server.config.chat);
+    let mut info = lease.model().tokenizer().describe(lease.chat());
     info.insert("model_max_length".into(), lease.model().context_length().into());
     Ok(Json(info.into()))
 }

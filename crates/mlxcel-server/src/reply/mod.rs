@@ -10,7 +10,7 @@ mod usage;
 
 pub(crate) use blocks::{Block, BlockChange, BlockKind, Blocks};
 pub(crate) use json::{JsonObject, RawJson, describe_token, finite, name_by_id, to_raw_json};
-pub(crate) use protocol::{Frame, Protocol, named_frame};
+pub(crate) use protocol::{Frame, JsonLine, Protocol, named_frame};
 pub(crate) use send::respond;
-pub(crate) use start::{count_tokens, prepare};
+pub(crate) use start::{count_tokens, fit, prepare};
 pub(crate) use usage::Usage;

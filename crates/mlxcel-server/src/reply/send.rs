@@ -1,15 +1,15 @@
-//! Sends a request's answers, whole or as server-sent events.
+//! Sends a request's answers, whole or as a stream.
 
-use std::convert::Infallible;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::response::{IntoResponse, Response, Sse};
+use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use mlxcel::{Answer, Prompt};
 
-use super::protocol::{Frame, Protocol};
+use super::protocol::{Framing, Protocol};
 use super::start::{Events, start};
 use super::usage::{Usage, UsageTracker};
 use crate::error::{ApiError, Result};
@@ -23,15 +23,16 @@ const KEEP_ALIVE: Duration = Duration::from_secs(5);
 /// A request's answers. A client that hangs up drops this, which stops them.
 ///
 /// A reply lives for as long as the client takes to read it, so it must not hold the model.
-struct Reply<P> {
+struct Reply<P, F> {
     protocol: P,
+    framing: PhantomData<F>,
     server: Arc<Server>,
     events: Events,
     samples: usize,
     tracker: UsageTracker,
 }
 
-pub(crate) async fn respond<P: Protocol>(
+pub(crate) async fn respond<P: Protocol<F>, F: Framing>(
     server: Arc<Server>,
     lease: Lease,
     prompts: Vec<Prompt>,
@@ -48,6 +49,7 @@ pub(crate) async fn respond<P: Protocol>(
     let usage = Usage { prompt, ..Usage::default() };
     let reply = Reply {
         protocol: protocol(&started.answers),
+        framing: PhantomData,
         events: started.into_events().await?,
         server,
         samples,
@@ -61,9 +63,9 @@ pub(crate) async fn respond<P: Protocol>(
     if stream { Ok(reply.stream()) } else { reply.whole().await }
 }
 
-impl<P: Protocol> Reply<P> {
+impl<P: Protocol<F>, F: Framing> Reply<P, F> {
     /// The frames that the next event gives, or `None` after the last.
-    async fn advance(&mut self) -> Result<Option<Vec<Frame>>> {
+    async fn advance(&mut self) -> Result<Option<Vec<F>>> {
         let Some((index, event)) = self.events.recv().await else {
             self.tracker.ending = "finished";
             return Ok(None);
@@ -80,7 +82,7 @@ impl<P: Protocol> Reply<P> {
     }
 
     /// Returns the next frames, and the reply itself unless those were its last.
-    async fn next_frames(mut self) -> (Vec<Frame>, Option<Self>) {
+    async fn next_frames(mut self) -> (Vec<F>, Option<Self>) {
         let deadline = tokio::time::Instant::now() + KEEP_ALIVE;
         loop {
             match tokio::time::timeout_at(deadline, self.advance()).await {
@@ -98,6 +100,6 @@ impl<P: Protocol> Reply<P> {
             let (frames, rest) = reply?.next_frames().await;
             Some((stream::iter(frames), rest))
         });
-        Sse::new(frames.flatten().map(Ok::<_, Infallible>)).into_response()
+        F::respond(frames.flatten())
     }
 }

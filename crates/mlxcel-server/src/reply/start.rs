@@ -121,6 +121,24 @@ pub(crate) async fn count_tokens(
     prepare(server, lease, prompt, receipt, count).await
 }
 
+/// `prompt`, without its oldest turns if it is a chat that leaves an answer too little room.
+pub(crate) async fn fit(
+    server: &Server,
+    lease: &Lease,
+    prompt: Prompt,
+    max_tokens: Option<usize>,
+) -> Result<Prompt> {
+    let shorten = move |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
+        let mut prompt = prompt.clone();
+        if let Prompt::Chat(chat) = &mut prompt {
+            let (tokenizer, context) = (model.tokenizer(), model.context_length());
+            serving::drop_oldest_turns(tokenizer, context, chat, max_tokens, is_abandoned)?;
+        }
+        Ok(prompt)
+    };
+    prepare(server, lease.clone(), prompt, (), shorten).await
+}
+
 /// Runs `prepare` when it is its turn, and returns the turn too. Templates, tokenizers and images
 /// take too long for an async thread.
 async fn in_turn<T: Send + 'static>(

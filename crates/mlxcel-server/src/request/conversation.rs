@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::fields::Fields;
 use crate::error::{ApiError, Result};
-use crate::state::Server;
+use crate::models::Lease;
 
 /// The template variables that switch thinking. Most templates use the first, and DeepSeek's and
 /// Granite's the second.
@@ -19,16 +19,16 @@ pub(crate) fn message(mut fields: Map<String, Value>, place: &str) -> Result<Mes
         .map_err(|error| ApiError::invalid(place, format!("is wrong: {error}")))
 }
 
-/// A chat of `messages`, with the server's template, variables and system message.
+/// A chat of `messages`, with the model's template, variables and system message.
 pub(crate) fn conversation(
-    server: &Server,
+    lease: &Lease,
     fields: &mut Fields,
     messages: Vec<Message>,
 ) -> Result<Chat> {
     for arguments in messages.iter().flat_map(Message::unparsed_arguments) {
         fields.count_embedded(arguments)?;
     }
-    let mut chat = server.config.chat.clone();
+    let mut chat = lease.chat().clone();
     if messages.first().is_none_or(Message::is_system) {
         chat.messages.clear();
     }

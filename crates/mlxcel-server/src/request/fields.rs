@@ -34,7 +34,8 @@ const HINTS: [&str; 15] = [
 /// The most JSON values in a body. Parsed into a tree, each takes about a hundred bytes, however short its text is.
 const MAX_VALUES: usize = 250_000;
 /// Parameters that the server only ever reads as lists of numbers or texts.
-const FLAT: [&str; 5] = ["prompt", "token_ids", "tokens", "stop_token_ids", "logit_bias"];
+const FLAT: [&str; 6] =
+    ["prompt", "context", "token_ids", "tokens", "stop_token_ids", "logit_bias"];
 
 type Members = IndexMap<String, Box<RawValue>>;
 

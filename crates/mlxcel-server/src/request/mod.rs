@@ -14,7 +14,7 @@ mod typos;
 mod upload;
 
 pub use chat::{ChatRequest, take_messages, take_template_settings, take_tools};
-pub(crate) use conversation::{conversation, set_effort, set_thinking, take_variables};
+pub(crate) use conversation::{conversation, message, set_effort, set_thinking, take_variables};
 pub use fields::Fields;
 pub(crate) use fields::count_values;
 pub use generation::GenerationParams;

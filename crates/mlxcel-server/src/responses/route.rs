@@ -5,9 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
-use mlxcel::serving::drop_oldest_turns;
 use mlxcel::serving::shared_tokenizer;
-use mlxcel::{Answer, Chat, GenerateOptions, Model, Prompt, ToolChoice};
+use mlxcel::{Answer, Chat, GenerateOptions, Prompt, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -74,7 +73,7 @@ pub(crate) async fn create(
     let lease = server.models.acquire(fields.model()).await?;
     let mut options = lease.defaults();
     let Conversation { chat, tools, truncation, echo } =
-        take_conversation(&server, &mut fields, &mut options)?;
+        take_conversation(&lease, &mut fields, &mut options)?;
     let included: Vec<String> = fields.take("include")?.unwrap_or_default();
     options.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
     options.logprobs = options.top_logprobs > 0
@@ -102,7 +101,7 @@ pub(crate) async fn count_tokens(
     let lease = server.models.acquire_despite_pause(fields.model()).await?;
     let mut options = lease.defaults();
     let Conversation { chat, truncation, .. } =
-        take_conversation(&server, &mut fields, &mut options)?;
+        take_conversation(&lease, &mut fields, &mut options)?;
     let receipt = fields.finish()?;
     let prompt = fit(&server, &lease, chat, truncation, options.max_tokens).await?;
     let count = reply::count_tokens(&server, lease, prompt, receipt).await?;
@@ -116,7 +115,7 @@ fn refuse_stored(fields: &Fields) -> Result<()> {
 }
 
 fn take_conversation(
-    server: &Server,
+    lease: &Lease,
     fields: &mut Fields,
     options: &mut GenerateOptions,
 ) -> Result<Conversation> {
@@ -132,7 +131,7 @@ fn take_conversation(
     }
     let instructions: Option<String> = fields.take("instructions")?;
     let input = Input::read(instructions.clone(), input, &mut tools)?;
-    let mut chat = conversation(server, fields, input.messages)?;
+    let mut chat = conversation(lease, fields, input.messages)?;
     let mut choice: Value = fields.take("tool_choice")?.unwrap_or("auto".into());
     if choice["type"] == "allowed_tools" && choice["mode"].is_null() {
         choice["mode"] = "auto".into();
@@ -213,16 +212,8 @@ async fn fit(
     truncation: Truncation,
     max_tokens: Option<usize>,
 ) -> Result<Prompt> {
-    if truncation == Truncation::Disabled {
-        return Ok(chat.into());
+    match truncation {
+        Truncation::Disabled => Ok(chat.into()),
+        Truncation::Auto => reply::fit(server, lease, chat.into(), max_tokens).await,
     }
-    let shorten = move |model: &Model, prompt: &Prompt, is_abandoned: &dyn Fn() -> bool| {
-        let mut prompt = prompt.clone();
-        if let Prompt::Chat(chat) = &mut prompt {
-            let context = model.context_length();
-            drop_oldest_turns(model.tokenizer(), context, chat, max_tokens, is_abandoned)?;
-        }
-        Ok(prompt)
-    };
-    reply::prepare(server, lease.clone(), chat.into(), (), shorten).await
 }

@@ -6,3 +6,4 @@ mod work;
 
 pub(crate) use embeddings::embed;
 pub(crate) use rerank::rerank;
+pub(crate) use work::{Outcome, check_count, respond};

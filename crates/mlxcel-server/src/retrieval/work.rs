@@ -14,6 +14,14 @@ use crate::state::Server;
 /// The most texts in a request, as at OpenAI.
 const MAX_TEXTS: usize = 2048;
 
+/// A reply, and what the log and the metrics say of it.
+pub(crate) struct Outcome<T> {
+    pub reply: T,
+    pub tokens: usize,
+    /// How many texts were cut.
+    pub cuts: usize,
+}
+
 /// A reply that holds `results`.
 #[derive(Serialize)]
 pub(super) struct RetrievalReply<T> {
@@ -33,9 +41,11 @@ struct Usage {
 }
 
 impl<T> RetrievalReply<T> {
-    pub fn new(results: T, model: &str, tokens: usize, truncated: Vec<usize>) -> Self {
+    pub fn new(results: T, model: &str, tokens: usize, truncated: Vec<usize>) -> Outcome<Self> {
         let usage = Usage { prompt_tokens: tokens, total_tokens: tokens };
-        Self { id: random_id(24), results, model: model.into(), usage, truncated }
+        let cuts = truncated.len();
+        let reply = Self { id: random_id(24), results, model: model.into(), usage, truncated };
+        Outcome { reply, tokens, cuts }
     }
 }
 
@@ -47,7 +57,7 @@ pub(super) fn take_truncation(fields: &mut Fields) -> Result<Option<usize>> {
     Ok(take_count(fields, &["truncate_prompt_tokens"])?.flatten())
 }
 
-pub(super) fn check_count(param: &str, texts: usize) -> Result<()> {
+pub(crate) fn check_count(param: &str, texts: usize) -> Result<()> {
     match texts {
         0 => Err(ApiError::invalid(param, "is empty")),
         1..=MAX_TEXTS => Ok(()),
@@ -58,10 +68,10 @@ pub(super) fn check_count(param: &str, texts: usize) -> Result<()> {
 }
 
 /// Does `work` off the async threads. Its argument tells it whether the client has hung up.
-pub(super) async fn respond<T: Serialize>(
+pub(crate) async fn respond<T: Serialize>(
     server: &Server,
     receipt: Receipt,
-    work: impl FnOnce(&dyn Fn() -> bool) -> mlxcel::Result<RetrievalReply<T>> + Send + 'static,
+    work: impl FnOnce(&dyn Fn() -> bool) -> mlxcel::Result<Outcome<T>> + Send + 'static,
 ) -> Result<Response> {
     let Receipt { body_share, log_line } = receipt;
     let permit = server.sequence_permits.clone().try_acquire_owned();
@@ -73,9 +83,9 @@ pub(super) async fn respond<T: Serialize>(
     let failed = |error: String| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error);
     let task = tokio::task::spawn_blocking(move || -> Result<_> {
         let _held = (body_share, permit, turn);
-        let reply = work(&|| hung_up.is_cancelled())?;
+        let Outcome { reply, tokens, cuts } = work(&|| hung_up.is_cancelled())?;
         let body = serde_json::to_vec(&reply).map_err(|error| failed(error.to_string()))?;
-        Ok((body, reply.usage.prompt_tokens, reply.truncated.len()))
+        Ok((body, tokens, cuts))
     });
     let (body, tokens, cuts) = task.await.map_err(|error| failed(error.to_string()))??;
     server.metrics.prompt_tokens.inc_by(tokens as u64);
