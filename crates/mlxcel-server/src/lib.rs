@@ -21,6 +21,7 @@ mod log;
 mod metrics;
 mod model_list;
 mod models;
+mod ollama;
 mod openai;
 mod page;
 mod policy;

@@ -16,7 +16,7 @@ use crate::error::ApiError;
 use crate::models::Models;
 use crate::state::{Server, ServerConfig};
 use crate::{
-    anthropic, audio, connections, guard, log, model_list, openai, page, policy,
+    anthropic, audio, connections, guard, log, model_list, ollama, openai, page, policy,
     responses, retrieval, status,
 };
 
@@ -62,6 +62,7 @@ pub async fn serve(
         .route("/v2/rerank", post(retrieval::rerank))
         .route(TRANSCRIPTIONS, post(audio::transcribe))
         .route(TRANSLATIONS, post(audio::translate))
+        .merge(ollama::routes())
         .merge(policy::routes())
         .merge(page::routes())
         .fallback(unknown_route)
@@ -97,6 +98,8 @@ async fn reshape_errors(request: Request, next: Next) -> Response {
     let speaks_anthropic = request.headers().contains_key("anthropic-version") && !is_openais;
     let shape = if path.starts_with(MESSAGES) || speaks_anthropic {
         ApiError::anthropic_body
+    } else if path.contains(ollama::PREFIX) && !path.contains("/v1/") {
+        ApiError::ollama_body
     } else {
         return next.run(request).await;
     };

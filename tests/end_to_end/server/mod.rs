@@ -7,6 +7,7 @@ mod engine;
 mod limits;
 mod load;
 mod media;
+mod ollama;
 mod one_reader;
 mod policies;
 mod properties;

@@ -91,7 +91,20 @@ fn other_bodies() -> Vec<(&'static str, Value)> {
     let parameters = json!({"max_tokens": 2, "min_tokens": 1, "n": 2, "logprobs": 1, "prompt_logprobs": 1,
         "structured_outputs": {"regex": "a+"}});
     let tokens = json!({"request_id": "a", "token_ids": [60, 61], "sampling_params": parameters});
+    let options =
+        json!({"num_predict": 2, "repeat_penalty": 1.1, "repeat_last_n": 4, "stop": ["zz"]});
+    let call = json!({"function": {"index": 0, "name": "f", "arguments": {"a": 1}}});
+    let ollama = json!({
+        "messages": [{"role": "user", "content": "a", "images": []}, {"role": "assistant", "thinking": "a", "tool_calls": [call]},
+            {"role": "tool", "tool_name": "f", "content": "a"}],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
+        "think": "low", "truncate": true, "keep_alive": "1h", "logprobs": true, "options": options,
+    });
+    let generate = json!({"prompt": "a", "system": "a", "format": {"type": "boolean"}, "context": [],
+        "raw": false, "template": "", "images": [], "options": options});
     vec![
+        ("POST /api/chat", ollama),
+        ("POST /api/generate", generate),
         (MESSAGES, messages),
         (RESPONSES, responses),
         ("POST /inference/v1/generate", tokens),
@@ -171,7 +184,8 @@ fn so_is_a_body_for_any_other_route() {
             let reply = server.send(route, body);
             prop_assert!([200, 400].contains(&reply.status), "{}", reply.body);
             prop_assert_eq!(
-                reply.body.contains("invalid_request_error"),
+                reply.body.contains("invalid_request_error")
+                    || reply.body.starts_with(r#"{"error":""#),
                 reply.status == 400,
                 "{}",
                 reply.body

@@ -3,5 +3,5 @@
 mod adapters;
 mod folders;
 mod pauses;
-mod trainer;
+pub mod trainer;
 mod weights;

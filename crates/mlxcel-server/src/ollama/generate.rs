@@ -1,0 +1,179 @@
+//! `POST /api/chat` and `/api/generate`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use mlxcel::serving::shared_tokenizer;
+use mlxcel::{Answer, GenerateOptions, Infill, Message, Prompt};
+use mlxcel_text::ExactJson;
+use serde_json::{Map, Value};
+
+use super::context::Context;
+use super::keep_alive::KeepAlive;
+use super::lines::{Clock, Lines, Shape};
+use super::models::served_name;
+use super::options::{take_generation, take_think};
+use crate::error::{ApiError, Result};
+use crate::models::Lease;
+use crate::reply;
+use crate::request::{Fields, Received, Tools, conversation, message};
+use crate::state::Server;
+
+/// The parameters that mean nothing to a request with no input.
+const OF_ANSWERS: [&str; 13] = [
+    "context",
+    "format",
+    "logprobs",
+    "options",
+    "raw",
+    "shift",
+    "stream",
+    "system",
+    "template",
+    "think",
+    "tools",
+    "top_logprobs",
+    "truncate",
+];
+
+pub(super) async fn chat(
+    State(server): State<Arc<Server>>,
+    mut fields: Received,
+) -> Result<Response> {
+    let clock = Clock::start();
+    let name = served_name(&server, fields.model()).await?;
+    let given: Vec<ExactJson<Map<String, Value>>> = fields.take("messages")?.unwrap_or_default();
+    let Some(ExactJson(last)) = given.last() else {
+        return load_or_unload(&server, name, fields, Shape::Chat, clock).await;
+    };
+    let has_calls = last.get("tool_calls").and_then(|calls| calls.get(0)).is_some();
+    let lease = server.models.acquire(name.as_deref()).await?;
+    let lines = Lines::new(lease.name(), Shape::Chat, clock.loaded());
+    let messages = given.into_iter().enumerate().map(read_message).collect::<Result<_>>()?;
+    let mut chat = conversation(&lease, &mut fields, messages)?;
+    chat.continue_final_message =
+        !has_calls && chat.messages.last().is_some_and(|last| last.role() == "assistant");
+    take_think(&mut fields, &mut chat)?;
+
+    let mut options = lease.defaults();
+    let mut tools = Tools::default();
+    for mut tool in fields.take::<Vec<Map<_, _>>>("tools")?.unwrap_or_default() {
+        tool.entry("type").or_insert("function".into());
+        tools.add_wrapped(tool.into())?;
+    }
+    tools.settle_names();
+    tools.offer(None, &mut chat, &mut options)?;
+    answer(server, lease, fields, chat.into(), options, lines).await
+}
+
+pub(super) async fn generate(
+    State(server): State<Arc<Server>>,
+    mut fields: Received,
+) -> Result<Response> {
+    let clock = Clock::start();
+    let name = served_name(&server, fields.model()).await?;
+    let text: String = fields.take("prompt")?.unwrap_or_default();
+    let suffix: String = fields.take("suffix")?.unwrap_or_default();
+    let images: Vec<Value> = fields.take("images")?.unwrap_or_default();
+    if text.is_empty() && suffix.is_empty() && images.is_empty() {
+        return load_or_unload(&server, name, fields, Shape::Generate(None), clock).await;
+    }
+    let lease = server.models.acquire(name.as_deref()).await?;
+    let clock = clock.loaded();
+    let mut context = Context::take(&mut fields)?;
+    let system = fields.take("system")?.filter(|system: &String| !system.is_empty());
+    context.system = system.or(context.system);
+    let is_raw = take_raw(&mut fields)?;
+
+    let needs_template = context != Context::default() || !images.is_empty();
+    let has_template =
+        lease.chat().template.is_some() || lease.model().tokenizer().has_chat_template();
+    let (prompt, context) = if is_raw || !suffix.is_empty() || !has_template && !needs_template {
+        if needs_template {
+            let complaint = "and `suffix` leave the chat template out, so they cannot be used with \
+                             `system`, `context` or `images`";
+            return Err(ApiError::invalid("raw", complaint));
+        }
+        fields.accept_only("think", &[false.into()])?;
+        let has_gap = !suffix.is_empty();
+        (if has_gap { Prompt::Infill(Infill::new(text, suffix)) } else { Prompt::Text(text) }, None)
+    } else {
+        let mut messages = context.messages();
+        let parts =
+            [("role", "user".into()), ("content", text.as_str().into()), ("images", images.into())];
+        messages.push(message(
+            parts.map(|(name, part)| (name.into(), part)).into_iter().collect(),
+            "images",
+        )?);
+        context.turns.push(text);
+        let mut chat = conversation(&lease, &mut fields, messages)?;
+        take_think(&mut fields, &mut chat)?;
+        (chat.into(), Some(context))
+    };
+    let lines = Lines::new(lease.name(), Shape::Generate(context), clock);
+    let options = lease.defaults();
+    answer(server, lease, fields, prompt, options, lines).await
+}
+
+/// Editors ask for a raw prompt either by `raw`, or by a template that is only the prompt.
+fn take_raw(fields: &mut Fields) -> Result<bool> {
+    let template: String = fields.take("template")?.unwrap_or_default();
+    let is_bare = String::from_iter(template.split_whitespace()) == "{{.Prompt}}";
+    if !is_bare && !template.is_empty() {
+        let complaint = "cannot be a Go template; send the whole prompt with `raw`, or start the \
+                         server with --chat-template";
+        return Err(ApiError::invalid("template", complaint));
+    }
+    Ok(fields.flag("raw")? || is_bare)
+}
+
+fn read_message(
+    (index, ExactJson(mut given)): (usize, ExactJson<Map<String, Value>>),
+) -> Result<Message> {
+    // Some templates print a call's whole `function`, which must then be as the model wrote it.
+    let calls = given.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for function in calls.filter_map(|call| call.get_mut("function")?.as_object_mut()) {
+        function.shift_remove("index");
+    }
+    given.entry("content").or_insert("".into());
+    message(given, &format!("messages[{index}]"))
+}
+
+async fn load_or_unload(
+    server: &Server,
+    name: Option<String>,
+    mut fields: Received,
+    shape: Shape,
+    clock: Clock,
+) -> Result<Response> {
+    let keep_alive = KeepAlive::take(&mut fields)?;
+    fields.ignore(&OF_ANSWERS);
+    fields.finish()?;
+    let (name, done_reason) = keep_alive.load_or_unload(server, name.as_deref()).await?;
+    Ok(Json(Lines::new(&name, shape, clock.loaded()).only_done(done_reason)).into_response())
+}
+
+async fn answer(
+    server: Arc<Server>,
+    lease: Lease,
+    mut fields: Received,
+    mut prompt: Prompt,
+    options: GenerateOptions,
+    mut lines: Lines,
+) -> Result<Response> {
+    let keep_alive = KeepAlive::take(&mut fields)?;
+    let may_truncate = fields.take("truncate")?.unwrap_or(true);
+    let request = take_generation(&mut fields, options)?;
+    let receipt = fields.finish()?;
+    keep_alive.apply(&lease);
+
+    // Ollama's apps send a conversation however long it has grown.
+    if may_truncate && matches!(&prompt, Prompt::Chat(chat) if chat.messages.len() > 2) {
+        prompt = reply::fit(&server, &lease, prompt, request.options.max_tokens).await?;
+    }
+    lines.is_streamed = request.stream;
+    lines.tokenizer = request.options.logprobs.then(|| shared_tokenizer(lease.model()));
+    reply::respond(server, lease, vec![prompt], request, receipt, |_: &[Answer]| lines).await
+}
