@@ -17,6 +17,7 @@ mod audio;
 mod connections;
 mod error;
 mod guard;
+mod infill;
 mod log;
 mod metrics;
 mod model_list;

@@ -16,7 +16,7 @@ use crate::error::ApiError;
 use crate::models::Models;
 use crate::state::{Server, ServerConfig};
 use crate::{
-    anthropic, audio, connections, guard, log, model_list, ollama, openai, page, policy,
+    anthropic, audio, connections, guard, infill, log, model_list, ollama, openai, page, policy,
     responses, retrieval, status,
 };
 
@@ -47,6 +47,7 @@ pub async fn serve(
         .route("/v1/models/{*id}", get(model_list::retrieve))
         .route(CHAT, post(openai::complete_chat))
         .route(COMPLETIONS, post(openai::complete_text))
+        .route("/infill", post(infill::infill))
         .route("/inference/v1/generate", post(openai::generate_tokens))
         .route("/tokenize", post(openai::tokenize))
         .route("/detokenize", post(openai::detokenize))
@@ -157,7 +158,7 @@ async fn unknown_route(uri: Uri) -> ApiError {
         None if path.starts_with(RESPONSES) => "no response is stored".into(),
         None => format!(
             "there are {CHAT}, {COMPLETIONS}, {RESPONSES}, {MESSAGES}, {EMBEDDINGS}, {RERANK}, \
-             {TRANSCRIPTIONS}, {MODELS}, /Ollama's routes under /api, /health and /metrics"
+             {TRANSCRIPTIONS}, {MODELS}, /infill, Ollama's routes under /api, /health and /metrics"
         ),
     };
     ApiError::new(StatusCode::NOT_FOUND, format!("there is no such route; {hint}"))

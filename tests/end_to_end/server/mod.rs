@@ -4,6 +4,7 @@ pub mod agents;
 mod audio;
 mod config;
 mod engine;
+mod infill;
 mod limits;
 mod load;
 mod media;

@@ -182,7 +182,7 @@ fn what_cannot_be_honoured_is_a_400() {
         server.send(CHAT, chat(more)).fails(400, message);
     }
     server.send(CHAT, "{").fails(400, "not a JSON object");
-    server.send(TEXT, json!({"prompt": "x", "suffix": "y"})).fails(400, "`suffix`");
+    server.send(TEXT, json!({"prompt": "x", "suffix": "y"})).fails(400, "filling in the middle");
     server.send(TEXT, json!({"prompt": [[60], []]})).fails(400, "empty");
     server.send(TEXT, " ".repeat(100_001)).fails(413, "100000 bytes");
     server.send("GET /v1/completions", "").fails(405, "method");

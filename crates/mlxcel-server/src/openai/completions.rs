@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use mlxcel::serving::shared_tokenizer;
-use mlxcel::{Answer, Event, Prompt, Token, Tokenizer};
+use mlxcel::{Answer, Event, Infill, Prompt, Token, Tokenizer};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, from_str, json};
@@ -43,19 +43,30 @@ fn read_prompts(json: &RawValue, most: usize) -> Result<Vec<Prompt>> {
         })
 }
 
+/// The gap between the only one of `prompts` and `suffix`.
+fn gap(prompts: Vec<Prompt>, suffix: String, echo: bool) -> Result<Prompt> {
+    match <[Prompt; 1]>::try_from(prompts) {
+        _ if echo => Err(ApiError::invalid("suffix", "cannot be used with `echo`")),
+        Ok([Prompt::Text(prefix)]) => Ok(Prompt::Infill(Infill::new(prefix, suffix))),
+        _ => Err(ApiError::invalid("suffix", "needs a `prompt` that is one text")),
+    }
+}
+
 pub(crate) async fn complete_text(
     State(server): State<Arc<Server>>,
     mut fields: Received,
 ) -> Result<Response> {
     let lease = server.models.acquire(fields.model()).await?;
-    let prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?, server.capacity)?;
+    let mut prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?, server.capacity)?;
     let echo = fields.flag("echo")?;
     let best_of = fields.take::<usize>("best_of")?;
     let mut options = lease.defaults();
     options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     take_logprobs(&mut fields, &mut options)?;
     let top = options.logprobs.then_some(options.top_logprobs);
-    fields.accept_only("suffix", &[json!("")])?;
+    if let Some(suffix) = fields.take("suffix")?.filter(|suffix: &String| !suffix.is_empty()) {
+        prompts = vec![gap(prompts, suffix, echo)?];
+    }
     take_format(&mut fields, &mut options)?;
     let samples = fields.take("n")?.unwrap_or(1);
     let mut request = GenerationParams::take(&mut fields, options, samples)?;
