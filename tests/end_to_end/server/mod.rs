@@ -10,6 +10,7 @@ mod load;
 mod media;
 mod ollama;
 mod one_reader;
+mod origins;
 mod policies;
 mod properties;
 mod retrieval;
