@@ -136,6 +136,12 @@ impl Models {
         }
     }
 
+    /// Whether the user gave a model or an adapter this name. The download cache is not listed.
+    pub(crate) fn was_given(&self, name: &str) -> bool {
+        self.listing.is_given && self.listing.entries.iter().any(|entry| *entry.name == *name)
+            || self.pool.state.borrow().adapters.contains_key(name)
+    }
+
     /// Loads the model now, if there is only one. Call it on the runtime that will serve.
     pub async fn load_if_alone(&self) -> mlxcel::Result<()> {
         if let [only] = &self.listing.entries[..] {

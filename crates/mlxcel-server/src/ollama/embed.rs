@@ -77,7 +77,7 @@ async fn run<T: Serialize + 'static>(
     shape: fn(Vectors) -> T,
 ) -> Result<Response> {
     let clock = Clock::start();
-    let name = served_name(server, fields.model()).await?;
+    let name = served_name(server, fields.model());
     let keep_alive = KeepAlive::take(&mut fields)?;
     let may_truncate = fields.take("truncate")?.unwrap_or(true);
     let mut options = EmbedOptions::default();

@@ -43,7 +43,7 @@ pub(super) async fn chat(
     mut fields: Received,
 ) -> Result<Response> {
     let clock = Clock::start();
-    let name = served_name(&server, fields.model()).await?;
+    let name = served_name(&server, fields.model());
     let given: Vec<ExactJson<Map<String, Value>>> = fields.take("messages")?.unwrap_or_default();
     let Some(ExactJson(last)) = given.last() else {
         return load_or_unload(&server, name, fields, Shape::Chat, clock).await;
@@ -73,7 +73,7 @@ pub(super) async fn generate(
     mut fields: Received,
 ) -> Result<Response> {
     let clock = Clock::start();
-    let name = served_name(&server, fields.model()).await?;
+    let name = served_name(&server, fields.model());
     let text: String = fields.take("prompt")?.unwrap_or_default();
     let suffix: String = fields.take("suffix")?.unwrap_or_default();
     let images: Vec<Value> = fields.take("images")?.unwrap_or_default();

@@ -20,15 +20,11 @@ use crate::state::Server;
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The server's name for the model that a client calls `name`. To Ollama, `:latest` is implied.
-pub(super) async fn served_name(server: &Server, name: Option<&str>) -> Result<Option<String>> {
-    let Some(name) = name else {
-        return Ok(None);
-    };
-    let names = Vec::from_iter(server.models.list().await?.into_iter().map(|model| model.name));
-    let spellings = [name, name.trim_end_matches(":latest"), &format!("{name}:latest")];
-    let served =
-        spellings.into_iter().find(|spelling| names.iter().any(|name| **name == **spelling));
-    Ok(Some(served.unwrap_or(name).into()))
+pub(super) fn served_name(server: &Server, name: Option<&str>) -> Option<String> {
+    let name = name?;
+    let mut spellings = [name.to_owned(), format!("{name}:latest")].into_iter();
+    let given = spellings.find(|spelling| server.models.was_given(spelling));
+    Some(given.unwrap_or_else(|| name.trim_end_matches(":latest").into()))
 }
 
 pub(super) async fn list(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
@@ -47,7 +43,8 @@ pub(super) async fn list_loaded(State(server): State<Arc<Server>>) -> Json<Value
         let mut described = describe(name, model);
         described["expires_at"] = timestamp(expiry).into();
         described["size"] = model.resident_bytes().into();
-        described["size_vram"] = model.resident_bytes().into();
+        let is_on_gpu = cfg!(target_os = "macos");
+        described["size_vram"] = (if is_on_gpu { model.resident_bytes() } else { 0 }).into();
         described["context_length"] = model.context_length().into();
         described
     };
@@ -62,7 +59,7 @@ pub(super) async fn show(
 ) -> Result<Json<Value>> {
     let older_name: Option<String> = fields.take("name")?;
     let name = fields.model().filter(|name| !name.is_empty()).or(older_name.as_deref());
-    let name = served_name(&server, name).await?;
+    let name = served_name(&server, name);
     fields.ignore(&["options", "system", "template", "verbose"]);
     fields.finish()?;
     let entry = server.models.find(name.as_deref()).await?.entry;
