@@ -61,6 +61,7 @@ MEASURES: list[Measure] = [
     engine.batch,
     serving.prefix,
     serving.soak,
+    serving.ollama_route,
     agents.conversation,
     agents.restart,
     adapters.adapter_swap,

@@ -1,4 +1,4 @@
-"""The server: a repeated prefix, and a soak."""
+"""The server: a repeated prefix, Ollama's route, and a soak."""
 
 import http.client
 import json
@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
-from harness import MLXCEL, Json, Row, run, smollm2
+from harness import MLXCEL, PAGE, Json, Row, alternate, column, run, smollm2
 
 CLIENTS = 8
 
@@ -66,6 +67,40 @@ def prefix() -> Iterator[Row]:
         cold,
         at_most=0.1,
     )
+
+
+def ollama_route() -> Iterator[Row]:
+    page = PAGE.read_text()
+    question = {"role": "user", "content": "Tell a long story about it."}
+    history = [{"role": role, "content": page} for role in ("user", "assistant")]
+    # With drafts, whichever side ran second would copy the other's answer.
+    with server("--no-speculation") as (address, _):
+
+        def timed(route: str, body: Json) -> Json:
+            started = time.perf_counter()
+            assert post(address, route, body)
+            return {"ms": 1e3 * (time.perf_counter() - started)}
+
+        for title, messages, tokens in [
+            ("32 tokens after a short question", [question], 32),
+            ("256 tokens after a cached conversation", [*history, question], 256),
+        ]:
+            common = {"messages": messages, "stream": True}
+            sampling = {"temperature": 0, "ignore_eos": True}
+            as_ollama = common | {"options": sampling | {"num_predict": tokens}}
+            as_openai = common | sampling | {"max_tokens": tokens}
+            timed("/api/chat", as_ollama)
+            ours, baseline = alternate(
+                20, partial(timed, "/api/chat", as_ollama), partial(timed, "/v1/chat/completions", as_openai)
+            )
+            yield Row(
+                f"Ollama's route, {title}, SmolLM2 in 4 bits",
+                "OpenAI's route",
+                "ms",
+                column(ours, "ms"),
+                column(baseline, "ms"),
+                at_most=1.03,
+            )
 
 
 def is_answered(address: str, number: int) -> bool:
