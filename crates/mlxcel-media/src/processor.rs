@@ -22,6 +22,8 @@ pub struct Processor {
     pub video: Option<Result<VideoProcessor>>,
     /// For a model that takes audio.
     pub audio: Option<Result<AudioProcessor>>,
+    /// The kinds that the config provides for, but whose tower a conversion has dropped.
+    pub towerless: Vec<MediaKind>,
 }
 
 /// How a prompt's text stands for one kind of media.
@@ -44,34 +46,45 @@ impl Processor {
         Ok(Tags { marker, placeholder })
     }
 
-    /// Each kind that the model takes, with its tags.
+    /// Each kind that the config provides for, with its tags.
     pub fn all_tags(&self) -> impl Iterator<Item = (MediaKind, Tags<'_>)> {
         MediaKind::ALL.into_iter().filter_map(|kind| Some((kind, self.tags(kind).ok()?)))
     }
 
-    /// Whether the model's family and config provide for `kind`.
+    /// Whether the model's family, config and weights provide for `kind`.
     pub fn takes(&self, kind: MediaKind) -> bool {
-        match kind {
+        let has_processor = match kind {
             MediaKind::Image => self.image.is_some(),
             MediaKind::Video => self.video.is_some(),
             MediaKind::Audio => self.audio.is_some(),
-        }
+        };
+        has_processor && !self.towerless.contains(&kind)
+    }
+
+    /// Fails, and says why, unless the model takes `kind`.
+    pub fn check_takes(&self, kind: MediaKind) -> Result<()> {
+        if self.takes(kind) { self.tags(kind).map(drop) } else { Err(self.refusal(kind)) }
     }
 
     /// Says what the model takes, as in "this model reads only text and images".
     pub fn reads_only(&self) -> String {
         let name = |kind: MediaKind| if kind == MediaKind::Image { "images" } else { kind.name() };
         let kinds = MediaKind::ALL.into_iter().filter(|&kind| self.takes(kind));
-        match Vec::from_iter(["text"].into_iter().chain(kinds.map(name))).split_last() {
-            Some((last, others @ [_, ..])) => {
-                format!("this model reads only {} and {last}", others.join(", "))
-            }
-            _ => "this model reads only text".into(),
-        }
+        let taken = match Vec::from_iter(["text"].into_iter().chain(kinds.map(name))).split_last() {
+            Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+            _ => "text".into(),
+        };
+        let reason = match self.towerless[..] {
+            [] => "",
+            [MediaKind::Audio] => ", as it was saved without its audio tower",
+            _ => ", as it was saved without its vision tower",
+        };
+        format!("this model reads only {taken}{reason}")
     }
 
     /// Decodes `media`, and cuts it into spans.
     pub fn expand(&self, media: &Media, limits: Limits) -> Result<Expansion> {
+        self.check_takes(media.kind())?;
         let expansion = match media {
             Media::Image(image) => {
                 let tiled = self.image()?.expand(image, limits.max_tiles)?;

@@ -12,7 +12,7 @@ use mlxcel_core::{
     SequenceId, Shortlist, Step, Weights,
 };
 use mlxcel_image::TileGroup;
-use mlxcel_media::{Recent, Span};
+use mlxcel_media::{MediaKind, Recent, Span};
 
 use crate::encoder::{AudioEncoder, Encoder};
 use crate::families;
@@ -58,20 +58,27 @@ impl VisionLanguageModel {
     }
 
     /// Whether a checkpoint has a tower to [load](Self::load): its vision tower, or the audio tower of a
-    /// family that only hears.
+    /// family that only hears. mlx-lm's conversions keep the `model_type`, but drop everything except
+    /// the text model. Some keep Gemma 4's projector, `embed_vision`, which is not a tower.
     pub fn has_tower(config: &Config, weights: &Weights) -> bool {
-        match families::of(config) {
-            Ok(family) if family.vision.is_none() => weights.mentions("audio_tower"),
-            _ => Self::has_vision_tower(config, weights),
+        if families::of(config).is_ok_and(|family| family.vision.is_none()) {
+            return weights.mentions("audio_tower");
         }
-    }
-
-    /// Whether a checkpoint has its vision tower. mlx-lm's conversions keep the `model_type`, but
-    /// drop everything except the text model. Some keep Gemma 4's projector, `embed_vision`, which
-    /// is not a tower.
-    pub fn has_vision_tower(config: &Config, weights: &Weights) -> bool {
         !families::has_lost_tower(config)
             && (weights.mentions("vision_") || weights.mentions("visual"))
+    }
+
+    /// Whether the checkpoint of a family that takes `kind` has the tower for it. Loads no tensor.
+    pub fn has_tower_for(kind: MediaKind, config: &Config, weights: &Weights) -> bool {
+        // A family that also sees may have lost its audio tower alone. Its encoder then declines.
+        let is_declined = || {
+            let family = families::of(config).ok().filter(|family| family.vision.is_some())?;
+            let encoder =
+                (family.audio?.encoder)(&family.complete(config).ok()?, &weights.for_tower());
+            Some(matches!(encoder, Ok(None)))
+        };
+        Self::has_tower(config, weights)
+            && (kind != MediaKind::Audio || is_declined() != Some(true))
     }
 
     /// Builds only the text model of a vision checkpoint, as [`Self::load`] does.
@@ -88,11 +95,6 @@ impl VisionLanguageModel {
     /// The encoder that a scheduler needs for this model. It takes each input as a [`Span`].
     pub fn image_encoder(&self) -> Rc<dyn ImageEncoder> {
         self.encoder.clone()
-    }
-
-    /// Whether the model can encode a recording.
-    pub fn has_audio_tower(&self) -> bool {
-        self.encoder.audio.is_some()
     }
 
     /// What to call the model's towers.

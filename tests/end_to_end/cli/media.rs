@@ -215,26 +215,39 @@ fn what_cannot_be_used_is_refused_with_the_cause() {
 }
 
 #[test]
-fn gemma_loads_without_its_audio_tensors_and_says_so() {
-    for dropped in ["audio_tower", "audio"] {
-        let model = copy_of("gemma4-audio");
-        edit_tensors(&model, |tensors| tensors.retain(|name, _| !name.contains(dropped)));
+fn a_model_loads_without_a_towers_tensors_and_says_so() {
+    let audio = json!({"type": "input_audio", "input_audio": {"data": in_base64("chirp.wav")}});
+    let image = json!({"type": "image", "url": "data:image/png;base64,AAAA"});
+    for (family, dropped, flag, file, part, tower) in [
+        ("gemma4-audio", &["audio_tower"][..], "--audio", media("chirp.wav"), &audio, "audio"),
+        ("gemma4-audio", &["audio"], "--audio", media("chirp.wav"), &audio, "audio"),
+        (
+            "gemma3",
+            &["vision_", "projector"],
+            "--image",
+            fixtures().join("cat.png"),
+            &image,
+            "vision",
+        ),
+    ] {
+        let model = copy_of(family);
+        let is_kept = |name: &str| dropped.iter().all(|dropped| !name.contains(dropped));
+        edit_tensors(&model, |tensors| tensors.retain(|name, _| is_kept(name)));
         let output = mlxcel("generate -p x -n 1", model.path()).output().unwrap();
         assert!(
             output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("warning")
         );
-        let mut generate = mlxcel("generate", model.path());
-        generate.arg("--audio").arg(media("chirp.wav")).fails(1, "without its audio tower");
+        let reason = format!("as it was saved without its {tower} tower");
+        mlxcel("generate", model.path()).arg(flag).arg(file).fails(1, &reason);
 
-        let audio = json!({"type": "input_audio", "input_audio": {"data": in_base64("chirp.wav")}});
-        let turns = [("user", json!([audio])), ("assistant", json!("a")), ("user", json!("b"))];
+        let turns = [("user", json!([part])), ("assistant", json!("a")), ("user", json!("b"))];
         let turns = turns.map(|(role, content)| json!({"role": role, "content": content}));
         let messages = file_with(json!(turns).to_string());
         let got =
             mlxcel("generate -n 1", model.path()).arg("--messages").arg(messages.path()).json();
         let ids: Vec<u32> = serde_json::from_value(got["prompt_token_ids"].clone()).unwrap();
         let prompt = Loader::new(model.path()).load_tokenizer().unwrap().decode(&ids).unwrap();
-        assert!(prompt.contains("A recording was left out here"), "{prompt}");
+        assert!(prompt.contains("was left out here") && prompt.contains(&reason), "{prompt}");
     }
 }
 

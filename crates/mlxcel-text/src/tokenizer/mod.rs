@@ -156,7 +156,7 @@ impl Tokenizer {
 
     /// Fails, and says why, unless the model takes this kind of media.
     pub fn check_takes(&self, kind: MediaKind) -> Result<()> {
-        self.processor.tags(kind).map(drop)
+        self.processor.check_takes(kind)
     }
 
     /// The model's tokens, for questions about single ones.

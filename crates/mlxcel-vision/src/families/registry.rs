@@ -190,7 +190,7 @@ pub fn processor(
         settings.only("dither", 0.0)?;
         (audio.processor)(&config, &settings, token_name)
     });
-    Ok(Processor { image, video, audio })
+    Ok(Processor { image, video, audio, towerless: Vec::new() })
 }
 
 /// The settings of one processor: a `section` of `processor_config.json`, or else the first of the

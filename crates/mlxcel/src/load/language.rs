@@ -4,7 +4,9 @@ use std::path::Path;
 
 use mlxcel_core::generate::check_draft;
 use mlxcel_core::{Error, ErrorKind, Layout, Prediction, Result};
+use mlxcel_media::{MediaKind, Processor};
 use mlxcel_models::{DrafterKind, may_have_prediction_layer};
+use mlxcel_vision::VisionLanguageModel;
 
 use super::checkpoint::{Checkpoint, WeightSummary};
 use super::disk_cache::{check_disk_cache, has_prefixes};
@@ -117,12 +119,11 @@ impl LanguageSpec {
     /// Loads the tokenizer and the chat template, and checks that a draft model has the same tokens.
     pub fn load_tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
         let folder = &self.target.checkpoint.folder;
-        let tokenizer =
-            read_tokenizer(folder, options.max_image_tiles, || self.target.lacks_audio_tower())?;
+        let tokenizer = read_tokenizer(folder, options.max_image_tiles, Some(&self.target))?;
         // An assistant uses the model's own embeddings, and has no tokenizer.
         if let Some(draft) = self.draft.as_ref().filter(|draft| draft.layout.prediction().is_none())
         {
-            let draft = read_tokenizer(&draft.checkpoint.folder, None, || false)?;
+            let draft = read_tokenizer(&draft.checkpoint.folder, None, None)?;
             tokenizer.vocabulary().check_draft(draft.vocabulary())?;
         }
         tokenizer.with_default_adapter(options.adapter.as_deref())
@@ -251,14 +252,23 @@ impl MeasuredModel {
         }
     }
 
-    /// Whether the files' headers show no audio tower. Other faults are left for the load to report.
-    pub fn lacks_audio_tower(&self) -> bool {
+    /// The kinds of media that `processor` takes, and that the files' headers show no tower for. Other
+    /// faults are left for the load to report.
+    pub fn towerless(&self, processor: &Processor) -> Vec<MediaKind> {
+        let mut kinds =
+            Vec::from_iter(MediaKind::ALL.into_iter().filter(|&kind| processor.takes(kind)));
+        if kinds.is_empty() {
+            return kinds;
+        }
         let (checkpoint, settings) = (self.checkpoint.clone(), self.settings.unsplit());
-        let lacks = threads::run(move || {
-            let (network, _) = Network::open(&checkpoint, &settings, Depth::Headers)?;
-            Ok(!network.vision.is_some_and(|model| model.has_audio_tower()))
+        let towerless = threads::run(move || {
+            let weights = checkpoint.open(&settings, Depth::Headers)?;
+            kinds.retain(|&kind| {
+                !VisionLanguageModel::has_tower_for(kind, &checkpoint.config, &weights)
+            });
+            Ok(kinds)
         });
-        lacks.unwrap_or(false)
+        towerless.unwrap_or_default()
     }
 
     /// Measures this model again from the headers of its files, which checks each tensor's shape.

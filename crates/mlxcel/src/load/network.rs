@@ -63,16 +63,6 @@ impl Network {
         Ok((Self::build(&checkpoint.config, &weights, settings, Streaming::default())?, weights))
     }
 
-    /// Whether the checkpoint is of a vision family and has its tower's weights. Loads no tensor.
-    pub fn has_tower(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<bool> {
-        let model_type = checkpoint.config.model_type()?;
-        if mlxcel_vision::model_types().all(|known| known != model_type) {
-            return Ok(false);
-        }
-        let weights = checkpoint.open(settings, Depth::Headers)?;
-        Ok(VisionLanguageModel::has_vision_tower(&checkpoint.config, &weights))
-    }
-
     fn build(
         config: &Config,
         weights: &Weights,

@@ -3,28 +3,26 @@
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use mlxcel_core::{Error, Result};
+use mlxcel_core::Result;
+use mlxcel_media::Processor;
 use mlxcel_models::retrieval::Recipe;
 use mlxcel_text::Tokenizer;
 use mlxcel_text::tokenizer::PassageTokenizer;
 
-/// The tokenizer of the language model in `folder`, with its processor of media. `lacks_audio_tower` is
-/// asked only if the config provides for audio.
+use super::language::MeasuredModel;
+
+/// The tokenizer of the language model in `folder`, with its processor of media. `model` is given if its
+/// weights are at hand.
 pub(crate) fn read_tokenizer(
     folder: &Path,
     max_image_tiles: Option<NonZeroUsize>,
-    lacks_audio_tower: impl FnOnce() -> bool,
+    model: Option<&MeasuredModel>,
 ) -> Result<Tokenizer> {
     Tokenizer::read(folder, max_image_tiles, |config, vocabulary| {
-        let mut processor =
-            mlxcel_vision::processor(folder, config, &|id| vocabulary.token_name(id))?;
-        // The tokenizer must know, so that a recording in an earlier turn becomes a note.
-        if processor.audio.is_some() && lacks_audio_tower() {
-            processor.audio = Some(Err(Error::input(
-                "the prompt has a recording, but this checkpoint was saved without its audio tower",
-            )));
-        }
-        Ok(processor)
+        let processor = mlxcel_vision::processor(folder, config, &|id| vocabulary.token_name(id))?;
+        // The tokenizer must know, so that what an earlier turn holds becomes a note.
+        let towerless = model.map(|model| model.towerless(&processor)).unwrap_or_default();
+        Ok(Processor { towerless, ..processor })
     })
 }
 

@@ -11,13 +11,12 @@ use super::summary::{Abilities, Summary};
 use super::update::{measure_update, with_absolute_folders};
 use crate::load::{
     self, Checkpoint, Fetched, LanguageSpec, LoadOptions, MeasuredModel, ModelKind, ModelSpec,
-    Network, RetrievalSpec, Sources, SpeechSpec, read_passage_tokenizer,
+    RetrievalSpec, Sources, SpeechSpec, read_passage_tokenizer,
 };
 use crate::memory::{Claim, Ledger};
 use crate::model::Retriever;
 use crate::{
     Chat, Embedder, GenerateOptions, Loader, MediaKind, Model, Reranker, Tokenizer, Transcriber,
-    threads,
 };
 
 /// Loads models with the same settings. Its memory limit covers them all together.
@@ -232,14 +231,9 @@ impl LocalModel {
 }
 
 fn media_of(model: &MeasuredModel) -> Result<Vec<MediaKind>> {
-    let MeasuredModel { checkpoint, settings, .. } = model.clone();
+    let Checkpoint { folder, config } = &model.checkpoint;
     // Which media a family takes does not depend on the names of its tokens.
-    let any_name = |id: u32| Some(id.to_string());
-    let processor = mlxcel_vision::processor(&checkpoint.folder, &checkpoint.config, &any_name)?;
-    let sees = threads::run(move || Network::has_tower(&checkpoint, &settings))?;
-    let has_tower = |kind| if kind == MediaKind::Audio { !model.lacks_audio_tower() } else { sees };
-    Ok(MediaKind::ALL
-        .into_iter()
-        .filter(|&kind| processor.takes(kind) && has_tower(kind))
-        .collect())
+    let mut processor = mlxcel_vision::processor(folder, config, &|id| Some(id.to_string()))?;
+    processor.towerless = model.towerless(&processor);
+    Ok(MediaKind::ALL.into_iter().filter(|&kind| processor.takes(kind)).collect())
 }
