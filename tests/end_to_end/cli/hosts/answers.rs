@@ -114,6 +114,10 @@ fn a_server_reuses_prefixes_and_lets_its_workers_go() {
     }
     assert!(cached.as_u64().unwrap() > 0);
 
+    // The workers serve one load only.
+    let unloading = split.send("POST /api/generate", json!({"keep_alive": 0}));
+    assert!(unloading.status == 409 && unloading.body.contains("split over several hosts"));
+
     drop(split.open(TEXT, "", json!({"prompt": vec![61; 200], "stream": true})));
     assert!(split.stop("TERM").status.success());
     all_end_well(workers);

@@ -232,3 +232,16 @@ fn what_cannot_be_honoured_is_refused_in_ollamas_shape() {
         fails(&server.send(route, json!({"model": "a/b"})), 400, command);
     }
 }
+
+#[test]
+fn a_stream_that_fails_ends_with_the_error_and_is_never_done() {
+    let server = Script::new("[1, 1]").serve();
+    let format = json!({"type": "array", "items": [{}, {}], "uniqueItems": true});
+    let body = server.send(GENERATE, json!({"prompt": "a", "format": format})).body;
+    let last: Value = serde_json::from_str(body.lines().last().unwrap()).unwrap();
+    assert!(
+        last["error"].as_str().expect(&body).contains("uniqueItems")
+            && !body.contains(r#""done":true"#),
+        "{body}"
+    );
+}
