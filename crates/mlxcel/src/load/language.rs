@@ -119,11 +119,12 @@ impl LanguageSpec {
     /// Loads the tokenizer and the chat template, and checks that a draft model has the same tokens.
     pub fn load_tokenizer(&self, options: &LoadOptions) -> Result<Tokenizer> {
         let folder = &self.target.checkpoint.folder;
-        let tokenizer = read_tokenizer(folder, options.max_image_tiles, Some(&self.target))?;
+        let tokenizer =
+            read_tokenizer(folder, options.max_image_tiles, |media| self.target.towerless(media))?;
         // An assistant uses the model's own embeddings, and has no tokenizer.
         if let Some(draft) = self.draft.as_ref().filter(|draft| draft.layout.prediction().is_none())
         {
-            let draft = read_tokenizer(&draft.checkpoint.folder, None, None)?;
+            let draft = read_tokenizer(&draft.checkpoint.folder, None, |_| Vec::new())?;
             tokenizer.vocabulary().check_draft(draft.vocabulary())?;
         }
         tokenizer.with_default_adapter(options.adapter.as_deref())

@@ -4,25 +4,22 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use mlxcel_core::Result;
-use mlxcel_media::Processor;
+use mlxcel_media::{MediaKind, Processor};
 use mlxcel_models::retrieval::Recipe;
 use mlxcel_text::Tokenizer;
 use mlxcel_text::tokenizer::PassageTokenizer;
 
-use super::language::MeasuredModel;
-
-/// The tokenizer of the language model in `folder`, with its processor of media. `model` is given if its
-/// weights are at hand.
+/// The tokenizer of the language model in `folder`, with its processor of media. `towerless`
+/// gives the kinds of media whose tower the weights lack.
 pub(crate) fn read_tokenizer(
     folder: &Path,
     max_image_tiles: Option<NonZeroUsize>,
-    model: Option<&MeasuredModel>,
+    towerless: impl FnOnce(&Processor) -> Vec<MediaKind>,
 ) -> Result<Tokenizer> {
     Tokenizer::read(folder, max_image_tiles, |config, vocabulary| {
         let processor = mlxcel_vision::processor(folder, config, &|id| vocabulary.token_name(id))?;
         // The tokenizer must know, so that what an earlier turn holds becomes a note.
-        let towerless = model.map(|model| model.towerless(&processor)).unwrap_or_default();
-        Ok(Processor { towerless, ..processor })
+        Ok(Processor { towerless: towerless(&processor), ..processor })
     })
 }
 

@@ -234,7 +234,8 @@ impl Loader {
         if let Some(adapter) = adapter {
             adapter.read_dir().map_err(|error| Error::reading(adapter, error))?;
         }
-        read_tokenizer(&folder, *max_image_tiles, None)?.with_default_adapter(adapter.as_deref())
+        read_tokenizer(&folder, *max_image_tiles, |_| Vec::new())?
+            .with_default_adapter(adapter.as_deref())
     }
 
     /// Describes the model. Needs only its `config.json`.
