@@ -16,8 +16,8 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use commands::{
-    bench, chat, convert, generate, inspect, models, perplexity, retrieval, running, serve, tokenize,
-    transcribe, worker,
+    bench, chat, convert, generate, inspect, launch, models, perplexity, retrieval, running, serve,
+    tokenize, transcribe, worker,
 };
 use terminal::{log, signals};
 
@@ -55,6 +55,8 @@ enum Command {
     Ps(running::PsArgs),
     /// Have a running server drop a model from memory
     Stop(running::StopArgs),
+    /// Start Claude Code, Codex CLI or opencode on a local model
+    Launch(launch::Args),
     /// Run some of a model's layers for the first of several machines
     Worker(worker::Args),
     /// Quantise, dequantise or change the type of a model
@@ -112,6 +114,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Ps(args) => running::ps(&args),
         Command::Stop(args) => running::stop(&args),
+        Command::Launch(args) => launch::run(args),
         Command::Worker(args) => worker::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Models(command) => models::run(&command),

@@ -9,6 +9,7 @@ mod downloads;
 mod drafters;
 mod generate;
 mod hosts;
+mod launch;
 mod measure;
 mod media;
 mod naming;

@@ -6,6 +6,7 @@ pub mod chat;
 pub mod convert;
 pub mod generate;
 pub mod inspect;
+pub mod launch;
 pub mod models;
 pub mod perplexity;
 pub mod retrieval;

@@ -1,11 +1,12 @@
 //! Claude Code's tool loop and its next conversation, and how much of them comes from the cache.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::launched::{User, manual_for};
 use super::rigged::rig;
 use crate::library::fitting::says;
 use crate::support::http::*;
@@ -171,35 +172,53 @@ fn a_prompt_is_cached_up_to_each_cache_control() {
 }
 
 /// Returns the usage of each of its requests.
-fn run_claude_code(server: &Server, [home, work]: &[TempDir; 2], question: &str) -> Vec<Value> {
-    let program = std::env::var_os("MLXCEL_CLAUDE_CODE").expect("MLXCEL_CLAUDE_CODE is not set");
-    let mut claude = Command::new(program);
-    claude.env_clear().env("HOME", home.path()).env("PATH", "/usr/bin:/bin");
-    // The settings of the manual, at this server's address.
-    let manual = fs::read_to_string(fixtures().join("../../docs/agents.md")).unwrap();
-    let manual = manual.replace("127.0.0.1:8080", &server.address);
-    claude.envs(manual.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('=')));
-    claude.current_dir(work.path()).stdin(Stdio::null());
-    claude.args([
-        "--print",
-        question,
-        "--output-format",
-        "stream-json",
-        "--verbose",
-        "--include-partial-messages",
-    ]);
-    let output = claude.stdout_text();
-    let events: Vec<Value> =
-        output.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(events.last().unwrap()["result"], SUCCESS, "{output}");
+fn run_claude_code(user: &User, claude: &mut Command, question: &str) -> Vec<Value> {
+    fs::copy(fixtures().join("cat.png"), user.work.path().join("cat.png")).unwrap();
+    claude.args(["--print", question, "--output-format", "stream-json"]);
+    let events = user.events_of(claude.args(["--verbose", "--include-partial-messages"]));
+    assert_eq!(events.last().unwrap()["result"], SUCCESS, "{events:?}");
     let ends = events.iter().filter(|event| event["event"]["type"] == "message_delta");
     ends.map(|event| event["event"]["usage"].clone()).collect()
+}
+
+fn user_of_another_provider() -> User {
+    let variables = json!({
+        "ANTHROPIC_BASE_URL": "ELSEWHERE",
+        "ANTHROPIC_API_KEY": "theirs",
+        "ANTHROPIC_AUTH_TOKEN": "theirs",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "999000",
+        // By itself, Claude Code sends the reminder only to models that it knows.
+        "CLAUDE_CODE_SILENT_TURN_REMINDER": "1",
+    });
+    let settings = json!({"model": "theirs", "env": variables});
+    User::new("MLXCEL_CLAUDE_CODE").with_settings(".claude/settings.json", &settings.to_string())
 }
 
 #[test]
 #[ignore = "needs MLXCEL_CLAUDE_CODE and no network but loopback; see scripts/check-claude-code"]
 fn the_real_one_finishes_its_loop_from_the_cache() {
-    let folders = [(); 2].map(|()| TempDir::new().unwrap());
-    fs::copy(fixtures().join("cat.png"), folders[1].path().join("cat.png")).unwrap();
-    assert_cached(|server, question| run_claude_code(server, &folders, question));
+    let user = user_of_another_provider();
+    assert_cached(|server, question| {
+        let (_, port) = server.address.split_once(':').unwrap();
+        run_claude_code(&user, &mut user.launch(&format!("--port {port}")), question)
+    });
+}
+
+#[test]
+#[ignore = "needs MLXCEL_CLAUDE_CODE and no network but loopback; see scripts/check-claude-code"]
+fn the_real_one_knows_the_context_of_its_own_server() {
+    let user = user_of_another_provider();
+    let mut claude = user.launch("--port 0 --context-length 77000");
+    claude.env("MLXCEL_MODEL", checkpoint("llama"));
+    let events = user.events_of(claude.args(["--print", "/context", "--output-format", "json"]));
+    assert!(joined(&events, "/result").contains(" / 77k"), "{events:?}");
+}
+
+#[test]
+#[ignore = "needs MLXCEL_CLAUDE_CODE and no network but loopback; see scripts/check-claude-code"]
+fn the_settings_of_the_manual_work_too() {
+    let (server, _model) = serve("gemma3_text");
+    let (user, manual) = (User::new("MLXCEL_CLAUDE_CODE"), manual_for(&server.address));
+    let variables = manual.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+    run_claude_code(&user, user.agent().envs(variables), "Go.");
 }

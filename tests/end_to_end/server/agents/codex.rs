@@ -1,38 +1,47 @@
-//! The real Codex CLI against `mlxcel serve`.
+//! The real Codex CLI.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use serde_json::Value;
-use tempfile::TempDir;
-
+use super::launched::{User, manual_for};
 use super::rigged::rigged_checkpoint;
 use crate::support::http::Server;
 use crate::support::*;
 
+const SETTINGS: &str = r#"
+model = "theirs"
+model_provider = "mlxcel"
+
+[model_providers.mlxcel]
+name = "theirs"
+base_url = "ELSEWHERE/v1"
+experimental_bearer_token = "theirs"
+"#;
+
+fn assert_runs_a_call(user: &User, codex: &mut Command) {
+    // A `-c` after the subcommand must add to those before it.
+    codex.args(["exec", "-c", "hide_agent_reasoning=false"]);
+    let events = user.events_of(codex.args(["--json", "--skip-git-repo-check", "Go."]));
+    assert!(joined(&events, "/item/aggregated_output").contains("forty-two"), "{events:?}");
+    assert!(joined(&events, "/item/text").ends_with("The result came back."), "{events:?}");
+    let cached = &events.last().unwrap()["usage"]["cached_input_tokens"];
+    assert!(cached.as_u64() > Some(1000), "{events:?}");
+}
+
 #[test]
 #[ignore = "needs MLXCEL_CODEX and no network but loopback; see scripts/check-codex"]
-fn runs_a_call_and_returns_its_result() {
+fn launched_it_runs_a_call_and_returns_its_result() {
+    let model = rigged_checkpoint();
+    let user = User::new("MLXCEL_CODEX").with_settings(".codex/config.toml", SETTINGS);
+    assert_runs_a_call(&user, user.launch("--port 0").env("MLXCEL_MODEL", model.path()));
+}
+
+#[test]
+#[ignore = "needs MLXCEL_CODEX and no network but loopback; see scripts/check-codex"]
+fn the_settings_of_the_manual_work_too() {
     let model = rigged_checkpoint();
     let server = Server::start(&mut mlxcel("serve --api-key made-up", model.path()));
-    let [home, work] = [(); 2].map(|()| TempDir::new().unwrap());
-    // The settings of the manual, at this server's address.
-    let manual = std::fs::read_to_string(fixtures().join("../../docs/agents.md")).unwrap();
+    let manual = manual_for(&server.address);
     let settings = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
-    std::fs::create_dir(home.path().join(".codex")).unwrap();
-    let settings = settings.replace("127.0.0.1:8080", &server.address);
-    std::fs::write(home.path().join(".codex/config.toml"), settings).unwrap();
-
-    let mut codex =
-        Command::new(std::env::var_os("MLXCEL_CODEX").expect("MLXCEL_CODEX is not set"));
-    codex.env_clear().env("HOME", home.path()).env("MLXCEL_API_KEY", "made-up");
-    codex.current_dir(work.path()).stdin(Stdio::null());
-    let output = codex.args(["exec", "--json", "--skip-git-repo-check", "Go."]).stdout_text();
-    let events: Vec<Value> =
-        output.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(joined(&events, "/item/aggregated_output").contains("forty-two"), "{output}");
-    assert!(joined(&events, "/item/text").ends_with("The result came back."), "{output}");
-    assert!(
-        events.last().unwrap()["usage"]["cached_input_tokens"].as_u64() > Some(1000),
-        "{output}"
-    );
+    let user = User::new("MLXCEL_CODEX").with_settings(".codex/config.toml", settings);
+    assert_runs_a_call(&user, user.agent().env("MLXCEL_API_KEY", "made-up"));
 }
