@@ -177,8 +177,8 @@ fn chat_has_ollamas_commands_and_its_quotes() {
     assert_eq!(chat("/set system Be brief\n/clear\n/usr/bin?\n").0, {
         typed("generate MODEL /usr/bin? -n 6").args(["--system-prompt", "Be brief"]).stdout_text()
     });
-    let (answers, notes) = chat("/save\n");
-    assert!(answers.is_empty() && notes.contains("unknown command /save"), "{notes}");
+    let (answers, notes) = chat("/sav\n");
+    assert!(answers.is_empty() && notes.contains("unknown command /sav"), "{notes}");
     assert!(chat("/image cat.png\n").1.contains("reads only text"));
 
     let image = checkpoint("llava/wide.png");

@@ -6,7 +6,9 @@ mod requests;
 mod schema;
 mod text;
 
-pub use conversation::{read_conversation, take_conversation};
+pub use conversation::{
+    ConversationFile, SAVED_CHAT_FORMAT, SAVED_CHAT_VERSION, read_conversation, take_conversation,
+};
 pub use json::parse as parse_json;
 pub use requests::Requests;
 pub use schema::{read_schema, schema_warnings};

@@ -2,22 +2,29 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use mlxcel::serving::SamplingOverrides;
-use mlxcel::{GenerateOptions, MediaKind};
+use anyhow::{Result, bail, ensure};
+use mlxcel::MediaKind;
 
-use crate::args::TokenLimit;
+use super::paths::{path_of, split_path};
+use super::thinking::Thinking;
 
-pub const NAMES: [&str; 10] =
-    ["/audio", "/bye", "/clear", "/exit", "/help", "/image", "/quit", "/reset", "/set", "/video"];
-pub const HELP: &str = r#"/image FILE [TEXT]  add a picture to this message, or to the next
+pub const NAMES: [&str; 13] = [
+    "/audio", "/bye", "/clear", "/exit", "/help", "/image", "/load", "/model", "/quit", "/reset",
+    "/save", "/set", "/video",
+];
+pub const HELP: &str = r#"/image FILE [TEXT]  add a picture to this message, or to the next; or just drop the file here
 /video, /audio      the same for a video, or for a recording
-/set NAME VALUE     change system, temp, top_p, top_k, min_p, repeat_penalty, seed or max_tokens
+/set NAME VALUE     change system, temp, top_p, top_k, min_p, repeat_penalty, presence_penalty,
+                    frequency_penalty, seed or max_tokens
+/set think [LEVEL]  switch thinking on, or choose an effort such as low or high
+/set nothink        switch thinking off
+/model [NAME]       go on with another model, or say which one answers
+/save FILE          write the conversation to a file, with its settings and media
+/load FILE          go on with the conversation in a file
 /reset, /clear      forget the conversation
 /exit, /bye, Ctrl-D leave
 """ opens and closes a message of several lines. Ctrl-C stops an answer."#;
 
-#[derive(Debug, PartialEq)]
 pub enum Command<'a> {
     Exit,
     Help,
@@ -25,10 +32,14 @@ pub enum Command<'a> {
     /// A file, and what is said with it.
     Media(MediaKind, PathBuf, &'a str),
     System(&'a str),
+    Think(Thinking),
     Set {
         name: &'a str,
         value: &'a str,
     },
+    Model(Option<PathBuf>),
+    Save(PathBuf),
+    Load(PathBuf),
 }
 
 impl<'a> Command<'a> {
@@ -40,8 +51,8 @@ impl<'a> Command<'a> {
         if !word.strip_prefix('/').is_some_and(is_name) {
             return Ok(None);
         }
+        ensure!(!rest.is_empty() || word == "/model" || !takes_path(word), "{word} needs a file");
         if let Some(kind) = media_kind(word) {
-            ensure!(!rest.is_empty(), "{word} needs a file");
             let (path, text) = split_path(rest);
             return Ok(Some(Self::Media(kind, path, text)));
         }
@@ -49,7 +60,12 @@ impl<'a> Command<'a> {
             "/exit" | "/quit" | "/bye" => Self::Exit,
             "/help" | "/?" => Self::Help,
             "/reset" | "/clear" => Self::Reset,
+            "/model" => Self::Model((!rest.is_empty()).then(|| path_of(rest))),
+            "/save" => Self::Save(path_of(rest)),
+            "/load" => Self::Load(path_of(rest)),
             "/set" => match first_word(rest.strip_prefix("parameter ").unwrap_or(rest)) {
+                ("think", level) => Self::Think(level.parse()?),
+                ("nothink", "") => Self::Think(Thinking::Switch(false)),
                 (_, "") => bail!("/set needs a name and a value, as in /set temp 0.5"),
                 ("system", text) => Self::System(text.trim_matches('"')),
                 (name, value) => Self::Set { name, value },
@@ -61,59 +77,16 @@ impl<'a> Command<'a> {
     }
 }
 
-/// The kind of file that `command` adds, if it adds one.
-pub fn media_kind(command: &str) -> Option<MediaKind> {
-    MediaKind::ALL.into_iter().find(|kind| command.strip_prefix('/') == Some(kind.name()))
+pub fn takes_path(command: &str) -> bool {
+    media_kind(command).is_some() || matches!(command, "/load" | "/model" | "/save")
 }
 
-/// `options` after `/set name value`.
-pub fn set(options: &GenerateOptions, name: &str, value: &str) -> Result<GenerateOptions> {
-    let mut options = options.clone();
-    let mut stated = SamplingOverrides::default();
-    let wrong = || format!("{name} cannot be `{value}`");
-    match name.replace('-', "_").as_str() {
-        "temp" | "temperature" => stated.temperature = Some(value.parse().with_context(wrong)?),
-        "top_p" => stated.top_p = Some(value.parse().with_context(wrong)?),
-        "top_k" => stated.top_k = Some(value.parse().with_context(wrong)?),
-        "min_p" => stated.min_p = Some(value.parse().with_context(wrong)?),
-        "repeat_penalty" | "repetition_penalty" => {
-            stated.repetition_penalty = Some(value.parse().with_context(wrong)?)
-        }
-        "seed" => stated.seed = Some(Some(value.parse().with_context(wrong)?)),
-        "max_tokens" | "num_predict" => {
-            options.max_tokens = value.parse::<TokenLimit>().with_context(wrong)?.0
-        }
-        _ => bail!("{name} cannot be set; /help lists what can"),
-    }
-    options.sampling = stated.resolve(options.sampling)?;
-    Ok(options)
+/// The kind of file that `command` adds, if it adds one.
+fn media_kind(command: &str) -> Option<MediaKind> {
+    MediaKind::ALL.into_iter().find(|kind| command.strip_prefix('/') == Some(kind.name()))
 }
 
 fn first_word(text: &str) -> (&str, &str) {
     let (word, rest) = text.trim().split_once(char::is_whitespace).unwrap_or((text.trim(), ""));
     (word, rest.trim_start())
-}
-
-/// The longest start of `text` that names a file, or else its first word, and the rest.
-fn split_path(text: &str) -> (PathBuf, &str) {
-    /// No path has more words. The limit spares a long pasted text a file look-up for each word.
-    const MOST_WORDS: usize = 64;
-    let spaces = text.match_indices(char::is_whitespace).map(|(end, _)| end);
-    let ends: Vec<usize> = spaces.take(MOST_WORDS).chain([text.len()]).collect();
-    let found = ends.iter().rev().find(|&&end| dropped_path(&text[..end]).is_file());
-    let end = *found.unwrap_or(&ends[0]);
-    (dropped_path(&text[..end]), text[end..].trim_start())
-}
-
-/// A path as it is typed, or as a terminal quotes a file that is dropped on it.
-fn dropped_path(text: &str) -> PathBuf {
-    let mut path = String::new();
-    let mut characters = text.trim().trim_matches(['\'', '"']).chars();
-    while let Some(character) = characters.next() {
-        path.extend(if character == '\\' { characters.next() } else { Some(character) });
-    }
-    match (path.strip_prefix("~/"), std::env::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => path.into(),
-    }
 }

@@ -13,7 +13,7 @@ use rustyline::history::FileHistory;
 use rustyline::validate::Validator;
 use rustyline::{CompletionType, Config, Helper};
 
-use super::command::{NAMES, media_kind};
+use super::command::{NAMES, takes_path};
 
 const FENCE: &str = r#"""""#;
 const HISTORY_ENTRIES: usize = 1000;
@@ -114,7 +114,7 @@ impl Completer for Tab {
     ) -> rustyline::Result<(usize, Vec<Pair>)> {
         let pair = |text: &str| Pair { display: text.into(), replacement: text.into() };
         let before = &line[..place];
-        if before.split_once(' ').is_some_and(|(command, _)| media_kind(command).is_some()) {
+        if before.split_once(' ').is_some_and(|(command, _)| takes_path(command)) {
             return self.0.complete(line, place, context);
         }
         let commands =

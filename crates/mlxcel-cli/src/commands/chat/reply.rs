@@ -30,6 +30,10 @@ pub fn show(answer: Answer) -> Result<Completion> {
                 let gap = if std::mem::take(&mut was_reasoning) { "\n\n" } else { "" };
                 format!("{gap}{}", escape_controls(&text))
             }
+            // A loaded file may offer tools, though a chat runs none.
+            Event::Part(ReplyPart::ToolCall { name, arguments_json, .. }) => {
+                escape_controls(&format!("\n[calls {name} with {arguments_json}]")).into_owned()
+            }
             Event::Done(completion) => {
                 drop(prefill_bar);
                 writeln!(stdout)?;

@@ -1,4 +1,4 @@
-//! `mlxcel chat`.
+//! Turns, and Ctrl-C during one.
 
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
