@@ -15,6 +15,8 @@ use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
 
 /// Far above any list of models, and it stops a wrong path from filling the memory.
 const MAX_BYTES: u64 = 1 << 20;
+/// What TextEdit and web pages put in place of quotes and spaces.
+const TYPOGRAPHY: [char; 5] = ['“', '”', '‘', '’', '\u{a0}'];
 /// The flags that one model cannot have its own of.
 const OF_SERVER: [&str; 14] = [
     "adapter",
@@ -78,8 +80,14 @@ impl ConfigFile {
         let reader = Reader { path, line_ends, command };
         // The parser's whole message would quote the line, which may hold the API key.
         let document = DeTable::parse(&text).map_err(|error| {
-            let place = reader.place(error.span().map_or(0, |span| span.start));
-            anyhow!("{place}: this is not TOML: {}", error.message())
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = text.lines().nth(reader.line(offset) - 1).unwrap_or_default();
+            let hint = if line.contains(TYPOGRAPHY) {
+                "; retype its curly quotes and no-break spaces as plain ones"
+            } else {
+                ""
+            };
+            anyhow!("{}: this is not TOML: {}{hint}", reader.place(offset), error.message())
         })?;
         let mut file = Self::default();
         for (key, value) in document.into_inner() {
@@ -96,9 +104,12 @@ impl ConfigFile {
 }
 
 impl Reader<'_> {
+    fn line(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|&end| end < offset) + 1
+    }
+
     fn place(&self, offset: usize) -> String {
-        let line = self.line_ends.partition_point(|&end| end < offset) + 1;
-        format!("{}, line {line}", self.path.display())
+        format!("{}, line {}", self.path.display(), self.line(offset))
     }
 
     fn table<'t>(&self, offset: usize, value: Spanned<DeValue<'t>>) -> Result<DeTable<'t>> {
