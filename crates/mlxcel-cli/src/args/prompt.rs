@@ -45,6 +45,10 @@ impl TemplateArgs {
         Ok(chat)
     }
 
+    pub fn system_prompt(&self) -> Option<&str> {
+        self.system_prompt.as_deref()
+    }
+
     fn is_used(&self) -> bool {
         self.system_prompt.is_some()
             || self.chat_template.is_some()

@@ -24,9 +24,6 @@ pub struct Args {
     named: Option<PathBuf>,
     #[command(flatten)]
     media: MediaArgs,
-    /// Takes the value of the flag that `template` defines, since `/save` needs the text itself.
-    #[arg(from_global)]
-    system_prompt: Option<String>,
     #[command(flatten)]
     template: TemplateArgs,
     #[command(flatten)]
@@ -81,7 +78,7 @@ fn start(args: Args) -> Result<Session> {
     let has_template = chat.template.is_some();
     let settings = Settings::of_flags(&generation.overrides(), options.max_tokens);
     let mut conversation = Conversation::new(chat, settings);
-    if let Some(text) = &args.system_prompt {
+    if let Some(text) = template.system_prompt() {
         conversation.set_system(text);
     }
     for (kind, path) in media.files() {
