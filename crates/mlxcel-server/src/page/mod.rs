@@ -13,10 +13,17 @@ use crate::state::Server;
 use assets::ASSETS;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
-    let routes = Router::new().route("/page/markdown", post(render::render));
+    let routes = Router::new()
+        .route("/page/markdown", post(render::render))
+        .route("/page/licences", get(licences));
     ASSETS
         .iter()
         .fold(routes, |routes, asset| routes.route(asset.path, get(async move || asset.response())))
+}
+
+/// The terms of the grammars that colour code, which their crate holds only as packed data.
+async fn licences() -> String {
+    two_face::acknowledgement::listing().to_md()
 }
 
 /// Whether `path` is a file of the page, which is served without the API key.

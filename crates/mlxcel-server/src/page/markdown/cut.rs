@@ -2,7 +2,7 @@
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag};
 
-use super::EXTENSIONS;
+use super::dialect::EXTENSIONS;
 
 /// A longer code block, list or table is cut inside, so that the work for an answer stays linear.
 const LONG_BLOCK_BYTES: usize = 2048;
@@ -61,10 +61,10 @@ fn blocks(text: &str) -> Vec<Block<'_>> {
                 let start = line_start(text, range.start);
                 blocks.push(Block { tag: tag.clone(), start, parts: Vec::new() });
             }
-            (Event::Start(Tag::Item | Tag::TableRow), 1, Some(block)) => {
-                if is_certain(range.start) {
-                    block.parts.push(line_start(text, range.start));
-                }
+            (Event::Start(Tag::Item | Tag::TableRow), 1, Some(block))
+                if is_certain(range.start) =>
+            {
+                block.parts.push(line_start(text, range.start));
             }
             (Event::Text(_), 1, Some(block)) => match block.tag {
                 Tag::CodeBlock(CodeBlockKind::Fenced(_)) => {

@@ -4,10 +4,8 @@ use std::ops::Range;
 
 use pulldown_cmark::{Event, Options, Parser, Tag};
 
-use super::EXTENSIONS;
-
-/// A longer formula stays text. This also bounds how deeply one can nest.
-pub(super) const MAX_FORMULA_BYTES: usize = 4096;
+use super::dialect::EXTENSIONS;
+use super::formula::MAX_FORMULA_BYTES;
 
 pub(super) fn normalize(text: &str) -> String {
     let mut with_dollars = String::with_capacity(text.len());

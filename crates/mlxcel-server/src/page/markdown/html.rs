@@ -2,11 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use math_core::{LatexToMathML, MathDisplay};
-use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag, TagEnd};
+use ammonia::clean_text;
+use linkify::{LinkFinder, LinkKind};
+use math_core::MathDisplay;
+use pulldown_cmark::{
+    CodeBlockKind, CowStr, Event, LinkType, Parser, Tag, TagEnd, TextMergeStream,
+};
 
-use super::delimiters::MAX_FORMULA_BYTES;
-use super::{EXTENSIONS, code};
+use super::code;
+use super::dialect::EXTENSIONS;
+use super::formula::to_mathml;
 
 /// What is nested more deeply keeps its text and loses its markup.
 const MAX_DEPTH: usize = 32;
@@ -15,17 +20,23 @@ const TIME_FOR_COLOURS: Duration = Duration::from_secs(3);
 
 pub(super) fn write(markdown: &str) -> String {
     let deadline = Instant::now() + TIME_FOR_COLOURS;
-    let mut events = within_depth(Parser::new_ext(markdown, EXTENSIONS));
+    let mut events = TextMergeStream::new(events(markdown));
     let mut output = Vec::new();
+    let mut open_links = 0;
     while let Some(event) = events.next() {
         match event {
+            Event::Start(Tag::Link { .. } | Tag::Image { .. }) => open_links += 1,
+            Event::End(TagEnd::Link | TagEnd::Image) => open_links -= 1,
+            _ => {}
+        }
+        match event {
+            Event::Text(text) if open_links == 0 => push_with_links(&mut output, &text),
             Event::Start(Tag::CodeBlock(kind)) => {
                 let source: String = events.by_ref().map_while(text_of).collect();
                 output.push(markup(code::write(&source, language_of(&kind), deadline)));
             }
             Event::Start(Tag::HtmlBlock) => output.push(markup(r#"<p class="raw">"#)),
             Event::End(TagEnd::HtmlBlock) => output.push(markup("</p>")),
-            Event::Html(text) | Event::InlineHtml(text) => output.push(Event::Text(text)),
             Event::Start(Tag::Image { link_type, dest_url, title, id }) => {
                 output.push(Event::Start(Tag::Link { link_type, dest_url, title, id }));
                 output.push(Event::Text("Image: ".into()));
@@ -38,8 +49,6 @@ pub(super) fn write(markdown: &str) -> String {
             Event::TaskListMarker(done) => {
                 output.push(Event::Text(if done { "☑ " } else { "☐ " }.into()));
             }
-            // Models write verse and addresses line by line.
-            Event::SoftBreak => output.push(Event::HardBreak),
             _ => output.push(event),
         }
     }
@@ -48,19 +57,49 @@ pub(super) fn write(markdown: &str) -> String {
     html
 }
 
-fn within_depth<'a>(events: impl Iterator<Item = Event<'a>>) -> impl Iterator<Item = Event<'a>> {
+/// The parser's events within the limit of depth, with raw HTML escaped and lines as they were written.
+fn events(markdown: &str) -> impl Iterator<Item = Event<'_>> {
     let mut depth = 0;
-    events.filter(move |event| match event {
+    let events = Parser::new_ext(markdown, EXTENSIONS).into_offset_iter();
+    events.filter_map(move |(event, range)| match event {
         Event::Start(_) => {
             depth += 1;
-            depth <= MAX_DEPTH
+            (depth <= MAX_DEPTH).then_some(event)
         }
         Event::End(_) => {
             depth -= 1;
-            depth < MAX_DEPTH
+            (depth < MAX_DEPTH).then_some(event)
         }
-        _ => true,
+        Event::Html(text) | Event::InlineHtml(text) => Some(markup(clean_text(&text))),
+        // Models write verse line by line, and code without a fence.
+        Event::SoftBreak => {
+            let line = &markdown[range.end..];
+            let indent = &line[..line.len() - line.trim_start_matches([' ', '\t']).len()];
+            if depth > 1 || indent.is_empty() {
+                return Some(Event::HardBreak);
+            }
+            Some(markup(format!(r#"<br><span class="raw">{indent}</span>"#)))
+        }
+        _ => Some(event),
     })
+}
+
+/// Makes a link of each address on the web.
+fn push_with_links(output: &mut Vec<Event>, text: &str) {
+    for span in LinkFinder::new().kinds(&[LinkKind::Url]).spans(text) {
+        let piece = CowStr::from(span.as_str().to_owned());
+        if span.kind().is_some() && piece.starts_with("http") {
+            let link = Tag::Link {
+                link_type: LinkType::Autolink,
+                dest_url: piece.clone(),
+                title: "".into(),
+                id: "".into(),
+            };
+            output.extend([Event::Start(link), Event::Text(piece), Event::End(TagEnd::Link)]);
+        } else {
+            output.push(Event::Text(piece));
+        }
+    }
 }
 
 fn text_of(event: Event) -> Option<String> {
@@ -75,10 +114,8 @@ fn language_of<'a>(kind: &'a CodeBlockKind) -> &'a str {
 }
 
 fn formula(latex: &str, display: MathDisplay) -> Event<'static> {
-    if latex.len() <= MAX_FORMULA_BYTES
-        && let Ok(converted) = LatexToMathML::default().convert_with_local_state(latex, display)
-    {
-        return markup(converted.mathml);
+    if let Some(mathml) = to_mathml(latex, display) {
+        return markup(mathml);
     }
     let dollars = if display == MathDisplay::Block { "$$" } else { "$" };
     Event::Text([dollars, latex, dollars].concat().into())

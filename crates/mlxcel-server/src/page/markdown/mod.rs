@@ -3,22 +3,17 @@
 mod code;
 mod cut;
 mod delimiters;
+mod dialect;
+mod formula;
 mod html;
 mod sanitize;
 #[cfg(test)]
 mod tests;
 
-use pulldown_cmark::Options;
 use serde::Serialize;
 
 /// The stack that rendering needs, since formulas are parsed by recursion.
 pub(super) const STACK_BYTES: usize = 64 << 20;
-
-const EXTENSIONS: Options = Options::ENABLE_TABLES
-    .union(Options::ENABLE_STRIKETHROUGH)
-    .union(Options::ENABLE_TASKLISTS)
-    .union(Options::ENABLE_FOOTNOTES)
-    .union(Options::ENABLE_MATH);
 
 #[derive(Default, Serialize)]
 pub(super) struct Rendered {

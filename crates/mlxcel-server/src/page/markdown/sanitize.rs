@@ -30,6 +30,7 @@ static SANITIZER: LazyLock<Builder> = LazyLock::new(|| {
         .filter_style_properties(words(STYLES).collect())
         .add_allowed_classes("div", ["code", "table", "footnote-definition"])
         .add_allowed_classes("p", ["raw"])
+        .add_allowed_classes("span", ["raw"])
         .add_allowed_classes("span", CLASSES.iter().map(|(_, class)| class))
         .url_schemes(["http", "https", "mailto"].into())
         .url_relative(UrlRelative::Deny)

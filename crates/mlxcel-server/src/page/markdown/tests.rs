@@ -31,6 +31,14 @@ fn an_image_becomes_a_link_and_only_links_to_the_web_are_kept() {
 }
 
 #[test]
+fn a_bare_address_becomes_a_link() {
+    let html =
+        to_html("See http://localhost/a_b_c. Not `http://localhost/x` or [http://a.test](#).");
+    assert!(html.contains(r#"<a href="http://localhost/a_b_c""#), "{html}");
+    assert_eq!(html.matches("href").count(), 1, "{html}");
+}
+
+#[test]
 fn the_sanitizer_holds_without_the_renderer() {
     let html = r#"<img src=x><p onclick=x id=y>a</p><math><mi style="background:url(x)" href=x>b"#;
     let cleaned = sanitize::clean(html).replace(r#" style="""#, "");
@@ -45,6 +53,9 @@ fn formulas_become_mathml_in_each_notation() {
     for block in ["$$a\n=\nb$$", "\\[\na\n=\nb\n\\]", "> $$\n> a = b\n> $$", "- \\[a=b\\]"] {
         let html = to_html(block);
         assert!(html.contains(r#"<math display="block">"#) && shown(&html) == "a=b", "{html}");
+    }
+    for latex in [r"\boxed{42}", r"\mbox{42}", r"\substack{4\\2}", r"\begin{split}4&2\end{split}"] {
+        assert_eq!(shown(&to_html(&format!("$${latex}$$"))), "42");
     }
     assert!(to_html("It is $5, and $x$ is not.").contains("$5, and <math>"));
 }
@@ -70,6 +81,13 @@ fn code_gets_colours_and_keeps_its_text() {
 }
 
 #[test]
+fn code_without_a_fence_keeps_its_lines_and_indents() {
+    let expected = r#"<p>def f():<br><span class="raw">    </span>pass<br>"#;
+    assert_eq!(to_html("def f():\n    pass\nf()"), format!("{expected}\nf()</p>\n"));
+    assert!(!to_html("- one\n  more").contains("raw"));
+}
+
+#[test]
 fn deep_nesting_keeps_its_text() {
     let nested = |opening: &str, closing: &str, depth: usize| {
         [&opening.repeat(depth), "x", &closing.repeat(depth)].concat()
@@ -82,7 +100,7 @@ fn deep_nesting_keeps_its_text() {
             assert!(html.contains('x') && html.matches('<').count() < 200);
             assert!(render_partial(&text).rest.len() <= text.len());
         }
-        for (opening, closing) in [("{", "}"), (r"\sqrt ", ""), ("a^{", "}"), (r"\not", " ")] {
+        for (opening, closing) in [("{", "}"), (r"\sqrt ", ""), ("a^{", "}"), (r"\boxed{", "}")] {
             for depth in [4000 / (opening.len() + closing.len()), 100_000] {
                 assert!(to_html(&format!("$${}$$", nested(opening, closing, depth))).contains('x'));
             }
