@@ -128,10 +128,12 @@ test("the view follows an answer until the user scrolls away", async (t) => {
   const reply = (await ask(page, "Go")).say("A line\n\n".repeat(80));
   await page.locator(".blocks p").nth(79).waitFor();
   await eventually(async () => assert.ok((await below()) < 2));
-  await scroller.evaluate((element) => element.scrollTo(0, 100));
+  await scroller.hover();
+  await page.mouse.wheel(0, -10_000);
+  await page.waitForFunction(() => document.getElementById("scroller")?.scrollTop === 0);
   reply.say("More\n\n".repeat(20));
   await page.locator(".blocks p").nth(99).waitFor();
-  assert.equal(await scroller.evaluate((element) => element.scrollTop), 100);
+  assert.equal(await scroller.evaluate((element) => element.scrollTop), 0);
   await button(page, "Go to the end").click();
   await eventually(async () => assert.ok((await below()) < 2));
 });

@@ -43,7 +43,7 @@ test("markup from a user or a model stays text, and nothing is fetched", async (
   await page.click(".reasoning summary");
   await shows(page.locator(".blocks > p"), [html[0], ...html, "Image: cat", "go"]);
   await shows(page.locator(".bubble"), [html[0]]);
-  await shows(page.locator("#conversations a"), [html[0].slice(0, 60).trim()]);
+  await shows(page.locator("#conversations a"), /^<img src=/);
   await shows(page.locator("#messages a[href]"), ["Image: cat"]);
   assert.equal(await page.locator("#messages :is(img, script, link, meta, style)").count(), 0);
   assert.deepEqual(fetched, []);

@@ -71,7 +71,7 @@ test("an empty server names the command, and finds the model when it is there", 
   cpSync(fixture("checkpoints/llama"), join(folder, "snapshots", revision), { recursive: true });
   mkdirSync(join(folder, "refs"));
   writeFileSync(join(folder, "refs/main"), revision);
-  await shows(page.locator("#model"), ["some/model"]);
+  await shows(page.locator("#model"), ["model"]);
   await shows(page.locator(".panel, .notice"), []);
 
   await empty.stop();
@@ -82,8 +82,9 @@ test("an empty server names the command, and finds the model when it is there", 
 test("a key is asked for, checked, and remembered only on request", async (t) => {
   const locked = await startServer([...two, "--api-key", "made-up", "--max-tokens", "3"]);
   t.after(locked.stop);
-  const page = await open(t, locked.url);
+  const page = await open(t, locked.url, { viewport: { width: 340, height: 640 } });
   await shows(page.locator(".panel"), /needs its API key/);
+  assert.ok(await page.locator("#needs-key").evaluate((e) => e.scrollWidth <= e.clientWidth));
   await page.keyboard.type("wröng€");
   await page.keyboard.press("Enter");
   await shows(page.locator(".panel"), /refused this key/);

@@ -6,6 +6,13 @@ import { messageOf } from "./notices.js";
 /** @import { Chunk, ModelStatus } from "./api.js" */
 /** @import { Message } from "./records.js" */
 
+// Firefox and WebKit cut a leaving page's requests off, which then looks like a failure.
+let leftAt = Number.NEGATIVE_INFINITY;
+addEventListener("beforeunload", () => {
+  leftAt = performance.now();
+});
+const isLeaving = () => performance.now() - leftAt < 5000;
+
 export class Answer {
   /** What the server is doing, until the first text comes. */
   waitingFor = "";
@@ -40,8 +47,8 @@ export class Answer {
       });
       message.state = isCutShort ? "length" : "done";
     } catch (error) {
-      message.state = signal.aborted ? "stopped" : "failed";
-      if (!signal.aborted) message.error = messageOf(error);
+      message.state = signal.aborted || isLeaving() ? "stopped" : "failed";
+      if (message.state === "failed") message.error = messageOf(error);
       this.stop();
     }
   }

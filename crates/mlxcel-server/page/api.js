@@ -37,7 +37,7 @@ import { inBrowser, inTab } from "./preferences.js";
  * @typedef {{settled: string, open: string, rest: string, continues: boolean}} Rendered
  */
 
-const CHECK_SERVER = "Check that `mlxcel serve` is still running.";
+const CHECK_SERVER = "Check that “mlxcel serve” is still running.";
 /** @type {Record<string, string>} */
 const ADVICE = {
   context_length_exceeded: "Start a new conversation, or edit a message to make it shorter.",

@@ -37,6 +37,9 @@ function kindOf({ name, type }) {
   }
   // Systems take TypeScript for an MPEG stream, and go.mod for music.
   if (/\.(svg|m?ts|mod)$/i.test(name)) return "text";
+  // Not every system knows these.
+  if (/\.(aiff?|caf|flac|m4a|ogg|opus)$/i.test(name)) return "audio";
+  if (/\.mkv$/i.test(name)) return "video";
   const [family] = type.split("/");
   return family === "image" || family === "audio" || family === "video" ? family : "text";
 }
@@ -76,7 +79,7 @@ export async function fitTo(attachment, model, transcriber, signal) {
   if (!transcriber) {
     throw new Error(
       `${model.id} cannot hear ${name}, and the server has no model to transcribe it. ` +
-        "Run `mlxcel models pull openai/whisper-base`, or choose a model that hears.",
+        "Run “mlxcel models pull openai/whisper-base”, or choose a model that hears.",
     );
   }
   const bytes = Uint8Array.from(atob(base64Of(attachment)), (byte) => byte.charCodeAt(0));

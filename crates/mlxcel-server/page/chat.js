@@ -49,10 +49,7 @@ export class Chat {
    * @param {string | null} parent
    */
   send(content, attachments, model, parent = this.branch.at(-1)?.id ?? null) {
-    if (this.isEmpty) {
-      const words = (content || attachments[0]?.name || "").slice(0, 500).replace(/\s+/g, " ");
-      this.conversation.title = [...words.trim()].slice(0, TITLE_LETTERS).join("");
-    }
+    if (this.isEmpty) this.conversation.title = titleOf(content || (attachments[0]?.name ?? ""));
     const message = this.#add({ parent, role: "user", state: "done", content, attachments });
     this.reply(message.id, model);
   }
@@ -151,6 +148,14 @@ export class Chat {
     });
     return this.#saving;
   }
+}
+
+/** @param {string} text */
+function titleOf(text) {
+  const letters = [...text.trim().slice(0, 500).replace(/\s+/g, " ")];
+  if (letters.length <= TITLE_LETTERS) return letters.join("");
+  const start = letters.slice(0, TITLE_LETTERS).join("");
+  return `${start.replace(/ \S{0,15}$/, "")}…`;
 }
 
 /** @param {unknown} error */

@@ -6,10 +6,12 @@ import { copy } from "./clipboard.js";
 import { iconButton, make, patch, targetOf } from "./dom.js";
 import { messageOf } from "./notices.js";
 
-const PAUSE_MS = 40;
+/** With the round trip, this gives about 25 updates a second. */
+const PAUSE_MS = 35;
 /** An end that the server could not cut below this is rendered only once it has grown by a share. */
 const LONG_REST = 10_000;
 const GROWTH = 1 / 8;
+const LONG_TABLE_ROWS = 300;
 
 export class Markdown {
   #blocks = make("div", { class: "blocks" });
@@ -113,6 +115,9 @@ export class Markdown {
   #place(html) {
     const template = make("template");
     template.innerHTML = html;
+    // Pieces then have the same children as the whole, which leaves little to change at the end.
+    const lists = template.content.querySelectorAll("ul, ol");
+    for (const parent of [template.content, ...lists]) removeLineEnds(parent);
     const last = this.#blocks.childNodes[this.#settledBlocks - 1];
     const first = template.content.firstElementChild;
     if (last && first && this.#settledParts !== null) {
@@ -122,8 +127,30 @@ export class Markdown {
     }
     decorate(template.content);
     for (const block of template.content.children) block.setAttribute("dir", "auto");
-    const blocks = [...template.content.childNodes].filter((node) => node.nodeValue !== "\n");
-    patch(this.#blocks, blocks, this.#settledBlocks);
+    if (this.#settledBlocks === 0) keepLongTables(this.#blocks, template.content);
+    patch(this.#blocks, [...template.content.childNodes], this.#settledBlocks);
+  }
+}
+
+/** @param {ParentNode} parent */
+function removeLineEnds(parent) {
+  for (const node of [...parent.childNodes]) if (node.nodeValue === "\n") node.remove();
+}
+
+/**
+ * Leaves a long table in its pieces, since laying it out as one would stall the page.
+ * @param {ParentNode} present
+ * @param {ParentNode} wanted
+ */
+function keepLongTables(present, wanted) {
+  const wholes = wanted.querySelectorAll(".table");
+  for (const [index, table] of present.querySelectorAll(".table").entries()) {
+    const rows = table.querySelectorAll("tbody > tr");
+    const wantedRows = wholes[index]?.querySelectorAll("tbody > tr");
+    if (rows.length < LONG_TABLE_ROWS || rows.length !== wantedRows?.length) continue;
+    if ([...rows].every((row, at) => row.isEqualNode(wantedRows.item(at)))) {
+      wholes[index]?.replaceWith(table.cloneNode(true));
+    }
   }
 }
 

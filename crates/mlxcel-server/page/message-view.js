@@ -5,10 +5,12 @@ import { copy } from "./clipboard.js";
 import { fitHeight, iconButton, isSendKey, make, patch } from "./dom.js";
 import { count, speed } from "./figures.js";
 import { Markdown } from "./markdown.js";
-import { chosenModel } from "./models.js";
+import { chosenModel, shortName } from "./models.js";
 
 /** @import { Chat } from "./chat.js" */
 /** @import { Message } from "./records.js" */
+
+const STATS_EVERY_MS = 250;
 
 /** What both roles have: copying, and the way to a message's other versions. */
 class MessageView {
@@ -117,8 +119,9 @@ export class AnswerView extends MessageView {
   #thoughts = new Markdown();
   #summary = make("summary");
   #reasoning = make("details", { class: "reasoning" }, this.#summary, this.#thoughts.element);
-  #note = make("p");
+  #note = make("p", { class: "note" });
   #stats = make("span", { class: "stats" });
+  #statsDue = 0;
   #retry = iconButton("retry", "Try again", () => {
     const model = chosenModel();
     if (model) this.chat.reply(this.message.parent, model.id);
@@ -145,16 +148,21 @@ export class AnswerView extends MessageView {
     const { answer } = this.chat;
     const isLive = answer?.message === message;
     const hasEnded = state !== "writing";
-    this.element.ariaBusy = String(isLive);
+    if (this.element.ariaBusy !== String(isLive)) this.element.ariaBusy = String(isLive);
     this.#content.show(content, hasEnded);
     this.#reasoning.hidden = !reasoning.trim();
     if (this.#reasoning.open) this.#thoughts.show(reasoning, hasEnded);
     setText(this.#summary, isLive && !content ? "Thinking…" : "Reasoning");
 
     const isWaiting = isLive && !hasEnded && !content && !reasoning;
-    this.#note.className = `note ${isWaiting ? "waiting" : state}`;
+    this.#note.classList.toggle("waiting", isWaiting);
+    this.#note.classList.toggle("failed", state === "failed");
     setText(this.#note, isWaiting ? answer.waitingFor : noteOn(message, isLive));
-    setText(this.#stats, statsOf(message));
+    // Figures that change with every token cannot be read.
+    if (hasEnded || performance.now() > this.#statsDue) {
+      setText(this.#stats, statsOf(message));
+      this.#statsDue = performance.now() + STATS_EVERY_MS;
+    }
     this.copyButton.hidden = !content;
     this.#retry.disabled = answer !== null;
   }
@@ -179,7 +187,7 @@ function noteOn({ state, error, content }, isLive) {
     case "stopped":
       return "Stopped.";
     case "length":
-      return "The answer reached its limit of tokens. Ask it to go on, or raise “Most tokens” in the settings.";
+      return "The answer reached its limit of tokens. Raise “Most tokens” in the settings or, if the context is full, start a new conversation.";
     case "failed":
       return error ?? "The answer failed.";
     case "done":
@@ -189,7 +197,7 @@ function noteOn({ state, error, content }, isLive) {
 
 /** @param {Message} message */
 function statsOf({ model = "", stats, state }) {
-  const parts = [model.split("/").at(-1)];
+  const parts = [shortName(model)];
   if (stats?.timed && stats.seconds > 0)
     parts.push(`${speed(stats.timed / stats.seconds)} tokens/s`);
   if (stats) parts.push(`${count(stats.generated)} ${stats.generated === 1 ? "token" : "tokens"}`);

@@ -36,6 +36,11 @@ export function chosenModel() {
   return model;
 }
 
+/** @param {string} id */
+export function shortName(id) {
+  return id.match(/([^/]+)\/*$/)?.[1] ?? id;
+}
+
 export function transcriber() {
   const able = models.filter(({ purpose }) => purpose === "transcription");
   return able.find(({ loaded }) => loaded) ?? able[0];
@@ -80,11 +85,17 @@ function showChoices() {
   return Boolean(chosen);
 }
 
-/** @param {Model} model */
+/**
+ * A phone has no room for the publisher, so it is named only where it tells two models apart.
+ * @param {Model} model
+ */
 function labelOf(model) {
+  const short = shortName(model.id);
+  const isShared = models.some(({ id }) => id !== model.id && shortName(id) === short);
+  const name = isShared ? model.id : short;
   const kinds = /** @type {const} */ (["image", "audio", "video"]);
   const senses = kinds.filter((kind) => takes(model, kind));
-  return senses.length ? `${model.id} (${senses.join(", ")})` : model.id;
+  return senses.length ? `${name} (${senses.join(", ")})` : name;
 }
 
 /** @param {keyof typeof panels | null} need */

@@ -8,6 +8,7 @@ import { AnswerView, UserView } from "./message-view.js";
 /** @import { Message } from "./records.js" */
 
 const NEAR_END_PX = 40;
+const GESTURE_MS = 500;
 
 const scroller = byId("scroller", HTMLElement);
 const list = byId("messages", HTMLElement);
@@ -21,6 +22,8 @@ let shown = null;
 let lastAnswer = null;
 let isFollowing = true;
 let lastTop = 0;
+let lastHeight = 0;
+let lastGesture = Number.NEGATIVE_INFINITY;
 
 /** @param {Chat} chat */
 export function showBranch(chat) {
@@ -81,9 +84,12 @@ function follow() {
 function noteScroll() {
   const { scrollTop, scrollHeight, clientHeight } = scroller;
   const distance = scrollHeight - scrollTop - clientHeight;
-  if (scrollTop < lastTop && distance > 1) isFollowing = false;
+  // Content that shrinks for a moment also moves the view up.
+  const isByUser = scrollHeight === lastHeight || performance.now() - lastGesture < GESTURE_MS;
+  if (scrollTop < lastTop && distance > 1 && isByUser) isFollowing = false;
   else if (scrollTop > lastTop && distance < NEAR_END_PX) isFollowing = true;
   lastTop = scrollTop;
+  lastHeight = scrollHeight;
   toEnd.hidden = isFollowing || distance < NEAR_END_PX;
 }
 
@@ -91,6 +97,12 @@ const sizes = new ResizeObserver(follow);
 sizes.observe(list);
 sizes.observe(scroller);
 scroller.addEventListener("scroll", noteScroll, { passive: true });
+for (const gesture of ["wheel", "touchmove", "keydown"]) {
+  const note = () => {
+    lastGesture = performance.now();
+  };
+  scroller.addEventListener(gesture, note, { passive: true });
+}
 // What the user unfolds is to be read from its start.
 list.addEventListener("click", (event) => {
   if (targetOf(event, "summary") && !shown?.answer) isFollowing = false;

@@ -38,7 +38,7 @@ export async function startSuite(flags = models({ tiny: "checkpoints/llama" })) 
       if (line.text().includes("Content Security Policy")) faults.push(line.text());
     });
     context.on("request", (request) => {
-      if (!request.url().startsWith(url)) faults.push(request.url());
+      if (![url, "data:"].some((own) => request.url().startsWith(own))) faults.push(request.url());
     });
     test.after(async () => {
       await context.close();
