@@ -93,6 +93,8 @@ fn a_file_that_spells_a_control_token_stays_text() {
 fn every_route_fills_the_gap_and_stops_where_the_model_leaves_the_file() {
     let server = serve("x + y<|file_sep|>other.py");
     let reply = server.send(INFILL, gap(json!({}))).json();
+    // llama.vscode fails without it.
+    assert_eq!(reply["generation_settings"]["n_ctx"], 1 << 16);
     assert_eq!((&reply["content"], &reply["stop_type"]), (&json!("x + y"), &json!("eos")));
     let prompt = json!({"prompt": "a", "suffix": "b", "stream": false});
     let openai = server.send(TEXT, &prompt).json();
@@ -111,6 +113,8 @@ fn every_route_fills_the_gap_and_stops_where_the_model_leaves_the_file() {
     assert_eq!(events.iter().position(|event| event["stop"] == true), Some(events.len() - 1));
 
     server.send(TEXT, json!({"prompt": [60], "suffix": "b"})).fails(400, "one text");
+    let bare = with(prompt.clone(), json!({"add_special_tokens": false}));
+    server.send(TEXT, bare).fails(400, "`add_special_tokens`");
     server.send(TEXT, with(prompt, json!({"echo": true}))).fails(400, "`echo`");
     server.send(INFILL, json!({"input_prefix": "a"})).fails(400, "`input_suffix` is missing");
 }

@@ -9,6 +9,7 @@ use crate::reply::{Frame, Protocol, RawJson, Usage, to_raw_json};
 
 pub(super) struct Fills {
     pub model: String,
+    pub context_length: usize,
     pub is_streamed: bool,
     /// The paths of the only members that a result should have, such as `timings/prompt_n`.
     pub response_fields: Vec<String>,
@@ -49,7 +50,13 @@ impl Fill {
         self.content += &text;
     }
 
-    fn describe(&self, index: usize, model: &str, completion: &Completion) -> Value {
+    fn describe(
+        &self,
+        index: usize,
+        model: &str,
+        context: usize,
+        completion: &Completion,
+    ) -> Value {
         let Completion { cached_tokens, prefill_tps, decode_tps, .. } = *completion;
         let (prompt, predicted) = (completion.prompt_token_ids.len(), completion.token_ids.len());
         let prefilled = prompt - cached_tokens;
@@ -66,6 +73,7 @@ impl Fill {
             "tokens_cached": prompt + predicted.saturating_sub(1),
             "has_new_line": self.has_new_line, "truncated": self.is_truncated,
             "stop_type": stop_type, "stopping_word": stop_string.unwrap_or_default(),
+            "generation_settings": {"n_ctx": context},
             "timings": {
                 "cache_n": cached_tokens, "prompt_n": prefilled,
                 "prompt_ms": prefilled as f64 * each_ms(prefill_tps),
@@ -91,7 +99,7 @@ impl Protocol for Fills {
                 Vec::from_iter(self.is_streamed.then(piece))
             }
             Event::Done(completion) => {
-                let whole = fill.describe(index, &self.model, &completion);
+                let whole = fill.describe(index, &self.model, self.context_length, &completion);
                 let member = |path: &String| {
                     Some((path.clone(), whole.pointer(&format!("/{path}"))?.clone()))
                 };

@@ -63,7 +63,7 @@ pub(crate) async fn infill(
     let (model, is_streamed) = (lease.name().into(), request.stream);
     let fills = |answers: &[Answer]| {
         let all = answers.iter().map(|answer| Fill::new(answer, limits.clone())).collect();
-        Fills { model, is_streamed, response_fields, all }
+        Fills { model, context_length: context, is_streamed, response_fields, all }
     };
     reply::respond(server, lease, vec![prompt], request, receipt, fills).await
 }

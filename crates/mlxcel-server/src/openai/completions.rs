@@ -66,6 +66,7 @@ pub(crate) async fn complete_text(
     let top = options.logprobs.then_some(options.top_logprobs);
     if let Some(suffix) = fields.take("suffix")?.filter(|suffix: &String| !suffix.is_empty()) {
         prompts = vec![gap(prompts, suffix, echo)?];
+        fields.accept_only("add_special_tokens", &[true.into()])?;
     }
     take_format(&mut fields, &mut options)?;
     let samples = fields.take("n")?.unwrap_or(1);
