@@ -64,7 +64,8 @@ pub(super) async fn chat(
         tools.add_wrapped(tool.into())?;
     }
     tools.settle_names();
-    tools.offer(None, &mut chat, &mut options)?;
+    // Ollama has no `tool_choice`, but some clients send it.
+    tools.offer(fields.take("tool_choice")?, &mut chat, &mut options)?;
     answer(server, lease, fields, chat.into(), options, lines).await
 }
 

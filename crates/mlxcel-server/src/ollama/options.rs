@@ -5,7 +5,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::request::{Fields, GenerationParams, set_effort, set_thinking, take_logprobs};
+use crate::request::{
+    Fields, GenerationParams, set_effort, set_thinking, take_limit, take_logprobs,
+};
 
 /// Options that tell llama.cpp how to load or run a model, or that tune a sampler which is off. The
 /// model's whole context is always there, so `num_ctx` is one of them.
@@ -64,6 +66,7 @@ pub(super) fn take_generation(
     if let Some(count) = fields.take::<i64>("num_predict")? {
         options.max_tokens = count.try_into().ok();
     }
+    take_limit(fields, &["max_output_tokens"], &mut options)?;
     if fields.has("repeat_penalty") {
         options.sampling.repetition_context_size = Some(REPEAT_LAST_N);
     }

@@ -73,6 +73,7 @@ fn a_chat_means_what_its_chat_completion_does() {
             json!({"options": {"repeat_penalty": 9, "repeat_last_n": -1}}),
             json!({"repetition_penalty": 9}),
         ),
+        (json!({"tool_choice": "auto", "max_output_tokens": 3}), json!({"max_tokens": 3})),
         (json!({"think": false}), json!({"enable_thinking": false})),
         (json!({"think": "high"}), json!({"reasoning_effort": "high"})),
         (json!({"format": "json"}), json!({"response_format": {"type": "json_object"}})),
