@@ -107,6 +107,11 @@ fn typed_flags_outrank_the_file() {
     let listed_with = |flags| listed(&Server::start(&mut command(&folder, flags)));
     assert_eq!(listed_with("--context-length 99"), json!([["plain", 99], ["terse:1.5b", 99]]));
     assert_eq!(listed_with("terse:1.5b"), json!([["terse:1.5b", 200]]));
+    assert_eq!(listed_with("-m terse:1.5b --served-model-name other"), json!([["other", 200]]));
+    // A table's name, given to another model, brings neither its path nor its settings.
+    let mut other = command(&folder, "--served-model-name terse:1.5b");
+    let server = Server::start(other.arg("-m").arg(checkpoint("qwen2")));
+    assert_eq!(listed(&server), json!([["terse:1.5b", 300]]));
 }
 
 #[test]

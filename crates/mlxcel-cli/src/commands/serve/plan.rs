@@ -4,6 +4,7 @@
 //! flag outranks a model's table, which outranks the top of the file.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
@@ -15,7 +16,7 @@ use mlxcel_server::{
 };
 
 use super::args::{Args, HostFailure};
-use super::config::{ConfigFile, ModelTable, Setting};
+use super::config::{ConfigFile, Setting};
 
 /// The flags that mean something to a model that does not generate, or to the server itself.
 const OF_EVERY_KIND: [&str; 18] = [
@@ -46,6 +47,8 @@ pub struct Plan {
     pub pool: PoolSettings,
     /// Empty if the download cache is served.
     pub sources: Vec<ModelSource>,
+    /// For each of `sources`, the index of its table in the file, if it has one.
+    pub tables: Vec<Option<usize>>,
 }
 
 pub struct Planner {
@@ -73,8 +76,8 @@ impl Planner {
 
     pub fn plan(&self) -> Result<Plan> {
         let mut plan = blame(&self.file.common, |settings| self.plan_server(settings))?;
-        for source in &mut plan.sources {
-            let Some(table) = self.table_of(&source.name) else { continue };
+        for (source, table) in plan.sources.iter_mut().zip(&plan.tables) {
+            let Some(table) = table.map(|index| &self.file.models[index]) else { continue };
             let is_replaced =
                 |common: &&Setting| table.settings.iter().any(|own| own.flag == common.flag);
             let inherited = self.file.common.iter().filter(|common| !is_replaced(common));
@@ -87,7 +90,7 @@ impl Planner {
     }
 
     /// Refuses the settings for generation that no model has a use for.
-    pub fn check_kinds(&self, sources: &[ModelSource], models: &Models) -> Result<()> {
+    pub fn check_kinds(&self, tables: &[Option<usize>], models: &Models) -> Result<()> {
         let check = |flag: &str, place: String, reason: &str| {
             let is_used = OF_EVERY_KIND.contains(&flag);
             ensure!(is_used, "{place}--{flag} applies to generation only, and {reason}");
@@ -98,22 +101,20 @@ impl Planner {
                 |Setting { flag, place, .. }: &Setting| check(flag, format!("{place}: "), reason);
             settings.iter().try_for_each(check)
         };
-        for (source, kind) in sources.iter().zip(models.kinds()) {
-            if let Some(table) = self.table_of(&source.name).filter(|_| kind != ModelKind::Language)
-            {
-                check_all(&table.settings, &format!("this is {}", kind.describe()))?;
+        for (table, kind) in tables.iter().zip(models.kinds()) {
+            if let Some(index) = table.filter(|_| kind != ModelKind::Language) {
+                check_all(
+                    &self.file.models[index].settings,
+                    &format!("this is {}", kind.describe()),
+                )?;
             }
         }
-        if !sources.is_empty() && models.kinds().all(|kind| kind != ModelKind::Language) {
+        if !tables.is_empty() && models.kinds().all(|kind| kind != ModelKind::Language) {
             let reason = "no --model is a language model";
             self.typed.iter().try_for_each(|flag| check(flag, String::new(), reason))?;
             check_all(&self.file.common, reason)?;
         }
         Ok(())
-    }
-
-    fn table_of(&self, name: &str) -> Option<&ModelTable> {
-        self.file.models.iter().find(|table| table.name == name)
     }
 
     fn parse(&self, settings: &[Setting]) -> Result<Args> {
@@ -147,29 +148,37 @@ impl Planner {
     fn plan_server(&self, settings: &[Setting]) -> Result<Plan> {
         let args = self.parse(settings)?;
         let common = self.model_settings(&args)?;
-        let source = |(name, path), origin: Option<&String>| ModelSource {
+        let in_file = &self.file.models;
+        let is_typed = self.is_typed("model");
+        let stated = settings.iter().find(|setting| setting.flag == "model").filter(|_| !is_typed);
+        // `MLXCEL_MODEL` counts only if the file names no model.
+        let has_flags = is_typed || stated.is_some() || in_file.is_empty();
+        let mut named = if has_flags { args.models()? } else { Vec::new() };
+        let table_of = |path: &Path| {
+            in_file.iter().position(|table| is_typed && path.as_os_str() == table.name.as_str())
+        };
+        let mut tables = Vec::from_iter(named.iter().map(|(_, path)| table_of(path)));
+        if !is_typed {
+            named.extend(in_file.iter().map(|table| (table.name.clone(), table.path.clone())));
+            tables.extend((0..in_file.len()).map(Some));
+        }
+        let origin = stated.map(|setting| setting.place.clone());
+        let source = |(name, path)| ModelSource {
             name,
             path,
             settings: common.clone(),
-            origin: origin.cloned(),
+            origin: origin.clone(),
         };
-        let stated = settings.iter().find(|setting| setting.flag == "model");
-        let mut sources = Vec::new();
-        if self.is_typed("model") {
-            sources.extend(args.models()?.into_iter().map(|model| source(model, None)));
-        } else {
-            // `MLXCEL_MODEL` counts only if the file names no model.
-            if stated.is_some() || self.file.models.is_empty() {
-                let origin = stated.map(|setting| &setting.place);
-                sources.extend(args.models()?.into_iter().map(|model| source(model, origin)));
-            }
-            let of_table =
-                |table: &ModelTable| source((table.name.clone(), table.path.clone()), None);
-            sources.extend(self.file.models.iter().map(of_table));
-        }
+        let sources = Vec::from_iter(named.into_iter().map(source));
         check_names(&sources, &args.adapter)?;
         args.check_count(sources.len())?;
-        Ok(Plan { server: args.server_config(), pool: args.pool_settings(common)?, sources, args })
+        Ok(Plan {
+            server: args.server_config(),
+            pool: args.pool_settings(common)?,
+            sources,
+            tables,
+            args,
+        })
     }
 }
 

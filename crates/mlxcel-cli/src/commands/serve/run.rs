@@ -19,12 +19,12 @@ pub fn run(args: Args) -> Result<()> {
     _ = rlimit::increase_nofile_limit(u64::MAX);
     let (report_failure, host_failure) = watch::channel(None);
     let planner = Planner::new(&args, report_failure)?;
-    let Plan { args, server, pool, sources } = planner.plan()?;
+    let Plan { args, server, pool, sources, tables } = planner.plan()?;
     let models = progress::during("checking the models", || match &sources[..] {
         [] => Models::downloaded(pool),
         sources => Models::given(sources, pool),
     })?;
-    planner.check_kinds(&sources, &models)?;
+    planner.check_kinds(&tables, &models)?;
     let runtime = tokio::runtime::Runtime::new()?;
     progress::during("loading the model", || runtime.block_on(models.load_if_alone()))?;
     let load_adapters = || runtime.block_on(load_given_adapters(&models, &args.adapter));
