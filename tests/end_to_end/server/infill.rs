@@ -30,7 +30,7 @@ fn gap(more: Value) -> Value {
 
 #[test]
 fn each_family_gets_its_own_tokens_in_its_own_order() {
-    // The prompts are those of the families' model cards, and of mistral-common.
+    // llama.cpp builds the first four prompts alike. Mistral and Seed-Coder put the suffix first.
     for (tokens, want) in [
         (&QWEN[..], "<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"),
         (
