@@ -8,7 +8,8 @@ use axum::response::{IntoResponse, Response};
 use mlxcel::serving::shared_tokenizer;
 use mlxcel::{Answer, GenerateOptions, Infill, Message, Prompt};
 use mlxcel_text::ExactJson;
-use serde_json::{Map, Value};
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, from_str};
 
 use super::context::Context;
 use super::keep_alive::KeepAlive;
@@ -44,13 +45,14 @@ pub(super) async fn chat(
 ) -> Result<Response> {
     let clock = Clock::start();
     let name = served_name(&server, fields.model());
-    let given: Vec<ExactJson<Map<String, Value>>> = fields.take("messages")?.unwrap_or_default();
-    let Some(ExactJson(last)) = given.last() else {
+    if take_if_empty(&mut fields, "messages")? {
         return load_or_unload(&server, name, fields, Shape::Chat, clock).await;
-    };
-    let has_calls = last.get("tool_calls").and_then(|calls| calls.get(0)).is_some();
+    }
     let lease = server.models.acquire(name.as_deref()).await?;
     let lines = Lines::new(lease.name(), Shape::Chat, clock.loaded());
+    let given: Vec<ExactJson<Map<String, Value>>> = fields.require("messages")?;
+    let has_calls =
+        given.last().and_then(|ExactJson(last)| last.get("tool_calls")?.get(0)).is_some();
     let messages = given.into_iter().enumerate().map(read_message).collect::<Result<_>>()?;
     let mut chat = conversation(&lease, &mut fields, messages)?;
     chat.continue_final_message =
@@ -77,45 +79,65 @@ pub(super) async fn generate(
     let name = served_name(&server, fields.model());
     let text: String = fields.take("prompt")?.unwrap_or_default();
     let suffix: String = fields.take("suffix")?.unwrap_or_default();
-    let images: Vec<Value> = fields.take("images")?.unwrap_or_default();
-    if text.is_empty() && suffix.is_empty() && images.is_empty() {
+    if text.is_empty() && suffix.is_empty() && take_if_empty(&mut fields, "images")? {
         return load_or_unload(&server, name, fields, Shape::Generate(None), clock).await;
     }
     let lease = server.models.acquire(name.as_deref()).await?;
     let clock = clock.loaded();
-    let mut context = Context::take(&mut fields)?;
-    let system = fields.take("system")?.filter(|system: &String| !system.is_empty());
-    context.system = system.or(context.system);
-    let is_raw = take_raw(&mut fields)?;
-
-    let needs_template = context != Context::default() || !images.is_empty();
-    let has_template =
-        lease.chat().template.is_some() || lease.model().tokenizer().has_chat_template();
-    let (prompt, context) = if is_raw || !suffix.is_empty() || !has_template && !needs_template {
-        if needs_template {
-            let complaint = "and `suffix` leave the chat template out, so they cannot be used with \
-                             `system`, `context` or `images`";
-            return Err(ApiError::invalid("raw", complaint));
-        }
-        fields.accept_only("think", &[false.into()])?;
-        let has_gap = !suffix.is_empty();
-        (if has_gap { Prompt::Infill(Infill::new(text, suffix)) } else { Prompt::Text(text) }, None)
-    } else {
-        let mut messages = context.messages();
-        let parts =
-            [("role", "user".into()), ("content", text.as_str().into()), ("images", images.into())];
-        messages.push(message(
-            parts.map(|(name, part)| (name.into(), part)).into_iter().collect(),
-            "images",
-        )?);
-        context.turns.push(text);
-        let mut chat = conversation(&lease, &mut fields, messages)?;
-        take_think(&mut fields, &mut chat)?;
-        (chat.into(), Some(context))
-    };
+    let (prompt, context) = take_prompt(&lease, &mut fields, text, suffix)?;
     let lines = Lines::new(lease.name(), Shape::Generate(context), clock);
     let options = lease.defaults();
     answer(server, lease, fields, prompt, options, lines).await
+}
+
+/// Takes the list `name` only if it is empty or missing, and says whether it is. A list with items
+/// stays text while its request waits for the model, since parsed JSON takes many times its size.
+fn take_if_empty(fields: &mut Fields, name: &'static str) -> Result<bool> {
+    let is_empty = fields.peek(name).is_none_or(|json| from_str::<[IgnoredAny; 0]>(json).is_ok());
+    if is_empty {
+        fields.take::<IgnoredAny>(name)?;
+    }
+    Ok(is_empty)
+}
+
+/// The prompt of `/api/generate`, and its context if it goes through the chat template.
+fn take_prompt(
+    lease: &Lease,
+    fields: &mut Fields,
+    text: String,
+    suffix: String,
+) -> Result<(Prompt, Option<Context>)> {
+    let images: Vec<Value> = fields.take("images")?.unwrap_or_default();
+    let mut context = Context::take(fields)?;
+    let system = fields.take("system")?.filter(|system: &String| !system.is_empty());
+    context.system = system.or(context.system);
+    let skips_template = take_raw(fields)? || !suffix.is_empty();
+    let needs_template = context != Context::default() || !images.is_empty();
+    if skips_template && needs_template {
+        let complaint = "and `suffix` leave the chat template out, so they cannot be used with \
+                         `system`, `context` or `images`";
+        return Err(ApiError::invalid("raw", complaint));
+    }
+    let has_template =
+        lease.chat().template.is_some() || lease.model().tokenizer().has_chat_template();
+    if skips_template || !has_template && !needs_template {
+        fields.accept_only("think", &[false.into()])?;
+        let has_gap = !suffix.is_empty();
+        let prompt =
+            if has_gap { Prompt::Infill(Infill::new(text, suffix)) } else { Prompt::Text(text) };
+        return Ok((prompt, None));
+    }
+    let question = Map::from_iter([
+        ("role".into(), "user".into()),
+        ("content".into(), text.as_str().into()),
+        ("images".into(), images.into()),
+    ]);
+    let mut messages = context.messages();
+    messages.push(message(question, "images")?);
+    context.turns.push(text);
+    let mut chat = conversation(lease, fields, messages)?;
+    take_think(fields, &mut chat)?;
+    Ok((chat.into(), Some(context)))
 }
 
 /// Editors ask for a raw prompt either by `raw`, or by a template that is only the prompt.
