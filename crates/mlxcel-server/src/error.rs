@@ -7,6 +7,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use mlxcel::ErrorKind;
 use serde_json::{Value, json};
+use tokio::task::JoinError;
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
@@ -116,6 +117,13 @@ impl From<mlxcel::Error> for ApiError {
         };
         let code = (kind == ErrorKind::ContextExceeded).then_some("context_length_exceeded");
         Self { code, ..Self::new(status, error).because(cause) }
+    }
+}
+
+/// A task or a blocking thread has panicked.
+impl From<JoinError> for ApiError {
+    fn from(error: JoinError) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
     }
 }
 

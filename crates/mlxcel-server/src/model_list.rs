@@ -6,7 +6,6 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
 use chrono::{DateTime, SecondsFormat};
 use mlxcel::MediaKind;
 use mlxcel::serving::{LocalModel, ModelKind};
@@ -67,8 +66,7 @@ pub(crate) async fn retrieve(
 async fn describe_all(server: &Server, models: Vec<ModelInfo>) -> Result<Vec<Value>> {
     let started = server.started;
     let work = move || models.iter().map(|model| describe(model, started)).collect();
-    let described = tokio::task::spawn_blocking(work).await;
-    described.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+    Ok(tokio::task::spawn_blocking(work).await?)
 }
 
 fn describe(listed: &ModelInfo, created: u64) -> Value {

@@ -53,7 +53,7 @@ impl FromRequestParts<Arc<Server>> for Allowed {
 impl Allowed {
     async fn open(self, path: String) -> Result<CheckedFolder> {
         let task = tokio::task::spawn_blocking(move || self.0.open(&PathBuf::from(path)));
-        task.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+        task.await?
     }
 }
 
@@ -177,8 +177,7 @@ fn require_text(fields: &mut Fields, name: &'static str) -> Result<String> {
 
 /// Runs `change` as a task of its own, so that a client that hangs up leaves nothing half done.
 async fn run_to_completion(change: impl Future<Output = Result<()>> + Send + 'static) -> Reply {
-    let outcome = tokio::spawn(change).await;
-    outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))??;
+    tokio::spawn(change).await??;
     Ok(status("ok"))
 }
 

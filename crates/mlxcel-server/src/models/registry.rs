@@ -245,8 +245,7 @@ impl Models {
         let reset = move || {
             leases.iter().flatten().try_for_each(|lease| lease.model().reset_prefix_cache())
         };
-        let outcome = spawn_blocking(reset).await;
-        Ok(outcome.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))??)
+        Ok(spawn_blocking(reset).await??)
     }
 
     /// Waits until replaced weights and adapters are unloaded, and their prefixes are off the disk.
@@ -321,9 +320,7 @@ impl Models {
         let Some(downloads) = self.downloads.clone() else {
             return Ok(self.listing.clone());
         };
-        let listed = spawn_blocking(move || downloads.list()).await;
-        let listed =
-            listed.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+        let listed = spawn_blocking(move || downloads.list()).await?;
         listed.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
     }
 

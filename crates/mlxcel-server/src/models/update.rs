@@ -70,7 +70,7 @@ pub(super) async fn read<T: Send + 'static>(
         folder.check_unchanged()?;
         outcome.map_err(refusal)
     });
-    task.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+    task.await?
 }
 
 /// Trainers try again after a 404 or a 500, and give up after a 400.

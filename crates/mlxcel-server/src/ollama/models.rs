@@ -5,13 +5,12 @@ use std::time::{Duration, SystemTime};
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
 use mlxcel::MediaKind;
 use mlxcel::serving::{Abilities, LocalModel, ModelKind, Summary};
 use serde_json::{Value, json};
 
 use super::lines::timestamp;
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 use crate::models::{Entry, Stay};
 use crate::request::Received;
 use crate::state::Server;
@@ -63,9 +62,7 @@ pub(super) async fn show(
     fields.ignore(&["options", "system", "template", "verbose"]);
     fields.finish()?;
     let entry = server.models.find(name.as_deref()).await?.entry;
-    let shown = tokio::task::spawn_blocking(move || describe_fully(&entry)).await;
-    let shown = shown.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
-    Ok(Json(shown?))
+    Ok(Json(tokio::task::spawn_blocking(move || describe_fully(&entry)).await??))
 }
 
 fn describe(name: &str, model: &LocalModel) -> Value {

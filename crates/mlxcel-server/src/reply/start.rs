@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use futures_util::StreamExt;
 use futures_util::stream;
 use mlxcel::serving::{self, PreparedRequest};
@@ -149,9 +148,7 @@ async fn in_turn<T: Send + 'static>(
     // A client that hangs up drops this future, but not the thread.
     let hung_up = CancellationToken::new();
     let _on_hang_up = hung_up.clone().drop_guard();
-    tokio::task::spawn_blocking(move || (prepare(&|| hung_up.is_cancelled()), turn))
-        .await
-        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+    Ok(tokio::task::spawn_blocking(move || (prepare(&|| hung_up.is_cancelled()), turn)).await?)
 }
 
 async fn wait_for(semaphore: &Arc<Semaphore>, permits: usize) -> OwnedSemaphorePermit {

@@ -80,14 +80,14 @@ pub(crate) async fn respond<T: Serialize>(
     // A client that hangs up drops this future, but not the thread.
     let hung_up = CancellationToken::new();
     let _on_hang_up = hung_up.clone().drop_guard();
-    let failed = |error: String| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error);
+    let failed = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error);
     let task = tokio::task::spawn_blocking(move || -> Result<_> {
         let _held = (body_share, permit, turn);
         let Outcome { reply, tokens, cuts } = work(&|| hung_up.is_cancelled())?;
-        let body = serde_json::to_vec(&reply).map_err(|error| failed(error.to_string()))?;
+        let body = serde_json::to_vec(&reply).map_err(failed)?;
         Ok((body, tokens, cuts))
     });
-    let (body, tokens, cuts) = task.await.map_err(|error| failed(error.to_string()))??;
+    let (body, tokens, cuts) = task.await??;
     server.metrics.prompt_tokens.inc_by(tokens as u64);
     if let Some(line) = log_line {
         line.set_outcome(format!("{tokens} tokens, {cuts} cut"));
