@@ -25,7 +25,7 @@ fn ask(words: &str, server: &Server) -> Command {
 
 fn short(model: &str, keep_alive: impl Into<Value>) -> Value {
     let keep_alive = keep_alive.into();
-    json!({"model": model, "prompt": "a", "stream": false, "options": {"num_predict": 2}, "keep_alive": keep_alive})
+    json!({"model": model, "prompt": "a", "stream": false, "options": {"num_predict": 2, "temperature": 0}, "keep_alive": keep_alive})
 }
 
 #[test]

@@ -35,7 +35,8 @@ def exec_command(cmd: str, max_output_tokens: int) -> str:
     return "forty-two"
 
 
-class Verdict(BaseModel):
+# With room for other members, a random model may write one for ever.
+class Verdict(BaseModel, extra="forbid"):
     colour: Literal["red", "green"]
     is_sure: bool
 
@@ -63,7 +64,8 @@ class OllamasClient(unittest.TestCase):
         for more in [{"images": [FIXTURES / "cat.png"]}, {"context": plain.context}]:
             longer = client.generate("seer", "a", options=options, **more)
             self.assertGreater(longer.prompt_eval_count, plain.prompt_eval_count)
-        Verdict.model_validate_json(client.generate("seer", "a", format=Verdict.model_json_schema()).response)
+        verdict = client.generate("seer", "a", format=Verdict.model_json_schema(), options={"temperature": 0})
+        Verdict.model_validate_json(verdict.response)
 
     def test_models(self):
         self.assertEqual([model.model for model in client.list().models], ["rigged", "seer", "bert"])
