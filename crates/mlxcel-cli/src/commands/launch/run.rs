@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::parser::ValueSource;
@@ -173,9 +174,12 @@ fn download(decoding: &DecodingArgs, model: &Path) -> Result<()> {
 fn run_agent(command: &mut Command) -> Result<i32> {
     // The terminal sends these to the agent too, and it decides what they mean.
     signals::on(&[SIGINT, SIGQUIT], |_| {})?;
+    // A request to end can come as soon as the agent runs, and then waits for the leash's pipe.
+    let (sender, receiver) = mpsc::channel();
+    signals::on(&[SIGTERM], move |_| drop(receiver.recv()))?;
     let mut agent = command.spawn()?;
-    let (_leash, mut pipe) = Leash::attach(&mut agent)?;
-    signals::on(&[SIGTERM], move |_| drop(pipe.take()))?;
+    let (_leash, pipe) = Leash::attach(&mut agent)?;
+    _ = sender.send(pipe);
     let status = agent.wait()?;
     Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
 }
