@@ -146,7 +146,7 @@ impl Projection for Matrix {
     }
 }
 
-/// A matrix with nvfp4's second level of scales, which no kernel knows of.
+/// A matrix with a second level of scales, as nvfp4 has, which no kernel knows of.
 pub(crate) struct RowScaled {
     pub inner: Rc<dyn Projection>,
     /// `[.., out, 1]`.
@@ -155,12 +155,12 @@ pub(crate) struct RowScaled {
 
 impl Projection for RowScaled {
     fn multiply(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
-        plus(rescale(&self.inner.multiply(x, None)?, &self.scales)?, bias)
+        plus(rescale(&self.inner.multiply(&with_range(x)?, None)?, &self.scales, x.dtype())?, bias)
     }
 
     fn multiply_chosen(&self, x: &Array, chosen: Chosen) -> Result<Array> {
-        let output = self.inner.multiply_chosen(x, chosen)?;
-        rescale(&output, &self.scales.take_axis(chosen.experts, 0)?)
+        let output = self.inner.multiply_chosen(&with_range(x)?, chosen)?;
+        rescale(&output, &self.scales.take_axis(chosen.experts, 0)?, x.dtype())
     }
 
     fn rows(&self, ids: &Array, dtype: Dtype) -> Result<Array> {
@@ -177,6 +177,11 @@ impl Projection for RowScaled {
     }
 }
 
-fn rescale(output: &Array, row_scales: &Array) -> Result<Array> {
-    cast(&output.multiply(row_scales.swap_axes(-1, -2)?)?, output.dtype())
+/// Outputs are thousands of times too large until they are rescaled, and would overflow `f16`.
+fn with_range(x: &Array) -> Result<Array> {
+    cast(x, if x.dtype() == Dtype::Float16 { Dtype::Float32 } else { x.dtype() })
+}
+
+fn rescale(output: &Array, row_scales: &Array, dtype: Dtype) -> Result<Array> {
+    cast(&output.multiply(row_scales.swap_axes(-1, -2)?)?, dtype)
 }
