@@ -2,13 +2,16 @@
 
 use std::fmt::Write;
 
+use chrono::{DateTime, Local};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Error, Value};
+use minijinja::{Environment, Error, State, Value};
 
 use super::printing::as_text;
 use super::strings::{self, invalid};
 use super::{filters, lists, text_filters};
 
+/// The variable that fixes the time that a template sees, in seconds since 1970.
+pub const TIME_VARIABLE: &str = "mlxcel_time";
 /// Instructions that a template may run: about a second's worth.
 const FUEL: u64 = 30_000_000;
 
@@ -46,9 +49,13 @@ pub(super) fn translate(source: &str) -> String {
     source.replace("\r\n", "\n").replace('\r', "\n").split_inclusive("{%").map(rewrite).collect()
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
+fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
+    let fixed = state
+        .lookup(TIME_VARIABLE)
+        .and_then(|seconds| DateTime::from_timestamp(seconds.as_i64()?, 0));
+    let now = fixed.map_or_else(|| Local::now().fixed_offset(), |time| time.fixed_offset());
     let mut text = String::new();
-    write!(text, "{}", chrono::Local::now().format(format))
+    write!(text, "{}", now.format(format))
         .map_err(|_| invalid(format!("`{format}` is not a time format")))?;
     Ok(text)
 }

@@ -18,6 +18,7 @@ use minijinja::value::Serde;
 use mlxcel_base::{Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 
+pub use environment::TIME_VARIABLE;
 pub use files::{Templates, template_in};
 pub(crate) use json::dumps;
 
