@@ -45,4 +45,4 @@ pub use shortlist::Shortlist;
 pub use stage::PipelineStage;
 pub use step::{Batch, CrossKv, Step};
 pub use streaming::{ExpertCounts, Streamable, Streamer, Streaming};
-pub use weights::{Conversion, Weights};
+pub use weights::{Conversion, Plan, Weights};

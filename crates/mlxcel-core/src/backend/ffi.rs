@@ -133,12 +133,30 @@ pub(crate) fn scatter(
     })
 }
 
-/// The exclusive or of two arrays of integers.
-pub(crate) fn xor(a: &Array, b: &Array) -> Result<Array> {
+type Bitwise = unsafe extern "C" fn(*mut mlx_array, mlx_array, mlx_array, mlx_stream) -> c_int;
+
+/// An operation on two arrays of integers, which mlx-rs lacks.
+fn bitwise(operation: Bitwise, a: &Array, b: &Array) -> Result<Array> {
     // SAFETY: the handles are live.
-    make("xor", &[a, b], |result, stream| unsafe {
-        mlx_sys::mlx_bitwise_xor(result, a.as_ptr(), b.as_ptr(), stream)
+    make("a bitwise operation", &[a, b], |result, stream| unsafe {
+        operation(result, a.as_ptr(), b.as_ptr(), stream)
     })
+}
+
+pub(crate) fn xor(a: &Array, b: &Array) -> Result<Array> {
+    bitwise(mlx_sys::mlx_bitwise_xor, a, b)
+}
+
+pub(crate) fn and(a: &Array, b: &Array) -> Result<Array> {
+    bitwise(mlx_sys::mlx_bitwise_and, a, b)
+}
+
+pub(crate) fn shift_left(x: &Array, bits: &Array) -> Result<Array> {
+    bitwise(mlx_sys::mlx_left_shift, x, bits)
+}
+
+pub(crate) fn shift_right(x: &Array, bits: &Array) -> Result<Array> {
+    bitwise(mlx_sys::mlx_right_shift, x, bits)
 }
 
 /// `x`, with `others` as dependencies: evaluating the result evaluates them too.

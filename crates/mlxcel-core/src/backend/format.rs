@@ -50,6 +50,10 @@ pub(crate) struct Format {
 
 impl Format {
     pub const MXFP4: Self = Self { mode: Mode::Mxfp4, bits: 4, group: 32 };
+    pub const MXFP8: Self = Self { mode: Mode::Mxfp8, bits: 8, group: 32 };
+    pub const NVFP4: Self = Self { mode: Mode::Nvfp4, bits: 4, group: 16 };
+    /// The affine mode's group sizes, the largest first.
+    pub const AFFINE_GROUPS: [i32; 3] = [128, 64, 32];
 
     pub fn read(config: &Config) -> Result<Self> {
         let name = config.optional::<String>("mode")?.unwrap_or_else(|| "affine".into());
@@ -107,9 +111,15 @@ pub(crate) struct Packing {
     pub scales: Array,
     /// Present in the affine mode only.
     pub biases: Option<Array>,
-    /// nvfp4's second level of scales: a factor for each row, `[.., out, 1]`. Kernels ignore it.
+    /// A second level of scales, as nvfp4 has: a factor for each row, `[.., out, 1]`. Kernels ignore it.
     pub row_scales: Option<Array>,
     /// The rotation that inputs need before they meet the codes. Kernels ignore it.
     pub hadamard: Option<Hadamard>,
     pub format: Format,
+}
+
+impl Packing {
+    pub fn affine(scales: Array, biases: Array, format: Format) -> Self {
+        Self { scales, biases: Some(biases), row_scales: None, hadamard: None, format }
+    }
 }

@@ -125,13 +125,14 @@ impl Matrix {
     }
 }
 
+/// The largest 8-bit scale times the largest 4-bit code.
+pub(crate) const LARGEST_NVFP4: f32 = 448.0 * 6.0;
+
 /// The row scales of `values`, from nvfp4's `global_scale`: each matrix's largest magnitude.
 pub(crate) fn row_scales(global_scale: &Array, values: &Array) -> Result<Array> {
-    /// The largest 8-bit scale times the largest 4-bit code.
-    const LARGEST_VALUE: f32 = 448.0 * 6.0;
     let rows = &values.shape()[..values.ndim() - 1];
     let by_matrix = [&rows[..rows.len() - 1], &[1, 1]].concat();
-    let factors = cast(global_scale, Dtype::Float32)?.divide(Array::from_f32(LARGEST_VALUE))?;
+    let factors = cast(global_scale, Dtype::Float32)?.divide(Array::from_f32(LARGEST_NVFP4))?;
     Ok(mlx_rs::ops::broadcast_to(factors.reshape(&by_matrix)?, &[rows, &[1]].concat())?
         .contiguous()?)
 }

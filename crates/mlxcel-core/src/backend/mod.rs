@@ -24,5 +24,5 @@ pub(crate) use kernels::{
     LowRank, MlxKernels, Positions, Projection, Rotated, Rotation, RowScaled, SORT_FROM, Scan,
     TILE_ROWS, Tiling, Visible, activate, gated_delta, launch,
 };
-pub(crate) use matrix::{Matrix, row_scales};
+pub(crate) use matrix::{LARGEST_NVFP4, Matrix, row_scales};
 pub use optimization::Optimization;

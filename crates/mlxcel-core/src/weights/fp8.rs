@@ -39,6 +39,10 @@ impl Fp8 {
         Ok(Some(Self { block, has_fp4_experts }))
     }
 
+    pub(super) fn in_blocks(block: Option<[i32; 2]>) -> Self {
+        Self { block, has_fp4_experts: false }
+    }
+
     /// Replaces each FP8 matrix and its scales with the dequantised matrix in `dtype`. A matrix in FP4
     /// becomes a module in MLX's `mxfp4`, which has the same bits.
     pub(super) fn widen(self, tensors: &mut Tensors, dtype: Dtype) -> Result<()> {
@@ -78,13 +82,18 @@ impl Fp8 {
                 ))
             })?;
             let sources = [&codes.sources[..], &scales.sources].concat();
-            tensors.insert(name, Planned { array, sources });
+            tensors.insert(name, Planned::new(array, sources));
         }
         Ok(())
     }
 
     /// `codes` times `scales`, or `None` if their shapes do not agree.
-    fn dequantize(self, codes: &Array, scales: &Array, dtype: Dtype) -> Result<Option<Array>> {
+    pub(super) fn dequantize(
+        self,
+        codes: &Array,
+        scales: &Array,
+        dtype: Dtype,
+    ) -> Result<Option<Array>> {
         if codes.ndim() < 2 || codes.size() == 0 {
             return Ok(None);
         }

@@ -8,11 +8,12 @@ use std::rc::Rc;
 use mlx_rs::{Array, Dtype};
 
 use super::checkpoint::Checkpoint;
+use super::convert::Plan;
 use super::files::FLOATS;
 use super::module::{Access, StoredModule};
-use super::quantization::Quantization;
 use super::scope::Scope;
 use super::tally::{byte_size, plane_bytes};
+use super::taps::Taps;
 use super::unused::Unused;
 use crate::backend::ops::{cast, count_to};
 use crate::backend::{Kernels, Matrix, MlxKernels, Projection, Rotated, RowScaled};
@@ -48,6 +49,8 @@ pub struct Weights {
     stage: PipelineStage,
     streamer: Rc<Streamer>,
     role: Role,
+    /// Set if linear layers are to be watched, and left unloaded.
+    taps: Option<Rc<Taps>>,
 }
 
 /// What the linear layers of a view belong to, which says how they can stay on the disk.
@@ -68,7 +71,12 @@ impl Weights {
         precision: Precision,
         kernels: KernelChoice,
     ) -> Result<Self> {
-        Ok(Self::new(Checkpoint::open(folder.as_ref(), config)?, Access::Load, precision, kernels))
+        Ok(Self::new(
+            Checkpoint::open(folder.as_ref(), config, precision)?,
+            Access::Load,
+            precision,
+            kernels,
+        ))
     }
 
     /// Weights with no files, in which every tensor is a placeholder that is never computed.
@@ -77,7 +85,7 @@ impl Weights {
         Ok(Self::new(Checkpoint::without_files(config)?, Access::Blueprint, precision, kernels))
     }
 
-    /// The files in `folder` as a conversion sees them, with FP8 widened. Building a model from
+    /// The files in `folder` as a conversion sees them, with what MLX cannot hold widened. Building a model from
     /// them checks each tensor's shape, and loads none.
     pub fn to_verify(
         folder: &Path,
@@ -86,6 +94,21 @@ impl Weights {
         kernels: KernelChoice,
     ) -> Result<Self> {
         Ok(Self::new(Checkpoint::open_widened(folder, config)?, Access::Verify, precision, kernels))
+    }
+
+    /// The tensors of `plan`, whose linear layers get `taps`. They multiply in `bf16` where that is faster.
+    pub(crate) fn tapped(plan: &Plan, taps: &Rc<Taps>, kernels: KernelChoice) -> Result<Self> {
+        let checkpoint = Checkpoint::of_tensors(plan.tensors.clone(), plan.source_config())?;
+        let weights = Self::new(checkpoint, Access::Load, Precision::Auto, kernels);
+        Ok(Self { kernels: weights.for_tower().kernels, taps: Some(taps.clone()), ..weights })
+    }
+
+    /// The config and the tensors that `plan` would write. Building a model from them measures it.
+    pub(crate) fn of_finished(plan: Plan) -> Result<(Config, Self)> {
+        let (tensors, config) = plan.finish()?;
+        let config = Config::from_value(config);
+        let checkpoint = Checkpoint::of_tensors(tensors.into_iter().collect(), &config)?;
+        Ok((config, Self::new(checkpoint, Access::Verify, Precision::Auto, KernelChoice::Mlx)))
     }
 
     fn new(
@@ -114,6 +137,7 @@ impl Weights {
             stage: PipelineStage::WHOLE,
             streamer: Rc::default(),
             role: Role::Other,
+            taps: None,
         }
     }
 }
@@ -194,6 +218,9 @@ impl Weights {
         row_values: i32,
         route: impl Fn(&Array, &Step) -> Result<Array> + 'static,
     ) -> Result<(Self, Option<Rc<ExpertCache>>)> {
+        if !self.checkpoint.can_stream() {
+            return Ok((self.clone(), None));
+        }
         let row_bytes =
             active as u64 * row_values as u64 * if self.dtype == Dtype::Float32 { 4 } else { 2 };
         let mixture =
@@ -226,6 +253,11 @@ impl Weights {
     /// Whether [`Self::for_tower`] rounds more than this view does.
     pub fn rounds_in_tower(&self) -> bool {
         self.kernels.for_tower(self.checkpoint.stored_dtype).is_some()
+    }
+
+    /// Whether some linear layers compute in `f32` for want of range in this view's `f16`.
+    pub fn widens_linear_layers(&self) -> bool {
+        self.dtype == Dtype::Float16 && self.checkpoint.store.has_global_scales()
     }
 
     /// A view of a model that was trained in `f16`. If it is stored in `f32`, [`Precision::Auto`] runs it as if
@@ -450,6 +482,12 @@ impl Weights {
     /// The matrix of a linear layer that `take` takes from this checkpoint, with its place if it may stay
     /// on the disk.
     pub(crate) fn locate(&self, take: impl FnOnce() -> Result<Matrix>) -> Result<StoredMatrix> {
+        if let Some(taps) = &self.taps {
+            let first = self.checkpoint.store.queue_len();
+            let lazy = take()?;
+            let tensors = taps.defer(self.checkpoint.store.unqueue_from(first));
+            return Ok(StoredMatrix { lazy, place: None, tensors });
+        }
         let stays = match &self.role {
             Role::Other => return Ok(take()?.into()),
             Role::Tower => self.streamer.streaming.tower,
@@ -468,6 +506,7 @@ impl Weights {
         let first = store.queue_len();
         let lazy = take()?;
         let place = match self.access {
+            _ if lazy.packing.is_some() && !self.checkpoint.can_stream() => None,
             Access::Load if stays(&lazy) => {
                 let tensors = store.leave_on_disk(first..first + lazy.planes().count());
                 Some(Place::new(&lazy, tensors)?)
@@ -475,12 +514,18 @@ impl Weights {
             Access::Load | Access::Skip => None,
             Access::Verify | Access::Blueprint => Some(Place::default()),
         };
-        Ok(StoredMatrix { lazy, place })
+        Ok(StoredMatrix { lazy, place, tensors: Vec::new() })
     }
 
     /// Loads `matrix` into the form that the kernels multiply, unless it stays on the disk.
     pub(crate) fn arrange(&self, matrix: impl Into<StoredMatrix>) -> Result<Rc<dyn Projection>> {
-        let StoredMatrix { lazy, place } = matrix.into();
+        let StoredMatrix { lazy, place, tensors } = matrix.into();
+        if let Some(taps) = self.taps.as_ref().filter(|_| !tensors.is_empty()) {
+            let tapped = |matrix: Matrix| {
+                Ok(taps.install(tensors, matrix.clone(), self.kernels.arrange(matrix)?))
+            };
+            return self.load_with(lazy, tapped);
+        }
         let Some(place) = place else {
             return self.load_with(lazy, |matrix| self.kernels.arrange(matrix));
         };
@@ -610,9 +655,14 @@ impl Weights {
         self.checkpoint.quantization.describe()
     }
 
-    /// Whether the weights are stored in FP8.
-    pub fn is_fp8(&self) -> bool {
-        matches!(self.checkpoint.quantization, Quantization::Fp8(_))
+    /// Whether a conversion can read the weights, even if they cannot be loaded.
+    pub fn is_convertible(&self) -> bool {
+        self.checkpoint.quantization.is_convertible()
+    }
+
+    /// The biases that AutoGPTQ has given to layers that have none. They are zero, and no layer took them.
+    pub fn needless_biases(&self) -> Vec<String> {
+        self.checkpoint.store.needless_biases()
     }
 
     /// Fails if the weights are in a format that MLX cannot compute with.

@@ -18,12 +18,15 @@ mod stacks;
 mod store;
 mod table;
 mod tally;
+mod taps;
 #[cfg(test)]
 mod tests;
 mod unused;
+mod vendor;
 mod writer;
 
-pub use convert::Conversion;
+pub use convert::{Conversion, Plan};
 pub use loader::Weights;
 pub(crate) use stacks::has_transposed_experts;
 pub(crate) use table::lookup_table;
+pub(crate) use taps::{Input, Tap, Taps};

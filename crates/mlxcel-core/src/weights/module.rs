@@ -10,6 +10,7 @@ use super::quantization::Quantization;
 use super::scope::Scope;
 use super::stacks::from_mxfp4_blocks;
 use super::tally::{byte_size, element_count};
+use super::writer::Planned;
 use crate::backend::ops::cast;
 use crate::backend::{Format, Hadamard, Kernels, Matrix, Mode, Packing, row_scales};
 use crate::{Error, Result};
@@ -66,11 +67,11 @@ impl StoredModule<'_> {
         };
         match self.access {
             Access::Load => {
-                let tensor = store.take(&name, shape, allowed)?;
-                store.queue(name, tensor.clone());
-                Ok(tensor)
+                let Planned { array, sources, .. } = store.take(&name, shape, allowed)?;
+                store.queue(name, sources);
+                Ok(array)
             }
-            Access::Verify => store.take(&name, shape, allowed),
+            Access::Verify => Ok(store.take(&name, shape, allowed)?.array),
             Access::Blueprint => {
                 let tensor: Array = placeholder()?;
                 store.placeholders.borrow_mut().push((name, tensor.clone()));
@@ -238,6 +239,12 @@ impl StoredModule<'_> {
     }
 
     fn take_row_scales(&self, format: Format, values: &Array) -> Result<Option<Array>> {
+        // No file has these. They are made from a vendor's scales for 8-bit floats.
+        if matches!(self.checkpoint.quantization, Quantization::Vendor(_))
+            && self.peek("row_scales").is_some()
+        {
+            return self.take("row_scales", &[values.dim(0), 1], &[Dtype::Float32]).map(Some);
+        }
         if format.mode != Mode::Nvfp4 || self.peek("global_scale").is_none() {
             return Ok(None);
         }

@@ -4,8 +4,12 @@ use serde_json::Value;
 
 use super::fp8::Fp8;
 use super::hadamard_pack::{self, PackedModule};
+use super::vendor::Vendor;
 use crate::backend::Format;
 use crate::{Config, Error, ErrorKind, Result};
+
+/// The sections in which a config may state its quantisation. MLX's own is the first.
+pub(super) const CONFIG_KEYS: [&str; 2] = ["quantization", "quantization_config"];
 
 pub(crate) enum Quantization {
     None,
@@ -23,7 +27,8 @@ pub(crate) enum Quantization {
     Mxfp4Experts,
     /// Can be measured and converted, but not loaded.
     Fp8(Fp8),
-    /// A scheme from outside MLX, which can be measured but not loaded.
+    Vendor(Vendor),
+    /// Any other scheme from outside MLX, which can be measured but not loaded.
     Foreign {
         method: String,
         bits: i32,
@@ -39,15 +44,12 @@ impl Quantization {
                 modules: hadamard_pack::read(config, format)?,
             });
         }
-        let Some(key) = ["quantization", "quantization_config"]
-            .into_iter()
-            .find(|key| config.raw(key).is_some())
-        else {
+        let Some(key) = CONFIG_KEYS.into_iter().find(|key| config.raw(key).is_some()) else {
             // Kimi K2.5's original states its format in the text model's config only.
             let text = config.maybe("text_config", Config::section)?;
             let nested = text.and_then(|text| Self::read(&text).ok());
             return Ok(nested
-                .filter(|nested| matches!(nested, Self::Foreign { .. }))
+                .filter(|nested| matches!(nested, Self::Vendor(_) | Self::Foreign { .. }))
                 .unwrap_or(Self::None));
         };
         let section = config.section(key)?;
@@ -60,14 +62,17 @@ impl Quantization {
             if let Some(fp8) = Fp8::read(&method, &section, config)? {
                 return Ok(Self::Fp8(fp8));
             }
-            let method = match section.optional::<String>("quant_algo")? {
+            let name = match section.optional::<String>("quant_algo")? {
                 Some(algorithm) => format!("{method} {algorithm}"),
-                None => method,
+                None => method.clone(),
             };
-            let four_bits = section.flag("load_in_4bit")? || method.to_lowercase().contains("fp4");
+            if let Some(vendor) = Vendor::read(&method, &name, &section)? {
+                return Ok(Self::Vendor(vendor));
+            }
+            let four_bits = section.flag("load_in_4bit")? || name.to_lowercase().contains("fp4");
             let stated = section.maybe("bits", Config::count)?.or(compressed_bits(&section));
             let bits = stated.unwrap_or(if four_bits { 4 } else { 8 });
-            return Ok(Self::Foreign { method, bits });
+            return Ok(Self::Foreign { method: name, bits });
         }
         let default = Format::read(&section)?;
         let mut modules = Vec::new();
@@ -87,13 +92,19 @@ impl Quantization {
             Self::Fp8(_) => "the weights are in FP8, which MLX cannot compute with\nconvert them \
                              first: mlxcel convert MODEL -q --mlx-path FOLDER"
                 .into(),
+            Self::Vendor(vendor) => return vendor.check_held(vendor.obstacle),
             Self::Foreign { method, .. } => format!(
-                "the weights are quantised with `{method}`, which is not supported; use an MLX \
-                 conversion of this model, such as one from mlx-community"
+                "the weights are quantised with `{method}`, in a form that is not supported; use an \
+                 MLX conversion of this model, such as one from mlx-community"
             ),
             _ => return Ok(()),
         };
         Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// Whether `convert` can read the weights, if only by widening them.
+    pub fn is_convertible(&self) -> bool {
+        !matches!(self, Self::Foreign { .. })
     }
 
     /// The format that the config gives `module`.
@@ -101,6 +112,9 @@ impl Quantization {
         if matches!(self, Self::Mxfp4Experts | Self::Fp8(Fp8 { has_fp4_experts: true, .. })) {
             let is_expert = [".experts.", ".switch_mlp."].iter().any(|part| module.contains(part));
             return is_expert.then_some(Format::MXFP4);
+        }
+        if let Self::Vendor(vendor) = self {
+            return vendor.format_of(module);
         }
         if let Self::HadamardPack { format, .. } = self {
             return self.packed_module(module).map(|_| *format);
@@ -127,8 +141,10 @@ impl Quantization {
     /// The formats that a quantised `module` may have, the likeliest first. Converters do not list
     /// every module's format in the config.
     pub fn candidates(&self, module: &str) -> Vec<Format> {
-        let Self::Mlx { default, .. } = self else {
-            return Vec::from_iter(self.of(module));
+        let default = match self {
+            Self::Mlx { default, .. } => default,
+            Self::Vendor(_) => return Format::all().collect(),
+            _ => return Vec::from_iter(self.of(module)),
         };
         let (same_group, others): (Vec<_>, Vec<_>) =
             Format::all().partition(|format| format.group == default.group);
@@ -159,6 +175,7 @@ impl Quantization {
             Self::Mxfp4Experts => Some(Format::MXFP4.to_string()),
             Self::Fp8(fp8) if fp8.has_fp4_experts => Some(format!("fp8; {}", Format::MXFP4)),
             Self::Fp8(_) => Some("fp8".into()),
+            Self::Vendor(vendor) => Some(vendor.name.clone()),
             Self::Foreign { method, .. } => Some(method.clone()),
         }
     }

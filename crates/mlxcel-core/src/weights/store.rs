@@ -9,26 +9,28 @@ use std::path::{Path, PathBuf};
 use mlx_rs::{Array, Dtype};
 
 use super::files::{self, Contents, FLOATS};
-use super::fp8::Fp8;
 use super::unused::{Unused, part_of};
-use super::writer::Planned;
+use super::vendor::{Translation, Vendor, Wanted};
+use super::writer::{Planned, Tensors};
 use crate::streaming::Extent;
 use crate::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Store {
     folder: PathBuf,
-    tensors: RefCell<HashMap<String, Array>>,
+    tensors: RefCell<HashMap<String, Planned>>,
     extents: RefCell<HashMap<String, Extent>>,
     /// For each stored name that the family has changed, the name that its layers ask for.
     pub new_names: RefCell<HashMap<String, String>>,
     unreadable: HashMap<String, safetensors::Dtype>,
     /// The names of tensors that are left unused on purpose.
     skipped: RefCell<HashSet<String>>,
+    /// Biases that a converter may have made up, and that a layer may still take.
+    zero_biases: RefCell<Vec<String>>,
     /// The parts of the model from which a tensor was taken.
     used_parts: RefCell<HashSet<String>>,
-    /// Tensors that have been taken, and are still on the disk.
-    queued: RefCell<Vec<(String, Array)>>,
+    /// Tensors that have been taken, each with the stored arrays that are still on the disk.
+    queued: RefCell<Vec<(String, Vec<Array>)>>,
     /// What a blueprint has handed out in place of tensors.
     pub placeholders: RefCell<Vec<(String, Array)>>,
 }
@@ -38,47 +40,73 @@ impl Store {
         let Contents { tensors, extents, unreadable } = files::open(folder)?;
         Ok(Self {
             folder: folder.to_owned(),
-            tensors: tensors.into(),
+            tensors: HashMap::from_iter(Planned::all_stored(tensors)).into(),
             extents: extents.into(),
             unreadable,
             ..Self::default()
         })
     }
 
-    pub fn widen(&self, fp8: Fp8) -> Result<()> {
-        let mut tensors = Planned::all_stored(self.tensors.take());
-        fp8.widen(&mut tensors, Dtype::Bfloat16)?;
-        self.tensors
-            .replace(tensors.into_iter().map(|(name, tensor)| (name, tensor.array)).collect());
-        Ok(())
+    /// Tensors that lie in no file as they are.
+    pub fn of_tensors(tensors: Tensors) -> Self {
+        Self { tensors: HashMap::from_iter(tensors).into(), ..Self::default() }
+    }
+
+    /// Has `change` replace some tensors with others that are computed from them.
+    pub fn rewrite<T>(&self, change: impl FnOnce(&mut Tensors) -> Result<T>) -> Result<T> {
+        let mut tensors = Tensors::from_iter(self.tensors.take());
+        let outcome = change(&mut tensors)?;
+        self.tensors.replace(HashMap::from_iter(tensors));
+        Ok(outcome)
+    }
+
+    /// Rewrites a `vendor`'s modules as MLX's. Returns why some had to become floats, if any did.
+    pub fn translate(&self, vendor: &Vendor, dtype: Option<Dtype>) -> Result<Option<&'static str>> {
+        let Translation { obstacle, zero_biases } =
+            self.rewrite(|tensors| vendor.translate(tensors, Wanted::Loadable, dtype))?;
+        self.skipped.borrow_mut().extend(zero_biases.iter().cloned());
+        self.zero_biases.replace(zero_biases);
+        Ok(obstacle)
+    }
+
+    /// The biases of zeros that no layer has taken.
+    pub fn needless_biases(&self) -> Vec<String> {
+        let mut names = self.zero_biases.borrow().clone();
+        names.retain(|name| self.peek(name).is_some());
+        names
     }
 
     /// The type that most values are stored in. Checkpoints keep a few small tensors in `f32`.
     pub fn main_dtype(&self) -> Dtype {
         let tensors = self.tensors.borrow();
         let values_in = |dtype: &Dtype| -> usize {
-            tensors.values().filter(|tensor| tensor.dtype() == *dtype).map(Array::size).sum()
+            let arrays = tensors.values().map(|tensor| &tensor.array);
+            arrays.filter(|array| array.dtype() == *dtype).map(Array::size).sum()
         };
         FLOATS.into_iter().max_by_key(values_in).unwrap_or(Dtype::Float32)
     }
 
+    pub fn has_global_scales(&self) -> bool {
+        self.tensors.borrow().keys().any(|name| name.ends_with(".global_scale"))
+    }
+
     pub fn peek(&self, name: &str) -> Option<Array> {
-        self.tensors.borrow().get(name).cloned()
+        Some(self.tensors.borrow().get(name)?.array.clone())
     }
 
     /// Removes a tensor, which must have `shape` and one of the `allowed` types.
-    pub fn take(&self, name: &str, shape: &[i32], allowed: &[Dtype]) -> Result<Array> {
+    pub fn take(&self, name: &str, shape: &[i32], allowed: &[Dtype]) -> Result<Planned> {
         self.used_parts.borrow_mut().insert(part_of(name).to_owned());
         let complaint = match self.tensors.borrow_mut().remove(name) {
             None => match self.unreadable.get(name) {
                 Some(dtype) => format!("has type {dtype}, which MLX cannot read"),
                 None => "is missing".into(),
             },
-            Some(tensor) if !allowed.contains(&tensor.dtype()) => {
-                format!("has type {:?}, but must be one of {allowed:?}", tensor.dtype())
+            Some(Planned { array, .. }) if !allowed.contains(&array.dtype()) => {
+                format!("has type {:?}, but must be one of {allowed:?}", array.dtype())
             }
-            Some(tensor) if tensor.shape() != shape => {
-                format!("has shape {:?}, but the config implies {shape:?}", tensor.shape())
+            Some(Planned { array, .. }) if array.shape() != shape => {
+                format!("has shape {:?}, but the config implies {shape:?}", array.shape())
             }
             Some(tensor) => return Ok(tensor),
         };
@@ -138,12 +166,17 @@ impl Store {
         names
     }
 
-    pub fn queue(&self, name: String, tensor: Array) {
-        self.queued.borrow_mut().push((name, tensor));
+    pub fn queue(&self, name: String, sources: Vec<Array>) {
+        self.queued.borrow_mut().push((name, sources));
     }
 
     pub fn queue_len(&self) -> usize {
         self.queued.borrow().len()
+    }
+
+    /// Takes all but the first so many tensors out of the queue.
+    pub fn unqueue_from(&self, first: usize) -> Vec<(String, Vec<Array>)> {
+        self.queued.borrow_mut().split_off(first)
     }
 
     /// Takes these `places` out of the queue, and returns where their tensors lie.
@@ -154,7 +187,7 @@ impl Store {
 
     /// Loads the queued tensors in parallel, and empties the queue.
     pub fn load_queued(&self) -> Result<()> {
-        self.load(self.queued.take().into_iter().map(|(_, tensor)| tensor).collect())
+        self.load(self.queued.take().into_iter().flat_map(|(_, sources)| sources).collect())
     }
 
     pub fn load(&self, tensors: Vec<Array>) -> Result<()> {

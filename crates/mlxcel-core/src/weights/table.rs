@@ -22,7 +22,7 @@ pub(crate) fn lookup_table(
     let first = taken.next().ok_or_else(|| module.invalid("weight", "is missing"))??;
     if first.place.is_some() {
         let all: Result<Vec<_>> = [Ok(first)].into_iter().chain(taken).collect();
-        let StoredMatrix { lazy, place } = StoredMatrix::joined(&all?)?.ok_or_else(unlike)?;
+        let StoredMatrix { lazy, place, .. } = StoredMatrix::joined(&all?)?.ok_or_else(unlike)?;
         return module.leave_table(lazy, place.ok_or_else(unlike)?);
     }
     if parts.len() == 1 {

@@ -59,7 +59,7 @@ fn a_conversion_reads_each_tensor_before_it_computes_with_it() {
         ("llama", &retype),
     ] {
         let (folder, config) = fixture(name);
-        let plan = conversion.plan(&folder, &config).unwrap().0;
+        let plan = conversion.plan(&folder, &config).unwrap().finish().unwrap().0;
         assert!(plan.iter().all(|(_, tensor)| waits_for_the_disk(&tensor.array)), "{name}");
         for (tensor_name, tensor) in plan {
             assert!(!waits_for_the_disk(&tensor.load_sources().unwrap()), "{name} {tensor_name}");

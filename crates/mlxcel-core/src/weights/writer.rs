@@ -11,27 +11,35 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, json};
 
 use super::files;
+use crate::backend::Format;
 use crate::{Error, Result};
 
 /// The largest shard, as in mlx-lm.
 const SHARD_BYTES: usize = 5 << 30;
 
 /// A tensor that has not been computed yet.
+#[derive(Clone)]
 pub(super) struct Planned {
     pub array: Array,
     /// The stored tensors that it is computed from.
     pub sources: Vec<Array>,
+    /// The format of its module, if that is quantised and the config does not say how.
+    pub format: Option<Format>,
 }
 
 impl Planned {
+    pub fn new(array: Array, sources: Vec<Array>) -> Self {
+        Self { array, sources, format: None }
+    }
+
     pub fn all_stored(tensors: HashMap<String, Array>) -> Tensors {
-        let stored = |array: Array| Self { sources: vec![array.clone()], array };
+        let stored = |array: Array| Self::new(array.clone(), vec![array]);
         tensors.into_iter().map(|(name, array)| (name, stored(array))).collect()
     }
 
     /// Another tensor from the same sources.
     pub fn with(&self, array: Array) -> Self {
-        Self { array, sources: self.sources.clone() }
+        Self { array, ..self.clone() }
     }
 
     /// Loads the sources from the disk, and returns the tensor, which is still lazy.

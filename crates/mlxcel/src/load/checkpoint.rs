@@ -81,9 +81,10 @@ fn with_modelopt_format(config: Config, folder: &Path) -> Result<Config> {
     let stated = Config::read_if_present(&folder.join(MODELOPT_FILE))?;
     let settings = stated.maybe("quantization", Config::section)?.unwrap_or(stated);
     Ok(match settings.optional::<String>("quant_algo")? {
-        Some(algorithm) => config.with_fields(
-            json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": algorithm}}),
-        ),
+        Some(_) => {
+            let settings = settings.with_fields(json!({"quant_method": "modelopt"}));
+            config.with_fields(json!({"quantization_config": settings.fields()}))
+        }
         None => config,
     })
 }

@@ -121,17 +121,16 @@ fn key_name(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Diges
     Ok(hasher.finalize().into())
 }
 
-/// What the kernels round for this checkpoint, where the settings alone do not tell. A network that
-/// rounds neither adds nothing to its key, so the entries of releases that never did still serve it.
+/// How the kernels round for this checkpoint, where the settings alone do not tell. A network that does
+/// none of these adds nothing to its key, so the entries of releases that never did still serve it.
 fn roundings(checkpoint: &Checkpoint, settings: &NetworkSettings) -> Result<Vec<&'static str>> {
     let Checkpoint { folder, config } = checkpoint;
     let weights = Weights::open(folder, config, settings.precision, settings.kernels)?;
     let in_cache = settings.kv_bits.is_none() && weights.kv_dtype() != weights.dtype();
     let in_tower = weights.rounds_in_tower() && VisionLanguageModel::has_tower(config, &weights);
-    Ok([in_cache.then_some("KV cache"), in_tower.then_some("tower")]
-        .into_iter()
-        .flatten()
-        .collect())
+    let all =
+        [(in_cache, "KV cache"), (in_tower, "tower"), (weights.widens_linear_layers(), "f32")];
+    Ok(all.into_iter().filter_map(|(holds, name)| holds.then_some(name)).collect())
 }
 
 fn describe(config: &Config, settings: &NetworkSettings) -> String {
@@ -147,7 +146,7 @@ fn describe(config: &Config, settings: &NetworkSettings) -> String {
         context_length: _,
         memory_limit: _,
         wires_weights: _,
-        accepts_fp8: _,
+        is_for_conversion: _,
         families: _,
         stage: _,
     } = settings;

@@ -186,7 +186,7 @@ impl MeasuredModel {
         let model = threads::run(move || {
             let (network, opened) = Network::open(&checkpoint, &settings, depth)?;
             let mut weights = WeightSummary::with_drafter(&opened);
-            if settings.accepts_fp8 && opened.is_fp8() {
+            if settings.is_for_conversion && opened.is_convertible() {
                 weights.loadable = Ok(());
             }
             Ok(Self { layout: network.model.layout().clone(), weights, checkpoint, settings })

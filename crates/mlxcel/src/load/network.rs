@@ -63,7 +63,7 @@ impl Network {
         Ok((Self::build(&checkpoint.config, &weights, settings, Streaming::default())?, weights))
     }
 
-    fn build(
+    pub fn build(
         config: &Config,
         weights: &Weights,
         settings: &NetworkSettings,

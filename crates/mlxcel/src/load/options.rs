@@ -81,7 +81,7 @@ impl LoadOptions {
             kv_bits: self.kv_bits.map(i32::from),
             memory_limit: self.memory_limit,
             wires_weights: !self.no_wire,
-            accepts_fp8: false,
+            is_for_conversion: false,
             loads_prediction_layers: self.mtp,
             drafter: None,
             target: None,
@@ -166,8 +166,8 @@ pub(crate) struct NetworkSettings {
     pub kv_bits: Option<i32>,
     pub memory_limit: Option<u64>,
     pub wires_weights: bool,
-    /// Set for a download or a conversion. FP8 weights can be converted, but not run.
-    pub accepts_fp8: bool,
+    /// Set for a download or a conversion. Some formats can be converted, but not run.
+    pub is_for_conversion: bool,
     pub loads_prediction_layers: bool,
     /// The folder and the config of a drafter that becomes a part of this network.
     pub drafter: Option<(PathBuf, Config)>,

@@ -247,7 +247,7 @@ impl Loader {
     /// the Hub for a newer commit than the cache has.
     pub fn download(&self) -> Result<PathBuf> {
         let options = &self.options;
-        let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
+        let settings = NetworkSettings { is_for_conversion: true, ..options.settings()? };
         let mut sources = Sources::newest(options);
         // Measuring refuses a model that could not load, before its weights are downloaded.
         let checkpoint = sources.checkpoint(&options.source)?;

@@ -32,7 +32,7 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
     if adapter.is_some() {
         conversion.check_fusing()?;
     }
-    let settings = NetworkSettings { accepts_fp8: true, ..options.settings()? };
+    let settings = NetworkSettings { is_for_conversion: true, ..options.settings()? };
     let source = Sources::new(options).check_and_fetch(&Part::ALL, |sources| {
         let checkpoint = sources.checkpoint(&options.source)?;
         if is_whisper(&checkpoint.config) {
@@ -70,10 +70,10 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
                 let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
                 let (origins, new_names) = (network.adapters.origins(), weights.new_names());
                 drop((network, weights));
-                Conversion::write_fused(from, config, &folder, adapter, &origins, &new_names)?;
+                conversion.write_fused(from, config, &folder, adapter, &origins, &new_names)?;
                 Templates::adopt(&folder, adapter)?;
             }
-            None => conversion.write(from, config, &folder)?,
+            None => conversion.plan(from, config)?.write(&folder)?,
         }
         verify(&Checkpoint::read(folder)?, &settings).map(drop)
     };

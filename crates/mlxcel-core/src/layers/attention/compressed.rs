@@ -192,12 +192,12 @@ impl CompressedAttention {
 
 /// A stack of matrices of this `shape`, which originals store as one.
 fn load_groups(weights: &Weights, shape @ [groups, outputs, inputs]: [i32; 3]) -> Result<Linear> {
-    let matrix = match weights.shape_of("weight") {
-        Some(stored) if stored.len() == 3 => weights.matrix(&shape)?,
+    let matrix = weights.locate(|| match weights.shape_of("weight") {
+        Some(stored) if stored.len() == 3 => weights.matrix(&shape),
         _ => weights
             .matrix(&[groups * outputs, inputs])?
-            .map(|array| Ok(array.reshape(&[groups, outputs, -1])?))?,
-    };
+            .map(|array| Ok(array.reshape(&[groups, outputs, -1])?)),
+    })?;
     let origin = Origin::new(
         weights.path(),
         TargetKind::LatentValues { heads: groups },

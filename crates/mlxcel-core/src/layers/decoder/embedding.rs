@@ -6,10 +6,11 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::clusters::Clusters;
 use crate::backend::ops::{cast, join, scalar, scale, soft_cap};
-use crate::backend::{Kernels, Matrix, Projection};
+use crate::backend::{Kernels, Projection};
 use crate::layers::basic::{Linear, Norm, normed};
 use crate::lora::{LoraRows, LoraTarget, Origin, TargetKind};
 use crate::shortlist::UNLIKELY;
+use crate::streaming::StoredMatrix;
 use crate::weights::lookup_table;
 use crate::{Config, Result, Shortlist, Weights};
 
@@ -17,7 +18,7 @@ use crate::{Config, Result, Shortlist, Weights};
 pub struct Embedding {
     table: Rc<dyn Projection>,
     /// A tied table as the checkpoint stores it, in the same memory, until a head is loaded.
-    stored: Option<Matrix>,
+    stored: Option<StoredMatrix>,
     /// The module's name in the checkpoint.
     name: String,
     target: Option<Rc<LoraTarget>>,
@@ -46,9 +47,10 @@ impl Embedding {
         is_head: bool,
     ) -> Result<Self> {
         let weights = &weights.on_first_host();
-        let stored = is_head.then(|| weights.matrix(&[tokens, width])).transpose()?;
+        let stored =
+            is_head.then(|| weights.locate(|| weights.matrix(&[tokens, width]))).transpose()?;
         let table = match &stored {
-            Some(stored) => weights.keep_as_stored(stored.clone())?,
+            Some(stored) => weights.keep_as_stored(stored.lazy.clone())?,
             None => lookup_table(weights, &[(weights.clone(), tokens)], width)?,
         };
         let name = weights.path().to_owned();
@@ -132,7 +134,7 @@ impl Head {
         let width = config.size("hidden_size")?;
         let tokens = config.size("vocab_size")?;
         let projection = match embedding.stored.take() {
-            Some(table) if is_tied && !weights.differs_from(&table)? => {
+            Some(table) if is_tied && !weights.differs_from(&table.lazy)? => {
                 embedding.table = weights.arrange(table)?;
                 let origin = Origin::new(weights.path(), TargetKind::Linear, width, tokens);
                 Linear::new(embedding.table.clone(), None, origin.tied_to(&embedding.name), weights)
@@ -155,7 +157,7 @@ impl Head {
             weights.shape_of("weight").is_none_or(|shape| shape.first() == Some(&padded));
         let rows = if is_padded { padded } else { tokens };
         let width = config.size("hidden_size")?;
-        let matrix = weights.matrix(&[rows, width])?.rows(0..tokens)?;
+        let matrix = weights.locate(|| weights.matrix(&[rows, width]))?.rows(0..tokens)?;
         let origin = Origin::new(weights.path(), TargetKind::Linear, width, tokens);
         let projection = Linear::new(weights.arrange(matrix)?, None, origin, weights);
         Ok(Self {
@@ -171,7 +173,9 @@ impl Head {
         let head = weights.at("lm_head");
         let stored = embedding.stored.as_ref();
         let table = match stored {
-            Some(table) if config.flag("tie_word_embeddings")? && !head.differs_from(table)? => {
+            Some(table)
+                if config.flag("tie_word_embeddings")? && !head.differs_from(&table.lazy)? =>
+            {
                 embedding.table.clone()
             }
             _ => Embedding::load(config, &head)?.table,

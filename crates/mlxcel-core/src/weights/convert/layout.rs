@@ -3,6 +3,7 @@
 
 use mlx_rs::{Array, ops};
 
+use super::packing::PARTS;
 use crate::backend::ops::{every_other, scalar, split};
 use crate::weights::stacks::{has_transposed_experts, mxfp4_values};
 use crate::weights::writer::{Planned, Tensors};
@@ -32,7 +33,8 @@ pub(super) fn rearrange(tensors: &mut Tensors, config: &Config) -> Result<()> {
                 is_inkling || model_type == "gpt_oss",
             )?;
         } else if let Some((module, rest)) = name.split_once(".experts.0.")
-            && let Some((part, tensor @ ("weight" | "scales"))) = rest.rsplit_once('.')
+            && let Some((part, tensor)) = rest.rsplit_once('.')
+            && PARTS.contains(&tensor)
         {
             stack_experts(tensors, module, part, tensor)?;
         }
@@ -123,8 +125,10 @@ fn stack_experts(tensors: &mut Tensors, module: &str, part: &str, tensor: &str) 
     };
     let arrays: Vec<&Array> = experts.iter().map(|expert| &expert.array).collect();
     let array = ops::stack(&arrays, 0)?;
+    let format = experts[0].format;
     let sources = experts.into_iter().flat_map(|expert| expert.sources).collect();
-    tensors.insert(format!("{module}.switch_mlp.{part}.{tensor}"), Planned { array, sources });
+    tensors
+        .insert(format!("{module}.switch_mlp.{part}.{tensor}"), Planned { array, sources, format });
     Ok(())
 }
 
@@ -151,14 +155,18 @@ fn rearrange_granite(tensors: &mut Tensors) -> Result<()> {
         true => ["block_sparse_moe", "block_sparse_moe.switch_mlp"],
         false => ["shared_mlp", "mlp"],
     };
-    let [gate_up, down] = ["input", "output"].map(|end| format!("{stored}.{end}_linear.weight"));
+    let [gate_up, down] = ["input", "output"].map(|end| format!("{stored}.{end}_linear"));
     for (name, tensor) in std::mem::take(tensors) {
-        if let Some(layer) = name.strip_suffix(&gate_up) {
-            let [gate, up] = split(&tensor.array, -2, [tensor.array.dim(-2) / 2; 2])?;
-            tensors.insert(format!("{layer}{wanted}.gate_proj.weight"), tensor.with(gate));
-            tensors.insert(format!("{layer}{wanted}.up_proj.weight"), tensor.with(up));
-        } else if let Some(layer) = name.strip_suffix(&down) {
-            tensors.insert(format!("{layer}{wanted}.down_proj.weight"), tensor);
+        let (module, part) = name.rsplit_once('.').unwrap_or_default();
+        if let Some(layer) = module.strip_suffix(&gate_up).filter(|_| PARTS.contains(&part)) {
+            let [gate, up] = match part {
+                "global_scale" => [tensor.array.clone(), tensor.array.clone()],
+                _ => split(&tensor.array, -2, [tensor.array.dim(-2) / 2; 2])?,
+            };
+            tensors.insert(format!("{layer}{wanted}.gate_proj.{part}"), tensor.with(gate));
+            tensors.insert(format!("{layer}{wanted}.up_proj.{part}"), tensor.with(up));
+        } else if let Some(layer) = module.strip_suffix(&down).filter(|_| PARTS.contains(&part)) {
+            tensors.insert(format!("{layer}{wanted}.down_proj.{part}"), tensor);
         } else {
             tensors.insert(name.replace(".router.weight", ".router.layer.weight"), tensor);
         }

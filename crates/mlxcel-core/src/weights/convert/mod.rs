@@ -3,20 +3,25 @@
 mod fuse;
 mod layout;
 mod packing;
+mod plan;
+mod recipe;
 
 use std::collections::HashMap;
 use std::path::Path;
 
 use mlx_rs::Dtype;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use self::packing::Formats;
+pub use self::plan::Plan;
+use self::recipe::Recipe;
 use super::files::{self, FLOATS};
 use super::hadamard_pack;
-use super::quantization::Quantization;
-use super::writer::{self, Named, Planned, Tensors};
-use crate::backend::Format;
+use super::quantization::{CONFIG_KEYS, Quantization};
+use super::vendor::Wanted;
+use super::writer::{Planned, Tensors};
 use crate::backend::ops::cast;
+use crate::backend::{Format, Mode};
 use crate::lora::Origins;
 use crate::{Config, Error, Precision, Result};
 
@@ -41,10 +46,14 @@ pub struct Conversion {
     pub bits: Option<i32>,
     /// The weights that share a scale. `None` is the mode's default.
     pub group_size: Option<i32>,
+    /// One of mlx-lm's mixed recipes, such as `mixed_4_6`, in place of `bits`.
+    pub recipe: Option<String>,
     /// Whether to turn quantised matrices back into floats.
     pub dequantize: bool,
     /// The type of the floats. `Auto` keeps the stored type.
     pub precision: Precision,
+    /// The names of tensors to leave out.
+    pub omitted: Vec<String>,
 }
 
 impl Conversion {
@@ -64,11 +73,18 @@ impl Conversion {
         }
     }
 
-    /// Writes the weights and `config.json` of the model in `source` to `target`.
-    pub fn write(&self, source: &Path, config: &Config, target: &Path) -> Result<()> {
-        let (tensors, formats) = self.plan(source, config)?;
-        let converted_config = self.converted_config(config, &tensors, &formats)?;
-        Self::write_planned(tensors, &converted_config, source, target)
+    /// Refuses to calibrate what has no original that runs, or no scales and biases to choose.
+    pub fn check_calibrating(&self, config: &Config) -> Result<()> {
+        if self.format()?.is_none_or(|format| format.mode != Mode::Affine) {
+            return Err(Error::input("only affine quantisation can be calibrated"));
+        }
+        if matches!(Quantization::read(config)?, Quantization::Fp8(_) | Quantization::Vendor(_)) {
+            return Err(Error::input(
+                "calibration needs a model in floats, and this one is quantised\nstart from the original, or \
+                 convert this one with --dequantize first",
+            ));
+        }
+        Ok(())
     }
 
     /// Refuses to quantise or narrow a fused model: an adapter's changes are often smaller than one
@@ -86,6 +102,7 @@ impl Conversion {
     /// Writes the model in `f32`, with the adapter in `folder` fused in. `origins` describes the
     /// model's linear layers, which know some tensors by `new_names`.
     pub fn write_fused(
+        &self,
         source: &Path,
         config: &Config,
         target: &Path,
@@ -95,47 +112,31 @@ impl Conversion {
     ) -> Result<()> {
         let changes_experts = origins.fit(folder)?.changes_experts(origins);
         let dequantize = !matches!(Quantization::read(config)?, Quantization::None);
-        let exact = Self { dequantize, precision: Precision::F32, ..Self::default() };
-        let mut tensors = Tensors::from_iter(exact.plan(source, config)?.0);
+        let exact = Self { dequantize, precision: Precision::F32, ..self.clone() };
+        let mut plan = exact.plan(source, config)?;
         if changes_experts && !matches!(Quantization::read(config)?, Quantization::Mxfp4Experts) {
-            layout::rearrange(&mut tensors, config)?;
+            layout::rearrange(&mut plan.tensors, config)?;
         }
-        let is_untied = fuse::fuse(&mut tensors, folder, origins, new_names)?;
-        let tensors = Named::from_iter(tensors);
-        let mut fused_config = exact.converted_config(config, &tensors, &Formats::new())?;
-        if is_untied {
-            fused_config["tie_word_embeddings"] = false.into();
-            if let Some(Value::Object(text)) = fused_config.get_mut("text_config") {
+        if fuse::fuse(&mut plan.tensors, folder, origins, new_names)? {
+            plan.fields.insert("tie_word_embeddings".into(), false.into());
+            if let Some(Value::Object(text)) = plan.fields.get_mut("text_config") {
                 text.insert("tie_word_embeddings".into(), false.into());
             }
         }
-        Self::write_planned(tensors, &fused_config, source, target)
+        plan.write(target)
     }
 
-    fn write_planned(
-        tensors: Named,
-        converted_config: &Value,
-        source: &Path,
-        target: &Path,
-    ) -> Result<()> {
-        // mlx-vlm renames and transposes a tower's tensors unless a file claims to be in its layout.
-        let has_tower = tensors
-            .iter()
-            .any(|(name, _)| packing::TOWERS.iter().any(|tower| name.contains(tower)));
-        writer::write(target, tensors, if has_tower { "pt" } else { "mlx" })
-            .map_err(|error| files::explain(source, error))?;
-        let path = target.join("config.json");
-        std::fs::write(&path, format!("{converted_config:#}\n"))
-            .map_err(|error| Error::writing(&path, error))
-    }
-
-    /// The converted tensors, with nothing loaded or computed yet.
-    pub(super) fn plan(&self, source: &Path, config: &Config) -> Result<(Named, Formats)> {
+    /// What this conversion makes of the model in `source`, with nothing loaded or computed yet.
+    pub fn plan(&self, source: &Path, config: &Config) -> Result<Plan> {
         let format = self.format()?;
         let dtype = self.dtype().map(|(dtype, _)| dtype);
         let mut tensors = Planned::all_stored(files::open(source)?.tensors);
         let quantization = Quantization::read(config)?;
-        if let Quantization::Fp8(fp8) = quantization {
+        tensors.retain(|name, _| !self.omitted.contains(name));
+        if let Quantization::Vendor(vendor) = &quantization {
+            let wanted = if self.dequantize { Wanted::Floats } else { Wanted::Storable };
+            vendor.translate(&mut tensors, wanted, dtype)?;
+        } else if let Quantization::Fp8(fp8) = quantization {
             fp8.widen(&mut tensors, dtype.unwrap_or(Dtype::Bfloat16))?;
             // Quantising would round experts in FP4 a second time, so they stay as they are.
             if !self.quantize {
@@ -150,54 +151,49 @@ impl Conversion {
         if let Some(dtype) = dtype {
             retype(&mut tensors, dtype)?;
         }
-        if self.quantize {
+        let mut formats = Formats::new();
+        let kept = tensors.values().find_map(|tensor| tensor.format);
+        if format.or(kept).is_some() {
             layout::rearrange(&mut tensors, config)?;
         }
-        match format {
-            Some(format) => packing::quantize(tensors, format),
-            None => Ok((tensors.into_iter().collect(), Formats::new())),
+        if let Some(format) = format {
+            if kept.is_some() {
+                tracing::warn!(
+                    "the modules that are quantised already keep their bits; only the others are quantised"
+                );
+            }
+            formats = packing::choose_formats(&tensors, format)?;
+            if let Some(recipe) = self.recipe()? {
+                recipe.apply(&mut formats, config)?;
+            }
         }
+        Ok(Plan {
+            source: source.to_owned(),
+            source_config: config.clone(),
+            fields: self.converted_fields(config, &quantization),
+            tensors,
+            default: format.or(kept),
+            formats,
+        })
     }
 
-    fn converted_config(
-        &self,
-        config: &Config,
-        tensors: &Named,
-        formats: &Formats,
-    ) -> Result<Value> {
-        const KEYS: [&str; 2] = ["quantization", "quantization_config"];
-        let describe = |Format { mode, bits, group }| json!({"group_size": group, "bits": bits, "mode": mode.name().to_string_lossy()});
-        let quantization = Quantization::read(config)?;
+    fn converted_fields(&self, config: &Config, quantization: &Quantization) -> Map<String, Value> {
         let mut fields = config.fields().clone();
-        if self.dequantize || matches!(quantization, Quantization::Fp8(_)) {
-            fields.retain(|key, _| !KEYS.contains(&key.as_str()));
+        if self.dequantize || matches!(quantization, Quantization::Fp8(_) | Quantization::Vendor(_))
+        {
+            fields.retain(|key, _| !CONFIG_KEYS.contains(&key.as_str()));
             if let Some(Value::Object(text)) = fields.get_mut("text_config") {
-                text.retain(|key, _| !KEYS.contains(&key.as_str()));
+                text.retain(|key, _| !CONFIG_KEYS.contains(&key.as_str()));
             }
             if matches!(quantization, Quantization::HadamardPack { .. }) {
                 hadamard_pack::make_plain(&mut fields);
             }
         }
-        if let Some(format) = self.format()? {
-            let mut settings = describe(format);
-            // A module that was already quantised keeps its format.
-            let kept = tensors.iter().filter_map(|(name, _)| {
-                let module = name.strip_suffix(".scales")?;
-                Some((module, quantization.of(module)?))
-            });
-            let fitted = formats.iter().filter(|(_, fitted)| *fitted != format);
-            for (module, own) in kept.chain(fitted.map(|(module, own)| (module.as_str(), *own))) {
-                for name in layout::names_in_mlx(module, config) {
-                    settings[name] = describe(own);
-                }
-            }
-            fields.extend(KEYS.map(|key| (key.to_owned(), settings.clone())));
-        }
         if let Some((_, name)) = self.dtype() {
             fields.shift_remove("dtype");
             fields.insert("torch_dtype".into(), name.into());
         }
-        Ok(fields.into())
+        fields
     }
 
     /// The type to convert to, and its name in a config.
@@ -210,9 +206,18 @@ impl Conversion {
         }
     }
 
+    fn recipe(&self) -> Result<Option<Recipe>> {
+        let is_affine = self.mode.as_ref().is_none_or(|mode| mode == "affine");
+        if self.recipe.is_some() && (self.bits.is_some() || !is_affine) {
+            return Err(Error::input("a mixed recipe is affine, and chooses the bits itself"));
+        }
+        self.recipe.as_deref().map(Recipe::named).transpose()
+    }
+
     fn format(&self) -> Result<Option<Format>> {
+        let bits = self.recipe()?.map(|recipe| recipe.fewer_bits).or(self.bits);
         let settings = Config::from_value(
-            json!({"mode": self.mode, "bits": self.bits, "group_size": self.group_size}),
+            json!({"mode": self.mode, "bits": bits, "group_size": self.group_size}),
         );
         let unknown = |_| {
             Error::input(

@@ -1,5 +1,7 @@
 //! Quantises and dequantises a checkpoint's matrices.
 
+use std::collections::BTreeMap;
+
 use mlx_rs::{Array, Dtype};
 
 use crate::backend::ops::cast;
@@ -9,8 +11,8 @@ use crate::weights::quantization::Quantization;
 use crate::weights::writer::{Named, Planned, Tensors};
 use crate::{Error, Result};
 
-/// The format of each module that was quantised.
-pub(super) type Formats = Vec<(String, Format)>;
+/// The format of each module that a conversion quantises.
+pub(super) type Formats = BTreeMap<String, Format>;
 
 /// A tensor with one of these in its name belongs to a tower, which stays unquantised.
 pub(super) const TOWERS: [&str; 3] = ["vision", "visual", "audio_tower"];
@@ -30,29 +32,37 @@ const KEPT_WHOLE: [&str; 11] = [
     "shared_expert_gate",
 ];
 /// The tensors of a quantised module.
-const PARTS: [&str; 4] = ["weight", "scales", "biases", "global_scale"];
+pub(super) const PARTS: [&str; 4] = ["weight", "scales", "biases", "global_scale"];
 
-/// Returns all the tensors, and the format of each module that it quantised.
-pub(super) fn quantize(tensors: Tensors, wanted: Format) -> Result<(Named, Formats)> {
-    let (mut converted, mut formats) = (Vec::new(), Vec::new());
-    for (name, tensor) in tensors {
-        match name.strip_suffix(".weight").zip(format_for(&name, &tensor.array, wanted)) {
-            Some((module, format)) => {
-                for (part, array) in PARTS.into_iter().zip(ffi::quantize(&tensor.array, format)?) {
-                    converted.push((format!("{module}.{part}"), tensor.with(array)));
-                }
-                formats.push((module.to_owned(), format));
-            }
-            None => converted.push((name, tensor)),
-        }
-    }
+/// The modules that can be quantised, each with the format that is nearest to `wanted`.
+pub(super) fn choose_formats(tensors: &Tensors, wanted: Format) -> Result<Formats> {
+    let formats = Formats::from_iter(tensors.iter().filter_map(|(name, tensor)| {
+        Some((name.strip_suffix(".weight")?.to_owned(), format_for(name, &tensor.array, wanted)?))
+    }));
     if formats.is_empty() {
         return Err(Error::input(format!(
             "no matrix of this model divides into groups of {}, or into smaller ones of this mode",
             wanted.group
         )));
     }
-    Ok((converted, formats))
+    Ok(formats)
+}
+
+/// Returns all the tensors, with those of `formats` that are still floats rounded to the nearest code.
+pub(super) fn quantize(tensors: Tensors, formats: &Formats) -> Result<Named> {
+    let mut converted = Vec::new();
+    for (name, tensor) in tensors {
+        let module = name.strip_suffix(".weight").filter(|_| tensor.array.dtype().is_float());
+        match module.and_then(|module| formats.get_key_value(module)) {
+            Some((module, &format)) => {
+                for (part, array) in PARTS.into_iter().zip(ffi::quantize(&tensor.array, format)?) {
+                    converted.push((format!("{module}.{part}"), tensor.with(array)));
+                }
+            }
+            None => converted.push((name, tensor)),
+        }
+    }
+    Ok(converted)
 }
 
 fn format_for(name: &str, tensor: &Array, wanted: Format) -> Option<Format> {
@@ -94,7 +104,7 @@ pub(super) fn dequantize(
         let packing = Packing { scales, biases, row_scales, hadamard, format };
         let matrix = Matrix { values, packing: Some(packing) };
         let array = matrix.to_floats(dtype)?;
-        tensors.insert(format!("{module}.weight"), Planned { array, sources });
+        tensors.insert(format!("{module}.weight"), Planned::new(array, sources));
     }
     Ok(())
 }
