@@ -14,6 +14,8 @@
 
 pub mod backend;
 mod cache;
+pub mod calibration;
+mod comparison;
 mod digest;
 pub mod distributed;
 mod forward;
@@ -33,6 +35,7 @@ mod weights;
 
 pub use backend::{KernelChoice, Precision};
 pub use cache::{Cache, ImageSpan, SequenceId, StateSize};
+pub use comparison::{Comparison, stream_logits};
 pub use digest::Digest;
 pub use forward::{Output, forward};
 pub use layout::{Diffusion, Layout, Prediction};

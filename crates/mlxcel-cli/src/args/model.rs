@@ -202,6 +202,14 @@ impl EngineArgs {
         loader
     }
 
+    /// The loader of a model to compare with. It gets no adapter and no quantised cache, so that their
+    /// effects can be measured.
+    pub fn for_reference(&self, source: &Path) -> Loader {
+        let memory =
+            MemoryArgs { model: ModelArgs { model: Vec::new() }, kv_bits: None, ..self.memory };
+        Self { memory, adapter_path: None, ..*self }.apply(loader_for(source))
+    }
+
     pub fn prefill_step_size(&self) -> Option<usize> {
         self.prefill_step_size.map(NonZeroUsize::get)
     }

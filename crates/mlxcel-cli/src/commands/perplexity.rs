@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use mlxcel::tools::perplexity;
+use mlxcel::tools::{Distance, Perplexity, perplexity};
 
 use crate::args::{EngineArgs, load};
 use crate::files::read_input;
@@ -20,6 +20,10 @@ pub struct Args {
     /// The text to score, as a flag
     #[arg(long, visible_alias = "file", value_name = "FILE")]
     prompt_file: Option<PathBuf>,
+
+    /// Also compare the model's predictions with those of this one, such as its unquantised original
+    #[arg(long, value_name = "MODEL")]
+    reference: Option<PathBuf>,
 
     /// The tokens in each window that is scored [default: 2048, or the context if that is shorter]
     #[arg(long, value_name = "TOKENS")]
@@ -40,13 +44,27 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let text = read_input(&file)?;
     let model = load(&args.engine.loader()?.prefix_cache_bytes(0).no_speculation())?;
-    let score = || perplexity(&model, &text, args.sequence_length, args.engine.prefill_step_size());
+    let reference = args.reference.map(|source| {
+        load(&args.engine.for_reference(&source).prefix_cache_bytes(0).no_speculation())
+    });
+    let (reference, chunk) = (reference.transpose()?, args.engine.prefill_step_size());
+    let score = || perplexity(&model, reference.as_ref(), &text, args.sequence_length, chunk);
     let score = progress::during("scoring the text", score)?;
     if args.json {
         return terminal::print_json(&score);
     }
-    terminal::print_line(format_args!(
-        "perplexity {:.4} over {} tokens",
-        score.perplexity, score.tokens
-    ))
+    let Perplexity { perplexity, tokens, distance } = score;
+    terminal::print_line(format_args!("perplexity {perplexity:.4} over {tokens} tokens"))?;
+    if let Some(Distance { reference_perplexity, kl_divergence, top_token_agreement }) = distance {
+        terminal::print_line(format_args!("the reference's perplexity {reference_perplexity:.4}"))?;
+        terminal::print_line(describe_distance(kl_divergence, top_token_agreement))?;
+    }
+    Ok(())
+}
+
+pub fn describe_distance(kl_divergence: f64, top_token_agreement: f64) -> String {
+    format!(
+        "KL divergence {kl_divergence:.4}, top token agreement {:.1}%",
+        100.0 * top_token_agreement
+    )
 }

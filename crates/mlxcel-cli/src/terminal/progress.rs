@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressState, ProgressStyle};
+use mlxcel::tools::CalibrationStage;
 use mlxcel::{Answer, Download};
 use parking_lot::Mutex;
 
@@ -84,6 +85,32 @@ pub fn of_requests(total: Option<usize>) -> Bar {
     match total {
         Some(total) => Bar::new(Some(total as u64), style("{wide_bar} {pos}/{len} requests {eta}")),
         None => Bar::new(None, style("{spinner} {pos} requests {elapsed}")),
+    }
+}
+
+/// An observer that shows a bar for each stage of a calibration. Those take minutes, so a log gets a
+/// line for each instead.
+pub fn of_calibration() -> impl Fn(CalibrationStage, usize, usize) + Send + Sync {
+    let current = Mutex::new(None);
+    move |stage, done, total| {
+        let activity = match stage {
+            CalibrationStage::Writing => "writing the calibration text",
+            CalibrationStage::Trials => "finding the layers that need bits",
+            CalibrationStage::Rounding => "calibrating the layers",
+            CalibrationStage::Comparing => "comparing with the original",
+        };
+        let mut current = current.lock();
+        let Bar(bar) = current.get_or_insert_with(|| {
+            if !is_shown() {
+                _ = std::io::Write::write_all(
+                    &mut std::io::stderr(),
+                    format!("{activity}\n").as_bytes(),
+                );
+            }
+            of_work(activity, total as u64)
+        });
+        bar.set_position(done as u64);
+        current.take_if(|_| done == total);
     }
 }
 

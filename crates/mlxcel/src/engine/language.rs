@@ -9,6 +9,7 @@ use mlxcel_core::distributed::Pipeline;
 use mlxcel_core::generate::{Request, Scheduler, SchedulerConfig, Update};
 use mlxcel_core::{
     Digest, Error, FittedAdapter, LanguageModel, Origins, Removal, Result, SequenceId, Streaming,
+    stream_logits,
 };
 
 use super::adapters::{Installation, LoadedAdapters};
@@ -25,6 +26,8 @@ use crate::request::{Adapter, Session};
 const SCRATCH_UNDER_A_LIMIT: u64 = 48 << 20;
 /// The tokens that streamed experts make room for ahead of an answer.
 const ANSWER_ROOM: usize = 512;
+/// The tokens in a pass of two models that are compared. It is the same for both, so that their rows pair up.
+const COMPARED_CHUNK: usize = 512;
 
 /// Fields are dropped in order, so whatever uses the weights comes before what accounts for them.
 pub(crate) struct LanguageWorker {
@@ -190,6 +193,18 @@ impl LanguageWorker {
                 sessions.into_iter().for_each(|session| session.close(Err(error.clone())))
             }
         }
+    }
+
+    /// Hands `take` the logits after each of `tokens`, with the default adapter if there is one.
+    pub fn stream_logits(
+        &self,
+        tokens: &[u32],
+        prefill_step_size: Option<usize>,
+        take: impl FnMut(Vec<f32>) -> Result<()>,
+    ) -> Result<()> {
+        let adapter = self.adapters.resolve(None)?.as_ref().map(Adapter::digest);
+        let chunk = prefill_step_size.unwrap_or(COMPARED_CHUNK);
+        stream_logits(&*self.network.model, tokens, adapter, chunk, take)
     }
 
     /// The linear layers that an adapter can change.

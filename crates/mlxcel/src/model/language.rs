@@ -17,7 +17,7 @@ use crate::load::{
 };
 use crate::memory::{Ledger, trim_heap};
 use crate::request::{GenerationConfig, ReplyPlan, Session, truncation};
-use crate::threads::stopped;
+use crate::threads::{catch_panic, stopped};
 use crate::{Adapter, Completion, GenerateOptions, Prompt, Tokenizer};
 
 const MAX_SAMPLES: usize = 128;
@@ -32,7 +32,7 @@ pub struct Model {
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) generation_config: Arc<GenerationConfig>,
     context_length: usize,
-    vocab_size: usize,
+    pub(crate) vocab_size: usize,
     /// The most sequences that run at once.
     batch_size: usize,
     has_other_hosts: bool,
@@ -172,6 +172,28 @@ impl Model {
         let load = |fetched, account, wake| LanguageWorker::load(fetched, None, account, wake);
         let (engine, ()) = Engine::start(&fetched, load, || ())?;
         Ok(Self { engine: engine.into(), ..self.clone() })
+    }
+
+    /// The logits after each of `tokens`, a few rows at a time. The model does nothing else until the
+    /// iterator has ended or is dropped.
+    pub(crate) fn logits(
+        &self,
+        tokens: Vec<u32>,
+        prefill_step_size: Option<usize>,
+    ) -> Result<impl Iterator<Item = Result<Vec<f32>>> + use<>> {
+        if self.has_other_hosts {
+            return Err(Error::input("a model that is split over hosts cannot be compared"));
+        }
+        let (sender, rows) = flume::bounded(0);
+        self.engine.send(move |worker| {
+            let send = |rows| sender.send(Ok(rows)).map_err(|_| stopped());
+            let run = || worker?.stream_logits(&tokens, prefill_step_size, send);
+            // Ending without an error would look like the end of the rows.
+            if let Err(error) = catch_panic(run).flatten() {
+                _ = sender.send(Err(error));
+            }
+        })?;
+        Ok(rows.into_iter())
     }
 
     /// Forgets the cached prefixes of one adapter, or all prefixes for `None`.

@@ -35,6 +35,11 @@ impl Loader {
         Self { options: LoadOptions { source: source.as_ref().into(), ..LoadOptions::default() } }
     }
 
+    /// These settings for another model.
+    pub(crate) fn for_source(&self, source: &Path) -> Self {
+        Self { options: LoadOptions { source: source.into(), ..self.options.clone() } }
+    }
+
     /// Sets the type of activations and caches. Loading with [`Precision::F32`] also switches TF32
     /// off for the whole process, unless `MLX_ENABLE_TF32` is set.
     pub fn precision(mut self, precision: Precision) -> Self {

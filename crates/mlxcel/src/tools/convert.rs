@@ -3,11 +3,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use mlxcel_base::shards::MODELOPT_FILE;
 use mlxcel_base::speech::is_whisper;
+use mlxcel_core::calibration::Coverage;
 use mlxcel_core::{Conversion, Error, Result, Weights};
 use mlxcel_hub::Part;
 use mlxcel_text::template::Templates;
 
+use super::calibration::{Calibrated, Calibration, Sample};
 use crate::load::{
     Checkpoint, Depth, MeasuredModel, ModelSpec, Network, NetworkSettings, Sources, SpeechSpec,
 };
@@ -17,9 +20,17 @@ use crate::{Loader, threads};
 /// The kinds of file that go with the weights: tokenizers, templates, settings, the licence.
 const COPIED: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", "LICENSE"];
 const TEMPLATES: &str = "additional_chat_templates";
+/// Files that describe a vendor's format, which the result no longer has.
+const OF_THE_FORMAT: [&str; 3] = [MODELOPT_FILE, "quant_config.json", "quantize_config.json"];
 
-/// Converts the model into the new folder `target`, and fuses the loader's adapter into it.
-pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Result<()> {
+/// Converts the model into the new folder `target`, and fuses the loader's adapter into it. With a
+/// `calibration`, it returns how that went.
+pub fn convert(
+    loader: &Loader,
+    conversion: &Conversion,
+    calibration: Option<&Calibration>,
+    target: &Path,
+) -> Result<Option<Calibrated>> {
     let refuse_existing = || match target.symlink_metadata() {
         Ok(_) => {
             Err(Error::input(format!("{} exists already; name a new folder", target.display())))
@@ -32,17 +43,25 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
     if adapter.is_some() {
         conversion.check_fusing()?;
     }
+    calibration.map(|calibration| calibration.check(conversion)).transpose()?;
     let settings = NetworkSettings { is_for_conversion: true, ..options.settings()? };
-    let source = Sources::new(options).check_and_fetch(&Part::ALL, |sources| {
+    let (source, measured) = Sources::new(options).check_and_fetch(&Part::ALL, |sources| {
         let checkpoint = sources.checkpoint(&options.source)?;
-        if is_whisper(&checkpoint.config) {
+        let mut measured = None;
+        if !is_whisper(&checkpoint.config) {
+            measured =
+                Some(MeasuredModel::find(sources, &options.source, options, settings.clone())?);
+        } else if calibration.is_some() {
+            return Err(Error::input("a speech model cannot be calibrated; use -q alone"));
+        } else {
             options.refuse_generation_options(true)?;
             SpeechSpec::measure(sources, options)?;
-        } else {
-            MeasuredModel::find(sources, &options.source, options, settings.clone())?;
         }
         conversion.check(&checkpoint.config)?;
-        Ok(checkpoint)
+        if calibration.is_some() {
+            conversion.check_calibrating(&checkpoint.config)?;
+        }
+        Ok((checkpoint, measured))
     })?;
 
     let failed = |error| Error::writing(target, error);
@@ -53,36 +72,70 @@ pub fn convert(loader: &Loader, conversion: &Conversion, target: &Path) -> Resul
     // The lock tells other conversions that this folder is in use. On a file system without locks,
     // no folder counts as abandoned.
     _ = in_use.try_lock();
-    let conversion = conversion.clone();
-    let folder = staging.clone();
-    let write = move || {
+    let conversion =
+        calibration.map_or_else(|| conversion.clone(), |given| given.fitted(conversion));
+    let job = Job { source, settings, conversion, adapter, folder: staging.clone() };
+    let publish = || {
+        let calibrated = match calibration.zip(measured) {
+            None => threads::run(move || job.write(None)).map(|_| None)?,
+            Some((calibration, original)) => {
+                calibration.check_target(&job.conversion, &original)?;
+                let sample = Sample::take(calibration, loader, &original, &staging)?;
+                let (coverage, sample) =
+                    threads::run(move || Ok((job.write(Some(&sample))?, sample)))?;
+                Some(sample.compare(loader, coverage)?)
+            }
+        };
+        refuse_existing()?;
+        fs::rename(&staging, target).map_err(failed)?;
+        Ok(calibrated)
+    };
+    publish().inspect_err(|_| _ = fs::remove_dir_all(&staging))
+}
+
+/// The part of a conversion that runs on one of MLX's threads.
+struct Job {
+    source: Checkpoint,
+    settings: NetworkSettings,
+    conversion: Conversion,
+    adapter: Option<PathBuf>,
+    folder: PathBuf,
+}
+
+impl Job {
+    fn write(&self, sample: Option<&Sample>) -> Result<Coverage> {
+        let Self { source, settings, conversion, adapter, folder } = self;
         let _residency = Residency::new(settings.memory_limit, false)?;
-        source.check_unused(&verify(&source, &settings)?, &settings)?;
-        copy_companions(&source.folder, &folder)?;
+        let weights = verify(source, settings)?;
+        source.check_unused(&weights, settings)?;
+        let conversion = &Conversion { omitted: weights.needless_biases(), ..conversion.clone() };
+        drop(weights);
+        copy_companions(&source.folder, folder)?;
         if source.folder.join(TEMPLATES).is_dir() {
             let templates = folder.join(TEMPLATES);
             fs::create_dir(&templates).map_err(|error| Error::writing(&templates, error))?;
             copy_companions(&source.folder.join(TEMPLATES), &templates)?;
         }
-        let Checkpoint { folder: from, config } = &source;
-        match &adapter {
-            Some(adapter) => {
-                let (network, weights) = Network::open(&source, &settings, Depth::Headers)?;
+        let Checkpoint { folder: from, config } = source;
+        let mut coverage = Coverage::default();
+        match (adapter, sample) {
+            (Some(adapter), _) => {
+                let (network, weights) = Network::open(source, settings, Depth::Headers)?;
                 let (origins, new_names) = (network.adapters.origins(), weights.new_names());
                 drop((network, weights));
-                conversion.write_fused(from, config, &folder, adapter, &origins, &new_names)?;
-                Templates::adopt(&folder, adapter)?;
+                conversion.write_fused(from, config, folder, adapter, &origins, &new_names)?;
+                Templates::adopt(folder, adapter)?;
             }
-            None => conversion.plan(from, config)?.write(&folder)?,
+            (None, Some(sample)) => {
+                let plan;
+                (plan, coverage) = sample.calibrate(conversion, source, settings)?;
+                plan.write(folder)?;
+            }
+            (None, None) => conversion.plan(from, config)?.write(folder)?,
         }
-        verify(&Checkpoint::read(folder)?, &settings).map(drop)
-    };
-    let publish = || {
-        threads::run(write)?;
-        refuse_existing()?;
-        fs::rename(&staging, target).map_err(failed)
-    };
-    publish().inspect_err(|_| _ = fs::remove_dir_all(&staging))
+        verify(&Checkpoint::read(folder.clone())?, settings)?;
+        Ok(coverage)
+    }
 }
 
 /// Checks the shape of each tensor that the model takes, and returns the weights that are left.
@@ -126,6 +179,7 @@ fn copy_companions(source: &Path, target: &Path) -> Result<()> {
         if from.is_file()
             && COPIED.iter().any(|end| name.ends_with(end))
             && !name.ends_with(".index.json")
+            && !OF_THE_FORMAT.contains(&&*name)
         {
             // Not `fs::copy`, which would keep a cache's read-only permissions.
             let content = fs::read(&from).map_err(|error| Error::reading(&from, error))?;
