@@ -114,6 +114,11 @@ pub struct Conv2dSpec {
 }
 
 impl Conv2dSpec {
+    /// The convolution that embeds each square of `size` RGB pixels as `width` values.
+    pub fn of_patches(size: i32, width: i32, bias: bool) -> Self {
+        Self { inputs: 3, outputs: width, size, stride: size, depthwise: false, bias }
+    }
+
     /// The weight, channels last, and the bias. PyTorch's layout and MLX's are told apart by shape.
     fn load(&self, weights: &Weights) -> Result<(Array, Option<Array>)> {
         let Self { outputs, size, .. } = *self;

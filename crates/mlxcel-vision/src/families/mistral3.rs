@@ -88,14 +88,7 @@ pub(super) fn encoder(config: &Config, root: &Weights) -> Result<Box<dyn Encoder
     let spec = BlockSpec::read(vision, activation, EPSILON)?.like_llama(false);
     let width = spec.mlp.width;
     let patch = vision.count("patch_size")?;
-    let convolution = Conv2dSpec {
-        inputs: 3,
-        outputs: width,
-        size: patch,
-        stride: patch,
-        depthwise: false,
-        bias: false,
-    };
+    let convolution = Conv2dSpec::of_patches(patch, width, false);
     let frequencies = rope_frequencies(vision, spec.head_dim(), spec.head_dim() / 2)?;
 
     let merge = config.count("spatial_merge_size")?;

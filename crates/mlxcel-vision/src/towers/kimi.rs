@@ -26,14 +26,7 @@ impl KimiTower {
         let spec = BlockSpec::read(config, named_activation(config, "hidden_act")?, EPSILON)?;
         let width = spec.mlp.width;
         let patch = config.count("patch_size")?;
-        let convolution = Conv2dSpec {
-            inputs: 3,
-            outputs: width,
-            size: patch,
-            stride: patch,
-            depthwise: false,
-            bias: true,
-        };
+        let convolution = Conv2dSpec::of_patches(patch, width, true);
         let grid = [config.count("pos_emb_height")?, config.count("pos_emb_width")?];
         let table = weights.tensor("patch_embed.pos_emb.weight", &[grid[0], grid[1], width])?;
         // Pairs turn with the column and with the row by turns.

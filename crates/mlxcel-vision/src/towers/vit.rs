@@ -123,14 +123,7 @@ impl Vit {
             let grid = PositionGrid::new(&table, [shape.grid(); 2], Filter::Antialiased)?;
             (Linear::load(&patches, 3 * patch * patch, width, true)?, Positions::Resampled(grid))
         } else {
-            let convolution = Conv2dSpec {
-                inputs: 3,
-                outputs: width,
-                size: patch,
-                stride: patch,
-                depthwise: false,
-                bias: !is_clip,
-            };
+            let convolution = Conv2dSpec::of_patches(patch, width, !is_clip);
             (convolution.load_as_linear(&patches)?, Positions::Fixed(table))
         };
         let class = if is_clip {
