@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use mlxcel::MediaKind;
 use percent_encoding::percent_decode_str;
 
+use crate::files::in_home;
+
 /// No path has more words. The limit spares a long pasted text a file look-up for each word.
 const MOST_WORDS: usize = 64;
 /// The longest path on Linux, with room for its escapes.
@@ -112,8 +114,5 @@ fn expand(text: &str) -> PathBuf {
     if let Some(path) = url.filter(|path| path.starts_with('/')) {
         return OsString::from_vec(percent_decode_str(path).collect()).into();
     }
-    match (text.strip_prefix("~/"), std::env::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => text.into(),
-    }
+    in_home(text).unwrap_or_else(|| text.into())
 }

@@ -13,6 +13,8 @@ use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
 
+use crate::files::in_home;
+
 /// Far above any list of models, and it stops a wrong path from filling the memory.
 const MAX_BYTES: u64 = 1 << 20;
 /// What TextEdit and web pages put in place of quotes and spaces.
@@ -229,9 +231,6 @@ impl Reader<'_> {
     }
 
     fn local(&self, text: &str) -> PathBuf {
-        match Path::new(text).strip_prefix("~").ok().zip(std::env::home_dir()) {
-            Some((rest, home)) => home.join(rest),
-            None => self.path.parent().unwrap_or(Path::new("")).join(text),
-        }
+        in_home(text).unwrap_or_else(|| self.path.parent().unwrap_or(Path::new("")).join(text))
     }
 }
