@@ -65,19 +65,19 @@ fn a_sidecar_outside_the_folder_is_refused() {
 }
 
 #[test]
-fn nvidias_format_is_named_before_its_weights_download() {
+fn an_unsupported_format_of_nvidias_is_named_before_its_weights_download() {
     let state = |model: &TempDir, algorithm: Option<&str>| {
         let settings =
             json!({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}});
         fs::write(model.path().join("hf_quant_config.json"), settings.to_string()).unwrap();
     };
     let model = copy_of("llama");
-    state(&model, Some("NVFP4"));
-    assert_eq!(mlxcel("inspect", model.path()).json()["quantization"], "modelopt NVFP4");
+    state(&model, Some("W4A8_AWQ"));
+    assert_eq!(mlxcel("inspect", model.path()).json()["quantization"], "modelopt W4A8_AWQ");
     let mut convert = mlxcel("convert", model.path());
-    convert.arg("--mlx-path").arg(model.path().join("out")).fails(1, "`modelopt NVFP4`");
+    convert.arg("--mlx-path").arg(model.path().join("out")).fails(1, "`modelopt W4A8_AWQ`");
     let hub = Hub::serving(files_of(model.path()));
-    hub.mlxcel("generate -p x -m test/model").fails(1, "`modelopt NVFP4`");
+    hub.mlxcel("generate -p x -m test/model").fails(1, "`modelopt W4A8_AWQ`");
     assert!(hub.state().gets.iter().all(|get| get.file.ends_with(".json")));
 
     // The file says nothing of weights if only the KV cache is quantised, or if they were converted since.
