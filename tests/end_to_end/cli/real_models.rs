@@ -9,12 +9,11 @@ use mlxcel::family::{Cache, LanguageModel, Layout, Llama3Model, SequenceId, Step
 use mlxcel::{Chat, Image, Loader, Message, Precision, Result};
 use tempfile::TempDir;
 
-use crate::support::convert::{PROMPT, convert, scores};
+use crate::support::convert::{check_scores_in_mlx_lm, convert, scores};
 use crate::support::http::Server;
 use crate::support::hub_mock::{Hub, files_of};
 use crate::support::*;
 
-const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 const SMOLVLM2: &str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct";
 
@@ -241,11 +240,7 @@ fn mlx_lm_computes_the_same_scores_from_our_conversions() {
             .unwrap();
         target
     }));
-    let theirs = python("mlx_lm_scores.py").arg(PROMPT).args(&targets).stdout_text();
-    assert_eq!(theirs.lines().count(), targets.len());
-    for (target, line) in targets.iter().zip(theirs.lines()) {
-        assert_close(target, &scores(target), &serde_json::from_str(line).unwrap(), 2e-3);
-    }
+    check_scores_in_mlx_lm(&targets);
 }
 
 #[test]

@@ -12,6 +12,7 @@ use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
 pub const GRANITE: &str = "ibm-granite/granite-4.0-350m";
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub const VISION_FAMILIES: [&str; 25] = [
     "fast_vlm",
