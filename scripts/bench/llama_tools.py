@@ -25,19 +25,25 @@ def llama_program(name: str) -> Path:
     return program
 
 
+def gguf_of_floats(original: Path, scratch: Path) -> Path:
+    python, floats = torch_python(), scratch / "floats.gguf"
+    # Building any program fetches the converter.
+    llama_program("llama-quantize")
+    # The converter imports sentencepiece even for a model that has another tokenizer.
+    run(python, "-m", "pip", "install", "--quiet", "--target", scratch, "sentencepiece")
+    converter = FOLDER / "vendor/llama.cpp/convert_hf_to_gguf.py"
+    run(python, converter, original, "--outfile", floats, env=os.environ | {"PYTHONPATH": str(scratch)})
+    return floats
+
+
 def gguf(original: Path, name: str, form: str) -> Path:
     file = WORK / f"{name}-{form}.gguf"
     if file.exists():
         return file
-    python, quantize = torch_python(), llama_program("llama-quantize")
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        floats, quantised = Path(scratch, "floats.gguf"), Path(scratch, "quantised.gguf")
-        # The converter imports sentencepiece even for a model that has another tokenizer.
-        run(python, "-m", "pip", "install", "--quiet", "--target", scratch, "sentencepiece")
-        converter = FOLDER / "vendor/llama.cpp/convert_hf_to_gguf.py"
-        run(python, converter, original, "--outfile", floats, env=os.environ | {"PYTHONPATH": scratch})
+        floats, quantised = gguf_of_floats(original, Path(scratch)), Path(scratch, "quantised.gguf")
         # Without --pure the head would be wider than ours, and so slower.
-        run(quantize, "--pure", floats, quantised, GGUF_TYPES[form])
+        run(llama_program("llama-quantize"), "--pure", floats, quantised, GGUF_TYPES[form])
         quantised.replace(file)
     return file
 

@@ -139,7 +139,9 @@ def compressed(groups: dict[str, Json], folder: Path) -> Packed:
         layer.weight_scale.data = scales.half().float()
         if hasattr(layer, "weight_zero_point"):
             layer.weight_zero_point.data = zeros
-        exact[f"{module}.weight"] = fake_quantize(weight, layer.weight_scale, zeros, arguments, global_scale=overall)
+        exact[f"{module}.weight"] = fake_quantize(
+            weight, layer.weight_scale, zeros, arguments, global_scale=overall
+        )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     for module, layer in layers.items():
@@ -167,7 +169,10 @@ def model_optimizer(in_fp8: str | None, folder: Path) -> Packed:
     mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"}, lambda model: model(tokens))
     with tempfile.TemporaryDirectory() as name:
         export_hf_checkpoint(model, export_dir=name)
-        stored, quantization = read_tensors(Path(name)), read_json(Path(name, "config.json"))["quantization_config"]
+        stored, quantization = (
+            read_tensors(Path(name)),
+            read_json(Path(name, "config.json"))["quantization_config"],
+        )
         shutil.copy(Path(name, "hf_quant_config.json"), folder)
     exact = read_tensors(folder)
     for name in [name for name in exact if f"{name}_scale" in stored]:
