@@ -114,4 +114,4 @@ jobs:
         run: |
           manual=$HOMEPAGE/blob/$GITHUB_REF_NAME
           gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --title "mlxcel ${GITHUB_REF_NAME#v}" \
-            --notes "See [how to install it]($manual/docs/install.md) and [what has changed]($manual/CHANGELOG.md)."
+            --notes "See [how to install it]($manual/docs/guides/install.md) and [what has changed]($manual/CHANGELOG.md)."

@@ -12,7 +12,7 @@
 //! ```
 //!
 //! Build with `--release`. A dependent also needs a `[patch]` for `mlx-sys` and a short build script,
-//! which are in the repository's `docs/library.md`.
+//! which are in the repository's `docs/guides/rust-library.md`.
 //!
 //! | To | Use |
 //! |---|---|

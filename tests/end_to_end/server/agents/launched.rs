@@ -78,6 +78,6 @@ impl User {
 
 /// The manual's section on agents, with this address for the server's.
 pub fn manual_for(address: &str) -> String {
-    let manual = fs::read_to_string(fixtures().join("../../docs/agents.md")).unwrap();
+    let manual = fs::read_to_string(fixtures().join("../../docs/guides/coding-agents.md")).unwrap();
     manual.replace("127.0.0.1:8080", address)
 }

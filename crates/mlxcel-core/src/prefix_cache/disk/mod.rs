@@ -1,4 +1,4 @@
-//! The prefix cache on disk. `docs/prefix-cache.md` describes its files.
+//! The prefix cache on disk. `docs/internals/prefix-cache-files.md` describes its files.
 //!
 //! A finished sequence is stored as an *entry*, a JSON file with its tokens and the shapes of its
 //! state, and as *state files*. A state file is a *block* of 256 tokens of the KV cache, or a
