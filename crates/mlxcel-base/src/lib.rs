@@ -12,6 +12,7 @@
 mod bytes;
 mod config;
 mod error;
+mod home;
 mod python_json;
 pub mod retrieval;
 pub mod shards;
@@ -21,5 +22,6 @@ mod text;
 pub use bytes::describe_bytes;
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
+pub use home::in_home;
 pub use python_json::{json_string_length, plain_numbers, replace_non_finite};
 pub use text::{decode_stream, decode_text, read_text};

@@ -1,7 +1,6 @@
 //! Files as people write them by hand, or save them from other tools.
 
 mod conversation;
-mod home;
 mod json;
 mod requests;
 mod schema;
@@ -10,7 +9,6 @@ mod text;
 pub use conversation::{
     ConversationFile, SAVED_CHAT_FORMAT, SAVED_CHAT_VERSION, read_conversation, take_conversation,
 };
-pub use home::in_home;
 pub use json::parse as parse_json;
 pub use requests::Requests;
 pub use schema::{read_schema, schema_warnings};

@@ -5,9 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use mlxcel::MediaKind;
+use mlxcel_base::in_home;
 use percent_encoding::percent_decode_str;
-
-use crate::files::in_home;
 
 /// No path has more words. The limit spares a long pasted text a file look-up for each word.
 const MOST_WORDS: usize = 64;

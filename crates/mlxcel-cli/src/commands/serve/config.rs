@@ -6,14 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, Command};
-use mlxcel_base::read_text;
+use mlxcel_base::{in_home, read_text};
 use mlxcel_server::request::is_typo_of;
 use serde::Deserialize;
 use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
-
-use crate::files::in_home;
 
 /// Far above any list of models, and it stops a wrong path from filling the memory.
 const MAX_BYTES: u64 = 1 << 20;
