@@ -1,9 +1,27 @@
-"""Print mlxcel's speeds beside mlx-lm's, for batches of 1, 8 and 32. scripts/mac-report runs it."""
+"""Print every measure that stands beside mlx-lm, with its samples. scripts/mac-report runs it."""
 
-from measures.batches import mlx_lm_batches
+import sys
+import traceback
+
+from harness import WORK
+from measures import MEASURES
+
+
+def main() -> int:
+    WORK.mkdir(parents=True, exist_ok=True)
+    status = 0
+    for measure in (one for one in MEASURES if one.device == "metal"):
+        print(measure.title, flush=True)
+        try:
+            for row in measure.take():
+                print(f"  {row.title}: {row.ratio:.3g} times {row.against}")
+                for side, samples in [("mlxcel", row.ours), (row.against, row.baseline)]:
+                    print(f"    {side}:", *(f"{sample:.4g}" for sample in samples), row.unit, flush=True)
+        except Exception:
+            traceback.print_exc()
+            status = 1
+    return status
+
 
 if __name__ == "__main__":
-    for row in mlx_lm_batches():
-        print(f"{row.title}: {row.ratio:.3g} times mlx-lm's speed")
-        for side, samples in [("mlxcel", row.ours), ("mlx-lm", row.baseline)]:
-            print(f"    {side}, tokens/s:", *(f"{sample:.1f}" for sample in samples), flush=True)
+    sys.exit(main())

@@ -1,16 +1,12 @@
 """llama.cpp's programs, its GGUF files of real models, and its server."""
 
 import os
-import socket
-import subprocess
 import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from harness import PEER_SCRIPTS, WORK, run, torch_python
+from peer_server import peer_server
 
 FOLDER = WORK / "llama.cpp"
 # Each has the bits a weight of our format with groups of 64: 4.5 and 8.5.
@@ -48,30 +44,5 @@ def gguf(original: Path, name: str, form: str) -> Path:
     return file
 
 
-def is_ready(address: str) -> bool:
-    try:
-        urllib.request.urlopen(f"http://{address}/health").close()
-    except OSError:
-        return False
-    return True
-
-
-@contextmanager
-def llama_server(model: Path, *flags: str) -> Iterator[str]:
-    """Yield the address, once the model is loaded."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        host, port = free.getsockname()
-    command = [llama_program("llama-server"), "--model", model, "--host", host, "--port", port, *flags]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
-    ):
-        try:
-            while not is_ready(f"{host}:{port}"):
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"{command} failed:\n{log.read()[-2000:]}")
-                time.sleep(0.1)
-            yield f"{host}:{port}"
-        finally:
-            process.terminate()
+def llama_server(model: Path, *flags: str) -> AbstractContextManager[str]:
+    return peer_server(llama_program("llama-server"), "--model", model, *flags)

@@ -1,27 +1,20 @@
-"""A machine's record: each measure's rows, and the code that they were measured on."""
+"""The record of one kind of processor: each measure's rows, with the commit that they were taken on."""
 
 import dataclasses
 import datetime
-import hashlib
 import json
 import os
 import re
+from functools import cache
 from pathlib import Path
 
+import sources
 from harness import ROOT, Json, Row, run
+from measures import Measure
 
 RESULTS = ROOT / "benchmark_results"
-# The sources of the binary and the criterion benchmarks.
-SOURCES = ["Cargo.toml", "Cargo.lock", "crates", ":(exclude,glob)crates/*/tests/**", ":(exclude)*.md"]
-
-
-def code() -> str:
-    """A digest of the sources, unchanged by a commit to the docs, the scripts or the test folders."""
-    return hashlib.sha256(run("git", "ls-files", "--stage", "--", *SOURCES).encode()).hexdigest()[:12]
-
-
-def uncommitted() -> str:
-    return run("git", "--no-optional-locks", "status", "--porcelain", "-unormal", "--", *SOURCES)
+# Pages ask for each digest many times, and a run stops if the sources change under it.
+digest = cache(sources.digest)
 
 
 def replace(path: Path, text: str) -> None:
@@ -34,36 +27,49 @@ def replace(path: Path, text: str) -> None:
     draft.replace(path)
 
 
+def processor_of(machine: Json) -> str:
+    """Virtual machines give one name to several generations of a processor, which rustc tells apart."""
+    name = re.sub(r"\(\w+\)", "", machine["cpu"])
+    if machine["device"] == "metal":
+        return name
+    (generation,) = re.findall(r"\(currently (\S+)\)", run("rustc", "--print", "target-cpus"))
+    return f"{name} ({generation.replace('znver', 'Zen ')})"
+
+
 @dataclasses.dataclass
 class Record:
+    processor: str
     machine: Json
-    date: str = ""
-    versions: Json = dataclasses.field(default_factory=dict)
-    # For each measure, the digest of its code and the commit. A measure with no entry is of earlier code.
-    sources: Json = dataclasses.field(default_factory=dict)
-    measures: dict[str, list[Json]] = dataclasses.field(default_factory=dict)
-    command: str = "scripts/benchmark"
+    # Each has its `rows`, and the `commit`, `sources`, `date`, `processor` and `versions` of its run.
+    measures: dict[str, Json] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path) -> "Record":
-        return cls(**json.loads(path.read_text()))
+    def all(cls) -> list["Record"]:
+        return [cls(**json.loads(path.read_text())) for path in sorted(RESULTS.glob("*.json"))]
 
     @classmethod
     def of(cls, machine: Json) -> "Record":
-        path = cls(machine).path
-        return dataclasses.replace(cls.read(path), machine=machine) if path.exists() else cls(machine)
+        processor = processor_of(machine)
+        earlier = (record.measures for record in cls.all() if record.processor == processor)
+        return cls(processor, machine, next(earlier, {}))
 
     @property
     def path(self) -> Path:
-        # Virtual machines give one name to several generations of a processor.
-        name = re.sub(r"\(\w+\)", "", f"{self.machine['cpu']} {self.machine['kernels']}")
-        return RESULTS / ("-".join(re.findall(r"\w+", name)).lower() + ".json")
+        return RESULTS / ("-".join(re.findall(r"\w+", self.processor)).lower() + ".json")
 
-    def has(self, name: str, digest: str) -> bool:
-        return self.sources.get(name, {}).get("code") == digest
+    def is_fresh(self, measure: Measure) -> bool:
+        return self.measures.get(measure.name, {}).get("sources") == digest(measure.parts)
 
-    def save(self, name: str, rows: list[Row], source: Json) -> None:
-        self.measures[name] = [dataclasses.asdict(row) for row in rows]
-        self.sources[name] = source
-        self.date = str(datetime.date.today())
+    def rows(self, name: str) -> list[Json]:
+        return self.measures.get(name, {}).get("rows", [])
+
+    def save(self, measure: Measure, rows: list[Row], commit: str, versions: Json) -> None:
+        self.measures[measure.name] = {
+            "commit": commit,
+            "sources": digest(measure.parts),
+            "date": str(datetime.date.today()),
+            "processor": self.processor,
+            "versions": versions,
+            "rows": [dataclasses.asdict(row) for row in rows],
+        }
         replace(self.path, json.dumps(dataclasses.asdict(self), indent=1) + "\n")

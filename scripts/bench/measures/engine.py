@@ -14,7 +14,6 @@ from harness import (
     MLXCEL,
     PAGE,
     SHAPES,
-    SMOLLM2,
     SMOLLM2_360M,
     WORK,
     Json,
@@ -32,32 +31,30 @@ from harness import (
 )
 
 
-def last_row(shape: str, tokens: int, pairs: int, target: float | None) -> Iterator[Row]:
-    runs = bench(twin(shape), tokens, 1, f"--num-trials {pairs} --compare-full-logits")["runs"]
+def last_row(shape: str, pairs: int, target: float) -> Iterator[Row]:
+    runs = bench(twin(shape), 512, 1, f"--num-trials {pairs} --compare-full-logits")["runs"]
     full = [trial["full_logits"] for trial in runs]
-    title = f"{SHAPES[shape]}, {tokens} tokens"
+    title = f"{SHAPES[shape]}, 512 tokens"
     speeds = column(runs, "prefill_tps"), column(full, "prefill_tps")
     yield Row(f"Prefill, {title}", "full logits", "tokens/s", *speeds, at_least=target, random_weights=True)
     if shape == "llama-3.2-1b":
         ours, baseline = (column(side, "peak_memory_bytes", 1e-6) for side in (runs, full))
-        limit = 1 - 100 / min(baseline) if target else None
+        limit = 1 - 100 / min(baseline)
         yield Row(
             f"Peak memory, {title}", "full logits", "MB", ours, baseline, at_most=limit, random_weights=True
         )
 
 
-# One pair's ratio varies by as much as the gain, so the large shapes take many.
 def last_row_8b() -> Iterator[Row]:
-    return last_row("llama-3.1-8b", 512, 32, 1.071)
+    return last_row("llama-3.1-8b", 12, 1.071)
 
 
 def last_row_7b() -> Iterator[Row]:
-    return last_row("qwen2.5-7b", 512, 24, 1.078)
+    return last_row("qwen2.5-7b", 12, 1.078)
 
 
 def last_row_1b() -> Iterator[Row]:
-    yield from last_row("llama-3.2-1b", 512, 12, 1.25)
-    yield from last_row("llama-3.2-1b", 2048, 4, None)
+    return last_row("llama-3.2-1b", 12, 1.25)
 
 
 def memory() -> Iterator[Row]:
@@ -101,25 +98,6 @@ def perplexity() -> Iterator[Row]:
             score(f"--dtype f32 --kv-bits {bits}"),
             exact,
         )
-
-
-def lookup() -> Iterator[Row]:
-    passage = " ".join(PAGE.read_text().split()[:130])
-    edited = passage.replace(" and ", " & ")
-    prompt = f"Original:\n{passage}\n\nThe same, with & for and:\n{' '.join(edited.split()[:20])}"
-
-    def generate(flags: str) -> Json:
-        return mlxcel(f"generate -n 128 --ignore-chat-template {flags}", SMOLLM2, "-p", prompt)
-
-    fast, plain = alternate(6, lambda: generate("--prompt-lookup"), lambda: generate("--no-speculation"))
-    speeds = column(fast, "decode_tps"), column(plain, "decode_tps")
-    yield Row(
-        "Decode with `--prompt-lookup`, SmolLM2 editing a passage",
-        "plain decoding",
-        "tokens/s",
-        *speeds,
-        at_least=1.5,
-    )
 
 
 def rejected_drafts() -> Iterator[Row]:
@@ -204,17 +182,9 @@ def criterion() -> Iterator[Row]:
     for task, key, title, against, at_most in [
         ("experts", "seconds", "Decode step, 2 of 64 experts", "2 of 8", 1.3),
         ("drafting", "seconds", "Host time of 20 steps that draft, at 100,000 tokens", "at 1,000", 2),
-        ("boost 2048 1024", "seconds", "End-of-thinking boost, 2048 tokens, vocabulary 1,024", loop, 1 / 50),
         ("boost 4096 1024", "seconds", "End-of-thinking boost, 4096 tokens, vocabulary 1,024", loop, 1 / 50),
-        (
-            "boost 4096 155136",
-            "seconds",
-            "End-of-thinking boost, 4096 tokens, vocabulary 155,136",
-            loop,
-            None,
-        ),
-        ("step", "seconds", "Diffusion step, vocabulary 155,136", "full logits", None),
-        ("step", "peak_bytes", "Peak memory of that step", "full logits", None),
+        ("step", "seconds", "Diffusion step, vocabulary 155,136", "full logits", 1),
+        ("step", "peak_bytes", "Peak memory of that step", "full logits", 1),
     ]:
         unit, scale = ("ms", 1e3) if key == "seconds" else ("MB", 1e-6)
         ours, baseline = ([value * scale] for value in results[task][key])

@@ -57,6 +57,7 @@ class Options:
     per_kind: int = 3
     models: Sequence[str] = tuple(MODELS)
     peers: bool = True
+    singly: bool = True
     batches: bool = True
     llama_speculation: Sequence[str] = (LLAMA_SPECULATION,)
 
@@ -268,10 +269,16 @@ def measure(options: Options) -> Iterator[Row]:
         original = pulled(model.hub_id, options.binary)
         folder = converted(original, name, model.form, options.binary)
         llama_model = gguf(original, name, model.form) if options.peers else None
-        yield from single_requests(options, model.title, folder, llama_model)
+        if options.singly:
+            yield from single_requests(options, model.title, folder, llama_model)
         if options.batches and model.has_batches:
             yield from (batches(options, model.title, folder, size) for size in BATCHES)
 
 
 def everyday() -> Iterator[Row]:
-    return measure(Options())
+    return measure(Options(batches=False))
+
+
+def everyday_batches() -> Iterator[Row]:
+    batched = [name for name, model in MODELS.items() if model.has_batches]
+    return measure(Options(models=batched, peers=False, singly=False))

@@ -1,10 +1,8 @@
-"""mlxcel against llama.cpp, mlx-lm and transformers."""
+"""mlxcel against llama.cpp and transformers."""
 
 import json
-import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +23,6 @@ from harness import (
     mlxcel,
     peer,
     run,
-    smollm2,
     torch_python,
     twin,
 )
@@ -123,45 +120,6 @@ def start() -> Iterator[Row]:
     times = column(ours, "seconds", 1e3), column(theirs, "seconds", 1e3)
     title = f"Time from a new process to its first token, {SHAPES['llama-3.2-1b']}"
     yield Row(title, "llama.cpp Q4_0", "ms", *times, at_most=1, random_weights=True)
-
-
-def mlx_lm_run(model: Path, prompt: int, generated: int, batch: int = 1) -> Json:
-    return json.loads(run(sys.executable, PEER_SCRIPTS / "with_mlx_lm.py", model, prompt, generated, batch))
-
-
-def mlx_lm() -> Iterator[Row]:
-    # On a processor, mlx-lm would take minutes over a longer prompt.
-    sizes, targets = ((512, 128), (1.0, 1.0)) if IS_MAC else ((64, 16), (10.0, 5.0))
-    models = [("SmolLM2 in bf16", smollm2(quantised=False)), ("SmolLM2 in 4 bits", smollm2(quantised=True))]
-    models += [(SHAPES[shape], twin(shape)) for shape in ("llama-3.2-1b", "llama-3.1-8b") if IS_MAC]
-    for name, model in models:
-        ours, theirs = alternate(
-            6 if IS_MAC else 2, partial(bench, model, *sizes), partial(mlx_lm_run, model, *sizes)
-        )
-        for phase, target in zip(("prefill", "decode"), targets, strict=True):
-            speeds = column(ours, f"{phase}_tps"), column(theirs, f"{phase}_tps")
-            yield Row(
-                f"{phase.capitalize()}, {name}",
-                "mlx-lm",
-                "tokens/s",
-                *speeds,
-                at_least=target,
-                random_weights="shape" in name,
-            )
-
-
-def graph() -> Iterator[Row]:
-    model, stock = smollm2(quantised=True), os.environ | {"MLXCEL_KERNELS": "mlx"}
-    ours, theirs = alternate(
-        4,
-        lambda: mlxcel("bench --prompt-tokens 1 --generation-tokens 1 --num-trials 1", model, env=stock)[
-            "decode_step"
-        ],
-        lambda: mlx_lm_run(model, 1, 2),
-    )
-    times = column(ours, "build_seconds", 1e3), column(theirs, "build_seconds", 1e3)
-    title = "Host time to build a decode step with MLX's operations, SmolLM2 in 4 bits"
-    yield Row(title, "mlx-lm", "ms", *times, at_most=0.5)
 
 
 def vision() -> Iterator[Row]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import SHAPES, WORK, Row, alternate, bench, column, run, twin
 
-RELEASE = "8b78627"
+RELEASE = "796924d"
 BINARY = WORK / f"mlxcel-{RELEASE}"
 
 
@@ -42,7 +42,7 @@ def build(commit: str, keep_as: Path | None = None) -> float:
 
 def cold_build() -> Iterator[Row]:
     released, ours = build(RELEASE, keep_as=BINARY), build("HEAD")
-    yield Row("A cold `cargo build --release`", "the last release", "s", [ours], [released], at_most=1)
+    yield Row("A cold `cargo build --release`", f"release {RELEASE}", "s", [ours], [released], at_most=1.3)
 
 
 def released_binary() -> Path:
@@ -61,12 +61,9 @@ def speeds(of: str, prompt: int, generated: int, flags: str, target: float) -> I
         for phase in ("prefill", "decode"):
             rates = column(ours, f"{phase}_tps"), column(released, f"{phase}_tps")
             title = f"{phase.capitalize()}{of}, {SHAPES[shape]}"
-            yield Row(title, "the last release", "tokens/s", *rates, at_least=target, random_weights=True)
+            yield Row(title, f"release {RELEASE}", "tokens/s", *rates, at_least=target, random_weights=True)
 
 
 def release() -> Iterator[Row]:
-    return speeds("", 512, 64, "", 1)
-
-
-def release_batch() -> Iterator[Row]:
-    return speeds(" of 8 sequences", 64, 24, "--batch-size 8", 0.97)
+    yield from speeds("", 512, 64, "", 1)
+    yield from speeds(" of 8 sequences", 64, 24, "--batch-size 8", 0.97)

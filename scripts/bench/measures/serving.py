@@ -1,17 +1,18 @@
-"""The server: a repeated prefix, Ollama's route, and a soak."""
+"""The server: a repeated prefix, a restart, Ollama's route, and a soak."""
 
 import http.client
 import json
 import random
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
-from harness import MLXCEL, PAGE, Json, Row, alternate, column, run, smollm2
+from harness import MLXCEL, PAGE, ROOT, Json, Row, alternate, column, run, smollm2
 
 CLIENTS = 8
 
@@ -67,6 +68,26 @@ def prefix() -> Iterator[Row]:
         cold,
         at_most=0.1,
     )
+
+
+def restart() -> Iterator[Row]:
+    rng = random.Random(0)
+    prefix = rng.sample(range(49152), 4000)
+
+    def first_token(*flags: str) -> Json:
+        body = {"prompt": prefix + rng.sample(range(49152), 8), "max_tokens": 1}
+        with server(*flags) as (address, _):
+            started = time.perf_counter()
+            assert post(address, "/v1/completions", body)
+            return {"seconds": time.perf_counter() - started}
+
+    # Not in the system's temporary folder, which may be in memory.
+    with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
+        first_token("--prefix-cache-dir", folder)
+        warm, cold = alternate(4, lambda: first_token("--prefix-cache-dir", folder), first_token)
+    title = "Time to the first token after a restart, behind a prefix of 4000, SmolLM2 in 4 bits"
+    times = column(warm, "seconds", 1e3), column(cold, "seconds", 1e3)
+    yield Row(title, "no cache on disk", "ms", *times, at_most=0.1)
 
 
 def ollama_route() -> Iterator[Row]:

@@ -1,17 +1,15 @@
-"""Print mlx-lm's speeds on random tokens, and what a decode step costs its host.
+"""Print mlx-lm's speeds on random tokens.
 
 with_mlx_lm.py FOLDER PROMPT_TOKENS GENERATED_TOKENS BATCH_SIZE
 """
 
 import json
-import statistics
 import sys
 import time
 from pathlib import Path
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 model, config = load_model(Path(sys.argv[1]))
@@ -44,20 +42,7 @@ def together() -> tuple[float, float]:
     return prompts.size / prefill_seconds, tokens / decode_seconds
 
 
-# These steps also warm it up.
-cache, token, build_times = make_prompt_cache(model), mx.array([[0]]), []
-for _ in range(8):
-    started = time.perf_counter()
-    logits = model(token, cache=cache)
-    build_times.append(time.perf_counter() - started)
-    mx.eval(logits)
-
+# On Metal, the first run compiles the kernels.
 for _ in range(2 if mx.metal.is_available() else 1):
     prefill_tps, decode_tps = alone() if batch_size == 1 else together()
-
-result = {
-    "prefill_tps": prefill_tps,
-    "decode_tps": decode_tps,
-    "build_seconds": statistics.median(build_times[1:]),
-}
-print(json.dumps(result))
+print(json.dumps({"prefill_tps": prefill_tps, "decode_tps": decode_tps}))
