@@ -71,7 +71,9 @@ def awq(version: str, folder: Path) -> Packed:
             packed = WQLinear_GEMV.from_linear(layer, 4, group, False, scales, zeros)
         replace(stored, module, packed.state_dict())
     quantization = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True}
-    return Packed(stored, exact, quantization | {"version": version, "modules_to_not_convert": ["gate"]})
+    # AutoAWQ skips every module that has one of these within its name.
+    routers = ["gate"] if any(name.endswith(".gate.weight") for name in stored) else None
+    return Packed(stored, exact, quantization | {"version": version, "modules_to_not_convert": routers})
 
 
 def gptq(settings: Json, folder: Path) -> Packed:

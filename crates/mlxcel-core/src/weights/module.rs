@@ -173,7 +173,11 @@ impl StoredModule<'_> {
         let quantization = &self.checkpoint.quantization;
         let declared = quantization.of(self.scope.path());
         if self.access.makes_placeholders() {
-            let format = declared.filter(|_| !self.usually_dense);
+            let mut format = declared.filter(|_| !self.usually_dense);
+            // A vendor's group may be a whole row, which loads as the largest group that divides it.
+            if matches!(quantization, Quantization::Vendor(_)) {
+                format = format.and_then(|format| format.fitted_to(inputs));
+            }
             return Ok(format.and_then(|format| Some((format, format.widths(inputs)?))));
         }
         let Some(scales) = self.peek("scales") else {
@@ -239,11 +243,13 @@ impl StoredModule<'_> {
     }
 
     fn take_row_scales(&self, format: Format, values: &Array) -> Result<Option<Array>> {
-        // No file has these. They are made from a vendor's scales for 8-bit floats.
+        // No file has these. They are made from a vendor's scale for a whole matrix or for each row.
+        let is_expected = self.access.makes_placeholders() && format.mode != Mode::Mxfp4;
         if matches!(self.checkpoint.quantization, Quantization::Vendor(_))
-            && self.peek("row_scales").is_some()
+            && (is_expected || self.peek("row_scales").is_some())
         {
-            return self.take("row_scales", &[values.dim(0), 1], &[Dtype::Float32]).map(Some);
+            let shape = [&values.shape()[..values.ndim() - 1], &[1]].concat();
+            return self.take("row_scales", &shape, &[Dtype::Float32]).map(Some);
         }
         if format.mode != Mode::Nvfp4 || self.peek("global_scale").is_none() {
             return Ok(None);
