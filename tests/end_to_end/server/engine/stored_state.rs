@@ -38,6 +38,7 @@ fn cases() -> Vec<String> {
         "deepseek_v3 --dtype f32 --kv-bits 8",
         "llama-mlx4 --dtype auto",
         "jamba --dtype f16",
+        "../vendors/nvfp4 --dtype f16",
         "gemma4-audio --dtype f32 --audio media/chirp.wav",
         "qwen3_asr --dtype f32 --audio media/chirp.wav",
     ];
