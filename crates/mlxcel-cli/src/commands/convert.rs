@@ -64,7 +64,7 @@ pub struct Args {
     #[arg(long, value_name = "BITS", requires = "quantize", conflicts_with_all = ["q_bits", "quant_predicate"])]
     target_bpw: Option<f64>,
 
-    /// How many tokens to calibrate on [default: 16384]
+    /// How many tokens to calibrate on [default: 16384, or 32768 for a mixture of experts]
     #[arg(long, value_name = "TOKENS", requires = "calibrating")]
     calibration_tokens: Option<usize>,
 

@@ -59,6 +59,11 @@ impl Streaming {
 }
 
 impl Streamable {
+    /// Whether any layer is a mixture of experts.
+    pub fn has_experts(&self) -> bool {
+        !self.mixtures.is_empty()
+    }
+
     /// Each way to run the model, from the one that holds everything to the one that holds least. The
     /// tower goes first, then the tables from the largest on, and then one expert of each layer at a time.
     pub fn choices(&self) -> Vec<Streaming> {

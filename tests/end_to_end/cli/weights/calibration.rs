@@ -5,7 +5,9 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use mlxcel::Loader;
 use mlxcel::family::mlx_rs::{Array, Dtype, ops};
+use mlxcel::tools::{self, Calibration, Conversion};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -163,6 +165,21 @@ fn a_conversion_shows_its_stages_and_ends_with_what_was_lost() {
 }
 
 #[test]
+fn a_mixture_of_experts_gets_twice_the_text() {
+    let text = file_with(fs::read(fixtures().join("page.txt")).unwrap().repeat(60).as_slice());
+    let tokens = ["llama", "mixtral"].map(|name| {
+        let mut command = mlxcel("convert -q --q-group-size 32", checkpoint(name));
+        let stderr = Converted::by(command.arg("--calibration-file").arg(text.path())).stderr;
+        let count = stderr.split(" matrices on ").nth(1).unwrap().split(' ').next().unwrap();
+        count.replace(',', "").parse::<f64>().unwrap()
+    });
+    // Both the text and the part of it that is kept aside are whole passages, of up to 1,536 tokens.
+    for (tokens, wanted) in tokens.into_iter().zip([16_384.0, 32_768.0]) {
+        assert!((tokens - wanted).abs() <= 2.0 * 1536.0, "{tokens} for {wanted}");
+    }
+}
+
+#[test]
 fn an_expert_that_no_token_chooses_is_rounded_plainly() {
     const STACK: &str = "model.layers.1.mlp.switch_mlp.up_proj.weight";
     let source = copy_of("glm4_moe");
@@ -214,6 +231,11 @@ fn a_target_is_met_and_spends_its_bits_where_they_matter() {
     // The second layer adds almost nothing to the model's output.
     let source = copy_of("llama");
     map_tensors(&source, |name, tensor| {
+        // No bits are shared out to an embedding, so its rounding would hide what the others gain.
+        if name.contains("embed_tokens") {
+            let (codes, scales, biases) = ops::quantize(&tensor, 32, 4).unwrap();
+            return (name, ops::dequantize(codes, scales, &biases, 32, 4).unwrap());
+        }
         let is_muted =
             name.contains("layers.1.") && (name.contains("o_proj") || name.contains("down_proj"));
         let factor = if is_muted { 1.0 / 64.0 } else { 1.0 };
@@ -236,6 +258,19 @@ fn a_target_is_met_and_spends_its_bits_where_they_matter() {
     assert!(
         ["k", "v"].iter().all(|part| bits(&format!("0.self_attn.{part}")) == bits("0.self_attn.q"))
     );
+}
+
+#[test]
+fn a_target_is_refused_for_a_model_that_the_memory_cannot_hold_whole() {
+    let (source, folder) = (large_mixture(), TempDir::new().unwrap());
+    let loader = Loader::new(source.path()).memory_limit(8_000_000);
+    let conversion = Conversion { quantize: true, ..Conversion::default() };
+    let calibration = Calibration { bits_per_weight: Some(4.5), ..Calibration::default() };
+    let outcome =
+        tools::convert(&loader, &conversion, Some(&calibration), &folder.path().join("out"));
+    let error = outcome.unwrap_err();
+    assert!(error.to_string().contains("within the whole model"), "{error}");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
 #[test]
@@ -277,7 +312,6 @@ fn what_cannot_be_calibrated_is_refused_before_any_work() {
         ("-q --calibrate --calibration-tokens 3", "llama", 1, "from 256 to"),
         ("-q --target-bpw nan", "llama", 1, "from 2 to 16"),
         ("-q --target-bpw 2.1", "llama", 1, "at least 2.5"),
-        ("-q --target-bpw 4.5 --memory-limit 100KB", "mixtral", 1, "within the whole model"),
         ("-q --calibration-file no-such-file", "llama", 1, "no-such-file"),
         (&with_short_text, "llama", 1, "needs at least 1024"),
         ("-q --calibrate", "llama-mlx4", 1, "quantised already"),

@@ -20,6 +20,8 @@ use crate::memory::Memory;
 use crate::{Loader, threads};
 
 const DEFAULT_TOKENS: usize = 16_384;
+/// Each expert sees only some of the tokens.
+const DEFAULT_TOKENS_WITH_EXPERTS: usize = 2 * DEFAULT_TOKENS;
 const TOKENS: std::ops::RangeInclusive<usize> = 256..=1 << 20;
 /// For so many tokens of calibration, one more is kept apart to measure the result on.
 const TOKENS_PER_HELD_OUT: usize = 8;
@@ -35,7 +37,7 @@ type Observer = Arc<dyn Fn(CalibrationStage, usize, usize) + Send + Sync>;
 pub struct Calibration {
     /// The text to calibrate on. `None` has the model write its own.
     pub text: Option<Arc<str>>,
-    /// How many tokens to calibrate on. `None` is 16,384.
+    /// How many tokens to calibrate on. `None` is 16,384, or twice that for a mixture of experts.
     pub tokens: Option<usize>,
     /// Decides what the model writes, or which passages of `text` are used.
     pub seed: u64,
@@ -150,7 +152,11 @@ impl Sample {
         original: &MeasuredModel,
         folder: &Path,
     ) -> Result<Self> {
-        let wanted = calibration.tokens.unwrap_or(DEFAULT_TOKENS);
+        let wanted = match calibration.tokens {
+            Some(tokens) => tokens,
+            None if original.weights.streamable.has_experts() => DEFAULT_TOKENS_WITH_EXPERTS,
+            None => DEFAULT_TOKENS,
+        };
         let with_held_out = wanted + (wanted / TOKENS_PER_HELD_OUT).min(MOST_HELD_OUT);
         let each = original.layout.cache_bytes(own_text::LENGTH).max(1);
         let batch_size =
