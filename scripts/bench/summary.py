@@ -124,7 +124,7 @@ def opening(best: Record, records: list[Record]) -> str:
     links = [f"- [{record.processor}]({record.path.with_suffix('.md').name})" for record in records]
     return "\n\n".join(
         [
-            f"These figures are from {hardware(best)}, at commit {' and '.join(commits)}."
+            f"These figures are from {hardware(best)}, at commit {', '.join(commits)}."
             + ("" if has_mac else " **No Mac has been measured yet.**"),
             "![A bar for each row of the table below](headline.svg)",
             table(["Work", "mlxcel", "Compared with", "Times as good"], "|---|--:|---|--:|", rows),

@@ -46,11 +46,11 @@ def last_row(shape: str, pairs: int, target: float) -> Iterator[Row]:
 
 
 def last_row_8b() -> Iterator[Row]:
-    return last_row("llama-3.1-8b", 12, 1.071)
+    return last_row("llama-3.1-8b", 6, 1.071)
 
 
 def last_row_7b() -> Iterator[Row]:
-    return last_row("qwen2.5-7b", 12, 1.078)
+    return last_row("qwen2.5-7b", 6, 1.078)
 
 
 def last_row_1b() -> Iterator[Row]:

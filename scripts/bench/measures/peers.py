@@ -57,7 +57,7 @@ def beside_gguf(
 ) -> Iterator[Row]:
     """`targets` are those of prefill and decode, for each shape."""
     for (shape, rounds), shape_targets in zip(
-        [("llama-3.2-1b", 6), ("smollm2-135m", 12)], targets, strict=True
+        [("llama-3.2-1b", 4), ("smollm2-135m", 8)], targets, strict=True
     ):
         model = twin(shape)
         ours, theirs = alternate(

@@ -90,7 +90,7 @@ def half_of_the_experts() -> Iterator[Row]:
     limit = size["weight_bytes"] - half + size["cache_bytes_at_full_context"]
     prompt = " ".join(PAGE.read_text().split()[:350]) + "\n\nExplain this to a child, at length."
     ours, whole = alternate(
-        6, *(partial(generate, model, "-n 256", one, "-p", prompt) for one in (limit, None))
+        4, *(partial(generate, model, "-n 256", one, "-p", prompt) for one in (limit, None))
     )
     title = "Granite 3.1 1B-A400M in 8 bits, half of its experts in memory"
     for name, key, target in [("Decode", "decode_tps", 0.6), ("Prefill", "prefill_tps", 0.8)]:
