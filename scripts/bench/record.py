@@ -32,7 +32,7 @@ def processor_of(machine: Json) -> str:
     name = re.sub(r"\(\w+\)", "", machine["cpu"])
     if machine["device"] == "metal":
         return name
-    (generation,) = re.findall(r"\(currently (\S+)\)", run("rustc", "--print", "target-cpus"))
+    (generation,) = re.findall(r"host \(currently (\S+)\)", run("rustc", "--print", "target-cpus"))
     return f"{name} ({generation.replace('znver', 'Zen ')})"
 
 
