@@ -19,5 +19,6 @@ mod resume;
 mod retrieval;
 mod speech;
 mod typing;
+mod upgrade;
 mod vision;
 mod weights;
