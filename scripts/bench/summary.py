@@ -153,7 +153,7 @@ def peer_wins(records: list[Record]) -> str:
     return table(head, "|---|--:|---|---|", rows) if rows else "No peer is ahead in any record."
 
 
-def headline(record: Record) -> str:
+def everyday(record: Record) -> str:
     def cells(kind: str, baseline: str) -> list[str]:
         return [
             times(find(record, "everyday", f"Whole.*{one.title}, {kind}", baseline))
@@ -166,14 +166,17 @@ def headline(record: Record) -> str:
     )
     rows.append(["The same, with llama.cpp's speculation tuned", *cells("geo", TUNED)])
     head = ["Times as fast as llama.cpp's server", *(one.title for one in MODELS.values())]
+    lead = (
+        f"These figures are from {hardware(record)}. Each request is timed whole, as its client waits for it."
+    )
+    return f"{lead}\n\n{table(head, '|---|--:|--:|', rows)}"
+
+
+def last_row(record: Record) -> str:
     llama, qwen = (f"{record.rows(name)[0]['ratio'] - 1:+.1%}" for name in ("last_row_8b", "last_row_7b"))
-    return "\n\n".join(
-        [
-            f"These figures are from {hardware(record)}. Each request is timed whole, as its client waits for it.",
-            table(head, "|---|--:|--:|", rows),
-            f"Computing only the row that is sampled speeds up the reading of a prompt by **{llama}** at the size of Llama 3.1 8B, and by **{qwen}** at\n"
-            "that of Qwen2.5 7B, with random weights. lablup/mlxcel published +7.1% and +7.8% for the same idea, on an M1 Ultra.",
-        ]
+    return (
+        f"Computing only the row that is sampled speeds up the reading of a prompt by **{llama}** at the size of Llama 3.1 8B, and by **{qwen}** at\n"
+        f"that of Qwen2.5 7B, with random weights on an {record.processor}. lablup/mlxcel published +7.1% and +7.8% for the same idea, on an M1 Ultra."
     )
 
 
@@ -204,7 +207,8 @@ def write(records: list[Record]) -> None:
     ranked = sorted(records, key=rank, reverse=True)
     fill(RESULTS / "README.md", "figures", opening(ranked[0], ranked))
     for path, name, needs, text in [
-        ("README.md", "headline", {"everyday", "last_row_8b", "last_row_7b"}, headline),
+        ("README.md", "everyday", {"everyday"}, everyday),
+        ("README.md", "last row", {"last_row_8b", "last_row_7b"}, last_row),
         ("docs/guides/quantisation.md", "sizes", {"sizes"}, sizes),
     ]:
         if best := next((record for record in ranked if needs <= set(record.measures)), None):
