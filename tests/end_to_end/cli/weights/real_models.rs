@@ -28,14 +28,14 @@ fn calibration_halves_what_smollm2_loses_even_with_a_quarter_of_the_text() {
 fn a_calibrated_granite_calls_its_tools_and_ends_its_turns() {
     let folder = TempDir::new().unwrap();
     let model = folder.path().join("model");
-    convert("-q --calibrate --calibration-tokens 4096", GRANITE.as_ref(), &model);
+    convert("-q --calibrate", GRANITE.as_ref(), &model);
     let parameters =
         json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
     let tool = json!({"name": "get_weather", "description": "Gets the weather in a city.", "parameters": parameters});
     let answer = |question: &str, tools: Value| {
         let chat = json!({"messages": [{"role": "user", "content": question}], "tools": tools});
         let file = file_with(chat.to_string());
-        let answer = mlxcel("generate -n 200 --messages", &model).arg(file.path()).json();
+        let answer = mlxcel("generate -n 200", &model).arg("--messages").arg(file.path()).json();
         assert_eq!(answer["finish_reason"], "stop", "{answer}");
         answer["text"].as_str().unwrap().to_owned()
     };
@@ -66,13 +66,15 @@ fn mlx_lm_runs_calibrated_and_mixed_models_and_those_from_vendors() {
         "granitemoehybrid",
         "mixtral",
         "nemotron_h",
-        "phi3",
         "qwen3_next",
     ];
     let ways = ["--calibrate", "--target-bpw 6.2", "--calibrate --quant-predicate mixed_3_6"];
-    let ours = families
-        .iter()
-        .flat_map(|name| ways.map(|way| (checkpoint(name), format!("{BRIEFLY} {way}"))));
+    // mlx-lm applies LongRoPE's long factors to short texts too, unlike transformers.
+    let phi3 = copy_of("phi3");
+    set_field(&phi3, "config.json", "rope_scaling", Value::Null);
+    let sources = families.iter().map(checkpoint).chain([phi3.path().to_owned()]);
+    let ours =
+        sources.flat_map(|source| ways.map(|way| (source.clone(), format!("{BRIEFLY} {way}"))));
     let vendors = ["awq", "awq-gemv", "compressed", "gptq", "gptq-v2"]
         .map(|name| (fixtures().join("vendors").join(name), String::new()));
     let targets = Vec::from_iter(ours.chain(vendors).map(|(source, flags)| {
